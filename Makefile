@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-all setup lint bench lock
+
+demo: setup
+	$(BIN)/berth demo
+
+test: SELECTION := -m "not slow"
+test test-all: setup lint
+	$(BIN)/python -m tests.packages
+	$(BIN)/python -m tests.servers
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(SELECTION)
+
+# Without root or a network there is no gVisor or Podman. Berth runs without them, and says what is lost.
+setup: $(VENV)/installed
+	@$(BIN)/berth setup || echo "Going on with what is installed."
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: setup
+	$(BIN)/python -m benchmarks
+
+$(VENV)/installed: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Berth needs Python 3.11 or newer. Run make PYTHON=python3.11.")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+		--output-file requirements.lock pyproject.toml

@@ -1,0 +1,5 @@
+"""`python -m berth`: the same as the `berth` command."""
+
+from berth.cli import main
+
+main()

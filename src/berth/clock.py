@@ -1,0 +1,48 @@
+"""Time and ids, for the shells to pass into the cores."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+
+_CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
+_BOOTED_AT = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def uptime() -> float:
+    """Seconds that never go back and that count the machine's sleep, as a lease must."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def epoch_now() -> float:
+    """The time of day as it was set when this process began. Resetting the system's clock expires no deadline."""
+    return _BOOTED_AT + uptime()
+
+
+def new_id() -> str:
+    """A ULID: 48 bits of milliseconds and 80 of chance, so ids sort by age and are never used twice."""
+    value = time.time_ns() // 1_000_000 << 80 | int.from_bytes(os.urandom(10))
+    return "".join(_CROCKFORD[value >> shift & 31] for shift in range(125, -1, -5))
+
+
+class AlarmClock:
+    """One event-loop timer that follows a core's earliest deadline."""
+
+    def __init__(self, now: Callable[[], float], ring: Callable[[], None]) -> None:
+        self._now, self._ring = now, ring
+        self._at: float | None = None
+        self._handle: asyncio.TimerHandle | None = None
+
+    def set(self, at: float | None) -> None:
+        if at == self._at:
+            return
+        if self._handle:
+            self._handle.cancel()
+        self._at, self._handle = at, None
+        if at is not None:
+            # uvloop rounds to milliseconds, and ringing early would only mean ringing again.
+            self._handle = asyncio.get_running_loop().call_later(max(0, at - self._now()) + 0.001, self._rang)
+
+    def _rang(self) -> None:
+        self._at = self._handle = None
+        self._ring()

@@ -1,0 +1,59 @@
+"""The two things that server and agent both do with a data folder: claim it, and replace a file in it whole."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from berth.model.errors import Conflict
+
+
+def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """Readers see the old file or the new, and only its owner may read it. Durable survives a power cut."""
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+    if durable:
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+@contextmanager
+def claim(lock: Path, role: str) -> Iterator[None]:
+    """Be the only process in this role for a data folder. The kernel ends the claim however the process ends."""
+    with os.fdopen(os.open(lock, os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise Conflict(
+                f"Berth's {role} is already running in {lock.parent} (process {file.read().strip()}). "
+                "Stop it with `berth down`, or set BERTH_DATA_DIR to another folder."
+            ) from None
+        file.write(f"{os.getpid():<10}\n")
+        file.flush()
+        yield
+
+
+def claimant(lock: Path) -> int | None:
+    """The other process that holds a claim now, if any does."""
+    try:
+        with lock.open() as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError:
+                return int(file.read())
+    except FileNotFoundError:
+        pass
+    return None
