@@ -1,0 +1,213 @@
+"""What server and agent both know of an attempt: its launch spec, its phase, its snapshot and its ending."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from berth.model.cpus import Pinning
+from berth.model.names import Key, Kind
+from berth.model.specs import OWN_FIELDS, Access, Companion, Heartbeat, Restart, RuntimeName, Task
+from berth.model.status import Reason
+
+MAX_MESSAGE_CHARS = 2000
+
+_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+class Phase(StrEnum):
+    ASSIGNED = "assigned"
+    STARTING = "starting"
+    RUNNING = "running"
+    CHECKPOINTING = "checkpointing"
+    STOPPING = "stopping"
+    LOST = "lost"
+    ENDED = "ended"
+
+
+class Needs(Struct, frozen=True, kw_only=True):
+    """What must be as it was for a snapshot to restore. An empty field asks for nothing."""
+
+    runtime: RuntimeName
+    runtime_version: str = ""
+    image: str = ""
+    """An OCI image's digest, or a fingerprint of the host's files for `image: host`.
+
+    The digests of its companions' images follow, each as ` KEY=DIGEST`.
+    """
+    cpu: str = ""
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    id: str
+    size_bytes: int
+    needs: Needs
+
+
+class Guard(Struct, frozen=True, array_like=True):
+    """What a router needs in order to judge a request for an actor."""
+
+    access: Access = Access.PUBLIC
+    digest: str = ""
+    """The SHA-256 of the actor's token, in hex."""
+
+    def applies(self, *, exposed: bool) -> bool:
+        """`exposed`: the router at which the request entered listens off loopback."""
+        return self.access is Access.TOKEN or (exposed and self.access is Access.AUTO)
+
+
+class ActorLaunch(Struct, frozen=True, kw_only=True):
+    """The part of a launch spec that only something that can be checkpointed has."""
+
+    name: str
+    revision: str
+    """The template revision. Launches of one revision differ only in `name` and the snapshot restored."""
+    image: str = ""
+    """What the revision's image resolved to when it first ran, as in `Needs.image`; empty until then."""
+    restore: Snapshot | None = None
+    freeze_after_s: float | None = None
+    suspend_after_s: float | None = None
+    awaited: bool = False
+    """A request is on its way, so the actor is not idle merely because none has come yet."""
+    guard: Guard = Guard()
+
+
+class ServiceLaunch(Struct, frozen=True, kw_only=True):
+    """What a node needs in order to keep a replica going while the server is out of reach."""
+
+    restart: Restart
+    pinned: bool = False
+    """It can run on this node alone, so nothing has replaced it when the node comes back from a reboot."""
+
+
+class WorkerLaunch(Struct, frozen=True, kw_only=True):
+    """The part of a launch spec that a stream's worker has."""
+
+    stage: str
+    heartbeat: Heartbeat | None = None
+
+
+class Resumable(Struct, frozen=True, kw_only=True):
+    """The part of a launch spec that a job has if it may be checkpointed. In all else it stays a job."""
+
+    restore: Snapshot | None = None
+
+
+class Secrets(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The values that come from Secrets. They are sealed in the core and the store, and opened as they are sent."""
+
+    env: dict[str, str] = {}
+    files: dict[str, str] = {}
+    registry: dict[str, str] = {}
+    """`username` and `password`, or nothing."""
+    companions: dict[str, "Secrets"] = {}
+    """By name, those of each init program and companion."""
+
+    @property
+    def texts(self) -> list[str]:
+        own = [*self.env.values(), *self.files.values(), *self.registry.values()]
+        return own + [text for each in self.companions.values() for text in each.texts]
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """Everything that a node needs to run one attempt. It never changes."""
+
+    attempt: str
+    workload: Key
+    task: Task
+    start_timeout_s: float
+    routed: bool = False
+    """Whether the router sends it the requests for `workload.host`."""
+    actor: ActorLaunch | None = None
+    service: ServiceLaunch | None = None
+    worker: WorkerLaunch | None = None
+    resumable: Resumable | None = None
+    pinning: Pinning | None = None
+    secrets: Secrets = Secrets()
+    after: tuple[Key, ...] = ()
+    """What it depends on. It is told a TCP address for each service among them."""
+    doors: tuple[int, ...] = ()
+    """The ports on its node's loopback that it may call. Only `completed` sets them: a task's `env` opens none."""
+
+    @property
+    def can_checkpoint(self) -> bool:
+        return bool(self.actor or self.resumable)
+
+    @property
+    def lasting(self) -> bool:
+        """Whether it is meant to run until it is stopped."""
+        return bool(self.actor or self.service)
+
+    @property
+    def restore(self) -> Snapshot | None:
+        part = self.actor or self.resumable
+        return part.restore if part else None
+
+    @property
+    def restores_memory(self) -> bool:
+        return self.restore is not None and self.runtime is RuntimeName.GVISOR and self.task.durable is None
+
+    @property
+    def services_needed(self) -> list[Key]:
+        return [key for key in self.after if key.kind is Kind.SERVICE]
+
+    @property
+    def size_chars(self) -> int:
+        """Roughly: the parts of it that a user can make large."""
+        programs: tuple[Task | Companion, ...] = (self.task, *self.task.others)
+        texts = [
+            text for each in programs for part in (each.env, each.files, each.binary_files) for text in part.values()
+        ]
+        words = [word for command in self.task.commands for word in command]
+        words += [word for each in self.task.others for word in (*each.command, *each.args)]
+        return sum(map(len, (*texts, *words, *self.secrets.texts)))
+
+    def completed(self, env: dict[str, str], doors: tuple[int, ...] = ()) -> "Launch":
+        """As a runtime takes it: with its secrets, and with variables that only its node knows, in the task."""
+        task = replace(
+            self.task, env=env | self.task.env | self.secrets.env, files=self.task.files | self.secrets.files
+        )
+        if task.others:
+            gpus = {name: value for name, value in self.task.env.items() if name == _GPUS_VARIABLE}
+            told = env | self._for_all(task.env)
+
+            def complete(each: Companion) -> Companion:
+                own = self.secrets.companions.get(each.name, Secrets())
+                return replace(each, env=told | each.env | own.env | gpus, files=each.files | own.files)
+
+            task = replace(task, init=tuple(map(complete, task.init)), companions=tuple(map(complete, task.companions)))
+        return replace(self, task=task, doors=doors)
+
+    def of_companion(self, companion: Companion) -> "Launch":
+        """What a completed launch would be if this program were all of its task."""
+        own = self.secrets.companions.get(companion.name, Secrets())
+        task = replace(
+            self.task, init=(), companions=(), processes=(), **{name: getattr(companion, name) for name in OWN_FIELDS}
+        )
+        return replace(self, task=task, secrets=replace(own, env=self._for_all(self.secrets.env) | own.env))
+
+    def _for_all(self, env: dict[str, str]) -> dict[str, str]:
+        return {name: value for name, value in env.items() if name not in self.task.private_env}
+
+    @property
+    def runtime(self) -> RuntimeName:
+        assert self.task.runtime, "the manifest reader names every task's runtime"
+        return self.task.runtime
+
+
+class Address(Struct, frozen=True, array_like=True):
+    """Where a task listens, as seen from its node."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    """Why an attempt is over, or is being stopped."""
+
+    reason: Reason
+    message: str
+    exit_code: int | None = None

@@ -1,0 +1,18 @@
+"""The names in a data folder."""
+
+SERVER_FILE = "server.json"
+TOKEN_FILE = "admin.token"
+DATABASE_FILE = "berth.db"
+SERVER_LOCK = "server.lock"
+AGENT_LOCK = "agent.lock"
+NODE_FOLDER = "node"
+
+AUTHORITY_FILE = "ca.crt"
+TLS_FOLDER = "tls"
+SEALING_KEY_FILE = "secrets.key"
+SNAPSHOT_PLACE_FILE = "snapshots.place"
+
+# In the node's folder.
+CREDENTIAL_FILE = "credential.json"
+CERTIFICATE_FILE = "certificate.pem"
+PEER_PORT_FILE = "peer.port"
