@@ -1,0 +1,78 @@
+"""What must be true of the server's memory between any two steps. `berth check` and the simulation both ask."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from berth.core.lifecycle import SETTLED
+from berth.core.scheduling.quota import When, charges_of
+from berth.core.state import Cluster, DeadlineOf, LeaseOf, Node
+from berth.model.attempts import Phase
+from berth.model.status import Problem
+
+LATENESS_S = 2.0
+"""How far behind its alarms a busy server may be before a deadline counts as missed."""
+
+
+def violations(cluster: Cluster) -> Iterator[Problem]:
+    if not cluster.on_hold:
+        yield from _deadlines(cluster)
+    yield from _owners(cluster)
+    yield from _recount_quota(cluster)
+    for node in cluster.nodes.values():
+        yield from _recount(cluster, node)
+        yield from _recount_cores(node)
+
+
+def _deadlines(cluster: Cluster) -> Iterator[Problem]:
+    for attempt in cluster.attempts.values():
+        if attempt.phase is Phase.LOST:
+            continue
+        alarm = LeaseOf(attempt.node) if attempt.phase is Phase.RUNNING else DeadlineOf(attempt.id)
+        due = cluster.timers.get(alarm)
+        if due is None or due + LATENESS_S < cluster.now:
+            message = f"Attempt {attempt.id} is {attempt.phase} with no deadline ahead of it."
+            yield Problem(promise="stuck", subject=str(attempt.launch.workload), message=message)
+
+
+def _owners(cluster: Cluster) -> Iterator[Problem]:
+    live = [attempt for attempt in cluster.attempts.values() if attempt.phase not in SETTLED]
+    filled = Counter((attempt.owner, attempt.slot, attempt.generation) for attempt in live)
+    for attempt in live:
+        subject = str(attempt.launch.workload)
+        if cluster.owner(attempt) is None:
+            yield Problem(promise="leaked", subject=subject, message=f"Attempt {attempt.id} has no workload.")
+        if filled[attempt.owner, attempt.slot, attempt.generation] > 1:
+            yield Problem(promise="stale", subject=subject, message=f"Slot {attempt.slot} is filled twice.")
+    holders = {attempt.id for workers in cluster.workers.values() for attempt in workers.values()}
+    for attempt_id in holders ^ {attempt.id for attempt in live if attempt.pool}:
+        yield Problem(promise="leaked", subject=attempt_id, message="Its worker and its phase disagree.")
+
+
+def _recount(cluster: Cluster, node: Node) -> Iterator[Problem]:
+    claimed: Counter[str] = Counter()
+    for attempt in node.attempts.values():
+        claimed.update(attempt.claims)
+    if claimed != node.used:
+        message = f"It counts {dict(node.used)} as used, but its attempts claim {dict(claimed)}."
+        yield Problem(promise="leaked", subject=str(node.key), message=message)
+
+
+def _recount_quota(cluster: Cluster) -> Iterator[Problem]:
+    held = defaultdict(list)
+    for attempt in cluster.attempts.values():
+        if attempt.phase not in SETTLED:
+            held[attempt.queue].append(attempt)
+    for name, account in cluster.ledger.accounts.items():
+        from_below = (child.used[When.NOW] - Counter(child.kept) for child in account.children)
+        if (claimed := sum(from_below, charges_of(held[name]))) != account.used[When.NOW]:
+            message = f"It counts {dict(account.used[When.NOW])} as used, but its attempts claim {dict(claimed)}."
+            yield Problem(promise="leaked", subject=f'Queue "{name}"', message=message)
+
+
+def _recount_cores(node: Node) -> Iterator[Problem]:
+    held = Counter(cpu for each in node.attempts.values() if each.launch.pinning for cpu in each.launch.pinning.held)
+    if held != Counter(node.cpus.holders.keys()):
+        message = (
+            f"It counts CPUs {sorted(node.cpus.holders)} as held, but its attempts hold {sorted(held.elements())}."
+        )
+        yield Problem(promise="leaked", subject=str(node.key), message=message)

@@ -1,0 +1,93 @@
+"""Actor templates: a workload whose one slot runs just long enough to leave a golden snapshot.
+
+Each generation is a `Revision`, and an actor stays with the one that it was made from. That is how changing or
+deleting a template leaves existing actors alone.
+"""
+
+from berth.core import copies
+from berth.core.kinds.base import Place, Plan, Policy
+from berth.core.kinds.progress import complete, hindrance, missing_pool, snapshot_view
+from berth.core.kinds.revisions import blueprint_of, collect, retain
+from berth.core.records import Attempt, Revision, Saved, TemplateRecord
+from berth.core.references import resolve
+from berth.core.state import Cluster
+from berth.model.attempts import ActorLaunch, Ending, Snapshot
+from berth.model.specs import TaskSpec
+from berth.model.status import Reason, State, TemplateStatus
+
+GOLDEN_NAME = "golden"
+COPYING = "Its golden snapshot is being copied to the server. If that goes on, the node's log says why."
+
+
+class TemplatePolicy(Policy[TemplateRecord]):
+    def plan(self, cluster: Cluster, template: TemplateRecord, /) -> Plan:
+        revision = cluster.revisions[template.revision]
+        if revision.golden:
+            return Plan()
+        # It takes no worker, so a template never waits behind a busy pool.
+        launch = ActorLaunch(name=GOLDEN_NAME, revision=revision.id, image=revision.image)
+        return Plan(run={Place(0, template.version): blueprint_of(cluster, revision, launch)}, suspend=True)
+
+    def tasks(self, template: TemplateRecord, /) -> list[TaskSpec]:
+        return [template.manifest.spec.task]
+
+    def applied(self, cluster: Cluster, template: TemplateRecord, /) -> None:
+        super().applied(cluster, template)
+        outgoing = cluster.revisions.get(template.revision)
+        revision = Revision(
+            id=cluster.new_id(),
+            template=template.key,
+            generation=template.generation,
+            spec=template.manifest.spec,
+            resolved=resolve(cluster, template.key.namespace, template.manifest.spec.task),
+        )
+        cluster.revisions[revision.id] = revision
+        cluster.retention_changed = True
+        cluster.save(revision)
+        template.revision = revision.id
+        if outgoing:
+            collect(cluster, outgoing)
+
+    def checkpointed(self, cluster: Cluster, template: TemplateRecord, attempt: Attempt, snapshot: Snapshot, /) -> None:
+        revision = cluster.revisions[template.revision]
+        revision.golden = copies.commit(cluster, revision, attempt, snapshot)
+        revision.proven, revision.image = True, snapshot.needs.image
+        retain(cluster, revision, snapshot)
+        cluster.save(revision)
+        template.start_over()
+        cluster.announce(template.key, "Ready", "The golden snapshot is taken.", attempt.id)
+
+    def checkpoint_failed(
+        self, cluster: Cluster, template: TemplateRecord, attempt: Attempt, error: str | None, /
+    ) -> Ending:
+        return Ending(Reason.SUSPEND_FAILED, f"The golden snapshot could not be taken: {error}")
+
+    def removed(self, cluster: Cluster, template: TemplateRecord, /) -> None:
+        collect(cluster, cluster.revisions[template.revision])
+
+    def status(self, cluster: Cluster, template: TemplateRecord, /) -> TemplateStatus:
+        revision, live = cluster.revisions[template.revision], cluster.live(template)
+        copying = revision.golden and _copy_under_way(cluster, revision.golden)
+        if template.failure:
+            state = State.STOPPING if live else State.FAILED
+        elif live or copying:
+            state = State.STARTING
+        else:
+            state = State.READY if revision.golden else State.PENDING
+        status = TemplateStatus(
+            state=state,
+            message=COPYING if copying else None,
+            actors=sum(each.actors for each in cluster.revisions.values() if each.template == template.key),
+            snapshot=snapshot_view(cluster, revision.golden),
+        )
+        return complete(
+            status,
+            cluster,
+            template,
+            template.failure or hindrance(cluster, template) or missing_pool(cluster, revision),
+        )
+
+
+def _copy_under_way(cluster: Cluster, golden: Saved) -> bool:
+    """Until the server has it, new actors would start cold."""
+    return not golden.stored and cluster.nodes[golden.nodes[0]].takes_work

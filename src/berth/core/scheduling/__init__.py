@@ -1,0 +1,1 @@
+"""Scheduling: who waits, where work fits, and who makes room."""

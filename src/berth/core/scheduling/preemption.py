@@ -1,0 +1,213 @@
+"""Whom to evict so that an ask fits: as few as will do, and nobody unless that is enough.
+
+Three claims are tried in turn. A queue may *reclaim* what it has lent, if the ask then stays within its own quota.
+It may take its *fair share* from a queue whose share is greater than its own will be. And it may evict its own work
+of lower priority.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain, islice, product, takewhile
+
+from berth.core.records import Attempt
+from berth.core.scheduling.fitting import Blocker, Fit, Fitter, charges_of_fit
+from berth.core.scheduling.flavors import options
+from berth.core.scheduling.lines import Arrival, Ask
+from berth.core.scheduling.quota import Account, Pair, When, charges_of
+from berth.model.attempts import Phase
+from berth.model.names import Kind
+
+MAX_FLAVOR_COMBINATIONS = 16
+SINGLE_VICTIMS_TRIED = 24
+
+
+@dataclass(eq=False)
+class Victim:
+    """What is evicted whole: a job's gang, one replica, or one actor."""
+
+    account: Account
+    attempts: list[Attempt]
+
+    @property
+    def priority(self) -> int:
+        return self.attempts[0].priority
+
+    @cached_property
+    def charges(self) -> Counter[Pair]:
+        return charges_of(self.attempts)
+
+
+Candidates = Callable[[], Iterator[Victim]]
+"""Yields victims one by one, each judged with those before it supposed gone."""
+
+
+class Preemptor:
+    """Works on the view in which all that is stopping has stopped, and leaves it as it found it."""
+
+    def __init__(self, later: Fitter, account: Account, ask: Ask, arrival: Arrival) -> None:
+        if ask.min_count:
+            # Nobody is evicted for members that it can do without.
+            ask = replace(ask, demands=(replace(ask.demands[0], count=ask.min_count),), min_count=None)
+        self._later, self._account, self._ask, self._arrival = later, account, ask, arrival
+        self._policy = account.spec.preemption
+        choices = product(*(options(later.cluster, account, demand)[0] for demand in ask.demands))
+        self._needs = [
+            sum((Counter(option.charges(option.demand.count)) for option in choice), Counter[Pair]())
+            for choice in islice(choices, MAX_FLAVOR_COMBINATIONS)
+        ]
+
+    def find(self) -> tuple[list[Victim], Fit] | None:
+        for candidates, entitled in self._claims():
+            if found := self._search(candidates, entitled):
+                return found
+        return None
+
+    def _claims(self) -> Iterator[tuple[Candidates, Account | None]]:
+        """Those that arithmetic alone does not rule out, each with the queue that must not end up borrowing."""
+        account, yielding = self._account, self._yielding()
+        net_needs = [(need, {pair: wanted - yielding[pair] for pair, wanted in need.items()}) for need in self._needs]
+        may_reclaim = self._policy.reclaim != "never" and self._arrival.uid not in account.tree.barred
+        for need, net in net_needs if may_reclaim and account.parent else ():
+            entitled = (each for each in account.lineage() if each.parent and not each.borrows(net, When.LATER))
+            if branch := next(entitled, None):
+                yield partial(self._then_own, partial(self._borrowers, branch, need), need), branch
+            if self._policy.reclaim == "fairShare":
+                yield partial(self._then_own, partial(self._greedier, need), need), None
+        for need, net in net_needs if yielding else ():
+            if account.lacks(net, When.LATER) is None:
+                yield partial(self._own, need), None
+
+    def _search(self, candidates: Candidates, entitled: Account | None) -> tuple[list[Victim], Fit] | None:
+        def fits() -> Fit | None:
+            if isinstance(fit := self._later.fit(self._ask), Blocker):
+                return None
+            return None if entitled and entitled.borrows(charges_of_fit(fit), When.LATER) else fit
+
+        if fit := fits():
+            return [], fit
+        return self._one(candidates, fits) or self._several(candidates, fits)
+
+    def _one(self, candidates: Candidates, fits: Callable[[], Fit | None]) -> tuple[list[Victim], Fit] | None:
+        """The smallest of the first rank that is enough alone."""
+        some = list(islice(candidates(), SINGLE_VICTIMS_TRIED))
+        for victim in reversed(list(takewhile(lambda each: each.priority == some[0].priority, some))):
+            self._suppose_gone(victim, +1)
+            fit = fits()
+            self._suppose_gone(victim, -1)
+            if fit and (victim.account is self._account) == (some[0].account is self._account):
+                return [victim], fit
+        return None
+
+    def _several(self, candidates: Candidates, fits: Callable[[], Fit | None]) -> tuple[list[Victim], Fit] | None:
+        """Take victims until it fits, then spare each that it turns out to fit without."""
+        taken, fit = [], None
+        for victim in candidates():
+            self._suppose_gone(victim, +1)
+            taken.append(victim)
+            if fit := fits():
+                break
+        for victim in reversed(taken[:-1]) if fit else ():
+            self._suppose_gone(victim, -1)
+            if spared := fits():
+                fit = spared
+                taken.remove(victim)
+            else:
+                self._suppose_gone(victim, +1)
+        for victim in taken:
+            self._suppose_gone(victim, -1)
+        return (taken, fit) if fit else None
+
+    def _suppose_gone(self, victim: Victim, sign: int) -> None:
+        victim.account.charge(victim.charges, -sign, When.LATER)
+        for attempt in victim.attempts:
+            self._later.room.suppose_ended(attempt, sign > 0)
+
+    # Who may be a victim.
+
+    def _yielding(self) -> Counter[Pair]:
+        """At most this much is held by work in its own queue that it may evict."""
+        bound = {"never": None, "lowerPriority": 0, "lowerOrNewerEqualPriority": 1}[self._policy.within_queue]
+        held = self._account.held_at.items()
+        lower = [charges for priority, charges in held if bound is not None and priority < self._ask.priority + bound]
+        idle = filter(self._is_idle, self._account.holders.values()) if self._ask.may_evict else ()
+        return sum(lower, charges_of(idle))
+
+    def _is_idle(self, attempt: Attempt) -> bool:
+        return self._ask.may_evict and attempt.id in self._later.cluster.idle.get(attempt.pool or "", ())
+
+    def _own(self, need: Counter[Pair]) -> Iterator[Victim]:
+        def yields(victim: Victim) -> bool:
+            first, policy = victim.attempts[0], self._policy.within_queue
+            if first.owner == self._arrival.uid:
+                return False
+            if victim.priority == self._ask.priority and policy == "lowerOrNewerEqualPriority":
+                return (
+                    first.launch.actor is None and (first.queued_at, first.owner) > self._arrival[:2]
+                ) or self._is_idle(first)
+            return self._is_idle(first) or (policy != "never" and victim.priority < self._ask.priority)
+
+        return filter(yields, victims_in(self._account, self._contested(need)))
+
+    def _then_own(self, others: Candidates, need: Counter[Pair]) -> Iterator[Victim]:
+        return chain(others(), self._own(need))
+
+    def _borrowers(self, branch: Account, need: Counter[Pair]) -> Iterator[Victim]:
+        contested, own_lineage = self._contested(need), set(branch.lineage())
+
+        def borrows(account: Account) -> bool:
+            apart = takewhile(lambda each: each not in own_lineage, account.lineage())
+            return all(each.borrows(dict.fromkeys(contested, 0), When.LATER) for each in apart)
+
+        inside = set(branch.subtree())
+        accounts = [each for each in branch.tree.accounts if each.holders and each not in inside and borrows(each)]
+        for victim in heapq.merge(*(victims_in(each, contested) for each in accounts), key=lambda each: each.priority):
+            outranked = self._policy.reclaim != "lowerPriority" or victim.priority < self._ask.priority
+            if outranked and borrows(victim.account) and any(victim.charges[pair] for pair in contested):
+                yield victim
+
+    def _greedier(self, need: Counter[Pair]) -> Iterator[Victim]:
+        """From the greatest share down. Two queues are compared where their branches of the tree part."""
+        contested, lineage = self._contested(need), list(self._account.lineage())
+        own_branch = {each.parent: each for each in lineage}
+        rivals = {}
+        for account in self._account.tree.accounts:
+            if account.holders and account not in lineage:
+                theirs = next(each for each in account.lineage() if each.parent in lineage)
+                if ours := own_branch.get(theirs.parent):
+                    rivals[account] = theirs, ours
+        queued: dict[Account, Iterator[Victim]] = {}
+        while rivals:
+            account = max(rivals, key=lambda each: (rivals[each][0].share(When.LATER), each.share(When.LATER)))
+            theirs, ours = rivals[account]
+            if account not in queued:
+                queued[account] = (each for each in victims_in(account, contested) if contested & each.charges.keys())
+            borrows = account.borrows(dict.fromkeys(contested, 0), When.LATER)
+            unfair = borrows and ours.share(When.LATER, need) < theirs.share(When.LATER)
+            if unfair and (victim := next(queued[account], None)):
+                yield victim
+            else:
+                del rivals[account]
+
+    def _contested(self, need: Counter[Pair]) -> set[Pair]:
+        """The pairs that are short; or, if it is nodes that are, all that it needs."""
+        short = {pair for pair, wanted in need.items() if self._account.lacks({pair: wanted}, When.LATER)}
+        return short or set(need)
+
+
+def victims_in(account: Account, contested: set[Pair]) -> list[Victim]:
+    """Lowest priority first; then the largest, since fewer are needed; then the latest to start."""
+    units = defaultdict(list)
+    for attempt in account.holders.values():
+        # An actor is only ever suspended, which takes one that is running and can be saved.
+        if attempt.launch.actor is None or (attempt.phase is Phase.RUNNING and not attempt.unsavable):
+            units[attempt.owner if attempt.launch.workload.kind is Kind.JOB else attempt.id].append(attempt)
+    totals = account.tree.totals
+
+    def order(victim: Victim) -> tuple[int, float, float]:
+        size = max((victim.charges[pair] / totals[pair[1]] for pair in contested if totals[pair[1]]), default=0)
+        return victim.priority, -size, -victim.attempts[0].began_at
+
+    return sorted((Victim(account, attempts) for attempts in units.values()), key=order)
