@@ -1,0 +1,1 @@
+"""The store: the schema, its migrations, and atomic batches of rows."""

@@ -1,0 +1,176 @@
+"""The store's queries. Writes run on one thread and reads on another, so neither waits for the other's disk."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from typing import Any, TypeVar
+
+import msgspec
+from sqlalchemy import Connection, Engine, Executable, bindparam, func, select, text, tuple_
+from sqlalchemy.exc import DBAPIError
+
+from berth.core.records import AnyRow, AnyStored, Row, Stored
+from berth.model.errors import Unavailable
+from berth.model.names import Key, Kind
+from berth.model.status import Event
+from berth.store.batch import Batch
+from berth.store.database import cause_of, keep_spare_pages
+from berth.store.leadership import Term
+from berth.store.schema import events, objects, records, shared_keys, tokens
+
+T = TypeVar("T")
+
+NAMES_PER_QUERY = 500
+COMMITS_PER_UPKEEP = 500
+
+_decode_row = msgspec.json.Decoder(AnyRow).decode
+_decode_object = msgspec.json.Decoder(AnyStored).decode
+_decode_event = msgspec.json.Decoder(Event).decode
+
+_BY_NAME = select(objects.c.body).where(
+    objects.c.kind == bindparam("kind"),
+    objects.c.namespace == bindparam("namespace"),
+    objects.c.name.in_(bindparam("names", expanding=True)),
+)
+
+
+class Store:
+    def __init__(self, engine: Engine, term: Term | None = None) -> None:
+        """With a term it works only for as long as that lasts, and the engine remains the caller's."""
+        self._engine, self.term = engine, term
+        self._commits = count(1)
+        self._wanted: dict[Key, None] = {}
+        self._next_lookup: asyncio.Task[dict[Key, Stored]] | None = None
+        self._looking = asyncio.Lock()
+        self._writer = ThreadPoolExecutor(1, "store-writer")
+        self._reader = ThreadPoolExecutor(1, "store-reader")
+
+    @property
+    def engine(self) -> Engine:
+        """For a long read, which must hold up neither thread."""
+        return self._engine
+
+    def close(self) -> None:
+        # A term's last query may hang on a database that is gone. Its epoch keeps it from doing harm.
+        self._writer.shutdown(wait=self.term is None)
+        self._reader.shutdown(wait=self.term is None)
+        if self.term:
+            self.term.end()
+        else:
+            self._engine.dispose()
+
+    async def commit(self, batch: Batch) -> None:
+        """All of it is on disk when this returns, and none of it if this raises, unless the error says otherwise."""
+        await self._run(self._writer, batch.write)
+        if next(self._commits) % COMMITS_PER_UPKEEP == 0:
+            self._writer.submit(keep_spare_pages, self._engine)
+
+    async def live_rows(self) -> list[Row]:
+        """Everything that a starting server keeps in memory."""
+        live = select(objects.c.body).where(objects.c.live)
+        return await self._bodies(live.union_all(select(records.c.body)), _decode_row)
+
+    async def objects(self, keys: Iterable[Key]) -> list[Stored]:
+        """Callers that come while one query is under way share the next, so none gets an answer older than its call."""
+        keys = dict.fromkeys(keys)
+        self._wanted |= keys
+        self._next_lookup = self._next_lookup or asyncio.create_task(self._look_up())
+        found = await asyncio.shield(self._next_lookup)
+        return [found[key] for key in keys if key in found]
+
+    async def _look_up(self) -> dict[Key, Stored]:
+        async with self._looking:
+            keys, self._wanted, self._next_lookup = self._wanted, {}, None
+            return {record.key: record for record in await self._objects(keys)}
+
+    async def _objects(self, keys: Iterable[Key]) -> list[Stored]:
+        names = defaultdict(list)
+        for key in keys:
+            names[key.kind, key.namespace].append(key.name)
+        found: list[Stored] = []
+        for (kind, namespace), wanted in names.items():
+            for start in range(0, len(wanted), NAMES_PER_QUERY):
+                some = wanted[start : start + NAMES_PER_QUERY]
+                found += await self._bodies(_BY_NAME, _decode_object, kind=kind, namespace=namespace, names=some)
+        return found
+
+    async def page(self, kind: Kind, namespace: str | None, after: Key | None, limit: int) -> list[Stored]:
+        """Objects in order of namespace and name. It costs the same at any depth, and at any size of the table."""
+        query = select(objects.c.body).where(objects.c.kind == kind)
+        if namespace is not None:
+            query = query.where(objects.c.namespace == namespace, objects.c.name > (after.name if after else ""))
+        elif after:
+            query = query.where(tuple_(objects.c.namespace, objects.c.name) > (after.namespace, after.name))
+        return await self._bodies(query.order_by(objects.c.namespace, objects.c.name).limit(limit), _decode_object)
+
+    async def due(self, now: float, limit: int) -> list[Key]:
+        """Dormant objects whose time has come."""
+        query = select(objects.c.kind, objects.c.namespace, objects.c.name).where(objects.c.due_at <= now).limit(limit)
+        rows = await self._run(self._reader, lambda connection: connection.execute(query).all())
+        return [Key(Kind(kind), namespace, name) for kind, namespace, name in rows]
+
+    async def events(
+        self, after: int | None, limit: int, namespaces: Iterable[str] | None, kind: str | None, name: str | None
+    ) -> list[Event]:
+        """The first so many after a sequence number or, without one, the latest. Oldest first either way."""
+        query = select(events.c.body)
+        if namespaces is not None:
+            query = query.where(events.c.namespace.in_(namespaces))
+        query = query.where(
+            *(column == value for column, value in ((events.c.kind, kind), (events.c.name, name)) if value)
+        )
+        if after is not None:
+            query = query.where(events.c.seq > after)
+            return await self._bodies(query.order_by(events.c.seq).limit(limit), _decode_event)
+        return (await self._bodies(query.order_by(events.c.seq.desc()).limit(limit), _decode_event))[::-1]
+
+    async def last_event_seq(self) -> int:
+        return await self._run(self._reader, lambda connection: connection.scalar(select(func.max(events.c.seq))) or 0)
+
+    async def tokens(self, decode: Callable[[str], T]) -> list[T]:
+        return await self._bodies(select(tokens.c.body), decode)
+
+    async def token(self, token_id: str, decode: Callable[[str], T]) -> T | None:
+        return next(iter(await self._bodies(select(tokens.c.body).where(tokens.c.id == token_id), decode)), None)
+
+    async def shared_key(self, name: str, offer: str | None = None) -> str | None:
+        """Of several offers the first stands."""
+        if offer is not None:
+            insert = text("INSERT INTO shared_keys VALUES (:name, :offer) ON CONFLICT DO NOTHING")
+            await self._run(self._writer, lambda connection: connection.execute(insert, {"name": name, "offer": offer}))
+        return next(iter(await self._bodies(select(shared_keys.c.body).where(shared_keys.c.id == name), str)), None)
+
+    async def _bodies(self, query: Executable, decode: Callable[[str], T], **parameters: Any) -> list[T]:
+        bodies = await self._run(self._reader, lambda connection: connection.scalars(query, parameters).all())
+        return [decode(body) for body in bodies]
+
+    async def _run(self, thread: ThreadPoolExecutor, work: Callable[[Connection], T]) -> T:
+        if self.term:
+            self.term.require()
+        writing = thread is self._writer
+        return await asyncio.get_running_loop().run_in_executor(thread, self._transact, work, writing)
+
+    def _transact(self, work: Callable[[Connection], T], writing: bool, retries: int = 1) -> T:
+        committing = False
+        try:
+            with self._engine.begin() as connection:
+                if writing and self.term:
+                    self.term.fence(connection)
+                result = work(connection)
+                committing = writing
+        except DBAPIError as error:
+            failure = f"The store failed: {cause_of(error)}."
+            if committing and self._engine.dialect.name != "sqlite":
+                # It may even commit later. Only a new epoch, which waits for it, can read what became of it.
+                if self.term:
+                    self.term.end()
+                raise Unavailable(f"{failure} The change may have been made. Look before you repeat it.") from error
+            if error.connection_invalidated and retries:  # The database has restarted since it was last used.
+                return self._transact(work, writing, retries - 1)
+            # A read may follow its request's write, so it cannot say that there was none.
+            raise Unavailable(f"{failure} {'Nothing was changed' if writing else 'Try again'}.") from error
+        if self.term and not writing:
+            self.term.require()
+        return result
