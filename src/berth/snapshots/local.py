@@ -1,0 +1,208 @@
+"""Snapshots in a local folder.
+
+A snapshot is written under `.partial/`, synced, and then renamed to `<id>/`; removal takes the same way back.
+So a folder that bears an id is whole, and clearing up after a crash never lists the snapshots themselves.
+Every method blocks. A snapshot holds a program's memory, secrets included, so only its owner may read it.
+"""
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from berth.model.attempts import Needs, Snapshot
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,199}")
+_CHUNK_BYTES = 1 << 20
+
+
+class Damaged(Exception):
+    """A snapshot is missing, or is not as it was written."""
+
+
+class Missing(Damaged):
+    """There is no trace of it."""
+
+
+class File(msgspec.Struct, frozen=True):
+    size_bytes: int
+    xxh3: str
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int
+    snapshot: Snapshot
+    files: dict[str, File]
+
+
+class SnapshotFolder:
+    def __init__(self, path: Path, *, partial: str = ".partial") -> None:
+        """Two processes may share a folder, if each has a `partial` of its own."""
+        self.path = path
+        self._partial = path / partial
+
+    def identity(self) -> str:
+        """A random id, by which a node and its server can tell that they share this folder."""
+        link = self.path / ".identity"
+        if not link.is_symlink():
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            # A link is made and filled in one step, so of two racing processes one wins, and both read its id.
+            with suppress(FileExistsError):
+                link.symlink_to(os.urandom(16).hex())
+            sync(self.path)
+        return str(link.readlink())
+
+    def folder(self, snapshot: str) -> Path:
+        if not _ID.fullmatch(snapshot):
+            raise ValueError(f"{snapshot!r} is not a snapshot id")
+        return self.path / snapshot
+
+    def begin(self, snapshot: str) -> Path:
+        """An empty folder for the snapshot's files, which `commit`, `abandon` or `remove` must follow."""
+        partial = self._partial_folder(snapshot)
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._partial.mkdir(mode=0o700, exist_ok=True)
+        _remove_tree(partial)
+        partial.mkdir(mode=0o700)
+        return partial
+
+    def commit(self, snapshot: str, needs: Needs) -> Snapshot:
+        """Make what was written since `begin` durable, and only then visible."""
+        partial = self._partial_folder(snapshot)
+        paths = list(partial.iterdir())
+        with ThreadPoolExecutor(1, "sync") as disk:
+            # The disk works while the CPU does. A failed write is told of once, so these results count.
+            syncs = disk.map(sync, paths)
+            files = {path.name: File(path.stat().st_size, _checksum(path)) for path in paths}
+            list(syncs)
+        whole = Snapshot(id=snapshot, size_bytes=sum(file.size_bytes for file in files.values()), needs=needs)
+        self.publish(Manifest(format=FORMAT, snapshot=whole, files=files))
+        return whole
+
+    def publish(self, manifest: Manifest) -> None:
+        """Commit files whose checksums are known already. They take the place of any earlier copy."""
+        snapshot = manifest.snapshot.id
+        partial = self._partial_folder(snapshot)
+        (partial / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        paths = list(partial.iterdir())
+        for path in paths:
+            path.chmod(0o600)
+        for path in (*paths, partial):
+            sync(path)
+        try:
+            partial.rename(self.folder(snapshot))
+        except OSError as error:
+            # Only now may a copy go: a server that was paused meanwhile has nothing left to put in its place.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            _remove_tree(self.folder(snapshot))
+            partial.rename(self.folder(snapshot))
+        sync(self.path)
+
+    def abandon(self, snapshot: str) -> None:
+        """Remove what was written since `begin`, and leave any earlier copy."""
+        _remove_tree(self._partial_folder(snapshot))
+
+    def find(self, snapshot: str) -> Snapshot | None:
+        try:
+            return self._manifest(snapshot).snapshot
+        except Damaged:
+            return None
+
+    def check_sizes(self, snapshot: str) -> Manifest:
+        """The check that costs next to nothing, and catches a lost or truncated file."""
+        manifest = self._manifest(snapshot)
+        for name, file in manifest.files.items():
+            try:
+                size = (self.folder(snapshot) / name).stat().st_size
+            except OSError as error:
+                raise Damaged(f"its file {name} cannot be read ({error.strerror})") from error
+            if size != file.size_bytes:
+                raise Damaged(f"its file {name} has {size} bytes, not {file.size_bytes}")
+        return manifest
+
+    def check_contents(self, snapshot: str) -> None:
+        for name, file in self.check_sizes(snapshot).files.items():
+            try:
+                checksum = _checksum(self.folder(snapshot) / name)
+            except OSError as error:
+                raise Damaged(f"its file {name} cannot be read ({error.strerror})") from error
+            if checksum != file.xxh3:
+                raise Damaged(f"its file {name} does not match its checksum")
+
+    def remove(self, snapshot: str) -> None:
+        partial = self._partial_folder(snapshot)
+        _remove_tree(partial)
+        if not self.folder(snapshot).exists():
+            return
+        try:
+            self.folder(snapshot).rename(partial)
+        except OSError:
+            # Even a rename can need room, and removing snapshots is how a full disk gets some.
+            (self.folder(snapshot) / MANIFEST).unlink(missing_ok=True)
+            _remove_tree(self.folder(snapshot))
+        _remove_tree(partial)
+
+    def ids(self) -> Iterator[str]:
+        """Every snapshot, damaged ones too, in no order and in constant memory."""
+        with suppress(FileNotFoundError), os.scandir(self.path) as entries:
+            yield from (entry.name for entry in entries if _ID.fullmatch(entry.name) and entry.is_dir())
+
+    def clear_partial(self) -> None:
+        """Remove what a crash left half written. No checkpoint may be under way."""
+        shutil.rmtree(self._partial, ignore_errors=True)  # What will not go is no reason for a node not to start.
+
+    def partial_ids(self) -> list[str]:
+        """Those that are being written or removed, or whose removal has failed."""
+        with suppress(FileNotFoundError):
+            return [path.name for path in self._partial.iterdir()]
+        return []
+
+    def _partial_folder(self, snapshot: str) -> Path:
+        return self._partial / self.folder(snapshot).name
+
+    def _manifest(self, snapshot: str) -> Manifest:
+        try:
+            manifest = msgspec.json.decode((self.folder(snapshot) / MANIFEST).read_bytes(), type=Manifest)
+        except FileNotFoundError as error:
+            raise Damaged("it is not on this node, or has lost its manifest") from error
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise Damaged(f"its manifest cannot be read ({error})") from error
+        if manifest.format != FORMAT:
+            raise Damaged(f"it has format {manifest.format}, and this version of Berth reads format {FORMAT}")
+        if manifest.snapshot.id != snapshot:
+            raise Damaged(f"its folder holds another snapshot, {manifest.snapshot.id}")
+        return manifest
+
+
+def sync(path: Path) -> None:
+    """Make a file's contents, or a folder's entries, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(path: Path) -> str:
+    digest, chunk = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(chunk):
+            digest.update(chunk[:count])
+    return digest.hexdigest()
+
+
+def _remove_tree(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path)

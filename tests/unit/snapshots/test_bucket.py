@@ -1,0 +1,100 @@
+"""The object store's archive, on a store in memory."""
+
+import asyncio
+import random
+import sys
+from types import SimpleNamespace as Stub
+
+import pytest
+
+from berth.model.attempts import Needs
+from berth.model.errors import Invalid, NotFound, Unavailable
+from berth.model.specs import RuntimeName
+from berth.server.vault import Vault
+from berth.snapshots import parcels
+from berth.snapshots.archive import copy, open_archive
+from berth.snapshots.local import Damaged, Missing, SnapshotFolder
+from berth.snapshots.places import read_place
+
+obstore = pytest.importorskip("obstore")
+bucket = pytest.importorskip("berth.snapshots.bucket", exc_type=ModuleNotFoundError)
+
+PAGES = random.Random(0).randbytes(3 * parcels.CHUNK_BYTES + 17)
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    monkeypatch.setattr(bucket, "PART_BYTES", parcels.CHUNK_BYTES)
+    folder, store = SnapshotFolder(tmp_path / "a"), obstore.store.MemoryStore()
+    (folder.begin("s") / "pages").write_bytes(PAGES)
+    return Stub(
+        snapshot=folder.commit("s", Needs(runtime=RuntimeName.GVISOR)),
+        source=open_archive(folder.path, bytes),
+        bucket=bucket.BucketArchive(store, "s3://bucket", b"key"),
+        store=store,
+        paths=lambda: sorted(each["path"] for each in store.list().collect()),
+    )
+
+
+async def test_a_snapshot_goes_in_and_out_and_its_removal_spares_other_files(world, tmp_path):
+    world.store.put("s/notes.txt", b"Someone else's.")
+    await copy(world.snapshot, world.source, world.bucket)
+    await copy(world.snapshot, world.source, world.bucket)  # As when the answer was lost.
+    await copy(world.snapshot, world.bucket, open_archive(str(tmp_path / "b"), bytes))
+
+    assert (tmp_path / "b/s/pages").read_bytes() == PAGES
+    assert (await world.bucket.ids(), await world.bucket.has("s")) == (["s"], True)
+    await world.bucket.remove("s")
+    assert (world.paths(), await world.bucket.has("s")) == (["s/notes.txt"], False)
+    with pytest.raises(Missing):
+        await anext(world.bucket.get("s"))
+
+
+async def test_a_parcel_that_fails_its_checksum_leaves_nothing(world, tmp_path):
+    (tmp_path / "a/s/pages").write_bytes(PAGES[::-1])
+    with pytest.raises(Damaged, match="does not match its checksum"):
+        await copy(world.snapshot, world.source, world.bucket)
+    assert world.paths() == []
+
+
+async def test_a_cancelled_upload_leaves_nothing(world):
+    read, stalled = parcels.reader(world.source.get("s")), asyncio.Event()
+
+    async def stall(count):
+        if world.paths():
+            stalled.set()
+            await asyncio.Future()
+        return await read(count)
+
+    putting = asyncio.create_task(world.bucket.put(world.snapshot, stall))
+    await stalled.wait()
+    assert await world.bucket.ids() == []
+    putting.cancel()
+    await asyncio.wait([putting])
+    assert world.paths() == []
+
+
+async def test_damage_that_is_found_too_late_for_one_reply_is_told_in_the_next(world):
+    await copy(world.snapshot, world.source, world.bucket)
+    world.store.delete(next(path for path in world.paths() if path.endswith("-2")))
+    vault = Vault(world.bucket)
+
+    await anext(reply := vault.send("s"))
+    with pytest.raises(NotFound):
+        [chunk async for chunk in reply]
+    with pytest.raises(NotFound, match="damaged: a part of it is missing"):
+        await anext(vault.send("s"))
+
+
+@pytest.mark.parametrize("text", ["s3://me:hunter2@bucket", "s3://bucket?key=hunter2", "ftp://hunter2@x", "s3://"])
+def test_a_wrong_place_is_refused_without_being_repeated(text):
+    with pytest.raises(Invalid) as refusal:
+        read_place(text)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.delitem(sys.modules, "berth.snapshots.bucket")
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    with pytest.raises(Unavailable, match=r"obstore.*berth-orchestrator\[s3\]"):
+        open_archive("s3://bucket", bytes)

@@ -1,0 +1,374 @@
+"""Nodes' transfers against the server's vault, over HTTP."""
+
+import asyncio
+import random
+import shutil
+import tracemalloc
+from collections import defaultdict
+from contextlib import asynccontextmanager
+from types import SimpleNamespace as Stub
+
+import aiohttp
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from berth.agent import transfers
+from berth.agent.runtimes.base import HostError
+from berth.core.events import SnapshotCopied, StoreDiscarded
+from berth.model.attempts import Needs
+from berth.model.link import SNAPSHOT, Leftover
+from berth.model.specs import RuntimeName
+from berth.model.status import Reason
+from berth.server import vault
+from berth.server.routes import snapshots as routes
+from berth.snapshots import archive, parcels
+from berth.snapshots.local import File, SnapshotFolder
+from tests.unit.served import served
+
+PAGES = random.Random(0).randbytes(2 * parcels.CHUNK_BYTES + 17)
+
+
+async def eventually(condition):
+    async with asyncio.timeout(30):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder.path)) for path in folder.path.rglob("*") if path.is_file()}
+
+
+def flip_a_byte(folder, name):
+    with (folder.folder(name) / "pages").open("r+b") as file:
+        file.write(bytes([PAGES[0] ^ 1]))
+
+
+class Control:
+    def __init__(self):
+        self.cluster = Stub(uncopied={}, nodes=defaultdict(lambda: Stub(attempts={})))
+        self.steps = []
+
+    def step(self, event):
+        self.steps.append(event)
+        if isinstance(event, SnapshotCopied):
+            self.cluster.uncopied.pop(event.snapshot, None)
+
+    async def committed(self):
+        pass
+
+
+class Node:
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.folder = SnapshotFolder(world.path / name)
+        self.transfers = transfers.Transfers(self.folder, self.request)
+        self.requests, self.open_requests, self.cut_off = 0, 0, False
+
+    @asynccontextmanager
+    async def request(self, method, path, headers=(), **options):
+        self.requests += 1
+        if self.cut_off:
+            raise aiohttp.ClientConnectionError("no route to the server")
+        self.open_requests += 1
+        try:
+            headers = dict(headers, Authorization=self.name)
+            async with self.world.session.request(method, path, headers=headers, **options) as reply:
+                yield reply
+        finally:
+            self.open_requests -= 1
+
+    def takes(self, name, pages=PAGES):
+        partial = self.folder.begin(name)
+        (partial / "pages").write_bytes(pages)
+        (partial / "empty").touch()
+        snapshot = self.folder.commit(name, Needs(runtime=RuntimeName.GVISOR))
+        self.world.control.cluster.uncopied[name] = Stub(saved=Stub(snapshot=snapshot, nodes=[self.name]))
+        return snapshot
+
+    def is_to_restore(self, snapshot):
+        attempts = self.world.control.cluster.nodes[self.name].attempts
+        attempts[snapshot.id] = Stub(launch=Stub(restore=snapshot))
+
+    async def uploads(self, *names):
+        before = asyncio.all_tasks()
+        self.transfers.upload(names)
+        async with asyncio.timeout(30):
+            await asyncio.gather(*asyncio.all_tasks() - before)
+
+    async def puts(self, name, body):
+        async with self.request("PUT", f"/v1/snapshots/{name}", data=body) as reply:
+            return reply.status, await reply.text()
+
+    async def stalls_half_way(self, name):
+        async def body():
+            parcel = parcels.pack(self.folder, self.folder.check_sizes(name))
+            yield await anext(parcel) + await anext(parcel)
+            await asyncio.Future()
+
+        putting = asyncio.create_task(self.puts(name, body()))
+        await eventually(lambda: files_in(self.world.stored))
+        return putting
+
+
+@pytest.fixture
+async def world(tmp_path, monkeypatch):
+    for module in (transfers, vault):
+        monkeypatch.setattr(module, "MAX_RETRY_PAUSE_S", 0.01)
+    world = Stub(path=tmp_path, control=Control(), vault=vault.Vault(archive.FolderArchive(tmp_path / "server")))
+    world.stored, world.a, world.b = SnapshotFolder(tmp_path / "server"), Node(world, "a"), Node(world, "b")
+    deleting = asyncio.create_task(world.vault.run(world.control))
+    async with served(routes, control=world.control, vault=world.vault) as world.session:
+        yield world
+        for each in (world.a.transfers, world.b.transfers, world.vault):
+            await each.close()
+    deleting.cancel()
+
+
+@pytest.fixture
+async def copied(world):
+    """A snapshot that has come from a to the server, and that b is to restore."""
+    snapshot = world.a.takes("s")
+    await world.a.uploads("s")
+    world.b.is_to_restore(snapshot)
+    return snapshot
+
+
+@pytest.fixture
+def slow_server(monkeypatch):
+    """It sends the start of each parcel, and the rest once this is set."""
+    go_on, pack = asyncio.Event(), parcels.pack
+
+    async def slowly(*arguments):
+        parcel = pack(*arguments)
+        yield await anext(parcel)
+        await go_on.wait()
+        async for chunk in parcel:
+            yield chunk
+
+    monkeypatch.setattr(parcels, "pack", slowly)
+    return go_on
+
+
+async def test_a_snapshot_travels_from_node_to_node_through_the_server(world, copied):
+    await asyncio.gather(world.b.transfers.fetch(copied), world.b.transfers.fetch(copied))
+    await world.b.transfers.fetch(copied)
+
+    assert (world.control.steps, list(world.stored.ids()), world.b.requests) == ([SnapshotCopied("s")], ["s"], 1)
+    assert files_in(world.b.folder) == files_in(world.stored) == files_in(world.a.folder)
+    assert (world.b.folder.folder("s") / "pages").read_bytes() == PAGES
+    assert (world.stored.folder("s") / "pages").stat().st_mode & 0o777 == 0o600
+
+
+async def test_a_large_snapshot_is_never_whole_in_memory(world):
+    world.b.is_to_restore(snapshot := world.a.takes("s", bytes(48 << 20)))
+    tracemalloc.start()
+    try:
+        await world.a.uploads("s")
+        await world.b.transfers.fetch(snapshot)
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+
+
+async def test_uploads_go_two_at_a_time_and_once_each(world, slow_server):
+    names = [world.a.takes(name).id for name in "pqrs"]
+    world.a.transfers.upload(names + names)
+    await eventually(lambda: len(list(world.stored.path.glob(".incoming/*"))) == 2)
+    assert world.a.requests == 2
+
+    slow_server.set()
+    await eventually(lambda: len(world.control.steps) == 4)
+    assert world.a.requests == 4
+
+
+async def test_an_upload_outlasts_an_outage_unless_it_is_forgotten(world):
+    world.a.cut_off = True
+    world.a.transfers.upload([world.a.takes("kept").id, world.a.takes("dropped").id])
+    await eventually(lambda: world.a.requests > 8)
+    await world.a.transfers.forget("dropped")
+
+    world.a.cut_off = False
+    await eventually(lambda: world.control.steps and not world.a.open_requests)
+    assert list(world.stored.ids()) == ["kept"]
+
+
+async def test_an_upload_that_stalls_is_begun_again(world, slow_server, monkeypatch):
+    monkeypatch.setattr(parcels, "STALL_S", 0.05)
+    world.a.transfers.upload([world.a.takes("s").id])
+    await eventually(lambda: world.a.requests > 1)
+    monkeypatch.setattr(parcels, "STALL_S", 60)
+    slow_server.set()
+    await eventually(lambda: world.control.steps)
+    world.stored.check_contents("s")
+
+
+async def test_a_server_without_room_takes_the_copy_when_it_has_some(world, monkeypatch):
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr(archive, "RESERVED_BYTES", 2**62)
+        world.a.transfers.upload([world.a.takes("s").id])
+        await eventually(lambda: world.a.requests > 2)
+        assert not files_in(world.stored)
+    await eventually(lambda: world.control.steps == [SnapshotCopied("s")])
+
+
+async def test_a_node_stops_sending_what_the_server_does_not_want_from_it(world):
+    world.b.takes("s")
+    world.a.takes("s")
+    await world.b.uploads("s")
+    assert (world.b.requests, files_in(world.stored), world.control.steps) == (1, set(), [])
+
+
+async def test_a_damaged_snapshot_is_sent_only_once(world):
+    world.a.takes("s")
+    flip_a_byte(world.a.folder, "s")
+    await world.a.uploads("s")
+    await world.a.uploads("s")
+    assert (world.a.requests, files_in(world.stored), world.control.steps) == (1, set(), [])
+    assert world.a.transfers.troubles["s"].hopeless
+
+
+async def test_a_truncated_snapshot_is_never_sent_and_holds_up_no_other(world):
+    for name in "pq":
+        world.a.takes(name)
+        (world.a.folder.folder(name) / "pages").write_bytes(b"")
+    world.a.transfers.upload(["p", "q", world.a.takes("s").id])
+    await eventually(lambda: world.control.steps)
+    assert (world.a.requests, list(world.stored.ids())) == (1, ["s"])
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"../out": 4}, "is not a name"),
+        ({"manifest.json": 4}, "is not a name"),
+        ({"pages": 5}, "do not add up"),
+        ({"pages": 9, "less": -5}, "do not add up"),
+        ({"pages": 4}, "does not match its checksum"),
+    ],
+)
+async def test_a_parcel_that_is_wrong_is_refused_and_leaves_nothing(world, files, words):
+    world.a.takes("s", b"1234")
+    manifest = replace(world.a.folder.check_sizes("s"), files={name: File(size, "0") for name, size in files.items()})
+    head = msgspec.json.encode(manifest)
+
+    status, text = await world.a.puts("s", len(head).to_bytes(4) + head + b"123456789")
+
+    assert (status, files_in(world.stored)) == (400, set())
+    assert words in text
+
+
+@pytest.mark.parametrize(("body", "status"), [(b"", 503), (b"\xff" * 9, 400), (b"\0\0\0\2\xff{", 400)])
+async def test_what_is_no_parcel_is_refused(world, body, status):
+    world.a.takes("s")
+    assert (await world.a.puts("s", body))[0] == status
+
+
+async def test_a_second_upload_takes_over_from_one_that_hangs(world):
+    world.a.takes("s")
+    hanging = await world.a.stalls_half_way("s")
+    await world.a.uploads("s")
+    assert ((await hanging)[0], world.control.steps) == (503, [SnapshotCopied("s")])
+    world.stored.check_contents("s")
+
+
+async def test_a_snapshot_discarded_on_its_way_leaves_nothing(world):
+    world.a.takes("s")
+    hanging = await world.a.stalls_half_way("s")
+    world.vault.discard([Leftover(SNAPSHOT, "s")])
+    await eventually(lambda: world.control.steps)
+    assert (world.control.steps, files_in(world.stored)) == ([StoreDiscarded([Leftover(SNAPSHOT, "s")])], set())
+    assert (await hanging)[0] == 503
+
+
+async def test_a_deletion_that_fails_is_tried_again(world, copied, monkeypatch):
+    failures, rmtree = [OSError("busy")] * 3, shutil.rmtree
+
+    def stubborn(path):
+        if failures:
+            raise failures.pop()
+        rmtree(path)
+
+    monkeypatch.setattr(shutil, "rmtree", stubborn)
+    world.vault.discard([Leftover(SNAPSHOT, "s")])
+    await eventually(lambda: StoreDiscarded([Leftover(SNAPSHOT, "s")]) in world.control.steps)
+    assert (failures, files_in(world.stored)) == ([], set())
+
+
+async def test_a_server_and_a_node_in_one_folder_leave_each_others_work_alone(world):
+    world.a.takes("s")
+    hanging = await world.a.stalls_half_way("s")
+    incoming = files_in(world.stored)
+    world.stored.clear_partial()
+    assert files_in(world.stored) == incoming
+    hanging.cancel()
+    await eventually(lambda: not files_in(world.stored))
+
+    checkpoint = world.stored.begin("t")
+    assert archive.FolderArchive(world.stored.path).identity == world.stored.identity()
+    assert checkpoint.exists()
+
+
+async def test_a_node_gets_only_what_it_is_to_restore(world, copied):
+    world.a.folder.remove("s")
+    with pytest.raises(HostError, match="Nothing on this node is to be restored"):
+        await world.a.transfers.fetch(copied)
+
+
+async def test_a_server_out_of_reach_is_the_platforms_fault(world, copied):
+    world.b.cut_off = True
+    with pytest.raises(HostError, match="no route") as failure:
+        await world.b.transfers.fetch(copied)
+    assert failure.value.reason is Reason.HOST_ERROR
+
+
+@pytest.mark.parametrize("spoil", [flip_a_byte, SnapshotFolder.remove])
+async def test_with_no_good_copy_on_the_server_a_local_one_is_left_as_it_is(world, copied, spoil):
+    spoil(world.stored, "s")
+    with pytest.raises(HostError, match="Snapshot s is not on this node") as failure:
+        await world.b.transfers.fetch(copied)
+    assert (failure.value.reason, files_in(world.b.folder)) == (Reason.RESTORE_FAILED, set())
+
+    world.a.is_to_restore(copied)
+    (pages := world.a.folder.folder("s") / "pages").write_bytes(b"cut")
+    await world.a.transfers.fetch(copied)
+    assert pages.read_bytes() == b"cut"
+
+
+async def test_after_a_failed_restore_a_copy_with_a_flipped_byte_is_fetched_again(world, copied):
+    world.a.is_to_restore(copied)
+    flip_a_byte(world.a.folder, "s")
+
+    world.a.transfers.doubt("s")
+    await world.a.transfers.fetch(copied)
+
+    assert (world.a.folder.folder("s") / "pages").read_bytes() == PAGES
+
+
+async def test_a_damaged_copy_is_replaced_once_the_new_one_is_whole(world, copied, slow_server):
+    world.a.is_to_restore(copied)
+    (pages := world.a.folder.folder("s") / "pages").write_bytes(b"cut")
+    first, second = (asyncio.create_task(world.a.transfers.fetch(copied)) for _ in range(2))
+    await eventually(lambda: ".partial/s" in {name[:10] for name in files_in(world.a.folder)})
+    first.cancel()
+    await asyncio.wait([first])
+    assert pages.read_bytes() == b"cut"
+
+    slow_server.set()
+    await second
+    assert pages.read_bytes() == PAGES
+
+
+async def test_a_fetch_that_is_cancelled_or_forgotten_leaves_nothing(world, copied, slow_server):
+    fetching = asyncio.create_task(world.b.transfers.fetch(copied))
+    await eventually(lambda: files_in(world.b.folder))
+    fetching.cancel()
+    await asyncio.wait([fetching])
+    assert not files_in(world.b.folder)
+
+    fetching = asyncio.create_task(world.b.transfers.fetch(copied))
+    await eventually(lambda: files_in(world.b.folder))
+    await world.b.transfers.forget("s")
+    assert not files_in(world.b.folder)
+    with pytest.raises(HostError, match="discarded"):
+        await fetching
