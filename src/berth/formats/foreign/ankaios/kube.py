@@ -1,0 +1,67 @@
+"""The `runtimeConfig` of a `podman-kube` workload. Each Pod is a Service, of which the first has the workload's name.
+
+`podman kube play` runs one Pod for each document, whatever its kind, and knows no namespaces.
+"""
+
+from typing import Any
+
+from berth.formats.foreign import kubernetes
+from berth.formats.foreign.ankaios.containers import check_tool_options
+from berth.formats.foreign.context import Context, Made, manifest
+from berth.formats.foreign.kubernetes.containers import Scope
+from berth.formats.foreign.kubernetes.metadata import Surroundings, berth_name, labels_of
+from berth.formats.foreign.kubernetes.pods import read_pod
+from berth.formats.foreign.view import View
+
+_POD_KINDS = ("Pod", "Deployment", "DaemonSet", "Job")
+_RESTARTS = {"Never": "never", "OnFailure": "onFailure", "Always": "always"}
+
+
+def read_pods(
+    config: View, workload: View, outline: dict[str, Any], files: dict[str, dict[str, str]], context: Context
+) -> list[Made]:
+    """`outline` is the workload's Service, without a task."""
+    for field in ("generalOptions", "playOptions", "downOptions"):
+        check_tool_options(config[field])
+    documents = config["manifest"].embedded()
+    pods = [each for each in documents if each["kind"].text() in _POD_KINDS]
+    if not pods:
+        config["manifest"].refuse("there is no Pod or Deployment here. Add one.")
+    made = kubernetes.read([each for each in documents if each not in pods], context)
+    for each in made:
+        each.origin["metadata"]["namespace"].warn()
+        each.document["metadata"].pop("namespace", None)
+    for index, document in enumerate(pods):
+        name = outline["metadata"]["name"]
+        if index:
+            name = berth_name(f"{name}-{document['metadata']['name'].text()}")
+            document["metadata"]["name"].warn(f'this Pod is a Service of its own in Berth, named "{name}".')
+        made.append(_service(document, name, outline, Surroundings(context, documents)))
+        task = made[-1].document["spec"]["task"]
+        for program in (task, *task.get("companions", ())):
+            program |= {field: program.get(field, {}) | added for field, added in files.items()}
+    if workload["files"].value:
+        workload["files"].warn("Ankaios starts no podman-kube workload with files. Berth gives them to its containers.")
+    return made
+
+
+def _service(document: View, name: str, outline: dict[str, Any], around: Surroundings) -> Made:
+    document.skip("apiVersion", "status")
+    template = document
+    if document["kind"].value != "Pod":
+        template = document["spec"]["template"]
+        document["spec"].skip("selector")
+        if document["spec"]["replicas"].whole(1) != 1:
+            document["spec"]["replicas"].warn("this has no effect: as under Podman, one Pod runs.")
+    labels = labels_of(document["metadata"]) | labels_of(template["metadata"])
+    annotations = template["metadata"]["annotations"].entries()
+    scope = Scope(around, document["metadata"]["name"].text(name), around.namespace_of(document), labels, annotations)
+    pod = read_pod(template["spec"], scope, serves=True)
+    for field in ("nodeSelector", "affinity", "nodeName", "tolerations"):
+        template["spec"][field].warn("this has no effect, since the workload's agent says where it runs.")
+    # Podman restarts a Pod's containers by the Pod's policy, and Ankaios restarts what has ended by the workload's.
+    own = template["spec"]["restartPolicy"].choice(_RESTARTS, "never" if document["kind"].value == "Job" else "always")
+    restart = max(own, outline["spec"]["restart"], key=list(_RESTARTS.values()).index)
+    spec = outline["spec"] | {"task": pod.task, "restart": restart, "recovery": {"startTimeout": pod.start_timeout}}
+    service = manifest("Service", name, spec, labels=labels | outline["metadata"].get("labels", {}))
+    return Made(service, document, {("spec", "task", *path): view for path, view in pod.origins.items()})

@@ -1,0 +1,117 @@
+"""What a reader is given besides its documents, and what it gives back."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from berth.formats.foreign.view import View
+from berth.formats.wording import quoted
+from berth.model.errors import FieldPath, Invalid
+from berth.model.specs import API_VERSION
+
+Verb = Literal["apply", "convert", "delete", "plan"]
+
+COMMAND_MARK = "REPLACE-WITH-YOUR-COMMAND"
+"""What `convert` writes where a program is still to be named."""
+
+_AIMED_COMMAND = re.compile(r"(?:([\w-]+(?:/[\w-]+)?)=)?(.*)", re.DOTALL)
+_SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
+
+
+@dataclass
+class Context:
+    """One command's options, and all its documents."""
+
+    verb: Verb = "convert"
+    namespace: str | None = None
+    """`-n`. A reader leaves out the namespace of a document that names none, and this one is filled in."""
+    node: str | None = None
+    images: Mapping[str, str] = field(default_factory=dict)
+    commands: tuple[str, ...] = ()
+    """Each `--command`, as it was typed."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    bundle: list[View] = field(default_factory=list)
+    """Every document of the command, Berth's own among them. It is empty while files are being prepared."""
+    warnings: list[str] = field(default_factory=list)
+    """Whole lines. A reader adds only those that are about no one field."""
+    swapped: set[str] = field(default_factory=set)
+    """The keys of `images` that have been used."""
+    used_commands: set[str] = field(default_factory=set)
+
+    @property
+    def applying(self) -> bool:
+        return self.verb == "apply"
+
+    def unfinished(self, view: View, message: str) -> None:
+        """`apply` refuses the field in these words. The other commands warn, and the reader leaves it as it is."""
+        if self.applying:
+            view.refuse(message)
+        view.leave_unfinished(message)
+
+    def command(self, stream: str, stage: str) -> list[str] | None:
+        """The `--command` that names this stage most closely: `STREAM/N=`, `N=`, `STREAM=`, or nothing."""
+        aimed = {(match[1] or "").lower(): match for each in self.commands if (match := _AIMED_COMMAND.match(each))}
+        number = stage.removeprefix("stage-")
+        aims = (f"{stream}/{number}", f"{stream}/{stage}", number, stage, stream, "")
+        if not (found := [aimed[aim.lower()] for aim in aims if aim.lower() in aimed]):
+            return None
+        self.used_commands.update(match[0] for match in found)
+        try:
+            words = shlex.split(found[0][2])
+        except ValueError as error:
+            raise Invalid(f"--command {quoted(found[0][0])}: {error}. Check its quotes.") from None
+        if not words:
+            raise Invalid('--command is empty. Write one such as --command "python3 /srv/job.py".')
+        return words
+
+    def swap(self, image: str) -> str:
+        """The image after `--image`, whose OLD may leave out the tag or the digest."""
+        undigested = image.partition("@")[0]
+        head, colon, tag = undigested.rpartition(":")
+        for old in (image, undigested, head if colon and "/" not in tag else image):
+            if old in self.images:
+                self.swapped.add(old)
+                return self.images[old]
+        return image
+
+    def image(self, view: View, written: str | None = None) -> str:
+        """The image to run for this field, or for `written` if that was found inside it."""
+        image = self.swap(view.text() if written is None else written)
+        if image.startswith("ko://"):
+            mend = f"Build it, and add `--image {image}=IMAGE`."
+            self.unfinished(view, f"{quoted(image)} is Go source for ko to build, not an image. {mend}")
+        return image
+
+    def generated_name(self, view: View) -> str:
+        """A new name for a `generateName` field."""
+        if self.verb == "delete":
+            view.refuse("each apply made up a name from this. Find it with `berth get`, and delete it by name.")
+        return view.text()[:58] + "".join(_SUFFIX_LETTERS[byte % len(_SUFFIX_LETTERS)] for byte in os.urandom(5))
+
+
+@dataclass
+class Made:
+    """A plain Berth document, and where it came from."""
+
+    document: dict[str, Any]
+    origin: View
+    fields: dict[FieldPath, View] = field(default_factory=dict)
+    """Closer origins, by paths in `document`. A later refusal points at the longest one that leads to its field."""
+
+    def place(self, path: FieldPath) -> str:
+        for length in range(len(path), 0, -1):
+            if (view := self.fields.get(path[:length])) is not None:
+                return view.place
+        return self.origin.place
+
+
+def manifest(
+    kind: str, name: str, spec: dict[str, Any], *, namespace: str | None = None, labels: dict[str, str] | None = None
+) -> dict[str, Any]:
+    """A Berth document. In `spec`, a field that is None counts as left out."""
+    metadata = {"name": name, "namespace": namespace, "labels": labels}
+    metadata = {key: value for key, value in metadata.items() if value or key == "name"}
+    return {"apiVersion": API_VERSION, "kind": kind, "metadata": metadata, "spec": spec}

@@ -1,0 +1,95 @@
+"""Kubernetes' own kinds, and the two add-ons that build on them: Kueue and CPU-Pooler.
+
+`read` also takes documents that are nested in another format's. A format that has only a Pod's spec calls
+`pods.read_pod`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from berth.formats.foreign.context import Context, Made
+from berth.formats.foreign.kubernetes import cpu_pooler, data, kueue, workloads
+from berth.formats.foreign.kubernetes.metadata import Surroundings
+from berth.formats.foreign.view import View
+from berth.formats.wording import quoted
+
+_GROUPS = ("apps", "batch", "autoscaling", "policy", "extensions", "kueue.x-k8s.io", "config.kueue.x-k8s.io")
+
+_READERS: dict[str, Callable[[View, Surroundings], Made | None]] = {
+    "Pod": workloads.read_bare_pod,
+    "Job": workloads.read_job,
+    "CronJob": workloads.read_cron_job,
+    "Deployment": workloads.read_deployment,
+    "ReplicaSet": workloads.read_deployment,
+    "ConfigMap": data.read_config_map,
+    "Secret": data.read_secret,
+    "Namespace": data.read_namespace,
+    "ResourceFlavor": kueue.read_flavor,
+    "Topology": kueue.read_topology,
+    "ClusterQueue": kueue.read_cluster_queue,
+    "Cohort": kueue.read_cohort,
+    "LocalQueue": kueue.read_local_queue,
+    "WorkloadPriorityClass": kueue.read_priority_class,
+    "PriorityClass": kueue.read_priority_class,
+    "Configuration": kueue.read_configuration,
+}
+
+_TOKENS = "Access is by token: see `berth token`."
+_WITHOUT_EFFECT = {
+    **dict.fromkeys(("ServiceAccount", "Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"), _TOKENS),
+    "Service": "Every router reaches a workload by its own name, at NAME.NAMESPACE.localhost; there is no cluster DNS.",
+    "Ingress": "Every router reaches a workload by its own name, at NAME.NAMESPACE.localhost.",
+    "HorizontalPodAutoscaler": "Use `berth scale`.",
+    "PodDisruptionBudget": "A drained node's work is placed again.",
+    "RuntimeClass": "A Pod's runtimeClassName is read by its name.",
+}
+_ONE_CLUSTER = "Join the nodes to one server, and take it out of the file."
+_HOST_PATHS = "Mount a hostPath, and take it out of the file."
+_REFUSED = {
+    "StatefulSet": "Write a Deployment: each replica finds a lasting index in BERTH_INDEX.",
+    "DaemonSet": "Write a Deployment with as many replicas as there are nodes, over which they spread.",
+    "NetworkPolicy": "Take it out of the file, and use `runtimeClassName: gvisor` for what must not call out.",
+    "ResourceQuota": "Write a ClusterQueue, and name it in the namespace's work.",
+    "LimitRange": "Write the requests and limits in each container, and take it out of the file.",
+    "PersistentVolume": _HOST_PATHS,
+    "PersistentVolumeClaim": _HOST_PATHS,
+    "AdmissionCheck": "Take it out of the file, and hold work back with `berth job suspend` or `berth queue hold`.",
+    "Workload": "Apply the Job that it was made for.",
+    "MultiKueueCluster": _ONE_CLUSTER,
+    "MultiKueueConfig": _ONE_CLUSTER,
+}
+
+
+def owns(document: dict[str, Any]) -> bool:
+    group, slash, _ = str(document.get("apiVersion")).rpartition("/")
+    if not slash:
+        return cpu_pooler.is_pool_config(document) or (document.get("apiVersion") == "v1" and "kind" in document)
+    return group in _GROUPS or group.endswith(".k8s.io")
+
+
+def read(documents: list[View], context: Context) -> list[Made]:
+    around = Surroundings(context, documents)
+    made: list[Made] = []
+    pool_configs: list[tuple[str, View]] = []
+    pod_groups: dict[tuple[str, str], list[View]] = {}
+    for document in documents:
+        document.skip("apiVersion", "kind", "status")
+        if configs := cpu_pooler.configs_in(document):
+            pool_configs += configs
+        elif group := workloads.pod_group_of(document):
+            pod_groups.setdefault((around.namespace_of(document), group), []).append(document)
+        elif one := _read_one(document, around):
+            made.append(one)
+    made += [workloads.read_pod_group(pods, around) for pods in pod_groups.values()]
+    return made + cpu_pooler.read_pool_configs(pool_configs)
+
+
+def _read_one(document: View, around: Surroundings) -> Made | None:
+    field = document["kind"]
+    if (kind := field.text()) in _READERS:
+        return _READERS[kind](document, around)
+    if kind not in _WITHOUT_EFFECT:
+        mend = _REFUSED.get(kind, "Write what it runs as a Job or a Deployment, or take it out of the file.")
+        field.refuse(f"Berth has nothing that acts on {quoted(kind)}. {mend}")
+    document.warn(f"this document has no effect in Berth. {_WITHOUT_EFFECT[kind]}")
+    return None

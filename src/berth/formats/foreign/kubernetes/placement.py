@@ -1,0 +1,82 @@
+"""Where a Pod may run: selectors, affinity and tolerations."""
+
+from typing import Any
+
+from berth.formats.foreign.kubernetes.metadata import present
+from berth.formats.foreign.view import View
+from berth.formats.wording import quoted
+from berth.model.names import HOSTNAME_LABEL
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_SYSTEM_LABELS = ("kubernetes.io/os", "beta.kubernetes.io/os")
+
+
+def read_placement(pod: View) -> dict[str, Any]:
+    """`nodeSelector` and `tolerations`."""
+    if pod["schedulingGates"].value:
+        pod["schedulingGates"].refuse("nothing in Berth would lift these. Remove them, and use `berth job suspend`.")
+    if pod["resourceClaims"].value:
+        pod["resourceClaims"].refuse("Berth has no device claims. Ask for a resource such as nvidia.com/gpu.")
+    for sort in ("podAffinity", "podAntiAffinity"):
+        if (rule := pod["affinity"][sort][_REQUIRED]).value:
+            mend = (
+                "Prefer it instead: replicas spread over nodes, and Kueue's topology annotations keep a job together."
+            )
+            rule.refuse(f"Berth places no Pod by the labels of others. {mend}")
+    wanted = [(key, value.text(""), value) for key, value in pod["nodeSelector"].entries().items()]
+    wanted += _node_affinity(pod["affinity"]["nodeAffinity"][_REQUIRED]["nodeSelectorTerms"])
+    if node := pod["nodeName"]:
+        wanted.append((HOSTNAME_LABEL, node.text().partition(".")[0], node))
+    if system := pod["os"]["name"]:
+        wanted.append((_SYSTEM_LABELS[0], system.text(), system))
+    selector: dict[str, str] = {}
+    for key, value, origin in wanted:
+        if key in _SYSTEM_LABELS:
+            if value != "linux":
+                origin.refuse("Berth's nodes run Linux. Remove this.")
+        elif selector.setdefault(key, value) != value:
+            origin.refuse(f"{quoted(key)} must also be {quoted(selector[key])}, and no node has both. Remove one.")
+    return present({"nodeSelector": selector, "tolerations": read_tolerations(pod["tolerations"])})
+
+
+def _node_affinity(terms: View) -> list[tuple[str, str, View]]:
+    mend = "Give the nodes one label in common, and select that."
+    if len(terms.items()) > 1:
+        terms.refuse(f"Berth selects nodes by one set of labels, with no alternatives. {mend}")
+    wanted = []
+    for term in terms:
+        for each in (*term["matchExpressions"], *term["matchFields"]):
+            key, values = each["key"].text(), each["values"].texts()
+            if each["operator"].text() != "In" or len(values) != 1:
+                each.refuse(f'Berth selects nodes only by "In" with one value. {mend}')
+            wanted.append((HOSTNAME_LABEL if key == "metadata.name" else key, values[0], each))
+    return wanted
+
+
+def read_tolerations(listed: View) -> list[str]:
+    tolerations = []
+    for each in listed:
+        each.skip("effect")
+        key, any_value = each["key"].text(""), each["operator"].choice({"Equal": False, "Exists": True}, False)
+        if key:
+            tolerations.append(key if any_value else f"{key}={each['value'].text('')}")
+        else:
+            each.warn("Berth tolerates a taint only by its key.")
+    return tolerations
+
+
+def read_spread(pod: View) -> str | None:
+    """The label over whose values replicas are spread. They are spread over nodes in any case."""
+    wishes = [(each, each) for each in pod["topologySpreadConstraints"]]
+    wishes += [(each, each["podAffinityTerm"]) for each in pod["affinity"]["podAntiAffinity"][_PREFERRED]]
+    chosen = None
+    for wish, term in wishes:
+        if (label := term["topologyKey"].text()) != HOSTNAME_LABEL:
+            chosen = chosen or label
+        if label not in (chosen, HOSTNAME_LABEL):
+            wish.warn("replicas are spread by one label only.")
+        elif term["whenUnsatisfiable"].value == "DoNotSchedule":
+            term["whenUnsatisfiable"].warn("replicas are spread as far as there is room, and do not wait for more.")
+        wish.skip()
+    return chosen

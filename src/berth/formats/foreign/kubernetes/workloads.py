@@ -1,0 +1,255 @@
+"""Pods, Deployments, Jobs and CronJobs, with the labels and annotations by which Kueue queues them."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from berth.formats.foreign.context import Made
+from berth.formats.foreign.kubernetes.containers import INDEX, Scope
+from berth.formats.foreign.kubernetes.metadata import (
+    KUEUE,
+    Identity,
+    Surroundings,
+    berth_name,
+    duration,
+    identify,
+    labels_of,
+    meets,
+    present,
+    reference,
+)
+from berth.formats.foreign.kubernetes.placement import read_spread
+from berth.formats.foreign.kubernetes.pods import Pod, read_pod
+from berth.formats.foreign.view import View
+from berth.formats.jobs import MAX_CRON_NAME_CHARS
+from berth.model.errors import FieldPath
+
+_GROUP_NAME = f"{KUEUE}pod-group-name"
+_MAX_FAILURES = 1000
+_RESTARTS = {word: word for word in ("Always", "OnFailure", "Never")}
+_BUILT_IN_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
+_OVERLAPS = {"Allow": "allow", "Forbid": "skip", "Replace": "replace"}
+_SCHEDULES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_ZONED = re.compile(r"(?:CRON_)?TZ=(\S+)\s+(.*)")
+
+
+class _Workload:
+    """A Pod or a template of Pods, and the metadata around it, outermost first."""
+
+    def __init__(self, document: View, around: Surroundings, identity: Identity, *holders: View) -> None:
+        self.document, self.around, self.identity = document, around, identity
+        self.template = holders[-1]
+        self.spec = self.template["spec"]
+        self._metadata = [each["metadata"] for each in holders]
+        self.labels = labels_of(self.template["metadata"])
+
+    def label(self, name: str) -> View:
+        views = [each["labels"][KUEUE + name] for each in self._metadata]
+        chosen = next(filter(None, views), views[0])
+        for view in views:
+            if view.value == chosen.value:
+                view.skip()
+        return chosen
+
+    def pod(self, name: str, *, serves: bool, env: dict[str, str] | None = None) -> Pod:
+        annotations = self.template["metadata"]["annotations"].entries()
+        scope = Scope(self.around, name, self.around.namespace_of(self.document), self.labels, annotations, env or {})
+        return read_pod(self.spec, scope, serves=serves)
+
+    def standing(self) -> dict[str, Any]:
+        """Its queue and its priority. Kueue's class beats the Pod's."""
+        queue = reference(self.label("queue-name"))
+        if not queue and self.around.find("LocalQueue", "default", self.around.namespace_of(self.document)):
+            queue = "default"
+        name = reference(self.label("priority-class")) or reference(self.spec["priorityClassName"])
+        if name in _BUILT_IN_PRIORITIES:
+            return {"queue": queue, "priority": _BUILT_IN_PRIORITIES[name]}
+        return {"queue": queue, "priorityClass": name, "priority": self.spec["priority"].whole(None)}
+
+    def time_limit(self, deadline: View) -> str | None:
+        limits = [each.whole() for each in (deadline, self.label("max-exec-time-seconds")) if each]
+        return f"{min(limits)}s" if limits else None
+
+    def topology(self) -> dict[str, Any] | None:
+        notes = self.template["metadata"]["annotations"]
+        if layers := notes[f"{KUEUE}podset-slice-required-topology-constraints"]:
+            layers.refuse("Berth has one layer of slices. Use podset-slice-required-topology and podset-slice-size.")
+        closeness: dict[str, Any] = {
+            way: notes[f"{KUEUE}podset-{way}-topology"].text(None) for way in ("required", "preferred")
+        }
+        closeness["unconstrained"] = notes[f"{KUEUE}podset-unconstrained-topology"].truth() or None
+        if level := notes[f"{KUEUE}podset-slice-required-topology"]:
+            closeness["slices"] = {"label": level.text(), "size": notes[f"{KUEUE}podset-slice-size"].whole()}
+        return present(closeness) or None
+
+    def made(self, kind: str, spec: dict[str, Any], pod: Pod, within: FieldPath = ("spec",)) -> Made:
+        made = replace(self.identity, labels=self.labels | self.identity.labels).made(kind, spec, self.document)
+        made.fields = {(*within, "task", *path): view for path, view in pod.origins.items()}
+        made.fields[(*within, "topology")] = self.template["metadata"]["annotations"]
+        made.fields[(*within, "queue")] = self.label("queue-name")
+        return made
+
+
+def read_bare_pod(document: View, around: Surroundings) -> Made:
+    """A Pod that is always restarted is a Service. One that may end is a Job."""
+    workload = _Workload(document, around, identify(document, around.context), document)
+    restart = workload.spec["restartPolicy"].choice(_RESTARTS, "Always")
+    pod = workload.pod(workload.identity.name, serves=restart == "Always")
+    if restart == "Always":
+        for limit in (workload.spec["activeDeadlineSeconds"], workload.label("max-exec-time-seconds")):
+            if limit:
+                limit.refuse("a Pod that always restarts has no time limit in Berth. Write `restartPolicy: OnFailure`.")
+        return workload.made("Service", _service(workload, pod), pod)
+    spec = {"task": pod.task, **pod.placement, **workload.standing(), "topology": workload.topology()}
+    spec["timeLimit"] = workload.time_limit(workload.spec["activeDeadlineSeconds"])
+    spec["recovery"] = _recovery(pod, 1 if restart == "Never" else _MAX_FAILURES)
+    return workload.made("Job", spec, pod)
+
+
+def pod_group_of(document: View) -> str | None:
+    return reference(document["metadata"]["labels"][_GROUP_NAME]) if document["kind"].value == "Pod" else None
+
+
+def read_pod_group(documents: list[View], around: Surroundings) -> Made:
+    """Pods that Kueue admits together are one Job, in which those that are alike make a group."""
+    name = berth_name(documents[0]["metadata"]["labels"][_GROUP_NAME].text())
+    members, groups, restarts = [], list[dict[str, Any]](), set[str]()
+    for document in documents:
+        metadata = document["metadata"]
+        metadata.skip("name", "generateName")
+        if (total := metadata["annotations"][f"{KUEUE}pod-group-total-count"]).whole() != len(documents):
+            total.refuse(f"these files have {len(documents)} of the group's Pods. Apply all of them together.")
+        member = _Workload(document, around, Identity(name, metadata["namespace"].text(None), {}), document)
+        pod = member.pod(f"{name}-{INDEX}", serves=False)
+        restarts.add(member.spec["restartPolicy"].choice(_RESTARTS, "Always"))
+        if member.spec["restartPolicy"].value == "Always":
+            member.spec["restartPolicy"].warn("a group's Pods start again only if they fail.")
+        group = present({"task": pod.task, **pod.placement, "topology": member.topology()})
+        if alike := next((each for each in groups if each["shape"] == group), None):
+            alike["count"] += 1
+        else:
+            groups.append({"shape": group, "count": 1})
+        shared = member.standing() | {"timeLimit": member.time_limit(member.spec["activeDeadlineSeconds"])}
+        members.append((member, pod, shared))
+        if shared != members[0][2]:
+            metadata.refuse("the Pods of a group have one queue, priority and time limit. Make them agree.")
+    first, pod, shared = members[0]
+    listed = [{"name": f"pods-{index}", "count": each["count"], **each["shape"]} for index, each in enumerate(groups)]
+    spec = {"groups": listed, **shared, "recovery": _recovery(pod, 1 if restarts == {"Never"} else _MAX_FAILURES)}
+    return first.made("Job", spec, pod)
+
+
+def read_deployment(document: View, around: Surroundings) -> Made:
+    outer = document["spec"]
+    workload = _Workload(document, around, identify(document, around.context), document, outer["template"])
+    outer.skip("selector")
+    workload.spec["restartPolicy"].choice({"Always": None}, None)
+    if outer["paused"].truth():
+        outer["paused"].refuse("Berth cannot pause a rollout. Remove this, and apply the file when it is to start.")
+    pod = workload.pod(f"{workload.identity.name}-{INDEX}", serves=True)
+    update = outer["strategy"]["type"].choice({"RollingUpdate": "rolling", "Recreate": "replace"}, "rolling")
+    outer["strategy"]["rollingUpdate"].warn("a rolling update adds one replica at a time.")
+    # A new replica could not start beside an old one that has its port of the node.
+    if "ports" in pod.task or workload.spec["hostNetwork"].truth():
+        update = "replace"
+    spec = {"replicas": outer["replicas"].whole(1), "update": update, "spreadBy": read_spread(workload.spec)}
+    return workload.made("Service", _service(workload, pod) | spec, pod)
+
+
+def _service(workload: _Workload, pod: Pod) -> dict[str, Any]:
+    spec = {"task": pod.task, **pod.placement, **workload.standing(), "recovery": _recovery(pod, None)}
+    return spec | {"tcpPort": _node_port(workload)}
+
+
+def _node_port(workload: _Workload) -> int | None:
+    """That of a Kubernetes Service that selects these Pods and has only one."""
+    around = workload.around
+    for service in around.all("Service"):
+        selector, ports = service["spec"]["selector"].value, service["spec"]["ports"].value
+        if not (isinstance(selector, dict) and selector and isinstance(ports, list) and len(ports) == 1):
+            continue
+        selects = all(meets(workload.labels, key, "In", [value]) for key, value in selector.items())
+        near = around.namespace_of(service) == around.namespace_of(workload.document)
+        if selects and near and (port := service["spec"]["ports"].items()[0]["nodePort"].whole(None)):
+            service.warn(f"only its nodePort has an effect in Berth: every router passes port {port} on.")
+            return port
+    return None
+
+
+def _recovery(pod: Pod, max_failures: int | None) -> dict[str, Any]:
+    return present({"maxFailures": max_failures, "startTimeout": pod.start_timeout})
+
+
+def read_job(document: View, around: Surroundings) -> Made:
+    workload = _Workload(document, around, identify(document, around.context), document, document["spec"]["template"])
+    return workload.made("Job", *_job(workload, document))
+
+
+def read_cron_job(document: View, around: Surroundings) -> Made:
+    outer, identity = document["spec"], identify(document, around.context, MAX_CRON_NAME_CHARS)
+    job = outer["jobTemplate"]
+    identity = replace(identity, labels=labels_of(job["metadata"]) | identity.labels)
+    workload = _Workload(document, around, identity, job, document, job["spec"]["template"])
+    schedule, zone = outer["schedule"].text().strip(), outer["timeZone"].text(None)
+    if zoned := _ZONED.fullmatch(schedule):
+        zone, schedule = zoned.groups()
+    inner, pod = _job(workload, job)
+    kept = outer["successfulJobsHistoryLimit"].whole(3) + outer["failedJobsHistoryLimit"].whole(1)
+    spec = {
+        "schedule": _SCHEDULES.get(schedule, schedule.replace("?", "*")),
+        "timeZone": zone,
+        "overlap": outer["concurrencyPolicy"].choice(_OVERLAPS, "allow"),
+        "suspend": outer["suspend"].truth(),
+        "keep": min(kept, 100),
+        "job": present(inner),
+    }
+    made = workload.made("CronJob", spec, pod, ("spec", "job"))
+    made.fields |= {("spec", name): outer[name] for name in ("schedule", "timeZone")}
+    return made
+
+
+def _job(workload: _Workload, job: View) -> tuple[dict[str, Any], Pod]:
+    outer, standing = job["spec"], workload.standing()
+    for name in ("podFailurePolicy", "successPolicy", "maxFailedIndexes"):
+        if outer[name]:
+            mend = 'Remove it: a job succeeds when all its members have, and fails at "backoffLimit".'
+            outer[name].refuse(f"Berth has no such rule for when a job ends. {mend}")
+    if outer["managedBy"].text("kubernetes.io/job-controller") != "kubernetes.io/job-controller":
+        outer["managedBy"].refuse("Berth runs every job itself, on its own nodes. Remove this.")
+    outer.skip("selector", "manualSelector")
+    workload.spec["restartPolicy"].choice({"Never": None, "OnFailure": None}, None)
+    indexed = outer["completionMode"].choice({"Indexed": True, "NonIndexed": False}, False)
+    env = {"JOB_COMPLETION_INDEX": INDEX} if indexed else {}
+    pod = workload.pod(f"{workload.identity.name}-{INDEX}", serves=False, env=env)
+    retries = outer["backoffLimitPerIndex"] or outer["backoffLimit"]
+    if retries.whole(0) < 0:
+        retries.refuse("this is negative. Write zero or more.")
+    # Kueue lifts `suspend` when it admits a job, so in a queue it means only that the job waits for its turn.
+    suspend = (outer["suspend"].truth() and not standing["queue"]) or outer["parallelism"].whole(1) == 0
+    spec = {"task": pod.task, **_counts(job), **pod.placement, **standing, "topology": workload.topology()}
+    return spec | {
+        "suspend": suspend or None,
+        "timeLimit": workload.time_limit(outer["activeDeadlineSeconds"]),
+        "deleteAfter": duration(outer["ttlSecondsAfterFinished"]),
+        "recovery": _recovery(pod, min(retries.whole(6) + 1, _MAX_FAILURES)),
+    }, pod
+
+
+def _counts(job: View) -> dict[str, int | None]:
+    notes, parallelism = job["metadata"]["annotations"], job["spec"]["parallelism"].whole(1) or 1
+    completions = job["spec"]["completions"].whole(None)
+    count = parallelism if completions is None else min(parallelism, completions)
+    least = notes[f"{KUEUE}job-min-parallelism"].whole(None)
+    # A job that is admitted in part still has all its completions to run, unless these shrink with it.
+    shrinks = notes[f"{KUEUE}job-completions-equal-parallelism"].truth()
+    if completions == count and (shrinks or least is None):
+        completions = None
+    return {"count": count, "minCount": least and min(least, count), "completions": completions}

@@ -1,0 +1,246 @@
+"""A foreign document, read a field at a time, so that whatever a reader leaves behind can be named.
+
+Stepping to a field with `view["spec"]["replicas"]` never fails for a missing one, and takes nothing. The accessors
+take it, as do `skip` and `warn`. An accessor without a default refuses a missing field.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import reduce
+from operator import getitem
+from typing import Any, NoReturn, TypeVar, overload
+
+from berth.formats.files import Source, documents_in
+from berth.formats.syntax import Malformed, Tally, parse_text
+from berth.formats.wording import described, dotted, excerpt, quoted, sort_of
+from berth.model.errors import FieldPath, Invalid
+from berth.model.names import suggestion
+
+T = TypeVar("T")
+
+NO_EFFECT = "this field has no effect in Berth."
+
+_REQUIRED: Any = object()
+_WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,20})(?:\.0*)?\s*")
+_NUMBER = re.compile(r"\s*([+-]?(?:[0-9]{1,20}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?)\s*")
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass
+class _Ledger:
+    """What has been read of one document."""
+
+    source: Source
+    subject: str
+    taken: set[FieldPath] = field(default_factory=set)
+    entered: set[FieldPath] = field(default_factory=set)
+    warnings: dict[FieldPath, str] = field(default_factory=dict)
+    embedded: list["View"] = field(default_factory=list)
+    host: "View | None" = None
+    """The field whose text this document is."""
+    unfinished: bool = False
+
+
+class View:
+    """One place in a foreign document. `value` is a look at it that takes nothing: text, a map, a list or None."""
+
+    def __init__(self, ledger: _Ledger, path: FieldPath, value: Any) -> None:
+        self._ledger = ledger
+        self.path = path
+        self.value = value
+
+    @classmethod
+    def of(cls, source: Source) -> "View":
+        return cls(_Ledger(source, _subject(source.value)), (), source.value)
+
+    def __getitem__(self, key: str) -> "View":
+        return View(self._ledger, (*self.path, key), self._map().get(key))
+
+    def __bool__(self) -> bool:
+        """Whether the field is there and is not null."""
+        return self.value is not None
+
+    def __iter__(self) -> Iterator["View"]:
+        return iter(self.items())
+
+    @property
+    def file(self) -> str:
+        return self._ledger.source.file
+
+    @property
+    def place(self) -> str:
+        """`file:line`."""
+        return self._ledger.source.place(self.path)
+
+    def at(self, path: FieldPath) -> "View":
+        """A place further in, which is known to be there."""
+        return View(self._ledger, (*self.path, *path), reduce(getitem, path, self.value))
+
+    def call(self, subject: str) -> None:
+        """Say how messages name this document, where it has no `kind` and `metadata.name`."""
+        self._ledger.subject = subject
+
+    def items(self) -> list["View"]:
+        """The items of a list, each still to be taken. A missing list is empty."""
+        if self and not isinstance(self.value, list):
+            self.refuse(f"expected a list, but found {sort_of(self.value)}. Write [a, b].")
+        self._enter(self.path)
+        return [View(self._ledger, (*self.path, index), item) for index, item in enumerate(self.value or ())]
+
+    def entries(self) -> dict[str, "View"]:
+        """The entries of a map, each still to be taken. A missing map is empty."""
+        self._enter(self.path)
+        return {key: self[key] for key in self._map()}
+
+    def take(self) -> Any:
+        """The plain value, with all that is in it."""
+        self._ledger.taken.add(self.path)
+        self._enter(self.path)
+        return self.value
+
+    def skip(self, *keys: str) -> None:
+        """Pass over these fields, or with no keys this one, in silence: for those whose loss is no loss."""
+        for view in [self[key] for key in keys] or [self]:
+            view.take()
+
+    @overload
+    def text(self) -> str: ...
+    @overload
+    def text(self, default: T) -> str | T: ...
+    def text(self, default: Any = _REQUIRED) -> Any:
+        if self.take() is None:
+            return self._default(default)
+        if not isinstance(self.value, str):
+            self.refuse(f"expected text, but found {described(self.value)}. Put text in quotes.")
+        return self.value
+
+    @overload
+    def whole(self) -> int: ...
+    @overload
+    def whole(self, default: T) -> int | T: ...
+    def whole(self, default: Any = _REQUIRED) -> Any:
+        if self.take() is None:
+            return self._default(default)
+        return int(self._matching(_WHOLE_NUMBER, "a whole number", "Write digits only."))
+
+    @overload
+    def number(self) -> Decimal: ...
+    @overload
+    def number(self, default: T) -> Decimal | T: ...
+    def number(self, default: Any = _REQUIRED) -> Any:
+        if self.take() is None:
+            return self._default(default)
+        return Decimal(self._matching(_NUMBER, "a number", "Write one such as 2 or 0.5."))
+
+    def truth(self, default: bool = False) -> bool:
+        if self.take() is None:
+            return default
+        if (truth := _TRUTHS.get(self.value.strip().lower()) if isinstance(self.value, str) else None) is None:
+            self.refuse(f"found {described(self.value)}. Write true or false.")
+        return truth
+
+    def choice(self, choices: dict[str, T], default: T = _REQUIRED) -> T:
+        """What `choices` has for this text, whatever its letter case."""
+        if self.take() is None:
+            return self._default(default)
+        text = self.text()
+        folded = {spelling.lower(): choice for spelling, choice in choices.items()}
+        if text.lower() not in folded:
+            self.refuse(f"{quoted(text)} is not a choice. {suggestion(text, list(choices))}")
+        return folded[text.lower()]
+
+    def texts(self) -> list[str]:
+        return [item.text("") for item in self.items()]
+
+    def text_map(self) -> dict[str, str]:
+        return {key: item.text("") for key, item in self.entries().items()}
+
+    def embedded(self, text: str | None = None) -> list["View"]:
+        """The YAML or JSON documents in this field's text, or in `text` that was made from it. They are tracked too."""
+        text = self.text() if text is None else text
+        self.take()
+        # A block scalar's text starts on the line after its key. In any other, the lines are near enough.
+        above = self._ledger.source.line_of(self.path) - ("\n" not in text)
+        try:
+            sources = documents_in(self.file, parse_text(text, Tally(), lines_above=above))
+        except Malformed as error:
+            raise Invalid(self._message(str(error), f"{self.file}:{error.line}")) from None
+        views = [View(_Ledger(each, self._ledger.subject, host=self), (), each.value) for each in sources]
+        self._ledger.embedded += views
+        return views
+
+    def refuse(self, message: str) -> NoReturn:
+        """`message` gives the cause, from a small letter, and then what to do."""
+        raise Invalid(self._message(message))
+
+    def warn(self, message: str = NO_EFFECT) -> None:
+        """Take the field, with a warning in these words. A missing field gives none, and no field gives two."""
+        if self.take() is not None:
+            self._ledger.warnings.setdefault(self.path, message)
+
+    def leave_unfinished(self, message: str) -> None:
+        """Warn, even of a missing field, and excuse what is made of this document from Berth's checks."""
+        self.take()
+        self._ledger.warnings[self.path] = message
+        view: View | None = self
+        while view is not None:
+            view._ledger.unfinished, view = True, view._ledger.host
+
+    @property
+    def unfinished(self) -> bool:
+        return self._ledger.unfinished
+
+    def warnings(self, *, of_fields_left: bool = True) -> list[str]:
+        """Of a whole document, once it has been read: the reader's own, and one for each field that it left."""
+        left = self._left(self.path, self.value) if of_fields_left else ()
+        found = dict.fromkeys(left, NO_EFFECT) | self._ledger.warnings
+        paths = sorted(found, key=self._ledger.source.line_of)
+        own = [View(self._ledger, path, None)._message(found[path], level="warning") for path in paths]
+        return list(dict.fromkeys(own + [line for view in self._ledger.embedded for line in view.warnings()]))
+
+    def _left(self, path: FieldPath, value: Any) -> Iterator[FieldPath]:
+        if value is None or path in self._ledger.taken:
+            return
+        if (path and path not in self._ledger.entered) or not isinstance(value, dict | list):
+            yield path
+            return
+        children: Iterable[tuple[str | int, Any]] = value.items() if isinstance(value, dict) else enumerate(value)
+        for step, child in children:
+            yield from self._left((*path, step), child)
+
+    def _enter(self, path: FieldPath) -> None:
+        self._ledger.entered.update(path[:length] for length in range(len(path) + 1))
+
+    def _map(self) -> dict[str, Any]:
+        if self and not isinstance(self.value, dict):
+            self.refuse(f"expected a map, but found {sort_of(self.value)}. Write `key: value` pairs.")
+        return self.value or {}
+
+    def _default(self, default: T) -> T:
+        if default is _REQUIRED:
+            self.refuse("this field is missing. Add it.")
+        return default
+
+    def _matching(self, pattern: re.Pattern[str], what: str, mend: str) -> str:
+        if not (match := pattern.fullmatch(self.value) if isinstance(self.value, str) else None):
+            self.refuse(f"expected {what}, but found {described(self.value)}. {mend}")
+        return match[1]
+
+    def _message(self, message: str, place: str | None = None, level: str = "") -> str:
+        parts = (place or self.place, level, self._ledger.subject, dotted(self._whole_path()), message)
+        return ": ".join(filter(None, parts))
+
+    def _whole_path(self) -> FieldPath:
+        host = self._ledger.host
+        return self.path if host is None else (*host._whole_path(), *self.path)
+
+
+def _subject(document: object) -> str:
+    match document:
+        case {"kind": str(kind), "metadata": {"name": str(name)} | {"generateName": str(name)}}:
+            return f"{excerpt(kind)} {quoted(name)}"
+        case {"kind": str(kind)}:
+            return excerpt(kind)
+    return ""
