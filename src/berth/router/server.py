@@ -1,0 +1,145 @@
+"""The listening sockets, the set of clients, and the one timer that enforces all their deadlines."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from berth.model.errors import Unavailable
+from berth.router.client import READ_BYTES, Client
+from berth.router.refusals import Refusal, cause_of
+from berth.router.stream import Stream
+from berth.router.table import RouteTable
+from berth.router.visits import Inlet
+from berth.router.wire import Tls
+
+SWEEP_S = 0.25
+BACKLOG = 4096
+TURNED_AWAY = 128
+"""Connections past the limit that are kept long enough to be told so. Any more are reset."""
+
+# Accepted sockets inherit these. They find a client that vanished in the middle of a quiet stream.
+_TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+
+
+class Router:
+    def __init__(self, table: RouteTable) -> None:
+        self._table = table
+        self._servers: list[asyncio.Server] = []
+        self._clients: set[Client | Stream] = set()
+        self._inlets: set[Inlet] = set()
+        self._scratch = memoryview(bytearray(READ_BYTES))  # Shared: each read is copied out at once.
+        self._sweeper: asyncio.TimerHandle | None = None
+
+    async def listen(self, host: str, port: int) -> int:
+        """Start serving, and return the port. Raises `Unavailable` if the address cannot be had."""
+        try:
+            port = await self._listen(host, port)
+        except OSError as error:
+            raise Unavailable(
+                f"The router cannot listen on {host}:{port}: {cause_of(error)}. Choose another port with --router-port."
+            ) from error
+        if host == "127.0.0.1":
+            # *.localhost may resolve to ::1. A machine without IPv6 loses nothing by this failing.
+            with suppress(OSError):
+                await self._listen("::1", port)
+        return port
+
+    async def listen_peers(self, bind_host: str, port: int, tls: Tls) -> int:
+        """Serve other nodes' routers, and reach them with the same credentials. Otherwise like `listen`."""
+        try:
+            sock = _bind(bind_host, port)
+        except OSError as error:
+            raise Unavailable(
+                f"The router cannot listen for other nodes on {bind_host}:{port}: {cause_of(error)}. "
+                "Stop what uses that port, or choose another."
+            ) from error
+        self._table.peers.tls = tls
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Inlet(self._table, self._admit_peer, self._inlets.discard),
+            sock=sock,
+            backlog=BACKLOG,
+            ssl=tls.server,
+            ssl_handshake_timeout=self._table.limits.handshake_s,
+        )
+        self._servers.append(server)
+        return int(sock.getsockname()[1])
+
+    async def listen_tcp(self, bind_host: str, port: int, host: str) -> asyncio.Server:
+        """Pass each connection to `host`, unread. The caller closes the listener, which ends none of them.
+
+        Raises OSError if the address cannot be had.
+        """
+        return await _serve(
+            _bind(bind_host, port), lambda: Stream(self._table, host, self._admit, self._clients.discard)
+        )
+
+    async def close(self) -> None:
+        """Stop listening, answer those who have no answer yet with 503, and end every connection."""
+        servers, self._servers = self._servers, []
+        for server in servers:
+            server.close()
+        for client in list(self._clients):
+            client.shut_down(Refusal(503, "ShuttingDown", "The router is stopping. Try again shortly."))
+        await asyncio.sleep(0)  # Lets those answers out.
+        for client in list(self._clients):
+            client.transport.abort()
+        for inlet in list(self._inlets):
+            inlet.close()
+        self._table.peers.close()
+        self._table.close_idle_connections()
+        if self._sweeper:
+            self._sweeper.cancel()
+            self._sweeper = None
+        await asyncio.sleep(0)  # Lets the sockets close.
+
+    async def _listen(self, host: str, port: int) -> int:
+        sock = _bind(host, port)
+        self._servers.append(await _serve(sock, self._new_client))
+        return int(sock.getsockname()[1])
+
+    def _new_client(self) -> Client:
+        return Client(self._table, self._scratch, self._admit, self._clients.discard)
+
+    def _admit(self, client: Client | Stream) -> None:
+        self._clients.add(client)
+        self._sweep_soon()
+        limit = self._table.limits.connections
+        if len(self._clients) > limit + TURNED_AWAY:
+            client.reset()
+        elif len(self._clients) > limit:
+            message = f"The router already has {limit} connections. Try again shortly."
+            client.refuse(Refusal(503, "TooManyConnections", message))
+
+    def _admit_peer(self, inlet: Inlet) -> bool:
+        self._inlets.add(inlet)
+        # A handshake that was under way when the router closed can end afterwards.
+        return bool(self._servers) and len(self._inlets) <= self._table.limits.connections
+
+    def _sweep_soon(self) -> None:
+        if self._clients and not self._sweeper:
+            self._sweeper = asyncio.get_running_loop().call_later(SWEEP_S, self._sweep)
+
+    def _sweep(self) -> None:
+        self._sweeper = None
+        self._sweep_soon()
+        now = monotonic()
+        for client in list(self._clients):
+            client.check(now)
+
+
+def keep_alive(sock: socket.socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _TCP_KEEPALIVE.items():
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    sock = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    keep_alive(sock)
+    return sock
+
+
+async def _serve(sock: socket.socket, protocol: Callable[[], asyncio.BaseProtocol]) -> asyncio.Server:
+    return await asyncio.get_running_loop().create_server(protocol, sock=sock, backlog=BACKLOG)

@@ -1,0 +1,299 @@
+"""From the API's routes, through a node's tunnels and its router, to a guest that the test plays."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import aiohttp
+import pytest
+
+from berth.agent.tunnels import Tunnels as NodeTunnels
+from berth.core.records import ActorRecord
+from berth.formats.native import read_documents
+from berth.model import calls
+from berth.model.access import Role
+from berth.model.specs import RuntimeName
+from berth.router.refusals import Refusal
+from berth.server.grants import Grant
+from berth.server.routes import guests
+from berth.server.tunnels import Tunnels
+from tests.unit.router.rig import HOST, limits, request, until
+from tests.unit.served import Anyone, served
+
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\nContent-Type: text/html\r\nSet-Cookie: a=b\r\n\r\n"
+DONE = CHUNKED + b"2\r\n{}\r\n0\r\n\r\n"
+FILE, UPLOAD = "GET files?path=a", ("PUT files?path=a", f"Content-Length: {2**40}")
+BUFFERS_BYTES = 64 * 2**20
+"""More than all the sockets on the way can hold."""
+
+
+class Api:
+    """A server that knows one running actor, and one node."""
+
+    def __init__(self, rig):
+        document = {"apiVersion": "berth/v1", "kind": "Actor", "metadata": {"name": "c1"}, "spec": {"template": "t"}}
+        self.actor = ActorRecord(manifest=read_documents([document])[0], uid="u", created_at=0)
+        self.launch = SimpleNamespace(runtime=RuntimeName.GVISOR, workload=self.actor.key)
+        attempt = SimpleNamespace(node="near", launch=self.launch)
+        nodes = {"near": SimpleNamespace(takes_work=True, link=True)}
+        self.cluster = SimpleNamespace(attempts={"a1": attempt}, live=lambda _: [attempt], nodes=nodes, objects={})
+        self.rig, self.node, self.tunnels = rig, NodeTunnels(rig.table, self.dial), Tunnels(self.ask)
+        self.clients = []  # One that is collected hangs up.
+
+    async def fetch(self, keys):
+        return [self.actor for key in keys if key == self.actor.key]
+
+    async def ask(self, node, question, answer):
+        return await self.node.open(question)
+
+    async def dial(self, ticket, node="near"):
+        return await self.session.ws_connect(f"/v1/tunnels/{ticket}", headers={"Authorization": node})
+
+    async def call(self, line, *fields, name="c1", **options):
+        method, target = line.split()
+        first = request(f"{method} /v1/actors/{name}/{target}", *fields, **options)
+        self.clients.append(await self.rig.client(first, port=self.session._base_url.port))
+        return self.clients[-1]
+
+    async def start(self, query=""):
+        return await self.call(f"POST commands{query}", "Content-Length: 12", body=b'{"id":"a b"}')
+
+
+@pytest.fixture
+async def api(rig):
+    api = Api(rig)
+    async with served(guests, control=api, tunnels=api.tunnels) as api.session:
+        yield api
+        await api.node.close()
+
+
+@pytest.fixture(params=["here", "on another node"])
+async def home(request, rig, far):
+    home = rig if request.param == "here" else far
+    home.inside = await home.guest()
+    await home.program()
+    rig.table.set_remote(HOST, [far.endpoint()])
+    return home
+
+
+async def error_of(client):
+    answer = await client.message()
+    return answer.status, *json.loads(answer.body)["error"].values()
+
+
+async def test_a_request_goes_in_as_it_was_spelt_and_none_of_the_guests_headers_come_out(api, home):
+    target = "files?namespace=default&path=/a%FF%2f+b%25&mode=644&other=1"
+    client = await api.call(f"PUT {target}", "Content-Length: 2", "Cookie: c", body=b"hi")
+    seen = await (await home.inside.accept()).answer(DONE)
+    assert (seen.line, seen.body) == ("PUT /files?path=/a%FF%2f+b%25&mode=644 HTTP/1.1", b"hi")
+    assert seen.fields.keys() == {"host", "connection", "transfer-encoding"}
+    answer = await client.message()
+    assert (answer.body, answer.fields["content-type"]) == (b"{}", "application/json")
+    assert "set-cookie" not in answer.fields
+    await until(lambda: home.agent.calls == ["busy a1", "idle a1"] and not api.node._tasks)
+
+
+async def test_a_tunnel_wakes_the_actor(api, rig):
+    guest, client = await rig.guest(), await api.call("DELETE files?path=a&recursive=1")
+    await until(lambda: rig.agent.hosts == {HOST})
+    await rig.program()
+    assert (await (await guest.accept()).answer(DONE)).line == "DELETE /files?path=a&recursive=true HTTP/1.1"
+    assert (await client.message()).status == 200
+
+
+@pytest.mark.parametrize(
+    ("refusal", "error"),
+    [
+        ((404, "NotFound", "Gone."), (404, "NotFound", 'Actor "c1" does not exist.')),
+        ((502, "RestoreFailed", "It has crashed."), (409, "Conflict", "It has crashed.")),
+        ((503, "NoCapacity", "No room."), (503, "Unavailable", "No room.")),
+    ],
+)
+async def test_the_routers_refusals_are_the_apis_errors(api, rig, refusal, error):
+    client = await api.call(FILE)
+    await until(lambda: rig.agent.hosts)
+    rig.table.refuse(HOST, *refusal)
+    assert await error_of(client) == error
+
+
+@limits(wait_s=0.05)
+async def test_the_wait_runs_out(api, rig):
+    assert (await error_of(await api.call(FILE)))[:2] == (503, "Unavailable")
+    assert (await error_of(await api.call(FILE, name="other")))[:2] == (404, "NotFound")
+
+
+async def test_a_guest_that_cannot_be_started_says_why(api, rig):
+    async def call_guest(attempt):
+        raise Refusal(502, "GuestFailed", "No room.")
+
+    rig.table.call_guest = call_guest
+    await rig.program()
+    assert await error_of(await api.call(FILE)) == (422, "Failed", 'Actor "c1" cannot be entered. No room.')
+
+
+def failure(status, body):
+    return b"HTTP/1.1 %d No\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (status, len(body), body)
+
+
+@pytest.mark.parametrize(
+    ("response", "error", "words"),
+    [
+        (failure(404, b'{"code":"NotFound","message":"No a\\udcff."}'), (404, "NotFound"), "No a?."),
+        (failure(401, b'{"code":"Unauthorized","message":"\\u001b[2J"}'), (422, "Failed"), "?[2J"),
+        (failure(400, b'{"message":[]}'), (422, "Failed"), "no reason"),
+        (failure(400, b"[" * 200_000), (422, "Failed"), "no reason"),
+        (b"HTTP/1.1 200 OK\r\n\r\nunframed", (422, "Failed"), "where its body ends"),
+        (b"x" * 20_000, (422, "Failed"), "exceeds"),
+        (b"", (422, "Failed"), "may have acted"),
+    ],
+    ids=range(7),
+)
+async def test_a_guests_errors_are_put_in_the_apis_form(api, rig, response, error, words):
+    guest = await rig.guest()
+    await rig.program()
+    client, inside = await api.call(FILE), await guest.accept()
+    await inside.answer(response)
+    inside.close()
+    *got, message = await error_of(client)
+    assert (tuple(got), words in message) == (error, True)
+
+
+@pytest.mark.parametrize("cut", ["guest", "actor", "node"])
+async def test_a_cut_answer_never_passes_for_complete(api, home, cut):
+    client, inside = await api.call(FILE), await home.inside.accept()
+    await inside.answer(CHUNKED + b"2\r\nab\r\n")
+    await client.through(b"ab\r\n")
+    if cut == "guest":
+        inside.close()
+    elif cut == "actor":
+        home.table.close(HOST, "a1")
+    else:
+        await api.node.close()
+    assert await client.rest() == b""
+
+
+async def test_a_client_that_knows_no_chunks_is_reset(api, home):
+    client, inside = await api.call(FILE, version="1.0"), await home.inside.accept()
+    await inside.answer(CHUNKED + b"2\r\nab\r\n")
+    await client.through(b"\r\nab")
+    inside.close()
+    with pytest.raises(ConnectionResetError):
+        await client.rest()
+
+
+async def test_a_cut_upload_never_passes_for_complete(api, home):
+    client, inside = await api.call(*UPLOAD, body=b"ab"), await home.inside.accept()
+    await inside.through(b"ab\r\n")
+    client.close()
+    assert await inside.rest() == b""
+    await until(lambda: not home.agent.attempts)
+
+
+@pytest.mark.slow
+async def test_an_upload_goes_no_faster_than_the_guest_reads_and_may_be_refused_early(api, home):
+    client, inside = await api.call(*UPLOAD), await home.inside.accept()
+    assert await client.flood() < BUFFERS_BYTES
+    inside.send(failure(422, b'{"message":"The disk is full."}'))
+    inside.close()
+    assert await error_of(client) == (422, "Failed", "The disk is full.")
+
+
+async def test_a_download_goes_no_faster_than_the_client_reads(api, home):
+    client, inside = await api.call(FILE), await home.inside.accept()
+    await inside.answer(CHUNKED + b"ffffffffff\r\n")
+    sent = await inside.flood()
+    assert sent < BUFFERS_BYTES
+    await client.read(sent)
+
+
+@limits(handshake_s=0.5, peer_silence_s=2)
+async def test_a_client_that_leaves_a_stalled_upload_does_not_keep_the_actor_awake(api, home, monkeypatch):
+    monkeypatch.setattr(calls, "TUNNEL_BEAT_S", 0.1)
+    client = await api.call(*UPLOAD)
+    await home.inside.accept()
+    await client.flood()
+    client.reset()
+    await until(lambda: not home.agent.attempts)
+
+
+async def test_the_node_keeps_the_actor_awake_until_a_background_command_exits(api, home):
+    client = await api.start("?keepAwake=true")
+    assert (await (await home.inside.accept()).answer(DONE)).line == "POST /commands HTTP/1.1"
+    await client.message()
+    client.close()
+    vigil = await home.inside.accept()
+    assert (await vigil.head()).line == "GET /commands/a%20b/wait HTTP/1.1"
+    await until(lambda: not api.tunnels._tickets)
+    assert home.agent.attempts == {"a1"}
+    vigil.send(DONE)
+    vigil.close()
+    await until(lambda: not (home.agent.attempts or api.node._tasks))
+
+
+async def test_a_suspend_ends_the_vigil_for_good(api, home):
+    await api.start("?keepAwake=true")
+    await (await home.inside.accept()).answer(DONE)
+    await (await home.inside.accept()).head()
+    home.table.close(HOST, "a1")
+    await until(lambda: not api.node._tasks)
+    assert not api.rig.agent.hosts
+
+
+async def test_a_command_that_did_not_start_gets_no_vigil(api, home):
+    client = await api.start("?keepAwake=true")
+    await (await home.inside.accept()).answer(failure(409, b'{"message":"Taken."}'))
+    assert await error_of(client) == (409, "Conflict", "Taken.")
+    await until(lambda: not api.node._tasks)
+    assert len(home.inside.peers) == 1
+
+
+@pytest.mark.parametrize("bound", ["MAX_TUNNELS", "MAX_TUNNELS_PER_ACTOR"])
+async def test_tunnels_are_bounded(api, rig, monkeypatch, bound):
+    monkeypatch.setattr(calls, bound, 1)
+    await api.call(FILE)
+    await until(lambda: rig.agent.hosts)
+    status, _, message = await error_of(await api.call(FILE))
+    assert (status, "already has 1" in message) == (503, True)
+
+
+async def test_only_the_node_that_was_asked_may_call_back_and_only_once(api):
+    asked = asyncio.Future()
+
+    async def ask(order):
+        asked.set_result(order.ticket)
+        await asyncio.Future()
+
+    api.node.open = ask
+    await api.call(FILE)
+    with pytest.raises(aiohttp.WSServerHandshakeError, match="404"):
+        await api.dial(await asked, "far")
+    async with await api.dial(await asked):
+        with pytest.raises(aiohttp.WSServerHandshakeError, match="404"):
+            await api.dial(await asked)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "grant"),
+    [
+        (RuntimeName.GVISOR, {"role": Role.VIEWER}),
+        (RuntimeName.GVISOR, {"role": Role.EDITOR, "namespace": "other"}),
+        (RuntimeName.PROCESS, {"role": Role.EDITOR}),
+    ],
+)
+async def test_a_token_that_may_not_enter_wakes_nothing(api, rig, monkeypatch, runtime, grant):
+    monkeypatch.setattr(Anyone, "check", lambda *_: Grant(id="t", digest="", created_at=0, **grant))
+    api.launch.runtime = runtime
+    assert ((await error_of(await api.call(FILE)))[0], rig.agent.calls) == (403, [])
+
+
+async def test_the_power_is_judged_again_by_the_attempt_that_is_reached(api, rig, monkeypatch):
+    def check(_, node):
+        return Grant(id="t", digest="", created_at=0, role=Role.AGENT if node else Role.EDITOR, node=node)
+
+    monkeypatch.setattr(Anyone, "check", check)
+    guest, client = await rig.guest(), await api.call(FILE)
+    await until(lambda: rig.agent.hosts)
+    api.launch.runtime = RuntimeName.PROCESS
+    await rig.program()
+    assert (await error_of(client))[0] == 403
+    assert await (await guest.accept()).rest() == b""
