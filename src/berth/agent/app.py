@@ -1,0 +1,186 @@
+"""Starting and stopping an agent, with its router, in a data folder."""
+
+import asyncio
+import re
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from berth.addresses import LOOPBACK, ServerAddress, host_and_port, is_loopback, reachable_host
+from berth.agent import cache
+from berth.agent.api_relay import ApiRelay
+from berth.agent.capacity import find_gpus, host_capacity
+from berth.agent.cores import described_cores, host_cores
+from berth.agent.credentials import Credentials, NodeTls
+from berth.agent.doors import Doors
+from berth.agent.host import Host
+from berth.agent.journal import Journal
+from berth.agent.linux.disk import names_in
+from berth.agent.machine.entries import Membership
+from berth.agent.runner import Runner
+from berth.agent.runtimes.available import open_runtimes
+from berth.agent.runtimes.base import Site
+from berth.agent.runtimes.gvisor.records import sandboxes_folder
+from berth.agent.runtimes.pinner import Pinner
+from berth.agent.uplink import Applicant, Uplink
+from berth.files import claim, replace_file
+from berth.model.attempts import Address
+from berth.model.errors import Invalid, NodeDeleted, Unavailable
+from berth.model.layout import AGENT_LOCK, NODE_FOLDER, PEER_PORT_FILE
+from berth.model.link import NodeInfo
+from berth.model.names import HOSTNAME_LABEL
+from berth.model.quantities import Amounts
+from berth.router.server import Router
+from berth.snapshots.local import SnapshotFolder
+from berth.version import VERSION
+
+ROUND_PERIOD_S = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSettings:
+    folder: Path
+    name: str
+    router_port: int
+    router_host: str = LOOPBACK
+    peer_port: int = 0
+    advertise: str = ""
+    """The host at which other nodes reach this one. Empty stands for its end of its link to the server."""
+    labels: dict[str, str] = field(default_factory=dict)
+    taints: dict[str, str] = field(default_factory=dict)
+    capacity: Amounts = field(default_factory=dict)
+    snapshot_cache_bytes: int = cache.DEFAULT_BYTES
+    cpu_topology: Path | None = None
+    """What `lscpu -p` prints, to be believed in place of sysfs."""
+
+
+def usual_name(folder: Path) -> str:
+    """The name that this data folder's node has had, or else the host's."""
+    if identity := Journal(folder / NODE_FOLDER).identity():
+        return identity.name
+    return re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().partition(".")[0])[:63] or "node"
+
+
+def has_tasks(folder: Path) -> bool:
+    """Whether a node that is not running has left anything alive. Spare sandboxes are in no journal, but count."""
+    journal = Journal(folder / NODE_FOLDER)
+    if (identity := journal.identity()) is None:
+        return False
+    site = Site(identity.installation, folder / NODE_FOLDER)
+    return journal.has_live_entries() or bool(names_in(sandboxes_folder(site)))
+
+
+@asynccontextmanager
+async def running_agent(
+    settings: AgentSettings, servers: Sequence[str], join_token: str, tasks: asyncio.TaskGroup
+) -> AsyncIterator[tuple[Runner, NodeInfo]]:
+    """A node that has joined before needs neither `servers` nor `join_token`."""
+    async with AsyncExitStack() as stack:
+        stack.enter_context(claim(settings.folder / AGENT_LOCK, "agent"))
+        journal = Journal(settings.folder / NODE_FOLDER)
+        applicant = _applicant(settings, journal, servers, join_token)
+        site = Site(applicant.installation, settings.folder / NODE_FOLDER)
+        capacity = host_capacity() | settings.capacity
+        gpus = find_gpus(capacity)
+        pinner, described = Pinner(), settings.cpu_topology
+        cores = described_cores(described, pinner.allowed) if described else host_cores(pinner.allowed)
+        runtimes, missing = open_runtimes(site, pinner)
+        runner = Runner(site, runtimes, pinner, journal, partial(Uplink, applicant))
+        stack.push_async_callback(runner.host.close)
+
+        router = Router(runner.routes)
+        port = await router.listen(settings.router_host, settings.router_port)
+        stack.push_async_callback(router.close)
+        stack.push_async_callback(runner.tunnels.close)
+        peer_port = await _listen_for_peers(router, settings, applicant.servers, applicant.credentials.tls)
+        doors = Doors(
+            router, ApiRelay(lambda: runner.uplink.server), settings.folder / NODE_FOLDER, settings.router_host
+        )
+        stack.push_async_callback(doors.close)
+        await doors.start()
+        runner.host.doors = doors
+        info = NodeInfo(
+            name=settings.name,
+            installation=site.installation,
+            labels={HOSTNAME_LABEL: settings.name} | settings.labels,
+            taints=settings.taints,
+            capacity=capacity,
+            gpus=gpus,
+            cores=cores,
+            has_cpusets=pinner.has_cpusets,
+            runtimes=frozenset(runtimes),
+            missing_runtimes=missing,
+            router=f"http://{host_and_port(reachable_host(settings.router_host, settings.advertise), port)}",
+            router_exposed=not is_loopback(settings.router_host),
+            peer=Address(settings.advertise, peer_port),
+            snapshot_folder=SnapshotFolder(site.snapshots).identity(),
+            version=VERSION,
+        )
+        await runner.boot(info)
+        for work in (
+            runner.uplink.run(),
+            _make_rounds(runner.host),
+            runner.host.cache.run(settings.snapshot_cache_bytes),
+        ):
+            stack.callback(tasks.create_task(work).cancel)
+        stack.callback(runner.halt)
+        yield runner, info
+        # Only now, with its tasks gone: an agent that is killed sooner must be told again at its next start.
+        if runner.uplink.dismissed and runner.finished.done():
+            journal.remember(Membership())
+            applicant.credentials.forget()
+            raise NodeDeleted(
+                f'Node "{settings.name}" was deleted, so its tasks have been removed. '
+                "To join anew, start it again with a join token."
+            )
+
+
+def _applicant(settings: AgentSettings, journal: Journal, servers: Sequence[str], join_token: str) -> Applicant:
+    credentials = Credentials(settings.folder / NODE_FOLDER)
+    if credentials.held:
+        servers = servers or credentials.held.servers
+    elif not (servers and join_token):
+        raise Invalid(
+            "This machine has not joined a cluster. Set BERTH_SERVER to the server's address, and BERTH_TOKEN to a "
+            "join token, which `berth token create --role agent` makes beside the server."
+        )
+    addresses = [ServerAddress.parse(server) for server in servers]
+    if credentials.held is None and journal.membership().cluster is None:
+        journal.rename(settings.name)
+    return Applicant(
+        name=settings.name,
+        installation=journal.open(settings.name).installation,
+        cluster=lambda: journal.membership().cluster,
+        servers=addresses,
+        credentials=credentials,
+        join_token=join_token,
+    )
+
+
+async def _listen_for_peers(
+    router: Router, settings: AgentSettings, servers: Sequence[ServerAddress], tls: NodeTls
+) -> int:
+    """The last port is taken again if it is free: with the server out of reach, nobody could be told of a new one."""
+    hosts = [settings.advertise] if settings.advertise else [server.host for server in servers]
+    if all(map(is_loopback, hosts)):
+        bind = hosts[0] if settings.advertise or ":" in hosts[0] else LOOPBACK
+    else:
+        bind = "::" if ":" in hosts[0] else "0.0.0.0"
+    if settings.peer_port:
+        return await router.listen_peers(bind, settings.peer_port, tls)
+    memo = settings.folder / NODE_FOLDER / PEER_PORT_FILE
+    with suppress(FileNotFoundError, ValueError, OverflowError, Unavailable):
+        return await router.listen_peers(bind, int(memo.read_bytes()), tls)
+    port = await router.listen_peers(bind, 0, tls)
+    with suppress(OSError):
+        replace_file(memo, b"%d\n" % port)
+    return port
+
+
+async def _make_rounds(host: Host) -> None:
+    while True:
+        await asyncio.sleep(ROUND_PERIOD_S)
+        host.make_rounds()

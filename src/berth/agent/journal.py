@@ -1,0 +1,154 @@
+"""The agent's journal: who this node is, whose orders it follows, and a file for each attempt.
+
+An entry is written before its attempt touches the host. It is not synced: it has to outlive the agent, and a
+power cut ends the tasks too. Only a fixed-node service's is, since it is started again from its entry.
+What a lost or damaged entry leaves behind is found by name and removed.
+"""
+
+import logging
+import os
+import secrets
+from pathlib import Path
+
+import msgspec
+
+from berth.agent.machine.entries import Entry, Membership
+from berth.files import replace_file
+from berth.model.attempts import Phase
+from berth.model.cpus import CpuLayout
+from berth.model.errors import BerthError, Invalid
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_MEMBERSHIP_BYTES = 256
+_PAGE_BYTES = 4096
+
+
+class NodeIdentity(msgspec.Struct, frozen=True):
+    format: int
+    name: str
+    installation: str
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._entries = folder / "journal"
+        self._remembered = Membership()
+
+    def identity(self) -> NodeIdentity | None:
+        path = self._folder / "node.json"
+        try:
+            identity = msgspec.json.decode(path.read_bytes(), type=NodeIdentity)
+        except FileNotFoundError:
+            return None
+        except msgspec.DecodeError as error:
+            raise BerthError(f"{path} is damaged ({error}). Put it back from a backup.") from None
+        if identity.format > FORMAT:
+            raise BerthError(f"{self._folder} was written by a newer Berth (format {identity.format}). Upgrade Berth.")
+        return identity
+
+    def open(self, name: str) -> NodeIdentity:
+        for folder in (self._folder, self._entries):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        for draft in self._entries.glob(".*"):
+            draft.unlink()
+        if (identity := self.identity()) is None:
+            identity = NodeIdentity(FORMAT, name, secrets.token_hex(4))
+            replace_file(self._folder / "node.json", msgspec.json.encode(identity), durable=True)
+        if identity.name.lower() != name.lower():
+            raise Invalid(
+                f'{self._folder.parent} holds the tasks and snapshots of node "{identity.name}", not of "{name}". '
+                "Keep that name, or set BERTH_DATA_DIR to another folder."
+            )
+        return identity
+
+    def rename(self, name: str) -> None:
+        """Only for a node that belongs to no cluster, such as one whose name was refused."""
+        if (identity := self.identity()) and identity.name != name:
+            renamed = NodeIdentity(identity.format, name, identity.installation)
+            replace_file(self._folder / "node.json", msgspec.json.encode(renamed), durable=True)
+
+    def membership(self) -> Membership:
+        path = self._folder / "membership.json"
+        try:
+            self._remembered = msgspec.json.decode(path.read_bytes(), type=Membership)
+        except FileNotFoundError:
+            self._remembered = Membership()
+        except msgspec.DecodeError as error:
+            raise BerthError(
+                f"{path} is damaged ({error}). Remove it if this node's server is the right one."
+            ) from None
+        return self._remembered
+
+    def remember(self, membership: Membership) -> None:
+        path, data = self._folder / "membership.json", msgspec.json.encode(membership).ljust(_MEMBERSHIP_BYTES)
+        if membership.cluster != self._remembered.cluster:
+            replace_file(path, data, durable=True)
+        else:
+            # In place and at a fixed size, since this is on the wake path and must work on a full disk.
+            descriptor = os.open(path, os.O_WRONLY)
+            try:
+                os.write(descriptor, data)
+            finally:
+                os.close(descriptor)
+        self._remembered = membership
+
+    def layout(self) -> CpuLayout | None:
+        """None if the record is lost, so that only the server can tell."""
+        try:
+            return msgspec.json.decode((self._folder / "cpus.json").read_bytes(), type=CpuLayout)
+        except (FileNotFoundError, msgspec.DecodeError) as error:
+            if self._remembered.cluster:
+                log.warning("The record of CPU pools is lost (%s). No task starts until the server is back.", error)
+            return None
+
+    def record_layout(self, layout: CpuLayout) -> None:
+        path, data = self._folder / "cpus.json", msgspec.json.encode(layout)
+        if not _overwrite(path, data):
+            replace_file(path, data, durable=True)
+
+    def entries(self) -> list[Entry]:
+        found = []
+        for path in sorted(self._entries.glob("*.json")):
+            try:
+                found.append(msgspec.json.decode(path.read_bytes(), type=Entry))
+            except msgspec.DecodeError as error:
+                log.warning("The journal entry %s is damaged (%s), so its attempt will be removed", path, error)
+                found.append(Entry(attempt=path.stem))
+        return found
+
+    def has_live_entries(self) -> bool:
+        return any(entry.phase is not Phase.ENDED for entry in self.entries())
+
+    def holds(self, attempt: str) -> bool:
+        return self._path(attempt).exists()
+
+    def record(self, entry: Entry) -> None:
+        pinned = bool(entry.launch and entry.launch.service and entry.launch.service.pinned)
+        path, data = self._path(entry.attempt), msgspec.json.encode(entry)
+        if pinned or not _overwrite(path, data):
+            replace_file(path, data, durable=pinned)
+
+    def forget(self, attempt: str) -> None:
+        self._path(attempt).unlink(missing_ok=True)
+
+    def _path(self, attempt: str) -> Path:
+        return self._entries / f"{attempt}.json"
+
+
+def _overwrite(path: Path, data: bytes) -> bool:
+    """Change a file in place, if old and new fit in one page: no death of the agent can tear such a write.
+
+    A rename over the old file would make ext4 start writing the new one to disk, while the event loop waits.
+    """
+    try:
+        descriptor = os.open(path, os.O_WRONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        padded = data.ljust(os.fstat(descriptor).st_size)
+        return len(padded) <= _PAGE_BYTES and os.write(descriptor, padded) == len(padded)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""What the runtimes need of Linux: processes, cgroups and network namespaces."""

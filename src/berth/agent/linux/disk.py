@@ -1,0 +1,88 @@
+"""Disk work that is too slow for the event loop, and the small records that are not."""
+
+import asyncio
+import shutil
+import stat
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+async def to_the_end(work: Awaitable[T]) -> T:
+    """Await something that must not be left half done. A cancellation takes effect once it has ended."""
+    future = asyncio.ensure_future(work)
+    cancellation = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        future.exception()  # Marks it as seen.
+        raise cancellation
+    return future.result()
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, never leaves the thread running, to create things after their clean-up."""
+    return await to_the_end(asyncio.get_running_loop().run_in_executor(None, work))
+
+
+async def remove_tree(path: Path) -> None:
+    await in_thread(lambda: _remove_tree(path))
+
+
+def remove_if_bare(folder: Path, *subfolders: str) -> bool:
+    """Remove a folder of a few small files, if these subfolders are empty. That costs less than a hop to a thread."""
+    try:
+        for name in subfolders:
+            (folder / name).rmdir()
+        for path in folder.iterdir():
+            path.unlink()
+        folder.rmdir()
+    except OSError:
+        return False
+    return True
+
+
+def _remove_tree(path: Path) -> None:
+    try:
+        shutil.rmtree(path)
+    except FileNotFoundError:
+        pass
+    except PermissionError:
+        _unlock(path)  # Tasks leave read-only folders behind: Go's module cache is one.
+        shutil.rmtree(path)
+
+
+def _unlock(path: Path) -> None:
+    if stat.S_ISDIR(path.lstat().st_mode):
+        path.chmod(0o700)
+        for child in path.iterdir():
+            _unlock(child)
+
+
+def names_in(folder: Path) -> set[str]:
+    with suppress(FileNotFoundError):
+        return {path.name for path in folder.iterdir()}
+    return set()
+
+
+def write_record(path: Path, record: object) -> None:
+    """Replace a record in one step. It is not synced, for what it describes does not outlast the kernel."""
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(msgspec.json.encode(record))
+    draft.replace(path)
+
+
+def read_record(path: Path, shape: type[T]) -> T | None:
+    """None if it was never written, or a power cut tore it."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=shape)
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        return None

@@ -1,0 +1,142 @@
+"""The network of one sandbox: a namespace that the host can call into, and that can call only its doors.
+
+    host                  │ the sandbox's namespace
+    127.x.y.z:4 ── link ──┼── uplink ══ the gate ══ downlink ── eth0, 198.19.0.2:$PORT
+
+Nothing routes or bridges between `uplink` and `downlink`. The gate, a few nftables rules that live and die with
+the namespace, carries across just the TCP connections that the host opens, and those that the sandbox opens to its
+doors, which are ports on the host's loopback. It swaps their addresses. All else is refused, unless
+`outbound` has opened a way for it. So:
+
+- The host needs no firewall rules, and with the gate missing nothing passes at all.
+- Every sandbox has the same address and routes inside, so a snapshot's sockets suit whichever one it is restored into.
+- Outside it has a loopback address, which no other machine can reach and no real network uses. Once the link
+  has gone, a late caller is refused at once, and no packet strays out by the default route.
+- The namespace has no name. When its last process dies the kernel removes all of this, in the background.
+"""
+
+import secrets
+import socket
+from collections.abc import Collection
+from dataclasses import dataclass
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import Self
+
+from berth.model.attempts import Address
+
+TOOLS = ("ip", "nft", "nsenter", "unshare")
+HOST_FROM_INSIDE = "198.19.0.1"
+INSIDE = "198.19.0.2"
+RELAY_NETWORK = "198.19.1.0/24"
+RESOLVER = "198.19.1.3"
+"""Where slirp4netns, given that network, stands in for the host's resolver."""
+GUEST_PORT = 15873
+"""Where the guest listens inside: open to any user, and below the ports that gVisor hands out by itself."""
+
+_OUTSIDE = IPv4Network("127.64.0.0/10")
+_HOST = "127.0.0.1"
+# Unassigned and privileged. With the task's own port, a late caller could reach a service of the host's.
+_ENTRANCE = 4
+_GUEST_ENTRANCE = 6
+# With one hardware address at every end, nobody has to ask for another's.
+_MAC = "02:62:65:72:74:68"
+_REFUSALS = """\
+add rule netdev berth outward ip protocol tcp reject with tcp reset
+add rule netdev berth outward ip protocol udp reject with icmp type port-unreachable
+"""
+
+
+@dataclass(frozen=True)
+class Network:
+    installation: str
+    number: str
+    """Six hex digits. The kernel refuses a second route to an address, so two sandboxes never share one."""
+
+    @classmethod
+    def at_random(cls, installation: str) -> Self:
+        return cls(installation, f"{1 + secrets.randbelow(_OUTSIDE.num_addresses - 2):06x}")
+
+    @property
+    def link(self) -> str:
+        return f"b{self.installation}{self.number}"
+
+    @property
+    def address(self) -> Address:
+        return Address(str(_OUTSIDE[int(self.number, 16)]), _ENTRANCE)
+
+    @property
+    def guest_address(self) -> Address:
+        return Address(self.address.host, _GUEST_ENTRANCE)
+
+    def write_plans(self, folder: Path, port: int, doors: Collection[int], host_namespace: str) -> None:
+        """Write `inside.ip` and the gate, to be run in the new namespace, and `outside.ip` for the host."""
+        (folder / "inside.ip").write_text(self._inside(host_namespace))
+        gate = self._gate(port) + self._openings(doors)
+        (folder / "gate.nft").write_text(gate + _REFUSALS)
+        (folder / "mute-gate.nft").write_text(gate)
+        (folder / "outside.ip").write_text(self._outside())
+
+    def _inside(self, host_namespace: str) -> str:
+        return f"""\
+link add uplink address {_MAC} type veth peer name {self.link} address {_MAC} netns {host_namespace}
+link add downlink address {_MAC} type veth peer name eth0 address {_MAC}
+link set uplink addrgenmode none
+link set downlink addrgenmode none
+link set eth0 addrgenmode none
+link set lo up
+link set uplink up
+link set downlink up
+link set eth0 up
+address add {INSIDE}/30 dev eth0
+neighbour add {HOST_FROM_INSIDE} lladdr {_MAC} dev eth0 nud permanent
+route add default via {HOST_FROM_INSIDE}
+"""
+
+    def _outside(self) -> str:
+        return f"""\
+link set {self.link} addrgenmode none
+link set {self.link} arp off up
+route add {self.address.host}/32 dev {self.link} src {_HOST} table local
+"""
+
+    def _gate(self, port: int) -> str:
+        # A SYN without an ACK is the only way to open a connection, and these let none out.
+        return f"""\
+table netdev berth {{
+    chain beyond {{
+    }}
+    chain inward {{
+        type filter hook ingress device uplink priority 0; policy drop;
+        ip saddr {_HOST} ip daddr {self.address.host} tcp dport {_ENTRANCE} \
+            ip saddr set {HOST_FROM_INSIDE} ip daddr set {INSIDE} tcp dport set {port} fwd to downlink
+        ip saddr {_HOST} ip daddr {self.address.host} tcp dport {_GUEST_ENTRANCE} \
+            ip saddr set {HOST_FROM_INSIDE} ip daddr set {INSIDE} tcp dport set {GUEST_PORT} fwd to downlink
+    }}
+    chain outward {{
+        type filter hook ingress device downlink priority 0; policy drop;
+        ip saddr {INSIDE} ip daddr {HOST_FROM_INSIDE} tcp sport {port} tcp flags & (syn | ack) != syn \
+            ip saddr set {self.address.host} ip daddr set {_HOST} tcp sport set {_ENTRANCE} fwd to uplink
+        ip saddr {INSIDE} ip daddr {HOST_FROM_INSIDE} tcp sport {GUEST_PORT} tcp flags & (syn | ack) != syn \
+            ip saddr set {self.address.host} ip daddr set {_HOST} tcp sport set {_GUEST_ENTRANCE} fwd to uplink
+        jump beyond
+    }}
+}}
+"""
+
+    def _openings(self, doors: Collection[int]) -> str:
+        return "".join(
+            f"""\
+add rule netdev berth outward ip saddr {INSIDE} ip daddr {HOST_FROM_INSIDE} tcp dport {door} \
+    ip saddr set {self.address.host} ip daddr set {_HOST} fwd to uplink
+add rule netdev berth inward ip saddr {_HOST} ip daddr {self.address.host} tcp sport {door} \
+    tcp flags & (syn | ack) != syn ip saddr set {HOST_FROM_INSIDE} ip daddr set {INSIDE} fwd to downlink
+"""
+            for door in doors
+        )
+
+
+def numbers_in_use(installation: str) -> set[str]:
+    """The number of each of an installation's networks that has a link on the host."""
+    prefix = Network(installation, "").link
+    return {name.removeprefix(prefix) for _, name in socket.if_nameindex() if name.startswith(prefix)}

@@ -1,0 +1,195 @@
+"""Starting programs, without forking the agent.
+
+`posix_spawn` cannot change folder or join a cgroup, so a shell does that and then becomes the program. The
+shell first waits for a line from the agent, which can thus record the pid before anything runs: if the agent
+dies instead, the shell reads the end of the pipe and exits. Scripts are constant; all else is an argument.
+"""
+
+import asyncio
+import os
+import re
+import shutil
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from berth.agent.linux.disk import to_the_end
+from berth.agent.linux.processes import Process, mark
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+TOOL_ENVIRONMENT = {"PATH": SYSTEM_PATH, "LC_ALL": "C"}
+MAX_OUTPUT_BYTES = 1 << 16
+
+# The scripts use no variables of their own, which could overwrite those of the task.
+_PROLOGUE = """\
+read -r _ && cd "$1" || exit 125; shift; unset OLDPWD
+while [ "$1" != -- ]; do echo 0 >"$1" || exit 125; shift; done; shift
+"""
+BECOME = 'exec "$@"'
+
+_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_FIRST_FILE = 3
+SHELL_SPOILS = re.compile(r"\w+[.-][\w.-]*|IFS|LINENO|OLDPWD|OPTIND|PPID|PWD|_")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int | None
+    output: str
+    """The end of what it wrote to stdout and stderr."""
+
+    @property
+    def words(self) -> str:
+        """Its last words, on one line, for a message."""
+        return " ".join(self.output.split())[-1000:] or f"exit status {self.code}"
+
+
+class Child(Process):
+    """A spawned shell, held until `release`, with a pipe to its stdin and one from its stdout and stderr."""
+
+    def __init__(self, pid: int, stdin: int, stdout: int) -> None:
+        super().__init__(pid)
+        self._pipes: tuple[int, int] | None = (stdin, stdout)
+        self._output = b""
+        self._spoken = asyncio.Event()
+        os.set_blocking(stdout, False)
+        self._loop.add_reader(stdout, self._listen)
+
+    def release(self) -> None:
+        self.tell("")
+
+    def tell(self, line: str) -> None:
+        if self._pipes:
+            with suppress(BrokenPipeError):
+                os.write(self._pipes[0], f"{line}\n".encode())
+
+    async def says(self, word: str) -> bool:
+        """Wait until it has written this word on a line. False if it exits first."""
+        line = f"{word}\n".encode()
+        while line not in self._output and self._pipes:
+            self._spoken.clear()
+            await self._spoken.wait()
+        _, said, rest = self._output.partition(line)
+        if said:
+            self._output = rest
+        return bool(said)
+
+    async def outcome(self) -> Outcome:
+        return Outcome(await self.wait(), self._output.decode(errors="replace"))
+
+    def hang_up(self) -> None:
+        self._listen()
+        if self._pipes:
+            self._loop.remove_reader(self._pipes[1])
+            for pipe in self._pipes:
+                os.close(pipe)
+            self._pipes = None
+            self._spoken.set()
+
+    def close(self) -> None:
+        self.hang_up()
+        super().close()
+
+    def _listen(self) -> None:
+        if not self._pipes:
+            return
+        with suppress(BlockingIOError):
+            if chunk := os.read(self._pipes[1], MAX_OUTPUT_BYTES):
+                self._output = (self._output + chunk)[-MAX_OUTPUT_BYTES:]
+                self._spoken.set()
+            else:
+                self._loop.remove_reader(self._pipes[1])
+
+
+def spawn(
+    arguments: Sequence[str | Path],
+    *,
+    script: str = BECOME,
+    folder: Path = Path("/"),
+    environment: Mapping[str, str] = TOOL_ENVIRONMENT,
+    join: Sequence[Path] = (),
+    append_to: Sequence[Path] = (),
+) -> Child:
+    """Start `script` in its own session, in the cgroups of `join`, with `append_to` open from 3 up."""
+    with ExitStack() as childs_ends, ExitStack() as our_ends:
+        stdin, to_child = os.pipe()
+        childs_ends.callback(os.close, stdin)
+        our_ends.callback(os.close, to_child)
+        from_child, stdout = os.pipe()
+        childs_ends.callback(os.close, stdout)
+        our_ends.callback(os.close, from_child)
+        actions: list[tuple[object, ...]] = [
+            (os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate((stdin, stdout, stdout))
+        ]
+        for target, path in enumerate(append_to, _FIRST_FILE):
+            actions.append((os.POSIX_SPAWN_OPEN, target, path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
+        pid = os.posix_spawn(
+            "/bin/sh",
+            ("sh", "-c", _PROLOGUE + script, "berth", folder, *join, "--", *arguments),
+            environment,
+            file_actions=actions,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=_SIGNALS,
+        )
+        mark(pid)
+        child = Child(pid, to_child, from_child)
+        our_ends.pop_all()
+    return child
+
+
+async def run(
+    *command: str | Path,
+    script: str = f"{BECOME} </dev/null",
+    folder: Path = Path("/"),
+    environment: Mapping[str, str] = TOOL_ENVIRONMENT,
+    join: Sequence[Path] = (),
+    sweep: bool = False,
+) -> Outcome:
+    """Run a command to its end. If this is cancelled, the command and its process group are killed.
+
+    With `sweep`, what is left of the group is killed in any case.
+    """
+    child = spawn(command, script=script, folder=folder, environment=environment, join=join)
+    child.release()
+    try:
+        return await child.outcome()
+    except asyncio.CancelledError:
+        if child.alive:
+            os.killpg(child.pid, signal.SIGKILL)
+            await to_the_end(child.wait())
+        raise
+    finally:
+        if sweep:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+
+def past_the_shell(
+    command: Sequence[str], environment: Mapping[str, str], *, through: Sequence[str] = ()
+) -> tuple[list[str], dict[str, str]]:
+    """The command and environment to spawn, so that the program gets even the variables that a shell drops.
+
+    Those travel under other names, and `env` renames them. No value appears on a command line. `through` is a
+    program that gives up rights: then all travel so, or LD_PRELOAD would run the task's code before it had.
+    """
+    odd = [name for name in environment if through or SHELL_SPOILS.fullmatch(name)]
+    aliases = {name: f"BERTH_CARRIED_{index}" for index, name in enumerate(odd)}
+    removals = [f"-u {alias}" for alias in aliases.values()]
+    renamings = [f"{name}=${{{alias}}}" for name, alias in aliases.items()]
+    prefix = ["/usr/bin/env", "-S", " ".join(removals + renamings)] if odd else []
+    return [*through, *prefix, *command], {aliases.get(name, name): value for name, value in environment.items()}
+
+
+def missing_tools(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not shutil.which(name, path=SYSTEM_PATH)]
+
+
+def seal_descriptors() -> None:
+    """Keep from tasks the descriptors that the agent was itself handed. Python's own are sealed already."""
+    for path in Path("/proc/self/fd").iterdir():
+        if int(path.name) >= _FIRST_FILE:
+            with suppress(OSError):
+                os.set_inheritable(int(path.name), False)

@@ -1,0 +1,60 @@
+"""How a node words the ends of attempts, and whose fault it says they are."""
+
+from berth.agent.machine.entries import Entry
+from berth.agent.machine.events import Exited, LivenessFailed
+from berth.model.attempts import Address, Ending, Launch
+from berth.model.quantities import show_seconds
+from berth.model.status import Reason
+
+UNKNOWN_HERE = Ending(Reason.NODE_LOST, "Its node had no record of it, and removed what was left.")
+
+
+def exited(entry: Entry, event: Exited) -> Ending:
+    assert entry.launch
+    if event.exceeded in (Reason.TOO_MANY_PROCESSES, Reason.OUT_OF_DISK):
+        limits = entry.launch.task.limits
+        bound = f"its {limits.processes} processes" if limits.processes else "the processes that any sandbox may have"
+        bound = f"its {limits.disk} of disk" if event.exceeded is Reason.OUT_OF_DISK else bound
+        return Ending(event.exceeded, f"It was stopped for using more than {bound}.", event.code)
+    if event.exceeded:
+        limit = entry.launch.task.memory_limit
+        text = f"It was killed for using more than its {limit} of memory." if limit else "The host ran out of memory."
+        return Ending(Reason.OUT_OF_MEMORY, _with_output(text, event.output), event.code)
+    if event.code is None:
+        return Ending(Reason.HOST_ERROR, "It was killed from outside, or its machine restarted.")
+    if event.code == 0 and entry.launch.actor is None:
+        return Ending(Reason.COMPLETED, "It exited with code 0.", 0)
+    text = f"It exited with code {event.code}"
+    if 128 < event.code < 192:
+        text += f" (signal {event.code - 128})"
+    if entry.started:
+        return Ending(Reason.EXITED, _with_output(f"{text}.", event.output), event.code)
+    return Ending(Reason.START_FAILED, _with_output(f"{text} before it was ready.", event.output), event.code)
+
+
+def start_timed_out(launch: Launch, address: Address | None, output: str) -> Ending:
+    waited = show_seconds(launch.start_timeout_s)
+    if address:
+        return Ending(Reason.START_FAILED, _with_output(f"It was not ready within {waited}.", output))
+    if launch.restores_memory:
+        return Ending(Reason.RESTORE_FAILED, f"The restore did not finish within {waited}.")
+    return Ending(Reason.HOST_ERROR, f"Its node could not launch it within {waited}.")
+
+
+def unhealthy(launch: Launch, event: LivenessFailed) -> Ending:
+    if event.heartbeat and launch.worker and launch.worker.heartbeat:
+        text = f"It is hung: it gave no heartbeat for {launch.worker.heartbeat.timeout}."
+    else:
+        assert launch.task.live
+        text = f"Its liveness probe failed {launch.task.live.failures} times."
+    return Ending(Reason.UNHEALTHY, _with_output(text, event.output))
+
+
+def interrupted(entry: Entry) -> Ending:
+    if entry.started:
+        return Ending(Reason.HOST_ERROR, "It was gone when its node's agent started again.")
+    return Ending(Reason.NODE_LEFT, "Its node's agent was restarted while it was starting.")
+
+
+def _with_output(text: str, output: str) -> str:
+    return f"{text} Its last output:\n{output}" if output else text

@@ -1,0 +1,207 @@
+"""The shell around the agent's machine: it feeds in events, and hands each effect to the part that does it."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import assert_never
+
+from berth.agent.answers import reply_to
+from berth.agent.host import Host
+from berth.agent.journal import Journal
+from berth.agent.machine import events as e
+from berth.agent.machine.machine import Machine
+from berth.agent.runtimes.base import HostError, Runtime, Site
+from berth.agent.runtimes.pinner import Pinner
+from berth.agent.tunnels import Tunnels, call_guest
+from berth.agent.uplink import Uplink
+from berth.clock import AlarmClock, uptime
+from berth.model.attempts import Ending
+from berth.model.errors import BerthError
+from berth.model.link import Guarded, NodeInfo, WakeRefused
+from berth.model.specs import RuntimeName
+from berth.model.status import Reason
+from berth.router.table import RouteTable
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(
+        self,
+        site: Site,
+        runtimes: dict[RuntimeName, Runtime],
+        pinner: Pinner,
+        journal: Journal,
+        uplink: Callable[..., Uplink],
+    ) -> None:
+        self.uplink: Uplink = uplink(self.tell, lambda call: reply_to(call, self.host, self.tunnels))
+        self.host: Host = Host(site, runtimes, pinner, self.uplink, self.tell)
+        self.routes = RouteTable(self)
+        self.routes.call_guest = partial(call_guest, self.host)
+        self.routes.renew(0)
+        self.tunnels: Tunnels = Tunnels(self.routes, self.uplink.open_tunnel)
+        self.joined = asyncio.Event()
+        self.finished: asyncio.Future[None] = asyncio.Future()
+        """Done when the node has left. It holds an error if the agent cannot go on."""
+        self._journal = journal
+        self._machine: Machine | None = None
+        self._effects: deque[e.Effect] = deque()
+        self._acting = False
+        self._alarm = AlarmClock(uptime, lambda: self.tell(e.TimePassed()))
+
+    async def boot(self, info: NodeInfo) -> None:
+        self.routes.exposed = info.router_exposed
+        membership = self._journal.membership()
+        self.host.arrange(self._journal.layout())
+        try:
+            survivors = await self.host.survey(self._journal.entries())
+        except HostError as error:
+            raise BerthError(str(error)) from error
+        self._machine = Machine(info, membership)
+        remembered = self.host.doors.remote
+        for host, endpoints in remembered.items():
+            self.routes.set_remote(host, endpoints)
+        self.tell(e.Booted(survivors, following=list(remembered)))
+
+    def halt(self) -> None:
+        self._machine = None
+        self._alarm.set(None)
+
+    def tell(self, event: e.Input) -> None:
+        """An effect may cause an event before it returns. That event's effects wait their turn."""
+        if (machine := self._machine) is None:
+            return
+        try:
+            self._effects.extend(machine.step(event, uptime()))
+            if self._acting:
+                return
+            if not self._effects and type(event) is e.UseChanged:
+                self._alarm.set(machine.next_alarm())
+                return
+            self._acting = True
+            while self._effects:
+                self._carry_out(self._effects.popleft())
+            self._acting = False
+        except Exception as error:
+            # The machine and the host may disagree now. A new agent starts from what is really there.
+            self._finish(error)
+        if self._machine:
+            self._take_stock(machine)
+
+    def _take_stock(self, machine: Machine) -> None:
+        self._alarm.set(machine.next_alarm())
+        if machine.joined:
+            self.joined.set()
+        if machine.has_left:
+            stranded = ", ".join(str(task.launch.workload) for task in machine.tasks.values() if task.stranded)
+            error_text = f"{stranded} could not be suspended, and stays alive until Berth starts again."
+            self._finish(BerthError(error_text) if stranded else None)
+
+    def _finish(self, error: Exception | None) -> None:
+        self.halt()
+        self._effects.clear()
+        if self.finished.done():
+            return
+        if error:
+            self.finished.set_exception(error)
+        else:
+            self.finished.set_result(None)
+
+    # What the router tells.
+
+    def busy(self, attempt: str) -> None:
+        self.tell(e.UseChanged(attempt, True))
+
+    def idle(self, attempt: str) -> None:
+        self.tell(e.UseChanged(attempt, False))
+
+    def wanted(self, host: str) -> None:
+        self.tell(e.DemandChanged(host, True))
+
+    def vouched(self, host: str) -> None:
+        self.tell(e.DemandChanged(host, True, vouched=True))
+
+    def unwanted(self, host: str) -> None:
+        self.tell(e.DemandChanged(host, False))
+
+    # Effects.
+
+    def _carry_out(self, effect: e.Effect) -> None:
+        match effect:
+            case e.Send():
+                self.uplink.send(effect.frame)
+            case e.Begin():
+                self._begin(effect)
+            case e.Record() | e.Forget() | e.Remember() | e.SetFrozen():
+                self._try(effect)
+            case e.Arrange():
+                self.host.arrange(effect.layout)
+                self._try(effect)
+            case e.OpenRoute():
+                self.routes.open(effect.host, effect.attempt, effect.address, effect.exclusive, effect.guard)
+            case e.HoldRoute():
+                self.routes.hold(effect.host, effect.attempt)
+            case e.CloseRoute():
+                self.routes.close(effect.host, effect.attempt)
+            case e.RetireRoute():
+                self.routes.retire(effect.host, effect.attempt)
+            case e.SetRemoteRoutes():
+                self.routes.set_remote(effect.host, effect.endpoints)
+                self.host.doors.note_remote(effect.host, effect.endpoints)
+            case e.PublishPorts():
+                self.host.doors.publish(effect.ports)
+            case e.Forbid():
+                self.host.forbid(effect.hosts)
+            case e.Upload():
+                self.host.transfers.upload(effect.snapshots)
+            case e.Monitor():
+                self.host.monitor(effect.launch, effect.address, effect.ready)
+            case e.RenewRoutes():
+                self.routes.renew(effect.until)
+            case e.TellWaiters(news):
+                if isinstance(news, WakeRefused):
+                    self.routes.refuse(news.host, news.status, news.reason, news.message)
+                elif isinstance(news, Guarded):
+                    self.routes.guard(news.host, news.guard)
+                else:
+                    self.routes.explain(news.host, news.reason, news.message)
+            case e.Cancel():
+                self.host.cancel(effect.attempt)
+            case e.Watch():
+                self.host.watch(effect.launch)
+            case e.Discard():
+                self.host.discard(effect.leftovers)
+            case e.Retain():
+                self.host.retain(effect.wanted)
+            case e.HangUp():
+                self.uplink.hang_up()
+            case e.GiveUp():
+                raise BerthError(effect.message)
+            case _:
+                assert_never(effect)
+
+    def _begin(self, effect: e.Begin) -> None:
+        if isinstance(effect.action, e.Start) and not self._journal.holds(effect.attempt):
+            ending = Ending(Reason.HOST_ERROR, "Its node cannot write its journal. Is the disk full?")
+            self.tell(e.ActionFailed(effect.attempt, ending))
+        else:
+            self.host.begin(effect.attempt, effect.action)
+
+    def _try(self, effect: e.Record | e.Forget | e.Remember | e.Arrange | e.SetFrozen) -> None:
+        """These may fail without harm: recovery copes with an entry that is behind, and a dead task exits anyway."""
+        try:
+            match effect:
+                case e.Record():
+                    self._journal.record(effect.entry)
+                case e.Forget():
+                    self._journal.forget(effect.attempt)
+                case e.Remember():
+                    self._journal.remember(effect.membership)
+                case e.Arrange():
+                    self._journal.record_layout(effect.layout)
+                case e.SetFrozen():
+                    self.host.set_frozen(effect.launch, effect.frozen)
+        except (OSError, HostError) as error:
+            log.warning("%s failed: %s", type(effect).__name__, error)

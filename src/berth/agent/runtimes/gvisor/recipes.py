@@ -1,0 +1,88 @@
+"""From a launch to the recipe for its sandbox: its images and its runsc, and at a restore those of its snapshot."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from berth.agent.linux.disk import in_thread
+from berth.agent.runtimes import accounts, tasks
+from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.gvisor import durable, fitness
+from berth.agent.runtimes.gvisor.bundle import OWN_KEY, Recipe, key_of
+from berth.agent.runtimes.gvisor.host_image import host_image, host_image_for
+from berth.agent.runtimes.gvisor.images import Image, OciImages
+from berth.agent.runtimes.gvisor.runsc import Releases, Runsc
+from berth.agent.runtimes.members import Role, members_of
+from berth.model.attempts import Launch, Snapshot
+from berth.model.errors import BerthError
+from berth.model.specs import HOST_IMAGE, RuntimeName
+from berth.model.status import Reason
+from berth.snapshots.local import SnapshotFolder
+
+
+class Recipes:
+    def __init__(self, images: OciImages, releases: Releases, snapshots: SnapshotFolder) -> None:
+        self._images, self._releases, self._snapshots = images, releases, snapshots
+
+    async def to_start(self, launch: Launch) -> Recipe:
+        try:
+            runsc = self._releases.current()
+        except BerthError as error:
+            raise HostError(error.message) from error
+        return await self._recipe(launch, launch.actor.image if launch.actor else "", runsc)
+
+    async def to_restore(self, launch: Launch, snapshot: Snapshot) -> Recipe:
+        needs = snapshot.needs
+        tasks.check_runtime(snapshot, RuntimeName.GVISOR)
+        with tasks.reading(snapshot):
+            folder_only = durable.ARCHIVE in self._snapshots.check_sizes(snapshot.id).files
+        if folder_only != bool(launch.task.durable):
+            holds, has = ("only a durable folder", "none") if folder_only else ("memory", "a durable folder")
+            raise tasks.unfit(snapshot, f"it holds {holds}, and the task has {has}")
+        if folder_only:
+            return await self.to_start(launch)
+        fitness.check_architecture(snapshot)
+        if not (runsc := self._releases.matching(needs.runtime_version)):
+            raise tasks.unfit(snapshot, f"it needs runsc {needs.runtime_version}. Name one in BERTH_RUNSC")
+        try:
+            recipe = await self._recipe(launch, needs.image, runsc)
+        except HostError as error:
+            if error.reason is not Reason.START_FAILED:
+                raise
+            raise tasks.unfit(snapshot, f"its image is gone. {str(error).rstrip('.')}") from error
+        if not all(each.image.digest for each in (recipe, *recipe.others)):
+            try:
+                fitness.check_host_files(snapshot, self._snapshots.folder(snapshot.id), on_host=not recipe.image.digest)
+            except HostError:
+                await self.check_contents(snapshot)  # It may be the list of files that is damaged.
+                raise
+        return recipe
+
+    async def check_contents(self, snapshot: Snapshot) -> None:
+        with tasks.reading(snapshot):
+            await in_thread(lambda: self._snapshots.check_contents(snapshot.id))
+
+    async def image(self, launch: Launch, pinned: str) -> Image:
+        task = launch.task
+        reference, user = task.image or HOST_IMAGE, task.user
+        if reference == HOST_IMAGE:
+            image = host_image_for(await in_thread(lambda: accounts.on_host(user))) if user else host_image()
+        else:
+            entrypoint = bool(task.args and not task.command)
+            image = await self._images.get(reference, pinned, launch.secrets.registry, entrypoint=entrypoint)
+            image = image.run_as(accounts.in_image(user, Path(image.borrowed["/"]))) if user else image
+        return replace(image, working_folder=task.working_folder) if task.working_folder else image
+
+    async def _recipe(self, launch: Launch, needed: str, runsc: Runsc) -> Recipe:
+        pins = fitness.images_in(needed)
+        recipe = Recipe.of(launch, await self.image(launch, pins[OWN_KEY]), runsc)
+        if not launch.task.others:
+            return recipe
+        others, digests = [], {launch.task.image: recipe.image.digest}
+        for member in members_of(launch):
+            if member.role is not Role.OWN:
+                reference = member.launch.task.image
+                image = await self.image(member.launch, pins.get(key_of(member)) or digests.get(reference, ""))
+                digests[reference] = image.digest
+                others.append((member, image))
+        return recipe.with_others(others)

@@ -1,0 +1,1 @@
+"""The Podman runtime: a task is a container."""

@@ -1,0 +1,50 @@
+"""The `podman` program: what this host needs it to be told, and running it."""
+
+import resource
+from collections.abc import Sequence
+from pathlib import Path
+
+from berth.agent.linux.cgroups import Cgroup, CgroupV1
+from berth.agent.linux.processes import has_capabilities
+from berth.agent.linux.spawn import Outcome, missing_tools, run
+from berth.agent.runtimes import oci
+
+INSTALLATION_LABEL = "berth.installation"
+ATTEMPT_LABEL = "berth.attempt"
+
+_CAP_SYS_RESOURCE = 24
+_INIT_PROGRAMS = ("/usr/libexec/podman/catatonit", "/usr/lib/podman/catatonit")
+
+
+def missing(cgroups: Cgroup | None) -> list[str]:
+    """The programs that the runtime needs and this host lacks."""
+    needs_runc = isinstance(cgroups, CgroupV1) or missing_tools(["crun"])
+    tools = ["podman", "slirp4netns", *(["runc"] if needs_runc else [])]
+    return missing_tools(tools if any(Path(path).exists() for path in _INIT_PROGRAMS) else [*tools, "catatonit"])
+
+
+class Podman:
+    def __init__(self, cgroups: Cgroup) -> None:
+        # systemd would put containers in a slice of its own. And under v1 only runc will do: crun refuses a host
+        # that has a v2 tree as well, and cannot place a container relative to its caller in each hierarchy.
+        runtime = ["--runtime=runc"] if isinstance(cgroups, CgroupV1) else []
+        self.command = ("podman", "--log-level=error", "--cgroup-manager=cgroupfs", *runtime)
+
+    async def run(self, *arguments: str | Path, folder: Path = Path("/"), join: Sequence[Path] = ()) -> Outcome:
+        return await run(*self.command, *arguments, folder=folder, environment=oci.tool_environment(), join=join)
+
+    async def containers(self, installation: str) -> set[str]:
+        """The attempts for which Podman has a container."""
+        ours = f"--filter=label={INSTALLATION_LABEL}={installation}"
+        outcome = await self.run("ps", "--all", ours, '--format={{index .Labels "' + ATTEMPT_LABEL + '"}}')
+        return set(outcome.output.split()) if outcome.code == 0 else set()
+
+
+def ulimit_options() -> list[str]:
+    """Podman's own limits are higher than the agent's, and are refused where root may not raise a limit."""
+    if has_capabilities(_CAP_SYS_RESOURCE):
+        return []
+    files, processes = (resource.getrlimit(kind)[1] for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC))
+    pid_max = int(Path("/proc/sys/kernel/pid_max").read_bytes())  # Podman lowers its own limit to this.
+    processes = pid_max if processes == resource.RLIM_INFINITY else min(processes, pid_max)
+    return [f"--ulimit=nofile={files}:{files}", f"--ulimit=nproc={processes}:{processes}"]

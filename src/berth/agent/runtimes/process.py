@@ -1,0 +1,315 @@
+"""The process runtime: a task is a plain process with a working folder. It needs no root and hides nothing.
+
+Each attempt has a folder, `process/<attempt>/`, which holds its record, its exit code and, unless the task
+is another user's, its working folder. Its init programs and companions are further processes in the same cgroup
+and working folder.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Sequence, Set
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+
+from berth.agent.linux.cgroups import Cgroup
+from berth.agent.linux.disk import (
+    in_thread,
+    names_in,
+    read_record,
+    remove_if_bare,
+    remove_tree,
+    to_the_end,
+    write_record,
+)
+from berth.agent.linux.groups import Group, ProcessGroup
+from berth.agent.linux.processes import Identity, Process
+from berth.agent.linux.spawn import BECOME, Child, run, spawn
+from berth.agent.runtimes import process_snapshots, tasks, workspace
+from berth.agent.runtimes.base import Exit, HostError, Site
+from berth.agent.runtimes.members import Role, members_of, require_success, shared_fate
+from berth.agent.runtimes.pinner import UNPINNED, Pen, Pinner
+from berth.agent.runtimes.ports import LOOPBACK, Ports, require_vacant
+from berth.agent.runtimes.process_guest import ProcessGuest, dismiss
+from berth.agent.runtimes.process_task import HELPERS, ProcessTask, Record, account_for
+from berth.agent.runtimes.supervisor import let_run, signal_group, spawn_supervisor
+from berth.model.attempts import Address, Launch, Snapshot
+from berth.model.specs import RuntimeName
+from berth.model.status import Reason
+from berth.snapshots.local import SnapshotFolder
+
+
+class ProcessRuntime:
+    def __init__(self, site: Site, cgroups: Cgroup | None, ports: Ports, pinner: Pinner) -> None:
+        self._site = site
+        self._folder = site.folder.absolute() / RuntimeName.PROCESS
+        self._snapshots = SnapshotFolder(site.snapshots.absolute())
+        self._cgroups = cgroups
+        self._prefix = f"berth-{site.installation}-process-"
+        self._tasks: dict[str, ProcessTask] = {}
+        self._ports = ports
+        self._pinner = pinner
+
+    async def start(self, launch: Launch) -> Address:
+        with tasks.host_action("start the task"):
+            account = await account_for(launch)
+            controllers = [*tasks.limits_of(launch.task).controllers, *(["cpu"] if launch.pinning else [])]
+            cgroup = whole.only(controllers) if (whole := self._cgroup(launch.attempt)) else None
+            record = Record(port=self._port_for(launch), cgroup=cgroup, account=account)
+            await require_vacant(launch, record.port)
+            task = self._track(launch, record)
+            await self._make_folders(launch, task)
+            for index, member in enumerate(task.members):
+                await self._spawn(task, index)
+                if member.role is Role.INIT:
+                    await self._see_out(task, index)
+            self._pinner.settle(launch.attempt, if_moved=True)
+            (self._folder / launch.attempt / "started").touch()
+        return Address(LOOPBACK, record.port)
+
+    async def _make_folders(self, launch: Launch, task: ProcessTask) -> None:
+        account, log = task.record.account, self._site.log(launch.attempt)
+        for private in (self._site.logs, self._folder, self._folder / launch.attempt):
+            private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if account:
+            workspace.make_lodging(task.work.parent)
+        task.work.mkdir(mode=0o700)
+        if launch.actor:
+            tasks.write_task_file(task.work.with_name("actor"), launch.actor.name)
+        if launch.actor and launch.actor.restore:
+            await process_snapshots.unpack(self._snapshots, launch.actor.restore, task.work)
+        else:
+            workspace.furnish(task.work, [member.launch for member in task.members])
+        if account:
+            await in_thread(lambda: workspace.hand_over(task.work, account))
+            log.touch(0o600)
+            os.chown(log, account.uid, account.gid)  # Or it could not open /dev/stderr.
+
+    async def _spawn(self, task: ProcessTask, index: int) -> None:
+        launch, record, cgroup = task.launch, task.record, task.record.cgroup
+        member, pinning = task.members[index], launch.pinning
+        task.check(member)
+        with tasks.passing_arguments():
+            supervisor = spawn_supervisor(
+                *task.invocation(member.launch, member.command),
+                work=task.folder(member.launch),
+                log=self._site.log(launch.attempt),
+                exit_file=self._exit_file(launch.attempt, index),
+                join=task.doors,
+                pen=(cgroup.part(str(member.part)).doors if cgroup else []) if pinning else None,
+            )
+        task.supervisors.append(supervisor)
+        try:
+            record.supervisors.extend(filter(None, [Identity.of(supervisor.pid)]))
+            write_record(self._folder / launch.attempt / "record.json", record)
+            if index == 0:
+                task.make_cgroups()
+            pen = self._enclose(task, member.part)
+        except BaseException:
+            supervisor.hang_up()
+            raise
+        if await let_run(supervisor, partial(self._pinner.admit, pen) if pinning else None):
+            return
+        if cgroup and cgroup.ran_out_of_memory():
+            raise HostError("The task's memory limit is too small to start it in.", Reason.START_FAILED)
+        raise HostError(f"Could not start the task: {(await supervisor.outcome()).words}")
+
+    async def _see_out(self, task: ProcessTask, index: int) -> None:
+        """Wait for an init program. What it leaves in its process group ends with it, as it would in a container."""
+        try:
+            ended = await self._exit_of(task, index)
+        finally:
+            await to_the_end(ProcessGroup(*task.record.supervisors[index:]).destroy())
+        require_success(task.members[index].name, ended)
+
+    def _enclose(self, task: ProcessTask, part: int) -> Pen:
+        """The members that run on one part of the task's CPUs share its pen."""
+        attempt, pinning, cgroup = task.launch.attempt, task.launch.pinning, task.record.cgroup
+        if pinning is None:
+            if not task.pens:
+                task.pens[0] = self._pinner.enclose(attempt, attempt, UNPINNED, task.pids, cgroup)
+            return task.pens[0]
+        if not task.pens:
+            self._pinner.enclose(attempt, None, UNPINNED, task.helper_pids, cgroup and cgroup.part(HELPERS))
+        if part not in task.pens:
+            pids, own = partial(task.pids_of, part), cgroup and cgroup.part(str(part))
+            task.pens[part] = self._pinner.enclose(attempt, attempt, pinning.parts[part], pids, own)
+        return task.pens[part]
+
+    async def adopt(self, launch: Launch) -> Address | None:
+        folder = self._folder / launch.attempt
+        record = read_record(folder / "record.json", Record)
+        if not record or not record.supervisors or not (folder / "started").exists():
+            return None
+        with tasks.host_action("adopt the task"):
+            task = self._track(launch, record)
+            task.supervisors = list(map(Process.find, record.supervisors))
+            for member in task.members:
+                self._enclose(task, member.part)
+            self._pinner.settle(launch.attempt)
+        self.thaw(launch.attempt)
+        return Address(LOOPBACK, record.port)
+
+    async def wait(self, attempt: str) -> Exit:
+        if not (task := self._tasks.get(attempt)) or not task.supervisors:
+            return Exit(None)
+        exits = [(task.members[index].role, self._exit_of(task, index)) for index in task.past_init]
+        return await shared_fate(exits, lasting=task.launch.lasting)
+
+    async def _exit_of(self, task: ProcessTask, index: int) -> Exit:
+        seen = await supervisor.wait() if (supervisor := task.supervisors[index]) else None
+        recorded = tasks.recorded_exit_code(self._exit_file(task.launch.attempt, index))
+        code, group = seen if recorded is None else recorded, task.record.group
+        return Exit(code, Reason.OUT_OF_MEMORY if code != 0 and group and group.ran_out_of_memory() else None)
+
+    async def probe(self, attempt: str, command: Sequence[str]) -> bool:
+        if not (task := self._tasks.get(attempt)):
+            return False
+        command, environment = task.invocation(task.launch, command)
+        with tasks.host_action("run the probe"):
+            outcome = await run(
+                *command,
+                folder=task.folder(task.launch),
+                environment=environment,
+                join=task.doors,
+                sweep=True,
+            )
+        return outcome.code == 0
+
+    def pids(self, attempt: str) -> set[int]:
+        return group.pids() if (group := self._group(attempt)) else set()
+
+    async def call_guest(self, attempt: str) -> socket.socket:
+        if not ((task := self._tasks.get(attempt)) and task.guest and task.supervisors and task.alive):
+            raise HostError("The actor has stopped.")
+        return await task.guest.call()
+
+    def _hold_guest(self, task: ProcessTask, words: Sequence[str]) -> Child:
+        command, environment = task.invocation(task.launch, words)
+        child = spawn(command, script=f"{BECOME} </dev/null", environment=environment, join=task.doors)
+        try:
+            task.record.guest = Identity.of(child.pid)
+            write_record(self._folder / task.launch.attempt / "record.json", task.record)
+        except BaseException:
+            child.hang_up()
+            raise
+        return child
+
+    def forbid(self, hosts: Set[str]) -> None:
+        """A process is on the host's network, which has no rules of Berth's."""
+
+    def freeze(self, attempt: str) -> None:
+        if group := self._group(attempt):
+            with tasks.host_action("freeze the task"):
+                group.freeze()
+
+    def thaw(self, attempt: str) -> None:
+        if group := self._group(attempt):
+            with tasks.host_action("thaw the task"):
+                group.thaw()
+
+    async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
+        if not ((task := self._tasks.get(attempt)) and task.record.group and task.alive):
+            raise HostError(process_snapshots.EXITED)
+        async with task.guest.undisturbed() if task.guest else nullcontext():
+            return await process_snapshots.save(self._snapshots, task, snapshot)
+
+    async def stop(self, attempt: str, grace_s: float) -> None:
+        if task := self._tasks.get(attempt):
+            for supervisor in task.watched:
+                signal_group(supervisor, signal.SIGTERM)
+            self.thaw(attempt)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace_s):
+                    for supervisor in task.watched:
+                        await supervisor.wait()
+
+    async def destroy(self, attempt: str) -> None:
+        folder, task = self._folder / attempt, self._tasks.get(attempt)
+        record = task.record if task else read_record(folder / "record.json", Record)
+        with tasks.host_action("remove the task"):
+            self._pinner.release(attempt)
+            if task and task.guest:
+                await task.guest.close()
+            if record and record.guest and not record.cgroup:
+                await dismiss(record.guest)
+            for supervisor in task.watched if task else ():
+                signal_group(supervisor, signal.SIGKILL)
+            if group := record.group if record else self._cgroup(attempt):
+                await group.destroy()
+            for supervisor in task.watched if task else ():
+                await supervisor.wait()
+            if os.path.lexists(lodging := self._lodging(attempt)):
+                await remove_tree(lodging)
+            if not remove_if_bare(folder, "work"):
+                await remove_tree(folder)
+        self._tasks.pop(attempt, None)
+        if record:
+            self._ports.held.discard(record.port)
+
+    async def recover(self) -> set[str]:
+        attempts = names_in(self._folder)
+        for stray in self._cgroup_names() - attempts:
+            await self.destroy(stray)
+        for attempt in attempts:
+            if record := read_record(self._folder / attempt / "record.json", Record):
+                self._ports.held.add(record.port)
+        return attempts
+
+    async def census(self) -> dict[str, list[str]]:
+        held = {attempt: [f"folder {self._folder / attempt}"] for attempt in names_in(self._folder)}
+        strays = self._cgroup_names() - held.keys()
+        for attempt, things in held.items():
+            await asyncio.sleep(0)  # There may be thousands.
+            record = read_record(self._folder / attempt / "record.json", Record)
+            if record and record.cgroup and record.cgroup.exists():
+                things.append(f"cgroup {self._prefix}{attempt}")
+            if record and record.account:
+                things.append(f"folder {self._lodging(attempt)}")
+            if record and record.group:
+                things += [f"process {pid}" for pid in sorted(record.group.pids())]
+        held = {attempt: things for attempt, things in held.items() if (self._folder / attempt).exists()}
+        if strays:
+            held[""] = [f"cgroup {self._prefix}{stray}" for stray in sorted(strays)]
+        return held
+
+    async def retain(self, wanted: Set[str]) -> None:
+        """Nothing is kept ahead of need."""
+
+    async def close(self) -> None:
+        for task in self._tasks.values():
+            if task.guest:
+                await task.guest.close()
+            for supervisor in task.watched:
+                supervisor.close()
+        self._tasks.clear()
+
+    def _track(self, launch: Launch, record: Record) -> ProcessTask:
+        work = (self._lodging(launch.attempt) if record.account else self._folder / launch.attempt) / "work"
+        self._ports.held.add(record.port)
+        task = self._tasks[launch.attempt] = ProcessTask(launch, record, work, members_of(launch))
+        if launch.actor:
+            hold = partial(self._hold_guest, task)
+            task.guest = ProcessGuest(work, task.environment(launch), record.account, hold, record.guest)
+        return task
+
+    def _port_for(self, launch: Launch) -> int:
+        # The actors of one template share the host's ports, so they cannot all have the one that it names.
+        return (None if launch.actor else tasks.chosen_port(launch.task)) or self._ports.find_free()
+
+    def _exit_file(self, attempt: str, index: int) -> Path:
+        return self._folder / attempt / f"exit{index or ''}"
+
+    def _lodging(self, attempt: str) -> Path:
+        return workspace.LODGINGS / f"{self._prefix}{attempt}"
+
+    def _group(self, attempt: str) -> Group | None:
+        return task.record.group if (task := self._tasks.get(attempt)) else None
+
+    def _cgroup(self, attempt: str) -> Cgroup | None:
+        return self._cgroups.child(self._prefix + attempt) if self._cgroups else None
+
+    def _cgroup_names(self) -> set[str]:
+        return self._cgroups.children(self._prefix) if self._cgroups else set()

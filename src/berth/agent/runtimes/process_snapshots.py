@@ -1,0 +1,49 @@
+"""A plain process's snapshot: an archive of its working folder, taken while it is frozen."""
+
+from pathlib import Path
+
+from berth.agent.linux.disk import in_thread
+from berth.agent.linux.groups import soon
+from berth.agent.linux.spawn import run
+from berth.agent.runtimes import tasks
+from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.process_task import ProcessTask
+from berth.model.attempts import Needs, Snapshot
+from berth.model.specs import RuntimeName
+from berth.snapshots.local import SnapshotFolder
+
+ARCHIVE = "work.tar"
+EXITED = "Could not write the snapshot: the task has exited."
+
+_FREEZE_TIMEOUT_S = 10
+
+
+async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str) -> Snapshot:
+    group = task.record.group
+    assert group
+    with tasks.host_action("write the snapshot"):
+        try:
+            group.freeze()
+            if not await soon(group.is_frozen, _FREEZE_TIMEOUT_S):
+                raise HostError("Could not write the snapshot: the task would not hold still.")
+            archive = snapshots.begin(snapshot) / ARCHIVE
+            outcome = await run("tar", "-cf", archive, ".", folder=task.work)
+            if outcome.code != 0:
+                raise HostError(f"Could not write the snapshot: {outcome.words}")
+            if not task.alive:
+                raise HostError(EXITED)
+            needs = Needs(runtime=RuntimeName.PROCESS)
+            return await in_thread(lambda: snapshots.commit(snapshot, needs))
+        except BaseException:
+            group.thaw()
+            await in_thread(lambda: snapshots.remove(snapshot))
+            raise
+
+
+async def unpack(snapshots: SnapshotFolder, snapshot: Snapshot, work: Path) -> None:
+    tasks.check_runtime(snapshot, RuntimeName.PROCESS)
+    with tasks.reading(snapshot):
+        await in_thread(lambda: snapshots.check_contents(snapshot.id))
+    outcome = await run("tar", "-xpf", snapshots.folder(snapshot.id) / ARCHIVE, folder=work)
+    if outcome.code != 0:  # The archive is as it was written, so the fault is the host's.
+        raise HostError(f"Could not unpack snapshot {snapshot.id}: {outcome.words}")

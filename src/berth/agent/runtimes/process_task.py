@@ -1,0 +1,162 @@
+"""What the process runtime knows of one task: its record, its processes, and how each of them is invoked."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import Struct
+
+from berth.agent.linux.cgroups import Cgroup, Limits
+from berth.agent.linux.disk import in_thread
+from berth.agent.linux.groups import Group, ProcessGroup
+from berth.agent.linux.processes import Identity, Process
+from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools, past_the_shell
+from berth.agent.runtimes import accounts, tasks
+from berth.agent.runtimes.accounts import Account
+from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.members import Member, Role
+from berth.agent.runtimes.pinner import Pen
+from berth.agent.runtimes.process_guest import ProcessGuest
+from berth.model.attempts import Launch
+from berth.model.status import Reason
+
+HELPERS = "berth"
+"""In a pinned task's cgroup: the part for its supervisors and probes, beside a numbered one for each process."""
+
+
+class Record(Struct, kw_only=True):
+    port: int
+    cgroup: Cgroup | None
+    account: Account | None = None
+    supervisors: list[Identity] = []
+    guest: Identity | None = None
+
+    @property
+    def group(self) -> Group | None:
+        leaders = [*self.supervisors, *filter(None, [self.guest])]
+        return self.cgroup or (ProcessGroup(*leaders) if leaders else None)
+
+
+@dataclass
+class ProcessTask:
+    launch: Launch
+    record: Record
+    work: Path
+    members: list[Member]
+    supervisors: list[Process | None] = field(default_factory=list)
+    """One for each member. None if it had gone when the task was adopted."""
+    pens: dict[int, Pen] = field(default_factory=dict)
+    """By the part of its pinning."""
+    guest: ProcessGuest | None = None
+
+    @property
+    def watched(self) -> list[Process]:
+        return list(filter(None, self.supervisors))
+
+    @property
+    def alive(self) -> bool:
+        """A job's task goes on when some of its processes have finished."""
+        supervisors = (self.supervisors[index] for index in self.past_init)
+        return (all if self.launch.lasting else any)(each and each.alive for each in supervisors)
+
+    @property
+    def past_init(self) -> list[int]:
+        """The indexes of the members that have been started, and whose exits decide the task's."""
+        return [index for index in range(len(self.supervisors)) if self.members[index].role is not Role.INIT]
+
+    @property
+    def doors(self) -> list[Path]:
+        """For Berth's own processes."""
+        if (cgroup := self.record.cgroup) is None:
+            return []
+        return cgroup.doors_to(HELPERS) if self.launch.pinning else cgroup.doors
+
+    def pids(self) -> set[int]:
+        """With a supervisor that has yet to join the cgroup, since the task inherits its affinity."""
+        supervisors = {each.pid for each in self.watched if each.alive}
+        return supervisors.union(self.record.group.pids() if self.record.group else ())
+
+    def pids_of(self, part: int) -> set[int]:
+        """Those on one part of its pinning, without their supervisors."""
+        if self.record.cgroup:
+            return self.record.cgroup.part(str(part)).pids()
+        leaders = [each for each, its in zip(self.record.supervisors, self.members, strict=False) if its.part == part]
+        return ProcessGroup(*leaders).pids() - {leader.pid for leader in leaders}
+
+    def helper_pids(self) -> set[int]:
+        if self.record.cgroup:
+            return self.record.cgroup.part(HELPERS).pids()
+        return {each.pid for each in self.watched if each.alive}
+
+    def make_cgroups(self) -> None:
+        if (cgroup := self.record.cgroup) is None:
+            return
+        cgroup.create()
+        cgroup.limit(tasks.limits_of(self.launch.task))
+        if pinning := self.launch.pinning:
+            cgroup.allow_parts()
+            cgroup.part(HELPERS).create()
+            for index, pin in enumerate(pinning.parts):
+                cgroup.part(str(index)).create()
+                cgroup.part(str(index)).limit(Limits(cpu_millis=pin.quota_millis))
+
+    def folder(self, program: Launch) -> Path:
+        """Here and below, `program` is the task's own launch or a member's."""
+        return self.work / (program.task.working_folder or "")
+
+    def environment(self, program: Launch) -> dict[str, str]:
+        port = {"PORT": str(self.record.port)}
+        environment = {"PATH": tasks.host_path(), "HOME": str(self.work), **port, **program.task.env}
+        if program.actor:
+            environment[tasks.ACTOR_FILE_VARIABLE] = str(self.work.with_name("actor"))
+        return environment | port if program is self.launch else environment
+
+    def check(self, member: Member) -> None:
+        environment, folder = self.environment(member.launch), self.folder(member.launch)
+        if member.launch.task.working_folder and not folder.is_dir():
+            problem = f'"{member.launch.task.working_folder}" is not a folder on this node'
+            raise HostError(f"{problem}. Create it, or write a relative path.", Reason.START_FAILED)
+        variables = tasks.expandable(environment, tasks.secret_names(member.launch))
+        _check_program(tasks.expand(member.command[:1], variables), environment["PATH"], folder)
+
+    def invocation(self, program: Launch, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+        through = []
+        if account := self.record.account:
+            groups = f"--groups={','.join(map(str, account.groups))}" if account.groups else "--clear-groups"
+            setpriv = shutil.which("setpriv", path=SYSTEM_PATH) or "setpriv"
+            through = [setpriv, groups, f"--regid={account.gid}", f"--reuid={account.uid}", "--inh-caps=-all", "--"]
+        environment = self.environment(program)
+        variables = tasks.expandable(environment, tasks.secret_names(program))
+        return past_the_shell(tasks.expand(command, variables), environment, through=through)
+
+
+async def account_for(launch: Launch) -> Account | None:
+    """None if the task is to run as the agent does."""
+    if not (user := launch.task.user):
+        return None
+    account = await in_thread(lambda: accounts.on_host(user))
+    if os.geteuid() != 0:
+        if (account.uid, account.gid) == (os.geteuid(), os.getegid()):
+            return None
+        message = f'Only an agent that is root can run a task as "{user}". Run it as root, or leave out `user`.'
+        raise HostError(message, Reason.START_FAILED)
+    if missing_tools(["setpriv"]):
+        raise HostError(f'To run a task as "{user}", this node needs setpriv. Install util-linux.')
+    return account
+
+
+def _check_program(command: Sequence[str], search_path: str, work: Path) -> None:
+    if not command:
+        raise HostError("The task has no command. Give it one.", Reason.START_FAILED)
+    program = command[0]
+    if "/" in program:
+        if shutil.which(work / program):
+            return
+        problem = "is not executable" if os.path.lexists(work / program) else "does not exist"
+    elif any(shutil.which(work / folder / program) for folder in search_path.split(":")):
+        return
+    else:
+        problem = f"is not on the task's PATH ({search_path})"
+    raise HostError(f'The program "{program}" {problem}. Check the task\'s command.', Reason.START_FAILED)

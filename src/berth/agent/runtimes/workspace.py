@@ -1,0 +1,72 @@
+"""A process task's working folder: where it is, whose it is, and the files and links that it starts with."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from berth.agent.runtimes import tasks
+from berth.agent.runtimes.accounts import Account
+from berth.agent.runtimes.base import HostError
+from berth.model.attempts import Launch
+from berth.model.specs import SCRATCH_STORE
+from berth.model.status import Reason
+
+LODGINGS = Path("/var/lib/berth-tasks")
+"""Where the tasks of other users work, since they may not pass through the data folder. Nobody can list it."""
+
+_PASSABLE = 0o711
+
+
+def make_lodging(lodging: Path) -> None:
+    for folder in (lodging.parent, lodging):
+        folder.mkdir(exist_ok=True)
+        folder.chmod(_PASSABLE)
+
+
+def furnish(work: Path, programs: Sequence[Launch]) -> None:
+    """Berth's own links are relative, since a snapshot is restored at another path."""
+    links: dict[tuple[str, Path], None] = {}
+    for program in programs:
+        task = program.task
+        for name, contents in tasks.files_of(task).items():
+            with tasks.placing(name):
+                tasks.write_task_file(_make_room(work, name), contents, private=name in program.secrets.files)
+        for mount in task.mounts:
+            tasks.check_mount(mount)
+            if mount.read_only:
+                message = f'The process runtime cannot make "{mount.path}" read-only. Use gVisor or Podman.'
+                raise HostError(message, Reason.START_FAILED)
+            links[mount.path, Path(mount.host)] = None
+        for name, path in task.scratch.items():
+            (work / SCRATCH_STORE / name).mkdir(parents=True, exist_ok=True)
+            links[path, _way_back(path) / SCRATCH_STORE / name] = None
+        if task.actor_file:
+            links[task.actor_file, _way_back(task.actor_file) / "../actor"] = None
+    for path, target in links:
+        with tasks.placing(path):
+            _make_room(work, path).symlink_to(target)
+    for folder in filter(None, (program.task.working_folder for program in programs)):
+        if not (Path(folder).is_absolute() or (work / folder).is_dir()):
+            with tasks.placing(folder):
+                _make_room(work, folder).mkdir()
+
+
+def _way_back(path: str) -> Path:
+    return Path(*[".."] * path.count("/"))
+
+
+def hand_over(work: Path, account: Account) -> None:
+    """Nothing is followed through a link, for what is mounted stays its owner's."""
+    os.chown(work, account.uid, account.gid)
+    for parent, folders, files in os.walk(work):
+        for name in (*folders, *files):
+            os.lchown(Path(parent, name), account.uid, account.gid)
+
+
+def _make_room(work: Path, name: str) -> Path:
+    path = Path(os.path.normpath(work / name))
+    if work not in path.parents or not path.parent.resolve().is_relative_to(work.resolve()):
+        message = f'"{name}" is outside the working folder. Give it a relative path that is not within a mount.'
+        raise HostError(message, Reason.START_FAILED)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path

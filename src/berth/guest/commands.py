@@ -1,0 +1,342 @@
+"""The table of commands, and the requests about them.
+
+The main thread reads their output, reaps them and keeps their time. Each request has a thread of its own. One lock
+covers the table and every command in it, and is never held while waiting for a caller or a pipe.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from . import programs
+from .output import KEPT_BYTES, PIECE_BYTES, Output, Reader, frame, json_frame
+from .programs import MAX_TERMINAL_SIDE, Order, Unrunnable
+from .wire import Exchange, Refusal
+
+MAX_RUNNING = 128
+MAX_FINISHED = 256
+MAX_FINISHED_BYTES = 4 << 20
+"""The output that finished commands keep, together. It is in every snapshot."""
+MAX_LEFT_PIPES = 256
+MAX_SHOWN_CHARS = 4096
+ABANDONED_S = 30
+KEEP_ALIVE_S = 10
+TICK_S = 1.0
+"""The clock jumps over a freeze or a suspend. So time is counted in ticks, of which none counts more than double."""
+
+_END_OF_INPUT = b"\x04"
+
+
+class Command:
+    def __init__(self, order: Order, lock: threading.Lock) -> None:
+        self.id, self.mark, self.background = order.id, order.mark, order.background
+        self.words = _abridged(order.words)
+        self.has_terminal, self.takes_input = order.terminal is not None, order.stdin
+        self.pid = 0
+        self.stdin: int | None = None
+        self.mid_line = False
+        self.pipes: dict[int, bytes] = {}
+        """Those of its outputs that are still open, with their frame types."""
+        self.terminal: int | None = None
+        """Kept until it exits, since to close a terminal is to hang up."""
+        self.output = Output()
+        self.exit_code: int | None = None
+        self.timed_out = self.killed = False
+        self.left_s = order.timeout_s
+        self.attached = 0
+        self.alone_s = 0.0
+        self.counted_at = time.monotonic()
+        self.changed = threading.Condition(lock)
+
+    @property
+    def ending(self) -> dict[str, object]:
+        return {"exitCode": self.exit_code, "timedOut": self.timed_out}
+
+    def describe(self) -> dict[str, object]:
+        sort = {"background": self.background, "tty": self.has_terminal, "running": self.exit_code is None}
+        return {"id": self.id, "command": self.words, "pid": self.pid, **sort, **self.ending}
+
+    def count_time(self, now: float) -> float | None:
+        """Kill it if its time has come. Returns how soon to count again, if at all."""
+        passed_s, self.counted_at = min(now - self.counted_at, 2 * TICK_S), now
+        if self.killed or (self.background and self.left_s is None):
+            return None
+        self.alone_s = 0 if self.attached or self.background else self.alone_s + passed_s
+        if self.left_s is not None:
+            self.left_s -= passed_s
+            self.timed_out = self.left_s <= 0
+        if self.timed_out or self.alone_s >= ABANDONED_S:
+            programs.kill_all({self.pid}, {self.mark})
+            self.killed = True
+            return None
+        return min(TICK_S, self.left_s or TICK_S)
+
+    def close_input(self) -> None:
+        if self.stdin is not None:
+            os.close(self.stdin)
+            self.stdin = None
+
+
+class Commands:
+    def __init__(self, folder: bytes, environment: dict[bytes, bytes], wake: Callable[[], None]) -> None:
+        """`wake` has the main thread look again at `pipes` and `count_time`."""
+        self._folder, self._environment, self._wake = folder, environment, wake
+        self._lock = threading.Lock()
+        self._all: dict[str, Command] = {}
+        self._running: dict[int, Command] = {}
+        self._finished: list[Command] = []
+        self._left_pipes: list[int] = []
+        """Those that a finished command's children hold. They are read, or the children would block or die."""
+
+    # For the main thread.
+
+    def pipes(self) -> dict[int, Command | None]:
+        """Those to read from now, and whose they are."""
+        with self._lock:
+            wanted = {pipe: each for each in self._running.values() if not each.output.full for pipe in each.pipes}
+            return {**dict.fromkeys(self._left_pipes), **wanted}
+
+    def pump(self, pipe: int, command: Command | None) -> None:
+        with self._lock:
+            if command:
+                self._take_output(command, pipe)
+                command.changed.notify_all()
+            elif _read(pipe) == b"":
+                self._left_pipes.remove(pipe)
+                os.close(pipe)
+
+    def reap(self) -> None:
+        """Orphans too, when the guest is process 1."""
+        with self._lock, suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if command := self._running.pop(pid, None):
+                    killed = os.WIFSIGNALED(status)
+                    self._finish(command, 128 + os.WTERMSIG(status) if killed else os.WEXITSTATUS(status))
+
+    def count_time(self) -> float | None:
+        with self._lock:
+            now = time.monotonic()
+            return min(filter(None, [command.count_time(now) for command in self._running.values()]), default=None)
+
+    def kill_all(self) -> None:
+        """The last thing that the guest does: the lock stays taken, so that nothing more starts."""
+        self._lock.acquire()
+        programs.kill_all(set(self._running), {command.mark for command in self._all.values()})
+
+    def _take_output(self, command: Command, pipe: int) -> bool:
+        if data := _read(pipe):
+            command.output.append(command.pipes[pipe], data)
+        elif data is not None:
+            del command.pipes[pipe]
+            os.close(pipe)
+        return bool(data)
+
+    def _finish(self, command: Command, exit_code: int) -> None:
+        for pipe in list(command.pipes):
+            enough = command.output.end + KEPT_BYTES  # No pipe holds more, and a child may be writing on.
+            while command.output.end < enough and self._take_output(command, pipe):
+                pass
+        self._left_pipes += command.pipes
+        while len(self._left_pipes) > MAX_LEFT_PIPES:
+            os.close(self._left_pipes.pop(0))
+        if command.terminal is not None:
+            os.close(command.terminal)
+        command.close_input()
+        command.pipes, command.terminal, command.exit_code = {}, None, exit_code
+        command.changed.notify_all()
+        self._finished.append(command)
+        if len(self._finished) > MAX_FINISHED:
+            del self._all[self._finished.pop(0).id]
+        self._trim_finished()
+
+    def _trim_finished(self) -> None:
+        room = MAX_FINISHED_BYTES
+        for command in reversed(self._finished):
+            if command.output.size > room:
+                command.output.trim(room)
+            room = max(0, room - command.output.size)
+
+    # Requests.
+
+    def run(self, exchange: Exchange) -> None:
+        order = Order(exchange.read_json(), self._folder, self._environment)
+        with self._lock:
+            command = self._all.get(order.id) or self._start(order)
+            if command.words != _abridged(order.words):
+                raise Refusal("Conflict", f'Another command has the id "{order.id}". Choose a new one.')
+            reader = None if command.background else self._attach(command, Reader(0))
+        if reader:
+            self._follow(exchange, command, reader)
+        else:
+            exchange.begin()
+            exchange.write(_first_frame(command), last=True)
+
+    def _start(self, order: Order) -> Command:
+        if len(self._running) >= MAX_RUNNING:
+            raise Refusal("Conflict", f"{MAX_RUNNING} commands are running, which is the limit. End one of them.")
+        command = Command(order, self._lock)
+        try:
+            command.pid, command.stdin, command.pipes, command.terminal = programs.start(order)
+        except Unrunnable as error:
+            command.output.append(b"O" if order.terminal else b"E", error.words)
+            self._finish(command, error.exit_code)
+        else:
+            self._running[command.pid] = command
+            self._wake()
+        self._all[command.id] = command
+        return command
+
+    def listing(self, exchange: Exchange) -> None:
+        with self._lock:
+            items = [command.describe() for command in self._all.values()]
+        exchange.answer({"items": items})
+
+    def output(self, exchange: Exchange, name: str) -> None:
+        with self._lock:
+            command = self._find(name)
+            reader = self._attach(command, Reader(exchange.number("offset", 0, command.output.end, default=0)))
+        self._follow(exchange, command, reader)
+
+    def wait(self, exchange: Exchange, name: str) -> None:
+        with self._lock:
+            command = self._find(name)
+            command.attached += 1
+        self._follow(exchange, command, None)
+
+    def _attach(self, command: Command, reader: Reader) -> Reader:
+        command.attached += 1
+        command.output.readers.append(reader)
+        return reader
+
+    def _follow(self, exchange: Exchange, command: Command, reader: Reader | None) -> None:
+        try:
+            exchange.begin()
+            exchange.write(_first_frame(command) if reader else b"")
+            last, silent_s = False, 0.0
+            while not last:
+                frames, last = self._next_frames(command, reader)
+                if not frames:
+                    exchange.check_caller()
+                    silent_s += TICK_S
+                if frames or silent_s >= KEEP_ALIVE_S:
+                    exchange.write(frames or frame(b"K"), last=last)
+                    silent_s = 0
+        finally:
+            with self._lock, self._minding_room(command):
+                command.attached, command.alone_s = command.attached - 1, 0
+                if reader:
+                    command.output.readers.remove(reader)
+                    command.output.trim()
+                    self._trim_finished()
+
+    def _next_frames(self, command: Command, reader: Reader | None) -> tuple[bytes, bool]:
+        """Empty after a tick of silence. With them, whether they are the last."""
+
+        def unread() -> bool:
+            return reader is not None and reader.offset < command.output.end
+
+        with self._lock:
+            command.changed.wait_for(lambda: unread() or command.exit_code is not None, TICK_S)
+            with self._minding_room(command):
+                frames = command.output.take(reader) if reader else b""
+            if command.exit_code is None or unread():
+                return frames, False
+            return frames + json_frame(b"X", command.ending), True
+
+    @contextmanager
+    def _minding_room(self, command: Command) -> Iterator[None]:
+        was_full = command.output.full
+        yield
+        if was_full and not command.output.full:
+            self._wake()
+
+    def feed(self, exchange: Exchange, name: str) -> None:
+        """What a command no longer reads is dropped, as its exit is told elsewhere."""
+        close = exchange.flag("close")
+        with self._lock:
+            command = self._find(name)
+        if not command.takes_input:
+            raise Refusal("Conflict", f'Command "{name}" has no input. Start it with `stdin`.')
+        while data := exchange.read():
+            if command.stdin is None and command.exit_code is None:
+                raise Refusal("Conflict", f'The input of command "{name}" has been closed.')
+            self._write(exchange, command, self._as_typed(command, data))
+            command.mid_line = not data.endswith((b"\n", b"\r"))
+        if close:
+            if command.has_terminal:  # Within a line, the first one only sends the line.
+                self._write(exchange, command, _END_OF_INPUT * (2 if command.mid_line else 1))
+            with self._lock:
+                command.close_input()
+        exchange.answer({})
+
+    def _as_typed(self, command: Command, data: bytes) -> bytes:
+        with self._lock:
+            return data if command.terminal is None else programs.erasing_signal_keys(command.terminal, data)
+
+    def _write(self, exchange: Exchange, command: Command, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            with self._lock:
+                if (stdin := command.stdin) is None:
+                    return
+                try:
+                    rest = rest[os.write(stdin, rest) :]
+                except BlockingIOError:
+                    pass
+                except OSError:
+                    return
+            if rest:
+                # It may be closed meanwhile, and its number used again. That costs a tick at worst.
+                room = select.poll()
+                room.register(stdin, select.POLLOUT)
+                room.poll(TICK_S * 1000)
+                exchange.check_caller()
+
+    def send_signal(self, exchange: Exchange, name: str) -> None:
+        wanted = exchange.text("name").decode("latin-1").upper() or "TERM"
+        if (number := signal.Signals.__members__.get(wanted if wanted.startswith("SIG") else f"SIG{wanted}")) is None:
+            raise Refusal("Invalid", f'"{wanted[:40]}" is not a signal. Name one such as TERM, INT or KILL.')
+        with self._lock:
+            if (command := self._find(name)).exit_code is None:
+                programs.signal_group(command.pid, number)
+        exchange.answer({})
+
+    def resize(self, exchange: Exchange, name: str) -> None:
+        rows, columns = (exchange.number(side, 0, MAX_TERMINAL_SIDE) for side in ("rows", "cols"))
+        with self._lock:
+            if not (command := self._find(name)).has_terminal:
+                raise Refusal("Conflict", f'Command "{name}" has no terminal. Start it with `tty`.')
+            if command.terminal is not None:
+                programs.resize(command.terminal, rows, columns)
+                programs.tell_of_resize(command.pid)
+        exchange.answer({})
+
+    def _find(self, name: str) -> Command:
+        if name not in self._all:
+            raise Refusal("NotFound", f'There is no command "{name[:128]}". It may have finished long ago.')
+        return self._all[name]
+
+
+def _read(pipe: int) -> bytes | None:
+    """Empty at its end, and None if there is nothing yet."""
+    try:
+        return os.read(pipe, PIECE_BYTES)
+    except BlockingIOError:
+        return None
+    except OSError:  # That is how a terminal ends.
+        return b""
+
+
+def _first_frame(command: Command) -> bytes:
+    return json_frame(b"S", {"id": command.id, "pid": command.pid})
+
+
+def _abridged(words: list[bytes]) -> list[str]:
+    return b"\0".join(words).decode(errors="surrogateescape")[:MAX_SHOWN_CHARS].split("\0")

@@ -1,0 +1,142 @@
+"""Reading, writing, listing and removing files. Paths are bytes, and absolute by the time that they get here."""
+
+from __future__ import annotations
+
+import heapq
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from .wire import BLOCK_BYTES, Exchange, Refusal, shown, write_all
+
+DEFAULT_PAGE = 1000
+MAX_PAGE = 10_000
+
+_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+
+
+def read(exchange: Exchange, path: bytes) -> None:
+    _require_file(path, os.stat(path))
+    with opened(path) as descriptor:
+        exchange.begin()
+        while data := os.read(descriptor, BLOCK_BYTES):
+            exchange.write(data)
+    exchange.write(b"", last=True)
+
+
+@contextmanager
+def opened(path: bytes, flags: int = 0) -> Iterator[int]:
+    """It never waits, even if a named pipe has just taken the file's place."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def write(exchange: Exchange, path: bytes) -> None:
+    if path.endswith(b"/"):
+        raise Refusal("Invalid", f"{shown(path)} names a folder. Add the file's name.")
+    mode, path, old = _mode(exchange.text("mode")), os.path.realpath(path), None
+    with suppress(FileNotFoundError):
+        _require_file(path, old := os.stat(path))
+    with _parents_of(path), replacing(path) as descriptor:
+        while data := exchange.read():
+            write_all(descriptor, data)
+        if old:
+            with suppress(OSError):
+                os.fchown(descriptor, old.st_uid, old.st_gid)
+        os.fchmod(descriptor, mode if mode is not None else old.st_mode & 0o777 if old else 0o644)
+    exchange.answer({})
+
+
+@contextmanager
+def replacing(path: bytes) -> Iterator[int]:
+    """A new file, which takes the place of whatever is at `path` only if all goes well."""
+    draft = os.path.join(os.path.dirname(path), b".berth-" + os.urandom(8).hex().encode())
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
+
+
+@contextmanager
+def _parents_of(path: bytes) -> Iterator[None]:
+    missing = []
+    while not os.path.lexists(path := os.path.dirname(path)):
+        missing.append(path)
+    try:
+        for folder in reversed(missing):
+            with suppress(FileExistsError):
+                os.mkdir(folder)
+        yield
+    except BaseException:
+        for folder in missing:
+            with suppress(OSError):
+                os.rmdir(folder)
+        raise
+
+
+def _mode(text: bytes) -> int | None:
+    if not text:
+        return None
+    with suppress(ValueError):
+        if 0 <= (mode := int(text, 8)) <= 0o7777:
+            return mode
+    raise Refusal("Invalid", "`mode` must be octal, such as 644.")
+
+
+def _require_file(path: bytes, status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        what = "a folder" if stat.S_ISDIR(status.st_mode) else "a device, a pipe or a socket"
+        raise Refusal("Conflict", f"{shown(path)} is {what}, not a file.")
+
+
+def remove(exchange: Exchange, path: bytes) -> None:
+    recursive, path = exchange.flag("recursive"), path.rstrip(b"/")
+    if os.path.basename(path) in (b"", b".", b".."):
+        raise Refusal("Invalid", f"{shown(exchange.text('path'))} cannot be removed. Give a path that ends in a name.")
+    if not stat.S_ISDIR(os.lstat(path).st_mode):
+        os.unlink(path)
+    elif recursive:
+        import shutil
+
+        shutil.rmtree(path)
+    else:
+        os.rmdir(path)
+    exchange.answer({})
+
+
+def list_folder(exchange: Exchange, path: bytes) -> None:
+    after, limit = exchange.text("after"), exchange.number("limit", 1, MAX_PAGE, default=DEFAULT_PAGE)
+    with os.scandir(path) as entries:
+        names = heapq.nsmallest(limit + 1, (entry.name for entry in entries if entry.name > after))
+    items = []
+    for name in names[:limit]:
+        with suppress(FileNotFoundError):
+            items.append(_describe(os.path.join(path, name), name))
+    exchange.answer({"items": items, "continue": text_of(names[limit - 1]) if names[limit:] else None})
+
+
+def _describe(path: bytes, name: bytes) -> dict[str, object]:
+    status = os.lstat(path)
+    return {
+        "name": text_of(name),
+        "type": _TYPES.get(stat.S_IFMT(status.st_mode), "other"),
+        "size": status.st_size,
+        "mode": stat.S_IMODE(status.st_mode),
+        "modified": status.st_mtime,
+        "target": text_of(os.readlink(path)) if stat.S_ISLNK(status.st_mode) else None,
+    }
+
+
+def text_of(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")

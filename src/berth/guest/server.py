@@ -1,0 +1,186 @@
+"""The guest's main loop: it takes connections, checks their key, and gives each a thread."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import select
+import signal
+import socket
+import time
+from _operator import _compare_digest  # hmac would bring OpenSSL along.
+from collections.abc import Callable
+from contextlib import suppress
+
+from . import GREETING, archives, files, tunnels
+from .commands import TICK_S, Commands
+from .settings import Settings
+from .wire import Cut, Exchange, Refusal, shown, unquote
+
+MAX_CONNECTIONS = 512
+"""More wait in the backlog."""
+BACKLOG = 128
+KEY_TIMEOUT_S = 5
+SETBACK_PAUSE_S = 0.05
+STACK_BYTES = 1 << 20
+
+_ENDINGS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_ON_FILES: dict[tuple[str, bytes], Callable[[Exchange, bytes], None]] = {
+    ("GET", b"/files"): files.read,
+    ("PUT", b"/files"): files.write,
+    ("DELETE", b"/files"): files.remove,
+    ("GET", b"/folders"): files.list_folder,
+    ("GET", b"/archive"): archives.pack,
+    ("PUT", b"/archive"): archives.unpack,
+}
+_ON_A_COMMAND: dict[tuple[str, bytes], Callable[[Commands, Exchange, str], None]] = {
+    ("GET", b"output"): Commands.output,
+    ("GET", b"wait"): Commands.wait,
+    ("POST", b"stdin"): Commands.feed,
+    ("POST", b"signal"): Commands.send_signal,
+    ("POST", b"resize"): Commands.resize,
+}
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._listener = _listen(settings)
+        self._alarm, self._bell = os.pipe()
+        os.set_blocking(self._bell, False)
+        self._commands = Commands(settings.folder, settings.environment, self._wake)
+        self._connections: set[socket.socket] = set()
+        self._ending = False
+
+    def run(self) -> None:
+        self._detach()
+        while not self._ending:
+            try:
+                self._turn()
+            except (OSError, MemoryError, RuntimeError):
+                # It is out of descriptors, memory or threads for now. As process 1 it would take the sandbox with it.
+                time.sleep(SETBACK_PAUSE_S)
+                self._wake()
+        self._commands.kill_all()
+
+    def _detach(self) -> None:
+        _thread.stack_size(STACK_BYTES)
+        signal.set_wakeup_fd(self._bell, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in _ENDINGS:
+            signal.signal(number, signal.SIG_IGN if self._settings.sandboxed else self._end)
+        if self._settings.sandboxed:
+            with suppress(PermissionError):
+                os.setsid()
+        os.chdir("/")
+        # These are the host's, and a snapshot in which a command held them could not be restored.
+        null = os.open(os.devnull, os.O_RDWR)
+        for descriptor in (0, 1, 2):
+            os.dup2(null, descriptor)
+        os.close(null)
+
+    def _end(self, *_: object) -> None:
+        self._ending = True
+
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._bell, b"\0")
+
+    def _turn(self) -> None:
+        timeout_s, pipes, watch = self._commands.count_time(), self._commands.pipes(), select.poll()
+        for descriptor in (self._alarm, *pipes):
+            watch.register(descriptor, select.POLLIN)
+        if len(self._connections) < MAX_CONNECTIONS:
+            watch.register(self._listener, select.POLLIN)
+        else:
+            timeout_s = min(timeout_s or TICK_S, SETBACK_PAUSE_S)
+        ready = {descriptor for descriptor, _ in watch.poll(None if timeout_s is None else timeout_s * 1000)}
+        for pipe in ready & pipes.keys():
+            self._commands.pump(pipe, pipes[pipe])
+        if self._alarm in ready:
+            os.read(self._alarm, 4096)
+            self._commands.reap()
+        if self._listener.fileno() in ready:
+            self._accept()
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        self._connections.add(connection)
+        try:
+            _thread.start_new_thread(self._serve, (connection,))  # `Thread.start` would wait for it to begin.
+        except BaseException:
+            self._connections.discard(connection)
+            connection.close()
+            raise
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            with connection, suppress(Cut, OSError, Refusal):
+                exchange = Exchange(connection)
+                if self._admit(exchange):
+                    self._answer(exchange)
+                    exchange.linger()
+        finally:
+            self._connections.discard(connection)
+
+    def _admit(self, exchange: Exchange) -> bool:
+        offered = exchange.read_key(KEY_TIMEOUT_S)
+        with files.opened(self._settings.key_file) as descriptor:  # Each restored copy has its own.
+            key = os.read(descriptor, 256)
+        if not (key and _compare_digest(offered, key)):
+            return False
+        if self._settings.sandboxed:
+            exchange.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        exchange.send(GREETING)
+        return True
+
+    def _answer(self, exchange: Exchange) -> None:
+        try:
+            exchange.read_head()
+            self._route(exchange)
+        except Cut:
+            raise
+        except Refusal as refusal:
+            exchange.refuse(refusal)
+        except OSError as error:
+            path = exchange.text("path")
+            culprit = error.filename if exchange.target == b"/archive" and isinstance(error.filename, bytes) else path
+            exchange.refuse(Refusal.of(error, shown(culprit) if path else "The guest was refused"))
+        except Exception as error:
+            exchange.refuse(Refusal("Failed", f"The guest failed: {error!r}."))
+
+    def _route(self, exchange: Exchange) -> None:
+        method, target = exchange.method, exchange.target
+        parts = target.split(b"/")
+        if method == "CONNECT":
+            if not self._settings.sandboxed:
+                raise Refusal("Invalid", "Only a sandbox has ports of its own. Use the gvisor runtime, or $PORT.")
+            tunnels.connect(exchange)
+        elif on_files := _ON_FILES.get((method, target)):
+            path = exchange.text("path")
+            if b"\0" in path or not (path or target == b"/folders"):
+                raise Refusal("Invalid", "`path` must be given, and have no NUL.")
+            on_files(exchange, os.path.join(self._settings.folder, path))
+        elif target == b"/commands" and method in ("GET", "POST"):
+            (self._commands.run if method == "POST" else self._commands.listing)(exchange)
+        elif len(parts) == 4 and parts[1] == b"commands" and (on_command := _ON_A_COMMAND.get((method, parts[3]))):
+            on_command(self._commands, exchange, unquote(parts[2]).decode(errors="replace"))
+        else:
+            raise Refusal("NotFound", f"This actor's guest does not know {method[:20]} {shown(target)}.")
+
+
+def _listen(settings: Settings) -> socket.socket:
+    if settings.sandboxed:
+        listener = socket.socket()
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((settings.host, settings.port))
+    else:
+        folder, name = os.path.split(settings.socket)
+        os.chdir(folder)  # A socket's whole path may be too long to bind.
+        with suppress(FileNotFoundError):
+            os.unlink(name)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(name)
+    listener.listen(BACKLOG)
+    listener.setblocking(False)
+    return listener

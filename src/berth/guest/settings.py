@@ -1,0 +1,24 @@
+"""What the agent tells a guest at its start, in `settings.json` beside its code. Both are of one release."""
+
+from __future__ import annotations
+
+import json
+import os
+
+
+class Settings:
+    def __init__(self, path: str) -> None:
+        with open(path, "rb") as file:
+            given = json.load(file)
+        self.folder = os.fsencode(given["folder"])
+        self.environment = {os.fsencode(name): os.fsencode(value) for name, value in given["environment"].items()}
+        self.key_file = os.fsencode(given["key_file"])
+        self.socket: str = given.get("socket", "")
+        """Where it listens if it is a plain process."""
+        self.host: bytes = given.get("host", "").encode()
+        self.port: int = given.get("port", 0)
+        self.sandboxed = not self.socket
+        self.command: list[str] = given.get("command", [])
+        """The one that runs the guest for good."""
+        self.copies: dict[str, str] = given.get("copies", {})
+        """The files that must first be copied into the sandbox for that, and where to."""
