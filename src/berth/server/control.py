@@ -1,0 +1,319 @@
+"""Runs the engine against the store: load what a step needs, step, commit in groups, and only then act.
+
+Memory runs ahead of the store by at most two groups, the one being written and the one being gathered. Nothing
+from either is shown or sent before its commit. If a commit fails, or a step hits a bug, memory is thrown away
+and read again from the store, which is the path that a restart takes too. Among several servers the same happens
+as soon as this one's term is over, and for good.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from berth.clock import AlarmClock, epoch_now, new_id
+from berth.core.engine import Engine
+from berth.core.events import (
+    Conclude,
+    DiscardStored,
+    HangUp,
+    Input,
+    Operation,
+    Outcome,
+    ResumeAsked,
+    Send,
+    ServerResumed,
+    SuspendAsked,
+    TimePassed,
+)
+from berth.core.records import Stored
+from berth.core.state import Cluster
+from berth.model.calls import Question
+from berth.model.errors import BerthError, Unavailable
+from berth.model.link import Leftover
+from berth.model.names import Key, Kind
+from berth.server.feed import Feed
+from berth.server.peers import Peers
+from berth.store.batch import Batch
+from berth.store.leadership import TERM_OVER
+from berth.store.store import Store
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+PULSES_PER_LEASE = 5
+"""The server checks its own pulse this often. If it misses one, it was paused, and silence proves nothing."""
+RELOAD_PAUSE_S = 0.5
+
+Verdict = asyncio.Future[BerthError | None]
+
+
+@dataclass
+class _Group:
+    """Steps that share a commit."""
+
+    outcome: Outcome = field(default_factory=Outcome)
+    verdicts: list[tuple[Verdict, BerthError | None]] = field(default_factory=list)
+    done: Verdict = field(default_factory=asyncio.Future)
+
+
+class Control:
+    def __init__(
+        self, store: Store, peers: Peers, lease_s: float, store_id: str, token_digest: Callable[[str], str]
+    ) -> None:
+        self.store, self.peers, self.feed = store, peers, Feed()
+        self.on_discard: Callable[[list[Leftover]], None] = lambda _: None
+        self._lease_s, self._term = lease_s, store.term
+        self._new_engine = partial(Engine, lease_s=lease_s, new_id=new_id, store_id=store_id, token_digest=token_digest)
+        self._engine: Engine | None = None
+        self._trouble = Unavailable("The server is starting.")
+        self._gathering: _Group | None = None
+        self._writing: _Group | None = None
+        self._work = asyncio.Event()
+        self._event_seq = 0
+        self._alarm = AlarmClock(epoch_now, self._ring)
+        self._pulse_at = 0.0
+        self._operations: dict[tuple[Key, Operation], list[Verdict]] = {}
+        self._overlays: dict[object, list[_Group]] = {}
+        """For each query under way, the groups that it may not have seen, oldest first."""
+
+    @property
+    def engine(self) -> Engine:
+        if self._term:
+            self._require_lead()
+        if self._engine is None:
+            raise self._trouble
+        return self._engine
+
+    def resign(self) -> None:
+        """The term is over: fail all that waits, and keep nothing."""
+        if self._engine:
+            self._abandon(Unavailable(TERM_OVER))
+
+    def _require_lead(self) -> None:
+        if self._term and self._term.over:
+            self.resign()
+            raise Unavailable(TERM_OVER)
+
+    @property
+    def cluster(self) -> Cluster:
+        """For reading. What is read here may be shown once `committed` has returned."""
+        cluster = self.engine.cluster
+        cluster.now = epoch_now()
+        return cluster
+
+    # Changing.
+
+    async def submit(self, event: Input, before: Callable[[Cluster], None] = lambda _: None) -> None:
+        """Take a step, without waiting for its commit. `before` sees what the step will, and may refuse it."""
+        with self._loaded(await self.fetch(Engine.needs(event))):
+            before(self.cluster)
+            self.step(event)
+
+    async def preview(self, keys: Iterable[Key], look: Callable[[Cluster], T]) -> T:
+        """Look at the cluster with these objects in memory, and return what was seen once it is committed."""
+        try:
+            with self._loaded(await self.fetch(keys)):
+                self.settle()
+                return look(self.cluster)
+        finally:
+            await self.committed()
+
+    async def operate(self, event: SuspendAsked | ResumeAsked, timeout_s: float) -> bool:
+        """Take a step and wait for the operation that it begins. False if it is still under way, as it stays."""
+        operation = (event.key, Operation.SUSPEND if isinstance(event, SuspendAsked) else Operation.RESUME)
+        verdict: Verdict = asyncio.Future()
+        try:
+            await self.submit(event, lambda _: self._operations.setdefault(operation, []).append(verdict))
+            await asyncio.wait([verdict], timeout=timeout_s)
+            if verdict.done() and (error := verdict.result()):
+                raise error
+            return verdict.done()
+        finally:
+            if verdict in (waiting := self._operations.get(operation, [])):
+                waiting.remove(verdict)
+            if not waiting:
+                self._operations.pop(operation, None)
+
+    async def committed(self) -> None:
+        """Return when every step taken so far is on disk."""
+        if (group := self._gathering or self._writing) and (error := await asyncio.shield(group.done)):
+            raise error
+        self._require_lead()
+
+    @contextmanager
+    def _loaded(self, records: list[Stored]) -> Iterator[None]:
+        for record in records:
+            self.engine.load(record)
+        try:
+            yield
+        finally:
+            self._unload(record.key for record in records)
+
+    def step(self, event: Input) -> None:
+        """For events that need nothing from the store."""
+        engine, now = self.engine, epoch_now()
+        pulse_s = self._lease_s / PULSES_PER_LEASE
+        paused, self._pulse_at = now > self._pulse_at + pulse_s, now + pulse_s
+        try:
+            for each in (ServerResumed(), event) if paused else (event,):
+                self._gather(engine.step(each, now, lazily=not isinstance(each, TimePassed)))
+            if engine.unsettled:
+                self._work.set()
+        except BerthError:
+            raise
+        except Exception as error:
+            log.exception("A step failed, so the server reads its state again")
+            self._abandon(Unavailable(f"The server met an internal error and is recovering: {error!r}"))
+            raise self._trouble from error
+        finally:
+            self._alarm.set(min(engine.next_alarm() or self._pulse_at, self._pulse_at))
+
+    def settle(self) -> None:
+        """Do the planning and scheduling that steps have left, before anything is shown or committed."""
+        if self.engine.unsettled:
+            self.step(TimePassed())
+
+    def _ring(self) -> None:
+        with suppress(Unavailable):
+            self.step(TimePassed())
+
+    def _gather(self, outcome: Outcome) -> None:
+        if not (outcome.rows or outcome.events or outcome.effects or outcome.changed):
+            return
+        if (group := self._gathering) is None:
+            group = self._gathering = _Group()
+            for overlay in self._overlays.values():
+                overlay.append(group)
+        group.outcome.rows |= outcome.rows
+        group.outcome.changed |= outcome.changed
+        group.outcome.events += outcome.events
+        for effect in outcome.effects:
+            if isinstance(effect, Conclude):
+                # Paired now, so that an answer still on its way to disk is never taken for a later question's.
+                waiting = self._operations.pop((effect.key, effect.operation), ())
+                group.verdicts += [(verdict, effect.error) for verdict in waiting]
+            else:
+                group.outcome.effects.append(effect)
+        self._work.set()
+
+    # Reading.
+
+    async def fetch(self, keys: Iterable[Key]) -> list[Stored]:
+        """Those of the objects that exist, as they stand on return."""
+        keys = list(keys)
+        if absent := [key for key in keys if key not in self.engine.cluster.objects]:
+            return await self._read(self.store.objects(absent), also=keys)
+        return [self.engine.cluster.objects[key] for key in keys]
+
+    async def page(
+        self, kind: Kind, namespace: str | None, after: Key | None, limit: int
+    ) -> tuple[list[Stored], Key | None]:
+        """The next objects in order, as they stand on return, and the key to go on from if there may be more."""
+        query = asyncio.ensure_future(self.store.page(kind, namespace, after, limit))
+        records, stored = await self._read(query), query.result()
+        return records, stored[-1].key if len(stored) == limit else None
+
+    async def _read(self, query: Awaitable[list[Stored]], also: Iterable[Key] = ()) -> list[Stored]:
+        """Run a query, then correct its answer by whatever it could not have seen, since steps go on meanwhile."""
+        engine, reading = self.engine, object()
+        overlay = self._overlays[reading] = list(filter(None, (self._writing, self._gathering)))
+        try:
+            found = {record.key: record for record in await query}
+        finally:
+            del self._overlays[reading]
+        if engine is not self._engine:
+            raise self._trouble
+        keys = dict.fromkeys((*found, *also))
+        current = (engine.cluster.objects.get(key) or _latest(key, overlay, found.get(key)) for key in keys)
+        return [record for record in current if record]
+
+    def has_removed(self, record: Stored) -> bool:
+        """Whether a step since it was read has removed it."""
+        return self._gathering is not None and self._gathering.outcome.rows.get(record.key, record) is None
+
+    async def ask(self, node: str, question: Question, answer: type[T]) -> T:
+        link = found.link if (found := self.cluster.nodes.get(node)) else None
+        return await self.peers.ask(node, link.connection if link else None, question, answer)
+
+    # Committing.
+
+    async def load(self) -> None:
+        rows = await self.store.live_rows()
+        self._event_seq = await self.store.last_event_seq()
+        self._engine, self._pulse_at = self._new_engine(rows), 0
+        self.step(TimePassed())
+
+    async def run(self) -> None:
+        """Commit groups until cancelled."""
+        try:
+            while True:
+                await self._work.wait()
+                self._work.clear()
+                try:
+                    await (self._commit() if self._engine else self._reload())
+                except BerthError as error:
+                    log.error("%s", error)
+                    self._abandon(Unavailable(error.message))
+        finally:
+            self._abandon(Unavailable("The server is shutting down."))
+
+    async def _reload(self) -> None:
+        await asyncio.sleep(RELOAD_PAUSE_S)
+        await self.load()
+
+    async def _commit(self) -> None:
+        self.settle()
+        if (group := self._gathering) is None:
+            return
+        self._writing, self._gathering, outcome = group, None, group.outcome
+        if outcome.rows or outcome.events:
+            for event in outcome.events:
+                event.seq = self._event_seq = self._event_seq + 1
+            batch = Batch()
+            batch.add_rows(outcome.rows, self.engine.dormant)
+            batch.add_events(outcome.events)
+            await self.store.commit(batch)
+        self._require_lead()
+        self._writing = None
+        for effect in outcome.effects:
+            if isinstance(effect, Send):
+                self.peers.send(effect.connection, effect.frame)
+            elif isinstance(effect, HangUp):
+                self.peers.hang_up(effect.connection)
+            elif isinstance(effect, DiscardStored):
+                self.on_discard(effect.leftovers)
+        _resolve([*group.verdicts, (group.done, None)])
+        self.feed.publish(outcome.changed, self._event_seq)
+        self._unload([key for key in outcome.rows if isinstance(key, Key)])
+
+    def _unload(self, keys: Iterable[Key]) -> None:
+        unwritten = [group.outcome.rows for group in (self._writing, self._gathering) if group]
+        for key in keys:
+            if self._engine and not any(key in rows for rows in unwritten):
+                self._engine.unload(key)
+
+    def _abandon(self, trouble: Unavailable) -> None:
+        """Drop all that is not on disk. Nodes reconnect, and tell again whatever was lost with it."""
+        waiting = [verdict for verdicts in self._operations.values() for verdict in verdicts]
+        for group in filter(None, (self._writing, self._gathering)):
+            waiting += [group.done, *(verdict for verdict, _ in group.verdicts)]
+        _resolve((verdict, trouble) for verdict in waiting)
+        self._engine, self._trouble, self._gathering, self._writing = None, trouble, None, None
+        self._alarm.set(None)
+        self.peers.hang_up_all()
+        self._work.set()
+
+
+def _latest(key: Key, groups: list[_Group], stored: Stored | None) -> Stored | None:
+    row = next((group.outcome.rows[key] for group in reversed(groups) if key in group.outcome.rows), stored)
+    return row if isinstance(row, Stored) else None
+
+
+def _resolve(verdicts: Iterable[tuple[Verdict, BerthError | None]]) -> None:
+    for verdict, error in verdicts:
+        if not verdict.done():
+            verdict.set_result(error)

@@ -1,0 +1,23 @@
+"""Every route. Importing a module of routes is what enters them in the table."""
+
+from berth.server.routes import (  # noqa: F401
+    actors,
+    backups,
+    changes,
+    cluster,
+    guests,
+    link,
+    logs,
+    needs,
+    nodes,
+    objects,
+    queues,
+    rollouts,
+    snapshots,
+    streams,
+    tokens,
+    waits,
+)
+from berth.server.routes.table import ROUTES
+
+__all__ = ["ROUTES"]

@@ -1,0 +1,27 @@
+"""What the server lets a node evict."""
+
+import shutil
+from types import SimpleNamespace as Stub
+from unittest.mock import AsyncMock
+
+from berth.model.attempts import Needs
+from berth.model.specs import RuntimeName
+from berth.server.vault import Vault
+from berth.snapshots.archive import FolderArchive
+from berth.snapshots.local import SnapshotFolder
+
+
+async def test_a_copy_in_a_folder_that_a_node_has_made_anew_is_not_taken_for_a_second_one(tmp_path):
+    folder = SnapshotFolder(tmp_path / "snapshots")
+    vault = Vault(FolderArchive(folder.path), folder.path)
+    control = Stub(cluster=Stub(uncopied={}, attempts={}), committed=AsyncMock())
+
+    async def evictable(snapshot):
+        (folder.begin(snapshot) / "pages").write_bytes(b"memory")
+        folder.commit(snapshot, Needs(runtime=RuntimeName.GVISOR))
+        return await vault.safely_kept(control, [snapshot])
+
+    assert await evictable("a") == ["a"]
+    shutil.rmtree(folder.path)
+    assert folder.identity() != vault.identity
+    assert await evictable("b") == []
