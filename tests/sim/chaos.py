@@ -1,0 +1,379 @@
+"""One seeded run: users and faults at random, then healing, then deleting everything.
+
+python -m tests.sim.chaos 0 10000     runs these seeds
+python -m tests.sim.chaos 1234        replays one, and prints its trace
+"""
+
+import sys
+from contextlib import suppress
+
+from berth.agent.machine.events import LeaveAsked
+from berth.core.events import (
+    CordonAsked,
+    DeleteAsked,
+    DrainAsked,
+    ForkAsked,
+    KeepAwakeAsked,
+    NameAsked,
+    ResubmitAsked,
+    ResumeAsked,
+    RollBackAsked,
+    SuspendAsked,
+    UnnameAsked,
+)
+from berth.core.records import Source
+from berth.model.errors import BerthError
+from berth.model.names import HOSTNAME_LABEL, Key, Kind
+from berth.model.status import Reason, State
+from tests.sim.cluster import CONVERGENCE_S, Berth, document, task
+from tests.sim.world import Odds
+
+STORM_S = 60
+
+ACTORS = [f"a{n}" for n in range(5)]
+JOBS = ["j0", "j1", "j2", "j3"]
+SERVICES = ["s0", "s1", "s2"]
+STREAMS = ["f0", "f1"]
+
+
+class Storm:
+    def __init__(self, berth):
+        self.berth, self.world, self.server = berth, berth.world, berth.server
+        self.pick = berth.world.random.choice
+
+    def users(self):
+        return {
+            self.request: 30,
+            self.create_actor: 6,
+            self.suspend: 4,
+            self.resume: 4,
+            self.branch: 5,
+            self.submit_job: 8,
+            self.change_template: 1,
+            self.change_pool: 1,
+            self.delete: 2,
+            self.change_service: 4,
+            self.call_service: 5,
+            self.change_stream: 3,
+            self.resubmit: 1,
+            self.change_config: 1,
+            self.cordon: 1,
+            self.change_queue: 2,
+            self.change_flavor: 1,
+            self.change_cpu_pools: self.pick([0, 2]),
+        }
+
+    def faults(self):
+        return [
+            self.crash_server,
+            self.crash_agent,
+            self.cut_off,
+            self.kill_task,
+            self.reboot,
+            self.leave,
+            self.delete_node,
+            self.flap,
+            self.damage,
+        ]
+
+    def blow(self):
+        # Each seed has its own mix, with some faults absent: a fault that is always there hides others.
+        rates = {name: self.pick([0, 0, 0.002, 0.02]) for name in vars(Odds())}
+        self.world.odds = Odds(**rates)
+        weights = self.users() | {fault: self.pick([0, 0.2, 1]) for fault in self.faults()}
+        end = self.world.now + STORM_S
+        while self.world.now < end:
+            self.berth.wait(self.pick([0.001, 0.01, 0.1, 0.3, 1]))
+            [move] = self.world.random.choices(list(weights), list(weights.values()))
+            if self.server.engine:
+                with suppress(BerthError):
+                    move()
+
+    def end_crash_loops(self):
+        """A service that keeps exiting is never at rest, and rightly so."""
+        for name in SERVICES:
+            service = self.server.cluster.workload(Key.of(Kind.SERVICE, name))
+            if service and any(
+                version.spec.task.command[0] != "serve" for version in service.versions if version.resolved
+            ):
+                self.server.step(DeleteAsked(service.key))
+
+    def _node(self):
+        return self.pick(list(self.berth.nodes.values()))
+
+    def _actor(self):
+        return Key.of(Kind.ACTOR, self.pick(ACTORS))
+
+    def _recovery(self):
+        return {"acceptTimeout": self.pick(["1s", "8s"]), "startTimeout": "10s", "maxFailures": self.pick([2, 5])}
+
+    # Users.
+
+    def request(self):
+        self._node().request(self._actor().host, self.pick([0.002, 0.002, 0.2, 3]))
+
+    def call_service(self):
+        self._node().request(Key.of(Kind.SERVICE, self.pick(SERVICES + STREAMS)).host, self.pick([0.002, 3]))
+
+    def change_service(self):
+        name = self.pick(SERVICES)
+        others = [each for each in (*SERVICES, "j0") if each != name]
+        self.berth.service(
+            name,
+            self.pick(["serve", "serve", "serve v2", "hang", "missing", "exit 0 3", "exit 1 3"]),
+            self.pick([{}, {"cpu": "500m"}, {"gpu": "1"}]),
+            self.pick([{}, {"MODE": {"config": "settings", "key": "mode"}}]),
+            replicas=self.pick([0, 1, 2, 2, 3]),
+            update=self.pick(["replace", "rolling", "rolling"]),
+            restart=self.pick(["always", "always", "onFailure", "never"]),
+            recovery=self._recovery(),
+            **self.pick([{}, {}, self._queueing()]),
+            **self.pick([{}, {}, {}, {"node": self._node().name}, {"tcpPort": 5432}]),
+            **self.pick([{}, {}, {"dependsOn": {self.pick(others): self.pick(["running", "succeeded"])}}]),
+        )
+
+    def change_stream(self):
+        def stage():
+            script = self.pick(["serve"] * 6 + ["serve v2", "hang", "missing", "exit 0 3", "exit 1 3"])
+            scaling = {"max": 3, "every": "1s", "coolDown": "2s", "rules": [{"metric": "cpu", "below": "10"}]}
+            extra = self.pick([{}, {}, {"onePerNode": True}, {"spreadBy": "rack"}, {"autoscale": scaling}])
+            return {"workers": self.pick([1, 1, 2, 3]), "script": script, "cpu": self.pick(["0", "250m"]), **extra}
+
+        spec = {"recovery": self._recovery() | {"resubmit": self.pick([True, True, False])}}
+        spec |= self.pick([{}, {}, self._queueing(), {"timeLimit": "9s"}, {"endWhenUnwatched": "9s"}])
+        self.berth.stream(self.pick(STREAMS), spec, **{name: stage() for name in self.pick(["a", "ab", "ba"])})
+
+    def resubmit(self):
+        self.server.step(ResubmitAsked(Key.of(Kind.STREAM, self.pick(STREAMS)), "a", self.pick([0, 1])))
+
+    def change_config(self):
+        self.berth.config(mode=self.pick("abc"))
+
+    def cordon(self):
+        key = Key.of(Kind.NODE, self._node().name)
+        self.server.step(self.pick([DrainAsked(key), CordonAsked(key, True), *[CordonAsked(key, False)] * 3]))
+
+    def create_actor(self):
+        expiry = self.pick([{}, {}, {}, {"lifetime": "3s"}, {"deleteAfterIdle": "1s"}])
+        self.berth.apply(document("Actor", self._actor().name, template=self.pick(["t0", "t1"]), **expiry))
+
+    def suspend(self):
+        self.server.step(SuspendAsked(self._actor()))
+
+    def resume(self):
+        key, source = self._actor(), self.pick([Source.LATEST] * 8 + list(Source))
+        self.server.step(ResumeAsked(key, source))
+        if source is not Source.LATEST:
+            self.berth.referee.forgive(key)
+
+    def branch(self):
+        key, name = self._actor(), self.pick("xy")
+        forks = [ForkAsked(key, self._actor().name, snapshot) for snapshot in (None, name)]
+        naming = [NameAsked(key, name), NameAsked(key, name), UnnameAsked(key, name), RollBackAsked(key, name)]
+        self.server.step(self.pick([*forks, *naming, SuspendAsked(key, briefly=True), KeepAwakeAsked(key, 8)]))
+
+    def submit_job(self):
+        script = self.pick(["exit 0 0", "exit 0 2", "exit 0 9", "exit 0 30", "exit 1 1", "missing"])
+        program = task(script, cpu=self.pick(["500m", "1"]))
+        if self.server.cluster.cpu_pools:
+            pools = self.pick(
+                [{}, {"exclusive": 1}, {"exclusive": 2}, {"shared": "500m"}, {"exclusive": 1, "shared": 1}]
+            )
+            program |= {"cpuPools": pools, "numa": self.pick(["preferred", "strict"]) if pools else "preferred"}
+        shape = self.pick(
+            [
+                {"task": program},
+                {"task": program, "count": 3},
+                {"task": program, "count": 3, "minCount": 1},
+                {"task": program, "count": 2, "completions": 4},
+                {"task": program | {"runtime": "gvisor"}, "count": self.pick([1, 2]), "onPreemption": "checkpoint"},
+                {
+                    "groups": [
+                        {"name": "leader", "task": program},
+                        {"name": "workers", "count": 2, "task": task(script)},
+                    ]
+                },
+            ]
+        )
+        extra = self.pick(
+            [
+                {},
+                {},
+                {"topology": {"required": "rack"}},
+                {"topology": {"preferred": "rack"}},
+                {"repair": "gang"},
+                {"timeLimit": "5s"},
+                {"deleteAfter": "3s"},
+                {"suspend": True},
+            ]
+        )
+        recovery = self._recovery() | {"resubmit": self.pick([True, True, False])}
+        self.berth.apply(document("Job", self.pick(JOBS), recovery=recovery, **shape, **extra, **self._queueing()))
+
+    def _queueing(self):
+        return {"queue": self.pick([None, "qa", "qb"]), "priority": self.pick([0, 0, 1, 2])}
+
+    def change_queue(self, name=None):
+        limits = self.pick([{}, {}, {"borrowingLimit": "1"}, {"lendingLimit": "1"}])
+        flavors = self.pick([[None], [None], ["f"], ["f", None]])
+        quota = [{"flavor": each, "resources": {"cpu": {"nominal": self.pick("123"), **limits}}} for each in flavors]
+        self.berth.queue(
+            name or self.pick(["qa", "qb"]),
+            "root",
+            self.pick(["never", "lowerPriority", "lowerOrNewerEqualPriority"]),
+            self.pick(["never", "lowerPriority", "any", "fairShare"]),
+            {
+                "quota": quota,
+                "order": self.pick(["bestEffort", "strict"]),
+                "stop": self.pick(["none"] * 8 + ["hold", "drain"]),
+            },
+        )
+
+    def change_cpu_pools(self):
+        pools = {}
+        for core in "0123":
+            pools.setdefault(self.pick(["exclusive", "exclusive", "shared", "default"]), []).append(core)
+        self.berth.cpu_pools(**{pool: ",".join(cores) for pool, cores in pools.items()})
+
+    def change_flavor(self):
+        self.berth.apply(
+            document("Topology", self.pick(["default", "t"]), levels=self.pick([["rack"], ["rack", HOSTNAME_LABEL]])),
+            document("Flavor", "f", nodeLabels=self.pick([{}, {"rack": "r0"}]), topology=self.pick([None, "t"])),
+        )
+
+    def change_template(self, name=None):
+        self.berth.template(
+            name or self.pick(["t0", "t1"]),
+            self.pick(["serve"] * 8 + ["serve v2", "hang", "missing", "exit 1 4"]),
+            {"memory": self.pick(["256Mi", "1Gi"]), "cpu": "250m"},
+            {"freezeAfter": self.pick(["0s", "1s", "never"]), "suspendAfter": self.pick(["2s", "20s", "never"])},
+            pool=self.pick(["default", "p"]),
+            **self.pick([{}, {}, self._queueing()]),
+            recovery=self._recovery(),
+        )
+
+    def change_pool(self):
+        self.berth.pool("p", workers=self.pick([1, 2, 2, 3]))
+
+    def delete(self):
+        others = [(Kind.JOB, "j0"), (Kind.JOB, "j1"), (Kind.ACTOR_TEMPLATE, "t0"), (Kind.WORKER_POOL, "p")]
+        others += [(Kind.QUEUE, "qa"), (Kind.FLAVOR, "f"), (Kind.TOPOLOGY, "t"), (Kind.CPU_POOLS, "pools")]
+        others += [(Kind.SERVICE, name) for name in SERVICES] + [(Kind.STREAM, "f0")]
+        self.server.step(DeleteAsked(self.pick([self._actor(), self._actor(), Key.of(*self.pick(others))])))
+
+    # Faults.
+
+    def _outage_s(self):
+        return self.pick([0.1, 2, 7, 15])
+
+    def crash_server(self):
+        self.server.crash(self._outage_s())
+
+    def crash_agent(self):
+        self._node().crash(self._outage_s())
+
+    def cut_off(self):
+        node = self._node()
+        node.cut_off = True
+        self.world.later(self._outage_s(), setattr, node, "cut_off", False)
+
+    def kill_task(self):
+        host = self._node().host
+        host.kill(self.pick([*host.processes, None]))
+
+    def reboot(self):
+        node = self._node()
+        node.crash(self._outage_s())
+        node.host.reboot()
+
+    def leave(self):
+        node = self._node()
+        node.tell(LeaveAsked())
+        self.world.later(self._outage_s(), node.start)
+
+    def delete_node(self):
+        self.berth.delete_node(self._node(), force=self.pick([False, True]))
+
+    def flap(self):
+        node = self._node()
+        node.set_ready(attempt := self.pick([*node.host.processes, None]), False)
+        self.world.later(self._outage_s(), node.set_ready, attempt, True)
+
+    def damage(self):
+        node = self._node()
+        node.crash(self._outage_s())
+        node.journal.pop(self.pick([*node.journal, None]), None)
+
+
+def run(seed, berth=None):
+    berth = berth or Berth(seed)
+    storm = Storm(berth)
+    berth.server.lazy = storm.pick([False, True, True])
+    for n in range(storm.pick([1, 2, 3])):
+        berth.add_node(
+            f"n{n}",
+            {"rack": f"r{n // 2}"},
+            cpu="2",
+            memory=storm.pick(["1Gi", "2Gi"]),
+            tasks="8",
+            gpu="2",
+            shares_store=n == 0 and storm.pick([False, True]),
+        )
+    storm.change_config()
+    storm.change_pool()
+    storm.change_flavor()
+    for name in ("qa", "qb"):
+        storm.change_queue(name)
+    for name in ("t0", "t1"):
+        storm.change_template(name)
+    storm.blow()
+
+    berth.heal()
+    berth.until(lambda: True)
+    storm.end_crash_loops()
+    berth.settle(CONVERGENCE_S)
+    assert not [node.refusal for node in berth.nodes.values() if node.refusal]
+    for name in ACTORS:
+        _must_answer(berth, berth.thing(Kind.ACTOR, name))
+
+    berth.clear_away()
+
+
+def _must_answer(berth, actor):
+    """An actor that is well wakes, unless it has a reason that the user is shown."""
+    if not actor.exists or actor.state is State.PENDING:
+        return
+    if (record := berth.server.stored(actor.key)).lifetime_s or record.idle_life_s:
+        return
+    for node in berth.nodes.values():
+        request = berth.call(actor, via=node)
+        assert request.status == 200 or request.reason in set(Reason), f"{actor.key} does not answer: {request}"
+
+
+def replay(seed):
+    berth = Berth(seed)
+    try:
+        run(seed, berth)
+    finally:
+        for at, who, what in berth.world.trace:
+            print(f"{at - berth.world.trace[0][0]:8.3f} {who:6} {what}")
+
+
+def run_seeds(seeds):
+    for seed in seeds:
+        try:
+            run(seed)
+        except Exception as error:
+            error.add_note(f"Replay it with: python -m tests.sim.chaos {seed}")
+            raise
+
+
+if __name__ == "__main__":
+    match [int(argument) for argument in sys.argv[1:]]:
+        case [seed]:
+            replay(seed)
+        case [first, end]:
+            run_seeds(range(first, end))
+            print(f"{end - first} seeds passed")
+        case _:
+            sys.exit(__doc__)

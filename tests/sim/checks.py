@@ -1,0 +1,197 @@
+"""The promise, checked against the fake hosts' truth: at every step, once healed, and once emptied."""
+
+from collections import Counter
+
+from berth.core.invariants import violations
+from berth.core.leftovers import kept_by, kept_for_live_work
+from berth.core.records import SERVER, ActorRecord, Identity, NodeRecord, PoolRecord, Stored
+from berth.core.scheduling.fitting import Fitter
+from berth.core.scheduling.placement import Room
+from berth.core.scheduling.quota import When
+from berth.model.attempts import Phase
+from berth.model.names import Key, Kind
+from berth.model.quantities import TASKS, amounts
+from berth.model.status import Reason, State
+
+
+class Referee:
+    """Watches a run as it goes."""
+
+    def __init__(self, berth):
+        self._berth = berth
+        self._last_served = {}
+        """By actor: the attempt and the count of its latest request."""
+        self._excused = set()
+        """Attempts whose work the user has been told is lost."""
+        self._checked = {}
+        self.expects_bugs = False
+        self.disowned_nodes = set()
+        """Deleted nodes. One that joins again may be given work before it has swept away what it had."""
+
+    def served(self, process):
+        key, attempt = process.launch.workload, process.launch.attempt
+        if process.launch.service or process.launch.worker:
+            assert process.launch.task.command[0] != "hang", "a replica that was never ready took traffic"
+            return
+        earlier, count = self._last_served.get(key, (None, 0))
+        if earlier is not None and attempt < earlier:
+            assert attempt in self._excused, f"{key} is served by {attempt} after its successor {earlier}"
+            return
+        if process.memory != count + 1:
+            assert earlier is None or earlier in self._excused, (
+                f"{key} went from {count} to {process.memory} unreported"
+            )
+        self._last_served[key] = (attempt, process.memory)
+
+    def forgive(self, key):
+        """The user has chosen to go back."""
+        self._last_served.pop(key, None)
+
+    def committed(self, outcome):
+        for event in outcome.events:
+            key = Key.of(event.kind, event.name, event.namespace or "")
+            assert "Berth could not plan it" not in event.message or self.expects_bugs, event.message
+            if event.reason == Reason.ROLLED_BACK:
+                self._excused.add(event.attempt)
+            elif event.reason == "Recovered":
+                self._excused.discard(event.attempt)
+            elif event.reason in ("Created", "Deleted", "WentBack"):
+                self.forgive(key)
+        for row_id, row in outcome.rows.items():
+            if isinstance(row, ActorRecord) and (stored := self._berth.server.stored(row_id)):
+                for kept in kept_by(stored):
+                    holder = self._berth.server if kept.node == SERVER else self._berth.nodes[kept.node].host
+                    assert not kept.needed or kept.leftover.id in holder.snapshots, f"{kept} does not exist"
+
+    def after_step(self):
+        berth = self._berth
+        # Nothing but a step changes the server's memory, and nothing but time makes a deadline late.
+        if berth.server.engine and self._is_news(berth.server, (berth.server.steps, int(berth.world.now))):
+            assert not list(violations(berth.server.cluster))
+        served = Counter(
+            host
+            for node in berth.nodes.values()
+            for attempt, host in (node.router.serving() if node.router else {}).items()
+            if node.host.processes[attempt].launch.actor
+        )
+        assert max(served.values(), default=0) <= 1, f"an actor has two writers: {served}"
+        for node in berth.nodes.values():
+            if node.name not in self.disowned_nodes and self._is_news(node, (node.host.launches, node.host.layout)):
+                _check_host(node)
+
+    def _is_news(self, subject, state):
+        before, self._checked[subject] = self._checked.get(subject), state
+        return state != before
+
+
+def _check_host(node):
+    # A replica that its node restarted unasked may already have been settled, and be about to be swept.
+    counted = [each for name, each in node.host.processes.items() if each.alive and node.host.starts.count(name) == 1]
+    used = sum((Counter(_unpooled(each.launch.task) | {TASKS: 1}) for each in counted), Counter())
+    assert all(node.info.capacity[resource] >= amount for resource, amount in used.items()), (
+        f"{node.name} runs more than it has: {used}"
+    )
+    gpus = [each.launch.task.env.get("CUDA_VISIBLE_DEVICES") for each in counted]
+    assert len(set(filter(None, gpus))) == len(list(filter(None, gpus))), f"{node.name} has given out a GPU twice"
+    _check_cpus(node, counted)
+
+
+def _unpooled(task):
+    return {name: each for name, each in amounts(task.resources).items() if name != "cpu" or not task.cpu_pools}
+
+
+def _check_cpus(node, processes):
+    pinnings = [each.launch.pinning for each in processes]
+    held = [cpu for pinning in pinnings if pinning for cpu in pinning.held]
+    assert len(held) == len(set(held)), f"{node.name} has given out a core twice"
+    if any(pinning is None or pinning.whole.shared_millis for pinning in pinnings) and held:
+        floating = {*node.host.layout.shared, *node.host.layout.default}
+        assert floating, f"{node.name} confines nothing, although {held} are held"
+        assert floating.isdisjoint(held), f"{node.name} runs other tasks on {floating}, although {held} are held"
+
+
+def unsettled(berth):
+    """What keeps the cluster from being at rest and true to its hosts. Empty once it has converged."""
+    server = berth.server
+    if server.engine is None or not server.is_durable():
+        return ["the server is down or writing"]
+    cluster, found = server.cluster, []
+    records = [row for row in map(server.stored, server.rows) if isinstance(row, Stored)]
+    kept = [*kept_for_live_work(cluster), *(each for record in records for each in kept_by(record))]
+    for name, node in berth.nodes.items():
+        if name not in cluster.nodes or not cluster.nodes[name].takes_work:
+            return [f"{name} is not ready"]
+        attempts = cluster.nodes[name].attempts
+        found += [f"{each.id} is {each.phase}" for each in attempts.values() if each.phase is not Phase.RUNNING]
+        alive = {attempt for attempt, process in node.host.processes.items() if process.alive}
+        if (
+            not set(attempts)
+            == alive
+            == set(node.host.processes)
+            == set(node.journal) - set(cluster.nodes[name].standby)
+        ):
+            found.append(f"{name}: records {set(attempts)}, host {node.host.processes}, journal {set(node.journal)}")
+        found += [f"{each} is still to be deleted" for each in cluster.nodes[name].garbage]
+        holders = (name, SERVER) if node.host.snapshots is server.snapshots else (name,)
+        if stray := node.host.files() - {each.leftover for each in kept if each.node in holders}:
+            found.append(f"{name} has files that nothing refers to: {stray}")
+        if node.host.layout != cluster.nodes[name].cpus.now.layout:
+            found.append(f"{name} has the layout {node.host.layout}, which is not what is shown")
+        frozen = {attempt for attempt, process in node.host.processes.items() if process.frozen}
+        if frozen != cluster.frozen & set(attempts):
+            found.append(f"{name} has {frozen} frozen, which is not what is shown")
+    if stray := set(server.snapshots) - {each.leftover.id for each in kept if each.node == SERVER}:
+        found.append(f"the server has snapshots that nothing refers to: {stray}")
+    found += [f"snapshot {each} is not copied" for each in cluster.uncopied]
+    found += [f"{line.head} waits though it fits" for line in cluster.lines.all() if _could_start(cluster, line)]
+    return found + _unexplained(server, records)
+
+
+def _could_start(cluster, line):
+    account = cluster.ledger.accounts.get(line.ask.queue)
+    behind = account and account.spec.order == "strict" and len(cluster.lines.in_queue(account.name)) > 1
+    return not behind and isinstance(Fitter(cluster, Room(cluster), When.NOW).fit(line.ask), list)
+
+
+def _unexplained(server, records):
+    found, cluster = [], server.cluster
+    users = Counter(record.revision for record in records if isinstance(record, ActorRecord))
+    if users != Counter({each.id: each.actors for each in cluster.revisions.values()}):
+        found.append("the revisions' counts of actors are wrong")
+    for record in records:
+        status = server.view(record.key).status
+        # A service that is partly there for a reason is Starting: it waits for room, or for a probe to pass.
+        hindered = record.key.kind in (Kind.SERVICE, Kind.STREAM) and status.reason not in (None, Reason.UPDATING)
+        moving = (State.STARTING, State.RESUMING, State.SUSPENDING, State.STOPPING, State.UNKNOWN)
+        if status.state in moving and not hindered:
+            found.append(f"{record.key} is {status.state}")
+        if status.state is State.PENDING and status.reason is None:
+            found.append(f"{record.key} waits and does not say why")
+        if (record.key in cluster.objects) == server.engine.dormant(record):
+            found.append(f"{record.key} is in memory if and only if it should not be")
+    return found
+
+
+def remains(berth):
+    """Whatever is left anywhere. Empty once everything has been deleted."""
+    server, lasting = berth.server, (Identity, NodeRecord)
+    found = [row for row in map(server.stored, server.rows) if not isinstance(row, lasting)]
+    found = [
+        row for row in found if not (isinstance(row, PoolRecord) and row.key == Key.of(Kind.WORKER_POOL, "default"))
+    ]
+    for node in berth.nodes.values():
+        found += [*node.host.processes, *node.host.files(), *node.journal, *node.machine.tasks, *node.retained]
+    cluster = server.cluster
+    found += [
+        *server.snapshots,
+        *cluster.audience,
+        *cluster.held_back,
+        *cluster.standby,
+        *cluster.job_needs,
+        *cluster.tcp_ports,
+        *cluster.shares,
+        *cluster.readings.latest,
+        *cluster.readings.trends,
+        *cluster.readings.watched_at,
+    ]
+    return [*found, *cluster.attempts, *cluster.lines.all(), *cluster.callers, *cluster.frozen, *cluster.by_owner]

@@ -1,0 +1,133 @@
+"""A fake host: the truth that the records are checked against. It outlives the agents that run on it.
+
+A task's command is its script: `serve` runs for ever, `exit CODE SECONDS` ends, `hang` never becomes ready and
+`missing` cannot start. An actor's memory is the number of requests that it has served.
+"""
+
+from dataclasses import dataclass
+
+from berth.agent.machine.events import AwaitReady, Checkpoint, Destroy, Start, Stop
+from berth.agent.runtimes.base import HostError
+from berth.model.attempts import Address, Launch, Needs, Snapshot
+from berth.model.cpus import CpuLayout
+from berth.model.link import LOG, OLDER, SNAPSHOT, Leftover
+from berth.model.status import Reason
+
+ADDRESS = Address("sim", 80)
+
+
+@dataclass
+class Process:
+    launch: Launch
+    launched: bool = False
+    alive: bool = False
+    frozen: bool = False
+    ready: bool = True
+    code: int | None = None
+    memory: int = 0
+
+
+class Host:
+    def __init__(self, world):
+        self.world = world
+        self.processes = {}
+        self.snapshots = {}
+        self.logs = set()
+        self.starts = []
+        self.launches = 0
+        self.layout = CpuLayout()
+        self.on_exit = lambda attempt: None
+        self._failures = []
+
+    def fail_next(self, action, reason=Reason.HOST_ERROR, message="planted failure", times=1):
+        """Make the next such action fail; with no reason, hang."""
+        self._failures += [(action, HostError(message, reason) if reason else None)] * times
+
+    def files(self):
+        return {Leftover(SNAPSHOT, each) for each in self.snapshots} | {Leftover(LOG, each) for each in self.logs}
+
+    def snapshot(self, attempt):
+        return self.snapshots[attempt][0] if attempt in self.snapshots else None
+
+    def kill(self, attempt, code=137):
+        if (process := self.processes.get(attempt)) and process.alive:
+            process.alive, process.code = False, code
+            self.on_exit(attempt)
+
+    def reboot(self):
+        for process in self.processes.values():
+            process.alive = False
+
+    def begin(self, attempt, action):
+        """Do what an action does at once. False if it will hang."""
+        if isinstance(action, Start):
+            assert attempt not in self.processes, "an attempt is started over its own remains"
+            assert action.launch.service or attempt not in self.starts, "only a replica may be started twice"
+            self.starts.append(attempt)
+            self.processes[attempt] = Process(action.launch)
+            self.logs.add(attempt)
+        if (type(action), None) in self._failures:
+            self._failures.remove((type(action), None))
+            return False
+        never_ready = isinstance(action, AwaitReady) and action.launch.task.command[0] == "hang"
+        return not (never_ready or self.world.chance(self.world.odds.hang))
+
+    def finish(self, attempt, action):
+        """The action's result. Raises `HostError` if it fails."""
+        if not isinstance(action, AwaitReady):
+            self._maybe_fail(type(action))
+        match action:
+            case Start():
+                return self._start(self.processes[attempt])
+            case Checkpoint():
+                return self._checkpoint(self.processes[attempt])
+            case Stop():
+                self.kill(attempt, 143)
+            case Destroy():
+                self.processes.pop(attempt, None)
+        return None
+
+    def discard(self, leftover):
+        self._maybe_fail("discard")
+        older = [each for each in self.files() if each.sort == OLDER.get(leftover.sort) and each.id < leftover.id]
+        for sort, name in ((each.sort, each.id) for each in (older if leftover.sort in OLDER else [leftover])):
+            if sort == SNAPSHOT:
+                self.snapshots.pop(name, None)
+            else:
+                self.logs.discard(name)
+
+    def _maybe_fail(self, action):
+        for planted in self._failures:
+            if planted[0] is action and planted[1]:
+                self._failures.remove(planted)
+                raise planted[1]
+        if self.world.chance(self.world.odds.fail):
+            raise HostError("chance failure")
+
+    def _start(self, process):
+        launch = process.launch
+        script, *arguments = launch.task.command
+        if script == "missing":
+            raise HostError("no such program", Reason.START_FAILED)
+        if restore := launch.restore:
+            if restore.id not in self.snapshots or self.world.chance(self.world.odds.fail):
+                raise HostError("the snapshot does not restore", Reason.RESTORE_FAILED)
+            process.memory = self.snapshots[restore.id][1]
+        if script == "exit":
+            self.world.later(float(arguments[1]), self._end, process, int(arguments[0]))
+        process.launched = process.alive = True
+        self.launches += 1
+        return ADDRESS
+
+    def _end(self, process, code):
+        if self.processes.get(process.launch.attempt) is process:
+            self.kill(process.launch.attempt, code)
+
+    def _checkpoint(self, process):
+        assert not process.frozen, "a frozen sandbox cannot answer a checkpoint"
+        if not process.alive:
+            raise HostError("the sandbox has died")
+        launch = process.launch
+        snapshot = Snapshot(id=launch.attempt, size_bytes=1, needs=Needs(runtime=launch.runtime, image="image"))
+        self.snapshots[snapshot.id] = (snapshot, process.memory)
+        return snapshot

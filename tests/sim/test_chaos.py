@@ -1,0 +1,57 @@
+"""Random runs, and proof that their checks can fail."""
+
+import math
+
+import pytest
+
+from berth.agent.machine import machine, task
+from berth.core import attempts, state
+from berth.core.kinds import actor
+from berth.model.link import Arrival, Numbering
+from tests.sim import chaos
+from tests.sim.cluster import Berth
+
+SEEDS_PER_TEST = 25
+LATER_SEEDS = range(SEEDS_PER_TEST, 200, SEEDS_PER_TEST)
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in LATER_SEEDS)])
+def test_the_promise_holds_under_random_faults(first):
+    chaos.run_seeds(range(first, first + SEEDS_PER_TEST))
+
+
+def test_a_seed_replays_exactly():
+    def trace(seed):
+        berth = Berth(seed)
+        chaos.run(seed, berth)
+        return [(at, who, type(what)) for at, who, what in berth.world.trace]
+
+    assert trace(7) == trace(7)
+    assert trace(7) != trace(8)
+
+
+def do_nothing(*_):
+    pass
+
+
+GUARDS = {
+    "frame numbers": (Numbering, "admit", lambda self, seq: Arrival.NEXT),
+    "the server's deadlines": (attempts, "_period_s", lambda attempt: None),
+    "the node's deadlines": (task.Task, "_deadline_for", lambda self, action: math.inf),
+    "the sweep": (machine.Machine, "_sweep", do_nothing),
+    "collection of files": (state.Cluster, "discard", do_nothing),
+    "the fence around a replaced attempt": (state.Cluster, "disown", do_nothing),
+    "the node's lease": (machine, "LEASE_SHARE", 100),
+    "reporting rollbacks": (actor, "roll_back", do_nothing),
+}
+SELDOM_NEEDED = {"frame numbers", "the node's deadlines", "the node's lease"}
+
+
+@pytest.mark.parametrize(
+    "guard", [pytest.param(guard, marks=[pytest.mark.slow] if guard in SELDOM_NEEDED else []) for guard in GUARDS]
+)
+def test_the_simulation_fails_without(guard, monkeypatch):
+    monkeypatch.setattr(*GUARDS[guard])
+
+    with pytest.raises((AssertionError, KeyError), match="Replay it with"):
+        chaos.run_seeds(range(200))
