@@ -1,0 +1,154 @@
+"""What the calls on an actor return."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Literal, Self
+
+from berth.client.api import Json
+from berth.model.errors import BerthError
+
+_TOLD_CHARS = 2000
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of what a command wrote. A terminal's is all `stdout`."""
+
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+    text: str
+    """As UTF-8, with U+FFFD for what is not. A character that two pieces share comes whole with the second."""
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """How a command ended, and the end of what it wrote."""
+
+    exit_code: int
+    timed_out: bool
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    dropped_bytes: int
+    """Output that is not here: it was beyond `keep_bytes`, or was written while nobody was attached."""
+
+    @cached_property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @cached_property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0 and not self.timed_out
+
+    def check(self) -> Self:
+        """Raises `CommandFailed` unless it is `ok`."""
+        if not self.ok:
+            raise CommandFailed(self)
+        return self
+
+    def __repr__(self) -> str:
+        ends = f"stdout={self.stdout[-_TOLD_CHARS:]!r}, stderr={self.stderr[-_TOLD_CHARS:]!r}"
+        return f"Result(exit_code={self.exit_code}, timed_out={self.timed_out}, {ends})"
+
+
+class CommandFailed(BerthError):
+    """Raised only where it was asked for, with `check`."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        how = "ran out of time" if self.result.timed_out else f"exited with {self.result.exit_code}"
+        words = (self.result.stderr or self.result.stdout)[-_TOLD_CHARS:].strip()
+        return f"The command {how}." + (f" It ended with:\n{words}" if words else "")
+
+
+@dataclass(frozen=True)
+class CommandInfo:
+    id: str
+    command: list[str]
+    pid: int
+    background: bool
+    tty: bool
+    running: bool
+    exit_code: int | None
+    timed_out: bool
+
+    @classmethod
+    def read(cls, item: Json) -> Self:
+        flags = {name: bool(item.get(name)) for name in ("background", "tty", "running")}
+        ending = {"exit_code": item.get("exitCode"), "timed_out": bool(item.get("timedOut"))}
+        return cls(item["id"], item["command"], item["pid"], **flags, **ending)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Something in a folder. A name that is not UTF-8 is spelt as `os.fsdecode` would, and can be passed back."""
+
+    name: str
+    path: str
+    type: Literal["file", "folder", "link", "other"]
+    size: int
+    mode: int
+    modified: float
+    """In seconds since 1970."""
+    target: str | None = None
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """How any HTTP client reaches a port of an actor: `httpx.get(endpoint.url, headers=endpoint.headers)`."""
+
+    url: str
+    headers: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    id: str
+    taken_at: datetime
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class ActorInfo:
+    state: str
+    reason: str | None
+    message: str | None
+    template: str
+    labels: dict[str, str]
+    snapshots: dict[str, Snapshot]
+    """Those that have names."""
+    forked_from: str | None
+    awake_until: datetime | None
+    expires_at: datetime | None
+    raw: Json = field(repr=False)
+    """The whole object, as `berth get -o json` prints it."""
+
+    @classmethod
+    def read(cls, item: Json) -> Self:
+        status = item["status"]
+        return cls(
+            state=status["state"],
+            reason=status.get("reason"),
+            message=status.get("message"),
+            template=item["spec"]["template"],
+            labels=item["metadata"].get("labels", {}),
+            snapshots={
+                name: Snapshot(each["id"], datetime.fromisoformat(each["takenAt"]), each["sizeBytes"])
+                for name, each in status.get("snapshots", {}).items()
+            },
+            forked_from=status.get("forkedFrom"),
+            awake_until=_moment(status.get("awakeUntil")),
+            expires_at=_moment(status.get("expiresAt")),
+            raw=item,
+        )
+
+
+def _moment(text: str | None) -> datetime | None:
+    return None if text is None else datetime.fromisoformat(text)
