@@ -1,0 +1,44 @@
+"""An ordinary HTTP program that counts its requests. It knows nothing of sleeping and waking."""
+
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+# Only needed where memory does not outlast a suspend.
+COUNT_FILE = Path(os.environ["COUNT_FILE"]) if "COUNT_FILE" in os.environ else None
+
+count = int(COUNT_FILE.read_text()) if COUNT_FILE and COUNT_FILE.exists() else 0
+lock = threading.Lock()
+
+
+def count_one() -> dict[str, object]:
+    global count
+    # Read each time: all actors of a template start from one snapshot, taken before they had names.
+    name = Path(os.environ.get("BERTH_ACTOR_FILE", "/run/berth/actor")).read_text().strip()
+    with lock:
+        count += 1
+        if COUNT_FILE:
+            draft = COUNT_FILE.with_suffix(".new")
+            draft.write_text(str(count))
+            draft.replace(COUNT_FILE)
+        return {"actor": name, "count": count}
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    wbufsize = -1  # One write for each response, so that Nagle's algorithm never holds back the body.
+
+    def do_GET(self) -> None:
+        body = json.dumps({"ok": True} if self.path == "/healthz" else count_one()).encode() + b"\n"
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+if __name__ == "__main__":
+    address = (os.environ.get("BIND", "127.0.0.1"), int(os.environ["PORT"]))
+    ThreadingHTTPServer(address, Handler).serve_forever()

@@ -1,0 +1,34 @@
+"""The demo's objects: a pool, a template of the counter, and actors. `examples/` holds the same ones."""
+
+from collections.abc import Iterable
+from importlib.resources import files
+
+from berth.client import Json
+
+TEMPLATE = "counter"
+POOL = "counters"
+
+
+def counter_documents(actors: Iterable[str], *, workers: int, gvisor: bool) -> list[Json]:
+    path = "/app/counter.py" if gvisor else "counter.py"
+    task = {
+        **({"runtime": "gvisor", "image": "host"} if gvisor else {"runtime": "process"}),
+        "command": ["python3", path],
+        "env": {"BIND": "0.0.0.0"} if gvisor else {"COUNT_FILE": "count"},
+        "ready": {"http": "/healthz"},
+        "files": {path: files(__package__).joinpath("counter.py").read_text()},
+    }
+    return [
+        _document("WorkerPool", POOL, {"workers": workers}),
+        _document("ActorTemplate", TEMPLATE, {"pool": POOL, "task": task}),
+        *(_document("Actor", name, {"template": TEMPLATE}) for name in actors),
+    ]
+
+
+def example_documents(*, gvisor: bool) -> list[Json]:
+    """More actors than workers, and few enough to try by hand."""
+    return counter_documents(["c1", "c2", "c3"], workers=2, gvisor=gvisor)
+
+
+def _document(kind: str, name: str, spec: Json) -> Json:
+    return {"apiVersion": "berth/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}

@@ -1,0 +1,175 @@
+"""The demo's scenes. Every figure is measured as it is shown, and every claim is checked first."""
+
+import json
+import os
+import statistics
+import sys
+import textwrap
+import time
+from collections import Counter
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from urllib.parse import urlsplit
+
+import click
+
+from berth.cli.columns import size
+from berth.cli.demo.manifests import POOL, TEMPLATE, counter_documents
+from berth.cli.demo.memory import task_sizes
+from berth.cli.demo.stage import Stage
+from berth.cli.output import Table, say
+from berth.client import Json
+from berth.model.errors import BerthError
+from berth.model.names import Kind
+
+ACTORS = [f"c{number}" for number in range(1, 51)]
+WORKERS = 4
+
+_TIMEOUT_S = 120
+_QUIET_WAKES = 7
+_QUIET_PAUSE_S = 0.4
+_MAX_CAUSE_CHARS = 200
+
+
+class Tour:
+    def __init__(self, stage: Stage, *, gvisor: bool) -> None:
+        self._stage = stage
+        self._gvisor = gvisor
+        self._client = stage.connect()
+        self._router = urlsplit(self._client.status()["router"]).netloc
+        self._counts: Counter[str] = Counter()
+        self._evicting_s: list[float] = []
+
+    def run(self) -> None:
+        scenes = (self._create, self._share, self._time, self._weigh, self._crash, self._clear)
+        with self._client:
+            for number, scene in enumerate(scenes, 1):
+                click.echo(f"\n{number}. ", nl=False)
+                scene()
+
+    def _create(self) -> None:
+        where = "memory" if self._gvisor else "a file"
+        say(f"Make {len(ACTORS)} actors from an ordinary HTTP program that keeps a count in {where}.")
+        began = time.monotonic()
+        self._client.apply(counter_documents(ACTORS, workers=WORKERS, gvisor=self._gvisor))
+        self._client.wait(Kind.ACTOR_TEMPLATE, TEMPLATE, "settled", timeout_s=_TIMEOUT_S)
+        took_s = time.monotonic() - began
+        say(f"   Ready in {took_s:.1f} s. They share {WORKERS} workers. Now: {self._states()}.")
+
+    def _share(self) -> None:
+        say("Send each actor one, two or three requests; then go round again. A request wakes its actor.")
+        rounds = [(name, 1 + index % 3) for index, name in enumerate(ACTORS)] + [(name, 1) for name in ACTORS]
+        for done, (name, requests) in enumerate(rounds):
+            _progress(f"   {done} of {len(rounds)} wakes")
+            first_s, *_ = [self._count(name) for _ in range(requests)]
+            if done >= len(ACTORS):
+                self._evicting_s.append(first_s)
+        _progress("")
+        shown = ", ".join(f"{name} said {self._counts[name]}" for name in ACTORS[:3])
+        say(f"   {shown}, and so on: all {len(ACTORS)} kept their own count while they slept.")
+
+    def _time(self) -> None:
+        say("Time a request through the router.")
+        name, quiet_s = ACTORS[-1], []
+        for _ in range(_QUIET_WAKES):
+            self._client.suspend(name)
+            time.sleep(_QUIET_PAUSE_S)
+            quiet_s.append(self._count(name))
+        samples = {
+            "awake": [self._count(name) for _ in ACTORS],
+            "asleep, and a worker is free": quiet_s,
+            "asleep, and another must make room": self._evicting_s,
+        }
+        Table(["THE ACTOR IS", "MEDIAN", "SLOWEST", "REQUESTS"], indent="   ").print(
+            [case, _milliseconds(statistics.median(times)), _milliseconds(max(times)), len(times)]
+            for case, times in samples.items()
+        )
+
+    def _weigh(self) -> None:
+        say(f"Measure the memory (PSS). Now: {self._states()}.")
+        sizes = task_sizes(self._stage.process.pid)
+        awake = len(self._busy_workers())
+        if not 0 < awake <= len(sizes):
+            say("   This host does not show the tasks' memory in /proc.")
+            return
+        # Any beyond the largest are sandboxes made ahead of need: they count as used, but hold no actor.
+        each, used = statistics.mean(sizes[:awake]), sum(sizes)
+        spares = ", with the spare sandboxes" if len(sizes) > awake else ""
+        all_awake = each * len(ACTORS)
+        say(f"   An awake actor takes {size(each)}, so all {len(ACTORS)} would take about {size(all_awake)}.")
+        say(f"   In use{spares}: {size(used)}. Memory saved: about {size(all_awake - used)}.")
+        snapshots = (actor["status"]["snapshot"] for actor in self._client.objects(Kind.ACTOR))
+        say(f"   Their latest snapshots take {size(sum(s['sizeBytes'] for s in snapshots if s))} of disk.")
+
+    def _crash(self) -> None:
+        victim, other = ACTORS[:2]
+        say(f"Damage the snapshot of {victim}, then send it a request, so that the restore really fails.")
+        self._damage(self._client.get(Kind.ACTOR, victim)["status"]["snapshot"]["id"])
+        code, _, took_s = self._request(victim)
+        status = self._client.wait(Kind.ACTOR, victim, "Crashed")["status"]
+        say(f"   HTTP {code} after {_milliseconds(took_s)}. {victim} is Crashed ({status['reason']}):")
+        say(f"     {textwrap.shorten(status['message'] or '', _MAX_CAUSE_CHARS, placeholder=' ...')}")
+        busy = self._busy_workers()
+        if victim in busy or len(busy) >= WORKERS:
+            raise BerthError(f"{victim} has crashed, but the workers are still held by {', '.join(busy)}.")
+        say(f"   Its worker is free: {len(busy)} of {WORKERS} are in use, by {', '.join(busy)}.")
+        self._count(other)
+        say(f"   {other} wakes on it, and counts on to {self._counts[other]}.")
+
+    def _clear(self) -> None:
+        say("Delete everything, and compare the records with the host.")
+        for kind, names in (
+            (Kind.ACTOR, ACTORS),
+            (Kind.ACTOR_TEMPLATE, [TEMPLATE]),
+            (Kind.WORKER_POOL, [POOL]),
+        ):
+            for name in names:
+                self._client.delete(kind, name)
+            for name in names:
+                self._client.wait(kind, name, "deleted")
+        if problems := self._client.check():
+            lines = (f"{each['subject']}: {each['message']}" for each in problems)
+            raise BerthError("\n".join(["`berth check` found problems:", *lines]))
+        say("   Nothing is stuck, leaked or stale.")
+
+    def _damage(self, snapshot: str) -> None:
+        folder = self._stage.folder / "node" / "snapshots" / snapshot
+        files = [path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("manifest")]
+        largest = max(files, key=lambda path: path.stat().st_size)
+        os.truncate(largest, largest.stat().st_size // 2)
+
+    def _count(self, name: str) -> float:
+        """Have an actor count one more, check its answer, and return how long that took."""
+        code, reply, took_s = self._request(name)
+        self._counts[name] += 1
+        if reply != (expected := {"actor": name, "count": self._counts[name]}):
+            raise BerthError(f"{name} should have answered {expected}, but gave HTTP {code} and {reply}.")
+        return took_s
+
+    def _request(self, name: str) -> tuple[int, Json, float]:
+        began = time.perf_counter()
+        try:
+            with closing(HTTPConnection(self._router, timeout=_TIMEOUT_S)) as connection:
+                connection.request("GET", "/", headers={"Host": f"{name}.default.localhost"})
+                response = connection.getresponse()
+                return response.status, json.loads(response.read()), time.perf_counter() - began
+        except (OSError, HTTPException, ValueError) as error:
+            raise BerthError(f"The router gave no proper answer for {name}: {error}.") from error
+
+    def _busy_workers(self) -> list[str]:
+        """The names of the actors that hold a worker."""
+        holders = (worker["status"]["actor"] for worker in self._client.objects(Kind.WORKER))
+        return sorted(holder.partition("/")[2] for holder in holders if holder)
+
+    def _states(self) -> str:
+        states = Counter(actor["status"]["state"] for actor in self._client.objects(Kind.ACTOR))
+        return ", ".join(f"{count} {state}" for state, count in states.most_common())
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:.{1 if seconds < 0.01 else 0}f} ms"
+
+
+def _progress(text: str) -> None:
+    if sys.stdout.isatty():
+        click.echo(f"\r\x1b[K{text}", nl=False)

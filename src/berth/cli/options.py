@@ -1,0 +1,114 @@
+"""The arguments and options that several commands share, and how the shell completes them."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any, TypeVar
+
+import click
+
+from berth.client import ALL_NAMESPACES, connect
+from berth.model.errors import BerthError, Invalid
+from berth.model.names import DEFAULT_NAMESPACE, Kind, check_name
+from berth.model.quantities import seconds
+
+F = TypeVar("F", bound=Callable[..., Any])
+Completer = Callable[[click.Context, click.Parameter, str], list[str]]
+
+_MAX_NAMES_SEARCHED = 2000
+
+
+def subject(word: str, name: str | None) -> tuple[Kind, str | None]:
+    """Read `KIND [NAME]`, or `KIND/NAME`."""
+    if name is None and "/" in word:
+        word, _, name = word.partition("/")
+    return Kind.parse(word), name
+
+
+def named_subject(word: str, name: str | None) -> tuple[Kind, str]:
+    kind, name = subject(word, name)
+    if name is None:
+        raise Invalid(f"Which {kind}? Give its name after the kind; `berth get {kind.plural}` lists them.")
+    return kind, name
+
+
+def named_subjects(word: str, names: tuple[str, ...]) -> list[tuple[Kind, str]]:
+    """Read `KIND NAME...`, or `KIND/NAME...`."""
+    if "/" in word:
+        return [named_subject(each, None) for each in (word, *names)]
+    return [named_subject(word, name) for name in names or [None]]
+
+
+def scope(namespace: str, all_namespaces: bool) -> str:
+    return ALL_NAMESPACES if all_namespaces else namespace
+
+
+def complete_kinds(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
+    return [kind.plural for kind in Kind if kind.plural.startswith(prefix.lower())]
+
+
+def complete_names(kind: Kind | None = None) -> Completer:
+    """Completes the names of live objects: of `kind`, or else of the kind typed before."""
+
+    def complete(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
+        namespace = ctx.params.get("namespace") or DEFAULT_NAMESPACE
+        try:
+            with connect() as client:
+                found = client.objects(kind or ctx.params.get("word") or "", namespace=namespace)
+                names = (each["metadata"]["name"] for each in islice(found, _MAX_NAMES_SEARCHED))
+                return [name for name in names if name.startswith(prefix)]
+        except BerthError:
+            return []
+
+    return complete
+
+
+def subject_arguments(command: F) -> F:
+    """`KIND NAME`, passed as `word` and `name`, for `subject` or `named_subject` to read."""
+    command = click.argument("name", required=False, shell_complete=complete_names())(command)
+    return click.argument("word", metavar="KIND", shell_complete=complete_kinds)(command)
+
+
+def namespace_option(
+    default: str | None = DEFAULT_NAMESPACE, text: str = f"The namespace.  [default: {DEFAULT_NAMESPACE}]"
+) -> Callable[[F], F]:
+    def read(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+        # As with kubectl, it may also come before the command.
+        value = ctx.find_root().params.get("namespace") if value is None else value
+        return default if value is None else check_name(value).lower()
+
+    return click.option("-n", "--namespace", metavar="NS", callback=read, help=text)
+
+
+def output_option(*forms: str) -> Callable[[F], F]:
+    choice = click.Choice(forms, case_sensitive=False)
+    return click.option("-o", "--output", type=choice, help="The form of the output.")
+
+
+def _read_timeout(ctx: click.Context, param: click.Parameter, value: str) -> float:
+    try:
+        return seconds(value)
+    except Invalid as error:
+        raise click.BadParameter(error.message) from None
+
+
+def files_option(*, required: bool) -> Callable[[F], F]:
+    text = "A YAML or JSON file, a folder of them, or - for standard input. May be repeated."
+    path = click.Path(readable=False)
+    return click.option("-f", "--filename", "files", multiple=True, required=required, type=path, help=text)
+
+
+all_namespaces_option = click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
+
+no_wait_option = click.option("--no-wait", is_flag=True, help="Return once the change is stored.")
+
+stage_option = click.option("--stage", metavar="STAGE", help="Of a stream. It may be left out if there is only one.")
+
+timeout_option = click.option(
+    "--timeout",
+    "timeout_s",
+    default="60s",
+    show_default=True,
+    metavar="DURATION",
+    callback=_read_timeout,
+    help="How long to wait.",
+)

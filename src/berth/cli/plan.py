@@ -1,0 +1,45 @@
+"""The command that answers "would it fit, and where" from files alone."""
+
+import click
+import msgspec
+
+from berth.cli import options, reading
+from berth.cli.output import Table, note, print_items
+from berth.core.rehearsal import Forecast, rehearse
+from berth.formats.native import read_with_nodes
+
+
+@click.command()
+@options.files_option(required=True)
+@options.namespace_option(None, "The namespace of documents that name none.")
+@reading.foreign_options
+@options.output_option("json", "yaml")
+def plan(
+    files: tuple[str, ...],
+    namespace: str | None,
+    node: str | None,
+    images: dict[str, str],
+    commands: tuple[str, ...],
+    output: str | None,
+) -> None:
+    """Show where the files' Jobs would go on the files' Nodes. Needs no server.
+
+    Jobs are submitted in order, so each finds the room and quota that earlier ones left. `dependsOn` and `suspend`
+    are ignored. The exit code is 0 whether or not they fit.
+    """
+    bundle = reading.read("plan", files, namespace, node, images, commands)
+    documents = bundle.checked(read_with_nodes, namespace)
+    with bundle.locating():
+        forecasts = rehearse(documents)
+    if output:
+        print_items([msgspec.to_builtins(forecasts)], output)
+    elif forecasts:
+        Table(("JOB", "FITS", "WHERE, OR WHY NOT")).print(map(_row, forecasts))
+    else:
+        note("There is no Job to place. Add one to the files.")
+
+
+def _row(forecast: Forecast) -> tuple[str, str, str]:
+    if forecast.fits:
+        return forecast.name, "yes", " ".join(f"{node}={members}" for node, members in forecast.nodes.items())
+    return forecast.name, "no", " ".join((forecast.message or "").splitlines())

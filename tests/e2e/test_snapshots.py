@@ -1,0 +1,165 @@
+"""Snapshots that fail: to be written, to be restored, to suit their node, or to be deleted."""
+
+import shutil
+
+import pytest
+
+from berth.model.errors import BerthError
+from tests.e2e.harness import faults
+from tests.e2e.harness.machine import kill_each
+from tests.e2e.harness.waiting import eventually
+
+pytestmark = pytest.mark.shares_berth
+
+
+@pytest.mark.gvisor
+def test_a_failed_restore_crashes_the_actor_and_frees_its_worker(cluster, runsc):
+    node = cluster.up(env=runsc.env)
+    a, b = cluster.actors("gvisor", "a", "b", workers=1)
+    a.count(3)
+    snapshot = a.suspend()
+
+    with runsc.before("restore", "echo 'the moon is in the wrong phase' >&2; exit 128"):
+        with pytest.raises(BerthError, match="After"):
+            cluster.client.resume("a", timeout_s=0)  # The caller leaves, so nothing prompts what follows.
+        status = a.wait("Crashed")
+        assert "wrong phase" in cluster.cli("actor", "resume", "a", code=1).stderr
+
+    assert status["reason"] == "RestoreFailed"
+    assert "128: the moon is in the wrong phase" in status["message"]
+    assert (cluster.workers(), node.sandboxes()) == ([None], {})
+    assert b.count() == 1
+    assert snapshot in node.snapshots()
+
+    refusal = a.request()
+    assert (refusal.status, refusal.json["reason"]) == (502, "RestoreFailed")
+    cluster.cli("actor", "resume", "a")
+    assert a.count() == 4
+
+
+def test_an_actor_whose_task_is_killed_rolls_back_and_says_so(berth, runtime):
+    (a,) = berth.actors(runtime, "a")
+    a.count(5)
+    a.suspend()
+    assert a.count(2) == 7
+
+    kill_each(berth.node.processes(a.attempt))
+
+    status = a.wait("Suspended")
+    assert (status["reason"], status["rollbacks"]) == ("RolledBack", 1)
+    assert "RolledBack" in a.events
+    assert a.count() == 6
+
+
+@pytest.mark.gvisor
+def test_a_sandbox_that_dies_during_a_second_suspend_keeps_the_first(cluster, runsc):
+    node = cluster.up(env=runsc.env)
+    (a,) = cluster.actors("gvisor", "a")
+    a.count(5)
+    first = a.suspend()
+    a.count(2)
+
+    with runsc.stalling("checkpoint") as called:
+        suspending = cluster.meanwhile(cluster.client.suspend, "a")
+        called()
+        (kernel,) = (pid for pid, command in node.processes(a.attempt).items() if command.startswith("runsc-sandbox"))
+        kill_each([kernel])
+
+    with pytest.raises(BerthError, match="Rolled back"):
+        suspending.result()
+    assert a.status["snapshot"]["id"] == first
+    assert a.count() == 6
+
+
+@pytest.mark.parametrize("stuck", [lambda folder: folder, faults.largest_file], ids=["folder", "file"])
+@pytest.mark.slow
+def test_an_old_snapshot_that_cannot_be_deleted_goes_later(berth, stuck):
+    node, (a,) = berth.node, berth.actors("process", "a")
+    a.count()
+    oldest = a.suspend()
+    a.count()
+    a.suspend()
+    a.count()
+
+    with faults.undeletable(stuck(node.snapshot(oldest)), within=node.node_folder / "snapshots"):
+        a.suspend()
+        eventually(lambda: f"Cannot delete the snapshot {oldest}" in node.output)
+        node.terminate()
+        node.start()
+        assert a.count() == 4
+        assert f"{oldest} could not be deleted yet" in berth.cli("check", code=1).stdout
+
+    eventually(lambda: not list(node.node_folder.glob(f"snapshots/**/{oldest}")))
+
+
+def test_only_the_last_two_snapshots_are_kept(berth):
+    (a,) = berth.actors("process", "a")
+    golden = berth.node.snapshots()
+    taken = [a.count() and a.suspend() for _ in range(5)]
+    eventually(lambda: berth.node.snapshots() - golden == set(taken[-2:]))
+
+
+@pytest.mark.parametrize("damage", [faults.truncate, faults.flip_a_bit, shutil.rmtree])
+@pytest.mark.slow
+def test_a_damaged_snapshot_gives_way_to_the_previous_one(berth, runtime, damage):
+    (a,) = berth.actors(runtime, "a", workers=1)
+    a.count(2)
+    a.suspend()
+    a.count(2)
+    damage(berth.node.snapshot(a.suspend()))
+
+    refusal = a.request()
+    assert (refusal.status, refusal.json["reason"]) == (502, "RestoreFailed")
+    assert (a.state, berth.workers()) == ("Crashed", [None])
+    assert "--previous" in berth.client.why("actor", "a")["advice"]
+
+    berth.cli("actor", "resume", "a", "--previous")
+    assert a.count() == 3
+    a.suspend()  # This replaces the damaged one, which `berth check` would report if it is missing.
+
+
+def test_a_fresh_start_is_the_way_out_for_an_actor_with_no_good_snapshot(berth, runtime):
+    (a,) = berth.actors(runtime, "a")
+    a.count(2)
+    faults.truncate(berth.node.snapshot(a.suspend()))
+
+    assert "RestoreFailed" in berth.cli("actor", "resume", "a", code=1).stderr
+    assert "no previous snapshot" in berth.cli("actor", "resume", "a", "--previous", code=1).stderr
+    berth.cli("actor", "resume", "a", "--fresh")
+    assert a.count() == 1
+
+
+@pytest.mark.gvisor
+@pytest.mark.slow
+def test_a_snapshot_outlives_an_upgrade_of_runsc_and_is_unfit_without_its_own(cluster, runsc):
+    node = cluster.up(env=runsc.env)
+    (a,) = cluster.actors("gvisor", "a")
+    a.count(2)
+    assert node.interrupt() == 0
+
+    with runsc.before("--version", "echo runsc version release-20990101.0; exit"):
+        node.start()
+        assert a.count() == 3
+        snapshot = a.suspend()
+        node.terminate()
+        shutil.rmtree(node.node_folder / "gvisor/runsc")
+        node.start()
+
+        refusal = a.request()
+        assert (refusal.status, refusal.json["reason"]) == (502, "SnapshotUnfit")
+        assert "it needs runsc" in a.status["message"]
+        assert snapshot in node.snapshots()
+        assert cluster.actor("new").count() == 1
+        assert node.interrupt() == 0
+
+    node.start()
+    a.resume()
+    assert a.count() == 4
+
+
+@pytest.mark.gvisor
+def test_a_damaged_golden_snapshot_does_not_doom_new_actors(berth):
+    (a,) = berth.actors("gvisor", "a")
+    faults.truncate(berth.node.snapshot(berth.status("template", "counter")["snapshot"]["id"]))
+    a.request()  # The first to try it finds it out.
+    assert berth.actor("b").count() == 1
