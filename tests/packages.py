@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-FOR_TESTS = ("apache2-utils", "busybox-static", "docker-registry", "e2fsprogs")
+FOR_TESTS = ("apache2-utils", "busybox-static", "chromium", "docker-registry", "e2fsprogs")
 
 PROGRAM_ONLY = {"docker-registry": Path("usr/bin/docker-registry")}
 """Installing one of these would start a service, open to the network, now and at every boot. Its program is copied
