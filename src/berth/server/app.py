@@ -23,7 +23,7 @@ from berth.model.layout import (
     TLS_FOLDER,
     TOKEN_FILE,
 )
-from berth.server import lapses, listener, openapi, reserve
+from berth.server import dashboard, lapses, listener, openapi, reserve
 from berth.server.actor_tokens import ActorTokens
 from berth.server.authority import Authority
 from berth.server.control import Control
@@ -174,6 +174,7 @@ def _application(services: Services) -> web.Application:
     application = web.Application(middlewares=[errors_as_json], client_max_size=MAX_BODY_BYTES)
     application.router.add_get("/v1/openapi.json", describe_api)
     application.router.add_get(AUTHORITY_PATH, show_authority)
+    dashboard.mount(application, services)
     for route in ROUTES:
         application.router.add_route(route.method, route.path, partial(route.serve, services))
     return application
