@@ -39,7 +39,7 @@ from berth.agent.runtimes.gvisor.bundle import Recipe, name_actor, write_bundle
 from berth.agent.runtimes.gvisor.host_image import host_image
 from berth.agent.runtimes.gvisor.runsc import find_runsc
 from berth.client import Json
-from berth.model.specs import Task
+from berth.model.tasks import Task
 
 _SCRIPT = Path(__file__).with_name("bare.sh")
 _UNSHARE = ("unshare", "--net", "--mount", "--propagation=slave")

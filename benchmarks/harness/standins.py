@@ -26,8 +26,8 @@ from berth.model.access import Joined, JoinRequest
 from berth.model.attempts import Ending, Launch, Needs, Phase, Snapshot
 from berth.model.layout import NODE_FOLDER
 from berth.model.quantities import CPU, MEMORY, TASKS, amount
-from berth.model.specs import RuntimeName
 from berth.model.status import Reason
+from berth.model.tasks import RuntimeName
 from berth.outbox import Outbox
 from berth.snapshots.local import SnapshotFolder
 

@@ -23,7 +23,8 @@ from berth.agent.runtimes.ports import Ports
 from berth.agent.runtimes.process import ProcessRuntime
 from berth.model.attempts import ActorLaunch, Launch, Secrets, ServiceLaunch
 from berth.model.names import Key, Kind
-from berth.model.specs import Mount, Restart, RuntimeName, Task
+from berth.model.specs import Restart
+from berth.model.tasks import Mount, RuntimeName, Task
 from berth.snapshots.local import SnapshotFolder
 from tests import hosts
 

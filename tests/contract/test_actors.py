@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.runtimes.base import HostError
-from berth.model.specs import RuntimeName
 from berth.model.status import Reason
+from berth.model.tasks import RuntimeName
 from tests.contract.node import small_disk
 
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from berth.agent.runtimes.base import Exit, NotStarted
 from berth.agent.runtimes.gvisor.host_image import host_image
 from berth.model.attempts import Resumable, Secrets
-from berth.model.specs import Bounds, Companion, Mount, PortMapping, RuntimeName
 from berth.model.status import Reason
+from berth.model.tasks import Bounds, Companion, Mount, PortMapping, RuntimeName
 from tests.contract.conftest import GVISOR, PODMAN
 from tests.contract.node import eventually, free_port
 

@@ -7,8 +7,8 @@ import pytest
 
 from berth.agent.linux.processes import is_alive
 from berth.agent.runtimes.gvisor import warden
-from berth.model.specs import Bounds
 from berth.model.status import Reason
+from berth.model.tasks import Bounds
 from tests.contract.node import eventually
 
 pytestmark = pytest.mark.gvisor

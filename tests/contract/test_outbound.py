@@ -12,7 +12,7 @@ import pytest
 
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT
 from berth.agent.runtimes.gvisor import forbidden
-from berth.model.specs import Outbound
+from berth.model.tasks import Outbound
 from tests import hosts
 from tests.contract.node import eventually, kill
 from tests.contract.test_gvisor import full_shelf, spare_folders

@@ -11,7 +11,7 @@ from berth.agent.runtimes import process
 from berth.agent.runtimes.base import Exit, HostError
 from berth.model.attempts import Resumable
 from berth.model.cpus import CpuLayout, Pin, Pinning
-from berth.model.specs import Process
+from berth.model.tasks import Process
 from tests.contract.node import eventually
 from tests.contract.test_companions import program
 

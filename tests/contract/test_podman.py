@@ -9,8 +9,8 @@ import pytest
 from berth.agent.runtimes.base import Exit, HostError
 from berth.model.attempts import Address
 from berth.model.names import Key, Kind
-from berth.model.specs import PortMapping
 from berth.model.status import Reason
+from berth.model.tasks import PortMapping
 from tests import hosts
 from tests.contract.node import free_port
 

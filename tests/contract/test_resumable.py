@@ -10,8 +10,8 @@ import pytest
 from berth.agent.runtimes.base import Exit, HostError
 from berth.agent.runtimes.gvisor.runsc import find_runsc
 from berth.model.attempts import Resumable
-from berth.model.specs import Mount
 from berth.model.status import Reason
+from berth.model.tasks import Mount
 from tests.contract.node import eventually
 
 pytestmark = pytest.mark.gvisor

@@ -13,8 +13,8 @@ import pytest
 
 from berth.agent.runtimes.base import Exit
 from berth.model.attempts import Secrets
-from berth.model.specs import Mount, RuntimeName
 from berth.model.status import Reason
+from berth.model.tasks import Mount, RuntimeName
 from tests.contract.node import eventually, free_port
 
 FOREVER = "echo ready; exec sleep 600"

@@ -11,8 +11,9 @@ from sqlalchemy import text
 
 from berth.core.records import ActorRecord, Identity, Wish
 from berth.model.errors import BerthError, Unavailable
+from berth.model.manifests import Actor, Metadata
 from berth.model.names import Kind
-from berth.model.specs import Actor, ActorSpec, Metadata
+from berth.model.specs import ActorSpec
 from berth.model.status import Event, moment
 from berth.store import batch, database, schema
 from berth.store.store import Store

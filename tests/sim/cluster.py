@@ -8,8 +8,8 @@ from berth.model.cpus import Core
 from berth.model.link import CHECKPOINT_TIMEOUT_S, NodeInfo
 from berth.model.names import HOSTNAME_LABEL, Key, Kind
 from berth.model.quantities import amounts
-from berth.model.specs import RuntimeName
 from berth.model.status import State
+from berth.model.tasks import RuntimeName
 from tests.sim import checks
 from tests.sim.node import Node
 from tests.sim.server import STORE_ID, Server

@@ -44,9 +44,9 @@ from berth.model.calls import Census
 from berth.model.cpus import CpuLayout
 from berth.model.link import LOG, OLDER, SNAPSHOT, Leftover, Trouble
 from berth.model.quantities import seconds
-from berth.model.specs import Probe, RuntimeName
 from berth.model.status import Reason
 from berth.model.streams import KEY_VARIABLE
+from berth.model.tasks import Probe, RuntimeName
 from berth.snapshots.local import SnapshotFolder
 
 log = logging.getLogger(__name__)

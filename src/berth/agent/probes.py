@@ -9,7 +9,7 @@ from berth.agent.runtimes.base import HostError, Runtime
 from berth.clock import uptime
 from berth.model.attempts import Address, Launch
 from berth.model.quantities import seconds
-from berth.model.specs import Probe
+from berth.model.tasks import Probe
 
 # With no probe, a task is ready when its port opens or, since it need not listen at all, when it has lived this long.
 ACTOR_PATIENCE_S = 5.0

@@ -20,8 +20,8 @@ from berth.clock import AlarmClock, uptime
 from berth.model.attempts import Ending
 from berth.model.errors import BerthError
 from berth.model.link import Guarded, NodeInfo, WakeRefused
-from berth.model.specs import RuntimeName
 from berth.model.status import Reason
+from berth.model.tasks import RuntimeName
 from berth.router.table import RouteTable
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from berth.client import Client, connect
 from berth.formats.files import Source
 from berth.formats.foreign.converting import checked_if_whole
 from berth.model.errors import Conflict, Invalid, NotFound
+from berth.model.manifests import Job, Service
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, check_name
-from berth.model.specs import Job, Service
 
 # A kind goes after those that may use it. The workloads, which are not listed, are tier 0.
 _TIERS = {

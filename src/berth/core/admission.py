@@ -8,8 +8,9 @@ from berth.core.records import PoolRecord, Stored, Workload
 from berth.core.review import Review, users_of
 from berth.core.state import Cluster
 from berth.model.errors import Conflict, Invalid, NotFound
+from berth.model.manifests import CronJob, Manifest, Metadata, WorkerPool
 from berth.model.names import DEFAULT_POOL, ROUTED, Key, Kind
-from berth.model.specs import CronJob, JobSpec, Manifest, Metadata, ServiceSpec, WorkerPool
+from berth.model.specs import JobSpec, ServiceSpec
 
 _SCHEDULING = (Kind.QUEUE, Kind.FLAVOR, Kind.TOPOLOGY)
 _STANDING = (Kind.QUEUE_ALIAS, Kind.PRIORITY_CLASS)

@@ -8,9 +8,10 @@ from berth.core.scheduling.placement import matches
 from berth.core.state import Cluster, Node
 from berth.model.cpus import Core, show_cpus
 from berth.model.errors import FieldPath, Invalid
+from berth.model.manifests import CpuPools, Document, Manifest, tasks_in
 from berth.model.names import Key
 from berth.model.quantities import CPU
-from berth.model.specs import CpuPools, CpuPoolType, Document, Manifest, tasks_in
+from berth.model.specs import CpuPoolType
 from berth.model.status import CoreView, CpuPoolsStatus, CpusView, Reason, State
 
 Fault = tuple[Key, FieldPath, str]

@@ -13,8 +13,9 @@ from berth.core.records import Attempt, Workload
 from berth.core.state import Cluster
 from berth.model.attempts import Ending
 from berth.model.errors import Invalid
+from berth.model.manifests import Job, Manifest, Service
 from berth.model.names import Key, Kind
-from berth.model.specs import Condition, Job, Manifest, Service
+from berth.model.specs import Condition
 from berth.model.status import Reason, State
 
 

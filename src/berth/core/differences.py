@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from berth.model.specs import Document, Secret
+from berth.model.manifests import Document, Secret
 from berth.model.status import Difference
 
 HIDDEN = "(secret)"

@@ -8,8 +8,8 @@ from berth.core.records import Row, RowId, Source
 from berth.model.caches import CacheReport
 from berth.model.errors import BerthError
 from berth.model.link import Leftover, NodeFrame, ServerFrame
+from berth.model.manifests import Manifest
 from berth.model.names import Key
-from berth.model.specs import Manifest
 from berth.model.status import Event
 
 

@@ -17,7 +17,7 @@ from berth.core.standing import priority_of, queue_of
 from berth.core.state import Cluster, Node
 from berth.model.attempts import Launch
 from berth.model.quantities import CPU, CPU_POOL, TASKS, amounts, is_gpu, seconds
-from berth.model.specs import Task
+from berth.model.tasks import Task
 
 _PLACE = re.compile(r"\$\((BERTH_(?:INDEX|ATTEMPT|NODE|HOST))\)")
 

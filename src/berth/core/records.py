@@ -6,11 +6,9 @@ from msgspec import Struct, field
 
 from berth.model.attempts import Ending, Launch, Phase, Secrets, Snapshot
 from berth.model.link import Leftover, NodeInfo, Want
-from berth.model.names import Key
-from berth.model.specs import (
+from berth.model.manifests import (
     Actor,
     ActorTemplate,
-    ActorTemplateSpec,
     Config,
     CpuPools,
     CronJob,
@@ -20,17 +18,16 @@ from berth.model.specs import (
     PriorityClass,
     Queue,
     QueueAlias,
-    Recovery,
     Secret,
     Service,
-    ServiceSpec,
     Stream,
-    StreamSpec,
-    Task,
     Topology,
     WorkerPool,
 )
+from berth.model.names import Key
+from berth.model.specs import ActorTemplateSpec, Recovery, ServiceSpec, StreamSpec
 from berth.model.streams import Counters
+from berth.model.tasks import Task
 
 HISTORY_PER_SLOT = 5
 SLOTS_PER_STAGE = 10_000

@@ -12,7 +12,7 @@ from berth.core.state import Cluster
 from berth.model.attempts import Secrets
 from berth.model.errors import FieldPath
 from berth.model.names import Key, Kind
-from berth.model.specs import Companion, CompanionProgram, CompanionSpec, Program, Reference, Task, TaskSpec
+from berth.model.tasks import Companion, CompanionProgram, CompanionSpec, Program, Reference, Task, TaskSpec
 
 REGISTRY_KEYS = ("username", "password")
 

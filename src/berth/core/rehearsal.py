@@ -19,10 +19,11 @@ from berth.model.attempts import Ending, Phase
 from berth.model.cpus import MAX_CPUS, Core
 from berth.model.errors import Invalid
 from berth.model.link import FromNode, Hello, NodeFrame, NodeInfo, Orders, Report, Reports, Want
+from berth.model.manifests import Job, Manifest, Node, Service
 from berth.model.names import HOSTNAME_LABEL
 from berth.model.quantities import CPU, DEFAULT_TASKS, TASKS, amounts
-from berth.model.specs import Job, Manifest, Node, RuntimeName, Service
 from berth.model.status import Reason
+from berth.model.tasks import RuntimeName
 
 MAX_ROUNDS = 10_000
 """Of stopping victims and scheduling again, after one apply."""

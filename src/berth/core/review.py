@@ -11,9 +11,7 @@ from berth.core.records import Workload
 from berth.core.references import Use, uses
 from berth.core.state import Cluster
 from berth.model.errors import Conflict, FieldPath, Invalid
-from berth.model.names import PYTHON_TEMPLATE, ROUTED, Key, Kind, suggestion
-from berth.model.quantities import amount
-from berth.model.specs import (
+from berth.model.manifests import (
     Actor,
     ActorTemplate,
     Config,
@@ -28,6 +26,8 @@ from berth.model.specs import (
     Stream,
     tasks_in,
 )
+from berth.model.names import PYTHON_TEMPLATE, ROUTED, Key, Kind, suggestion
+from berth.model.quantities import amount
 from berth.model.status import Applied
 
 MAX_QUEUE_DEPTH = 16

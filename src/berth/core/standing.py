@@ -1,8 +1,8 @@
 """A workload's queue and priority, once aliases and classes have been followed."""
 
 from berth.core.state import Cluster
+from berth.model.manifests import PriorityClass, QueueAlias
 from berth.model.names import Key, Kind
-from berth.model.specs import PriorityClass, QueueAlias
 
 
 def queue_of(cluster: Cluster, namespace: str, name: str | None) -> str | None:

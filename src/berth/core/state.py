@@ -40,8 +40,8 @@ from berth.core.timers import Timers
 from berth.model.attempts import MAX_MESSAGE_CHARS, Ending, Phase
 from berth.model.cpus import CpuLayout
 from berth.model.link import Endpoint, FromServer, Hello, Leftover, Numbering, Orders, ServerFrame, Trouble, Want
+from berth.model.manifests import Queue
 from berth.model.names import Key, Kind
-from berth.model.specs import Queue
 from berth.model.status import Event, moment
 
 VACATING = (Phase.CHECKPOINTING, Phase.STOPPING)

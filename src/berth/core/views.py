@@ -10,9 +10,9 @@ from berth.core.scheduling.answers import queue_status
 from berth.core.scheduling.placement import pool_size
 from berth.core.state import Cluster, Node, worker_name
 from berth.model.attempts import Phase
+from berth.model.manifests import Secret
 from berth.model.names import Key, Kind
 from berth.model.quantities import show_amounts
-from berth.model.specs import Secret
 from berth.model.status import (
     NodeStatus,
     Object,

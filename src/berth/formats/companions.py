@@ -9,7 +9,7 @@ from berth.formats.cpus import check_companions_parts
 from berth.formats.paths import check_paths
 from berth.formats.wording import quoted
 from berth.model.errors import FieldPath, Invalid
-from berth.model.specs import OWN_FIELDS, CompanionSpec, RuntimeName, TaskSpec
+from berth.model.tasks import OWN_FIELDS, CompanionSpec, RuntimeName, TaskSpec
 
 MAX_PER_LIST = 16
 

@@ -15,7 +15,8 @@ from berth.model.cpus import VARIABLES, read_cpus, show_cpus
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import check_name, suggestion
 from berth.model.quantities import CPU, amount, show_amount
-from berth.model.specs import CpuPool, CpuPoolsSpec, CpuPoolType, Process, RuntimeName, TaskSpec
+from berth.model.specs import CpuPool, CpuPoolsSpec, CpuPoolType
+from berth.model.tasks import Process, RuntimeName, TaskSpec
 
 V = TypeVar("V")
 

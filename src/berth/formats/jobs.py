@@ -10,8 +10,10 @@ from berth.formats.labels import check_key
 from berth.formats.tasks import check_above_zero, check_task
 from berth.formats.wording import quoted
 from berth.model.errors import Invalid
+from berth.model.manifests import CronJob
 from berth.model.names import Kind, suggestion
-from berth.model.specs import Closeness, CronJob, CronJobSpec, Group, JobSpec, RuntimeName, StreamSpec
+from berth.model.specs import Closeness, CronJobSpec, Group, JobSpec, StreamSpec
+from berth.model.tasks import RuntimeName
 
 S = TypeVar("S", CronJobSpec, StreamSpec)
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from berth.formats.wording import quoted
 from berth.model.errors import FieldPath, Invalid
-from berth.model.specs import SCRATCH_STORE, SHARED_MEMORY, Mount, RuntimeName, TaskSpec
+from berth.model.tasks import SCRATCH_STORE, SHARED_MEMORY, Mount, RuntimeName, TaskSpec
 
 _RESERVED_FOLDERS = ("/dev/", "/proc/", "/sys/", "/run/berth/")
 

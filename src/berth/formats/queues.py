@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from berth.formats.labels import check_key, check_not_negative, check_resource_name, checked_amount, names_a_pool
 from berth.formats.wording import quoted
 from berth.model.errors import FieldPath, Invalid
+from berth.model.manifests import Queue
 from berth.model.names import HOSTNAME_LABEL, check_name
 from berth.model.quantities import CPU_POOL
-from berth.model.specs import Limits, Queue, QueueSpec, TopologySpec
+from berth.model.specs import Limits, QueueSpec, TopologySpec
 
 _MAX_FLAVORS = 64
 _MAX_RESOURCES = 64

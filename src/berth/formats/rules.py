@@ -26,46 +26,44 @@ from berth.formats.streams import (
 from berth.formats.tasks import check_above_zero, check_probe, check_task
 from berth.formats.wording import excerpt, quoted
 from berth.model.errors import FieldPath, Invalid
+from berth.model.manifests import (
+    CpuPools,
+    CronJob,
+    Document,
+    Flavor,
+    Job,
+    Metadata,
+    PriorityClass,
+    Queue,
+    Service,
+    Topology,
+    WorkerPool,
+)
 from berth.model.names import DEFAULT_NAMESPACE, Kind, check_name, variable_prefix
 from berth.model.quantities import NEVER, seconds
 from berth.model.specs import (
     ActorSpec,
     ActorTemplateSpec,
     Autoscale,
-    Bounds,
     Closeness,
     Condition,
     CpuPool,
-    CpuPools,
     CpuPoolsSpec,
-    CronJob,
     CronJobSpec,
-    Document,
-    Flavor,
     Group,
     Heartbeat,
-    Job,
     JobSpec,
-    Metadata,
-    Outbound,
     Pace,
-    PriorityClass,
-    Probe,
-    Queue,
     QueueSpec,
     Recovery,
-    Reference,
     ScalingRule,
-    Service,
     ServiceSpec,
     Stage,
     StreamSpec,
-    TaskSpec,
-    Topology,
     TopologySpec,
     Update,
-    WorkerPool,
 )
+from berth.model.tasks import Bounds, Outbound, Probe, Reference, TaskSpec
 
 DATA_KEY = re.compile(r"[A-Za-z0-9._-]{1,253}")
 DATA_KEY_RULE = 'Use 1 to 253 letters, digits, ".", "-" or "_".'

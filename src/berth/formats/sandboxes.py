@@ -9,7 +9,7 @@ from berth.formats.wording import described, quoted
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import Kind
 from berth.model.quantities import MEMORY, amount
-from berth.model.specs import Bounds, Outbound, RuntimeName, TaskSpec
+from berth.model.tasks import Bounds, Outbound, RuntimeName, TaskSpec
 
 MAX_CIDRS = 256
 MIN_LIMIT_BYTES = 2**20

@@ -13,7 +13,7 @@ from berth.formats.wording import quoted
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import Kind
 from berth.model.quantities import seconds
-from berth.model.specs import HOST_IMAGE, Probe, Reference, RuntimeName, TaskSpec
+from berth.model.tasks import HOST_IMAGE, Probe, Reference, RuntimeName, TaskSpec
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 _EXPANSION = re.compile(rf"(?<!\$)\$\(({_VARIABLE.pattern})\)")

@@ -9,7 +9,7 @@ from berth.kubernetes.sizing import UNKNOWN, Group
 from berth.model.errors import Invalid
 from berth.model.names import check_name, suggestion
 from berth.model.quantities import CPU, DEFAULT_TASKS, MEMORY, TASKS, amounts, is_gpu, seconds, show_amounts
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 
 Json = dict[str, Any]
 T = TypeVar("T")

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from berth.model.cpus import Pinning
 from berth.model.names import Key, Kind
-from berth.model.specs import OWN_FIELDS, Access, Companion, Heartbeat, Restart, RuntimeName, Task
+from berth.model.specs import Access, Heartbeat, Restart
 from berth.model.status import Reason
+from berth.model.tasks import OWN_FIELDS, Companion, RuntimeName, Task
 
 MAX_MESSAGE_CHARS = 2000
 

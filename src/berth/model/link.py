@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Snapshot
 from berth.model.cpus import Core, CpuLayout
-from berth.model.specs import RuntimeName
 from berth.model.streams import Sample
+from berth.model.tasks import RuntimeName
 
 PROTOCOL = 3
 MAX_FRAME_BYTES = 256 * 2**20

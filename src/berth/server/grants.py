@@ -6,9 +6,10 @@ import msgspec
 
 from berth.model.access import Power, Role, TokenRequest, TokenView
 from berth.model.errors import Forbidden
+from berth.model.manifests import Document, Service, tasks_in
 from berth.model.names import Key, Kind
-from berth.model.specs import CompanionSpec, Document, RuntimeName, Service, TaskSpec, tasks_in
 from berth.model.status import moment
+from berth.model.tasks import CompanionSpec, RuntimeName, TaskSpec
 
 # The ways in which Podman and skopeo name an image that is on the host, and not in a registry.
 _HOST_TRANSPORTS = tuple(

@@ -8,8 +8,8 @@ from typing import Any, get_args
 import msgspec
 from aiohttp import web
 
+from berth.model.manifests import Manifest
 from berth.model.names import Kind
-from berth.model.specs import Manifest
 from berth.server.routes.table import ROUTES, ErrorReply, Route, Stream
 from berth.version import VERSION
 

@@ -19,8 +19,8 @@ from msgspec.structs import replace
 from berth.files import replace_file
 from berth.model.attempts import Launch, Secrets
 from berth.model.errors import BerthError
+from berth.model.manifests import Manifest, Secret
 from berth.model.names import Key, Kind
-from berth.model.specs import Manifest, Secret
 from berth.store.store import Store
 
 KEY_BYTES = 32

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from berth.model.errors import BerthError, Invalid
+from berth.model.manifests import API_VERSION
 from berth.model.names import check_name, suggestion
-from berth.model.specs import API_VERSION
 from berth.stream import codec
 from berth.stream.ledger import Ledger
 from berth.stream.loading import load

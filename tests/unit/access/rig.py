@@ -15,7 +15,7 @@ from berth.agent.uplink import Applicant, Uplink
 from berth.client import Client
 from berth.model.attempts import Address
 from berth.model.link import Hello, NodeFrame, NodeInfo, Orders, Welcome
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 from berth.server.app import ServerSettings, running_server
 
 

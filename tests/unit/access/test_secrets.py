@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from berth.model.attempts import Ending, Phase
 from berth.model.errors import BerthError, Forbidden, Unauthorized
 from berth.model.link import NodeFrame, Report, Reports
-from berth.model.specs import DataSpec, Metadata, Secret
+from berth.model.manifests import Metadata, Secret
+from berth.model.specs import DataSpec
 from berth.model.status import Reason
 from berth.server.sealing import Sealer, Unsealable
 from tests.unit.access.rig import job, secret, until

@@ -12,7 +12,8 @@ from berth.core.scheduling.cores import choose, room_for
 from berth.core.scheduling.cpus import NodeCpus, arrange, divide
 from berth.model.cpus import Core, Pin, show_cpus
 from berth.model.errors import Invalid
-from berth.model.specs import CpuPool, CpuPoolsSpec, CpuPoolType, Process, Task
+from berth.model.specs import CpuPool, CpuPoolsSpec, CpuPoolType
+from berth.model.tasks import Process, Task
 
 PEER_FILES = Path(__file__).parents[4] / "shared/peer-files/cpu-pooler"
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)

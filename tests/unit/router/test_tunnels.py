@@ -12,7 +12,7 @@ from berth.core.records import ActorRecord
 from berth.formats.native import read_documents
 from berth.model import calls
 from berth.model.access import Role
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 from berth.router.refusals import Refusal
 from berth.server.grants import Grant
 from berth.server.routes import guests

@@ -11,7 +11,7 @@ from berth.core.records import ActorRecord, Identity, Saved, Share
 from berth.formats.native import read_documents
 from berth.model.attempts import Needs
 from berth.model.errors import Conflict, Invalid, Unavailable
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 from berth.server import backup, backup_file
 from berth.server.authority import Authority
 from berth.server.backup_file import Keys

@@ -9,7 +9,7 @@ import pytest
 
 from berth.model.attempts import Needs
 from berth.model.errors import Invalid, NotFound, Unavailable
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 from berth.server.vault import Vault
 from berth.snapshots import parcels
 from berth.snapshots.archive import copy, open_archive

@@ -10,7 +10,7 @@ import pytest
 from berth.agent.cache import SnapshotCache
 from berth.core import copies
 from berth.model.attempts import Needs
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 from berth.server.routes import snapshots as routes
 from berth.server.vault import Vault
 from berth.snapshots.archive import FolderArchive

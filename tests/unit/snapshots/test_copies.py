@@ -18,8 +18,8 @@ from berth.agent.runtimes.base import HostError
 from berth.core.events import SnapshotCopied, StoreDiscarded
 from berth.model.attempts import Needs
 from berth.model.link import SNAPSHOT, Leftover
-from berth.model.specs import RuntimeName
 from berth.model.status import Reason
+from berth.model.tasks import RuntimeName
 from berth.server import vault
 from berth.server.routes import snapshots as routes
 from berth.snapshots import archive, parcels

@@ -12,7 +12,7 @@ from berth.agent.runtimes.pinner import Pinner
 from berth.agent.runtimes.podman.runtime import PodmanRuntime
 from berth.agent.runtimes.ports import Ports
 from berth.agent.runtimes.process import ProcessRuntime
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 
 
 def open_runtimes(site: Site, pinner: Pinner) -> tuple[dict[RuntimeName, Runtime], dict[RuntimeName, str]]:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from berth.agent.runtimes import oci
 from berth.agent.runtimes.base import Exit, NotStarted
 from berth.model.attempts import Launch
-from berth.model.specs import Companion
 from berth.model.status import Reason
+from berth.model.tasks import Companion
 
 
 class Role(Enum):

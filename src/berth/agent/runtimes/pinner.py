@@ -17,7 +17,7 @@ from berth.agent.runtimes.base import HostError
 from berth.model.attempts import Launch
 from berth.model.cpus import VARIABLES, CpuLayout, Cpus, Pin, show_cpus
 from berth.model.link import Trouble
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 
 log = logging.getLogger(__name__)
 

@@ -36,8 +36,8 @@ from berth.agent.runtimes.process_guest import ProcessGuest, dismiss
 from berth.agent.runtimes.process_task import HELPERS, ProcessTask, Record, account_for
 from berth.agent.runtimes.supervisor import let_run, signal_group, spawn_supervisor
 from berth.model.attempts import Address, Launch, Snapshot
-from berth.model.specs import RuntimeName
 from berth.model.status import Reason
+from berth.model.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder
 
 

@@ -9,7 +9,7 @@ from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.process_task import ProcessTask
 from berth.model.attempts import Needs, Snapshot
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder
 
 ARCHIVE = "work.tar"

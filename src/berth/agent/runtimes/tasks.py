@@ -14,9 +14,9 @@ from berth.agent.runtimes.base import HostError
 from berth.model.attempts import Launch, Snapshot
 from berth.model.names import variable_prefix
 from berth.model.quantities import CPU, MEMORY, amounts
-from berth.model.specs import Mount, Task
 from berth.model.status import Reason
 from berth.model.streams import KEY_VARIABLE
+from berth.model.tasks import Mount, Task
 from berth.snapshots.local import Damaged
 
 ACTOR_FILE_VARIABLE = "BERTH_ACTOR_FILE"

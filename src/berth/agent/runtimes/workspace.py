@@ -8,8 +8,8 @@ from berth.agent.runtimes import tasks
 from berth.agent.runtimes.accounts import Account
 from berth.agent.runtimes.base import HostError
 from berth.model.attempts import Launch
-from berth.model.specs import SCRATCH_STORE
 from berth.model.status import Reason
+from berth.model.tasks import SCRATCH_STORE
 
 LODGINGS = Path("/var/lib/berth-tasks")
 """Where the tasks of other users work, since they may not pass through the data folder. Nobody can list it."""

@@ -12,10 +12,12 @@ from berth.core.scheduling.flavors import Option
 from berth.core.state import Cluster, Node
 from berth.core.timers import STEADY_AFTER_S, back_off_s
 from berth.model.attempts import ActorLaunch, Ending, Resumable, ServiceLaunch, Snapshot, WorkerLaunch
+from berth.model.manifests import Document
 from berth.model.names import Key
-from berth.model.specs import Closeness, Condition, Document, Recovery, TaskSpec
+from berth.model.specs import Closeness, Condition, Recovery
 from berth.model.status import Reason, Status
 from berth.model.streams import Sample
+from berth.model.tasks import TaskSpec
 
 W = TypeVar("W", bound=Workload)
 

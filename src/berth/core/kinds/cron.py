@@ -10,9 +10,11 @@ from berth.core.kinds.base import Plan, Policy
 from berth.core.kinds.progress import complete
 from berth.core.records import CronRecord, JobRecord
 from berth.core.state import Cluster
+from berth.model.manifests import Job, Metadata
 from berth.model.names import Key, Kind
-from berth.model.specs import Condition, Job, Metadata, TaskSpec
+from berth.model.specs import Condition
 from berth.model.status import CronJobStatus, State, moment
+from berth.model.tasks import TaskSpec
 
 MAX_ACTIVE_JOBS = 100
 SCHEDULE_LABEL = "berth/cronjob"

@@ -18,9 +18,11 @@ from berth.core.records import Attempt, JobRecord, Slot
 from berth.core.standing import priority_of
 from berth.core.state import Cluster
 from berth.model.attempts import Ending, Phase, Snapshot
+from berth.model.manifests import Document, Job
 from berth.model.quantities import seconds, show_seconds
-from berth.model.specs import Condition, Document, Job, JobSpec, TaskSpec
+from berth.model.specs import Condition, JobSpec
 from berth.model.status import JobStatus, Reason, State
+from berth.model.tasks import TaskSpec
 
 REPAIR_PATIENCE_S = 3.0
 READY_MARGIN_S = 10.0

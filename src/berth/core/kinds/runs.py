@@ -9,8 +9,9 @@ from berth.core.state import Cluster
 from berth.model.attempts import WorkerLaunch
 from berth.model.errors import Invalid, NotFound
 from berth.model.names import Key, suggestion
-from berth.model.specs import Probe, Stage, StreamSpec
+from berth.model.specs import Stage, StreamSpec
 from berth.model.streams import MAX_STAGES, parameter_variable
+from berth.model.tasks import Probe
 
 
 def places(run: Run, stage: Stage) -> list[Place]:

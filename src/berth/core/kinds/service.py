@@ -16,8 +16,9 @@ from berth.core.records import Attempt, Past, ServiceRecord, Version
 from berth.core.references import resolve
 from berth.core.state import Cluster
 from berth.model.attempts import Ending, Phase, ServiceLaunch
-from berth.model.specs import Condition, Recovery, ServiceSpec, TaskSpec, Update
+from berth.model.specs import Condition, Recovery, ServiceSpec, Update
 from berth.model.status import Reason, ServiceStatus, State
+from berth.model.tasks import TaskSpec
 
 MAX_VERSIONS = 10
 

@@ -18,9 +18,9 @@ from berth.core.references import resolve
 from berth.core.state import Cluster
 from berth.model.attempts import Ending, Phase
 from berth.model.quantities import seconds
-from berth.model.specs import TaskSpec
 from berth.model.status import Reason, StreamStatus
 from berth.model.streams import Counters, Sample
+from berth.model.tasks import TaskSpec
 
 MAX_VERSIONS = 10
 

@@ -12,8 +12,8 @@ from berth.core.records import Attempt, Revision, Saved, TemplateRecord
 from berth.core.references import resolve
 from berth.core.state import Cluster
 from berth.model.attempts import ActorLaunch, Ending, Snapshot
-from berth.model.specs import TaskSpec
 from berth.model.status import Reason, State, TemplateStatus
+from berth.model.tasks import TaskSpec
 
 GOLDEN_NAME = "golden"
 COPYING = "Its golden snapshot is being copied to the server. If that goes on, the node's log says why."

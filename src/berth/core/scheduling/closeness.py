@@ -8,8 +8,9 @@ from berth.core.scheduling import topology
 from berth.core.scheduling.lines import Demand
 from berth.core.scheduling.placement import Room
 from berth.core.state import Cluster, Node
+from berth.model.manifests import Topology
 from berth.model.names import DEFAULT_TOPOLOGY, HOSTNAME_LABEL, Key, Kind
-from berth.model.specs import Closeness, Topology
+from berth.model.specs import Closeness
 
 Labels = tuple[tuple[str, str], ...]
 

@@ -12,7 +12,8 @@ from berth.core.scheduling.cores import ByPool
 from berth.model.cpus import Core, CpuLayout, Cpus, Pin, Pinning, read_cpus, show_cpus
 from berth.model.errors import Invalid
 from berth.model.quantities import CPU, CPU_POOL, amount
-from berth.model.specs import CpuPoolsSpec, CpuPoolType, Task, TaskSpec
+from berth.model.specs import CpuPoolsSpec, CpuPoolType
+from berth.model.tasks import Task, TaskSpec
 
 CORE_MILLIS = 1000
 IMPLIED_DEFAULT = "default"

@@ -8,8 +8,9 @@ from berth.core.scheduling.lines import Demand
 from berth.core.scheduling.placement import SINGULAR, untolerated
 from berth.core.scheduling.quota import Account, Pair
 from berth.core.state import Cluster
+from berth.model.manifests import Flavor
 from berth.model.names import Key, Kind
-from berth.model.specs import Flavor, FlavorSpec
+from berth.model.specs import FlavorSpec
 
 _MAX_OPTIONS = 256
 

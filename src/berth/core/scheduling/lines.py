@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from berth.model.attempts import Ending
 from berth.model.names import Key
-from berth.model.specs import Closeness, RuntimeName
+from berth.model.specs import Closeness
 from berth.model.status import Reason
+from berth.model.tasks import RuntimeName
 
 
 @dataclass(frozen=True, kw_only=True)

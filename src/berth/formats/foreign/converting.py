@@ -8,7 +8,7 @@ import msgspec
 
 from berth.formats.files import Bundle, Source
 from berth.model.errors import Invalid
-from berth.model.specs import API_VERSION, Manifest
+from berth.model.manifests import API_VERSION, Manifest
 
 
 def convert(bundle: Bundle, namespace: str | None) -> list[dict[str, Any]]:

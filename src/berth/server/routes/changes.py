@@ -16,8 +16,8 @@ from berth.core.state import Cluster
 from berth.formats.native import read_documents, write_document
 from berth.model.access import Role
 from berth.model.errors import Conflict, Invalid
+from berth.model.manifests import Manifest
 from berth.model.names import Key, Kind
-from berth.model.specs import Manifest
 from berth.model.status import Applied, Object
 from berth.server.routes.objects import get_object
 from berth.server.routes.table import Query, Request, route

@@ -21,8 +21,8 @@ from berth.core.wakes import require_actor
 from berth.model.access import Power, Role
 from berth.model.errors import BerthError, Forbidden, Invalid, NotFound, Unavailable
 from berth.model.names import Key, Kind
-from berth.model.specs import RuntimeName
 from berth.model.status import Reason
+from berth.model.tasks import RuntimeName
 from berth.router.server import keep_alive
 from berth.server.control import Control
 from berth.server.feed import rung

@@ -15,7 +15,7 @@ from berth.agent.runtimes.base import Site
 from berth.agent.runtimes.gvisor import install, runsc
 from berth.agent.runtimes.pinner import Pinner
 from berth.model.errors import BerthError
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 
 
 def pretend_runsc(path, version="release-20240729.0", flags=""):

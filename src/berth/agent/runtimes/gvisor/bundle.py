@@ -27,7 +27,7 @@ from berth.agent.runtimes.gvisor.runsc import Runsc
 from berth.agent.runtimes.idler import write_idler
 from berth.agent.runtimes.members import Member, Role
 from berth.model.attempts import Launch
-from berth.model.specs import SHARED_MEMORY, Mount, Outbound, Task
+from berth.model.tasks import SHARED_MEMORY, Mount, Outbound, Task
 
 ACTOR_FILE = PurePosixPath("/run/berth/actor")
 KEY_FILE = ACTOR_FILE.with_name("key")

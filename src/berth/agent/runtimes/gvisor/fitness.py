@@ -14,7 +14,7 @@ from berth.agent.runtimes.gvisor.open_files import OpenFiles
 from berth.agent.runtimes.gvisor.sandbox import Sandbox
 from berth.agent.runtimes.tasks import unfit
 from berth.model.attempts import Needs, Snapshot
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 
 HOST_FILES = "host-files.json"
 

@@ -16,8 +16,8 @@ from berth.agent.runtimes.gvisor.bundle import ACTOR_FILE
 from berth.agent.runtimes.gvisor.images import RuntimeConfig
 from berth.agent.runtimes.gvisor.sandbox import Sandbox
 from berth.model.attempts import Snapshot
-from berth.model.specs import Mount
 from berth.model.status import Reason
+from berth.model.tasks import Mount
 
 _MOUNTED_FILES = "mounted-files.json"
 

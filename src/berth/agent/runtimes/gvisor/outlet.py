@@ -19,7 +19,7 @@ from berth.agent.linux.spawn import missing_tools, run, spawn
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.runsc import SETUP
-from berth.model.specs import Outbound
+from berth.model.tasks import Outbound
 
 _SCRIPT = Path(__file__).with_name("outlet.sh")
 _RELAY_OPTIONS = (f"--cidr={RELAY_NETWORK}", "--disable-host-loopback", "--enable-sandbox", "--enable-seccomp")

@@ -15,8 +15,8 @@ from berth.agent.runtimes.gvisor.runsc import Releases, Runsc
 from berth.agent.runtimes.members import Role, members_of
 from berth.model.attempts import Launch, Snapshot
 from berth.model.errors import BerthError
-from berth.model.specs import HOST_IMAGE, RuntimeName
 from berth.model.status import Reason
+from berth.model.tasks import HOST_IMAGE, RuntimeName
 from berth.snapshots.local import SnapshotFolder
 
 

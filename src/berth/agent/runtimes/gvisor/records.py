@@ -8,7 +8,7 @@ from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import read_record
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.runtimes.base import Site
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 
 
 class Record(Struct, frozen=True, kw_only=True):

@@ -28,8 +28,8 @@ from berth.agent.runtimes.gvisor.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.spares import Spares
 from berth.agent.runtimes.pinner import Pinner
 from berth.model.attempts import Address, Launch, Needs, Snapshot
-from berth.model.specs import Mount, RuntimeName
 from berth.model.status import Reason
+from berth.model.tasks import Mount, RuntimeName
 from berth.snapshots.local import SnapshotFolder
 
 _LINK_REMOVAL_TIMEOUT_S = 5

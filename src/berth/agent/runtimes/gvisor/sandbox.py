@@ -36,7 +36,7 @@ from berth.agent.runtimes.gvisor.runsc import Runsc
 from berth.agent.runtimes.gvisor.warden import Subject, Warden, thread_bound
 from berth.agent.runtimes.pinner import UNPINNED, Pen, Pinner
 from berth.model.attempts import Launch
-from berth.model.specs import Task
+from berth.model.tasks import Task
 
 OVERHEAD_BYTES = 64 << 20
 """Added to a task's memory limit for gVisor's kernel, its file server and the runsc commands beside them."""

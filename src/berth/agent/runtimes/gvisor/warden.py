@@ -22,8 +22,8 @@ import msgspec
 from berth.agent.linux.cgroups import CPUSET, Cgroup
 from berth.agent.linux.spawn import Outcome
 from berth.model.quantities import MEMORY, amount
-from berth.model.specs import Bounds
 from berth.model.status import Reason
+from berth.model.tasks import Bounds
 
 LOOK_EVERY_S = 0.1
 STALE_AFTER_S = 2.0

@@ -14,8 +14,8 @@ from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.idler import write_idler
 from berth.agent.runtimes.ports import LOOPBACK, Ports
 from berth.model.attempts import Launch
-from berth.model.specs import SHARED_MEMORY, Task
 from berth.model.status import Reason
+from berth.model.tasks import SHARED_MEMORY, Task
 
 _SLIRP = "slirp4netns"
 _HOST_FROM_SLIRP = "10.0.2.2"

@@ -25,7 +25,7 @@ from berth.agent.runtimes.podman.tool import ATTEMPT_LABEL, INSTALLATION_LABEL, 
 from berth.agent.runtimes.ports import LOOPBACK, Ports, require_vacant
 from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.cpus import VARIABLES
-from berth.model.specs import RuntimeName
+from berth.model.tasks import RuntimeName
 
 
 class PodmanRuntime:

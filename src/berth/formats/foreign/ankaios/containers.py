@@ -12,7 +12,7 @@ from berth.formats.foreign.context import Context
 from berth.formats.foreign.literal import literal
 from berth.formats.foreign.view import View
 from berth.formats.wording import quoted
-from berth.model.specs import OWN_NETWORK
+from berth.model.tasks import OWN_NETWORK
 
 _MAPPING = re.compile(r"(?:0\.0\.0\.0:)?([1-9][0-9]{0,4}):([1-9][0-9]{0,4})(?:/tcp)?")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
