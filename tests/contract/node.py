@@ -20,7 +20,7 @@ from berth.agent.runtimes.base import HostError, Site
 from berth.agent.runtimes.gvisor.host_image import host_image
 from berth.agent.runtimes.pinner import Pinner
 from berth.agent.runtimes.ports import Ports
-from berth.agent.runtimes.process import ProcessRuntime
+from berth.agent.runtimes.process.runtime import ProcessRuntime
 from berth.model.attempts import ActorLaunch, Launch, Secrets, ServiceLaunch
 from berth.model.names import Key, Kind
 from berth.model.specs import Restart

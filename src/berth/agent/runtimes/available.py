@@ -11,7 +11,7 @@ from berth.agent.runtimes.gvisor.runtime import GvisorRuntime
 from berth.agent.runtimes.pinner import Pinner
 from berth.agent.runtimes.podman.runtime import PodmanRuntime
 from berth.agent.runtimes.ports import Ports
-from berth.agent.runtimes.process import ProcessRuntime
+from berth.agent.runtimes.process.runtime import ProcessRuntime
 from berth.model.tasks import RuntimeName
 
 

@@ -7,7 +7,7 @@ from berth.agent.linux.groups import soon
 from berth.agent.linux.spawn import run
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.process_task import ProcessTask
+from berth.agent.runtimes.process.task import ProcessTask
 from berth.model.attempts import Needs, Snapshot
 from berth.model.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder

@@ -18,7 +18,7 @@ from berth.agent.runtimes.accounts import Account
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.members import Member, Role
 from berth.agent.runtimes.pinner import Pen
-from berth.agent.runtimes.process_guest import ProcessGuest
+from berth.agent.runtimes.process.guest import ProcessGuest
 from berth.model.attempts import Launch
 from berth.model.status import Reason
 

@@ -1,4 +1,4 @@
-"""The process runtime: a task is a plain process with a working folder. It needs no root and hides nothing.
+"""Starts, adopts and removes tasks that are plain processes.
 
 Each attempt has a folder, `process/<attempt>/`, which holds its record, its exit code and, unless the task
 is another user's, its working folder. Its init programs and companions are further processes in the same cgroup
@@ -27,14 +27,15 @@ from berth.agent.linux.disk import (
 from berth.agent.linux.groups import Group, ProcessGroup
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import BECOME, Child, run, spawn
-from berth.agent.runtimes import process_snapshots, tasks, workspace
+from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import Exit, HostError, Site
 from berth.agent.runtimes.members import Role, members_of, require_success, shared_fate
 from berth.agent.runtimes.pinner import UNPINNED, Pen, Pinner
 from berth.agent.runtimes.ports import LOOPBACK, Ports, require_vacant
-from berth.agent.runtimes.process_guest import ProcessGuest, dismiss
-from berth.agent.runtimes.process_task import HELPERS, ProcessTask, Record, account_for
-from berth.agent.runtimes.supervisor import let_run, signal_group, spawn_supervisor
+from berth.agent.runtimes.process import snapshots, workspace
+from berth.agent.runtimes.process.guest import ProcessGuest, dismiss
+from berth.agent.runtimes.process.supervisor import let_run, signal_group, spawn_supervisor
+from berth.agent.runtimes.process.task import HELPERS, ProcessTask, Record, account_for
 from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.status import Reason
 from berth.model.tasks import RuntimeName
@@ -79,7 +80,7 @@ class ProcessRuntime:
         if launch.actor:
             tasks.write_task_file(task.work.with_name("actor"), launch.actor.name)
         if launch.actor and launch.actor.restore:
-            await process_snapshots.unpack(self._snapshots, launch.actor.restore, task.work)
+            await snapshots.unpack(self._snapshots, launch.actor.restore, task.work)
         else:
             workspace.furnish(task.work, [member.launch for member in task.members])
         if account:
@@ -212,9 +213,9 @@ class ProcessRuntime:
 
     async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
         if not ((task := self._tasks.get(attempt)) and task.record.group and task.alive):
-            raise HostError(process_snapshots.EXITED)
+            raise HostError(snapshots.EXITED)
         async with task.guest.undisturbed() if task.guest else nullcontext():
-            return await process_snapshots.save(self._snapshots, task, snapshot)
+            return await snapshots.save(self._snapshots, task, snapshot)
 
     async def stop(self, attempt: str, grace_s: float) -> None:
         if task := self._tasks.get(attempt):
