@@ -1,4 +1,4 @@
-"""The two things that server and agent both do with a data folder: claim it, and replace a file in it whole."""
+"""What server and agent both do with a data folder: claim it, and write to it so that a crash tears nothing."""
 
 import fcntl
 import os
@@ -23,11 +23,16 @@ def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
         draft.unlink(missing_ok=True)
         raise
     if durable:
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Make a file's contents, or a folder's entries, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -15,9 +15,9 @@ from itertools import count
 import aiohttp
 import msgspec
 
-from berth.agent.linux.disk import in_thread
 from berth.agent.transfers import Request
 from berth.core.timers import back_off_s
+from berth.finishing import in_thread
 from berth.model.caches import MAX_EVICTIONS, CacheAnswer, CacheReport
 from berth.model.errors import BerthError, Unavailable
 from berth.snapshots.local import SnapshotFolder

@@ -12,9 +12,9 @@ import aiohttp
 import msgspec
 
 from berth.agent.calling import cause_of_setback
-from berth.agent.linux.disk import in_thread, to_the_end
 from berth.agent.runtimes.base import HostError
 from berth.core.timers import back_off_s
+from berth.finishing import in_thread, to_the_end
 from berth.model.attempts import Snapshot
 from berth.model.errors import BerthError, Conflict, Invalid, NotFound, Unavailable
 from berth.model.link import Trouble

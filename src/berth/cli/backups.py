@@ -11,6 +11,7 @@ import click
 from berth.cli.output import say
 from berth.client import Json, connect
 from berth.client.local import data_folder
+from berth.files import sync
 from berth.model.errors import Conflict, Invalid
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 def backup(file: Path, without_keys: bool, without_snapshots: bool) -> None:
     """Back up the running cluster into one file."""
     from berth.server.backup_file import Reader
-    from berth.snapshots.local import sync
 
     if not file.parent.is_dir() or (file.exists() and not file.is_file()):
         raise Invalid(f"{file} cannot be written. Name a plain file in a folder that exists.")

@@ -17,8 +17,7 @@ from berth.client import Json, connect
 from berth.formats.native import read_documents, write_document
 from berth.formats.wording import quoted
 from berth.model.errors import BerthError, NotFound
-from berth.model.manifests import API_VERSION
-from berth.model.names import Key, Kind
+from berth.model.names import API_VERSION, Key, Kind
 from berth.model.quantities import CPU, MEMORY, NVIDIA_GPU
 from berth.model.tasks import RuntimeName
 

@@ -15,7 +15,7 @@ from berth.client.files import AsyncFiles
 from berth.client.results import ActorInfo, CommandInfo, Endpoint, Result
 from berth.client.transport import Transport
 from berth.model.errors import Conflict, Invalid, NotFound, Unavailable
-from berth.model.names import DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name
+from berth.model.names import API_VERSION, DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name
 
 Duration = float | str
 """Seconds, or as in a manifest: `90m`, `7d`, `never`."""
@@ -51,7 +51,7 @@ class AsyncActors:
             "deleteAfterIdle": _duration(delete_after_idle),
         }
         document = {
-            "apiVersion": "berth/v1",
+            "apiVersion": API_VERSION,
             "kind": Kind.ACTOR,
             "metadata": {"name": name, "namespace": namespace} | ({"labels": dict(labels)} if labels else {}),
             "spec": {"template": check_name(template)} | {k: v for k, v in choices.items() if v is not None},

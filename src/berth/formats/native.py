@@ -10,8 +10,8 @@ from berth.formats.secrets import check_secret
 from berth.formats.shapes import Fitter
 from berth.formats.wording import described, dotted, excerpt, quoted, sort_of
 from berth.model.errors import Invalid
-from berth.model.manifests import API_VERSION, Document, Manifest, Node, Secret
-from berth.model.names import Key, Kind, suggestion
+from berth.model.manifests import Document, Manifest, Node, Secret
+from berth.model.names import API_VERSION, Key, Kind, suggestion
 
 D = TypeVar("D", bound=Document)
 

@@ -26,8 +26,6 @@ from berth.model.specs import (
 )
 from berth.model.tasks import TaskSpec
 
-API_VERSION = "berth/v1"
-
 
 class Metadata(Spec, frozen=True, kw_only=True):
     name: Name

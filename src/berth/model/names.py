@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from berth.model.errors import Invalid
 
+API_VERSION = "berth/v1"
 DEFAULT_NAMESPACE = "default"
 DEFAULT_POOL = "default"
 PYTHON_TEMPLATE = "python"

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from berth.model.names import Kind
+from berth.model.names import API_VERSION, Kind
 
 
 class State(StrEnum):
@@ -276,7 +276,7 @@ class ObjectMetadata(View, kw_only=True):
 
 
 class Object(View, kw_only=True):
-    api_version: str = "berth/v1"
+    api_version: str = API_VERSION
     kind: Kind
     metadata: ObjectMetadata
     spec: Any

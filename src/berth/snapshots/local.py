@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
+from berth.files import sync
 from berth.model.attempts import Needs, Snapshot
 
 FORMAT = 1
@@ -184,15 +185,6 @@ class SnapshotFolder:
         if manifest.snapshot.id != snapshot:
             raise Damaged(f"its folder holds another snapshot, {manifest.snapshot.id}")
         return manifest
-
-
-def sync(path: Path) -> None:
-    """Make a file's contents, or a folder's entries, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _checksum(path: Path) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
+from berth.finishing import to_the_end
 from berth.model.attempts import Snapshot
 from berth.snapshots.local import FORMAT, MANIFEST, Damaged, File, Manifest, SnapshotFolder
 
@@ -130,15 +131,9 @@ async def _own_thread(last: Callable[[], None]) -> AsyncIterator[ThreadPoolExecu
     try:
         yield thread
     finally:
-        ended, cancellation = asyncio.wrap_future(thread.submit(last)), None
+        ended = asyncio.wrap_future(thread.submit(last))
         thread.shutdown(wait=False)
-        while not ended.done():
-            try:
-                await asyncio.wait([ended])
-            except asyncio.CancelledError as error:
-                cancellation = error
-        if failure := cancellation or ended.exception():
-            raise failure
+        await to_the_end(ended)
 
 
 def _chunks(file: File) -> Iterator[tuple[int, int]]:

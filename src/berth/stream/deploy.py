@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from berth.model.errors import BerthError, Invalid
-from berth.model.manifests import API_VERSION
-from berth.model.names import check_name, suggestion
+from berth.model.names import API_VERSION, check_name, suggestion
 from berth.stream import codec
 from berth.stream.ledger import Ledger
 from berth.stream.loading import load

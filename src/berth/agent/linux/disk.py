@@ -1,36 +1,16 @@
 """Disk work that is too slow for the event loop, and the small records that are not."""
 
-import asyncio
 import shutil
 import stat
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from berth.finishing import in_thread
+
 T = TypeVar("T")
-
-
-async def to_the_end(work: Awaitable[T]) -> T:
-    """Await something that must not be left half done. A cancellation takes effect once it has ended."""
-    future = asyncio.ensure_future(work)
-    cancellation = None
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError as error:
-            cancellation = error
-    if cancellation:
-        future.exception()  # Marks it as seen.
-        raise cancellation
-    return future.result()
-
-
-async def in_thread(work: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, never leaves the thread running, to create things after their clean-up."""
-    return await to_the_end(asyncio.get_running_loop().run_in_executor(None, work))
 
 
 async def remove_tree(path: Path) -> None:

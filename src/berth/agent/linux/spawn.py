@@ -15,8 +15,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from berth.agent.linux.disk import to_the_end
 from berth.agent.linux.processes import Process, mark
+from berth.finishing import to_the_end
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 TOOL_ENVIRONMENT = {"PATH": SYSTEM_PATH, "LC_ALL": "C"}

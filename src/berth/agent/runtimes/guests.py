@@ -13,9 +13,9 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import berth.guest
-from berth.agent.linux.disk import to_the_end
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import HostError
+from berth.finishing import to_the_end
 from berth.model.status import Reason
 
 ANSWER_TIMEOUT_S = 20

@@ -3,12 +3,11 @@
 import asyncio
 import socket
 
+from berth.addresses import LOOPBACK
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.tasks import chosen_port
 from berth.model.attempts import Launch
 from berth.model.status import Reason
-
-LOOPBACK = "127.0.0.1"
 
 _MAX_TRIES = 200
 _KNOCK_TIMEOUT_S = 1

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from berth.formats.foreign.view import View
 from berth.formats.wording import quoted
 from berth.model.errors import FieldPath, Invalid
-from berth.model.manifests import API_VERSION
+from berth.model.names import API_VERSION
 
 Verb = Literal["apply", "convert", "delete", "plan"]
 

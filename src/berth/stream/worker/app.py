@@ -8,6 +8,7 @@ therefore drains from the source down.
 import asyncio
 from collections.abc import Callable
 
+from berth.addresses import LOOPBACK
 from berth.model.errors import Invalid
 from berth.model.streams import Discovery, Figures, StageWorkers
 from berth.stream.ledger import Ledger
@@ -70,7 +71,7 @@ class Worker:
             to_source=self._to_source,
             ledger=self.ledger,
         )
-        server = await http.Server(front.handle).listen("127.0.0.1", self._me.port)
+        server = await http.Server(front.handle).listen(LOOPBACK, self._me.port)
         self._watch(self._me.stream, self._me.namespace, self._see)
         try:
             async with asyncio.TaskGroup() as tasks:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from berth.agent.linux.disk import to_the_end
 from berth.agent.linux.spawn import Child, Outcome, run, spawn
 from berth.agent.runtimes.gvisor.runsc import Runsc
+from berth.finishing import to_the_end
 
 _ABANDON_TIMEOUT_S = 3
 _INTO_FILE = 'exec </dev/null >"$1" 2>/dev/null; shift; exec "$@"'

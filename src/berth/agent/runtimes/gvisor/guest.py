@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path, PurePosixPath
 
 from berth.agent import logs
-from berth.agent.linux.disk import in_thread, read_record, remove_tree, to_the_end
+from berth.agent.linux.disk import read_record, remove_tree
 from berth.agent.linux.network import GUEST_PORT
 from berth.agent.runtimes import guests
 from berth.agent.runtimes.base import HostError
@@ -19,6 +19,7 @@ from berth.agent.runtimes.gvisor.launcher import OWN_PYTHON, SCRIPT, STAGED, gue
 from berth.agent.runtimes.gvisor.root import Root
 from berth.agent.runtimes.gvisor.runsc import Runsc
 from berth.agent.runtimes.gvisor.sandbox import Sandbox
+from berth.finishing import in_thread, to_the_end
 
 _MAX_WORDS_BYTES = 1000
 

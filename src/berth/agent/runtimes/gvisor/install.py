@@ -16,8 +16,8 @@ from berth.agent.linux.cgroups import own_cgroup
 from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools
 from berth.agent.runtimes.gvisor.runsc import OLDEST_RELEASE, describe, installed_path
 from berth.agent.runtimes.podman import tool as podman
+from berth.files import sync
 from berth.model.errors import BerthError
-from berth.snapshots.local import sync
 
 RELEASE_URL = f"https://storage.googleapis.com/gvisor/releases/release/{OLDEST_RELEASE}"
 """The release that Berth is tested with, which is also the one in Debian 13."""

@@ -8,12 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from berth.agent.linux.cgroups import Cgroup
-from berth.agent.linux.disk import read_record, to_the_end
+from berth.agent.linux.disk import read_record
 from berth.agent.linux.groups import soon
 from berth.agent.linux.spawn import BECOME, Child, Outcome, run, spawn
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.gvisor.images import RuntimeConfig
 from berth.agent.runtimes.gvisor.runsc import Runsc
+from berth.finishing import to_the_end
 
 _ABANDON_TIMEOUT_S = 3
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from berth.agent.linux.disk import in_thread
 from berth.agent.runtimes import accounts, tasks
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor import durable, fitness
@@ -13,6 +12,7 @@ from berth.agent.runtimes.gvisor.host_image import host_image, host_image_for
 from berth.agent.runtimes.gvisor.images import Image, OciImages
 from berth.agent.runtimes.gvisor.runsc import Releases, Runsc
 from berth.agent.runtimes.members import Role, members_of
+from berth.finishing import in_thread
 from berth.model.attempts import Launch, Snapshot
 from berth.model.errors import BerthError
 from berth.model.status import Reason

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from berth.agent.linux.disk import in_thread, names_in
+from berth.agent.linux.disk import names_in
 from berth.agent.linux.spawn import SYSTEM_PATH
+from berth.files import sync
+from berth.finishing import in_thread
 from berth.model.errors import BerthError
-from berth.snapshots.local import sync
 
 OLDEST_RELEASE = "20240729"
 MACHINE_WIDE = Path("/usr/local/lib/berth/runsc")

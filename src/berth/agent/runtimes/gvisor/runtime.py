@@ -10,7 +10,7 @@ from pathlib import Path
 
 from berth.agent import logs
 from berth.agent.linux.cgroups import Cgroup
-from berth.agent.linux.disk import in_thread, names_in, read_record, to_the_end
+from berth.agent.linux.disk import names_in, read_record
 from berth.agent.linux.groups import soon
 from berth.agent.linux.network import Network, numbers_in_use
 from berth.agent.runtimes import tasks
@@ -27,6 +27,7 @@ from berth.agent.runtimes.gvisor.runsc import Releases, Runsc
 from berth.agent.runtimes.gvisor.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.spares import Spares
 from berth.agent.runtimes.pinner import Pinner
+from berth.finishing import in_thread, to_the_end
 from berth.model.attempts import Address, Launch, Needs, Snapshot
 from berth.model.status import Reason
 from berth.model.tasks import Mount, RuntimeName

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from berth.agent.linux.affinity import set_mask
 from berth.agent.linux.cgroups import Limits
-from berth.agent.linux.disk import in_thread, read_record, remove_tree, write_record
+from berth.agent.linux.disk import read_record, remove_tree, write_record
 from berth.agent.linux.groups import soon
 from berth.agent.linux.network import Network
 from berth.agent.linux.processes import Identity, Process, first_exit
@@ -35,6 +35,7 @@ from berth.agent.runtimes.gvisor.restraints import Restraints
 from berth.agent.runtimes.gvisor.runsc import Runsc
 from berth.agent.runtimes.gvisor.warden import Subject, Warden, thread_bound
 from berth.agent.runtimes.pinner import UNPINNED, Pen, Pinner
+from berth.finishing import in_thread
 from berth.model.attempts import Launch
 from berth.model.tasks import Task
 

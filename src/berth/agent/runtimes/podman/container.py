@@ -17,13 +17,14 @@ from msgspec import Struct
 
 from berth.agent.linux.affinity import set_mask
 from berth.agent.linux.cgroups import CPUSET, Cgroup, CgroupV1
-from berth.agent.linux.disk import read_record, remove_tree, to_the_end, write_record
+from berth.agent.linux.disk import read_record, remove_tree, write_record
 from berth.agent.linux.groups import kill_session, soon
 from berth.agent.linux.processes import Identity, Process, boot_id
 from berth.agent.linux.spawn import BECOME, Outcome, spawn
 from berth.agent.runtimes import oci, tasks
 from berth.agent.runtimes.base import Exit, HostError
 from berth.agent.runtimes.podman.tool import Podman
+from berth.finishing import to_the_end
 from berth.model.status import Reason
 
 _SETTLE_TIMEOUT_S = 10

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
+from berth.addresses import LOOPBACK
 from berth.agent.linux.cgroups import Limits
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.idler import write_idler
-from berth.agent.runtimes.ports import LOOPBACK, Ports
+from berth.agent.runtimes.ports import Ports
 from berth.model.attempts import Launch
 from berth.model.status import Reason
 from berth.model.tasks import SHARED_MEMORY, Task

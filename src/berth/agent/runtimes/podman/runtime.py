@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from berth.addresses import LOOPBACK
 from berth.agent.linux.cgroups import Cgroup, Limits, in_every_hierarchy
 from berth.agent.linux.disk import names_in, read_record
 from berth.agent.runtimes import tasks
@@ -22,7 +23,7 @@ from berth.agent.runtimes.podman.container import Container, Record
 from berth.agent.runtimes.podman.images import Image
 from berth.agent.runtimes.podman.options import Network
 from berth.agent.runtimes.podman.tool import ATTEMPT_LABEL, INSTALLATION_LABEL, Podman, ulimit_options
-from berth.agent.runtimes.ports import LOOPBACK, Ports, require_vacant
+from berth.agent.runtimes.ports import Ports, require_vacant
 from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.cpus import VARIABLES
 from berth.model.tasks import RuntimeName

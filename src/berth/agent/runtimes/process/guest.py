@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from berth.agent.linux.disk import in_thread, to_the_end
 from berth.agent.linux.groups import soon
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import SYSTEM_PATH, Child
 from berth.agent.runtimes import guests
 from berth.agent.runtimes.accounts import Account
+from berth.finishing import in_thread, to_the_end
 
 DISMISSAL_TIMEOUT_S = 3
 

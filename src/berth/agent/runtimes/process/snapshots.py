@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from berth.agent.linux.disk import in_thread
 from berth.agent.linux.groups import soon
 from berth.agent.linux.spawn import run
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.process.task import ProcessTask
+from berth.finishing import in_thread
 from berth.model.attempts import Needs, Snapshot
 from berth.model.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder

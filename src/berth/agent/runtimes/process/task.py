@@ -9,7 +9,6 @@ from pathlib import Path
 from msgspec import Struct
 
 from berth.agent.linux.cgroups import Cgroup, Limits
-from berth.agent.linux.disk import in_thread
 from berth.agent.linux.groups import Group, ProcessGroup
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools, past_the_shell
@@ -19,6 +18,7 @@ from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.members import Member, Role
 from berth.agent.runtimes.pinner import Pen
 from berth.agent.runtimes.process.guest import ProcessGuest
+from berth.finishing import in_thread
 from berth.model.attempts import Launch
 from berth.model.status import Reason
 
