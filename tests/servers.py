@@ -93,8 +93,9 @@ class _Server:
 class Postgres(_Server):
     stop_signal = signal.SIGINT
 
-    def __init__(self, stack):
+    def __init__(self, stack, host):
         super().__init__(stack)
+        self._host = host
         self.port, self._numbers, self._user = self._port(), itertools.count(), ()
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")
@@ -102,9 +103,10 @@ class Postgres(_Server):
             self._user = (f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}", "--clear-groups")
         initdb = [program("initdb"), "--no-sync", "--auth=trust", "--username=berth", "--encoding=UTF8", "data"]
         subprocess.run(["setpriv", *self._user, *initdb], cwd=self.folder, capture_output=True, check=True)
+        (self.folder / "data/pg_hba.conf").write_text("host all all samenet trust\n")
 
     def start(self):
-        where = ["-h", "127.0.0.1", "-p", str(self.port)]
+        where = ["-h", self._host, "-p", str(self.port)]
         self._launch(
             [program("postgres"), "-D", "data", "-k", "", *where],
             lambda: subprocess.run([program("pg_isready"), "--quiet", "-U", "berth", *where]).returncode == 0,
@@ -113,8 +115,8 @@ class Postgres(_Server):
 
     def new_database(self):
         name = f"berth{next(self._numbers)}"
-        subprocess.run([program("createdb"), "-h", "127.0.0.1", "-p", str(self.port), "-U", "berth", name], check=True)
-        return f"postgresql://berth@127.0.0.1:{self.port}/{name}"
+        subprocess.run([program("createdb"), "-h", self._host, "-p", str(self.port), "-U", "berth", name], check=True)
+        return f"postgresql://berth@{self._host}:{self.port}/{name}"
 
 
 class Seaweed(_Server):
@@ -165,15 +167,16 @@ class Seaweed(_Server):
 
 
 @contextmanager
-def _running(sort):
+def _running(sort, *arguments):
     with ExitStack() as stack:
-        server = sort(stack)
+        server = sort(stack, *arguments)
         server.start()
         yield server
 
 
-def postgres():
-    return _running(Postgres)
+def postgres(host="127.0.0.1"):
+    """Any other host is an address in a network namespace of the test's own."""
+    return _running(Postgres, host)
 
 
 def seaweed():

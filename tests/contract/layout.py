@@ -20,7 +20,7 @@ class Layout:
         for folder in ("usr/bin", "srv", "etc"):
             (root / folder).mkdir(parents=True)
         shutil.copy(shutil.which("busybox"), root / "usr/bin")
-        for tool in ("sh", "cat", "id", "httpd", "wget"):
+        for tool in ("sh", "cat", "id", "httpd", "sleep", "wget"):
             (root / "usr/bin" / tool).symlink_to("busybox")
         (root / "bin").symlink_to("/usr/bin")
         (root / "outside").symlink_to(self.folder)

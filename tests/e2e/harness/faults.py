@@ -68,6 +68,8 @@ class SmallDisk:
 
     @contextmanager
     def full(self):
+        """It is shrunk to about what it holds first, since filling all of it would take long."""
+        self._resize(shutil.disk_usage(self._path).used + (16 << 20))
         filler = self._path / "filler"
         with filler.open("wb", buffering=0) as file, suppress(OSError):
             while file.write(bytes(1 << 20)):
@@ -76,6 +78,10 @@ class SmallDisk:
             yield
         finally:
             filler.unlink()
+            assert self._resize(self._size)
+
+    def _resize(self, size):
+        return subprocess.run(["mount", "-o", f"remount,size={size}", self._path]).returncode == 0
 
 
 @contextmanager

@@ -76,9 +76,12 @@ class Machine:
         self.launch()
         self.wait_until_ready()
 
+    @property
+    def has_greeted(self):
+        return ("is ready" if self.is_node else "The API is at") in self.output[self._launched_at :]
+
     def wait_until_ready(self):
-        greeting = "is ready" if self.is_node else "The API is at"
-        eventually(lambda: greeting in self.output[self._launched_at :] or not self.running)
+        eventually(lambda: self.has_greeted or not self.running)
         assert self.running, f"berth {self.arguments[0]} ended as it started"
 
     def kill(self):
@@ -179,7 +182,8 @@ class Machine:
 
     def _try_scrubbing(self):
         kill_each(self.processes())
-        for cgroup in hosts.cgroups(self.installation):
+        trees = (os.walk(top, topdown=False) for top in hosts.cgroups(self.installation))
+        for cgroup in (Path(folder) for tree in trees for folder, _, _ in tree):
             with suppress(OSError):
                 if (freezer := cgroup / "freezer.state").exists():
                     freezer.write_text("THAWED")  # Under cgroup v1 a frozen process cannot die.

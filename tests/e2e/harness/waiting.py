@@ -7,10 +7,15 @@ PATIENCE_S = 60
 POLL_S = 0.02
 
 
-def eventually(condition):
-    """The first true value that `condition` gives."""
-    deadline = time.monotonic() + PATIENCE_S
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"not so after {PATIENCE_S} s: {inspect.getsource(condition).strip()}"
-        time.sleep(POLL_S)
-    return value
+def eventually(condition, within_s=PATIENCE_S, *, despite=(), poll_s=POLL_S):
+    """The first true value that `condition` gives. To raise an exception in `despite` is to say "not yet"."""
+    deadline, setback = time.monotonic() + within_s, None
+    while True:
+        try:
+            if value := condition():
+                return value
+        except despite as error:
+            setback = error
+        if time.monotonic() > deadline:
+            raise AssertionError(f"not so after {within_s} s: {inspect.getsource(condition).strip()}") from setback
+        time.sleep(poll_s)

@@ -1,0 +1,56 @@
+"""One soak: rounds of storm and calm, then deleting everything. The promise is checked throughout."""
+
+import math
+import random
+import time
+from collections import Counter
+
+from tests.soak import actors, workloads
+from tests.soak.fleet import fleet_in
+from tests.soak.footprints import Footprints
+from tests.soak.storm import Storm, deck
+from tests.soak.users import at_work
+from tests.soak.watchman import Watchman
+
+ROUND_S = 60
+
+
+def soak(folder, seed, storm_s, *, on_postgres=False, longest_fault_s=20):
+    """The seed fixes the faults, their times and each user's choices. The scheduler adds its own chance."""
+    chance, rounds = random.Random(seed), math.ceil(storm_s / ROUND_S)
+    with fleet_in(folder, on_postgres) as fleet:
+        footprints = Footprints(fleet.machines)
+        users = [*actors.users(fleet, chance), *workloads.users(fleet, chance)]
+        storm, watchman, faults = Storm(fleet, chance, longest_fault_s), Watchman(fleet), deck(chance)
+        _calm(fleet, users)
+        for number in range(1, rounds + 1):
+            # A leak shows only in a long life, so in the second half daemons are paused and cut off, but not ended.
+            sparing = number > math.ceil(rounds / 2)
+            with at_work([*users, watchman, footprints]):
+                storm.blow(faults, storm_s / rounds, spare_daemons=sparing)
+            calm_s = _calm(fleet, users)
+            print(f"Round {number} of {rounds} held. All was well {calm_s:.1f} s after its last fault.")
+        for user in users:
+            user.finish()
+        fleet.clear()
+        footprints.require_flat()
+    _tell("Faults", storm.tally)
+    _tell("Users", sum((user.tally for user in users), Counter()))
+    print(*footprints.lines, "The promise held.", sep="\n")
+    return storm.tally
+
+
+def _calm(fleet, users):
+    """With no fault left, all must mend unaided. Returns how long that took."""
+    began = time.monotonic()
+    fleet.wait_until_whole()
+    for user in users:
+        user.verify()
+    took_s = time.monotonic() - began
+    fleet.check()
+    fleet.require_no_traceback()
+    return took_s
+
+
+def _tell(title, tally):
+    print(f"{title}: {', '.join(f'{count:,} {what}' for what, count in sorted(tally.items()))}.")
