@@ -14,31 +14,19 @@ from berth.model.names import Key, Kind
 
 _DATA_KINDS = (Kind.CONFIG, Kind.SECRET)
 
-_namespace_option = options.namespace_option(None, "The namespace of documents that name none.")
-
 
 @click.command()
-@options.files_option(required=True)
-@_namespace_option
-@reading.foreign_options
+@reading.file_options(required=True)
+@reading.namespace_option
 @click.option("--no-wait", is_flag=True, help="Return once the objects are stored.")
 @options.timeout_option
 @click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
-def apply(
-    files: tuple[str, ...],
-    namespace: str | None,
-    node: str | None,
-    images: dict[str, str],
-    commands: tuple[str, ...],
-    no_wait: bool,
-    timeout_s: float,
-    dry_run: bool,
-) -> int:
+def apply(files: reading.Files, namespace: str | None, no_wait: bool, timeout_s: float, dry_run: bool) -> int:
     """Create or update objects, all or none, and wait until they run, are queued or are ready.
 
     The files may be Berth's, or those of Agent Substrate, Ankaios, Kueue, CPU-Pooler or Mantis, in any mix.
     """
-    bundle = reading.read("apply", files, namespace, node, images, commands)
+    bundle = files.read("apply", namespace)
     if not (manifests := bundle.manifests(namespace)):
         note("Nothing in these files makes an object in Berth.")
         return 0
@@ -77,20 +65,12 @@ def _restarted(applied: list[Json]) -> list[Key]:
 
 
 @click.command()
-@options.files_option(required=True)
-@_namespace_option
-@reading.foreign_options
+@reading.file_options(required=True)
+@reading.namespace_option
 @options.output_option("yaml", "json")
-def convert(
-    files: tuple[str, ...],
-    namespace: str | None,
-    node: str | None,
-    images: dict[str, str],
-    commands: tuple[str, ...],
-    output: str | None,
-) -> None:
+def convert(files: reading.Files, namespace: str | None, output: str | None) -> None:
     """Check files of any format that `apply` takes, and print them as Berth manifests. Needs no server."""
-    documents = converting.convert(reading.read("convert", files, namespace, node, images, commands), namespace)
+    documents = converting.convert(files.read("convert", namespace), namespace)
     if output == "json":
         print_items([documents], output)
     else:

@@ -33,9 +33,8 @@ Needs = Mapping[Key, Iterable[str]]
 @click.command()
 @click.argument("word", metavar="[KIND]", required=False, shell_complete=options.complete_kinds)
 @click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=options.complete_names())
-@options.files_option(required=False)
+@reading.file_options(required=False)
 @options.namespace_option(None)
-@reading.foreign_options
 @click.option("--no-wait", is_flag=True, help="Return once the deletion is stored.")
 @options.timeout_option
 @click.option("--ignore-not-found", is_flag=True, help="Count an object that does not exist as deleted.")
@@ -43,20 +42,17 @@ Needs = Mapping[Key, Iterable[str]]
 def delete(
     word: str | None,
     names: tuple[str, ...],
-    files: tuple[str, ...],
+    files: reading.Files,
     namespace: str | None,
-    node: str | None,
-    images: dict[str, str],
-    commands: tuple[str, ...],
     no_wait: bool,
     timeout_s: float,
     ignore_not_found: bool,
     force: bool,
 ) -> int:
     """Delete objects, by name or by file, and wait until they are gone."""
-    if bool(word) == bool(files):
+    if bool(word) == bool(files.names):
         raise Invalid("Say what to delete in one way: `berth delete KIND NAME`, or `berth delete -f FILE`.")
-    bundle = reading.read("delete", files, namespace, node, images, commands) if files else None
+    bundle = files.read("delete", namespace) if files.names else None
     found = list(checked_if_whole(bundle, namespace)) if bundle else []
     manifests = [manifest for _, manifest in found if manifest]
     in_files = [manifest.key if manifest else _key_as_written(source, namespace) for source, manifest in found]
@@ -67,7 +63,7 @@ def delete(
     code = 0
     with connect() as client:
         written = {each.key: each.spec.depends_on for each in manifests if isinstance(each, Job | Service)}
-        for tier in _tiers(keys, written if files else _stored_needs(client, keys)):
+        for tier in _tiers(keys, written if bundle else _stored_needs(client, keys)):
             going = []
             for key in tier:
                 try:

@@ -91,12 +91,6 @@ def _read_timeout(ctx: click.Context, param: click.Parameter, value: str) -> flo
         raise click.BadParameter(error.message) from None
 
 
-def files_option(*, required: bool) -> Callable[[F], F]:
-    text = "A YAML or JSON file, a folder of them, or - for standard input. May be repeated."
-    path = click.Path(readable=False)
-    return click.option("-f", "--filename", "files", multiple=True, required=required, type=path, help=text)
-
-
 all_namespaces_option = click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
 
 no_wait_option = click.option("--no-wait", is_flag=True, help="Return once the change is stored.")

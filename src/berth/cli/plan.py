@@ -10,24 +10,16 @@ from berth.formats.native import read_with_nodes
 
 
 @click.command()
-@options.files_option(required=True)
-@options.namespace_option(None, "The namespace of documents that name none.")
-@reading.foreign_options
+@reading.file_options(required=True)
+@reading.namespace_option
 @options.output_option("json", "yaml")
-def plan(
-    files: tuple[str, ...],
-    namespace: str | None,
-    node: str | None,
-    images: dict[str, str],
-    commands: tuple[str, ...],
-    output: str | None,
-) -> None:
+def plan(files: reading.Files, namespace: str | None, output: str | None) -> None:
     """Show where the files' Jobs would go on the files' Nodes. Needs no server.
 
     Jobs are submitted in order, so each finds the room and quota that earlier ones left. `dependsOn` and `suspend`
     are ignored. The exit code is 0 whether or not they fit.
     """
-    bundle = reading.read("plan", files, namespace, node, images, commands)
+    bundle = files.read("plan", namespace)
     documents = bundle.checked(read_with_nodes, namespace)
     with bundle.locating():
         forecasts = rehearse(documents)
