@@ -16,25 +16,20 @@ from berth.model.quantities import seconds
 if TYPE_CHECKING:
     from berth import Command, CommandInfo
 
-name_argument = click.argument("name", shell_complete=options.complete_names(Kind.ACTOR))
-
-
-def read_pairs(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    for pair in pairs:
-        if "=" not in pair:
-            raise click.BadParameter(f'"{pair[:80]}" has no value. Write NAME=VALUE.')
-    return dict(pair.split("=", 1) for pair in pairs)
+_name_argument = options.name_argument(Kind.ACTOR)
 
 
 @click.command("exec")
-@name_argument
+@_name_argument
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @options.namespace_option()
 @click.option("-i", "--stdin", is_flag=True, help="Pass it this standard input. With -d, keep one open for `attach`.")
 @click.option("-t", "--tty", is_flag=True, help="Give it a terminal.")
 @click.option("-d", "--detach", is_flag=True, help="Leave it in the background, and print its id.")
 @click.option("--keep-awake", is_flag=True, help="With -d: the actor does not go idle until the command exits.")
-@click.option("-e", "--env", multiple=True, metavar="K=V", callback=read_pairs, help="A variable. May be repeated.")
+@click.option(
+    "-e", "--env", multiple=True, metavar="K=V", callback=options.read_pairs, help="A variable. May be repeated."
+)
 @click.option("-w", "--workdir", metavar="FOLDER", help="Where it runs.")
 @click.option("--timeout", metavar="DURATION", help="Then kill it, with all that it has started.  [default: none]")
 def execute(
@@ -73,7 +68,7 @@ def execute(
 
 
 @click.command()
-@name_argument
+@_name_argument
 @click.argument("command_id", metavar="ID")
 @options.namespace_option()
 @click.option("-i", "--stdin", is_flag=True, help="Pass it this standard input, if it was started with -i.")
@@ -93,7 +88,7 @@ def attach(name: str, command_id: str, namespace: str, stdin: bool) -> int:
 
 
 @click.command()
-@name_argument
+@_name_argument
 @options.namespace_option()
 @click.option("-a", "--all", "ended_too", is_flag=True, help="Also those that have lately ended.")
 @options.output_option("json", "yaml")
@@ -111,7 +106,7 @@ def ps(name: str, namespace: str, ended_too: bool, output: str | None) -> None:
 
 
 @click.command()
-@name_argument
+@_name_argument
 @click.argument("command_id", metavar="ID")
 @options.namespace_option()
 @click.option("-s", "--signal", default="TERM", show_default=True, metavar="NAME", help="Such as INT or KILL.")

@@ -9,10 +9,10 @@ from berth.cli.columns import reference
 from berth.cli.output import Table, say
 from berth.client import Json, connect
 from berth.model.errors import Invalid
-from berth.model.names import PYTHON_TEMPLATE, Kind
+from berth.model.names import Kind
 from berth.model.quantities import NEVER, seconds
 
-_name_argument = actor_commands.name_argument
+_name_argument = options.name_argument(Kind.ACTOR)
 
 
 @click.group(commands=[*actor_commands.COMMANDS, *actor_files.COMMANDS])
@@ -22,17 +22,10 @@ def actor() -> None:
 
 @actor.command()
 @click.argument("name")
-@click.option(
-    "--template",
-    default=PYTHON_TEMPLATE,
-    show_default=True,
-    metavar="NAME",
-    shell_complete=options.complete_names(Kind.ACTOR_TEMPLATE),
-    help="The ActorTemplate to make it from. It also decides what is not given here.",
-)
+@options.template_option("The ActorTemplate to make it from. It also decides what is not given here.")
 @options.namespace_option()
 @click.option(
-    "-l", "--label", "labels", multiple=True, metavar="K=V", callback=actor_commands.read_pairs, help="May be repeated."
+    "-l", "--label", "labels", multiple=True, metavar="K=V", callback=options.read_pairs, help="May be repeated."
 )
 @click.option("--access", type=click.Choice(["auto", "token", "public"]), help="Whether the router demands its token.")
 @click.option("--outbound", metavar="deny|allow|CIDR,...", help="What it may call.")

@@ -9,7 +9,7 @@ from berth.cli.settling import Settling
 from berth.client import connect
 from berth.model.names import Key, Kind
 
-_name_argument = click.argument("name", shell_complete=options.complete_names(Kind.JOB))
+_name_argument = options.name_argument(Kind.JOB)
 
 
 @click.group()

@@ -6,19 +6,11 @@ import click
 
 from berth.cli import options
 from berth.model.errors import BerthError
-from berth.model.names import PYTHON_TEMPLATE, Kind
 
 
 @click.command()
 @options.namespace_option()
-@click.option(
-    "--template",
-    default=PYTHON_TEMPLATE,
-    show_default=True,
-    metavar="NAME",
-    shell_complete=options.complete_names(Kind.ACTOR_TEMPLATE),
-    help="What its sandboxes are made from, and so what they may call and use.",
-)
+@options.template_option("What its sandboxes are made from, and so what they may call and use.")
 @click.option("--delete-after-idle", metavar="DURATION", help="Delete each sandbox once it has slept this long.")
 def mcp(namespace: str, template: str, delete_after_idle: str | None) -> None:
     """Serve sandboxes as MCP tools on standard input and output. The tools reach every actor in the namespace."""

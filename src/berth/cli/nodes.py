@@ -8,7 +8,7 @@ from berth.cli.output import say
 from berth.client import connect
 from berth.model.names import Kind
 
-_name_argument = click.argument("name", shell_complete=options.complete_names(Kind.NODE))
+_name_argument = options.name_argument(Kind.NODE)
 
 
 @click.group()

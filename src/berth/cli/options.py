@@ -8,7 +8,7 @@ import click
 
 from berth.client import ALL_NAMESPACES, connect
 from berth.model.errors import BerthError, Invalid
-from berth.model.names import DEFAULT_NAMESPACE, Kind, check_name
+from berth.model.names import DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name
 from berth.model.quantities import seconds
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -68,6 +68,17 @@ def subject_arguments(command: F) -> F:
     return click.argument("word", metavar="KIND", shell_complete=complete_kinds)(command)
 
 
+def name_argument(kind: Kind) -> Callable[[F], F]:
+    return click.argument("name", shell_complete=complete_names(kind))
+
+
+def template_option(text: str) -> Callable[[F], F]:
+    complete = complete_names(Kind.ACTOR_TEMPLATE)
+    return click.option(
+        "--template", default=PYTHON_TEMPLATE, show_default=True, metavar="NAME", shell_complete=complete, help=text
+    )
+
+
 def namespace_option(
     default: str | None = DEFAULT_NAMESPACE, text: str = f"The namespace.  [default: {DEFAULT_NAMESPACE}]"
 ) -> Callable[[F], F]:
@@ -82,6 +93,13 @@ def namespace_option(
 def output_option(*forms: str) -> Callable[[F], F]:
     choice = click.Choice(forms, case_sensitive=False)
     return click.option("-o", "--output", type=choice, help="The form of the output.")
+
+
+def read_pairs(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise click.BadParameter(f'"{pair[:80]}" has no value. Write NAME=VALUE.')
+    return dict(pair.split("=", 1) for pair in pairs)
 
 
 def _read_timeout(ctx: click.Context, param: click.Parameter, value: str) -> float:

@@ -22,13 +22,6 @@ from berth.model.quantities import CPU, MEMORY, NVIDIA_GPU
 from berth.model.tasks import RuntimeName
 
 
-def _read_env(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    for pair in pairs:
-        if "=" not in pair:
-            raise click.BadParameter(f"{quoted(pair)} has no value. Write NAME=VALUE.")
-    return dict(pair.split("=", 1) for pair in pairs)
-
-
 def _read_mounts(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[Json]:
     mounts = []
     for text in texts:
@@ -52,7 +45,7 @@ def _read_mounts(ctx: click.Context, param: click.Parameter, texts: tuple[str, .
 @click.option("--gpu", metavar="N", help="For each member.")
 @click.option("--image", metavar="IMAGE", help="An OCI image, or `host` for this host's files in a sandbox.")
 @click.option("--runtime", type=click.Choice([each.value for each in RuntimeName]), help="[default: by the image]")
-@click.option("--env", multiple=True, metavar="K=V", callback=_read_env, help="A variable. May be repeated.")
+@click.option("--env", multiple=True, metavar="K=V", callback=options.read_pairs, help="A variable. May be repeated.")
 @click.option(
     "--mount", multiple=True, metavar="HOST:PATH[:ro]", callback=_read_mounts, help="A node's folder. May be repeated."
 )

@@ -17,7 +17,7 @@ from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, check_name
 _EXTRA_MODULES = ("lark", "re2", "zmq")
 _INSTALL = "Run `pip install 'berth-orchestrator[stream]'`"
 
-name_argument = click.argument("name", shell_complete=options.complete_names(Kind.STREAM))
+name_argument = options.name_argument(Kind.STREAM)
 
 
 def stream_key(name: str, namespace: str) -> Key:
