@@ -1,14 +1,13 @@
 """What a task's init programs and companions must obey, beyond the rules for any task's program."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from berth.formats.cpus import check_companions_parts
+from berth.formats.cpus import check_companions_parts, refuse_options
 from berth.formats.paths import check_paths
-from berth.formats.wording import quoted
-from berth.model.errors import FieldPath, Invalid
+from berth.formats.wording import quoted, within
+from berth.model.errors import Invalid
 from berth.model.tasks import OWN_FIELDS, CompanionSpec, RuntimeName, TaskSpec
 
 MAX_PER_LIST = 16
@@ -25,7 +24,7 @@ def check_companions(task: TaskSpec, check_one: Callable[[TaskSpec], TaskSpec]) 
     check_companions_parts(task)
     checked = []
     for path, companion in task.others.items():
-        with _within(path):
+        with within(path):
             checked.append(_companion(task, companion, check_one))
     task = replace(task, init=tuple(checked[: len(task.init)]), companions=tuple(checked[len(task.init) :]))
     if task.runtime is RuntimeName.PROCESS:
@@ -53,10 +52,8 @@ def _check_can_have_company(task: TaskSpec) -> None:
     for other, given in {"processes": processes, "passive": task.passive, "durable": task.durable}.items():
         if given:
             raise Invalid(f'a task cannot have both "{field}" and "{other}". Remove one.', path=(field,))
-    for index, word in enumerate(task.podman_options):
-        if (option := word.partition("=")[0]) in _SINGLE_CONTAINER_OPTIONS:
-            cause = f'{option} cannot be used with "{field}", since the options go to every container'
-            raise Invalid(f"{cause}. Remove it.", path=("podmanOptions", index))
+    cause = f'cannot be used with "{field}", since the options go to every container'
+    refuse_options(task, _SINGLE_CONTAINER_OPTIONS, cause)
 
 
 def _companion(task: TaskSpec, companion: CompanionSpec, check_one: Callable[[TaskSpec], TaskSpec]) -> CompanionSpec:
@@ -95,11 +92,3 @@ def _check_one_folder_holds_all(task: TaskSpec) -> None:
             check_paths(whole, RuntimeName.PROCESS)
         except Invalid as error:
             raise Invalid(f"{cause}, in which {error.message}", path=path) from None
-
-
-@contextmanager
-def _within(path: FieldPath) -> Iterator[None]:
-    try:
-        yield
-    except Invalid as error:
-        raise Invalid(error.message, path=(*path, *error.path)) from None

@@ -10,7 +10,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from berth.formats.labels import checked_amount
-from berth.formats.wording import excerpt, quoted
+from berth.formats.wording import excerpt, quoted, within
 from berth.model.cpus import VARIABLES, read_cpus, show_cpus
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import check_name, suggestion
@@ -71,7 +71,7 @@ def check_pinning(task: TaskSpec) -> TaskSpec:
         for name in VARIABLES:
             if name in task.env:
                 raise Invalid('Berth sets this for a task that has "cpuPools". Remove it.', path=("env", name))
-        _refuse_options(task, _PINNING_OPTIONS, 'would undo what "cpuPools" asks for')
+        refuse_options(task, _PINNING_OPTIONS, 'would undo what "cpuPools" asks for')
     elif task.numa == "strict":
         raise Invalid('only exclusive cores are placed by NUMA node. Add "cpuPools", or remove this.', path=("numa",))
     if not task.processes:
@@ -105,10 +105,8 @@ def _by_folded_name(entries: dict[str, V], path: FieldPath) -> dict[str, V]:
         raise Invalid(f"there are {len(entries)} pools. Use {_MAX_POOLS} at most.", path=path)
     written: dict[str, str] = {}
     for name in entries:
-        try:
+        with within((*path, name)):
             check_name(excerpt(name))
-        except Invalid as error:
-            raise Invalid(error.message, path=(*path, name)) from None
         if (other := written.setdefault(name.lower(), name)) != name:
             cause = f'"{other}" and "{name}" are one name, letter case aside'
             raise Invalid(f"{cause}. Rename or remove one.", path=(*path, name))
@@ -121,7 +119,7 @@ def _millis(text: str, path: FieldPath) -> int:
     return millis
 
 
-def _refuse_options(task: TaskSpec, refused: Iterable[str], cause: str) -> None:
+def refuse_options(task: TaskSpec, refused: Iterable[str], cause: str) -> None:
     for index, word in enumerate(task.podman_options):
         if (option := word.partition("=")[0]) in refused:
             raise Invalid(f"{option} {cause}. Remove it.", path=("podmanOptions", index))
@@ -141,7 +139,7 @@ def _check_can_be_split(task: TaskSpec) -> None:
         cause = "the containers of several processes use the host's network, so there is no port to map"
         raise Invalid(f"{cause}. Remove this, and listen on $PORT.", path=("ports",))
     cause = 'cannot be used with "processes": each is a container that Berth names, on the host\'s network'
-    _refuse_options(task, _SINGLE_CONTAINER_OPTIONS, cause)
+    refuse_options(task, _SINGLE_CONTAINER_OPTIONS, cause)
 
 
 def _check_parts(processes: tuple[Process, ...], requests: dict[str, str]) -> None:

@@ -55,8 +55,7 @@ def check_job(spec: JobSpec) -> JobSpec:
         _check_groups(spec)
     else:
         raise Invalid('this field is missing. Add it, or "groups" if the members differ.', path=("task",))
-    if spec.time_limit is not None:
-        check_above_zero({"timeLimit": spec.time_limit})
+    check_above_zero({"timeLimit": spec.time_limit})
     for path, task in spec.tasks.items():
         if spec.on_preemption == "checkpoint" and task.runtime is not RuntimeName.GVISOR:
             mend = "Write `runtime: gvisor`, or `onPreemption: restart`."

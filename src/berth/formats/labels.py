@@ -2,7 +2,7 @@
 
 import re
 
-from berth.formats.wording import excerpt, quoted
+from berth.formats.wording import excerpt, quoted, within
 from berth.model.errors import FieldPath, Invalid
 from berth.model.quantities import CPU, CPU_POOL, MEMORY, TASKS, amount
 
@@ -75,10 +75,8 @@ def check_resource_name(name: str, path: FieldPath) -> None:
 
 def checked_amount(resource: str, text: str, path: FieldPath) -> int:
     check_not_negative(text, path)
-    try:
+    with within(path):
         return amount(resource, excerpt(text))
-    except Invalid as error:
-        raise Invalid(error.message, path=path) from None
 
 
 def check_not_negative(text: str, path: FieldPath) -> None:

@@ -131,9 +131,9 @@ def _mount(mount: Mount, runtime: RuntimeName, field: FieldPath) -> Mount:
     if not host.startswith("/"):
         raise Invalid(f"{quoted(mount.host)} is not absolute. Write the whole path on the node.", path=(*field, "host"))
     path = _inner_path(mount.path, runtime, (*field, "path"))
-    if runtime is not RuntimeName.PROCESS and not path.startswith("/"):
-        raise Invalid(f"{quoted(mount.path)} is not absolute. Write {quoted(f'/{path}')}.", path=(*field, "path"))
-    if runtime is RuntimeName.PROCESS and mount.read_only:
+    if runtime is not RuntimeName.PROCESS:
+        _absolute(mount.path, path, (*field, "path"))
+    elif mount.read_only:
         cause = "a process gets a link to the host's path, and a link cannot be read-only"
         raise Invalid(f"{cause}. Remove this, or use gVisor or Podman.", path=(*field, "readOnly"))
     return replace(mount, host=host, path=path)

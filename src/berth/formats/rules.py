@@ -133,7 +133,7 @@ def _reference(reference: Reference) -> Reference:
 
 def _check_expiry(spec: ActorSpec | ActorTemplateSpec) -> None:
     periods = {"lifetime": spec.lifetime, "deleteAfterIdle": spec.delete_after_idle}
-    check_above_zero({field: text for field, text in periods.items() if text is not None and text != NEVER})
+    check_above_zero({field: text for field, text in periods.items() if text != NEVER})
 
 
 def _actor(spec: ActorSpec) -> ActorSpec:

@@ -5,7 +5,7 @@ from ipaddress import IPv4Network, IPv6Network, collapse_addresses, ip_network
 from msgspec.structs import replace
 
 from berth.formats.paths import durable_path
-from berth.formats.wording import described, quoted
+from berth.formats.wording import described, quoted, within
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import Kind
 from berth.model.quantities import MEMORY, amount
@@ -52,11 +52,9 @@ def _cidr(text: str, path: FieldPath) -> IPv4Network:
 
 def check_bounds(bounds: Bounds) -> Bounds:
     for field, text in {"memory": bounds.memory, "disk": bounds.disk}.items():
-        try:
+        with within((field,)):
             if text is not None and amount(MEMORY, text) < MIN_LIMIT_BYTES:
                 raise Invalid(f"{quoted(text)} is too few bytes. Write 1Mi or more.")
-        except Invalid as error:
-            raise Invalid(error.message, path=(field,)) from None
     return bounds
 
 

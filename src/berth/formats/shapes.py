@@ -13,14 +13,14 @@ from msgspec import Struct, inspect
 
 from berth.formats.limits import MAX_DOCUMENT_CHARS, MAX_VALUES
 from berth.formats.rules import SHORTHANDS, STRUCT_RULES, TITLE_RULES
-from berth.formats.wording import NOT_TEXT, described, dotted, excerpt, quoted
+from berth.formats.wording import NOT_TEXT, described, dotted, excerpt, quoted, within
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import suggestion
 
 S = TypeVar("S", bound=Struct)
 
-_WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,20})(?:\.0*)?\s*")
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,20})(?:\.0*)?\s*")
+TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class Fitter:
@@ -113,10 +113,8 @@ def _shape(cls: type[Struct]) -> inspect.Type:
 
 
 def _obey(rule: Callable[[Any], Any], value: object, path: FieldPath) -> Any:
-    try:
+    with within(path):
         return rule(value)
-    except Invalid as error:
-        raise Invalid(error.message, path=(*path, *error.path)) from None
 
 
 def _entries(value: object, path: FieldPath) -> dict[object, object]:
@@ -136,7 +134,7 @@ def _items(value: object, path: FieldPath) -> list[object] | tuple[object, ...]:
 
 
 def _whole_number(value: object, shape: inspect.IntType, path: FieldPath) -> int:
-    match = _WHOLE_NUMBER.fullmatch(str(value)) if isinstance(value, str | int | float) else None
+    match = WHOLE_NUMBER.fullmatch(str(value)) if isinstance(value, str | int | float) else None
     if not match:
         raise Invalid(f"expected a whole number, but found {described(value)}. Write digits only.", path=path)
     number = int(match[1])
@@ -148,7 +146,7 @@ def _whole_number(value: object, shape: inspect.IntType, path: FieldPath) -> int
 
 
 def _truth(value: object, path: FieldPath) -> bool:
-    truth = _TRUTHS.get(str(value).lower()) if isinstance(value, str | bool) else None
+    truth = TRUTHS.get(str(value).lower()) if isinstance(value, str | bool) else None
     if truth is None:
         raise Invalid(f"found {described(value)}. Write true or false.", path=path)
     return truth

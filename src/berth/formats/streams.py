@@ -13,11 +13,10 @@ from berth.model.errors import FieldPath, Invalid
 from berth.model.names import Kind
 from berth.model.quantities import MEMORY, amount, seconds
 from berth.model.specs import Autoscale, Heartbeat, Pace, ScalingRule, Stage, StreamSpec
-from berth.model.streams import MAX_STAGES, parameter_variable
+from berth.model.streams import MAX_METRIC_CHARS, MAX_STAGES, parameter_variable
 
 _MAX_WORKERS = 1000
 _MAX_RULES = 16
-_MAX_METRIC_CHARS = 63
 _MAX_PARAMETERS = 256
 # They share one variable as JSON, where a byte may take six, and Linux passes none of 128 KiB.
 _MAX_PARAMETER_BYTES = 16 * 1024
@@ -46,8 +45,8 @@ def _check_interval(every: str) -> None:
 def check_scaling_rule(rule: ScalingRule) -> ScalingRule:
     if rule.metric != "custom" and rule.name is not None:
         raise Invalid("only a custom metric has a name. Remove it, or write `metric: custom`.", path=("name",))
-    if rule.metric == "custom" and not 0 < len(rule.name or "") <= _MAX_METRIC_CHARS:
-        mend = f"Write the one that the workers report, of 1 to {_MAX_METRIC_CHARS} characters."
+    if rule.metric == "custom" and not 0 < len(rule.name or "") <= MAX_METRIC_CHARS:
+        mend = f"Write the one that the workers report, of 1 to {MAX_METRIC_CHARS} characters."
         raise Invalid(f"a custom metric needs a name. {mend}", path=("name",))
     above, below = _threshold(rule.above, "above"), _threshold(rule.below, "below")
     if above is None and below is None:
@@ -114,8 +113,7 @@ def check_pace(pace: Pace) -> Pace:
 def check_stream(spec: StreamSpec) -> StreamSpec:
     _check_stages(spec)
     _check_parameters(spec.parameters)
-    limits = {"timeLimit": spec.time_limit, "endWhenUnwatched": spec.end_when_unwatched}
-    check_above_zero({field: text for field, text in limits.items() if text is not None})
+    check_above_zero({"timeLimit": spec.time_limit, "endWhenUnwatched": spec.end_when_unwatched})
     return check_schedule(spec)
 
 

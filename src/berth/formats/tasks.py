@@ -9,14 +9,14 @@ from berth.formats.companions import check_companions
 from berth.formats.cpus import check_pinning
 from berth.formats.paths import check_paths
 from berth.formats.sandboxes import check_sandbox_fields
-from berth.formats.wording import quoted
+from berth.formats.wording import quoted, within
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import Kind
 from berth.model.quantities import seconds
 from berth.model.tasks import HOST_IMAGE, Probe, Reference, RuntimeName, TaskSpec
 
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
-_EXPANSION = re.compile(rf"(?<!\$)\$\(({_VARIABLE.pattern})\)")
+VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
+_EXPANSION = re.compile(rf"(?<!\$)\$\(({VARIABLE.pattern})\)")
 _IMAGE = re.compile(r"oci:/.{0,4000}|(?!oci:)[A-Za-z0-9][A-Za-z0-9._:/@-]{0,511}")
 _URL_PATH = re.compile(r"/[!-~]{0,2000}")
 _ACCOUNT = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,31}"
@@ -27,12 +27,10 @@ _MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # Linux's own bound.
 
 def check_task(task: TaskSpec, kind: Kind) -> TaskSpec:
     """The task with its runtime and image filled in. The path in a refusal starts at the workload's spec."""
-    try:
+    with within(("task",)):
         runtime = task.runtime or _default_runtime(task, kind)
         check_one = partial(_check_one, kind=kind, runtime=runtime)
         return check_companions(check_one(task), check_one)
-    except Invalid as error:
-        raise Invalid(error.message, path=("task", *error.path)) from None
 
 
 def _check_one(task: TaskSpec, kind: Kind, runtime: RuntimeName) -> TaskSpec:
@@ -62,9 +60,9 @@ def check_url_path(text: str, path: FieldPath) -> None:
         raise Invalid(f"{quoted(text)} is not a URL's path. {mend}", path=path)
 
 
-def check_above_zero(durations: dict[str, str]) -> None:
+def check_above_zero(durations: dict[str, str | None]) -> None:
     for field, text in durations.items():
-        if seconds(text) <= 0:
+        if text is not None and seconds(text) <= 0:
             raise Invalid(f'"{text}" leaves no time. Write a duration above zero.', path=(field,))
 
 
@@ -147,7 +145,7 @@ def _check_argument(text: str, path: FieldPath) -> None:
 
 def _check_environment(env: dict[str, str | Reference]) -> None:
     for name, value in env.items():
-        if not _VARIABLE.fullmatch(name):
+        if not VARIABLE.fullmatch(name):
             mend = 'Use letters, digits and "_", and do not start with a digit.'
             raise Invalid(f"{quoted(name)} is not a variable's name. {mend}", path=("env", name))
         if isinstance(value, str):

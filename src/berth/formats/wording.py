@@ -1,12 +1,23 @@
-"""How a refusal shows the user's own text: briefly, and with nothing in it that a terminal would obey."""
+"""How a refusal names its field, and shows the user's text: briefly, and with nothing that a terminal would obey."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from berth.model.errors import FieldPath
+from berth.model.errors import FieldPath, Invalid
 
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 _MAX_SHOWN_CHARS = 80
+
+
+@contextmanager
+def within(path: FieldPath) -> Iterator[None]:
+    """A refusal from inside is about a field below `path`."""
+    try:
+        yield
+    except Invalid as error:
+        raise Invalid(error.message, path=(*path, *error.path)) from None
 
 
 def excerpt(text: str) -> str:

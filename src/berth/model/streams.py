@@ -9,11 +9,13 @@ from berth.model.status import View
 MAX_STAGES = 16
 MAX_FIGURES_BYTES = 64 * 1024
 MAX_METRICS = 32
+MAX_METRIC_CHARS = 63
 
 KEY_VARIABLE = "BERTH_STREAM_KEY"
 """64 hex digits, the same for all workers of a namespace that have a heartbeat. With it they know one another."""
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
+MetricName = Annotated[str, Meta(max_length=MAX_METRIC_CHARS)]
 
 
 def parameter_variable(name: str) -> str:
@@ -45,7 +47,7 @@ class Figures(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=T
     """The JSON with which a worker may answer a heartbeat."""
 
     counters: Counters = Counters()
-    metrics: Annotated[dict[Annotated[str, Meta(max_length=63)], float], Meta(max_length=MAX_METRICS)] = {}
+    metrics: Annotated[dict[MetricName, float], Meta(max_length=MAX_METRICS)] = {}
     subscribers: Count = 0
     data_port: Annotated[int, Meta(ge=0, le=65535)] = 0
     """Where other workers reach it, on its node's address."""

@@ -10,10 +10,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Literal, TypeVar
 
-from berth.model.streams import MAX_METRICS, Counters
+from berth.model.streams import MAX_METRIC_CHARS, MAX_METRICS, Counters
 
 MAX_TRACEBACK_CHARS = 4000
-MAX_METRIC_CHARS = 63
 TRACEBACK_EVERY_S = 5.0
 
 T = TypeVar("T")

@@ -13,6 +13,7 @@ from operator import getitem
 from typing import Any, NoReturn, TypeVar, overload
 
 from berth.formats.files import Source, documents_in
+from berth.formats.shapes import TRUTHS, WHOLE_NUMBER
 from berth.formats.syntax import Malformed, Tally, parse_text
 from berth.formats.wording import described, dotted, excerpt, quoted, sort_of
 from berth.model.errors import FieldPath, Invalid
@@ -23,9 +24,7 @@ T = TypeVar("T")
 NO_EFFECT = "this field has no effect in Berth."
 
 _REQUIRED: Any = object()
-_WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,20})(?:\.0*)?\s*")
 _NUMBER = re.compile(r"\s*([+-]?(?:[0-9]{1,20}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?)\s*")
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass
@@ -123,7 +122,7 @@ class View:
     def whole(self, default: Any = _REQUIRED) -> Any:
         if self.take() is None:
             return self._default(default)
-        return int(self._matching(_WHOLE_NUMBER, "a whole number", "Write digits only."))
+        return int(self._matching(WHOLE_NUMBER, "a whole number", "Write digits only."))
 
     @overload
     def number(self) -> Decimal: ...
@@ -137,7 +136,7 @@ class View:
     def truth(self, default: bool = False) -> bool:
         if self.take() is None:
             return default
-        if (truth := _TRUTHS.get(self.value.strip().lower()) if isinstance(self.value, str) else None) is None:
+        if (truth := TRUTHS.get(self.value.strip().lower()) if isinstance(self.value, str) else None) is None:
             self.refuse(f"found {described(self.value)}. Write true or false.")
         return truth
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from berth.formats.foreign.context import Context
 from berth.formats.foreign.literal import literal
 from berth.formats.foreign.view import View
+from berth.formats.tasks import VARIABLE
 from berth.formats.wording import quoted
 from berth.model.tasks import OWN_NETWORK
 
 _MAPPING = re.compile(r"(?:0\.0\.0\.0:)?([1-9][0-9]{0,4}):([1-9][0-9]{0,4})(?:/tcp)?")
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 _NETWORKS = ("--network", "--net", "--pod")
 _NO_EFFECT = {
     "--rm": "Berth removes every container itself, and keeps its exit code and log",
@@ -53,7 +53,7 @@ def read_container(config: View, context: Context) -> dict[str, Any]:
         elif flag in ("-e", "--env") and not equals:
             view.refuse(f"{quoted(name)} would come from the agent, whose variables no task gets. Write NAME=VALUE.")
         # Berth gives PORT a meaning and a value of its own, which only an option overrides.
-        elif flag in ("-e", "--env") and name != "PORT" and _VARIABLE.fullmatch(name):
+        elif flag in ("-e", "--env") and name != "PORT" and VARIABLE.fullmatch(name):
             env[name] = text
         elif flag == "--entrypoint":
             entrypoint = _entrypoint(value)
