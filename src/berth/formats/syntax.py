@@ -65,13 +65,8 @@ class Tally:
     chars: int = 0
 
 
-def parse(data: bytes, tally: Tally) -> List:
-    """The documents of one file. An empty one is None."""
-    return parse_text(decode(data), tally)
-
-
 def parse_text(text: str, tally: Tally, *, lines_above: int = 0) -> List:
-    """As `parse`. Text that is a part of a file has `lines_above` it."""
+    """The documents of one file, in which an empty one is None. Text that is a part of a file has `lines_above` it."""
     try:
         return _parse("\n" * lines_above + text, tally)
     except Malformed as error:

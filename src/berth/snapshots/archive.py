@@ -1,12 +1,12 @@
 """Where the server keeps its copies of snapshots: a folder, or an object store.
 
-Snapshots go in and come out as parcels, so any archive can be copied into any other with `copy`.
+Snapshots go in and come out as parcels, so what one archive gives, any other takes.
 """
 
 import asyncio
 import shutil
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -54,11 +54,6 @@ def open_archive(place: str | Path, key_for: Callable[[str], bytes]) -> Archive:
             f"Keeping snapshots in {place} takes the package {error.name}. Run: pip install 'berth-orchestrator[s3]'"
         ) from None
     return BucketArchive.at(place, key_for("snapshots"))
-
-
-async def copy(snapshot: Snapshot, source: Archive, target: Archive) -> None:
-    async with aclosing(source.get(snapshot.id)) as chunks:
-        await target.put(snapshot, parcels.reader(chunks))
 
 
 class FolderArchive:

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import sys
+from contextlib import aclosing
 from types import SimpleNamespace as Stub
 
 import pytest
@@ -12,7 +13,7 @@ from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.tasks import RuntimeName
 from berth.server.vault import Vault
 from berth.snapshots import parcels
-from berth.snapshots.archive import copy, open_archive
+from berth.snapshots.archive import open_archive
 from berth.snapshots.local import Damaged, Missing, SnapshotFolder
 from berth.snapshots.places import read_place
 
@@ -20,6 +21,11 @@ obstore = pytest.importorskip("obstore")
 bucket = pytest.importorskip("berth.snapshots.bucket", exc_type=ModuleNotFoundError)
 
 PAGES = random.Random(0).randbytes(3 * parcels.CHUNK_BYTES + 17)
+
+
+async def copy(snapshot, source, target):
+    async with aclosing(source.get(snapshot.id)) as chunks:
+        await target.put(snapshot, parcels.reader(chunks))
 
 
 @pytest.fixture

@@ -33,9 +33,9 @@ class Pod:
     """By paths in the task."""
 
 
-def read_pod(spec: View, scope: Scope, *, serves: bool, runtime: RuntimeName | None = None) -> Pod:
+def read_pod(spec: View, scope: Scope, *, serves: bool) -> Pod:
     """`serves` is for a Service. `restartPolicy`, the deadline and the priority are left to the caller."""
-    runtime = runtime or _runtime(spec["runtimeClassName"])
+    runtime = _runtime(spec["runtimeClassName"])
     sandboxed = runtime is RuntimeName.GVISOR
     containers = _by_name(spec)
     processes = cpu_pooler.read_processes(_annotation(scope, spec), containers)
