@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from berth.agent.linux.disk import names_in
+from berth.agent.linux.processes import own_status
 from berth.model.cpus import read_cpus
 
 
@@ -27,5 +28,4 @@ def set_mask(thread: int, cpus: Set[int]) -> None:
 
 def own_numa_nodes() -> set[int]:
     """Those whose memory this process may use. A NUMA node may have CPUs and none."""
-    status = dict(line.partition(":")[::2] for line in Path("/proc/self/status").read_text().splitlines())
-    return set(read_cpus(status.get("Mems_allowed_list", "0")))
+    return set(read_cpus(own_status().get("Mems_allowed_list", "0")))

@@ -161,8 +161,12 @@ def is_marked(pid: int) -> bool:
 
 def has_capabilities(*numbers: int) -> bool:
     """Whether this process has them all."""
-    status = dict(line.partition(":")[::2] for line in Path("/proc/self/status").read_text().splitlines())
-    return all(int(status["CapEff"], 16) >> number & 1 for number in numbers)
+    held = int(own_status()["CapEff"], 16)
+    return all(held >> number & 1 for number in numbers)
+
+
+def own_status() -> dict[str, str]:
+    return dict(line.partition(":")[::2] for line in Path("/proc/self/status").read_text().splitlines())
 
 
 def all_pids() -> list[int]:

@@ -16,10 +16,10 @@ _INTO_FILE = 'exec </dev/null >"$1" 2>/dev/null; shift; exec "$@"'
 class Control:
     def __init__(self, folder: Path, cgroup_doors: Sequence[Path]) -> None:
         self.folder = folder
-        self._doors = cgroup_doors
+        self.doors = cgroup_doors
 
     async def run(self, runsc: Runsc, *arguments: str) -> Outcome:
-        return await run(*runsc.command, *arguments, folder=self.folder, join=self._doors)
+        return await run(*runsc.command, *arguments, folder=self.folder, join=self.doors)
 
     async def see_through(self, runsc: Runsc, *arguments: str) -> Outcome:
         running = asyncio.create_task(self.run(runsc, *arguments))
@@ -35,4 +35,4 @@ class Control:
     def witness(self, runsc: Runsc, container: str, exit_file: Path) -> Child:
         """A process, yet to be released, that outlives the agent to write down how a container exits."""
         command: tuple[str | Path, ...] = (exit_file, *runsc.command, "wait", container)
-        return spawn(command, script=_INTO_FILE, folder=self.folder, join=self._doors)
+        return spawn(command, script=_INTO_FILE, folder=self.folder, join=self.doors)

@@ -10,8 +10,9 @@ from pathlib import Path
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import read_record
 from berth.agent.linux.groups import soon
-from berth.agent.linux.spawn import BECOME, Child, Outcome, run, spawn
+from berth.agent.linux.spawn import BECOME, Child, Outcome, spawn
 from berth.agent.runtimes import tasks
+from berth.agent.runtimes.gvisor.control import Control
 from berth.agent.runtimes.gvisor.images import RuntimeConfig
 from berth.agent.runtimes.gvisor.runsc import Runsc
 from berth.finishing import to_the_end
@@ -20,11 +21,9 @@ _ABANDON_TIMEOUT_S = 3
 
 
 class Probes:
-    def __init__(self, name: str, folder: Path, cgroup: Cgroup, cgroup_doors: Sequence[Path]) -> None:
-        self._name = name
-        self._folder = folder
-        self._cgroup = cgroup
-        self._doors = cgroup_doors
+    def __init__(self, name: str, control: Control, cgroup: Cgroup) -> None:
+        self._name, self._control, self._cgroup = name, control, cgroup
+        self._folder = control.folder
         self._count = 0
 
     async def execute(self, runsc: Runsc, command: Sequence[str], secrets: Set[str]) -> Outcome:
@@ -40,7 +39,7 @@ class Probes:
             (*runsc.command, "exec", *options, self._name, *command),
             script=f"{BECOME} >probe 2>&1 <probe",
             folder=self._folder,
-            join=self._doors,
+            join=self._control.doors,
         )
         child.release()
         try:
@@ -60,12 +59,9 @@ class Probes:
         await soon(lambda: bool(read_record(pid_file, int)) or not child.alive, _ABANDON_TIMEOUT_S)
         if not (child.alive and (leader := read_record(pid_file, int))):
             return
-        table = (await self._run(runsc, "ps", self._name)).output
+        table = (await self._control.run(runsc, "ps", self._name)).output
         parents = {int(pid): int(parent) for pid, parent in re.findall(r"^\d+ +(\d+) +(\d+) ", table, re.MULTILINE)}
         doomed = [leader]
         for pid in doomed:
             doomed += [each for each, parent in parents.items() if parent == pid]
-            await self._run(runsc, "kill", f"--pid={pid}", self._name, "KILL")
-
-    async def _run(self, runsc: Runsc, *arguments: str) -> Outcome:
-        return await run(*runsc.command, *arguments, folder=self._folder, join=self._doors)
+            await self._control.run(runsc, "kill", f"--pid={pid}", self._name, "KILL")

@@ -171,11 +171,13 @@ class GvisorRuntime:
         raise HostError(message, Reason.RESTORE_FAILED)
 
     async def adopt(self, launch: Launch) -> Address | None:
-        sandbox = self._attempts.get(launch.attempt)
+        if not (sandbox := self._attempts.get(launch.attempt)):
+            return None
         with tasks.host_action("adopt the sandbox"):
-            if not (sandbox and sandbox.adopt(launch, self._releases.matching(sandbox.record.runsc_version))):
+            runsc = self._releases.matching(sandbox.record.runsc_version)
+            if not sandbox.adopt(launch, runsc):
                 return None
-            if runsc := self._releases.matching(sandbox.record.runsc_version):
+            if runsc:
                 sandbox.post_witness(runsc)
                 if (snapshot := sandbox.held_for) and not self._snapshots.find(snapshot):
                     await sandbox.let_go(runsc)

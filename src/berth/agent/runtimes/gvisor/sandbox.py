@@ -24,7 +24,7 @@ from berth.agent.linux.processes import Identity, Process, first_exit
 from berth.agent.linux.spawn import BECOME, Child, Outcome, run, spawn
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import Exit, HostError, Site
-from berth.agent.runtimes.gvisor.bundle import OWN_KEY, Recipe, name_actor, write_bundle
+from berth.agent.runtimes.gvisor.bundle import DURABLE, OWN_KEY, Recipe, name_actor, write_bundle
 from berth.agent.runtimes.gvisor.control import Control
 from berth.agent.runtimes.gvisor.crew import WIND_DOWN_TIMEOUT_S, Crew, container_id
 from berth.agent.runtimes.gvisor.forbidden import ForbiddenHosts
@@ -73,7 +73,7 @@ class Sandbox:
         self._witness: Child | None = None
         self._control = Control(self.folder, self._doors)
         self.crew: Crew | None = None
-        self._probes = Probes(self._name, self.folder, self.cgroup, self._doors)
+        self._probes = Probes(self._name, self._control, self.cgroup)
         self._forbidden = forbidden
         self._restraints = Restraints(self.folder, self.cgroup)
 
@@ -110,9 +110,8 @@ class Sandbox:
             join=self.cgroup.doors_to(_SANDBOX) if self.record.pinned else self._doors,
         )
         if launch and launch.pinning:
-            set_mask(
-                self._keeper.pid, self._pinner.cpus_of(launch.pinning.whole)
-            )  # gVisor counts its CPUs as it boots.
+            # gVisor counts its CPUs as it boots.
+            set_mask(self._keeper.pid, self._pinner.cpus_of(launch.pinning.whole))
         self._keeper.release()
 
     def _lay_out(self, recipe: Recipe, launch: Launch | None) -> None:
@@ -144,7 +143,7 @@ class Sandbox:
         task = launch.task
         if task.others:
             self.crew = Crew(self._name, launch, self._control, self.cgroup)
-            self._probes = Probes(container_id(OWN_KEY, self._name), self.folder, self.cgroup, self._doors)
+            self._probes = Probes(container_id(OWN_KEY, self._name), self._control, self.cgroup)
         if task.outbound.allow:
             self._restraints.outlet = Outlet(self.folder, self.network, task.outbound, self._forbidden, self._doors)
         if runsc and (task.limits.processes or task.limits.disk):
@@ -155,7 +154,7 @@ class Sandbox:
                 containers=self.crew.ids if self.crew else [self._name],
                 run=lambda *command: run(*command, join=self._doors),
                 open_files=self.open_files,
-                durable=self.folder / "durable" if task.durable else None,
+                durable=self.folder / DURABLE if task.durable else None,
             )
             self._restraints.warden = Warden(subject, task.limits, self._restraints.stop_for)
 
