@@ -1,0 +1,82 @@
+"""What a setback costs: how long the pause after it is, what is held meanwhile, and who else notices."""
+
+from itertools import pairwise
+
+import pytest
+
+from berth.core import wakes
+from berth.model.status import Reason, State
+from tests.sim.cluster import LEASE_S, document, task
+
+ROUND_S = 0.45
+"""The longest that a start, its failure and the clearing up take on a fake host."""
+
+
+def start_times(berth, node, count):
+    """When each of the node's next starts happens."""
+    times, before = [], len(node.host.starts)
+    for started in range(1, count + 1):
+        berth.until(lambda started=started: len(node.host.starts) >= before + started)
+        times.append(berth.world.now)
+    return times
+
+
+def test_a_worker_that_cannot_start_is_tried_at_doubling_intervals_until_its_budget_is_spent(berth, node):
+    stream = berth.stream(spec={"recovery": {"maxFailures": 7}}, a={"script": "missing"})
+
+    pauses = [later - earlier for earlier, later in pairwise(start_times(berth, node, 7))]
+
+    assert pauses == pytest.approx([each + ROUND_S / 2 for each in (0, 0.25, 0.5, 1, 2, 4)], abs=ROUND_S / 2)
+    assert "no such program" in stream.becomes(State.FAILED).status.message
+    berth.settle()
+    assert (len(node.host.starts), node.host.processes) == (7, {})
+
+
+def test_a_gang_that_is_never_ready_holds_no_quota_during_ever_longer_pauses(berth, node):
+    queue = berth.queue(cpu="4")
+    never_ready = task("hang", cpu="2") | {"ready": {"tcp": True}}
+    recovery = {"startTimeout": "5s", "maxFailures": 100}
+    gang = berth.apply(document("Job", "gang", task=never_ready, count=2, queue="q", recovery=recovery))
+
+    pauses = []
+    for _ in range(4):
+        berth.until(lambda: len(node.host.processes) == 2)
+        berth.until(lambda: not gang.status.instances)
+        assert (gang.status.reason, queue.status.usage[0].used, node.host.processes) == (Reason.REQUEUED, "0", {})
+        emptied_at = berth.world.now
+        pauses.append(start_times(berth, node, 1)[0] - emptied_at)
+
+    assert pauses == pytest.approx([1, 2, 4, 8], abs=0.12)
+
+
+def test_a_job_with_nowhere_else_to_go_outlasts_its_nodes_silence_and_is_not_started_twice(berth, node):
+    job = berth.job(script="exit 0 100").becomes(State.RUNNING)
+    attempt = job.attempt
+
+    node.cut_off = True
+    job.becomes(State.UNKNOWN, within_s=LEASE_S + 1)
+    berth.wait(3 * LEASE_S)
+    node.cut_off = False
+
+    assert (job.becomes(State.RUNNING).attempts, job.nodes) == ([attempt], ["n1"])
+    job.becomes(State.SUCCEEDED, within_s=100)
+    assert node.host.starts == [attempt]
+
+
+def test_an_overflowing_pool_costs_the_actors_of_another_pool_no_request(berth, node, monkeypatch):
+    monkeypatch.setattr(wakes, "MAX_WAITING_ACTORS", 2)
+    berth.pool(workers=1)
+    berth.pool("other", workers=1)
+    berth.template("aside", pool="other").becomes(State.READY)
+    bystander = berth.actor("bystander", "aside")
+    berth.count_to(bystander, 1)
+    holder, *waiting, late = (berth.actor(name) for name in "abcd")
+    berth.send(holder, takes_s=100)
+    holder.becomes(State.RUNNING)
+    for actor in waiting:
+        berth.send(actor)
+        actor.becomes(State.PENDING)
+
+    answers = [(berth.call(late).status, berth.call(bystander).count) for _ in range(5)]
+
+    assert answers == [(503, count) for count in range(2, 7)]
