@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all setup lint bench lock
+.PHONY: demo test test-all soak seeds setup lint bench lock
 
 demo: setup
 	$(BIN)/berth demo
@@ -12,6 +12,15 @@ test test-all: setup lint
 	$(BIN)/python -m tests.packages
 	$(BIN)/python -m tests.servers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(SELECTION)
+
+# As in: make soak SOAK="--minutes 10 --seed 7 --postgres"
+soak: setup
+	$(BIN)/python -m tests.packages
+	$(if $(findstring --postgres,$(SOAK)),$(BIN)/python -m tests.servers)
+	$(BIN)/python -m tests.soak $(SOAK)
+
+seeds: $(VENV)/installed
+	$(BIN)/python -m tests.sim.chaos 0 10000
 
 # Without root or a network there is no gVisor or Podman. Berth runs without them, and says what is lost.
 setup: $(VENV)/installed

@@ -1,10 +1,11 @@
 """One seeded run: users and faults at random, then healing, then deleting everything.
 
-python -m tests.sim.chaos 0 10000     runs these seeds
+python -m tests.sim.chaos 0 10000     runs these seeds on every core, and lists those that fail
 python -m tests.sim.chaos 1234        replays one, and prints its trace
 """
 
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 
 from berth.agent.machine.events import LeaveAsked
@@ -368,12 +369,29 @@ def run_seeds(seeds):
             raise
 
 
+def _failure_of(seed):
+    try:
+        run(seed)
+    except Exception as error:
+        return f"Seed {seed} fails: {error!r:.200}"
+    return None
+
+
+def survey(seeds):
+    failures = 0
+    with ProcessPoolExecutor() as processes:
+        for failure in filter(None, processes.map(_failure_of, seeds, chunksize=10)):
+            print(failure, flush=True)
+            failures += 1
+    print(f"{len(seeds) - failures} passed, {failures} failed")
+    return bool(failures)
+
+
 if __name__ == "__main__":
     match [int(argument) for argument in sys.argv[1:]]:
         case [seed]:
             replay(seed)
         case [first, end]:
-            run_seeds(range(first, end))
-            print(f"{end - first} seeds passed")
+            sys.exit(survey(range(first, end)))
         case _:
             sys.exit(__doc__)

@@ -15,13 +15,16 @@ from tests.soak.watchman import Watchman
 ROUND_S = 60
 
 
-def soak(folder, seed, storm_s, *, on_postgres=False, longest_fault_s=20):
-    """The seed fixes the faults, their times and each user's choices. The scheduler adds its own chance."""
+def soak(folder, seed, storm_s, *, on_postgres=False, pace=1):
+    """The seed fixes the faults, their times and each user's choices. The scheduler adds its own chance.
+
+    At a higher `pace`, faults come sooner and end sooner. Returns how many of each there were.
+    """
     chance, rounds = random.Random(seed), math.ceil(storm_s / ROUND_S)
     with fleet_in(folder, on_postgres) as fleet:
         footprints = Footprints(fleet.machines)
         users = [*actors.users(fleet, chance), *workloads.users(fleet, chance)]
-        storm, watchman, faults = Storm(fleet, chance, longest_fault_s), Watchman(fleet), deck(chance)
+        storm, watchman, faults = Storm(fleet, chance, pace), Watchman(fleet), deck(chance)
         _calm(fleet, users)
         for number in range(1, rounds + 1):
             # A leak shows only in a long life, so in the second half daemons are paused and cut off, but not ended.

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tests.e2e.harness.waiting import PATIENCE_S
 
 FAULT_EVERY_S = 3
-SHORTEST_FAULT_S = 0.2
+SHORTEST_FAULT_S, LONGEST_FAULT_S = 0.2, 20
 
 
 @contextmanager
@@ -143,19 +143,20 @@ class Blow(NamedTuple):
 
 
 class Storm:
-    def __init__(self, fleet, chance, longest_fault_s):
-        self._fleet, self._longest_s = fleet, longest_fault_s
+    def __init__(self, fleet, chance, pace):
+        self._fleet, self._pace = fleet, pace
         self._planning, self._aiming = (random.Random(chance.random()) for _ in range(2))
         self.tally = Counter()
 
     def blow(self, faults, duration_s, *, spare_daemons):
         """Returns once every fault is mended."""
-        blows = self._plan((each for each in faults if not (spare_daemons and each.ends_daemon)), duration_s)
+        allowed = (each for each in faults if not (spare_daemons and each.ends_daemon))
+        blows = self._plan(allowed, duration_s * self._pace)
         agenda = sorted((at_s, number) for number, blow in enumerate(blows) for at_s in (blow.begins_s, blow.ends_s))
         now_s, lasting = 0, {}
         with ExitStack() as in_any_case:
             for at_s, number in agenda:
-                time.sleep(at_s - now_s)  # This picks the moment, and waits for nothing.
+                time.sleep((at_s - now_s) / self._pace)  # This picks the moment, and waits for nothing.
                 now_s = at_s
                 if number in lasting:
                     lasting.pop(number).close()
@@ -171,14 +172,15 @@ class Storm:
             machine = chance.choice(getattr(self._fleet, fault.victims))
             begins_s = max(at_s, free_at[machine, fault.part])
             # Most are short, and some outlast a node's lease.
-            length_s = SHORTEST_FAULT_S + (self._longest_s - SHORTEST_FAULT_S) * chance.random() ** 3
+            length_s = SHORTEST_FAULT_S + (LONGEST_FAULT_S - SHORTEST_FAULT_S) * chance.random() ** 3
             length_s *= bool(fault.part)
             blows.append(Blow(begins_s, begins_s + length_s, fault, machine))
             free_at[machine, fault.part] = begins_s + length_s + SHORTEST_FAULT_S
         return blows
 
     def _strike(self, blow, stack):
-        print(f"  {time.strftime('%X')} {blow.machine.name}: {blow.fault}, for {blow.ends_s - blow.begins_s:.1f} s")
+        lasting = f", for {(blow.ends_s - blow.begins_s) / self._pace:.1f} s" if blow.fault.part else ""
+        print(f"  {time.strftime('%X')} {blow.machine.name}: {blow.fault}{lasting}")
         if blow.fault.victims == "servers":
             stack.enter_context(self._fleet.servers_disturbed())
         stack.enter_context(blow.fault.strike(self._fleet, blow.machine, self._aiming))

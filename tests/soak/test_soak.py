@@ -1,0 +1,70 @@
+"""A short soak, and proof that its checks can fail."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.e2e.harness.cpus import needs_two_cpus
+from tests.soak.actors import Memory
+from tests.soak.footprints import GROWTH_ALLOWED, Sample, last_thirds
+from tests.soak.run import soak
+from tests.soak.storm import FAULT_EVERY_S, FAULTS
+from tests.soak.watchman import breaches
+
+PACE = 2
+
+
+@pytest.mark.gvisor
+@pytest.mark.podman
+@needs_two_cpus
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def test_the_promise_holds_through_one_of_each_fault(tmp_path, database):
+    struck = soak(tmp_path, 1, len(FAULTS) * FAULT_EVERY_S / PACE, on_postgres=database == "postgres", pace=PACE)
+
+    assert set(struck) == set(map(str, FAULTS))
+
+
+def remembering(*, counted, saved, unanswered=0):
+    memory = Memory()
+    memory.counted, memory.saved, memory.unanswered = counted, saved, unanswered
+    return memory
+
+
+@pytest.mark.parametrize(
+    ("count", "reported", "complaint"),
+    [(7, False, "no rollback reported"), (5, True, "acknowledged as saved"), (10, True, "came twice")],
+)
+def test_a_count_that_cannot_be_right_is_noticed(count, reported, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        remembering(counted=7, saved=5, unanswered=1).observe(count, lambda: reported)
+
+
+@pytest.mark.parametrize(("count", "went_back"), [(6, True), (8, False), (9, False)])
+def test_a_reported_rollback_and_an_unanswered_request_are_allowed_for(count, went_back):
+    assert remembering(counted=7, saved=5, unanswered=1).observe(count, lambda: True) is went_back
+
+
+LONG_AGO = datetime.fromtimestamp(0, UTC).isoformat()
+STOPPING = {"attempt": "x", "state": "Stopping", "since": LONG_AGO}
+
+
+@pytest.mark.parametrize(
+    ("status", "complaint"),
+    [({"state": "Running"}, "silent"), ({"state": "Stopping", "instances": [STOPPING]}, "past its deadline")],
+)
+def test_what_is_stale_or_stuck_is_noticed_unless_the_server_has_only_just_returned(status, complaint):
+    status = {"reason": None, "observedAt": LONG_AGO, "instances": []} | status
+
+    (found,) = breaches(status, now=100, undisturbed_s=100)
+
+    assert complaint in found
+    assert not list(breaches(status, now=100, undisturbed_s=1))
+
+
+def test_memory_that_climbs_is_told_from_memory_that_levels_off():
+    def growth(memory_at):
+        before, after = last_thirds([Sample(at, memory_at(at)) for at in range(900)])
+        return after / before
+
+    assert growth(lambda at: 60 + min(at, 200) / 10) <= GROWTH_ALLOWED < growth(lambda at: 60 + at / 60)
