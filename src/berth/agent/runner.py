@@ -7,19 +7,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from berth.agent.answers import reply_to
 from berth.agent.host import Host
 from berth.agent.journal import Journal
 from berth.agent.machine import events as e
+from berth.agent.machine.entries import Entry
 from berth.agent.machine.machine import Machine
 from berth.agent.runtimes.base import HostError, Runtime, Site
 from berth.agent.runtimes.pinner import Pinner
 from berth.agent.tunnels import Tunnels, call_guest
 from berth.agent.uplink import Uplink
+from berth.agent.vitals import Gauges
 from berth.clock import AlarmClock, uptime
+from berth.logs import about
 from berth.model.attempts import Ending
 from berth.model.errors import BerthError
-from berth.model.link import Guarded, NodeInfo, WakeRefused
+from berth.model.link import Guarded, Heartbeat, NodeFrame, NodeInfo, WakeRefused
 from berth.model.status import Reason
 from berth.model.tasks import RuntimeName
 from berth.router.table import RouteTable
@@ -41,6 +46,8 @@ class Runner:
         self.routes = RouteTable(self)
         self.routes.call_guest = partial(call_guest, self.host)
         self.routes.renew(0)
+        self.gauges = Gauges(site, self.routes)
+        self.leaving = False
         self.tunnels: Tunnels = Tunnels(self.routes, self.uplink.open_tunnel)
         self.joined = asyncio.Event()
         self.finished: asyncio.Future[None] = asyncio.Future()
@@ -64,6 +71,14 @@ class Runner:
         for host, endpoints in remembered.items():
             self.routes.set_remote(host, endpoints)
         self.tell(e.Booted(survivors, following=list(remembered)))
+
+    @property
+    def linked(self) -> bool:
+        return self._machine is not None and self._machine.joined
+
+    def leave(self) -> None:
+        self.leaving = True
+        self.tell(e.LeaveAsked())
 
     def halt(self) -> None:
         self._machine = None
@@ -131,7 +146,7 @@ class Runner:
     def _carry_out(self, effect: e.Effect) -> None:
         match effect:
             case e.Send():
-                self.uplink.send(effect.frame)
+                self._send(effect.frame)
             case e.Begin():
                 self._begin(effect)
             case e.Record() | e.Forget() | e.Remember() | e.SetFrozen():
@@ -140,7 +155,8 @@ class Runner:
                 self.host.arrange(effect.layout)
                 self._try(effect)
             case e.OpenRoute():
-                self.routes.open(effect.host, effect.attempt, effect.address, effect.exclusive, effect.guard)
+                tier = self.gauges.take_tier(effect.attempt)
+                self.routes.open(effect.host, effect.attempt, effect.address, effect.exclusive, effect.guard, tier)
             case e.HoldRoute():
                 self.routes.hold(effect.host, effect.attempt)
             case e.CloseRoute():
@@ -182,7 +198,16 @@ class Runner:
             case _:
                 assert_never(effect)
 
+    def _send(self, frame: NodeFrame) -> None:
+        if isinstance(frame.message, Heartbeat):
+            frame = replace(frame, message=replace(frame.message, vitals=self.gauges.take_vitals()))
+        self.uplink.send(frame)
+
     def _begin(self, effect: e.Begin) -> None:
+        if isinstance(effect.action, e.Start):
+            self.gauges.starting(effect.action.launch)
+        elif isinstance(effect.action, e.Destroy):
+            self.gauges.take_tier(effect.attempt)
         if isinstance(effect.action, e.Start) and not self._journal.holds(effect.attempt):
             ending = Ending(Reason.HOST_ERROR, "Its node cannot write its journal. Is the disk full?")
             self.tell(e.ActionFailed(effect.attempt, ending))
@@ -194,6 +219,7 @@ class Runner:
         try:
             match effect:
                 case e.Record():
+                    _trace(effect.entry)
                     self._journal.record(effect.entry)
                 case e.Forget():
                     self._journal.forget(effect.attempt)
@@ -203,5 +229,14 @@ class Runner:
                     self._journal.record_layout(effect.layout)
                 case e.SetFrozen():
                     self.host.set_frozen(effect.launch, effect.frozen)
+                    if not effect.frozen:
+                        self.routes.thawed(effect.launch.workload.host, effect.launch.attempt)
         except (OSError, HostError) as error:
             log.warning("%s failed: %s", type(effect).__name__, error)
+
+
+def _trace(entry: Entry) -> None:
+    if log.isEnabledFor(logging.DEBUG):
+        key, reason = entry.launch.workload if entry.launch else None, entry.ending.reason if entry.ending else None
+        fields = about(key, attempt=entry.attempt, phase=entry.phase, reason=reason)
+        log.debug("Attempt %s is %s here.", entry.attempt, entry.phase, extra=fields)

@@ -1,6 +1,6 @@
 """Moves attempts through the lifecycle table, on the server's own decisions and on what nodes report."""
 
-from berth.core import suspicion
+from berth.core import observations, suspicion
 from berth.core.kinds.catalog import policy_of
 from berth.core.lifecycle import SETTLED, TRANSITIONS, Cause, allows
 from berth.core.records import HISTORY_PER_SLOT, Attempt, Past, Workload
@@ -17,6 +17,8 @@ NODE_FIRST_S = 5.0
 
 def arm(cluster: Cluster, attempt: Attempt) -> None:
     """Give the attempt's phase a full period from now."""
+    if attempt.phase is Phase.ASSIGNED and attempt.deadline is None:  # It has had none yet, so it is new.
+        observations.placed(cluster, attempt)
     period_s = _period_s(attempt)
     attempt.deadline = None if period_s is None else cluster.now + period_s
     cluster.timers.set(DeadlineOf(attempt.id), attempt.deadline)
@@ -40,7 +42,8 @@ def _advance(cluster: Cluster, attempt: Attempt, cause: Cause, ending: Ending | 
     was = attempt.phase
     # The first cause stands: a program that was asked to stop has not failed, whatever it exits with.
     attempt.ending = attempt.ending or ending
-    cluster.move(attempt, TRANSITIONS[was][cause])
+    observations.moving(cluster, attempt, phase := TRANSITIONS[was][cause])
+    cluster.move(attempt, phase)
     arm(cluster, attempt)
     if attempt.phase is Phase.STOPPING:
         attempt.want = Want.STOP

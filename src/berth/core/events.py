@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from berth.core.records import Row, RowId, Source
+from berth.model.attempts import Ending, Phase
 from berth.model.caches import CacheReport
 from berth.model.errors import BerthError
 from berth.model.link import Leftover, NodeFrame, ServerFrame
 from berth.model.manifests import Manifest
-from berth.model.names import Key
-from berth.model.status import Event
+from berth.model.names import Key, Kind
+from berth.model.status import Event, Reason
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,36 @@ class Conclude:
 Effect = Send | HangUp | DiscardStored | Conclude
 
 
+class Moved(NamedTuple):
+    """An attempt has entered a phase."""
+
+    key: Key
+    attempt: str
+    node: str
+    was: Phase | None
+    phase: Phase
+    lasted_s: float
+    ending: Ending | None
+    """Set if this move has settled it."""
+
+
+class Resubmitted(NamedTuple):
+    """An attempt has taken the place of one that was cut short."""
+
+    kind: Kind
+    cause: Reason
+
+
+class Admitted(NamedTuple):
+    """A job has been placed. Its queue is empty if it has none."""
+
+    queue: str
+    waited_s: float
+
+
+Observation = Moved | Resubmitted | Admitted
+
+
 @dataclass
 class Outcome:
     """What one step did. Nothing in it may be shown or carried out before `rows` and `events` are committed."""
@@ -214,3 +246,4 @@ class Outcome:
     effects: list[Effect] = field(default_factory=list)
     changed: dict[Key, None] = field(default_factory=dict)
     """The objects whose status may read differently now."""
+    observations: list[Observation] = field(default_factory=list)

@@ -14,6 +14,7 @@ from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Snapshot
 from berth.model.cpus import Core, CpuLayout
 from berth.model.streams import Sample
 from berth.model.tasks import RuntimeName
+from berth.model.vitals import Vitals
 
 PROTOCOL = 3
 MAX_FRAME_BYTES = 256 * 2**20
@@ -140,6 +141,8 @@ class Heartbeat(Message, frozen=True):
     stamp: float
     """The node's own clock. It counts its lease from here, so it runs out there before it does at the server."""
     troubles: list[Trouble] = []
+    vitals: Vitals | None = None
+    """The shells add and take these. Neither core reads them."""
 
 
 class Reports(Message, frozen=True):

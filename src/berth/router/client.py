@@ -166,6 +166,7 @@ class Client(asyncio.BufferedProtocol):
         if self._exchange:
             self._exchange.refuse(refusal)
         elif not self._closing:
+            self._table.count_refusal(refusal)
             self.transport.write(refusal.response(connection=CLOSE))
             self._close()
 

@@ -209,6 +209,7 @@ class Exchange(Request):
         """End with an error. If the response has begun, all that can be done is to cut it visibly short."""
         if self._over:
             return
+        self._table.count_refusal(refusal)
         if self._download is not None:
             self.abandon()
             self._client.reset()

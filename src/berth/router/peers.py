@@ -142,7 +142,8 @@ class Outlet(Wire):
         assert request.route
         self._request, self._expires_at = request, math.inf
         self._peer.asking[request] = self
-        self.send(Frame.ASK, msgpack.encode(Ask(request.host, request.route.attempt, request.fresh, request.port)))
+        ask = Ask(request.host, request.route.attempt, request.fresh, request.port, monotonic() - request.arrived_at)
+        self.send(Frame.ASK, msgpack.encode(ask))
 
     def release(self, parting: Parting) -> None:
         # The release queues behind what the program has not read yet, and only FLUSH is worth a long wait.

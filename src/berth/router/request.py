@@ -58,8 +58,9 @@ class Request(ABC):
         self.obstacle: Refusal | None = None
         """Why its route has given it no connection so far."""
         self.refused_since: float | None = None
+        self.arrived_at = monotonic()
+        """At the router by which it entered."""
         self._table = table
-        self._arrived_at = monotonic()
 
     # While it is undelivered.
 
@@ -73,8 +74,10 @@ class Request(ABC):
             channel.release(Parting.CLOSE)
             self._table.resubmit(self)
         else:
-            self.delivered = True
+            route, self.delivered = self.route, True
             self.deliver(channel)
+            if route.woken:
+                self._table.count_wake(route, self)
 
     def thwarted(self, obstacle: Refusal) -> None:
         """A try at connecting failed, and the route will try again. Only a program's refusals cut the wait short."""
@@ -92,7 +95,7 @@ class Request(ABC):
 
     def check_wait(self, now: float) -> None:
         limits = self._table.limits
-        if now >= self._arrived_at + limits.wait_s:
+        if now >= self.arrived_at + limits.wait_s:
             self._table.expire(self)
         elif self.route and now >= self.routed_at + limits.connect_s:
             self._table.pass_over(self)

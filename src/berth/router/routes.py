@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from berth.model.link import Endpoint
+from berth.model.vitals import Tier
 from berth.router.guests import GuestPool
 from berth.router.peers import Peer
 from berth.router.request import Request
@@ -27,6 +28,8 @@ class Route:
     in_flight: dict[Request, None] = field(default_factory=dict)
     chosen_at: float = 0.0
     shunned_until: float = 0.0
+    woken: tuple[Tier, float] | None = None
+    """From what and when, until a first request has been delivered since."""
 
     def lender(self, port: int | None) -> Pool | Peer:
         return self.pool

@@ -101,6 +101,7 @@ class Stream(Request, asyncio.Protocol):
 
     def refuse(self, refusal: Refusal) -> None:
         """There is no way to say why."""
+        self._table.count_refusal(refusal)
         self._cut()
 
     def shut_down(self, refusal: Refusal) -> None:

@@ -17,6 +17,7 @@ from typing import Protocol
 
 from berth.model.attempts import Address, Guard
 from berth.model.link import Endpoint
+from berth.model.vitals import Histogram, Tier, Traffic
 from berth.router.guests import CallGuest, GuestPool, no_guests
 from berth.router.limits import Limits
 from berth.router.peers import Peers
@@ -68,6 +69,7 @@ class RouteTable:
         """Whether clients reach this router off loopback. To be set before there is a route."""
         self.call_guest: CallGuest = no_guests
         self.peers = Peers(limits)
+        self.traffic = Traffic()
         self._observer = observer
         self._routes: dict[str, Routes] = {}
         self._lines: dict[str, _Line] = {}
@@ -80,7 +82,15 @@ class RouteTable:
         for host in list(self._lines):
             self._release(host)
 
-    def open(self, host: str, attempt: str, address: Address, exclusive: bool = True, guard: Guard = _PUBLIC) -> None:
+    def open(
+        self,
+        host: str,
+        attempt: str,
+        address: Address,
+        exclusive: bool = True,
+        guard: Guard = _PUBLIC,
+        woken_from: Tier | None = None,
+    ) -> None:
         """Route the host to this attempt: alone, or else as one replica. Its waiters are in flight on return."""
         routes = self._routes.setdefault(host, Routes())
         rivals = [r for r in routes.local.values() if r.attempt != attempt and (exclusive or r.exclusive)]
@@ -90,6 +100,8 @@ class RouteTable:
             inside = partial(GuestPool, attempt, call_guest=self.call_guest, limits=self.limits)
             route = routes.local[attempt] = LocalRoute(attempt, Pool(address, self.limits), new_guest_pool=inside)
         route.exclusive, route.held, route.digest = exclusive, False, self._demanded(guard)
+        if woken_from:
+            route.woken = woken_from, monotonic()
         route.pool.start(address)
         routes.exclusive = route if exclusive else None
 
@@ -100,6 +112,10 @@ class RouteTable:
                 self._recall(outranked)
         self._readmit(route)
         self._release(host)
+
+    def thawed(self, host: str, attempt: str) -> None:
+        if route := self._local(host, attempt):
+            route.woken = Tier.FROZEN, monotonic()
 
     def hold(self, host: str, attempt: str) -> None:
         """Make new requests wait, and keep no idle connection. Requests already delivered go on."""
@@ -247,6 +263,18 @@ class RouteTable:
         what = "took no connection" if request.route else "was not ready"
         message = f'"{request.host}" {what} within {self.limits.wait_s:g}s. Try again, or ask `berth why`.'
         request.refuse(Refusal(503, "WaitTimeout", message))
+
+    def count_wake(self, route: Route, first: Request) -> None:
+        """A wake takes as long as its first request has waited. One that no request waited for is not counted."""
+        assert route.woken
+        (tier, woken_at), route.woken = route.woken, None
+        if first.arrived_at <= woken_at:
+            self.traffic.wakes.setdefault(tier, Histogram()).observe(monotonic() - first.arrived_at)
+
+    def count_refusal(self, refusal: Refusal) -> None:
+        """Where the request entered, so that one that was passed on counts once."""
+        refusals, cause = self.traffic.refusals, (refusal.status.value, str(refusal.reason))
+        refusals[cause] = refusals.get(cause, 0) + 1
 
     def close_idle_connections(self) -> None:
         for routes in self._routes.values():

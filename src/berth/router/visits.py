@@ -74,6 +74,7 @@ class Visit(Request):
     def __init__(self, wire: Inlet, table: RouteTable, ask: Ask) -> None:
         super().__init__(table, ask.host)
         self.attempt, self.fresh, self.port = ask.attempt, ask.fresh, ask.port
+        self.arrived_at -= ask.waited_s
         self._wire = wire
         self._channel: Channel | None = None
 

@@ -66,6 +66,7 @@ class Ask(Struct, frozen=True, array_like=True):
     attempt: str
     fresh: bool
     port: int | None = None
+    waited_s: float = 0
 
 
 def pack_refusal(refusal: Refusal) -> bytes:

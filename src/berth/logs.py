@@ -1,0 +1,71 @@
+"""A daemon's log, on stderr: one line for each record, as text or as JSON, whatever the record holds."""
+
+import json
+import logging
+import re
+from datetime import UTC, datetime
+
+from berth.model.names import Key
+
+FORMATS = ("text", "json")
+LEVELS = ("debug", "info", "warning", "error")
+MAX_TEXT_CHARS = 16_000
+
+# Berth's own messages hold no token, but a library may quote a request that it could not read.
+_TOKEN = re.compile(r"(berth_(?:[0-9a-f]{12}|task_\w{26}|actor)_)[0-9a-f]+")
+
+
+def about(key: Key | None = None, **more: str | None) -> dict[str, dict[str, str]]:
+    """A record's `extra`: the object that it concerns, and such fields as `attempt` and `node`."""
+    fields = {"kind": key.kind, "namespace": key.namespace, "name": key.name} if key else {}
+    return {"about": {name: str(value) for name, value in (fields | more).items() if value}}
+
+
+def configure(form: str = "text", level: str = "info", node: str | None = None) -> None:
+    """`node` is the one that this process runs."""
+    handler, threshold = logging.StreamHandler(), logging.getLevelNamesMapping()[level.upper()]
+    handler.setFormatter(JsonLines(node) if form == "json" else TextLines(node))
+    # Below a warning, libraries would log queries and requests, with all that is in them.
+    logging.basicConfig(handlers=[handler], level=max(threshold, logging.WARNING))
+    logging.getLogger("berth").setLevel(threshold)
+    logging.captureWarnings(True)
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, node: str | None = None) -> None:
+        super().__init__()
+        self._node = node
+
+    def fields(self, record: logging.LogRecord) -> dict[str, str]:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields = {
+            "time": moment.replace("+00:00", "Z"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": _censored(record.getMessage())[:MAX_TEXT_CHARS],
+            **getattr(record, "about", {}),
+        }
+        if self._node and record.name.startswith(("berth.agent", "berth.router")):
+            fields.setdefault("node", self._node)
+        if record.exc_info:
+            fields["traceback"] = _censored(self.formatException(record.exc_info))[-MAX_TEXT_CHARS:]
+        return fields
+
+
+class JsonLines(_Lines):
+    def format(self, record: logging.LogRecord) -> str:
+        # All but printable ASCII is escaped, so the line is safe on a terminal too.
+        return json.dumps(self.fields(record))
+
+
+class TextLines(_Lines):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = self.fields(record)
+        line = [fields.pop("time"), fields.pop("level").upper(), fields.pop("message")]
+        line += [f"{name}={value}" for name, value in fields.items() if name != "logger"]
+        text = " ".join(line)
+        return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _censored(text: str) -> str:
+    return _TOKEN.sub(r"\1(hidden)", text)
