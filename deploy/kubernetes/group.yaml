@@ -29,6 +29,7 @@ template:
           - --options-file=/etc/berth/options
           - --router-host=$(POD_IP)
           - --advertise=$(POD_IP)
+          - --health-port=7402
         env:
           - {name: BERTH_DATA_DIR, value: /var/lib/berth}
           - {name: BERTH_SERVER, value: "berth:7400"}
@@ -42,8 +43,11 @@ template:
             exec: {command: [berth, down]}
         ports:
           - {name: router, containerPort: 7401}
+          - {name: health, containerPort: 7402}
+        # No liveness probe: the container's end is its tasks' end too, and the server notices a silent node by itself.
         readinessProbe:
-          tcpSocket: {port: router}
+          httpGet: {port: health, path: /readyz/router}
+          timeoutSeconds: 5
         resources:
           requests: {cpu: "2", memory: 8Gi}
           limits: {memory: 8Gi}

@@ -35,12 +35,23 @@ spec:
           args: [server, --host=0.0.0.0, --advertise=berth.$(NAMESPACE).svc]
           env:
             - {name: BERTH_DATA_DIR, value: /var/lib/berth/server}
+            - {name: BERTH_LOG_FORMAT, value: json}
             - name: NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
           ports:
             - {name: api, containerPort: 7400}
+          # Not the whole of /readyz: it takes a server in reach to make room on its disk, or to confirm a restore.
           readinessProbe:
-            tcpSocket: {port: api}
+            httpGet: {scheme: HTTPS, port: api, path: /readyz/leader}
+            timeoutSeconds: 5
+          startupProbe:
+            httpGet: {scheme: HTTPS, port: api, path: /livez}
+            periodSeconds: 2
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: api, path: /livez}
+            timeoutSeconds: 10
+            failureThreshold: 6
           resources:
             requests: {cpu: 500m, memory: 512Mi}
           securityContext:

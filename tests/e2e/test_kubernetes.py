@@ -31,6 +31,7 @@ def overlay(folder):
     patches = [
         adding("Deployment", "/spec/template/spec", "--interval=0.2s"),
         adding("PodTemplate", "/template/spec", "--router-port=0"),
+        adding("PodTemplate", "/template/spec", "--health-port=0"),
         {"target": {"kind": "PodTemplate"}, "patch": json.dumps(group)},
     ]
     folder.mkdir()

@@ -1,6 +1,7 @@
 """Starting and stopping an agent, with its router, in a data folder."""
 
 import asyncio
+import logging
 import re
 import socket
 from collections.abc import AsyncIterator, Sequence
@@ -16,6 +17,7 @@ from berth.agent.capacity import find_gpus, host_capacity
 from berth.agent.cores import described_cores, host_cores
 from berth.agent.credentials import Credentials, NodeTls
 from berth.agent.doors import Doors
+from berth.agent.health_port import answering_probes
 from berth.agent.host import Host
 from berth.agent.journal import Journal
 from berth.agent.linux.disk import names_in
@@ -33,9 +35,12 @@ from berth.model.layout import AGENT_LOCK, NODE_FOLDER, PEER_PORT_FILE
 from berth.model.link import NodeInfo
 from berth.model.names import HOSTNAME_LABEL
 from berth.model.quantities import Amounts
+from berth.pulse import measure_lag
 from berth.router.server import Router
 from berth.snapshots.local import SnapshotFolder
 from berth.version import VERSION
+
+log = logging.getLogger(__name__)
 
 ROUND_PERIOD_S = 1.0
 
@@ -47,6 +52,7 @@ class AgentSettings:
     router_port: int
     router_host: str = LOOPBACK
     peer_port: int = 0
+    health_port: int | None = None
     advertise: str = ""
     """The host at which other nodes reach this one. Empty stands for its end of its link to the server."""
     labels: dict[str, str] = field(default_factory=dict)
@@ -90,6 +96,10 @@ async def running_agent(
         runtimes, missing = open_runtimes(site, pinner)
         runner = Runner(site, runtimes, pinner, journal, partial(Uplink, applicant))
         stack.push_async_callback(runner.host.close)
+        if settings.health_port is not None:
+            probed = answering_probes(runner, settings.folder, settings.router_host, settings.health_port)
+            where = host_and_port(settings.router_host, await stack.enter_async_context(probed))
+            log.info("Health checks are answered at http://%s/readyz", where)
 
         router = Router(runner.routes)
         port = await router.listen(settings.router_host, settings.router_port)
@@ -123,6 +133,7 @@ async def running_agent(
         for work in (
             runner.uplink.run(),
             _make_rounds(runner.host),
+            measure_lag(runner.gauges.loop_lag),
             runner.host.cache.run(settings.snapshot_cache_bytes),
         ):
             stack.callback(tasks.create_task(work).cancel)

@@ -15,6 +15,7 @@ from berth.cli.options import F
 from berth.cli.output import say
 from berth.client.local import data_folder, local_address, local_public_host, local_token
 from berth.files import claimant, replace_file
+from berth.logs import FORMATS, LEVELS
 from berth.model.errors import BerthError, Invalid, TimedOut, Unavailable
 from berth.model.layout import AGENT_LOCK, CREDENTIAL_FILE, DATABASE_FILE, NODE_FOLDER, SERVER_LOCK, SNAPSHOT_PLACE_FILE
 from berth.model.names import check_name
@@ -175,6 +176,22 @@ node_options = _together(
         help="Keep off the node all work that does not tolerate this.",
     ),
 )
+log_options = _together(
+    click.option(
+        "--log-format",
+        type=click.Choice(FORMATS, case_sensitive=False),
+        default="text",
+        envvar="BERTH_LOG_FORMAT",
+        help="json is one object a line.  [default: BERTH_LOG_FORMAT, or text]",
+    ),
+    click.option(
+        "--log-level",
+        type=click.Choice(LEVELS, case_sensitive=False),
+        default="info",
+        envvar="BERTH_LOG_LEVEL",
+        help="debug tells every step of every attempt.  [default: BERTH_LOG_LEVEL, or info]",
+    ),
+)
 advertise_option = click.option(
     "--advertise",
     metavar="HOST",
@@ -221,13 +238,15 @@ def _last_place(folder: Path) -> Path | str | None:
 @server_options
 @node_options
 @advertise_option
-def up(node_name: str | None, advertise: str | None, **options: Any) -> None:
+@log_options
+def up(node_name: str | None, advertise: str | None, log_format: str, log_level: str, **options: Any) -> None:
     """Run a server and a node on this machine. Ctrl-C suspends actors, stops tasks and keeps state."""
     from berth.cli.foreground import AgentSettings, run, usual_name
 
     name = node_name or usual_name(data_folder())
     server = _take_server_settings(options, own_node=name.lower(), advertise=advertise or "")
-    run(server, AgentSettings(folder=server.folder, name=name, advertise=server.public_host, **options))
+    node = AgentSettings(folder=server.folder, name=name, advertise=server.public_host, **options)
+    run(server, node, log_format=log_format, log_level=log_level)
 
 
 @click.command()
@@ -239,11 +258,13 @@ def up(node_name: str | None, advertise: str | None, **options: Any) -> None:
     callback=_reading(_database),
     help="A SQLite file, or postgresql://USER@HOST/NAME for several servers.  [default: SQLite in the data folder]",
 )
-def server(advertise: str | None, database: Path | str | None, **options: Any) -> None:
+@log_options
+def server(advertise: str | None, database: Path | str | None, log_format: str, log_level: str, **options: Any) -> None:
     """Run the server alone."""
     from berth.cli.foreground import run
 
-    run(_take_server_settings(options, advertise=advertise or "", database=database), None)
+    settings = _take_server_settings(options, advertise=advertise or "", database=database)
+    run(settings, None, log_format=log_format, log_level=log_level)
 
 
 @click.command()
@@ -252,8 +273,21 @@ def server(advertise: str | None, database: Path | str | None, **options: Any) -
 @click.option("--token-file", type=click.File(errors="replace"), help="The join token.  [default: BERTH_TOKEN]")
 @node_options
 @advertise_option
+@click.option(
+    "--health-port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="Answer /livez and /readyz on this port of the router's host; 0 picks a free one.  [default: on none]",
+)
+@log_options
 def agent(
-    name: str | None, address: str | None, token_file: TextIO | None, advertise: str | None, **options: Any
+    name: str | None,
+    address: str | None,
+    token_file: TextIO | None,
+    advertise: str | None,
+    log_format: str,
+    log_level: str,
+    **options: Any,
 ) -> None:
     """Run a node. The first start takes the server's address and a join token; later ones need neither."""
     from berth.cli.foreground import AgentSettings, run, usual_name
@@ -268,7 +302,7 @@ def agent(
         servers, token = [local], token or local_token(folder).strip()
         advertise = advertise or local_public_host(folder)
     settings = AgentSettings(folder=folder, name=name or usual_name(folder), advertise=advertise or "", **options)
-    run(None, settings, servers=servers, token=token)
+    run(None, settings, servers=servers, token=token, log_format=log_format, log_level=log_level)
 
 
 def _own_server(folder: Path) -> str | None:

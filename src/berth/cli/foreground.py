@@ -9,18 +9,19 @@ import gc
 import logging
 import resource
 import signal
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
 import uvloop
 
+from berth import logs
 from berth.agent.app import AgentSettings, running_agent, usual_name
-from berth.agent.machine.events import LeaveAsked
 from berth.agent.runner import Runner
 from berth.cli.output import note
+from berth.cli.systemd import Supervisor
 from berth.model.access import Role
-from berth.model.errors import Unavailable
+from berth.model.errors import BerthError, Unavailable
 from berth.model.link import NodeInfo
 from berth.server.app import ServerSettings, running_server
 from berth.server.control import Control
@@ -31,6 +32,7 @@ from berth.store.database import describe
 __all__ = ["AgentSettings", "ServerSettings", "UserCertificate", "run", "usual_name"]
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 MAX_OPEN_FILES = 65_536
 
@@ -42,47 +44,61 @@ def run(
     servers: Sequence[str] = (),
     token: str = "",
     leave_at_once: bool = False,
+    log_format: str = "text",
+    log_level: str = "info",
 ) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("berth").setLevel(logging.INFO)
+    logs.configure(log_format, log_level, agent.name.lower() if agent else None)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
     # What the imports made lives for ever, and need not lengthen every full collection.
     gc.freeze()
     try:
-        uvloop.run(_serve(server, agent, servers, token, leave_at_once))
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None
+        uvloop.run(_serve(server, agent, servers, token, leave_at_once, _note if log_format == "text" else log.info))
+    except Exception as failure:
+        error = failure.exceptions[0] if isinstance(failure, ExceptionGroup) else failure
+        if log_format == "text":
+            raise error from None
+        # The reason for its end is the line that a collector of JSON can least afford to lose.
+        log.error("%s", error, exc_info=None if isinstance(error, BerthError) else error)
+        raise SystemExit(error.exit_code if isinstance(error, BerthError) else 1) from None
 
 
 async def _serve(
-    server: ServerSettings | None, agent: AgentSettings | None, servers: Sequence[str], token: str, leave_at_once: bool
+    server: ServerSettings | None,
+    agent: AgentSettings | None,
+    servers: Sequence[str],
+    token: str,
+    leave_at_once: bool,
+    tell: Callable[[str], None],
 ) -> None:
+    supervisor = Supervisor()
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with asyncio.TaskGroup() as tasks, AsyncExitStack() as stack:
         if server and isinstance(server.database, str):
             address = await stack.enter_async_context(running_replica(server, tasks))
-            _tell(f"The API is at {address}. State is in {describe(server.database)}.")
+            tell(f"The API is at {address}. State is in {describe(server.database)}.")
         elif server:
             services = await stack.enter_async_context(running_server(server, tasks))
             servers, token = [services.local_address], services.tokens.lend(Role.AGENT)
-            _tell(f"The API is at {services.address}. State is in {server.folder}.")
+            tell(f"The API is at {services.address}. State is in {server.folder}.")
         if agent is None:
+            stack.callback(tasks.create_task(supervisor.attend()).cancel)
             await signals.get()
             return
         runner, node = await stack.enter_async_context(running_agent(agent, servers, token, tasks))
-        stack.callback(tasks.create_task(_greet(runner, node)).cancel)
+        for work in (_greet(runner, node, tell), supervisor.attend()):
+            stack.callback(tasks.create_task(work).cancel)
         if leave_at_once or await _unless_finished(runner, signals.get()) is signal.SIGINT:
             if server and _is_on_hold(services.control):
-                _tell("The restore has not been confirmed, so tasks are left as they are.")
+                tell("The restore has not been confirmed, so tasks are left as they are.")
                 return
-            _tell("Suspending actors and stopping tasks.")
+            tell("Suspending actors and stopping tasks.")
             if server:
                 # Its own server is moments away, and should hear how each task ended.
                 await _unless_finished(runner, runner.joined.wait())
-            runner.tell(LeaveAsked())
+            runner.leave()
             await _unless_finished(runner, signals.get())
 
 
@@ -106,14 +122,14 @@ async def _unless_finished(runner: Runner, work: Awaitable[T]) -> T | None:
         task.cancel()
 
 
-async def _greet(runner: Runner, node: NodeInfo) -> None:
+async def _greet(runner: Runner, node: NodeInfo, tell: Callable[[str], None]) -> None:
     await runner.joined.wait()
-    _tell(f'Node "{node.name}" is ready, with {", ".join(sorted(node.runtimes))}. The router is at {node.router}.')
+    tell(f'Node "{node.name}" is ready, with {", ".join(sorted(node.runtimes))}. The router is at {node.router}.')
     for runtime, why in node.missing_runtimes.items():
-        _tell(f"No {runtime} here: {why}")
+        tell(f"No {runtime} here: {why}")
 
 
-def _tell(text: str) -> None:
+def _note(text: str) -> None:
     """A closed terminal or a full disk is no reason to stop."""
     with suppress(OSError):
         note(text)

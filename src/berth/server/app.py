@@ -4,7 +4,7 @@ import asyncio
 import json
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 
+from berth import health
 from berth.addresses import LOOPBACK, WILDCARDS, ServerAddress, is_loopback, reachable_host
 from berth.files import claim, replace_file
 from berth.model.layout import (
@@ -23,11 +24,14 @@ from berth.model.layout import (
     TLS_FOLDER,
     TOKEN_FILE,
 )
-from berth.server import dashboard, lapses, listener, openapi, reserve
+from berth.model.vitals import Histogram
+from berth.pulse import measure_lag
+from berth.server import dashboard, lapses, listener, openapi, readiness, reserve
 from berth.server.actor_tokens import ActorTokens
 from berth.server.authority import Authority
 from berth.server.control import Control
 from berth.server.peers import Peers
+from berth.server.routes import metrics  # noqa: F401 (importing it enters its route)
 from berth.server.routes.catalog import ROUTES
 from berth.server.routes.table import MAX_BODY_BYTES, Services, errors_as_json, json_response
 from berth.server.sealing import Sealer
@@ -82,7 +86,8 @@ async def running_server(settings: ServerSettings, tasks: asyncio.TaskGroup) -> 
         stack.callback(reserve.set_aside, settings.folder)
         store = Store(open_database(settings.database or settings.folder / DATABASE_FILE))
         stack.callback(store.close)
-        services = await stack.enter_async_context(leading(settings, store, port.getsockname()[1], tasks))
+        stack.callback(tasks.create_task(measure_lag(lag := Histogram())).cancel)
+        services = await stack.enter_async_context(leading(settings, store, port.getsockname()[1], lag, tasks))
         protocol = await stack.enter_async_context(api(services))
         stack.enter_context(accepting(settings, port, services.authority, protocol, tasks))
         reserve.set_aside(settings.folder)
@@ -91,11 +96,11 @@ async def running_server(settings: ServerSettings, tasks: asyncio.TaskGroup) -> 
 
 @asynccontextmanager
 async def leading(
-    settings: ServerSettings, store: Store, port: int, tasks: asyncio.TaskGroup
+    settings: ServerSettings, store: Store, port: int, lag: Histogram, tasks: asyncio.TaskGroup
 ) -> AsyncIterator[Services]:
     """All that only the active server does."""
     async with AsyncExitStack() as stack:
-        services = await _services(settings, store, port)
+        services = await _services(settings, store, port, lag)
         await services.control.load()
         committing = tasks.create_task(services.control.run())
         stack.callback(committing.cancel)
@@ -105,10 +110,14 @@ async def leading(
         yield services
 
 
-@asynccontextmanager
-async def api(services: Services, *middlewares: Middleware) -> AsyncIterator[web.Server]:
+def api(services: Services, *middlewares: Middleware) -> AbstractAsyncContextManager[web.Server]:
     application = _application(services)
     application.middlewares.extend(middlewares)
+    return serving(application)
+
+
+@asynccontextmanager
+async def serving(application: web.Application) -> AsyncIterator[web.Server]:
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     assert runner.server
@@ -138,7 +147,7 @@ def accepting(
         yield
 
 
-async def _services(settings: ServerSettings, store: Store, port: int) -> Services:
+async def _services(settings: ServerSettings, store: Store, port: int, lag: Histogram) -> Services:
     sealer = await Sealer.load(settings.folder / SEALING_KEY_FILE, store)
     authority = Authority(settings.folder)
     peers = Peers(lambda launch: task_tokens.add_to(sealer.open_launch(launch)))
@@ -160,6 +169,10 @@ async def _services(settings: ServerSettings, store: Store, port: int) -> Servic
         tunnels=Tunnels(control.ask),
         address=settings.address(port),
         local_address=settings.local_address(port),
+        disks=(settings.folder, settings.database.parent)
+        if isinstance(settings.database, Path)
+        else (settings.folder,),
+        loop_lag=lag,
         own_node=settings.own_node,
     )
 
@@ -169,11 +182,15 @@ def _application(services: Services) -> web.Application:
         return json_response(openapi.document())
 
     async def show_authority(_: web.Request) -> web.Response:
-        return web.Response(text=services.authority.certificate, content_type="application/x-pem-file")
+        return web.Response(text=services.authority.certificate, content_type=openapi.PEM)
+
+    async def checks() -> dict[str, bool]:
+        return readiness.of_leader(services)
 
     application = web.Application(middlewares=[errors_as_json], client_max_size=MAX_BODY_BYTES)
-    application.router.add_get("/v1/openapi.json", describe_api)
+    application.router.add_get(openapi.DOCUMENT_PATH, describe_api)
     application.router.add_get(AUTHORITY_PATH, show_authority)
+    health.mount(application, checks)
     dashboard.mount(application, services)
     for route in ROUTES:
         application.router.add_route(route.method, route.path, partial(route.serve, services))

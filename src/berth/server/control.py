@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from berth.clock import AlarmClock, epoch_now, new_id
+from berth.clock import AlarmClock, epoch_now, new_id, uptime
 from berth.core.engine import Engine
 from berth.core.events import (
     Conclude,
@@ -36,6 +36,8 @@ from berth.model.errors import BerthError, Unavailable
 from berth.model.link import Leftover
 from berth.model.names import Key, Kind
 from berth.server.feed import Feed
+from berth.server.metrics.meters import Meters
+from berth.server.narration import narrate
 from berth.server.peers import Peers
 from berth.store.batch import Batch
 from berth.store.leadership import TERM_OVER
@@ -65,6 +67,7 @@ class Control:
         self, store: Store, peers: Peers, lease_s: float, store_id: str, token_digest: Callable[[str], str]
     ) -> None:
         self.store, self.peers, self.feed = store, peers, Feed()
+        self.meters = Meters()
         self.on_discard: Callable[[list[Leftover]], None] = lambda _: None
         self._lease_s, self._term = lease_s, store.term
         self._new_engine = partial(Engine, lease_s=lease_s, new_id=new_id, store_id=store_id, token_digest=token_digest)
@@ -88,13 +91,17 @@ class Control:
             raise self._trouble
         return self._engine
 
+    @property
+    def deposed(self) -> bool:
+        return self._term is not None and self._term.over
+
     def resign(self) -> None:
         """The term is over: fail all that waits, and keep nothing."""
         if self._engine:
             self._abandon(Unavailable(TERM_OVER))
 
     def _require_lead(self) -> None:
-        if self._term and self._term.over:
+        if self.deposed:
             self.resign()
             raise Unavailable(TERM_OVER)
 
@@ -191,6 +198,7 @@ class Control:
         group.outcome.rows |= outcome.rows
         group.outcome.changed |= outcome.changed
         group.outcome.events += outcome.events
+        group.outcome.observations += outcome.observations
         for effect in outcome.effects:
             if isinstance(effect, Conclude):
                 # Paired now, so that an answer still on its way to disk is never taken for a later question's.
@@ -262,6 +270,7 @@ class Control:
             self._abandon(Unavailable("The server is shutting down."))
 
     async def _reload(self) -> None:
+        self.meters.reloads += 1
         await asyncio.sleep(RELOAD_PAUSE_S)
         await self.load()
 
@@ -276,7 +285,9 @@ class Control:
             batch = Batch()
             batch.add_rows(outcome.rows, self.engine.dormant)
             batch.add_events(outcome.events)
+            began_at = uptime()
             await self.store.commit(batch)
+            self.meters.commits.observe(uptime() - began_at)
         self._require_lead()
         self._writing = None
         for effect in outcome.effects:
@@ -289,6 +300,8 @@ class Control:
         _resolve([*group.verdicts, (group.done, None)])
         self.feed.publish(outcome.changed, self._event_seq)
         self._unload([key for key in outcome.rows if isinstance(key, Key)])
+        self.meters.take_outcome(outcome)
+        narrate(outcome)
 
     def _unload(self, keys: Iterable[Key]) -> None:
         unwritten = [group.outcome.rows for group in (self._writing, self._gathering) if group]

@@ -1,6 +1,6 @@
 """What a server does with a connection while it does not lead: pass its bytes to the leader, or answer 503.
 
-It reads none of them, so calls, streams and WebSockets are all alike, and only the leader checks a token.
+It reads none of them, so calls, streams and WebSockets are all alike, and the leader checks their tokens.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from contextlib import suppress
 from berth.addresses import ServerAddress
 from berth.model.errors import Unavailable
 from berth.store.leadership import Leader
-from berth.trust import SERVER_NAME
+from berth.trust import AUTHORITY_PATH, SERVER_NAME
 
 CONNECT_TIMEOUT_S = 2.0
 LINGER_S = 2.0
@@ -40,6 +40,19 @@ class Forwarder:
             for task in self._open if self._leader else ():
                 task.cancel()
             self._leader = leader
+
+    async def leader_answers(self) -> bool:
+        """Whether a connection that was forwarded now would be served."""
+        with suppress(OSError):
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                if upstream := await self._dial():
+                    from_leader, to_leader = upstream
+                    try:
+                        to_leader.write(f"GET {AUTHORITY_PATH} HTTP/1.1\r\nHost: {SERVER_NAME}\r\n\r\n".encode())
+                        return (await from_leader.readline()).startswith(b"HTTP/1.1 200")
+                    finally:
+                        _abort(to_leader)
+        return False
 
     def protocol(self) -> asyncio.BaseProtocol:
         return asyncio.StreamReaderProtocol(asyncio.StreamReader(CHUNK_BYTES), self._accept)

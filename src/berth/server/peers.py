@@ -10,10 +10,12 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from berth.logs import about
 from berth.model.attempts import Launch
 from berth.model.calls import Call, Question, Reply
 from berth.model.errors import BerthError, Unavailable
 from berth.model.link import Order, Orders, ServerFrame, Welcome
+from berth.model.vitals import Vitals
 from berth.outbox import Outbox
 
 T = TypeVar("T")
@@ -39,6 +41,8 @@ class Peers:
         self._reveal = reveal
         self._open: dict[int, Peer] = {}
         self._ids = count(1)
+        self.vitals: dict[int, Vitals] = {}
+        """The latest that came on each open link."""
 
     @contextmanager
     def admit(self) -> Iterator[Peer]:
@@ -48,6 +52,7 @@ class Peers:
             yield peer
         finally:
             del self._open[peer.connection]
+            self.vitals.pop(peer.connection, None)
             for call_id in list(peer.calls):
                 peer.take(Reply(call_id, error="its link closed"))
 
@@ -66,7 +71,8 @@ class Peers:
                 return replace(order, launch=self._reveal(order.launch)) if order.launch else order
             except BerthError as error:
                 # The attempt is never accepted, and the node's other orders go through.
-                log.error("Attempt %s cannot be sent to its node: %s", order.attempt, error)
+                fields = about(order.launch.workload if order.launch else None, attempt=order.attempt)
+                log.error("Attempt %s cannot be sent to its node: %s", order.attempt, error, extra=fields)
                 return replace(order, launch=None)
 
         return replace(orders, orders=[revealed(order) for order in orders.orders])

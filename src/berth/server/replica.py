@@ -8,18 +8,21 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 from sqlalchemy import Engine
 
-from berth import trust
+from berth import health, trust
 from berth.clock import new_id
 from berth.files import claim
 from berth.model.errors import BerthError
 from berth.model.layout import SERVER_LOCK, TOKEN_FILE
-from berth.server import app, listener
+from berth.model.vitals import Histogram
+from berth.pulse import measure_lag
+from berth.server import app, listener, standby
 from berth.server.authority import Authority
 from berth.server.election import Election
 from berth.server.forwarding import Forwarder
@@ -47,10 +50,14 @@ async def running_replica(settings: app.ServerSettings, tasks: asyncio.TaskGroup
         # These two write outside any term. They add only rows that no leader has in its memory.
         await share_keys(folder, store, os.environ.pop(PASSPHRASE_VARIABLE, ""))
         authority = Authority(folder)
-        await Tokens(store, authority.pin, folder / TOKEN_FILE, lambda _: None).load()
+        tokens = partial(Tokens, store, authority.pin, folder / TOKEN_FILE, lambda _: None)
+        await tokens().load()
 
         replica = Replica(settings, engine, authority, port.getsockname()[1])
-        stack.enter_context(app.accepting(settings, port, authority, replica.protocol, tasks))
+        stack.callback(tasks.create_task(measure_lag(replica.loop_lag)).cancel)
+        own = standby.application(folder, replica.loop_lag, replica.forwarder, tokens)
+        protocol = partial(replica.protocol, await stack.enter_async_context(app.serving(own)))
+        stack.enter_context(app.accepting(settings, port, authority, protocol, tasks))
         running = tasks.create_task(replica.run(tasks))
         stack.push_async_callback(asyncio.wait, [running])
         stack.callback(running.cancel)
@@ -67,11 +74,17 @@ class Replica:
         self.address = settings.address(port)
         self.settled = asyncio.Event()
         self._election = Election(Candidate(engine, new_id(), self.address))
-        self._forwarder = Forwarder(trust.trusting(authority.certificate.encode(), authority.pin, self.address))
+        self.loop_lag = Histogram()
+        self.forwarder = Forwarder(trust.trusting(authority.certificate.encode(), authority.pin, self.address))
         self._api: web.Server | None = None
 
-    def protocol(self) -> asyncio.BaseProtocol:
-        return self._api() if self._api else self._forwarder.protocol()
+    def protocol(self, own: web.Server) -> asyncio.BaseProtocol:
+        """`own` answers what a standby does not forward."""
+
+        def choose(is_own: bool) -> asyncio.BaseProtocol:
+            return self._api() if self._api else own() if is_own else self.forwarder.protocol()
+
+        return self._api() if self._api else standby.Usher(choose)
 
     async def run(self, tasks: asyncio.TaskGroup) -> None:
         election, followed = self._election, None
@@ -79,7 +92,7 @@ class Replica:
         try:
             while True:
                 await election.tick()
-                self._forwarder.follow(leader := election.other_leader)
+                self.forwarder.follow(leader := election.other_leader)
                 if leader and leader != followed:
                     log.info("This server stands by, and forwards to the leader at %s.", leader.address)
                     followed = leader
@@ -95,13 +108,14 @@ class Replica:
                         log.error("This server cannot lead: %s", error)
                         election.stand_down(FAILED_TERM_PAUSE_S)
         finally:
-            self._forwarder.follow(None)
+            self.forwarder.follow(None)
             await election.leave()
 
     async def _lead(self, term: Term, tasks: asyncio.TaskGroup) -> None:
         async with AsyncExitStack() as stack:
             store = stack.enter_context(closing(Store(self._engine, term)))
-            services = await stack.enter_async_context(app.leading(self._settings, store, self._port, tasks))
+            leading = app.leading(self._settings, store, self._port, self.loop_lag, tasks)
+            services = await stack.enter_async_context(leading)
             services.standbys = lambda: sorted(set(self._election.servers.values()) - {self.address})
             self._api = await stack.enter_async_context(app.api(services, _within(term, services.tokens)))
             log.info("This server leads, in epoch %d.", term.epoch)
@@ -119,6 +133,8 @@ def _within(term: Term, tokens: Tokens) -> Middleware:
     async def middleware(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
         if term.over:
             request.protocol.close()  # It was shaking hands as the term ended, and would be refused for ever.
+        if health.is_probe(request.path):
+            return await handler(request)
         term.require()
         await tokens.look_up(request.headers.get("Authorization", ""))
         reply = await handler(request)

@@ -15,7 +15,7 @@ from berth.model.link import LOG, SNAPSHOT, Leftover
 from berth.server import backup
 from berth.server.audit import kept_files
 from berth.server.backup_file import Keys
-from berth.server.routes.table import Query, Request, Services, Stream, route
+from berth.server.routes.table import BYTES, Query, Request, Services, Stream, route
 
 _TIMER_SLACK_S = 0.01
 
@@ -25,7 +25,7 @@ class BackupQuery(Query, frozen=True, kw_only=True):
     without_snapshots: bool = False
 
 
-@route("GET", "/v1/backup", Role.ADMIN)
+@route("GET", "/v1/backup", Role.ADMIN, sends=BYTES)
 async def get_backup(request: Request, query: BackupQuery) -> Stream:
     """A backup of the whole cluster, for `berth restore`. Whoever has one with its keys has the cluster."""
     request.grant.require_namespace(None)
@@ -38,7 +38,7 @@ async def get_backup(request: Request, query: BackupQuery) -> Stream:
         with_keys=not query.without_keys,
         with_snapshots=not query.without_snapshots,
     )
-    return Stream(chunks, "application/octet-stream")
+    return Stream(chunks, BYTES)
 
 
 @route("GET", "/v1/restore", Role.ADMIN)

@@ -27,7 +27,7 @@ from berth.router.server import keep_alive
 from berth.server.control import Control
 from berth.server.feed import rung
 from berth.server.grants import Grant
-from berth.server.routes.table import Count, Query, Request, Stream, route
+from berth.server.routes.table import BYTES, JSON, Count, Query, Request, Stream, route
 from berth.server.tunnels import Tunnel
 
 LISTING_TIMEOUT_S = 10.0
@@ -35,7 +35,7 @@ MAX_LISTING_BYTES = 16 * 2**20
 UPLOAD_BYTES = 256 * 1024
 RETURN_TIMEOUT_S = 10.0
 
-_JSON, _BYTES, _TAR = "application/json", "application/octet-stream", "application/x-tar"
+_TAR = "application/x-tar"
 _COMMANDS = "/v1/actors/{name}/commands"
 _OURS = ("namespace", "keepAwake")
 _TCP_ESTABLISHED = 1
@@ -89,7 +89,7 @@ class FolderQuery(Query, frozen=True, kw_only=True):
     limit: Count | None = None
 
 
-@route("POST", _COMMANDS, Role.EDITOR)
+@route("POST", _COMMANDS, Role.EDITOR, sends=BYTES)
 async def start_command(request: Request, query: StartQuery, body: dict[str, Any]) -> Stream:
     """Run a command in an actor, and stream its output. With `keepAwake` the actor stays awake until it exits."""
     vigil = b""
@@ -99,79 +99,79 @@ async def start_command(request: Request, query: StartQuery, body: dict[str, Any
         request.grant.require_write(key := request.key(query, Kind.ACTOR))
         request.services.tunnels.note_vigil(key, command)
         vigil = _vigil(command)
-    return await _pass_on(request, query, "/commands", _BYTES, whole=await request.http.read(), vigil=vigil)
+    return await _pass_on(request, query, "/commands", BYTES, whole=await request.http.read(), vigil=vigil)
 
 
-@route("GET", _COMMANDS, Role.EDITOR)
+@route("GET", _COMMANDS, Role.EDITOR, sends=JSON)
 async def list_commands(request: Request, query: Query) -> Stream:
     """The commands that an actor runs, or has lately run."""
-    return await _pass_on(request, query, "/commands", _JSON)
+    return await _pass_on(request, query, "/commands", JSON)
 
 
-@route("GET", _COMMANDS + "/{id}/output", Role.EDITOR)
+@route("GET", _COMMANDS + "/{id}/output", Role.EDITOR, sends=BYTES)
 async def command_output(request: Request, query: OutputQuery) -> Stream:
     """A command's output from an offset on, until it exits."""
-    return await _pass_on(request, query, _of_command(request, "output"), _BYTES)
+    return await _pass_on(request, query, _of_command(request, "output"), BYTES)
 
 
-@route("GET", _COMMANDS + "/{id}/wait", Role.EDITOR)
+@route("GET", _COMMANDS + "/{id}/wait", Role.EDITOR, sends=JSON)
 async def wait_for_command(request: Request, query: Query) -> Stream:
     """Reply when a command has exited."""
-    return await _pass_on(request, query, _of_command(request, "wait"), _JSON)
+    return await _pass_on(request, query, _of_command(request, "wait"), JSON)
 
 
-@route("POST", _COMMANDS + "/{id}/stdin", Role.EDITOR)
+@route("POST", _COMMANDS + "/{id}/stdin", Role.EDITOR, takes=BYTES, sends=JSON)
 async def feed_command(request: Request, query: StdinQuery) -> Stream:
     """Pass the body to a command's standard input as it comes, and then close that if asked."""
-    return await _pass_on(request, query, _of_command(request, "stdin"), _JSON)
+    return await _pass_on(request, query, _of_command(request, "stdin"), JSON)
 
 
-@route("POST", _COMMANDS + "/{id}/signal", Role.EDITOR)
+@route("POST", _COMMANDS + "/{id}/signal", Role.EDITOR, sends=JSON)
 async def signal_command(request: Request, query: SignalQuery) -> Stream:
     """Send a command a signal."""
-    return await _pass_on(request, query, _of_command(request, "signal"), _JSON)
+    return await _pass_on(request, query, _of_command(request, "signal"), JSON)
 
 
-@route("POST", _COMMANDS + "/{id}/resize", Role.EDITOR)
+@route("POST", _COMMANDS + "/{id}/resize", Role.EDITOR, sends=JSON)
 async def resize_terminal(request: Request, query: ResizeQuery) -> Stream:
     """Change the size of a command's terminal."""
-    return await _pass_on(request, query, _of_command(request, "resize"), _JSON)
+    return await _pass_on(request, query, _of_command(request, "resize"), JSON)
 
 
-@route("GET", "/v1/actors/{name}/files", Role.EDITOR)
+@route("GET", "/v1/actors/{name}/files", Role.EDITOR, sends=BYTES)
 async def read_file(request: Request, query: PathQuery) -> Stream:
     """The bytes of a file in an actor. A path is percent-encoded bytes, which need not be UTF-8."""
-    return await _pass_on(request, query, "/files", _BYTES)
+    return await _pass_on(request, query, "/files", BYTES)
 
 
-@route("PUT", "/v1/actors/{name}/files", Role.EDITOR)
+@route("PUT", "/v1/actors/{name}/files", Role.EDITOR, takes=BYTES, sends=JSON)
 async def write_file(request: Request, query: WriteQuery) -> Stream:
     """Write the body to a file in an actor."""
-    return await _pass_on(request, query, "/files", _JSON)
+    return await _pass_on(request, query, "/files", JSON)
 
 
-@route("DELETE", "/v1/actors/{name}/files", Role.EDITOR)
+@route("DELETE", "/v1/actors/{name}/files", Role.EDITOR, sends=JSON)
 async def remove_file(request: Request, query: RemoveQuery) -> Stream:
     """Remove a file or a folder in an actor."""
-    return await _pass_on(request, query, "/files", _JSON)
+    return await _pass_on(request, query, "/files", JSON)
 
 
-@route("GET", "/v1/actors/{name}/folders", Role.EDITOR)
+@route("GET", "/v1/actors/{name}/folders", Role.EDITOR, sends=JSON)
 async def list_folder(request: Request, query: FolderQuery) -> Stream:
     """A page of the entries of a folder in an actor."""
-    return await _pass_on(request, query, "/folders", _JSON)
+    return await _pass_on(request, query, "/folders", JSON)
 
 
-@route("GET", "/v1/actors/{name}/archive", Role.EDITOR)
+@route("GET", "/v1/actors/{name}/archive", Role.EDITOR, sends=_TAR)
 async def read_archive(request: Request, query: PathQuery) -> Stream:
     """A path in an actor, as a tar archive."""
     return await _pass_on(request, query, "/archive", _TAR)
 
 
-@route("PUT", "/v1/actors/{name}/archive", Role.EDITOR)
+@route("PUT", "/v1/actors/{name}/archive", Role.EDITOR, takes=_TAR, sends=JSON)
 async def write_archive(request: Request, query: PathQuery) -> Stream:
     """Unpack the body, a tar archive, in an actor."""
-    return await _pass_on(request, query, "/archive", _JSON)
+    return await _pass_on(request, query, "/archive", JSON)
 
 
 @route("GET", "/v1/tunnels/{id}", Role.AGENT)

@@ -9,10 +9,11 @@ from aiohttp import WSMsgType, web
 
 from berth.core.events import FrameArrived, LinkClosed
 from berth.core.nodes import ANOTHER_CLUSTER
+from berth.logs import about
 from berth.model.access import CertificateRequest, Certified, Joined, JoinRequest, Role
 from berth.model.calls import Reply
 from berth.model.errors import Conflict, Forbidden, Invalid, Unavailable
-from berth.model.link import MAX_FRAME_BYTES, PROTOCOL, Hello, NodeFrame, Rejected, ServerFrame
+from berth.model.link import MAX_FRAME_BYTES, PROTOCOL, Heartbeat, Hello, NodeFrame, Rejected, ServerFrame
 from berth.model.names import check_name
 from berth.server.control import Control
 from berth.server.grants import Grant
@@ -80,7 +81,9 @@ async def link(request: Request, query: LinkQuery) -> web.WebSocketResponse:
             with suppress(ConnectionError, Unavailable):
                 await peer.outbox.serve(socket.send_bytes, _receive(socket, peer, control, request.grant))
         except msgspec.DecodeError as error:
-            log.warning("Closing a node link that sent an unreadable frame: %s", error)
+            log.warning(
+                "Closing a node link that sent an unreadable frame: %s", error, extra=about(node=request.grant.node)
+            )
         finally:
             with suppress(Unavailable):
                 control.step(LinkClosed(peer.connection))
@@ -99,6 +102,9 @@ async def _receive(socket: web.WebSocketResponse, peer: Peer, control: Control, 
             peer.outbox.put(ServerFrame(1, Rejected(refusal)))
             peer.outbox.close()
         else:
+            if isinstance(frame.message, Heartbeat) and (vitals := frame.message.vitals):
+                control.peers.vitals[peer.connection] = vitals
+                control.meters.take_traffic(vitals.traffic)
             await control.submit(FrameArrived(peer.connection, frame))
 
 

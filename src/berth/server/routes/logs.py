@@ -24,7 +24,7 @@ from berth.model.names import Key, Kind
 from berth.model.status import State
 from berth.server.control import Control
 from berth.server.feed import rung
-from berth.server.routes.table import KEEP_ALIVE_S, Count, Query, Request, Seconds, Stream, route
+from berth.server.routes.table import BYTES, KEEP_ALIVE_S, Count, Query, Request, Seconds, Stream, route
 
 READ_WAIT_S = 5.0
 RETRY_PAUSE_S = 0.5
@@ -67,12 +67,12 @@ class Cursor:
     done: bool = False
 
 
-@route("GET", "/v1/{kind}/{name}/logs")
+@route("GET", "/v1/{kind}/{name}/logs", sends=BYTES)
 async def logs(request: Request, query: LogQuery) -> Stream:
     """A workload's stdout and stderr. An actor's run on across its suspends."""
     key, control = request.key(query), request.control
     await control.preview([key], lambda cluster: _check(cluster, key, query))
-    return Stream(Relay(control, key, query).chunks(), "application/octet-stream")
+    return Stream(Relay(control, key, query).chunks(), BYTES)
 
 
 def _check(cluster: Cluster, key: Key, query: LogQuery) -> None:

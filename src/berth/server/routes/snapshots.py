@@ -8,7 +8,7 @@ from berth.server.routes.table import Request, Stream, route
 from berth.snapshots.parcels import CONTENT_TYPE
 
 
-@route("PUT", "/v1/snapshots/{id}", Role.AGENT)
+@route("PUT", "/v1/snapshots/{id}", Role.AGENT, takes=CONTENT_TYPE)
 async def put_snapshot(request: Request) -> dict[str, str]:
     """Copy a snapshot from the node that took it. A conflict means that the copy is not wanted."""
     snapshot, control = request.http.match_info["id"], request.control
@@ -20,7 +20,7 @@ async def put_snapshot(request: Request) -> dict[str, str]:
     return {"id": snapshot}
 
 
-@route("GET", "/v1/snapshots/{id}", Role.AGENT)
+@route("GET", "/v1/snapshots/{id}", Role.AGENT, sends=CONTENT_TYPE)
 async def get_snapshot(request: Request) -> Stream:
     """The server's copy of a snapshot, for a node that is to restore it."""
     snapshot, node = request.http.match_info["id"], request.control.cluster.nodes.get(request.grant.node)

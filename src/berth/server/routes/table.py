@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 import msgspec
@@ -13,6 +14,7 @@ from aiohttp import HttpVersion11, web
 from berth.model.access import Role
 from berth.model.errors import BerthError, Invalid, NotFound
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, check_name
+from berth.model.vitals import Histogram
 from berth.router.upstream import reset
 from berth.server.actor_tokens import ActorTokens
 from berth.server.authority import Authority
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 * 2**20
 KEEP_ALIVE_S = 15.0
 ALL_NAMESPACES = "*"
+JSON, JSON_LINES, BYTES = "application/json", "application/x-ndjson", "application/octet-stream"
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=10 * 365 * 86400)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -47,6 +50,9 @@ class Services:
     address: str
     local_address: str
     """Where this machine reaches the API, which others may do at `address` only."""
+    disks: tuple[Path, ...]
+    """The data folder, and the folder of a SQLite file."""
+    loop_lag: Histogram
     own_node: str | None = None
     """Under `berth up`, the node without which this server cannot take work."""
     standbys: Callable[[], list[str] | None] = lambda: None
@@ -94,7 +100,7 @@ class Stream:
     """A reply that is sent as it is made. An error before its first chunk is still an ordinary error reply."""
 
     chunks: AsyncGenerator[bytes, None]
-    content_type: str = "application/x-ndjson"
+    content_type: str = JSON_LINES
 
 
 Handler = Callable[..., Awaitable[Any]]
@@ -111,6 +117,8 @@ class Route:
     body: Any
     reply: Any
     nodes_only: bool
+    takes: str | None
+    sends: str
 
     async def serve(self, services: Services, http: web.Request) -> web.StreamResponse:
         check = partial(services.tokens.check, http.headers.get("Authorization", ""))
@@ -144,14 +152,25 @@ class Route:
 ROUTES: list[Route] = []
 
 
-def route(method: str, path: str, role: Role = Role.VIEWER, *, before_joining: bool = False) -> Callable[[H], H]:
-    """A route for agents takes only a node's own credential, unless it is open to them `before_joining`."""
+def route(
+    method: str,
+    path: str,
+    role: Role = Role.VIEWER,
+    *,
+    before_joining: bool = False,
+    takes: str | None = None,
+    sends: str = JSON_LINES,
+) -> Callable[[H], H]:
+    """A route for agents takes only a node's own credential, unless it is open to them `before_joining`.
+
+    `takes` and `sends` are the content types of a body and of a reply that the signature does not describe.
+    """
     nodes_only = role is Role.AGENT and not before_joining
 
     def register(handler: H) -> H:
         hints = get_type_hints(handler, include_extras=True)
         types = hints.get("query"), hints.get("body"), hints["return"]
-        ROUTES.append(Route(method, path, role, handler, *types, nodes_only))
+        ROUTES.append(Route(method, path, role, handler, *types, nodes_only, takes, sends))
         return handler
 
     return register

@@ -1,0 +1,153 @@
+"""The metrics that are read off the server's memory at each scrape. None of them touches the store."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from berth.core.kinds import stream_views
+from berth.core.kinds.catalog import policy_of
+from berth.core.records import PoolRecord, ServiceRecord, StreamRecord
+from berth.core.scheduling.answers import queue_status
+from berth.core.scheduling.placement import pool_size
+from berth.core.state import Cluster, Node
+from berth.model.attempts import Phase
+from berth.model.quantities import amount, is_cpu
+from berth.model.status import Reason
+from berth.model.vitals import Vitals
+from berth.server.metrics.meters import WORKLOADS
+from berth.server.metrics.page import Labels, Page
+from berth.server.metrics.totals import LAG_BOUNDS_S
+
+NODE_STATES = ("ready", "cordoned", "set_aside", "left", "unknown")
+OVERDUE_AFTER_S = 5.0
+
+
+def of_cluster(cluster: Cluster, vitals: Mapping[int, Vitals]) -> Page:
+    """`vitals` are the latest on each open link."""
+    page = Page()
+    _of_nodes(page, cluster)
+    _of_agents(page, {(node.name,): vitals[at] for at, node in cluster.connections.items() if at in vitals})
+    _of_attempts(page, cluster)
+    _of_pools(page, cluster)
+    _of_queues(page, cluster)
+    _of_services(page, cluster)
+    _of_streams(page, cluster)
+    return page
+
+
+def _in_units(resource: str, value: int) -> float:
+    return value / 1000 if is_cpu(resource) else value
+
+
+def _read(resource: str, quantity: str) -> float:
+    return _in_units(resource, amount(resource, quantity))
+
+
+def _state_of(node: Node) -> str:
+    if not node.takes_work:
+        return "left" if node.record.absence and node.record.absence.reason is Reason.NODE_LEFT else "unknown"
+    return "cordoned" if node.record.cordoned else "set_aside" if node.set_aside else "ready"
+
+
+def _of_nodes(page: Page, cluster: Cluster) -> None:
+    states: dict[Labels, float] = {}
+    capacity: dict[Labels, float] = {}
+    used: dict[Labels, float] = {}
+    for node in cluster.nodes.values():
+        states[node.name, _state_of(node)] = 1
+        for resource, total in (node.record.info.capacity | node.cpus.now.capacity).items():
+            capacity[node.name, resource] = _in_units(resource, total)
+            used[node.name, resource] = _in_units(resource, node.used[resource])
+    counts = Counter(state for _, state in states)
+    page.gauge("berth_nodes", "state", "Nodes in each state.", {(state,): counts[state] for state in NODE_STATES})
+    page.gauge("berth_node_state", "node state", "1, for the state that a node is in.", states)
+    page.gauge("berth_node_capacity", "node resource", "What a node offers, in cores, bytes or units.", capacity)
+    page.gauge("berth_node_used", "node resource", "What attempts have claimed of that.", used)
+
+
+def _of_agents(page: Page, vitals: Mapping[Labels, Vitals]) -> None:
+    lag = {node: each.loop_lag for node, each in vitals.items()}
+    page.histogram("berth_node_loop_lag_seconds", "node", "How late an agent's event loop ran.", LAG_BOUNDS_S, lag)
+    memory = {node: each.memory_bytes for node, each in vitals.items()}
+    page.gauge("berth_node_agent_memory_bytes", "node", "An agent's own resident memory.", memory)
+    room = {node: each.disk_free_bytes for node, each in vitals.items()}
+    page.gauge("berth_node_disk_free_bytes", "node", "Room on the disk of a node's data folder.", room)
+
+
+def _of_attempts(page: Page, cluster: Cluster) -> None:
+    attempts = cluster.attempts.values()
+    counts = Counter((attempt.launch.workload.kind, attempt.phase) for attempt in attempts)
+    phases = [phase for phase in Phase if phase is not Phase.ENDED]
+    rows = {(kind, phase): counts[kind, phase] for kind in WORKLOADS for phase in phases}
+    page.gauge("berth_attempts", "kind phase", "Attempts in each phase.", rows)
+    # Deadlines stand still while a restore waits to be confirmed.
+    late_from = 0 if cluster.on_hold else cluster.now - OVERDUE_AFTER_S
+    overdue = sum(attempt.deadline is not None and attempt.deadline < late_from for attempt in attempts)
+    page.gauge("berth_attempts_overdue", "", "Attempts past their deadline, which should never be.", {(): overdue})
+    page.gauge("berth_actors_frozen", "", "Those of the running actors that are frozen.", {(): len(cluster.frozen)})
+    uncopied = len(cluster.uncopied)
+    page.gauge("berth_snapshots_uncopied", "", "Snapshots that exist on one node alone.", {(): uncopied})
+    garbage = len(cluster.store_garbage) + sum(len(node.garbage) for node in cluster.nodes.values())
+    page.gauge("berth_files_to_delete", "", "Snapshots and logs whose deletion is not yet confirmed.", {(): garbage})
+
+
+def _of_pools(page: Page, cluster: Cluster) -> None:
+    pools = [key.name for key, record in cluster.objects.items() if isinstance(record, PoolRecord)]
+    page.gauge("berth_pool_workers", "pool", "A pool's size.", {(pool,): pool_size(cluster, pool) for pool in pools})
+    busy = {(pool,): len(cluster.workers.get(pool, ())) for pool in pools}
+    page.gauge("berth_pool_busy_workers", "pool", "Those of its workers that hold an actor.", busy)
+    waiting = {(pool,): cluster.lines.waiting_for(pool) for pool in pools}
+    page.gauge("berth_pool_waiting", "pool", "Actors that wait for one of its workers.", waiting)
+
+
+def _of_queues(page: Page, cluster: Cluster) -> None:
+    accounts = [account for account in cluster.ledger.accounts.values() if account.exists]
+    lines = {name or "": cluster.lines.in_queue(name) for name in (None, *(account.name for account in accounts))}
+    waiting = {(name,): sum(len(line.arrivals) for line in its) for name, its in lines.items()}
+    page.gauge("berth_queue_waiting", "queue", "Workloads that wait in a queue, or with none.", waiting)
+    ages = {(name,): max((cluster.now - line.arrivals[0].at for line in its), default=0) for name, its in lines.items()}
+    page.gauge("berth_queue_oldest_seconds", "queue", "The age of the oldest of them.", ages)
+    uses = [(account.name, use) for account in accounts for use in queue_status(cluster, account, 0).usage]
+    for column, text in (
+        ("nominal", "The quota of a queue and all below it, in cores, bytes or units."),
+        ("used", "What they use."),
+        ("borrowed", "What of that is borrowed."),
+    ):
+        rows = {
+            (queue, use.flavor or "", use.resource): _read(use.resource, getattr(use, column)) for queue, use in uses
+        }
+        page.gauge(f"berth_quota_{column}", "queue flavor resource", text, rows)
+
+
+def _of_services(page: Page, cluster: Cluster) -> None:
+    wanted: dict[Labels, float] = {}
+    ready: dict[Labels, float] = {}
+    for key, service in cluster.objects.items():
+        if isinstance(service, ServiceRecord) and not service.deleting:
+            wanted[key.namespace, key.name] = len(service.unfinished(policy_of(service).slot_count(service)))
+            ready[key.namespace, key.name] = sum(attempt.ready for attempt in cluster.live(service))
+    page.gauge("berth_service_replicas", "namespace name", "The replicas that a service should have.", wanted)
+    page.gauge("berth_service_ready_replicas", "namespace name", "Those that are ready.", ready)
+
+
+def _of_streams(page: Page, cluster: Cluster) -> None:
+    wanted: dict[Labels, float] = {}
+    ready: dict[Labels, float] = {}
+    events: dict[Labels, float] = {}
+    for key, stream in cluster.objects.items():
+        if not (isinstance(stream, StreamRecord) and stream.runs):
+            continue
+        # A total that lacks a worker would dip, and Prometheus would take its return for a burst.
+        unheard = {each.stage for each in cluster.live(stream) if each.ready and not cluster.readings.last(each.id)}
+        for stage in stream_views.status(cluster, stream).stages:
+            labels = key.namespace, key.name, stage.name
+            wanted[labels], ready[labels] = stage.workers, stage.running
+            if stage.name not in unheard:
+                events |= {(*labels, outcome): count for outcome, count in stage.counters.items()}
+    page.gauge("berth_stream_workers", "namespace name stage", "The workers that a stage should have.", wanted)
+    page.gauge("berth_stream_ready_workers", "namespace name stage", "Those that are ready.", ready)
+    page.counter(
+        "berth_stream_events_total",
+        "namespace name stage outcome",
+        "A stage's events, over all workers of the version that serves.",
+        events,
+    )

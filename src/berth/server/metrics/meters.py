@@ -1,0 +1,52 @@
+"""Running totals of what the leader has committed, and of what nodes have told it. They start anew with each term."""
+
+from collections import Counter, defaultdict
+
+from berth.core.events import Admitted, Moved, Outcome, Resubmitted
+from berth.model.attempts import Phase
+from berth.model.names import Kind
+from berth.model.status import Reason
+from berth.model.vitals import Histogram, Tier, Traffic
+
+MAX_REFUSAL_CAUSES = 100
+MAX_REASON_CHARS = 40
+OTHER_CAUSE = (0, "Other")
+WORKLOADS = (Kind.ACTOR, Kind.ACTOR_TEMPLATE, Kind.JOB, Kind.SERVICE, Kind.STREAM)
+
+
+class Meters:
+    def __init__(self) -> None:
+        self.commits = Histogram()
+        self.reloads = 0
+        self.wakes = {tier: Histogram() for tier in Tier}
+        self.refusals: Counter[tuple[int, str]] = Counter()
+        self.phases: defaultdict[tuple[Kind, Phase], Histogram] = defaultdict(Histogram)
+        self.endings: Counter[tuple[Kind, Reason]] = Counter()
+        self.resubmits: Counter[tuple[Kind, Reason]] = Counter()
+        self.failures: Counter[Kind] = Counter(dict.fromkeys(WORKLOADS, 0))
+        self.queue_waits: defaultdict[str, Histogram] = defaultdict(Histogram)
+
+    def take_outcome(self, outcome: Outcome) -> None:
+        for seen in outcome.observations:
+            match seen:
+                case Moved():
+                    if seen.was:
+                        self.phases[seen.key.kind, seen.was].observe(seen.lasted_s)
+                    if seen.ending:
+                        self.endings[seen.key.kind, seen.ending.reason] += 1
+                case Resubmitted():
+                    self.resubmits[seen.kind, seen.cause] += 1
+                case Admitted():
+                    self.queue_waits[seen.queue].observe(seen.waited_s)
+        for event in outcome.events:
+            if event.reason in ("Failed", "Crashed"):
+                self.failures[event.kind] += 1
+            elif event.kind is Kind.QUEUE and event.reason == "Deleted":
+                self.queue_waits.pop(event.name, None)
+
+    def take_traffic(self, traffic: Traffic) -> None:
+        for tier, wakes in traffic.wakes.items():
+            self.wakes[tier].add(wakes)
+        for cause, count in traffic.refusals.items():
+            has_room = len(self.refusals) < MAX_REFUSAL_CAUSES and len(cause[1]) <= MAX_REASON_CHARS
+            self.refusals[cause if cause in self.refusals or has_room else OTHER_CAUSE] += max(count, 0)

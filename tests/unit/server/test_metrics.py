@@ -1,0 +1,129 @@
+"""The metrics' arithmetic and bounds, and that the alerts and the manual speak of what a server really exports."""
+
+import asyncio
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import aiohttp
+import msgspec
+import pytest
+import yaml
+from hypothesis import example, given, seed, settings
+from hypothesis import strategies as st
+
+from berth.agent.runtimes.base import Site
+from berth.agent.vitals import Gauges
+from berth.model.vitals import BOUNDS_S, Histogram, Tier, Traffic
+from berth.server.metrics.meters import MAX_REFUSAL_CAUSES, Meters
+from tests.e2e.harness.scraping import Scrape
+from tests.unit.access.rig import job, rig  # noqa: F401 (a fixture)
+
+ROOT = Path(__file__).parents[3]
+PROMETHEUS = ROOT / "deploy" / "prometheus"
+METRIC = re.compile(r"\b(?:berth|process)_[a-z_]+\b")
+
+
+async def get(rig, path):  # noqa: F811
+    headers = {"Authorization": f"Bearer {rig.admin_token}"}
+    async with aiohttp.ClientSession() as session, session.get(f"http://{rig.address}{path}", headers=headers) as reply:
+        return reply.status, await reply.text()
+
+
+@pytest.fixture
+async def page(rig):  # noqa: F811
+    return (await get(rig, "/metrics"))[1]
+
+
+@seed(0)
+@settings(max_examples=30, deadline=None, database=None)
+@given(st.lists(st.lists(st.floats(0, 1e6))))
+@example([list(BOUNDS_S)])
+def test_histograms_that_are_sent_and_added_count_as_one(batches):
+    total, times = Histogram(), [each for batch in batches for each in batch]
+    for batch in batches:
+        part = Histogram()
+        for each in batch:
+            part.observe(each)
+        total.add(msgspec.msgpack.decode(msgspec.msgpack.encode(part), type=Histogram))
+    for bound in (*BOUNDS_S, float("inf")):
+        assert total.up_to(bound) == sum(each <= bound for each in times)
+    assert total.total_s == pytest.approx(sum(times))
+
+
+def test_no_node_can_make_series_without_end_or_take_a_count_back():
+    meters, odd = Meters(), Histogram({-1: 1, 0: -5, 10**6: 1}, float("nan"))
+    meters.take_traffic(Traffic({Tier.LOCAL: odd}, {(503, f"R{n}"): 1 for n in range(1000)} | {(503, "R0"): -1}))
+    assert (len(meters.refusals), meters.refusals.total()) == (MAX_REFUSAL_CAUSES + 1, 999)
+    assert meters.wakes[Tier.LOCAL] == Histogram()
+
+
+def test_an_actor_with_no_snapshot_starts_fresh_and_nothing_else_has_a_tier(tmp_path):
+    gauges = Gauges(Site("aa", tmp_path), None)
+    gauges.starting(SimpleNamespace(attempt="actor", actor=True, routed=True, restore=None))
+    gauges.starting(SimpleNamespace(attempt="template", actor=True, routed=False, restore=None))
+    gauges.starting(SimpleNamespace(attempt="service", actor=None, routed=True, restore=None))
+    tiers = [gauges.take_tier(attempt) for attempt in ("actor", "actor", "template", "service")]
+    assert tiers == [Tier.FRESH, None, None, None]
+
+
+def test_the_manual_lists_every_metric_and_no_other(page):
+    exported = set(re.findall(r"^# TYPE (\S+)", page, re.MULTILINE))
+    named = set(METRIC.findall((ROOT / "docs" / "operating.md").read_text()))
+    assert named <= exported
+    assert {name for name in exported if name.startswith("berth_")} <= named
+
+
+def test_the_alerts_name_only_what_is_exported(page):
+    exported = set()
+    for name, sort in re.findall(r"^# TYPE (\S+) (\S+)", page, re.MULTILINE):
+        exported |= {f"{name}_{part}" for part in ("bucket", "sum", "count")} if sort == "histogram" else {name}
+    rules = [
+        rule for group in yaml.safe_load((PROMETHEUS / "alerts.yml").read_text())["groups"] for rule in group["rules"]
+    ]
+    named = {name for rule in rules for name in METRIC.findall(rule["expr"])}
+    assert "berth_wake_seconds_bucket" in named
+    assert named <= exported
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+def test_promtool_accepts_the_page_and_the_examples(page):
+    for command in ("check metrics", "check config --syntax-only prometheus.yml", "test rules alerts_test.yml"):
+        subprocess.run(["promtool", *command.split()], input=page, text=True, cwd=PROMETHEUS, check=True)
+
+
+async def test_a_scrape_reads_nothing_from_the_store_and_names_no_job(rig, monkeypatch):  # noqa: F811
+    await rig.admin.apply([job(f"private{n}") for n in range(3)])
+    monkeypatch.setattr(rig.services.control.store, "_run", None)
+    status, text = await get(rig, "/metrics")
+    assert (status, Scrape(text)("berth_queue_waiting"), "private" in text) == (200, 3, False)
+
+
+async def test_berth_up_is_not_ready_before_its_node_nor_while_it_has_lost_its_state(rig, monkeypatch):  # noqa: F811
+    async def failing():
+        status, text = await get(rig, "/readyz")
+        failed = {check for check, ok in msgspec.json.decode(text)["checks"].items() if not ok}
+        assert status == (503 if failed else 200)
+        return failed
+
+    await rig.start(own_node="n1")
+    assert await failing() == {"node"}
+    await rig.joined("n1")
+    assert await failing() == set()
+
+    monkeypatch.setattr(rig.services.control.engine, "step", None)
+    monkeypatch.setattr(rig.services.control, "load", asyncio.Event().wait)
+    with pytest.raises(Exception, match="internal error"):
+        await rig.admin.apply([job()])
+    assert await failing() == {"store", "node"}
+    shown = Scrape((await get(rig, "/metrics"))[1])
+    assert [shown("berth_ready", check="store"), shown("berth_reloads_total"), shown("berth_nodes")] == [0, 1, None]
+    assert (await get(rig, "/livez"))[0] == 200
+
+
+def test_the_command_starts_without_the_metrics_library():
+    program = "import sys, berth.cli, berth.cli.daemons; sys.exit('prometheus_client' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,60 @@
+"""A record is one harmless line in either format, whatever it holds."""
+
+import json
+import logging
+import sys
+
+import pytest
+from hypothesis import example, given, seed, settings
+from hypothesis import strategies as st
+
+from berth.logs import MAX_TEXT_CHARS, JsonLines, TextLines, about
+from berth.model.names import Key, Kind
+from berth.server.actor_tokens import ActorTokens
+
+
+def record(text, logger="berth.server", exc_info=None, **extra):
+    return logging.getLogger(logger).makeRecord(logger, logging.INFO, "", 0, "%s", (text,), exc_info, extra=extra)
+
+
+@seed(0)
+@settings(max_examples=50, deadline=None, database=None)
+@given(st.text(st.characters()))
+@example('\n2030-01-01T00:00:00.000Z ERROR forged\r\x1b[2J\x9b\x7f\u2028\u202e\ud800", "level": "error')
+def test_no_text_forges_a_line_or_steers_a_terminal(text):
+    try:
+        raise ValueError(text)
+    except ValueError:
+        made = record(text, exc_info=sys.exc_info(), **about(by=text))
+    as_text, as_json = TextLines().format(made), JsonLines().format(made)
+    assert (as_text.isprintable(), as_json.isprintable()) == (True, True)
+    assert " traceback=Traceback" in as_text
+    assert json.loads(as_json)["level"] == "info"
+    assert json.dumps(text) in as_json
+
+
+def test_a_line_has_the_fields_that_apply():
+    made = record("It ran.", "berth.agent.host", **about(Key.of(Kind.JOB, "j", "team"), attempt="01A", phase=None))
+    made.created = 86400.25
+    assert json.loads(JsonLines("n1").format(made)) == {
+        "time": "1970-01-02T00:00:00.250Z",
+        "level": "info",
+        "logger": "berth.agent.host",
+        "message": "It ran.",
+        "kind": "Job",
+        "namespace": "team",
+        "name": "j",
+        "attempt": "01A",
+        "node": "n1",
+    }
+    assert TextLines().format(made).endswith("Z INFO It ran. kind=Job namespace=team name=j attempt=01A")
+    assert "node" not in json.loads(JsonLines("n1").format(record("Of the server beside it.")))
+    assert len(JsonLines().format(record("x" * 10**6))) < MAX_TEXT_CHARS + 200
+
+
+@pytest.mark.parametrize("lines", [TextLines(), JsonLines()])
+def test_a_token_that_a_library_quotes_is_hidden(lines):
+    secret, of_actor = "5e" * 24, ActorTokens(b"key").token("uid")
+    quoted = f"Bad header: Bearer berth_0123456789ab_{secret}.pin berth_task_{'0A' * 13}_{secret} {of_actor}"
+    line = lines.format(record(quoted, "aiohttp.server", (ValueError, ValueError(quoted), None)))
+    assert (secret in line, of_actor in line, "berth_0123456789ab_(hidden)" in line) == (False, False, True)
