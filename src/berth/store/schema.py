@@ -11,6 +11,8 @@ metadata = MetaData()
 _NAME = Text().with_variant(Text(collation="C"), "postgresql")
 """Ordered by bytes, as in SQLite and in Python, whatever the database's locale."""
 _HAS_DUE_DATE = text("due_at IS NOT NULL")
+HAS_FAILED = text("""body LIKE '%"failure":{"reason":%'""")
+"""Of a workload that Berth has stopped trying. No user's text can match, since JSON escapes its quotes."""
 
 objects = Table(
     "objects",
@@ -24,6 +26,7 @@ objects = Table(
     # A server starts by reading what is live, and this keeps that from costing a pass over what is dormant.
     Index("live_objects", "live", sqlite_where=text("live = 1"), postgresql_where=text("live")),
     Index("due_objects", "due_at", sqlite_where=_HAS_DUE_DATE, postgresql_where=_HAS_DUE_DATE),
+    Index("failed_objects", "kind", "namespace", "name", sqlite_where=HAS_FAILED, postgresql_where=HAS_FAILED),
 )
 
 records = Table(

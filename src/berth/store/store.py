@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import Connection, Engine, Executable, bindparam, func, select, text, tuple_
+from sqlalchemy import Connection, Engine, Executable, Select, bindparam, func, select, text, tuple_
 from sqlalchemy.exc import DBAPIError
 
 from berth.core.records import AnyRow, AnyStored, Row, Stored
@@ -18,12 +18,14 @@ from berth.model.status import Event
 from berth.store.batch import Batch
 from berth.store.database import cause_of, keep_spare_pages
 from berth.store.leadership import Term
-from berth.store.schema import events, objects, records, shared_keys, tokens
+from berth.store.schema import HAS_FAILED, events, objects, records, shared_keys, tokens
 
 T = TypeVar("T")
 
 NAMES_PER_QUERY = 500
 COMMITS_PER_UPKEEP = 500
+
+_ABOVE_ANY_NAME = "~"
 
 _decode_row = msgspec.json.Decoder(AnyRow).decode
 _decode_object = msgspec.json.Decoder(AnyStored).decode
@@ -98,12 +100,37 @@ class Store:
 
     async def page(self, kind: Kind, namespace: str | None, after: Key | None, limit: int) -> list[Stored]:
         """Objects in order of namespace and name. It costs the same at any depth, and at any size of the table."""
-        query = select(objects.c.body).where(objects.c.kind == kind)
-        if namespace is not None:
-            query = query.where(objects.c.namespace == namespace, objects.c.name > (after.name if after else ""))
-        elif after:
-            query = query.where(tuple_(objects.c.namespace, objects.c.name) > (after.namespace, after.name))
-        return await self._bodies(query.order_by(objects.c.namespace, objects.c.name).limit(limit), _decode_object)
+        query = _in_order(kind, namespace, after).with_only_columns(objects.c.body)
+        return await self._bodies(query.limit(limit), _decode_object)
+
+    async def search(
+        self,
+        kind: Kind,
+        namespace: str | None,
+        after: Key | None,
+        limit: int,
+        *,
+        prefix: str = "",
+        failed: bool = False,
+    ) -> list[Key]:
+        """As `page`, for the names that begin so. It reads an index, and none of the objects that it passes over."""
+        query = _in_order(kind, namespace, after)
+        if failed:
+            query = query.where(HAS_FAILED)
+        if prefix:
+            query = query.where(objects.c.name >= prefix, objects.c.name < prefix + _ABOVE_ANY_NAME)
+            if namespace is None:  # Names are in order only within a namespace.
+                query = query.where(objects.c.namespace.in_(_namespaces_of(kind)))
+        rows = await self._run(self._reader, lambda connection: connection.execute(query.limit(limit)).all())
+        return [Key(kind, row.namespace, row.name) for row in rows]
+
+    async def count_failed(self, kind: Kind, namespace: str | None) -> int:
+        query = _in_order(kind, namespace, None).where(HAS_FAILED).with_only_columns(func.count()).order_by(None)
+        return await self._run(self._reader, lambda connection: connection.scalar(query) or 0)
+
+    async def namespaces(self, kind: Kind, limit: int) -> list[str]:
+        """The first so many that have an object of this kind."""
+        return await self._bodies(_namespaces_of(kind).limit(limit), str)
 
     async def due(self, now: float, limit: int) -> list[Key]:
         """Dormant objects whose time has come."""
@@ -174,3 +201,23 @@ class Store:
         if self.term and not writing:
             self.term.require()
         return result
+
+
+def _in_order(kind: Kind, namespace: str | None, after: Key | None) -> Select[Any]:
+    query = select(objects.c.namespace, objects.c.name).where(objects.c.kind == kind)
+    if namespace is not None:
+        query = query.where(objects.c.namespace == namespace)
+        query = query.where(objects.c.name > after.name) if after else query
+    elif after:
+        query = query.where(tuple_(objects.c.namespace, objects.c.name) > (after.namespace, after.name))
+    return query.order_by(objects.c.namespace, objects.c.name)
+
+
+def _namespaces_of(kind: Kind) -> Select[Any]:
+    """It hops along the index from each to the next. DISTINCT would read every object's entry."""
+    each = objects.alias()
+    lowest = select(func.min(each.c.namespace).label("namespace")).where(each.c.kind == kind)
+    found = lowest.cte(recursive=True)
+    following = lowest.where(each.c.namespace > found.c.namespace).scalar_subquery()
+    found = found.union_all(select(following).where(found.c.namespace.is_not(None)))
+    return select(found.c.namespace).where(found.c.namespace.is_not(None))

@@ -24,6 +24,10 @@ def upgrade() -> None:
     )
     due = sa.text("due_at IS NOT NULL")
     op.create_index("due_objects", "objects", ["due_at"], sqlite_where=due, postgresql_where=due)
+    failed = sa.text("""body LIKE '%"failure":{"reason":%'""")
+    op.create_index(
+        "failed_objects", "objects", ["kind", "namespace", "name"], sqlite_where=failed, postgresql_where=failed
+    )
     for name in ("records", "tokens", "shared_keys"):
         op.create_table(name, sa.Column("id", NAME, primary_key=True), sa.Column("body", sa.Text, nullable=False))
     op.create_table(
