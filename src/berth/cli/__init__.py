@@ -23,6 +23,7 @@ _MODULES = {
     "server": "daemons",
     "agent": "daemons",
     "status": "cluster",
+    "ui": "ui",
     "apply": "changes",
     "run": "running",
     "convert": "changes",

@@ -1,0 +1,55 @@
+// What is worth knowing of each kind, as columns of a list and as the facts on an object's own page.
+
+import { h } from "../dom.js";
+import { bytes, count, until } from "../format.js";
+import { ago, objectLink } from "./widgets.js";
+
+const MAX_NODES = 3;
+
+const figure = (header, field) => [header, ({ status }) => (status[field] === null ? null : count(status[field])), "number"];
+const queue = ["Queue", ({ spec }) => spec.queue, "tight"];
+const placed = ["Nodes", nodes, "tight"];
+
+const COLUMNS = {
+  Actor: [
+    ["Template", ({ metadata, spec }) => objectLink("ActorTemplate", metadata.namespace, spec.template), "tight"],
+    ["Worker", ({ status }) => status.worker, "tight"],
+    ["Node", nodes, "tight"],
+    ["Snapshot", snapshot, "number"],
+  ],
+  ActorTemplate: [
+    ["Runtime", ({ spec }) => spec.task.runtime, "tight"],
+    ["Pool", ({ spec }) => objectLink("WorkerPool", null, spec.pool), "tight"],
+    figure("Actors", "actors"),
+  ],
+  Service: [["Ready", ({ status }) => `${status.ready}/${status.replicas}`, "number"], figure("Restarts", "restarts"), placed],
+  Job: [queue, ["Done", ({ status }) => `${status.succeeded}/${status.total}`, "number"], figure("Failures", "failures"), placed],
+  CronJob: [
+    ["Schedule", ({ spec }) => h("code", spec.schedule), "tight"],
+    ["Last", ({ status }) => ago(status.lastAt), "number"],
+    ["Next", ({ status }) => until(status.nextAt), "number"],
+  ],
+  Stream: [figure("Subscribers", "subscribers"), figure("Resubmits", "resubmits"), placed],
+  WorkerPool: [figure("Workers", "workers"), figure("Busy", "busy"), figure("Waiting", "waiting")],
+  Queue: [figure("Running", "running"), figure("Waiting", "waiting")],
+  Node: [
+    ["Runtimes", ({ status }) => status.runtimes.join(", ")],
+    ["Router", ({ status }) => status.router],
+    ["Version", ({ status }) => status.version],
+    ["Snapshots only here", ({ status }) => status.onlyCopies || null],
+  ],
+};
+
+export function columnsOf(kind) {
+  return COLUMNS[kind] ?? [];
+}
+
+function nodes({ status }) {
+  const names = [...new Set(status.instances.map(({ node }) => node))].sort();
+  const links = names.slice(0, MAX_NODES).map((name, index) => [index > 0 && ", ", objectLink("Node", null, name)]);
+  return names.length ? [links, names.length > MAX_NODES && ` and ${names.length - MAX_NODES} more`] : null;
+}
+
+function snapshot({ status: { snapshot: taken } }) {
+  return taken && `${bytes(taken.sizeBytes)}${taken.stored ? "" : " (node only)"}`;
+}

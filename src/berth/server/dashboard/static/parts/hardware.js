@@ -1,0 +1,56 @@
+// What a node has and what is taken of it: its resources, and its cores by NUMA node.
+
+import { h } from "../dom.js";
+import { amount, showAmount } from "../format.js";
+import { kindAt } from "../kinds.js";
+import { objectHref } from "../place.js";
+import { meter } from "./widgets.js";
+
+const MARKS = { exclusive: "E", shared: "S", default: "", none: "–" };
+
+export function resources({ capacity, used }) {
+  const line = ([resource, quantity]) => {
+    const [taken, total] = [amount(used[resource]), amount(quantity)];
+    const figures = `${showAmount(resource, taken)} / ${showAmount(resource, total)}`;
+    return h("div", { key: resource }, h("span.muted", resource), meter(taken, total), h("span.number", figures));
+  };
+  return h("div.resources", Object.entries(capacity).map(line));
+}
+
+export function cores({ cpus }, session) {
+  const groups = [...Map.groupBy(cpus?.cores ?? [], ({ numa }) => numa)];
+  const group = ([numa, own]) =>
+    h(
+      "div.numa",
+      { key: numa },
+      h("span.muted", groups.length > 1 ? `NUMA ${numa}` : "cores"),
+      h("span.cores", own.map((each) => core(each, cpus.types[each.pool] ?? "none", holderOf(each, session)))),
+    );
+  return groups.map(group);
+}
+
+export function coreLegend() {
+  const entry = (type, text, held) => h("span", h("span.core", { class: `${type} ${held ?? ""}` }, MARKS[type]), text);
+  return h(
+    "div.legend",
+    entry("exclusive", "exclusive, held", "held"),
+    entry("exclusive", "exclusive, free"),
+    entry("shared", "shared"),
+    entry("default", "default"),
+  );
+}
+
+/** `{kind, namespace, name}`, or `{}` for work that is none of this token's business, or null. */
+export function holderOf({ holder }, session) {
+  if (!holder) return null;
+  const [word, namespace, name] = holder.split("/");
+  return [null, namespace].includes(session.namespace) ? { kind: kindAt(`${word}s`), namespace, name } : {};
+}
+
+function core({ cpus, pool }, type, holder) {
+  const held = holder && `held by ${holder.name ? `${holder.kind} ${holder.name}` : "another namespace"}`;
+  const title = [`CPU ${cpus}`, pool ? `pool ${pool} (${type})` : "in no pool", held].filter(Boolean).join(", ");
+  const props = { key: cpus, class: `${type} ${holder ? "held" : ""}`, title, "aria-label": title };
+  if (!holder?.name) return h("span.core", { ...props, role: "img" }, MARKS[type]);
+  return h("a.core", { ...props, href: objectHref(holder.kind, holder.namespace, holder.name) }, MARKS[type]);
+}

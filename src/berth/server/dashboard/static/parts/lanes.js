@@ -1,0 +1,101 @@
+// A pool's workers, each as a lane along which the actors that it has held move off into the past.
+
+import { get, stream } from "../api.js";
+import { now } from "../clock.js";
+import { h } from "../dom.js";
+import { count, duration, percent } from "../format.js";
+import { follow } from "../live.js";
+import { badge, objectLink } from "./widgets.js";
+
+const MIN_WINDOW_MS = 5000;
+const WINDOW_MS = 30_000;
+const MAX_STAYS = 200;
+const MAX_LANES = 100;
+const HUES = 8;
+
+/** Who has been on which worker since this was made. It watches, since most stays are shorter than a poll. */
+export class Stays {
+  #byWorker = new Map();
+  #since = now();
+
+  constructor() {
+    this.close = follow((signal) => this.#watch(signal), () => this.#endAll());
+  }
+
+  get windowMs() {
+    return Math.min(Math.max(now() - this.#since, MIN_WINDOW_MS), WINDOW_MS);
+  }
+
+  of(worker) {
+    return (this.#byWorker.get(worker) ?? []).filter((stay) => (stay.to ?? Infinity) > now() - this.windowMs);
+  }
+
+  async #watch(signal) {
+    const { pools, revision } = await get("occupancy");
+    for (const worker of pools.flatMap((pool) => pool.busy)) this.#note(worker);
+    let rest = "";
+    for await (const text of stream("watch/workers", { revision }, signal)) {
+      const lines = (rest + text).split("\n");
+      rest = lines.pop();
+      for (const line of lines.filter(Boolean)) this.#note(JSON.parse(line).object);
+    }
+    throw new Error("The watch has ended.");
+  }
+
+  #note({ metadata: { name }, status }) {
+    const [stays, actor] = [this.of(name), status?.actor];
+    const last = stays.at(-1)?.to === null ? stays.at(-1) : null;
+    if (last?.actor === actor || Number(name.split("-").at(-1)) >= MAX_LANES) return;
+    if (last) last.to = now();
+    if (actor) stays.push({ actor, from: now(), to: null });
+    this.#byWorker.set(name, stays.slice(-MAX_STAYS));
+  }
+
+  /** Nothing is known of the time in which the watch is down, so nothing is drawn for it. */
+  #endAll() {
+    for (const name of this.#byWorker.keys()) this.#note({ metadata: { name } });
+  }
+}
+
+/** The workers in use, lately or now, and free ones up to `atLeast`. */
+export function lanes({ pool, busy }, stays, { atLeast, atMost = MAX_LANES }) {
+  const taken = new Map(busy.map((worker) => [worker.metadata.name, worker.status]));
+  const first = Array.from({ length: Math.min(pool.status.workers, MAX_LANES) }, (_, index) => `${pool.metadata.name.toLowerCase()}-${index}`);
+  const worthy = first.filter((name, index) => index < atLeast || taken.has(name) || stays.of(name).length);
+  const shown = [...new Set([...worthy, ...taken.keys()])].slice(0, atMost);
+  const hidden = pool.status.workers - shown.length;
+  const hiddenBusy = pool.status.busy - shown.filter((name) => taken.has(name)).length;
+  return h(
+    "div.lanes",
+    shown.map((name) => lane(name, taken.get(name), stays)),
+    h(
+      "div.lane.axis",
+      h("span.more", hidden > 0 && `${count(hidden)} more, ${hiddenBusy ? `${count(hiddenBusy)} busy` : "all free"}`),
+      shown.length > 0 && h("span.ticks", h("span", `${duration(stays.windowMs)} ago`), h("span", "now")),
+    ),
+  );
+}
+
+function lane(name, status, stays) {
+  const [end, span, held] = [now(), stays.windowMs, stays.of(name)];
+  const bar = ({ actor, from, to }) => {
+    const start = Math.max(from, end - span);
+    const style = { left: percent(start - end + span, span), width: percent((to ?? end) - start, span) };
+    return h("span.bar", { key: from, class: `hue-${hue(actor)}`, title: actor, style }, h("span", actor.split("/")[1]));
+  };
+  const lately = held.length ? `Lately: ${held.slice(-10).map(({ actor }) => actor).join(", ")}` : "No actor lately";
+  return h(
+    "div.lane",
+    { key: name },
+    h("span.name", name),
+    h("span.track", { role: "img", "aria-label": lately }, held.map(bar)),
+    status
+      ? h("span.tenant", objectLink("Actor", ...status.actor.split("/"), { item: true }), badge(status.state), h("span.muted.where", status.node))
+      : h("span.tenant.muted", "free"),
+  );
+}
+
+/** An actor keeps its colour as it moves. */
+function hue(actor) {
+  return [...actor].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) % 9973, 0) % HUES;
+}

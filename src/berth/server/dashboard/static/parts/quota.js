@@ -1,0 +1,30 @@
+// A queue's use of one resource: what is its own, and what it borrows beyond that.
+
+import { h } from "../dom.js";
+import { amount, percent, showAmount } from "../format.js";
+
+export function quotas(usage) {
+  return usage.length ? h("div.quotas", usage.map(quota)) : null;
+}
+
+export function quotaLegend() {
+  const entry = (part, text) => h("span", h("span.meter", h("span", { class: part, style: { width: "100%" } })), text);
+  return h("div.legend", entry("fill", "own quota in use"), entry("borrowed", "borrowed"));
+}
+
+function quota({ flavor, resource, ...quantities }) {
+  const [nominal, used, borrowed] = [quantities.nominal, quantities.used, quantities.borrowed].map((each) => amount(each));
+  const [scale, show] = [Math.max(nominal, used), (number) => showAmount(resource, number)];
+  return h(
+    "div",
+    { key: `${flavor}/${resource}` },
+    h("span.muted", flavor ? `${flavor} ${resource}` : resource),
+    h(
+      "span.meter",
+      { "aria-hidden": "true" },
+      h("span.fill", { style: { width: percent(used - borrowed, scale) } }),
+      h("span.borrowed", { style: { width: percent(borrowed, scale) } }),
+    ),
+    h("span", `${show(used)} of ${show(nominal)}`, borrowed > 0 && h("span.waiting", `, ${show(borrowed)} borrowed`)),
+  );
+}
