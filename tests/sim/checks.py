@@ -190,6 +190,8 @@ def remains(berth):
         *cluster.job_needs,
         *cluster.tcp_ports,
         *cluster.shares,
+        *cluster.workers,
+        *cluster.idle,
         *cluster.readings.latest,
         *cluster.readings.trends,
         *cluster.readings.watched_at,

@@ -177,7 +177,7 @@ def test_a_template_says_that_it_waits_for_the_copy_of_its_golden_snapshot(berth
     with monkeypatch.context() as full_disk:
         full_disk.setattr(berth.server, "take_copy", lambda *_: False)
         template = berth.template()
-        berth.wait(30)
+        berth.wait(10)
         assert template.status.state is State.STARTING
         assert "being copied to the server" in template.status.message
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 
 from berth.core import wakes
+from berth.core.copies import COPY_PATIENCE_S
 from berth.model.status import Reason, State
 from tests.sim.cluster import LEASE_S, document, task
 
@@ -80,3 +81,40 @@ def test_an_overflowing_pool_costs_the_actors_of_another_pool_no_request(berth, 
     answers = [(berth.call(late).status, berth.call(bystander).count) for _ in range(5)]
 
     assert answers == [(503, count) for count in range(2, 7)]
+
+
+def test_a_job_whose_checkpoint_cannot_be_copied_goes_on_where_the_checkpoint_is(berth, node):
+    berth.add_node("spare")
+    berth.queue(cpu="1", within="lowerPriority")
+    saving = task("exit 0 10000", cpu="1") | {"runtime": "gvisor"}
+    job = berth.apply(document("Job", "low", task=saving, queue="q", onPreemption="checkpoint")).becomes(State.RUNNING)
+    (home,) = job.nodes
+    berth.server.take_copy = lambda *_: False
+
+    berth.job("high", "exit 0 2", {"cpu": "1"}, queue="q", priority=1).becomes(State.SUCCEEDED)
+    assert "being copied" in job.status.message
+
+    assert job.becomes(State.RUNNING, COPY_PATIENCE_S).nodes == [home]
+    assert berth.nodes[home].host.processes[job.attempt].launch.restore
+    del berth.server.take_copy
+
+
+def test_a_template_whose_snapshot_cannot_be_copied_becomes_ready_and_says_what_is_lost(berth, node):
+    berth.server.take_copy = lambda *_: False
+
+    template = berth.template().becomes(State.READY)
+
+    assert "start cold" in template.status.message
+    assert berth.call(berth.actor()).status == 200
+    del berth.server.take_copy
+    berth.until(lambda: template.status.message is None)
+
+
+def test_an_init_program_that_hangs_spends_its_workloads_budget(berth, node):
+    node.host.fail_next("start", reason=None, times=2)
+    prepared = task("exit 0 1") | {"init": [{"name": "migrate", "command": ["hang"]}]}
+
+    job = berth.apply(document("Job", "job", task=prepared, recovery={"maxFailures": 2, "startTimeout": "5s"}))
+
+    assert job.becomes(State.FAILED).status.reason is Reason.START_FAILED
+    assert "init programs" in job.status.message

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from berth.addresses import LOOPBACK, ServerAddress
-from berth.agent import logs, probes, sampling
+from berth.agent import discards, logs, probes, sampling
 from berth.agent.cache import SnapshotCache
 from berth.agent.doors import API, Doors, variables_for
 from berth.agent.machine.entries import Entry
@@ -23,7 +23,6 @@ from berth.agent.machine.events import (
     AwaitReady,
     Checkpoint,
     Destroy,
-    DiscardEnded,
     DriftMended,
     Exited,
     Input,
@@ -42,7 +41,7 @@ from berth.agent.uplink import Uplink
 from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Secrets, Snapshot
 from berth.model.calls import Census
 from berth.model.cpus import CpuLayout
-from berth.model.link import LOG, OLDER, SNAPSHOT, Leftover, Trouble
+from berth.model.link import SNAPSHOT, Leftover, Trouble
 from berth.model.quantities import seconds
 from berth.model.status import Reason
 from berth.model.streams import KEY_VARIABLE
@@ -299,7 +298,7 @@ class Host:
                 if leftover.sort == SNAPSHOT:
                     await self.transfers.forget(leftover.id)
             async with self._tidying:
-                self._tell(await asyncio.to_thread(self._remove, leftovers))
+                self._tell(await asyncio.to_thread(discards.remove, self.site, leftovers))
             self.cache.stir()
 
         self._chore(later())
@@ -307,31 +306,6 @@ class Host:
     def _snapshots_in_use(self) -> set[str]:
         """A sandbox may read its snapshot long after its start. One that is being taken bears its attempt's id."""
         return {*self._launches, *(launch.restore.id for launch in self._launches.values() if launch.restore)}
-
-    def _remove(self, leftovers: list[Leftover]) -> DiscardEnded:
-        outcome = DiscardEnded([], [])
-        for leftover in leftovers:
-            try:
-                self._remove_one(leftover)
-                outcome.gone.append(leftover)
-            except OSError as error:
-                log.warning("Cannot delete the %s %s yet: %s", leftover.sort, leftover.id, error)
-                outcome.failed.append(leftover)
-        return outcome
-
-    def _remove_one(self, leftover: Leftover) -> None:
-        if leftover.sort == SNAPSHOT:
-            self._snapshots.remove(leftover.id)
-        elif leftover.sort == LOG:
-            logs.remove(self.site.log(leftover.id))
-        else:
-            sort = OLDER[leftover.sort]
-            for each in list(self._snapshots.ids()) if sort == SNAPSHOT else self._logged():
-                if each < leftover.id:
-                    self._remove_one(Leftover(sort, each))
-
-    def _logged(self) -> list[str]:
-        return [path.stem for path in self.site.logs.glob("*.log")]
 
     def retain(self, wanted: Set[str]) -> None:
         async def in_turn() -> None:
@@ -351,7 +325,7 @@ class Host:
             log.warning("Attempt %s: %s", attempt, story)
             self._tell(DriftMended(attempt, story))
         self._tell(TroublesSeen(self.troubles))
-        for attempt in self._watches:
+        for attempt in self._launches:
             self._cap_log(attempt)
 
     def _cap_log(self, attempt: str) -> None:
@@ -364,7 +338,7 @@ class Host:
             for attempt, things in (await runtime.census()).items():
                 attempts.setdefault(attempt, []).extend(things)
         snapshots = await asyncio.to_thread(lambda: [*self._snapshots.ids(), *self._snapshots.partial_ids()])
-        logged = await asyncio.to_thread(self._logged)
+        logged = await asyncio.to_thread(discards.logged, self.site)
         return Census(
             unowned=attempts.pop("", []), attempts=attempts, snapshots=snapshots, logs=logged, troubles=self.troubles
         )

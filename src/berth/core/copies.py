@@ -1,5 +1,7 @@
 """Where snapshots are. Each is taken on a node, copied to the server behind its commit, and fetched from there."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from berth.core.records import SERVER, ActorRecord, Attempt, JobRecord, Revision, Saved, Share
@@ -7,6 +9,8 @@ from berth.core.state import Cluster, Node, Uncopied
 from berth.model.attempts import Snapshot
 from berth.model.caches import CacheReport
 from berth.model.link import SNAPSHOT, Leftover
+
+COPY_PATIENCE_S = 30.0
 
 
 def commit(cluster: Cluster, owner: ActorRecord | JobRecord | Revision, attempt: Attempt, snapshot: Snapshot) -> Saved:
@@ -20,6 +24,12 @@ def commit(cluster: Cluster, owner: ActorRecord | JobRecord | Revision, attempt:
         cluster.uncopied[snapshot.id] = Uncopied(saved, owner)
         cluster.news_for(node).upload.append(snapshot.id)
     return saved
+
+
+def awaited_until(cluster: Cluster, snapshots: Iterable[Saved]) -> float | None:
+    """When work stops waiting for the server to have these, and goes on without. None if it does not wait."""
+    ends = (max(each.taken_at, cluster.resumed_at) + COPY_PATIENCE_S for each in snapshots if not each.stored)
+    return max((end for end in ends if end > cluster.now), default=None)
 
 
 def copied(cluster: Cluster, snapshot: str) -> None:

@@ -19,7 +19,7 @@ def violations(cluster: Cluster) -> Iterator[Problem]:
     yield from _owners(cluster)
     yield from _recount_quota(cluster)
     for node in cluster.nodes.values():
-        yield from _recount(cluster, node)
+        yield from _recount(node)
         yield from _recount_cores(node)
 
 
@@ -48,7 +48,7 @@ def _owners(cluster: Cluster) -> Iterator[Problem]:
         yield Problem(promise="leaked", subject=attempt_id, message="Its worker and its phase disagree.")
 
 
-def _recount(cluster: Cluster, node: Node) -> Iterator[Problem]:
+def _recount(node: Node) -> Iterator[Problem]:
     claimed: Counter[str] = Counter()
     for attempt in node.attempts.values():
         claimed.update(attempt.claims)

@@ -186,7 +186,7 @@ def _take_usage(cluster: Cluster, node: Node, usage: Usage) -> None:
     for attempt_id in (*usage.busy, *usage.idle):
         attempt = node.attempts.get(attempt_id)
         if attempt and attempt.pool and attempt.phase is Phase.RUNNING:
-            cluster.idle[attempt.pool].pop(attempt_id, None)
+            cluster.idle.get(attempt.pool, {}).pop(attempt_id, None)
             if attempt_id in idle:
                 cluster.idle[attempt.pool][attempt_id] = attempt
                 cluster.ledger.stir(attempt.queue)
@@ -228,7 +228,7 @@ def disconnect(cluster: Cluster, node: Node) -> None:
     cluster.show_node(node)
     for attempt in node.attempts.values():
         if attempt.pool:
-            cluster.idle[attempt.pool].pop(attempt.id, None)
+            cluster.idle.get(attempt.pool, {}).pop(attempt.id, None)
 
 
 def _set_absence(cluster: Cluster, node: Node, absence: Ending | None) -> None:

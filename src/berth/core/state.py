@@ -340,16 +340,23 @@ class Cluster:
         if sign < 0:
             self.frozen.discard(attempt.id)
         if attempt.pool and attempt.phase not in SETTLED:
-            node.workers[attempt.pool] += sign
-            taken, gaps = self.workers[attempt.pool], self._gaps[attempt.pool]
-            if sign > 0:
-                gaps.extend(range(len(taken) + len(gaps), attempt.worker + 1))
-                del gaps[bisect_left(gaps, attempt.worker)]
-                taken[attempt.worker] = attempt
-            else:
-                del taken[attempt.worker]
-                insort(gaps, attempt.worker)
-                self.idle[attempt.pool].pop(attempt.id, None)
+            self._count_worker(node, attempt.pool, attempt, sign)
+
+    def _count_worker(self, node: Node, pool: str, attempt: Attempt, sign: int) -> None:
+        node.workers[pool] += sign
+        taken, gaps = self.workers[pool], self._gaps[pool]
+        if sign > 0:
+            gaps.extend(range(len(taken) + len(gaps), attempt.worker + 1))
+            del gaps[bisect_left(gaps, attempt.worker)]
+            taken[attempt.worker] = attempt
+            return
+        del taken[attempt.worker]
+        insort(gaps, attempt.worker)
+        self.idle[pool].pop(attempt.id, None)
+        if not node.workers[pool]:
+            del node.workers[pool]
+        if not taken:
+            del self.workers[pool], self._gaps[pool], self.idle[pool]
 
     def _count_quota(self, attempt: Attempt, sign: int) -> None:
         if attempt.queue and attempt.phase not in SETTLED:
@@ -371,8 +378,8 @@ class Cluster:
             self.order(attempt)
 
     def free_worker(self, pool: str) -> int:
-        gaps = self._gaps[pool]
-        return gaps[0] if gaps else len(self.workers[pool])
+        gaps = self._gaps.get(pool)
+        return gaps[0] if gaps else len(self.workers.get(pool, ()))
 
     def discard(self, holder: str, leftover: Leftover) -> None:
         """Have a node, or the server, delete a file. The tombstone stays until it has."""

@@ -38,6 +38,10 @@ def start_timed_out(launch: Launch, address: Address | None, output: str) -> End
         return Ending(Reason.START_FAILED, _with_output(f"It was not ready within {waited}.", output))
     if launch.restores_memory:
         return Ending(Reason.RESTORE_FAILED, f"The restore did not finish within {waited}.")
+    if launch.task.init and not launch.restore:
+        # The node may have been the slow one. But blaming it would retry a program that hangs for ever, at no cost.
+        text = f"It had not got past its init programs within {waited}."
+        return Ending(Reason.START_FAILED, _with_output(text, output))
     return Ending(Reason.HOST_ERROR, f"Its node could not launch it within {waited}.")
 
 

@@ -49,8 +49,8 @@ class JobPolicy(Policy[JobRecord]):
             alarms = [job.retry_at, *(job.slots[index].retry_at for index in indexes if index in job.slots)]
             if max(alarms) > cluster.now or len(cluster.live(job)):
                 return Plan(keep=places, revisit_at=max(alarms) if max(alarms) > cluster.now else None)
-        if any(not saved.stored for saved in job.snapshots) and not live:
-            return Plan(keep=places)
+            if copies_due_at := copies.awaited_until(cluster, job.snapshots):
+                return Plan(keep=places, revisit_at=copies_due_at)
         return gang.plan(cluster, job, indexes, running=bool(live), revisit_at=min(alarms) if live and alarms else None)
 
     def tasks(self, job: JobRecord, /) -> Iterable[TaskSpec]:
@@ -218,7 +218,7 @@ def _delay(cluster: Cluster, job: JobRecord, live: list[Attempt]) -> Ending | No
     if not live and job.retry_at > cluster.now:
         pause = show_seconds(job.retry_at - cluster.now)
         return Ending(Reason.REQUEUED, f"{job.last_eviction} It holds nothing, and is in line again in {pause}.")
-    if not live and any(not saved.stored for saved in job.snapshots):
+    if not live and copies.awaited_until(cluster, job.snapshots):
         return Ending(Reason.PREEMPTED, "Its checkpoint is being copied to the server.")
     return hindrance(cluster, job)
 

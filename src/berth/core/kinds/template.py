@@ -16,14 +16,14 @@ from berth.model.status import Reason, State, TemplateStatus
 from berth.model.tasks import TaskSpec
 
 GOLDEN_NAME = "golden"
-COPYING = "Its golden snapshot is being copied to the server. If that goes on, the node's log says why."
+COPYING = "Its golden snapshot is being copied to the server. Until that is done, new actors start cold."
 
 
 class TemplatePolicy(Policy[TemplateRecord]):
     def plan(self, cluster: Cluster, template: TemplateRecord, /) -> Plan:
         revision = cluster.revisions[template.revision]
         if revision.golden:
-            return Plan()
+            return Plan(revisit_at=copies.awaited_until(cluster, [revision.golden]))
         # It takes no worker, so a template never waits behind a busy pool.
         launch = ActorLaunch(name=GOLDEN_NAME, revision=revision.id, image=revision.image)
         return Plan(run={Place(0, template.version): blueprint_of(cluster, revision, launch)}, suspend=True)
@@ -67,18 +67,18 @@ class TemplatePolicy(Policy[TemplateRecord]):
 
     def status(self, cluster: Cluster, template: TemplateRecord, /) -> TemplateStatus:
         revision, live = cluster.revisions[template.revision], cluster.live(template)
-        copying = revision.golden and _copy_under_way(cluster, revision.golden)
+        golden = revision.golden
         if template.failure:
             state = State.STOPPING if live else State.FAILED
-        elif live or copying:
+        elif live or (golden and _copy_is_awaited(cluster, golden)):
             state = State.STARTING
         else:
-            state = State.READY if revision.golden else State.PENDING
+            state = State.READY if golden else State.PENDING
         status = TemplateStatus(
             state=state,
-            message=COPYING if copying else None,
+            message=COPYING if golden and not golden.stored else None,
             actors=sum(each.actors for each in cluster.revisions.values() if each.template == template.key),
-            snapshot=snapshot_view(cluster, revision.golden),
+            snapshot=snapshot_view(cluster, golden),
         )
         return complete(
             status,
@@ -88,6 +88,5 @@ class TemplatePolicy(Policy[TemplateRecord]):
         )
 
 
-def _copy_under_way(cluster: Cluster, golden: Saved) -> bool:
-    """Until the server has it, new actors would start cold."""
-    return not golden.stored and cluster.nodes[golden.nodes[0]].takes_work
+def _copy_is_awaited(cluster: Cluster, golden: Saved) -> bool:
+    return copies.awaited_until(cluster, [golden]) is not None and cluster.nodes[golden.nodes[0]].takes_work

@@ -107,7 +107,9 @@ class Lines:
         if key not in self._by_key:
             return None
         line, arrival = self._by_key.pop(key)
-        self._by_pool[line.ask.demands[0].pool] -= 1
+        self._by_pool[pool := line.ask.demands[0].pool] -= 1
+        if not self._by_pool[pool]:
+            del self._by_pool[pool]
         del line.arrivals[bisect_left(line.arrivals, arrival)]
         if not line.arrivals:
             del self._by_queue[line.ask.queue][line.ask]

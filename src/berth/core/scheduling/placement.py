@@ -158,7 +158,7 @@ class Room:
         """None for a pool that is bounded on each node, not in all."""
         pool = self.cluster.pool(name)
         size = pool.manifest.spec.workers if pool else 0
-        taken = 0 if self._emptied else len(self.cluster.workers[name])
+        taken = 0 if self._emptied else len(self.cluster.workers.get(name, ()))
         return None if size is None else size - taken - self._pool_workers[name]
 
     def holds(self, node: Node, demand: Demand) -> int:
