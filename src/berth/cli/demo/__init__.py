@@ -14,8 +14,16 @@ from berth.cli.output import as_yaml, say
 
 
 @click.command()
+@click.option(
+    "--actors",
+    default=50,
+    show_default=True,
+    type=click.IntRange(10, 1000),
+    metavar="N",
+    help="How many actors to make. Each is woken twice, and its snapshots take about 20 MB of disk.",
+)
 @click.option("--manifest", is_flag=True, help="Only print the counter's manifests, for `berth apply -f -`.")
-def demo(manifest: bool) -> None:
+def demo(actors: int, manifest: bool) -> None:
     """Watch 50 actors sleep and wake on 4 workers. Leaves nothing behind."""
     from berth.agent.doctor import examine
 
@@ -33,7 +41,7 @@ def demo(manifest: bool) -> None:
         say("What is lost: the sandbox, and a sleeping actor's memory. It keeps only its working folder.")
         say(f"To get gVisor, run `{_berth()} setup` and then this demo as root, on Linux.")
     with staged() as stage:
-        Tour(stage, gvisor=host.gvisor).run()
+        Tour(stage, actors=actors, gvisor=host.gvisor).run()
     _show_steps(gvisor=host.gvisor)
 
 

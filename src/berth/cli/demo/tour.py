@@ -22,18 +22,19 @@ from berth.client import Json
 from berth.model.errors import BerthError
 from berth.model.names import Kind
 
-ACTORS = [f"c{number}" for number in range(1, 51)]
 WORKERS = 4
 
 _TIMEOUT_S = 120
+_AWAKE_REQUESTS = 50
 _QUIET_WAKES = 7
 _QUIET_PAUSE_S = 0.4
 _MAX_CAUSE_CHARS = 200
 
 
 class Tour:
-    def __init__(self, stage: Stage, *, gvisor: bool) -> None:
+    def __init__(self, stage: Stage, *, actors: int, gvisor: bool) -> None:
         self._stage = stage
+        self._actors = [f"c{number}" for number in range(1, actors + 1)]
         self._gvisor = gvisor
         self._client = stage.connect()
         self._router = urlsplit(self._client.status()["router"]).netloc
@@ -49,34 +50,35 @@ class Tour:
 
     def _create(self) -> None:
         where = "memory" if self._gvisor else "a file"
-        say(f"Make {len(ACTORS)} actors from an ordinary HTTP program that keeps a count in {where}.")
+        say(f"Make {len(self._actors)} actors from an ordinary HTTP program that keeps a count in {where}.")
         began = time.monotonic()
-        self._client.apply(counter_documents(ACTORS, workers=WORKERS, gvisor=self._gvisor))
+        self._client.apply(counter_documents(self._actors, workers=WORKERS, gvisor=self._gvisor))
         self._client.wait(Kind.ACTOR_TEMPLATE, TEMPLATE, "settled", timeout_s=_TIMEOUT_S)
         took_s = time.monotonic() - began
         say(f"   Ready in {took_s:.1f} s. They share {WORKERS} workers. Now: {self._states()}.")
 
     def _share(self) -> None:
         say("Send each actor one, two or three requests; then go round again. A request wakes its actor.")
-        rounds = [(name, 1 + index % 3) for index, name in enumerate(ACTORS)] + [(name, 1) for name in ACTORS]
+        rounds = [(name, 1 + index % 3) for index, name in enumerate(self._actors)]
+        rounds += [(name, 1) for name in self._actors]
         for done, (name, requests) in enumerate(rounds):
             _progress(f"   {done} of {len(rounds)} wakes")
             first_s, *_ = [self._count(name) for _ in range(requests)]
-            if done >= len(ACTORS):
+            if done >= len(self._actors):
                 self._evicting_s.append(first_s)
         _progress("")
-        shown = ", ".join(f"{name} said {self._counts[name]}" for name in ACTORS[:3])
-        say(f"   {shown}, and so on: all {len(ACTORS)} kept their own count while they slept.")
+        shown = ", ".join(f"{name} said {self._counts[name]}" for name in self._actors[:3])
+        say(f"   {shown}, and so on: all {len(self._actors)} kept their own count while they slept.")
 
     def _time(self) -> None:
         say("Time a request through the router.")
-        name, quiet_s = ACTORS[-1], []
+        name, quiet_s = self._actors[-1], []
         for _ in range(_QUIET_WAKES):
             self._client.suspend(name)
             time.sleep(_QUIET_PAUSE_S)
             quiet_s.append(self._count(name))
         samples = {
-            "awake": [self._count(name) for _ in ACTORS],
+            "awake": [self._count(name) for _ in range(_AWAKE_REQUESTS)],
             "asleep, and a worker is free": quiet_s,
             "asleep, and another must make room": self._evicting_s,
         }
@@ -95,14 +97,14 @@ class Tour:
         # Any beyond the largest are sandboxes made ahead of need: they count as used, but hold no actor.
         each, used = statistics.mean(sizes[:awake]), sum(sizes)
         spares = ", with the spare sandboxes" if len(sizes) > awake else ""
-        all_awake = each * len(ACTORS)
-        say(f"   An awake actor takes {size(each)}, so all {len(ACTORS)} would take about {size(all_awake)}.")
+        all_awake = each * len(self._actors)
+        say(f"   An awake actor takes {size(each)}, so all {len(self._actors)} would take about {size(all_awake)}.")
         say(f"   In use{spares}: {size(used)}. Memory saved: about {size(all_awake - used)}.")
         snapshots = (actor["status"]["snapshot"] for actor in self._client.objects(Kind.ACTOR))
         say(f"   Their latest snapshots take {size(sum(s['sizeBytes'] for s in snapshots if s))} of disk.")
 
     def _crash(self) -> None:
-        victim, other = ACTORS[:2]
+        victim, other = self._actors[:2]
         say(f"Damage the snapshot of {victim}, then send it a request, so that the restore really fails.")
         self._damage(self._client.get(Kind.ACTOR, victim)["status"]["snapshot"]["id"])
         code, _, took_s = self._request(victim)
@@ -119,7 +121,7 @@ class Tour:
     def _clear(self) -> None:
         say("Delete everything, and compare the records with the host.")
         for kind, names in (
-            (Kind.ACTOR, ACTORS),
+            (Kind.ACTOR, self._actors),
             (Kind.ACTOR_TEMPLATE, [TEMPLATE]),
             (Kind.WORKER_POOL, [POOL]),
         ):
