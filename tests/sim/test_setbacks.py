@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from berth.agent.machine.events import Start
 from berth.core import wakes
 from berth.core.copies import COPY_PATIENCE_S
 from berth.model.status import Reason, State
@@ -111,7 +112,7 @@ def test_a_template_whose_snapshot_cannot_be_copied_becomes_ready_and_says_what_
 
 
 def test_an_init_program_that_hangs_spends_its_workloads_budget(berth, node):
-    node.host.fail_next("start", reason=None, times=2)
+    node.host.fail_next(Start, reason=None, times=2)
     prepared = task("exit 0 1") | {"init": [{"name": "migrate", "command": ["hang"]}]}
 
     job = berth.apply(document("Job", "job", task=prepared, recovery={"maxFailures": 2, "startTimeout": "5s"}))
