@@ -48,6 +48,8 @@ def test_each_wake_counts_in_its_own_tier_wherever_its_request_entered(cluster):
     wake("local", home)  # From its template's snapshot.
     for entry in (home, other):
         a.wait("Frozen")
+        shown = scrape(server)
+        assert (shown("berth_actors_frozen"), shown.by("berth_pool_busy_workers", "pool")) == (1, {"counter": 1})
         wake("frozen", entry)
     a.save()
     wake("local", other)

@@ -28,8 +28,8 @@ class Route:
     in_flight: dict[Request, None] = field(default_factory=dict)
     chosen_at: float = 0.0
     shunned_until: float = 0.0
-    woken: tuple[Tier, float] | None = None
-    """From what and when, until a first request has been delivered since."""
+    woken: dict[Tier, float] = field(default_factory=dict)
+    """When, from what, since a request was last delivered. It may be restored, freeze and thaw before one is."""
 
     def lender(self, port: int | None) -> Pool | Peer:
         return self.pool

@@ -101,7 +101,7 @@ class RouteTable:
             route = routes.local[attempt] = LocalRoute(attempt, Pool(address, self.limits), new_guest_pool=inside)
         route.exclusive, route.held, route.digest = exclusive, False, self._demanded(guard)
         if woken_from:
-            route.woken = woken_from, monotonic()
+            route.woken[woken_from] = monotonic()
         route.pool.start(address)
         routes.exclusive = route if exclusive else None
 
@@ -115,7 +115,7 @@ class RouteTable:
 
     def thawed(self, host: str, attempt: str) -> None:
         if route := self._local(host, attempt):
-            route.woken = Tier.FROZEN, monotonic()
+            route.woken[Tier.FROZEN] = monotonic()
 
     def hold(self, host: str, attempt: str) -> None:
         """Make new requests wait, and keep no idle connection. Requests already delivered go on."""
@@ -266,9 +266,8 @@ class RouteTable:
 
     def count_wake(self, route: Route, first: Request) -> None:
         """A wake takes as long as its first request has waited. One that no request waited for is not counted."""
-        assert route.woken
-        (tier, woken_at), route.woken = route.woken, None
-        if first.arrived_at <= woken_at:
+        woken, route.woken = route.woken, {}
+        if tier := next((tier for tier, at in woken.items() if first.arrived_at <= at), None):
             self.traffic.wakes.setdefault(tier, Histogram()).observe(monotonic() - first.arrived_at)
 
     def count_refusal(self, refusal: Refusal) -> None:

@@ -1,5 +1,7 @@
 """A server's metrics as Prometheus would read them, and its health as a balancer would."""
 
+from collections import Counter
+
 from prometheus_client.parser import text_string_to_metric_families
 
 from berth.client.local import local_address, local_token
@@ -21,8 +23,11 @@ class Scrape:
         return sum(each.value for each in found) if found else None
 
     def by(self, metric, label, **labels):
-        """Those that are not zero, by the values of one label."""
-        return {each.labels[label]: each.value for each in self.samples(metric, **labels) if each.value}
+        """The sums that are not zero, by the values of one label."""
+        sums = Counter()
+        for each in self.samples(metric, **labels):
+            sums[each.labels[label]] += each.value
+        return dict(+sums)
 
 
 def ask(machine, path, token=""):

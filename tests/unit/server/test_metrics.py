@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 
 from berth.agent.runtimes.base import Site
 from berth.agent.vitals import Gauges
+from berth.core.records import Restoration
+from berth.model.errors import Unavailable
 from berth.model.vitals import BOUNDS_S, Histogram, Tier, Traffic
 from berth.server.metrics.meters import MAX_REFUSAL_CAUSES, Meters
 from tests.e2e.harness.scraping import Scrape
@@ -96,13 +98,17 @@ def test_promtool_accepts_the_page_and_the_examples(page):
 
 
 async def test_a_scrape_reads_nothing_from_the_store_and_names_no_job(rig, monkeypatch):  # noqa: F811
-    await rig.admin.apply([job(f"private{n}") for n in range(3)])
+    web = job("web") | {"kind": "Service", "spec": job()["spec"] | {"replicas": 2}}
+    await rig.admin.apply([web, *(job(f"private{n}") for n in range(3))])
     monkeypatch.setattr(rig.services.control.store, "_run", None)
     status, text = await get(rig, "/metrics")
-    assert (status, Scrape(text)("berth_queue_waiting"), "private" in text) == (200, 3, False)
+    shown = Scrape(text)
+    assert (status, shown("berth_queue_waiting"), "private" in text) == (200, 4, False)
+    assert [shown(f"berth_service_{each}", name="web") for each in ("replicas", "ready_replicas")] == [2, 0]
+    assert shown("berth_attempts_ended_total", kind="Job", reason="NodeLost", fault="platform") == 0
 
 
-async def test_berth_up_is_not_ready_before_its_node_nor_while_it_has_lost_its_state(rig, monkeypatch):  # noqa: F811
+async def test_berth_up_is_not_ready_without_its_node_its_state_or_a_confirmation(rig, monkeypatch):  # noqa: F811
     async def failing():
         status, text = await get(rig, "/readyz")
         failed = {check for check, ok in msgspec.json.decode(text)["checks"].items() if not ok}
@@ -113,10 +119,13 @@ async def test_berth_up_is_not_ready_before_its_node_nor_while_it_has_lost_its_s
     assert await failing() == {"node"}
     await rig.joined("n1")
     assert await failing() == set()
+    with monkeypatch.context() as restored:
+        restored.setattr(rig.services.control.cluster.identity, "restored", Restoration(incarnation="", backup_at=0))
+        assert await failing() == {"restore"}
 
     monkeypatch.setattr(rig.services.control.engine, "step", None)
     monkeypatch.setattr(rig.services.control, "load", asyncio.Event().wait)
-    with pytest.raises(Exception, match="internal error"):
+    with pytest.raises(Unavailable, match="internal error"):
         await rig.admin.apply([job()])
     assert await failing() == {"store", "node"}
     shown = Scrape((await get(rig, "/metrics"))[1])

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from berth.core.events import Admitted, Moved, Outcome, Resubmitted
+from berth.core.lifecycle import Fault, fault_of
 from berth.model.attempts import Phase
 from berth.model.names import Kind
 from berth.model.status import Reason
@@ -21,9 +22,11 @@ class Meters:
         self.wakes = {tier: Histogram() for tier in Tier}
         self.refusals: Counter[tuple[int, str]] = Counter()
         self.phases: defaultdict[tuple[Kind, Phase], Histogram] = defaultdict(Histogram)
-        self.endings: Counter[tuple[Kind, Reason]] = Counter()
-        self.resubmits: Counter[tuple[Kind, Reason]] = Counter()
-        self.failures: Counter[Kind] = Counter(dict.fromkeys(WORKLOADS, 0))
+        # Prometheus sees no rise in a series' first sample, and a lost node's attempts all end in that one.
+        faults = [(kind, reason) for kind in WORKLOADS for reason in Reason if fault_of(reason) is Fault.PLATFORM]
+        self.endings = Counter(dict.fromkeys(faults, 0))
+        self.resubmits = Counter(dict.fromkeys(faults, 0))
+        self.failures = Counter(dict.fromkeys(WORKLOADS, 0))
         self.queue_waits: defaultdict[str, Histogram] = defaultdict(Histogram)
 
     def take_outcome(self, outcome: Outcome) -> None:
