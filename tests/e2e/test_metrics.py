@@ -128,6 +128,7 @@ def test_queues_failures_and_streams_are_counted_and_logged_and_their_series_go_
     assert not re.search('"(team|logs)"', scrape(machine).text)
 
 
+@pytest.mark.slow
 def test_an_agent_tells_its_own_health_and_tells_systemd_that_it_lives(cluster):
     server = cluster.server()
     notices = cluster.clean_ups.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
@@ -168,6 +169,7 @@ def database():
         yield server
 
 
+@pytest.mark.slow
 def test_a_standby_answers_for_itself_with_a_leader_and_without(database, cluster, tmp_path):
     flags = ("--database", database.new_database(), "--snapshots", tmp_path / "snapshots")
     leader, standby = cluster.server(*flags), cluster.server(*flags, name="standby")
