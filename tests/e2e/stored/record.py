@@ -1,0 +1,71 @@
+"""Adds what this release stores to the folders beside it: `python -m tests.e2e.stored.record`.
+
+A `berth up` is given work of every kind and then loses power, so its journal and its live attempts are kept too.
+The keys and the token belong to that cluster alone, which never listened off loopback. They protect nothing.
+"""
+
+import shutil
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from berth.version import VERSION
+from tests.e2e.harness.actors import Actor
+from tests.e2e.harness.cluster import Cluster
+
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parents[2] / "examples"
+MANIFESTS = (EXAMPLES / "counter-process.yaml", EXAMPLES / "job.yaml", HERE / "applied.yaml")
+
+SEALING_KEY = b"only for tests, and is no secret"
+KEY_NOTICE = "This key is only for tests, and is no secret.\n"
+KEPT = ("secrets.key", "tls/ca.pem", "node/node.json", "node/membership.json", "node/cpus.json", "node/credential.json")
+KEPT_BY_PATTERN = ("node/journal/*.json", "node/snapshots/[!.]*/*")
+
+
+def work(cluster, release):
+    """`test_upgrades.py` expects to find all this."""
+    (release / "applied.yaml").write_text("---\n".join(path.read_text() for path in MANIFESTS))
+    cluster.cli("apply", "-f", release / "applied.yaml", "--no-wait")
+    cluster.wait("job", "hello", "Succeeded")
+    cluster.wait("service", "idler", "Running")
+    cluster.wait("stream", "ticks", "Running")
+    for request in range(1, 4):
+        assert Actor(cluster, "c1").request("GET", "/").json["count"] == request
+        if request == 1:
+            cluster.cli("actor", "snapshot", "c1", "first")
+    cluster.cli("actor", "suspend", "c1", "--durable")
+    cluster.cli("actor", "fork", "c1", "twin")
+    token = cluster.client.create_token("viewer", namespace="shop", name="only-for-tests")["token"]
+    (release / "only-for-tests.token").write_text(f"{token}\n")
+    cluster.cli("backup", release / "only-for-tests.backup")
+
+
+def keep(folder, release):
+    for path in (*(folder / name for name in KEPT), *(path for each in KEPT_BY_PATTERN for path in folder.glob(each))):
+        copy = release / "data" / path.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(KEY_NOTICE.encode() * (path.suffix == ".pem") + path.read_bytes())
+    with closing(sqlite3.connect(folder / "berth.db")) as database:
+        (release / "berth.sql").write_text("\n".join([*database.iterdump(), ""]))
+
+
+def record(release):
+    with tempfile.TemporaryDirectory() as scratch, Cluster(Path(scratch)) as cluster:
+        (folder := cluster.folder / "n1").mkdir(mode=0o700)
+        (folder / "secrets.key").write_bytes(SEALING_KEY)
+        node = cluster.up("--capacity", "cpu=2,memory=4Gi")
+        draft = cluster.folder / "release"
+        draft.mkdir()
+        work(cluster, draft)
+        node.lose_power()
+        keep(folder, draft)
+        shutil.copytree(draft, release)
+
+
+if __name__ == "__main__":
+    if (HERE / VERSION).exists():
+        sys.exit(f"{HERE / VERSION} exists. What a release has stored is never edited: raise the version first.")
+    record(HERE / VERSION)
