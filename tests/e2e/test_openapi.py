@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from schemathesis.specs.openapi import checks
 
 from berth.client.local import local_token
+from berth.model.link import PROTOCOL
 from berth.model.names import Kind
 from tests.e2e.harness import manifests
 from tests.e2e.harness.waiting import PATIENCE_S
@@ -97,11 +98,13 @@ def _is_patient(timeout):
 
 
 def _aim(case):
-    """At an object that exists, which chance alone would never name."""
+    """At an object that exists, and past the first refusals, which chance alone would never get."""
     if "name" in (case.path_parameters or {}):
         case.path_parameters["name"] = case.path_parameters.get("kind") or case.path.split("/")[2]
     if isinstance(case.query, dict):
         case.query.pop("namespace", None)
+        if "protocol" in case.query:
+            case.query["protocol"] = PROTOCOL
 
 
 @pytest.fixture
