@@ -1,6 +1,9 @@
 """All that the CLI prints passes through here, so that users' text cannot steer the terminal."""
 
+import codecs
 import json
+import re
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
@@ -9,6 +12,8 @@ from typing import Any
 import click
 
 _GAP = "   "
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_BETWEEN_SPACING = re.compile(r"[^\t\r\n]+")
 
 
 def printable(text: str) -> str:
@@ -32,6 +37,16 @@ def tell(message: str, *, aside: bool = False) -> None:
 
 def complain(message: str) -> None:
     tell(message, aside=True)
+
+
+def print_log(chunks: Iterable[bytes]) -> None:
+    """Byte for byte into a file or a pipe. A terminal gets text: no colours, and other controls spelt out."""
+    if sys.stdout.isatty():
+        texts = (_COLOUR.sub("", text) for text in codecs.iterdecode(chunks, "utf-8", "backslashreplace"))
+        chunks = (_BETWEEN_SPACING.sub(lambda run: printable(run[0]), text).encode() for text in texts)
+    for chunk in chunks:
+        sys.stdout.buffer.write(chunk)
+        sys.stdout.buffer.flush()
 
 
 class Table:
@@ -95,6 +110,12 @@ def as_yaml(value: object) -> str:
     class Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: object) -> bool:
             return True
+
+        def write_double_quoted(self, text: str, split: bool = True) -> None:
+            # YAML would leave some as they are, such as those that reverse the text after them.
+            self.allow_unicode = text.replace("\n", "").isprintable()
+            super().write_double_quoted(text, split)
+            self.allow_unicode = True
 
     def text(dumper: Dumper, value: str) -> yaml.ScalarNode:
         style = '"' if not value.replace("\n", "").isprintable() else "|" if "\n" in value else None
