@@ -17,7 +17,7 @@ from berth.model.status import Object, State, Status, View, moment
 from berth.server.control import Control
 from berth.server.dashboard.concerns import MAX_GROUPS, Concern, Concerns, Standing, standing_of
 
-OBJECTS_PER_TURN = 200
+OBJECTS_PER_TURN = 100
 """Between turns the event loop gets on with wakes and heartbeats."""
 
 COUNTED = (

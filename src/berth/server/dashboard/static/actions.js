@@ -28,7 +28,10 @@ const ACTIONS = {
     title: "Suspend",
     slot: "sleep",
     fits: (object) => goesOn(object) && !isAsleep(object),
-    asks: ({ kind, spec }) => kind === "Job" && spec.onPreemption === "restart" && "Its members are stopped, and start anew when it is resumed.",
+    asks: ({ kind, spec }) =>
+      kind === "Job" &&
+      spec.onPreemption === "restart" &&
+      "Its members are stopped, and start anew when it is resumed.",
     done: "is suspended",
   },
   resume: { title: "Resume", slot: "sleep", fits: (object) => goesOn(object) && isAsleep(object), done: "is resumed" },
@@ -38,7 +41,8 @@ const ACTIONS = {
   drain: { title: "Drain", asks: () => "It takes no new work, and its tasks are moved off it.", done: "is drained" },
   delete: {
     title: "Delete",
-    asks: ({ kind }) => `${LOSSES[kind] ?? (KINDS[kind].runs ? "Its tasks are stopped, and its logs go." : "")} This cannot be undone.`,
+    asks: ({ kind }) =>
+      `${LOSSES[kind] ?? (KINDS[kind].runs ? "Its tasks are stopped, and its logs go." : "")} This cannot be undone.`,
     done: "is being deleted",
   },
 };

@@ -23,7 +23,10 @@ export async function call(method, path, query, timeoutMs = TIMEOUT_MS) {
 /** A reply of one JSON value a line. */
 export async function getLines(path, query) {
   const text = await whole(target(path, query), { headers: authorized() }, TIMEOUT_MS);
-  return text.split("\n").filter(Boolean).map((line) => JSON.parse(line));
+  return text
+    .split("\n")
+    .filter(Boolean)
+    .map((line) => JSON.parse(line));
 }
 
 /** A reply's text as it comes. The first piece is empty, and says that the reply has begun. */

@@ -2,7 +2,12 @@
 
 import { now } from "./clock.js";
 
-const SPANS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
+const SPANS = [
+  ["d", 86400],
+  ["h", 3600],
+  ["m", 60],
+  ["s", 1],
+];
 const PREFIXES = "kMGTPE";
 
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
@@ -40,6 +45,12 @@ export function age(time) {
 
 export function until(time) {
   return time && `in ${duration(Date.parse(time) - now())}`;
+}
+
+/** With the date, unless that is today's. */
+export function timeOfDay(milliseconds) {
+  const [then, today] = [new Date(milliseconds), new Date(now())];
+  return then.toDateString() === today.toDateString() ? then.toLocaleTimeString() : then.toLocaleString();
 }
 
 export function bytes(number) {

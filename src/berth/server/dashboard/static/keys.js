@@ -29,7 +29,13 @@ export function listenForKeys() {
 }
 
 export function showKeys() {
-  const line = (keys, meaning) => [h("dt", keys.map((key) => h("kbd", key))), h("dd", meaning)];
+  const line = (keys, meaning) => [
+    h(
+      "dt",
+      keys.map((key) => h("kbd", key)),
+    ),
+    h("dd", meaning),
+  ];
   const lines = [
     line(["j", "k"], "Next and previous item"),
     line(["Enter"], "Open it"),

@@ -31,7 +31,10 @@ export class Poll {
   async refresh() {
     this.stop();
     const [round, askedAt] = [this.#round, Date.now()];
-    const outcome = await this.load().then((data) => ({ data, error: null }), (error) => ({ error }));
+    const outcome = await this.load().then(
+      (data) => ({ data, error: null }),
+      (error) => ({ error }),
+    );
     if (round !== this.#round) return;
     Object.assign(this, outcome);
     if (!this.error) this.#askedAt = askedAt;

@@ -92,8 +92,9 @@ function openView() {
     refresh: () => open?.poll.refresh(),
   });
   const poll = new Poll(view.load, () => (poll.error?.code === "Unauthorized" ? refuse(poll.error) : draw()));
-  const moved = open !== null && open.page !== place.path.join("/");
-  open = { view, poll, hash: location.hash, page: place.path.join("/"), version: session.data.version };
+  const page = [...place.path, place.query.after].join("/");
+  const moved = open !== null && open.page !== page && !document.activeElement.matches("input[type=search]");
+  open = { view, poll, page, hash: location.hash, version: session.data.version };
   if (moved) {
     closeDialog();
     window.scrollTo(0, 0);
@@ -107,7 +108,10 @@ function draw() {
     render(root, shell({ session: session.data, view: open.view, poll: open.poll, signOut, redraw }));
   } else {
     const submit = (value) => (signIn(value), arrive());
-    render(root, signInPage({ problem: session ? session.error?.message : refusal, waiting: session !== null, submit }));
+    render(
+      root,
+      signInPage({ problem: session ? session.error?.message : refusal, waiting: session !== null, submit }),
+    );
   }
 }
 

@@ -21,7 +21,11 @@ export function shell({ session, view, poll, signOut, redraw }) {
     h(
       "header.side",
       h("a.brand", { href: href([]) }, h("img", { src: "icon.svg", alt: "" }), "Berth"),
-      h("nav", { "aria-label": "Sections" }, SECTIONS.map((section) => sectionLink(section, view))),
+      h(
+        "nav",
+        { "aria-label": "Sections" },
+        SECTIONS.map((section) => sectionLink(section, view)),
+      ),
       account(session, signOut, redraw),
     ),
     h(
@@ -42,7 +46,11 @@ function sectionLink({ id, path, title }, view) {
 }
 
 function heading({ title, trail = [] }) {
-  return h("div.heading", trail.map((crumb) => h("a.crumb", { href: crumb.href }, crumb.title)), h("h1", title));
+  return h(
+    "div.heading",
+    trail.map((crumb) => h("a.crumb", { href: crumb.href }, crumb.title)),
+    h("h1", title),
+  );
 }
 
 function namespaces(session, { scope, rescoped }) {
@@ -75,7 +83,11 @@ function account(session, signOut, redraw) {
   const choose = ({ target }) => (chooseTheme(target.value), redraw());
   return h(
     "div.account",
-    h("div.who", h("strong", session.name), h("span.muted", session.role, session.namespace && ` of ${session.namespace}`)),
+    h(
+      "div.who",
+      h("strong", session.name),
+      h("span.muted", `${session.role} of ${session.namespace ?? "the cluster"}`),
+    ),
     h(
       "select",
       { "aria-label": "Theme", value: theme(), onchange: choose },

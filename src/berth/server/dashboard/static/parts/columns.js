@@ -6,7 +6,11 @@ import { ago, objectLink } from "./widgets.js";
 
 const MAX_NODES = 3;
 
-const figure = (header, field) => [header, ({ status }) => (status[field] === null ? null : count(status[field])), "number"];
+const figure = (header, field) => [
+  header,
+  ({ status }) => (status[field] === null ? null : count(status[field])),
+  "number",
+];
 const queue = ["Queue", ({ spec }) => spec.queue, "tight"];
 const placed = ["Nodes", nodes, "tight"];
 
@@ -22,8 +26,17 @@ const COLUMNS = {
     ["Pool", ({ spec }) => objectLink("WorkerPool", null, spec.pool), "tight"],
     figure("Actors", "actors"),
   ],
-  Service: [["Ready", ({ status }) => `${status.ready}/${status.replicas}`, "number"], figure("Restarts", "restarts"), placed],
-  Job: [queue, ["Done", ({ status }) => `${status.succeeded}/${status.total}`, "number"], figure("Failures", "failures"), placed],
+  Service: [
+    ["Ready", ({ status }) => `${status.ready}/${status.replicas}`, "number"],
+    figure("Restarts", "restarts"),
+    placed,
+  ],
+  Job: [
+    queue,
+    ["Done", ({ status }) => `${status.succeeded}/${status.total}`, "number"],
+    figure("Failures", "failures"),
+    placed,
+  ],
   CronJob: [
     ["Schedule", ({ spec }) => h("code", spec.schedule), "tight"],
     ["Last", ({ status }) => ago(status.lastAt), "number"],

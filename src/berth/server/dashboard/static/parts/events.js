@@ -13,7 +13,11 @@ const COLUMNS = {
 
 export function eventTable(events, columns) {
   if (!events.length) return empty("No events yet");
-  return table(columns.map((name) => COLUMNS[name]), events.toReversed(), (event) => event.seq);
+  return table(
+    columns.map((name) => COLUMNS[name]),
+    events.toReversed(),
+    (event) => event.seq,
+  );
 }
 
 function subject({ kind, namespace, name }) {

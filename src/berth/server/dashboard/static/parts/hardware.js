@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 import { amount, showAmount } from "../format.js";
 import { kindAt } from "../kinds.js";
 import { objectHref } from "../place.js";
-import { meter } from "./widgets.js";
+import { facts, meter, objectLink } from "./widgets.js";
 
 const MARKS = { exclusive: "E", shared: "S", default: "", none: "–" };
 
@@ -24,7 +24,10 @@ export function cores({ cpus }, session) {
       "div.numa",
       { key: numa },
       h("span.muted", groups.length > 1 ? `NUMA ${numa}` : "cores"),
-      h("span.cores", own.map((each) => core(each, cpus.types[each.pool] ?? "none", holderOf(each, session)))),
+      h(
+        "span.cores",
+        own.map((each) => core(each, cpus.types[each.pool] ?? "none", holderOf(each, session))),
+      ),
     );
   return groups.map(group);
 }
@@ -40,8 +43,19 @@ export function coreLegend() {
   );
 }
 
+/** For each pool, its CPUs and who holds any. */
+export function poolFacts({ cpus }, session) {
+  const entry = (each, index) => {
+    const holder = holderOf(each, session);
+    const who = holder && [" (", holder.name ? objectLink(holder.kind, holder.namespace, holder.name) : "held", ")"];
+    return [index > 0 && ", ", each.cpus, who];
+  };
+  const pools = [...Map.groupBy(cpus?.cores ?? [], ({ pool }) => pool)];
+  return facts(pools.map(([pool, own]) => [pool ? `Pool ${pool}` : "In no pool", ["CPU ", own.map(entry)]]));
+}
+
 /** `{kind, namespace, name}`, or `{}` for work that is none of this token's business, or null. */
-export function holderOf({ holder }, session) {
+function holderOf({ holder }, session) {
   if (!holder) return null;
   const [word, namespace, name] = holder.split("/");
   return [null, namespace].includes(session.namespace) ? { kind: kindAt(`${word}s`), namespace, name } : {};

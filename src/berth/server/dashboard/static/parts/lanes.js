@@ -16,14 +16,17 @@ const HUES = 8;
 /** Who has been on which worker since this was made. It watches, since most stays are shorter than a poll. */
 export class Stays {
   #byWorker = new Map();
-  #since = now();
+  #since = null;
 
   constructor() {
-    this.close = follow((signal) => this.#watch(signal), () => this.#endAll());
+    this.close = follow(
+      (signal) => this.#watch(signal),
+      () => this.#endAll(),
+    );
   }
 
   get windowMs() {
-    return Math.min(Math.max(now() - this.#since, MIN_WINDOW_MS), WINDOW_MS);
+    return Math.min(Math.max(now() - (this.#since ?? now()), MIN_WINDOW_MS), WINDOW_MS);
   }
 
   of(worker) {
@@ -32,6 +35,7 @@ export class Stays {
 
   async #watch(signal) {
     const { pools, revision } = await get("occupancy");
+    this.#since ??= now();
     for (const worker of pools.flatMap((pool) => pool.busy)) this.#note(worker);
     let rest = "";
     for await (const text of stream("watch/workers", { revision }, signal)) {
@@ -60,7 +64,10 @@ export class Stays {
 /** The workers in use, lately or now, and free ones up to `atLeast`. */
 export function lanes({ pool, busy }, stays, { atLeast, atMost = MAX_LANES }) {
   const taken = new Map(busy.map((worker) => [worker.metadata.name, worker.status]));
-  const first = Array.from({ length: Math.min(pool.status.workers, MAX_LANES) }, (_, index) => `${pool.metadata.name.toLowerCase()}-${index}`);
+  const first = Array.from(
+    { length: Math.min(pool.status.workers, MAX_LANES) },
+    (_, index) => `${pool.metadata.name.toLowerCase()}-${index}`,
+  );
   const worthy = first.filter((name, index) => index < atLeast || taken.has(name) || stays.of(name).length);
   const shown = [...new Set([...worthy, ...taken.keys()])].slice(0, atMost);
   const hidden = pool.status.workers - shown.length;
@@ -81,16 +88,30 @@ function lane(name, status, stays) {
   const bar = ({ actor, from, to }) => {
     const start = Math.max(from, end - span);
     const style = { left: percent(start - end + span, span), width: percent((to ?? end) - start, span) };
-    return h("span.bar", { key: from, class: `hue-${hue(actor)}`, title: actor, style }, h("span", actor.split("/")[1]));
+    return h(
+      "span.bar",
+      { key: from, class: `hue-${hue(actor)}`, title: actor, style },
+      h("span", actor.split("/")[1]),
+    );
   };
-  const lately = held.length ? `Lately: ${held.slice(-10).map(({ actor }) => actor).join(", ")}` : "No actor lately";
+  const lately = held.length
+    ? `Lately: ${held
+        .slice(-10)
+        .map(({ actor }) => actor)
+        .join(", ")}`
+    : "No actor lately";
   return h(
     "div.lane",
     { key: name },
     h("span.name", name),
     h("span.track", { role: "img", "aria-label": lately }, held.map(bar)),
     status
-      ? h("span.tenant", objectLink("Actor", ...status.actor.split("/"), { item: true }), badge(status.state), h("span.muted.where", status.node))
+      ? h(
+          "span.tenant",
+          objectLink("Actor", ...status.actor.split("/"), { item: true }),
+          badge(status.state),
+          h("span.muted.where", status.node),
+        )
       : h("span.tenant.muted", "free"),
   );
 }

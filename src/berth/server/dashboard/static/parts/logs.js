@@ -10,6 +10,7 @@ const TAIL_LINES = 200;
 const MAX_LINES = 1000;
 const MAX_LINE_CHARS = 4000;
 const MAX_SLOTS = 100;
+const COLOUR = /\x1b\[[\d;]*m/g;
 
 export class LogPane {
   #lines = [];
@@ -35,25 +36,47 @@ export class LogPane {
     this.#read(object, { ...slot.query, previous: this.#choice.previous || null });
     const { text, problem } = this.#state;
     const lines = [...this.#lines, ...(this.#rest ? [{ key: this.#serial, text: this.#rest }] : [])];
-    const props = { tabindex: 0, role: "group", "aria-label": "Log lines", onscroll: this.#scrolled, rendered: this.#keepAtEnd };
+    const props = {
+      tabindex: 0,
+      role: "group",
+      "aria-label": "Log lines",
+      onscroll: this.#scrolled,
+      rendered: this.#keepAtEnd,
+    };
     return card(
       "Logs",
       h("div.buttons", h("span.muted", text), slots.length > 1 && this.#slotPicker(slots, slot), this.#previousBox()),
       problem && h("p.remark", prose(problem)),
       lines.length
-        ? h("div.log", props, lines.map((line) => h("div", { key: line.key }, line.text)))
+        ? h(
+            "div.log",
+            props,
+            lines.map((line) => h("div", { key: line.key }, line.text)),
+          )
         : !problem && empty("It has written nothing"),
     );
   }
 
   #slotPicker(slots, chosen) {
-    const props = { "aria-label": "Whose log", value: chosen.id, onchange: ({ target }) => this.#choose({ slot: target.value }) };
-    return h("select", props, slots.map(({ id }) => h("option", { key: id, value: id }, id)));
+    const props = {
+      "aria-label": "Whose log",
+      value: chosen.id,
+      onchange: ({ target }) => this.#choose({ slot: target.value }),
+    };
+    return h(
+      "select",
+      props,
+      slots.map(({ id }) => h("option", { key: id, value: id }, id)),
+    );
   }
 
   #previousBox() {
     const onchange = ({ target }) => this.#choose({ previous: target.checked });
-    return h("label.check", h("input", { type: "checkbox", checked: this.#choice.previous, onchange }), "Previous attempt");
+    return h(
+      "label.check",
+      h("input", { type: "checkbox", checked: this.#choice.previous, onchange }),
+      "Previous attempt",
+    );
   }
 
   #choose(change) {
@@ -96,7 +119,11 @@ export class LogPane {
   }
 
   #append(piece) {
-    const texts = (this.#rest + piece).split(/\r?\n/).slice(-MAX_LINES - 1).map(shortened);
+    const texts = (this.#rest + piece)
+      .replace(COLOUR, "")
+      .split(/\r?\n/)
+      .slice(-MAX_LINES - 1)
+      .map(shortened);
     this.#rest = texts.pop();
     this.#lines = [...this.#lines, ...texts.map((text) => ({ key: this.#serial++, text }))].slice(-MAX_LINES);
   }

@@ -13,7 +13,9 @@ export function quotaLegend() {
 }
 
 function quota({ flavor, resource, ...quantities }) {
-  const [nominal, used, borrowed] = [quantities.nominal, quantities.used, quantities.borrowed].map((each) => amount(each));
+  const [nominal, used, borrowed] = [quantities.nominal, quantities.used, quantities.borrowed].map((each) =>
+    amount(each),
+  );
   const [scale, show] = [Math.max(nominal, used), (number) => showAmount(resource, number)];
   return h(
     "div",

@@ -37,7 +37,10 @@ export function pipeline({ metadata, status }, rates) {
 
 function stageBox(stage, readings) {
   const { counters } = stage;
-  const workers = badge(`${stage.running}/${stage.workers} workers`, stage.running === stage.workers ? "good" : "waiting");
+  const workers = badge(
+    `${stage.running}/${stage.workers} workers`,
+    stage.running === stage.workers ? "good" : "waiting",
+  );
   return h(
     "div.stage",
     h("header", h("h3", stage.name), workers),
@@ -50,7 +53,8 @@ function stageBox(stage, readings) {
       ["CPU", stage.cpu !== null && brief(stage.cpu)],
       ["Memory", stage.memoryBytes !== null && bytes(stage.memoryBytes)],
     ]),
-    Object.keys(stage.metrics).length > 0 && facts(Object.entries(stage.metrics).map(([name, value]) => [name, brief(value)])),
+    Object.keys(stage.metrics).length > 0 &&
+      facts(Object.entries(stage.metrics).map(([name, value]) => [name, brief(value)])),
     stage.lastError && h("p.message.error", stage.lastError),
   );
 }
@@ -63,8 +67,9 @@ function drops({ dropRate }) {
 function sparkline(readings) {
   const top = Math.max(...readings, 1e-9) * 1.15;
   const x = (index) => (100 * index) / Math.max(readings.length - 1, 1);
-  const point = (value, index) =>
-    value === null ? "" : `${(readings[index - 1] ?? null) === null ? "M" : "L"}${x(index).toFixed(1)} ${(23 - (22 * value) / top).toFixed(1)}`;
+  const y = (value) => 23 - (22 * value) / top;
+  const pen = (index) => ((readings[index - 1] ?? null) === null ? "M" : "L"); // It lifts where a reading is missing.
+  const point = (value, index) => (value === null ? "" : `${pen(index)}${x(index).toFixed(1)} ${y(value).toFixed(1)}`);
   const props = { viewBox: "0 0 100 24", preserveAspectRatio: "none", "aria-hidden": "true" };
   return h("svg.sparkline", props, h("path", { d: readings.map(point).join("") }));
 }

@@ -2,7 +2,7 @@
 
 import { now } from "../clock.js";
 import { h } from "../dom.js";
-import { count, duration, percent } from "../format.js";
+import { count, duration, percent, timeOfDay } from "../format.js";
 import { ago, badge, card, empty, objectLink, table, toneOf } from "./widgets.js";
 
 const MAX_SLOTS = 30;
@@ -26,8 +26,8 @@ const COLUMNS = [
   ["Outcome", (attempt) => badge(attempt.outcome, attempt.tone), "tight"],
   ["Node", (attempt) => objectLink("Node", null, attempt.node), "tight"],
   ["Age", (attempt) => ago(attempt.beganAt ?? attempt.since), "number"],
-  ["Lasted", (attempt) => duration(attempt.to - attempt.from), "number"],
-  ["Gen.", (attempt) => attempt.generation, "number"],
+  ["Lasted", (attempt) => length(attempt.to - attempt.from), "number"],
+  ["Generation", (attempt) => attempt.generation, "number"],
   ["Message", (attempt) => attempt.message && h("p.message", attempt.message), "wide"],
   ["Attempt", (attempt) => h("span.id", attempt.attempt), "tight"],
 ];
@@ -37,7 +37,12 @@ export function attemptsCard(history, instances) {
   if (!attempts.length) return card("Attempts", null, empty("It has not run yet"));
   const latest = attempts.toSorted((one, other) => other.to - one.to || one.from - other.from).slice(0, MAX_ROWS);
   const note = latest.length < attempts.length && `The latest ${MAX_ROWS} of ${count(attempts.length)}`;
-  return card("Attempts", h("span.muted", note), chart(attempts), table(COLUMNS, latest, ({ attempt }) => attempt));
+  return card(
+    "Attempts",
+    h("span.muted", note),
+    chart(attempts),
+    table(COLUMNS, latest, ({ attempt }) => attempt),
+  );
 }
 
 function merged(history, instances) {
@@ -67,20 +72,29 @@ function chart(attempts) {
   const end = attempts.reduce((latest, { to }) => Math.max(latest, to), start + 1);
   const bar = ({ attempt, from, to, outcome, tone, node }) => {
     const style = { left: percent(from - start, end - start), width: percent(to - from, end - start) };
-    const title = `${outcome} on ${node}, ${duration(to - from)}`;
+    const title = `${outcome} on ${node}, ${length(to - from)}`;
     return h("span.bar", { key: attempt, class: tone, style, title }, h("span", `${outcome} on ${node}`));
   };
   const lane = ([slot, own]) => {
     const said = own.map(({ outcome }) => outcome).join(", ");
-    return h("div.lane", { key: slot }, h("span.name", slot), h("span.track", { role: "img", "aria-label": said }, own.map(bar)));
+    return h(
+      "div.lane",
+      { key: slot },
+      h("span.name", slot),
+      h("span.track", { role: "img", "aria-label": said }, own.map(bar)),
+    );
   };
   const slots = [...Map.groupBy(attempts, ({ slot }) => slot)];
   slots.sort(([one], [other]) => one.localeCompare(other, "en", { numeric: true }));
-  const tick = (time) => h("span", now() - time < 1000 ? "now" : `${duration(now() - time)} ago`);
+  const tick = (time) => h("span", now() - time < 1000 ? "now" : timeOfDay(time));
   const more = slots.length > MAX_SLOTS && `${count(slots.length - MAX_SLOTS)} more`;
   return h(
     "div.lanes.timeline",
     slots.slice(0, MAX_SLOTS).map(lane),
     h("div.lane.axis", h("span.more", more), h("span.ticks", tick(start), tick((start + end) / 2), tick(end))),
   );
+}
+
+function length(milliseconds) {
+  return milliseconds < 1000 ? `${milliseconds}ms` : duration(milliseconds);
 }

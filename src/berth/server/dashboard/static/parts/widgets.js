@@ -72,8 +72,17 @@ export function table(columns, rows, keyOf) {
     "div.scroller",
     h(
       "table",
-      h("thead", h("tr", columns.map(([header, , classes]) => h("th", { scope: "col", class: classes }, header)))),
-      h("tbody", rows.map((row) => h("tr", { key: keyOf(row) }, cells(row)))),
+      h(
+        "thead",
+        h(
+          "tr",
+          columns.map(([header, , classes]) => h("th", { scope: "col", class: classes }, header)),
+        ),
+      ),
+      h(
+        "tbody",
+        rows.map((row) => h("tr", { key: keyOf(row) }, cells(row))),
+      ),
     ),
   );
 }
@@ -85,7 +94,10 @@ export function dash() {
 /** Pairs of a name and a value. Those with no value are left out. */
 export function facts(pairs) {
   const known = pairs.filter(([, value]) => value || value === 0);
-  return h("dl.facts", known.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))));
+  return h(
+    "dl.facts",
+    known.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))),
+  );
 }
 
 export function labels(pairs) {

@@ -36,5 +36,8 @@ function choose(context) {
   if (kind && rest.length === (KINDS[kind].namespaced ? 2 : 1) && rest.every((part) => NAME.test(part))) {
     return objectView(kind, rest.at(-2), rest.at(-1), context);
   }
-  return { title: "Not found", load: () => Promise.reject(new ApiError("NotFound", "The dashboard has no such page.")) };
+  return {
+    title: "Not found",
+    load: () => Promise.reject(new ApiError("NotFound", "The dashboard has no such page.")),
+  };
 }

@@ -37,13 +37,22 @@ export function listView(kind, context) {
 
   function search({ target }) {
     clearTimeout(typing);
-    typing = setTimeout(() => location.replace(amended({ q: target.value.trim(), after: null })), TYPING_PAUSE_MS);
+    const narrow = () => target.isConnected && location.replace(amended({ q: target.value.trim(), after: null }));
+    typing = setTimeout(narrow, TYPING_PAUSE_MS);
   }
 
   function controls() {
     const field = { type: "search", "aria-label": `Search ${title.toLowerCase()}`, placeholder: "Name begins with…" };
-    const sibling = (other) => ({ title: KINDS[other].title, href: href([KINDS[other].plural]), current: other === kind });
-    const filter = ([value, name]) => ({ title: name, href: amended({ only: value, after: null }), current: value === only });
+    const sibling = (other) => ({
+      title: KINDS[other].title,
+      href: href([KINDS[other].plural]),
+      current: other === kind,
+    });
+    const filter = ([value, name]) => ({
+      title: name,
+      href: amended({ only: value, after: null }),
+      current: value === only,
+    });
     return h(
       "div.controls",
       { key: kind },
@@ -57,11 +66,14 @@ export function listView(kind, context) {
     const narrowed = prefix || only || after;
     const hint = HINTS[kind] ?? "Apply a manifest with `berth apply -f FILE`.";
     const none = narrowed ? empty("Nothing matches") : empty(`No ${title.toLowerCase()} yet`, hint);
-    const found = kind === "Stream" ? page.items.map((match) => streamCard(match, rates, context)) : rows(kind, page.items, context);
+    const found =
+      kind === "Stream"
+        ? page.items.map((match) => streamCard(match, rates, context))
+        : rows(kind, page.items, context);
     return [page.items.length ? found : h("div.card", none), pager(after, page.continue)];
   }
 
-  return { title, section, scope: namespaced && context.scope, load, controls, render, close: () => clearTimeout(typing) };
+  return { title, section, scope: namespaced && context.scope, load, controls, render };
 }
 
 function rows(kind, matches, context) {
@@ -70,13 +82,21 @@ function rows(kind, matches, context) {
     ["State", ({ status }) => condition(status), "tight"],
     ...columnsOf(kind),
     ["Message", ({ status }) => status.message && h("p.message.clamped", status.message), "wide"],
+    ...(KINDS[kind].runs ? [["Seen", ({ status }) => ago(status.observedAt), "number"]] : []),
     ["Age", ({ metadata }) => ago(metadata.createdAt), "number"],
   ];
   const columns = ofObject.map(([header, cell, classes]) => [header, ({ object }) => cell(object), classes]);
   if (matches.some(({ actions }) => actions.length)) {
-    columns.push(["Actions", ({ object, actions }) => h("div.buttons", actionButtons(object, actions, context)), "actions"]);
+    columns.push([
+      "Actions",
+      ({ object, actions }) => h("div.buttons", actionButtons(object, actions, context)),
+      "actions",
+    ]);
   }
-  return h("div.card", table(columns, matches, ({ object }) => identity(object)));
+  return h(
+    "div.card",
+    table(columns, matches, ({ object }) => identity(object)),
+  );
 }
 
 function streamCard({ object, actions }, rates, context) {
@@ -84,7 +104,12 @@ function streamCard({ object, actions }, rates, context) {
   return h(
     "section.card",
     { key: identity(object), "aria-label": object.metadata.name },
-    h("header", h("h2", itemLink(object)), condition(object.status), h("div.buttons.apart", actionButtons(object, actions, context))),
+    h(
+      "header",
+      h("h2", itemLink(object)),
+      condition(object.status),
+      h("div.buttons.apart", actionButtons(object, actions, context)),
+    ),
     message && h("p.remark.message", message),
     pipeline(object, rates),
   );
@@ -92,5 +117,8 @@ function streamCard({ object, actions }, rates, context) {
 
 function pager(after, next) {
   const link = (start, text) => h("a.button", { href: amended({ after: start }) }, text);
-  return (after || next) && h("nav.buttons", { "aria-label": "Pages" }, after && link(null, "First page"), next && link(next, "Next page"));
+  return (
+    (after || next) &&
+    h("nav.buttons", { "aria-label": "Pages" }, after && link(null, "First page"), next && link(next, "Next page"))
+  );
 }

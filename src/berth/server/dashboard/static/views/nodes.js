@@ -21,14 +21,27 @@ export function nodesView({ query, session }) {
       const named = (name) => topologies.find(({ metadata }) => metadata.name === name);
       const topology = named(query.topology) ?? named("default") ?? topologies[0];
       const isUsed = (level) => level !== HOSTNAME && page.items.some((node) => valueAt(node, level) !== null);
-      const choice = (each) => ({ title: each.metadata.name, href: amended({ topology: each.metadata.name }), current: each === topology });
+      const choice = (each) => ({
+        title: each.metadata.name,
+        href: amended({ topology: each.metadata.name }),
+        current: each === topology,
+      });
       const link = (after, text) => h("a.button", { href: amended({ after }) }, text);
       return [
-        h("div.controls", topologies.length > 1 && tabs("Topology", topologies.map(choice)), page.items.length > 0 && coreLegend()),
+        h(
+          "div.controls",
+          topologies.length > 1 && tabs("Topology", topologies.map(choice)),
+          page.items.length > 0 && coreLegend(),
+        ),
         page.items.length
           ? domains(page.items, (topology?.spec.levels ?? USUAL_LEVELS).filter(isUsed), session)
           : h("div.card", empty("No nodes yet", "Join one with `berth agent --name NAME`.")),
-        h("nav.buttons", { "aria-label": "Pages" }, query.after && link(null, "First page"), page.continue && link(page.continue, "Next page")),
+        h(
+          "nav.buttons",
+          { "aria-label": "Pages" },
+          query.after && link(null, "First page"),
+          page.continue && link(page.continue, "Next page"),
+        ),
       ];
     },
   };
@@ -39,15 +52,30 @@ function valueAt({ metadata: { labels } }, level) {
 }
 
 function domains(nodes, [level, ...narrower], session) {
-  if (!level) return h("div.nodes", nodes.map((node) => nodeCard(node, session)));
+  if (!level)
+    return h(
+      "div.nodes",
+      nodes.map((node) => nodeCard(node, session)),
+    );
   const groups = [...Map.groupBy(nodes, (node) => valueAt(node, level))];
-  groups.sort(([one], [other]) => (one === null) - (other === null) || one.localeCompare(other, "en", { numeric: true }));
+  groups.sort(
+    ([one], [other]) => (one === null) - (other === null) || one.localeCompare(other, "en", { numeric: true }),
+  );
   const word = level.split("/").at(-1);
   const domain = ([value, members]) =>
     h(
       "section.domain",
-      { key: JSON.stringify(value), "aria-label": `${word} ${value ?? "not set"}`, style: { "flex-grow": members.length } },
-      h("header", h("span.muted", word), h("h2", value ?? "not set"), h("span.muted.apart", counted(members.length, "node"))),
+      {
+        key: JSON.stringify(value),
+        "aria-label": `${word} ${value ?? "not set"}`,
+        style: { "--nodes": members.length },
+      },
+      h(
+        "header",
+        h("span.muted", word),
+        h("h2", value ?? "not set"),
+        h("span.muted.apart", counted(members.length, "node")),
+      ),
       domains(members, narrower, session),
     );
   return h("div.domains", groups.map(domain));
@@ -58,7 +86,12 @@ function nodeCard(node, session) {
   return h(
     "article.card.node",
     { key: node.metadata.name, "aria-label": node.metadata.name },
-    h("header", h("h3", itemLink(node)), condition(status), h("span.muted.apart", "seen ", ago(status.observedAt), " ago")),
+    h(
+      "header",
+      h("h3", itemLink(node)),
+      condition(status),
+      h("span.muted.apart", "seen ", ago(status.observedAt), " ago"),
+    ),
     status.message && h("p.message.clamped", status.message),
     resources(status),
     cores(status, session),

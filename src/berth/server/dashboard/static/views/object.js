@@ -7,7 +7,7 @@ import { count } from "../format.js";
 import { apiPath, KINDS } from "../kinds.js";
 import { columnsOf } from "../parts/columns.js";
 import { eventTable } from "../parts/events.js";
-import { coreLegend, cores, resources } from "../parts/hardware.js";
+import { coreLegend, cores, poolFacts, resources } from "../parts/hardware.js";
 import { LogPane } from "../parts/logs.js";
 import { quotaLegend, quotas } from "../parts/quota.js";
 import { pipeline, Rates } from "../parts/stages.js";
@@ -16,7 +16,11 @@ import { ago, badge, card, condition, empty, facts, labels, objectLink, prose, t
 import { href } from "../place.js";
 
 const TASK_COLUMNS = [
-  ["Workload", (task) => [h("span.muted", `${task.kind} `), objectLink(task.kind, task.namespace, task.name, { item: true })], "tight"],
+  [
+    "Workload",
+    (task) => [h("span.muted", `${task.kind} `), objectLink(task.kind, task.namespace, task.name, { item: true })],
+    "tight",
+  ],
   ["Slot", (task) => `${task.stage ? `${task.stage}/` : ""}${task.index}`, "tight"],
   ["State", (task) => badge(task.state), "tight"],
   ["Claims", (task) => labels(task.claims), "wide"],
@@ -30,7 +34,12 @@ export function objectView(kind, namespace, name, context) {
 
   async function load() {
     const tasks = kind === "Node" && part("tasks", { namespace: context.session.namespace ?? "*" });
-    const [description, why, allowed, held] = await Promise.all([part("describe"), part("why"), part("actions"), tasks]);
+    const [description, why, allowed, held] = await Promise.all([
+      part("describe"),
+      part("why"),
+      part("actions"),
+      tasks,
+    ]);
     if (kind === "Stream") rates.note([description.object]);
     return { ...description, why, allowed: allowed.items, held };
   }
@@ -43,7 +52,8 @@ export function objectView(kind, namespace, name, context) {
       kind === "Node" && nodeCards(object, held, context.session),
       runs && [attemptsCard(history, object.status.instances), logs.render(object)],
       card("Events", null, eventTable(events, ["age", "reason", "message", "by"])),
-      kind !== "Node" && h("details.card", h("summary", "Spec"), h("pre", JSON.stringify(object.spec, withoutBlanks, 2))),
+      kind !== "Node" &&
+        h("details.card", h("summary", "Spec"), h("pre", JSON.stringify(object.spec, withoutBlanks, 2))),
     ];
   }
 
@@ -85,7 +95,7 @@ function nodeCards({ status }, { items, total }, session) {
     h(
       "div.pair",
       card("Resources", null, h("div.padded", resources(status))),
-      card("Cores", coreLegend(), h("div.padded", cores(status, session))),
+      card("Cores", coreLegend(), h("div.padded", cores(status, session), poolFacts(status, session))),
     ),
     card("Tasks", note, total ? table(TASK_COLUMNS, items, ({ attempt }) => attempt) : empty("Nothing runs here")),
   ];

@@ -15,7 +15,10 @@ const POOLS = 2;
 const LANES = 8;
 
 const TILES = ["Actor", "Service", "Job", "Stream", "Node"];
-const STATES = "Running Ready Frozen Starting Resuming Suspending Stopping Pending Unknown Failed Crashed Succeeded Suspended".split(" ");
+const STATES =
+  "Running Ready Frozen Starting Resuming Suspending Stopping Pending Unknown Failed Crashed Succeeded Suspended".split(
+    " ",
+  );
 const STANDINGS = {
   failing: { title: "Failing", tone: "bad", only: "failed", none: "Nothing is failing" },
   waiting: { title: "Waiting", tone: "waiting", only: "waiting", none: "Nothing is waiting" },
@@ -35,13 +38,26 @@ export function overviewView({ scope, session }) {
         getLines("events", { namespace: scope, limit: EVENTS }),
       ]),
     render: ([overview, { pools }, events]) => [
-      h("div.tiles", TILES.map((kind) => tile(overview.tallies.find((tally) => tally.kind === kind)))),
-      h("div.pair", Object.keys(STANDINGS).map((standing) => concerns(standing, overview))),
+      h(
+        "div.tiles",
+        TILES.map((kind) => tile(overview.tallies.find((tally) => tally.kind === kind))),
+      ),
+      h(
+        "div.pair",
+        Object.keys(STANDINGS).map((standing) => concerns(standing, overview)),
+      ),
       pools
-        .filter(({ pool }) => pool.status.busy || pool.status.waiting || stays?.of(`${pool.metadata.name.toLowerCase()}-0`).length)
+        .filter(
+          ({ pool }) =>
+            pool.status.busy || pool.status.waiting || stays?.of(`${pool.metadata.name.toLowerCase()}-0`).length,
+        )
         .slice(0, POOLS)
         .map((use) => poolCard(use, stays, { atLeast: 1, atMost: LANES })),
-      card("Latest events", h("a", { href: href(["events"]) }, "All events"), eventTable(events, ["age", "object", "reason", "message"])),
+      card(
+        "Latest events",
+        h("a", { href: href(["events"]) }, "All events"),
+        eventTable(events, ["age", "object", "reason", "message"]),
+      ),
     ],
   };
 }
@@ -50,7 +66,8 @@ function tile({ kind, states }) {
   const present = STATES.filter((state) => states[state]);
   const total = present.reduce((sum, state) => sum + states[state], 0);
   const share = (state) => h("span", { key: state, class: toneOf(state), style: { "flex-grow": states[state] } });
-  const entry = (state) => h("li", { key: state }, badge(`${count(states[state])} ${state.toLowerCase()}`, toneOf(state)));
+  const entry = (state) =>
+    h("li", { key: state }, badge(`${count(states[state])} ${state.toLowerCase()}`, toneOf(state)));
   return h(
     "a.card.tile",
     { href: href([KINDS[kind].plural]) },
@@ -71,20 +88,31 @@ function concerns(standing, overview) {
   return card(
     title,
     total > 0 && badge(count(total), tone),
-    total ? h("ul.concerns", groups.map((group) => concern(group, only)), unnamed) : empty(none),
+    total
+      ? h(
+          "ul.concerns",
+          groups.map((group) => concern(group, only)),
+          unnamed,
+        )
+      : empty(none),
   );
 }
 
 function concern(group, only) {
   const { kind, namespace, names, message } = group;
-  const named = names.map((name, index) => [index > 0 && ", ", objectLink(kind, namespace, name, { item: index === 0 })]);
+  const named = names.map((name, index) => [index > 0 && ", ", objectLink(kind, namespace, name, { item: true })]);
   const others = group.count - names.length;
   return h(
     "li",
     { key: `${kind}/${namespace}/${names[0]}` },
     h(
       "div.subject",
-      h("span", h("span.muted", `${kind} `), named, others > 0 && [" and ", listLink(kind, only, `${count(others)} more`)]),
+      h(
+        "span",
+        h("span.muted", `${kind} `),
+        named,
+        others > 0 && [" and ", listLink(kind, only, `${count(others)} more`)],
+      ),
       condition(group),
     ),
     h("p.message.clamped", message ?? "This is taking longer than is usual."),

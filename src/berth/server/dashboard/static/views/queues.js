@@ -10,9 +10,18 @@ const MAX_QUEUES = 1000;
 
 const COLUMNS = [
   ["Queue", label, "tight"],
-  ["Quota", ({ queue }) => queue && quotas(queue.status.usage), "wide"],
+  [
+    "Quota",
+    ({ queue }) =>
+      queue ? quotas(queue.status.usage) : h("span.muted", "It exists by being named, and has none of its own."),
+    "wide",
+  ],
   ["Running", ({ queue }) => queue && count(queue.status.running), "number"],
-  ["Waiting", ({ queue }) => queue && (queue.status.waiting ? badge(count(queue.status.waiting), "waiting") : 0), "number"],
+  [
+    "Waiting",
+    ({ queue }) => queue && (queue.status.waiting ? badge(count(queue.status.waiting), "waiting") : 0),
+    "number",
+  ],
   ["Weight", ({ queue }) => queue?.spec.weight, "number"],
 ];
 
@@ -24,10 +33,17 @@ export function queuesView() {
     render: (page) =>
       page.items.length
         ? [
-            card("Queue tree", quotaLegend(), table(COLUMNS, inTreeOrder(page.items), ({ name }) => name)),
+            card(
+              "Queue tree",
+              quotaLegend(),
+              table(COLUMNS, inTreeOrder(page.items), ({ name }) => name),
+            ),
             page.continue && h("p.muted", `These are the first ${count(MAX_QUEUES)} queues.`),
           ]
-        : h("div.card", empty("No queues yet", "Without one, work has no quota. Apply a Queue with `berth apply -f FILE`.")),
+        : h(
+            "div.card",
+            empty("No queues yet", "Without one, work has no quota. Apply a Queue with `berth apply -f FILE`."),
+          ),
   };
 }
 
@@ -38,7 +54,10 @@ function inTreeOrder(queues) {
   const names = [...new Set([...byName.keys()].flatMap((name) => [name, parentOf(name) ?? name]))].sort();
   const children = Map.groupBy(names, parentOf);
   const below = (parent, depth) =>
-    (children.get(parent) ?? []).flatMap((name) => [{ name, depth, queue: byName.get(name) }, ...below(name, depth + 1)]);
+    (children.get(parent) ?? []).flatMap((name) => [
+      { name, depth, queue: byName.get(name) },
+      ...below(name, depth + 1),
+    ]);
   return below(null, 0);
 }
 
