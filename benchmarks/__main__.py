@@ -8,6 +8,7 @@ import click
 from benchmarks import (
     cli,
     cpus,
+    dashboard,
     eviction,
     fleet,
     frozen,
@@ -34,6 +35,7 @@ BENCHMARKS = {
     "frozen": frozen.measure,
     "router": router.measure,
     "scale": scale.measure,
+    "dashboard": dashboard.measure,
     "cli": cli.measure,
     "nomad": nomad.measure,
     "queues-baseline": queues.measure_baseline,
