@@ -7,7 +7,7 @@ import { count, duration, percent } from "../format.js";
 import { follow } from "../live.js";
 import { badge, objectLink } from "./widgets.js";
 
-const MIN_WINDOW_MS = 5000;
+const MIN_WINDOW_MS = 1000;
 const WINDOW_MS = 30_000;
 const MAX_STAYS = 200;
 const MAX_LANES = 100;
