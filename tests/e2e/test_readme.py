@@ -34,12 +34,13 @@ def test_the_readme_does_what_it_says(tmp_path):
     (tmp_path / ".venv").symlink_to(sys.prefix)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     machine = Machine(tmp_path / "data", tmp_path / "log", ("up",))
+    env = environment(**machine.env, BROWSER="false")  # So that `berth ui` opens none.
     script = ["bash", "-e", "-c", "\n".join([*as_one_script(), "wait $!"])]
 
     with Network(), (tmp_path / "log").open("w") as log:
         try:
             options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "timeout": 3 * PATIENCE_S}
-            code = subprocess.run(script, cwd=tmp_path, env=environment(**machine.env), **options).returncode
+            code = subprocess.run(script, cwd=tmp_path, env=env, **options).returncode
             leftovers = machine.leftovers()
         finally:
             print(machine.output)
@@ -48,4 +49,5 @@ def test_the_readme_does_what_it_says(tmp_path):
     assert (code, leftovers) == (0, [])
     assert [line for line in machine.output.splitlines() if line in PRINTED] == PRINTED
     assert all(f"# {line}\n" in README.text for line in PRINTED)
+    assert "http://127.0.0.1:7400/ui/" in machine.output
     assert "Traceback" not in machine.output
