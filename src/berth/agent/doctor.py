@@ -6,6 +6,7 @@ import re
 
 from msgspec import Struct
 
+from berth import pidfds
 from berth.agent.cores import isolated_cpus
 from berth.agent.linux import cgroups, network, outbound
 from berth.agent.linux.processes import has_capabilities
@@ -72,9 +73,11 @@ def _obstacle(checks: list[Check]) -> str | None:
 
 
 def _kernel() -> Check:
+    if platform.system() != "Linux":
+        return Check("kernel", False, f"This is {platform.system()}.", "Use Linux 5.4 or newer.")
     try:
-        os.close(os.pidfd_open(os.getpid()))
-    except (AttributeError, OSError):
+        os.close(pidfds.open_pidfd(os.getpid()))
+    except OSError:
         return Check("kernel", False, "This system has no pidfds.", "Use Linux 5.4 or newer.")
     if platform.machine() not in ("x86_64", "aarch64"):
         return Check("kernel", False, f"gVisor does not run on {platform.machine()}.", "Use x86-64 or Arm64.")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
+from berth import pidfds
 from berth.addresses import API_PORT, LOOPBACK, WILDCARDS, check_host, split_servers
 from berth.cli.options import F
 from berth.cli.output import say
@@ -342,12 +343,12 @@ def _interrupt(lock: Path) -> bool:
     if (pid := claimant(lock)) is None:
         return False
     try:
-        process = os.pidfd_open(pid)
+        process = pidfds.open_pidfd(pid)
     except ProcessLookupError:
         return True
     try:
         if claimant(lock) == pid:
-            signal.pidfd_send_signal(process, signal.SIGINT)
+            pidfds.send_signal(process, signal.SIGINT)
             if not select.select([process], [], [], DOWN_TIMEOUT_S)[0]:
                 raise TimedOut(f"Berth (process {pid}) is still stopping after {DOWN_TIMEOUT_S} s.")
     finally:

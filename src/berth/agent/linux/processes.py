@@ -21,6 +21,8 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
+from berth import pidfds
+
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING, _PF_SIGNALED = 0x4, 0x400
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
@@ -49,7 +51,7 @@ class Process:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._pidfd: int | None = os.pidfd_open(pid)
+        self._pidfd: int | None = pidfds.open_pidfd(pid)
         self._loop = asyncio.get_running_loop()
         self._exited = asyncio.Event()
         self._code: int | None = None
@@ -77,7 +79,7 @@ class Process:
     def signal(self, number: int) -> None:
         if self._pidfd is not None:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, number)
+                pidfds.send_signal(self._pidfd, number)
 
     async def wait(self) -> int | None:
         """The exit code as a shell gives it, or None for a process that was another's to reap."""
@@ -96,7 +98,7 @@ class Process:
     def _collect(self) -> None:
         assert self._pidfd is not None
         with suppress(ChildProcessError):
-            if status := os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED | os.WNOHANG):
+            if status := os.waitid(pidfds.P_PIDFD, self._pidfd, os.WEXITED | os.WNOHANG):
                 self._code = status.si_status + (0 if status.si_code == os.CLD_EXITED else 128)
         self.close()
         self._exited.set()

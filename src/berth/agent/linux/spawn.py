@@ -13,9 +13,10 @@ import signal
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from berth.agent.linux.processes import Process, mark
+from berth.agent.linux.processes import Process, is_alive, mark
 from berth.finishing import to_the_end
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -125,19 +126,24 @@ def spawn(
         ]
         for target, path in enumerate(append_to, _FIRST_FILE):
             actions.append((os.POSIX_SPAWN_OPEN, target, path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
-        pid = os.posix_spawn(
-            "/bin/sh",
-            ("sh", "-c", _PROLOGUE + script, "berth", folder, *join, "--", *arguments),
-            environment,
-            file_actions=actions,
-            setsid=True,
-            setsigmask=(),
-            setsigdef=_SIGNALS,
-        )
+        words = ("-c", _PROLOGUE + script, "berth", folder, *join, "--", *arguments)
+        pid = _start_shell(words, environment, actions)
         mark(pid)
         child = Child(pid, to_child, from_child)
         our_ends.pop_all()
     return child
+
+
+def _start_shell(words: Sequence[str | Path], environment: Mapping[str, str], actions: list[tuple[object, ...]]) -> int:
+    """Returns once it leads a session of its own."""
+    start = partial(os.posix_spawn, file_actions=actions, setsigmask=(), setsigdef=_SIGNALS)
+    with suppress(NotImplementedError):
+        return start("/bin/sh", ("sh", *words), environment, setsid=True)
+    # This Python was built for an old C library, as conda's is. util-linux does the same, and keeps the pid.
+    pid = start(shutil.which("setsid", path=SYSTEM_PATH) or "setsid", ("setsid", "/bin/sh", *words), environment)
+    while is_alive(pid) and os.getsid(pid) != pid:
+        os.sched_yield()
+    return pid
 
 
 async def run(
