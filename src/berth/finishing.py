@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from berth.model.errors import BerthError
+
 T = TypeVar("T")
 
 
@@ -20,6 +22,19 @@ async def to_the_end(work: Awaitable[T]) -> T:
         future.exception()  # Marks it as seen.
         raise cancellation
     return future.result()
+
+
+async def regardless(work: Awaitable[T]) -> T:
+    """Await something that goes on if its caller is cancelled. A refusal that nobody is left to hear is dropped."""
+    future = asyncio.ensure_future(work)
+    future.add_done_callback(_overhear)
+    await asyncio.wait([future])
+    return future.result()
+
+
+def _overhear(future: asyncio.Future[T]) -> None:
+    if not future.cancelled() and (error := future.exception()) and not isinstance(error, BerthError):
+        future.get_loop().call_exception_handler({"message": "Work failed", "exception": error, "future": future})
 
 
 async def in_thread(work: Callable[[], T]) -> T:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from berth.clock import epoch_now
 from berth.files import replace_file
+from berth.finishing import regardless
 from berth.model.access import NewToken, Role, TokenRequest
 from berth.model.errors import Conflict, Invalid, NodeDeleted, NotFound, Unauthorized
 from berth.model.names import check_name
@@ -198,7 +199,7 @@ class Tokens:
                         log.info("The %s token %s was %s by %s.", grant.role, grant.who, verb, by.who)
 
         # A client that goes away must not leave the store changed and memory not.
-        await asyncio.shield(commit())
+        await regardless(commit())
 
     def _cut(self, grant: Grant, sparing: object = None) -> None:
         for request, cut in list(self._in_use.get(grant.id, {}).items()):

@@ -12,6 +12,7 @@ from sqlalchemy import Connection, Engine, Executable, Select, bindparam, func, 
 from sqlalchemy.exc import DBAPIError
 
 from berth.core.records import AnyRow, AnyStored, Row, Stored
+from berth.finishing import regardless
 from berth.model.errors import Unavailable
 from berth.model.names import Key, Kind
 from berth.model.status import Event
@@ -79,7 +80,7 @@ class Store:
         keys = dict.fromkeys(keys)
         self._wanted |= keys
         self._next_lookup = self._next_lookup or asyncio.create_task(self._look_up())
-        found = await asyncio.shield(self._next_lookup)
+        found = await regardless(self._next_lookup)
         return [found[key] for key in keys if key in found]
 
     async def _look_up(self) -> dict[Key, Stored]:

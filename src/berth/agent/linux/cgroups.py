@@ -22,6 +22,8 @@ from berth.agent.linux.groups import kill_all, soon
 AGENT_LEAF = "berth-agent"
 LIMITING = ("cpu", "memory", "pids")
 CPUSET = "cpuset"
+BACKGROUND_SHARES, BACKGROUND_WEIGHT = 2, 1
+"""The least that v1 and v2 take."""
 
 _PERIOD_US = 100_000
 _MIN_QUOTA_US = 1000
@@ -200,7 +202,7 @@ class CgroupV1(_Cgroup, frozen=True, tag="v1"):
             self._set("memory", "memory.memsw.limit_in_bytes", limits.memory_bytes)
         if limits.threads:
             self._set("pids", "pids.max", limits.threads)
-        self._set("cpu", "cpu.shares", 2 if limits.background else 1024)
+        self._set("cpu", "cpu.shares", BACKGROUND_SHARES if limits.background else 1024)
         try:
             self._set("cpu", "cpu.cfs_quota_us", limits.quota_us or -1)
         except OSError as error:
@@ -252,7 +254,7 @@ class CgroupV2(_Cgroup, frozen=True, tag="v2"):
             self._set("memory", "memory.swap.max", 0)
         if limits.threads:
             self._set("pids", "pids.max", limits.threads)
-        self._set("cpu", "cpu.weight", 1 if limits.background else 100)
+        self._set("cpu", "cpu.weight", BACKGROUND_WEIGHT if limits.background else 100)
         self._set("cpu", "cpu.max", f"{limits.quota_us or 'max'} {_PERIOD_US}")
 
     def freeze(self) -> None:

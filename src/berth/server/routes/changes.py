@@ -13,6 +13,7 @@ from berth.core.engine import Engine
 from berth.core.events import ApplyAsked, DeleteAsked
 from berth.core.review import Review
 from berth.core.state import Cluster
+from berth.finishing import regardless
 from berth.formats.native import read_documents, write_document
 from berth.model.access import Role
 from berth.model.errors import Conflict, Invalid
@@ -115,7 +116,7 @@ async def delete(request: Request, query: DeleteQuery) -> Done:
     if key.kind is Kind.NODE and key.name == request.services.own_node:
         raise Conflict(f"{key} is part of this `berth up`. Cordon it, or run `berth server` in its place.")
     # Even if the client goes away, a deleted node must lose its credential.
-    await asyncio.shield(_delete(request, DeleteAsked(key, query.force, by=request.grant.who)))
+    await regardless(_delete(request, DeleteAsked(key, query.force, by=request.grant.who)))
     return Done()
 
 
