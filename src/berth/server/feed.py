@@ -15,6 +15,8 @@ from berth.model.errors import Expired
 from berth.model.names import Key
 
 MAX_CHANGES = 50_000
+REVIEW_EVERY_S = 1.0
+"""How often a reader looks unprompted, for a status that has changed with others. `watching` says why."""
 
 
 class Feed:

@@ -1,8 +1,7 @@
 """Reading objects: one, a page of them, or their changes as they come."""
 
-from collections.abc import AsyncGenerator
 from itertools import dropwhile, islice
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
@@ -13,11 +12,10 @@ from berth.model.errors import Invalid, NotFound
 from berth.model.names import Key, Kind
 from berth.model.status import Description, Explanation, Object
 from berth.server.control import Control
-from berth.server.feed import rung
-from berth.server.routes.table import KEEP_ALIVE_S, Count, Query, Request, Stream, json_line, route
+from berth.server.routes.table import Count, Query, Request, Stream, route
+from berth.server.watching import Watch
 
 EVENTS_DESCRIBED = 20
-OBJECTS_PER_LOOK = 500
 
 
 class Selection(Query, frozen=True, kw_only=True):
@@ -60,49 +58,14 @@ async def get_object(control: Control, key: Key) -> Object:
 async def watch(request: Request, query: WatchQuery) -> Stream:
     """Objects as they change, one to a line, from a list's revision on."""
     kind, control, labels = request.kind, request.control, query.labels()
-    outside: set[Key] = set()
     scope = query.scope if kind.namespaced else None
     request.grant.require_read(kind, scope)
 
     def concerns(key: Key) -> bool:
         return key.kind is kind and scope in (None, key.namespace) and (query.name or key.name).lower() == key.name
 
-    async def lines() -> AsyncGenerator[bytes, None]:
-        revision = control.feed.revision if query.revision is None else query.revision
-        with control.feed.bell(None) as bell:
-            while True:
-                changes = [change for change in control.feed.since(revision).items() if concerns(change[0])]
-                revision = control.feed.revision
-                yield b""
-                for start in range(0, len(changes), OBJECTS_PER_LOOK):
-                    batch = dict(changes[start : start + OBJECTS_PER_LOOK])
-                    yield await _change_lines(control, batch, labels, outside)
-                if not await rung(bell, KEEP_ALIVE_S):
-                    yield b"\n"
-
-    return Stream(lines())
-
-
-async def _change_lines(control: Control, changes: dict[Key, int], labels: dict[str, str], outside: set[Key]) -> bytes:
-    """`outside` keeps the objects that exist and have been sent as deleted, since they do not match.
-
-    The feed has no earlier labels, so any object that does not match may have done so until now.
-    """
-    shown = await control.preview(changes, lambda cluster: [views.view(cluster, key) for key in changes])
-    lines = []
-    for (key, revision), found in zip(changes.items(), shown, strict=True):
-        if found and labels.items() <= found.metadata.labels.items():
-            outside.discard(key)
-            lines.append(json_line({"type": "CHANGED", "revision": revision, "object": found}))
-            continue
-        if key not in outside:
-            gone: Any = {"kind": key.kind, "metadata": {"name": key.name, "namespace": key.namespace or None}}
-            lines.append(json_line({"type": "DELETED", "revision": revision, "object": gone}))
-        if found:
-            outside.add(key)
-        else:
-            outside.discard(key)
-    return b"".join(lines)
+    revision = control.feed.revision if query.revision is None else query.revision
+    return Stream(Watch(control, kind, concerns, labels).lines(revision))
 
 
 @route("GET", "/v1/{kind}")

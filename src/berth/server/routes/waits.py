@@ -1,4 +1,4 @@
-"""Waiting for an object to reach a state. A wait is woken by commits, and never polls."""
+"""Waiting for an object to reach a state. A wait is woken by the commits that name it."""
 
 from msgspec import field
 
@@ -8,7 +8,7 @@ from berth.model.errors import BerthError, Invalid, NotFound, TimedOut
 from berth.model.names import Key, Kind, suggestion
 from berth.model.quantities import show_seconds
 from berth.model.status import Object, Reason, State
-from berth.server.feed import rung
+from berth.server.feed import REVIEW_EVERY_S, rung
 from berth.server.routes.table import Query, Request, Seconds, route
 
 SETTLED = "settled"
@@ -53,7 +53,7 @@ async def wait(request: Request, query: WaitQuery) -> Object | dict[str, None]:
             elif look_again_s <= 0:
                 state = present_state(shown) if shown else "not in the cluster."
                 raise TimedOut(f"After {show_seconds(query.timeout)}, {key} is still {state}")
-            await rung(bell, look_again_s)
+            await rung(bell, min(look_again_s, REVIEW_EVERY_S))
 
 
 def _unsteady_for_s(shown: Object) -> float:
