@@ -5,12 +5,20 @@ from secrets import token_hex
 
 import pytest
 
+from berth.agent.linux import cgroups
 from berth.agent.runtimes.gvisor.host_image import host_image
 from tests.contract.layout import Layout, remove_from_podman
 from tests.contract.node import Node
 
 GVISOR, PODMAN = pytest.param("gvisor", marks=pytest.mark.gvisor), pytest.param("podman", marks=pytest.mark.podman)
 FLAVORS = ["process", "process-no-cgroups", "process-v2", GVISOR, PODMAN]
+
+
+@pytest.fixture(autouse=True)
+def _eager_spares(monkeypatch):
+    """A spare sandbox is built with CPU time that nothing else wants, and other tests may leave none."""
+    monkeypatch.setattr(cgroups, "BACKGROUND_SHARES", 1024)
+    monkeypatch.setattr(cgroups, "BACKGROUND_WEIGHT", 100)
 
 
 @pytest.fixture(scope="session")
