@@ -88,6 +88,7 @@ class Server:
         self._load(needed)
         try:
             outcome = self.engine.step(event, self.world.now, lazily=self.lazy and not isinstance(event, TimePassed))
+            self.steps += 1
             self.world.note("server", event)
             self._gathering.append(outcome)
         finally:
@@ -125,11 +126,11 @@ class Server:
                 self.engine.unload(key)
 
     def _write(self):
-        self.steps += 1
         if self._writing or not self._gathering:
             return
         if self.engine.unsettled:
             self._gathering.append(self.engine.step(TimePassed(), self.world.now))
+            self.steps += 1
             self._alarm.set(self.engine.next_alarm())
         group = self._writing = self._gathering
         self._gathering = []

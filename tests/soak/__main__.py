@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.soak.run import soak
 
 parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
-parser.add_argument("--minutes", type=float, default=30, help="of storm, not counting the calm after each round")
+parser.add_argument("--minutes", type=float, default=30, help="no round begins after this")
 parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="fixes the faults and the users' choices")
 parser.add_argument("--postgres", action="store_true", help="two servers on PostgreSQL, in place of one on SQLite")
 options = parser.parse_args()

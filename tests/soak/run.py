@@ -1,6 +1,5 @@
 """One soak: rounds of storm and calm, then deleting everything. The promise is checked throughout."""
 
-import math
 import random
 import time
 from collections import Counter
@@ -15,24 +14,25 @@ from tests.soak.watchman import Watchman
 ROUND_S = 60
 
 
-def soak(folder, seed, storm_s, *, on_postgres=False, pace=1):
+def soak(folder, seed, duration_s, *, on_postgres=False, pace=1):
     """The seed fixes the faults, their times and each user's choices. The scheduler adds its own chance.
 
     At a higher `pace`, faults come sooner and end sooner. Returns how many of each there were.
     """
-    chance, rounds = random.Random(seed), math.ceil(storm_s / ROUND_S)
+    chance = random.Random(seed)
     with fleet_in(folder, on_postgres) as fleet:
         footprints = Footprints(fleet.machines)
         users = [*actors.users(fleet, chance), *workloads.users(fleet, chance)]
         storm, watchman, faults = Storm(fleet, chance, pace), Watchman(fleet), deck(chance)
         _calm(fleet, users)
-        for number in range(1, rounds + 1):
+        ends_at = time.monotonic() + duration_s
+        while (left_s := ends_at - time.monotonic()) > 0:
             # A leak shows only in a long life, so in the second half daemons are paused and cut off, but not ended.
-            sparing = number > math.ceil(rounds / 2)
+            sparing = left_s < duration_s / 2
             with at_work([*users, watchman, footprints]):
-                storm.blow(faults, storm_s / rounds, spare_daemons=sparing)
+                storm.blow(faults, min(duration_s, ROUND_S), spare_daemons=sparing)
             calm_s = _calm(fleet, users)
-            print(f"Round {number} of {rounds} held. All was well {calm_s:.1f} s after its last fault.")
+            print(f"The round held. All was well {calm_s:.1f} s after its last fault.")
         for user in users:
             user.finish()
         fleet.clear()
