@@ -38,6 +38,7 @@ from berth.agent.runtimes.base import Exit, HostError, NotStarted, Runtime, Site
 from berth.agent.runtimes.pinner import Pinner
 from berth.agent.transfers import Transfers
 from berth.agent.uplink import Uplink
+from berth.logs import about
 from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Secrets, Snapshot
 from berth.model.calls import Census
 from berth.model.cpus import CpuLayout
@@ -191,7 +192,9 @@ class Host:
         elif error := task.exception():
             expected = isinstance(error, HostError | OSError)
             message = self._without_secrets(attempt, str(error) if expected else repr(error))
-            log.warning("Attempt %s: %s", attempt, message, exc_info=None if expected else error)
+            log.warning(
+                "Attempt %s: %s", attempt, message, exc_info=None if expected else error, extra=about(attempt=attempt)
+            )
             if isinstance(error, NotStarted) and (output := self._last_output(attempt)):
                 message = f"{message} Its last output:\n{output}"
             reason = error.reason if isinstance(error, HostError) else Reason.HOST_ERROR
@@ -225,7 +228,9 @@ class Host:
                 ended = await self._runtime(launch).wait(launch.attempt)
             except (HostError, OSError) as error:
                 # A task that cannot be watched could die unnoticed, so it counts as gone and is cleaned up.
-                log.warning("Attempt %s cannot be watched: %s", launch.attempt, error)
+                log.warning(
+                    "Attempt %s cannot be watched: %s", launch.attempt, error, extra=about(attempt=launch.attempt)
+                )
                 ended = Exit(None)
             self._tell(Exited(launch.attempt, ended.code, ended.exceeded, self._last_output(launch.attempt)))
 
@@ -322,7 +327,7 @@ class Host:
 
     def make_rounds(self) -> None:
         for attempt, story in list(self._pinner.inspect(self.is_running)):
-            log.warning("Attempt %s: %s", attempt, story)
+            log.warning("Attempt %s: %s", attempt, story, extra=about(attempt=attempt))
             self._tell(DriftMended(attempt, story))
         self._tell(TroublesSeen(self.troubles))
         for attempt in self._launches:

@@ -1,12 +1,11 @@
 """Stays with one job until it ends: its output goes to stdout, and the reasons why it waits to stderr."""
 
-import sys
 import threading
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
 from berth.cli.columns import reference, standing
-from berth.cli.output import complain, note
+from berth.cli.output import complain, note, print_log
 from berth.client import Json, connect
 from berth.client.following import RETRY_PAUSE_S, Follower
 from berth.model.calls import MAX_FOLLOWED_SLOTS
@@ -34,9 +33,7 @@ def attend(key: Key, members: int) -> int:
 
 def _print_logs(key: Key, index: int | None, tail: int | None) -> None:
     with connect() as client:
-        for chunk in client.logs(key.kind, key.name, namespace=key.namespace, follow=True, index=index, tail=tail):
-            sys.stdout.buffer.write(chunk)
-            sys.stdout.buffer.flush()
+        print_log(client.logs(key.kind, key.name, namespace=key.namespace, follow=True, index=index, tail=tail))
 
 
 def _watch(key: Key, ending: Future[Json]) -> None:

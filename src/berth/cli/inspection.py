@@ -1,7 +1,6 @@
 """The commands that look at one object, or at what has happened: describe, why, logs, wait and events."""
 
 import re
-import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,7 +10,7 @@ import click
 
 from berth.cli import options
 from berth.cli.columns import STAGE, age, condition, reference
-from berth.cli.output import Table, as_yaml, note, print_data, say, tell
+from berth.cli.output import Table, as_yaml, note, print_data, print_log, say, tell
 from berth.client import Json, connect
 from berth.model.errors import Invalid, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, suggestion
@@ -128,13 +127,13 @@ def logs(
     stage: str | None,
     previous: bool,
 ) -> None:
-    """Print what a task wrote to stdout and stderr, byte for byte."""
+    """Print what a task wrote to stdout and stderr: as text on a terminal, and elsewhere byte for byte."""
     kind, name = options.named_subject(word, name)
     if stage is not None and kind is not Kind.STREAM:
         raise Invalid("Only a Stream has stages. Leave out --stage.")
     tail = None if tail == -1 else tail  # kubectl's way to ask for everything.
     with connect() as client:
-        for chunk in client.logs(
+        chunks = client.logs(
             kind,
             name,
             namespace=namespace,
@@ -144,9 +143,8 @@ def logs(
             stage=stage,
             previous=previous,
             since_s=since_s,
-        ):
-            sys.stdout.buffer.write(chunk)
-            sys.stdout.buffer.flush()
+        )
+        print_log(chunks)
 
 
 def _goals() -> list[str]:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import click
 
+from berth import logs
+from berth.cli.daemons import log_options
 from berth.cli.output import note
 from berth.client import connect
 from berth.model.errors import BerthError, Invalid
@@ -40,7 +42,15 @@ def kubernetes() -> None:
     help="A label that a node takes from its machine. May be repeated.",
 )
 @click.option("--interval", default="2s", show_default=True, metavar="DURATION", help="The pause between rounds.")
-def run(pod_namespace: str | None, name: str | None, carried: tuple[str, ...], interval: str) -> None:
+@log_options
+def run(
+    pod_namespace: str | None,
+    name: str | None,
+    carried: tuple[str, ...],
+    interval: str,
+    log_format: str,
+    log_level: str,
+) -> None:
     """Run the controller. It takes an admin's token."""
     from berth.formats.labels import check_labels
     from berth.kubernetes.controller import Round
@@ -54,8 +64,7 @@ def run(pod_namespace: str | None, name: str | None, carried: tuple[str, ...], i
     except ModuleNotFoundError:
         raise BerthError("The controller needs an extra: pip install 'berth-orchestrator[kubernetes]'.") from None
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("berth").setLevel(logging.INFO)
+    logs.configure(log_format, log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     cluster, told = Kubernetes(pod_namespace), list[str]()
     log.info('It runs the groups in the namespace "%s".', cluster.namespace)

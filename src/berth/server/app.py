@@ -31,7 +31,6 @@ from berth.server.actor_tokens import ActorTokens
 from berth.server.authority import Authority
 from berth.server.control import Control
 from berth.server.peers import Peers
-from berth.server.routes import metrics  # noqa: F401 (importing it enters its route)
 from berth.server.routes.catalog import ROUTES
 from berth.server.routes.table import MAX_BODY_BYTES, Services, errors_as_json, json_response
 from berth.server.sealing import Sealer

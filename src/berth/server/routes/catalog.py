@@ -8,6 +8,7 @@ from berth.server.routes import (  # noqa: F401
     guests,
     link,
     logs,
+    metrics,
     needs,
     nodes,
     objects,
