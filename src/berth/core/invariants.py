@@ -18,6 +18,8 @@ def violations(cluster: Cluster) -> Iterator[Problem]:
         yield from _deadlines(cluster)
     yield from _owners(cluster)
     yield from _recount_quota(cluster)
+    for name in cluster.working.keys() ^ {node.name for node in cluster.nodes.values() if node.takes_work}:
+        yield Problem(promise="stale", subject=f'Node "{name}"', message="It is miscounted among the ready nodes.")
     for node in cluster.nodes.values():
         yield from _recount(node)
         yield from _recount_cores(node)

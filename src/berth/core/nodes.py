@@ -126,8 +126,6 @@ def _greet(cluster: Cluster, connection: int, hello: Hello) -> None:
         cluster.announce(node.key, "Connected", "The node takes work.")
     _record_lease(cluster, node, max(cluster.lease_s, node.record.lease_s))
     renew(cluster, node)
-    cluster.show(node.key)
-    cluster.to_schedule = True
     ended = {report.attempt for report in hello.reports if report.ending}
     for attempt in list(node.attempts.values()):
         attempts.recover(cluster, attempt, ended=attempt.id in ended)
@@ -138,6 +136,7 @@ def _greet(cluster: Cluster, connection: int, hello: Hello) -> None:
     node.link.overruled = restoring.overrules(cluster, hello)
     node.link.strangers = restoring.strangers(cluster, node, hello)
     cluster.connections[connection] = node
+    cluster.review_node(node)
     cluster.to_tell[node.name] = node
     needed = (key.host for attempt in node.attempts.values() for key in attempt.launch.services_needed)
     for host in dict.fromkeys((*hello.following, *needed, *cluster.tcp_ports.values())):
@@ -168,8 +167,7 @@ def _take_reports(cluster: Cluster, node: Node, reports: list[Report]) -> None:
             cluster.to_tell[node.name] = node
             if report.attempt in node.link.strangers:
                 node.link.strangers.remove(report.attempt)
-                cluster.show(node.key)
-                cluster.to_schedule = True
+                cluster.review_node(node)
 
 
 def _take_troubles(cluster: Cluster, node: Node, troubles: list[Trouble]) -> None:
@@ -224,8 +222,7 @@ def disconnect(cluster: Cluster, node: Node) -> None:
     del cluster.connections[node.link.connection]
     routing.forget(cluster, node)
     node.link = None
-    cluster.to_schedule = True
-    cluster.show_node(node)
+    cluster.review_node(node)
     for attempt in node.attempts.values():
         if attempt.pool:
             cluster.idle.get(attempt.pool, {}).pop(attempt.id, None)
@@ -234,9 +231,8 @@ def disconnect(cluster: Cluster, node: Node) -> None:
 def _set_absence(cluster: Cluster, node: Node, absence: Ending | None) -> None:
     node.record.absence = absence
     cluster.save(node.record)
-    cluster.show(node.key)
+    cluster.review_node(node)
     cluster.show(Key.of(Kind.WORKER_POOL, DEFAULT_POOL))
-    cluster.to_schedule = True
     if absence:
         cluster.announce(node.key, absence.reason, absence.message)
 

@@ -183,6 +183,8 @@ class Cluster:
 
         # What nodes have said on their current connections. A restarted server hears it all again.
         self.connections: dict[int, Node] = {}
+        self.working: dict[str, Node] = {}
+        """The nodes that take work."""
         self.waiting: dict[int, Hello] = {}
         """By connection, the nodes that are given no answer while the cluster is on hold."""
         self.frozen: set[str] = set()
@@ -292,6 +294,15 @@ class Cluster:
         self.show(node.key)
         if node.cpus.source:
             self.show(Key.of(Kind.CPU_POOLS, node.cpus.source))
+
+    def review_node(self, node: Node) -> None:
+        """It may have begun or ceased to take work."""
+        if node.takes_work:
+            self.working[node.name] = node
+        else:
+            self.working.pop(node.name, None)
+        self.show_node(node)
+        self.to_schedule = True
 
     def add(self, attempt: Attempt) -> None:
         self._count(attempt, +1)

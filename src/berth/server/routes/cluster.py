@@ -37,10 +37,9 @@ class EventQuery(Query, frozen=True, kw_only=True):
 @route("GET", "/v1/status")
 async def status(request: Request) -> ServerStatus:
     """Whether the server can take work, and where it and a router listen."""
-    nodes, own = request.control.cluster.nodes, request.services.own_node
-    working = [node for node in nodes.values() if node.takes_work]
-    first = nodes[own] if own in nodes and nodes[own].takes_work else next(iter(working), None)
-    notice = restoring.notice(request.control.cluster)
+    cluster, own = request.control.cluster, request.services.own_node
+    first = cluster.working.get(own or "") or next(iter(cluster.working.values()), None)
+    notice, nodes, ready_nodes = restoring.notice(cluster), len(cluster.nodes), len(cluster.working)
     ready = notice is None and (own is None or (first is not None and first.name == own))
     await request.control.committed()
     return ServerStatus(
@@ -48,8 +47,8 @@ async def status(request: Request) -> ServerStatus:
         router=first.record.info.router if first else None,
         ready=ready,
         version=VERSION,
-        nodes=len(nodes),
-        ready_nodes=len(working),
+        nodes=nodes,
+        ready_nodes=ready_nodes,
         message=None if ready else notice or f'Its own node, "{own}", is not taking work.',
         standbys=request.services.standbys(),
     )
