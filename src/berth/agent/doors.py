@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from berth.addresses import LOOPBACK
 from berth.agent.api_relay import ApiRelay
 from berth.files import replace_file
 from berth.model.link import Endpoint, Trouble
@@ -30,7 +31,6 @@ T = TypeVar("T")
 
 API = "the API"
 """Stands for the host behind the door to the server. No service's host has a space in it."""
-LOOPBACK = "127.0.0.1"
 PORTS = range(20_000, 30_000)
 """Below the usual ephemeral ports, and below Kubernetes' node ports."""
 MAX_PORT_TRIES = 200

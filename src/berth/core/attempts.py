@@ -17,8 +17,6 @@ NODE_FIRST_S = 5.0
 
 def arm(cluster: Cluster, attempt: Attempt) -> None:
     """Give the attempt's phase a full period from now."""
-    if attempt.phase is Phase.ASSIGNED and attempt.deadline is None:  # It has had none yet, so it is new.
-        observations.placed(cluster, attempt)
     period_s = _period_s(attempt)
     attempt.deadline = None if period_s is None else cluster.now + period_s
     cluster.timers.set(DeadlineOf(attempt.id), attempt.deadline)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import count
 
-from berth.core import attempts, routing
+from berth.core import attempts, observations, routing
 from berth.core.kinds.actor import explain_to_callers
 from berth.core.kinds.base import Seat
 from berth.core.kinds.catalog import policy_of
@@ -191,6 +191,7 @@ class Round:
         for place, seat in seats.items():
             attempt = new_attempt(cluster, workload, place, plan.run[place], seat, line.ask)
             cluster.add(attempt)
+            observations.placed(cluster, attempt)
             attempts.arm(cluster, attempt)
             cluster.order(attempt)
             policy.placed(cluster, workload, attempt)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from importlib.resources import files
 
 from berth.client import Json
+from berth.model.names import API_VERSION
 
 TEMPLATE = "counter"
 POOL = "counters"
@@ -31,4 +32,4 @@ def example_documents(*, gvisor: bool) -> list[Json]:
 
 
 def _document(kind: str, name: str, spec: Json) -> Json:
-    return {"apiVersion": "berth/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+    return {"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec}
