@@ -2,21 +2,18 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all soak seeds setup lint bench lock
+.PHONY: demo test test-all soak seeds setup test-packages test-servers lint bench lock
 
 demo: setup
 	$(BIN)/berth demo
 
 test: SELECTION := -m "not slow"
-test test-all: setup lint
-	$(BIN)/python -m tests.packages
-	$(BIN)/python -m tests.servers
+test test-all: $(VENV)/installed
+	$(MAKE) --jobs 3 --output-sync --no-print-directory lint test-packages test-servers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(SELECTION)
 
 # As in: make soak SOAK="--minutes 10 --seed 7 --postgres"
-soak: setup
-	$(BIN)/python -m tests.packages
-	$(if $(findstring --postgres,$(SOAK)),$(BIN)/python -m tests.servers)
+soak: test-packages $(if $(findstring --postgres,$(SOAK)),test-servers)
 	$(BIN)/python -m tests.soak $(SOAK)
 
 seeds: $(VENV)/installed
@@ -26,13 +23,19 @@ seeds: $(VENV)/installed
 setup: $(VENV)/installed
 	@$(BIN)/berth setup || echo "Going on with what is installed."
 
+test-packages: setup
+	$(BIN)/python -m tests.packages
+
+test-servers: $(VENV)/installed
+	$(BIN)/python -m tests.servers
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: setup
+bench: test-packages test-servers
 	$(BIN)/python -m benchmarks
 
 $(VENV)/installed: pyproject.toml requirements.lock
