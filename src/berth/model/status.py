@@ -228,6 +228,9 @@ class CpuPoolsStatus(Status, kw_only=True):
     """Those whose CPUs it divides."""
 
 
+HELD_BY_ANOTHER = "another namespace"
+
+
 class CoreView(View, kw_only=True):
     cpus: str
     numa: int
@@ -235,7 +238,7 @@ class CoreView(View, kw_only=True):
     pool: str | None
     """The pool that it belongs to, if any; `default` on a node that has no pools."""
     holder: str | None = None
-    """As `kind/namespace/name`."""
+    """As `kind/namespace/name`, or `another namespace` if the token may not see it."""
     attempt: str | None = None
 
 

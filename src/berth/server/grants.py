@@ -8,7 +8,7 @@ from berth.model.access import Power, Role, TokenRequest, TokenView
 from berth.model.errors import Forbidden
 from berth.model.manifests import Document, Service, tasks_in
 from berth.model.names import Key, Kind
-from berth.model.status import moment
+from berth.model.status import HELD_BY_ANOTHER, NodeStatus, Object, moment
 from berth.model.tasks import CompanionSpec, RuntimeName, TaskSpec
 
 # The ways in which Podman and skopeo name an image that is on the host, and not in a registry.
@@ -68,6 +68,14 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         # Nodes and pools are everyone's surroundings, but a worker names an actor of any namespace.
         if kind.namespaced or kind is Kind.WORKER:
             self.require_namespace(namespace or None)
+
+    def screen(self, shown: Object) -> Object:
+        """Takes out of a fresh view what is not for this token: which work of other namespaces holds a node's cores."""
+        if self.namespace and isinstance(shown.status, NodeStatus) and shown.status.cpus:
+            for core in shown.status.cpus.cores:
+                if core.holder and core.holder.split("/")[1] != self.namespace:
+                    core.holder, core.attempt = HELD_BY_ANOTHER, None
+        return shown
 
     def require_write(self, key: Key) -> None:
         self.require(Role.EDITOR if key.kind.namespaced else Role.ADMIN)

@@ -17,6 +17,7 @@ from berth.model.names import Key, Kind
 from berth.model.status import Object
 from berth.server.control import Control
 from berth.server.feed import REVIEW_EVERY_S, rung
+from berth.server.grants import Grant
 from berth.server.routes.table import KEEP_ALIVE_S, json_line
 
 OBJECTS_PER_LOOK = 500
@@ -26,8 +27,11 @@ _RESTING_ON_NOTHING = (Kind.CONFIG, Kind.SECRET, Kind.FLAVOR, Kind.TOPOLOGY)
 
 
 class Watch:
-    def __init__(self, control: Control, kind: Kind, concerns: Callable[[Key], bool], labels: dict[str, str]) -> None:
-        self._control, self._kind, self._concerns, self._labels = control, kind, concerns, labels
+    def __init__(
+        self, control: Control, grant: Grant, kind: Kind, concerns: Callable[[Key], bool], labels: dict[str, str]
+    ) -> None:
+        self._control, self._grant, self._kind = control, grant, kind
+        self._concerns, self._labels = concerns, labels
         self._outside: set[Key] = set()
         """Those that exist and have been sent as deleted, since they do not match.
 
@@ -91,7 +95,8 @@ class Watch:
         return () if self._kind in _RESTING_ON_NOTHING else cluster.objects
 
     async def _look(self, keys: Iterable[Key]) -> list[tuple[Key, Object | None]]:
-        return await self._control.preview(keys, lambda cluster: [(key, views.view(cluster, key)) for key in keys])
+        seen = await self._control.preview(keys, lambda cluster: [(key, views.view(cluster, key)) for key in keys])
+        return [(key, found and self._grant.screen(found)) for key, found in seen]
 
     def _matches(self, found: Object | None) -> bool:
         return found is not None and self._labels.items() <= found.metadata.labels.items()

@@ -65,7 +65,7 @@ async def watch(request: Request, query: WatchQuery) -> Stream:
         return key.kind is kind and scope in (None, key.namespace) and (query.name or key.name).lower() == key.name
 
     revision = control.feed.revision if query.revision is None else query.revision
-    return Stream(Watch(control, kind, concerns, labels).lines(revision))
+    return Stream(Watch(control, request.grant, kind, concerns, labels).lines(revision))
 
 
 @route("GET", "/v1/{kind}")
@@ -85,7 +85,7 @@ async def list_objects(request: Request, query: ListQuery) -> Page:
         cluster = control.cluster
         shown = [views.view_record(cluster, record) for record in records if not control.has_removed(record)]
     await control.committed()
-    items = [each for each in shown if labels.items() <= each.metadata.labels.items()]
+    items = [request.grant.screen(each) for each in shown if labels.items() <= each.metadata.labels.items()]
     return Page(items, revision, f"{last.namespace}/{last.name}" if last else None)
 
 
@@ -98,7 +98,7 @@ def _derived_page(cluster: Cluster, kind: Kind, after: Key | None, limit: int) -
 @route("GET", "/v1/{kind}/{name}")
 async def get(request: Request, query: Query) -> Object:
     """One object, with its status."""
-    return await get_object(request.control, request.key(query))
+    return request.grant.screen(await get_object(request.control, request.key(query)))
 
 
 @route("GET", "/v1/{kind}/{name}/describe")
@@ -110,7 +110,8 @@ async def describe(request: Request, query: Query) -> Description:
     )
     events = await control.store.events(None, EVENTS_DESCRIBED, [key.namespace], key.kind, key.name)
     born = shown.metadata.created_at
-    return Description(object=shown, history=history, events=[each for each in events if born and each.time >= born])
+    own = [each for each in events if born and each.time >= born]
+    return Description(object=request.grant.screen(shown), history=history, events=own)
 
 
 @route("GET", "/v1/{kind}/{name}/why")

@@ -48,7 +48,7 @@ async def wait(request: Request, query: WaitQuery) -> Object | dict[str, None]:
             look_again_s = deadline - uptime()
             if shown and _has_reached(key, shown, goal):
                 if (unsteady_s := _unsteady_for_s(shown) if goal == SETTLED else 0) <= 0 or look_again_s <= 0:
-                    return shown
+                    return request.grant.screen(shown)
                 look_again_s = min(look_again_s, unsteady_s)
             elif look_again_s <= 0:
                 state = present_state(shown) if shown else "not in the cluster."

@@ -17,7 +17,7 @@ export function resources({ capacity, used }) {
   return h("div.resources", Object.entries(capacity).map(line));
 }
 
-export function cores({ cpus }, session) {
+export function cores({ cpus }) {
   const groups = [...Map.groupBy(cpus?.cores ?? [], ({ numa }) => numa)];
   const group = ([numa, own]) =>
     h(
@@ -26,7 +26,7 @@ export function cores({ cpus }, session) {
       h("span.muted", groups.length > 1 ? `NUMA ${numa}` : "cores"),
       h(
         "span.cores",
-        own.map((each) => core(each, cpus.types[each.pool] ?? "none", holderOf(each, session))),
+        own.map((each) => core(each, cpus.types[each.pool] ?? "none", holderOf(each))),
       ),
     );
   return groups.map(group);
@@ -44,9 +44,9 @@ export function coreLegend() {
 }
 
 /** For each pool, its CPUs and who holds any. */
-export function poolFacts({ cpus }, session) {
+export function poolFacts({ cpus }) {
   const entry = (each, index) => {
-    const holder = holderOf(each, session);
+    const holder = holderOf(each);
     const who = holder && [" (", holder.name ? objectLink(holder.kind, holder.namespace, holder.name) : "held", ")"];
     return [index > 0 && ", ", each.cpus, who];
   };
@@ -55,10 +55,10 @@ export function poolFacts({ cpus }, session) {
 }
 
 /** `{kind, namespace, name}`, or `{}` for work that is none of this token's business, or null. */
-function holderOf({ holder }, session) {
+function holderOf({ holder }) {
   if (!holder) return null;
   const [word, namespace, name] = holder.split("/");
-  return [null, namespace].includes(session.namespace) ? { kind: kindAt(`${word}s`), namespace, name } : {};
+  return name ? { kind: kindAt(`${word}s`), namespace, name } : {};
 }
 
 function core({ cpus, pool }, type, holder) {

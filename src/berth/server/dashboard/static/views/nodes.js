@@ -12,7 +12,7 @@ const HOSTNAME = "kubernetes.io/hostname";
 /** In place of a Topology, if none was applied. */
 const USUAL_LEVELS = ["topology.kubernetes.io/region", "topology.kubernetes.io/zone", "region", "zone", "rack"];
 
-export function nodesView({ query, session }) {
+export function nodesView({ query }) {
   return {
     title: "Nodes",
     section: "nodes",
@@ -34,7 +34,7 @@ export function nodesView({ query, session }) {
           page.items.length > 0 && coreLegend(),
         ),
         page.items.length
-          ? domains(page.items, (topology?.spec.levels ?? USUAL_LEVELS).filter(isUsed), session)
+          ? domains(page.items, (topology?.spec.levels ?? USUAL_LEVELS).filter(isUsed))
           : h("div.card", empty("No nodes yet", "Join one with `berth agent --name NAME`.")),
         h(
           "nav.buttons",
@@ -51,11 +51,11 @@ function valueAt({ metadata: { labels } }, level) {
   return Object.hasOwn(labels, level) ? labels[level] : null;
 }
 
-function domains(nodes, [level, ...narrower], session) {
+function domains(nodes, [level, ...narrower]) {
   if (!level)
     return h(
       "div.nodes",
-      nodes.map((node) => nodeCard(node, session)),
+      nodes.map(nodeCard),
     );
   const groups = [...Map.groupBy(nodes, (node) => valueAt(node, level))];
   groups.sort(
@@ -76,12 +76,12 @@ function domains(nodes, [level, ...narrower], session) {
         h("h2", value ?? "not set"),
         h("span.muted.apart", counted(members.length, "node")),
       ),
-      domains(members, narrower, session),
+      domains(members, narrower),
     );
   return h("div.domains", groups.map(domain));
 }
 
-function nodeCard(node, session) {
+function nodeCard(node) {
   const { status } = node;
   return h(
     "article.card.node",
@@ -94,6 +94,6 @@ function nodeCard(node, session) {
     ),
     status.message && h("p.message.clamped", status.message),
     resources(status),
-    cores(status, session),
+    cores(status),
   );
 }

@@ -49,7 +49,7 @@ export function objectView(kind, namespace, name, context) {
       summary(object, why, actionButtons(object, allowed, context)),
       kind === "Stream" && card("Stages", null, pipeline(object, rates)),
       kind === "Queue" && card("Quota", quotaLegend(), h("div.padded", quotas(object.status.usage) ?? "It has none.")),
-      kind === "Node" && nodeCards(object, held, context.session),
+      kind === "Node" && nodeCards(object, held),
       runs && [attemptsCard(history, object.status.instances), logs.render(object)],
       card("Events", null, eventTable(events, ["age", "reason", "message", "by"])),
       kind !== "Node" &&
@@ -89,13 +89,13 @@ function summary(object, why, buttons) {
   );
 }
 
-function nodeCards({ status }, { items, total }, session) {
+function nodeCards({ status }, { items, total }) {
   const note = total > items.length && h("span.muted", `The first ${count(items.length)} of ${count(total)}`);
   return [
     h(
       "div.pair",
       card("Resources", null, h("div.padded", resources(status))),
-      card("Cores", coreLegend(), h("div.padded", cores(status, session), poolFacts(status, session))),
+      card("Cores", coreLegend(), h("div.padded", cores(status), poolFacts(status))),
     ),
     card("Tasks", note, total ? table(TASK_COLUMNS, items, ({ attempt }) => attempt) : empty("Nothing runs here")),
   ];
