@@ -17,7 +17,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster, chromium() as browser:
         scene.build(cluster)
         cluster.apply(job("render", scene.SLEEP, count=2, resources={"example.com/gpu": "1"}))
-        page = browser.new_page(viewport={"width": 1380, "height": 586}, device_scale_factor=1.25)
+        page = browser.new_page(viewport={"width": 1380, "height": 642}, device_scale_factor=1.25)
         page.goto(cluster.cli("ui", "--print").stdout.strip())
         for name in random.Random(1).choices(scene.ACTORS, k=VISITS):
             scene.visit(cluster, name)

@@ -5,12 +5,13 @@ from datetime import UTC, datetime, timedelta
 import aiohttp
 import pytest
 
+from berth.model.cpus import Core
 from berth.model.errors import Conflict, Unauthorized
 from berth.model.names import Kind
-from berth.model.status import Instance, NodeStatus, Reason, State, Status
+from berth.model.status import Instance, NodeStatus, Reason, StageStatus, State, Status, StreamStatus
 from berth.server.dashboard import codes
 from berth.server.dashboard.concerns import MAX_GROUPS, standing_of
-from tests.unit.access.rig import job
+from tests.unit.access.rig import job, until
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -92,6 +93,25 @@ async def test_a_token_of_one_namespace_learns_nothing_of_another(rig, ask):
     assert [each["states"] for each in overview["tallies"] if each["kind"] == "Job"] == [{"Pending": 1}]
 
 
+async def test_a_token_of_one_namespace_is_not_told_whose_work_holds_another_s_cores(rig, http, ask):
+    node = await rig.joined("n1", claiming={"cores": tuple(Core(threads=(cpu,), numa=0, cache=0) for cpu in range(3))})
+    pools = {"fast": {"type": "exclusive", "cpus": "1-2"}}
+    token, revision = await rig.token("viewer", namespace="shop"), rig.services.control.feed.revision
+    await rig.admin.apply([job("cores") | {"kind": "CpuPools", "metadata": {"name": "all"}, "spec": {"pools": pools}}])
+    await rig.admin.apply([job("mine", "shop", cpuPools={"fast": "1"}), job("theirs", "bank", cpuPools={"fast": "1"})])
+    await until(lambda: len(node.launches()) == 2)
+
+    async def seen_by(token):
+        async with http.get(f"/v1/watch/nodes?revision={revision}", headers={"Authorization": f"Bearer {token}"}) as it:
+            watched = await it.content.readline()
+        paths = ("nodes", "nodes/n1", "nodes/n1/describe", "nodes/n1/wait?for=Ready")
+        return [watched.decode(), *[str(await ask(path, token)) for path in paths]]
+
+    assert all("job/bank/theirs" in each for each in await seen_by(rig.admin_token))
+    for each in await seen_by(token):
+        assert ("job/shop/mine" in each, "another namespace" in each, "theirs" in each) == (True, True, False)
+
+
 @pytest.mark.parametrize(
     ("role", "options"),
     [
@@ -140,6 +160,10 @@ async def test_the_overview_counts_all_that_wait_but_names_only_so_many(rig, ask
         await ask(wrong, status=400)
 
 
+def dropping(per_s):
+    return StreamStatus(state=State.RUNNING, stages=[StageStatus(name="s", workers=1, running=1, drop_rate=per_s)])
+
+
 def starting(for_s):
     since = NOW - timedelta(seconds=for_s)
     instance = Instance(index=0, attempt="a", generation=1, node="n", state=State.STARTING, since=since)
@@ -157,6 +181,8 @@ def starting(for_s):
         (Kind.NODE, NodeStatus(state=State.UNKNOWN, reason=Reason.NODE_LEFT), "well"),
         (Kind.NODE, NodeStatus(state=State.READY, reason=Reason.DRAINING), "waiting"),
         (Kind.STREAM, Status(state=State.SUSPENDED, reason=Reason.WAITING_FOR_SCHEDULE), "well"),
+        (Kind.STREAM, dropping(per_s=0.5), "failing"),
+        (Kind.STREAM, dropping(per_s=0), "well"),
         (Kind.JOB, starting(for_s=1), "well"),
         (Kind.JOB, starting(for_s=11), "waiting"),
     ],
