@@ -32,9 +32,9 @@ HTTPServer(("127.0.0.1", int(os.environ["PORT"])), Heartbeat).serve_forever()
 """
 
 
-def service(name, script, replicas=1, *, namespace="default", labels=None, spec=None):
+def service(name, script, replicas=1, *, namespace="default", labels=None, spec=None, **more):
     task = {"command": ["sh", "-c", script], "resources": {"cpu": "250m", "memory": "256Mi"}, "stopGrace": "1s"}
-    whole = {"replicas": replicas, "task": task} | (spec or {})
+    whole = {"replicas": replicas, "task": task | more} | (spec or {})
     return document("Service", name, whole, namespace=namespace, labels=labels or {})
 
 
@@ -65,7 +65,7 @@ def build(cluster):
         queue("production", "2"),
         queue("research", "1"),
         service("web", f"echo listening on $PORT; {SLEEP}", 2, labels={"team": "shop"}),
-        service("billing", "echo cannot reach the database at db:5432; exit 3", spec={"recovery": {"maxFailures": 3}}),
+        service("billing", "echo cannot reach the database at db:5432; exit 3", **_NEVER_READY),
         service("cart", SLEEP, namespace="shop"),
         queued("report", "production", "1"),
         queued("train", "research", "1500m"),
@@ -85,6 +85,8 @@ def visit(cluster, name):
     Actor(cluster, name).count()
 
 
+# With no probe, a program that is slow to exit would pass for one that had started.
+_NEVER_READY = {"ready": {"http": "/"}, "spec": {"recovery": {"maxFailures": 3}}}
 _POOLS = {"fast": {"type": "exclusive", "cpus": "1"}, "common": {"type": "shared", "cpus": "0"}}
 _SETTLED = (
     ("service", "web", "Running"),

@@ -94,7 +94,8 @@ def test_berth_ui_signs_in_once_and_leaves_no_secret_in_the_address(cluster, tab
 
 def test_the_overview_says_what_fails_and_what_waits_and_why(tab):
     failing, waiting = (tab.card(name).get_by_role("listitem") for name in ("Failing", "Waiting"))
-    expect(failing).to_contain_text([re.compile("billing.*cannot reach the database", re.S), "migrate"])
+    dropping = re.compile('clicks.*Dropping.*Stage "count" is dropping events')
+    expect(failing).to_contain_text([re.compile("billing.*cannot reach the database", re.S), dropping, "migrate"])
     expect(waiting).to_have_text([re.compile('sweep-1, sweep-2, sweep-3 and 2 more.*WaitingForQuota.*"research"')])
 
     tab.link("2 more").click()
@@ -190,7 +191,6 @@ def test_a_service_is_scaled_and_a_refusal_is_shown(cluster, tab):
     expect(tab.page.get_by_role("alert")).to_contain_text('Service "brief" does not exist.')
 
 
-@pytest.mark.slow
 def test_a_token_is_shown_only_what_it_may_see_and_do(cluster, tab):
     viewer = tab.go("services").sign_in(cluster.token("viewer"))
     expect(viewer.row("shop/cart")).to_be_visible()
@@ -263,7 +263,6 @@ def test_a_silent_server_is_told_of_with_the_age_of_the_data(cluster, tab):
     expect(tab.page.get_by_role("alert")).to_have_count(0)
 
 
-@pytest.mark.slow
 def test_the_theme_follows_the_system_until_one_is_chosen(tab):
     body = tab.page.locator("body")
     light, dark = "rgb(245, 246, 248)", "rgb(15, 18, 23)"
