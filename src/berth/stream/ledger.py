@@ -13,6 +13,7 @@ from typing import Literal, TypeVar
 from berth.model.streams import MAX_METRIC_CHARS, MAX_METRICS, Counters
 
 MAX_TRACEBACK_CHARS = 4000
+ERROR_LAPSES_S = 600.0
 TRACEBACK_EVERY_S = 5.0
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.metrics: dict[str, float] = {}
-        self.last_error: str | None = None
+        self._traceback: str | None = None
         self._steps, self._looks = itertools.count(1), itertools.count(1)
         self._counts: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -38,6 +39,11 @@ class Ledger:
     def counters(self) -> Counters:
         with self._lock:
             return Counters(**self._counts)
+
+    @property
+    def last_error(self) -> str | None:
+        """It lapses, or one bad event would have the stream reported as failing for as long as its worker lives."""
+        return self._traceback if time.monotonic() - self._printed_at < ERROR_LAPSES_S else None
 
     @property
     def steps(self) -> int:
@@ -61,8 +67,8 @@ class Ledger:
         if (now := time.monotonic()) - self._printed_at >= TRACEBACK_EVERY_S:
             self._printed_at = now
             text = "".join(traceback.format_exception(error))[-MAX_TRACEBACK_CHARS:]
-            self.last_error = text.encode(errors="backslashreplace").decode()
-            print(f"Skipping an event ({self.counters.errors} so far):\n{self.last_error}", end="", file=sys.stderr)
+            self._traceback = text.encode(errors="backslashreplace").decode()
+            print(f"Skipping an event ({self.counters.errors} so far):\n{self._traceback}", end="", file=sys.stderr)
 
     def set_metric(self, name: str, value: float) -> None:
         if not (0 < len(name) <= MAX_METRIC_CHARS and name.isprintable()):
