@@ -33,7 +33,8 @@ _HABITS = {
     r"[\w :-]*\xa0": "It has a no-break space, as text from a web page often does. Type the spaces again.",
 }
 
-_JSON_START = re.compile(r'\s*+(?:\[\s*+)?[{\[]\s*+["}\]]')
+_GAP = r"(?:\s++|//[^\n]*+|/\*(?s:.*?)\*/)*+"
+_JSON_START = re.compile(rf'{_GAP}(?:\[{_GAP})?[{{\[]{_GAP}["}}\]]')
 _JSON_SPACE = re.compile(r"[ \t\n]*")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]]|\n\s*|[^\s,:{}\[\]"]+')
 
@@ -267,6 +268,8 @@ def _json_fault(text: str) -> Malformed | None:
                 break
             _, position = decoder.raw_decode(text, space.end())
     except json.JSONDecodeError as error:
+        if text.startswith(("//", "/*"), error.pos):  # It is raised, since YAML might take it for a part of a value.
+            raise Malformed(error.lineno, "This is not valid JSON, which has no comments. Remove this one.") from None
         rest = f"(column {error.colno}). Check the commas, quotes and brackets."
         message = f"This is not valid JSON: {error.msg} {rest}"
         return Malformed(error.lineno, message, discreet=f"This is not valid JSON {rest}")

@@ -109,11 +109,15 @@ def check_name(text: str) -> str:
     return text
 
 
-def suggestion(word: str, choices: list[str]) -> str:
-    """A sentence that mends a misspelt word: the nearest choice, or else all of them."""
+def nearest(word: str, choices: list[str], likeness: float = 0.6) -> str | None:
     from difflib import get_close_matches  # Only a mistake pays for this import.
 
     folded = {choice.lower(): choice for choice in choices}
-    if near := get_close_matches(word[:80].lower(), folded, n=1):
-        return f'Did you mean "{folded[near[0]]}"?'
+    return next(map(folded.get, get_close_matches(word[:80].lower(), folded, n=1, cutoff=likeness)), None)
+
+
+def suggestion(word: str, choices: list[str]) -> str:
+    """A sentence that mends a misspelt word: the nearest choice, or else all of them."""
+    if near := nearest(word, choices):
+        return f'Did you mean "{near}"?'
     return f"Use one of: {', '.join(choices)}."

@@ -217,6 +217,9 @@ def test_what_has_no_effect_gives_one_warning(written, field):
     ("written", "words"),
     [
         (document("StatefulSet"), "Write a Deployment"),
+        (document("Job") | {"kind": "JOB"}, 'Did you mean "Job"'),
+        (document("Deployment") | {"kind": "Deploymnet"}, 'Did you mean "Deployment"'),
+        (document("Deployment") | {"kind": "ReplicationController"}, "Write what it runs"),
         (pod({"runtimeClassName": "kata"}), "runtimeClassName"),
         (pod({"nodeSelector": {"kubernetes.io/os": "windows"}}), "run Linux"),
         (pod({"containers": [container(securityContext={"privileged": True}), container("b")]}), "privileged"),

@@ -12,8 +12,12 @@ from berth.formats.foreign.kubernetes import cpu_pooler, data, kueue, workloads
 from berth.formats.foreign.kubernetes.metadata import Surroundings
 from berth.formats.foreign.view import View
 from berth.formats.wording import quoted
+from berth.model.names import nearest
 
 _GROUPS = ("apps", "batch", "autoscaling", "policy", "extensions", "kueue.x-k8s.io", "config.kueue.x-k8s.io")
+
+_MISSPELT = 0.85
+"""A word that is less like a known kind is probably a real one, as `ReplicationController` is."""
 
 _READERS: dict[str, Callable[[View, Surroundings], Made | None]] = {
     "Pod": workloads.read_bare_pod,
@@ -89,6 +93,8 @@ def _read_one(document: View, around: Surroundings) -> Made | None:
     if (kind := field.text()) in _READERS:
         return _READERS[kind](document, around)
     if kind not in _WITHOUT_EFFECT:
+        if kind not in _REFUSED and (near := nearest(kind, [*_READERS, *_WITHOUT_EFFECT, *_REFUSED], _MISSPELT)):
+            field.refuse(f'{quoted(kind)} is not a kind. Did you mean "{near}"?')
         mend = _REFUSED.get(kind, "Write what it runs as a Job or a Deployment, or take it out of the file.")
         field.refuse(f"Berth has nothing that acts on {quoted(kind)}. {mend}")
     document.warn(f"this document has no effect in Berth. {_WITHOUT_EFFECT[kind]}")
