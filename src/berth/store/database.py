@@ -83,7 +83,7 @@ def _open_postgres(given: str) -> Engine:
 def open_sqlite(path: Path) -> Engine:
     if not path.exists():
         path.touch(mode=0o600)
-    engine = create_engine(URL.create("sqlite", database=str(path)))
+    engine = create_engine(URL.create("sqlite", database=str(path)), hide_parameters=True)
     event.listen(engine, "connect", _configure)
     event.listen(engine, "begin", _begin)
     try:
