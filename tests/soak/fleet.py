@@ -81,7 +81,8 @@ class Fleet(Cluster):
 
     def wait_until_whole(self):
         def every_node_is_in_touch():
-            assert all(machine.running for machine in self.machines), "a daemon has ended by itself"
+            ended = {machine.name: machine.process.returncode for machine in self.machines if not machine.running}
+            assert not ended, f"daemons have ended by themselves, with these exit codes: {ended}"
             return [node["status"]["state"] for node in self.client.objects("node")] == ["Ready"] * len(self.nodes)
 
         patiently(every_node_is_in_touch)
