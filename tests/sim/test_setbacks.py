@@ -7,6 +7,7 @@ import pytest
 from berth.agent.machine.events import Start
 from berth.core import wakes
 from berth.core.copies import COPY_PATIENCE_S
+from berth.model.names import Kind
 from berth.model.status import Reason, State
 from tests.sim.cluster import LEASE_S, document, task
 
@@ -119,3 +120,20 @@ def test_an_init_program_that_hangs_spends_its_workloads_budget(berth, node):
 
     assert job.becomes(State.FAILED).status.reason is Reason.START_FAILED
     assert "init programs" in job.status.message
+
+
+@pytest.mark.parametrize("asks", [{"cpu": "3"}, {"gpu": "1"}])
+def test_a_node_on_its_own_restarts_a_service_only_once_the_room_that_it_lost_is_free_again(berth, asks):
+    node = berth.add_node("n1", gpu="2")
+    service = berth.service(resources=asks, node="n1").becomes(State.RUNNING)
+    replica = service.attempt
+    berth.job(script="exit 0 40", resources=asks | ({"gpu": "2"} if "gpu" in asks else {}), priority=1)
+    node.host.kill(replica)
+    berth.thing(Kind.JOB, "job").becomes(State.RUNNING)
+
+    node.cut_off = True
+    berth.wait(30)
+    assert replica not in node.host.processes
+
+    berth.until(lambda: replica in node.host.processes)
+    berth.heal()

@@ -242,9 +242,16 @@ class Machine:
             case str():
                 task = self._stir(self.tasks[alarm])
                 if task.restart_at is not None and task.restart_at <= self._moment.now:
-                    self._adopt(restarts.next_run(task.entry, task.ran_s))
+                    self._restart(task)
             case _:
                 assert_never(alarm)
+
+    def _restart(self, task: Task) -> None:
+        others = [each.launch for each in self.tasks.values() if each.entry.launch and each.phase is not Phase.ENDED]
+        if task.on_standby and not restarts.has_room(task.launch, others, self.info.capacity):
+            task.crowded_until = self._moment.now + restarts.LOOK_FOR_ROOM_S
+        else:
+            self._adopt(restarts.next_run(task.entry, task.ran_s))
 
     # The link.
 

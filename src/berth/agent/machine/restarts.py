@@ -2,16 +2,21 @@
 
 Restarting is the server's business, and makes a new attempt. But a node that is cut off must keep its services
 going, so if an end goes unacknowledged it runs the same attempt again, and tells the server when it can. A
-fixed-node replica stays on standby even after the server has heard of its end, until its successor arrives.
+fixed-node replica stays on standby even after the server has heard of its end, until its successor arrives. The
+server may have given its room to others meanwhile, and then it waits until they have left.
 """
+
+from collections import Counter
 
 from berth.agent.machine.entries import Entry
 from berth.core.lifecycle import Fault, fault_of
 from berth.core.timers import STEADY_AFTER_S, back_off_s
-from berth.model.attempts import Phase
+from berth.model.attempts import Launch, Phase
+from berth.model.quantities import CPU, TASKS, Amounts, amounts
 from berth.model.status import Reason
 
 SERVER_FIRST_S = 2.0
+LOOK_FOR_ROOM_S = 5.0
 
 
 def is_due(entry: Entry) -> bool:
@@ -23,6 +28,24 @@ def is_due(entry: Entry) -> bool:
         return (entry.started or service.pinned) and service.restart.applies(failed=failed)
     # Its machine went down. Any other replica has been placed elsewhere meanwhile.
     return service.pinned and entry.ending.reason is not Reason.STOPPED
+
+
+def has_room(launch: Launch, others: list[Launch], capacity: Amounts) -> bool:
+    """Cores and ports need no look here: a start that finds its own taken fails."""
+    used = sum(map(_claims, (launch, *others)), Counter[str]())
+    fits = all(used[resource] <= capacity.get(resource, 0) for resource in _claims(launch))
+    return fits and not any(_gpus(launch) & _gpus(other) for other in others)
+
+
+def _claims(launch: Launch) -> Counter[str]:
+    claims = Counter(amounts(launch.task.resources) | {TASKS: 1})
+    if launch.pinning:
+        del claims[CPU]
+    return claims
+
+
+def _gpus(launch: Launch) -> set[str]:
+    return set(launch.task.env.get("CUDA_VISIBLE_DEVICES", "").split(",")) - {""}
 
 
 def pause_s(entry: Entry, ran_s: float) -> float:

@@ -86,6 +86,8 @@ class Task:
         """How long it had been in its phase when it began to stop."""
         self.on_standby = False
         """The server knows of its end, and will send a successor."""
+        self.crowded_until = 0.0
+        """It has found no room to restart in, and looks again then."""
 
         self._order = Order(entry.attempt, Want.RUN)
         self._ticket = 0
@@ -154,7 +156,7 @@ class Task:
         if self.unwanted or self._moment.leaving or not restarts.is_due(self.entry):
             return None
         since = self._moment.alone_since if self.on_standby else self._since
-        return None if since is None else since + restarts.pause_s(self.entry, self.ran_s)
+        return None if since is None else max(since + restarts.pause_s(self.entry, self.ran_s), self.crowded_until)
 
     def report(self) -> Report:
         return Report(
