@@ -5,13 +5,12 @@ import shutil
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
-from berth.agent import logs
 from berth.agent.linux.disk import read_record, remove_tree
 from berth.agent.linux.network import GUEST_PORT
 from berth.agent.runtimes import guests
-from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.base import HostError, NotStarted
 from berth.agent.runtimes.gvisor import interpreter
 from berth.agent.runtimes.gvisor.bundle import KEY_FILE, shared_file
 from berth.agent.runtimes.gvisor.images import Image, RuntimeConfig
@@ -39,7 +38,7 @@ class SandboxGuest(guests.Guest):
         return await guests.connected(socket.AF_INET, (address.host, address.port))
 
     @asynccontextmanager
-    async def as_first_process(self, image: Image, log: Path) -> AsyncIterator[None]:
+    async def as_first_process(self, image: Image) -> AsyncIterator[None]:
         """Around the boot of a passive actor, which ends when the guest listens."""
         async with self._staging(self._python_in(image)):
             yield
@@ -49,7 +48,7 @@ class SandboxGuest(guests.Guest):
             except (HostError, OSError):
                 if self._sandbox.pid:
                     raise
-            raise guests.failure(logs.last_output(log))
+            raise NotStarted("The actor's guest could not be started.")
 
     async def _start(self) -> None:
         if self._passive:

@@ -140,7 +140,7 @@ class GvisorRuntime:
             await durable.seed(sandbox, recipe)
         if not task.passive:
             return await self._boot(sandbox)
-        async with self._guests[launch.attempt].as_first_process(recipe.image, self._site.log(launch.attempt)):
+        async with self._guests[launch.attempt].as_first_process(recipe.image):
             return await self._boot(sandbox)
 
     def _note_guest(self, sandbox: Sandbox, launch: Launch) -> None:
