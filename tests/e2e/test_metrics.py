@@ -15,7 +15,6 @@ from berth.model.errors import Unavailable
 from berth.store.database import WAL_RESERVE_BYTES
 from tests.e2e.harness import manifests
 from tests.e2e.harness.actors import fetch
-from tests.e2e.harness.cluster import SHORT_NODE_TIMEOUT
 from tests.e2e.harness.faults import SmallDisk
 from tests.e2e.harness.machine import address_of
 from tests.e2e.harness.scraping import ask, failing, scrape
@@ -31,7 +30,7 @@ def lines_of(machine):
 
 
 def test_each_wake_counts_in_its_own_tier_wherever_its_request_entered(cluster):
-    server = cluster.server(node_timeout=SHORT_NODE_TIMEOUT)
+    server = cluster.server(node_timeout="12s")  # Figures travel with heartbeats, five to a lease.
     home, other = cluster.agents(n1=(), n2=())
     cluster.client.cordon(other.name)
     (a,) = cluster.actors("process", "a", idle={"freezeAfter": "100ms", "suspendAfter": "never"})

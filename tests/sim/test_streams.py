@@ -2,14 +2,14 @@ from collections import Counter
 
 import pytest
 
-from berth.agent.machine.events import AwaitReady, LeaveAsked, LivenessFailed, Start
+from berth.agent.machine.events import AwaitReady, LeaveAsked, LivenessFailed, Sampled, Start
 from berth.core import suspicion
 from berth.core.events import DrainAsked, ResubmitAsked
 from berth.core.kinds.stream_views import discovery
 from berth.model.errors import Invalid, NotFound
 from berth.model.names import Kind
 from berth.model.status import Reason, State
-from berth.model.streams import Counters, Figures
+from berth.model.streams import Counters, Figures, Sample
 
 HASTY = {"recovery": {"acceptTimeout": "1s", "startTimeout": "2s", "maxFailures": 3}}
 
@@ -286,6 +286,18 @@ def test_drops_stay_counted_when_their_worker_is_gone_and_rates_do_not_go_stale(
     node._monitored.clear()
     berth.wait(10)
     assert stream.status.stages[0].cpu is None
+
+
+def test_a_stream_says_that_it_is_dropping_events_for_as_long_as_it_is(berth, node):
+    stream = berth.stream(a={"heartbeat": {}}).becomes(State.RUNNING)
+    berth.wait(2)
+
+    node.tell(Sampled(Sample(attempt=stream.attempt, port=80, figures=Figures(), drop_rate=500)))
+    berth.until(lambda: stream.status.reason is Reason.DROPPING)
+
+    assert stream.state is State.RUNNING
+    assert 'Stage "a" is dropping events' in stream.status.message
+    berth.until(lambda: stream.status.reason is None)
 
 
 def test_actors_services_and_streams_share_their_names(berth, node):

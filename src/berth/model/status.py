@@ -73,6 +73,7 @@ class Reason(StrEnum):
     DRAINING = "Draining"
     SET_ASIDE = "SetAside"
     USER_CODE_FAILED = "UserCodeFailed"
+    DROPPING = "Dropping"
     # What there is to tell of CPU pools.
     NOT_ENFORCED = "NotEnforced"
     CORES_HELD = "CoresHeld"

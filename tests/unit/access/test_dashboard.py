@@ -8,7 +8,7 @@ import pytest
 from berth.model.cpus import Core
 from berth.model.errors import Conflict, Unauthorized
 from berth.model.names import Kind
-from berth.model.status import Instance, NodeStatus, Reason, StageStatus, State, Status, StreamStatus
+from berth.model.status import Instance, NodeStatus, Reason, State, Status
 from berth.server.dashboard import codes
 from berth.server.dashboard.concerns import MAX_GROUPS, standing_of
 from tests.unit.access.rig import job, until
@@ -160,10 +160,6 @@ async def test_the_overview_counts_all_that_wait_but_names_only_so_many(rig, ask
         await ask(wrong, status=400)
 
 
-def dropping(per_s):
-    return StreamStatus(state=State.RUNNING, stages=[StageStatus(name="s", workers=1, running=1, drop_rate=per_s)])
-
-
 def starting(for_s):
     since = NOW - timedelta(seconds=for_s)
     instance = Instance(index=0, attempt="a", generation=1, node="n", state=State.STARTING, since=since)
@@ -181,8 +177,7 @@ def starting(for_s):
         (Kind.NODE, NodeStatus(state=State.UNKNOWN, reason=Reason.NODE_LEFT), "well"),
         (Kind.NODE, NodeStatus(state=State.READY, reason=Reason.DRAINING), "waiting"),
         (Kind.STREAM, Status(state=State.SUSPENDED, reason=Reason.WAITING_FOR_SCHEDULE), "well"),
-        (Kind.STREAM, dropping(per_s=0.5), "failing"),
-        (Kind.STREAM, dropping(per_s=0), "well"),
+        (Kind.STREAM, Status(state=State.RUNNING, reason=Reason.DROPPING), "failing"),
         (Kind.JOB, starting(for_s=1), "well"),
         (Kind.JOB, starting(for_s=11), "waiting"),
     ],

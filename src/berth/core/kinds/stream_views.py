@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from math import ceil
 from statistics import fmean
 
 from msgspec.structs import asdict
@@ -26,10 +27,17 @@ def status(cluster: Cluster, stream: StreamRecord) -> StreamStatus:
         resubmits=stream.resubmits,
         next_at=None if stream.next_at is None else moment(stream.next_at),
     )
-    if cause is None and (ailing := next((stage for stage in shown.stages if stage.last_error), None)):
+    return complete(shown, cluster, stream, cause or _losses(shown.stages))
+
+
+def _losses(stages: list[StageStatus]) -> Ending | None:
+    """A stream that loses events is Running all the same, but says so."""
+    if ailing := next((stage for stage in stages if stage.last_error), None):
         words = f'Stage "{ailing.name}" has skipped events at which its code raised. The last time:'
-        cause = Ending(Reason.USER_CODE_FAILED, f"{words}\n{ailing.last_error}")
-    return complete(shown, cluster, stream, cause)
+        return Ending(Reason.USER_CODE_FAILED, f"{words}\n{ailing.last_error}")
+    rates = {stage.name: ceil(stage.drop_rate) for stage in stages if stage.drop_rate}
+    drops = [f'Stage "{name}" is dropping events, about {rate:,} a second.' for name, rate in rates.items()]
+    return Ending(Reason.DROPPING, " ".join(drops)) if drops else None
 
 
 def _state(cluster: Cluster, stream: StreamRecord) -> tuple[State, Ending | None]:

@@ -2,10 +2,9 @@
 
 from datetime import datetime, timedelta
 from enum import StrEnum
-from math import ceil
 
 from berth.model.names import Key, Kind
-from berth.model.status import NodeStatus, Reason, State, Status, StreamStatus, View
+from berth.model.status import NodeStatus, Reason, State, Status, View
 
 MAX_GROUPS = 50
 MAX_NAMES = 3
@@ -23,6 +22,7 @@ _FAULTS = {
     Reason.SNAPSHOT_UNFIT,
     Reason.SUSPEND_FAILED,
     Reason.USER_CODE_FAILED,
+    Reason.DROPPING,
     Reason.DEPENDENCY_FAILED,
     Reason.TEMPLATE_FAILED,
     Reason.ACCEPT_TIMEOUT,
@@ -59,8 +59,6 @@ def standing_of(kind: Kind, status: Status, now: datetime) -> Standing:
     # An actor goes on telling of its last rollback, although it is well again.
     if status.reason in _FAULTS and (kind is not Kind.ACTOR or _is_failing_actor(status)):
         return Standing.FAILING
-    if _drops(status):
-        return Standing.FAILING
     if status.state is State.PENDING or status.reason in _DELAYS:
         return Standing.WAITING
     slow = any(each.state in _UNDER_WAY and now - each.since > SLOW_AFTER for each in status.instances)
@@ -69,13 +67,6 @@ def standing_of(kind: Kind, status: Status, now: datetime) -> Standing:
 
 def _is_failing_actor(status: Status) -> bool:
     return status.state is State.PENDING or status.reason is Reason.SUSPEND_FAILED
-
-
-def _drops(status: Status) -> str | None:
-    """A stream that loses events is Running all the same, and its status gives no reason."""
-    stages = status.stages if isinstance(status, StreamStatus) else []
-    rates = {stage.name: ceil(stage.drop_rate) for stage in stages if stage.drop_rate}
-    return " ".join(f'Stage "{name}" is dropping events, about {n:,} a second.' for name, n in rates.items()) or None
 
 
 class Concern(View, kw_only=True):
@@ -99,8 +90,7 @@ class Concerns:
 
     def add(self, key: Key, name: str, status: Status) -> None:
         groups = self._by_kind.setdefault(key.kind, {})
-        message = "\n".join(filter(None, (_drops(status), status.message))) or None
-        cause = key.namespace, status.state, status.reason, message
+        cause = key.namespace, status.state, status.reason, status.message
         if cause not in groups:
             if len(groups) >= MAX_GROUPS:
                 return
@@ -109,7 +99,7 @@ class Concerns:
                 namespace=key.namespace or None,
                 state=status.state,
                 reason=status.reason,
-                message=message,
+                message=status.message,
                 names=[],
                 count=0,
             )

@@ -91,14 +91,14 @@ function concerns(standing, overview) {
     total
       ? h(
           "ul.concerns",
-          groups.map((group) => concern(group, only, tone)),
+          groups.map((group) => concern(group, only)),
           unnamed,
         )
       : empty(none),
   );
 }
 
-function concern(group, only, tone) {
+function concern(group, only) {
   const { kind, namespace, names, message } = group;
   const named = names.map((name, index) => [index > 0 && ", ", objectLink(kind, namespace, name, { item: true })]);
   const others = group.count - names.length;
@@ -113,7 +113,7 @@ function concern(group, only, tone) {
         named,
         others > 0 && [" and ", listLink(kind, only, `${count(others)} more`)],
       ),
-      group.state === "Running" && !group.reason && tone === "bad" ? badge("Dropping", tone) : condition(group),
+      condition(group),
     ),
     h("p.message.clamped", message ?? "This is taking longer than is usual."),
   );
