@@ -7,8 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.linux.affinity import masks_of, set_mask
-from berth.agent.runtimes import process
 from berth.agent.runtimes.base import Exit, HostError
+from berth.agent.runtimes.process import runtime
+from berth.agent.runtimes.process.supervisor import let_run
 from berth.model.attempts import Resumable
 from berth.model.cpus import CpuLayout, Pin, Pinning
 from berth.model.tasks import Process
@@ -98,14 +99,13 @@ async def test_a_probe_on_its_way_into_a_task_is_neither_drift_nor_trouble(node)
 async def test_a_task_that_starts_as_its_pool_grows_gets_all_of_it(node, monkeypatch):
     if node.name != "process":
         pytest.skip("only a plain process has a supervisor")
-    let_run = process.let_run
 
     def grow_first(*arguments):
         node.pinner.arrange(CpuLayout((0, 1), (0, 1)))
         return let_run(*arguments)
 
     node.pinner.arrange(LAYOUT)
-    monkeypatch.setattr(process, "let_run", grow_first)
+    monkeypatch.setattr(runtime, "let_run", grow_first)
     assert await node.run("sh", "-c", OWN_CPUS) == (Exit(0), "0-1\n")
 
 
