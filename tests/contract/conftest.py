@@ -16,7 +16,7 @@ FLAVORS = ["process", "process-no-cgroups", "process-v2", GVISOR, PODMAN]
 
 @pytest.fixture(autouse=True)
 def _eager_spares(monkeypatch):
-    """A spare sandbox is built with CPU time that nothing else wants, and other tests may leave none."""
+    """A spare sandbox gives way to other work, and the tests beside this one are such work."""
     monkeypatch.setattr(cgroups, "BACKGROUND_SHARES", 1024)
     monkeypatch.setattr(cgroups, "BACKGROUND_WEIGHT", 100)
 

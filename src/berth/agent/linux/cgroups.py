@@ -22,8 +22,8 @@ from berth.agent.linux.groups import kill_all, soon
 AGENT_LEAF = "berth-agent"
 LIMITING = ("cpu", "memory", "pids")
 CPUSET = "cpuset"
-BACKGROUND_SHARES, BACKGROUND_WEIGHT = 2, 1
-"""The least that v1 and v2 take."""
+BACKGROUND_SHARES, BACKGROUND_WEIGHT = 102, 10
+"""A tenth of the default in v1 and in v2. With the least that they take, a busy node would never get to such work."""
 
 _PERIOD_US = 100_000
 _MIN_QUOTA_US = 1000
@@ -38,7 +38,7 @@ class Limits:
     threads: int | None = None
     """Of all its processes together."""
     background: bool = False
-    """Gets only the CPU time that its neighbours leave."""
+    """Gives way to its neighbours when CPU time is short."""
 
     @property
     def controllers(self) -> list[str]:

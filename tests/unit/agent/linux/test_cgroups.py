@@ -67,7 +67,7 @@ def test_controllers_that_cannot_be_enabled_are_not_claimed(service):
     [
         (Limits(memory_bytes=4096, cpu_millis=500), ["4096", "0", "50000 100000", "100", ""]),
         (Limits(cpu_millis=1), ["", "", "1000 100000", "100", ""]),
-        (Limits(background=True), ["", "", "max 100000", "1", ""]),
+        (Limits(background=True), ["", "", "max 100000", "10", ""]),
     ],
 )
 def test_v2_limits_are_written_as_the_kernel_reads_them(service, limits, expected):
