@@ -341,13 +341,15 @@ def run(seed, berth=None):
 
 
 def _must_answer(berth, actor):
-    """An actor that is well wakes, unless it has a reason that the user is shown."""
+    """An actor that is well wakes, unless it has a reason that the user is shown, or its program exits in mid-call."""
     if not actor.exists or actor.state is State.PENDING:
         return
     if (record := berth.server.stored(actor.key)).lifetime_s or record.idle_life_s:
         return
     for node in berth.nodes.values():
         request = berth.call(actor, via=node)
+        if request.status == 502 and request.process and request.process.exited_unasked:
+            continue
         assert request.status == 200 or request.reason in set(Reason), f"{actor.key} does not answer: {request}"
 
 

@@ -24,6 +24,7 @@ class Process:
     frozen: bool = False
     ready: bool = True
     code: int | None = None
+    exited_unasked: bool = False
     memory: int = 0
 
 
@@ -121,6 +122,7 @@ class Host:
 
     def _end(self, process, code):
         if self.processes.get(process.launch.attempt) is process:
+            process.exited_unasked = process.alive
             self.kill(process.launch.attempt, code)
 
     def _checkpoint(self, process):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from berth.agent.machine.events import DemandChanged, UseChanged
+from tests.sim.host import Process
 
 WAIT_S = 30
 BOUNCE_PAUSE_S = 0.05
@@ -17,6 +18,7 @@ class Request:
     count: int | None = None
     """The program's memory, as this request left it."""
     attempt: str | None = None
+    process: Process | None = None
 
 
 class Router:
@@ -107,17 +109,18 @@ class Router:
             self._world.later(BOUNCE_PAUSE_S, self._submit, request)
 
     def _deliver(self, request, attempt):
-        request.attempt = attempt
+        request.attempt, request.process = attempt, self._node.host.processes[attempt]
         self._in_flight.setdefault(attempt, []).append(request)
-        self._world.later(request.takes_s, self._serve, request, self._node.host.processes[attempt])
+        self._world.later(request.takes_s, self._serve, request)
         if len(self._in_flight[attempt]) == 1:
             self._tell(UseChanged(attempt, True))
 
-    def _serve(self, request, process):
+    def _serve(self, request):
+        process = request.process
         if request.status is not None or self._node.router is not self:
             return
         if process.alive and process.frozen:
-            self._world.later(1, self._serve, request, process)
+            self._world.later(1, self._serve, request)
         elif process.alive:
             request.count = process.memory = process.memory + 1
             self._node.on_served(process)
