@@ -303,7 +303,9 @@ class Storm:
     def damage(self):
         node = self._node()
         node.crash(self._outage_s())
-        node.journal.pop(self.pick([*node.journal, None]), None)
+        node.journal.pop(attempt := self.pick([*node.journal, None]), None)
+        if attempt in node.host.starts and attempt not in node.host.processes:
+            node.host.starts.remove(attempt)  # No trace of its run is left, so the node may be asked for it again.
 
 
 def run(seed, berth=None):
