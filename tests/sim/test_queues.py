@@ -207,6 +207,28 @@ def test_services_actors_and_jobs_share_one_budget(berth, node):
 
 
 class TestPreemption:
+    @pytest.mark.parametrize("needs", [{"one": "x"}, {"one": "x", "other": "y"}])
+    def test_what_waiting_work_depends_on_is_not_evicted_for_it(self, berth, node, needs):
+        berth.queue(cpu=str(len(needs)), within="lowerPriority")
+        for name in needs.values():
+            submit(berth, name, "1").becomes(State.RUNNING)
+        spec = {"task": task(LONG, cpu="1"), "queue": "q", "priority": 1}
+
+        berth.apply(*(document("Job", name, dependsOn={on: "running"}, **spec) for name, on in needs.items()))
+        berth.wait(10)
+
+        assert evictions(berth) == 0
+        assert {berth.thing(Kind.JOB, name).status.reason for name in needs} == {Reason.WAITING_FOR_QUOTA}
+
+    def test_a_dependent_of_low_priority_shields_nothing(self, berth, node):
+        berth.queue(cpu="1", within="lowerPriority")
+        needed = submit(berth, "needed", "1").becomes(State.RUNNING)
+        submit(berth, "dependent", "1", dependsOn={"needed": "running"})
+
+        submit(berth, "high", "1", priority=1).becomes(State.RUNNING)
+
+        assert needed.status.evictions == 1
+
     def test_it_takes_the_fewest_victims_and_tells_them_who_did_it(self, berth, node):
         berth.queue(cpu="10", within="lowerPriority")
         jobs = [submit(berth, f"low{n}", cpu) for n, cpu in enumerate("11314")]

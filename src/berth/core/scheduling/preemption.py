@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain, islice, product, takewhile
+from itertools import chain, filterfalse, islice, product, takewhile
 
 from berth.core.records import Attempt
 from berth.core.scheduling.fitting import Blocker, Fit, Fitter, charges_of_fit
@@ -127,6 +127,16 @@ class Preemptor:
 
     # Who may be a victim.
 
+    def _victims(self, account: Account, contested: set[Pair]) -> Iterator[Victim]:
+        return filterfalse(self._is_depended_on, victims_in(account, contested))
+
+    def _is_depended_on(self, victim: Victim) -> bool:
+        """By this ask, or by one of its queue that ranks no lower. That would leave the line, and the victim return."""
+        cluster, ours = self._later.cluster, self._ask
+        dependents = cluster.dependents.interested_in(victim.attempts[0].launch.workload)
+        lines = filter(None, map(cluster.lines.of, dependents))
+        return any(line.ask.queue == ours.queue and line.ask.priority >= ours.priority for line in lines)
+
     def _yielding(self) -> Counter[Pair]:
         """At most this much is held by work in its own queue that it may evict."""
         bound = {"never": None, "lowerPriority": 0, "lowerOrNewerEqualPriority": 1}[self._policy.within_queue]
@@ -149,7 +159,7 @@ class Preemptor:
                 ) or self._is_idle(first)
             return self._is_idle(first) or (policy != "never" and victim.priority < self._ask.priority)
 
-        return filter(yields, victims_in(self._account, self._contested(need)))
+        return filter(yields, self._victims(self._account, self._contested(need)))
 
     def _then_own(self, others: Candidates, need: Counter[Pair]) -> Iterator[Victim]:
         return chain(others(), self._own(need))
@@ -163,7 +173,8 @@ class Preemptor:
 
         inside = set(branch.subtree())
         accounts = [each for each in branch.tree.accounts if each.holders and each not in inside and borrows(each)]
-        for victim in heapq.merge(*(victims_in(each, contested) for each in accounts), key=lambda each: each.priority):
+        ranked = (self._victims(each, contested) for each in accounts)
+        for victim in heapq.merge(*ranked, key=lambda each: each.priority):
             outranked = self._policy.reclaim != "lowerPriority" or victim.priority < self._ask.priority
             if outranked and borrows(victim.account) and any(victim.charges[pair] for pair in contested):
                 yield victim
@@ -183,7 +194,9 @@ class Preemptor:
             account = max(rivals, key=lambda each: (rivals[each][0].share(When.LATER), each.share(When.LATER)))
             theirs, ours = rivals[account]
             if account not in queued:
-                queued[account] = (each for each in victims_in(account, contested) if contested & each.charges.keys())
+                queued[account] = (
+                    each for each in self._victims(account, contested) if contested & each.charges.keys()
+                )
             borrows = account.borrows(dict.fromkeys(contested, 0), When.LATER)
             unfair = borrows and ours.share(When.LATER, need) < theirs.share(When.LATER)
             if unfair and (victim := next(queued[account], None)):
