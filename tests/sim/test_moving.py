@@ -193,3 +193,24 @@ def test_a_node_that_shares_the_servers_folder_copies_nothing(berth):
 
     assert actor.status.snapshot.stored
     assert actor.key not in berth.server.cluster.objects
+
+
+@pytest.mark.parametrize("server_restarts", [False, True])
+def test_what_a_deleted_node_later_writes_to_the_servers_folder_goes_when_it_returns(berth, server_restarts):
+    node = berth.add_node("n1", shares_store=True)
+    actor = berth.actor()
+    berth.call(actor)
+    attempt, node.cut_off = actor.attempt, True
+    berth.thing(Kind.NODE, "n1").becomes(State.UNKNOWN)
+    berth.delete_node(node)
+    berth.wait(1)
+    node.tell(LeaveAsked())
+    berth.until(lambda: attempt in berth.server.snapshots and not node.machine)
+    if server_restarts:
+        berth.server.crash()
+
+    berth.heal()
+    berth.settle()
+
+    assert attempt not in berth.server.snapshots
+    assert not berth.server.cluster.outstanding

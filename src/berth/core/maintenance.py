@@ -12,6 +12,8 @@ from berth.model.link import SNAPSHOT
 from berth.model.names import Key
 from berth.model.status import Reason
 
+MAX_OUTSTANDING = 1024
+
 
 def require_node(cluster: Cluster, key: Key) -> Node:
     if (node := cluster.nodes.get(key.name)) is None:
@@ -96,10 +98,7 @@ def remove(cluster: Cluster, key: Key, force: bool, by: str | None) -> None:
             cluster.stir(owner.key)
         else:
             drop_golden(cluster, owner)
-    for garbage in node.garbage.values():
-        cluster.erase(garbage)
-        if garbage.leftover.sort == SNAPSHOT and cluster.shares_store(node):
-            cluster.discard(SERVER, garbage.leftover)
+    _take_over_garbage(cluster, node)
     suspicion.clear(cluster, node)
     del cluster.nodes[node.name]
     cluster.hosts = None
@@ -109,6 +108,17 @@ def remove(cluster: Cluster, key: Key, force: bool, by: str | None) -> None:
     cluster.show_node(node)
     cluster.to_schedule = True
     cluster.announce(key, "Deleted", "It is gone.", by=by)
+
+
+def _take_over_garbage(cluster: Cluster, node: Node) -> None:
+    for garbage in node.garbage.values():
+        if garbage.leftover.sort == SNAPSHOT and cluster.shares_store(node):
+            cluster.discard(SERVER, garbage.leftover)
+            cluster.outstanding[garbage.leftover] = garbage  # A node that is only cut off may write it later.
+        else:
+            cluster.erase(garbage)
+    for oldest in sorted(cluster.outstanding.values(), key=lambda each: each.since)[:-MAX_OUTSTANDING]:
+        cluster.erase(cluster.outstanding.pop(oldest.leftover))
 
 
 def _only_here(cluster: Cluster, node: Node) -> list[Key]:

@@ -111,11 +111,7 @@ def _greet(cluster: Cluster, connection: int, hello: Hello) -> None:
         return
     is_new = node is None
     if node is None:
-        record = NodeRecord(info=hello.node, uid=cluster.new_id(), created_at=cluster.now, heard_at=cluster.now)
-        node = cluster.nodes[hello.node.name.lower()] = Node(record)
-        for older, sort in OLDER.items():
-            if sort != SNAPSHOT or not cluster.shares_store(node):
-                cluster.discard(node.name, Leftover(older, record.uid))
+        node = _enrol(cluster, hello)
     disconnect(cluster, node)
     node.record.heard_at = cluster.now
     # A node that merely reconnects costs no write, so it keeps its lease even while the store's disk is full.
@@ -142,6 +138,18 @@ def _greet(cluster: Cluster, connection: int, hello: Hello) -> None:
     for host in dict.fromkeys((*hello.following, *needed, *cluster.tcp_ports.values())):
         routing.follow(cluster, node, host, told_before=True)
         routing.publish(cluster, host, next(filter(None, map(cluster.workload, wakes.keys_of(host))), None))
+
+
+def _enrol(cluster: Cluster, hello: Hello) -> Node:
+    """It may have been deleted before, and must bring nothing along."""
+    record = NodeRecord(info=hello.node, uid=cluster.new_id(), created_at=cluster.now, heard_at=cluster.now)
+    node = cluster.nodes[hello.node.name.lower()] = Node(record)
+    for leftover in [each for each, garbage in cluster.outstanding.items() if garbage.node == node.name]:
+        node.garbage[leftover] = cluster.outstanding.pop(leftover)
+    for older, sort in OLDER.items():
+        if sort != SNAPSHOT or not cluster.shares_store(node):
+            cluster.discard(node.name, Leftover(older, record.uid))
+    return node
 
 
 def _objection(cluster: Cluster, node: Node | None, hello: Hello) -> str | None:

@@ -161,6 +161,8 @@ class Cluster:
         self.attempts: dict[str, Attempt] = {}
         self.nodes: dict[str, Node] = {}
         self.store_garbage: dict[Leftover, Garbage] = {}
+        self.outstanding: dict[Leftover, Garbage] = {}
+        """Tombstones of deleted nodes, for what they may yet write to the server's folder. They apply on a return."""
 
         # Indexes.
         self.by_owner: defaultdict[str, dict[str, Attempt]] = defaultdict(dict)
@@ -222,8 +224,10 @@ class Cluster:
                     self.shares[row.id] = row
                 case Attempt():
                     self._count(row, +1)
+                case Garbage() if row.node == SERVER:
+                    self.store_garbage[row.leftover] = row
                 case Garbage():
-                    (self.store_garbage if row.node == SERVER else self.nodes[row.node].garbage)[row.leftover] = row
+                    (self.nodes[row.node].garbage if row.node in self.nodes else self.outstanding)[row.leftover] = row
             if isinstance(row, ActorRecord | JobRecord | Revision):
                 self.uncopied |= {each.snapshot.id: Uncopied(each, row) for each in row.snapshots if not each.stored}
             if isinstance(row, ServiceRecord) and row.manifest.spec.tcp_port:
