@@ -77,7 +77,8 @@ async def _greet(
                 protocol, secured, ssl=tls.context, ssl_handshake_timeout=GREETING_TIMEOUT_S
             )
         elif plain_too:
-            await loop.connect_accepted_socket(protocol, socket.socket(fileno=connection.detach()))
+            # If this were cancelled, uvloop would close the connection and not tell a protocol that already has it.
+            await asyncio.shield(loop.connect_accepted_socket(protocol, socket.socket(fileno=connection.detach())))
         else:
             connection.recv(65536)  # Closing with bytes unread would reset the connection, and lose the reply.
             connection.send(_USE_TLS)
