@@ -10,7 +10,8 @@ demo: setup
 test: SELECTION := -m "not slow"
 test test-all: $(VENV)/installed
 	$(MAKE) --jobs 3 --output-sync --no-print-directory lint test-packages test-servers
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(SELECTION)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/soak $(SELECTION)
+	$(BIN)/pytest tests/soak $(SELECTION)
 
 # As in: make soak SOAK="--minutes 10 --seed 7 --postgres"
 soak: test-packages $(if $(findstring --postgres,$(SOAK)),test-servers)

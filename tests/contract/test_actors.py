@@ -60,6 +60,7 @@ async def test_memory_survives_only_in_a_sandbox(node):
     assert await node.ask(actor, "memory") == ([1] if node.name is RuntimeName.GVISOR else [])
 
 
+@pytest.mark.slow
 async def test_a_restored_actor_writes_to_its_own_log(node):
     first = await node.actor()
     await node.ask(first, "print('before', flush=True)")

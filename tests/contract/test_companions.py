@@ -111,6 +111,7 @@ async def test_any_exit_ends_a_service(new_node):
     assert ended == Exit(0)
 
 
+@pytest.mark.slow
 async def test_each_has_its_own_image_and_all_have_one_network(boxed, layout):
     ports = (PortMapping(host=free_port(), container=8000),) if boxed.name is RuntimeName.PODMAN else ()
     web = Companion(name="web", image=layout.reference, args=("exec httpd -f -p $PORT",), sidecar=True)

@@ -131,6 +131,7 @@ async def test_a_passive_sandbox_outlasts_a_massacre_reaps_orphans_and_stops_at_
 
 
 @gvisor_only
+@pytest.mark.slow
 async def test_a_sandbox_that_has_lost_its_launcher_still_gets_a_guest_after_each_wake(gvisor):
     guest = await serving(gvisor)
     await gvisor.ask(guest.attempt, "os.getpid() == 1 and os.kill(-1, 9)")
@@ -214,6 +215,7 @@ async def test_a_flood_of_output_arrives_whole(gvisor):
 
 @gvisor_only
 @pytest.mark.parametrize("command", [(), ("httpd", "-f", "-p", "$(PORT)")])
+@pytest.mark.slow
 async def test_an_image_without_python_gets_a_copy_that_its_snapshot_holds(gvisor, layout, command):
     async def start(restore=None):
         actor = ActorLaunch(name="a", revision="r", restore=restore)

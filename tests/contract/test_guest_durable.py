@@ -52,6 +52,7 @@ async def test_only_the_folder_comes_back_with_its_owners_modes_and_links(gvisor
     assert [path.name for path in outside.iterdir()] == ["private"]
 
 
+@pytest.mark.slow
 async def test_the_folder_starts_with_the_images_files_and_outlasts_the_image(gvisor, layout):
     guest = await passive(gvisor, image=layout.reference, user="0", durable="/srv", files={"given": "file "})
     await guest.says("echo written >mine")
@@ -78,6 +79,7 @@ async def test_a_snapshot_of_the_other_sort_is_unfit(gvisor):
         assert (error.reason, "durable folder" in str(error)) == (Reason.SNAPSHOT_UNFIT, True)
 
 
+@pytest.mark.slow
 async def test_the_folder_counts_against_the_limit_on_disk(gvisor):
     guest = await passive(gvisor, durable="/app", limits=Bounds(disk="4Mi"))
     await guest.run("head -c 8000000 /dev/zero >big", background=True)

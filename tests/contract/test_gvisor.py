@@ -176,6 +176,7 @@ async def test_a_snapshot_with_open_connections_restores_and_answers_at_once(gvi
     assert await gvisor.ask(await gvisor.actor("a", snapshot), "memory") == [1]
 
 
+@pytest.mark.slow
 async def test_an_actor_goes_round_many_times_with_connections_in_every_state(gvisor):
     actor = await gvisor.actor()
     for round_number in range(8):
@@ -188,6 +189,7 @@ async def test_an_actor_goes_round_many_times_with_connections_in_every_state(gv
     assert await gvisor.ask(actor, "memory") == list(range(8))
 
 
+@pytest.mark.slow
 async def test_an_actor_near_its_memory_limit_can_be_saved_and_restored(gvisor):
     resources = {"memory": "200Mi", "cpu": "500m"}
     actor = await gvisor.actor(resources=resources)
@@ -224,6 +226,7 @@ async def test_a_wake_uses_a_spare_and_spares_are_not_leaks(gvisor):
     assert spare_folders(gvisor) == set()
 
 
+@pytest.mark.slow
 async def test_the_least_recently_used_revision_loses_its_spares(gvisor, monkeypatch):
     monkeypatch.setattr(spares, "MAX_REVISIONS", 1)
     golden = await gvisor.suspend(await gvisor.actor())
@@ -234,6 +237,7 @@ async def test_the_least_recently_used_revision_loses_its_spares(gvisor, monkeyp
 
 
 @pytest.mark.parametrize("victim", ["runsc-sandbox", "runsc-gofer", "keeper.sh"])
+@pytest.mark.slow
 async def test_a_dead_spare_is_not_the_actors_fault(gvisor, victim):
     golden = await gvisor.suspend(await gvisor.actor())
     await full_shelf(gvisor)
@@ -246,6 +250,7 @@ async def test_a_dead_spare_is_not_the_actors_fault(gvisor, victim):
 
 
 @pytest.mark.parametrize("moment", ["booted", "restored", "adopted", "between agents"])
+@pytest.mark.slow
 async def test_a_sandbox_dies_with_its_file_server(gvisor, moment):
     actor = await gvisor.actor()
     if moment != "booted":
@@ -304,6 +309,7 @@ async def test_a_failed_restore_carries_runscs_own_words(new_node, tmp_path, mon
     assert await node.ask(await node.actor("a", golden), "1") == 1
 
 
+@pytest.mark.slow
 async def test_the_runsc_that_a_snapshot_needs_is_kept_for_as_long_as_it_is_wanted(gvisor, tmp_path, monkeypatch):
     golden = await gvisor.suspend(await gvisor.actor())
     wrap_runsc(tmp_path / "newer", monkeypatch, 'echo "runsc version release-20990101.0"; exit')

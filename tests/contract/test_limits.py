@@ -65,6 +65,7 @@ async def test_the_limit_on_processes_is_exact_and_counts_only_those_that_live(g
     assert (await gvisor.runtime.wait(actor)).exceeded is Reason.TOO_MANY_PROCESSES
 
 
+@pytest.mark.slow
 async def test_disk_counts_files_from_before_a_suspend_but_neither_memory_nor_what_was_deleted(gvisor, measurements):
     limits = Bounds(disk="10Mi")
     actor = await gvisor.actor(limits=limits)
@@ -101,6 +102,7 @@ async def test_a_frozen_sandbox_is_not_watched_and_a_thawed_or_adopted_one_is(gv
         assert (await gvisor.runtime.wait(actor)).exceeded is Reason.OUT_OF_DISK
 
 
+@pytest.mark.slow
 async def test_a_fork_bomb_is_stopped_with_no_agent(gvisor):
     actor = await gvisor.actor(limits=Bounds(processes=5), resources=ROOMY)
     kernel = gvisor.runtime._attempts[actor].pid

@@ -210,6 +210,7 @@ async def test_no_rule_opens_the_host_a_neighbour_or_a_link_local_address(node, 
         world.node_udp.recv(99)
 
 
+@pytest.mark.slow
 async def test_forbidden_hosts_change_under_a_sandbox_that_is_frozen_or_adopted(node, world, monkeypatch):
     monkeypatch.setattr(forbidden, "REFRESH_S", 0.05)
     node.runtime.forbid({"far.test", "nowhere.test", "::1"})
@@ -235,6 +236,7 @@ async def test_forbidden_hosts_change_under_a_sandbox_that_is_frozen_or_adopted(
 
 
 @pytest.mark.parametrize(("victim", "partner"), [("nft", "slirp4netns"), ("slirp4netns", "nft")])
+@pytest.mark.slow
 async def test_the_relay_and_its_fence_die_together_and_the_agent_brings_them_back(node, victim, partner):
     actor = await node.actor(outbound=ALLOW)
     await node.runtime.close()

@@ -44,6 +44,7 @@ async def test_a_service_with_ports_is_reached_at_the_first_and_across_a_restart
         await asyncio.open_connection("127.0.0.1", ports[0].host)
 
 
+@pytest.mark.slow
 async def test_a_port_that_is_taken_is_refused_in_podmans_words(podman):
     async with await asyncio.start_server(print, "127.0.0.1", port := free_port()):
         error = await podman.refusal(podman.launch("true", ports=(PortMapping(host=port, container=80),)))

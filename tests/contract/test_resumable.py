@@ -80,6 +80,7 @@ async def test_a_restored_job_keeps_its_exit_code_across_an_agent_restart(gvisor
 
 
 @pytest.mark.parametrize("at", ["/results", "/usr/local/results"])
+@pytest.mark.slow
 async def test_open_input_and_results_go_on_with_no_line_lost_or_repeated(gvisor, shared, tmp_path, at):
     lines = "".join(f"{number}\n" for number in range(2000))
     (tmp_path / "input").write_text(lines)

@@ -92,9 +92,7 @@ def test_three_actors_share_two_workers_round_after_round(berth, runtime, rounds
     assert events["Suspended"] >= rounds
 
 
-@pytest.mark.parametrize(
-    ("runtime", "lifetimes"), [("process", 25), on_gvisor(8), on_gvisor(50, marks=[pytest.mark.slow])]
-)
+@pytest.mark.parametrize(("runtime", "lifetimes"), [("process", 25), on_gvisor(50, marks=[pytest.mark.slow])])
 def test_many_lifetimes_leave_the_host_as_it_was(berth, runtime, lifetimes):
     def footprint():
         node = berth.node
@@ -146,6 +144,7 @@ def test_running_actors_answer_while_a_pool_and_its_waiting_lines_are_full(clust
         cluster.apply(manifests.pool("counter", 0))  # Or the crowd would be let in as the test ends.
 
 
+@pytest.mark.slow
 def test_a_changed_template_affects_new_actors_only(berth, runtime):
     awake, asleep = berth.actors(runtime, "awake", "asleep", env={"EDITION": "first"})
     awake.count()
@@ -202,6 +201,7 @@ def test_a_template_that_asks_for_gvisor_never_falls_back(cluster, tmp_path):
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_an_actor_that_outgrows_its_memory_is_rolled_back(berth):
     (a,) = berth.actors("gvisor", "a", resources={"memory": "32Mi"})
     a.count(2)

@@ -84,6 +84,7 @@ def test_a_token_outlives_the_server_and_is_not_in_its_database(server):
     assert {file.stat().st_mode & 0o077 for file in (machine.folder, *machine.folder.iterdir())} == {0}
 
 
+@pytest.mark.slow
 def test_an_agent_with_the_wrong_token_is_told_so(server, tmp_path):
     env = {"BERTH_DATA_DIR": tmp_path / "n1", "BERTH_SERVER": server.api_url, "BERTH_TOKEN": server.token("viewer")}
     assert "needs the role agent" in server.cli("agent", "--router-port", 0, env=env, code=1).stderr

@@ -87,6 +87,7 @@ def test_a_command_that_passes_a_limit_is_told_so(berth):
 
 
 @pytest.mark.shares_berth
+@pytest.mark.slow
 def test_a_fork_reaches_the_api_with_its_templates_role(berth):
     template(berth, "curious", api={"role": "viewer"})
     box = berth.client.actors.create("box", template="curious")

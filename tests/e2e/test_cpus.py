@@ -59,6 +59,7 @@ def test_every_start_finds_its_variables_and_its_cpus_in_place(berth, on_the_hos
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_a_sandbox_is_told_its_cpus_and_kept_to_them(berth):
     for name, asks, told, cpus in (
         ("mixed", MIXED, "exclusive=1 shared=0 pools=exclusive&shared", {0, 1}),
@@ -97,6 +98,7 @@ def test_members_get_cores_of_their_own_and_a_node_of_such_cores_takes_nothing_e
     assert cluster.status("job", "plain")["state"] == "Pending"
 
 
+@pytest.mark.slow
 def test_nothing_but_its_holder_runs_on_an_exclusive_core(berth, on_the_host):
     """CPU-Pooler's reports 20 and 21."""
     berth.apply(job("pinned", "exec sleep 601", cpuPools=EXCLUSIVE, **on_the_host))
@@ -112,6 +114,7 @@ def test_nothing_but_its_holder_runs_on_an_exclusive_core(berth, on_the_host):
     assert {pid: command for pid, command in others.items() if affinity(pid) - {0}} == {}
 
 
+@pytest.mark.slow
 def test_only_the_shared_part_of_a_mixed_task_is_throttled(berth, on_the_host):
     """CPU-Pooler's report 25."""
     spin = "while :; do :; done"
@@ -121,6 +124,7 @@ def test_only_the_shared_part_of_a_mixed_task_is_throttled(berth, on_the_host):
     assert (affinity(fast), affinity(slow), times_throttled(fast)) == ({1}, {0}, 0)
 
 
+@pytest.mark.slow
 def test_one_process_has_a_quota_only_if_it_has_no_core(berth):
     spin = "while :; do :; done"
     berth.apply(job("mixed", f": mixed; {spin}", cpuPools=MIXED), job("shared", f": shared; {spin}", cpuPools=SHARED))

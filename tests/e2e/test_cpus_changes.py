@@ -107,6 +107,7 @@ def test_the_threads_of_one_core_cannot_be_in_two_pools(cluster):
 
 
 @pytest.mark.parametrize("drift", ["rewritten", "moved"])
+@pytest.mark.slow
 def test_drift_is_mended_and_reported(berth, drift):
     divide(berth, exclusive="1", shared="0")
     pinned, plain = Sleeper(berth, "pinned", EXCLUSIVE).running(), Sleeper(berth, "plain").running()
@@ -125,6 +126,7 @@ def test_drift_is_mended_and_reported(berth, drift):
     assert "CpuDrift" not in plain.events
 
 
+@pytest.mark.slow
 def test_holders_keep_their_cores_through_a_restart_of_the_agent(cluster):
     """CPU-Pooler's report 58."""
     cluster.server()

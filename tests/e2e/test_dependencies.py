@@ -60,6 +60,7 @@ def test_dependents_start_once_their_dependency_is_ready_and_stop_before_it(bert
     assert diary(berth)[3:] == [f"{name} {event}" for name in ("web", "api", "db") for event in ("stops", "exits")]
 
 
+@pytest.mark.slow
 def test_services_killed_with_their_agent_start_again_in_order_and_a_finished_job_does_not(cluster, tmp_path):
     cluster.server()
     agent, (db, api, web) = cluster.agent(), chain(cluster)
@@ -88,6 +89,7 @@ def test_services_killed_with_their_agent_start_again_in_order_and_a_finished_jo
     assert diary(cluster)[6:] == [f"{name} {event}" for name in ("web", "api", "db") for event in ("stops", "exits")]
 
 
+@pytest.mark.slow
 def test_a_dependencys_addresses_outlast_its_update_and_a_restart_of_berth(berth):
     port = reserved_port(berth)
     db = Puppet(berth, "my-db", tcpPort=port).start()
@@ -113,6 +115,7 @@ def test_a_dependencys_addresses_outlast_its_update_and_a_restart_of_berth(berth
     assert web.get() == dependent
 
 
+@pytest.mark.slow
 def test_a_tcp_port_that_cannot_be_opened_shows_in_the_status_until_it_can(cluster):
     cluster.up(node_timeout="5s")
     with socket.create_server(("127.0.0.1", port := reserved_port(cluster))):

@@ -33,6 +33,7 @@ def test_a_full_disk_fails_the_suspend_and_the_actor_runs_on(cluster, disk, runt
     assert (a.status["reason"], a.status["rollbacks"]) == (None, 0)
 
 
+@pytest.mark.slow
 def test_a_wake_on_a_full_disk_waits_for_room(cluster, disk, runtime):
     (a,) = cluster.actors(runtime, "a")
     a.count(2)
@@ -64,6 +65,7 @@ def test_a_commit_that_fails_changes_nothing_and_the_server_carries_on(cluster, 
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_a_shutdown_on_a_full_disk_leaves_the_actor_alive_for_the_next_start(cluster, disk):
     (a,) = cluster.actors("gvisor", "a")
     a.count(2)

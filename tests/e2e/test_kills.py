@@ -10,6 +10,8 @@ from http.client import HTTPException
 from itertools import count
 from threading import Event
 
+import pytest
+
 from berth.model.errors import Unavailable
 from tests.e2e.harness import manifests
 
@@ -68,6 +70,7 @@ def keep_acting(user, killed):
             raise
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_loses_nothing_that_was_acknowledged(berth, runtime):
     node, moments = berth.node, random.Random(SEED)
     (bystander,) = berth.actors(runtime, "bystander", template="other")

@@ -29,6 +29,7 @@ def lines_of(machine):
     return [json.loads(line) for line in machine.output.splitlines() if not line.startswith("$ berth")]
 
 
+@pytest.mark.slow
 def test_each_wake_counts_in_its_own_tier_wherever_its_request_entered(cluster):
     server = cluster.server(node_timeout="12s")  # Figures travel with heartbeats, five to a lease.
     home, other = cluster.agents(n1=(), n2=())

@@ -85,6 +85,7 @@ def test_cpu_poolers_containers_each_find_their_variables_and_cpus_in_place(clus
 
 @needs_two_cpus
 @needs_cpusets
+@pytest.mark.slow
 def test_an_annotated_containers_processes_run_beside_the_other_containers(cluster, apply):
     cluster.up(*described(cluster), "--label", "role=radio")
     pools, pod = example("cpu-pooler")
@@ -101,6 +102,7 @@ def test_an_annotated_containers_processes_run_beside_the_other_containers(clust
     assert places == [("exclusive-fast", "on=1"), ("janitor", "on=0"), ("shared-slow", "on=0")]
 
 
+@pytest.mark.slow
 def test_the_replicas_of_a_deployment_listen_at_one_port_on_one_node(cluster, apply):
     cluster.up()
     server = {

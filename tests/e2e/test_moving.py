@@ -80,6 +80,7 @@ def test_a_drain_moves_everything_and_loses_nothing(cluster):
     assert web.places == [other.name] * 2
 
 
+@pytest.mark.slow
 def test_a_node_with_an_only_copy_is_deleted_only_by_force_and_then_removes_its_tasks(cluster):
     disk = cluster.clean_ups.enter_context(SmallDisk(cluster.folder / "copies", "96m"))
     cluster.server("--snapshots", cluster.folder / "copies")

@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from tests.e2e.harness.actors import fetch, talk_over_websocket
 from tests.e2e.harness.manifests import PROGRAM, job, on_node, until_exists
 from tests.e2e.harness.waiting import eventually
@@ -62,6 +64,7 @@ def test_labels_taints_and_gpus_decide_where_work_goes(cluster, tmp_path, monkey
     assert told("late") == "big:0,1"
 
 
+@pytest.mark.slow
 def test_logs_come_from_another_node_and_a_reconnect_runs_no_finished_job_again(cluster, tmp_path):
     server, node = cluster.server(), cluster.agent()
     runs = tmp_path / "runs"
@@ -89,6 +92,7 @@ def test_logs_come_from_another_node_and_a_reconnect_runs_no_finished_job_again(
     assert cluster.logs("job", "early", tail=1) == "two\n"
 
 
+@pytest.mark.slow
 def test_a_service_that_is_moved_as_the_server_restarts_ends_up_as_one_copy(cluster):
     server, (b, c) = cluster.server(), cluster.agents(b=(), c=())
     web = cluster.service("web", node="b")
@@ -105,6 +109,7 @@ def test_a_service_that_is_moved_as_the_server_restarts_ends_up_as_one_copy(clus
     assert (b.processes(), c.programs()) == ({}, {replica.pid})
 
 
+@pytest.mark.slow
 def test_a_second_agent_cannot_take_a_name_in_use(berth, tmp_path):
     web = berth.service("web")
     replica = web.who(berth.router)
@@ -118,6 +123,7 @@ def test_a_second_agent_cannot_take_a_name_in_use(berth, tmp_path):
     assert "NodeLost" not in [event["reason"] for event in berth.client.events(kind="node")]
 
 
+@pytest.mark.slow
 def test_work_is_replaced_without_waiting_for_the_lease_of_an_agent_that_is_interrupted(cluster):
     staying, leaving = cluster.up(name="staying", node_timeout="1h"), cluster.agent("leaving")
     web = cluster.service("web", replicas=2)

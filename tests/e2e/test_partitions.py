@@ -50,6 +50,7 @@ def seen_at(status):
     return datetime.fromisoformat(status["observedAt"]).timestamp()
 
 
+@pytest.mark.slow
 def test_services_carry_on_through_a_partition_and_their_status_tells_its_age(cluster, network, tmp_path):
     a, b, c = join(cluster, network, "a", "b", "c")
     runs = tmp_path / "runs"

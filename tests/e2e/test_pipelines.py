@@ -105,6 +105,7 @@ def test_the_example_gives_one_answer_in_a_process_and_on_three_nodes_and_outliv
 
 
 @pytest.mark.shares_berth
+@pytest.mark.slow
 def test_a_subscriber_stays_connected_while_the_last_stage_grows_from_2_to_20(berth):
     flow = "pushed().key_by(int, stage='out', workers=2).events().map(lambda n: [n, os.environ['BERTH_INDEX']])"
     stream = Pipeline(berth, "wide", f"{flow}.sink()").run()
@@ -154,6 +155,7 @@ def test_bad_events_bad_code_and_bad_queries_are_told_of_and_stop_nothing(berth)
 
 
 @pytest.mark.shares_berth
+@pytest.mark.slow
 def test_a_worker_whose_code_hangs_is_replaced_and_one_that_waits_for_it_is_not(berth):
     quick = "heartbeat={'every': '200ms', 'timeout': '2s'}"
     hanging = "filter(lambda word: word != 'hang' or threading.Event().wait())"

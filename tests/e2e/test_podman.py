@@ -35,6 +35,7 @@ def image(cluster, tmp_path):
     return layout.reference
 
 
+@pytest.mark.slow
 def test_the_example_is_served_at_its_port_through_a_restart_and_an_update(berth, image):
     # The test's own image stands in for nginx, which would have to be pulled.
     example, port = yaml.safe_load(EXAMPLE.read_text()), free_port()

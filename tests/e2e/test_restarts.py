@@ -34,6 +34,7 @@ def test_tasks_run_on_without_berth_and_are_adopted(berth, runtime, end):
 
 
 @pytest.mark.parametrize(("runtime", "end"), [("process", Machine.kill), on_gvisor(Machine.terminate)])
+@pytest.mark.slow
 def test_a_job_that_ends_while_berth_is_away_keeps_its_exit_code(berth, runtime, end):
     node = berth.node
     # Its log is the one file of the host that a sandboxed job can watch.
@@ -85,6 +86,7 @@ def test_a_shutdown_suspends_actors_stops_tasks_and_keeps_state(berth, runtime, 
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_down_after_a_kill_removes_the_spare_sandboxes(berth):
     berth.template("gvisor")
     eventually(lambda: any("runsc-sandbox" in command for command in berth.node.processes().values()))
@@ -93,7 +95,7 @@ def test_down_after_a_kill_removes_the_spare_sandboxes(berth):
 
 
 @pytest.mark.gvisor
-@pytest.mark.parametrize("victim", ["server", "agent"])
+@pytest.mark.parametrize("victim", [pytest.param("server", marks=pytest.mark.slow), "agent"])
 def test_a_kill_in_the_middle_of_a_resume_leaves_one_instance(cluster, runsc, victim):
     machines = {"server": cluster.server(), "agent": cluster.agent(env=runsc.env)}
     (a,) = cluster.actors("gvisor", "a")
@@ -112,6 +114,7 @@ def test_a_kill_in_the_middle_of_a_resume_leaves_one_instance(cluster, runsc, vi
     assert isinstance(resuming.exception(), Unavailable if victim == "server" else type(None))
 
 
+@pytest.mark.slow
 def test_running_actors_answer_while_their_server_is_away(cluster):
     server, _ = cluster.server(), cluster.agent()
     awake, asleep = cluster.actors("process", "awake", "asleep")
@@ -144,6 +147,7 @@ def test_an_actor_whose_node_dies_rolls_back_and_says_so(cluster):
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_an_actor_whose_agent_is_shut_down_loses_nothing(cluster):
     cluster.server()
     node = cluster.agent()

@@ -42,6 +42,7 @@ def test_a_preempted_job_goes_on_from_its_count(cluster, tmp_path):
     cluster.check()
 
 
+@pytest.mark.slow
 def test_a_drained_gang_goes_on_from_its_counts_on_another_node(cluster, tmp_path):
     (results := tmp_path / "results").mkdir()
 

@@ -206,6 +206,7 @@ def test_the_asynchronous_client_runs_many_commands_at_once_and_kills_what_is_ca
 
 
 @shared
+@pytest.mark.slow
 def test_a_client_inside_a_sandbox_outlasts_its_wakes(client):
     task = {"image": "host", "passive": True, "api": {"role": "viewer"}}
     client.apply(
@@ -222,6 +223,7 @@ def test_a_client_inside_a_sandbox_outlasts_its_wakes(client):
 
 
 @shared
+@pytest.mark.slow
 def test_the_example_agent_finds_the_fix(client):
     example = Path(__file__).parents[2] / "examples/agent.py"
     printed = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True).stdout

@@ -69,6 +69,7 @@ def test_a_shell_in_a_terminal_follows_resizes_and_ctrl_c_and_outlasts_a_suspend
         assert terminal.end("exit 5\r") == 5
 
 
+@pytest.mark.slow
 def test_a_terminal_in_the_background_is_attached_to_and_left(berth, actor):
     shell = actor("exec", "-dit", "-e", "PS1=ready>", "box", "--", "sh").strip()
     with Terminal(berth, "attach", "-i", "box", shell) as terminal:

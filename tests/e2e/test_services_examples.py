@@ -18,6 +18,7 @@ def visit(berth, name):
     return fetch(berth.router, "GET", "/", headers={"Host": f"{name}.default.localhost"})
 
 
+@pytest.mark.slow
 def test_the_web_example_changes_its_greeting(berth):
     example = EXAMPLES / "web.yaml"
     berth.cli("apply", "-f", example)

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 
+import pytest
+
 from tests.e2e.harness.puppets import Puppet, diary
 from tests.e2e.harness.waiting import eventually
 
@@ -34,6 +36,7 @@ def test_a_restart_of_server_or_agent_restarts_no_task_and_loses_no_exit_code(cl
     assert [diary(cluster).count(f"{each.name} starts") for each in (web, once, again)] == [2, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_service_deleted_while_its_agent_is_down_mid_start_leaves_nothing(cluster):
     cluster.server()
     agent, web = cluster.agent(), Puppet(cluster)
@@ -50,6 +53,7 @@ def test_a_service_deleted_while_its_agent_is_down_mid_start_leaves_nothing(clus
     assert (cluster.names("service"), agent.leftovers()) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_watch_outlasts_its_server_and_tells_only_what_is_new(cluster):
     server = cluster.server()
     for name in ("kept", "changed", "dropped"):

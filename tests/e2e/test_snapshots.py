@@ -52,6 +52,7 @@ def test_an_actor_whose_task_is_killed_rolls_back_and_says_so(berth, runtime):
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_a_sandbox_that_dies_during_a_second_suspend_keeps_the_first(cluster, runsc):
     node = cluster.up(env=runsc.env)
     (a,) = cluster.actors("gvisor", "a")

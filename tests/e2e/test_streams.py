@@ -128,6 +128,7 @@ def test_a_stage_grows_and_shrinks_with_its_load(berth, flag, rule):
     eventually(lambda: stream.attempts == first)
 
 
+@pytest.mark.slow
 def test_a_transient_stream_ends_when_its_last_subscriber_has_left(berth):
     stream = Stream(berth, spec={"endWhenUnwatched": "3s"}).apply()
     berth.cli("tail", "logs", "--count", 80)  # They take four seconds.

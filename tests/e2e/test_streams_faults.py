@@ -46,6 +46,7 @@ def test_a_worker_that_a_node_takes_and_never_starts_goes_elsewhere_or_fails_as_
     eventually(lambda: not stuck.leftovers())
 
 
+@pytest.mark.slow
 def test_only_the_newer_worker_is_left_when_the_server_dies_during_a_replacement(cluster):
     server, node = cluster.server(), cluster.agent()
     stream = Stream(cluster, main={"workers": 2}).start()
@@ -61,6 +62,7 @@ def test_only_the_newer_worker_is_left_when_the_server_dies_during_a_replacement
     assert (stream.attempts, len(node.programs())) == (before | {"main/0": newer}, 2)
 
 
+@pytest.mark.slow
 def test_five_drains_spend_none_of_a_budget_of_three(cluster):
     cluster.up(name="a")
     cluster.agent("b")
@@ -74,6 +76,7 @@ def test_five_drains_spend_none_of_a_budget_of_three(cluster):
     assert (set(stream.endings), stream.status["resubmits"]) == ({"Drained"}, 0)
 
 
+@pytest.mark.slow
 def test_the_workers_of_an_interrupted_agent_are_replaced_without_waiting_for_its_lease(cluster):
     cluster.up(name="staying", node_timeout="1h")
     leaving = cluster.agent("leaving")
