@@ -11,12 +11,13 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, suppress
+from subprocess import TimeoutExpired
 from typing import NamedTuple
-
-from tests.e2e.harness.waiting import PATIENCE_S
 
 FAULT_EVERY_S = 3
 SHORTEST_FAULT_S, LONGEST_FAULT_S = 0.2, 20
+LEAVING_S = 10
+"""Then a leaving agent is killed. It may be waiting out another fault, which cannot end while this thread waits."""
 
 
 @contextmanager
@@ -37,7 +38,11 @@ def without_power(fleet, machine, chance):
 def interrupted(fleet, machine, chance):
     machine.process.send_signal(signal.SIGINT if machine.has_greeted else signal.SIGKILL)
     yield
-    machine.process.wait(PATIENCE_S)
+    try:
+        machine.process.wait(LEAVING_S)
+    except TimeoutExpired:
+        machine.process.kill()
+        machine.process.wait()
     machine.launch()
 
 
