@@ -11,15 +11,10 @@ from berth.model.attempts import ActorLaunch, Needs, Secrets
 from berth.model.status import Reason
 from berth.model.tasks import ApiAccess, Bounds, RuntimeName
 from tests.contract.guest import Guest, passive, serving
-from tests.contract.node import eventually, small_disk
+from tests.contract.node import small_disk
 from tests.contract.test_gvisor import full_shelf
 
 pytestmark = pytest.mark.gvisor
-
-
-def sandboxes(node):
-    """Those that runsc has created."""
-    return [file.parent for file in node.site.folder.glob("gvisor/sandboxes/*/pid")]
 
 
 async def test_only_the_folder_comes_back_with_its_owners_modes_and_links(gvisor, tmp_path):
@@ -27,7 +22,7 @@ async def test_only_the_folder_comes_back_with_its_owners_modes_and_links(gvisor
     (outside / "private").write_text("the host's")
     golden = await gvisor.suspend((await serving(gvisor, durable="/app")).attempt)
     assert golden.needs == Needs(runtime=RuntimeName.GVISOR)
-    spares = await eventually(lambda: sandboxes(gvisor))
+    spares = await full_shelf(gvisor)
 
     guest = await serving(gvisor, golden, durable="/app")
     assert any((spare / "attempt").is_symlink() for spare in spares)
