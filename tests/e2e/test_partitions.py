@@ -93,8 +93,10 @@ def test_services_carry_on_through_a_partition_and_their_status_tells_its_age(cl
 
 def keep_counting(actor, answers, enough):
     while not enough.wait(POLL_S):
-        if (reply := actor.request()).status != 503:
+        # A request that is under way as the node freezes the actor gets 502 when that attempt is removed.
+        if (reply := actor.request()).status not in (502, 503):
             answers.append((time.time(), reply.json["count"]))
+    return reply.status
 
 
 @pytest.mark.gvisor
@@ -121,8 +123,8 @@ def test_an_actor_is_never_served_from_both_sides_of_a_partition(cluster, networ
         assert answers[-1][0] < datetime.fromisoformat(given_up["time"]).timestamp()
         answered_alone = len(answers)
 
-    local_user.result()
-    assert [count for _, count in answers[answered_alone:]] == [7], "the request that waited goes to the successor"
+    expected = [] if local_user.result() == 502 else [7]
+    assert [count for _, count in answers[answered_alone:]] == expected, "a request that waited goes to the successor"
     eventually(lambda: not home.processes(attempt) and not cluster.status("node", home.name)["lost"])
     cluster.cli("check")
 
