@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from berth.addresses import host_and_port
+from berth.finishing import to_the_end
 from berth.model.errors import Invalid, Unavailable
 from berth.server.tls import ServerTls
 
@@ -78,7 +79,7 @@ async def _greet(
             )
         elif plain_too:
             # If this were cancelled, uvloop would close the connection and not tell a protocol that already has it.
-            await asyncio.shield(loop.connect_accepted_socket(protocol, socket.socket(fileno=connection.detach())))
+            await to_the_end(loop.connect_accepted_socket(protocol, socket.socket(fileno=connection.detach())))
         else:
             connection.recv(65536)  # Closing with bytes unread would reset the connection, and lose the reply.
             connection.send(_USE_TLS)
