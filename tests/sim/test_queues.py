@@ -220,6 +220,35 @@ class TestPreemption:
         assert evictions(berth) == 0
         assert {berth.thing(Kind.JOB, name).status.reason for name in needs} == {Reason.WAITING_FOR_QUOTA}
 
+    @pytest.mark.parametrize("parent", [None, "team"])
+    def test_two_queues_that_would_each_evict_what_the_other_depends_on_come_to_rest(self, berth, node, parent):
+        for queue in "ab":
+            berth.queue(queue, parent, cpu="1", within="lowerPriority")
+            submit(berth, f"low-{queue}", "1", queue).becomes(State.RUNNING)
+        spec = {"task": task(LONG, cpu="1"), "priority": 1}
+
+        berth.apply(
+            document("Job", "high-a", queue="a", dependsOn={"low-b": "running"}, **spec),
+            document("Job", "high-b", queue="b", dependsOn={"low-a": "running"}, **spec),
+        )
+        berth.wait(10)
+
+        assert evictions(berth) == 1
+        assert {berth.thing(Kind.JOB, f"high-{queue}").status.state for queue in "ab"} == {State.RUNNING, State.PENDING}
+
+    def test_what_another_queue_depends_on_is_spared_only_until_that_is_placed(self, berth, node):
+        for queue in "ab":
+            berth.queue(queue, cpu="1", within="lowerPriority")
+            submit(berth, f"low-{queue}", "1", queue).becomes(State.RUNNING)
+        spec = {"task": task(LONG, cpu="1"), "queue": "a", "priority": 2, "dependsOn": {"low-b": "running"}}
+
+        berth.apply(
+            document("Job", "high-a", **spec), document("Job", "high-b", task=spec["task"], queue="b", priority=1)
+        )
+
+        for queue in "ab":
+            berth.thing(Kind.JOB, f"high-{queue}").becomes(State.RUNNING)
+
     def test_a_dependent_of_low_priority_shields_nothing(self, berth, node):
         berth.queue(cpu="1", within="lowerPriority")
         needed = submit(berth, "needed", "1").becomes(State.RUNNING)

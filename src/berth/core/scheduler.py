@@ -47,7 +47,7 @@ class Round:
         for attempt in self._cluster.vacating.values():
             room.suppose_ended(attempt)
         later = Fitter(self._cluster, room, When.LATER)
-        later.short_of_nodes = self._now.short_of_nodes
+        later.to_retry = self._now.to_retry
         return later
 
     def run(self) -> None:
@@ -67,7 +67,7 @@ class Round:
             attempts.checkpoint(cluster, idle, Want.EVICT)
         # A tree whose work lacks only quota can sleep until its own usage changes.
         cluster.ledger.stirred.clear()
-        for queue in self._now.short_of_nodes | {each.name: None for _, each in self._promised}:
+        for queue in self._now.to_retry | {each.name: None for _, each in self._promised}:
             cluster.ledger.stir(queue)
 
     def _serve(self, accounts: Iterable[Account | None]) -> None:

@@ -55,8 +55,8 @@ class Fitter:
 
     def __init__(self, cluster: Cluster, room: Room, when: When) -> None:
         self.cluster, self.room, self.when = cluster, room, when
-        self.short_of_nodes: dict[str, None] = {}
-        """The queues for which any try has had the quota but not the nodes."""
+        self.to_retry: dict[str, None] = {}
+        """The queues for which a try has failed on something outside their tree, such as nodes."""
 
     def fit(self, ask: Ask, rank: Rank = no_preference) -> Fit | Blocker:
         account = self.cluster.ledger.accounts.get(ask.queue or "")
@@ -96,7 +96,7 @@ class Fitter:
             return Blocker.saying(Reason.NO_CAPACITY, layout)
         largest = max((seating.option.demand for seating in anywhere), key=lambda demand: demand.count)
         if account:
-            self.short_of_nodes[account.name] = None
+            self.to_retry[account.name] = None
         nearest = (0, "")
         for room, path, nodes in self._domains_to_try(layout, largest):
             found = self._fit_each(ask.demands, account, rank, nodes) if room >= largest.count else None
@@ -159,7 +159,7 @@ class Fitter:
             if isinstance(found, Seating):
                 return found
             if account and found.reason is Reason.NO_CAPACITY:
-                self.short_of_nodes[account.name] = None
+                self.to_retry[account.name] = None
             blockers.append(found)
         if not blockers:
             assert account

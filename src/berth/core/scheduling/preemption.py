@@ -131,10 +131,16 @@ class Preemptor:
         return filterfalse(self._is_depended_on, victims_in(account, contested))
 
     def _is_depended_on(self, victim: Victim) -> bool:
-        """By this ask, or by one of its queue that ranks no lower. That would leave the line, and the victim return."""
+        """By an ask of this queue that ranks no lower, or by one of another queue for which victims are stopping.
+
+        Such an ask would leave its line, and whatever it had evicted would return, only to be evicted again.
+        """
         cluster, ours = self._later.cluster, self._ask
         dependents = cluster.dependents.interested_in(victim.attempts[0].launch.workload)
-        lines = filter(None, map(cluster.lines.of, dependents))
+        lines = list(filter(None, map(cluster.lines.of, dependents)))
+        if any(line.preempting and line.ask.queue != ours.queue for line in lines):
+            self._later.to_retry[self._account.name] = None
+            return True
         return any(line.ask.queue == ours.queue and line.ask.priority >= ours.priority for line in lines)
 
     def _yielding(self) -> Counter[Pair]:
