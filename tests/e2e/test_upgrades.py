@@ -1,7 +1,7 @@
 """What each release stored opens, whole, in this one.
 
-A folder in `stored/` has a data folder with its database as SQL, a backup, a token, and the manifests that were
-applied. `stored/record.py` says what had been done with them. Add a folder at each release; edit none.
+A folder in `stored/` has a data folder with its database as SQL, an object store, a backup, a token, and the manifests
+that were applied. `stored/record.py` says what was done with them. Add a folder at each release; edit none.
 """
 
 import json
@@ -16,10 +16,12 @@ import yaml
 from berth.agent.journal import Journal
 from berth.model.attempts import Phase
 from berth.model.names import Kind
+from berth.snapshots import parcels
+from berth.snapshots.local import SnapshotFolder
 from tests.e2e.harness.actors import Actor
 from tests.e2e.harness.machine import Machine
 from tests.e2e.harness.waiting import eventually
-from tests.e2e.stored.record import MANIFESTS
+from tests.e2e.stored.record import MANIFESTS, bucket_of
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("stored/*/berth.sql"))
 
@@ -92,6 +94,20 @@ def test_a_backup_of_an_earlier_release_restores(release, tmp_path):
     assert objects_in(machine.folder) == objects_in(original)
     assert machine.snapshots() == {path.name for path in original.glob("node/snapshots/*")}
     assert (machine.folder / "secrets.key").read_bytes() == (original / "secrets.key").read_bytes()
+
+
+@each_release
+async def test_the_object_store_of_an_earlier_release_gives_back_every_snapshot(release, tmp_path):
+    archive, originals = bucket_of(release), SnapshotFolder(release / "data/node/snapshots")
+
+    for snapshot in await archive.ids():
+        manifest = originals.check_sizes(snapshot)
+        await parcels.unpack(SnapshotFolder(tmp_path), manifest.snapshot, parcels.reader(archive.get(snapshot)))
+
+    fetched, stored = (
+        {each.relative_to(top): each.read_bytes() for each in top.glob("*/*")} for top in (tmp_path, originals.path)
+    )
+    assert fetched == stored != {}
 
 
 def test_the_next_release_will_record_every_kind():

@@ -4,13 +4,21 @@ A `berth up` is given work of every kind and then loses power, so its journal an
 The keys and the token belong to that cluster alone, which never listened off loopback. They protect nothing.
 """
 
+import asyncio
 import shutil
 import sqlite3
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import aclosing, closing
 from pathlib import Path
+from unittest.mock import patch
 
+from obstore.store import LocalStore
+
+from berth.server.sealing import Sealer
+from berth.snapshots import bucket, parcels
+from berth.snapshots.archive import open_archive
+from berth.snapshots.local import SnapshotFolder
 from berth.version import VERSION
 from tests.e2e.harness.actors import Actor
 from tests.e2e.harness.cluster import Cluster
@@ -52,6 +60,21 @@ def keep(folder, release):
         (release / "berth.sql").write_text("\n".join([*database.iterdump(), ""]))
 
 
+def bucket_of(release):
+    """Its object store, with each object as a file."""
+    sealer = Sealer((release / "data/secrets.key").read_bytes())
+    with patch.object(bucket, "from_url", return_value=LocalStore(release / "bucket", mkdir=True)):
+        return open_archive("s3://stored", sealer.key_for)
+
+
+async def fill_bucket(release):
+    snapshots, archive = SnapshotFolder(release / "data/node/snapshots"), bucket_of(release)
+    with patch.object(bucket, "PART_BYTES", 1):  # So that small snapshots have parts too.
+        for manifest in map(snapshots.check_sizes, snapshots.ids()):
+            async with aclosing(parcels.pack(snapshots, manifest)) as chunks:
+                await archive.put(manifest.snapshot, parcels.reader(chunks))
+
+
 def record(release):
     with tempfile.TemporaryDirectory() as scratch, Cluster(Path(scratch)) as cluster:
         (folder := cluster.folder / "n1").mkdir(mode=0o700)
@@ -62,6 +85,7 @@ def record(release):
         work(cluster, draft)
         node.lose_power()
         keep(folder, draft)
+        asyncio.run(fill_bucket(draft))
         shutil.copytree(draft, release)
 
 
