@@ -93,8 +93,10 @@ def test_services_carry_on_through_a_partition_and_their_status_tells_its_age(cl
 
 def keep_counting(actor, answers, enough):
     while not enough.wait(POLL_S):
-        # A request that is under way as the node freezes the actor gets 502 when that attempt is removed.
-        if (reply := actor.request()).status not in (502, 503):
+        if (reply := actor.request()).status == 502:
+            # It was under way as the node froze the actor, and that attempt is removed only after the partition.
+            assert (reply.json["reason"], enough.is_set()) == ("Stopped", True)
+        elif reply.status != 503:
             answers.append((time.time(), reply.json["count"]))
     return reply.status
 
