@@ -6,6 +6,8 @@ from functools import cache
 
 import pytest
 
+pytest.register_assert_rewrite("tests.e2e.harness")
+
 
 @cache
 def findings():

@@ -8,11 +8,9 @@ from contextlib import closing
 
 import pytest
 
-pytest.register_assert_rewrite("tests.e2e.harness")
-
-from tests.e2e.harness.cluster import Cluster  # noqa: E402 (imported after the line above, to be rewritten)
-from tests.e2e.harness.faults import RunscWrapper  # noqa: E402
-from tests.e2e.harness.lending import Lender  # noqa: E402
+from tests.e2e.harness.cluster import Cluster
+from tests.e2e.harness.faults import RunscWrapper
+from tests.e2e.harness.lending import Lender
 
 PASSED = pytest.StashKey[bool]()
 

@@ -23,7 +23,7 @@ AGENT_LEAF = "berth-agent"
 LIMITING = ("cpu", "memory", "pids")
 CPUSET = "cpuset"
 BACKGROUND_SHARES, BACKGROUND_WEIGHT = 102, 10
-"""A tenth of the default in v1 and in v2. With the least that they take, a busy node would never get to such work."""
+"""A tenth of the default in v1 and in v2. At the least that they allow, a busy node all but starves such work."""
 
 _PERIOD_US = 100_000
 _MIN_QUOTA_US = 1000
