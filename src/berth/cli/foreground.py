@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from berth import logs
+from berth import heap, logs
 from berth.agent.app import AgentSettings, running_agent, usual_name
 from berth.agent.runner import Runner
 from berth.cli.output import note
@@ -52,6 +52,7 @@ def run(
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
     # What the imports made lives for ever, and need not lengthen every full collection.
     gc.freeze()
+    heap.share_one()
     try:
         uvloop.run(_serve(server, agent, servers, token, leave_at_once, _note if log_format == "text" else log.info))
     except Exception as failure:
@@ -76,6 +77,7 @@ async def _serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with asyncio.TaskGroup() as tasks, AsyncExitStack() as stack:
+        stack.callback(tasks.create_task(heap.keep_trimmed()).cancel)
         if server and isinstance(server.database, str):
             address = await stack.enter_async_context(running_replica(server, tasks))
             tell(f"The API is at {address}. State is in {describe(server.database)}.")

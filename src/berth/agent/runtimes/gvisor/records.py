@@ -43,7 +43,9 @@ def name_prefix(site: Site) -> str:
 
 
 def state_of(folder: Path, container: str) -> State:
-    states = (read_record(path, State) for path in (folder / "state").glob(f"{container}*.state"))
+    # A pattern with the name in it would be compiled and cached anew for every sandbox.
+    paths = (path for path in (folder / "state").glob("*.state") if path.name.startswith(container))
+    states = (read_record(path, State) for path in paths)
     return next(filter(None, states), State())
 
 
