@@ -95,7 +95,7 @@ def test_an_outage_delays_durability_and_wakes_and_loses_nothing(cluster, seawee
         with pytest.raises(TimedOut, match="on its node only"):
             cluster.client.suspend("a", durable=True, timeout_s=0.2)
         waking = cluster.meanwhile(b.resume)
-        eventually(lambda: "could not be fetched" in node.output)
+        eventually(lambda: "SnapshotUnavailable" in b.events)
         with pytest.raises(BerthError, match=r"cannot be checked: the object store.* does not answer"):
             cluster.client.check()
         assert (a.status["snapshot"]["stored"], a.status["snapshot"]["nodes"]) == (False, ["n1"])

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from berth.agent.machine.events import Start
-from berth.core import wakes
+from berth.core import suspicion, wakes
 from berth.core.copies import COPY_PATIENCE_S
 from berth.model.names import Kind
 from berth.model.status import Reason, State
@@ -137,3 +137,21 @@ def test_a_node_on_its_own_restarts_a_service_only_once_the_room_that_it_lost_is
 
     berth.until(lambda: replica in node.host.processes)
     berth.heal()
+
+
+@pytest.mark.parametrize(("reason", "blamed"), [(Reason.HOST_ERROR, True), (Reason.SNAPSHOT_UNAVAILABLE, False)])
+def test_failed_wakes_set_their_node_aside_unless_the_store_is_at_fault(berth, node, reason, blamed):
+    berth.pool(workers=suspicion.WORKLOADS)
+    actors = [berth.actor(f"a{n}") for n in range(suspicion.WORKLOADS)]
+    for actor in actors:
+        berth.count_to(actor, 1)
+        berth.suspend(actor)
+    berth.add_node("spare")
+    node.host.fail_next(Start, reason, times=100)
+
+    for actor in actors:
+        berth.send(actor)
+    berth.until(lambda: all(actor.state is State.RUNNING for actor in actors))
+
+    assert (Reason.SET_ASIDE in berth.thing(Kind.NODE, "n1").events) is blamed
+    assert [berth.call(actor).count for actor in actors] == [3] * len(actors)

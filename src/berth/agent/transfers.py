@@ -153,6 +153,8 @@ class Transfers:
     async def _download(self, snapshot: Snapshot) -> None:
         try:
             async with self._request("GET", _path(snapshot.id)) as reply:
+                if reply.status == Unavailable.http_status:
+                    raise HostError(await _refusal(reply), Reason.SNAPSHOT_UNAVAILABLE)
                 if reply.status != HTTPStatus.OK:
                     raise (NotFound if reply.status == NotFound.http_status else Unavailable)(await _refusal(reply))
                 await parcels.unpack(self._snapshots, snapshot, reply.content.readexactly)

@@ -93,7 +93,7 @@ class Fault(Enum):
 
 def fault_of(reason: Reason) -> Fault:
     match reason:
-        case Reason.ACCEPT_TIMEOUT | Reason.HOST_ERROR | Reason.NODE_LOST:
+        case Reason.ACCEPT_TIMEOUT | Reason.HOST_ERROR | Reason.SNAPSHOT_UNAVAILABLE | Reason.NODE_LOST:
             return Fault.PLATFORM
         case Reason.COMPLETED | Reason.SUSPENDED | Reason.STOPPED | Reason.DRAINED | Reason.NODE_LEFT:
             return Fault.NONE

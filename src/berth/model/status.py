@@ -60,6 +60,7 @@ class Reason(StrEnum):
     # The platform's faults.
     ACCEPT_TIMEOUT = "AcceptTimeout"
     HOST_ERROR = "HostError"
+    SNAPSHOT_UNAVAILABLE = "SnapshotUnavailable"
     NODE_LOST = "NodeLost"
     NODE_LEFT = "NodeLeft"
     INTERNAL_ERROR = "InternalError"

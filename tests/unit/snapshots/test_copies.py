@@ -322,6 +322,16 @@ async def test_a_server_out_of_reach_is_the_platforms_fault(world, copied):
     assert failure.value.reason is Reason.HOST_ERROR
 
 
+async def test_a_store_that_the_server_cannot_read_is_not_the_nodes_fault(world, copied, monkeypatch):
+    def down(snapshot):
+        raise OSError("the store is down")
+
+    monkeypatch.setattr(world.vault.archive, "get", down)
+    with pytest.raises(HostError, match="the store is down") as failure:
+        await world.b.transfers.fetch(copied)
+    assert failure.value.reason is Reason.SNAPSHOT_UNAVAILABLE
+
+
 @pytest.mark.parametrize("spoil", [flip_a_byte, SnapshotFolder.remove])
 async def test_with_no_good_copy_on_the_server_a_local_one_is_left_as_it_is(world, copied, spoil):
     spoil(world.stored, "s")

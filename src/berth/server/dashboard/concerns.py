@@ -27,6 +27,7 @@ _FAULTS = {
     Reason.TEMPLATE_FAILED,
     Reason.ACCEPT_TIMEOUT,
     Reason.HOST_ERROR,
+    Reason.SNAPSHOT_UNAVAILABLE,
     Reason.NODE_LOST,
     Reason.INTERNAL_ERROR,
     Reason.SET_ASIDE,
