@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import traceback
 from datetime import UTC, datetime
 
 from berth.model.names import Key
@@ -28,7 +29,16 @@ def configure(form: str = "text", level: str = "info", node: str | None = None) 
     # Below a warning, libraries would log queries and requests, with all that is in them.
     logging.basicConfig(handlers=[handler], level=max(threshold, logging.WARNING))
     logging.getLogger("berth").setLevel(threshold)
+    logging.getLogger("asyncio").addFilter(_is_news)
     logging.captureWarnings(True)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Not if uvloop's TLS has itself written to a connection that had just closed. Its user hears of that anyway."""
+    _, error, trace = record.exc_info or (None, None, None)
+    if not (isinstance(error, RuntimeError) and "the handler is closed" in str(error)):
+        return True
+    return not all(frame.filename.startswith("uvloop/") for frame in traceback.extract_tb(trace))
 
 
 class _Lines(logging.Formatter):

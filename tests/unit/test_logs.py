@@ -1,13 +1,17 @@
 """A record is one harmless line in either format, whatever it holds."""
 
+import asyncio
 import json
 import logging
+import socket
 import sys
 
 import pytest
+import uvloop
 from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 
+from berth import logs
 from berth.logs import MAX_TEXT_CHARS, JsonLines, TextLines, about
 from berth.model.names import Key, Kind
 from berth.server.actor_tokens import ActorTokens
@@ -58,3 +62,25 @@ def test_a_token_that_a_library_quotes_is_hidden(lines):
     quoted = f"Bad header: Bearer berth_0123456789ab_{secret}.pin berth_task_{'0A' * 13}_{secret} {of_actor}"
     line = lines.format(record(quoted, "aiohttp.server", (ValueError, ValueError(quoted), None)))
     assert (secret in line, of_actor in line, "berth_0123456789ab_(hidden)" in line) == (False, False, True)
+
+
+def test_a_write_to_a_closed_connection_is_logged_only_if_berth_made_it(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("asyncio"), "filters", [logs._is_news])
+
+    async def write_too_late():
+        loop, (near, far) = asyncio.get_running_loop(), socket.socketpair()
+        with far:
+            _, writer = await asyncio.open_connection(sock=near)
+            writer.close()
+            await writer.wait_closed()
+
+        def ours():
+            writer.transport.write(b"late")
+
+        loop.call_soon(writer.transport.write, b"late")
+        loop.call_soon(ours)
+        await asyncio.sleep(0)
+
+    uvloop.run(write_too_late())
+    (told,) = caplog.records
+    assert ("ours" in told.getMessage(), "the handler is closed" in str(told.exc_info[1])) == (True, True)
