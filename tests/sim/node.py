@@ -11,6 +11,7 @@ from berth.agent.machine.machine import Machine
 from berth.agent.runtimes.base import HostError
 from berth.model.attempts import Ending, Phase
 from berth.model.link import WakeRefused
+from berth.model.status import Reason
 from berth.model.streams import Figures, Sample
 from tests.sim.host import ADDRESS, Host
 from tests.sim.router import Request, Router
@@ -225,7 +226,7 @@ class Node:
         if snapshot in self.host.snapshots:
             return
         if self.cut_off or self.server.engine is None:
-            raise HostError("the server is out of reach")
+            raise HostError("the server is out of reach", Reason.SNAPSHOT_UNAVAILABLE)
         if snapshot in self.server.snapshots:
             self.host.snapshots[snapshot] = self.server.snapshots[snapshot]
 

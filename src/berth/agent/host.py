@@ -38,6 +38,7 @@ from berth.agent.runtimes.base import Exit, HostError, NotStarted, Runtime, Site
 from berth.agent.runtimes.pinner import Pinner
 from berth.agent.transfers import Transfers
 from berth.agent.uplink import Uplink
+from berth.clock import uptime
 from berth.logs import about
 from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Secrets, Snapshot
 from berth.model.calls import Census
@@ -80,6 +81,7 @@ class Host:
         self.transfers = Transfers(self._snapshots, uplink.request)
         self._uplink, self._tell = uplink, tell
         self._launches: dict[str, Launch] = {}
+        self._fetch_s: dict[str, float] = {}
         self._starting = asyncio.Semaphore(MAX_STARTS_AT_ONCE)
         self._monitors: dict[str, list[asyncio.Task[None]]] = {}
         self._actions: dict[str, asyncio.Task[Address | Snapshot | None]] = {}
@@ -143,12 +145,19 @@ class Host:
         if launch.pinning:
             self._pinner.hold(launch.attempt, launch.pinning.held)
         if launch.restore:
-            await self.cache.use(launch.restore.id)
-            await self.transfers.fetch(launch.restore)
-            self.cache.stir()
+            await self._fetch(launch.attempt, launch.restore)
         runtime, complete = self._runtime(launch), await self._complete(launch)
         async with nullcontext() if launch.actor or launch.task.image or launch.task.init else self._starting:
             return await runtime.start(complete)
+
+    async def _fetch(self, attempt: str, snapshot: Snapshot) -> None:
+        began_at = uptime()
+        try:
+            await self.cache.use(snapshot.id)
+            await self.transfers.fetch(snapshot)
+        finally:
+            self._fetch_s[attempt] = uptime() - began_at
+        self.cache.stir()
 
     async def _complete(self, launch: Launch) -> Launch:
         ports = {host: await self.doors.open(host) for host in _doors_needed(launch)}
@@ -177,6 +186,7 @@ class Host:
             if launch is None or launch.runtime is name:
                 await runtime.destroy(attempt)
         self._pinner.let_go(attempt)
+        self._fetch_s.pop(attempt, None)
         if (gone := self._launches.pop(attempt, None)) and _doors_needed(gone):
             self.doors.retain({host for each in self._launches.values() for host in _doors_needed(each)})
         if gone and (gone.can_checkpoint or gone.restore):
@@ -188,7 +198,7 @@ class Host:
         if self._closed:
             return
         if task.cancelled():
-            self._tell(ActionCancelled(attempt, self._last_output(attempt)))
+            self._tell(ActionCancelled(attempt, self._last_output(attempt), self._fetch_s.get(attempt, 0)))
         elif error := task.exception():
             expected = isinstance(error, HostError | OSError)
             message = self._without_secrets(attempt, str(error) if expected else repr(error))

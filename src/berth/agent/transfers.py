@@ -29,7 +29,9 @@ MAX_RETRY_PAUSE_S = 15.0
 MAX_TURN_PAUSE_S = 0.5
 """So much of a pause holds up the next upload too, so that a long queue does not hammer a server that is down."""
 
-_SETBACKS = (aiohttp.ClientError, OSError, EOFError, BerthError)
+_FAR_SETBACKS = (aiohttp.ClientError, ConnectionError, TimeoutError, EOFError, BerthError)
+"""Those of the server, its store or the way there, as against this node's disk."""
+_SETBACKS = (*_FAR_SETBACKS, OSError)
 _MAX_REFUSAL_BYTES = 4096
 
 Request = Callable[..., AbstractAsyncContextManager[aiohttp.ClientResponse]]
@@ -153,8 +155,6 @@ class Transfers:
     async def _download(self, snapshot: Snapshot) -> None:
         try:
             async with self._request("GET", _path(snapshot.id)) as reply:
-                if reply.status == Unavailable.http_status:
-                    raise HostError(await _refusal(reply), Reason.SNAPSHOT_UNAVAILABLE)
                 if reply.status != HTTPStatus.OK:
                     raise (NotFound if reply.status == NotFound.http_status else Unavailable)(await _refusal(reply))
                 await parcels.unpack(self._snapshots, snapshot, reply.content.readexactly)
@@ -163,7 +163,9 @@ class Transfers:
                 cause = error if isinstance(error, NotFound) else f"The server's copy is damaged: {error}."
                 raise HostError(f"Snapshot {snapshot.id} is not on this node. {cause}", Reason.RESTORE_FAILED) from None
         except _SETBACKS as error:
-            raise HostError(f"Snapshot {snapshot.id} could not be fetched from the server: {_words(error)}") from error
+            words = f"Snapshot {snapshot.id} could not be fetched from the server: {_words(error)}"
+            reason = Reason.SNAPSHOT_UNAVAILABLE if isinstance(error, _FAR_SETBACKS) else Reason.HOST_ERROR
+            raise HostError(words, reason) from error
 
 
 async def _end(tasks: Iterable[asyncio.Task[None]]) -> None:

@@ -1,6 +1,7 @@
 """Nodes' transfers against the server's vault, over HTTP."""
 
 import asyncio
+import errno
 import random
 import shutil
 import tracemalloc
@@ -319,17 +320,35 @@ async def test_a_server_out_of_reach_is_the_platforms_fault(world, copied):
     world.b.cut_off = True
     with pytest.raises(HostError, match="no route") as failure:
         await world.b.transfers.fetch(copied)
-    assert failure.value.reason is Reason.HOST_ERROR
+    assert failure.value.reason is Reason.SNAPSHOT_UNAVAILABLE
 
 
-async def test_a_store_that_the_server_cannot_read_is_not_the_nodes_fault(world, copied, monkeypatch):
-    def down(snapshot):
+@pytest.mark.parametrize(("good_chunks", "hangs"), [(0, False), (2, False), (2, True)])
+async def test_a_store_that_fails_is_not_the_nodes_fault(world, copied, monkeypatch, good_chunks, hangs):
+    chunks = [chunk async for chunk in world.vault.archive.get("s")]
+
+    async def failing(snapshot):
+        for chunk in chunks[:good_chunks]:
+            yield chunk
+        if hangs:
+            monkeypatch.setattr(parcels, "STALL_S", 0.05)
+            await asyncio.Future()
         raise OSError("the store is down")
 
-    monkeypatch.setattr(world.vault.archive, "get", down)
-    with pytest.raises(HostError, match="the store is down") as failure:
+    monkeypatch.setattr(world.vault.archive, "get", failing)
+    with pytest.raises(HostError, match="could not be fetched") as failure:
         await world.b.transfers.fetch(copied)
     assert failure.value.reason is Reason.SNAPSHOT_UNAVAILABLE
+
+
+async def test_a_disk_that_cannot_take_a_fetch_is_the_nodes_fault(world, copied, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(parcels, "_append_chunk", full)
+    with pytest.raises(HostError, match="No space") as failure:
+        await world.b.transfers.fetch(copied)
+    assert failure.value.reason is Reason.HOST_ERROR
 
 
 @pytest.mark.parametrize("spoil", [flip_a_byte, SnapshotFolder.remove])

@@ -73,6 +73,8 @@ class ActionFailed:
 class ActionCancelled:
     attempt: str
     output: str = ""
+    fetch_s: float = 0
+    """How much of the attempt's start has gone on fetching its snapshot."""
 
 
 @dataclass(frozen=True)

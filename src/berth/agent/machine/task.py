@@ -219,7 +219,7 @@ class Task:
             case Start() | AwaitReady(), ActionFailed():
                 self.end(Cause.EXITED, event.ending)
             case Start() | AwaitReady(), ActionCancelled():
-                self.end(Cause.EXPIRED, endings.start_timed_out(self.launch, self._address, event.output))
+                self.end(Cause.EXPIRED, endings.start_timed_out(self.launch, self._address, event))
             case Checkpoint(), ActionSucceeded(result=Snapshot() as snapshot):
                 self._checkpointed(snapshot)
             case Checkpoint(), ActionFailed():
