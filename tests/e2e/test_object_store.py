@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from berth.core.kinds.actor import MAX_RESTORE_FAILURES
 from berth.model.errors import BerthError, TimedOut
 from tests import servers
 from tests.e2e.harness.machine import address_of
@@ -37,7 +38,7 @@ def bucket(seaweed, url, monkeypatch):
 
 
 class Cable(socketserver.ThreadingTCPServer):
-    """A way to the store that can be cut. SeaweedFS itself takes 15 s to accept writes after a restart."""
+    """A way to the store that can be cut or stalled. SeaweedFS itself takes 15 s to accept writes after a restart."""
 
     daemon_threads = True
 
@@ -45,6 +46,7 @@ class Cable(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), None)
         self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
         self._far_end, self._cut = address_of(endpoint), False
+        self._flow = threading.Lock()
 
     def finish_request(self, near, _):
         with suppress(OSError), socket.create_connection(self._far_end) as far:
@@ -52,7 +54,11 @@ class Cable(socketserver.ThreadingTCPServer):
                 ready = select.select([near, far], [], [])[0][0]
                 if self._cut or not (data := ready.recv(1 << 16)):
                     return
-                (far if ready is near else near).sendall(data)
+                with self._flow:
+                    (far if ready is near else near).sendall(data)
+
+    def stalled(self):
+        return self._flow
 
     @contextmanager
     def cut(self):
@@ -105,6 +111,24 @@ def test_an_outage_delays_durability_and_wakes_and_loses_nothing(cluster, seawee
     waking.result()
     assert (a.count(), b.count(), "Crashed" in b.events) == (3, 4, False)
     assert seaweed.env["AWS_SECRET_ACCESS_KEY"] not in node.output
+
+
+@pytest.mark.slow
+@pytest.mark.gvisor
+def test_a_store_that_hangs_past_the_start_timeout_crashes_no_actor(cluster, seaweed, url, cable):
+    env = seaweed.env | {"AWS_ENDPOINT_URL": cable.endpoint}
+    cluster.up("--snapshots", url, "--snapshot-cache", "0", env=env)
+    (a,) = cluster.actors("gvisor", "a", spec={"recovery": {"startTimeout": "8s"}})
+    a.count(2)
+    a.save()
+    evicted(a)
+
+    with cable.stalled():
+        waking = cluster.meanwhile(a.resume)
+        eventually(lambda: waking.done() or a.events.count("SnapshotUnavailable") == MAX_RESTORE_FAILURES)
+
+    waking.result()
+    assert (a.count(), "RestoreFailed" in a.events) == (3, False)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 BURST = """
-import asyncio, threading
+import asyncio, ctypes, threading
 from berth import heap, pulse
 
 def burst():
@@ -23,12 +23,15 @@ thread.join()
 print(pulse.memory_bytes() - before)
 asyncio.run(trim_once())
 print(pulse.memory_bytes() - before)
+ctypes.CDLL(None).malloc_stats()
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc keeps freed pages so.")
 def test_memory_that_a_thread_has_freed_is_given_back():
-    untrimmed, trimmed = map(int, subprocess.check_output([sys.executable, "-c", BURST]).split())
+    run = subprocess.run([sys.executable, "-c", BURST], capture_output=True, text=True, check=True)
+    untrimmed, trimmed = map(int, run.stdout.split())
 
     assert untrimmed > 50_000_000
     assert trimmed < 10_000_000
+    assert run.stderr.count("Arena ") == 1
