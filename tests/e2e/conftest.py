@@ -11,6 +11,7 @@ import pytest
 from tests.e2e.harness.cluster import Cluster
 from tests.e2e.harness.faults import RunscWrapper
 from tests.e2e.harness.lending import Lender
+from tests.servers import postgres
 
 PASSED = pytest.StashKey[bool]()
 
@@ -79,3 +80,10 @@ def runtime(request):
 @pytest.fixture
 def runsc(tmp_path):
     return RunscWrapper(tmp_path / "runsc-wrapper")
+
+
+@pytest.fixture
+def database():
+    """A PostgreSQL server. Name it before `cluster`, so that it outlasts Berth."""
+    with postgres() as server:
+        yield server

@@ -16,13 +16,6 @@ from tests.e2e.harness.actors import fetch
 from tests.e2e.harness.cluster import Cluster
 from tests.e2e.harness.machine import address_of
 from tests.e2e.harness.waiting import PATIENCE_S, POLL_S, eventually
-from tests.servers import postgres
-
-
-@pytest.fixture
-def database():
-    with postgres() as server:
-        yield server
 
 
 @pytest.fixture

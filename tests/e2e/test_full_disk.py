@@ -92,3 +92,16 @@ def test_berth_starts_on_a_full_disk_so_that_room_can_be_made(cluster, disk, end
         assert kept.ask()["inMemory"] == 2
         spare.delete()
         eventually(lambda: snapshot not in cluster.node.snapshots())
+
+
+@pytest.mark.parametrize("end", ["kill", "terminate"])
+@pytest.mark.slow
+def test_a_server_on_postgresql_starts_and_leads_on_a_full_disk(database, cluster, tmp_path, end):
+    disk = cluster.clean_ups.enter_context(SmallDisk(cluster.folder / "s1", "32m"))
+    server = cluster.server("--database", database.new_database(), "--snapshots", tmp_path / "snapshots", name="s1")
+    getattr(server, end)()
+
+    with disk.full():
+        server.start()
+        eventually(lambda: cluster.client.apply([manifests.pool("new", 1)]), despite=Unavailable)
+        assert cluster.client.get("workerpool", "new")["spec"]["workers"] == 1

@@ -20,7 +20,6 @@ from tests.e2e.harness.machine import address_of
 from tests.e2e.harness.scraping import ask, failing, scrape
 from tests.e2e.harness.streams import Stream
 from tests.e2e.harness.waiting import PATIENCE_S, eventually
-from tests.servers import postgres
 
 IN_JSON = {"BERTH_LOG_FORMAT": "json"}
 
@@ -161,12 +160,6 @@ def test_a_full_disk_is_not_ready_but_lives_and_leads(cluster):
         eventually(lambda: scrape(server)("berth_reloads_total") == 1)
         assert scrape(server)("berth_disk_free_bytes") == scrape(server)("berth_ready", check="disk") == 0
     eventually(lambda: not failing(ask(server, "/readyz")))
-
-
-@pytest.fixture
-def database():
-    with postgres() as server:
-        yield server
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from berth.model.errors import BerthError
 from berth.model.layout import SERVER_LOCK, TOKEN_FILE
 from berth.model.vitals import Histogram
 from berth.pulse import measure_lag
-from berth.server import app, listener, standby
+from berth.server import app, listener, reserve, standby
 from berth.server.authority import Authority
 from berth.server.election import Election
 from berth.server.forwarding import Forwarder
@@ -57,7 +57,10 @@ async def running_replica(settings: app.ServerSettings, tasks: asyncio.TaskGroup
         stack.callback(tasks.create_task(measure_lag(replica.loop_lag)).cancel)
         own = standby.application(folder, replica.loop_lag, replica.forwarder, tokens)
         protocol = partial(replica.protocol, await stack.enter_async_context(app.serving(own)))
+        reserve.spend(folder)
+        stack.callback(reserve.set_aside, folder)
         stack.enter_context(app.accepting(settings, port, authority, protocol, tasks))
+        reserve.set_aside(folder)
         running = tasks.create_task(replica.run(tasks))
         stack.push_async_callback(asyncio.wait, [running])
         stack.callback(running.cancel)
