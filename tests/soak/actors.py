@@ -1,6 +1,7 @@
 """Users of actors, who hold Berth to what it has acknowledged: a count, a suspend, a fork."""
 
 import time
+from collections import deque
 from contextlib import suppress
 from datetime import datetime
 
@@ -49,6 +50,7 @@ class ActorUser(User):
     def __init__(self, fleet, chance, name):
         super().__init__(fleet, chance)
         self.name, self.memory = name, Memory()
+        self.heard = deque(maxlen=8)
         self._asked_at = 0
         """When the last request that had an answer was sent."""
 
@@ -65,7 +67,7 @@ class ActorUser(User):
             try:
                 self.tally["rollbacks seen"] += self.memory.observe(count, self.rolled_back)
             except AssertionError as error:
-                error.add_note(f"It is actor {self.name}, at {time.strftime('%X')}.")
+                error.add_note("\n".join([f"It is actor {self.name}, at {time.strftime('%X')}.", *self.heard]))
                 raise
             self.tally["counts"] += 1
             self._asked_at = asked_at
@@ -112,6 +114,7 @@ class Counting(ActorUser):
         except ConnectionRefusedError:
             return None
         assert reply.status in (200, 502, 503), reply
+        self.heard.append(f"{time.strftime('%X')} {router[0]} {reply.status} {reply.json}")
         if reply.status == 502:
             raise ConnectionError(reply.json["message"])
         if reply.status == 503:

@@ -12,7 +12,7 @@ from typing import cast
 
 from berth.router.exchange import Exchange
 from berth.router.heads import CLOSE, RequestHead, check_start, head_length
-from berth.router.refusals import Malformed, Refusal
+from berth.router.refusals import Malformed, Refusal, shutting_down
 from berth.router.table import RouteTable
 from berth.router.upstream import reset
 
@@ -213,10 +213,10 @@ class Client(asyncio.BufferedProtocol):
             self._pause(False)
             self.transport.write_eof()
 
-    def shut_down(self, refusal: Refusal) -> None:
+    def shut_down(self) -> None:
         """Take no more requests, and refuse the one in hand."""
         if self._exchange:
-            self._exchange.refuse(refusal)
+            self._exchange.refuse(shutting_down(delivered=self._exchange.delivered))
         self._abandon()
 
     def reset(self) -> None:

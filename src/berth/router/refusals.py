@@ -44,6 +44,13 @@ def no_other_ports(host: str) -> Refusal:
     return Refusal(404, "NotFound", f'"{host}" is not an actor, so it has no other ports. Leave the port out of Host.')
 
 
+def shutting_down(*, delivered: bool) -> Refusal:
+    """A 503 invites the client to try again, so it is only for a request that the program has not seen."""
+    if delivered:
+        return Refusal(502, "ShuttingDown", "The router stopped before the answer came. The program may have acted.")
+    return Refusal(503, "ShuttingDown", "The router is stopping. Try again shortly.")
+
+
 def cause_of(error: OSError) -> str:
     """A failure to listen or connect, in a few words."""
     if isinstance(error, TimeoutError):

@@ -76,12 +76,12 @@ class Router:
         )
 
     async def close(self) -> None:
-        """Stop listening, answer those who have no answer yet with 503, and end every connection."""
+        """Stop listening, refuse those who have no answer yet, and end every connection."""
         servers, self._servers = self._servers, []
         for server in servers:
             server.close()
         for client in list(self._clients):
-            client.shut_down(Refusal(503, "ShuttingDown", "The router is stopping. Try again shortly."))
+            client.shut_down()
         await asyncio.sleep(0)  # Lets those answers out.
         for client in list(self._clients):
             client.transport.abort()

@@ -104,7 +104,7 @@ class Stream(Request, asyncio.Protocol):
         self._table.count_refusal(refusal)
         self._cut()
 
-    def shut_down(self, refusal: Refusal) -> None:
+    def shut_down(self) -> None:
         self.reset()
 
     def check(self, now: float) -> None:

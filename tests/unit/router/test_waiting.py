@@ -191,3 +191,11 @@ async def test_closing_the_router_tells_those_who_wait(rig):
     client = await rig.waiter()
     await rig.router.close()
     assert (await client.message()).error == (503, "ShuttingDown")
+
+
+async def test_closing_the_router_invites_no_repeat_of_a_delivered_request(rig):
+    program = await rig.program("a1")
+    client = await rig.client(request("POST /", "Content-Length: 2", body=b"hi"))
+    assert (await (await program.accept()).message()).body == b"hi"
+    await rig.router.close()
+    assert (await client.message()).error == (502, "ShuttingDown")
