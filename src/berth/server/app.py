@@ -44,6 +44,10 @@ from berth.store.database import open_database
 from berth.store.store import Store
 from berth.trust import AUTHORITY_PATH
 
+PARTING_S = 0.2
+"""How long a request that is under way has to finish, once the API closes."""
+_LAST_RESORT_S = 5.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
@@ -117,13 +121,23 @@ def api(services: Services, *middlewares: Middleware) -> AbstractAsyncContextMan
 
 @asynccontextmanager
 async def serving(application: web.Application) -> AsyncIterator[web.Server]:
-    runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+    runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=_LAST_RESORT_S)
     await runner.setup()
     assert runner.server
     try:
         yield runner.server
     finally:
+        # Not left to aiohttp's own timeout, which raises if it rings just as a handler ends.
+        cutting = asyncio.get_running_loop().call_later(PARTING_S, _cut_connections, runner.server)
         await runner.cleanup()
+        cutting.cancel()
+
+
+def _cut_connections(server: web.Server) -> None:
+    """Which cancels their handlers."""
+    for connection in server.connections:
+        if connection.transport:
+            connection.transport.abort()
 
 
 @contextmanager
