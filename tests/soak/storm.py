@@ -119,9 +119,10 @@ class Fault(NamedTuple):
     def __str__(self):
         return f"{self.victims[:-1]} {self.strike.__name__.replace('_', ' ')}"
 
-    @property
-    def ends_daemon(self):
-        return self.strike in (killed, without_power, interrupted)
+    def ends_a_life_in(self, fleet):
+        """A pause ends a leader's term too, and the standby that takes over then grows to a leader's size."""
+        deposes = self.strike is paused and self.victims == "servers" and len(fleet.servers) > 1
+        return deposes or self.strike in (killed, without_power, interrupted)
 
 
 FAULTS = [
@@ -155,7 +156,7 @@ class Storm:
 
     def blow(self, faults, duration_s, *, spare_daemons):
         """Returns once every fault is mended."""
-        allowed = (each for each in faults if not (spare_daemons and each.ends_daemon))
+        allowed = (each for each in faults if not (spare_daemons and each.ends_a_life_in(self._fleet)))
         blows = self._plan(allowed, duration_s * self._pace)
         agenda = sorted((at_s, number) for number, blow in enumerate(blows) for at_s in (blow.begins_s, blow.ends_s))
         now_s, lasting = 0, {}
