@@ -1,6 +1,7 @@
 """What is soaked: the servers and three nodes, each with a network namespace and a small disk of its own."""
 
 import time
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
@@ -26,7 +27,7 @@ class Fleet(Cluster):
         super().__init__(folder)
         self.network, self.disks = network, {}
         self.servers, self.nodes = [], []
-        self._disturbances, self._disturbed_at = 0, time.monotonic()
+        self._faults, self._disturbed_at = Counter(), time.monotonic()
 
     def add_server(self, name, *flags):
         site = self._site(name, "256m")
@@ -66,18 +67,22 @@ class Fleet(Cluster):
         return layout.reference
 
     @contextmanager
-    def servers_disturbed(self):
-        self._disturbances += 1
+    def afflicted(self, machine):
+        self._faults[machine] += 1
         try:
             yield
         finally:
-            self._disturbed_at = time.monotonic()
-            self._disturbances -= 1
+            if machine in self.servers:
+                self._disturbed_at = time.monotonic()
+            self._faults[machine] -= 1
+
+    def faults_on(self, *machines):
+        return sum(self._faults[machine] for machine in machines)
 
     @property
     def undisturbed_s(self):
         """How long the servers have been left alone. Their return gives every deadline a fresh period."""
-        return 0 if self._disturbances else time.monotonic() - self._disturbed_at
+        return 0 if self.faults_on(*self.servers) else time.monotonic() - self._disturbed_at
 
     def wait_until_whole(self):
         def every_node_is_in_touch():

@@ -14,10 +14,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from subprocess import TimeoutExpired
 from typing import NamedTuple
 
+from tests.e2e.harness.waiting import PATIENCE_S
+
 FAULT_EVERY_S = 3
 SHORTEST_FAULT_S, LONGEST_FAULT_S = 0.2, 20
-LEAVING_S = 10
-"""Then a leaving agent is killed. It may be waiting out another fault, which cannot end while this thread waits."""
+HINDERED_LEAVING_S = 10
+"""Then a leaving agent is killed if it may be waiting out another fault, which cannot end while this thread waits."""
 
 
 @contextmanager
@@ -38,11 +40,11 @@ def without_power(fleet, machine, chance):
 def interrupted(fleet, machine, chance):
     machine.process.send_signal(signal.SIGINT if machine.has_greeted else signal.SIGKILL)
     yield
-    try:
-        machine.process.wait(LEAVING_S)
-    except TimeoutExpired:
+    if fleet.faults_on(machine, *fleet.servers) > 1:
+        with suppress(TimeoutExpired):
+            machine.process.wait(HINDERED_LEAVING_S)
         machine.process.kill()
-        machine.process.wait()
+    machine.process.wait(PATIENCE_S)
     machine.launch()
 
 
@@ -187,7 +189,6 @@ class Storm:
     def _strike(self, blow, stack):
         lasting = f", for {(blow.ends_s - blow.begins_s) / self._pace:.1f} s" if blow.fault.part else ""
         print(f"  {time.strftime('%X')} {blow.machine.name}: {blow.fault}{lasting}")
-        if blow.fault.victims == "servers":
-            stack.enter_context(self._fleet.servers_disturbed())
+        stack.enter_context(self._fleet.afflicted(blow.machine))
         stack.enter_context(blow.fault.strike(self._fleet, blow.machine, self._aiming))
         self.tally[str(blow.fault)] += 1
