@@ -6,7 +6,7 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
+from statistics import quantiles
 from typing import NamedTuple
 
 from tests.e2e.harness.waiting import eventually
@@ -41,25 +41,34 @@ class Footprints:
                     self._samples[process].append(Sample(time.monotonic(), int(kib[1]) / 1024))
 
     def require_flat(self):
-        """Once everything has been deleted."""
+        """Once everything has been deleted. A failure gives every daemon's figures, for comparison."""
+        grown = []
         for machine, at_first in self._descriptors_at_first.items():
             with suppress(AssertionError):  # Idle connections take a while to close.
                 eventually(lambda each=machine, most=at_first + SPARE_DESCRIPTORS: len(_descriptors(each)) <= most)
             held = _descriptors(machine)
             line = f"{machine.name}: {at_first} descriptors before any work, and {len(held)} after it all"
-            assert len(held) <= at_first + SPARE_DESCRIPTORS, f"{line}: {held}"
+            if len(held) > at_first + SPARE_DESCRIPTORS:
+                grown.append(f"{machine.name} holds {held}")
             if levels := last_thirds(self._samples[machine.process]):
                 line += "; {:.1f} MiB in the middle third of its last life, and {:.1f} in the last".format(*levels)
-                assert levels[1] <= levels[0] * GROWTH_ALLOWED, line
+                if levels[1] > levels[0] * GROWTH_ALLOWED:
+                    grown.append(f"{machine.name}'s memory has grown")
             self.lines.append(f"{line}.")
+        assert not grown, "\n".join([*grown, *self.lines])
 
 
 def last_thirds(samples):
-    """The median memory in the middle and the last third of a life that is long enough to tell."""
+    """The floor of memory in the middle and the last third of a life that is long enough to tell.
+
+    Snapshots in transit add up to 20 MiB for seconds at a time, so a median follows the load. A leak lifts even the
+    lowest tenth of the samples.
+    """
     if not samples or samples[-1].at - samples[0].at < SHORTEST_LIFE_S:
         return None
     third = len(samples) // 3
-    return [median(sample.memory_mib for sample in part) for part in (samples[third:-third], samples[-third:])]
+    memory_mib = [sample.memory_mib for sample in samples]
+    return [quantiles(part, n=10)[0] for part in (memory_mib[third:-third], memory_mib[-third:])]
 
 
 def _descriptors(machine):

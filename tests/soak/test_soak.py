@@ -62,9 +62,18 @@ def test_what_is_stale_or_stuck_is_noticed_unless_the_server_has_only_just_retur
     assert not list(breaches(status, now=100, undisturbed_s=1))
 
 
-def test_memory_that_climbs_is_told_from_memory_that_levels_off():
-    def growth(memory_at):
-        before, after = last_thirds([Sample(at, memory_at(at)) for at in range(900)])
-        return after / before
+def growth(memory_at):
+    before, after = last_thirds([Sample(at, memory_at(at)) for at in range(900)])
+    return after / before
 
+
+def test_memory_that_climbs_is_told_from_memory_that_levels_off():
     assert growth(lambda at: 60 + min(at, 200) / 10) <= GROWTH_ALLOWED < growth(lambda at: 60 + at / 60)
+
+
+def test_a_busy_spell_neither_passes_for_a_leak_nor_hides_one():
+    def in_transit(at, spell):
+        return 15 * (at in spell and at % 5 > 1)
+
+    assert growth(lambda at: 60 + in_transit(at, range(600, 900))) <= GROWTH_ALLOWED
+    assert growth(lambda at: 60 + at / 60 + in_transit(at, range(300, 600))) > GROWTH_ALLOWED
