@@ -1,8 +1,13 @@
+import asyncio
+import gc
 import platform
 import subprocess
 import sys
+import weakref
 
 import pytest
+
+from berth import heap
 
 BURST = """
 import asyncio, ctypes, threading
@@ -35,3 +40,18 @@ def test_memory_that_a_thread_has_freed_is_given_back():
     assert untrimmed > 50_000_000
     assert trimmed < 10_000_000
     assert run.stderr.count("Arena ") == 1
+
+
+async def test_a_cycle_is_freed_though_too_little_is_allocated_for_python_to_look(monkeypatch, request):
+    monkeypatch.setattr(heap, "COLLECT_EVERY_S", 0)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    freed, connection = asyncio.Event(), asyncio.StreamReader()
+    connection.set_exception(ConnectionResetError(connection))
+    weakref.finalize(connection, freed.set)
+    del connection
+    assert not freed.is_set()
+
+    collecting = asyncio.create_task(heap.keep_collected())
+    await freed.wait()
+    collecting.cancel()

@@ -77,7 +77,8 @@ async def _serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with asyncio.TaskGroup() as tasks, AsyncExitStack() as stack:
-        stack.callback(tasks.create_task(heap.keep_trimmed()).cancel)
+        for chore in (heap.keep_trimmed(), heap.keep_collected()):
+            stack.callback(tasks.create_task(chore).cancel)
         if server and isinstance(server.database, str):
             address = await stack.enter_async_context(running_replica(server, tasks))
             tell(f"The API is at {address}. State is in {describe(server.database)}.")
