@@ -14,13 +14,27 @@ from tests.e2e.harness.waiting import eventually
 SHORTEST_LIFE_S = 240
 """A younger process is still filling its caches, so its memory says nothing."""
 GROWTH_ALLOWED = 1.05
+CONNECTION_MIB = 0.5
+"""The buffers of one end of a TLS connection. A standby holds none until clients move to it, and then two for each."""
 SPARE_DESCRIPTORS = 12
 """For what is opened on first use and then kept: spare sandboxes, links to peers, connections to the database."""
 
 
+class Footprint(NamedTuple):
+    memory_mib: float
+    descriptors: float
+
+    def __str__(self):
+        return f"{self.memory_mib:.1f} MiB with {self.descriptors:.0f} descriptors"
+
+    def outgrows(self, earlier):
+        opened = max(0, self.descriptors - earlier.descriptors)
+        return self.memory_mib > earlier.memory_mib * GROWTH_ALLOWED + opened * CONNECTION_MIB
+
+
 class Sample(NamedTuple):
     at: float
-    memory_mib: float
+    footprint: Footprint
 
 
 class Footprints:
@@ -38,7 +52,8 @@ class Footprints:
             with suppress(OSError):  # It has been killed.
                 process = machine.process
                 if kib := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                    self._samples[process].append(Sample(time.monotonic(), int(kib[1]) / 1024))
+                    footprint = Footprint(int(kib[1]) / 1024, len(_descriptors(machine)))
+                    self._samples[process].append(Sample(time.monotonic(), footprint))
 
     def require_flat(self):
         """Once everything has been deleted. A failure gives every daemon's figures, for comparison."""
@@ -51,15 +66,16 @@ class Footprints:
             if len(held) > at_first + SPARE_DESCRIPTORS:
                 grown.append(f"{machine.name} holds {held}")
             if levels := last_thirds(self._samples[machine.process]):
-                line += "; {:.1f} MiB in the middle third of its last life, and {:.1f} in the last".format(*levels)
-                if levels[1] > levels[0] * GROWTH_ALLOWED:
+                middle, last = levels
+                line += f"; {middle} in the middle third of its last life, and {last} in the last"
+                if last.outgrows(middle):
                     grown.append(f"{machine.name}'s memory has grown")
             self.lines.append(f"{line}.")
         assert not grown, "\n".join([*grown, *self.lines])
 
 
 def last_thirds(samples):
-    """The floor of memory in the middle and the last third of a life that is long enough to tell.
+    """The floor of the footprints in the middle and the last third of a life that is long enough to tell.
 
     Snapshots in transit add up to 20 MiB for seconds at a time, so a median follows the load. A leak lifts even the
     lowest tenth of the samples.
@@ -67,8 +83,12 @@ def last_thirds(samples):
     if not samples or samples[-1].at - samples[0].at < SHORTEST_LIFE_S:
         return None
     third = len(samples) // 3
-    memory_mib = [sample.memory_mib for sample in samples]
-    return [quantiles(part, n=10)[0] for part in (memory_mib[third:-third], memory_mib[-third:])]
+    footprints = [sample.footprint for sample in samples]
+    return _floor(footprints[third:-third]), _floor(footprints[-third:])
+
+
+def _floor(footprints):
+    return Footprint(*(quantiles(column, n=10)[0] for column in zip(*footprints, strict=True)))
 
 
 def _descriptors(machine):

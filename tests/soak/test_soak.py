@@ -6,7 +6,7 @@ import pytest
 
 from tests.e2e.harness.cpus import needs_two_cpus
 from tests.soak.actors import Memory
-from tests.soak.footprints import GROWTH_ALLOWED, Sample, last_thirds
+from tests.soak.footprints import Footprint, Sample, last_thirds
 from tests.soak.run import soak
 from tests.soak.storm import FAULT_EVERY_S, FAULTS
 from tests.soak.watchman import breaches
@@ -62,18 +62,27 @@ def test_what_is_stale_or_stuck_is_noticed_unless_the_server_has_only_just_retur
     assert not list(breaches(status, now=100, undisturbed_s=1))
 
 
-def growth(memory_at):
-    before, after = last_thirds([Sample(at, memory_at(at)) for at in range(900)])
-    return after / before
+def grows(memory_at, descriptors_at=lambda at: 20):
+    middle, last = last_thirds([Sample(at, Footprint(memory_at(at), descriptors_at(at))) for at in range(900)])
+    return last.outgrows(middle)
 
 
 def test_memory_that_climbs_is_told_from_memory_that_levels_off():
-    assert growth(lambda at: 60 + min(at, 200) / 10) <= GROWTH_ALLOWED < growth(lambda at: 60 + at / 60)
+    assert grows(lambda at: 60 + at / 60)
+    assert not grows(lambda at: 60 + min(at, 200) / 10)
 
 
 def test_a_busy_spell_neither_passes_for_a_leak_nor_hides_one():
     def in_transit(at, spell):
         return 15 * (at in spell and at % 5 > 1)
 
-    assert growth(lambda at: 60 + in_transit(at, range(600, 900))) <= GROWTH_ALLOWED
-    assert growth(lambda at: 60 + at / 60 + in_transit(at, range(300, 600))) > GROWTH_ALLOWED
+    assert not grows(lambda at: 60 + in_transit(at, range(600, 900)))
+    assert grows(lambda at: 60 + at / 60 + in_transit(at, range(300, 600)))
+
+
+def test_connections_that_are_open_account_for_their_buffers_and_no_more():
+    def descriptors_at(at):
+        return 20 + 20 * (at >= 600)
+
+    assert not grows(lambda at: 60 + 10 * (at >= 600), descriptors_at)
+    assert grows(lambda at: 60 + 10 * (at >= 600) + at / 60, descriptors_at)
