@@ -15,7 +15,7 @@ from tests.e2e.harness import manifests
 from tests.e2e.harness.actors import fetch
 from tests.e2e.harness.cluster import Cluster
 from tests.e2e.harness.machine import address_of
-from tests.e2e.harness.waiting import PATIENCE_S, POLL_S, eventually
+from tests.e2e.harness.waiting import PATIENCE_S, POLL_S, eventually, through_a_change_of_leader
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_nothing_is_lost_with_the_leader_or_while_the_database_is_away(cluster, 
 
         database.stop()
         for address in servers:
-            eventually(lambda address=address: fetch(address_of(address), "GET", "/v1/ca").status == 503)
+            through_a_change_of_leader(lambda each=address: fetch(address_of(each), "GET", "/v1/ca").status == 503)
         database.start()
         leader = taking_writes(*servers)
         recovered()
@@ -153,4 +153,4 @@ def test_a_standby_carries_a_nodes_link_and_a_watch_and_cuts_them_with_its_leade
                 eventually(writer(client, "c"))
                 eventually(lambda: not client.check_report()["unchecked"])
                 assert b"".join(client.logs("job", "hello")) == b"hello\n"
-    eventually(lambda: fetch(address_of(cluster.api_url), "GET", "/v1/ca").status == 200)
+    through_a_change_of_leader(lambda: fetch(address_of(cluster.api_url), "GET", "/v1/ca").status == 200)

@@ -19,7 +19,7 @@ from tests.e2e.harness.faults import SmallDisk
 from tests.e2e.harness.machine import address_of
 from tests.e2e.harness.scraping import ask, failing, scrape
 from tests.e2e.harness.streams import Stream
-from tests.e2e.harness.waiting import PATIENCE_S, eventually
+from tests.e2e.harness.waiting import PATIENCE_S, eventually, through_a_change_of_leader
 
 IN_JSON = {"BERTH_LOG_FORMAT": "json"}
 
@@ -187,8 +187,8 @@ def test_a_standby_answers_for_itself_with_a_leader_and_without(database, cluste
 
     database.stop()
     for server in (leader, standby):
-        eventually(lambda server=server: failing(ask(server, "/readyz")) >= {"leader"})
-        assert ask(server, "/livez").status == 200
+        through_a_change_of_leader(lambda server=server: failing(ask(server, "/readyz")) >= {"leader"})
+        assert through_a_change_of_leader(lambda server=server: ask(server, "/livez")).status == 200
     database.start()
-    eventually(lambda: not (failing(ask(leader, "/readyz")) or failing(ask(standby, "/readyz"))))
+    through_a_change_of_leader(lambda: not (failing(ask(leader, "/readyz")) or failing(ask(standby, "/readyz"))))
     assert scrape(leader)("berth_leader") + scrape(standby)("berth_leader") == 1

@@ -19,3 +19,8 @@ def eventually(condition, within_s=PATIENCE_S, *, despite=(), poll_s=POLL_S):
         if time.monotonic() > deadline:
             raise AssertionError(f"not so after {within_s} s: {inspect.getsource(condition).strip()}") from setback
         time.sleep(poll_s)
+
+
+def through_a_change_of_leader(condition):
+    """As `eventually`, for plain HTTP to a server. A change cuts the connections that it finds open."""
+    return eventually(condition, despite=ConnectionError)
