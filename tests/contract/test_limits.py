@@ -55,8 +55,9 @@ async def test_each_offender_is_stopped_with_its_reason_beside_a_neighbour_that_
         assert (ending.exceeded, bool(ending.code)) == (reason, True)
 
 
-async def test_the_limit_on_processes_is_exact_and_counts_only_those_that_live(gvisor, measurements):
+async def test_the_limit_on_processes_is_exact_and_counts_neither_threads_nor_those_that_ended(gvisor, measurements):
     actor = await gvisor.actor(limits=Bounds(processes=6))
+    await gvisor.ask(actor, "[__import__('threading').Timer(600, print).start() for _ in range(20)]")
     at_first = await gvisor.ask(actor, "sum(map(str.isdigit, os.listdir('/proc')))")
     await gvisor.ask(actor, "[subprocess.call('true') for _ in range(10)]")
     await gvisor.ask(actor, f"memory.extend(subprocess.Popen(['sleep', '60']) for _ in range({6 - at_first}))")

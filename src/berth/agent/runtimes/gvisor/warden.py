@@ -96,9 +96,10 @@ class _Processes:
     async def measure(self) -> int:
         total = 0
         for container in self._subject.containers:
-            outcome = await self._subject.ask("events", "--stats", container)
+            # Not `events --stats`, whose count of pids has every thread in it.
+            outcome = await self._subject.ask("ps", "--format=json", container)
             if outcome.code == 0 or not self._subject.containers[1:]:  # One of several may have exited.
-                total += int(msgspec.json.decode(outcome.output)["data"]["pids"].get("current", 0))
+                total += len(msgspec.json.decode(outcome.output, type=list[int]))
         return total
 
 
@@ -203,7 +204,7 @@ class Warden:
             try:
                 if await meter.is_passed():
                     return self._stop(meter.quantity.reason)
-            except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
+            except (OSError, ValueError, msgspec.DecodeError) as error:
                 await asyncio.sleep(STALE_AFTER_S)  # If the sandbox has just exited, this is cancelled.
                 if not self._has_complained:
                     logger.warning("A limit of %s could not be checked: %s", self._cgroup.folders[0].name, error)
