@@ -6,15 +6,16 @@ reader skips states but is never shown an old one, and costs the server no queue
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import takewhile
 
 from berth.model.errors import Expired
 from berth.model.names import Key
 
-MAX_CHANGES = 50_000
+MAX_OBJECTS = 50_000
+"""The feed keeps the latest change to each of this many."""
 REVIEW_EVERY_S = 1.0
 """How often a reader looks unprompted, for a status that has changed with others. `watching` says why."""
 
@@ -22,29 +23,32 @@ REVIEW_EVERY_S = 1.0
 class Feed:
     def __init__(self) -> None:
         # Beginning at the time makes every revision of an earlier run older than this run's first.
-        self.revision = time.time_ns() // 1000
+        self.revision = self._kept_since = time.time_ns() // 1000
         self.event_seq = 0
-        self._changes: deque[Key] = deque(maxlen=MAX_CHANGES)
+        self._latest: OrderedDict[Key, int] = OrderedDict()
         self._bells: dict[Key | None, set[asyncio.Event]] = {}
 
     def publish(self, keys: Iterable[Key], event_seq: int) -> None:
         self.event_seq = event_seq
         for key in (*keys, None):
             if key:
-                self._changes.append(key)
-                self.revision += 1
+                self._note(key)
             for bell in self._bells.get(key, ()):
                 bell.set()
 
+    def _note(self, key: Key) -> None:
+        self.revision += 1
+        self._latest[key] = self.revision
+        self._latest.move_to_end(key)
+        if len(self._latest) > MAX_OBJECTS:
+            _, self._kept_since = self._latest.popitem(last=False)
+
     def since(self, revision: int) -> dict[Key, int]:
         """What has changed after a revision, each with its latest revision, in that order."""
-        count = self.revision - revision
-        if not 0 <= count <= len(self._changes):
+        if not self._kept_since <= revision <= self.revision:
             raise Expired(f"Revision {revision} is no longer kept. List again, and watch from the list's revision.")
-        latest: dict[Key, int] = {}
-        for age, key in enumerate(islice(reversed(self._changes), count)):
-            latest.setdefault(key, self.revision - age)
-        return dict(reversed(latest.items()))
+        newest_first = list(takewhile(lambda change: change[1] > revision, reversed(self._latest.items())))
+        return dict(reversed(newest_first))
 
     @contextmanager
     def bell(self, *keys: Key | None) -> Iterator[asyncio.Event]:
