@@ -53,6 +53,24 @@ class Runsc:
     def command(self) -> tuple[str, ...]:
         return (str(self.path), *self.flags)
 
+    @property
+    def saves_open_connections(self) -> bool:
+        """Whether a checkpoint leaves connections as they are, and only a restore resets them.
+
+        Older releases reset them while they write the state, and so save epoll's ready list half changed.
+        """
+        return self._is_at_least("20260216")
+
+    @property
+    def restores_epoll_soundly(self) -> bool:
+        """Older releases also save epoll entries that were deleted, and fire them after a restore."""
+        return self._is_at_least("20260330")
+
+    def _is_at_least(self, release: str) -> bool:
+        """A build that names no release is taken for a new one."""
+        date = re.search(r"20\d{6}", self.version)
+        return not date or date[0] >= release
+
 
 def installed_path() -> Path:
     """Where `berth setup` puts runsc for this user."""
