@@ -21,6 +21,7 @@ from berth.finishing import in_thread
 from berth.model.caches import MAX_EVICTIONS, CacheAnswer, CacheReport
 from berth.model.errors import BerthError, Unavailable
 from berth.snapshots.local import SnapshotFolder
+from berth.timeouts import stretched
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ MAX_SNAPSHOTS = 10_000
 """However small they are, since the server keeps a list of them."""
 PAUSE_S = 0.5
 MAX_RETRY_PAUSE_S = 15.0
-ANSWER_TIMEOUT_S = 60.0
+ANSWER_TIMEOUT_S = stretched(60.0)
 
 
 class SnapshotCache:

@@ -13,12 +13,13 @@ from berth import trust
 from berth.addresses import ServerAddress
 from berth.model.errors import ERRORS_BY_CODE, BerthError, Unavailable
 from berth.model.link import MAX_FRAME_BYTES, PROTOCOL
+from berth.timeouts import stretched
 from berth.version import VERSION
 
 T = TypeVar("T")
 
-CONNECT_TIMEOUT_S = 5.0
-SILENCE_TIMEOUT_S = 120.0
+CONNECT_TIMEOUT_S = stretched(5.0)
+SILENCE_TIMEOUT_S = stretched(120.0)
 
 _VERSIONS = {"protocol": str(PROTOCOL), "version": VERSION}
 _MAX_ERROR_BYTES = 64 * 1024

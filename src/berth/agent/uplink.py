@@ -26,14 +26,15 @@ from berth.model.calls import Call, Reply
 from berth.model.errors import BerthError, NodeDeleted, Unauthorized, Unavailable
 from berth.model.link import Hello, NodeFrame, Renewed, ServerFrame, Welcome
 from berth.outbox import Outbox
+from berth.timeouts import stretched
 from berth.trust import AUTHORITY_PATH
 
 log = logging.getLogger(__name__)
 
 MAX_REDIAL_PAUSE_S = 1.0
-DIAL_TIMEOUT_S = 5.0
+DIAL_TIMEOUT_S = stretched(5.0)
 PROBE_PAUSE_S = 0.25
-PROBE_TIMEOUT_S = 3.0
+PROBE_TIMEOUT_S = stretched(3.0)
 SILENT_SHARE = 0.4
 """With other servers to try, a link is given up after this much of a lease without a renewal: two heartbeats' time."""
 

@@ -22,6 +22,7 @@ from berth.model.layout import AGENT_LOCK, CREDENTIAL_FILE, DATABASE_FILE, NODE_
 from berth.model.names import check_name
 from berth.model.quantities import Amounts, amount, seconds
 from berth.snapshots.places import read_place
+from berth.timeouts import stretched
 from berth.trust import pin_in
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 ROUTER_PORT = 7401
 MIN_NODE_TIMEOUT_S = 0.5
-DOWN_TIMEOUT_S = 600
+DOWN_TIMEOUT_S = stretched(600)
 MAX_TOKEN_CHARS = 1024
 
 
@@ -350,7 +351,7 @@ def _interrupt(lock: Path) -> bool:
         if claimant(lock) == pid:
             pidfds.send_signal(process, signal.SIGINT)
             if not select.select([process], [], [], DOWN_TIMEOUT_S)[0]:
-                raise TimedOut(f"Berth (process {pid}) is still stopping after {DOWN_TIMEOUT_S} s.")
+                raise TimedOut(f"Berth (process {pid}) is still stopping after {DOWN_TIMEOUT_S:g} s.")
     finally:
         os.close(process)
     return True

@@ -9,8 +9,9 @@ from berth.core.state import Cluster, Node, Uncopied
 from berth.model.attempts import Snapshot
 from berth.model.caches import CacheReport
 from berth.model.link import SNAPSHOT, Leftover
+from berth.timeouts import stretched
 
-COPY_PATIENCE_S = 30.0
+COPY_PATIENCE_S = stretched(30.0)
 
 
 def commit(cluster: Cluster, owner: ActorRecord | JobRecord | Revision, attempt: Attempt, snapshot: Snapshot) -> Saved:

@@ -8,8 +8,9 @@ from berth.core.scheduling.quota import When, charges_of
 from berth.core.state import Cluster, DeadlineOf, LeaseOf, Node
 from berth.model.attempts import Phase
 from berth.model.status import Problem
+from berth.timeouts import stretched
 
-LATENESS_S = 2.0
+LATENESS_S = stretched(2.0)
 """How far behind its alarms a busy server may be before a deadline counts as missed."""
 
 

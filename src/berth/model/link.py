@@ -15,6 +15,7 @@ from berth.model.cpus import Core, CpuLayout
 from berth.model.streams import Sample
 from berth.model.tasks import RuntimeName
 from berth.model.vitals import Vitals
+from berth.timeouts import stretched
 
 PROTOCOL = 3
 MAX_FRAME_BYTES = 256 * 2**20
@@ -23,8 +24,8 @@ MAX_TROUBLES = 100
 
 WAKE_REPEAT_S = 3.0
 """A node repeats a `Wake` this often while requests wait, and the server honours one for three such periods."""
-CHECKPOINT_TIMEOUT_S = 300.0
-CLEAN_UP_TIMEOUT_S = 30.0
+CHECKPOINT_TIMEOUT_S = stretched(300.0)
+CLEAN_UP_TIMEOUT_S = stretched(30.0)
 
 
 class Want(StrEnum):

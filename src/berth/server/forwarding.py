@@ -11,9 +11,10 @@ from contextlib import suppress
 from berth.addresses import ServerAddress
 from berth.model.errors import Unavailable
 from berth.store.leadership import Leader
+from berth.timeouts import stretched
 from berth.trust import AUTHORITY_PATH, SERVER_NAME
 
-CONNECT_TIMEOUT_S = 2.0
+CONNECT_TIMEOUT_S = stretched(2.0)
 LINGER_S = 2.0
 CHUNK_BYTES = 256 * 1024
 

@@ -11,11 +11,12 @@ from berth.addresses import host_and_port
 from berth.finishing import to_the_end
 from berth.model.errors import Invalid, Unavailable
 from berth.server.tls import ServerTls
+from berth.timeouts import stretched
 
 log = logging.getLogger(__name__)
 
 BACKLOG = 1024
-GREETING_TIMEOUT_S = 10.0
+GREETING_TIMEOUT_S = stretched(10.0)
 MAX_GREETINGS = 1024
 """Connections that have yet to finish their handshake. Beyond this the oldest is dropped."""
 ACCEPT_PAUSE_S = 0.5

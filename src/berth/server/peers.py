@@ -17,11 +17,12 @@ from berth.model.errors import BerthError, Unavailable
 from berth.model.link import Order, Orders, ServerFrame, Welcome
 from berth.model.vitals import Vitals
 from berth.outbox import Outbox
+from berth.timeouts import stretched
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-CALL_TIMEOUT_S = 60.0
+CALL_TIMEOUT_S = stretched(60.0)
 
 
 class Peer:

@@ -16,10 +16,11 @@ from berth.server.metrics.page import Page
 from berth.server.routes.metrics import METRICS_PATH
 from berth.server.routes.table import errors_as_json
 from berth.server.tokens import Tokens
+from berth.timeouts import stretched
 
 FIRST_LINE_BYTES = 256
-FIRST_LINE_TIMEOUT_S = 10.0
-TOKEN_TIMEOUT_S = 3.0
+FIRST_LINE_TIMEOUT_S = stretched(10.0)
+TOKEN_TIMEOUT_S = stretched(3.0)
 
 
 def application(folder: Path, lag: Histogram, forwarder: Forwarder, tokens: Callable[[], Tokens]) -> web.Application:

@@ -17,11 +17,12 @@ import xxhash
 from berth.finishing import to_the_end
 from berth.model.attempts import Snapshot
 from berth.snapshots.local import FORMAT, MANIFEST, Damaged, File, Manifest, SnapshotFolder
+from berth.timeouts import stretched
 
 CONTENT_TYPE = "application/octet-stream"
 CHUNK_BYTES = 1 << 20
 MAX_MANIFEST_BYTES = 1 << 20
-STALL_S = 60.0
+STALL_S = stretched(60.0)
 """A transfer that takes longer than this over one chunk is given up."""
 
 _LENGTH_BYTES = 4

@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from berth.agent.linux.disk import names_in
 from berth.agent.linux.groups import kill_all, soon
+from berth.timeouts import stretched
 
 AGENT_LEAF = "berth-agent"
 LIMITING = ("cpu", "memory", "pids")
@@ -28,7 +29,7 @@ BACKGROUND_SHARES, BACKGROUND_WEIGHT = 102, 10
 _PERIOD_US = 100_000
 _MIN_QUOTA_US = 1000
 _MAX_QUOTA_US = 2**40
-_REMOVAL_TIMEOUT_S = 5
+_REMOVAL_TIMEOUT_S = stretched(5)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,9 +17,10 @@ from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import HostError
 from berth.finishing import to_the_end
 from berth.model.status import Reason
+from berth.timeouts import stretched
 
-ANSWER_TIMEOUT_S = 20
-START_TIMEOUT_S = 60
+ANSWER_TIMEOUT_S = stretched(20)
+START_TIMEOUT_S = stretched(60)
 CODE = Path(berth.guest.__file__).parent
 
 _GREETINGS = (b"berth-guest 1\n",)
@@ -114,7 +115,7 @@ class Guest(ABC):
         try:
             await asyncio.wait_for(self._start(), START_TIMEOUT_S)
         except TimeoutError:
-            raise HostError(f"The actor's guest did not start within {START_TIMEOUT_S} s.") from None
+            raise HostError(f"The actor's guest did not start within {START_TIMEOUT_S:g} s.") from None
 
     async def _listens(self, is_alive: Callable[[], bool]) -> bool:
         """Wait for a guest that is starting. False if it dies first."""
@@ -140,7 +141,7 @@ class Guest(ABC):
                     raise
         except TimeoutError:
             causes = "It may have been stopped by a signal, or have too many connections"
-            raise HostError(f"The actor's guest did not answer within {ANSWER_TIMEOUT_S} s. {causes}.") from None
+            raise HostError(f"The actor's guest did not answer within {ANSWER_TIMEOUT_S:g} s. {causes}.") from None
         return connection
 
     def _own_key(self) -> bytes:

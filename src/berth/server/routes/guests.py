@@ -29,11 +29,12 @@ from berth.server.feed import rung
 from berth.server.grants import Grant
 from berth.server.routes.table import BYTES, JSON, Count, Query, Request, Stream, route
 from berth.server.tunnels import Tunnel
+from berth.timeouts import stretched
 
-LISTING_TIMEOUT_S = 10.0
+LISTING_TIMEOUT_S = stretched(10.0)
 MAX_LISTING_BYTES = 16 * 2**20
 UPLOAD_BYTES = 256 * 1024
-RETURN_TIMEOUT_S = 10.0
+RETURN_TIMEOUT_S = stretched(10.0)
 
 _TAR = "application/x-tar"
 _COMMANDS = "/v1/actors/{name}/commands"

@@ -17,8 +17,9 @@ from berth.agent.linux.spawn import SYSTEM_PATH, Child
 from berth.agent.runtimes import guests
 from berth.agent.runtimes.accounts import Account
 from berth.finishing import in_thread, to_the_end
+from berth.timeouts import stretched
 
-DISMISSAL_TIMEOUT_S = 3
+DISMISSAL_TIMEOUT_S = stretched(3)
 
 
 class ProcessGuest(guests.Guest):

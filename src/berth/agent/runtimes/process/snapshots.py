@@ -11,11 +11,12 @@ from berth.finishing import in_thread
 from berth.model.attempts import Needs, Snapshot
 from berth.model.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder
+from berth.timeouts import stretched
 
 ARCHIVE = "work.tar"
 EXITED = "Could not write the snapshot: the task has exited."
 
-_FREEZE_TIMEOUT_S = 10
+_FREEZE_TIMEOUT_S = stretched(10)
 
 
 async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str) -> Snapshot:
