@@ -249,6 +249,7 @@ class Storm:
             {"memory": self.pick(["256Mi", "1Gi"]), "cpu": "250m"},
             {"freezeAfter": self.pick(["0s", "1s", "never"]), "suspendAfter": self.pick(["2s", "20s", "never"])},
             pool=self.pick(["default", "p"]),
+            start=self.pick(["boot", "clone"]),
             **self.pick([{}, {}, self._queueing()]),
             recovery=self._recovery(),
         )

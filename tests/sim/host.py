@@ -70,7 +70,7 @@ class Host:
         if (type(action), None) in self._failures:
             self._failures.remove((type(action), None))
             return False
-        never_ready = isinstance(action, AwaitReady) and action.launch.task.command[0] == "hang"
+        never_ready = isinstance(action, AwaitReady) and action.launch.task.command[:1] == ("hang",)
         return not (never_ready or self.world.chance(self.world.odds.hang))
 
     def finish(self, attempt, action):
@@ -107,7 +107,7 @@ class Host:
 
     def _start(self, process):
         launch = process.launch
-        script, *arguments = launch.task.command
+        script, *arguments = launch.task.command or ["serve"]
         if script == "missing":
             raise HostError("no such program", Reason.START_FAILED)
         if restore := launch.restore:

@@ -137,7 +137,7 @@ def test_resume_can_go_back_one_snapshot_or_start_afresh(berth, node):
 
 
 def test_an_unfit_golden_snapshot_is_retaken_and_crashes_nobody(berth, node):
-    actor, template = berth.actor(), berth.thing(Kind.ACTOR_TEMPLATE, "counter")
+    template, actor = berth.template(start="clone").becomes(State.READY), berth.actor()
     golden = template.status.snapshot.id
     node.host.fail_next(Start, Reason.SNAPSHOT_UNFIT, "the host was upgraded")
 

@@ -149,6 +149,7 @@ def test_an_only_copy_is_dropped_only_by_force(berth, node, actor, other):
     berth.suspend(actor)
     node.crash()
     assert not actor.status.snapshot.stored
+    berth.until(lambda: berth.server.cluster.nodes["n1"].link is None)
     waiting = berth.send(actor, via=other)
     assert 'only on node "n1"' in actor.becomes(State.PENDING).status.message
     with pytest.raises(Conflict, match="only copy"):
@@ -176,7 +177,7 @@ def test_a_deleted_node_that_joins_again_brings_nothing_along(berth, node, actor
 def test_a_template_says_that_it_waits_for_the_copy_of_its_golden_snapshot(berth, node, monkeypatch):
     with monkeypatch.context() as full_disk:
         full_disk.setattr(berth.server, "take_copy", lambda *_: False)
-        template = berth.template()
+        template = berth.template(start="clone")
         berth.wait(10)
         assert template.status.state is State.STARTING
         assert "being copied to the server" in template.status.message

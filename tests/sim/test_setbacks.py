@@ -104,7 +104,7 @@ def test_a_job_whose_checkpoint_cannot_be_copied_goes_on_where_the_checkpoint_is
 def test_a_template_whose_snapshot_cannot_be_copied_becomes_ready_and_says_what_is_lost(berth, node):
     berth.server.take_copy = lambda *_: False
 
-    template = berth.template().becomes(State.READY)
+    template = berth.template(start="clone").becomes(State.READY)
 
     assert "start cold" in template.status.message
     assert berth.call(berth.actor()).status == 200

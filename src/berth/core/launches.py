@@ -111,7 +111,7 @@ def new_attempt(
     node, demand = seat.node, seat.option.demand
     attempt_id, task, gpus = cluster.new_id(), blueprint.program.task, _free_gpus(node, demand)
     if blueprint.actor is None:
-        # An actor is told nothing this way: its environment is its golden snapshot's.
+        # An actor is told nothing this way: its program outlives the attempt, and may have started before it.
         told = {"BERTH_INDEX": str(place.slot % SLOTS_PER_STAGE), "BERTH_ATTEMPT": attempt_id, "BERTH_NODE": node.name}
         told |= {"BERTH_HOST": node.host} if blueprint.worker else {}
         told |= policy_of(workload).environment(workload, place.slot)

@@ -143,7 +143,10 @@ def _actor(spec: ActorSpec) -> ActorSpec:
 
 def _template(spec: ActorTemplateSpec) -> ActorTemplateSpec:
     _check_expiry(spec)
-    return replace(spec, task=check_task(spec.task, Kind.ACTOR_TEMPLATE))
+    spec = replace(spec, task=check_task(spec.task, Kind.ACTOR_TEMPLATE))
+    if spec.warm and not spec.warm_instances:
+        raise Invalid("only a task on gVisor that has no cpuPools can be started ahead. Remove this.", path=("warm",))
+    return spec
 
 
 def _service(spec: ServiceSpec) -> ServiceSpec:

@@ -66,6 +66,10 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
     image: str = ""
     """What the revision's image resolved to when it first ran, as in `Needs.image`; empty until then."""
     restore: Snapshot | None = None
+    golden: bool = False
+    """What it restores, or what it leaves if it is a template's trial run, is the golden snapshot."""
+    warm: int = 0
+    """If it begins as any new actor of its revision would: how many instances to keep started for the next."""
     freeze_after_s: float | None = None
     suspend_after_s: float | None = None
     awaited: bool = False

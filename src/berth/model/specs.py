@@ -22,7 +22,9 @@ from berth.model.fields import (
     Workers,
 )
 from berth.model.names import DEFAULT_POOL
-from berth.model.tasks import Outbound, TaskSpec
+from berth.model.tasks import Outbound, RuntimeName, TaskSpec
+
+DEFAULT_WARM, MAX_WARM = 2, 64
 
 
 class Recovery(Spec, frozen=True, kw_only=True):
@@ -53,8 +55,20 @@ class Access(StrEnum):
     PUBLIC = "public"
 
 
+class Start(StrEnum):
+    """How a new actor's program comes to run."""
+
+    BOOT = "boot"
+    """It is started for that actor alone."""
+    CLONE = "clone"
+    """It is restored from the template's golden snapshot, and shares its random state with every other clone."""
+
+
 class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
     task: TaskSpec
+    start: Start = Start.BOOT
+    warm: Annotated[int, Meta(ge=0, le=MAX_WARM)] | None = None
+    """How many started instances a node keeps for new actors, while the template is in use."""
     pool: Name = DEFAULT_POOL
     idle: Idle = Idle()
     access: Access = Access.AUTO
@@ -66,6 +80,18 @@ class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
     priority: Priority = 0
     priority_class: Name | None = None
     recovery: Recovery = Recovery()
+
+    @property
+    def has_golden_snapshot(self) -> bool:
+        """A passive task has no program whose state its clones could share, and a restore is quicker than a boot."""
+        return self.start is Start.CLONE or (self.task.passive and not self.task.others)
+
+    @property
+    def warm_instances(self) -> int:
+        """A task with CPU pools must have its cores before its first step, and they come with its attempt."""
+        if self.task.runtime is not RuntimeName.GVISOR or self.task.cpu_pools:
+            return 0
+        return DEFAULT_WARM if self.warm is None else self.warm
 
 
 class ActorSpec(Spec, frozen=True, kw_only=True):

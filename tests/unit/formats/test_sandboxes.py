@@ -59,6 +59,9 @@ def test_a_passive_template_needs_no_command_and_may_have_all_the_rest():
         (template(durable="/proc"), "a folder that the sandbox provides"),
         (template(durable="/run"), "holds a folder that the sandbox provides"),
         (template({"lifetime": "0s"}), 'lifetime: "0s" leaves no time'),
+        (template({"start": "fork"}), "boot"),
+        (template({"warm": 65}), "64"),
+        (template({"warm": 1}, runtime="process"), "warm: only a task on gVisor"),
         (actor(deleteAfterIdle=0), 'deleteAfterIdle: "0" leaves no time'),
     ],
 )

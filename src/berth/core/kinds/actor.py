@@ -290,7 +290,8 @@ def _origin(cluster: Cluster, actor: ActorRecord) -> Saved | None:
     """What its next attempt restores. Its own snapshot is worth waiting for, but a golden one is not."""
     if actor.chosen:
         return actor.chosen
-    golden = revision_to_run(cluster, actor).golden
+    revision = revision_to_run(cluster, actor)
+    golden = revision.golden if revision.spec.has_golden_snapshot else None
     return golden if golden and golden.stored else None
 
 
@@ -301,6 +302,9 @@ def _blueprint(cluster: Cluster, actor: ActorRecord) -> Blueprint:
         revision=revision.id,
         image=origin.snapshot.needs.image if origin and not revision.spec.task.durable else revision.image,
         restore=origin.snapshot if origin else None,
+        golden=origin is not None and origin is revision.golden,
+        # Its own outbound rule must hold from its program's first step, which a warm instance has already taken.
+        warm=0 if actor.chosen or actor.manifest.spec.outbound else revision.spec.warm_instances,
         freeze_after_s=seconds_or_never(revision.spec.idle.freeze_after),
         suspend_after_s=seconds_or_never(revision.spec.idle.suspend_after),
         awaited=actor.key in cluster.callers,

@@ -1,4 +1,6 @@
-"""Actor templates: a workload whose one slot runs just long enough to leave a golden snapshot.
+"""Actor templates: a workload whose one slot is a trial run, which shows that the task starts and can be saved.
+
+The trial's snapshot is kept, as the golden snapshot, only if new actors are to be clones of it.
 
 Each generation is a `Revision`, and an actor stays with the one that it was made from. That is how changing or
 deleting a template leaves existing actors alone.
@@ -7,25 +9,32 @@ deleting a template leaves existing actors alone.
 from berth.core import copies
 from berth.core.kinds.base import Place, Plan, Policy
 from berth.core.kinds.progress import complete, hindrance, missing_pool, snapshot_view
-from berth.core.kinds.revisions import blueprint_of, collect, retain
+from berth.core.kinds.revisions import blueprint_of, collect, drop_golden, retain
 from berth.core.records import Attempt, Revision, Saved, TemplateRecord
 from berth.core.references import resolve
 from berth.core.state import Cluster
 from berth.model.attempts import ActorLaunch, Ending, Snapshot
+from berth.model.link import SNAPSHOT, Leftover
 from berth.model.status import Reason, State, TemplateStatus
 from berth.model.tasks import TaskSpec
 
-GOLDEN_NAME = "golden"
+TRIAL_NAME = "golden"
 COPYING = "Its golden snapshot is being copied to the server. Until that is done, new actors start cold."
 
 
 class TemplatePolicy(Policy[TemplateRecord]):
     def plan(self, cluster: Cluster, template: TemplateRecord, /) -> Plan:
         revision = cluster.revisions[template.revision]
-        if revision.golden:
-            return Plan(revisit_at=copies.awaited_until(cluster, [revision.golden]))
+        if _is_ready(revision):
+            return Plan(revisit_at=copies.awaited_until(cluster, revision.snapshots))
         # It takes no worker, so a template never waits behind a busy pool.
-        launch = ActorLaunch(name=GOLDEN_NAME, revision=revision.id, image=revision.image)
+        launch = ActorLaunch(
+            name=TRIAL_NAME,
+            revision=revision.id,
+            image=revision.image,
+            golden=revision.spec.has_golden_snapshot,
+            warm=revision.spec.warm_instances,
+        )
         return Plan(run={Place(0, template.version): blueprint_of(cluster, revision, launch)}, suspend=True)
 
     def tasks(self, template: TemplateRecord, /) -> list[TaskSpec]:
@@ -48,19 +57,28 @@ class TemplatePolicy(Policy[TemplateRecord]):
         if outgoing:
             collect(cluster, outgoing)
 
+    def catch_up(self, cluster: Cluster, template: TemplateRecord, /) -> None:
+        revision = cluster.revisions[template.revision]
+        if not revision.spec.has_golden_snapshot:
+            drop_golden(cluster, revision)  # Release 0.1.0 stored one for every template.
+
     def checkpointed(self, cluster: Cluster, template: TemplateRecord, attempt: Attempt, snapshot: Snapshot, /) -> None:
         revision = cluster.revisions[template.revision]
-        revision.golden = copies.commit(cluster, revision, attempt, snapshot)
+        if revision.spec.has_golden_snapshot:
+            revision.golden = copies.commit(cluster, revision, attempt, snapshot)
+        else:
+            cluster.discard(attempt.node, Leftover(SNAPSHOT, snapshot.id))
         revision.proven, revision.image = True, snapshot.needs.image
         retain(cluster, revision, snapshot)
         cluster.save(revision)
         template.start_over()
-        cluster.announce(template.key, "Ready", "The golden snapshot is taken.", attempt.id)
+        words = "The golden snapshot is taken." if revision.golden else "Its trial run started, and could be saved."
+        cluster.announce(template.key, "Ready", words, attempt.id)
 
     def checkpoint_failed(
         self, cluster: Cluster, template: TemplateRecord, attempt: Attempt, error: str | None, /
     ) -> Ending:
-        return Ending(Reason.SUSPEND_FAILED, f"The golden snapshot could not be taken: {error}")
+        return Ending(Reason.SUSPEND_FAILED, f"Its trial run could not be saved: {error}")
 
     def removed(self, cluster: Cluster, template: TemplateRecord, /) -> None:
         collect(cluster, cluster.revisions[template.revision])
@@ -73,7 +91,7 @@ class TemplatePolicy(Policy[TemplateRecord]):
         elif live or (golden and _copy_is_awaited(cluster, golden)):
             state = State.STARTING
         else:
-            state = State.READY if golden else State.PENDING
+            state = State.READY if _is_ready(revision) else State.PENDING
         status = TemplateStatus(
             state=state,
             message=COPYING if golden and not golden.stored else None,
@@ -86,6 +104,10 @@ class TemplatePolicy(Policy[TemplateRecord]):
             template,
             template.failure or hindrance(cluster, template) or missing_pool(cluster, revision),
         )
+
+
+def _is_ready(revision: Revision) -> bool:
+    return revision.golden is not None if revision.spec.has_golden_snapshot else revision.proven
 
 
 def _copy_is_awaited(cluster: Cluster, golden: Saved) -> bool:
