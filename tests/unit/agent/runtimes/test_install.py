@@ -100,7 +100,7 @@ def test_the_variable_comes_before_the_installed_one_and_that_before_the_path(ta
 def test_a_flag_is_passed_only_to_a_release_that_knows_it(tmp_path):
     knowing = runsc.describe(pretend_runsc(tmp_path / "a", flags="  -net-disconnect-ok"))
     other = runsc.describe(pretend_runsc(tmp_path / "b", flags="  -network value"))
-    assert set(knowing.flags) - set(other.flags) == {"--net-disconnect-ok"}
+    assert set(knowing.flags) - set(other.flags) == {"--net-disconnect-ok=true"}
     assert "--platform=systrap" in other.flags
 
 

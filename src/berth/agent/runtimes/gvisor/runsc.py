@@ -31,7 +31,16 @@ _FLAGS = (
     "--overlay2=root:memory",
     "--ignore-cgroups",
 )
-_FLAGS_IF_KNOWN = ("net-disconnect-ok",)
+_FLAGS_IF_KNOWN = {
+    "net-disconnect-ok": "true",
+    # Or a restored program would keep connections whose other ends are long gone, and wait on them for ever.
+    "allow-live-tcp-migration": "false",
+    # A snapshot is only ever restored under its own task. But the spec is written anew, and may rightly differ in
+    # what no running program reads again: the path of Berth's Python, an expanded variable, a user's groups.
+    "restore-spec-validation": "ignore",
+    # The default pins a namespace with a mount in the state folder, for later sandboxes. None shares that folder.
+    "gofer-network-namespace": "new",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +123,8 @@ def _describe(path: Path, _edition: tuple[int, ...]) -> Runsc:
             f"Berth needs {OLDEST_RELEASE} or newer."
         )
     known = re.findall(r"^ +-([\w-]+)", _ask(path, "flags"), re.MULTILINE)
-    return Runsc(path, match[1], (*_FLAGS, *(f"--{flag}" for flag in _FLAGS_IF_KNOWN if flag in known)))
+    flags = (f"--{flag}={value}" for flag, value in _FLAGS_IF_KNOWN.items() if flag in known)
+    return Runsc(path, match[1], (*_FLAGS, *flags))
 
 
 def _ask(path: Path, question: str) -> str:
