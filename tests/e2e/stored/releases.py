@@ -1,0 +1,73 @@
+"""Every release of Berth, and its own code out of the git history."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.e2e.harness.machine import environment
+from tests.e2e.harness.waiting import PATIENCE_S
+
+REPOSITORY = Path(__file__).parents[3]
+MANIFESTS = ("examples/counter-process.yaml", "examples/job.yaml", "tests/e2e/stored/applied.yaml")
+"""Each release has in these an object of every kind that it knows."""
+
+
+class Release(NamedTuple):
+    version: str
+    commit: str
+    gvisor: str
+    """The release of gVisor that its users had."""
+
+
+RELEASES = [
+    Release("0.1.0", "b0cba69", gvisor="20240729"),
+]
+
+
+class Installed:
+    """A release as a user had it installed, but for its dependencies, which are today's."""
+
+    def __init__(self, release, folder):
+        self.folder = folder
+        self.env = {"PYTHONPATH": folder / "src", "BERTH_RUNSC": _runsc(release.gvisor)}
+        """With these, `python -m berth` and `import berth` are that release."""
+        folder.mkdir()
+        subprocess.run(["tar", "--extract", "--directory", folder], input=_archive(release), check=True)
+        self.manifests = "---\n".join((folder / name).read_text() for name in MANIFESTS)
+
+    def run(self, machine, *arguments):
+        """Run `work.py` with this release's SDK against a machine, and return what it prints."""
+        command = [sys.executable, "-P", Path(__file__).with_name("work.py"), self.folder, *arguments]
+        env = environment(**machine.env | self.env)
+        return subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=3 * PATIENCE_S).stdout
+
+    def upgrade(self, *machines):
+        """From now on they have today's code, and today's choice of gVisor."""
+        for machine in machines:
+            machine.env = {name: value for name, value in machine.env.items() if name not in self.env}
+        shutil.rmtree(self.folder)
+
+
+def _archive(release):
+    command = ["git", "-C", REPOSITORY, "archive", release.commit, "src", *MANIFESTS]
+    if not shutil.which("git") or (result := subprocess.run(command, capture_output=True)).returncode:
+        _lacking(f"Release {release.version} is commit {release.commit}, and this is no clone that has it.")
+    return result.stdout
+
+
+def _runsc(gvisor):
+    for path in filter(None, map(shutil.which, ("/usr/local/lib/berth/runsc", "runsc"))):
+        if gvisor in subprocess.run([path, "--version"], capture_output=True, text=True).stdout:
+            return path
+    return _lacking(f"runsc {gvisor} is not installed.")
+
+
+def _lacking(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
