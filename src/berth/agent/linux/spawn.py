@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import signal
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +29,8 @@ read -r _ && cd "$1" || exit 125; shift; unset OLDPWD
 while [ "$1" != -- ]; do echo 0 >"$1" || exit 125; shift; done; shift
 """
 BECOME = 'exec "$@"'
+OWN_MOUNTS = ("unshare", "--mount", "--propagation=slave")
+"""Goes before a program that mounts. A new namespace alone is not enough: under systemd its mounts are shared."""
 
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _FIRST_FILE = 3
@@ -153,12 +155,15 @@ async def run(
     environment: Mapping[str, str] = TOOL_ENVIRONMENT,
     join: Sequence[Path] = (),
     sweep: bool = False,
+    on_spawn: Callable[[int], None] | None = None,
 ) -> Outcome:
     """Run a command to its end. If this is cancelled, the command and its process group are killed.
 
-    With `sweep`, what is left of the group is killed in any case.
+    With `sweep`, what is left of the group is killed in any case. `on_spawn` is given its pid before it runs.
     """
     child = spawn(command, script=script, folder=folder, environment=environment, join=join)
+    if on_spawn:
+        on_spawn(child.pid)
     child.release()
     try:
         return await child.outcome()

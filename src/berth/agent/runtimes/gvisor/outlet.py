@@ -15,7 +15,7 @@ from berth.agent.linux import outbound
 from berth.agent.linux.disk import read_record, write_record
 from berth.agent.linux.network import RELAY_NETWORK, Network
 from berth.agent.linux.processes import Identity, Process
-from berth.agent.linux.spawn import missing_tools, run, spawn
+from berth.agent.linux.spawn import OWN_MOUNTS, missing_tools, run, spawn
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.runsc import SETUP
@@ -134,9 +134,9 @@ class Outlet:
         network = self._network
         fence = (outbound.fence_name(network), outbound.fence(network, self._rule), str(outbound.group_of(network)))
         options = (*_RELAY_OPTIONS, *(() if self._rule.dns else ("--disable-dns",)))
-        self._relay = relay = spawn(
-            ("sh", _SCRIPT, self._namespace_path, *fence, *options), folder=self._folder, join=self._cgroup_doors
-        )
+        # To confine itself, slirp4netns mounts a new root over /tmp.
+        command = (*OWN_MOUNTS, "sh", _SCRIPT, self._namespace_path, *fence, *options)
+        self._relay = relay = spawn(command, folder=self._folder, join=self._cgroup_doors)
         try:
             write_record(self._folder / "relay.json", Identity.of(relay.pid))
         except OSError:

@@ -1,0 +1,47 @@
+"""Under systemd every mount is shared, so that one made in a helper's mount namespace can appear on the host."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.contract.test_outbound import ALLOW, CLONE_FS, CLONE_NEWNS, libc
+from tests.e2e.harness.network import Network
+
+pytestmark = pytest.mark.gvisor
+
+
+@pytest.fixture
+def shared_mounts():
+    """For this thread, and for what it starts: a host of its own, where /tmp is a mount and all mounts are shared."""
+    folder = Path.cwd()
+    with Network(), Path("/proc/thread-self/ns/mnt").open() as before:
+        libc("unshare", CLONE_NEWNS)
+        try:
+            for change in (["--make-rprivate", "/"], ["--rbind", "/tmp", "/tmp"], ["--make-rshared", "/"]):
+                subprocess.run(["mount", "--no-mtab", *change], check=True)
+            yield
+        finally:
+            libc("unshare", CLONE_FS)
+            libc("setns", before.fileno(), 0)
+            os.chdir(folder)
+
+
+def mount_points():
+    return {line.split()[0]: line.split()[4] for line in Path("/proc/thread-self/mountinfo").read_text().splitlines()}
+
+
+async def test_no_helper_of_a_sandbox_mounts_anything_on_the_host(shared_mounts, layout, gvisor):
+    before = mount_points()
+
+    def added():
+        return [point for number, point in mount_points().items() if number not in before]
+
+    actor = await gvisor.actor(outbound=ALLOW)
+    assert await gvisor.runtime.probe(actor, ["true"])
+    assert added() == []
+    await gvisor.actor("woken", await gvisor.suspend(actor), outbound=ALLOW)
+    assert added() == []
+    assert (await gvisor.run("cat", "index.html", image=layout.reference))[1] == "first"
+    assert added() == []
