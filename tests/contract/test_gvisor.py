@@ -313,6 +313,7 @@ async def test_a_failed_restore_carries_runscs_own_words(new_node, tmp_path, mon
 async def test_the_runsc_that_a_snapshot_needs_is_kept_for_as_long_as_it_is_wanted(gvisor, tmp_path, monkeypatch):
     golden = await gvisor.suspend(await gvisor.actor())
     wrap_runsc(tmp_path / "newer", monkeypatch, 'echo "runsc version release-20990101.0"; exit')
+    monkeypatch.setenv("BERTH_LIB_DIR", str(tmp_path / "nothing"))
     await gvisor.restart()
     await gvisor.runtime.retain({golden.needs.runtime_version})
     actor = await gvisor.actor("a", golden)

@@ -132,8 +132,8 @@ def test_a_fresh_start_is_the_way_out_for_an_actor_with_no_good_snapshot(berth, 
 
 @pytest.mark.gvisor
 @pytest.mark.slow
-def test_a_snapshot_outlives_an_upgrade_of_runsc_and_is_unfit_without_its_own(cluster, runsc):
-    node = cluster.up(env=runsc.env)
+def test_a_snapshot_outlives_an_upgrade_of_runsc_and_is_unfit_without_its_own(cluster, runsc, tmp_path):
+    node = cluster.up(env=runsc.env | {"BERTH_LIB_DIR": tmp_path / "lib"})
     (a,) = cluster.actors("gvisor", "a")
     a.count(2)
     assert node.interrupt() == 0

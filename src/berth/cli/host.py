@@ -1,20 +1,37 @@
 """The commands about this machine, which need no server: setup, doctor and completion."""
 
+import re
+from datetime import date
+
 import click
 from click.shell_completion import get_completion_class
 
 from berth.cli import options
 from berth.cli.output import print_data, say
+from berth.model.errors import Invalid
 
 
 @click.command()
-def setup() -> None:
+@click.option("--release", metavar="NUMBER", help="Add this release of gVisor, such as one that a snapshot needs.")
+@click.option("--from", "site", metavar="URL", envvar="BERTH_GVISOR_MIRROR", help="A mirror of gVisor's releases.")
+def setup(release: str | None, site: str | None) -> None:
     """Install gVisor and Podman, for every data folder on this machine."""
-    from berth.agent.runtimes.gvisor.install import install_packages, install_runsc
+    from berth.agent.runtimes.gvisor import downloads, install, risks, runsc
 
-    install_packages(say)
-    runsc = install_runsc(say)
-    say(f"gVisor is at {runsc}. `berth doctor` shows whether this host can run it, and Podman.")
+    if release is not None and not re.fullmatch(r"20[0-9]{6}\.[0-9]+", release):
+        raise Invalid(f'"{release}" is not a release of gVisor. Write it as in {runsc.PINNED_RELEASE}.')
+    if site and not site.startswith(("https://", "http://", "file:///")):
+        raise Invalid(f'"{site}" is not the URL of a mirror. Begin it with https://, http:// or file:///.')
+    install.install_packages(say)
+    if release:
+        install.install_release(release, say, site or downloads.SITE)
+    else:
+        install.install_runsc(say, site or downloads.SITE)
+    in_use = runsc.find_runsc()
+    say(f"Agents that start from now on use runsc {in_use.version}, at {in_use.path}.")
+    if found := risks.risks_of(in_use, date.today()):
+        say(" ".join((*found.values(), risks.mend_for(in_use))))
+    say("`berth doctor` shows whether this host can run gVisor and Podman.")
 
 
 @click.command()

@@ -1,28 +1,31 @@
-"""Installs runsc, from Debian's archive or else from gVisor's own release, and the tools of every runtime."""
+"""What `berth setup` does: install a release of gVisor, and the tools of every runtime.
 
-import hashlib
-import http.client
+Each release gets a folder of its own and none is replaced, so sandboxes and snapshots keep what they need.
+"""
+
+import fcntl
 import os
-import platform
-import shutil
-import subprocess
-import tempfile
-import urllib.request
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from berth.agent.linux.cgroups import own_cgroup
-from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools
-from berth.agent.runtimes.gvisor.runsc import OLDEST_RELEASE, describe, installed_path
+from berth.agent.linux.spawn import missing_tools
+from berth.agent.runtimes.gvisor import apt, downloads, trial
+from berth.agent.runtimes.gvisor.runsc import (
+    DRAFT,
+    PINNED_RELEASE,
+    Runsc,
+    describe,
+    install_folder,
+    installed,
+    publish,
+    remove,
+)
 from berth.agent.runtimes.podman import tool as podman
-from berth.files import sync
 from berth.model.errors import BerthError
 
-RELEASE_URL = f"https://storage.googleapis.com/gvisor/releases/release/{OLDEST_RELEASE}"
-"""The release that Berth is tested with, which is also the one in Debian 13."""
-DEBIAN_SUITE = "trixie"
-DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 PACKAGES = {
     "ip": "iproute2",
     "mount": "mount",
@@ -35,31 +38,87 @@ PACKAGES = {
     "unshare": "util-linux",
 }
 
-_MAX_DOWNLOAD_BYTES = 512 << 20
-_SILENCE_TIMEOUT_S = 60
-_APT_TIMEOUT_S = 900
-
 Say = Callable[[str], None]
+Fetch = Callable[[Path, Path], None]
+"""Given a scratch folder, fills the other folder with a release."""
 
 
-def install_runsc(say: Say) -> Path:
-    """Install for the whole machine as root, and otherwise for this user. Does nothing a second time."""
-    target = installed_path()
-    with suppress(BerthError):
-        say(f"runsc {describe(target).version} is already installed at {target}.")
-        return target
+def install_runsc(say: Say, site: str = downloads.SITE) -> Runsc:
+    """The pinned release, or failing that the best that can be had. A later call tries for the pinned one again."""
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".download-") as scratch:
-            program = _fetch(Path(scratch), say)
-            program.chmod(0o755)
-            version = describe(program).version
-            sync(program)
-            program.replace(target)
+        return install_release(PINNED_RELEASE, say, site)
+    except BerthError as error:
+        if releases := installed():
+            say(f"{error.message} The installed runsc {releases[0].version} stays in use.")
+            return releases[0]
+        if not (mirror := apt.debian_mirror()):
+            mend = "Try again, name a mirror with --from, or name a runsc of your own in BERTH_RUNSC."
+            raise BerthError(f"{error.message} {mend}") from error
+        say(error.message)
+    return _from_debian(mirror, say)
+
+
+def install_release(number: str, say: Say, site: str = downloads.SITE) -> Runsc:
+    """Install for the whole machine as root, and otherwise for this user. `number` is as in 20240729.0."""
+    if runsc := next((each for each in installed() if each.release == f"release-{number}"), None):
+        say(f"runsc {runsc.version} is already installed at {runsc.path}.")
+        return runsc
+    say(f"Downloading gVisor {number} from {site}.")
+    try:
+        return _install(number, partial(downloads.fetch_release, site, number), say)
+    except BerthError as error:
+        if number != apt.DEBIAN_RELEASE or not (mirror := apt.debian_mirror()):
+            raise
+        say(error.message)
+    return _from_debian(mirror, say)
+
+
+def _from_debian(mirror: str, say: Say) -> Runsc:
+    say(f"Downloading gVisor {apt.DEBIAN_RELEASE} from Debian's archive ({apt.DEBIAN_SUITE}).")
+    return _install(apt.DEBIAN_RELEASE, partial(apt.fetch_runsc, mirror), say)
+
+
+def _install(number: str, fetch: Fetch, say: Say) -> Runsc:
+    folder = install_folder()
+    try:
+        with _scratch_in(folder) as scratch:
+            (draft := scratch / "release").mkdir()
+            fetch(scratch, draft)
+            for path in draft.rglob("*"):
+                path.chmod(0o755)
+            runsc = describe(draft / "runsc")
+            if runsc.release != f"release-{number}":
+                raise BerthError(f"What was downloaded as gVisor {number} is runsc {runsc.version}.")
+            if trial.can_try():
+                trial.try_out(runsc)
+                say("It has booted, checkpointed and restored a sandbox.")
+            else:
+                say("It has not been tried: that needs root, with the right to make namespaces.")
+            publish(draft, folder / runsc.version)
     except OSError as error:
-        raise BerthError(f"runsc could not be installed at {target}: {error}.") from error
-    say(f"Installed runsc {version} at {target}.")
-    return target
+        raise BerthError(f"gVisor {number} could not be installed in {folder}: {error}.") from error
+    runsc = describe(folder / runsc.version / "runsc")
+    say(f"Installed runsc {runsc.version} at {runsc.path}.")
+    return runsc
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """One installation at a time has it, and clears what one that was killed has left."""
+    for each in (folder.parent, folder):
+        each.mkdir(parents=True, exist_ok=True)
+        each.chmod(0o755)
+    scratch, lock = folder / f"download{DRAFT}", os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        remove(scratch)
+        scratch.mkdir()
+        try:
+            yield scratch
+        finally:
+            remove(scratch)
+    finally:
+        os.close(lock)
 
 
 def install_packages(say: Say) -> None:
@@ -72,96 +131,4 @@ def install_packages(say: Say) -> None:
         say(f"For gVisor, OCI images and Podman, install these packages as root: {' '.join(packages)}.")
         return
     say(f"Installing {', '.join(packages)}.")
-    # One broken third-party source fails the update, and need not keep these from being installed.
-    with suppress(BerthError):
-        _run("apt-get", "update")
-    _run("apt-get", "install", "--yes", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=120", *packages)
-
-
-def _fetch(scratch: Path, say: Say) -> Path:
-    if mirror := debian_mirror():
-        say(f"Downloading runsc from Debian's archive ({DEBIAN_SUITE}).")
-        try:
-            return _from_debian(mirror, scratch)
-        except BerthError as error:
-            say(error.message)
-    say("Downloading runsc from gVisor's release.")
-    return _from_release(f"{RELEASE_URL}/{platform.machine()}/runsc", scratch / "runsc")
-
-
-def debian_mirror() -> str | None:
-    """Where this system gets Debian's main archive from, if it does."""
-    if missing_tools(["apt-get", "dpkg-deb"]) or not DEBIAN_KEYRING.exists():
-        return None
-    with suppress(BerthError):
-        # The labels are known only once the lists have been fetched, as in a fresh container they have not.
-        for line in _run("apt-get", "indextargets", "--format", "$(REPO_URI) $(LABEL)").splitlines():
-            if line.endswith(" Debian"):
-                return line.split()[0]
-        for uri in _run("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)").split():
-            if uri.rstrip("/").endswith(("/debian", "/debian.list")):
-                return uri
-    return None
-
-
-def _from_debian(mirror: str, scratch: Path) -> Path:
-    """Use apt, and so its signature checks, with lists of its own: the system's sources stay as they are."""
-    for folder in ("lists/partial", "cache/archives/partial", "parts"):
-        (scratch / folder).mkdir(parents=True)
-    (scratch / "sources.list").write_text(f"deb [signed-by={DEBIAN_KEYRING}] {mirror} {DEBIAN_SUITE} main\n")
-    (scratch / "status").touch()
-    places = {
-        "Dir::Etc::sourcelist": "sources.list",
-        "Dir::Etc::sourceparts": "parts",
-        "Dir::State::lists": "lists",
-        "Dir::State::status": "status",
-        "Dir::Cache": "cache",
-    }
-    apt = ["apt-get", *(f"-o{option}={scratch / place}" for option, place in places.items())]
-    _run(*apt, "-oAcquire::Languages=none", "update", folder=scratch)
-    _run(*apt, "download", "runsc", folder=scratch)
-    for package in scratch.glob("runsc_*.deb"):
-        _run("dpkg-deb", "--extract", package.name, "package", folder=scratch)
-    return scratch / "package/usr/bin/runsc"
-
-
-def _from_release(url: str, program: Path) -> Path:
-    checksum = program.with_suffix(".sha512")
-    _download(f"{url}.sha512", checksum)
-    _download(url, program)
-    with program.open("rb") as file:
-        actual = hashlib.file_digest(file, "sha512").hexdigest()
-    if checksum.read_bytes().split()[:1] != [actual.encode()]:
-        raise BerthError(f"{url} does not match its checksum, and was not installed. Try again.")
-    return program
-
-
-def _download(url: str, path: Path) -> None:
-    try:
-        with urllib.request.urlopen(url, timeout=_SILENCE_TIMEOUT_S) as response, path.open("wb") as file:
-            while chunk := response.read(1 << 20):
-                file.write(chunk)
-                if file.tell() > _MAX_DOWNLOAD_BYTES:
-                    raise BerthError(f"{url} is over {_MAX_DOWNLOAD_BYTES >> 20} MiB, so it is not runsc.")
-    except (OSError, http.client.HTTPException) as error:
-        mend = f"Get runsc {OLDEST_RELEASE} or newer by other means, and name it in BERTH_RUNSC."
-        raise BerthError(f"{url} could not be downloaded: {error}. {mend}") from error
-
-
-def _run(program: str, *arguments: str, folder: Path | None = None) -> str:
-    try:
-        result = subprocess.run(
-            [shutil.which(program, path=SYSTEM_PATH) or program, *arguments],
-            cwd=folder,
-            env={**os.environ, "PATH": SYSTEM_PATH, "DEBIAN_FRONTEND": "noninteractive"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_APT_TIMEOUT_S,
-        )
-    except subprocess.TimeoutExpired as error:
-        raise BerthError(f"{program} did not finish in {_APT_TIMEOUT_S} s. Check the network.") from error
-    if result.returncode != 0:
-        raise BerthError(f"{program} failed: {' '.join(result.stderr.split())[-500:]}")
-    return result.stdout
+    apt.install(packages)
