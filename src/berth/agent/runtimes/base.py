@@ -99,7 +99,7 @@ class Runtime(Protocol):
     async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
         """Write and sync a snapshot of a thawed task, which afterwards is fit only to be destroyed.
 
-        A job takes no further step, and gets no signal from `stop`: what it did to its mounts would be done twice.
+        A sandbox takes no further step, and gets no signal from `stop`: what it did outside would be done twice.
         On failure no part of the snapshot remains, and the task runs on if it can.
         """
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from berth.agent.linux.spawn import Child, Outcome, run, spawn
 from berth.agent.runtimes.gvisor.runsc import Runsc
 from berth.finishing import to_the_end
+from berth.timeouts import stretched
 
-_ABANDON_TIMEOUT_S = 3
+_ABANDON_TIMEOUT_S = stretched(3)
 _INTO_FILE = 'exec </dev/null >"$1" 2>/dev/null; shift; exec "$@"'
 
 

@@ -18,8 +18,9 @@ from berth.agent.runtimes.gvisor.runsc import Runsc
 from berth.agent.runtimes.members import Role, members_of, require_success, shared_fate
 from berth.model.attempts import Launch
 from berth.model.status import Reason
+from berth.timeouts import stretched
 
-WIND_DOWN_TIMEOUT_S = 2
+WIND_DOWN_TIMEOUT_S = stretched(2)
 
 
 @dataclass

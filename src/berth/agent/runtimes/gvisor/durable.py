@@ -12,12 +12,13 @@ from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor.bundle import DURABLE, Recipe
 from berth.agent.runtimes.gvisor.root import Root
 from berth.agent.runtimes.gvisor.sandbox import Sandbox
+from berth.timeouts import stretched
 
 ARCHIVE = "durable.tar"
 MAX_PATH_BYTES = 3000
 """Within the folder. tar would pack a path that is too long for the kernel, and then fail to unpack it."""
 
-_FREEZE_TIMEOUT_S = 10
+_FREEZE_TIMEOUT_S = stretched(10)
 _TAR = ("tar", "--numeric-owner", "--force-local")
 
 

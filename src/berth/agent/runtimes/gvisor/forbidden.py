@@ -14,9 +14,10 @@ from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 
 from berth.agent.linux.disk import read_record, write_record
+from berth.timeouts import stretched
 
 REFRESH_S = 30
-_LOOKUP_TIMEOUT_S = 5
+_LOOKUP_TIMEOUT_S = stretched(5)
 _MAX_ADDRESSES_PER_NAME = 64
 
 logger = logging.getLogger(__name__)

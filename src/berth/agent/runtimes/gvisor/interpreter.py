@@ -14,11 +14,12 @@ from pathlib import Path, PurePosixPath
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT
 from berth.agent.runtimes import guests
 from berth.agent.runtimes.base import HostError
+from berth.timeouts import stretched
 
 NAME = "berth-guest"
 """What `ps` calls the guest. It does not say "python", or `pkill python` would end it."""
 
-_ASK_TIMEOUT_S = 30
+_ASK_TIMEOUT_S = stretched(30)
 _SURVEY = """\
 import sys
 sys.path.append(sys.argv[1])

@@ -16,8 +16,9 @@ from berth.agent.runtimes.gvisor.control import Control
 from berth.agent.runtimes.gvisor.images import RuntimeConfig
 from berth.agent.runtimes.gvisor.runsc import Runsc
 from berth.finishing import to_the_end
+from berth.timeouts import stretched
 
-_ABANDON_TIMEOUT_S = 3
+_ABANDON_TIMEOUT_S = stretched(3)
 
 
 class Probes:

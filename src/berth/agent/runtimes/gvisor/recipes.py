@@ -43,7 +43,7 @@ class Recipes:
             return await self.to_start(launch)
         fitness.check_architecture(snapshot)
         if not (runsc := self._releases.matching(needs.runtime_version)):
-            raise tasks.unfit(snapshot, f"it needs runsc {needs.runtime_version}. Name one in BERTH_RUNSC")
+            raise HostError(f"Snapshot {snapshot.id} needs runsc {needs.runtime_version}, which this node lacks.")
         try:
             recipe = await self._recipe(launch, needs.image, runsc)
         except HostError as error:

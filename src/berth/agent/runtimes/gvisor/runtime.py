@@ -17,10 +17,11 @@ from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import Exit, HostError, Site
 from berth.agent.runtimes.gvisor import durable, fitness
 from berth.agent.runtimes.gvisor.bundle import Recipe, grant_api
+from berth.agent.runtimes.gvisor.checkpoints import Checkpoints
 from berth.agent.runtimes.gvisor.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.guest import SandboxGuest
 from berth.agent.runtimes.gvisor.images import OciImages
-from berth.agent.runtimes.gvisor.open_files import OpenFiles, check_mounted
+from berth.agent.runtimes.gvisor.open_files import check_mounted
 from berth.agent.runtimes.gvisor.recipes import Recipes
 from berth.agent.runtimes.gvisor.records import Record, name_prefix, sandboxes_folder
 from berth.agent.runtimes.gvisor.runsc import Releases, Runsc
@@ -28,12 +29,13 @@ from berth.agent.runtimes.gvisor.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.spares import Spares
 from berth.agent.runtimes.pinner import Pinner
 from berth.finishing import in_thread, to_the_end
-from berth.model.attempts import Address, Launch, Needs, Snapshot
+from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.status import Reason
-from berth.model.tasks import Mount, RuntimeName
+from berth.model.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder
+from berth.timeouts import stretched
 
-_LINK_REMOVAL_TIMEOUT_S = 5
+_LINK_REMOVAL_TIMEOUT_S = stretched(5)
 
 
 class GvisorRuntime:
@@ -44,8 +46,9 @@ class GvisorRuntime:
         self._folder = site.folder / RuntimeName.GVISOR
         self._snapshots = SnapshotFolder(site.snapshots)
         self._images = OciImages(self._folder / "images")
-        self._releases = Releases(runsc, self._folder / "runsc")
-        self._recipes = Recipes(self._images, self._releases, self._snapshots)
+        self.releases = Releases(runsc, self._folder / "runsc")
+        self._recipes = Recipes(self._images, self.releases, self._snapshots)
+        self._checkpoints = Checkpoints(self._snapshots, self._images)
         self._forbidden = ForbiddenHosts(self._folder / "forbidden.json")
         self._spares = Spares(self._build_spare, self._destroy_spare)
         self._sandboxes: dict[str, Sandbox] = {}
@@ -63,7 +66,7 @@ class GvisorRuntime:
             try:
                 sandbox = await self._spare_for(launch, recipe) or await self._new_for(launch, recipe)
                 if launch.can_checkpoint and sandbox.pid and not launch.task.durable:
-                    await self._releases.keep(recipe.runsc.version, sandbox.pid)
+                    await self.releases.keep(recipe.runsc.version, sandbox.pid)
                 sandbox.take_cpus()
                 await self._bring_up(sandbox, launch, recipe)
                 # An actor is spared the memory that this takes: whatever its exit code, it goes back to its snapshot.
@@ -174,7 +177,7 @@ class GvisorRuntime:
         if not (sandbox := self._attempts.get(launch.attempt)):
             return None
         with tasks.host_action("adopt the sandbox"):
-            runsc = self._releases.matching(sandbox.record.runsc_version)
+            runsc = self.releases.matching(sandbox.record.runsc_version)
             if not sandbox.adopt(launch, runsc):
                 return None
             if runsc:
@@ -222,58 +225,12 @@ class GvisorRuntime:
             raise HostError("Could not write the snapshot: the sandbox has exited.")
         launch, guest = self._launches[attempt], self._guests.get(attempt)
         with tasks.host_action("write the snapshot"):
-            try:
-                sandbox.throttle(False)
-                if not launch.actor:
-                    await sandbox.hold(self._runsc(sandbox), snapshot)
-                async with guest.undisturbed() if guest else nullcontext():
-                    saved = await (self._save_folder if launch.task.durable else self._save)(sandbox, launch, snapshot)
-            except BaseException:
-                await to_the_end(self._go_on_without(sandbox, snapshot))
-                raise
+            async with guest.undisturbed() if guest else nullcontext():
+                saved = await self._checkpoints.take(sandbox, self._runsc(sandbox), launch, snapshot)
         # A revision that has never been restored, as when this is its golden snapshot, is about to be.
         if launch.actor and not launch.restore and sandbox.recipe:
             self._spares.stock(launch.actor.revision, sandbox.recipe.at_restore)
         return saved
-
-    async def _go_on_without(self, sandbox: Sandbox, snapshot: str) -> None:
-        try:
-            await in_thread(lambda: self._snapshots.remove(snapshot))
-        finally:
-            if sandbox.held_for:
-                await sandbox.let_go(self._runsc(sandbox))
-            sandbox.throttle(True)
-
-    async def _save_folder(self, sandbox: Sandbox, launch: Launch, snapshot: str) -> Snapshot:
-        try:
-            await durable.pack(sandbox, self._snapshots.begin(snapshot))
-            return await in_thread(lambda: self._snapshots.commit(snapshot, Needs(runtime=RuntimeName.GVISOR)))
-        except BaseException:
-            sandbox.thaw()
-            raise
-
-    async def _save(self, sandbox: Sandbox, launch: Launch, snapshot: str) -> Snapshot:
-        if sandbox.holds_probe_output():
-            raise HostError(
-                "Could not write the snapshot: a process left behind by the readiness probe holds the probe's "
-                "input or output, which cannot be restored. Have the probe redirect them, or wait for it."
-            )
-        folder = self._snapshots.begin(snapshot)
-        outcome = await sandbox.checkpoint(self._runsc(sandbox), folder)
-        if outcome.code != 0:
-            with suppress(OSError):  # runsc's own account of this cause is a stack trace.
-                if _mounts_of(launch) and sandbox.pid:
-                    OpenFiles.of(sandbox, _mounts_of(launch)).refuse_deleted()
-            raise HostError(f"Could not write the snapshot. runsc says: {outcome.words}")
-        if sandbox.crew and sandbox.crew.has_exits:
-            raise HostError("Could not write the snapshot: one of the task's programs has exited.")
-
-        def commit() -> Snapshot:
-            files = OpenFiles.of(sandbox, _mounts_of(launch))
-            files.refuse_deleted()  # runsc has not noticed one that was deleted from outside.
-            return self._snapshots.commit(snapshot, fitness.record_needs(sandbox, files, folder, self._images))
-
-        return await in_thread(commit)
 
     async def stop(self, attempt: str, grace_s: float) -> None:
         if (launch := self._launches.get(attempt)) and launch.task.passive:
@@ -332,7 +289,7 @@ class GvisorRuntime:
         for sandbox in self._sandboxes.values():
             needed |= {sandbox.record.image_digest, sandbox.record.runsc_version, *sandbox.record.other_images.values()}
         with tasks.host_action("remove unused images"):
-            self._releases.retain(needed)
+            self.releases.retain(needed)
             await self._images.retain(needed)
 
     async def close(self) -> None:
@@ -354,10 +311,6 @@ class GvisorRuntime:
         return left()
 
     def _runsc(self, sandbox: Sandbox) -> Runsc:
-        if runsc := self._releases.matching(sandbox.record.runsc_version):
+        if runsc := self.releases.matching(sandbox.record.runsc_version):
             return runsc
         raise HostError(f"The sandbox needs runsc {sandbox.record.runsc_version}, which is no longer installed.")
-
-
-def _mounts_of(launch: Launch) -> list[Mount]:
-    return [*launch.task.mounts, *(mount for each in launch.task.companions for mount in each.mounts)]

@@ -38,6 +38,7 @@ from berth.agent.runtimes.pinner import UNPINNED, Pen, Pinner
 from berth.finishing import in_thread
 from berth.model.attempts import Launch
 from berth.model.tasks import Task
+from berth.timeouts import stretched
 
 OVERHEAD_BYTES = 64 << 20
 """Added to a task's memory limit for gVisor's kernel, its file server and the runsc commands beside them."""
@@ -48,8 +49,8 @@ _KEEPER = Path(__file__).with_name("keeper.sh")
 _UNSHARE = ("unshare", "--net", "--mount", "--propagation=slave")
 _HOST_NETWORK_FD = 9
 _SANDBOX, _COMMANDS = "0", "berth"
-_WITNESS_TIMEOUT_S = 5
-_RESUME_TIMEOUT_S = 30
+_WITNESS_TIMEOUT_S = stretched(5)
+_RESUME_TIMEOUT_S = stretched(30)
 
 
 class Sandbox:
@@ -62,7 +63,7 @@ class Sandbox:
         self.recipe: Recipe | None = None
         """Known only to the agent that built it."""
         self._site = site
-        self._name = name_prefix(site) + number
+        self.name = name_prefix(site) + number
         self._limits = Limits()
         self._pinner = pinner
         self._pen: Pen | None = None
@@ -73,7 +74,7 @@ class Sandbox:
         self._witness: Child | None = None
         self._control = Control(self.folder, self._doors)
         self.crew: Crew | None = None
-        self._probes = Probes(self._name, self._control, self.cgroup)
+        self._probes = Probes(self.name, self._control, self.cgroup)
         self._forbidden = forbidden
         self._restraints = Restraints(self.folder, self.cgroup)
 
@@ -104,7 +105,7 @@ class Sandbox:
         if launch:
             self._take_rules(launch, recipe.runsc)
         self._keeper = spawn(
-            (*_UNSHARE, "sh", _KEEPER, self.network.link, self._name, *recipe.runsc.command),
+            (*_UNSHARE, "sh", _KEEPER, self.network.link, self.name, *recipe.runsc.command),
             script=f"{BECOME} {_HOST_NETWORK_FD}</proc/self/ns/net",
             folder=self.folder,
             join=self.cgroup.doors_to(_SANDBOX) if self.record.pinned else self._doors,
@@ -117,7 +118,7 @@ class Sandbox:
     def _lay_out(self, recipe: Recipe, launch: Launch | None) -> None:
         self.folder.mkdir(mode=0o700)
         write_record(self.folder / "record.json", self.record)
-        write_bundle(self.folder, recipe, private=self._site.folder, name=self._name)
+        write_bundle(self.folder, recipe, private=self._site.folder, name=self.name)
         self.network.write_plans(self.folder, recipe.port, recipe.doors, f"/proc/self/fd/{_HOST_NETWORK_FD}")
         if launch:
             (self.folder / "log").symlink_to(self._site.log(launch.attempt))
@@ -142,16 +143,16 @@ class Sandbox:
     def _take_rules(self, launch: Launch, runsc: Runsc | None) -> None:
         task = launch.task
         if task.others:
-            self.crew = Crew(self._name, launch, self._control, self.cgroup)
-            self._probes = Probes(container_id(OWN_KEY, self._name), self._control, self.cgroup)
+            self.crew = Crew(self.name, launch, self._control, self.cgroup)
+            self._probes = Probes(container_id(OWN_KEY, self.name), self._control, self.cgroup)
         if task.outbound.allow:
             self._restraints.outlet = Outlet(self.folder, self.network, task.outbound, self._forbidden, self._doors)
         if runsc and (task.limits.processes or task.limits.disk):
             subject = Subject(
                 cgroup=self.cgroup,
                 ask=partial(self._control.run, runsc),
-                sandbox=self._name,
-                containers=self.crew.ids if self.crew else [self._name],
+                sandbox=self.name,
+                containers=self.crew.ids if self.crew else [self.name],
                 run=lambda *command: run(*command, join=self._doors),
                 open_files=self.open_files,
                 durable=self.folder / DURABLE if task.durable else None,
@@ -196,7 +197,7 @@ class Sandbox:
         if not await self._keeper.says("created"):
             raise HostError(f"Could not create a sandbox: {(await self._keeper.outcome()).words}")
         self._kernel = process_in(self.cgroup, int((self.folder / "pid").read_bytes()))
-        self._file_server = process_in(self.cgroup, state_of(self.folder, self._name).gofer_pid)
+        self._file_server = process_in(self.cgroup, state_of(self.folder, self.name).gofer_pid)
         if not (self._keeper.alive and self.pid):
             raise HostError("Could not create a sandbox: it died before it was started.")
 
@@ -231,7 +232,7 @@ class Sandbox:
         self._enclose(launch)
         self._pinner.settle(self.number)
         self._kernel = Process.find(identity) if identity.pid else None
-        self._file_server = process_in(self.cgroup, state_of(self.folder, self._name).gofer_pid)
+        self._file_server = process_in(self.cgroup, state_of(self.folder, self.name).gofer_pid)
         self._take_rules(launch, runsc)
         self._restraints.adopt(self._kernel)
         self.throttle(True)
@@ -255,7 +256,7 @@ class Sandbox:
         if self.pid and self.crew:
             self.crew.post_witnesses(runsc)
         elif self.pid and not (self.folder / "exit").exists():
-            self._witness = self._control.witness(runsc, self._name, self.folder / "exit")
+            self._witness = self._control.witness(runsc, self.name, self.folder / "exit")
             self._witness.release()
 
     def explain_failure(self) -> None:
@@ -296,7 +297,7 @@ class Sandbox:
         options = ("--leave-running", "--compression=none", f"--image-path={into}")
         self._restraints.watch(False)
         try:
-            return await self._control.see_through(runsc, "checkpoint", *options, self._name)
+            return await self._control.see_through(runsc, "checkpoint", *options, self.name)
         finally:
             self._restraints.watch(True)
 
@@ -306,14 +307,14 @@ class Sandbox:
         Without `--leave-running` it would stop too, but then a checkpoint that failed would end it.
         """
         (self.folder / "held").symlink_to(snapshot)
-        if (outcome := await self._control.see_through(runsc, "pause", self._name)).code != 0:
+        if (outcome := await self._control.see_through(runsc, "pause", self.name)).code != 0:
             raise HostError(f"Could not pause the task for its snapshot. runsc says: {outcome.words}")
 
     async def let_go(self, runsc: Runsc) -> None:
         """Undo `hold`, however far that got. A task that cannot go on is killed, or it would never end."""
         with suppress(TimeoutError, OSError):
-            await asyncio.wait_for(self._control.run(runsc, "resume", self._name), _RESUME_TIMEOUT_S)
-        if self._kernel and state_of(self.folder, self._name).status == "paused":
+            await asyncio.wait_for(self._control.run(runsc, "resume", self.name), _RESUME_TIMEOUT_S)
+        if self._kernel and state_of(self.folder, self.name).status == "paused":
             self._kernel.signal(signal.SIGKILL)
         (self.folder / "held").unlink()
 
@@ -322,7 +323,7 @@ class Sandbox:
         if self.crew:
             await self.crew.terminate(runsc)
         else:
-            await self._control.run(runsc, "kill", self._name, "TERM")
+            await self._control.run(runsc, "kill", self.name, "TERM")
             await self.wait()
 
     def open_files(self) -> list[tuple[str, os.stat_result]]:
@@ -335,7 +336,7 @@ class Sandbox:
 
     def holdings(self, has_link: bool) -> list[str]:
         things = [f"folder {self.folder}"] if self.folder.exists() else []
-        things += [f"cgroup {self._name}"] if self.cgroup.exists() else []
+        things += [f"cgroup {self.name}"] if self.cgroup.exists() else []
         things += [f"link {self.network.link}"] if has_link else []
         return things + [f"process {pid}" for pid in sorted(self.cgroup.pids())]
 

@@ -24,6 +24,7 @@ from berth.agent.linux.spawn import Outcome
 from berth.model.quantities import MEMORY, amount
 from berth.model.status import Reason
 from berth.model.tasks import Bounds
+from berth.timeouts import stretched
 
 LOOK_EVERY_S = 0.1
 STALE_AFTER_S = 2.0
@@ -31,7 +32,7 @@ STALE_AFTER_S = 2.0
 _MAX_SHARE = 0.2
 """Of the time, how much may go on measuring."""
 _MAX_STALE_SHARE = 0.02
-_MEASURE_TIMEOUT_S = 60
+_MEASURE_TIMEOUT_S = stretched(60)
 _DEFAULT_THREADS = 32768
 _MAX_THREADS = 1 << 22
 _OWN_THREADS = 256

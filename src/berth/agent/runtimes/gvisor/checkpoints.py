@@ -1,0 +1,84 @@
+"""Writes a sandbox's snapshot: all of its memory and files, or else just its durable folder."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.gvisor import durable, fitness
+from berth.agent.runtimes.gvisor.connections import reset_connections
+from berth.agent.runtimes.gvisor.images import OciImages
+from berth.agent.runtimes.gvisor.open_files import OpenFiles
+from berth.agent.runtimes.gvisor.runsc import Runsc
+from berth.agent.runtimes.gvisor.sandbox import Sandbox
+from berth.finishing import in_thread, to_the_end
+from berth.model.attempts import Launch, Needs, Snapshot
+from berth.model.tasks import Mount, RuntimeName
+from berth.snapshots.local import SnapshotFolder
+
+
+class Checkpoints:
+    def __init__(self, snapshots: SnapshotFolder, images: OciImages) -> None:
+        self._snapshots, self._images = snapshots, images
+
+    async def take(self, sandbox: Sandbox, runsc: Runsc, launch: Launch, snapshot: str) -> Snapshot:
+        """Afterwards the task takes no step. If this fails, it runs on, and nothing of the snapshot is left."""
+        try:
+            sandbox.throttle(False)
+            if launch.task.durable:
+                return await self._save_folder(sandbox, snapshot)
+            return await self._save_memory(sandbox, runsc, launch, snapshot)
+        except BaseException:
+            await to_the_end(self._go_on_without(sandbox, runsc, snapshot))
+            raise
+
+    async def _go_on_without(self, sandbox: Sandbox, runsc: Runsc, snapshot: str) -> None:
+        try:
+            await in_thread(lambda: self._snapshots.remove(snapshot))
+        finally:
+            if sandbox.held_for:
+                await sandbox.let_go(runsc)
+            sandbox.throttle(True)
+
+    async def _save_folder(self, sandbox: Sandbox, snapshot: str) -> Snapshot:
+        try:
+            await durable.pack(sandbox, self._snapshots.begin(snapshot))
+            return await in_thread(lambda: self._snapshots.commit(snapshot, Needs(runtime=RuntimeName.GVISOR)))
+        except BaseException:
+            sandbox.thaw()
+            raise
+
+    async def _save_memory(self, sandbox: Sandbox, runsc: Runsc, launch: Launch, snapshot: str) -> Snapshot:
+        if sandbox.holds_probe_output():
+            raise HostError(
+                "Could not write the snapshot: a process left behind by the readiness probe holds the probe's "
+                "input or output, which cannot be restored. Have the probe redirect them, or wait for it."
+            )
+        folder, mounts = self._snapshots.begin(snapshot), _mounts_of(launch)
+        await sandbox.hold(runsc, snapshot)
+        try:
+            await _write(sandbox, runsc, folder)
+        except HostError:
+            with suppress(OSError):  # runsc's own account of this cause is a stack trace.
+                if mounts and sandbox.pid:
+                    OpenFiles.of(sandbox, mounts).refuse_deleted()
+            raise
+
+        def commit() -> Snapshot:
+            files = OpenFiles.of(sandbox, mounts)
+            files.refuse_deleted()  # runsc has not noticed one that was deleted from outside.
+            return self._snapshots.commit(snapshot, fitness.record_needs(sandbox, files, folder, self._images))
+
+        return await in_thread(commit)
+
+
+async def _write(sandbox: Sandbox, runsc: Runsc, folder: Path) -> None:
+    if not runsc.saves_open_connections:
+        await reset_connections(sandbox.folder, sandbox.name)
+    if (outcome := await sandbox.checkpoint(runsc, folder)).code != 0:
+        raise HostError(f"Could not write the snapshot. runsc says: {outcome.words}")
+    if sandbox.crew and sandbox.crew.has_exits:
+        raise HostError("Could not write the snapshot: one of the task's programs has exited.")
+
+
+def _mounts_of(launch: Launch) -> list[Mount]:
+    return [*launch.task.mounts, *(mount for each in launch.task.companions for mount in each.mounts)]
