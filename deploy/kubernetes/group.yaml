@@ -38,7 +38,7 @@ template:
           - name: POD_IP
             valueFrom: {fieldRef: {fieldPath: status.podIP}}
         lifecycle:
-          # SIGTERM alone would end the agent and save nothing.
+          # Where the image's stop signal is not honoured, SIGTERM would end the agent and save nothing.
           preStop:
             exec: {command: [berth, down]}
         ports:

@@ -13,20 +13,24 @@ from pathlib import Path
 from berth.addresses import LOOPBACK, ServerAddress, host_and_port, is_loopback, reachable_host
 from berth.agent import cache
 from berth.agent.api_relay import ApiRelay
-from berth.agent.capacity import find_gpus, host_capacity
+from berth.agent.capacity import find_gpus, host_capacity, own_limits
 from berth.agent.cores import described_cores, host_cores
 from berth.agent.credentials import Credentials, NodeTls
+from berth.agent.doctor import unenforced_limits
 from berth.agent.doors import Doors
 from berth.agent.health_port import answering_probes
 from berth.agent.host import Host
 from berth.agent.journal import Journal
+from berth.agent.linux.delegation import cgroup_for_tasks
 from berth.agent.linux.disk import names_in
+from berth.agent.linux.firewall import DoorRedirect
 from berth.agent.machine.entries import Membership
 from berth.agent.runner import Runner
 from berth.agent.runtimes.available import open_runtimes
 from berth.agent.runtimes.base import Site
 from berth.agent.runtimes.gvisor.records import sandboxes_folder
 from berth.agent.runtimes.pinner import Pinner
+from berth.agent.shutdown import saving_at_shutdown
 from berth.agent.uplink import Applicant, Uplink
 from berth.files import claim, replace_file
 from berth.model.attempts import Address
@@ -35,6 +39,7 @@ from berth.model.layout import AGENT_LOCK, NODE_FOLDER, PEER_PORT_FILE
 from berth.model.link import NodeInfo
 from berth.model.names import HOSTNAME_LABEL
 from berth.model.quantities import Amounts
+from berth.model.tasks import RuntimeName
 from berth.pulse import measure_lag
 from berth.router.server import Router
 from berth.snapshots.local import SnapshotFolder
@@ -93,7 +98,12 @@ async def running_agent(
         gpus = find_gpus(capacity)
         pinner, described = Pinner(), settings.cpu_topology
         cores = described_cores(described, pinner.allowed) if described else host_cores(pinner.allowed)
-        runtimes, missing = open_runtimes(site, pinner)
+        parent = await stack.enter_async_context(cgroup_for_tasks(site.installation, own_limits()))
+        if warning := unenforced_limits(parent):
+            log.warning("%s", warning)
+        still_has_tasks = partial(has_tasks, settings.folder)
+        await stack.enter_async_context(saving_at_shutdown(settings.folder, site.installation, still_has_tasks))
+        runtimes, missing = open_runtimes(site, pinner, parent)
         runner = Runner(site, runtimes, pinner, journal, partial(Uplink, applicant))
         stack.push_async_callback(runner.host.close)
         if settings.health_port is not None:
@@ -106,9 +116,8 @@ async def running_agent(
         stack.push_async_callback(router.close)
         stack.push_async_callback(runner.tunnels.close)
         peer_port = await _listen_for_peers(router, settings, applicant.servers, applicant.credentials.tls)
-        doors = Doors(
-            router, ApiRelay(lambda: runner.uplink.server), settings.folder / NODE_FOLDER, settings.router_host
-        )
+        redirect = DoorRedirect(site.installation) if RuntimeName.GVISOR in runtimes else None
+        doors = Doors(router, ApiRelay(lambda: runner.uplink.server), site.folder, settings.router_host, redirect)
         stack.push_async_callback(doors.close)
         await doors.start()
         runner.host.doors = doors

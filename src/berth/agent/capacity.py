@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path, PurePath
 
+from berth.agent.linux.cgroups import Limits
 from berth.model.errors import Invalid
 from berth.model.quantities import CPU, DEFAULT_TASKS, MEMORY, NVIDIA_GPU, TASKS, Amounts, is_gpu
 
@@ -26,6 +27,11 @@ def host_capacity(root: Path = _ROOT) -> Amounts:
     if (count := _count_gpus(root)) and (gpus := _visible_gpus(count)):
         capacity[NVIDIA_GPU] = len(gpus)
     return capacity
+
+
+def own_limits(root: Path = _ROOT) -> Limits:
+    """The tightest of those on the agent's cgroup and above it."""
+    return Limits(memory_bytes=min(_memory_limits(root), default=None), cpu_millis=min(_cpu_limits(root), default=None))
 
 
 def find_gpus(capacity: Amounts, root: Path = _ROOT) -> tuple[str, ...]:

@@ -8,15 +8,15 @@ from msgspec import Struct
 
 from berth import pidfds
 from berth.agent.cores import isolated_cpus
-from berth.agent.linux import cgroups, network, outbound
+from berth.agent.linux import cgroups, delegation, network, outbound
 from berth.agent.linux.processes import has_capabilities
 from berth.agent.linux.spawn import missing_tools
+from berth.agent.linux.systemd import Systemd
 from berth.agent.runtimes.gvisor import images
 from berth.agent.runtimes.gvisor.runsc import SETUP, UnsuitableRunsc, find_runsc
 from berth.agent.runtimes.podman import tool as podman
 from berth.model.cpus import show_cpus
 
-_DELEGATE = "Run as root or in a cgroup of Berth's own: `systemd-run --scope -p Delegate=yes berth up`."
 _CAP_NET_ADMIN, _CAP_SYS_ADMIN = 12, 21
 
 
@@ -39,7 +39,7 @@ class Findings(Struct, frozen=True, kw_only=True):
 
 
 def examine() -> Findings:
-    own = cgroups.own_cgroup()
+    own = delegation.expected_cgroup()
     runsc, runsc_check = _runsc()
     rights, cgroup_check, podman_check = _rights(), _cgroups(own), _podman(own)
     for_gvisor = [
@@ -61,11 +61,17 @@ def examine() -> Findings:
             *for_gvisor,
             _limits(own),
             _cpusets(own),
+            _shutdown(),
             _outbound(),
             _tools("image tools", images.TOOLS, "an OCI image"),
             podman_check,
         ],
     )
+
+
+def unenforced_limits(own: cgroups.Cgroup | None) -> str | None:
+    """What to tell the user, if tasks below this cgroup cannot have every limit."""
+    return _obstacle([_limits(own)])
 
 
 def _obstacle(checks: list[Check]) -> str | None:
@@ -110,24 +116,36 @@ def _podman(own: cgroups.Cgroup | None) -> Check:
 def _cgroups(own: cgroups.Cgroup | None) -> Check:
     if own is None:
         detail = "No cgroup can be made here, so only processes can run, and a process can outlive its task."
-        return Check("cgroups", False, detail, _DELEGATE)
+        return Check("cgroups", False, detail, delegation.mend("memory"))
     return Check("cgroups", True, f"Cgroup {_version(own)}, below {own.paths['freezer']}.")
 
 
 def _limits(own: cgroups.Cgroup | None) -> Check:
     if lacking := [name for name in cgroups.LIMITING if own is None or name not in own.paths]:
-        return Check("limits", False, f"Limits on {' and '.join(lacking)} are not enforced.", _DELEGATE)
+        detail = (
+            f"Limits on {', '.join(lacking)} cannot be enforced. "
+            "A process runs without them, and a sandbox or container that asks for one is refused."
+        )
+        return Check("limits", False, detail, delegation.mend(lacking[0]))
     return Check("limits", True, "Limits on cpu, memory and pids are enforced.")
 
 
 def _cpusets(own: cgroups.Cgroup | None) -> Check:
     if own is None or cgroups.CPUSET not in own.paths:
-        return Check("cpusets", False, "CPU pools pin by affinity alone, which a task can undo.", _DELEGATE)
+        detail = "CPU pools pin by affinity alone, which a task can undo."
+        return Check("cpusets", False, detail, delegation.mend(cgroups.CPUSET))
     allowed = os.sched_getaffinity(0)
     if unreached := isolated_cpus() - allowed:
         detail = f"CPU {show_cpus(unreached)} is isolated and not in Berth's affinity, so no pool can have it."
         return Check("cpusets", False, detail, f"Start Berth under `taskset -c {show_cpus(allowed | unreached)}`.")
     return Check("cpusets", True, f"CPU pools are enforced, and may use CPU {show_cpus(allowed)}.")
+
+
+def _shutdown() -> Check:
+    if Systemd.own():
+        return Check("shutdown", True, "systemd has Berth save its actors before the machine shuts down.")
+    detail = "Berth has no systemd to ask, so a shutdown may end actors before they are saved."
+    return Check("shutdown", False, detail, "Have `berth down` run before it, or stop Berth with SIGINT.")
 
 
 def _outbound() -> Check:

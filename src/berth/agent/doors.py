@@ -19,6 +19,7 @@ import msgspec
 
 from berth.addresses import LOOPBACK
 from berth.agent.api_relay import ApiRelay
+from berth.agent.linux.firewall import DoorRedirect
 from berth.files import replace_file
 from berth.model.link import Endpoint, Trouble
 from berth.model.names import Key, variable_prefix
@@ -65,13 +66,17 @@ def variables_for(service: Key, port: int) -> dict[str, str]:
 
 
 class Doors:
-    def __init__(self, router: Router, api: ApiRelay, folder: Path, bind_host: str) -> None:
+    def __init__(
+        self, router: Router, api: ApiRelay, folder: Path, bind_host: str, redirect: DoorRedirect | None = None
+    ) -> None:
+        """`redirect` is for a node that runs sandboxes."""
         self.remote: dict[str, list[Endpoint]] = {}
         """Where hosts are on other nodes. After `start`, what the last agent knew of those that have doors."""
         self._remote_saved: dict[str, list[Endpoint]] = {}
         self._router, self._api = router, api
         self._file, self._remote_file = folder / _FILE, folder / _REMOTE_FILE
         self._bind_host = bind_host
+        self._redirect = redirect
         self._plan = _Plan()
         self._listeners: dict[_Door, asyncio.Server] = {}
         self._blocked: dict[_Door, Trouble] = {}
@@ -91,6 +96,8 @@ class Doors:
         self._remote_saved = _read(self._remote_file, dict[str, list[Endpoint]], outcome) or {}
         self.remote = dict(self._remote_saved)
         async with self._opening:
+            if self._redirect and self._plan.private:
+                await self._redirect.ensure()
             await self._open_missing()
         self._opener = asyncio.create_task(self._keep_opening())
 
@@ -123,6 +130,8 @@ class Doors:
                 self._opener.cancel()
             self._plan, self._closed = _Plan(), True
             self._close_unplanned()
+            if self._redirect:
+                self._redirect.close()
         await self._api.close()
 
     # Choosing a port.
@@ -130,6 +139,8 @@ class Doors:
     async def _port_of(self, host: str) -> int:
         if self._closed:
             raise OSError(errno.ESHUTDOWN, "The agent is stopping")
+        if self._redirect:
+            await self._redirect.ensure()
         await self._open_missing()
         for port, behind in self._plan.private.items():
             if behind == host and _Door(LOOPBACK, port, host) in self._listeners:

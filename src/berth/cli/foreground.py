@@ -1,7 +1,8 @@
 """Runs a server, an agent or both in this process, until a signal ends it.
 
-SIGTERM ends the process and leaves tasks running, to be adopted. SIGINT first has the node leave: it suspends
-its actors and stops its tasks. A second SIGINT does not wait for that.
+SIGTERM and SIGHUP end the process and leave tasks running, to be adopted. SIGINT first has the node leave: it suspends
+its actors and stops its tasks. A second signal does not wait for that. But while the machine is shutting down, every
+signal has the node leave, and none cuts that short.
 """
 
 import asyncio
@@ -17,9 +18,11 @@ import uvloop
 
 from berth import heap, logs
 from berth.agent.app import AgentSettings, running_agent, usual_name
+from berth.agent.linux.systemd import is_shutting_down
 from berth.agent.runner import Runner
 from berth.cli.output import note
 from berth.cli.systemd import Supervisor
+from berth.finishing import in_thread
 from berth.model.access import Role
 from berth.model.errors import BerthError, Unavailable
 from berth.model.link import NodeInfo
@@ -74,7 +77,8 @@ async def _serve(
 ) -> None:
     supervisor = Supervisor()
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with asyncio.TaskGroup() as tasks, AsyncExitStack() as stack:
         for chore in (heap.keep_trimmed(), heap.keep_collected()):
@@ -93,7 +97,7 @@ async def _serve(
         runner, node = await stack.enter_async_context(running_agent(agent, servers, token, tasks))
         for work in (_greet(runner, node, tell), supervisor.attend()):
             stack.callback(tasks.create_task(work).cancel)
-        if leave_at_once or await _unless_finished(runner, signals.get()) is signal.SIGINT:
+        if leave_at_once or await _unless_finished(runner, _is_told_to_leave(signals)):
             if server and _is_on_hold(services.control):
                 tell("The restore has not been confirmed, so tasks are left as they are.")
                 return
@@ -102,7 +106,18 @@ async def _serve(
                 # Its own server is moments away, and should hear how each task ended.
                 await _unless_finished(runner, runner.joined.wait())
             runner.leave()
-            await _unless_finished(runner, signals.get())
+            await _unless_finished(runner, _impatience(signals))
+
+
+async def _is_told_to_leave(signals: asyncio.Queue[signal.Signals]) -> bool:
+    return await signals.get() is signal.SIGINT or await in_thread(is_shutting_down)
+
+
+async def _impatience(signals: asyncio.Queue[signal.Signals]) -> None:
+    """Returns at a signal that is not the machine's own, as it shuts down."""
+    await signals.get()
+    while await in_thread(is_shutting_down):
+        await signals.get()
 
 
 def _is_on_hold(control: Control) -> bool:

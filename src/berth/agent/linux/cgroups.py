@@ -1,4 +1,4 @@
-"""Cgroups, v1 and v2 behind one interface, made directly below the agent's own.
+"""Cgroups, v1 and v2 behind one interface, made directly below the one that `delegation` chooses.
 
 A cgroup is plain data: its paths. Runtimes record it before they create it, since the next agent may start
 elsewhere in the tree.
@@ -241,6 +241,11 @@ class CgroupV2(_Cgroup, frozen=True, tag="v2"):
         if wanted := [f"+{name}" for name in ("cpu", CPUSET) if name in self.paths]:
             self._set("freezer", "cgroup.subtree_control", " ".join(wanted))
 
+    def enable_controllers(self) -> None:
+        """Give its children all that it has. It must hold no process, unless it is the root."""
+        if wanted := [f"+{name}" for name in (*LIMITING, CPUSET) if name in self.paths]:
+            _write(f"{self.paths['freezer']}/cgroup.subtree_control", " ".join(wanted))
+
     def confine(self, cpus: str, mems: str) -> None:
         self._set(CPUSET, "cpuset.cpus", cpus)
         self._set(CPUSET, "cpuset.mems", mems)
@@ -295,8 +300,14 @@ def own_cgroup(proc: Path = Path("/proc/self")) -> Cgroup | None:
         return None
     # Only the root, which has no `cgroup.type`, may both hold processes and give controllers to children.
     crowded = set(_read(folder / "cgroup.procs").split()) - {str(os.getpid())}
-    usable = not crowded or not (folder / "cgroup.type").exists()
-    offered = _read(folder / "cgroup.controllers").split() if usable else []
+    if crowded and (folder / "cgroup.type").exists():
+        return CgroupV2({"freezer": str(folder)})
+    return offered_by(folder)
+
+
+def offered_by(folder: Path) -> CgroupV2:
+    """With the controllers that its parent has given it."""
+    offered = _read(folder / "cgroup.controllers").split()
     return CgroupV2(dict.fromkeys(["freezer", *(name for name in (*LIMITING, CPUSET) if name in offered)], str(folder)))
 
 
@@ -310,14 +321,13 @@ def in_every_hierarchy(own: Cgroup, proc: Path = Path("/proc/self")) -> Cgroup:
 def prepare(own: Cgroup) -> Cgroup:
     """Let the children of `own` have limits. Under v2 the agent, and no other process, moves to a leaf."""
     folder = own.folders[0]
-    wanted = [name for name in (*LIMITING, CPUSET) if name in own.paths]
-    if isinstance(own, CgroupV1) or not wanted:
+    if isinstance(own, CgroupV1) or own.paths.keys() == {"freezer"}:
         return own
     try:
         if (folder / "cgroup.type").exists():
             (folder / AGENT_LEAF).mkdir(exist_ok=True)
             (folder / AGENT_LEAF / "cgroup.procs").write_text(str(os.getpid()))
-        _write(f"{folder}/cgroup.subtree_control", " ".join(f"+{name}" for name in wanted))
+        own.enable_controllers()
     except OSError:
         return CgroupV2({"freezer": str(folder)})
     return own

@@ -8,7 +8,7 @@ the namespace, carries across just the TCP connections that the host opens, and 
 doors, which are ports on the host's loopback. It swaps their addresses. All else is refused, unless
 `outbound` has opened a way for it. So:
 
-- The host needs no firewall rules, and with the gate missing nothing passes at all.
+- No rule on the host confines a sandbox, and with the gate missing nothing passes at all.
 - Every sandbox has the same address and routes inside, so a snapshot's sockets suit whichever one it is restored into.
 - Outside it has a loopback address, which no other machine can reach and no real network uses. Once the link
   has gone, a late caller is refused at once, and no packet strays out by the default route.
@@ -134,6 +134,12 @@ add rule netdev berth inward ip saddr {_HOST} ip daddr {self.address.host} tcp s
 """
             for door in doors
         )
+
+
+def door_packets(installation: str) -> str:
+    """An nftables match for what arrives from its sandboxes, other than answers to the host's own calls."""
+    answers = f"{{ {_ENTRANCE}, {_GUEST_ENTRANCE} }}"
+    return f'iifname "{Network(installation, "").link}*" ip daddr {_HOST} tcp sport != {answers}'
 
 
 def numbers_in_use(installation: str) -> set[str]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from berth.agent.doctor import examine
 from berth.agent.linux import cgroups
+from berth.agent.linux.delegation import own_cgroup_for_tasks
 from berth.agent.linux.processes import become_reaper
 from berth.agent.linux.spawn import seal_descriptors
 from berth.agent.runtimes.base import Runtime, Site
@@ -15,16 +16,17 @@ from berth.agent.runtimes.process.runtime import ProcessRuntime
 from berth.model.tasks import RuntimeName
 
 
-def open_runtimes(site: Site, pinner: Pinner) -> tuple[dict[RuntimeName, Runtime], dict[RuntimeName, str]]:
+def open_runtimes(
+    site: Site, pinner: Pinner, parent: cgroups.Cgroup | None = None
+) -> tuple[dict[RuntimeName, Runtime], dict[RuntimeName, str]]:
     """The runtimes that work here, and for each of the others, why not and how to get it.
 
-    Also readies this process to be the parent of tasks.
+    Tasks' cgroups are below `parent`, or else this process's own. Also readies this process to be the parent of tasks.
     """
     become_reaper()
     seal_descriptors()
     findings = examine()
-    own = cgroups.own_cgroup()
-    parent = cgroups.prepare(own) if own else None
+    parent = parent or own_cgroup_for_tasks()
     ports = Ports()
     pinner.has_cpusets = parent is not None and cgroups.CPUSET in parent.paths
     runtimes: dict[RuntimeName, Runtime] = {RuntimeName.PROCESS: ProcessRuntime(site, parent, ports, pinner)}

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from berth.agent.linux.cgroups import Limits
+from berth.agent.linux.cgroups import Cgroup, Limits
+from berth.agent.linux.delegation import mend
 from berth.agent.linux.spawn import SYSTEM_PATH
 from berth.agent.runtimes.base import HostError
 from berth.model.attempts import Launch, Snapshot
@@ -66,6 +67,12 @@ def addresses_through(gateway: str, launch: Launch) -> dict[str, str]:
 def limits_of(task: Task) -> Limits:
     wanted = amounts(task.resources | ({MEMORY: task.memory_limit} if task.memory_limit else {}))
     return Limits(memory_bytes=wanted.get(MEMORY), cpu_millis=None if task.cpu_pools else wanted.get(CPU))
+
+
+def require_limits(parent: Cgroup, task: Task) -> None:
+    """A sandbox or a container does not run without the limits that it asks for."""
+    if lacking := [name for name in limits_of(task).controllers if name not in parent.paths]:
+        raise HostError(f"This node cannot enforce the task's limit on {' and '.join(lacking)}. {mend(lacking[0])}")
 
 
 @contextmanager
