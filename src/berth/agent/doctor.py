@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from datetime import date
 
 from msgspec import Struct
 
@@ -13,7 +14,8 @@ from berth.agent.linux.processes import has_capabilities
 from berth.agent.linux.spawn import missing_tools
 from berth.agent.linux.systemd import Systemd
 from berth.agent.runtimes.gvisor import images
-from berth.agent.runtimes.gvisor.runsc import SETUP, UnsuitableRunsc, find_runsc
+from berth.agent.runtimes.gvisor.risks import mend_for, risks_of
+from berth.agent.runtimes.gvisor.runsc import SETUP, Runsc, UnsuitableRunsc, find_runsc
 from berth.agent.runtimes.podman import tool as podman
 from berth.model.cpus import show_cpus
 
@@ -51,7 +53,7 @@ def examine() -> Findings:
     ]
     why_not_gvisor, why_not_podman = _obstacle(for_gvisor), _obstacle([rights, cgroup_check, podman_check])
     return Findings(
-        runsc=runsc,
+        runsc=str(runsc.path) if runsc else None,
         gvisor=why_not_gvisor is None,
         why_not_gvisor=why_not_gvisor,
         podman=why_not_podman is None,
@@ -59,6 +61,7 @@ def examine() -> Findings:
         cgroups=None if own is None else _version(own),
         checks=[
             *for_gvisor,
+            *([_release(runsc)] if runsc else []),
             _limits(own),
             _cpusets(own),
             _shutdown(),
@@ -99,12 +102,18 @@ def _rights() -> Check:
     return Check("rights", True, "Root, with the right to make namespaces.")
 
 
-def _runsc() -> tuple[str | None, Check]:
+def _runsc() -> tuple[Runsc | None, Check]:
     try:
         runsc = find_runsc()
     except UnsuitableRunsc as error:
         return None, Check("runsc", False, error.problem, error.mend)
-    return str(runsc.path), Check("runsc", True, f"Version {runsc.version}, at {runsc.path}.")
+    return runsc, Check("runsc", True, f"Version {runsc.version}, at {runsc.path}.")
+
+
+def _release(runsc: Runsc) -> Check:
+    if risks := risks_of(runsc, date.today()):
+        return Check("gVisor release", False, " ".join(risks.values()), mend_for(runsc))
+    return Check("gVisor release", True, "No risk is known in it.")
 
 
 def _podman(own: cgroups.Cgroup | None) -> Check:
