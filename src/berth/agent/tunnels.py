@@ -8,6 +8,7 @@ import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from weakref import WeakValueDictionary
 
 import aiohttp
 import msgspec
@@ -41,6 +42,7 @@ class Tunnels:
         self._table, self._dial = table, dial
         self._tasks: set[asyncio.Task[None]] = set()
         self._by_host: Counter[str] = Counter()
+        self._vigils: WeakValueDictionary[tuple[str, bytes], asyncio.Task[None]] = WeakValueDictionary()
 
     async def open(self, order: OpenTunnel) -> Dialled:
         """The tunnel outlives this call, and the link that brought it."""
@@ -76,6 +78,9 @@ class Tunnels:
                 entered = ExitStack()
                 vigil = vigils.create_task(_keep_vigil(entered.enter_context(Loan(self._table, order.host)), order))
                 vigil.add_done_callback(lambda _: entered.close())
+                if superseded := self._vigils.get((order.host, order.vigil)):
+                    superseded.cancel()  # It has outlived a checkpoint that failed.
+                self._vigils[order.host, order.vigil] = vigil
 
             # The actor is woken, and its guest is called, while the server is being dialled.
             with Loan(self._table, order.host) as loan:

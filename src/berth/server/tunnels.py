@@ -8,7 +8,7 @@ import asyncio
 import json
 import re
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +48,7 @@ class Tunnels:
         self._ask = ask
         self._tickets: dict[str, _Ticket] = {}
         self._vigils: dict[tuple[Key, str], None] = {}
+        self._renewals: set[asyncio.Task[None]] = set()
 
     def note_vigil(self, actor: Key, command: str) -> None:
         """Remember that a command keeps its actor awake. Nodes do not tell when that ends, so the oldest make room."""
@@ -60,6 +61,12 @@ class Tunnels:
 
     def forget_vigil(self, actor: Key, command: str) -> None:
         self._vigils.pop((actor, command), None)
+
+    def renew_vigils(self, renewal: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run this to its end, whatever becomes of the request that has made it necessary."""
+        self._renewals.add(task := asyncio.create_task(renewal))
+        task.add_done_callback(self._renewals.remove)
+        return task
 
     @asynccontextmanager
     async def open(self, node: str, actor: Key, vigil: bytes, on_beat: Callable[[], None]) -> AsyncIterator["Tunnel"]:

@@ -1,7 +1,8 @@
 """An actor's life: suspend and resume, forks, named snapshots, keeping it awake, and its token."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -21,7 +22,8 @@ from berth.core.records import ActorRecord, Source
 from berth.core.state import Cluster
 from berth.core.wakes import require_actor
 from berth.model.access import Role
-from berth.model.errors import Conflict, TimedOut
+from berth.model.errors import BerthError, Conflict, TimedOut
+from berth.model.link import CHECKPOINT_TIMEOUT_S
 from berth.model.names import Key, Kind, check_name
 from berth.model.quantities import show_seconds
 from berth.model.status import Object
@@ -166,9 +168,13 @@ def _key(request: Request, query: Query) -> Key:
 
 async def _operate(request: Request, event: SuspendAsked | ResumeAsked, timeout_s: float) -> Object:
     if not await request.control.operate(event, timeout_s):
-        shown = await get_object(request.control, event.key)
-        raise TimedOut(f"After {show_seconds(timeout_s)}, {event.key} is still {present_state(shown)}")
+        raise await _late(request, event.key, timeout_s)
     return await get_object(request.control, event.key)
+
+
+async def _late(request: Request, key: Key, timeout_s: float) -> TimedOut:
+    shown = await get_object(request.control, key)
+    return TimedOut(f"After {show_seconds(timeout_s)}, {key} is still {present_state(shown)}")
 
 
 async def _until_stored(request: Request, key: Key, deadline: float, timeout_s: float) -> None:
@@ -196,14 +202,29 @@ async def _captured(request: Request, key: Key, timeout_s: float) -> AsyncIterat
         actor = require_actor(cluster, key)
         return bool(cluster.live(actor)) or any(each.recoverable for each in cluster.attempts_of(actor))
 
-    if was_awake := await control.preview([key], is_awake):
-        await _operate(request, SuspendAsked(key, briefly=True, by=request.grant.who), timeout_s)
+    renewal = None
+    if await control.preview([key], is_awake):
+        event = SuspendAsked(key, briefly=True, by=request.grant.who)
+        suspend = asyncio.create_task(control.operate(event, max(timeout_s, 2 * CHECKPOINT_TIMEOUT_S)))
+        renewal = request.services.tunnels.renew_vigils(_renew_after(suspend, request, key))
+        await asyncio.wait([suspend], timeout=timeout_s)
+        if not (suspend.done() and suspend.result()):
+            raise await _late(request, key, timeout_s)
     await _until_stored(request, key, deadline, timeout_s)
     yield
+    if renewal:
+        await asyncio.wait([renewal])
+
+
+async def _renew_after(suspend: Awaitable[bool], request: Request, key: Key) -> None:
+    """A checkpoint cuts the calls by which commands keep an actor awake, and may do so even if it fails."""
 
     def is_wanted(cluster: Cluster) -> bool:
         actor = cluster.objects.get(key)
         return isinstance(actor, ActorRecord) and not actor.suspend_asked and bool(actor.wish or cluster.live(actor))
 
-    if was_awake and await control.preview([key], is_wanted):  # Or this would undo a suspend that came meanwhile.
-        await renew_vigils(request, key)
+    with suppress(BerthError):
+        await suspend
+    with suppress(BerthError):
+        if await request.control.preview([key], is_wanted):  # Or this would undo a suspend that came meanwhile.
+            await renew_vigils(request, key)
