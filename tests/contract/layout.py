@@ -14,7 +14,7 @@ class Layout:
         self.mark = token_hex(4)
         self._umoci("init", "--layout", self.path)
 
-    def build(self, edition):
+    def build(self, edition, padding=b""):
         """Build an image and move the tag `v1` to it."""
         root = self.folder / edition
         for folder in ("usr/bin", "srv", "etc"):
@@ -25,6 +25,7 @@ class Layout:
         (root / "bin").symlink_to("/usr/bin")
         (root / "outside").symlink_to(self.folder)
         (root / "srv/index.html").write_text(edition)
+        (root / "padding").write_bytes(padding)
         (root / "etc/passwd").write_text("app:x:1234:1235::/srv:/bin/sh\n")
         (root / "etc/group").write_text("audio:x:29:app\n")
         image = ("--image", f"{self.path}:v1")

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -55,6 +56,15 @@ async def test_files_follow_the_images_links_but_never_out_of_it(gvisor, layout)
     assert (await gvisor.run("show", image=f"oci:{layout.path}", files=files))[1] == "a b first"
     assert not (layout.folder / "note").exists()
     assert (await gvisor.run("cat", "here", image=layout.reference))[0].code == 1
+
+
+async def test_an_image_with_zstd_layers_runs(gvisor, layout):
+    packed = f"oci:{layout.folder}/packed:v1"
+    await asyncio.to_thread(
+        subprocess.run, ["skopeo", "copy", "--dest-compress-format=zstd", layout.reference, packed], check=True
+    )
+    assert any(b"tar+zstd" in blob.read_bytes() for blob in layout.folder.glob("packed/blobs/*/*"))
+    assert (await gvisor.run("cat", "index.html", image=packed))[1] == "first"
 
 
 async def test_a_pinned_digest_wins_over_a_moved_tag(gvisor, layout):

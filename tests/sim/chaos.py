@@ -4,6 +4,7 @@ python -m tests.sim.chaos 0 10000     runs these seeds on every core, and lists 
 python -m tests.sim.chaos 1234        replays one, and prints its trace
 """
 
+import math
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -27,6 +28,7 @@ from berth.model.errors import BerthError
 from berth.model.names import HOSTNAME_LABEL, Key, Kind
 from berth.model.status import Reason, State
 from tests.sim.cluster import CONVERGENCE_S, Berth, document, task
+from tests.sim.host import Condition, Pull
 from tests.sim.world import Odds
 
 STORM_S = 60
@@ -75,6 +77,8 @@ class Storm:
             self.delete_node,
             self.flap,
             self.damage,
+            self.afflict,
+            self.slow_down,
         ]
 
     def blow(self):
@@ -111,7 +115,7 @@ class Storm:
     # Users.
 
     def request(self):
-        self._node().request(self._actor().host, self.pick([0.002, 0.002, 0.2, 3]))
+        self._node().request(self._actor().host, self.pick([0.002, 0.002, 0.2, 3]), self.pick([2, 30, math.inf]))
 
     def call_service(self):
         self._node().request(Key.of(Kind.SERVICE, self.pick(SERVICES + STREAMS)).host, self.pick([0.002, 3]))
@@ -301,6 +305,18 @@ class Storm:
         node.set_ready(attempt := self.pick([*node.host.processes, None]), False)
         self.world.later(self._outage_s(), node.set_ready, attempt, True)
 
+    def afflict(self):
+        """An actor blocks for a while, or for longer than the run, or is saved on its way out."""
+        processes = self._node().host.processes.values()
+        if process := self.pick([*(each for each in processes if each.launch.actor and each.launch.routed), None]):
+            stuck = [Condition(stuck_until=self.world.now + span_s) for span_s in (8, 25, math.inf)]
+            process.condition = self.pick([*stuck, Condition(exits_after_s=1)])
+
+    def slow_down(self):
+        host = self._node().host
+        host.pull = Pull(self.pick([2, 25]), stalls=self.pick([False, False, True]))
+        self.world.later(self._outage_s(), setattr, host, "pull", None)
+
     def damage(self):
         node = self._node()
         node.crash(self._outage_s())
@@ -350,7 +366,11 @@ def _must_answer(berth, actor):
     if (record := berth.server.stored(actor.key)).lifetime_s or record.idle_life_s:
         return
     for node in berth.nodes.values():
-        request = berth.call(actor, via=node)
+        request = node.request(actor.key.host, patience_s=30)
+        berth.until(lambda request=request: request.status, within_s=90)
+        if request.process and request.process.condition.stuck_until > request.delivered_at and request.status != 200:
+            berth.until(lambda: actor.status.reason is Reason.NOT_ANSWERING or actor.state is not State.RUNNING)
+            continue
         if request.status == 502 and request.process and request.process.exited_unasked:
             continue
         assert request.status == 200 or request.reason in set(Reason), f"{actor.key} does not answer: {request}"

@@ -1,12 +1,13 @@
 """A fake host: the truth that the records are checked against. It outlives the agents that run on it.
 
 A task's command is its script: `serve` runs for ever, `exit CODE SECONDS` ends, `hang` never becomes ready and
-`missing` cannot start. An actor's memory is the number of requests that it has served.
+`missing` cannot start. An actor's memory is the number of requests that it has served, and its `Condition`.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from berth.agent.machine.events import AwaitReady, Checkpoint, Destroy, Start, Stop
+from berth.agent.machine.events import AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
 from berth.agent.runtimes.base import HostError
 from berth.model.attempts import Address, Launch, Needs, Snapshot
 from berth.model.cpus import CpuLayout
@@ -14,6 +15,25 @@ from berth.model.link import LOG, OLDER, SNAPSHOT, Leftover
 from berth.model.status import Reason
 
 ADDRESS = Address("sim", 80)
+
+
+class Condition(NamedTuple):
+    """What is wrong with a program. A snapshot keeps it."""
+
+    stuck_until: float = 0
+    """It answers nothing until then."""
+    exits_after_s: float | None = None
+    """Each time that it is restored."""
+
+
+WELL = Condition()
+
+
+class Pull(NamedTuple):
+    """A slow step in each start on a host."""
+
+    takes_s: float
+    stalls: bool = False
 
 
 @dataclass
@@ -26,6 +46,7 @@ class Process:
     code: int | None = None
     exited_unasked: bool = False
     memory: int = 0
+    condition: Condition = WELL
 
 
 class Host:
@@ -36,6 +57,8 @@ class Host:
         self.logs = set()
         self.starts = []
         self.launches = 0
+        self.probes = 0
+        self.pull = None
         self.layout = CpuLayout()
         self.on_exit = lambda attempt: None
         self._failures = []
@@ -54,6 +77,9 @@ class Host:
         if (process := self.processes.get(attempt)) and process.alive:
             process.alive, process.code = False, code
             self.on_exit(attempt)
+
+    def answers(self, process):
+        return process.alive and not process.frozen and process.condition.stuck_until <= self.world.now
 
     def reboot(self):
         for process in self.processes.values():
@@ -75,11 +101,14 @@ class Host:
 
     def finish(self, attempt, action):
         """The action's result. Raises `HostError` if it fails."""
-        if not isinstance(action, AwaitReady):
+        if not isinstance(action, AwaitReady | CheckReady):
             self._maybe_fail(type(action))
         match action:
             case Start():
                 return self._start(self.processes[attempt])
+            case CheckReady():
+                self.probes += 1
+                return self.answers(self.processes[attempt])
             case Checkpoint():
                 return self._checkpoint(self.processes[attempt])
             case Stop():
@@ -113,7 +142,9 @@ class Host:
         if restore := launch.restore:
             if restore.id not in self.snapshots or self.world.chance(self.world.odds.fail):
                 raise HostError("the snapshot does not restore", Reason.RESTORE_FAILED)
-            process.memory = self.snapshots[restore.id][1]
+            _, process.memory, process.condition = self.snapshots[restore.id]
+            if process.condition.exits_after_s is not None:
+                self.world.later(process.condition.exits_after_s, self._end, process, 1)
         if script == "exit":
             self.world.later(float(arguments[1]), self._end, process, int(arguments[0]))
         process.launched = process.alive = True
@@ -131,5 +162,5 @@ class Host:
             raise HostError("the sandbox has died")
         launch = process.launch
         snapshot = Snapshot(id=launch.attempt, size_bytes=1, needs=Needs(runtime=launch.runtime, image="image"))
-        self.snapshots[snapshot.id] = (snapshot, process.memory)
+        self.snapshots[snapshot.id] = (snapshot, process.memory, process.condition)
         return snapshot

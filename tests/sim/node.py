@@ -1,5 +1,6 @@
 """The real agent machine in a fake shell. It may crash between any two effects."""
 
+import math
 from collections import deque
 from contextlib import suppress
 
@@ -9,7 +10,7 @@ from berth.agent.machine import events as e
 from berth.agent.machine.entries import Entry, Membership
 from berth.agent.machine.machine import Machine
 from berth.agent.runtimes.base import HostError
-from berth.model.attempts import Ending, Phase
+from berth.model.attempts import Ending, Phase, Progress
 from berth.model.link import WakeRefused
 from berth.model.status import Reason
 from berth.model.streams import Figures, Sample
@@ -73,8 +74,8 @@ class Node:
         if restart_after_s is not None:
             self.world.later(restart_after_s, self.start)
 
-    def request(self, host, takes_s=0.002):
-        request = Request(host, takes_s)
+    def request(self, host, takes_s=0.002, patience_s=math.inf):
+        request = Request(host, takes_s, patience_s)
         if self.router:
             self.router.request(request)
         return request
@@ -169,7 +170,13 @@ class Node:
                 self._monitored.discard(attempt)
                 if isinstance(action, e.Destroy):
                     self._watched.discard(attempt)
-                if self.host.begin(attempt, action):
+                if isinstance(action, e.Checkpoint):
+                    self.router.tell_traffic(attempt)
+                if not self.host.begin(attempt, action):
+                    pass
+                elif isinstance(action, e.Start) and self.host.pull:
+                    self.world.later(1, self._pull, self._actions, attempt, action, self.host.pull, 1)
+                else:
                     self.world.soon(0.2, self._finish, self._actions, attempt, action)
             case e.Cancel(attempt):
                 self.world.soon(0.05, self._cancel, self._actions, attempt, self._actions.get(attempt))
@@ -221,6 +228,16 @@ class Node:
             except HostError as error:
                 event = e.ActionFailed(attempt, Ending(error.reason, str(error)))
             self.tell(event)
+
+    def _pull(self, actions, attempt, action, pull, spent_s):
+        if not (self.machine and actions is self._actions and actions.get(attempt) is action):
+            return
+        if spent_s <= pull.takes_s:
+            self.world.later(1, self._pull, actions, attempt, action, pull, spent_s + 1)
+            self.tell(e.StartProgressed(attempt, Progress("Pulling its image", spent_s * 2**20)))
+        elif not pull.stalls:
+            self.world.soon(0.2, self._finish, actions, attempt, action)
+            self.tell(e.StartProgressed(attempt, None))
 
     def _fetch(self, snapshot):
         if snapshot in self.host.snapshots:

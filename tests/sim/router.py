@@ -2,17 +2,22 @@
 
 from dataclasses import dataclass
 
-from berth.agent.machine.events import DemandChanged, UseChanged
+from berth.agent.machine.events import DemandChanged, TrafficSeen, UseChanged
 from tests.sim.host import Process
 
 WAIT_S = 30
 BOUNCE_PAUSE_S = 0.05
+ROUND_S = 1
+GAVE_UP = 499
 
 
 @dataclass(eq=False)
 class Request:
     host: str
     takes_s: float
+    patience_s: float
+    """How long its client waits, once it is delivered."""
+    delivered_at: float = 0
     status: int | None = None
     reason: str | None = None
     count: int | None = None
@@ -30,6 +35,7 @@ class Router:
         self._remote = {}
         self._lines = {}
         self._in_flight = {}
+        self._heard, self._asked, self._told_of = set(), set(), set()
 
     def serving(self):
         """The attempts of this node that a request could reach now, each with its host."""
@@ -71,6 +77,21 @@ class Router:
         for request in self._lines.get(host, ()):
             request.reason = reason
 
+    def tell_traffic(self, attempt):
+        requests, heard = self._in_flight.get(attempt, ()), attempt in self._heard
+        unanswered = bool(requests) or attempt in self._asked
+        self._heard.discard(attempt)
+        self._asked.discard(attempt)
+        oldest_s = max((self._world.now - request.delivered_at for request in requests), default=None)
+        self._tell(TrafficSeen(attempt, heard, unanswered, oldest_s))
+
+    def _make_round(self, attempt):
+        if attempt in self._in_flight and self._node.router is self:
+            self._world.later(ROUND_S, self._make_round, attempt)
+        else:
+            self._told_of.remove(attempt)
+        self.tell_traffic(attempt)
+
     # Requests.
 
     def _alive(self, attempt):
@@ -111,6 +132,11 @@ class Router:
     def _deliver(self, request, attempt):
         request.attempt, request.process = attempt, self._node.host.processes[attempt]
         self._in_flight.setdefault(attempt, []).append(request)
+        request.delivered_at = self._world.now
+        self._asked.add(attempt)
+        if request.process.launch.actor and attempt not in self._told_of:
+            self._told_of.add(attempt)
+            self._world.soon(ROUND_S, self._make_round, attempt)
         self._world.later(request.takes_s, self._serve, request)
         if len(self._in_flight[attempt]) == 1:
             self._tell(UseChanged(attempt, True))
@@ -119,9 +145,13 @@ class Router:
         process = request.process
         if request.status is not None or self._node.router is not self:
             return
-        if process.alive and process.frozen:
+        if self._world.now >= request.delivered_at + request.patience_s:
+            self._answer(request, GAVE_UP)
+        elif process.alive and not self._node.host.answers(process):
             self._world.later(1, self._serve, request)
         elif process.alive:
+            self._heard.add(request.attempt)
+            self._asked.discard(request.attempt)
             request.count = process.memory = process.memory + 1
             self._node.on_served(process)
             self._answer(request, 200)

@@ -19,7 +19,6 @@ from berth.agent.credentials import Credentials, NodeTls
 from berth.agent.doctor import unenforced_limits
 from berth.agent.doors import Doors
 from berth.agent.health_port import answering_probes
-from berth.agent.host import Host
 from berth.agent.journal import Journal
 from berth.agent.linux.delegation import cgroup_for_tasks
 from berth.agent.linux.disk import names_in
@@ -141,7 +140,7 @@ async def running_agent(
         await runner.boot(info)
         for work in (
             runner.uplink.run(),
-            _make_rounds(runner.host),
+            _make_rounds(runner),
             measure_lag(runner.gauges.loop_lag),
             runner.host.cache.run(settings.snapshot_cache_bytes),
         ):
@@ -200,7 +199,7 @@ async def _listen_for_peers(
     return port
 
 
-async def _make_rounds(host: Host) -> None:
+async def _make_rounds(runner: Runner) -> None:
     while True:
         await asyncio.sleep(ROUND_PERIOD_S)
-        host.make_rounds()
+        runner.make_rounds()

@@ -22,6 +22,7 @@ from berth.agent.machine.events import (
     ActionSucceeded,
     AwaitReady,
     Checkpoint,
+    CheckReady,
     Destroy,
     DriftMended,
     Exited,
@@ -30,15 +31,16 @@ from berth.agent.machine.events import (
     ReadinessChanged,
     Sampled,
     Start,
+    StartProgressed,
     Stop,
     Survivor,
     TroublesSeen,
 )
+from berth.agent.runtimes import progress
 from berth.agent.runtimes.base import Exit, HostError, NotStarted, Runtime, Site
 from berth.agent.runtimes.pinner import Pinner
 from berth.agent.transfers import Transfers
 from berth.agent.uplink import Uplink
-from berth.clock import uptime
 from berth.logs import about
 from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Secrets, Snapshot
 from berth.model.calls import Census
@@ -81,10 +83,10 @@ class Host:
         self.transfers = Transfers(self._snapshots, uplink.request)
         self._uplink, self._tell = uplink, tell
         self._launches: dict[str, Launch] = {}
-        self._fetch_s: dict[str, float] = {}
+        self._actor_probes: dict[str, probes.ActorProbe] = {}
         self._starting = asyncio.Semaphore(MAX_STARTS_AT_ONCE)
         self._monitors: dict[str, list[asyncio.Task[None]]] = {}
-        self._actions: dict[str, asyncio.Task[Address | Snapshot | None]] = {}
+        self._actions: dict[str, asyncio.Task[Address | Snapshot | bool | None]] = {}
         self._watches: dict[str, asyncio.Task[None]] = {}
         self._chores: set[asyncio.Task[Any]] = set()
         self._tidying = asyncio.Lock()
@@ -124,13 +126,17 @@ class Host:
     def cancel(self, attempt: str) -> None:
         self._actions[attempt].cancel()
 
-    async def _perform(self, attempt: str, action: Action) -> Address | Snapshot | None:
+    async def _perform(self, attempt: str, action: Action) -> Address | Snapshot | bool | None:
         match action:
             case Start(launch):
                 return await self._start(launch)
             case AwaitReady(launch, address):
                 await probes.await_ready(self._runtime(launch), launch, address)
+            case CheckReady(launch, address):
+                probe = probes.ActorProbe(self._runtime(launch), launch, address)
+                return await self._actor_probes.setdefault(attempt, probe).passes()
             case Checkpoint(launch):
+                self._stop_monitoring(attempt)
                 return await self._checkpoint(launch)
             case Stop(launch):
                 self._stop_monitoring(attempt)
@@ -141,22 +147,19 @@ class Host:
 
     async def _start(self, launch: Launch) -> Address:
         self._launches[launch.attempt] = launch
+        progress.listen(lambda made: self._tell(StartProgressed(launch.attempt, made)), launch.start_timeout_s)
         await self._arranged.wait()
         if launch.pinning:
             self._pinner.hold(launch.attempt, launch.pinning.held)
         if launch.restore:
-            await self._fetch(launch.attempt, launch.restore)
+            await self._fetch(launch.restore)
         runtime, complete = self._runtime(launch), await self._complete(launch)
         async with nullcontext() if launch.actor or launch.task.image or launch.task.init else self._starting:
             return await runtime.start(complete)
 
-    async def _fetch(self, attempt: str, snapshot: Snapshot) -> None:
-        began_at = uptime()
-        try:
-            await self.cache.use(snapshot.id)
-            await self.transfers.fetch(snapshot)
-        finally:
-            self._fetch_s[attempt] = uptime() - began_at
+    async def _fetch(self, snapshot: Snapshot) -> None:
+        await self.cache.use(snapshot.id)
+        await self.transfers.fetch(snapshot)
         self.cache.stir()
 
     async def _complete(self, launch: Launch) -> Launch:
@@ -186,7 +189,6 @@ class Host:
             if launch is None or launch.runtime is name:
                 await runtime.destroy(attempt)
         self._pinner.let_go(attempt)
-        self._fetch_s.pop(attempt, None)
         if (gone := self._launches.pop(attempt, None)) and _doors_needed(gone):
             self.doors.retain({host for each in self._launches.values() for host in _doors_needed(each)})
         if gone and (gone.can_checkpoint or gone.restore):
@@ -198,7 +200,7 @@ class Host:
         if self._closed:
             return
         if task.cancelled():
-            self._tell(ActionCancelled(attempt, self._last_output(attempt), self._fetch_s.get(attempt, 0)))
+            self._tell(ActionCancelled(attempt, self._last_output(attempt)))
         elif error := task.exception():
             expected = isinstance(error, HostError | OSError)
             message = self._without_secrets(attempt, str(error) if expected else repr(error))
@@ -271,6 +273,8 @@ class Host:
             self._monitors[attempt].append(self._chore(heartbeats()))
 
     def _stop_monitoring(self, attempt: str) -> list[asyncio.Task[None]]:
+        if probe := self._actor_probes.pop(attempt, None):
+            probe.close()
         monitors = self._monitors.pop(attempt, [])
         for monitor in monitors:
             monitor.cancel()
@@ -376,6 +380,8 @@ class Host:
         for task in pending:
             task.cancel()
         await asyncio.gather(*pending, return_exceptions=True)
+        for probe in self._actor_probes.values():
+            probe.close()
         await self.transfers.close()
         for runtime in self.runtimes.values():
             await runtime.close()

@@ -52,6 +52,42 @@ async def passes(probe: Probe, runtime: Runtime, launch: Launch, address: Addres
     return False
 
 
+class ActorProbe:
+    """Asks whether an actor that was ready still is.
+
+    The kernel completes a connection even for a program that is hung. So, short of a `ready` probe that asks the
+    program something, this opens one and ends it at once. A server that runs accepts it and hangs up, and its request
+    handlers never know. Until it does, that one connection is waited on: more would fill a busy server's backlog.
+    """
+
+    def __init__(self, runtime: Runtime, launch: Launch, address: Address) -> None:
+        self._runtime, self._launch, self._address = runtime, launch, address
+        self._connection: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    async def passes(self) -> bool:
+        probe = self._launch.task.ready
+        if probe and not probe.tcp:
+            return await passes(probe, self._runtime, self._launch, self._address)
+        try:
+            async with asyncio.timeout(seconds(self._launch.actor_probe.timeout)):
+                if self._connection is None:
+                    self._connection = await asyncio.open_connection(self._address.host, self._address.port)
+                    self._connection[1].write_eof()
+                await self._connection[0].read(1)
+        except TimeoutError:
+            return False
+        except OSError:
+            if self._connection is None:
+                return probe is None  # It need not listen at all, and its callers are told that it does not.
+        self.close()
+        return True
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection[1].transport.abort()
+            self._connection = None
+
+
 async def fetch(address: Address, path: str, max_bytes: int) -> bytes | None:
     """The beginning of the body of a good answer. It asks in HTTP/1.0, so that the body comes plain."""
     reader, writer = await asyncio.open_connection(address.host, address.port)

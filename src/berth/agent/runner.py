@@ -124,7 +124,15 @@ class Runner:
         else:
             self.finished.set_result(None)
 
+    def make_rounds(self) -> None:
+        self.host.make_rounds()
+        self._tell_traffic()
+
     # What the router tells.
+
+    def _tell_traffic(self, host: str | None = None) -> None:
+        for attempt, activity in self.routes.take_activity(host).items():
+            self.tell(e.TrafficSeen(attempt, *activity))
 
     def busy(self, attempt: str) -> None:
         self.tell(e.UseChanged(attempt, True))
@@ -208,6 +216,8 @@ class Runner:
             self.gauges.starting(effect.action.launch)
         elif isinstance(effect.action, e.Destroy):
             self.gauges.take_tier(effect.attempt)
+        elif isinstance(effect.action, e.Checkpoint):
+            self._tell_traffic(effect.action.launch.workload.host)
         if isinstance(effect.action, e.Start) and not self._journal.holds(effect.attempt):
             ending = Ending(Reason.HOST_ERROR, "Its node cannot write its journal. Is the disk full?")
             self.tell(e.ActionFailed(effect.attempt, ending))

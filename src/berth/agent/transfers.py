@@ -12,10 +12,11 @@ import aiohttp
 import msgspec
 
 from berth.agent.calling import cause_of_setback
+from berth.agent.runtimes import progress
 from berth.agent.runtimes.base import HostError
 from berth.core.timers import back_off_s
 from berth.finishing import in_thread, to_the_end
-from berth.model.attempts import Snapshot
+from berth.model.attempts import Progress, Snapshot
 from berth.model.errors import BerthError, Conflict, Invalid, NotFound, Unavailable
 from berth.model.link import Trouble
 from berth.model.status import Reason
@@ -41,6 +42,11 @@ Request = Callable[..., AbstractAsyncContextManager[aiohttp.ClientResponse]]
 class _Download:
     task: asyncio.Task[None]
     waiters: int = 0
+    body: aiohttp.StreamReader | None = None
+
+    def progress(self, snapshot: Snapshot) -> Progress:
+        done_bytes = min(self.body.total_bytes if self.body else 0, snapshot.size_bytes)
+        return Progress("Fetching its snapshot", done_bytes, snapshot.size_bytes, Reason.SNAPSHOT_UNAVAILABLE)
 
 
 class Transfers:
@@ -79,7 +85,8 @@ class Transfers:
             download.task.add_done_callback(lambda _: self._downloads.pop(snapshot.id))
         download.waiters += 1
         try:
-            await asyncio.wait([download.task])
+            with progress.tracked(lambda: download.progress(snapshot)):
+                await asyncio.wait([download.task])
         finally:
             download.waiters -= 1
             if not download.waiters:
@@ -157,6 +164,7 @@ class Transfers:
             async with self._request("GET", _path(snapshot.id)) as reply:
                 if reply.status != HTTPStatus.OK:
                     raise (NotFound if reply.status == NotFound.http_status else Unavailable)(await _refusal(reply))
+                self._downloads[snapshot.id].body = reply.content
                 await parcels.unpack(self._snapshots, snapshot, reply.content.readexactly)
         except (NotFound, Damaged) as error:
             if not self._snapshots.folder(snapshot.id).exists():

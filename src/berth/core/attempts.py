@@ -2,16 +2,18 @@
 
 from berth.core import observations, suspicion
 from berth.core.kinds.catalog import policy_of
+from berth.core.kinds.progress import NOT_ANSWERING
 from berth.core.lifecycle import SETTLED, TRANSITIONS, Cause, allows
 from berth.core.records import HISTORY_PER_SLOT, Attempt, Past, Workload
 from berth.core.scheduling.quota import When, charges_of
 from berth.core.state import Cluster, DeadlineOf
-from berth.model.attempts import Ending, Phase
+from berth.model.attempts import Ending, Phase, Progress, Silence
 from berth.model.link import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, LOG, SNAPSHOT, Leftover, Report, Want
 from berth.model.quantities import seconds, show_seconds
 from berth.model.status import Reason
+from berth.timeouts import stretched
 
-NODE_FIRST_S = 5.0
+NODE_FIRST_S = stretched(5.0)
 """A node times its own actions and knows more about why one failed, so the server's deadline comes later."""
 
 
@@ -147,6 +149,8 @@ def take_report(cluster: Cluster, attempt: Attempt, report: Report) -> None:
         _restarted(cluster, attempt, report.last_run, report.restarts)
     if report.started and attempt.started_at is None:
         _started(cluster, attempt)
+    if attempt.phase in (Phase.RUNNING, Phase.CHECKPOINTING):
+        _take_health(cluster, attempt, report)
     if attempt.phase is Phase.RUNNING and (report.phase is Phase.CHECKPOINTING or report.snapshot):
         _advance(cluster, attempt, Cause.CHECKPOINT_ASKED)
     if attempt.phase is Phase.CHECKPOINTING:
@@ -160,6 +164,30 @@ def take_report(cluster: Cluster, attempt: Attempt, report: Report) -> None:
         _advance(cluster, attempt, Cause.CLEANED_UP)
     elif attempt.phase is Phase.RUNNING:
         _take_condition(cluster, attempt, report)
+    elif attempt.phase is Phase.STARTING and report.progress != attempt.progress:
+        _progressed(cluster, attempt, report.progress)
+
+
+def _progressed(cluster: Cluster, attempt: Attempt, progress: Progress | None) -> None:
+    """Not stored: a server that starts gives every deadline a fresh period, and is told the rest."""
+    attempt.progress, attempt.progressed_at = progress, cluster.now
+    arm(cluster, attempt)
+    cluster.show(attempt.launch.workload)
+
+
+def _take_health(cluster: Cluster, attempt: Attempt, report: Report) -> None:
+    workload = _owner_of_live(cluster, attempt)
+    was, attempt.silence = attempt.silence, report.silence
+    if report.answered and not attempt.answered:
+        attempt.answered = True
+        policy_of(workload).answered(cluster, workload, attempt)
+    if attempt.unresponsive != (was >= Silence.UNRESPONSIVE):
+        cluster.save(attempt)
+        cluster.show(workload.key)
+        if attempt.unresponsive:
+            cluster.announce(workload.key, NOT_ANSWERING.reason, NOT_ANSWERING.message, attempt.id)
+        else:
+            cluster.announce(workload.key, "Answering", "It answers again.", attempt.id)
 
 
 def _take_condition(cluster: Cluster, attempt: Attempt, report: Report) -> None:
@@ -203,7 +231,8 @@ def _started(cluster: Cluster, attempt: Attempt) -> None:
 def _checkpointed(cluster: Cluster, attempt: Attempt, report: Report) -> None:
     """Commit a snapshot. Only a live attempt gets here, which fences off one that has been replaced."""
     assert report.snapshot
-    why = {Want.EVICT: "to make room", Want.SUSPEND: "on request"}.get(attempt.want, "by its node")
+    unasked = "as it did not answer" if attempt.silence is Silence.HUNG else "by its node"
+    why = {Want.EVICT: "to make room", Want.SUSPEND: "on request"}.get(attempt.want, unasked)
     _advance(cluster, attempt, Cause.CHECKPOINTED, Ending(Reason.SUSPENDED, f"Suspended {why}."))
     workload = _owner_of_live(cluster, attempt)
     policy_of(workload).checkpointed(cluster, workload, attempt, report.snapshot)

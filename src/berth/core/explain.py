@@ -6,7 +6,7 @@ from berth.core.state import Cluster
 from berth.core.views import history
 from berth.model.names import Kind
 from berth.model.quantities import show_seconds
-from berth.model.status import Explanation, Object, Reason, State
+from berth.model.status import Explanation, Object, Reason, State, Status
 
 MAX_ATTEMPTS_SHOWN = 10
 
@@ -52,12 +52,25 @@ def _progress(cluster: Cluster, attempt: Attempt) -> str:
     return f"{text}; it goes on if the node returns before it is replaced." if attempt.recoverable else f"{text}."
 
 
+def _way_back(status: Status, actor: ActorRecord, target: str) -> str | None:
+    awake = status.state is State.UNRESPONSIVE
+    can_go_back = actor.previous or (awake and actor.latest)
+    ways = f"{'--previous to go back one snapshot, or ' if can_go_back else ''}--fresh to start anew"
+    resume = f"`berth actor resume {target}`"
+    if awake:
+        return f"Wait if it is at work. If not, run `berth actor suspend {target}`, and then {resume} with {ways}."
+    if status.state is State.CRASHED:
+        return f"Run {resume} to try again. Add {ways}."
+    if status.state is State.SUSPENDED and status.reason is Reason.NOT_ANSWERING:
+        return f"A request wakes it where it left off. If it is hung, run {resume} with {ways}."
+    return None
+
+
 def _advice(shown: Object, record: Stored | None) -> str | None:
     name, namespace = shown.metadata.name, shown.metadata.namespace
     target = name if namespace in (None, "default") else f"{name} -n {namespace}"
-    if shown.status.state is State.CRASHED and isinstance(record, ActorRecord):
-        previous = "--previous to go back one snapshot, or " if record.previous else ""
-        return f"Run `berth actor resume {target}` to try again. Add {previous}--fresh to start anew."
+    if isinstance(record, ActorRecord) and (advice := _way_back(shown.status, record, target)):
+        return advice
     if isinstance(record, ServiceRecord) and record.stalled:
         return f"Run `berth rollout undo {target}` to go back, or apply a mended spec."
     if isinstance(record, StreamRecord) and record.stalled:

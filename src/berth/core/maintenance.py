@@ -1,6 +1,7 @@
 """Taking nodes out of service: cordon, drain and delete."""
 
 from berth.core import attempts, copies, nodes, suspicion
+from berth.core.kinds import actor_snapshots
 from berth.core.kinds.actor import roll_back, turn_away
 from berth.core.kinds.revisions import drop_golden, hold
 from berth.core.lifecycle import SETTLED
@@ -128,12 +129,11 @@ def _only_here(cluster: Cluster, node: Node) -> list[Key]:
 
 
 def _lose_snapshot(cluster: Cluster, actor: ActorRecord, saved: Saved, cause: Ending) -> None:
-    copies.discard(cluster, saved)
-    if saved is actor.latest:
-        actor.latest = actor.previous
+    was_latest = saved is actor.latest
+    actor_snapshots.drop(cluster, actor, saved)
+    if was_latest:
         roll_back(cluster, actor, cause, saved.snapshot.id)
         actor.revision = actor.latest.revision if actor.latest else actor.revision
-    actor.previous = None
     if actor.wish and actor.source is Source.PREVIOUS:
         turn_away(cluster, actor, cause)
     hold(cluster, actor)

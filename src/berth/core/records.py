@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct, field
 
-from berth.model.attempts import Ending, Launch, Phase, Secrets, Snapshot
+from berth.model.attempts import Ending, Launch, Phase, Progress, Secrets, Silence, Snapshot
 from berth.model.link import Leftover, NodeInfo, Want
 from berth.model.manifests import (
     Actor,
@@ -64,6 +64,8 @@ class Saved(Struct, kw_only=True):
     stored: bool
     """Whether the server has a copy."""
     taken_at: float
+    suspect: bool = False
+    """Its program owed an answer when it was taken, and has given none since."""
 
 
 class Slot(Struct, kw_only=True, omit_defaults=True):
@@ -170,11 +172,15 @@ class ActorRecord(Workload, kw_only=True):
     """The revisions that count it among their holders, its own first."""
     latest: Saved | None = None
     previous: Saved | None = None
+    fallback: Saved | None = None
+    """The one that a suspect snapshot would have pushed out. It is kept until there is a sound one."""
+    failed_wakes: int = 0
+    """Those in a row that exited soon or hung, which `maxFailures` bounds."""
     wish: Wish | None = None
     suspend_asked: bool = False
     rollbacks: int = 0
     note: Ending | None = None
-    """A rollback or a failed suspend, shown until the next suspend succeeds."""
+    """A rollback, a hang or a failed suspend, shown until the next suspend succeeds."""
     named: dict[str, Saved] = {}
     roll_to: str | None = None
     """The named snapshot that it goes back to once it is suspended."""
@@ -202,7 +208,7 @@ class ActorRecord(Workload, kw_only=True):
 
     @property
     def snapshots(self) -> list[Saved]:
-        return [saved for saved in (self.latest, self.previous, *self.named.values()) if saved]
+        return [saved for saved in (self.latest, self.previous, self.fallback, *self.named.values()) if saved]
 
 
 class TemplateRecord(Workload, kw_only=True):
@@ -376,7 +382,11 @@ class Attempt(Row, kw_only=True):
     ticket: int = 0
     started_at: float | None = None
     ending: Ending | None = None
+    progress: Progress | None = None
+    progressed_at: float = 0
     unready: bool = False
+    answered: bool = False
+    silence: Silence = Silence.NONE
     restarts: int = 0
     withheld: bool = False
     awake_until: float = 0
@@ -400,6 +410,10 @@ class Attempt(Row, kw_only=True):
     @property
     def ready(self) -> bool:
         return self.phase is Phase.RUNNING and not self.unready
+
+    @property
+    def unresponsive(self) -> bool:
+        return self.silence >= Silence.UNRESPONSIVE
 
     @property
     def takes_requests(self) -> bool:

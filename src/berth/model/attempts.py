@@ -1,6 +1,6 @@
 """What server and agent both know of an attempt: its launch spec, its phase, its snapshot and its ending."""
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,11 +9,13 @@ from berth.model.cpus import Pinning
 from berth.model.names import Key, Kind
 from berth.model.specs import Access, Heartbeat, Restart
 from berth.model.status import Reason
-from berth.model.tasks import OWN_FIELDS, Companion, RuntimeName, Task
+from berth.model.tasks import OWN_FIELDS, Companion, Probe, RuntimeName, Task
+from berth.timeouts import stretched
 
 MAX_MESSAGE_CHARS = 2000
 
 _GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
+_USUAL_PROBE = Probe(tcp=True, timeout=f"{stretched(2):g}s")
 
 
 class Phase(StrEnum):
@@ -149,8 +151,17 @@ class Launch(Struct, frozen=True, kw_only=True):
         return part.restore if part else None
 
     @property
+    def saves_memory(self) -> bool:
+        return self.runtime is RuntimeName.GVISOR and self.task.durable is None
+
+    @property
     def restores_memory(self) -> bool:
-        return self.restore is not None and self.runtime is RuntimeName.GVISOR and self.task.durable is None
+        return self.restore is not None and self.saves_memory
+
+    @property
+    def actor_probe(self) -> Probe:
+        """What times the checks of an actor that runs."""
+        return self.task.ready or _USUAL_PROBE
 
     @property
     def services_needed(self) -> list[Key]:
@@ -208,6 +219,35 @@ class Address(Struct, frozen=True, array_like=True):
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
+
+
+class Progress(Struct, frozen=True, omit_defaults=True):
+    """How far a slow step of a start has got."""
+
+    activity: str
+    done_bytes: int
+    total_bytes: int | None = None
+    if_stalled: Reason = Reason.HOST_ERROR
+
+    @property
+    def amount(self) -> str:
+        of_total = "" if self.total_bytes is None else f" of {self.total_bytes / 2**20:,.1f}"
+        return f"{self.done_bytes / 2**20:,.1f}{of_total} MiB"
+
+    def __str__(self) -> str:
+        return f"{self.activity}: {self.amount} so far."
+
+
+class Silence(IntEnum):
+    """How long an actor's program has gone without answering."""
+
+    NONE = 0
+    UNANSWERED = 1
+    """It owes an answer, and has not been found well since."""
+    UNRESPONSIVE = 2
+    """Its readiness check keeps failing too. It may be hung, or busy with one long request."""
+    HUNG = 3
+    """That has lasted so long that its node suspends it."""
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):

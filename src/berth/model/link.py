@@ -10,7 +10,7 @@ from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
-from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Snapshot
+from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Progress, Silence, Snapshot
 from berth.model.cpus import Core, CpuLayout
 from berth.model.streams import Sample
 from berth.model.tasks import RuntimeName
@@ -63,6 +63,12 @@ class Report(Struct, frozen=True, omit_defaults=True):
     restarts: int = 0
     """How often its node has restarted it while the server was out of reach."""
     last_run: Ending | None = None
+    progress: Progress | None = None
+    """Of a slow start. Each change gives the start a new period."""
+    answered: bool = False
+    """An actor's program has answered a request or a readiness check."""
+    silence: Silence = Silence.NONE
+    """UNANSWERED comes and goes with every slow request, so it is told only of a snapshot."""
 
 
 class Leftover(Struct, frozen=True, order=True, array_like=True):

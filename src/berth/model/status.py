@@ -20,6 +20,7 @@ class State(StrEnum):
     SUSPENDED = "Suspended"
     RESUMING = "Resuming"
     FROZEN = "Frozen"
+    UNRESPONSIVE = "Unresponsive"
     SUSPENDING = "Suspending"
     CRASHED = "Crashed"
     READY = "Ready"
@@ -36,6 +37,7 @@ class Reason(StrEnum):
     QUEUE_STOPPED = "QueueStopped"
     QUEUE_UNUSABLE = "QueueUnusable"
     WAITING_FOR_SCHEDULE = "WaitingForSchedule"
+    PREPARING = "Preparing"
     DEPENDENCY_FAILED = "DependencyFailed"
     TEMPLATE_FAILED = "TemplateFailed"
     # How an attempt ends well.
@@ -54,6 +56,7 @@ class Reason(StrEnum):
     OUT_OF_DISK = "OutOfDisk"
     TIME_LIMIT = "TimeLimit"
     UNHEALTHY = "Unhealthy"
+    NOT_ANSWERING = "NotAnswering"
     START_FAILED = "StartFailed"
     RESTORE_FAILED = "RestoreFailed"
     SNAPSHOT_UNFIT = "SnapshotUnfit"

@@ -2,9 +2,11 @@
 
 from msgspec import Struct
 
+from berth.timeouts import stretched
+
 
 class Limits(Struct, frozen=True, kw_only=True):
-    wait_s: float = 30.0
+    wait_s: float = stretched(30.0)
     """From a request's arrival until it is delivered, through any number of routes."""
     waiting_per_host: int = 1024
     waiting: int = 4096
@@ -12,7 +14,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     waiting_hosts: int = 2048
     refused_s: float = 3.0
     """How long programs may refuse a request's connection before it is given up."""
-    connect_s: float = 0.5
+    connect_s: float = stretched(0.5)
     """How long a request waits for a route's connection, if another route could take it."""
     shunned_s: float = 2.0
     """How long a route that gave none is passed over. Below `refused_s`, so that each gets a second chance."""
@@ -21,9 +23,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     """From clients, and as many from peers. Well above the bounds on waiting, so that full lines leave room."""
     head_bytes: int = 32 * 1024
     """Of a request's or a response's head; also how far a client is read ahead of its upstream."""
-    head_s: float = 10.0
+    head_s: float = stretched(10.0)
     keep_alive_s: float = 75.0
-    stall_s: float = 60.0
+    stall_s: float = stretched(60.0)
     """How long a client may leave its own body unsent, or its answer unread."""
     linger_s: float = 5.0
     """How long input is discarded after a last answer, which closing at once could destroy with a reset."""
@@ -33,9 +35,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     pooled_s: float = 1.5
     """Shorter than the keep-alive of common servers, so that they seldom close one as it is being reused."""
 
-    handshake_s: float = 5.0
+    handshake_s: float = stretched(5.0)
     """For a connection between routers to be made, or to come free after its request."""
-    peer_silence_s: float = 10.0
+    peer_silence_s: float = stretched(10.0)
     """How long a peer may send nothing, not even a beat, before it is taken for dead."""
     peer_pooled_s: float = 30.0
     bounced_s: float = 0.25

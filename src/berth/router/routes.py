@@ -1,8 +1,10 @@
 """The routes of one host, and which of them is next."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import NamedTuple
 
 from berth.model.link import Endpoint
 from berth.model.vitals import Tier
@@ -13,6 +15,16 @@ from berth.router.upstream import Pool
 
 GUEST_POOLS = 16
 """With this many for one actor, those that are not in use are dropped."""
+
+
+class Activity(NamedTuple):
+    """What has passed between an actor's program and its clients since the last look."""
+
+    answered: bool
+    unanswered: bool
+    """A request has had no byte of an answer. Its client may have given up."""
+    oldest_s: float | None
+    """The age of the oldest request in flight. A call to its guest counts as older than any."""
 
 
 @dataclass(slots=True, eq=False)
@@ -59,6 +71,11 @@ class LocalRoute(Route):
     def cancel(self, request: Request) -> None:
         if pool := self.pool if request.port is None else self.guest_pools.get(request.port):
             pool.cancel(request)
+
+    def take_activity(self) -> Activity:
+        now = monotonic()
+        ages = (now - request.routed_at if request.port is None else math.inf for request in self.in_flight)
+        return Activity(*self.pool.take_signs(), max(ages, default=None))
 
     def stop(self) -> None:
         self.pool.stop()

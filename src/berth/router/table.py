@@ -23,7 +23,7 @@ from berth.router.limits import Limits
 from berth.router.peers import Peers
 from berth.router.refusals import Refusal, no_other_ports, token_needed
 from berth.router.request import Request
-from berth.router.routes import LocalRoute, RemoteRoute, Route, Routes
+from berth.router.routes import Activity, LocalRoute, RemoteRoute, Route, Routes
 from berth.router.upstream import Pool
 
 __all__ = ["Limits", "Observer", "RouteTable"]
@@ -180,6 +180,13 @@ class RouteTable:
         if line.requests and not line.vouched:
             line.vouched = True
             self._observer.vouched(host)
+
+    def take_activity(self, host: str | None = None) -> dict[str, Activity]:
+        """By attempt, for each actor of this node that has had any, or for one host alone."""
+        all_routes = self._routes.values() if host is None else filter(None, [self._routes.get(host)])
+        actors = (routes.exclusive for routes in all_routes if routes.exclusive)
+        used = (route for route in actors if route.in_flight or route.pool.heard or route.pool.asked)
+        return {route.attempt: route.take_activity() for route in used}
 
     # What requests call.
 

@@ -50,6 +50,7 @@ class Upstream(asyncio.Protocol):
 
     def lend(self, borrower: Request) -> None:
         self.idle_since, self._borrower = None, borrower
+        self._pool.awaited.add(self)
         borrower.connected(self)
         if self._greeting and self._borrower:
             greeting, self._greeting = self._greeting, b""
@@ -72,6 +73,7 @@ class Upstream(asyncio.Protocol):
 
     def release(self, parting: Parting) -> None:
         self._borrower = None
+        self._pool.awaited.discard(self)
         if parting is Parting.KEEP and not self._ended:
             self.reused = True
             if self._paused:
@@ -96,8 +98,11 @@ class Upstream(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self._borrower:
+            pool = self._pool
             if not self.reused:
-                self._pool.unanswered.discard(self)
+                pool.unanswered.discard(self)
+            pool.awaited.discard(self)
+            pool.heard, pool.asked = True, False
             self._borrower.received(data)
         elif self.idle_since is None:
             self._greeting += data
@@ -135,6 +140,12 @@ class Pool:
 
     def __init__(self, address: Address, limits: Limits) -> None:
         self.unanswered: set[Upstream] = set()
+        """Connections on which the program has never spoken."""
+        self.awaited: set[Upstream] = set()
+        """Those on which it has not spoken to the present borrower."""
+        self.heard = False
+        self.asked = False
+        """It has had a request since it last spoke."""
         self._address = address
         self._limits = limits
         self._stopped = False
@@ -152,7 +163,14 @@ class Pool:
         self._stop_dialing()
         self.close_idle()
 
+    def take_signs(self) -> tuple[bool, bool]:
+        """Since the last call: whether the program has spoken, and whether it has left a request unanswered."""
+        signs = self.heard, self.asked or bool(self.awaited or self._queue)
+        self.heard = self.asked = False
+        return signs
+
     def lend(self, borrower: Request) -> None:
+        self.asked = True
         if self._idle and not borrower.fresh:
             self._idle.pop().lend(borrower)
             return

@@ -109,6 +109,9 @@ def _compare_attempts(node: Node, census: Census) -> Iterator[Problem]:
         if attempt.phase is Phase.RUNNING and attempt.id not in census.attempts:
             message = f'Attempt {attempt.id} is shown as running, but is not on node "{node.name}".'
             yield Problem(promise="stale", subject=subject, message=message)
+        if attempt.phase is Phase.RUNNING and attempt.unresponsive:
+            message = f"Attempt {attempt.id} answers no request, and fails its readiness check. See `berth why`."
+            yield Problem(promise="stuck", subject=subject, message=message)
         if attempt.phase is Phase.LOST:
             message = f'Node "{node.name}" has not managed to clean up attempt {attempt.id}.'
             yield Problem(promise="stuck", subject=subject, message=message)

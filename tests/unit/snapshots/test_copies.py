@@ -15,6 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent import transfers
+from berth.agent.runtimes import progress
 from berth.agent.runtimes.base import HostError
 from berth.core.events import SnapshotCopied, StoreDiscarded
 from berth.model.attempts import Needs
@@ -386,6 +387,32 @@ async def test_a_damaged_copy_is_replaced_once_the_new_one_is_whole(world, copie
     slow_server.set()
     await second
     assert pages.read_bytes() == PAGES
+
+
+async def test_a_slow_fetch_tells_each_start_that_waits_how_far_it_has_got(world, copied, monkeypatch):
+    go_on, pack = asyncio.Event(), parcels.pack
+
+    async def pausing(*arguments):
+        async for chunk in pack(*arguments):
+            yield chunk
+            if len(chunk) == parcels.CHUNK_BYTES:
+                await go_on.wait()
+
+    async def start(told):
+        progress.listen(told.append, timeout_s=0.04)
+        await world.b.transfers.fetch(copied)
+
+    monkeypatch.setattr(parcels, "pack", pausing)
+    heard = [], []
+    starts = asyncio.gather(*map(start, heard))
+    await eventually(lambda: all(told and told[-1].done_bytes > parcels.CHUNK_BYTES / 2 for told in heard))
+    assert {(told[-1].total_bytes, told[-1].if_stalled) for told in heard} == {
+        (len(PAGES), Reason.SNAPSHOT_UNAVAILABLE)
+    }
+
+    go_on.set()
+    await starts
+    assert [told[-1] for told in heard] == [None, None]
 
 
 async def test_a_fetch_that_is_cancelled_or_forgotten_leaves_nothing(world, copied, slow_server):

@@ -2,7 +2,7 @@
 
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import ActionCancelled, Exited, LivenessFailed
-from berth.model.attempts import Address, Ending, Launch
+from berth.model.attempts import Address, Ending, Launch, Progress
 from berth.model.quantities import show_seconds
 from berth.model.status import Reason
 
@@ -32,12 +32,13 @@ def exited(entry: Entry, event: Exited) -> Ending:
     return Ending(Reason.START_FAILED, _with_output(f"{text} before it was ready.", event.output), event.code)
 
 
+def stalled(launch: Launch, progress: Progress) -> Ending:
+    waited = show_seconds(launch.start_timeout_s)
+    return Ending(progress.if_stalled, f"{progress.activity} made no progress for {waited}, at {progress.amount}.")
+
+
 def start_timed_out(launch: Launch, address: Address | None, event: ActionCancelled) -> Ending:
     waited, output = show_seconds(launch.start_timeout_s), event.output
-    if event.fetch_s > launch.start_timeout_s / 2:
-        # What came after it had no fair chance, so nothing is known against the snapshot or the program.
-        text = f"Fetching its snapshot took most or all of the {waited} that `recovery.startTimeout` allows."
-        return Ending(Reason.SNAPSHOT_UNAVAILABLE, text)
     if address:
         return Ending(Reason.START_FAILED, _with_output(f"It was not ready within {waited}.", output))
     if launch.restores_memory:

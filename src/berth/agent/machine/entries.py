@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from berth.model.attempts import Ending, Launch, Phase, Snapshot
+from berth.model.attempts import Ending, Launch, Phase, Silence, Snapshot
 
 
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -14,6 +14,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     snapshot: Snapshot | None = None
     ending: Ending | None = None
     unready: bool = False
+    silence: Silence = Silence.NONE
     withheld: bool = False
     restarts: int = 0
     setbacks: int = 0

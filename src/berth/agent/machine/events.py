@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from berth.agent.machine.entries import Entry, Membership
-from berth.model.attempts import Address, Ending, Guard, Launch, Snapshot
+from berth.model.attempts import Address, Ending, Guard, Launch, Progress, Snapshot
 from berth.model.cpus import CpuLayout
 from berth.model.link import Endpoint, Guarded, Leftover, NodeFrame, ServerFrame, Trouble, WakeDelayed, WakeRefused
 from berth.model.status import Reason
@@ -60,7 +60,7 @@ class Dismissed:
 @dataclass(frozen=True)
 class ActionSucceeded:
     attempt: str
-    result: Address | Snapshot | None = None
+    result: Address | Snapshot | bool | None = None
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,13 @@ class ActionFailed:
 class ActionCancelled:
     attempt: str
     output: str = ""
-    fetch_s: float = 0
-    """How much of the attempt's start has gone on fetching its snapshot."""
+
+
+@dataclass(frozen=True)
+class StartProgressed:
+    attempt: str
+    progress: Progress | None
+    """None when the step that was slow is done."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,17 @@ class UseChanged:
 
 
 @dataclass(frozen=True)
+class TrafficSeen:
+    """What the router has seen of an actor since it last told. It tells each second, and before a checkpoint."""
+
+    attempt: str
+    answered: bool
+    unanswered: bool
+    oldest_s: float | None
+    """The age of the oldest request in flight."""
+
+
+@dataclass(frozen=True)
 class DemandChanged:
     host: str
     wanted: bool
@@ -151,8 +167,10 @@ Input = (
     | ActionSucceeded
     | ActionFailed
     | ActionCancelled
+    | StartProgressed
     | Exited
     | UseChanged
+    | TrafficSeen
     | DemandChanged
     | DiscardEnded
     | TroublesSeen
@@ -176,6 +194,14 @@ class AwaitReady:
 
 
 @dataclass(frozen=True)
+class CheckReady:
+    """Ask an actor that runs, once. It is an action, so that no probe is ever caught in a snapshot."""
+
+    launch: Launch
+    address: Address
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     launch: Launch
 
@@ -191,7 +217,7 @@ class Destroy:
     """None for an attempt that is known by its name alone."""
 
 
-Action = Start | AwaitReady | Checkpoint | Stop | Destroy
+Action = Start | AwaitReady | CheckReady | Checkpoint | Stop | Destroy
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,10 @@ from berth.agent.machine.events import (
     Sampled,
     Send,
     SetRemoteRoutes,
+    StartProgressed,
     TellWaiters,
     TimePassed,
+    TrafficSeen,
     TroublesSeen,
     Upload,
     UseChanged,
@@ -51,13 +53,14 @@ from berth.model import link
 from berth.model.attempts import Phase
 from berth.model.link import SNAPSHOT, Arrival, FromNode, Leftover, NodeFrame, NodeInfo, Numbering, Order, Report, Want
 from berth.model.streams import Sample
+from berth.timeouts import stretched
 
 LEASE_SHARE = 0.9
 """A node acts on this much of its lease, so that it has frozen its actors before the server replaces them."""
 HEARTBEATS_PER_LEASE = 5
-WELCOME_TIMEOUT_S = 30.0
+WELCOME_TIMEOUT_S = stretched(30.0)
 DISCARD_RETRY_S = 5.0
-LAST_COPIES_TIMEOUT_S = 120.0
+LAST_COPIES_TIMEOUT_S = stretched(120.0)
 """How long a leaving node waits for its snapshots to reach the server."""
 REPORT_PAUSE_PER_TASK_S = 0.0001
 """A node with many tasks gathers its reports, since each costs the server a plan of the whole workload."""
@@ -167,7 +170,7 @@ class Machine:
                 self._receive(event.frame)
             case ActionSucceeded() | ActionFailed() | ActionCancelled():
                 self._stir(self.tasks[event.attempt]).action_ended(event)
-            case Exited() | ReadinessChanged() | LivenessFailed():
+            case Exited() | StartProgressed() | TrafficSeen() | ReadinessChanged() | LivenessFailed():
                 if task := self.tasks.get(event.attempt):
                     self._observe(self._stir(task), event)
             case DemandChanged():
@@ -200,8 +203,12 @@ class Machine:
                     task.ordered(Order(task.id, Want.STOP))
 
     @staticmethod
-    def _observe(task: Task, event: Exited | ReadinessChanged | LivenessFailed) -> None:
+    def _observe(task: Task, event: Exited | StartProgressed | TrafficSeen | ReadinessChanged | LivenessFailed) -> None:
         match event:
+            case TrafficSeen():
+                task.traffic_seen(event)
+            case StartProgressed():
+                task.progressed(event.progress)
             case Exited():
                 task.exited(event)
             case ReadinessChanged():

@@ -21,6 +21,7 @@ from berth.agent.machine.events import (
     Begin,
     Cancel,
     Checkpoint,
+    CheckReady,
     CloseRoute,
     Destroy,
     Effect,
@@ -34,11 +35,13 @@ from berth.agent.machine.events import (
     Start,
     Stop,
     Survivor,
+    TrafficSeen,
     Watch,
 )
+from berth.agent.machine.health import Health
 from berth.core.lifecycle import TRANSITIONS, Cause
 from berth.core.timers import back_off_s
-from berth.model.attempts import ActorLaunch, Address, Ending, Guard, Launch, Phase, Snapshot
+from berth.model.attempts import ActorLaunch, Address, Ending, Guard, Launch, Phase, Progress, Silence, Snapshot
 from berth.model.link import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, Order, Report, Want
 from berth.model.quantities import seconds, show_seconds
 from berth.model.status import Reason
@@ -53,6 +56,8 @@ MIN_IDLE_CHECK_S = 0.05
 FIRST_REQUEST_S = 1.0
 MAX_TURN_WAIT_S = 60.0
 CHECKPOINT_RETRY_S = 5.0
+PROBE_MARGIN_S = 5.0
+"""A probe has a timeout of its own, which comes first."""
 
 
 class Gate(Enum):
@@ -97,6 +102,7 @@ class Task:
         self._action: Action | None = None
         self._deadline: float | None = None
         """Of the action. None once it has been cancelled."""
+        self._progress: Progress | None = None
         self._failures = 0
         self._retry_at = 0.0
 
@@ -113,6 +119,8 @@ class Task:
         self.last_used = moment.now
         self.awaited_until = 0.0
         self._awake_until = 0.0
+        serves = self.actor and self.host and not self.launch.task.passive
+        self._health = Health(self.launch) if serves else None
 
     @property
     def id(self) -> str:
@@ -147,6 +155,10 @@ class Task:
         return self._moment.leaving and self.phase is Phase.RUNNING and self._failures > 0
 
     @property
+    def _silence(self) -> Silence:
+        return self._health.silence if self._health else Silence.NONE
+
+    @property
     def unwanted(self) -> bool:
         return self._order.want is Want.STOP
 
@@ -171,6 +183,9 @@ class Task:
             unready=self.entry.unready,
             restarts=self.entry.restarts,
             last_run=self.entry.last_run,
+            progress=self._progress,
+            answered=bool(self._health and self._health.answered),
+            silence=self.entry.silence,
         )
 
     # Facts.
@@ -181,6 +196,8 @@ class Task:
         self.entry = replace(self.entry, setbacks=0)
         if found.address:
             self._launched(found.address)
+        if self._health and self.entry.silence:
+            self._health.adopted(self.entry.silence, self._moment.now)
         if found.snapshot and self.entry.ending is None:
             # The last agent finished the checkpoint, and no request has got past the gate since it began.
             self.entry = replace(self.entry, phase=Phase.CHECKPOINTING, started=True)
@@ -201,6 +218,15 @@ class Task:
     def exited(self, event: Exited) -> None:
         self._exit = event
 
+    def progressed(self, progress: Progress | None) -> None:
+        """A start's time counts from its last progress."""
+        if isinstance(self._action, Start) and self._deadline is not None:
+            self._progress, self._deadline = progress, self._deadline_for(self._action)
+
+    def traffic_seen(self, traffic: TrafficSeen) -> None:
+        if self._health:
+            self._health.traffic_seen(traffic, self._moment.now)
+
     def readiness_changed(self, ready: bool) -> None:
         if self.phase is Phase.RUNNING:
             self.entry = replace(self.entry, unready=not ready)
@@ -211,6 +237,7 @@ class Task:
 
     def action_ended(self, event: ActionSucceeded | ActionFailed | ActionCancelled) -> None:
         action, self._action = self._action, None
+        progress, self._progress = self._progress, None
         match action, event:
             case Start(), ActionSucceeded(result=Address() as address):
                 self._launched(address)
@@ -218,8 +245,14 @@ class Task:
                 self._became_ready()
             case Start() | AwaitReady(), ActionFailed():
                 self.end(Cause.EXITED, event.ending)
+            case Start(), ActionCancelled() if progress:
+                self.end(Cause.EXPIRED, endings.stalled(self.launch, progress))
             case Start() | AwaitReady(), ActionCancelled():
                 self.end(Cause.EXPIRED, endings.start_timed_out(self.launch, self._address, event))
+            case CheckReady(), ActionSucceeded(result=True) if self._health:
+                self._health.found_well()
+            case CheckReady(), ActionSucceeded(result=False) if self._health:
+                self._health.probe_failed(self._moment.now, busy=self.busy)
             case Checkpoint(), ActionSucceeded(result=Snapshot() as snapshot):
                 self._checkpointed(snapshot)
             case Checkpoint(), ActionFailed():
@@ -250,10 +283,12 @@ class Task:
         self.entry, self.last_used = replace(self.entry, started=True, unready=False), self._moment.now
         if self.actor and self.actor.awaited:
             self.awaited_until = self._moment.now + FIRST_REQUEST_S
+        if self._health and self.launch.restores_memory:
+            self._health.restored(self._moment.now)
 
     def _checkpointed(self, snapshot: Snapshot) -> None:
         if self.phase is Phase.CHECKPOINTING:
-            self.entry = replace(self.entry, snapshot=snapshot)
+            self.entry = replace(self.entry, snapshot=snapshot, silence=self._silence)
             self.end(Cause.CHECKPOINTED, Ending(Reason.SUSPENDED, "Suspended."))
 
     def _checkpoint_failed(self, error: str | None) -> None:
@@ -303,6 +338,11 @@ class Task:
             self.end(Cause.STOP_ASKED, Ending(Reason.NODE_LEFT, "Stopped: its node was shut down."))
         if self._action and self._deadline is not None and self._deadline <= self._moment.now:
             self._cancel()
+        if isinstance(self._action, CheckReady) and (self._moment.fenced or self._must_checkpoint()):
+            self._cancel()
+        told = self._silence if self._silence >= Silence.UNRESPONSIVE else Silence.NONE
+        if self.phase is Phase.RUNNING and told is not self.entry.silence:
+            self.entry = replace(self.entry, silence=told)
 
     def _next_action(self) -> Action | None:
         if self.phase is Phase.STARTING:
@@ -311,8 +351,11 @@ class Task:
             if self._needs_probe():
                 return AwaitReady(self.launch, self._address)
             self._became_ready()
-        if self.phase is Phase.RUNNING and (self._must_suspend() or self._asked_to(Want.EVICT) or self._drowsy()):
+        if self.phase is Phase.RUNNING and self._must_checkpoint():
             self._advance(Cause.CHECKPOINT_ASKED)
+        if self.phase is Phase.RUNNING and self._health and self._address and self._may_probe(self._health):
+            self._health.probe_began(self._moment.now)
+            return CheckReady(self.launch, self._address)
         if self.phase is Phase.CHECKPOINTING:
             if not self.busy or (self._drained() and self._must_suspend()):
                 return Checkpoint(self.launch)
@@ -345,7 +388,17 @@ class Task:
     def _asked_to(self, want: Want) -> bool:
         return self._order.want is want and self._order.ticket > self._ticket
 
+    def _may_probe(self, health: Health) -> bool:
+        """One that has nothing against it is neither thawed for the check of its restore, nor kept from freezing."""
+        now = self._moment.now
+        return health.probe_is_due(now) and not self._should_freeze() and (health.needs_cpu(now) or not self.frozen)
+
+    def _must_checkpoint(self) -> bool:
+        return self._must_suspend() or self._asked_to(Want.EVICT) or self._drowsy()
+
     def _must_suspend(self) -> bool:
+        if self._silence is Silence.HUNG and self._retry_at <= self._moment.now and not self._moment.fenced:
+            return True
         return self._asked_to(Want.SUSPEND) or bool(self.actor and self._moment.leaving and self._failures == 0)
 
     def _drain_ends_at(self) -> float:
@@ -371,12 +424,16 @@ class Task:
         if self.actor is None or self._exit or self.phase in (Phase.STARTING, Phase.ENDED):
             return False
         if self.phase is Phase.RUNNING:
-            return self._moment.fenced or self._idle_for(self.actor.freeze_after_s)
+            in_doubt = self._health and self._health.needs_cpu(self._moment.now)
+            probing = in_doubt or isinstance(self._action, CheckReady)
+            return self._moment.fenced or (self._idle_for(self.actor.freeze_after_s) and not probing)
         return self.frozen and self.phase is Phase.STOPPING
 
     def _set_frozen(self, frozen: bool) -> None:
         if frozen != self.frozen:
             self.frozen = frozen
+            if self._health and not frozen:
+                self._health.thawed(self._moment.now)
             if self.phase is not Phase.ENDED:
                 self._emit(SetFrozen(self.launch, frozen))
 
@@ -412,6 +469,8 @@ class Task:
                 return self._since + self.launch.start_timeout_s
             case AwaitReady():
                 return self._since + self.launch.start_timeout_s
+            case CheckReady():
+                return self._moment.now + seconds(self.launch.actor_probe.timeout) + PROBE_MARGIN_S
             case Checkpoint():
                 return self._moment.now + CHECKPOINT_TIMEOUT_S
             case Stop():
@@ -430,6 +489,8 @@ class Task:
             idle_from = self._moment.now + MIN_IDLE_CHECK_S if self.busy else self._idle_from
             periods = (self.actor.freeze_after_s, self.actor.suspend_after_s)
             alarms += [idle_from + period for period in periods if period is not None]
+        if self.phase is Phase.RUNNING and self._health:
+            alarms.append(self._health.probe_at or 0)
         return alarms
 
     def _cancel(self) -> None:

@@ -1,8 +1,4 @@
-"""Actors: one slot, filled while someone wants the actor or it is still awake, and otherwise a snapshot.
-
-An actor keeps two snapshots: the latest, and the one that the latest was grown from. The second has restored at
-least once, which no checksum can promise of the first.
-"""
+"""Actors: one slot, filled while someone wants the actor or it is still awake, and otherwise a snapshot."""
 
 from dataclasses import replace
 
@@ -10,8 +6,9 @@ import msgspec
 
 from berth.core import copies
 from berth.core.events import Conclude, Operation
+from berth.core.kinds import actor_snapshots
 from berth.core.kinds.base import Blueprint, Place, Plan, Policy, set_back
-from berth.core.kinds.progress import complete, hindrance, missing_pool, snapshot_view, state_of
+from berth.core.kinds.progress import NOT_ANSWERING, complete, hindrance, missing_pool, snapshot_view, state_of
 from berth.core.kinds.revisions import (
     blueprint_of,
     drop_golden,
@@ -21,15 +18,21 @@ from berth.core.kinds.revisions import (
     revision_to_run,
     template_key,
 )
+from berth.core.lifecycle import Fault, fault_of
 from berth.core.records import ActorRecord, Attempt, Revision, Saved, Wish
 from berth.core.state import Cluster, worker_name
-from berth.model.attempts import ActorLaunch, Ending, Guard, Phase, Snapshot
+from berth.core.timers import STEADY_AFTER_S
+from berth.model.attempts import ActorLaunch, Ending, Guard, Phase, Silence, Snapshot
 from berth.model.errors import BerthError, NotFound
 from berth.model.link import WakeDelayed, WakeRefused
 from berth.model.quantities import seconds_or_never
 from berth.model.status import ActorStatus, Reason, State, moment
 
 MAX_RESTORE_FAILURES = 2
+SOUND_AFTER_S = 600.0
+"""A program that exits this soon after its memory was restored may have been saved on its way out."""
+
+_SAVED_UNRESPONSIVE = Ending(Reason.NOT_ANSWERING, "It had stopped answering, and was saved as it was.")
 
 _TELLING_CAUSES = (Reason.NODE_LOST, Reason.OUT_OF_MEMORY, Reason.OUT_OF_DISK, Reason.TOO_MANY_PROCESSES)
 """Of a rollback. The status names these in place of `RolledBack`."""
@@ -88,23 +91,37 @@ class ActorPolicy(Policy[ActorRecord]):
         launch = attempt.launch.actor
         assert launch
         if actor.previous and launch.restore == actor.previous.snapshot != (actor.latest and actor.latest.snapshot):
-            actor.latest, actor.previous = actor.previous, actor.latest
+            actor.latest, actor.previous, actor.failed_wakes = actor.previous, actor.latest, 0
             cluster.announce(actor.key, "WentBack", "It runs from its previous snapshot, as asked.", attempt.id)
         elif actor.latest and launch.restore != actor.latest.snapshot:
-            _push_snapshot(cluster, actor, None)
+            actor_snapshots.push(cluster, actor, None)
+            actor.failed_wakes = 0
             cluster.announce(actor.key, "StartedAfresh", "It runs without its memory, as asked.", attempt.id)
         actor.revision, actor.slot(0).failures = launch.revision, 0
         hold(cluster, actor)
         _serving(cluster, actor)
+
+    def answered(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, /) -> None:
+        if actor.latest and actor.latest.suspect:
+            actor.latest.suspect, actor.failed_wakes = False, 0
+            cluster.save(actor)
+        if actor.note and actor.note.reason is Reason.NOT_ANSWERING:
+            actor.note = None
+            cluster.save(actor)
 
     def recovered(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, /) -> None:
         actor.rollbacks, actor.note, actor.rested_at = actor.rollbacks - 1, None, None
         _serving(cluster, actor)
 
     def checkpointed(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, snapshot: Snapshot, /) -> None:
-        _push_snapshot(cluster, actor, copies.commit(cluster, actor, attempt, snapshot))
+        saved = copies.commit(cluster, actor, attempt, snapshot)
+        saved.suspect = attempt.silence is not Silence.NONE or bool(actor.latest and actor.latest.suspect)
+        actor_snapshots.push(cluster, actor, saved, origin_answered=attempt.answered)
         retain(cluster, cluster.revisions[actor.revision], snapshot)
-        actor.note = None
+        if attempt.unresponsive:
+            actor.note = _SAVED_UNRESPONSIVE
+        elif not (saved.suspect and actor.note == _SAVED_UNRESPONSIVE):
+            actor.note, actor.failed_wakes = None, 0
         actor.start_over()
 
     def checkpoint_failed(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, error: str | None, /) -> None:
@@ -117,6 +134,8 @@ class ActorPolicy(Policy[ActorRecord]):
     def settled(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, ending: Ending, /) -> None:
         actor.rested_at = cluster.now
         if ending.reason is Reason.SUSPENDED:
+            if attempt.silence is Silence.HUNG:
+                self._wake_failed(cluster, actor, attempt, _SAVED_UNRESPONSIVE)
             _conclude_suspend(cluster, actor, None)
         elif attempt.started_at is None:
             if attempt.phase is Phase.LOST or ending.reason is Reason.NODE_LOST:
@@ -127,8 +146,18 @@ class ActorPolicy(Policy[ActorRecord]):
         else:
             roll_back(cluster, actor, ending, attempt.id)
             set_back(cluster, actor, attempt)
+            if cluster.now - attempt.started_at > _probation_s(attempt):
+                actor.failed_wakes = 0
+            elif fault_of(ending.reason) is Fault.WORKLOAD:
+                self._wake_failed(cluster, actor, attempt, ending)
             _conclude_suspend(cluster, actor, actor.note)
         hold(cluster, actor)
+
+    def _wake_failed(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, ending: Ending) -> None:
+        actor.failed_wakes += 1
+        if actor.failed_wakes >= attempt.recovery.max_failures:
+            times = f"Its last {actor.failed_wakes} wakes all failed. " if actor.failed_wakes > 1 else ""
+            self.fail(cluster, actor, Ending(ending.reason, times + ending.message, ending.exit_code))
 
     def _start_failed(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, ending: Ending) -> None:
         assert attempt.launch.actor
@@ -144,6 +173,7 @@ class ActorPolicy(Policy[ActorRecord]):
         self.charge(cluster, actor, attempt, ending, budget)
 
     def failed(self, cluster: Cluster, actor: ActorRecord, failure: Ending, /) -> None:
+        actor.failed_wakes = 0
         cluster.announce(actor.key, "Crashed", f"{failure.reason}: {failure.message}")
         turn_away(cluster, actor, failure)
 
@@ -174,6 +204,8 @@ class ActorPolicy(Policy[ActorRecord]):
         if live := cluster.live(actor):
             status.state = state_of(cluster, live[0])
             status.worker = worker_name(live[0].pool or "", live[0].worker)
+            if status.state is State.UNRESPONSIVE and not (cause and cause.reason is Reason.SUSPEND_FAILED):
+                cause = NOT_ANSWERING
         elif actor.failure:
             status.state = State.CRASHED
         elif actor.wish:
@@ -258,7 +290,8 @@ def go_back(cluster: Cluster, actor: ActorRecord) -> None:
     assert actor.roll_to
     saved = copies.share(cluster, actor.named[actor.roll_to])
     cluster.announce(actor.key, "WentBack", f'It is at its snapshot "{actor.roll_to}", as asked.')
-    _push_snapshot(cluster, actor, saved)
+    actor_snapshots.push(cluster, actor, saved)
+    actor.failed_wakes = 0
     actor.revision, actor.roll_to, actor.note, actor.wish = saved.revision, None, None, actor.wish and Wish()
     actor.start_over()
     for lost in cluster.attempts_of(actor):
@@ -332,9 +365,6 @@ def _restored_golden(revision: Revision, attempt: Attempt) -> bool:
     return bool(launched and revision.golden and launched.restore == revision.golden.snapshot)
 
 
-def _push_snapshot(cluster: Cluster, actor: ActorRecord, saved: Saved | None) -> None:
-    if actor.latest:
-        if actor.previous:
-            copies.discard(cluster, actor.previous)
-        actor.previous = actor.latest
-    actor.latest = saved
+def _probation_s(attempt: Attempt) -> float:
+    """For how long an exit counts against a wake. A passive sandbox ends of its commands, and seldom of its past."""
+    return SOUND_AFTER_S if attempt.launch.restores_memory and not attempt.launch.task.passive else STEADY_AFTER_S

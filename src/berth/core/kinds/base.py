@@ -168,6 +168,10 @@ class Policy(ABC, Generic[W]):
     def started(self, cluster: Cluster, workload: W, attempt: Attempt, /) -> None:
         return
 
+    def answered(self, cluster: Cluster, workload: W, attempt: Attempt, /) -> None:
+        """An actor's program has given its first answer."""
+        return
+
     def recovered(self, cluster: Cluster, workload: W, attempt: Attempt, /) -> None:
         """A lost attempt is running after all."""
         return

@@ -240,7 +240,8 @@ def _gang_deadlines(cluster: Cluster, job: JobRecord) -> list[float]:
     deadlines = []
     if not admission.ready:
         period_s = seconds(recovery.accept_timeout) + seconds(recovery.start_timeout) + READY_MARGIN_S
-        deadlines.append(max(admission.at, cluster.resumed_at) + period_s)
+        progress = (attempt.progressed_at for attempt in cluster.live(job))
+        deadlines.append(max(admission.at, cluster.resumed_at, *progress) + period_s)
     if admission.broken_at:
         deadlines.append(max(admission.broken_at, cluster.resumed_at) + REPAIR_PATIENCE_S)
     return deadlines

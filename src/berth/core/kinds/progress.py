@@ -15,6 +15,12 @@ from berth.model.status import Instance, Reason, SnapshotView, State, Status, mo
 
 S = TypeVar("S", bound=Status)
 
+NOT_ANSWERING = Ending(
+    Reason.NOT_ANSWERING,
+    "It answers no request, and fails its readiness check: it is hung, or busy with one long request. "
+    "If that goes on it is suspended, and what it holds is saved.",
+)
+
 
 def state_of(cluster: Cluster, attempt: Attempt) -> State:
     actor = attempt.launch.actor
@@ -23,6 +29,8 @@ def state_of(cluster: Cluster, attempt: Attempt) -> State:
             return State.RESUMING if actor and attempt.launch.routed else State.STARTING
         case Phase.RUNNING if attempt.unready:
             return State.STARTING
+        case Phase.RUNNING if attempt.unresponsive:
+            return State.UNRESPONSIVE
         case Phase.RUNNING:
             return State.FROZEN if attempt.id in cluster.frozen else State.RUNNING
         case Phase.CHECKPOINTING:
@@ -47,7 +55,7 @@ def unknown(cluster: Cluster, workload: Workload) -> list[Attempt]:
 
 
 def hindrance(cluster: Cluster, workload: Workload) -> Ending | None:
-    """What keeps a workload from running in full: a lost node, a wait, or the failure that it is retrying."""
+    """What keeps a workload from running in full: a lost node, a wait, a slow start, or a failure that it retries."""
     if lost := unknown(cluster, workload):
         absence, line = cluster.nodes[lost[0].node].record.absence, cluster.lines.of(workload.key)
         silence = absence.message if absence else f'Node "{lost[0].node}" is not connected.'
@@ -56,6 +64,8 @@ def hindrance(cluster: Cluster, workload: Workload) -> Ending | None:
         return dependency
     if line := cluster.lines.of(workload.key):
         return why_waiting(cluster, line)
+    if slow := next((each for each in cluster.live(workload) if each.progress and each.phase is Phase.STARTING), None):
+        return Ending(Reason.PREPARING, f'On node "{slow.node}": {slow.progress}')
     current = (each for each in cluster.live(workload) if each.generation == workload.version or each.stage)
     started = {attempt.slot for attempt in current if attempt.started_at}
     for index, slot in workload.slots.items():

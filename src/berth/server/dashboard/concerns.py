@@ -17,6 +17,7 @@ _FAULTS = {
     Reason.TOO_MANY_PROCESSES,
     Reason.OUT_OF_DISK,
     Reason.UNHEALTHY,
+    Reason.NOT_ANSWERING,
     Reason.START_FAILED,
     Reason.RESTORE_FAILED,
     Reason.SNAPSHOT_UNFIT,
@@ -55,7 +56,7 @@ class Standing(StrEnum):
 def standing_of(kind: Kind, status: Status, now: datetime) -> Standing:
     if isinstance(status, NodeStatus) and status.reason is Reason.NODE_LEFT:
         return Standing.WELL  # It was asked to.
-    if status.state in (State.FAILED, State.CRASHED, State.UNKNOWN):
+    if status.state in (State.FAILED, State.CRASHED, State.UNRESPONSIVE, State.UNKNOWN):
         return Standing.FAILING
     # An actor goes on telling of its last rollback, although it is well again.
     if status.reason in _FAULTS and (kind is not Kind.ACTOR or _is_failing_actor(status)):
@@ -67,7 +68,7 @@ def standing_of(kind: Kind, status: Status, now: datetime) -> Standing:
 
 
 def _is_failing_actor(status: Status) -> bool:
-    return status.state is State.PENDING or status.reason is Reason.SUSPEND_FAILED
+    return status.state is State.PENDING or status.reason in (Reason.SUSPEND_FAILED, Reason.NOT_ANSWERING)
 
 
 class Concern(View, kw_only=True):

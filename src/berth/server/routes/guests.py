@@ -220,7 +220,8 @@ async def _pass_on(
 def _with_rollback(error: NotFound, cluster: Cluster, key: Key) -> NotFound:
     """A command that passes a limit takes its sandbox with it, and the guest that comes back has never heard of it."""
     actor = cluster.objects.get(key)
-    if isinstance(actor, ActorRecord) and (note := actor.note) and note.reason is not Reason.SUSPEND_FAILED:
+    note = actor.note if isinstance(actor, ActorRecord) else None
+    if note and note.reason not in (Reason.SUSPEND_FAILED, Reason.NOT_ANSWERING):
         return NotFound(f"{key} has no such command, and was stopped lately ({note.reason}). {note.message}")
     return error
 

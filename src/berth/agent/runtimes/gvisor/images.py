@@ -5,8 +5,9 @@ import hashlib
 import os
 import re
 import secrets
-from collections.abc import AsyncIterator, Mapping, Set
+from collections.abc import AsyncIterator, Callable, Mapping, Set
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 
 from berth.agent.linux.disk import names_in, read_record, remove_tree
 from berth.agent.linux.spawn import BECOME, missing_tools, run
-from berth.agent.runtimes import oci
+from berth.agent.runtimes import oci, progress
 from berth.agent.runtimes.accounts import Account
 from berth.agent.runtimes.base import HostError
 
@@ -24,6 +25,8 @@ TOOLS = ("skopeo", "umoci")
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _SCRATCH = "scratch-"
 _DESCRIPTION = "image.json"
+_AS_GZIP = ("--dest-compress-format=gzip", "--dest-compress-level=1")
+"""umoci 0.4.7 cannot read zstd layers. Those that are gzip already are copied as they are."""
 
 
 class Image(Struct, frozen=True, kw_only=True):
@@ -80,10 +83,22 @@ class _Description(Struct):
     config: _Settings | None = None
 
 
+@dataclass
+class _Pull:
+    """Shared by all the starts that need one image, so that those that wait see the progress of the one that works."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    step: progress.Measure | None = None
+
+    def begin_tool(self, activity: str) -> Callable[[int], None]:
+        output = self.step = progress.ToolOutput(activity)
+        return output.follow
+
+
 class OciImages:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._pulls: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._pulls: WeakValueDictionary[str, _Pull] = WeakValueDictionary()
 
     async def get(
         self, reference: str, pinned: str, credential: Mapping[str, str], *, entrypoint: bool = False
@@ -92,10 +107,11 @@ class OciImages:
         digest = pinned or await self._resolve(reference, credential)
         if not _DIGEST.fullmatch(digest):
             raise oci.unusable(reference, f'"{digest[:80]}" is not a SHA-256 digest')
-        async with self._pulls.setdefault(digest, asyncio.Lock()):
-            bundle = self._folder / _name(digest)
-            if not (bundle / _DESCRIPTION if entrypoint else bundle).exists():
-                await self._pull(reference, digest, credential)
+        pull, bundle = self._pulls.setdefault(digest, _Pull()), self._folder / _name(digest)
+        with progress.tracked(lambda: pull.step() if pull.step else None):
+            async with pull.lock:
+                if not (bundle / _DESCRIPTION if entrypoint else bundle).exists():
+                    await self._pull(pull, reference, digest, credential)
         image = self._load(reference, digest)
         if entrypoint and (description := read_record(bundle / _DESCRIPTION, _Description)) and description.config:
             return replace(image, entrypoint=description.config.entrypoint or ())
@@ -127,7 +143,7 @@ class OciImages:
                 await _tool(reference, scratch, "skopeo", "inspect", "--raw", *login, f"docker://{reference}")
             return f"sha256:{hashlib.sha256((scratch / 'output').read_bytes()).hexdigest()}"
 
-    async def _pull(self, reference: str, digest: str, credential: Mapping[str, str]) -> None:
+    async def _pull(self, pull: _Pull, reference: str, digest: str, credential: Mapping[str, str]) -> None:
         async with self._scratch() as scratch:
             if reference.startswith("oci:"):
                 oci.write_view(reference, digest, scratch / "view")
@@ -135,12 +151,12 @@ class OciImages:
             else:
                 source = f"docker://{oci.split_tag(reference.partition('@')[0])[0]}@{digest}"
             with oci.logged_in(scratch, reference, credential) as login:
-                await _tool(reference, scratch, "skopeo", "copy", "--quiet", *login, source, "oci:layout:image")
+                copy = ("skopeo", "copy", "--quiet", *_AS_GZIP, *login, source, "oci:layout:image")
+                await _tool(reference, scratch, *copy, on_spawn=pull.begin_tool(f'Pulling image "{reference}"'))
             await _tool(reference, scratch, "skopeo", "inspect", "--config", "oci:layout:image")
             description, bundle = (scratch / "output").rename(scratch / _DESCRIPTION), self._folder / _name(digest)
             if not bundle.exists():
-                await _tool(reference, scratch, "umoci", "unpack", "--image", "layout:image", "bundle")
-                await _tool(reference, scratch, "sync", "--file-system", "bundle")
+                await _unpack(pull, reference, scratch)
                 (scratch / "bundle").rename(bundle)
             description.rename(bundle / _DESCRIPTION)
 
@@ -170,13 +186,23 @@ class OciImages:
             await remove_tree(scratch)
 
 
-async def _tool(reference: str, scratch: Path, *command: str) -> None:
+async def _unpack(pull: _Pull, reference: str, scratch: Path) -> None:
+    """In two steps, since a plain `umoci unpack` goes on to read every file again, for a list that nothing uses."""
+    (scratch / "bundle").mkdir(mode=0o700)
+    unpack = ("umoci", "raw", "unpack", "--image=layout:image", "bundle/rootfs")
+    await _tool(reference, scratch, *unpack, on_spawn=pull.begin_tool(f'Unpacking image "{reference}"'))
+    describe = ("umoci", "raw", "runtime-config", "--image=layout:image", "--rootfs=bundle/rootfs")
+    await _tool(reference, scratch, *describe, "bundle/config.json")
+    pull.step = progress.writeback(f'Syncing image "{reference}" to disk')
+    await _tool(reference, scratch, "sync", "--file-system", "bundle")
+
+
+async def _tool(reference: str, scratch: Path, *command: str, on_spawn: Callable[[int], None] | None = None) -> None:
     """Run a tool on relative paths, since skopeo and umoci take a colon in a path for the start of a tag."""
     if missing_tools(command[:1]):
         raise HostError(f'Image "{reference}" needs {command[0]} on this node. Run `berth setup` as root.')
-    outcome = await run(
-        *command, script=f"{BECOME} </dev/null >output", folder=scratch, environment=oci.tool_environment()
-    )
+    script, environment = f"{BECOME} </dev/null >output", oci.tool_environment()
+    outcome = await run(*command, script=script, folder=scratch, environment=environment, on_spawn=on_spawn)
     if outcome.code != 0:
         raise oci.failure(reference, command[0], outcome)
 

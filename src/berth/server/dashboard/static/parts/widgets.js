@@ -16,6 +16,7 @@ const TONES = {
   Pending: "waiting",
   Failed: "bad",
   Crashed: "bad",
+  Unresponsive: "bad",
   Unknown: "unknown",
   Frozen: "frozen",
   Suspended: "resting",

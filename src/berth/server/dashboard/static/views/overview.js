@@ -15,10 +15,10 @@ const POOLS = 2;
 const LANES = 8;
 
 const TILES = ["Actor", "Service", "Job", "Stream", "Node"];
-const STATES =
-  "Running Ready Frozen Starting Resuming Suspending Stopping Pending Unknown Failed Crashed Succeeded Suspended".split(
-    " ",
-  );
+const STATES = [
+  ...["Running", "Ready", "Frozen", "Starting", "Resuming", "Suspending", "Stopping", "Pending"],
+  ...["Unknown", "Unresponsive", "Failed", "Crashed", "Succeeded", "Suspended"],
+];
 const STANDINGS = {
   failing: { title: "Failing", tone: "bad", only: "failed", none: "Nothing is failing" },
   waiting: { title: "Waiting", tone: "waiting", only: "waiting", none: "Nothing is waiting" },
