@@ -35,7 +35,7 @@ from benchmarks.harness.results import Failure
 from berth.agent.linux.cgroups import Cgroup, own_cgroup
 from berth.agent.linux.network import Network
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT
-from berth.agent.runtimes.gvisor.bundle import Recipe, name_actor, write_bundle
+from berth.agent.runtimes.gvisor.bundle import ACTOR_FILE, Recipe, shared_file, write_bundle
 from berth.agent.runtimes.gvisor.host_image import host_image
 from berth.agent.runtimes.gvisor.runsc import find_runsc
 from berth.client import Json
@@ -61,7 +61,7 @@ class Sandbox:
         self._shell: Child
         folder.mkdir()
         write_bundle(folder, recipe, private=folder.parent)
-        name_actor(folder, actor)
+        shared_file(folder, ACTOR_FILE).write_text(actor)
         network.write_plans(folder, recipe.port, recipe.doors, self._host_network)
 
     @property

@@ -46,8 +46,8 @@ async def yard(monkeypatch):
 
 async def test_a_refill_waits_for_the_last_restore_to_end(yard):
     assert yard.spares.take("r", RECIPE) == 1
-    with yard.spares.restoring():
-        with yard.spares.restoring():
+    with yard.spares.starting():
+        with yard.spares.starting():
             yard.spares.stock("r", RECIPE)
         assert await yard.settled() == 2
     assert await yard.settled() == 3
@@ -57,7 +57,7 @@ async def test_wakes_that_leave_no_lull_still_find_spares(yard, monkeypatch):
     monkeypatch.setattr(spares, "REFILL_DELAY_S", 3600)
     for number in range(1, 8):
         assert yard.spares.take("r", RECIPE) == number
-        with yard.spares.restoring():
+        with yard.spares.starting():
             await yard.settled()
         yard.spares.stock("r", RECIPE)
 

@@ -38,6 +38,7 @@ OWN_KEY = "task"
 """Among several containers, that of the task's own program."""
 
 _API_FILES = {"BERTH_SERVER": ACTOR_FILE.with_name("server"), "BERTH_TOKEN": ACTOR_FILE.with_name("token")}
+_IDENTITY = (ACTOR_FILE, *_API_FILES.values())
 
 _FOR_OTHERS = "shared-with-others"
 """What companions see in /run/berth. The guest's key and settings would give them the task's secrets."""
@@ -79,7 +80,7 @@ class Recipe:
         task = replace(task, outbound=Outbound())  # That is applied from outside, so a spare suits any.
         if launch.doors:
             task = replace(task, env=task.env | tasks.addresses_through(HOST_FROM_INSIDE, launch))
-        if for_actor and task.api:  # Every copy of the golden snapshot would have the same. See `grant_api`.
+        if for_actor and task.api:  # They would outlive the attempt that they are for. See `tell_identity`.
             task = replace(task, env={name: value for name, value in task.env.items() if name not in _API_FILES})
         return cls(task=task, image=image, runsc=runsc, for_actor=for_actor, secrets=secrets, doors=launch.doors)
 
@@ -122,6 +123,8 @@ def write_bundle(folder: Path, recipe: Recipe, private: Path, name: str = "") ->
     for shared in ("shared", _FOR_OTHERS)[: 1 + recipe.crewed]:
         (folder / shared).mkdir()
         (folder / shared).chmod(0o755)
+    if recipe.for_actor:
+        _leave_blanks(folder, recipe.task)
     # Release 20240729 takes a file in this folder for the mark of the host's own network namespace, and
     # refuses to run; but recent kernels show that file in every namespace.
     fstab = [("none", "/proc/sys/net/core", "tmpfs", "ro")]
@@ -223,17 +226,27 @@ def shared_file(folder: Path, inside: PurePosixPath) -> Path:
     return folder / "shared" / inside.relative_to(ACTOR_FILE.parent)
 
 
-def name_actor(folder: Path, name: str) -> None:
-    _tell_all(folder, ACTOR_FILE, name)
-    # It is filled at first need. But a snapshot may have it open, and is restored only if it is there.
+def identity_files(folder: Path) -> list[Path]:
+    """Those from which an actor's programs learn which actor they are."""
+    shares = (folder / "shared", folder / _FOR_OTHERS)
+    return [file for share in shares for inside in _IDENTITY if (file := share / inside.name).exists()]
+
+
+def tell_identity(folder: Path, launch: Launch) -> None:
+    """Tell an actor its name and, in files, what any other task would find in its environment."""
+    assert launch.actor
+    _tell_all(folder, ACTOR_FILE, launch.actor.name)
+    if launch.task.api:
+        variables = launch.task.env | tasks.addresses_through(HOST_FROM_INSIDE, launch)
+        for name in _API_FILES.keys() & variables:
+            _tell_all(folder, _API_FILES[name], variables[name])
+
+
+def _leave_blanks(folder: Path, task: Task) -> None:
+    """These are filled in later. But a snapshot may have one open, and is restored only if it is there."""
     tasks.write_task_file(shared_file(folder, KEY_FILE), "")
-
-
-def grant_api(folder: Path, launch: Launch) -> None:
-    """Tell an actor, in files, what any other task would find in its environment."""
-    variables = launch.task.env | tasks.addresses_through(HOST_FROM_INSIDE, launch)
-    for name in _API_FILES.keys() & variables:
-        _tell_all(folder, _API_FILES[name], variables[name])
+    for inside in _IDENTITY if task.api else (ACTOR_FILE,):
+        _tell_all(folder, inside, "unknown")  # Not empty, or reading it would go unnoticed.
 
 
 def _tell_all(folder: Path, inside: PurePosixPath, text: str) -> None:

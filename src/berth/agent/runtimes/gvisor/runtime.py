@@ -1,22 +1,26 @@
 """The gVisor runtime: finds a sandbox for each attempt, starts or restores the task in it, and saves it."""
 
 import asyncio
+import dataclasses
 import socket
 from collections.abc import Sequence, Set
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from berth.agent import logs
+from berth.agent.capacity import host_capacity
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import names_in, read_record
 from berth.agent.linux.groups import soon
 from berth.agent.linux.network import Network, numbers_in_use
+from berth.agent.probes import await_ready
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import Exit, HostError, Site
 from berth.agent.runtimes.gvisor import durable, fitness
-from berth.agent.runtimes.gvisor.bundle import Recipe, grant_api
+from berth.agent.runtimes.gvisor.bundle import Recipe
 from berth.agent.runtimes.gvisor.checkpoints import Checkpoints
 from berth.agent.runtimes.gvisor.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.guest import SandboxGuest
@@ -27,9 +31,11 @@ from berth.agent.runtimes.gvisor.records import Record, name_prefix, sandboxes_f
 from berth.agent.runtimes.gvisor.runsc import Releases, Runsc
 from berth.agent.runtimes.gvisor.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.spares import Spares
+from berth.agent.runtimes.gvisor.warm import WarmPool
 from berth.agent.runtimes.pinner import Pinner
 from berth.finishing import in_thread, to_the_end
-from berth.model.attempts import Address, Launch, Snapshot
+from berth.model.attempts import ActorLaunch, Address, Launch, Snapshot
+from berth.model.quantities import MEMORY
 from berth.model.status import Reason
 from berth.model.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder
@@ -40,7 +46,7 @@ _LINK_REMOVAL_TIMEOUT_S = stretched(5)
 
 class GvisorRuntime:
     def __init__(self, site: Site, cgroups: Cgroup, runsc: Path, pinner: Pinner) -> None:
-        self._site = site = replace(site, folder=site.folder.resolve())
+        self._site = site = dataclasses.replace(site, folder=site.folder.resolve())
         self._cgroups = cgroups
         self._pinner = pinner
         self._folder = site.folder / RuntimeName.GVISOR
@@ -51,24 +57,28 @@ class GvisorRuntime:
         self._checkpoints = Checkpoints(self._snapshots, self._images)
         self._forbidden = ForbiddenHosts(self._folder / "forbidden.json")
         self._spares = Spares(self._build_spare, self._destroy_spare)
+        self._warm = WarmPool(
+            host_capacity()[MEMORY], self._build_spare, self._start_warm, self._await_warm, self._spares.discard
+        )
         self._sandboxes: dict[str, Sandbox] = {}
-        """By number: all that this runtime answers for, spares and the half built included."""
+        """By number: all that this runtime answers for, spares, warm instances and the half built included."""
         self._attempts: dict[str, Sandbox] = {}
         self._launches: dict[str, Launch] = {}
         self._guests: dict[str, SandboxGuest] = {}
+        """By number."""
 
     async def start(self, launch: Launch) -> Address:
+        tasks.require_limits(self._cgroups, launch.task)
         snapshot = launch.restore
         with tasks.host_action("start the sandbox"):
             for private in (self._site.logs, self._folder, sandboxes_folder(self._site)):
                 private.mkdir(mode=0o700, parents=True, exist_ok=True)
             recipe = await (self._recipes.to_restore(launch, snapshot) if snapshot else self._recipes.to_start(launch))
             try:
-                sandbox = await self._spare_for(launch, recipe) or await self._new_for(launch, recipe)
+                with self._spares.starting():
+                    sandbox = await self._warm_for(launch, recipe) or await self._started_for(launch, recipe)
                 if launch.can_checkpoint and sandbox.pid and not launch.task.durable:
                     await self.releases.keep(recipe.runsc.version, sandbox.pid)
-                sandbox.take_cpus()
-                await self._bring_up(sandbox, launch, recipe)
                 # An actor is spared the memory that this takes: whatever its exit code, it goes back to its snapshot.
                 if not launch.actor or launch.task.others:
                     sandbox.post_witness(recipe.runsc)
@@ -78,16 +88,31 @@ class GvisorRuntime:
                     await to_the_end(unfinished.halt())
                 raise
         self._launches[launch.attempt] = launch
+        if launch.actor and launch.routed:
+            self._warm.stock(launch, recipe)
         if launch.actor and snapshot:
             self._spares.stock(launch.actor.revision, recipe)
         return sandbox.network.address
+
+    async def _warm_for(self, launch: Launch, recipe: Recipe) -> Sandbox | None:
+        if sandbox := await self._warm.take(launch, recipe):
+            self._attempts[launch.attempt] = sandbox
+            sandbox.claim(launch)
+            sandbox.throttle(True)
+            sandbox.thaw()
+        return sandbox
+
+    async def _started_for(self, launch: Launch, recipe: Recipe) -> Sandbox:
+        sandbox = await self._spare_for(launch, recipe) or await self._new_for(launch, recipe)
+        await self._bring_up(sandbox, launch, recipe)
+        return sandbox
 
     async def _spare_for(self, launch: Launch, recipe: Recipe) -> Sandbox | None:
         while launch.actor and (spare := self._spares.take(launch.actor.revision, recipe)):
             try:
                 spare.throttle(False)
                 await spare.created()
-                spare.hand_over_log(launch.attempt)
+                spare.claim(launch)
             except (HostError, OSError):
                 self._spares.discard(spare)
             except asyncio.CancelledError:
@@ -95,7 +120,6 @@ class GvisorRuntime:
                 raise
             else:
                 self._attempts[launch.attempt] = spare
-                spare.claim(launch)
                 return spare
         return None
 
@@ -115,6 +139,26 @@ class GvisorRuntime:
             raise
         return spare
 
+    async def _start_warm(self, sandbox: Sandbox, model: Launch) -> None:
+        assert sandbox.recipe
+        await sandbox.created()
+        await self._bring_up(sandbox, model, sandbox.recipe)
+
+    async def _await_warm(self, sandbox: Sandbox, model: Launch) -> None:
+        """It has no attempt, so its probe goes by its number."""
+        launch = self._launches[sandbox.number] = replace(model, attempt=sandbox.number)
+        ready = asyncio.create_task(await_ready(self, launch, sandbox.network.address))
+        death = asyncio.create_task(sandbox.death())
+        try:
+            await asyncio.wait([ready, death], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ready.cancel()
+            death.cancel()
+            await to_the_end(asyncio.wait([ready, death]))
+            del self._launches[sandbox.number]
+        if not sandbox.pid:
+            raise HostError("It exited.")
+
     def _register(self, recipe: Recipe) -> Sandbox:
         while (number := Network.at_random(self._site.installation).number) in self._sandboxes:
             pass
@@ -130,10 +174,10 @@ class GvisorRuntime:
 
     async def _bring_up(self, sandbox: Sandbox, launch: Launch, recipe: Recipe) -> None:
         snapshot, task = launch.restore, launch.task
+        sandbox.take_rules(launch, recipe.runsc)
+        sandbox.take_cpus()
         if launch.actor:
             self._note_guest(sandbox, launch)
-            if task.api:
-                grant_api(sandbox.folder, launch)
         if snapshot and not task.durable:
             return await self._restore(sandbox, snapshot)
         if snapshot:
@@ -143,13 +187,13 @@ class GvisorRuntime:
             await durable.seed(sandbox, recipe)
         if not task.passive:
             return await self._boot(sandbox)
-        async with self._guests[launch.attempt].as_first_process(recipe.image):
+        async with self._guests[sandbox.number].as_first_process(recipe.image):
             return await self._boot(sandbox)
 
     def _note_guest(self, sandbox: Sandbox, launch: Launch) -> None:
         image = partial(self._recipes.image, launch, sandbox.record.image_digest)
         runsc = partial(self._runsc, sandbox)
-        self._guests[launch.attempt] = SandboxGuest(sandbox, image, runsc, passive=launch.task.passive)
+        self._guests[sandbox.number] = SandboxGuest(sandbox, image, runsc, passive=launch.task.passive)
 
     async def _boot(self, sandbox: Sandbox) -> None:
         outcome = await sandbox.start()
@@ -159,14 +203,13 @@ class GvisorRuntime:
 
     async def _restore(self, sandbox: Sandbox, snapshot: Snapshot) -> None:
         # The checksum is computed while runsc works. Until both are done, nobody learns the address.
-        with self._spares.restoring():
-            sandbox.begin_restore(self._snapshots.folder(snapshot.id))
-            await self._recipes.check_contents(snapshot)
-            outcome = await sandbox.restored()
+        sandbox.begin_restore(self._snapshots.folder(snapshot.id))
+        await self._recipes.check_contents(snapshot)
+        outcome = await sandbox.restored()
         if outcome.code == 0:
             return
         if sandbox.crew and not outcome.output:  # runsc's words went to the log, in which no task has written yet.
-            outcome = replace(outcome, output=logs.last_output(self._site.log(sandbox.attempt or "")))
+            outcome = dataclasses.replace(outcome, output=logs.last_output(self._site.log(sandbox.attempt or "")))
         await in_thread(lambda: check_mounted(snapshot, self._snapshots.folder(snapshot.id)))
         if fitness.blames_cpu(snapshot, outcome.output):
             raise tasks.unfit(snapshot, f"it was taken on a different CPU, and runsc says: {outcome.words}")
@@ -193,7 +236,8 @@ class GvisorRuntime:
         return await sandbox.wait() if (sandbox := self._attempts.get(attempt)) else Exit(None)
 
     async def probe(self, attempt: str, command: Sequence[str]) -> bool:
-        if not ((sandbox := self._attempts.get(attempt)) and (launch := self._launches.get(attempt))):
+        sandbox = self._attempts.get(attempt) or self._sandboxes.get(attempt)
+        if not (sandbox and (launch := self._launches.get(attempt))):
             return False
         with tasks.host_action("run the probe"):
             return (await sandbox.execute(self._runsc(sandbox), command, tasks.secret_names(launch))).code == 0
@@ -202,7 +246,7 @@ class GvisorRuntime:
         return sandbox.cgroup.pids() if (sandbox := self._attempts.get(attempt)) else set()
 
     async def call_guest(self, attempt: str) -> socket.socket:
-        if not (attempt in self._launches and (guest := self._guests.get(attempt))):
+        if not (attempt in self._launches and (guest := self._guests.get(self._attempts[attempt].number))):
             raise HostError("The actor has stopped.")
         return await guest.call()
 
@@ -223,14 +267,22 @@ class GvisorRuntime:
         sandbox = self._attempts.get(attempt)
         if not (sandbox and sandbox.pid):
             raise HostError("Could not write the snapshot: the sandbox has exited.")
-        launch, guest = self._launches[attempt], self._guests.get(attempt)
+        launch, guest = self._launches[attempt], self._guests.get(sandbox.number)
         with tasks.host_action("write the snapshot"):
             async with guest.undisturbed() if guest else nullcontext():
                 saved = await self._checkpoints.take(sandbox, self._runsc(sandbox), launch, snapshot)
-        # A revision that has never been restored, as when this is its golden snapshot, is about to be.
         if launch.actor and not launch.restore and sandbox.recipe:
-            self._spares.stock(launch.actor.revision, sandbox.recipe.at_restore)
+            self._prepare_for_actors(launch, launch.actor, sandbox.recipe, saved)
         return saved
+
+    def _prepare_for_actors(self, launch: Launch, actor: ActorLaunch, recipe: Recipe, saved: Snapshot) -> None:
+        """A revision that has been saved is about to be restored, and one that has passed its trial gets actors."""
+        self._spares.stock(actor.revision, recipe.at_restore)
+        if not launch.routed and actor.golden:
+            model = replace(launch, actor=replace(actor, restore=saved))
+            self._warm.stock(model, recipe if launch.task.durable else recipe.at_restore)
+        elif not launch.routed:
+            self._warm.stock(launch, recipe)
 
     async def stop(self, attempt: str, grace_s: float) -> None:
         if (launch := self._launches.get(attempt)) and launch.task.passive:
@@ -244,20 +296,24 @@ class GvisorRuntime:
     async def destroy(self, attempt: str) -> None:
         if sandbox := self._attempts.get(attempt):
             with tasks.host_action("remove the sandbox"):
-                if guest := self._guests.get(attempt):
-                    await guest.close()
-                await durable.remove(sandbox)
-                await sandbox.destroy()
-            self._guests.pop(attempt, None)
+                await self._remove(sandbox)
+            self._guests.pop(sandbox.number, None)
             self._sandboxes.pop(sandbox.number, None)
             self._attempts.pop(attempt, None)
             self._launches.pop(attempt, None)
 
     async def _destroy_spare(self, spare: Sandbox) -> None:
         try:
-            await spare.destroy()
+            await self._remove(spare)
         finally:
+            self._guests.pop(spare.number, None)
             del self._sandboxes[spare.number]  # If anything is left, the census will now tell of it.
+
+    async def _remove(self, sandbox: Sandbox) -> None:
+        if guest := self._guests.get(sandbox.number):
+            await guest.close()
+        await durable.remove(sandbox)
+        await sandbox.destroy()
 
     async def recover(self) -> set[str]:
         folder = sandboxes_folder(self._site)
@@ -284,6 +340,7 @@ class GvisorRuntime:
         return held | ({"": sorted(leaked)} if leaked else {})
 
     async def retain(self, wanted: Set[str]) -> None:
+        await self._warm.retain(wanted)
         await self._spares.retain(wanted)
         needed = {image for each in wanted for image in fitness.images_in(each).values()}
         for sandbox in self._sandboxes.values():
@@ -293,6 +350,7 @@ class GvisorRuntime:
             await self._images.retain(needed)
 
     async def close(self) -> None:
+        await self._warm.retain(set())
         await self._spares.retain(set())
         await self._lingering_links()
         for guest in self._guests.values():

@@ -24,7 +24,7 @@ from berth.agent.linux.processes import Identity, Process, first_exit
 from berth.agent.linux.spawn import BECOME, Child, Outcome, run, spawn
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import Exit, HostError, Site
-from berth.agent.runtimes.gvisor.bundle import DURABLE, OWN_KEY, Recipe, name_actor, write_bundle
+from berth.agent.runtimes.gvisor.bundle import DURABLE, OWN_KEY, Recipe, tell_identity, write_bundle
 from berth.agent.runtimes.gvisor.control import Control
 from berth.agent.runtimes.gvisor.crew import WIND_DOWN_TIMEOUT_S, Crew, container_id
 from berth.agent.runtimes.gvisor.forbidden import ForbiddenHosts
@@ -102,8 +102,6 @@ class Sandbox:
         self.recipe, self._limits = recipe, _limits_of(recipe.task, recipe.crewed + len(recipe.at_restore.others))
         await in_thread(lambda: self._lay_out(recipe, launch))
         self._enclose(launch)
-        if launch:
-            self._take_rules(launch, recipe.runsc)
         self._keeper = spawn(
             (*_UNSHARE, "sh", _KEEPER, self.network.link, self.name, *recipe.runsc.command),
             script=f"{BECOME} {_HOST_NETWORK_FD}</proc/self/ns/net",
@@ -133,14 +131,15 @@ class Sandbox:
             self._name_after(launch)
 
     def claim(self, launch: Launch) -> None:
-        """Make a spare an attempt's."""
-        assert self.recipe
-        self._name_after(launch)
+        """Make a spare or a warm instance an attempt's. If this fails, it is still nobody's."""
+        log = self._site.log(launch.attempt)  # It opened its log before it knew whose that would be.
+        log.unlink(missing_ok=True)
+        log.hardlink_to(self.folder / "log")
+        (self.folder / "log").unlink()
         self._enclose(launch)
-        self._take_rules(launch, self.recipe.runsc)
-        self.throttle(False)
+        self._name_after(launch)
 
-    def _take_rules(self, launch: Launch, runsc: Runsc | None) -> None:
+    def take_rules(self, launch: Launch, runsc: Runsc | None) -> None:
         task = launch.task
         if task.others:
             self.crew = Crew(self.name, launch, self._control, self.cgroup)
@@ -160,9 +159,9 @@ class Sandbox:
             self._restraints.warden = Warden(subject, task.limits, self._restraints.stop_for)
 
     def _name_after(self, launch: Launch) -> None:
-        (self.folder / "attempt").symlink_to(launch.attempt)
         if launch.actor:
-            name_actor(self.folder, launch.actor.name)
+            tell_identity(self.folder, launch)
+        (self.folder / "attempt").symlink_to(launch.attempt)
 
     def _enclose(self, launch: Launch | None) -> None:
         """A spare waits on the default pool."""
@@ -185,12 +184,6 @@ class Sandbox:
             self._pinner.admit(self._pen)
         else:
             self._pinner.settle(self.number)
-
-    def hand_over_log(self, attempt: str) -> None:
-        """A spare opened its log before it knew whose that would be."""
-        self._site.log(attempt).unlink(missing_ok=True)
-        self._site.log(attempt).hardlink_to(self.folder / "log")
-        (self.folder / "log").unlink()
 
     async def created(self) -> None:
         assert self._keeper
@@ -233,7 +226,7 @@ class Sandbox:
         self._pinner.settle(self.number)
         self._kernel = Process.find(identity) if identity.pid else None
         self._file_server = process_in(self.cgroup, state_of(self.folder, self.name).gofer_pid)
-        self._take_rules(launch, runsc)
+        self.take_rules(launch, runsc)
         self._restraints.adopt(self._kernel)
         self.throttle(True)
         self.thaw()
@@ -249,7 +242,7 @@ class Sandbox:
 
     def throttle(self, on: bool) -> None:
         """The CPU limit is for the task. It would only drag out what runsc does to save and restore it."""
-        self.cgroup.limit(Limits(cpu_millis=self._limits.cpu_millis if on else None))
+        self.cgroup.limit(Limits(cpu_millis=self._limits.cpu_millis, background=not self.attempt) if on else Limits())
 
     def post_witness(self, runsc: Runsc) -> None:
         """Have the exit code written down. Otherwise only the agent that started the sandbox learns it."""
@@ -271,6 +264,10 @@ class Sandbox:
         if code is None and not self.crew:
             code = await self._witnessed_code()
         return Exit(code, self._restraints.exceeded(code))
+
+    async def death(self) -> None:
+        """Unlike `wait`, this changes nothing."""
+        await first_exit(*filter(None, (self._kernel, self._file_server)))
 
     async def _end_of(self, kernel: Process) -> int | None:
         """The first exit of the kernel or its file server is the end of both."""

@@ -17,7 +17,7 @@ from berth.agent.runtimes.gvisor.sandbox import Sandbox
 MAX_PER_REVISION = 2
 MAX_REVISIONS = 4
 REFILL_DELAY_S = 0.12
-"""From the end of the last restore to a lull: time for its readiness probe, and the request that caused it."""
+"""From the end of the last start to a lull: time for its readiness probe, and the request that caused it."""
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Spares:
         self._shelves: dict[str, _Shelf] = {}
         """By revision, the least recently used first."""
         self._removals: set[asyncio.Task[None]] = set()
-        self._restores = 0
+        self._starts = 0
         self._coming_lull: asyncio.TimerHandle | None = None
 
     def take(self, revision: str, recipe: Recipe) -> Sandbox | None:
@@ -54,23 +54,23 @@ class Spares:
         shelf = self._shelves[revision] = self._shelves.pop(revision, _Shelf(recipe))
         if len(self._shelves) > MAX_REVISIONS:
             self._drop(next(iter(self._shelves)))
-        if not (self._restores or self._coming_lull):
+        if not (self._starts or self._coming_lull):
             self._begin_refill(shelf)
 
     @contextmanager
-    def restoring(self) -> Iterator[None]:
-        """Put off the next lull until this restore, and its first request, are over."""
+    def starting(self) -> Iterator[None]:
+        """Put off the next lull until this start, and its first request, are over."""
         if self._coming_lull:
             self._coming_lull.cancel()
-        self._restores, self._coming_lull = self._restores + 1, None
+        self._starts, self._coming_lull = self._starts + 1, None
         for shelf in self._shelves.values():
             if not shelf.sandboxes:
                 self._begin_refill(shelf)
         try:
             yield
         finally:
-            self._restores -= 1
-            if not self._restores:
+            self._starts -= 1
+            if not self._starts:
                 self._coming_lull = asyncio.get_running_loop().call_later(REFILL_DELAY_S, self._lull)
 
     def discard(self, sandbox: Sandbox) -> None:

@@ -1,0 +1,188 @@
+"""Warm instances: sandboxes whose program has already started, each kept for one new actor of its revision.
+
+They are started one at a time, at a low CPU weight, and frozen once they are ready. An instance has no name yet. So
+a program that reads its name or its token while it starts would have read the wrong one: that instance is thrown
+away, and its revision gets no more.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Set
+from dataclasses import dataclass, field
+
+from berth.agent.linux.inotify import ReadWatcher, Watch
+from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.gvisor.bundle import Recipe, identity_files, tell_identity
+from berth.agent.runtimes.gvisor.sandbox import OVERHEAD_BYTES, Sandbox
+from berth.agent.runtimes.gvisor.spares import REFILL_DELAY_S
+from berth.model.attempts import Launch
+
+UNUSED_AFTER_S = 600.0
+"""A revision that has had no new actor on this node for so long is not in use here."""
+MEMORY_SHARE = 0.1
+"""Of the node's memory, how much all warm instances together may take."""
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Instance:
+    sandbox: Sandbox
+    identity: Watch
+    """On the files that will tell it which actor it is."""
+    settling: asyncio.Task[None] | None = None
+
+
+@dataclass
+class _Revision:
+    model: Launch
+    """That of its latest new actor, which every instance is started as."""
+    recipe: Recipe
+    expiry: asyncio.TimerHandle
+    instances: list[_Instance] = field(default_factory=list)
+    """The oldest first. The last may not be ready yet."""
+    instance_bytes: int = OVERHEAD_BYTES
+    given_up: bool = False
+
+    @property
+    def lacks_one(self) -> bool:
+        assert self.model.actor
+        return not self.given_up and len(self.instances) < self.model.actor.warm
+
+    def suits(self, launch: Launch, recipe: Recipe) -> bool:
+        return (self.recipe, self.model.restore) == (recipe, launch.restore)
+
+
+class WarmPool:
+    def __init__(
+        self,
+        node_memory_bytes: int,
+        build: Callable[[Recipe], Awaitable[Sandbox]],
+        start: Callable[[Sandbox, Launch], Awaitable[None]],
+        await_ready: Callable[[Sandbox, Launch], Awaitable[None]],
+        discard: Callable[[Sandbox], None],
+    ) -> None:
+        """A `build` that fails or is cancelled must discard what it has made."""
+        self._budget_bytes = node_memory_bytes * MEMORY_SHARE
+        self._build, self._start, self._await_ready, self._discard = build, start, await_ready, discard
+        self._reads = ReadWatcher()
+        self._revisions: dict[str, _Revision] = {}
+        self._refill: asyncio.Task[None] | None = None
+        self._refilling: _Revision | None = None
+
+    async def take(self, launch: Launch, recipe: Recipe) -> Sandbox | None:
+        """An instance that knows itself to be this launch's actor. It may be frozen."""
+        revision = self._revisions.get(launch.actor.revision) if launch.actor and launch.actor.warm else None
+        while revision and revision.instances and revision.suits(launch, recipe):
+            instance, taken = revision.instances.pop(0), False
+            try:
+                if instance.settling and instance.settling.cancel():
+                    await asyncio.wait([instance.settling])
+                tell_identity(instance.sandbox.folder, launch)
+                if taken := not self._reads.was_read(instance.identity) and bool(instance.sandbox.pid):
+                    return instance.sandbox
+            finally:
+                if not taken:
+                    self._throw_away(instance)
+        return None
+
+    def stock(self, launch: Launch, recipe: Recipe) -> None:
+        """Note that a revision is in use, and soon start the instances that it lacks."""
+        if not (launch.actor and launch.actor.warm):
+            return
+        name = launch.actor.revision
+        if name in self._revisions and not self._revisions[name].suits(launch, recipe):
+            self._drop(name)
+        expiry = asyncio.get_running_loop().call_later(UNUSED_AFTER_S, self._drop, name)
+        if revision := self._revisions.get(name):
+            revision.expiry.cancel()
+            revision.model, revision.expiry = launch, expiry
+        else:
+            self._revisions[name] = _Revision(launch, recipe, expiry)
+        self._begin_refill()
+
+    async def retain(self, revisions: Set[str]) -> None:
+        for name in self._revisions.keys() - revisions:
+            self._drop(name)
+        if self._refill and self._refill.cancelling():
+            await asyncio.wait([self._refill])
+        if not self._revisions:
+            self._reads.close()
+
+    def _begin_refill(self) -> None:
+        if not self._refill and (revision := self._neediest()):
+            self._refilling, self._refill = revision, asyncio.create_task(self._add_to(revision))
+            self._refill.add_done_callback(self._refill_ended)
+
+    def _refill_ended(self, refill: asyncio.Task[None]) -> None:
+        self._refill = self._refilling = None
+        if not refill.cancelled():
+            refill.result()  # A fault of Berth's own is logged, and not repeated without end.
+        self._begin_refill()
+
+    def _neediest(self) -> _Revision | None:
+        room_bytes = self._room_bytes()
+        lacking = (each for each in self._revisions.values() if each.lacks_one and each.instance_bytes <= room_bytes)
+        return min(lacking, key=lambda each: len(each.instances), default=None)
+
+    def _room_bytes(self) -> float:
+        return self._budget_bytes - sum(len(each.instances) * each.instance_bytes for each in self._revisions.values())
+
+    async def _add_to(self, revision: _Revision) -> None:
+        await asyncio.sleep(REFILL_DELAY_S)  # The actor that took the last one has a request to answer.
+        try:
+            async with asyncio.timeout(revision.model.start_timeout_s):
+                instance = await self._started(revision)
+        except (HostError, OSError) as error:
+            return self._give_up(revision, f"one could not be started: {error!r}")
+        revision.instances.append(instance)
+        instance.settling = asyncio.create_task(self._settle(revision, instance))
+        try:
+            await asyncio.wait([instance.settling])
+        finally:
+            await asyncio.wait([instance.settling])  # If it has been dropped, its probe is being killed.
+
+    async def _started(self, revision: _Revision) -> _Instance:
+        sandbox = await self._build(revision.recipe)
+        try:
+            instance = _Instance(sandbox, self._reads.watch(identity_files(sandbox.folder)))
+            await self._start(sandbox, revision.model)
+        except BaseException:
+            self._discard(sandbox)
+            raise
+        return instance
+
+    async def _settle(self, revision: _Revision, instance: _Instance) -> None:
+        """Cancelled if the instance is taken first."""
+        try:
+            async with asyncio.timeout(revision.model.start_timeout_s):
+                await self._await_ready(instance.sandbox, revision.model)
+            instance.sandbox.freeze()
+        except (HostError, OSError) as error:
+            self._give_up(revision, f"one did not become ready: {error!r}")
+        else:
+            revision.instance_bytes = OVERHEAD_BYTES + (instance.sandbox.cgroup.shared_memory_bytes() or 0)
+            if self._reads.was_read(instance.identity):
+                self._give_up(revision, "its program reads its name or its token as it starts")
+        if revision.given_up or self._room_bytes() < 0:
+            revision.instances.remove(instance)
+            instance.settling = None
+            self._throw_away(instance)
+
+    def _give_up(self, revision: _Revision, why: str) -> None:
+        revision.given_up = True
+        logger.warning("New actors like %s get no warm instances, since %s.", revision.model.workload, why)
+
+    def _drop(self, name: str) -> None:
+        revision = self._revisions.pop(name)
+        revision.expiry.cancel()
+        if self._refill and self._refilling is revision:
+            self._refill.cancel()
+        for instance in revision.instances:
+            self._throw_away(instance)
+        revision.instances = []
+
+    def _throw_away(self, instance: _Instance) -> None:
+        if instance.settling:
+            instance.settling.cancel()
+        self._discard(instance.sandbox)
