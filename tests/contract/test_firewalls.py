@@ -1,0 +1,61 @@
+"""A sandbox's doors, on a host that refuses new connections from every interface but loopback, as ufw does."""
+
+import asyncio
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from berth.agent.linux.firewall import DoorRedirect
+from tests.contract.node import eventually
+from tests.e2e.harness.network import Network
+
+pytestmark = pytest.mark.gvisor
+
+FIREWALL = """
+table inet firewall {
+    chain input {
+        type filter hook input priority 0
+        iifname lo accept
+        ct state established,related accept
+        reject with tcp reset
+    }
+}
+"""
+
+
+def nft(*words, given=None):
+    return subprocess.run(["nft", *words], input=given, text=True, stdout=subprocess.PIPE, check=True).stdout
+
+
+@pytest.fixture
+def _firewalled():
+    with Network():
+        nft("--file", "-", given=FIREWALL)
+        yield
+
+
+async def echo(reader, writer):
+    writer.write(await reader.readexactly(300_000))
+    writer.close()
+
+
+@pytest.mark.usefixtures("_firewalled")
+async def test_doors_pass_a_firewall_for_as_long_as_the_agent_redirects_them(gvisor):
+    async with await asyncio.start_server(echo, "127.0.0.1", 0) as door:
+        port = door.sockets[0].getsockname()[1]
+        call = (
+            f"import socket; door = socket.create_connection(('198.19.0.1', {port})); "
+            "door.sendall(bytes(300_000)); print(len(door.makefile('rb').read()))"
+        )
+
+        async def calling():
+            attempt = await gvisor.start(gvisor.launch("python3", "-S", "-c", call).completed({}, doors=(port,)))
+            await gvisor.runtime.wait(attempt)
+            return gvisor.log(attempt)
+
+        assert "Connection refused" in await calling()
+        with closing(DoorRedirect(gvisor.site.installation)) as redirect:
+            await redirect.ensure()
+            assert await calling() == "300000\n"
+    await eventually(lambda: nft("list", "tables") == "table inet firewall\n")
