@@ -14,13 +14,14 @@ from berth.client.local import locator
 from berth.client.transport import PATIENCE_S, Disconnected, Transport, encode
 from berth.model.errors import Invalid
 from berth.model.names import DEFAULT_NAMESPACE, Kind, check_name
+from berth.timeouts import stretched
 
 if TYPE_CHECKING:
     from berth.client.actors import AsyncActors
 
 ALL_NAMESPACES = "*"
 PAGE_SIZE = 500
-DEFAULT_TIMEOUT_S = 60.0
+DEFAULT_TIMEOUT_S = stretched(60.0)
 
 _WATCH_PAUSE_S = 0.1
 _SURVEY_TIMEOUT_S = 600.0

@@ -20,9 +20,10 @@ from berth.client.failover import NO_LEADER, WatchedWire, require_leader
 from berth.client.io import Io
 from berth.client.local import Locate
 from berth.model.errors import ERRORS_BY_CODE, BerthError, Invalid, Unavailable
+from berth.timeouts import stretched
 
-CONNECT_TIMEOUT_S = 3.0
-REPLY_TIMEOUT_S = 60.0
+CONNECT_TIMEOUT_S = stretched(3.0)
+REPLY_TIMEOUT_S = stretched(60.0)
 """How long a reply may take, beyond any wait that the request asks for."""
 PATIENCE_S = 30.0
 """How long what is safe to repeat is repeated."""

@@ -26,8 +26,9 @@ from berth.agent.runtimes.base import Exit, HostError
 from berth.agent.runtimes.podman.tool import Podman
 from berth.finishing import to_the_end
 from berth.model.status import Reason
+from berth.timeouts import stretched
 
-_SETTLE_TIMEOUT_S = 10
+_SETTLE_TIMEOUT_S = stretched(10)
 _MAX_WORDS_BYTES = 2000
 _TASK = "task"
 
