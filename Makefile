@@ -26,6 +26,7 @@ setup: $(VENV)/installed
 
 test-packages: setup
 	$(BIN)/python -m tests.packages
+	$(BIN)/python -m tests.e2e.stored.releases
 
 test-servers: $(VENV)/installed
 	$(BIN)/python -m tests.servers

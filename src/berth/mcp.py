@@ -18,7 +18,6 @@ from pydantic import BaseModel, Field
 from berth.client import connect_async
 from berth.client.actors import AsyncActor, AsyncActors
 from berth.client.commands import AsyncCommand
-from berth.client.io import CHUNK_BYTES
 from berth.model.errors import BerthError, Invalid, TimedOut
 from berth.version import VERSION
 
@@ -168,11 +167,9 @@ class Tools:
 
     async def read_file(self, sandbox: str, path: str, offset: Annotated[int, Field(ge=0)] = 0) -> Content:
         """Up to 64,000 bytes of a file, from an offset in bytes. What is not text comes as base64."""
-        async with self._actor(sandbox) as box, await box.open(path) as file:
-            to_skip = offset
-            while to_skip and (skipped := await file.read_some(min(to_skip, CHUNK_BYTES))):
-                to_skip -= len(skipped)
-            data, more = await file.read(FILE_BYTES), bool(await file.read_some(1))
+        async with self._actor(sandbox) as box:
+            found = await box.read_range(path, offset, FILE_BYTES + 1)
+        data, more = found[:FILE_BYTES], len(found) > FILE_BYTES
         for end in range(len(data), len(data) - (4 if more else 1), -1):  # The last character may be cut.
             with suppress(UnicodeError):
                 return Content(

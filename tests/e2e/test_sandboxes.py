@@ -249,6 +249,7 @@ def test_a_model_works_through_the_mcp_tools(client):
             twin = await call("fork_sandbox", **box, name="twin")
             assert (await call("exec", **twin, command="cat > /p/a; ls /p", stdin="hé"))["stdout"] == "a\n"
             assert [(await call("read_file", **each, path="/p/a"))["content"] for each in (box, twin)] == ["/wA=", "hé"]
+            assert (await call("read_file", **twin, path="/p/a", offset=1))["content"] == "é"
             assert (await call("list_files", **twin, path="/p"))["entries"] == [
                 {"name": "a", "type": "file", "size": 3}
             ]

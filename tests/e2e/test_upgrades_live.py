@@ -80,7 +80,7 @@ def background_command(box, *, after):
 def goes_on_as_a_sandbox(box):
     command = background_command(box, after="1 a\n2 b\n")
     assert tally(command, "c") == "3 c"
-    assert box.read_file("/project/link") == work.EVERY_BYTE
+    assert (box.read_file("/project/link"), box.read_range("/project/link", 97, 3)) == (work.EVERY_BYTE, b"abc")
     assert box.exec("stat -c %a bytes; python3 -c 'print(6 * 7)'", cwd="/project").stdout == "750\n42\n"
     box.suspend()
     assert (tally(command, "d"), box.read_text("/project/note")) == ("4 d", "late\n")

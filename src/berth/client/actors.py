@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 
 from berth.addresses import is_loopback
 from berth.client.api import DEFAULT_TIMEOUT_S, AsyncClient, Json
-from berth.client.calls import WAKE_TIMEOUT_S, Calls, Data
+from berth.client.calls import WAKE_TIMEOUT_S, Calls
 from berth.client.commands import KEEP_BYTES, Argv, AsyncCommand, OnText, Size, describe, list_commands
 from berth.client.files import AsyncFiles
 from berth.client.results import ActorInfo, CommandInfo, Endpoint, Result
+from berth.client.sources import Data
 from berth.client.transport import Transport
 from berth.model.errors import Conflict, Invalid, NotFound, Unavailable
 from berth.model.names import API_VERSION, DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name

@@ -10,11 +10,12 @@ import stat
 import tarfile
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tarfile import BLOCKSIZE, TarInfo
 
 from berth.client.calls import Reader
-from berth.client.io import CHUNK_BYTES
+from berth.client.io import CHUNK_BYTES, Io
 from berth.model.errors import BerthError
 
 EMPTY = bytes(2 * BLOCKSIZE)
@@ -66,7 +67,7 @@ class TopIsLink(Exception):
         self.target = target
 
 
-async def unpack(archive: Reader, destination: Path) -> list[str]:
+async def unpack(archive: Reader, destination: Path, waits: Io) -> list[str]:
     """Make `destination` the archive's top entry. Returns what was left out: devices, and links that lead out."""
     top: list[str] | None = None
     left_out = []
@@ -84,7 +85,7 @@ async def unpack(archive: Reader, destination: Path) -> list[str]:
             if header.isdir():
                 _make_folder(parent, name, header.mode)
             elif header.isreg() and not header.issparse():
-                await _write_file(parent, name, header, archive)
+                await _write_file(parent, name, header, archive, waits)
             elif header.issym() and _stays_inside(header.linkname, depth=len(below) - 1):
                 with _replacing(parent, name) as draft:
                     os.symlink(header.linkname, draft, dir_fd=parent)
@@ -185,12 +186,15 @@ def _replacing(parent: int, name: str) -> Iterator[str]:
             os.unlink(draft, dir_fd=parent)
 
 
-async def _write_file(parent: int, name: str, header: TarInfo, archive: Reader) -> None:
+async def _write_file(parent: int, name: str, header: TarInfo, archive: Reader, waits: Io) -> None:
     with _replacing(parent, name) as draft:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, header.mode & 0o777, dir_fd=parent)
         with os.fdopen(descriptor, "wb") as file:
             for at in range(0, header.size, CHUNK_BYTES):
-                file.write(await archive.read_exactly(min(CHUNK_BYTES, header.size - at)))
+                if len(piece := await archive.read_exactly(min(CHUNK_BYTES, header.size - at))) < CHUNK_BYTES:
+                    file.write(piece)
+                else:  # The kernel makes a writer wait once it is far ahead of the disk.
+                    await waits.offload(partial(file.write, piece))
             file.flush()
             with suppress(OverflowError, ValueError):
                 os.utime(descriptor, (header.mtime, header.mtime))

@@ -1,23 +1,21 @@
-"""Calls into one actor, and the streams of bytes that go in and come out."""
+"""Calls into one actor, and their replies as files."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, Self, cast
+from typing import Any, Self
 
 from berth.client.api import object_path
 from berth.client.connection import Body
 from berth.client.io import CHUNK_BYTES
 from berth.client.transport import REPLY_TIMEOUT_S, Disconnected, Query, Reply, Transport, Unsent
-from berth.model.errors import BerthError, Invalid
+from berth.model.errors import BerthError
 from berth.model.names import Kind
 
 WAKE_TIMEOUT_S = 3 * REPLY_TIMEOUT_S
 """A call may have to wait for a template, a worker and a restore. The server gives up first, with the reason."""
 
 _MAX_JSON_BYTES = 16 * 2**20
-
-Data = bytes | str | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
-"""Text is sent as UTF-8. An asynchronous iterable is for the asynchronous client alone."""
+_ENDED_EARLY = "The actor's reply ended early. It may have been suspended: try again."
 
 
 class Calls:
@@ -101,41 +99,19 @@ class Reader:
             whole += some
         return bytes(whole)
 
+    async def peek(self, count: int) -> bytes:
+        """So many bytes, which stay to be read. If the wait for them fails, none is lost."""
+        while len(self._piece) - self._at < count:
+            if not (more := await self._reply.read()):
+                raise Disconnected(_ENDED_EARLY)
+            self._piece, self._at = self._piece[self._at :] + more, 0
+        return self._piece[self._at : self._at + count]
+
+    async def skip(self, count: int) -> None:
+        while count and (skipped := await self.read_some(count)):
+            count -= len(skipped)
+
     async def read_exactly(self, count: int) -> bytes:
         if len(data := await self.read(count)) < count:
-            raise Disconnected("The actor's reply ended early. It may have been suspended: try again.")
+            raise Disconnected(_ENDED_EARLY)
         return data
-
-
-async def pieces(data: Data) -> AsyncGenerator[bytes, None]:
-    """`data` in pieces, none of them empty or large. A pipe's come as they are written."""
-    if isinstance(data, AsyncIterable):
-        async for piece in data:
-            for part in _split(piece):
-                yield part
-        return
-    for local in _local_pieces(data):
-        for part in _split(local):
-            yield part
-
-
-def _local_pieces(data: bytes | str | IO[bytes] | Iterable[bytes]) -> Iterator[bytes | str]:
-    try:
-        if isinstance(data, bytes | bytearray | memoryview | str):
-            yield cast(bytes, data)
-        elif read := getattr(data, "read1", None) or getattr(data, "read", None):
-            while piece := read(CHUNK_BYTES):
-                yield piece
-        else:
-            yield from data
-    except OSError as error:
-        # As an `OSError` it would be taken for a broken connection.
-        raise BerthError(f"Cannot read what was to be sent: {error}.") from error
-
-
-def _split(piece: bytes | str) -> Iterator[bytes]:
-    try:
-        whole = memoryview(piece.encode(errors="surrogateescape") if isinstance(piece, str) else piece).cast("B")
-    except (TypeError, UnicodeError) as error:
-        raise Invalid(f"That cannot be sent to an actor: {error}. Give bytes, text, a file or pieces.") from None
-    return (bytes(whole[at : at + CHUNK_BYTES]) for at in range(0, len(whole), CHUNK_BYTES))

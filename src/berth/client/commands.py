@@ -14,8 +14,9 @@ from signal import Signals
 from typing import Literal, Self
 
 from berth.client.api import Json
-from berth.client.calls import WAKE_TIMEOUT_S, Calls, Data, Reader, pieces
+from berth.client.calls import WAKE_TIMEOUT_S, Calls, Reader
 from berth.client.results import CommandInfo, Output, Result
+from berth.client.sources import Data, pieces
 from berth.client.transport import encode
 from berth.model.errors import BerthError, Conflict, Invalid, NotFound, TimedOut, Unavailable
 
@@ -63,7 +64,14 @@ class AsyncCommand:
         self._calls, self._route = calls, f"/commands/{self.id}"
         self._start = start
         """Until it is known to have started."""
+        self._foreground = start is not None and not start["background"]
         self._reader: Reader | None = None
+        """A connection that is attached, and that no call is reading."""
+        self._reader_has_output = True
+        self._kept = {kind: bytearray() for kind in _STREAMS}
+        self._dropped_bytes = 0
+        """With `_kept`, all that the calls of `result` have read."""
+        self._stop_feeding: Callable[[], object] | None = None
         self._decoders = {kind: codecs.getincrementaldecoder("utf-8")("replace") for kind in _STREAMS}
         self._input_failure: Exception | None = None
         self._abandoned = False
@@ -84,6 +92,7 @@ class AsyncCommand:
         self.detach()
         if self.exit_code is None:
             self._abandoned = True
+            self._end_feeding()
             await self._calls.transport.io.regardless(self._farewell())
 
     def __aiter__(self) -> AsyncGenerator[Output, None]:
@@ -135,12 +144,14 @@ class AsyncCommand:
     ) -> Result:
         """Read its output from `offset` until it exits, and `feed` it `stdin` meanwhile. `TimedOut` leaves it running.
 
-        The callbacks get all of the output as text, as it comes.
+        The callbacks get all of the output as text, as it comes. A later call goes on with the same result, and with
+        the `stdin` that was first given.
         """
         await self.begin()
-        kept = {kind: bytearray() for kind in _STREAMS}
-        listeners, began_at = {b"O": on_stdout, b"E": on_stderr}, self.offset
-        stop_feeding = None if stdin is None else self._calls.transport.io.beside(self.feed(stdin))
+        kept, listeners = self._kept, {b"O": on_stdout, b"E": on_stderr}
+        unkept_before = self._unkept_bytes()
+        if stdin is not None and self._stop_feeding is None:
+            self._stop_feeding = self._calls.transport.io.beside(self.feed(stdin))
         try:
             async with aclosing(self._frames(with_output=True, timeout_s=timeout_s)) as frames:
                 async for kind, payload in frames:
@@ -149,19 +160,16 @@ class AsyncCommand:
                         del tail[: max(len(tail) - keep_bytes, 0)]
                         await self._tell(listeners[kind], kind, payload)
         finally:
-            if stop_feeding:
-                stop_feeding()
+            self._dropped_bytes += self._unkept_bytes() - unkept_before
         for kind, listener in listeners.items():
             await self._tell(listener, kind, b"")
         assert self.exit_code is not None
-        dropped = self.offset - began_at - sum(map(len, kept.values()))
-        return Result(self.exit_code, self.timed_out, bytes(kept[b"O"]), bytes(kept[b"E"]), dropped)
+        return Result(self.exit_code, self.timed_out, bytes(kept[b"O"]), bytes(kept[b"E"]), self._dropped_bytes)
 
     async def wait(self, *, timeout_s: float | None = None) -> int:
         """Its exit code, leaving its output unread. `TimedOut` leaves it running."""
         if self.exit_code is None:
             await self.begin()
-            self.detach()  # Output that is attached and unread would hold the command up.
             async for _ in self._frames(with_output=False, timeout_s=timeout_s):
                 pass
         assert self.exit_code is not None
@@ -173,14 +181,15 @@ class AsyncCommand:
         Each piece is a call of its own, so a source that is silent holds no connection for a suspend to cut.
         """
         await self.begin()
-        route = f"{self._route}/stdin"
+        route, source = f"{self._route}/stdin", pieces(data, self._calls.transport.io)
         if isinstance(data, bytes | str):
-            await self._calls.once("POST", route, {"close": close}, pieces(data), None)
+            await self._calls.once("POST", route, {"close": close}, source, None)
             return
-        async for piece in pieces(data):
+        async for piece in source:
             if self.exit_code is not None or self._abandoned:
                 return  # The source may have no end.
-            await self._calls.once("POST", route, {}, piece, None)
+            if piece:
+                await self._calls.once("POST", route, {}, piece, None)
         if close:
             await self._calls.once("POST", route, {"close": True})
 
@@ -206,6 +215,13 @@ class AsyncCommand:
                 self._input_failure = error
                 await self._farewell()
 
+    def _unkept_bytes(self) -> int:
+        return self.offset - sum(map(len, self._kept.values()))
+
+    def _end_feeding(self) -> None:
+        if self._stop_feeding:
+            self._stop_feeding()
+
     async def _is_running(self) -> bool:
         return any(each.id == self.id and each.running for each in await list_commands(self._calls))
 
@@ -225,53 +241,65 @@ class AsyncCommand:
     ) -> AsyncGenerator[tuple[bytes, bytes], None]:
         """Up to the exit, attaching again whenever the connection is cut."""
         await self.begin()
+        if self._reader_has_output != with_output:
+            self.detach()  # Output that is attached and unread would hold the command up.
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         patience, reader = None, None
-        while True:
-            attached_at = None
-            try:
-                reader = self._reader or await self._attach(with_output, deadline)
-                self._reader, attached_at = None, time.monotonic()
-                while True:
-                    if deadline is not None:
-                        reader.limit(self._left_s(deadline))
-                    self._note(*(frame := await self._frame(reader)))
-                    if frame[0] == b"X":
-                        await self._finish(reader)
-                        break
-                    patience = patience if frame[0] == b"S" else None
-                    yield frame
-            except Unavailable:
-                if patience is None or (attached_at and time.monotonic() - attached_at > _STEADY_S):
-                    patience = self._calls.transport.patience()
-                if deadline is not None:
+        try:
+            while True:
+                attached_at = None
+                try:
+                    reader = self._reader or await self._attach(with_output, deadline)
+                    self._reader, attached_at = None, time.monotonic()
+                    while (frame := await self._next_frame(reader, deadline))[0] != b"X":
+                        patience = patience if frame[0] == b"S" else None
+                        yield frame
+                    await self._finish(reader)
+                    break
+                except Unavailable:
                     self._left_s(deadline)
-                if await patience.pause():
-                    continue
-                raise
-            finally:
-                if reader:
-                    reader.close()
-            if self._input_failure:
-                raise self._input_failure
-            return
+                    if reader:
+                        reader.close()
+                        reader = None
+                    if patience is None or (attached_at and time.monotonic() - attached_at > _STEADY_S):
+                        patience = self._calls.transport.patience()
+                    if not await patience.pause():
+                        raise
+        except TimedOut:
+            if self._foreground:  # Were it let go, it would lose output, and be killed before long.
+                self._reader, self._reader_has_output, reader = reader, with_output, None
+            raise
+        finally:
+            if reader:
+                reader.close()
+        if self._input_failure:
+            raise self._input_failure
+
+    async def _next_frame(self, reader: Reader, deadline: float | None) -> tuple[bytes, bytes]:
+        reader.limit(self._left_s(deadline))
+        self._note(*(frame := await self._frame(reader)))
+        return frame
 
     async def _attach(self, with_output: bool, deadline: float | None) -> Reader:
         route, query = ("output", {"offset": self.offset}) if with_output else ("wait", {})
-        timeout_s = WAKE_TIMEOUT_S if deadline is None else self._left_s(deadline)
-        return Reader(await self._calls.open("GET", f"{self._route}/{route}", query, None, timeout_s))
+        return Reader(await self._calls.open("GET", f"{self._route}/{route}", query, None, self._left_s(deadline)))
 
-    def _left_s(self, deadline: float) -> float:
+    def _left_s(self, deadline: float | None) -> float:
+        if deadline is None:
+            return WAKE_TIMEOUT_S
         if (left_s := deadline - time.monotonic()) <= 0:
             raise TimedOut(f'Command {self.id} in actor "{self._calls.name}" is still running. Wait again, or kill it.')
         return min(left_s, WAKE_TIMEOUT_S)
 
     async def _frame(self, reader: Reader) -> tuple[bytes, bytes]:
-        head = await reader.read_exactly(5)
+        """A whole frame is read, or nothing is."""
+        head = await reader.peek(5)
         with self._calls.distrusting():
             if (length := int.from_bytes(head[1:])) > _MAX_FRAME_BYTES:
                 raise ValueError(f"a frame of {length} bytes")
-        return head[:1], await reader.read_exactly(length)
+        payload = (await reader.peek(5 + length))[5:]
+        await reader.skip(5 + length)
+        return head[:1], payload
 
     async def _finish(self, reader: Reader) -> None:
         """Read the reply's end, so that its connection can be used again."""
@@ -293,6 +321,7 @@ class AsyncCommand:
             elif kind == b"X":
                 ending = json.loads(payload)
                 self.exit_code, self.timed_out = int(ending["exitCode"]), bool(ending["timedOut"])
+                self._end_feeding()
 
 
 async def list_commands(calls: Calls) -> list[CommandInfo]:

@@ -3,14 +3,16 @@
 import os
 import posixpath
 import stat
+from collections.abc import AsyncIterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from berth.client import archives
-from berth.client.calls import Calls, Data, Reader, pieces
+from berth.client.calls import Calls, Reader
 from berth.client.results import Entry
+from berth.client.sources import Data, pieces
 from berth.client.transport import Unsent
-from berth.model.errors import BerthError, Invalid, Unavailable
+from berth.model.errors import BerthError, Invalid, NotFound, Unavailable
 
 READ_BYTES = 256 * 2**20
 """The most that `read_file` holds, unless it is told otherwise."""
@@ -39,6 +41,23 @@ class AsyncFiles:
             raise BerthError(f"{os.fsdecode(path)!r} has more than {max_bytes:,} bytes. {mend}")
         return content
 
+    async def read_range(self, path: RemotePath, offset: int, length: int) -> bytes:
+        """So many bytes of a file from an offset, or fewer at its end."""
+        if offset < 0 or length < 0:
+            raise Invalid(f"The offset is {offset} and the length {length}. Neither may be negative.")
+
+        async def attempt() -> bytes:
+            query = _at(path) | {"offset": offset, "length": length}
+            try:
+                reply, before = await self._calls.open("GET", "/files/range", query), 0
+            except NotFound:  # Either the file is missing, or the guest is from a snapshot of 0.1.0.
+                reply, before = await self._calls.open("GET", "/files", _at(path)), offset
+            async with Reader(reply) as file:
+                await file.skip(before)
+                return (await file.read(length + 1))[:length]  # To the reply's end, so that its connection is kept.
+
+        return await self._calls.transport.persist(attempt)
+
     async def read_text(self, path: RemotePath, *, max_bytes: int = READ_BYTES) -> str:
         """As UTF-8, with U+FFFD for what is not."""
         return (await self.read_file(path, max_bytes=max_bytes)).decode(errors="replace")
@@ -51,9 +70,9 @@ class AsyncFiles:
         """Make or replace a file, all at once, and the folders above it. A file or an iterable is streamed."""
         query = _at(path) | {"mode": None if mode is None else f"{mode:o}"}
         if isinstance(data, bytes | str):
-            await self._calls.transport.persist(lambda: self._calls.json("PUT", "/files", query, pieces(data)))
+            await self._calls.transport.persist(lambda: self._calls.json("PUT", "/files", query, self._pieces(data)))
         else:
-            await self._calls.once("PUT", "/files", query, pieces(data))
+            await self._calls.once("PUT", "/files", query, self._pieces(data))
 
     async def list_files(self, path: RemotePath, *, limit: int | None = None) -> list[Entry]:
         """What is in a folder, by name: all of it, or the first `limit`."""
@@ -82,10 +101,12 @@ class AsyncFiles:
 
         async def attempt() -> None:
             if stat.S_ISDIR(mode := path.stat().st_mode):
-                await self._calls.json("PUT", "/archive", _at(destination), pieces(archives.pack(path)))
+                await self._calls.json("PUT", "/archive", _at(destination), self._pieces(archives.pack(path)))
                 return
-            with path.open("rb") as file:  # noqa: ASYNC230 (a local disk costs less than a thread)
-                await self._calls.json("PUT", "/files", _at(destination) | {"mode": f"{mode & 0o777:o}"}, pieces(file))
+            with await self._calls.transport.io.offload(lambda: path.open("rb")) as file:  # A pipe waits for a writer.
+                await self._calls.json(
+                    "PUT", "/files", _at(destination) | {"mode": f"{mode & 0o777:o}"}, self._pieces(file)
+                )
 
         try:
             # A pipe cannot be read a second time.
@@ -105,7 +126,7 @@ class AsyncFiles:
 
         async def attempt() -> list[str]:
             async with Reader(await self._calls.open("GET", "/archive", _at(remote))) as archive:
-                return await archives.unpack(archive, local)
+                return await archives.unpack(archive, local, self._calls.transport.io)
 
         for _ in range(_MAX_LINKS):
             try:
@@ -116,6 +137,9 @@ class AsyncFiles:
                 what = f" at {error.filename2 or error.filename!r}" if error.filename else ""
                 raise BerthError(f"Cannot write to {local}: {error.strerror}{what}. The copy stopped there.") from error
         raise BerthError(f"{os.fsdecode(source)!r} is one of a chain of more than {_MAX_LINKS} links.")
+
+    def _pieces(self, data: Data) -> AsyncIterable[bytes]:
+        return pieces(data, self._calls.transport.io)
 
 
 def _at(path: RemotePath) -> dict[str, Any]:

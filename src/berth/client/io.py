@@ -4,6 +4,7 @@ The client's logic is written once, as coroutines that wait only through an `Io`
 never suspend, so `run` takes any of them to its end in one step, with no event loop.
 """
 
+import select
 import socket
 import ssl
 import threading
@@ -38,6 +39,12 @@ class Io(Protocol):
 
     async def sleep(self, seconds: float) -> None: ...
 
+    async def readable(self, descriptor: int, timeout_s: float) -> bool:
+        """Wait until a pipe has data or has ended. False if the time ran out first."""
+
+    async def offload(self, call: Callable[[], T]) -> T:
+        """Make a call that may block for any length of time."""
+
     def beside(self, work: Work) -> Callable[[], object]:
         """Start `work` beside the caller. What is returned stops it, where that can be done."""
 
@@ -56,6 +63,12 @@ def run(work: Awaitable[T]) -> T:
         return result
     steps.close()
     raise TypeError("The blocking client was given something asynchronous. Use `berth.connect_async()`.")
+
+
+def is_readable(descriptor: int, within_s: float) -> bool:
+    watch = select.poll()
+    watch.register(descriptor, select.POLLIN)
+    return bool(watch.poll(within_s * 1000))
 
 
 class BlockingWire:
@@ -93,6 +106,12 @@ class BlockingIo:
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251 (there is no event loop to hold up)
+
+    async def readable(self, descriptor: int, timeout_s: float) -> bool:
+        return is_readable(descriptor, timeout_s)
+
+    async def offload(self, call: Callable[[], T]) -> T:
+        return call()
 
     def beside(self, work: Work) -> Callable[[], object]:
         threading.Thread(target=run, args=(work,), daemon=True).start()

@@ -1,14 +1,18 @@
 """The client's waiting, on asyncio. Only `connect_async` loads it."""
 
 import asyncio
+import contextvars
+import os
 import ssl
+import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 
 from berth import trust
 from berth.addresses import ServerAddress
-from berth.client.io import CHUNK_BYTES, Wire, Work
+from berth.client.io import CHUNK_BYTES, T, Wire, Work
 
 
 class LoopWire(asyncio.Protocol):
@@ -78,6 +82,7 @@ class LoopWire(asyncio.Protocol):
 class LoopIo:
     def __init__(self) -> None:
         self._finishing: set[asyncio.Task[None]] = set()
+        self._beside: set[asyncio.Task[None]] = set()
 
     async def connect(self, address: ServerAddress, context: ssl.SSLContext | None, timeout_s: float) -> Wire:
         name = trust.SERVER_NAME if context else None
@@ -91,8 +96,40 @@ class LoopIo:
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
+    async def readable(self, descriptor: int, timeout_s: float) -> bool:
+        # A copy, since the owner may close the pipe before a cancelled wait has let go of it.
+        loop, ready, watched = asyncio.get_running_loop(), asyncio.Event(), os.dup(descriptor)
+        was_blocking = os.get_blocking(watched)
+        try:
+            loop.add_reader(watched, ready.set)
+            os.set_blocking(watched, was_blocking)  # uvloop changes it, for all who share the pipe.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await ready.wait()
+            return ready.is_set()
+        finally:
+            loop.remove_reader(watched)
+            os.close(watched)
+
+    async def offload(self, call: Callable[[], T]) -> T:
+        """Not in the loop's executor, which a few silent sources would fill, and for which `asyncio.run` waits."""
+        outcome: Future[T] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                outcome.set_result(call())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+        return await asyncio.wrap_future(outcome)
+
     def beside(self, work: Work) -> Callable[[], object]:
-        return asyncio.create_task(work).cancel
+        task = asyncio.create_task(work)
+        self._beside.add(task)
+        task.add_done_callback(self._beside.discard)
+        return task.cancel
 
     async def regardless(self, work: Work) -> None:
         task = asyncio.create_task(work)
@@ -101,5 +138,7 @@ class LoopIo:
         await asyncio.shield(task)
 
     async def close(self) -> None:
-        if self._finishing:
-            await asyncio.wait(self._finishing)
+        for task in self._beside:
+            task.cancel()
+        if unfinished := self._finishing | self._beside:
+            await asyncio.wait(unfinished)

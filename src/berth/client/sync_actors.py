@@ -113,6 +113,7 @@ class Actor(Mirror[AsyncActor]):
     commands = blocking(AsyncActor.commands)
 
     read_file = blocking(AsyncActor.read_file)
+    read_range = blocking(AsyncActor.read_range)
     read_text = blocking(AsyncActor.read_text)
     open = blocking_as(AsyncActor.open, _file)
     write_file = blocking(AsyncActor.write_file)

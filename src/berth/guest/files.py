@@ -12,16 +12,28 @@ from .wire import BLOCK_BYTES, Exchange, Refusal, shown, write_all
 
 DEFAULT_PAGE = 1000
 MAX_PAGE = 10_000
+MAX_BYTES = 2**62
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
 
 def read(exchange: Exchange, path: bytes) -> None:
+    _send(exchange, path, 0, MAX_BYTES)
+
+
+def read_range(exchange: Exchange, path: bytes) -> None:
+    _send(exchange, path, exchange.number("offset", 0, MAX_BYTES), exchange.number("length", 0, MAX_BYTES))
+
+
+def _send(exchange: Exchange, path: bytes, offset: int, length: int) -> None:
     _require_file(path, os.stat(path))
     with opened(path) as descriptor:
+        if offset:
+            os.lseek(descriptor, offset, os.SEEK_SET)
         exchange.begin()
-        while data := os.read(descriptor, BLOCK_BYTES):
+        while data := os.read(descriptor, min(length, BLOCK_BYTES)):
             exchange.write(data)
+            length -= len(data)
     exchange.write(b"", last=True)
 
 

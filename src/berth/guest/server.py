@@ -27,6 +27,7 @@ STACK_BYTES = 1 << 20
 _ENDINGS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _ON_FILES: dict[tuple[str, bytes], Callable[[Exchange, bytes], None]] = {
     ("GET", b"/files"): files.read,
+    ("GET", b"/files/range"): files.read_range,
     ("PUT", b"/files"): files.write,
     ("DELETE", b"/files"): files.remove,
     ("GET", b"/folders"): files.list_folder,

@@ -1,4 +1,7 @@
-"""Every release of Berth, and its own code out of the git history."""
+"""Every release of Berth, and its own code out of the git history.
+
+`python -m tests.e2e.stored.releases` installs the gVisor of each, beside the current one.
+"""
 
 import os
 import shutil
@@ -9,7 +12,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.e2e.harness.machine import environment
+from berth.agent.runtimes.gvisor import runsc
+from tests.e2e.harness.machine import BERTH, environment
 from tests.e2e.harness.waiting import PATIENCE_S
 
 REPOSITORY = Path(__file__).parents[3]
@@ -25,7 +29,7 @@ class Release(NamedTuple):
 
 
 RELEASES = [
-    Release("0.1.0", "b0cba69", gvisor="20240729"),
+    Release("0.1.0", "b0cba69", gvisor="20240729.0"),
 ]
 
 
@@ -61,13 +65,16 @@ def _archive(release):
 
 
 def _runsc(gvisor):
-    for path in filter(None, map(shutil.which, ("/usr/local/lib/berth/runsc", "runsc"))):
-        if gvisor in subprocess.run([path, "--version"], capture_output=True, text=True).stdout:
-            return path
-    return _lacking(f"runsc {gvisor} is not installed.")
+    found = next((each.path for each in runsc.installed() if gvisor.startswith(f"{each.date}.")), None)
+    return found or _lacking(f"gVisor {gvisor} is not installed: run `berth setup --release {gvisor}`.")
 
 
 def _lacking(reason):
     if os.environ.get("CI"):
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
+
+
+if __name__ == "__main__":
+    for gvisor in sorted({release.gvisor for release in RELEASES}):
+        subprocess.run([*BERTH, "setup", "--release", gvisor], check=False)  # Without it, its tests are skipped.

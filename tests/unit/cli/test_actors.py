@@ -69,7 +69,7 @@ async def test_the_tools_answers_are_bounded_and_their_errors_are_readable(api):
         f"POST {BOX}/commands",
         [STARTED, frame("O", b"first"), *[frame("O", b"." * 9999)] * 50, frame("O", b"last"), exited(1)],
     )
-    api.reply(f"GET {BOX}/files", [b"a" + "é".encode() * FILE_BYTES])
+    api.reply(f"GET {BOX}/files/range", [b"a" + "é".encode() * FILE_BYTES])
     api.refuse(f"POST {BOX}/fork", NotFound("There is no box."))
     server = StdioServerParameters(command=sys.executable, args=["-m", "berth", "mcp"], env=dict(os.environ))
     async with Client(server) as client:

@@ -2,10 +2,12 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 import berth
+from berth.client import commands
 from tests.unit.scripted_api import STARTED, exited, frame
 
 START = "POST /v1/actors/box/commands"
@@ -192,3 +194,67 @@ def test_a_port_has_a_url_and_an_endpoint(api, box, router, url):
     endpoint = box.endpoint(8000)
     assert endpoint == berth.Endpoint(router, {"Host": "box.default.p8000.localhost", "X-Berth-Token": "secret"})
     assert "secret" not in repr(endpoint)
+
+
+def test_a_result_that_timed_out_goes_on_with_all_its_output(api, box, held, monkeypatch):
+    api.reply(START, [STARTED])
+    api.reply(OUTPUT, [STARTED, frame("O", b"caf\xc3"), frame("L", {"bytes": 5}), frame("E", b"012345"), held])
+    api.reply(OUTPUT, [STARTED, frame("O", b"\xa9"), frame("E", b"6"), exited()])
+    api.reply(OUTPUT, [STARTED, exited()])
+    command, heard, errors = box.start(["x"]), [], []
+    monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=lambda: 100 * len(errors)))
+    with pytest.raises(berth.TimedOut):
+        command.result(timeout_s=60, keep_bytes=5, on_stdout=heard.append, on_stderr=errors.append)
+    result = command.result(keep_bytes=5, on_stdout=heard.append)
+    assert (result.stdout, result.stderr, result.dropped_bytes, heard) == ("café", "23456", 7, ["caf", "é"])
+    assert command.result() == result
+
+
+@pytest.mark.parametrize("cut_at", [0, 3, 7])
+def test_a_foreground_command_stays_attached_between_timeouts(api, box, cut_at):
+    go_on, rest = threading.Event(), frame("O", b"later")
+    api.reply(START, [STARTED + frame("O", b"early ") + rest[:cut_at], go_on.wait, rest[cut_at:], exited()])
+    with box.stream(["x"]) as command:
+        for timeout_s in (0.05, 0, 0.05):
+            with pytest.raises(berth.TimedOut):
+                command.result(timeout_s=timeout_s)
+        go_on.set()
+        assert command.result().stdout == "early later"
+    assert len(api.requests) == 1
+
+
+def test_stdin_is_sent_once_and_whole_across_timeouts(api, box):
+    go_on, closed = threading.Event(), threading.Event()
+
+    def source():
+        yield b"a"
+        go_on.wait()
+        yield b"b"
+
+    api.reply(START, [STARTED, closed.wait, exited()])
+    for chunks in ([b"{}"], [b"{}"], [closed.set, b"{}"]):
+        api.reply(STDIN, chunks)
+    with box.stream(["cat"], stdin=True) as command:
+        for _ in range(2):
+            with pytest.raises(berth.TimedOut):
+                command.result(stdin=source(), timeout_s=0.05)
+        go_on.set()
+        assert command.result().ok
+    assert [(each.body, "close" in each.query) for each in api.sent(STDIN)] == [
+        (b"a", False),
+        (b"b", False),
+        (None, True),
+    ]
+
+
+async def test_a_result_that_is_cancelled_goes_on_with_all_its_output(api, held):
+    api.reply(START, [STARTED])
+    api.reply(OUTPUT, [STARTED, frame("O", b"early "), held])
+    api.reply(OUTPUT, [STARTED, frame("O", b"later"), exited()])
+    async with berth.connect_async() as client:
+        command, heard = await client.actors.named("box").start(["x"]), asyncio.Queue()
+        first = asyncio.create_task(command.result(on_stdout=heard.put_nowait))
+        await heard.get()
+        first.cancel()
+        await asyncio.wait([first])
+        assert (await command.result()).stdout == "early later"

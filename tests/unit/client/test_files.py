@@ -189,3 +189,17 @@ def test_a_refusal_ends_an_endless_upload(connect):
         threading.Thread(target=refuse_and_read_on, daemon=True).start()
         with connect(f"http://127.0.0.1:{listener.getsockname()[1]}", "t") as client, pytest.raises(berth.Forbidden):
             client.actors.named("box").write_file("/a", repeat(b"x" * 1000))
+
+
+def test_a_range_is_asked_for_alone(api, box):
+    api.reply(f"GET {FILES}/range", [b"cd"])
+    assert box.read_range("/a", 2, 2) == b"cd"
+    assert [(each.query["offset"], each.query["length"]) for each in api.requests] == [("2", "2")]
+    with pytest.raises(berth.Invalid):
+        box.read_range("/a", -1, 2)
+
+
+def test_a_range_is_cut_from_the_whole_file_of_a_guest_that_knows_no_ranges(api, box):
+    api.refuse(f"GET {FILES}/range", berth.NotFound("This actor's guest does not know GET /files/range."))
+    api.reply(f"GET {FILES}", [b"a", b"bcd", b"ef"])
+    assert [box.read_range("/a", offset, 3) for offset in (0, 2, 5, 9)] == [b"abc", b"cde", b"f", b""]

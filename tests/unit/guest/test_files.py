@@ -30,6 +30,14 @@ def test_a_write_makes_parents_goes_through_a_link_and_keeps_the_mode(guest):
     assert (guest.work / "link").is_symlink()
 
 
+def test_a_range_of_a_file_is_sent_alone(guest):
+    (guest.work / "a").write_bytes(data := os.urandom(300_000))
+    for offset, length in [(0, 0), (0, 1), (7, 200_000), (299_999, 5), (300_000, 5), (10**9, 5)]:
+        found = guest.call("GET", "/files/range", path="a", offset=offset, length=length)
+        assert found == data[offset : offset + length]
+    assert guest.refusal("GET", "/files/range", path="a", offset=-1, length=1) == "Invalid"
+
+
 @pytest.mark.parametrize("path", [b"kept", b"new/folders/file"])
 def test_a_cut_upload_leaves_things_as_they_were(guest, path):
     (guest.work / "kept").write_text("old")

@@ -76,6 +76,11 @@ class PathQuery(Query, frozen=True, kw_only=True):
     path: str
 
 
+class RangeQuery(PathQuery, frozen=True, kw_only=True):
+    offset: Count
+    length: Count
+
+
 class WriteQuery(PathQuery, frozen=True, kw_only=True):
     mode: str | None = None
 
@@ -143,6 +148,12 @@ async def resize_terminal(request: Request, query: ResizeQuery) -> Stream:
 async def read_file(request: Request, query: PathQuery) -> Stream:
     """The bytes of a file in an actor. A path is percent-encoded bytes, which need not be UTF-8."""
     return await _pass_on(request, query, "/files", BYTES)
+
+
+@route("GET", "/v1/actors/{name}/files/range", Role.EDITOR, sends=BYTES)
+async def read_range(request: Request, query: RangeQuery) -> Stream:
+    """So many bytes of a file in an actor, from an offset."""
+    return await _pass_on(request, query, "/files/range", BYTES)
 
 
 @route("PUT", "/v1/actors/{name}/files", Role.EDITOR, takes=BYTES, sends=JSON)
