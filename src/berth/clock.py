@@ -19,9 +19,14 @@ def epoch_now() -> float:
     return _BOOTED_AT + uptime()
 
 
+def clock_offset_s() -> float:
+    """How far the system's clock has been set ahead of `epoch_now`. Slewing moves both alike."""
+    return time.time() - epoch_now()
+
+
 def new_id() -> str:
     """A ULID: 48 bits of milliseconds and 80 of chance, so ids sort by age and are never used twice."""
-    value = time.time_ns() // 1_000_000 << 80 | int.from_bytes(os.urandom(10))
+    value = int(epoch_now() * 1000) << 80 | int.from_bytes(os.urandom(10))
     return "".join(_CROCKFORD[value >> shift & 31] for shift in range(125, -1, -5))
 
 

@@ -24,6 +24,7 @@ from berth.core.events import (
     ApplyAsked,
     Asked,
     CacheReported,
+    ClockSet,
     ConfirmAsked,
     CordonAsked,
     DeleteAsked,
@@ -158,6 +159,9 @@ class Engine:
                     cluster.erase(garbage)
             case TimePassed():
                 self._sound_alarms()
+            case ClockSet():
+                cluster.clock_offset_s = event.offset_s
+                cluster.to_plan |= dict.fromkeys(cluster.objects)
             case ServerResumed():
                 self._start_periods_afresh()
             case _:

@@ -21,6 +21,14 @@ class ServerResumed:
 
 
 @dataclass(frozen=True)
+class ClockSet:
+    """The time of day has been set. The core's own clock goes on as it was, so no lease or deadline moves."""
+
+    offset_s: float
+    """How far the time of day is now ahead of that clock."""
+
+
+@dataclass(frozen=True)
 class TimePassed:
     pass
 
@@ -150,6 +158,7 @@ class LinkClosed:
 
 Input = (
     ServerResumed
+    | ClockSet
     | TimePassed
     | ApplyAsked
     | DeleteAsked

@@ -26,7 +26,7 @@ def explain(cluster: Cluster, shown: Object, record: Stored | None) -> Explanati
         ):
             lines.append(f"It was last interrupted so: {record.last_eviction}")
         lines += [_progress(cluster, each) for each in cluster.attempts_of(record)[:MAX_ATTEMPTS_SHOWN]]
-        if not lines and (past := history(record)):
+        if not lines and (past := history(cluster, record)):
             lines.append(f'Its last attempt, on node "{past[-1].node}": {past[-1].message}')
     if record and record.key.kind is Kind.QUEUE:
         queued = sorted(cluster.lines.in_queue(record.key.name), key=lambda line: line.order)

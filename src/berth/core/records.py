@@ -321,6 +321,8 @@ class StreamRecord(Workload, kw_only=True):
     """Why the newest was given up on, while an older one serves."""
     ended: Ending | None = None
     next_at: float | None = None
+    last_at: float | None = None
+    """The ticks of its schedule, as times of day."""
     resubmits: int = 0
     moved_at: float = 0
     moved: int = 0

@@ -7,6 +7,7 @@ from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
@@ -152,6 +153,8 @@ class Cluster:
         self.token_digest = token_digest
         """Of the token of the actor that has this uid."""
         self.now = self.resumed_at = 0.0
+        self.clock_offset_s = 0.0
+        """How far the time of day has been set ahead of `now`, which never jumps."""
         self.outcome = Outcome()
         self.timers: Timers[Alarm] = Timers()
 
@@ -209,6 +212,14 @@ class Cluster:
         self.to_tell: dict[str, Node] = {}
         self.retention_changed = False
         self.tcp_ports_changed = False
+
+    @property
+    def time_of_day(self) -> float:
+        return self.now + self.clock_offset_s
+
+    def moment(self, at: float) -> datetime:
+        """A time on the core's clock, to be shown. So an age stays true when the time of day is set."""
+        return moment(at + self.clock_offset_s)
 
     def restore(self, rows: Iterable[Row]) -> None:
         """Take in the live rows of a store."""
@@ -456,7 +467,7 @@ class Cluster:
         self.outcome.events.append(
             Event(
                 seq=0,  # The store numbers them.
-                time=moment(self.now),
+                time=self.moment(self.now),
                 kind=key.kind,
                 namespace=key.namespace or None,
                 name=key.name,

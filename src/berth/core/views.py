@@ -23,7 +23,6 @@ from berth.model.status import (
     State,
     Status,
     WorkerStatus,
-    moment,
 )
 
 DERIVED_KINDS = (Kind.NODE, Kind.WORKER)
@@ -51,7 +50,7 @@ def view_record(cluster: Cluster, record: Stored) -> Object:
             labels=metadata.labels,
             generation=record.generation,
             uid=record.uid,
-            created_at=moment(record.created_at),
+            created_at=cluster.moment(record.created_at),
         ),
         spec={"keys": list(manifest.spec.data)} if isinstance(manifest, Secret) else manifest.spec,
         status=_status(cluster, record),
@@ -76,7 +75,7 @@ def rank(key: Key) -> tuple[str, int]:
     return (pool, int(index)) if numbered else (key.name, -1)
 
 
-def history(record: Stored | None) -> list[PastAttempt]:
+def history(cluster: Cluster, record: Stored | None) -> list[PastAttempt]:
     if not isinstance(record, Workload):
         return []
     attempts = [
@@ -86,8 +85,8 @@ def history(record: Stored | None) -> list[PastAttempt]:
             attempt=past.attempt,
             generation=past.generation,
             node=past.node,
-            began_at=moment(past.began_at),
-            ended_at=moment(past.ended_at),
+            began_at=cluster.moment(past.began_at),
+            ended_at=cluster.moment(past.ended_at),
             reason=past.ending.reason,
             message=past.ending.message,
             exit_code=past.ending.exit_code,
@@ -123,7 +122,7 @@ def _worker(cluster: Cluster, pool: str, index: int) -> Object | None:
         actor, node = cluster.objects[attempt.launch.workload], cluster.nodes[attempt.node].record
         status.state = state_of(cluster, attempt)
         status.actor = f"{actor.key.namespace}/{actor.manifest.metadata.name}"
-        status.node, status.observed_at = node.info.name, moment(node.heard_at)
+        status.node, status.observed_at = node.info.name, cluster.moment(node.heard_at)
     elif index >= pool_size(cluster, pool):
         return None
     metadata = ObjectMetadata(name=worker_name(pool, index))
@@ -136,7 +135,7 @@ def _node(cluster: Cluster, node: Node) -> Object:
     status = NodeStatus(
         state=State.READY if node.takes_work else State.UNKNOWN,
         observed_generation=1,
-        observed_at=moment(record.heard_at),
+        observed_at=cluster.moment(record.heard_at),
         capacity=show_amounts(capacity),
         used=show_amounts({resource: node.used[resource] for resource in capacity}),
         runtimes=sorted(info.runtimes),
@@ -165,5 +164,7 @@ def _node(cluster: Cluster, node: Node) -> Object:
         status.message = f'CpuPools "{node.cpus.source}" does not suit it, as it {node.cpus.problem}'
     elif node.troubles:
         status.reason, status.message = Reason.HOST_ERROR, "\n".join(trouble.message for trouble in node.troubles)
-    metadata = ObjectMetadata(name=info.name, labels=info.labels, uid=record.uid, created_at=moment(record.created_at))
+    metadata = ObjectMetadata(
+        name=info.name, labels=info.labels, uid=record.uid, created_at=cluster.moment(record.created_at)
+    )
     return Object(kind=Kind.NODE, metadata=metadata, spec={}, status=status)

@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from berth.clock import AlarmClock, epoch_now, new_id, uptime
+from berth.clock import AlarmClock, clock_offset_s, epoch_now, new_id, uptime
 from berth.core.engine import Engine
 from berth.core.events import (
+    ClockSet,
     Conclude,
     DiscardStored,
     HangUp,
@@ -49,6 +50,8 @@ log = logging.getLogger(__name__)
 PULSES_PER_LEASE = 5
 """The server checks its own pulse this often. If it misses one, it was paused, and silence proves nothing."""
 RELOAD_PAUSE_S = 0.5
+CLOCK_TOLERANCE_S = 0.5
+"""The time of day has been set if it has moved by more than this against the core's clock."""
 
 Verdict = asyncio.Future[BerthError | None]
 
@@ -166,7 +169,7 @@ class Control:
         pulse_s = self._lease_s / PULSES_PER_LEASE
         paused, self._pulse_at = now > self._pulse_at + pulse_s, now + pulse_s
         try:
-            for each in (ServerResumed(), event) if paused else (event,):
+            for each in (*_clock_setting(engine.cluster), *([ServerResumed()] if paused else []), event):
                 self._gather(engine.step(each, now, lazily=not isinstance(each, TimePassed)))
             if engine.unsettled:
                 self._work.set()
@@ -319,6 +322,14 @@ class Control:
         self._alarm.set(None)
         self.peers.hang_up_all()
         self._work.set()
+
+
+def _clock_setting(cluster: Cluster) -> list[ClockSet]:
+    offset_s = clock_offset_s()
+    if abs(step_s := offset_s - cluster.clock_offset_s) <= CLOCK_TOLERANCE_S:
+        return []
+    log.warning("The time of day has moved by %+.1f s. Schedules follow it; leases and deadlines do not.", step_s)
+    return [ClockSet(offset_s)]
 
 
 def _latest(key: Key, groups: list[_Group], stored: Stored | None) -> Stored | None:

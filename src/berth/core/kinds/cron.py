@@ -1,11 +1,8 @@
-"""CronJobs: workloads with no slots, which make a Job at each tick of a schedule. Of missed ticks, one is run."""
+"""CronJobs: workloads with no slots, which make a Job at each tick of a schedule."""
 
 from collections.abc import Iterable
-from datetime import datetime
-from zoneinfo import ZoneInfo
 
-from cronsim import CronSim
-
+from berth.core.kinds import schedules
 from berth.core.kinds.base import Plan, Policy
 from berth.core.kinds.progress import complete
 from berth.core.records import CronRecord, JobRecord
@@ -22,7 +19,9 @@ SCHEDULE_LABEL = "berth/cronjob"
 
 class CronPolicy(Policy[CronRecord]):
     def plan(self, cluster: Cluster, cron: CronRecord, /) -> Plan:
-        return Plan(revisit_at=cron.next_at, revisit_after=tuple(job.key for job in _jobs(cluster, cron)))
+        return Plan(
+            revisit_at=schedules.alarm(cluster, cron), revisit_after=tuple(job.key for job in _jobs(cluster, cron))
+        )
 
     def tasks(self, cron: CronRecord, /) -> Iterable[TaskSpec]:
         return cron.manifest.spec.job.tasks.values()
@@ -36,11 +35,10 @@ class CronPolicy(Policy[CronRecord]):
 
     def applied(self, cluster: Cluster, cron: CronRecord, /) -> None:
         super().applied(cluster, cron)
-        cron.next_at = _next(cron, cluster.now)
+        cron.next_at = None if cron.manifest.spec.suspend else schedules.next_tick(cluster, cron)
 
     def catch_up(self, cluster: Cluster, cron: CronRecord, /) -> None:
-        if cron.next_at is not None and cron.next_at <= cluster.now:
-            cron.last_at, cron.next_at = cron.next_at, _next(cron, cluster.now)
+        if schedules.take_tick(cluster, cron):
             _tick(cluster, cron)
             cluster.save(cron)
         finished = [job for job in _jobs(cluster, cron) if job.finished_at is not None]
@@ -59,17 +57,6 @@ class CronPolicy(Policy[CronRecord]):
             finished=[job.manifest.metadata.name for job in jobs if job.finished_at is not None],
         )
         return complete(status, cluster, cron, cron.failure)
-
-
-def _next(cron: CronRecord, after: float) -> float | None:
-    spec = cron.manifest.spec
-    return None if spec.suspend else next_tick(spec.schedule, spec.time_zone, after)
-
-
-def next_tick(schedule: str, time_zone: str, after: float) -> float | None:
-    # In the hour that is repeated when summer time ends, the first tick that it offers may be one that has passed.
-    ticks = CronSim(schedule, datetime.fromtimestamp(after, ZoneInfo(time_zone)))
-    return next((tick.timestamp() for tick in ticks if tick.timestamp() > after), None)
 
 
 def _jobs(cluster: Cluster, cron: CronRecord) -> list[JobRecord]:

@@ -11,7 +11,7 @@ from berth.core.state import Cluster
 from berth.model.attempts import Ending, Phase
 from berth.model.cpus import show_cpus
 from berth.model.quantities import show_seconds
-from berth.model.status import Instance, Reason, SnapshotView, State, Status, moment
+from berth.model.status import Instance, Reason, SnapshotView, State, Status
 
 S = TypeVar("S", bound=Status)
 
@@ -100,13 +100,13 @@ def complete(status: S, cluster: Cluster, workload: Workload, cause: Ending | No
             generation=workload.generation if attempt.generation == workload.version else attempt.generation,
             node=cluster.nodes[attempt.node].record.info.name,
             state=state_of(cluster, attempt),
-            since=moment(attempt.since),
+            since=cluster.moment(attempt.since),
             exclusive_cpus=_exclusive_cpus(attempt),
         )
         for attempt in sorted(shown, key=lambda attempt: attempt.slot)
     ]
     if heard := [cluster.nodes[attempt.node].record.heard_at for attempt in shown]:
-        status.observed_at = moment(min(heard))
+        status.observed_at = cluster.moment(min(heard))
     return status
 
 
@@ -127,7 +127,7 @@ def snapshot_view(cluster: Cluster, saved: Saved | None) -> SnapshotView | None:
         return None
     return SnapshotView(
         id=saved.snapshot.id,
-        taken_at=moment(saved.taken_at),
+        taken_at=cluster.moment(saved.taken_at),
         size_bytes=saved.snapshot.size_bytes,
         nodes=holders(cluster, saved),
         stored=saved.stored,

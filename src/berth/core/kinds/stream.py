@@ -9,9 +9,8 @@ import math
 
 from msgspec.structs import replace
 
-from berth.core.kinds import autoscaling, runs, stream_views
+from berth.core.kinds import autoscaling, runs, schedules, stream_views
 from berth.core.kinds.base import Place, Plan, Policy, Seat, ran_steadily, spend
-from berth.core.kinds.cron import next_tick
 from berth.core.lifecycle import Fault, fault_of
 from berth.core.records import Attempt, Edition, Resolved, Run, StreamRecord
 from berth.core.references import resolve
@@ -32,7 +31,7 @@ class StreamPolicy(Policy[StreamRecord]):
         if (coming := stream.coming) and (coming.admitted or _lane_is_clear(cluster, stream, coming)):
             run |= runs.blueprints(stream, coming)
             gang = gang if coming.admitted else frozenset(runs.all_places(coming))
-        alarms = [stream.next_at, _next_round_at(cluster, stream), *_deadlines(cluster, stream)]
+        alarms = [schedules.alarm(cluster, stream), _next_round_at(cluster, stream), *_deadlines(cluster, stream)]
         alarms.append(autoscaling.next_look(cluster, stream))
         ending = stream.ended and Ending(Reason.STOPPED, f"Stopped: the stream has ended ({stream.ended.reason}).")
         return Plan(run=run, gang=gang, ending=ending, revisit_at=min(filter(None, alarms), default=None))
@@ -52,7 +51,7 @@ class StreamPolicy(Policy[StreamRecord]):
     def applied(self, cluster: Cluster, stream: StreamRecord, /) -> None:
         spec, resolved = stream.manifest.spec, _resolve(cluster, stream)
         stream.failure = stream.stalled = stream.ended = stream.last = None
-        stream.next_at = next_tick(spec.schedule, spec.time_zone, cluster.now) if spec.schedule else None
+        stream.next_at = schedules.next_tick(cluster, stream)
         cluster.readings.trends.pop(stream.uid, None)
         alike = (run for run in stream.runs if run.resolved == resolved and runs.runs_alike(run.spec, spec))
         if run := next(alike, None):
@@ -67,7 +66,7 @@ class StreamPolicy(Policy[StreamRecord]):
         _note_version(cluster, stream)
 
     def catch_up(self, cluster: Cluster, stream: StreamRecord, /) -> None:
-        if stream.next_at is not None and stream.next_at <= cluster.now:
+        if schedules.take_tick(cluster, stream):
             _tick(cluster, stream)
         if stream.coming and stream.coming.admitted and runs.is_whole(cluster, stream, stream.coming):
             _take_over(cluster, stream, stream.coming)
@@ -207,10 +206,8 @@ def _drop_serving(cluster: Cluster, stream: StreamRecord) -> None:
 
 
 def _tick(cluster: Cluster, stream: StreamRecord) -> None:
-    """Each run is a generation, so that it can start beside the last. Of missed ticks, one is run."""
+    """Each run is a generation, so that it can start beside the last."""
     spec = stream.manifest.spec
-    assert spec.schedule
-    stream.next_at = next_tick(spec.schedule, spec.time_zone, cluster.now)
     if stream.runs and spec.overlap == "skip":
         cluster.announce(stream.key, "Skipped", "The last run has not ended.")
     else:

@@ -62,7 +62,7 @@ async def take_census(control: Control, scope: str | None) -> Overview:
 class _Census:
     def __init__(self, control: Control, scope: str | None) -> None:
         self._control, self._scope = control, scope
-        self._now: datetime = moment(control.cluster.now)
+        self._now: datetime = moment(control.cluster.time_of_day)
         self._states = {kind: Counter[State]() for kind in COUNTED}
         self._standings = Counter[tuple[Kind, Standing]]()
         self._concerns = {Standing.FAILING: Concerns(), Standing.WAITING: Concerns()}

@@ -106,7 +106,7 @@ async def describe(request: Request, query: Query) -> Description:
     """An object with its past attempts and latest events."""
     key, control = request.key(query), request.control
     shown, history = await control.preview(
-        [key], lambda cluster: (require_view(cluster, key), views.history(cluster.objects.get(key)))
+        [key], lambda cluster: (require_view(cluster, key), views.history(cluster, cluster.objects.get(key)))
     )
     events = await control.store.events(None, EVENTS_DESCRIBED, [key.namespace], key.kind, key.name)
     born = shown.metadata.created_at

@@ -8,7 +8,7 @@ from berth.core.records import Attempt
 from berth.core.state import Cluster, worker_name
 from berth.model.names import Key, Kind
 from berth.model.quantities import show_amounts
-from berth.model.status import Object, State, View, moment
+from berth.model.status import Object, State, View
 from berth.server.routes.objects import require_view
 from berth.server.routes.table import Query, Request, route
 
@@ -91,6 +91,6 @@ def _task(cluster: Cluster, attempt: Attempt) -> NodeTask:
         index=attempt.index,
         attempt=attempt.id,
         state=state_of(cluster, attempt),
-        since=moment(attempt.since),
+        since=cluster.moment(attempt.since),
         claims=show_amounts(attempt.claims),
     )

@@ -14,7 +14,7 @@ from berth.model.access import Role
 from berth.model.errors import Conflict, NotFound
 from berth.model.names import Key, Kind
 from berth.model.specs import ServiceSpec
-from berth.model.status import Object, View, moment
+from berth.model.status import Object, View
 from berth.server.routes.changes import respecify
 from berth.server.routes.table import Count, Query, Request, route
 
@@ -65,7 +65,7 @@ async def versions(request: Request, query: Query) -> Versions:
         return [
             VersionView(
                 generation=each.generation,
-                created_at=moment(each.created_at),
+                created_at=cluster.moment(each.created_at),
                 current=each.generation == service.version,
                 proven=each.proven,
                 spec=each.spec,

@@ -1,8 +1,8 @@
 """What the dashboard needs to know of its token: how to come by it, whose it is, and what it may do."""
 
+import time
 from datetime import datetime
 
-from berth.clock import epoch_now
 from berth.core.state import Cluster
 from berth.model.access import Role
 from berth.model.names import Kind
@@ -60,7 +60,7 @@ async def session(request: Request) -> Session:
         namespace=grant.namespace,
         namespaces=sorted(namespaces)[:MAX_NAMESPACES],
         version=VERSION,
-        now=moment(epoch_now()),
+        now=moment(time.time()),
     )
 
 

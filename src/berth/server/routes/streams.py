@@ -15,7 +15,7 @@ from berth.model.access import Role
 from berth.model.errors import Conflict, NotFound
 from berth.model.names import Key, Kind
 from berth.model.specs import StreamSpec
-from berth.model.status import Object, moment
+from berth.model.status import Object
 from berth.server.feed import rung
 from berth.server.routes.changes import respecify
 from berth.server.routes.objects import get_object
@@ -87,7 +87,7 @@ async def stream_versions(request: Request, query: Query) -> Versions:
         [
             VersionView(
                 generation=each.generation,
-                created_at=moment(each.created_at),
+                created_at=request.control.cluster.moment(each.created_at),
                 current=each is kept[-1],
                 proven=each.proven,
                 spec=each.spec,

@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from berth.clock import epoch_now, uptime
+from berth.clock import uptime
 from berth.core import views
 from berth.model.errors import BerthError, Invalid, NotFound, TimedOut
 from berth.model.names import Key, Kind, suggestion
@@ -47,7 +47,8 @@ async def wait(request: Request, query: WaitQuery) -> Object | dict[str, None]:
                 raise NotFound(f"{key} does not exist.")
             look_again_s = deadline - uptime()
             if shown and _has_reached(key, shown, goal):
-                if (unsteady_s := _unsteady_for_s(shown) if goal == SETTLED else 0) <= 0 or look_again_s <= 0:
+                unsteady_s = _unsteady_for_s(shown, request.control.cluster.time_of_day) if goal == SETTLED else 0
+                if unsteady_s <= 0 or look_again_s <= 0:
                     return request.grant.screen(shown)
                 look_again_s = min(look_again_s, unsteady_s)
             elif look_again_s <= 0:
@@ -56,11 +57,11 @@ async def wait(request: Request, query: WaitQuery) -> Object | dict[str, None]:
             await rung(bell, min(look_again_s, REVIEW_EVERY_S))
 
 
-def _unsteady_for_s(shown: Object) -> float:
+def _unsteady_for_s(shown: Object, time_of_day: float) -> float:
     """A job that fails at once is Running for a moment each time, and that must not pass for success."""
     if shown.kind is not Kind.JOB or not shown.status.instances:
         return 0
-    return max(each.since.timestamp() for each in shown.status.instances) + STEADY_S - epoch_now()
+    return max(each.since.timestamp() for each in shown.status.instances) + STEADY_S - time_of_day
 
 
 def present_state(shown: Object) -> str:
