@@ -27,6 +27,7 @@ from berth.agent.machine.entries import Membership
 from berth.agent.runner import Runner
 from berth.agent.runtimes.available import open_runtimes
 from berth.agent.runtimes.base import Site
+from berth.agent.runtimes.gvisor.inventory import take_inventory
 from berth.agent.runtimes.gvisor.records import sandboxes_folder
 from berth.agent.runtimes.pinner import Pinner
 from berth.agent.shutdown import saving_at_shutdown
@@ -131,6 +132,7 @@ async def running_agent(
             has_cpusets=pinner.has_cpusets,
             runtimes=frozenset(runtimes),
             missing_runtimes=missing,
+            releases=take_inventory(runtimes),
             router=f"http://{host_and_port(reachable_host(settings.router_host, settings.advertise), port)}",
             router_exposed=not is_loopback(settings.router_host),
             peer=Address(settings.advertise, peer_port),

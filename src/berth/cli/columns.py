@@ -89,6 +89,11 @@ def _taints(node: Json) -> str:
     return ",".join(f"{key}={value}" if value else key for key, value in node["status"].get("taints", {}).items())
 
 
+def _risks(node: Json) -> str:
+    releases = node["status"].get("releases", {})
+    return ",".join(f"{runtime}:{'+'.join(each['risks'])}" for runtime, each in releases.items() if each["risks"])
+
+
 def _runtimes(job: Json) -> str:
     holders = job["spec"].get("groups") or [job["spec"]]
     return ",".join(sorted({holder["task"]["runtime"] for holder in holders}))
@@ -191,6 +196,7 @@ _USUAL: dict[Kind, Columns] = {
         "CAPACITY": _pairs("status", "capacity"),
         "USED": _pairs("status", "used"),
         "CORDONED": lambda node: "yes" if node["status"].get("cordoned") else None,
+        "RISKS": _risks,
     },
     Kind.QUEUE: {
         "PARENT": _field("spec", "parent"),
@@ -239,6 +245,7 @@ _WIDE: dict[Kind, Columns] = {
     Kind.QUEUE: {"ORDER": _field("spec", "order"), "WEIGHT": _field("spec", "weight"), "SHARE": _share},
     Kind.NODE: {
         "VERSION": _field("status", "version"),
+        "GVISOR": _field("status", "releases", "gvisor", "current"),
         "TAINTS": _taints,
         "ONLY-COPIES": _field("status", "onlyCopies"),
         "ROUTER": _field("status", "router"),

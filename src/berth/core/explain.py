@@ -6,7 +6,7 @@ from berth.core.state import Cluster
 from berth.core.views import history
 from berth.model.names import Kind
 from berth.model.quantities import show_seconds
-from berth.model.status import Explanation, Object, Reason, State, Status
+from berth.model.status import Explanation, NodeStatus, Object, Reason, State, Status
 
 MAX_ATTEMPTS_SHOWN = 10
 
@@ -33,6 +33,8 @@ def explain(cluster: Cluster, shown: Object, record: Stored | None) -> Explanati
         lines += [f"{line.head} waits. {why_waiting(cluster, line).message}" for line in queued[:MAX_ATTEMPTS_SHOWN]]
     if isinstance(record, ActorRecord) and status.state is State.SUSPENDED and status.reason is None:
         lines.append("It holds no worker. A request wakes it.")
+    if isinstance(status, NodeStatus):
+        lines += [risk for each in status.releases.values() for risk in each.risks.values()]
     return Explanation(
         state=status.state,
         reason=status.reason,
@@ -80,4 +82,6 @@ def _advice(shown: Object, record: Stored | None) -> str | None:
         return f"Read `berth logs {kind} {target}`, then apply a mended spec, or delete it and apply it again."
     if shown.status.reason is Reason.NO_CAPACITY:
         return "It starts by itself when there is room. `berth get nodes` shows what is taken."
+    if isinstance(shown.status, NodeStatus):
+        return next((f"On that node: {each.mend}" for each in shown.status.releases.values() if each.mend), None)
     return None

@@ -10,6 +10,7 @@ from berth.core import dependencies
 from berth.core.kinds.base import Blueprint, Place, Plan, Seat
 from berth.core.kinds.catalog import policy_of
 from berth.core.records import SLOTS_PER_STAGE, Attempt, Workload
+from berth.core.releases import as_launched_on, release_needed
 from berth.core.scheduling.cpus import fractions
 from berth.core.scheduling.lines import Ask, Demand
 from berth.core.scheduling.placement import ALONE, PORT, Favouring, Rank
@@ -56,6 +57,7 @@ def _demand(blueprint: Blueprint) -> Demand:
         claims |= amounts({CPU_POOL + pool: text for pool, text in task.cpu_pools.items()})
     return Demand(
         runtime=task.runtime,
+        release=release_needed(blueprint),
         claims=tuple(sorted(claims.items())),
         cpu_pools=tuple(sorted(task.cpu_pools)),
         fractions=tuple(sorted(fractions(task))) if task.cpu_pools else (),
@@ -125,7 +127,7 @@ def new_attempt(
             task=task,
             start_timeout_s=seconds(blueprint.recovery.start_timeout),
             routed=blueprint.routed,
-            actor=blueprint.actor,
+            actor=as_launched_on(node, blueprint.actor) if blueprint.actor else None,
             service=blueprint.service,
             worker=blueprint.worker,
             resumable=blueprint.resumable,

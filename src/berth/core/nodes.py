@@ -4,7 +4,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from berth.core import attempts, copies, cpu_pools, restoring, routing, wakes, workers
+from berth.core import attempts, copies, cpu_pools, releases, restoring, routing, wakes, workers
 from berth.core.events import HangUp, Send
 from berth.core.records import Attempt, JobRecord, NodeRecord
 from berth.core.state import Cluster, LeaseOf, Link, Node
@@ -17,6 +17,7 @@ from berth.model.link import (
     Arrival,
     Discarded,
     Drifted,
+    Equipped,
     FromNode,
     Heartbeat,
     Hello,
@@ -87,6 +88,8 @@ def _handle(cluster: Cluster, node: Node, message: FromNode) -> None:
             assert node.link
             node.link.layout_in_force = message.layout
             cluster.show_node(node)
+        case Equipped():
+            releases.note_releases(cluster, node, message.releases)
         case Drifted():
             if attempt := node.attempts.get(message.attempt):
                 cluster.announce(attempt.launch.workload, "CpuDrift", message.message, attempt.id)
@@ -241,6 +244,7 @@ def _set_absence(cluster: Cluster, node: Node, absence: Ending | None) -> None:
     cluster.save(node.record)
     cluster.review_node(node)
     cluster.show(Key.of(Kind.WORKER_POOL, DEFAULT_POOL))
+    releases.drop_outdated_goldens(cluster)
     if absence:
         cluster.announce(node.key, absence.reason, absence.message)
 

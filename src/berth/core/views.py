@@ -139,6 +139,7 @@ def _node(cluster: Cluster, node: Node) -> Object:
         capacity=show_amounts(capacity),
         used=show_amounts({resource: node.used[resource] for resource in capacity}),
         runtimes=sorted(info.runtimes),
+        releases={str(runtime): each for runtime, each in info.releases.items()},
         router=info.router,
         taints=info.taints,
         cordoned=record.cordoned,

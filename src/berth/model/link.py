@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Progress, Silence, Snapshot
 from berth.model.cpus import Core, CpuLayout
+from berth.model.releases import RuntimeReleases
 from berth.model.streams import Sample
 from berth.model.tasks import RuntimeName
 from berth.model.vitals import Vitals
@@ -92,6 +93,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     runtimes: frozenset[RuntimeName] = frozenset()
     missing_runtimes: dict[RuntimeName, str] = {}
     """For each runtime that the node lacks, why, and how to get it."""
+    releases: dict[RuntimeName, RuntimeReleases] = {}
+    """For each runtime whose snapshots need the release that wrote them."""
     router: str | None = None
     router_exposed: bool = False
     """Its router listens off loopback."""
@@ -179,6 +182,12 @@ class Arranged(Message, frozen=True):
     layout: CpuLayout
 
 
+class Equipped(Message, frozen=True):
+    """Its releases have changed since its hello."""
+
+    releases: dict[RuntimeName, RuntimeReleases]
+
+
 class Drifted(Message, frozen=True):
     """An attempt was found off its CPUs, and has been put back."""
 
@@ -264,7 +273,7 @@ class Rejected(Message, frozen=True):
     message: str
 
 
-FromNode = Hello | Heartbeat | Reports | Usage | Wake | Discarded | Arranged | Drifted | Samples | Leaving
+FromNode = Hello | Heartbeat | Reports | Usage | Wake | Discarded | Arranged | Equipped | Drifted | Samples | Leaving
 FromServer = Welcome | Orders | Renewed | WakeDelayed | WakeRefused | Guarded | Rejected
 
 

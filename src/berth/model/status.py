@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from berth.model.names import API_VERSION, Kind
+from berth.model.releases import RuntimeReleases
 
 
 class State(StrEnum):
@@ -122,6 +123,8 @@ class SnapshotView(View, kw_only=True):
     nodes: list[str]
     stored: bool
     """Whether it is durable: the server has a copy. Until then the actor can wake only where it was taken."""
+    release: str | None = None
+    """That of gVisor which wrote it, and which alone can restore it."""
 
 
 class ActorStatus(Status, kw_only=True):
@@ -263,6 +266,8 @@ class NodeStatus(Status, kw_only=True):
     capacity: dict[str, str] = {}
     used: dict[str, str] = {}
     runtimes: list[str] = []
+    releases: dict[str, RuntimeReleases] = {}
+    """By runtime."""
     router: str | None = None
     taints: dict[str, str] = {}
     cordoned: bool = False

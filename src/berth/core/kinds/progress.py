@@ -11,6 +11,7 @@ from berth.core.state import Cluster
 from berth.model.attempts import Ending, Phase
 from berth.model.cpus import show_cpus
 from berth.model.quantities import show_seconds
+from berth.model.releases import release_of
 from berth.model.status import Instance, Reason, SnapshotView, State, Status
 
 S = TypeVar("S", bound=Status)
@@ -131,4 +132,5 @@ def snapshot_view(cluster: Cluster, saved: Saved | None) -> SnapshotView | None:
         size_bytes=saved.snapshot.size_bytes,
         nodes=holders(cluster, saved),
         stored=saved.stored,
+        release=release_of(saved.snapshot.needs.runtime_version) or None,
     )

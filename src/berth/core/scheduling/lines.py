@@ -21,6 +21,8 @@ class Demand:
     """What `count` identical attempts need."""
 
     runtime: RuntimeName
+    release: str = ""
+    """That of the runtime, if it restores a snapshot that needs one."""
     claims: tuple[tuple[str, int], ...]
     cpu_pools: tuple[str, ...] = ()
     """Those among its claims."""

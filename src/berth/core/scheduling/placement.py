@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from berth.core.records import Attempt
@@ -14,6 +14,7 @@ from berth.core.scheduling.lines import Demand
 from berth.core.state import Cluster, Node
 from berth.model.cpus import Core
 from berth.model.quantities import CPU_POOL, MEMORY, TASKS, show_amount
+from berth.model.releases import how_to_get
 from berth.model.specs import CpuPoolType
 
 MEMORY_PER_WORKER_BYTES = 256 * 2**20
@@ -248,6 +249,8 @@ def _objection(node: Node, demand: Demand) -> str | None:
     if demand.runtime not in info.runtimes:
         why = info.missing_runtimes.get(demand.runtime)
         return f"has no {demand.runtime} runtime" + (f" ({why.rstrip('.')})" if why else "")
+    if demand.release and (releases := info.releases.get(demand.runtime)) and not releases.can_restore(demand.release):
+        return f"lacks {demand.runtime} {demand.release}, which its snapshot needs"
     return _pool_objection(node, demand) if demand.cpu_pools or node.cpus.division else None
 
 
@@ -268,7 +271,7 @@ def shortfall(room: Room, demand: Demand) -> str:
     if demand.pool and cluster.pool(demand.pool) is None:
         return f'WorkerPool "{demand.pool}" does not exist.'
     if not nodes:
-        return _no_eligible_node(cluster, demand)
+        return _no_eligible_node(cluster, demand) + _release_mend(cluster, demand)
     if demand.pool and (free := room.free_workers(demand.pool)) is not None and free <= 0:
         size = pool_size(cluster, demand.pool)
         return f'WorkerPool "{demand.pool}" has no free worker: {size - free} of {size} are taken.'
@@ -300,6 +303,11 @@ def shortfall(room: Room, demand: Demand) -> str:
     if not (demand.cpu_pools or any(node.cpus.now.takes_others for node in nodes)):
         return "Every core of the nodes that could take it is held."
     return "No node has a free worker and all of its resources at once."
+
+
+def _release_mend(cluster: Cluster, demand: Demand) -> str:
+    helps = demand.release and eligible(_candidates(cluster, demand), replace(demand, release=""))
+    return f" {how_to_get(demand.release)}" if helps else ""
 
 
 def _no_eligible_node(cluster: Cluster, demand: Demand) -> str:

@@ -95,6 +95,16 @@ class Runsc:
         """Older releases also save epoll entries that were deleted, and fire them after a restore."""
         return self.is_at_least("20260330")
 
+    @property
+    def restores_in_background(self) -> bool:
+        """Whether it takes `restore --background`, with which a program runs while its memory is still being read."""
+        return self.is_at_least("20240930")
+
+    @property
+    def can_size_root(self) -> bool:
+        """Whether it takes `--overlay2=root:memory,size=N`."""
+        return self.is_at_least("20250611")
+
 
 def install_folder() -> Path:
     """Where `berth setup` puts releases for this user, each in a folder that is named for its version."""
