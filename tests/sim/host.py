@@ -12,6 +12,7 @@ from berth.agent.runtimes.base import HostError
 from berth.model.attempts import Address, Launch, Needs, Snapshot
 from berth.model.cpus import CpuLayout
 from berth.model.link import LOG, OLDER, SNAPSHOT, Leftover
+from berth.model.releases import release_of
 from berth.model.status import Reason
 
 ADDRESS = Address("sim", 80)
@@ -46,6 +47,7 @@ class Process:
     code: int | None = None
     exited_unasked: bool = False
     memory: int = 0
+    version: str = ""
     condition: Condition = WELL
 
 
@@ -60,6 +62,8 @@ class Host:
         self.probes = 0
         self.pull = None
         self.layout = CpuLayout()
+        self.versions = [""]
+        """Of its runtime. It starts tasks on the first."""
         self.on_exit = lambda attempt: None
         self._failures = []
 
@@ -139,6 +143,8 @@ class Host:
         script, *arguments = launch.task.command or ["serve"]
         if script == "missing":
             raise HostError("no such program", Reason.START_FAILED)
+        process.version = launch.restore.needs.runtime_version if launch.restore else self.versions[0]
+        assert release_of(process.version) in map(release_of, self.versions), "it lacks the snapshot's release"
         if restore := launch.restore:
             if restore.id not in self.snapshots or self.world.chance(self.world.odds.fail):
                 raise HostError("the snapshot does not restore", Reason.RESTORE_FAILED)
@@ -161,6 +167,7 @@ class Host:
         if not process.alive:
             raise HostError("the sandbox has died")
         launch = process.launch
-        snapshot = Snapshot(id=launch.attempt, size_bytes=1, needs=Needs(runtime=launch.runtime, image="image"))
+        needs = Needs(runtime=launch.runtime, runtime_version=process.version, image="image")
+        snapshot = Snapshot(id=launch.attempt, size_bytes=1, needs=needs)
         self.snapshots[snapshot.id] = (snapshot, process.memory, process.condition)
         return snapshot
