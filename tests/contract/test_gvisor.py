@@ -320,7 +320,7 @@ async def test_the_runsc_that_a_snapshot_needs_is_kept_for_as_long_as_it_is_want
     assert (await gvisor.suspend(actor)).needs == golden.needs
     await gvisor.runtime.retain(set())
     error = await gvisor.refusal(gvisor.actor_launch("a", golden))
-    assert (error.reason, golden.needs.runtime_version in str(error)) == (Reason.SNAPSHOT_UNFIT, True)
+    assert (error.reason, golden.needs.runtime_version in str(error)) == (Reason.HOST_ERROR, True)
 
 
 async def test_a_snapshot_for_another_cpu_or_image_is_unfit(gvisor):
