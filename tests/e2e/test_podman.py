@@ -16,6 +16,9 @@ from tests.e2e.harness.actors import fetch
 from tests.e2e.harness.manifests import document, job
 from tests.e2e.harness.puppets import apply_file
 from tests.e2e.harness.waiting import eventually
+from tests.e2e.test_health import slow_registry
+
+__all__ = ["slow_registry"]
 
 pytestmark = pytest.mark.podman
 
@@ -89,3 +92,21 @@ def test_a_container_has_its_mounts_secret_and_dependency_and_an_exit_code(berth
     assert (status["reason"], status["exitCode"], berth.logs("job", "visitor")) == ("Exited", 3, "a note")
     assert [(tmp_path / "out" / name).read_text() for name in ("page", "key")] == ["first", f"{value}\n"]
     assert value not in json.dumps(berth.client.describe("job", "visitor"))
+
+
+@pytest.mark.slow
+def test_a_pull_that_outlasts_the_start_timeout_goes_on_and_shows_its_progress(cluster, slow_registry, tmp_path):
+    def pulled_mib():
+        status = cluster.status("job", "slow")
+        return float(status["message"].split()[-4]) if status["reason"] == "Preparing" else 0
+
+    cluster.clean_ups.callback(subprocess.run, ["podman", "rmi", slow_registry.reference], capture_output=True)
+    cluster.up(env={"HOME": tmp_path})
+    spec = {"recovery": {"startTimeout": "8s"}}
+    cluster.apply(job("slow", ":", runtime="podman", image=slow_registry.reference, spec=spec))
+
+    eventually(lambda: pulled_mib() > 9)
+    slow_registry.hurry.set()
+
+    cluster.wait("job", "slow", "Succeeded")
+    assert len({event["attempt"] for event in cluster.client.events(kind="job")} - {None}) == 1

@@ -18,6 +18,10 @@ from berth.model.status import Reason
 
 _TAG = "org.opencontainers.image.ref.name"
 _AUTH_FILE = "auth.json"
+_DOCKER_HUB = "docker.io"
+_TRANSPORT = re.compile(
+    r"docker://|(oci|oci-archive|dir|docker-archive|docker-daemon|containers-storage|ostree|sif|tarball):"
+)
 _SETTINGS = re.compile(r"HOME|XDG_\w+|(HTTPS?|NO)_PROXY|SSL_CERT_\w+|REGISTRY_AUTH_FILE|CONTAINERS_\w+", re.IGNORECASE)
 
 
@@ -53,8 +57,19 @@ def logged_in(folder: Path, reference: str, credential: Mapping[str, str]) -> It
 
 
 def registry_of(reference: str) -> str:
-    first, slash, _ = reference.removeprefix("docker://").partition("/")
-    return first if slash and (first == "localhost" or "." in first or ":" in first) else "docker.io"
+    return _named_registry(reference.removeprefix("docker://")) or _DOCKER_HUB
+
+
+def qualified(reference: str) -> str:
+    """A name with no registry is Docker Hub's, as it is to Docker, Kubernetes and skopeo. Podman assumes none."""
+    if _TRANSPORT.match(reference) or _named_registry(reference):
+        return reference
+    return f"{_DOCKER_HUB}/{reference if '/' in reference else f'library/{reference}'}"
+
+
+def _named_registry(name: str) -> str | None:
+    first, slash, _ = name.partition("/")
+    return first if slash and (first == "localhost" or "." in first or ":" in first) else None
 
 
 def digest_in_layout(reference: str) -> str:

@@ -1,19 +1,21 @@
 """Getting a task's image into Podman's store, which is the host's own and is never pruned by Berth."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from berth.agent.linux.disk import read_record
-from berth.agent.linux.spawn import BECOME, run
-from berth.agent.runtimes import oci
+from berth.agent.linux.spawn import BECOME, Outcome, run
+from berth.agent.runtimes import oci, progress
 from berth.agent.runtimes.podman.options import values_of
 from berth.agent.runtimes.podman.tool import Podman
 from berth.model.attempts import Launch
 
 _PULL_OPTIONS = ("--arch", "--authfile", "--cert-dir", "--os", "--platform", "--variant")
+_ID = re.compile(r"(sha256:)?[0-9a-f]{12,64}")
 
 
 class Config(Struct, frozen=True, rename="pascal"):
@@ -26,32 +28,49 @@ class Image(Struct, frozen=True, rename="pascal"):
     config: Config = msgspec.field(default_factory=Config)
 
 
+def local_names(reference: str) -> list[str]:
+    """Under which Podman may have it. Given a short name, it would also take that name in any other registry."""
+    if _ID.fullmatch(reference) or (qualified := oci.qualified(reference)) == reference:
+        return [reference]
+    return [f"localhost/{reference}", qualified]
+
+
 async def fetch(podman: Podman, launch: Launch, folder: Path, join: Sequence[Path]) -> Image:
     """The task's image, pulled unless it is already here. `folder` is private, and takes the scratch files."""
     reference, options = launch.task.image or "", launch.task.podman_options
 
-    async def ask(*arguments: str) -> bool:
-        outcome = await run(
+    async def ask(*arguments: str, on_spawn: Callable[[int], None] | None = None) -> Outcome:
+        return await run(
             *podman.command,
             *arguments,
             script=f"{BECOME} </dev/null >answer",
             folder=folder,
             environment=oci.tool_environment() | {"TMPDIR": "."},
             join=join,
+            on_spawn=on_spawn,
         )
-        if outcome.code != 0 and (arguments[0] == "pull" or policy == "never"):
+
+    async def is_here() -> bool:
+        for name in local_names(reference):
+            if (outcome := await ask("image", "inspect", "--", name)).code == 0:
+                return True
+        if policy == "never":
             raise oci.failure(reference, "Podman", outcome)
-        return outcome.code == 0
+        return False
 
     policy = ["missing", *values_of(options, "--pull")][-1]
     in_folder = reference.startswith("oci:")
-    if in_folder or policy in ("always", "newer") or not await ask("image", "inspect", "--", reference):
+    if in_folder or policy in ("always", "newer") or not await is_here():
         if in_folder:
             oci.write_view(reference, oci.digest_in_layout(reference), folder / "view")
         passed = [f"{name}={value}" for name in _PULL_OPTIONS for value in values_of(options, name)]
         passed += [option for option in options if option.startswith("--tls-verify")]
-        with oci.logged_in(folder, reference, launch.secrets.registry) as login:
-            await ask("pull", "--quiet", *login, *passed, "--", "oci:view" if in_folder else reference)
+        source = "oci:view" if in_folder else oci.qualified(reference)
+        output = progress.ToolOutput(f'Pulling image "{reference}"')
+        with oci.logged_in(folder, reference, launch.secrets.registry) as login, progress.tracked(output):
+            outcome = await ask("pull", "--quiet", *login, *passed, "--", source, on_spawn=output.follow)
+        if outcome.code != 0:
+            raise oci.failure(reference, "Podman", outcome)
         await ask("image", "inspect", "--", *(folder / "answer").read_text().split()[-1:])
     if not (images := read_record(folder / "answer", list[Image])):
         raise oci.unusable(reference, "Podman pulled it, and then could not describe it")

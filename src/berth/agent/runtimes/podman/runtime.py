@@ -18,11 +18,21 @@ from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import Exit, HostError, Site
 from berth.agent.runtimes.members import Member, Role, members_of, require_success, shared_fate
 from berth.agent.runtimes.pinner import UNPINNED, Pen, Pinner
-from berth.agent.runtimes.podman import images, options
+from berth.agent.runtimes.podman import images, options, slirp
 from berth.agent.runtimes.podman.container import Container, Record
 from berth.agent.runtimes.podman.images import Image
-from berth.agent.runtimes.podman.options import Network
-from berth.agent.runtimes.podman.tool import ATTEMPT_LABEL, INSTALLATION_LABEL, Podman, ulimit_options
+from berth.agent.runtimes.podman.network import (
+    NETWORK,
+    SLIRP,
+    Flag,
+    Network,
+    addresses_from_inside,
+    mode_of,
+    needs_holder,
+    network_for,
+    split_off_network,
+)
+from berth.agent.runtimes.podman.tool import ATTEMPT_LABEL, INSTALLATION_LABEL, Podman, has_slirp, ulimit_options
 from berth.agent.runtimes.ports import Ports, require_vacant
 from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.cpus import VARIABLES
@@ -43,17 +53,20 @@ class PodmanRuntime:
         self._members: dict[str, list[Member]] = {}
 
     async def start(self, launch: Launch) -> Address:
+        tasks.require_limits(self._cgroups, launch.task)
         with tasks.host_action("start the container"):
             for private in (self._site.logs, self._folder):
                 private.mkdir(mode=0o700, parents=True, exist_ok=True)
-            network = options.network_for(launch, self._ports)
+            network = network_for(launch, self._ports)
             await require_vacant(launch, network.port)
             first = self._track(launch.attempt, self._record(launch.attempt, 0, network.port))
             first.prepare()
             members = self._note_members(launch)
-            if held := options.needs_holder(launch.task):
+            if mode_of(launch.task) == SLIRP and not has_slirp():
+                network = replace(network, flags=await slirp.start(network.flags, first.folder, first.doors))
+            if held := needs_holder(launch.task):
                 await self._hold_network(launch, first, network)
-                network = replace(network, options=[f"--network=container:{first.name}"])
+                network = replace(network, flags=[Flag(NETWORK, f"container:{first.name}")])
             fetched: dict[str | None, Image] = {}
             for index, member in enumerate(members, held):
                 container = self._track(launch.attempt, self._record(launch.attempt, index)) if index else first
@@ -61,7 +74,7 @@ class PodmanRuntime:
                     container.prepare()
                 if (reference := member.launch.task.image) not in fetched:
                     fetched[reference] = await images.fetch(self._podman, member.launch, container.folder, first.doors)
-                await self._run(member, container, fetched[reference], network, joined=held)
+                await self._run(member, container, fetched[reference], network)
                 if member.role is Role.INIT:
                     require_success(member.name, await container.wait())
             if members[1:]:  # Only now, or they would hold up Podman's own work.
@@ -85,21 +98,20 @@ class PodmanRuntime:
         arguments = [
             *self._defaults(launch, container),
             *options.idler_options(container.folder),
-            *network.options,
-            *options.split_off_network(launch.task.podman_options)[0],
+            *map(str, network.flags),
             "--pull=never",
         ]
         cpus = self._pinner.mask_to_enter(self._enclose(launch, container, 0))
         await container.launch(arguments, [image.id], self._site.log(launch.attempt).absolute(), cpus)
         container.mark_started({})
 
-    async def _run(self, member: Member, container: Container, image: Image, network: Network, *, joined: bool) -> None:
+    async def _run(self, member: Member, container: Container, image: Image, network: Network) -> None:
         launch, task = member.launch, member.launch.task
         environment, hidden = task.env | network.environment, tasks.secret_names(launch)
         if member.role is not Role.OWN:
             environment = network.environment | task.env
             if network.environment.keys() - {"PORT"}:
-                environment |= options.addresses_from_inside(launch)
+                environment |= addresses_from_inside(launch)
         if launch.pinning and not task.processes and launch.pinning.parts[member.part] != launch.pinning.whole:
             others = {name: value for name, value in environment.items() if name not in VARIABLES}
             environment = others | self._pinner.variables(launch, member.part)
@@ -114,12 +126,12 @@ class PodmanRuntime:
             *([f"--workdir={task.working_folder}"] if task.working_folder else []),
             *(["--entrypoint="] if task.command or task.processes else []),
             *options.limit_options(_limits(launch, member.part)),
-            *network.options,
+            *map(str, network.flags),
             *options.scratch_options(task, store, several=several),
             *options.mount_options(task, image.config.working_dir, container.folder / "files"),
             *(f"--env={name}={value}" for name, value in environment.items() if name not in secrets),
             *await container.keep_secrets(secrets),
-            *(options.split_off_network(task.podman_options)[1] if joined else task.podman_options),
+            *split_off_network(task.podman_options)[1],
             "--pull=never",
         ]
         operands = [image.id, *tasks.expand(member.command, variables)]
@@ -144,12 +156,13 @@ class PodmanRuntime:
             "--init",  # As process 1, a program with no handler would never see SIGTERM.
             "--http-proxy=false",  # The agent's proxies are for pulling.
             *ulimit_options(),
+            *([] if "pids" in self._cgroups.paths else ["--pids-limit=0"]),  # crun would refuse Podman's default.
         ]
 
     async def adopt(self, launch: Launch) -> Address | None:
         containers = self._containers.get(launch.attempt, [])
         with tasks.host_action("adopt the container"):
-            parts = [0] * options.needs_holder(launch.task) + [member.part for member in self._note_members(launch)]
+            parts = [0] * needs_holder(launch.task) + [member.part for member in self._note_members(launch)]
             if sum(container.adopt() for container in containers) != len(parts):
                 return None
             for container, part in zip(containers, parts, strict=True):

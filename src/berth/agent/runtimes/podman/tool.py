@@ -1,17 +1,28 @@
 """The `podman` program: what this host needs it to be told, and running it."""
 
+import re
 import resource
+import shutil
+import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from berth.agent.linux.cgroups import Cgroup, CgroupV1
 from berth.agent.linux.processes import has_capabilities
-from berth.agent.linux.spawn import Outcome, missing_tools, run
+from berth.agent.linux.spawn import SYSTEM_PATH, TOOL_ENVIRONMENT, Outcome, missing_tools, run
 from berth.agent.runtimes import oci
+from berth.timeouts import stretched
 
 INSTALLATION_LABEL = "berth.installation"
 ATTEMPT_LABEL = "berth.attempt"
 
+OLDEST_VERSION = (4, 3)
+
+_SLIMMED_VERSION = (6, 0)
+"""It has dropped slirp4netns and cgroup v1."""
+_ANSWER_TIMEOUT_S = stretched(20)
 _CAP_SYS_RESOURCE = 24
 _INIT_PROGRAMS = ("/usr/libexec/podman/catatonit", "/usr/lib/podman/catatonit")
 
@@ -21,6 +32,44 @@ def missing(cgroups: Cgroup | None) -> list[str]:
     needs_runc = isinstance(cgroups, CgroupV1) or missing_tools(["crun"])
     tools = ["podman", "slirp4netns", *(["runc"] if needs_runc else [])]
     return missing_tools(tools if any(Path(path).exists() for path in _INIT_PROGRAMS) else [*tools, "catatonit"])
+
+
+def version() -> tuple[int, int] | None:
+    """None if there is no Podman that tells it. It is asked once, and again after an upgrade."""
+    if path := shutil.which("podman", path=SYSTEM_PATH):
+        with suppress(OSError, subprocess.TimeoutExpired):
+            return _version(path, Path(path).stat().st_ctime_ns)
+    return None
+
+
+@lru_cache(maxsize=4)
+def _version(path: str, _changed_at_ns: int) -> tuple[int, int] | None:
+    answer = subprocess.run(
+        [path, "--version"],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        env=TOOL_ENVIRONMENT,
+        timeout=_ANSWER_TIMEOUT_S,
+    )
+    found = re.search(rb"version (\d+)\.(\d+)", answer.stdout)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def unsuitable(cgroups: Cgroup | None) -> tuple[str, str] | None:
+    """Why the Podman that is installed cannot be used here, and the mend."""
+    if (found := version()) is None:
+        return "`podman --version` gives no version.", "Install Podman again."
+    if found < OLDEST_VERSION:
+        oldest = "{}.{}".format(*OLDEST_VERSION)
+        mend = f"Install Podman {oldest} or newer, as Debian 12 and Ubuntu 24.04 have, or use `runtime: gvisor`."
+        return "Podman {}.{} lacks options that Berth needs.".format(*found), mend
+    if found >= _SLIMMED_VERSION and isinstance(cgroups, CgroupV1):
+        return "Podman 6 and newer refuse cgroup v1.", "Boot this host with cgroup v2, or install Podman 5."
+    return None
+
+
+def has_slirp() -> bool:
+    return (version() or OLDEST_VERSION) < _SLIMMED_VERSION
 
 
 class Podman:
