@@ -256,6 +256,11 @@ def test_the_variable_comes_before_the_installed_one_and_that_before_the_path(li
     assert pretend_runsc(tmp_path / "mine") == runsc.find_runsc().path
 
 
+def test_an_install_folder_that_cannot_be_listed_holds_nothing(lib):
+    lib.touch()
+    assert runsc.installed() == []
+
+
 def test_a_flag_is_passed_only_to_a_release_that_knows_it(tmp_path):
     knowing = runsc.describe(pretend_runsc(tmp_path / "a", flags="  -restore-spec-validation value"))
     other = runsc.describe(pretend_runsc(tmp_path / "b", flags="  -network value"))

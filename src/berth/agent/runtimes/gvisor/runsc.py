@@ -118,10 +118,12 @@ def _machine_wide_folder() -> Path:
 
 
 def _installed_paths() -> list[Path]:
-    folders = dict.fromkeys((install_folder(), _machine_wide_folder()))
-    # Berth 0.1.0 installed one bare file, which snapshots and running sandboxes may still need.
-    paths = (path for folder in folders for path in (*_programs_in(folder), folder.with_name("runsc")))
-    return [path for path in paths if path.exists()]
+    paths: list[Path] = []
+    for folder in dict.fromkeys((install_folder(), _machine_wide_folder())):
+        with suppress(PermissionError, NotADirectoryError):  # As with another user's HOME.
+            # Berth 0.1.0 installed one bare file, which snapshots and running sandboxes may still need.
+            paths += filter(Path.exists, (*_programs_in(folder), folder.with_name("runsc")))
+    return paths
 
 
 def installed() -> list[Runsc]:
