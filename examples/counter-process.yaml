@@ -41,7 +41,7 @@ spec:
 
         def count_one() -> dict[str, object]:
             global count
-            # Read each time: all actors of a template start from one snapshot, taken before they had names.
+            # Read each time: the program may be started before its actor has a name, and a fork has another.
             name = Path(os.environ.get("BERTH_ACTOR_FILE", "/run/berth/actor")).read_text().strip()
             with lock:
                 count += 1

@@ -71,6 +71,7 @@ def test_from_the_wheel_the_demo_runs_on_gvisor(has_the_wheel, actors):
     assert f"all {actors} kept their own count" in output
     assert "on gVisor" in output
     assert "Memory saved" in output
+    assert "It has seen the old connection close" in output
 
 
 def test_from_a_git_url_the_demo_runs_without_root_and_says_what_is_lost(outside, release):

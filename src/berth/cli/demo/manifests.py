@@ -1,4 +1,4 @@
-"""The demo's objects: a pool, a template of the counter, and actors. `examples/` holds the same ones."""
+"""The demo's objects, with default settings. `examples/` holds the same pool, template and actors of the counter."""
 
 from collections.abc import Iterable
 from importlib.resources import files
@@ -8,6 +8,7 @@ from berth.model.names import API_VERSION
 
 TEMPLATE = "counter"
 POOL = "counters"
+TICKER = "ticker"
 
 
 def counter_documents(actors: Iterable[str], *, workers: int, gvisor: bool) -> list[Json]:
@@ -29,6 +30,13 @@ def counter_documents(actors: Iterable[str], *, workers: int, gvisor: bool) -> l
 def example_documents(*, gvisor: bool) -> list[Json]:
     """More actors than workers, and few enough to try by hand."""
     return counter_documents(["c1", "c2", "c3"], workers=2, gvisor=gvisor)
+
+
+def ticker_documents() -> list[Json]:
+    """A template and its one actor, in the default pool."""
+    program = files(__package__).joinpath("ticker.py").read_text()
+    task = {"command": ["python3", "ticker.py"], "files": {"ticker.py": program}}
+    return [_document("ActorTemplate", TICKER, {"task": task}), _document("Actor", TICKER, {"template": TICKER})]
 
 
 def _document(kind: str, name: str, spec: Json) -> Json:

@@ -7,14 +7,15 @@ import sys
 import textwrap
 import time
 from collections import Counter
-from contextlib import closing
-from http.client import HTTPConnection, HTTPException
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from urllib.parse import urlsplit
 
 import click
 
 from berth.cli.columns import size
-from berth.cli.demo.manifests import POOL, TEMPLATE, counter_documents
+from berth.cli.demo.manifests import POOL, TEMPLATE, TICKER, counter_documents, ticker_documents
 from berth.cli.demo.memory import task_sizes
 from berth.cli.demo.stage import Stage
 from berth.cli.output import Table, say
@@ -29,6 +30,7 @@ _AWAKE_REQUESTS = 50
 _QUIET_WAKES = 7
 _QUIET_PAUSE_S = 0.4
 _MAX_CAUSE_CHARS = 200
+_TICKS_TO_NOTICE = 50
 
 
 class Tour:
@@ -42,7 +44,8 @@ class Tour:
         self._evicting_s: list[float] = []
 
     def run(self) -> None:
-        scenes = (self._create, self._share, self._time, self._weigh, self._crash, self._clear)
+        needing_memory = [self._interrupt] if self._gvisor else []
+        scenes = (self._create, self._share, self._time, self._weigh, self._crash, *needing_memory, self._clear)
         with self._client:
             for number, scene in enumerate(scenes, 1):
                 click.echo(f"\n{number}. ", nl=False)
@@ -94,9 +97,9 @@ class Tour:
         if not 0 < awake <= len(sizes):
             say("   This host does not show the tasks' memory in /proc.")
             return
-        # Any beyond the largest are sandboxes made ahead of need: they count as used, but hold no actor.
+        # Any beyond the largest are warm instances and spare sandboxes: they count as used, but hold no actor.
         each, used = statistics.mean(sizes[:awake]), sum(sizes)
-        spares = ", with the spare sandboxes" if len(sizes) > awake else ""
+        spares = ", with those kept ready for the next actors" if len(sizes) > awake else ""
         all_awake = each * len(self._actors)
         say(f"   An awake actor takes {size(each)}, so all {len(self._actors)} would take about {size(all_awake)}.")
         say(f"   In use{spares}: {size(used)}. Memory saved: about {size(all_awake - used)}.")
@@ -118,11 +121,30 @@ class Tour:
         self._count(other)
         say(f"   {other} wakes on it, and counts on to {self._counts[other]}.")
 
+    def _interrupt(self) -> None:
+        say("Suspend an asyncio server in the middle of an endless response. Open requests get 5 s to end.")
+        self._client.apply(ticker_documents())
+        with self._response(TICKER, "/events") as events:
+            ticks = [_next_tick(events)]
+            self._client.suspend(TICKER)
+            with suppress(OSError, HTTPException):  # The stream is cut, as by any network.
+                while tick := _next_tick(events):
+                    ticks.append(tick)
+        say(f"   The client heard ticks {ticks[0]} to {ticks[-1]}, and then its connection ended. Now: Suspended.")
+        with self._response(TICKER, "/events") as events:
+            resumed_at = _next_tick(events)
+            states = (self._request(TICKER)[1] for _ in range(_TICKS_TO_NOTICE) if _next_tick(events))
+            noticed = any((state["open"], state["closed"]) == (1, 1) for state in states)
+        if resumed_at <= ticks[-1] or not noticed:
+            raise BerthError(f"{TICKER} should have gone on after tick {ticks[-1]}, with its new stream alone.")
+        say(f"   A new request wakes it. It has seen the old connection close, and goes on from tick {resumed_at}.")
+
     def _clear(self) -> None:
         say("Delete everything, and compare the records with the host.")
+        ticker = [TICKER] if self._gvisor else []
         for kind, names in (
-            (Kind.ACTOR, self._actors),
-            (Kind.ACTOR_TEMPLATE, [TEMPLATE]),
+            (Kind.ACTOR, [*self._actors, *ticker]),
+            (Kind.ACTOR_TEMPLATE, [TEMPLATE, *ticker]),
             (Kind.WORKER_POOL, [POOL]),
         ):
             for name in names:
@@ -150,11 +172,16 @@ class Tour:
 
     def _request(self, name: str) -> tuple[int, Json, float]:
         began = time.perf_counter()
+        with self._response(name, "/") as response:
+            return response.status, json.loads(response.read()), time.perf_counter() - began
+
+    @contextmanager
+    def _response(self, name: str, path: str) -> Iterator[HTTPResponse]:
         try:
             with closing(HTTPConnection(self._router, timeout=_TIMEOUT_S)) as connection:
-                connection.request("GET", "/", headers={"Host": f"{name}.default.localhost"})
-                response = connection.getresponse()
-                return response.status, json.loads(response.read()), time.perf_counter() - began
+                connection.request("GET", path, headers={"Host": f"{name}.default.localhost"})
+                with connection.getresponse() as response:
+                    yield response
         except (OSError, HTTPException, ValueError) as error:
             raise BerthError(f"The router gave no proper answer for {name}: {error}.") from error
 
@@ -166,6 +193,11 @@ class Tour:
     def _states(self) -> str:
         states = Counter(actor["status"]["state"] for actor in self._client.objects(Kind.ACTOR))
         return ", ".join(f"{count} {state}" for state, count in states.most_common())
+
+
+def _next_tick(events: HTTPResponse) -> int:
+    """0 at the stream's end."""
+    return next((int(line.removeprefix(b"data:")) for line in events if line.strip()), 0)
 
 
 def _milliseconds(seconds: float) -> str:
