@@ -112,8 +112,7 @@ def test_many_lifetimes_leave_the_host_as_it_was(berth, runtime, lifetimes):
         a.suspend()
         a.delete()
 
-    golden = berth.status("template", "counter")["snapshot"]
-    eventually(lambda: berth.node.snapshots() == ({golden["id"]} if golden else set()))
+    eventually(lambda: not berth.node.snapshots())
     berth.delete("template", "counter")
     eventually(lambda: footprint() == untouched)
     eventually(lambda: descriptors() < open_at_first + 20)

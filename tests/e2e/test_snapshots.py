@@ -95,9 +95,8 @@ def test_an_old_snapshot_that_cannot_be_deleted_goes_later(berth, stuck):
 
 def test_only_the_last_two_snapshots_are_kept(berth):
     (a,) = berth.actors("process", "a")
-    golden = berth.node.snapshots()
     taken = [a.count() and a.suspend() for _ in range(5)]
-    eventually(lambda: berth.node.snapshots() - golden == set(taken[-2:]))
+    eventually(lambda: berth.node.snapshots() == set(taken[-2:]))
 
 
 @pytest.mark.parametrize("damage", [faults.truncate, faults.flip_a_bit, shutil.rmtree])
@@ -160,7 +159,7 @@ def test_a_snapshot_outlives_an_upgrade_of_runsc_and_is_unfit_without_its_own(cl
 
 @pytest.mark.gvisor
 def test_a_damaged_golden_snapshot_does_not_doom_new_actors(berth):
-    (a,) = berth.actors("gvisor", "a")
+    (a,) = berth.actors("gvisor", "a", spec={"start": "clone"})
     faults.truncate(berth.node.snapshot(berth.status("template", "counter")["snapshot"]["id"]))
     a.request()  # The first to try it finds it out.
     assert berth.actor("b").count() == 1

@@ -23,6 +23,7 @@ const COLUMNS = {
   ],
   ActorTemplate: [
     ["Runtime", ({ spec }) => spec.task.runtime, "tight"],
+    ["Start", ({ spec }) => spec.start, "tight"],
     ["Pool", ({ spec }) => objectLink("WorkerPool", null, spec.pool), "tight"],
     figure("Actors", "actors"),
   ],
