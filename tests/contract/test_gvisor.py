@@ -330,28 +330,6 @@ async def test_a_snapshot_for_another_cpu_or_image_is_unfit(gvisor):
         assert (error.reason, *(value in str(error) for value in change.values())) == (Reason.SNAPSHOT_UNFIT, True)
 
 
-async def test_only_an_upgrade_of_a_file_in_use_spoils_a_snapshot(gvisor, tmp_path, monkeypatch):
-    packages = tmp_path / "packages"
-    packages.mkdir()
-    for name in ("in-use", "once-read"):
-        (packages / name).write_text("version 1")
-    real = host_image.host_image()
-    image = replace(real, borrowed={**real.borrowed, str(packages): str(packages)})
-    for module in (host_image, recipes):
-        monkeypatch.setattr(module, "host_image", lambda: image)
-    actor = await gvisor.actor()
-    await gvisor.ask(actor, f"memory.append(open('{packages}/in-use')), Path('{packages}/once-read').read_text()")
-    snapshot = await gvisor.suspend(actor)
-
-    (packages / "unrelated").write_text("new")
-    (packages / "once-read").write_text("version 2.0")
-    assert await gvisor.ask(await gvisor.actor("a", snapshot), "memory[0].read()") == "version 1"
-
-    (packages / "in-use").write_text("version 2.0")
-    error = await gvisor.refusal(gvisor.actor_launch("a", snapshot))
-    assert (error.reason, f"{packages}/in-use" in str(error)) == (Reason.SNAPSHOT_UNFIT, True)
-
-
 async def test_the_data_folder_is_hidden_even_within_what_the_image_shows(gvisor, tmp_path, monkeypatch):
     real = host_image.host_image()
     image = replace(real, borrowed={**real.borrowed, str(tmp_path): str(tmp_path)})

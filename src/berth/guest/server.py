@@ -12,7 +12,7 @@ from _operator import _compare_digest  # hmac would bring OpenSSL along.
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import GREETING, archives, files, tunnels
+from . import GREETING, archives, files, provisioning, tunnels
 from .commands import TICK_S, Commands
 from .settings import Settings
 from .wire import Cut, Exchange, Refusal, shown, unquote
@@ -44,8 +44,9 @@ _ON_A_COMMAND: dict[tuple[str, bytes], Callable[[Commands, Exchange, str], None]
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, sudo: socket.socket | None = None) -> None:
         self._settings = settings
+        self._sudo = sudo
         self._listener = _listen(settings)
         self._alarm, self._bell = os.pipe()
         os.set_blocking(self._bell, False)
@@ -89,7 +90,7 @@ class Server:
 
     def _turn(self) -> None:
         timeout_s, pipes, watch = self._commands.count_time(), self._commands.pipes(), select.poll()
-        for descriptor in (self._alarm, *pipes):
+        for descriptor in (self._alarm, *pipes, *([self._sudo.fileno()] if self._sudo else ())):
             watch.register(descriptor, select.POLLIN)
         if len(self._connections) < MAX_CONNECTIONS:
             watch.register(self._listener, select.POLLIN)
@@ -103,6 +104,8 @@ class Server:
             self._commands.reap()
         if self._listener.fileno() in ready:
             self._accept()
+        if self._sudo and self._sudo.fileno() in ready:
+            provisioning.answer_sudo(self._sudo)
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()

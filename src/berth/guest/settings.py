@@ -22,3 +22,5 @@ class Settings:
         """The one that runs the guest for good."""
         self.copies: dict[str, str] = given.get("copies", {})
         """The files that must first be copied into the sandbox for that, and where to."""
+        self.provision_with: str = given.get("provision_with", "")
+        """If the sandbox is to get a user and `sudo`: the Python that runs that."""

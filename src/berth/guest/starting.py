@@ -29,9 +29,10 @@ def main() -> None:
         _copy(settings)
         os.execv(settings.command[0], settings.command)
     else:
+        from .provisioning import provision
         from .server import Server
 
-        Server(settings).run()
+        Server(settings, provision(settings.provision_with) if settings.provision_with else None).run()
         os._exit(128 + signal.SIGTERM)  # Without waiting for the threads of requests.
 
 

@@ -9,10 +9,11 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 
 import msgspec
 import xxhash
@@ -38,6 +39,9 @@ class Missing(Damaged):
 class File(msgspec.Struct, frozen=True):
     size_bytes: int
     xxh3: str
+
+
+_NO_FILES: Mapping[str, File] = MappingProxyType({})
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,25 +82,27 @@ class SnapshotFolder:
         partial.mkdir(mode=0o700)
         return partial
 
-    def commit(self, snapshot: str, needs: Needs) -> Snapshot:
-        """Make what was written since `begin` durable, and only then visible."""
-        partial = self._partial_folder(snapshot)
-        paths = list(partial.iterdir())
+    def commit(self, snapshot: str, needs: Needs, linked: Mapping[str, File] = _NO_FILES) -> Snapshot:
+        """Make what was written since `begin` durable, and only then visible.
+
+        `linked` describes those of its files that are hard links to synced ones, which are left as they are.
+        """
+        paths = [path for path in self._partial_folder(snapshot).iterdir() if path.name not in linked]
         with ThreadPoolExecutor(1, "sync") as disk:
             # The disk works while the CPU does. A failed write is told of once, so these results count.
             syncs = disk.map(sync, paths)
-            files = {path.name: File(path.stat().st_size, _checksum(path)) for path in paths}
+            files = {path.name: describe(path) for path in paths} | dict(linked)
             list(syncs)
         whole = Snapshot(id=snapshot, size_bytes=sum(file.size_bytes for file in files.values()), needs=needs)
-        self.publish(Manifest(format=FORMAT, snapshot=whole, files=files))
+        self.publish(Manifest(format=FORMAT, snapshot=whole, files=files), linked)
         return whole
 
-    def publish(self, manifest: Manifest) -> None:
+    def publish(self, manifest: Manifest, linked: Container[str] = ()) -> None:
         """Commit files whose checksums are known already. They take the place of any earlier copy."""
         snapshot = manifest.snapshot.id
         partial = self._partial_folder(snapshot)
         (partial / MANIFEST).write_bytes(msgspec.json.encode(manifest))
-        paths = list(partial.iterdir())
+        paths = [path for path in partial.iterdir() if path.name not in linked]
         for path in paths:
             path.chmod(0o600)
         for path in (*paths, partial):
@@ -133,10 +139,10 @@ class SnapshotFolder:
                 raise Damaged(f"its file {name} has {size} bytes, not {file.size_bytes}")
         return manifest
 
-    def check_contents(self, snapshot: str) -> None:
+    def check_contents(self, snapshot: str, needed: Callable[[str], bool] = lambda name: True) -> None:
         for name, file in self.check_sizes(snapshot).files.items():
             try:
-                checksum = _checksum(self.folder(snapshot) / name)
+                checksum = describe(self.folder(snapshot) / name).xxh3 if needed(name) else file.xxh3
             except OSError as error:
                 raise Damaged(f"its file {name} cannot be read ({error.strerror})") from error
             if checksum != file.xxh3:
@@ -187,12 +193,12 @@ class SnapshotFolder:
         return manifest
 
 
-def _checksum(path: Path) -> str:
+def describe(path: Path) -> File:
     digest, chunk = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(chunk):
             digest.update(chunk[:count])
-    return digest.hexdigest()
+        return File(file.tell(), digest.hexdigest())
 
 
 def _remove_tree(path: Path) -> None:

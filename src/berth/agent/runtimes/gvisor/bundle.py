@@ -11,7 +11,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from berth.agent.linux.network import HOST_FROM_INSIDE, RESOLVER
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.gvisor import launcher
+from berth.agent.runtimes.gvisor.host_files import StandIns
 from berth.agent.runtimes.gvisor.images import Image
 from berth.agent.runtimes.gvisor.root import Root
 from berth.agent.runtimes.gvisor.runsc import Runsc
@@ -42,6 +43,7 @@ _IDENTITY = (ACTOR_FILE, *_API_FILES.values())
 
 _FOR_OTHERS = "shared-with-others"
 """What companions see in /run/berth. The guest's key and settings would give them the task's secrets."""
+_TMP = PurePosixPath("/tmp")
 _SHM_SOURCE = "/shm"
 _CRI = "io.kubernetes.cri"
 
@@ -51,8 +53,12 @@ _RESOLV_CONF = f"nameserver {RESOLVER}\n"
 _MAX_OPEN_FILES = 65536
 _CAPABILITIES = [
     f"CAP_{name}"
-    for name in ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID")
+    for name in (
+        *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
+        *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+    )
 ]
+"""Those that Docker gives, but for making devices and raw sockets."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +72,7 @@ class Recipe:
     secrets: frozenset[str] = frozenset()
     """The names of the variables that must stay off command lines."""
     doors: tuple[int, ...] = ()
+    stand_ins: StandIns = field(default_factory=StandIns)
     key: str = OWN_KEY
     role: Role = Role.OWN
     crewed: bool = False
@@ -97,6 +104,21 @@ class Recipe:
         return dataclasses.replace(self, others=tuple(each for each in self.others if each.role is not Role.INIT))
 
     @property
+    def containers(self) -> tuple["Recipe", ...]:
+        return (self, *self.others)
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """What it is told that it has. Its files count as memory, so that is the size of its file systems too."""
+        limit = tasks.limits_of(self.task).memory_bytes
+        return limit and min(limit, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+
+    @property
+    def runsc_command(self) -> tuple[str, ...]:
+        sized = self.memory_bytes and self.runsc.can_size_root
+        return (*self.runsc.command, *([f"--overlay2=root:memory,size={self.memory_bytes}"] if sized else []))
+
+    @property
     def port(self) -> int:
         return tasks.chosen_port(self.task) or DEFAULT_PORT
 
@@ -115,6 +137,10 @@ def member_folder(folder: Path, key: str) -> Path:
     return folder / "members" / key
 
 
+def root_folder(folder: Path, key: str) -> Path:
+    return (folder if key == OWN_KEY else member_folder(folder, key)) / "root"
+
+
 def write_bundle(folder: Path, recipe: Recipe, private: Path, name: str = "") -> None:
     """`private` is a folder of the host's that stays hidden even if it lies within what the image shows.
 
@@ -128,17 +154,20 @@ def write_bundle(folder: Path, recipe: Recipe, private: Path, name: str = "") ->
     # Release 20240729 takes a file in this folder for the mark of the host's own network namespace, and
     # refuses to run; but recent kernels show that file in every namespace.
     fstab = [("none", "/proc/sys/net/core", "tmpfs", "ro")]
+    if recipe.memory_bytes:  # What runsc reads here is what `free` shows inside.
+        (folder / "meminfo").write_text(f"MemTotal: {recipe.memory_bytes >> 10} kB\n")
+        fstab.append((str(folder / "meminfo"), "/proc/meminfo", "none", "bind,ro"))
     config = _lay_out(folder, recipe, shared="shared")
     _write_config(folder, config)
-    fstab += _image_mounts(folder, folder, recipe.image, private)
+    fstab += _image_mounts(folder, folder, recipe, private)
     if recipe.crewed:
         _write_idler(folder / "idler", recipe)
         _write_member(folder, OWN_KEY, name, _with_paths_from(folder, config))
         for other in recipe.others:
             (place := member_folder(folder, other.key)).mkdir()
             _write_member(folder, other.key, name, _lay_out(place, other, shared=str(folder / _FOR_OTHERS)))
-            fstab += _image_mounts(folder, place, other.image, private)
-        in_order = sorted((recipe, *recipe.others), key=lambda each: each.role.value)
+            fstab += _image_mounts(folder, place, other, private)
+        in_order = sorted(recipe.containers, key=lambda each: each.role.value)
         (folder / "init").write_text("".join(f"{each.key}\n" for each in in_order if each.role is Role.INIT))
         (folder / "crew").write_text("".join(f"{each.key}\n" for each in in_order if each.role is not Role.INIT))
     (folder / "fstab").write_bytes(os.fsencode("".join(" ".join(map(_escape, mount)) + "\n" for mount in fstab)))
@@ -148,9 +177,10 @@ def _lay_out(folder: Path, recipe: Recipe, shared: str) -> dict[str, Any]:
     """Write one container's root, and give its configuration."""
     root, task = Root(folder / "root", recipe.image), recipe.task
     root.create()
+    root.make_room_for(recipe.stand_ins)
     for name, text in {"/etc/hosts": _HOSTS, "/etc/resolv.conf": _RESOLV_CONF, **recipe.image.files}.items():
         root.add_file(PurePosixPath(name), text)
-    root.add_folder(PurePosixPath("/tmp"), mode=0o1777)
+    root.add_folder(_TMP, mode=0o1777)
     root.add_folder(ACTOR_FILE.parent)
     if recipe.for_actor:
         root.add_folder(launcher.OWN_PYTHON)
@@ -158,7 +188,7 @@ def _lay_out(folder: Path, recipe: Recipe, shared: str) -> dict[str, Any]:
     with tasks.placing(recipe.image.working_folder):
         root.add_folder(working_folder)
     if not recipe.image.digest:
-        root.add_folder(PurePosixPath("/tmp")).chmod(0o1777)  # It was made earlier if Berth's Python is within it.
+        root.add_folder(_TMP).chmod(0o1777)  # It was made earlier if Berth's Python is within it.
         root.add_folder(PurePosixPath(recipe.image.environment["HOME"]))
     for name, contents in tasks.files_of(task).items():
         with tasks.placing(name):
@@ -171,12 +201,14 @@ def _lay_out(folder: Path, recipe: Recipe, shared: str) -> dict[str, Any]:
         if path != SHARED_MEMORY:
             with tasks.placing(path):
                 root.add_folder(PurePosixPath(path))
-        mounts.append(_tmpfs(path, _scratch_source(name)))
+        mounts.append(_tmpfs(path, _scratch_source(name), recipe))
     if task.durable:
         with tasks.placing(task.durable):
             root.add_folder(PurePosixPath(task.durable))
         (folder / DURABLE).mkdir()
         mounts.append({"destination": task.durable, "type": "bind", "source": DURABLE, "options": ["bind", "rw"]})
+    if root.is_empty(_TMP) and str(_TMP) not in (mount["destination"] for mount in mounts):
+        mounts.append(_tmpfs(str(_TMP), "tmpfs", recipe))  # As gVisor would by itself, but at half the size.
     return _config(recipe, _command(recipe, root), shared, mounts)
 
 
@@ -205,9 +237,9 @@ def _write_idler(folder: Path, recipe: Recipe) -> None:
     (folder / "root").mkdir(parents=True)
     write_idler(folder / "root/idler")
     notes = {f"{_CRI}.container-type": "sandbox", f"{_CRI}.container-name": "idler"}
-    sources = {_scratch_source(name) for each in (recipe, *recipe.others) for name in each.task.scratch}
+    sources = {_scratch_source(name) for each in recipe.containers for name in each.task.scratch}
     for index, source in enumerate((_SHM_SOURCE, *sorted(sources))):
-        hint = {"source": source, "type": "tmpfs", "share": "pod", "options": "mode=1777"}
+        hint = {"source": source, "type": "tmpfs", "share": "pod", "options": ",".join(_tmpfs_options(recipe))}
         notes |= {f"dev.gvisor.spec.mount.m{index}.{field}": value for field, value in hint.items()}
     process = {"args": ["/idler"], "cwd": "/", "user": {"uid": 0, "gid": 0}, "noNewPrivileges": True}
     _write_config(folder, _frame() | {"process": process, "annotations": notes})
@@ -217,8 +249,12 @@ def _scratch_source(name: str) -> str:
     return f"/scratch/{name}"
 
 
-def _tmpfs(path: str, source: str) -> dict[str, object]:
-    return {"destination": path, "type": "tmpfs", "source": source, "options": ["mode=1777"]}
+def _tmpfs(path: str, source: str, recipe: Recipe) -> dict[str, object]:
+    return {"destination": path, "type": "tmpfs", "source": source, "options": _tmpfs_options(recipe)}
+
+
+def _tmpfs_options(recipe: Recipe) -> list[str]:
+    return ["mode=1777", *([f"size={recipe.memory_bytes}"] if recipe.memory_bytes else [])]
 
 
 def shared_file(folder: Path, inside: PurePosixPath) -> Path:
@@ -279,12 +315,15 @@ def _bind(root: Root, path: PurePosixPath, mount: Mount) -> dict[str, object]:
     return {"destination": os.path.normpath(path), "type": "bind", "source": mount.host, "options": options}
 
 
-def _image_mounts(sandbox: Path, folder: Path, image: Image, private: Path) -> list[tuple[str, str, str, str]]:
+def _image_mounts(sandbox: Path, folder: Path, recipe: Recipe, private: Path) -> list[tuple[str, str, str, str]]:
     """The lines of `fstab` that complete the root in `folder`."""
-    mounts, place = [], folder.relative_to(sandbox)
+    mounts, place, image = [], folder.relative_to(sandbox), recipe.image
     for index, (target, source) in enumerate(image.borrowed.items()):
         point = folder / "root" / target.lstrip("/")
-        if point.is_dir() and any(point.iterdir()):
+        # Through an overlay, a file that is open keeps its path when the host renames it or a folder above it, as pip
+        # does in an upgrade. A snapshot must know it by that path. But no layer may lie within another.
+        may_be_renamed = not image.digest and not private.is_relative_to(source)
+        if point.is_dir() and (may_be_renamed or any(point.iterdir())):
             # Short links stand in for paths that could hold the commas and colons that part the options.
             (folder / f"over{index}").symlink_to(point)
             (folder / f"under{index}").symlink_to(source)
@@ -293,6 +332,7 @@ def _image_mounts(sandbox: Path, folder: Path, image: Image, private: Path) -> l
             )
         else:
             mounts.append((source, str(point), "none", "bind,ro"))
+    mounts += [(str(copy), f"{folder}/root{path}", "none", "bind,ro") for path, copy in recipe.stand_ins.files]
     if any(private.is_relative_to(source) for source in image.borrowed.values()):
         mounts.append(("none", f"{folder}/root{private}", "tmpfs", "ro"))
     return mounts
@@ -327,7 +367,7 @@ def _config(recipe: Recipe, command: list[str], shared: str, mounts: list[dict[s
         },
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc"},
-            *([] if SHARED_MEMORY in recipe.task.scratch.values() else [_tmpfs(SHARED_MEMORY, _SHM_SOURCE)]),
+            *([] if SHARED_MEMORY in recipe.task.scratch.values() else [_tmpfs(SHARED_MEMORY, _SHM_SOURCE, recipe)]),
             # runsc caches nothing from a bind mount, so each restored copy reads its own name.
             {"destination": str(ACTOR_FILE.parent), "type": "bind", "source": shared, "options": ["bind", "ro"]},
             *sorted(mounts, key=lambda mount: str(mount["destination"])),  # Parents first.

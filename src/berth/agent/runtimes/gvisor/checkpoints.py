@@ -6,7 +6,7 @@ from pathlib import Path
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor import durable, fitness
 from berth.agent.runtimes.gvisor.connections import reset_connections
-from berth.agent.runtimes.gvisor.images import OciImages
+from berth.agent.runtimes.gvisor.host_files import HostFilePool
 from berth.agent.runtimes.gvisor.open_files import OpenFiles
 from berth.agent.runtimes.gvisor.runsc import Runsc
 from berth.agent.runtimes.gvisor.sandbox import Sandbox
@@ -17,8 +17,8 @@ from berth.snapshots.local import SnapshotFolder
 
 
 class Checkpoints:
-    def __init__(self, snapshots: SnapshotFolder, images: OciImages) -> None:
-        self._snapshots, self._images = snapshots, images
+    def __init__(self, snapshots: SnapshotFolder, host_files: HostFilePool) -> None:
+        self._snapshots, self._host_files = snapshots, host_files
 
     async def take(self, sandbox: Sandbox, runsc: Runsc, launch: Launch, snapshot: str) -> Snapshot:
         """Afterwards the task takes no step. If this fails, it runs on, and nothing of the snapshot is left."""
@@ -66,7 +66,9 @@ class Checkpoints:
         def commit() -> Snapshot:
             files = OpenFiles.of(sandbox, mounts)
             files.refuse_deleted()  # runsc has not noticed one that was deleted from outside.
-            return self._snapshots.commit(snapshot, fitness.record_needs(sandbox, files, folder, self._images))
+            files.record_mounted(folder)
+            copies = self._host_files.save(folder, *files.of_the_host(sandbox))
+            return self._snapshots.commit(snapshot, fitness.needs_of(sandbox.record), copies)
 
         return await in_thread(commit)
 

@@ -48,7 +48,11 @@ class Crew:
 
     @property
     def ids(self) -> list[str]:
-        return [container_id(each.key, self._sandbox) for each in self._containers]
+        return list(self.ids_by_key.values())
+
+    @property
+    def ids_by_key(self) -> dict[str, str]:
+        return {each.key: container_id(each.key, self._sandbox) for each in self._containers}
 
     @property
     def processes(self) -> list[Process]:

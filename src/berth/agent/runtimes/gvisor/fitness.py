@@ -3,37 +3,28 @@
 import hashlib
 import platform
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from berth.agent.linux.disk import read_record, write_record
-from berth.agent.runtimes.gvisor import host_image
+import msgspec
+
+from berth.agent.linux.disk import read_record
+from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor.bundle import OWN_KEY
-from berth.agent.runtimes.gvisor.images import OciImages
-from berth.agent.runtimes.gvisor.open_files import OpenFiles
-from berth.agent.runtimes.gvisor.sandbox import Sandbox
+from berth.agent.runtimes.gvisor.records import Record
 from berth.agent.runtimes.tasks import unfit
 from berth.model.attempts import Needs, Snapshot
 from berth.model.tasks import RuntimeName
 
-HOST_FILES = "host-files.json"
+_Stamps = dict[str, tuple[int, int]]
+_STAMPS = "host-files.json"
 
 
-def record_needs(sandbox: Sandbox, files: OpenFiles, snapshot_folder: Path, images: OciImages) -> Needs:
-    files.record_mounted(snapshot_folder)
-    image, others = sandbox.record.image_digest, sandbox.record.other_images
-    if not image or sandbox.crew:
-        stamps = host_image.stamps_of(files.in_root, sandbox.folder / "root")
-        if sandbox.crew:  # A path does not tell which container has it open.
-            roots = [
-                *sandbox.folder.glob("members/*/root"),
-                *map(images.root_of, filter(None, (image, *others.values()))),
-            ]
-            stamps = host_image.without_those_of(roots, stamps)
-        write_record(snapshot_folder / HOST_FILES, stamps)
-        image = image or host_image.fingerprint(stamps)
-    image = " ".join((image, *(f"{key}={digest}" for key, digest in others.items())))
-    return Needs(runtime=RuntimeName.GVISOR, runtime_version=sandbox.record.runsc_version, image=image, cpu=cpu())
+def needs_of(record: Record) -> Needs:
+    image = " ".join((record.image_digest, *(f"{key}={digest}" for key, digest in record.other_images.items())))
+    return Needs(runtime=RuntimeName.GVISOR, runtime_version=record.runsc_version, image=image, cpu=cpu())
 
 
 def images_in(needed: str) -> dict[str, str]:
@@ -53,14 +44,29 @@ def blames_cpu(snapshot: Snapshot, failure: str) -> bool:
     return snapshot.needs.cpu not in ("", cpu()) and bool(re.search("feature|cpu", failure, re.IGNORECASE))
 
 
-def check_host_files(snapshot: Snapshot, snapshot_folder: Path, *, on_host: bool) -> None:
-    """`on_host`: the task's own image is the host's, and not only a companion's."""
-    stamps = read_record(snapshot_folder / HOST_FILES, host_image.Stamps) or {}
-    if on_host and (needed := images_in(snapshot.needs.image)[OWN_KEY]) not in ("", host_image.fingerprint(stamps)):
+def check_stamps(snapshot: Snapshot, snapshot_folder: Path, *, on_host: bool) -> None:
+    """A snapshot of release 0.1.0 has no copies of the host's files that it needs, only their sizes and times.
+
+    `on_host`: the task's own image is the host's, and not only a companion's.
+    """
+    stamps = read_record(snapshot_folder / _STAMPS, _Stamps) or {}
+    fingerprint = f"host:{hashlib.sha256(msgspec.json.encode(stamps)).hexdigest()[:16]}"
+    if on_host and (needed := images_in(snapshot.needs.image)[OWN_KEY]) not in ("", fingerprint):
         raise unfit(snapshot, f"it needs the image {needed}, which is not this host's")
-    if paths := host_image.changed(stamps):
-        others = f" and {len(paths) - 1} more of the files that it uses have" if paths[1:] else ", which it uses, has"
-        raise unfit(snapshot, f"{paths[0]}{others} changed on the host. An OCI image would outlast upgrades")
+    if paths := [path for path, stamp in stamps.items() if _stamp_of(path) != stamp]:
+        raise host_has_changed(snapshot, paths)
+
+
+def host_has_changed(snapshot: Snapshot, paths: Sequence[str]) -> HostError:
+    others = f" and {len(paths) - 1} more of the files that it uses have" if paths[1:] else ", which it uses, has"
+    return unfit(snapshot, f"{paths[0]}{others} changed on the host")
+
+
+def _stamp_of(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = Path(path).stat()
+        return status.st_size, int(status.st_mtime)
+    return None
 
 
 @cache

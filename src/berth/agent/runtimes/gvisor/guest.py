@@ -83,7 +83,7 @@ class SandboxGuest(guests.Guest):
         shutil.rmtree(self._staged, ignore_errors=True)  # An agent may have died while it started a guest.
         process, command = self._config().process, guest_command(python, "serve", staged=False)
         copied = [] if python else interpreter.write_copy(self._staged)
-        settings = {
+        settings: dict[str, object] = {
             "folder": process.cwd,
             "environment": process.environment,
             "key_file": str(KEY_FILE),
@@ -91,6 +91,8 @@ class SandboxGuest(guests.Guest):
             "command": command,
             "copies": {str(STAGED / name): str(OWN_PYTHON / name) for name in copied},
         }
+        if self._passive and process.user.uid == 0 and not self._sandbox.record.image_digest:
+            settings["provision_with"] = str(python)
         guests.stage(self._staged, settings)
         if python:
             (self._staged / interpreter.NAME).symlink_to(python)

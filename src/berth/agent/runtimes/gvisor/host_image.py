@@ -1,16 +1,11 @@
-"""`image: host`: the host's /usr and Berth's Python, and knowing when an upgrade has spoilt a snapshot.
+"""`image: host`: the host's /usr, Berth's Python, and the few public parts of /etc that programs in /usr rely on."""
 
-A snapshot does not hold the files that the task has mapped or open; they are opened again, by path. Those few
-are all that it depends on, so they are all that is fingerprinted, and other packages may come and go.
-"""
-
-import hashlib
 import os
 import stat
 import sys
-from collections.abc import Mapping, Sequence
+from collections import deque
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -20,12 +15,18 @@ from berth.agent.runtimes.accounts import Account
 from berth.agent.runtimes.gvisor.images import Image
 from berth.agent.runtimes.tasks import host_path
 
-Stamps = dict[str, tuple[int, int]]
-"""Size and modification time by path. Packages fix both, so hosts with the same packages agree."""
-
 _BESIDE_USR = ("/bin", "/sbin", "/lib", "/lib32", "/lib64")
-# Mere indexes of /usr, without which `awk` and the libraries in /usr/local would not be found.
-_INDEXES = ("/etc/alternatives", "/etc/ld.so.cache")
+_ETC = Path("/etc")
+_PUBLIC_SETTINGS = (
+    # Mere indexes of /usr, without which `awk` and the libraries in /usr/local would not be found.
+    *("alternatives", "ld.so.cache"),
+    # Certificate authorities, where Debian, Fedora and Arch keep them.
+    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates/extracted", "crypto-policies"),
+    *("pki/ca-trust", "pki/java", "pki/tls/cert.pem", "pki/tls/certs", "pki/tls/openssl.cnf"),
+    # Parts of packages that distributions have moved out of /usr.
+    *("java", "java-*", "chromium.d", "fonts"),
+    *("mime.types", "os-release", "protocols", "services"),
+)
 _NOBODY = 65534
 _FILES = {
     "/etc/passwd": "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n",
@@ -33,8 +34,57 @@ _FILES = {
 }
 
 
-@cache
+@dataclass(frozen=True)
+class _Survey:
+    image: Image
+    changed_at: dict[Path, int]
+    """When an entry was last added to each folder that was looked through, or removed from it."""
+
+
+_surveys: deque[_Survey] = deque(maxlen=1)
+
+
 def host_image() -> Image:
+    """It follows packages as they are installed."""
+    if not _surveys or any(_changed_at(folder) != then for folder, then in _surveys[0].changed_at.items()):
+        _surveys.append(_with_settings(_programs()))
+    return _surveys[0].image
+
+
+def _with_settings(image: Image) -> _Survey:
+    """A file or a folder that not every user of the host may read is shown as an empty file."""
+    borrowed, links, files = dict(image.borrowed), dict(image.links), dict(image.files)
+    changed_at = {folder: _changed_at(folder) for folder in (_ETC, _ETC / "ssl")}
+    found = [path for pattern in _PUBLIC_SETTINGS for path in sorted(_ETC.glob(pattern)) if _is_public(path)]
+    for path in found:
+        if path.is_symlink():
+            links[str(path)] = str(path.readlink())
+        else:
+            borrowed[str(path)] = str(path)
+    for folder in (folders := [path for path in found if path.is_dir() and not path.is_symlink()]):
+        changed_at[folder] = _changed_at(folder)
+        for entry in sorted(folder.iterdir()):
+            if not _is_public(entry):
+                files[str(entry)] = ""
+            elif entry.is_dir() and not entry.is_symlink():
+                folders.append(entry)
+    return _Survey(msgspec.structs.replace(image, borrowed=borrowed, links=links, files=files), changed_at)
+
+
+def _is_public(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return bool(path.lstat().st_mode & stat.S_IROTH)
+    return False
+
+
+def _changed_at(folder: Path) -> int:
+    with suppress(FileNotFoundError):
+        return folder.stat().st_mtime_ns
+    return 0
+
+
+@cache
+def _programs() -> Image:
     system = [Path(name) for name in _BESIDE_USR]
     links = {str(path): str(path.readlink()) for path in system if path.is_symlink()}
     pythons = [Path(sys.prefix), Path(sys.base_prefix)]
@@ -49,9 +99,8 @@ def host_image() -> Image:
     for alias in (*pythons, *_hops(Path(sys.executable))):
         if not any(alias.is_relative_to(shown) for shown in (*folders, *map(Path, links))) and alias != Path("/"):
             links[str(alias)] = str(alias.resolve())
-    shown = [*map(str, folders), *(name for name in _INDEXES if Path(name).exists())]
     return Image(
-        borrowed={path: path for path in shown},
+        borrowed={str(folder): str(folder) for folder in folders},
         links=links,
         files=_FILES,
         environment={"PATH": host_path(), "HOME": "/root", "LANG": "C.UTF-8"},
@@ -71,41 +120,3 @@ def host_image_for(account: Account) -> Image:
 
 def _hops(path: Path) -> list[Path]:
     return [path, *_hops(Path(os.path.normpath(path.parent / path.readlink())))] if path.is_symlink() else []
-
-
-def stamps_of(open_files: Mapping[str, os.stat_result], root: Path) -> Stamps:
-    """Those of a sandbox's open files that are the host's, and not the task's own, which lie in `root`."""
-    folders = tuple(f"{folder}/" for folder in host_image().borrowed)
-    return {
-        path: _stamp(status)
-        for path, status in sorted(open_files.items())
-        if stat.S_ISREG(status.st_mode) and path.startswith(folders) and not os.path.lexists(f"{root}{path}")
-    }
-
-
-def is_the_hosts(path: str, status: os.stat_result) -> bool:
-    return _current_stamp(path) == _stamp(status)
-
-
-def without_those_of(roots: Sequence[Path], stamps: Stamps) -> Stamps:
-    return {
-        path: stamp for path, stamp in stamps.items() if all(_current_stamp(f"{root}{path}") != stamp for root in roots)
-    }
-
-
-def fingerprint(stamps: Stamps) -> str:
-    return f"host:{hashlib.sha256(msgspec.json.encode(stamps)).hexdigest()[:16]}"
-
-
-def changed(stamps: Stamps) -> list[str]:
-    return [path for path, stamp in stamps.items() if _current_stamp(path) != stamp]
-
-
-def _current_stamp(path: str) -> tuple[int, int] | None:
-    with suppress(OSError):
-        return _stamp(Path(path).stat())
-    return None
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, int(status.st_mtime)

@@ -1,5 +1,6 @@
 """From a launch to the recipe for its sandbox: its images and its runsc, and at a restore those of its snapshot."""
 
+import dataclasses
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from berth.agent.runtimes import accounts, tasks
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor import durable, fitness
 from berth.agent.runtimes.gvisor.bundle import OWN_KEY, Recipe, key_of
+from berth.agent.runtimes.gvisor.host_files import Dependencies, HostFilePool, dependencies_of, is_copy
 from berth.agent.runtimes.gvisor.host_image import host_image, host_image_for
 from berth.agent.runtimes.gvisor.images import Image, OciImages
 from berth.agent.runtimes.gvisor.runsc import Releases, Runsc
@@ -21,8 +23,11 @@ from berth.snapshots.local import SnapshotFolder
 
 
 class Recipes:
-    def __init__(self, images: OciImages, releases: Releases, snapshots: SnapshotFolder) -> None:
+    def __init__(
+        self, images: OciImages, releases: Releases, snapshots: SnapshotFolder, host_files: HostFilePool
+    ) -> None:
         self._images, self._releases, self._snapshots = images, releases, snapshots
+        self._host_files = host_files
 
     async def to_start(self, launch: Launch) -> Recipe:
         try:
@@ -50,17 +55,37 @@ class Recipes:
             if error.reason is not Reason.START_FAILED:
                 raise
             raise tasks.unfit(snapshot, f"its image is gone. {str(error).rstrip('.')}") from error
-        if not all(each.image.digest for each in (recipe, *recipe.others)):
-            try:
-                fitness.check_host_files(snapshot, self._snapshots.folder(snapshot.id), on_host=not recipe.image.digest)
-            except HostError:
-                await self.check_contents(snapshot)  # It may be the list of files that is damaged.
-                raise
-        return recipe
+        if all(each.image.digest for each in recipe.containers):
+            return recipe
+        try:
+            return await self._on_this_host(recipe, snapshot, golden=bool(launch.actor and launch.actor.golden))
+        except HostError:
+            await self.check_contents(snapshot)  # It may be the list of files that is damaged.
+            raise
+
+    async def _on_this_host(self, recipe: Recipe, snapshot: Snapshot, *, golden: bool) -> Recipe:
+        """With the snapshot's copies in place of the host's files that have changed since."""
+        folder = self._snapshots.folder(snapshot.id)
+        fitness.check_stamps(snapshot, folder, on_host=not recipe.image.digest)
+        dependencies = dependencies_of(folder)
+
+        async def completed(container: Recipe) -> Recipe:
+            if not (lacking := dependencies.get(container.key, Dependencies()).lacking_in(container.image)):
+                return container
+            if golden:  # It is taken again, or new actors would never get the host's security updates.
+                raise fitness.host_has_changed(snapshot, [*(file.path for file in lacking.files), *lacking.folders])
+            with tasks.reading(snapshot):
+                stand_ins = await in_thread(lambda: self._host_files.stand_ins(snapshot.id, lacking))
+            return dataclasses.replace(container, stand_ins=stand_ins)
+
+        return dataclasses.replace(
+            await completed(recipe), others=tuple([await completed(each) for each in recipe.others])
+        )
 
     async def check_contents(self, snapshot: Snapshot) -> None:
+        """A copy of a host's file is checked only when it is used."""
         with tasks.reading(snapshot):
-            await in_thread(lambda: self._snapshots.check_contents(snapshot.id))
+            await in_thread(lambda: self._snapshots.check_contents(snapshot.id, lambda name: not is_copy(name)))
 
     async def image(self, launch: Launch, pinned: str) -> Image:
         task = launch.task

@@ -7,12 +7,18 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from berth.agent.runtimes import tasks
+from berth.agent.runtimes.gvisor.host_files import StandIns
 from berth.agent.runtimes.gvisor.images import Image
 
 _ROOT = PurePosixPath("/")
 _MAX_LINK_HOPS = 40
 # A task's files are written anew for each restore, and must not seem to it to have been edited.
 _FILE_TIME_S = 1_000_000_000
+
+
+def is_placed(root_folder: Path, path: str, status: os.stat_result) -> bool:
+    """Whether a file that a sandbox has open at this path is one that Berth wrote for it, and not its image's."""
+    return status.st_mtime == _FILE_TIME_S and os.path.lexists(f"{root_folder}{path}")
 
 
 class Root:
@@ -54,6 +60,17 @@ class Root:
             if not self._own(inside).is_dir():
                 self._make_folder(inside, mode)
         return self._own(inside)
+
+    def make_room_for(self, stand_ins: StandIns) -> None:
+        """Put back these folders, whatever the image now has at their paths, and give each file a mount point."""
+        for folder in stand_ins.folders:
+            (own := self.add_folder(folder.parent) / folder.name).mkdir(exist_ok=True)
+            own.chmod(0o755)
+        for path, _ in stand_ins.files:
+            self.add_file(path, "")
+
+    def is_empty(self, path: PurePosixPath) -> bool:
+        return not any(any(layer.iterdir()) for layer in self.layers(path))
 
     def file(self, path: PurePosixPath) -> Path | None:
         """Where on the host the file is that a new sandbox sees at this path."""

@@ -24,6 +24,7 @@ from berth.agent.runtimes.gvisor.bundle import Recipe
 from berth.agent.runtimes.gvisor.checkpoints import Checkpoints
 from berth.agent.runtimes.gvisor.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.guest import SandboxGuest
+from berth.agent.runtimes.gvisor.host_files import UNUSED_AFTER_S, HostFilePool
 from berth.agent.runtimes.gvisor.images import OciImages
 from berth.agent.runtimes.gvisor.open_files import check_mounted
 from berth.agent.runtimes.gvisor.recipes import Recipes
@@ -53,8 +54,10 @@ class GvisorRuntime:
         self._snapshots = SnapshotFolder(site.snapshots)
         self._images = OciImages(self._folder / "images")
         self.releases = Releases(runsc, self._folder / "runsc")
-        self._recipes = Recipes(self._images, self.releases, self._snapshots)
-        self._checkpoints = Checkpoints(self._snapshots, self._images)
+        self._host_files = HostFilePool(self._snapshots)
+        self._collecting: asyncio.Task[None] | None = None
+        self._recipes = Recipes(self._images, self.releases, self._snapshots, self._host_files)
+        self._checkpoints = Checkpoints(self._snapshots, self._host_files)
         self._forbidden = ForbiddenHosts(self._folder / "forbidden.json")
         self._spares = Spares(self._build_spare, self._destroy_spare)
         self._warm = WarmPool(
@@ -327,7 +330,16 @@ class GvisorRuntime:
                 self._spares.discard(sandbox)
         await self._spares.retain(set())
         await self._images.recover()
+        self._collecting = asyncio.create_task(self._collect_host_files())
         return set(self._attempts)
+
+    async def _collect_host_files(self) -> None:
+        while True:
+            await asyncio.sleep(UNUSED_AFTER_S)
+            recipes = filter(None, (sandbox.recipe for sandbox in self._sandboxes.values()))
+            mounted = [container.stand_ins for recipe in recipes for container in recipe.containers]
+            with suppress(OSError):  # The next pass tries again.
+                await in_thread(partial(self._host_files.collect, mounted, UNUSED_AFTER_S))
 
     async def census(self) -> dict[str, list[str]]:
         lingering = await self._lingering_links()
@@ -352,6 +364,9 @@ class GvisorRuntime:
     async def close(self) -> None:
         await self._warm.retain(set())
         await self._spares.retain(set())
+        if self._collecting:
+            self._collecting.cancel()
+        await in_thread(partial(self._host_files.collect, (), 0))
         await self._lingering_links()
         for guest in self._guests.values():
             await guest.close()

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from berth.agent.linux.affinity import set_mask
 from berth.agent.linux.cgroups import Limits
@@ -51,6 +52,13 @@ _HOST_NETWORK_FD = 9
 _SANDBOX, _COMMANDS = "0", "berth"
 _WITNESS_TIMEOUT_S = stretched(5)
 _RESUME_TIMEOUT_S = stretched(30)
+
+
+class OpenFile(NamedTuple):
+    path: str
+    status: os.stat_result
+    descriptor: Path
+    """In /proc, where it can be read even if it has been deleted."""
 
 
 class Sandbox:
@@ -103,7 +111,7 @@ class Sandbox:
         await in_thread(lambda: self._lay_out(recipe, launch))
         self._enclose(launch)
         self._keeper = spawn(
-            (*_UNSHARE, "sh", _KEEPER, self.network.link, self.name, *recipe.runsc.command),
+            (*_UNSHARE, "sh", _KEEPER, self.network.link, self.name, *recipe.runsc_command),
             script=f"{BECOME} {_HOST_NETWORK_FD}</proc/self/ns/net",
             folder=self.folder,
             join=self.cgroup.doors_to(_SANDBOX) if self.record.pinned else self._doors,
@@ -153,7 +161,7 @@ class Sandbox:
                 sandbox=self.name,
                 containers=self.crew.ids if self.crew else [self.name],
                 run=lambda *command: run(*command, join=self._doors),
-                open_files=self.open_files,
+                open_files=lambda: [each.status for each in self.open_files()],
                 durable=self.folder / DURABLE if task.durable else None,
             )
             self._restraints.warden = Warden(subject, task.limits, self._restraints.stop_for)
@@ -288,7 +296,7 @@ class Sandbox:
     def holds_probe_output(self) -> bool:
         """Whether something that a probe started lives on. A snapshot of that could not be restored."""
         probe = self.folder / "probe"
-        return probe.exists() and any(os.path.samestat(probe.stat(), held) for _, held in self.open_files())
+        return probe.exists() and any(os.path.samestat(probe.stat(), each.status) for each in self.open_files())
 
     async def checkpoint(self, runsc: Runsc, into: Path) -> Outcome:
         options = ("--leave-running", "--compression=none", f"--image-path={into}")
@@ -323,13 +331,20 @@ class Sandbox:
             await self._control.run(runsc, "kill", self.name, "TERM")
             await self.wait()
 
-    def open_files(self) -> list[tuple[str, os.stat_result]]:
+    def open_files(self) -> list[OpenFile]:
         """The host's files that gVisor's kernel has open. Several containers may each have one at a path."""
         files = []
         for descriptor in Path(f"/proc/{self.pid}/fd").iterdir():
             with suppress(FileNotFoundError):
-                files.append((str(descriptor.readlink()).removesuffix(" (deleted)"), descriptor.stat()))
+                path = str(descriptor.readlink()).removesuffix(" (deleted)").removesuffix("//deleted")
+                files.append(OpenFile(path, descriptor.stat(), descriptor))
         return files
+
+    def file_servers_on_host_image(self) -> dict[str, int]:
+        """Their pids, by the keys of their containers."""
+        containers = self.crew.ids_by_key if self.crew else {OWN_KEY: self.name}
+        digests = {OWN_KEY: self.record.image_digest} | self.record.other_images
+        return {key: state_of(self.folder, each).gofer_pid for key, each in containers.items() if not digests.get(key)}
 
     def holdings(self, has_link: bool) -> list[str]:
         things = [f"folder {self.folder}"] if self.folder.exists() else []

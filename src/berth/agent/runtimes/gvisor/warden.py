@@ -66,7 +66,7 @@ class Subject:
     containers: Sequence[str]
     run: Callable[..., Awaitable[Outcome]]
     """Runs a program in its cgroup."""
-    open_files: Callable[[], Sequence[tuple[str, os.stat_result]]]
+    open_files: Callable[[], Sequence[os.stat_result]]
     durable: Path | None
 
 
@@ -137,7 +137,7 @@ class _Disk:
         device = durable.stat().st_dev
         unlinked = {
             status.st_ino: status.st_blocks * 512
-            for _, status in self._subject.open_files()
+            for status in self._subject.open_files()
             if not status.st_nlink and status.st_dev == device
         }
         return in_memory + int(total) + sum(unlinked.values())
