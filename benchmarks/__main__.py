@@ -14,6 +14,7 @@ from benchmarks import (
     fleet,
     frozen,
     gang,
+    new_actor,
     nomad,
     queues,
     router,
@@ -30,6 +31,7 @@ from berth.model.errors import BerthError
 
 BENCHMARKS = {
     "wake": wake.measure,
+    "new-actor": new_actor.measure,
     "sandboxes": sandboxes.measure,
     "sandbox-sizes": sandboxes.measure_sizes,
     "sandbox-extras": extras.measure,

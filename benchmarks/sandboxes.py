@@ -95,7 +95,7 @@ def _suspend_and_wake(berth: Cluster, bare: Bare, size_mb: int, rounds: int) -> 
         wakes_ms[side].append(milliseconds(side.visit, _ACTOR))
         settle()
         suspends_ms[side].append(milliseconds(side.suspend, _ACTOR))
-    # The first round starts from the golden snapshot, and not from one of the actor's own.
+    # The first round is of a new actor, which has no snapshot of its own.
     return [
         Row(
             f"{what} with {size_mb:,} MB touched, p50",

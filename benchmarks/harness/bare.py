@@ -131,7 +131,7 @@ class Sandbox:
 
 
 class Bare:
-    """Counters by name, with the `visit` and `suspend` of a `Cluster`. As there, all grow from a golden snapshot."""
+    """Counters by name, with the `visit` and `suspend` of a `Cluster`. All grow from one golden snapshot."""
 
     def __init__(self, folder: Path, cgroup: Cgroup, installation: str, counter: Json) -> None:
         self._folder, self._cgroup, self._installation = folder, cgroup, installation

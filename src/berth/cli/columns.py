@@ -227,7 +227,11 @@ _USUAL: dict[Kind, Columns] = {
 
 _WIDE: dict[Kind, Columns] = {
     Kind.ACTOR: {"NODE": _nodes, "ROLLBACKS": _field("status", "rollbacks")},
-    Kind.ACTOR_TEMPLATE: {"IMAGE": _field("spec", "task", "image"), "START": _field("spec", "start"), "SNAPSHOT": _snapshot},
+    Kind.ACTOR_TEMPLATE: {
+        "IMAGE": _field("spec", "task", "image"),
+        "START": _field("spec", "start"),
+        "SNAPSHOT": _snapshot,
+    },
     Kind.CPU_POOLS: {
         "POLICY": _pools(lambda name, pool: pool.get("policy") if pool["type"] == "exclusive" else None),
         "NODE-SELECTOR": _pairs("spec", "nodeSelector"),

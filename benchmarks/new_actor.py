@@ -1,0 +1,53 @@
+"""From creating an actor to its first answer, warm and cold, against a bare restore and a request."""
+
+from statistics import median
+
+from benchmarks.harness.bare import Bare, bare_runsc
+from benchmarks.harness.cluster import NEVER_IDLE, Cluster, berth_up, counter_task, document
+from benchmarks.harness.machine import require_gvisor
+from benchmarks.harness.results import AtMost, Row
+from benchmarks.harness.timing import milliseconds, paced, settle, turns
+
+PERIOD_S = 1.0
+"""Time enough for the node to start the next instance."""
+TEMPLATES = {"usual": {}, "cold": {"warm": 0}}
+
+
+def measure(quick: bool) -> list[Row]:
+    require_gvisor()
+    blocks, per_block = (1, 3) if quick else (4, 10)
+    with berth_up() as berth, bare_runsc() as bare:
+        for name, spec in TEMPLATES.items():
+            berth.client.apply([document("ActorTemplate", name, {"task": counter_task(), "idle": NEVER_IDLE} | spec)])
+            berth.client.wait("template", name, "Ready")
+        times_ms: dict[str | Bare, list[float]] = {side: [] for side in (*TEMPLATES, bare)}
+        for block, side in enumerate(turns(list(times_ms), blocks)):
+            names = [f"new{block}-{number}" for number in range(per_block)]
+            times_ms[side] += _restores(bare, names) if isinstance(side, Bare) else _creations(berth, side, names)
+    warm_ms, cold_ms, bare_ms = map(median, times_ms.values())
+    against = "`runsc restore` and a request"
+    return [
+        Row("A new actor's first answer, p50", against, warm_ms, bare_ms, "ms", AtMost(0.5)),
+        Row("The same with `warm: 0`, p50", against, cold_ms, bare_ms, "ms", None),
+    ]
+
+
+def _creations(berth: Cluster, template: str, names: list[str]) -> list[float]:
+    def create_and_visit(name: str) -> None:
+        berth.client.actors.create(name, template=template)
+        berth.visit(name)
+
+    settle()
+    times_ms = [milliseconds(create_and_visit, name) for name in paced(names, PERIOD_S)]
+    for name in names:
+        berth.client.actors.named(name).delete()
+    return times_ms
+
+
+def _restores(bare: Bare, names: list[str]) -> list[float]:
+    bare.prepare(names)
+    settle()
+    times_ms = [milliseconds(bare.visit, name) for name in paced(names, PERIOD_S)]
+    for name in names:
+        bare.suspend(name)
+    return times_ms
