@@ -6,8 +6,10 @@ from berth.agent.machine.entries import Entry, Membership
 from berth.model.attempts import Address, Ending, Guard, Launch, Progress, Snapshot
 from berth.model.cpus import CpuLayout
 from berth.model.link import Endpoint, Guarded, Leftover, NodeFrame, ServerFrame, Trouble, WakeDelayed, WakeRefused
+from berth.model.releases import RuntimeReleases
 from berth.model.status import Reason
 from berth.model.streams import Sample
+from berth.model.tasks import RuntimeName
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,11 @@ class TroublesSeen:
 
 
 @dataclass(frozen=True)
+class ReleasesSeen:
+    releases: dict[RuntimeName, RuntimeReleases]
+
+
+@dataclass(frozen=True)
 class DriftMended:
     attempt: str
     message: str
@@ -174,6 +181,7 @@ Input = (
     | DemandChanged
     | DiscardEnded
     | TroublesSeen
+    | ReleasesSeen
     | DriftMended
     | Sampled
 )

@@ -32,6 +32,7 @@ from berth.agent.machine.events import (
     LivenessFailed,
     PublishPorts,
     ReadinessChanged,
+    ReleasesSeen,
     Remember,
     RenewRoutes,
     Retain,
@@ -182,6 +183,8 @@ class Machine:
                 self._discard_ended(event)
             case TroublesSeen():
                 self._troubles = event.troubles[: link.MAX_TROUBLES]
+            case ReleasesSeen():
+                self._note_releases(event)
             case Sampled():
                 self._note_sample(event.sample)
             case DriftMended():
@@ -215,6 +218,12 @@ class Machine:
                 task.readiness_changed(event.ready)
             case LivenessFailed():
                 task.end(Cause.STOP_ASKED, endings.unhealthy(task.launch, event))
+
+    def _note_releases(self, event: ReleasesSeen) -> None:
+        """A change between hello and welcome could not be told. It will be seen again."""
+        if event.releases != self.info.releases and (self.joined or self._session is None):
+            self.info = replace(self.info, releases=event.releases)
+            self._tell(link.Equipped(event.releases))
 
     def _leave(self) -> None:
         self._moment.leaving = True
