@@ -26,7 +26,7 @@ from berth.model.attempts import ActorLaunch, Ending, Guard, Phase, Silence, Sna
 from berth.model.errors import BerthError, NotFound
 from berth.model.link import WakeDelayed, WakeRefused
 from berth.model.quantities import seconds_or_never
-from berth.model.status import ActorStatus, Reason, State, moment
+from berth.model.status import ActorStatus, Reason, State
 
 MAX_RESTORE_FAILURES = 2
 SOUND_AFTER_S = 600.0
@@ -197,8 +197,8 @@ class ActorPolicy(Policy[ActorRecord]):
             rollbacks=actor.rollbacks,
             snapshots={name: view for name, saved in actor.named.items() if (view := snapshot_view(cluster, saved))},
             forked_from=actor.forked_from,
-            awake_until=moment(until) if (until := actor.awake_until or 0) > cluster.now else None,
-            expires_at=moment(due_at) if (due_at := actor.due_at) else None,
+            awake_until=cluster.moment(until) if (until := actor.awake_until or 0) > cluster.now else None,
+            expires_at=cluster.moment(due_at) if (due_at := actor.due_at) else None,
         )
         cause = actor.failure or delay(cluster, actor) or actor.note
         if live := cluster.live(actor):
@@ -312,7 +312,7 @@ def roll_back(cluster: Cluster, actor: ActorRecord, ending: Ending, attempt: str
         return
     target = "a fresh start, as it had no snapshot"
     if actor.latest:
-        target = f"its snapshot of {moment(actor.latest.taken_at):%Y-%m-%d %H:%M:%S} UTC"
+        target = f"its snapshot of {cluster.moment(actor.latest.taken_at):%Y-%m-%d %H:%M:%S} UTC"
     reason = ending.reason if ending.reason in _TELLING_CAUSES else Reason.ROLLED_BACK
     actor.note = Ending(reason, f"Rolled back to {target}. The cause of the rollback: {ending.message}")
     actor.rollbacks += 1
