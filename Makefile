@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all soak seeds setup test-packages test-servers lint bench lock
+.PHONY: demo test test-all test-vm soak seeds setup test-packages test-servers lint bench lock
 
 demo: setup
 	$(BIN)/berth demo
@@ -12,6 +12,10 @@ test test-all: $(VENV)/installed
 	$(MAKE) --jobs 3 --output-sync --no-print-directory lint test-packages test-servers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/soak $(SELECTION)
 	$(BIN)/pytest tests/soak $(SELECTION)
+
+# Boots Debian 12 and then 13 under QEMU's software emulation. As in: make test-vm VM="-k debian13"
+test-vm: $(VENV)/installed
+	$(BIN)/pytest --verbose tests/vm $(VM)
 
 # As in: make soak SOAK="--minutes 10 --seed 7 --postgres"
 soak: test-packages $(if $(findstring --postgres,$(SOAK)),test-servers)

@@ -6,6 +6,8 @@ from functools import cache
 
 import pytest
 
+collect_ignore = ["vm"]  # Only when it is named, as by `make test-vm`.
+
 pytest.register_assert_rewrite("tests.e2e.harness")
 
 

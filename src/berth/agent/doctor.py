@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from datetime import date
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -65,6 +66,7 @@ def examine() -> Findings:
             _limits(own),
             _cpusets(own),
             _shutdown(),
+            _overlay(),
             _outbound(),
             _tools("image tools", images.TOOLS, "an OCI image"),
             podman_check,
@@ -119,6 +121,8 @@ def _release(runsc: Runsc) -> Check:
 def _podman(own: cgroups.Cgroup | None) -> Check:
     if missing := podman.missing(own):
         return Check("podman", False, f"Not installed, and needed for Podman: {', '.join(missing)}.", SETUP)
+    if obstacle := podman.unsuitable(own):
+        return Check("podman", False, *obstacle)
     return Check("podman", True, "Podman is installed, with the programs that it runs.")
 
 
@@ -155,6 +159,14 @@ def _shutdown() -> Check:
         return Check("shutdown", True, "systemd has Berth save its actors before the machine shuts down.")
     detail = "Berth has no systemd to ask, so a shutdown may end actors before they are saved."
     return Check("shutdown", False, detail, "Have `berth down` run before it, or stop Berth with SIGINT.")
+
+
+def _overlay() -> Check:
+    loaded = "overlay" in Path("/proc/filesystems").read_text().split()
+    if loaded or any(Path("/lib/modules", platform.release()).glob("kernel/fs/overlayfs/overlay.ko*")):
+        return Check("overlayfs", True, "This kernel has it.")
+    detail = "This kernel has no overlayfs, which `image: host` needs."
+    return Check("overlayfs", False, detail, "Run `modprobe overlay` on the host.")
 
 
 def _outbound() -> Check:

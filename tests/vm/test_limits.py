@@ -1,0 +1,58 @@
+"""Under cgroup v2, a limit that is asked for is enforced however Berth was started."""
+
+import pytest
+
+# Busybox has no Python, and `tail` keeps all of a line.
+GREEDY = "sh -c 'head -c 300000000 /dev/zero | tail -n 1 >/dev/null'"
+OWN_LIMITS = "sh -c 'cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup) && cat memory.max cpu.max'"
+RUNTIMES = {
+    "process": "--runtime process",
+    "gvisor": "--runtime gvisor --image host",
+    "podman": "--runtime podman --image localhost/busybox",
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "runtimes"),
+    [
+        ("login", ["process", "gvisor", "podman"]),
+        ("sudo", ["process", "gvisor"]),
+        ("unit", ["process", "gvisor"]),
+        ("container", ["process", "gvisor"]),
+        ("unprivileged", ["process"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
+def test_a_job_gets_no_more_than_its_limits(start, way, runtimes):
+    berth = start(way)
+    assert berth.run(f"berth run --memory 32Mi --cpu 500m -- {OWN_LIMITS}").splitlines() == ["33554432", "50000 100000"]
+    for runtime in runtimes:
+        assert "OutOfMemory" in berth.run(f"! berth run {RUNTIMES[runtime]} --memory 32Mi -- {GREEDY}"), runtime
+
+
+def test_where_no_limit_can_be_had_a_sandbox_that_asks_for_one_is_refused_with_the_mend(start):
+    berth = start("crowded-container")
+    task = "{runtime: gvisor, image: host, command: [echo, unbounded], resources: {memory: 32Mi}}"
+    job = f"{{apiVersion: berth/v1, kind: Job, metadata: {{name: greedy}}, spec: {{task: {task}}}}}"
+    berth.run("berth apply -f - --no-wait", given=job)
+    said = berth.run("until berth why job greedy | grep 'cannot enforce'; do ! berth logs job greedy | grep unb; done")
+    assert "limit on memory. Start Berth in a writable cgroup v2 that holds no other process" in said
+
+
+def test_the_units_own_limit_holds_for_the_sum_of_its_tasks(start, vm):
+    berth = start("unit")
+    vm.run("systemctl set-property --runtime berth-up MemoryMax=2G CPUQuota=190%; systemctl restart berth-up")
+    try:
+        berth.await_readiness()
+        limits = vm.run("cd /sys/fs/cgroup/system.slice/berth-*.scope; cat memory.max cpu.max")
+    finally:
+        vm.run("systemctl set-property --runtime berth-up MemoryMax=infinity CPUQuota=")
+    assert limits.splitlines() == [str(2 << 30), "190000 100000"]
+
+
+def test_the_doctor_finds_nothing_wrong_with_roots_cgroups_and_gives_others_advice_that_suits_them(vm, shells):
+    of_root, of_user = (shells[user].run("berth doctor") for user in ("root", "user"))
+    assert all(f"ok  {check} " in of_root for check in ("cgroups", "limits", "cpusets", "shutdown"))
+    assert all(f"ok  {check} " in of_user for check in ("cgroups", "limits", "shutdown"))
+    assert "add cpuset to Delegate=" in of_user
+    assert "from a login session of this user's own" in vm.run("HOME=~user setpriv --reuid=user berth doctor")
