@@ -26,10 +26,10 @@ if [ -e crew ]; then
     done
     echo created
 
-    read -r order
+    read -r order options
     if [ "$order" = restore ]; then
         # Nothing runs until the last has been restored.
-        "$@" restore --detach --image-path=snapshot "$container"
+        "$@" restore --detach $options --image-path=snapshot "$container"
         for key in $(cat crew); do
             logged "$@" restore --detach --image-path=snapshot "$key.$container"
         done
@@ -58,8 +58,8 @@ if ! "$@" create --pid-file=pid "$container" </dev/null >>log 2>&1; then
 fi
 echo created
 
-read -r order
+read -r order options
 case $order in
     start) exec "$@" start "$container" ;;
-    restore) exec "$@" restore --detach --image-path=snapshot "$container" ;;
+    restore) exec "$@" restore --detach $options --image-path=snapshot "$container" ;;
 esac

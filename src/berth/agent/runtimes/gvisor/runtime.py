@@ -182,7 +182,8 @@ class GvisorRuntime:
         if launch.actor:
             self._note_guest(sandbox, launch)
         if snapshot and not task.durable:
-            return await self._restore(sandbox, snapshot)
+            background = recipe.runsc.restores_in_background and _changes_nothing_outside(launch)
+            return await self._restore(sandbox, snapshot, background=background)
         if snapshot:
             await self._recipes.check_contents(snapshot)
             await durable.unpack(sandbox, self._snapshots.folder(snapshot.id))
@@ -204,9 +205,9 @@ class GvisorRuntime:
             sandbox.explain_failure()
             raise HostError(f"The task could not be started. runsc says: {outcome.words}", Reason.START_FAILED)
 
-    async def _restore(self, sandbox: Sandbox, snapshot: Snapshot) -> None:
+    async def _restore(self, sandbox: Sandbox, snapshot: Snapshot, *, background: bool) -> None:
         # The checksum is computed while runsc works. Until both are done, nobody learns the address.
-        sandbox.begin_restore(self._snapshots.folder(snapshot.id))
+        sandbox.begin_restore(self._snapshots.folder(snapshot.id), background=background)
         await self._recipes.check_contents(snapshot)
         outcome = await sandbox.restored()
         if outcome.code == 0:
@@ -387,3 +388,10 @@ class GvisorRuntime:
         if runsc := self.releases.matching(sandbox.record.runsc_version):
             return runsc
         raise HostError(f"The sandbox needs runsc {sandbox.record.runsc_version}, which is no longer installed.")
+
+
+def _changes_nothing_outside(launch: Launch) -> bool:
+    """Restored in the background, a program runs before its checksum is known, and so perhaps on damaged memory."""
+    task = launch.task
+    mounts = (*task.mounts, *(mount for each in task.companions for mount in each.mounts))
+    return not (task.outbound.allow or launch.doors) and all(mount.read_only for mount in mounts)

@@ -209,10 +209,11 @@ class Sandbox:
         self.throttle(True)
         return await self._keeper.outcome()
 
-    def begin_restore(self, snapshot_folder: Path) -> None:
+    def begin_restore(self, snapshot_folder: Path, *, background: bool) -> None:
         assert self._keeper
         (self.folder / "snapshot").symlink_to(snapshot_folder)
-        self._restraints.begin(self._kernel, partial(self._keeper.tell, "restore"))
+        order = "restore --background" if background else "restore"
+        self._restraints.begin(self._kernel, partial(self._keeper.tell, order))
 
     async def restored(self) -> Outcome:
         assert self._keeper
