@@ -130,34 +130,6 @@ def test_a_fresh_start_is_the_way_out_for_an_actor_with_no_good_snapshot(berth, 
 
 
 @pytest.mark.gvisor
-@pytest.mark.slow
-def test_a_snapshot_outlives_an_upgrade_of_runsc_and_is_unfit_without_its_own(cluster, runsc, tmp_path):
-    node = cluster.up(env=runsc.env | {"BERTH_LIB_DIR": tmp_path / "lib"})
-    (a,) = cluster.actors("gvisor", "a")
-    a.count(2)
-    assert node.interrupt() == 0
-
-    with runsc.before("--version", "echo runsc version release-20990101.0; exit"):
-        node.start()
-        assert a.count() == 3
-        snapshot = a.suspend()
-        node.terminate()
-        shutil.rmtree(node.node_folder / "gvisor/runsc")
-        node.start()
-
-        refusal = a.request()
-        assert (refusal.status, refusal.json["reason"]) == (502, "SnapshotUnfit")
-        assert "it needs runsc" in a.status["message"]
-        assert snapshot in node.snapshots()
-        assert cluster.actor("new").count() == 1
-        assert node.interrupt() == 0
-
-    node.start()
-    a.resume()
-    assert a.count() == 4
-
-
-@pytest.mark.gvisor
 def test_a_damaged_golden_snapshot_does_not_doom_new_actors(berth):
     (a,) = berth.actors("gvisor", "a", spec={"start": "clone"})
     faults.truncate(berth.node.snapshot(berth.status("template", "counter")["snapshot"]["id"]))

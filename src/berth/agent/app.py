@@ -24,10 +24,11 @@ from berth.agent.linux.delegation import cgroup_for_tasks
 from berth.agent.linux.disk import names_in
 from berth.agent.linux.firewall import DoorRedirect
 from berth.agent.machine.entries import Membership
+from berth.agent.machine.events import ReleasesSeen
 from berth.agent.runner import Runner
 from berth.agent.runtimes.available import open_runtimes
 from berth.agent.runtimes.base import Site
-from berth.agent.runtimes.gvisor.inventory import take_inventory
+from berth.agent.runtimes.gvisor.inventory import follow_inventory, take_inventory
 from berth.agent.runtimes.gvisor.records import sandboxes_folder
 from berth.agent.runtimes.pinner import Pinner
 from berth.agent.shutdown import saving_at_shutdown
@@ -143,6 +144,7 @@ async def running_agent(
         for work in (
             runner.uplink.run(),
             _make_rounds(runner),
+            follow_inventory(runtimes, lambda releases: runner.tell(ReleasesSeen(releases))),
             measure_lag(runner.gauges.loop_lag),
             runner.host.cache.run(settings.snapshot_cache_bytes),
         ):
