@@ -1,4 +1,4 @@
-"""One factor for the timeouts that no flag or manifest sets, for a machine that is far slower than most."""
+"""One factor for all the timeouts of Berth's own work, for a machine that is far slower than most."""
 
 import math
 import os

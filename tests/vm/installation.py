@@ -43,8 +43,7 @@ class Installation:
         vm.run(f"install -d -m 700 -o {self._owner} {self.folder}")
 
     def start(self):
-        # The lease is the one timeout here that has a flag.
-        options = f"--port {self._port} --router-port {self._port + 1} --node-timeout 3m"
+        options = f"--port {self._port} --router-port {self._port + 1}"
         variables = f"BERTH_DATA_DIR={self.folder}" + (f" PYTHONPATH={self.source}" if self.source else "")
         up = f"berth up {options} >>/tmp/berth-{self.way}.log 2>&1 &"
         match self.way:
@@ -71,7 +70,7 @@ class Installation:
         return self.vm.run(f"export BERTH_DATA_DIR={self.folder}\n{script}", **options)
 
     def apply(self, manifests):
-        return self.run("berth apply -f - --timeout 15m", given=manifests)
+        return self.run("berth apply -f -", given=manifests)
 
     def fetch(self, name, path="/"):
         host = f"Host: {name}.default.localhost"

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from berth.cli.foreground import ServerSettings
 
 ROUTER_PORT = 7401
+NODE_TIMEOUT_S = stretched(15)
 MIN_NODE_TIMEOUT_S = 0.5
 DOWN_TIMEOUT_S = stretched(600)
 MAX_TOKEN_CHARS = 1024
@@ -132,7 +133,7 @@ server_options = _together(
     click.option(
         "--node-timeout",
         "lease_s",
-        default="15s",
+        default=f"{NODE_TIMEOUT_S:g}s",
         show_default=True,
         metavar="DURATION",
         callback=_reading(_node_timeout),
@@ -331,7 +332,7 @@ def down() -> None:
         from berth.cli.foreground import AgentSettings, ServerSettings, run, usual_name
 
         agent = AgentSettings(folder=folder, name=usual_name(folder), router_port=0)
-        server = ServerSettings(folder=folder, port=0, lease_s=15, snapshots=_last_place(folder))
+        server = ServerSettings(folder=folder, port=0, lease_s=NODE_TIMEOUT_S, snapshots=_last_place(folder))
         run(server if has_server else None, agent, leave_at_once=True)
         ended[0] = True
     if has_tasks(folder):

@@ -10,6 +10,7 @@ from berth.client import ALL_NAMESPACES, connect
 from berth.model.errors import BerthError, Invalid
 from berth.model.names import DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name
 from berth.model.quantities import seconds
+from berth.timeouts import stretched
 
 F = TypeVar("F", bound=Callable[..., Any])
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
@@ -118,7 +119,7 @@ stage_option = click.option("--stage", metavar="STAGE", help="Of a stream. It ma
 timeout_option = click.option(
     "--timeout",
     "timeout_s",
-    default="60s",
+    default=f"{stretched(60):g}s",
     show_default=True,
     metavar="DURATION",
     callback=_read_timeout,

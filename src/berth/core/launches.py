@@ -19,6 +19,7 @@ from berth.core.state import Cluster, Node
 from berth.model.attempts import Launch
 from berth.model.quantities import CPU, CPU_POOL, TASKS, amounts, is_gpu, seconds
 from berth.model.tasks import Task
+from berth.timeouts import stretched
 
 _PLACE = re.compile(r"\$\((BERTH_(?:INDEX|ATTEMPT|NODE|HOST))\)")
 
@@ -125,7 +126,7 @@ def new_attempt(
             attempt=attempt_id,
             workload=workload.key,
             task=task,
-            start_timeout_s=seconds(blueprint.recovery.start_timeout),
+            start_timeout_s=stretched(seconds(blueprint.recovery.start_timeout)),
             routed=blueprint.routed,
             actor=as_launched_on(node, blueprint.actor) if blueprint.actor else None,
             service=blueprint.service,

@@ -23,6 +23,7 @@ from berth.model.quantities import seconds, show_seconds
 from berth.model.specs import Condition, JobSpec
 from berth.model.status import JobStatus, Reason, State
 from berth.model.tasks import TaskSpec
+from berth.timeouts import stretched
 
 REPAIR_PATIENCE_S = 3.0
 READY_MARGIN_S = 10.0
@@ -239,7 +240,7 @@ def _gang_deadlines(cluster: Cluster, job: JobRecord) -> list[float]:
         return []
     deadlines = []
     if not admission.ready:
-        period_s = seconds(recovery.accept_timeout) + seconds(recovery.start_timeout) + READY_MARGIN_S
+        period_s = stretched(seconds(recovery.accept_timeout) + seconds(recovery.start_timeout) + READY_MARGIN_S)
         progress = (attempt.progressed_at for attempt in cluster.live(job))
         deadlines.append(max(admission.at, cluster.resumed_at, *progress) + period_s)
     if admission.broken_at:
