@@ -307,7 +307,7 @@ class Storm:
 
     def afflict(self):
         """An actor blocks for a while, or for longer than the run, or is saved on its way out."""
-        processes = self._node().host.processes.values()
+        processes = (each for node in self.berth.nodes.values() for each in node.host.processes.values())
         if process := self.pick([*(each for each in processes if each.launch.actor and each.launch.routed), None]):
             stuck = [Condition(stuck_until=self.world.now + span_s) for span_s in (8, 25, math.inf)]
             process.condition = self.pick([*stuck, Condition(exits_after_s=1)])
@@ -369,7 +369,7 @@ def _must_answer(berth, actor):
         request = node.request(actor.key.host, patience_s=30)
         berth.until(lambda request=request: request.status, within_s=90)
         if request.process and request.process.condition.stuck_until > request.delivered_at and request.status != 200:
-            berth.until(lambda: actor.status.reason is Reason.NOT_ANSWERING or actor.state is not State.RUNNING)
+            berth.until(lambda: actor.status.reason is Reason.NOT_ANSWERING or not actor.status.instances)
             continue
         if request.status == 502 and request.process and request.process.exited_unasked:
             continue
