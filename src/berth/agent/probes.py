@@ -10,6 +10,7 @@ from berth.clock import uptime
 from berth.model.attempts import Address, Launch
 from berth.model.quantities import seconds
 from berth.model.tasks import Probe
+from berth.timeouts import stretched
 
 # With no probe, a task is ready when its port opens or, since it need not listen at all, when it has lived this long.
 ACTOR_PATIENCE_S = 5.0
@@ -43,7 +44,7 @@ async def verdicts(probe: Probe, runtime: Runtime, launch: Launch, address: Addr
 
 async def passes(probe: Probe, runtime: Runtime, launch: Launch, address: Address) -> bool:
     with suppress(OSError, ValueError, HostError):  # A timeout is an OSError too.
-        async with asyncio.timeout(seconds(probe.timeout)):
+        async with asyncio.timeout(stretched(seconds(probe.timeout))):
             if probe.exec:
                 return await runtime.probe(launch.attempt, probe.exec)
             reader, writer = await asyncio.open_connection(address.host, address.port)
@@ -69,7 +70,7 @@ class ActorProbe:
         if probe and not probe.tcp:
             return await passes(probe, self._runtime, self._launch, self._address)
         try:
-            async with asyncio.timeout(seconds(self._launch.actor_probe.timeout)):
+            async with asyncio.timeout(stretched(seconds(self._launch.actor_probe.timeout))):
                 if self._connection is None:
                     self._connection = await asyncio.open_connection(self._address.host, self._address.port)
                     self._connection[1].write_eof()

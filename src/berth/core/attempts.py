@@ -27,7 +27,7 @@ def arm(cluster: Cluster, attempt: Attempt) -> None:
 def _period_s(attempt: Attempt) -> float | None:
     match attempt.phase:
         case Phase.ASSIGNED:
-            return seconds(attempt.recovery.accept_timeout)
+            return stretched(seconds(attempt.recovery.accept_timeout))
         case Phase.STARTING:
             return attempt.launch.start_timeout_s + NODE_FIRST_S
         case Phase.CHECKPOINTING:

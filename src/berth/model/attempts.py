@@ -10,12 +10,11 @@ from berth.model.names import Key, Kind
 from berth.model.specs import Access, Heartbeat, Restart
 from berth.model.status import Reason
 from berth.model.tasks import OWN_FIELDS, Companion, Probe, RuntimeName, Task
-from berth.timeouts import stretched
 
 MAX_MESSAGE_CHARS = 2000
 
 _GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
-_USUAL_PROBE = Probe(tcp=True, timeout=f"{stretched(2):g}s")
+_USUAL_PROBE = Probe(tcp=True)
 
 
 class Phase(StrEnum):

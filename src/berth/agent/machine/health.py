@@ -19,7 +19,7 @@ BUSY_FACTOR = 30
 class Health:
     def __init__(self, launch: Launch) -> None:
         probe = launch.actor_probe
-        self._period_s = max(seconds(probe.every), seconds(probe.timeout))
+        self._period_s = max(seconds(probe.every), stretched(seconds(probe.timeout)))
         self._tolerated = probe.failures
         self._patience_s = launch.start_timeout_s
         # A suspend would cost this one its memory, which its template has asked Berth to leave alone.

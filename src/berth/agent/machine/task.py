@@ -45,6 +45,7 @@ from berth.model.attempts import ActorLaunch, Address, Ending, Guard, Launch, Ph
 from berth.model.link import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, Order, Report, Want
 from berth.model.quantities import seconds, show_seconds
 from berth.model.status import Reason
+from berth.timeouts import stretched
 
 EVICTION_DRAIN_S = 1.0
 """An actor whose requests take longer than this to finish is not idle, and declines to be evicted."""
@@ -470,7 +471,7 @@ class Task:
             case AwaitReady():
                 return self._since + self.launch.start_timeout_s
             case CheckReady():
-                return self._moment.now + seconds(self.launch.actor_probe.timeout) + PROBE_MARGIN_S
+                return self._moment.now + stretched(seconds(self.launch.actor_probe.timeout) + PROBE_MARGIN_S)
             case Checkpoint():
                 return self._moment.now + CHECKPOINT_TIMEOUT_S
             case Stop():
