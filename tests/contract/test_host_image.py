@@ -152,6 +152,16 @@ async def test_snapshots_share_their_copies_which_go_after_the_last(gvisor):
     assert list(pool.iterdir()) == []
 
 
+async def test_damage_to_a_shared_copy_that_is_not_needed_stops_no_wake_and_is_not_passed_on(gvisor):
+    first = await gvisor.suspend(await gvisor.actor())
+    next(gvisor.snapshots.folder(first.id).glob("copy-*")).write_bytes(b"")
+
+    second = await gvisor.suspend(await gvisor.actor("a", first))
+
+    assert 0 not in [file.size_bytes for file in gvisor.snapshots.check_sizes(second.id).files.values()]
+    gvisor.snapshots.check_contents(second.id)
+
+
 async def test_settings_follow_the_hosts_and_what_is_private_there_is_hidden(gvisor, tmp_path, monkeypatch):
     monkeypatch.setattr(host_image, "_ETC", etc := tmp_path / "etc")
     monkeypatch.setattr(host_image, "_surveys", deque(maxlen=1))

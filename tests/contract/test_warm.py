@@ -96,6 +96,14 @@ async def test_a_program_that_reads_its_name_as_it_starts_is_started_when_it_has
     assert await gvisor.ask(actor, "memory") == ["a"]
 
 
+async def test_warm_ups_that_keep_failing_are_given_up(gvisor, caplog):
+    await gvisor.start(launch_of(gvisor, "a", "raise SystemExit(1)"))
+
+    await eventually(lambda: caplog.text.count("It exited") == warm.MAX_FAILURES and not unowned(gvisor))
+
+    assert gvisor.runtime._warm._refill is None
+
+
 async def test_a_dead_instance_is_not_the_actors_fault(gvisor):
     await pass_trial(gvisor)
     instance = await warm_instance(gvisor)

@@ -50,6 +50,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, File]
 
 
+def _any_file(name: str) -> bool:
+    return True
+
+
 class SnapshotFolder:
     def __init__(self, path: Path, *, partial: str = ".partial") -> None:
         """Two processes may share a folder, if each has a `partial` of its own."""
@@ -127,10 +131,11 @@ class SnapshotFolder:
         except Damaged:
             return None
 
-    def check_sizes(self, snapshot: str) -> Manifest:
+    def check_sizes(self, snapshot: str, needed: Callable[[str], bool] = _any_file) -> Manifest:
         """The check that costs next to nothing, and catches a lost or truncated file."""
         manifest = self._manifest(snapshot)
-        for name, file in manifest.files.items():
+        for name in filter(needed, manifest.files):
+            file = manifest.files[name]
             try:
                 size = (self.folder(snapshot) / name).stat().st_size
             except OSError as error:
@@ -139,13 +144,14 @@ class SnapshotFolder:
                 raise Damaged(f"its file {name} has {size} bytes, not {file.size_bytes}")
         return manifest
 
-    def check_contents(self, snapshot: str, needed: Callable[[str], bool] = lambda name: True) -> None:
-        for name, file in self.check_sizes(snapshot).files.items():
+    def check_contents(self, snapshot: str, needed: Callable[[str], bool] = _any_file) -> None:
+        files = self.check_sizes(snapshot, needed).files
+        for name in filter(needed, files):
             try:
-                checksum = describe(self.folder(snapshot) / name).xxh3 if needed(name) else file.xxh3
+                checksum = describe(self.folder(snapshot) / name).xxh3
             except OSError as error:
                 raise Damaged(f"its file {name} cannot be read ({error.strerror})") from error
-            if checksum != file.xxh3:
+            if checksum != files[name].xxh3:
                 raise Damaged(f"its file {name} does not match its checksum")
 
     def remove(self, snapshot: str) -> None:

@@ -96,8 +96,9 @@ def _mode(status: os.stat_result | None) -> int:
     return status.st_mode if status else 0
 
 
-def is_copy(name: str) -> bool:
-    return name.startswith(_COPY_PREFIX)
+def is_essential(name: str) -> bool:
+    """Whether every restore needs this file of a snapshot. A copy is shared, and its damage must not crash them all."""
+    return not name.startswith(_COPY_PREFIX)
 
 
 def dependencies_of(snapshot_folder: Path) -> dict[str, Dependencies]:
@@ -120,19 +121,15 @@ class HostFilePool:
         """Add these to a snapshot that is being written. Returns the copies, which are synced."""
         write_record(snapshot_folder / _LISTING, dependencies)
         for file, source in contents.items():
-            try:
-                (snapshot_folder / file.copy_name).hardlink_to(self._folder / file.copy_name)
-            except OSError as error:
-                if error.errno not in (errno.ENOENT, errno.EMLINK):
-                    raise
+            if not self._link(file, snapshot_folder / file.copy_name):
                 self._add(file, source, also_as=snapshot_folder / file.copy_name)
         return {file.copy_name: self._describe(snapshot_folder / file.copy_name) for file in contents}
 
     def stand_ins(self, snapshot: str, lacking: Dependencies) -> StandIns:
         """Raises `Damaged` if a copy is."""
-        expected = self._snapshots.check_sizes(snapshot).files
+        expected = self._snapshots.check_sizes(snapshot, is_essential).files
         for file in lacking.files:
-            if (name := file.copy_name) not in expected:
+            if (name := file.copy_name) not in expected or not (self._snapshots.folder(snapshot) / name).exists():
                 raise Damaged(f"it has no copy of {file.path}")
             if not self._has(file, expected[name]):
                 self._add(file, self._snapshots.folder(snapshot) / name)
@@ -151,6 +148,18 @@ class HostFilePool:
                 if status.st_nlink == 1 and time.time() - status.st_ctime >= unused_for_s:
                     (self._folder / name).unlink()
                     self._checksums.pop(name, None)
+
+    def _link(self, file: HostFile, link: Path) -> bool:
+        """False if the pool has no copy that is untouched, and can take one more link."""
+        copy = self._folder / file.copy_name
+        try:
+            if untouched := HostFile.of(file.path, copy.stat()) == file:
+                link.hardlink_to(copy)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EMLINK):
+                raise
+            return False
+        return untouched
 
     def _has(self, file: HostFile, expected: File) -> bool:
         with suppress(FileNotFoundError):

@@ -9,7 +9,7 @@ from berth.agent.runtimes import accounts, tasks
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor import durable, fitness
 from berth.agent.runtimes.gvisor.bundle import OWN_KEY, Recipe, key_of
-from berth.agent.runtimes.gvisor.host_files import Dependencies, HostFilePool, dependencies_of, is_copy
+from berth.agent.runtimes.gvisor.host_files import Dependencies, HostFilePool, dependencies_of, is_essential
 from berth.agent.runtimes.gvisor.host_image import host_image, host_image_for
 from berth.agent.runtimes.gvisor.images import Image, OciImages
 from berth.agent.runtimes.gvisor.runsc import Releases, Runsc
@@ -40,7 +40,7 @@ class Recipes:
         needs = snapshot.needs
         tasks.check_runtime(snapshot, RuntimeName.GVISOR)
         with tasks.reading(snapshot):
-            folder_only = durable.ARCHIVE in self._snapshots.check_sizes(snapshot.id).files
+            folder_only = durable.ARCHIVE in self._snapshots.check_sizes(snapshot.id, is_essential).files
         if folder_only != bool(launch.task.durable):
             holds, has = ("only a durable folder", "none") if folder_only else ("memory", "a durable folder")
             raise tasks.unfit(snapshot, f"it holds {holds}, and the task has {has}")
@@ -85,7 +85,7 @@ class Recipes:
     async def check_contents(self, snapshot: Snapshot) -> None:
         """A copy of a host's file is checked only when it is used."""
         with tasks.reading(snapshot):
-            await in_thread(lambda: self._snapshots.check_contents(snapshot.id, lambda name: not is_copy(name)))
+            await in_thread(lambda: self._snapshots.check_contents(snapshot.id, is_essential))
 
     async def image(self, launch: Launch, pinned: str) -> Image:
         task = launch.task

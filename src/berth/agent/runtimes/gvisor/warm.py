@@ -15,12 +15,15 @@ from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor.bundle import Recipe, identity_files, tell_identity
 from berth.agent.runtimes.gvisor.sandbox import OVERHEAD_BYTES, Sandbox
 from berth.agent.runtimes.gvisor.spares import REFILL_DELAY_S
+from berth.finishing import to_the_end
 from berth.model.attempts import Launch
 
 UNUSED_AFTER_S = 600.0
 """A revision that has had no new actor on this node for so long is not in use here."""
 MEMORY_SHARE = 0.1
 """Of the node's memory, how much all warm instances together may take."""
+MAX_FAILURES = 3
+"""After so many warm-ups in a row have failed, a revision gets no more for as long as it stays in use."""
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +45,17 @@ class _Revision:
     instances: list[_Instance] = field(default_factory=list)
     """The oldest first. The last may not be ready yet."""
     instance_bytes: int = OVERHEAD_BYTES
-    given_up: bool = False
+    failures: int = 0
+    """In a row."""
 
     @property
     def lacks_one(self) -> bool:
         assert self.model.actor
-        return not self.given_up and len(self.instances) < self.model.actor.warm
+        return self.failures < MAX_FAILURES and len(self.instances) < self.model.actor.warm
+
+    @property
+    def name(self) -> str:
+        return f"the program of {self.model.workload}"
 
     def suits(self, launch: Launch, recipe: Recipe) -> bool:
         return (self.recipe, self.model.restore) == (recipe, launch.restore)
@@ -134,13 +142,11 @@ class WarmPool:
             async with asyncio.timeout(revision.model.start_timeout_s):
                 instance = await self._started(revision)
         except (HostError, OSError) as error:
-            return self._give_up(revision, f"one could not be started: {error!r}")
+            self._note_failure(revision, error)
+            return
         revision.instances.append(instance)
         instance.settling = asyncio.create_task(self._settle(revision, instance))
-        try:
-            await asyncio.wait([instance.settling])
-        finally:
-            await asyncio.wait([instance.settling])  # If it has been dropped, its probe is being killed.
+        await to_the_end(asyncio.wait([instance.settling]))  # If it is dropped, its probe must first be killed.
 
     async def _started(self, revision: _Revision) -> _Instance:
         sandbox = await self._build(revision.recipe)
@@ -159,19 +165,20 @@ class WarmPool:
                 await self._await_ready(instance.sandbox, revision.model)
             instance.sandbox.freeze()
         except (HostError, OSError) as error:
-            self._give_up(revision, f"one did not become ready: {error!r}")
+            self._note_failure(revision, error)
         else:
+            revision.failures = 0
             revision.instance_bytes = OVERHEAD_BYTES + (instance.sandbox.cgroup.shared_memory_bytes() or 0)
-            if self._reads.was_read(instance.identity):
-                self._give_up(revision, "its program reads its name or its token as it starts")
-        if revision.given_up or self._room_bytes() < 0:
+        if self._reads.was_read(instance.identity):
+            revision.failures = MAX_FAILURES
+            logger.warning("No warm instances are kept, since %s reads its name or token as it starts.", revision.name)
+        if revision.failures or self._room_bytes() < 0:
             revision.instances.remove(instance)
-            instance.settling = None
-            self._throw_away(instance)
+            self._discard(instance.sandbox)
 
-    def _give_up(self, revision: _Revision, why: str) -> None:
-        revision.given_up = True
-        logger.warning("New actors like %s get no warm instances, since %s.", revision.model.workload, why)
+    def _note_failure(self, revision: _Revision, error: Exception) -> None:
+        revision.failures += 1
+        logger.warning("A warm instance of %s failed: %s", revision.name, str(error) or "it was not ready in time.")
 
     def _drop(self, name: str) -> None:
         revision = self._revisions.pop(name)
