@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import click
@@ -104,7 +105,9 @@ class Tour:
         say(f"   An awake actor takes {size(each)}, so all {len(self._actors)} would take about {size(all_awake)}.")
         say(f"   In use{spares}: {size(used)}. Memory saved: about {size(all_awake - used)}.")
         snapshots = (actor["status"]["snapshot"] for actor in self._client.objects(Kind.ACTOR))
-        say(f"   Their latest snapshots take {size(sum(s['sizeBytes'] for s in snapshots if s))} of disk.")
+        files = (path.stat() for snapshot in snapshots if snapshot for path in self._files_of(snapshot["id"]))
+        once_each = {file.st_ino: file.st_size for file in files}  # Snapshots share the host's files, by hard links.
+        say(f"   Their latest snapshots take {size(sum(once_each.values()))} of disk.")
 
     def _crash(self) -> None:
         victim, other = self._actors[:2]
@@ -156,10 +159,12 @@ class Tour:
             raise BerthError("\n".join(["`berth check` found problems:", *lines]))
         say("   Nothing is stuck, leaked or stale.")
 
+    def _files_of(self, snapshot: str) -> list[Path]:
+        return [path for path in (self._stage.folder / "node" / "snapshots" / snapshot).rglob("*") if path.is_file()]
+
     def _damage(self, snapshot: str) -> None:
-        folder = self._stage.folder / "node" / "snapshots" / snapshot
-        files = [path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("manifest")]
-        largest = max(files, key=lambda path: path.stat().st_size)
+        own = [path for path in self._files_of(snapshot) if path.stat().st_nlink == 1 and path.stem != "manifest"]
+        largest = max(own, key=lambda path: path.stat().st_size)
         os.truncate(largest, largest.stat().st_size // 2)
 
     def _count(self, name: str) -> float:
