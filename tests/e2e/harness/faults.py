@@ -96,7 +96,9 @@ def undeletable(path, within):
 
 
 def largest_file(folder):
-    return max(folder.iterdir(), key=lambda path: (path.name != "manifest.json", path.stat().st_size))
+    """Of those that a snapshot shares with no other."""
+    own = (path for path in folder.iterdir() if path.stat().st_nlink == 1)
+    return max(own, key=lambda path: (path.name != "manifest.json", path.stat().st_size))
 
 
 def truncate(snapshot):
