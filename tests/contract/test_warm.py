@@ -31,7 +31,7 @@ async def pass_trial(node, program=NAMELESS, **options):
 
 
 def unowned(node):
-    return [sandbox for sandbox in node.runtime._sandboxes.values() if not sandbox.attempt]
+    return [sandbox for sandbox in node.runtime._sandboxes if not sandbox.attempt]
 
 
 async def warm_instance(node):
@@ -101,7 +101,7 @@ async def test_warm_ups_that_keep_failing_are_given_up(gvisor, caplog):
 
     await eventually(lambda: caplog.text.count("It exited") == warm.MAX_FAILURES and not unowned(gvisor))
 
-    assert gvisor.runtime._warm._refill is None
+    assert gvisor.runtime._starter._warm._refill is None
 
 
 async def test_a_dead_instance_is_not_the_actors_fault(gvisor):
@@ -120,13 +120,13 @@ async def test_a_dead_instance_is_not_the_actors_fault(gvisor):
 @pytest.mark.parametrize("cause", ["unused", "too large", "agent killed"])
 async def test_an_instance_goes_when_it_has_no_place(gvisor, monkeypatch, cause):
     if cause == "too large":
-        monkeypatch.setattr(gvisor.runtime._warm, "_budget_bytes", warm.OVERHEAD_BYTES)
+        monkeypatch.setattr(gvisor.runtime._starter._warm, "_budget_bytes", warm.OVERHEAD_BYTES)
     await pass_trial(gvisor)
     instance = await eventually(lambda: next((each for each in unowned(gvisor) if each.pid), None))
 
     if cause == "unused":
         monkeypatch.setattr(warm, "UNUSED_AFTER_S", 0)
-        gvisor.runtime._warm.stock(launch_of(gvisor, "a"), instance.recipe)
+        gvisor.runtime._starter._warm.stock(launch_of(gvisor, "a"), instance.recipe)
     elif cause == "agent killed":
         await warm_instance(gvisor)
         dead = gvisor.runtime

@@ -1,11 +1,12 @@
 """Asking a task whether it is ready, and whether it is alive."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import closing, suppress
+from typing import Protocol
 from urllib.parse import quote
 
-from berth.agent.runtimes.base import HostError, Runtime
+from berth.agent.runtimes.base import HostError
 from berth.clock import uptime
 from berth.model.attempts import Address, Launch
 from berth.model.quantities import seconds
@@ -18,7 +19,13 @@ SERVICE_PATIENCE_S = 1.0
 MAX_PAUSE_S = 0.25
 
 
-async def await_ready(runtime: Runtime, launch: Launch, address: Address) -> None:
+class Prober(Protocol):
+    """The part of a runtime that runs a probe's command."""
+
+    async def probe(self, attempt: str, command: Sequence[str]) -> bool: ...
+
+
+async def await_ready(runtime: Prober, launch: Launch, address: Address) -> None:
     """Return once the task is ready. The machine's start deadline bounds this."""
     began, probe = uptime(), launch.task.ready
     if launch.task.passive:
@@ -31,7 +38,7 @@ async def await_ready(runtime: Runtime, launch: Launch, address: Address) -> Non
         await asyncio.sleep(min(MAX_PAUSE_S, max(0.002, waited_s / 20)))
 
 
-async def verdicts(probe: Probe, runtime: Runtime, launch: Launch, address: Address, well: bool) -> AsyncIterator[bool]:
+async def verdicts(probe: Probe, runtime: Prober, launch: Launch, address: Address, well: bool) -> AsyncIterator[bool]:
     """Each change in a running task's health. It takes several failures in a row to be ill, and one pass to be well."""
     failures = 0 if well else probe.failures
     while True:
@@ -42,7 +49,7 @@ async def verdicts(probe: Probe, runtime: Runtime, launch: Launch, address: Addr
             yield well
 
 
-async def passes(probe: Probe, runtime: Runtime, launch: Launch, address: Address) -> bool:
+async def passes(probe: Probe, runtime: Prober, launch: Launch, address: Address) -> bool:
     with suppress(OSError, ValueError, HostError):  # A timeout is an OSError too.
         async with asyncio.timeout(stretched(seconds(probe.timeout))):
             if probe.exec:
@@ -61,7 +68,7 @@ class ActorProbe:
     handlers never know. Until it does, that one connection is waited on: more would fill a busy server's backlog.
     """
 
-    def __init__(self, runtime: Runtime, launch: Launch, address: Address) -> None:
+    def __init__(self, runtime: Prober, launch: Launch, address: Address) -> None:
         self._runtime, self._launch, self._address = runtime, launch, address
         self._connection: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 

@@ -162,9 +162,8 @@ class Runner:
             case e.Arrange():
                 self.host.arrange(effect.layout)
                 self._try(effect)
-            case e.OpenRoute():
-                tier = self.gauges.take_tier(effect.attempt)
-                self.routes.open(effect.host, effect.attempt, effect.address, effect.exclusive, effect.guard, tier)
+            case e.OpenRoute(host, attempt, address, exclusive, guard, booting):
+                self.routes.open(host, attempt, address, exclusive, guard, self.gauges.take_tier(attempt), booting)
             case e.HoldRoute():
                 self.routes.hold(effect.host, effect.attempt)
             case e.CloseRoute():

@@ -14,6 +14,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     waiting_hosts: int = 2048
     refused_s: float = 3.0
     """How long programs may refuse a request's connection before it is given up."""
+    booting_s: float = stretched(20.0)
+    """How much longer, for an actor that has just booted and has no probe to say when it listens. Within `wait_s`."""
     connect_s: float = stretched(0.5)
     """How long a request waits for a route's connection, if another route could take it."""
     shunned_s: float = 2.0

@@ -90,6 +90,7 @@ class RouteTable:
         exclusive: bool = True,
         guard: Guard = _PUBLIC,
         woken_from: Tier | None = None,
+        booting: bool = False,
     ) -> None:
         """Route the host to this attempt: alone, or else as one replica. Its waiters are in flight on return."""
         routes = self._routes.setdefault(host, Routes())
@@ -98,7 +99,8 @@ class RouteTable:
             del routes.local[rival.attempt]
         if not (route := routes.local.get(attempt)):
             inside = partial(GuestPool, attempt, call_guest=self.call_guest, limits=self.limits)
-            route = routes.local[attempt] = LocalRoute(attempt, Pool(address, self.limits), new_guest_pool=inside)
+            pool = Pool(address, self.limits, booting=booting)
+            route = routes.local[attempt] = LocalRoute(attempt, pool, new_guest_pool=inside)
         route.exclusive, route.held, route.digest = exclusive, False, self._demanded(guard)
         if woken_from:
             route.woken[woken_from] = monotonic()

@@ -138,7 +138,7 @@ class Upstream(asyncio.Protocol):
 class Pool:
     """Borrowers are served in order, each by whichever comes first: a returned connection or a new one."""
 
-    def __init__(self, address: Address, limits: Limits) -> None:
+    def __init__(self, address: Address, limits: Limits, *, booting: bool = False) -> None:
         self.unanswered: set[Upstream] = set()
         """Connections on which the program has never spoken."""
         self.awaited: set[Upstream] = set()
@@ -148,6 +148,8 @@ class Pool:
         """It has had a request since it last spoke."""
         self._address = address
         self._limits = limits
+        self._booting_until = monotonic() + limits.booting_s if booting else 0.0
+        """Until then, or until its first connection, a refusal only means that the program is not up yet."""
         self._stopped = False
         self._queue: dict[Request, None] = {}
         self._idle: deque[Upstream] = deque()
@@ -255,10 +257,12 @@ class Pool:
             except TimeoutError:
                 patience_s = min(2 * patience_s, MAX_PATIENCE_S)
             except OSError as error:
-                self._report(error)
+                if monotonic() >= self._booting_until:
+                    self._report(error)
                 await asyncio.sleep(backoff_s)
                 backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
             else:
+                self._booting_until = 0.0
                 self.unanswered.add(upstream)
                 self._trim()
                 self.offer(upstream)

@@ -168,6 +168,26 @@ async def test_route_that_keeps_refusing_gives_502(rig):
     assert (await rig.ask(request())).error == (502, "ConnectFailed")
 
 
+@limits(refused_s=0)
+async def test_an_actor_that_has_just_booted_is_given_time_to_listen(rig):
+    sock = rig.bound_socket()
+    rig.table.open(HOST, "a1", Address(*sock.getsockname()), booting=True)
+    rig.table.open("restored.default", "a2", Address(*sock.getsockname()))
+    client = await rig.client(request())
+    await until(lambda: rig.agent.attempts)
+    assert (await rig.ask(request(host="restored.default"))).error == (502, "ConnectFailed")
+
+    await (await (await rig.program(sock=sock)).accept()).answer()
+
+    assert (await client.message()).status == 200
+
+
+@limits(refused_s=0, booting_s=0.05)
+async def test_one_that_never_listens_gives_502_all_the_same(rig):
+    rig.table.open(HOST, "a1", Address(*rig.bound_socket().getsockname()), booting=True)
+    assert (await rig.ask(request())).error == (502, "ConnectFailed")
+
+
 @pytest.mark.parametrize("end", ["hold", "close"])
 @pytest.mark.parametrize("swallows_syns", [False, True])
 async def test_undelivered_request_goes_to_the_next_route(rig, swallows_syns, end):

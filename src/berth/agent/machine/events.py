@@ -283,6 +283,8 @@ class OpenRoute:
     address: Address
     exclusive: bool
     guard: Guard
+    booting: bool = False
+    """It may not listen yet: it has no probe, and is taken for ready after a while whatever it does."""
 
 
 @dataclass(frozen=True)

@@ -454,10 +454,11 @@ class Task:
 
     def _route_change(self, host: str, address: Address) -> Effect:
         match self._gate:
+            case Gate.OPEN if self.actor:
+                booting = not (self.launch.restores_memory or self.launch.task.ready or self.launch.task.passive)
+                return OpenRoute(host, self.id, address, True, self.actor.guard, booting)
             case Gate.OPEN:
-                return OpenRoute(
-                    host, self.id, address, self.actor is not None, self.actor.guard if self.actor else Guard()
-                )
+                return OpenRoute(host, self.id, address, False, Guard())
             case Gate.HELD:
                 return HoldRoute(host, self.id) if self.actor else RetireRoute(host, self.id)
             case Gate.CLOSED:

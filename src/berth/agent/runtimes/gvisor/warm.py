@@ -7,9 +7,10 @@ away, and its revision gets no more.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import Awaitable, Callable, Sequence, Set
 from dataclasses import dataclass, field
 
+from berth.agent import probes
 from berth.agent.linux.inotify import ReadWatcher, Watch
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor.bundle import Recipe, identity_files, tell_identity
@@ -67,12 +68,11 @@ class WarmPool:
         node_memory_bytes: int,
         build: Callable[[Recipe], Awaitable[Sandbox]],
         start: Callable[[Sandbox, Launch], Awaitable[None]],
-        await_ready: Callable[[Sandbox, Launch], Awaitable[None]],
         discard: Callable[[Sandbox], None],
     ) -> None:
         """A `build` that fails or is cancelled must discard what it has made."""
         self._budget_bytes = node_memory_bytes * MEMORY_SHARE
-        self._build, self._start, self._await_ready, self._discard = build, start, await_ready, discard
+        self._build, self._start, self._discard = build, start, discard
         self._reads = ReadWatcher()
         self._revisions: dict[str, _Revision] = {}
         self._refill: asyncio.Task[None] | None = None
@@ -162,7 +162,7 @@ class WarmPool:
         """Cancelled if the instance is taken first."""
         try:
             async with asyncio.timeout(revision.model.start_timeout_s):
-                await self._await_ready(instance.sandbox, revision.model)
+                await _await_ready(instance.sandbox, revision.model)
             instance.sandbox.freeze()
         except (HostError, OSError) as error:
             self._note_failure(revision, error)
@@ -193,3 +193,26 @@ class WarmPool:
         if instance.settling:
             instance.settling.cancel()
         self._discard(instance.sandbox)
+
+
+@dataclass(frozen=True)
+class _Prober:
+    sandbox: Sandbox
+
+    async def probe(self, attempt: str, command: Sequence[str]) -> bool:
+        recipe = self.sandbox.recipe
+        assert recipe
+        return (await self.sandbox.execute(recipe.runsc, command, recipe.secrets)).code == 0
+
+
+async def _await_ready(sandbox: Sandbox, model: Launch) -> None:
+    ready = asyncio.create_task(probes.await_ready(_Prober(sandbox), model, sandbox.network.address))
+    death = asyncio.create_task(sandbox.death())
+    try:
+        await asyncio.wait([ready, death], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        ready.cancel()
+        death.cancel()
+        await to_the_end(asyncio.wait([ready, death]))
+    if not sandbox.pid:
+        raise HostError("It exited.")
