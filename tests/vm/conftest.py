@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -17,6 +17,14 @@ mkdir -p /srv/busybox/bin /srv/busybox/tmp
 cp /bin/busybox /srv/busybox/bin
 chroot /srv/busybox /bin/busybox --install -s /bin
 tar -C /srv/busybox -c . | podman import --quiet --change 'ENV PATH=/bin' - localhost/busybox
+"""
+# Units take a moment to go.
+LEFTOVERS = """
+for _ in $(seq 60); do systemctl list-units --plain --no-legend 'berth-*' | grep -q . || break; sleep 1; done
+systemctl list-units --plain --no-legend 'berth-*'
+find /run /run/user/* -maxdepth 1 -name 'berth-*'
+find /sys/fs/cgroup -name 'berth-????????[-.]*'
+nft list tables | grep berth || true
 """
 
 
@@ -41,16 +49,15 @@ def vm(request):
         shutil.rmtree(machine.folder)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def shells(vm):
     """The login shells of `root` and `user`."""
     with closing(Shell(vm, "root")) as root, closing(Shell(vm, "user")) as user:
         yield {"root": root, "user": user}
 
 
-@pytest.fixture
-def start(vm, shells):
-    """Starts Berth in one of its `WAYS`. Afterwards it is brought down, and must have left nothing."""
+@contextmanager
+def starting(vm, shells):
     with ExitStack() as stack:
 
         def start(way, **options):
@@ -63,10 +70,15 @@ def start(vm, shells):
     assert vm.run(LEFTOVERS) == ""
 
 
-LEFTOVERS = """
-for _ in $(seq 60); do systemctl list-units --plain --no-legend 'berth-*' | grep -q . || break; sleep 1; done
-systemctl list-units --plain --no-legend 'berth-*'
-find /sys/fs/cgroup /run /run/user -maxdepth 1 -name 'berth-*'
-find /sys/fs/cgroup -name 'berth-????????[-.]*'
-nft list tables | grep berth || true
-"""
+@pytest.fixture
+def start(vm, shells):
+    """Starts Berth in one of its `WAYS`. Afterwards it is brought down, and must have left nothing."""
+    with starting(vm, shells) as start:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def berth(vm, shells):
+    """In root's login shell, for a whole module: a start takes most of a minute."""
+    with starting(vm, shells) as start:
+        yield start("login")

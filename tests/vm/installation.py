@@ -32,6 +32,10 @@ systemctl enable --now berth-up
 """
 
 
+def manifest(kind, name, **spec):
+    return json.dumps({"apiVersion": "berth/v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+
+
 class Installation:
     def __init__(self, vm, shells, way, *, source=None):
         """With `source`, the code in that folder of the machine runs in place of this checkout's."""
@@ -71,6 +75,11 @@ class Installation:
 
     def apply(self, manifests):
         return self.run("berth apply -f -", given=manifests)
+
+    def job(self, name, script, *, task, **spec):
+        """The lines that a shell script prints."""
+        self.apply(manifest("Job", name, task=task | {"command": ["sh", "-c", script]}, **spec))
+        return self.run(f"berth logs --follow job {name}").splitlines()
 
     def fetch(self, name, path="/"):
         host = f"Host: {name}.default.localhost"

@@ -99,6 +99,9 @@ class Machine:
     def write(self, path, text):
         self.run(f"install -D -m 644 /dev/stdin {path}", given=text)
 
+    def mounts(self):
+        return self.run("findmnt --list --noheadings --output TARGET").splitlines()
+
     def _await_boot(self, *, other_than):
         def booted():
             assert not self._qemu or self._qemu.poll() is None, "QEMU has exited."

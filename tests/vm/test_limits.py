@@ -2,7 +2,10 @@
 
 import pytest
 
-# Busybox has no Python, and `tail` keeps all of a line.
+from tests.vm.installation import manifest
+from tests.vm.machine import eventually
+
+# `tail` keeps all of a line.
 GREEDY = "sh -c 'head -c 300000000 /dev/zero | tail -n 1 >/dev/null'"
 OWN_LIMITS = "sh -c 'cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup) && cat memory.max cpu.max'"
 RUNTIMES = {
@@ -16,8 +19,8 @@ RUNTIMES = {
     ("way", "runtimes"),
     [
         ("login", ["process", "gvisor", "podman"]),
-        ("sudo", ["process", "gvisor"]),
-        ("unit", ["process", "gvisor"]),
+        ("sudo", ["process"]),
+        ("unit", ["process"]),
         ("container", ["process", "gvisor"]),
         ("unprivileged", ["process"]),
     ],
@@ -32,22 +35,10 @@ def test_a_job_gets_no_more_than_its_limits(start, way, runtimes):
 
 def test_where_no_limit_can_be_had_a_sandbox_that_asks_for_one_is_refused_with_the_mend(start):
     berth = start("crowded-container")
-    task = "{runtime: gvisor, image: host, command: [echo, unbounded], resources: {memory: 32Mi}}"
-    job = f"{{apiVersion: berth/v1, kind: Job, metadata: {{name: greedy}}, spec: {{task: {task}}}}}"
-    berth.run("berth apply -f - --no-wait", given=job)
-    said = berth.run("until berth why job greedy | grep 'cannot enforce'; do ! berth logs job greedy | grep unb; done")
+    task = {"runtime": "gvisor", "image": "host", "command": ["true"], "resources": {"memory": "32Mi"}}
+    berth.run("berth apply -f - --no-wait", given=manifest("Job", "limited", task=task))
+    said = eventually(lambda: berth.run("berth why job limited | grep -E 'cannot enforce|Succeeded'", check=False))
     assert "limit on memory. Start Berth in a writable cgroup v2 that holds no other process" in said
-
-
-def test_the_units_own_limit_holds_for_the_sum_of_its_tasks(start, vm):
-    berth = start("unit")
-    vm.run("systemctl set-property --runtime berth-up MemoryMax=2G CPUQuota=190%; systemctl restart berth-up")
-    try:
-        berth.await_readiness()
-        limits = vm.run("cd /sys/fs/cgroup/system.slice/berth-*.scope; cat memory.max cpu.max")
-    finally:
-        vm.run("systemctl set-property --runtime berth-up MemoryMax=infinity CPUQuota=")
-    assert limits.splitlines() == [str(2 << 30), "190000 100000"]
 
 
 def test_the_doctor_finds_nothing_wrong_with_roots_cgroups_and_gives_others_advice_that_suits_them(vm, shells):

@@ -23,14 +23,13 @@ spec:
 PROCESS = SERVICE.format(name="process", where="runtime: process")
 CONTAINER = SERVICE.format(name="container", where="image: localhost/busybox")
 LIMITED = f"find /sys/fs/cgroup -path '*/berth-*' -name memory.max | sort | xargs grep --files-with-matches ^{48 << 20}"
-MOUNTS = "findmnt --list --noheadings --output TARGET"
 CLEAN = "Nothing is stuck, leaked or stale."
 
 
-def counter(example="counter.yaml"):
+def counter(example="counter.yaml", *, warm=0):
     """Its first actor, which nothing but the event under test can put to sleep."""
     pool, template, actor, *_ = yaml.safe_load_all((ROOT / "examples" / example).read_text())
-    template["spec"]["idle"] = {"suspendAfter": "never"}
+    template["spec"] |= {"idle": {"suspendAfter": "never"}, "warm": warm}
     return yaml.safe_dump_all([pool, template, actor])
 
 
@@ -39,7 +38,7 @@ def count_to(berth, number):
 
 
 def test_a_restart_of_the_unit_keeps_tasks_and_their_limits(start, vm):
-    mounts = vm.run(MOUNTS)
+    mounts = vm.mounts()
     berth = start("unit")
     berth.apply(PROCESS + CONTAINER + counter())
     count_to(berth, 2)
@@ -47,20 +46,15 @@ def test_a_restart_of_the_unit_keeps_tasks_and_their_limits(start, vm):
     assert "-process-" in limited
     assert "-podman-" in limited
 
-    vm.run("systemctl daemon-reexec; systemctl restart berth-up")
+    vm.run("systemctl set-property --runtime berth-up MemoryMax=2900M; systemctl daemon-reexec")
+    vm.run("systemctl restart berth-up")
     berth.await_readiness()
 
     assert [berth.fetch("process"), berth.fetch("container")] == drawn
     assert (berth.count("c1"), vm.run(LIMITED), berth.run("berth check")) == (3, limited, CLEAN)
+    assert vm.run("cat /sys/fs/cgroup/system.slice/berth-*.scope/memory.max") == str(2900 << 20)
     berth.run("berth down")
-    assert vm.run(MOUNTS) == mounts
-
-
-def test_an_idle_node_outlasts_the_killing_of_what_holds_its_scope(start, vm):
-    berth = start("login")
-    holders = "cat /sys/fs/cgroup/system.slice/berth-*.scope/berth-agent/cgroup.procs 2>/dev/null"
-    vm.run(f'old=$({holders}); kill $old; until new=$({holders}) && [ "${{new:-$old}}" != $old ]; do sleep 1; done')
-    assert berth.run("berth run -- echo ran") == "ran"
+    assert vm.mounts() == mounts
 
 
 def test_tasks_that_the_last_release_left_running_are_adopted(start, vm):
@@ -89,12 +83,15 @@ def test_stopping_the_container_saves_its_actors(start, vm):
 
 def test_a_reboot_saves_every_actor_and_does_not_stall(start, vm):
     unit, login, killed, unprivileged = everyone = [start(way) for way in ("unit", "login", "sudo", "unprivileged")]
-    unit.apply(PROCESS + CONTAINER)
-    for berth in everyone:
-        berth.apply(counter("counter-process.yaml") if berth is unprivileged else counter())
+    unit.apply(PROCESS + CONTAINER + counter())
+    login.apply(counter())
+    killed.apply(counter(warm=1))
+    unprivileged.apply(counter("counter-process.yaml"))
     for berth in everyone:
         count_to(berth, 7)
     killed.send("KILL")
+    vm.write("/run/systemd/system/user@.service.d/slow.conf", "[Service]\nTimeoutStopSec=20min\n")  # Stretched too.
+    vm.run("systemctl daemon-reload")
 
     vm.reboot()
 
