@@ -6,6 +6,7 @@ from pathlib import Path
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor import durable, fitness
 from berth.agent.runtimes.gvisor.connections import reset_connections
+from berth.agent.runtimes.gvisor.deleted_epoll import silence_deleted_entries
 from berth.agent.runtimes.gvisor.host_files import HostFilePool
 from berth.agent.runtimes.gvisor.open_files import OpenFiles
 from berth.agent.runtimes.gvisor.runsc import Runsc
@@ -78,6 +79,8 @@ async def _write(sandbox: Sandbox, runsc: Runsc, folder: Path) -> None:
         await reset_connections(sandbox.folder, sandbox.name)
     if (outcome := await sandbox.checkpoint(runsc, folder)).code != 0:
         raise HostError(f"Could not write the snapshot. runsc says: {outcome.words}")
+    if not runsc.restores_epoll_soundly:
+        await in_thread(lambda: silence_deleted_entries(folder))
     if sandbox.crew and sandbox.crew.has_exits:
         raise HostError("Could not write the snapshot: one of the task's programs has exited.")
 
