@@ -1,21 +1,28 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+CYCLES_FILE := tests/programs/test_cycles.py
 
-.PHONY: demo test test-all test-vm soak seeds setup test-packages test-servers lint bench lock
+.PHONY: demo test test-all test-vm test-programs soak seeds setup test-packages real-programs test-servers lint bench lock
 
 demo: setup
 	$(BIN)/berth demo
 
 test: SELECTION := -m "not slow"
 test test-all: $(VENV)/installed
-	$(MAKE) --jobs 3 --output-sync --no-print-directory lint test-packages test-servers
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/soak $(SELECTION)
+	$(MAKE) --jobs 3 --output-sync --no-print-directory lint real-programs test-servers
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/soak --ignore $(CYCLES_FILE) $(SELECTION)
+	$(BIN)/pytest --numprocesses 8 $(CYCLES_FILE)
 	$(BIN)/pytest tests/soak $(SELECTION)
 
 # Boots Debian 12 and then 13 under QEMU's software emulation. As in: make test-vm VM="-k debian13"
 test-vm: $(VENV)/installed
 	$(BIN)/pytest --verbose tests/vm $(VM)
+
+# As in: make test-programs CYCLES=20 PROGRAMS="node redis". Each program has a worker, since it mostly waits.
+test-programs: export CYCLES ?= 100
+test-programs: real-programs
+	$(BIN)/pytest --numprocesses 8 --verbose --durations 8 $(CYCLES_FILE)
 
 # As in: make soak SOAK="--minutes 10 --seed 7 --postgres"
 soak: test-packages $(if $(findstring --postgres,$(SOAK)),test-servers)
@@ -31,6 +38,9 @@ setup: $(VENV)/installed
 test-packages: setup
 	$(BIN)/python -m tests.packages
 	$(BIN)/python -m tests.e2e.stored.releases
+
+real-programs: test-packages
+	$(BIN)/python -m tests.programs.install
 
 test-servers: $(VENV)/installed
 	$(BIN)/python -m tests.servers
@@ -53,3 +63,5 @@ $(VENV)/installed: pyproject.toml requirements.lock
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
 		--output-file requirements.lock pyproject.toml
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--output-file tests/programs/requirements.lock tests/programs/requirements.in

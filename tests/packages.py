@@ -1,6 +1,7 @@
 """Installs the Debian packages that the tests need beyond those of `berth setup`: `python -m tests.packages`."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -26,13 +27,32 @@ def ensure(packages: Iterable[str]) -> list[str]:
         obstacle = "That takes root and apt."
     else:
         print(f"Installing {', '.join(missing)}.", flush=True)
-        _apt("update")  # One broken source fails the update, and need not keep these from being installed.
+        update()
         obstacle = _install(missing)
         missing = [package for package in missing if not _is_installed(package)]
     if obstacle is None:
         return []
     print(f"Could not install {', '.join(missing)}. {obstacle} Going on: what needs a missing program is skipped.")
     return missing
+
+
+def unpack(packages: Iterable[str], folder: Path) -> None:
+    """Put their files below `folder`, and run none of their scripts, so that no service is started or enabled."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if obstacle := _apt("download", *packages, folder=scratch):
+            raise OSError(obstacle)
+        for archive in Path(scratch).glob("*.deb"):
+            subprocess.run(["dpkg-deb", "--extract", archive, folder], check=True)
+
+
+def dependencies(*packages: str) -> list[str]:
+    """What these depend on directly."""
+    listing = subprocess.run(["apt-cache", "depends", *packages], capture_output=True, text=True, check=True).stdout
+    return sorted(set(re.findall(r"^  Depends: (\w\S*)", listing, re.MULTILINE)))
+
+
+def update() -> None:
+    _apt("update")  # One broken source fails the update, and need not keep anything from being installed.
 
 
 def _install(packages: list[str]) -> str | None:
@@ -47,12 +67,10 @@ def _copy_program(package: str) -> str | None:
     program = PROGRAM_ONLY[package]
     try:
         with tempfile.TemporaryDirectory(dir=PROGRAMS_FOLDER, prefix=".download-") as scratch:
-            if obstacle := _apt("download", package, folder=scratch):
-                return obstacle
-            subprocess.run(["dpkg-deb", "--extract", *Path(scratch).glob("*.deb"), Path(scratch, "files")], check=True)
+            unpack([package], Path(scratch, "files"))
             Path(scratch, "files", program).replace(PROGRAMS_FOLDER / program.name)
     except (OSError, subprocess.CalledProcessError) as error:
-        return f"{package} could not be unpacked: {error}."
+        return f"{package} could not be unpacked: {str(error).rstrip('.')}."
     return None
 
 

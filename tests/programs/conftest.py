@@ -1,0 +1,27 @@
+"""Each test has a `berth up` of its own, in a network namespace that leads only to the peer's."""
+
+import pytest
+
+from tests.e2e.conftest import _bytecode_cache  # noqa: F401
+from tests.e2e.harness.cluster import Cluster
+from tests.e2e.harness.network import Network
+from tests.programs import install
+
+
+@pytest.fixture(autouse=True)
+def _installed():
+    if not install.is_installed():
+        pytest.fail("The real programs are not installed: run `make real-programs`.", pytrace=False)
+
+
+@pytest.fixture
+def network():
+    with Network() as network:
+        yield network
+
+
+@pytest.fixture
+def berth(network, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.up()
+        yield cluster
