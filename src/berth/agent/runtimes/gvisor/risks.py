@@ -17,7 +17,8 @@ def risks_of(runsc: Runsc, today: date) -> dict[str, str]:
     risks, name = {}, f"gVisor {runsc.date}"
     if not runsc.restores_epoll_soundly:
         risks["epoll"] = (
-            f"{name} restores epoll wrongly, so a program can crash after a wake: Jupyter's ZeroMQ is known to."
+            f"{name} restores epoll wrongly. Berth works round the two known faults, but others may make a program "
+            "spin or crash after a wake."
         )
     if not runsc.is_at_least(f"{today - MAX_AGE:%Y%m%d}"):
         risks["age"] = f"{name} lacks over a year of security fixes, which is too old to contain untrusted code."
