@@ -9,6 +9,7 @@ demo: setup
 	$(BIN)/berth demo
 
 test: SELECTION := -m "not slow"
+test-all: export CYCLES ?= 10
 test test-all: $(VENV)/installed
 	$(MAKE) --jobs 3 --output-sync --no-print-directory lint real-programs test-servers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/soak --ignore $(CYCLES_FILE) $(SELECTION)

@@ -8,14 +8,10 @@ from tests.e2e.harness.network import Network
 from tests.programs import install
 
 
-@pytest.fixture(autouse=True)
-def _installed():
-    if not install.is_installed():
-        pytest.fail("The real programs are not installed: run `make real-programs`.", pytrace=False)
-
-
 @pytest.fixture
 def network():
+    if not install.is_installed():
+        pytest.fail("The real programs are not installed: run `make real-programs`.", pytrace=False)
     with Network() as network:
         yield network
 

@@ -16,7 +16,7 @@ from tests.programs.activity import is_at_rest
 from tests.programs.ledger import Ledger
 
 WRITERS = 2
-PAUSE_S = 0.005
+PAUSE_S = 0.02
 """Between a busy client's requests, so that eight programs can share two cores."""
 CYCLE_TIMEOUT_S = 4 * PATIENCE_S
 

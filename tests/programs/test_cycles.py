@@ -1,9 +1,8 @@
-"""Each program goes through every sort of interruption, idle and under load.
+"""Each program goes through the five interruptions in turn, under load and idle in turn, so ten cycles have every pair.
 
-The variable `CYCLES` sets how many in all, and `PROGRAMS` names the programs.
+The variable `CYCLES` sets how many there are, and `PROGRAMS` names the programs.
 """
 
-import itertools
 import os
 
 import pytest
@@ -12,8 +11,7 @@ from tests.programs import catalog
 from tests.programs.driver import Driver
 
 INTERRUPTIONS = (Driver.suspend, Driver.evict, Driver.drain, Driver.fork, Driver.down)
-ROUND = list(itertools.product(INTERRUPTIONS, (False, True)))
-CYCLES = int(os.environ.get("CYCLES") or len(ROUND))
+CYCLES = int(os.environ.get("CYCLES") or len(INTERRUPTIONS))
 PROGRAMS = catalog.named(os.environ.get("PROGRAMS", "").split())
 
 
@@ -23,6 +21,6 @@ PROGRAMS = catalog.named(os.environ.get("PROGRAMS", "").split())
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name())
 async def test_a_program_sleeps_and_wakes_whole(berth, network, program):
     async with Driver.started(berth, network["outside"], program) as driver:
-        for interruption, loaded in itertools.islice(itertools.cycle(ROUND), CYCLES):
-            await driver.cycle(interruption, loaded=loaded)
+        for number in range(CYCLES):
+            await driver.cycle(INTERRUPTIONS[number % len(INTERRUPTIONS)], loaded=number % 2 == 0)
         await driver.check_every_entry()
