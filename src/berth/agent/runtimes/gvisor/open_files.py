@@ -83,8 +83,12 @@ class OpenFiles:
             write_record(snapshot_folder / _MOUNTED_FILES, sorted(self.mounted))
 
 
-def _mount_of(file: OpenFile) -> str:
-    details = (file.descriptor.parent.with_name("fdinfo") / file.descriptor.name).read_text()
+def _mount_of(file: OpenFile) -> str | None:
+    """None for one that has been closed meanwhile, as those of the checkpoint's own request are."""
+    try:
+        details = (file.descriptor.parent.with_name("fdinfo") / file.descriptor.name).read_text()
+    except FileNotFoundError:
+        return None
     return details.partition("mnt_id:")[2].split()[0]
 
 
