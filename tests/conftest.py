@@ -8,7 +8,7 @@ import pytest
 
 collect_ignore = ["vm"]  # Only when it is named, as by `make test-vm`.
 
-pytest.register_assert_rewrite("tests.e2e.harness")
+pytest.register_assert_rewrite("tests.e2e.harness", "tests.programs.driver", "tests.programs.ledger")
 
 
 @cache

@@ -18,7 +18,9 @@ from tests.programs.ledger import Ledger
 WRITERS = 2
 PAUSE_S = 0.02
 """Between a busy client's requests, so that eight programs can share two cores."""
-CYCLE_TIMEOUT_S = 4 * PATIENCE_S
+START_TIMEOUT_S = 120
+"""As long as Berth gives a program to start. All eight do so at once."""
+CYCLE_TIMEOUT_S = 5 * PATIENCE_S
 
 
 async def until(ask, wanted=True):
@@ -42,8 +44,10 @@ def connect(cluster):
 async def create_actor(cluster, sdk, program, name, **spec):
     """Its template has the default settings, but for `spec`. The actor may call the peer, and nothing else."""
     cluster.apply(manifests.document("ActorTemplate", "program", {"task": program.task(), **spec}))
-    cluster.wait("template", "program", "Ready")
-    return await sdk.actors.create(name, template="program", outbound=[f"{outside.HOST}/32"])
+    await sdk.wait("template", "program", "Ready", timeout_s=START_TIMEOUT_S)
+    actor = await sdk.actors.create(name, template="program", outbound=[f"{outside.HOST}/32"])
+    await actor.resume(timeout_s=START_TIMEOUT_S)
+    return actor
 
 
 class Connections:

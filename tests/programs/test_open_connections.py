@@ -99,7 +99,6 @@ async def test_a_dataframe_lasts_through_suspends_with_no_socket_open(new_actor,
 
 async def test_a_sandbox_that_spins_is_not_taken_to_be_at_rest(berth, new_actor):
     actor = await new_actor(Node)
-    await actor.resume()
     spinner = await actor.start(["node", "--eval", "(function again() { setImmediate(again) })()"], keep_awake=True)
 
     def at_rest():
