@@ -19,7 +19,7 @@ class Guest:
 
     async def says(self, script, **options):
         ran = await self.run(script, **options)
-        assert (ran.code, ran.err) == (0, b"")
+        assert (ran.code, ran.err) == (0, b""), ran
         return ran.out.decode()
 
 

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.gvisor.host_files import is_essential
 from berth.model.status import Reason
 from berth.model.tasks import RuntimeName
 from tests.contract.node import small_disk
@@ -21,7 +22,9 @@ async def node(request, new_node):
 
 
 def largest_file(node, snapshot):
-    return max(node.snapshots.folder(snapshot.id).iterdir(), key=lambda path: path.stat().st_size)
+    """Of those that every restore reads."""
+    files = [path for path in node.snapshots.folder(snapshot.id).iterdir() if is_essential(path.name)]
+    return max(files, key=lambda path: path.stat().st_size)
 
 
 async def test_a_frozen_actor_answers_only_once_thawed(node):

@@ -80,6 +80,20 @@ async def test_an_actor_wakes_whole_however_the_host_has_replaced_its_files(gvis
         gvisor.snapshots.remove(older.id)
 
 
+@pytest.mark.parametrize(("moment", "user"), [("awake", None), ("asleep", "nobody")])
+async def test_after_a_wake_a_folder_that_is_in_use_lists_what_the_host_has(gvisor, packages, moment, user):
+    listing = f"sorted(os.listdir('{packages}'))"
+    actor = await using(gvisor, packages, user=user)
+    await gvisor.ask(actor, listing)
+    snapshot = await gvisor.suspend(actor) if moment == "asleep" else None
+    (packages / "once-read").rename(packages / "new")
+
+    actor = await gvisor.actor("a", snapshot or await gvisor.suspend(actor), user=user)
+
+    assert await gvisor.ask(actor, listing) == ["cat", "in-use", "new", "v1"]
+    assert await gvisor.ask(await gvisor.actor("a", await gvisor.suspend(actor), user=user), "len(memory)") == 3
+
+
 async def test_a_file_that_is_no_longer_used_gives_way_to_the_hosts(gvisor, packages):
     snapshot = await gvisor.suspend(await using(gvisor, packages))
     upgrade(packages)
@@ -207,5 +221,14 @@ async def test_the_user_of_a_passive_sandbox_has_sudo_and_nobody_else_does(gviso
         'sudo sh -c "touch /tmp/up; exec sleep 600" & until test -e /tmp/up; do sleep 0.05; done; kill $!; wait $!'
     )
     assert await as_user(f"{signalled}; echo $?") == "143\n"
+    assert (
+        await as_user("export A=1 B=2; sudo --preserve-env=A printenv A B; sudo -l") == "1\n    (ALL) NOPASSWD: ALL\n"
+    )
+    assert await box.says("su - user -c 'command -v python3'") == await box.says("command -v python3")
+    state = "until ps -o stat= -C tail | grep -q {}; do sleep 0.05; done"
+    stopped = (
+        f"exec 2>/dev/null; set -m; sudo tail -f /dev/null & {state.format('S')}; kill -TSTP $!; {state.format('T')}"
+    )
+    assert await as_user(f"{stopped}; kill -CONT $!; {state.format('S')}; kill $!; wait -f $!; echo $?") == "143\n"
     refused = await box.run("sudo -u nobody sudo id")
     assert (refused.code, refused.out, b'only the account "user"' in refused.err) == (1, b"", True)

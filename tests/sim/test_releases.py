@@ -128,3 +128,19 @@ def test_a_node_says_what_its_release_puts_at_risk_until_it_is_upgraded(berth, n
 
     equip(berth, node, NEW)
     assert (why().lines, why().advice) == (["Nothing is wrong, and nothing is waiting."], None)
+
+
+def test_an_actor_says_that_it_stays_on_an_old_release(berth, node):
+    def why():
+        berth.call(actor)
+        record = berth.server.cluster.objects[actor.key]
+        return " ".join(explain(berth.server.cluster, berth.server.view(actor.key), record).lines)
+
+    equip(berth, node, OLD)
+    template(berth)
+    berth.call(actor := berth.actor())
+    berth.suspend(actor)
+    assert "stays on" not in why()
+
+    equip(berth, node, NEW, OLD)
+    assert f"It stays on gVisor {OLD}" in why()

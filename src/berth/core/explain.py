@@ -1,11 +1,13 @@
 """`berth why`: an object's status in sentences, with what it waits for and what the user can do."""
 
 from berth.core.records import ActorRecord, Attempt, JobRecord, ServiceRecord, Stored, StreamRecord, Workload
+from berth.core.releases import is_outdated
 from berth.core.scheduling.answers import why_waiting
 from berth.core.state import Cluster
 from berth.core.views import history
 from berth.model.names import Kind
 from berth.model.quantities import show_seconds
+from berth.model.releases import release_of
 from berth.model.status import Explanation, NodeStatus, Object, Reason, State, Status
 
 MAX_ATTEMPTS_SHOWN = 10
@@ -33,6 +35,9 @@ def explain(cluster: Cluster, shown: Object, record: Stored | None) -> Explanati
         lines += [f"{line.head} waits. {why_waiting(cluster, line).message}" for line in queued[:MAX_ATTEMPTS_SHOWN]]
     if isinstance(record, ActorRecord) and status.state is State.SUSPENDED and status.reason is None:
         lines.append("It holds no worker. A request wakes it.")
+    if isinstance(record, ActorRecord) and record.latest and is_outdated(cluster, record.latest.snapshot):
+        release = release_of(record.latest.snapshot.needs.runtime_version)
+        lines.append(f"It stays on gVisor {release}, which its nodes have moved on from, until it is resumed --fresh.")
     if isinstance(status, NodeStatus):
         lines += [risk for each in status.releases.values() for risk in each.risks.values()]
     return Explanation(

@@ -37,16 +37,19 @@ def note_releases(cluster: Cluster, node: Node, releases: dict[RuntimeName, Runt
 def drop_outdated_goldens(cluster: Cluster) -> None:
     """Those that no node would restore. Their templates take new ones."""
     for revision in cluster.revisions.values():
-        if revision.golden and (snapshot := revision.golden.snapshot).needs.runtime_version:
-            verdicts = (
-                _is_current_on(node, snapshot)
-                for node in cluster.nodes.values()
-                if not node.record.absence and snapshot.needs.runtime in node.record.info.runtimes
-            )
-            # With no node to judge by, as after `berth down`, it stays.
-            if not next(verdicts, True) and not any(verdicts):
-                cluster.announce(revision.template, "Outdated", "Golden snapshot dropped: no node runs its release.")
-                drop_golden(cluster, revision)
+        if revision.golden and is_outdated(cluster, revision.golden.snapshot):
+            cluster.announce(revision.template, "Outdated", "Golden snapshot dropped: no node runs its release.")
+            drop_golden(cluster, revision)
+
+
+def is_outdated(cluster: Cluster, snapshot: Snapshot) -> bool:
+    """Whether no node starts tasks on its release. With no node to judge by, as after `berth down`, it is not."""
+    verdicts = (
+        _is_current_on(node, snapshot)
+        for node in cluster.nodes.values()
+        if not node.record.absence and snapshot.needs.runtime in node.record.info.runtimes
+    )
+    return not next(verdicts, True) and not any(verdicts)
 
 
 def _is_current_on(node: Node, snapshot: Snapshot) -> bool:

@@ -28,7 +28,7 @@ _FILES = {
 }
 
 
-def provision(python: str) -> socket.socket:
+def provision(python: str, search_path: bytes) -> socket.socket:
     """Returns the socket at which `sudo` asks. Accounts and settings from the task's own `files` stay."""
     for path, entries in _ACCOUNTS.items():
         with open(path, "r+") as table:
@@ -39,7 +39,9 @@ def provision(python: str) -> socket.socket:
         os.chmod(path, mode)
     for path in _USERS_FOLDERS:
         os.chown(path, USER_ID, USER_ID)
-    for path, text in _FILES.items():
+    # A login shell would lose the task's PATH, and with it Python.
+    quoted = os.fsdecode(search_path).replace("'", "'\\''")
+    for path, text in {**_FILES, "/etc/profile": f"export PATH='{quoted}'\n"}.items():
         with suppress(FileExistsError), open(path, "x") as file:
             file.write(text)
     _install_sudo(python)

@@ -32,7 +32,8 @@ def main() -> None:
         from .provisioning import provision
         from .server import Server
 
-        Server(settings, provision(settings.provision_with) if settings.provision_with else None).run()
+        python = settings.provision_with
+        Server(settings, provision(python, settings.environment[b"PATH"]) if python else None).run()
         os._exit(128 + signal.SIGTERM)  # Without waiting for the threads of requests.
 
 

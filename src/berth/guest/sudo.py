@@ -20,8 +20,16 @@ from typing import NoReturn
 
 SOCKET = "/run/sudo/socket"
 
-_USAGE = "usage: sudo [-EHnS] [-i | -s] [-u USER] [NAME=VALUE]... [COMMAND [ARGUMENT]...]"
-_LONG_OPTIONS = {"login": "-i", "non-interactive": "-n", "preserve-env": "-E", "set-home": "-H", "shell": "-s"}
+_USAGE = "usage: sudo [-EHlnSV] [-i | -s] [-u USER] [NAME=VALUE]... [COMMAND [ARGUMENT]...]"
+_LONG_OPTIONS = {
+    "list": "-l",
+    "login": "-i",
+    "non-interactive": "-n",
+    "preserve-env": "-E",
+    "set-home": "-H",
+    "shell": "-s",
+    "version": "-V",
+}
 _KEPT = ("BERTH_", "COLORTERM", "LANG", "LC_", "PATH", "SUDO_", "TERM", "TZ")
 _SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _LENGTH_BYTES = 4
@@ -46,6 +54,13 @@ def _ask_root(arguments: list[str]) -> NoReturn:
     root.sendall(request)
     for each in _SIGNALS:
         signal.signal(each, lambda number, _: root.send(bytes([number])))
+
+    def stop_both(*_: object) -> None:
+        root.send(bytes([signal.SIGSTOP]))
+        os.kill(os.getpid(), signal.SIGSTOP)
+        root.send(bytes([signal.SIGCONT]))
+
+    signal.signal(signal.SIGTSTP, stop_both)
     sys.exit((root.recv(1) or b"\1")[0])
 
 
@@ -81,8 +96,12 @@ def _serve(caller: socket.socket) -> NoReturn:
 
 def _become(arguments: list[str], given: dict[str, str], caller_id: int) -> NoReturn:
     options, words = _parse(arguments)
+    if options.keys() & {"-V", "-l"}:
+        print("Berth's sudo" if "-V" in options else "    (ALL) NOPASSWD: ALL")
+        sys.exit()
     account, caller = _account(options.get("-u", "root")), _account(f"#{caller_id}")
-    environment = {name: value for name, value in given.items() if "-E" in options or name.startswith(_KEPT)}
+    asked_for = given if "-E" in options else options.get("--keep", "").split(",")
+    environment = {name: value for name, value in given.items() if name in asked_for or name.startswith(_KEPT)}
     environment.update(HOME=account.pw_dir, USER=account.pw_name, LOGNAME=account.pw_name, SHELL=account.pw_shell)
     environment.update(SUDO_USER=caller.pw_name, SUDO_UID=str(caller.pw_uid), SUDO_GID=str(caller.pw_gid))
     while words and (setting := words[0].partition("="))[1] and setting[0].isidentifier():
@@ -107,12 +126,14 @@ def _become(arguments: list[str], given: dict[str, str], caller_id: int) -> NoRe
 
 def _parse(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
     """Options about passwords are taken, and change nothing: there are none."""
+    # getopt knows no option whose value may be left out.
+    spelt = [word.replace("--preserve-env=", "--keep=", 1) if word.startswith("--") else word for word in arguments]
     try:
-        options, words = getopt.getopt(arguments, "AEHKSiknp:su:v", [*_LONG_OPTIONS, "user="])
+        options, words = getopt.getopt(spelt, "AEHKSViklnp:su:v", [*_LONG_OPTIONS, "keep=", "user="])
     except getopt.GetoptError as error:
         sys.exit(f"sudo: {error}\n{_USAGE}")
     short = {"user": "-u", **_LONG_OPTIONS}
-    return {short.get(name[2:], name): value for name, value in options}, words
+    return {short.get(name[2:], name): value for name, value in options}, arguments[len(arguments) - len(words) :]
 
 
 def _account(name: str) -> pwd.struct_passwd:

@@ -281,7 +281,7 @@ class Pool:
         return upstream
 
     def _obstacle(self, error: OSError) -> Refusal:
-        advice = "Check that it listens on $PORT, on all addresses."
+        advice = "Check that it listens on $PORT, on all addresses. If it is slow to start, give it a `ready` probe."
         return Refusal(502, "ConnectFailed", f"The program takes no connection ({cause_of(error)}). {advice}")
 
     def _report(self, error: OSError) -> None:

@@ -140,8 +140,9 @@ class Tokens:
             recent = (each for each in earlier if not each.dismissed and each.created_at > epoch_now() - NAME_HELD_S)
             if {holder(), *(grant.installation for grant in recent)} - {None, installation}:
                 raise Conflict(
-                    f'The name "{name}" belongs to another node. Choose another with --name, in an empty data folder; '
-                    f"or, if that node is gone for good, run `berth delete node {name}` first."
+                    f'The name "{name}" belongs to another node. Choose another, with --node-name for `berth up` '
+                    "or --name for `berth agent`. "
+                    f"Or, if that node is gone for good, run `berth delete node {name}` first."
                 )
             token, grant = self._mint(TokenRequest(role=Role.AGENT), by)
             grant = replace(grant, name=f"node/{name}", node=name.lower(), installation=installation)

@@ -13,9 +13,10 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Self
 
@@ -56,15 +57,15 @@ class Dependencies(msgspec.Struct, frozen=True):
     """What one container holds of the host's."""
 
     files: tuple[HostFile, ...] = ()
-    folders: tuple[str, ...] = ()
-    """Parents come first."""
+    folders: dict[str, str] = {}
+    """Parents come first. Each has the digest of the listing that gVisor may remember, if that is known."""
 
     def __bool__(self) -> bool:
         return bool(self.files or self.folders)
 
     def lacking_in(self, image: Image) -> "Dependencies":
         """Those that a new sandbox would not find as they were."""
-        folders = tuple(path for path in self.folders if not stat.S_ISDIR(_mode(_status_in(image, path))))
+        folders = {path: "" for path in self.folders if not stat.S_ISDIR(_mode(_status_in(image, path)))}
         lost = tuple(f"{folder}/" for folder in folders)
 
         def is_as_it_was(file: HostFile) -> bool:
@@ -73,6 +74,10 @@ class Dependencies(msgspec.Struct, frozen=True):
 
         files = tuple(each for each in self.files if each.path.startswith(lost) or not is_as_it_was(each))
         return Dependencies(files, folders)
+
+    def changed_folders(self) -> list[str]:
+        """Those that the host has added to or removed from."""
+        return [path for path, digest in self.folders.items() if digest != listing_digest(path)]
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,20 @@ def _status_in(image: Image, path: str) -> os.stat_result | None:
 
 def _mode(status: os.stat_result | None) -> int:
     return status.st_mode if status else 0
+
+
+def listing_digest(folder: str, unchanged_since_ns: int | None = None) -> str:
+    """Of the names in one of the host's folders. Empty if they have changed since the given time."""
+    try:
+        changed_at_ns = os.lstat(folder).st_mtime_ns
+        return "" if unchanged_since_ns and changed_at_ns > unchanged_since_ns else _digest(folder, changed_at_ns)
+    except OSError:
+        return "gone"
+
+
+@lru_cache(maxsize=1024)
+def _digest(folder: str, _changed_at_ns: int) -> str:
+    return xxhash.xxh3_64_hexdigest(b"/".join(sorted(os.listdir(os.fsencode(folder)))))  # noqa: PTH208
 
 
 def is_essential(name: str) -> bool:
@@ -121,23 +140,20 @@ class HostFilePool:
         """Add these to a snapshot that is being written. Returns the copies, which are synced."""
         write_record(snapshot_folder / _LISTING, dependencies)
         for file, source in contents.items():
-            if not self._link(file, snapshot_folder / file.copy_name):
-                self._add(file, source, also_as=snapshot_folder / file.copy_name)
+            if not self._link(file, link := snapshot_folder / file.copy_name):
+                with self._draft_of(file, source) as draft:
+                    link.hardlink_to(draft)
+                    draft.replace(self._folder / file.copy_name)
         return {file.copy_name: self._describe(snapshot_folder / file.copy_name) for file in contents}
 
     def stand_ins(self, snapshot: str, lacking: Dependencies) -> StandIns:
         """Raises `Damaged` if a copy is."""
-        expected = self._snapshots.check_sizes(snapshot, is_essential).files
-        for file in lacking.files:
-            if (name := file.copy_name) not in expected or not (self._snapshots.folder(snapshot) / name).exists():
-                raise Damaged(f"it has no copy of {file.path}")
-            if not self._has(file, expected[name]):
-                self._add(file, self._snapshots.folder(snapshot) / name)
-                if not self._has(file, expected[name]):
-                    (self._folder / name).unlink(missing_ok=True)
-                    raise Damaged(f"its copy of {file.path} does not match its checksum")
-        copies = tuple((PurePosixPath(file.path), self._folder / file.copy_name) for file in lacking.files)
-        return StandIns(copies, tuple(map(PurePosixPath, lacking.folders)))
+        expected, folder = self._snapshots.check_sizes(snapshot, is_essential).files, self._snapshots.folder(snapshot)
+        files = [
+            (PurePosixPath(file.path), self._stand_in(file, folder / file.copy_name, expected.get(file.copy_name)))
+            for file in lacking.files
+        ]
+        return StandIns(tuple(files), tuple(map(PurePosixPath, lacking.folders)))
 
     def collect(self, mounted: Iterable[StandIns], unused_for_s: float) -> None:
         """Remove the copies that no snapshot has had, and no restore has asked for, for so long."""
@@ -153,7 +169,8 @@ class HostFilePool:
         """False if the pool has no copy that is untouched, and can take one more link."""
         copy = self._folder / file.copy_name
         try:
-            if untouched := HostFile.of(file.path, copy.stat()) == file:
+            status = copy.stat()
+            if untouched := (status.st_size, status.st_mtime_ns) == (file.size_bytes, file.mtime_ns):
                 link.hardlink_to(copy)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.EMLINK):
@@ -161,11 +178,21 @@ class HostFilePool:
             return False
         return untouched
 
-    def _has(self, file: HostFile, expected: File) -> bool:
+    def _stand_in(self, file: HostFile, copy: Path, expected: File | None) -> Path:
+        """Unlike the copy, which is private as all of a snapshot is, it has the owner and mode of the host's file."""
+        stand_in = self._folder / f"{file.copy_name}.stand-in"
         with suppress(FileNotFoundError):
-            (copy := self._folder / file.copy_name).chmod(file.mode)  # This marks it as lately used.
-            return describe(copy) == expected
-        return False
+            stand_in.chmod(file.mode)  # This marks it as lately used.
+            if describe(stand_in) == expected:
+                return stand_in
+        if not copy.exists():
+            raise Damaged(f"it has no copy of {file.path}")
+        with self._draft_of(file, copy) as draft:
+            if describe(draft) != expected:
+                raise Damaged(f"its copy of {file.path} does not match its checksum")
+            os.chown(draft, file.uid, file.gid)
+            draft.chmod(file.mode)
+            return draft.replace(stand_in)
 
     def _describe(self, copy: Path) -> File:
         inode = copy.stat().st_ino
@@ -173,17 +200,15 @@ class HostFilePool:
             known = self._checksums[copy.name] = (inode, describe(copy))
         return known[1]
 
-    def _add(self, file: HostFile, source: Path, also_as: Path | None = None) -> None:
+    @contextmanager
+    def _draft_of(self, file: HostFile, source: Path) -> Iterator[Path]:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         draft = self._folder / f"draft-{secrets.token_hex(8)}"
         try:
+            draft.touch(0o600)
             shutil.copyfile(source, draft)
-            os.chown(draft, file.uid, file.gid)
-            draft.chmod(file.mode)
             os.utime(draft, ns=(file.mtime_ns, file.mtime_ns))
             sync(draft)
-            if also_as:
-                also_as.hardlink_to(draft)
-            draft.replace(self._folder / file.copy_name)
+            yield draft
         finally:
             draft.unlink(missing_ok=True)

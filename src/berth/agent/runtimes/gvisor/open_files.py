@@ -13,7 +13,7 @@ from typing import Self
 from berth.agent.linux.disk import read_record, write_record
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor.bundle import ACTOR_FILE, root_folder
-from berth.agent.runtimes.gvisor.host_files import Dependencies, HostFile
+from berth.agent.runtimes.gvisor.host_files import Dependencies, HostFile, listing_digest
 from berth.agent.runtimes.gvisor.host_image import host_image
 from berth.agent.runtimes.gvisor.images import RuntimeConfig
 from berth.agent.runtimes.gvisor.root import is_placed
@@ -56,6 +56,7 @@ class OpenFiles:
         dependencies: dict[str, Dependencies] = {}
         contents: dict[HostFile, Path] = {}
         shown = tuple(f"{folder}/" for folder in host_image().borrowed)
+        built_at_ns = (sandbox.folder / "record.json").stat().st_mtime_ns
         by_mount = [(_mount_of(each), each) for each in self.in_root]
         for key, file_server in sandbox.file_servers_on_host_image().items():
             its_mounts, root = _mounts_seen_by(file_server), root_folder(sandbox.folder, key)
@@ -65,8 +66,11 @@ class OpenFiles:
                 for each in held
                 if stat.S_ISREG(each.status.st_mode) and not is_placed(root, each.path, each.status)
             }
-            folders = {each.path for each in held if stat.S_ISDIR(each.status.st_mode) and each.path.startswith(shown)}
-            dependencies[key] = Dependencies(tuple(sorted(files, key=lambda file: file.path)), tuple(sorted(folders)))
+            folders = {
+                each.path for each in held if stat.S_ISDIR(each.status.st_mode) and f"{each.path}/".startswith(shown)
+            }
+            listings = {path: listing_digest(path, built_at_ns) for path in sorted(folders)}
+            dependencies[key] = Dependencies(tuple(sorted(files, key=lambda file: file.path)), listings)
             contents |= files
         return dependencies, contents
 

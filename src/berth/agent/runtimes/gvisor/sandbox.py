@@ -294,6 +294,13 @@ class Sandbox:
     async def execute(self, runsc: Runsc, command: Sequence[str], secrets: Set[str]) -> Outcome:
         return await self._probes.execute(runsc, command, secrets)
 
+    async def forget_listings(self, runsc: Runsc, key: str, folders: Sequence[str]) -> None:
+        """gVisor remembers what is in an open folder, even through a restore, until the sandbox itself changes that."""
+        container = self.crew.ids_by_key[key] if self.crew else self.name
+        as_root = ("exec", "--user=0:0", "--cap=CAP_DAC_OVERRIDE", "--env=PATH=/usr/bin:/bin", "--cwd=/", container)
+        marks = (f"{folder}/.{self.name}" for folder in folders)
+        await self._control.run(runsc, *as_root, "/bin/sh", "-c", 'mkdir "$@"; rmdir "$@"', "sh", *marks)
+
     def holds_probe_output(self) -> bool:
         """Whether something that a probe started lives on. A snapshot of that could not be restored."""
         probe = self.folder / "probe"

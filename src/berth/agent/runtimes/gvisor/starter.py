@@ -12,6 +12,7 @@ from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import HostError, Site
 from berth.agent.runtimes.gvisor import durable, fitness
 from berth.agent.runtimes.gvisor.bundle import Recipe
+from berth.agent.runtimes.gvisor.host_files import dependencies_of
 from berth.agent.runtimes.gvisor.open_files import check_mounted
 from berth.agent.runtimes.gvisor.recipes import Recipes
 from berth.agent.runtimes.gvisor.sandbox import Sandbox
@@ -114,7 +115,11 @@ class Starter:
         guest = self._sandboxes.attach_guest(sandbox, launch)
         if snapshot and not task.durable:
             background = recipe.runsc.restores_in_background and _changes_nothing_outside(launch)
-            return await self._restore(sandbox, snapshot, background=background)
+            await self._restore(sandbox, snapshot, background=background)
+            for key, held in dependencies_of(self._snapshots.folder(snapshot.id)).items():
+                if changed := held.changed_folders():
+                    await sandbox.forget_listings(recipe.runsc, key, changed)
+            return None
         if snapshot:
             await self._recipes.check_contents(snapshot)
             await durable.unpack(sandbox, self._snapshots.folder(snapshot.id))
