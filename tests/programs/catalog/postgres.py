@@ -8,7 +8,7 @@ from tests.programs.program import Program
 
 PATH = f"PATH=$(echo {DEBIAN}/usr/lib/postgresql/*/bin):$PATH"
 START = f"""{PATH}
-initdb --no-sync --no-locale --auth=trust --username=postgres data
+TZ=UTC initdb --no-sync --no-locale --auth=trust --username=postgres data
 echo host all all samenet trust >> data/pg_hba.conf
 exec postgres -D data -k '' """
 LOCAL = "--host=127.0.0.1 --username=postgres"
