@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from berth.agent.linux import network
 from berth.agent.linux.firewall import DoorRedirect
 from tests.contract.node import eventually
 from tests.e2e.harness.network import Network
@@ -59,3 +60,10 @@ async def test_doors_pass_a_firewall_for_as_long_as_the_agent_redirects_them(gvi
             await redirect.ensure()
             assert await calling() == "300000\n"
     await eventually(lambda: nft("list", "tables") == "table inet firewall\n")
+
+
+@pytest.mark.usefixtures("_firewalled")
+async def test_a_call_is_refused_at_once_where_a_netdev_table_cannot_refuse(gvisor, monkeypatch):
+    monkeypatch.setattr(network, "_REFUSALS", "what this kernel does not take\n")
+    call = "import socket; socket.create_connection(('203.0.113.7', 80), timeout=30)"
+    assert "Connection refused" in (await gvisor.run("python3", "-S", "-c", call))[1]

@@ -50,7 +50,10 @@ class Machine:
             ("-accel", "tcg,thread=multi", "-cpu", CPU, "-smp", "2", "-m", "3G"),
             ("-nodefaults", "-no-user-config", "-nic", "none", "-display", "none"),
             ("-kernel", image.kernel, "-initrd", image.initrd, "-serial", f"file:{folder}/console.log"),
-            ("-append", "root=/dev/vda rw console=ttyS0 mitigations=off init_on_alloc=0 no_timer_check loglevel=4"),
+            (
+                "-append",
+                "root=/dev/vda rw console=ttyS0 mitigations=off init_on_alloc=0 nowatchdog no_timer_check quiet",
+            ),
             ("-drive", f"file={folder}/disk,if=virtio,cache=unsafe", "-device", "virtio-rng-pci"),
             ("-virtfs", f"local,path={folder}/share,mount_tag=share,security_model=none,readonly=on"),
             ("-device", "virtio-serial-pci"),

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 from datetime import date
 from pathlib import Path
 
@@ -171,7 +170,7 @@ def _overlay() -> Check:
 
 def _outbound() -> Check:
     name, user = "outbound", "a sandbox that may call out"
-    if tuple(map(int, re.findall(r"[0-9]+", platform.release())[:2])) < (5, 13):
+    if not network.is_linux(5, 13):
         return Check(name, False, f"This kernel is too old for {user}.", "Use Linux 5.13 or newer.")
     if not outbound.TUN.exists():
         return Check(name, False, f"There is no {outbound.TUN}, which {user} needs.", "Run `modprobe tun`.")

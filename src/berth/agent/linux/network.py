@@ -15,6 +15,8 @@ doors, which are ports on the host's loopback. It swaps their addresses. All els
 - The namespace has no name. When its last process dies the kernel removes all of this, in the background.
 """
 
+import platform
+import re
 import secrets
 import socket
 from collections.abc import Collection
@@ -45,6 +47,18 @@ _REFUSALS = """\
 add rule netdev berth outward ip protocol tcp reject with tcp reset
 add rule netdev berth outward ip protocol udp reject with icmp type port-unreachable
 """
+# Debian's kernels cannot refuse in a netdev table. There the namespace's own stack gets such packets, to refuse them.
+_REFUSALS_BY_THE_STACK = """\
+add rule netdev berth outward ip protocol { tcp, udp } accept
+table ip berth {
+    chain refuse {
+        type filter hook prerouting priority 0; policy drop;
+        iifname != "downlink" accept
+        ip protocol tcp reject with tcp reset
+        reject
+    }
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -74,7 +88,7 @@ class Network:
         (folder / "inside.ip").write_text(self._inside(host_namespace))
         gate = self._gate(port) + self._openings(doors)
         (folder / "gate.nft").write_text(gate + _REFUSALS)
-        (folder / "mute-gate.nft").write_text(gate)
+        (folder / "mute-gate.nft").write_text(gate + _REFUSALS_BY_THE_STACK if is_linux(5, 11) else gate)
         (folder / "outside.ip").write_text(self._outside())
 
     def _inside(self, host_namespace: str) -> str:
@@ -86,11 +100,12 @@ link set downlink addrgenmode none
 link set eth0 addrgenmode none
 link set lo up
 link set uplink up
-link set downlink up
+link set downlink arp off up
 link set eth0 up
 address add {INSIDE}/30 dev eth0
 neighbour add {HOST_FROM_INSIDE} lladdr {_MAC} dev eth0 nud permanent
 route add default via {HOST_FROM_INSIDE}
+route add {INSIDE}/32 dev downlink
 """
 
     def _outside(self) -> str:
@@ -134,6 +149,10 @@ add rule netdev berth inward ip saddr {_HOST} ip daddr {self.address.host} tcp s
 """
             for door in doors
         )
+
+
+def is_linux(*at_least: int) -> bool:
+    return tuple(map(int, re.findall(r"[0-9]+", platform.release())[:2])) >= at_least
 
 
 def door_packets(installation: str) -> str:
