@@ -4,6 +4,7 @@ import pytest
 
 from tests.vm.image import ROOT
 from tests.vm.installation import manifest
+from tests.vm.machine import eventually
 
 SANDBOX = {"runtime": "gvisor", "image": "host"}
 ALLOWED, OTHER = "203.0.113.2", "203.0.113.3"
@@ -78,6 +79,7 @@ def test_an_idle_node_outlasts_the_killing_of_what_holds_its_scope(berth, vm):
     holders = "cat /sys/fs/cgroup/system.slice/berth-*.scope/berth-agent/cgroup.procs 2>/dev/null"
     vm.run(f'old=$({holders}); kill $old; until new=$({holders}) && [ "${{new:-$old}}" != $old ]; do sleep 1; done')
     assert berth.run("berth run -- echo ran") == "ran"
+    eventually(lambda: vm.run("systemctl list-units --state=active --no-legend 'berth-*-shutdown.service'"))
 
 
 @pytest.mark.usefixtures("_pools")

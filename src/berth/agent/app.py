@@ -31,7 +31,7 @@ from berth.agent.runtimes.base import Site
 from berth.agent.runtimes.gvisor.inventory import follow_inventory, take_inventory
 from berth.agent.runtimes.gvisor.records import sandboxes_folder
 from berth.agent.runtimes.pinner import Pinner
-from berth.agent.shutdown import saving_at_shutdown
+from berth.agent.shutdown import saving_at_shutdown, without_hook
 from berth.agent.uplink import Applicant, Uplink
 from berth.files import claim, replace_file
 from berth.model.attempts import Address
@@ -99,7 +99,8 @@ async def running_agent(
         gpus = find_gpus(capacity)
         pinner, described = Pinner(), settings.cpu_topology
         cores = described_cores(described, pinner.allowed) if described else host_cores(pinner.allowed)
-        parent = await stack.enter_async_context(cgroup_for_tasks(site.installation, own_limits()))
+        unreferenced = partial(without_hook, settings.folder, site.installation)
+        parent = await stack.enter_async_context(cgroup_for_tasks(site.installation, own_limits(), unreferenced))
         if warning := unenforced_limits(parent):
             log.warning("%s", warning)
         still_has_tasks = partial(has_tasks, settings.folder)

@@ -45,6 +45,22 @@ async def saving_at_shutdown(folder: Path, installation: str, has_tasks: Callabl
                 await in_thread(hook.remove)
 
 
+@asynccontextmanager
+async def without_hook(folder: Path, installation: str) -> AsyncIterator[None]:
+    """While the hook names a scope that has ended, systemd keeps that loaded, and will not make another of its name."""
+    systemd = Systemd.own()
+    assert systemd, "Only systemd makes scopes."
+    hook = ShutdownHook(systemd, folder.absolute(), installation)
+    if not await in_thread(hook.exists):
+        yield
+        return
+    await in_thread(hook.remove)
+    try:
+        yield
+    finally:
+        await in_thread(hook.install)
+
+
 class ShutdownHook:
     def __init__(self, systemd: Systemd, folder: Path, installation: str) -> None:
         self.name = f"berth-{installation}-shutdown.service"
@@ -52,6 +68,9 @@ class ShutdownHook:
         self._folder = folder
         self._scope = scope_name(installation)
         self._script = systemd.runtime_folder / f"berth-{installation}-shutdown.sh"
+
+    def exists(self) -> bool:
+        return self._systemd.show("LoadState", self.name) == "loaded"
 
     def install(self) -> None:
         if self._is_running():
@@ -90,8 +109,7 @@ class ShutdownHook:
 
     def _ordered_after(self) -> set[str]:
         """Empty if it does not exist."""
-        loaded = self._systemd.show("LoadState", self.name) == "loaded"
-        return set(shlex.split(self._systemd.show("After", self.name))) if loaded else set()
+        return set(shlex.split(self._systemd.show("After", self.name))) if self.exists() else set()
 
     def _own_unit(self) -> list[str]:
         units = [part for part in own_place().parts if part.endswith((".service", ".scope"))]

@@ -11,8 +11,8 @@ With cgroup v1, or with no systemd to ask, tasks are below the agent's own cgrou
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +24,9 @@ from berth.finishing import in_thread
 
 _HOLDER = ("sh", "-c", "echo holding; exec cat")
 _RETRY_S = 1.0
+
+Unreferenced = Callable[[], AbstractAsyncContextManager[None]]
+"""Within it no unit names the scope, so that a new one can be made."""
 
 logger = logging.getLogger(__name__)
 
@@ -67,12 +70,14 @@ def own_cgroup_for_tasks() -> Cgroup | None:
 
 
 @asynccontextmanager
-async def cgroup_for_tasks(installation: str, limits: Limits) -> AsyncIterator[Cgroup | None]:
+async def cgroup_for_tasks(
+    installation: str, limits: Limits, unreferenced: Unreferenced
+) -> AsyncIterator[Cgroup | None]:
     """`limits` are the agent's own. They hold for the sum of its tasks too, wherever those are."""
     with ExitStack() as stack:
         cgroup: Cgroup | None = None
         if systemd := _delegator():
-            scope = Scope(systemd, scope_name(installation), limits)
+            scope = Scope(systemd, scope_name(installation), limits, unreferenced)
             stack.callback(scope.close)
             try:
                 cgroup = await scope.open()
@@ -83,7 +88,8 @@ async def cgroup_for_tasks(installation: str, limits: Limits) -> AsyncIterator[C
 
 
 class Scope:
-    def __init__(self, systemd: Systemd, name: str, limits: Limits) -> None:
+    def __init__(self, systemd: Systemd, name: str, limits: Limits, unreferenced: Unreferenced) -> None:
+        self._unreferenced = unreferenced
         self.name = name
         self._systemd = systemd
         self._limits = (
@@ -101,7 +107,8 @@ class Scope:
                 return await self._hold(_HOLDER)
         properties = [f"--property={each}" for each in ("Delegate=yes", "TasksMax=infinity", *self._limits)]
         options = ("--scope", "--quiet", "--collect", f"--unit={self.name}", "--description=Berth's tasks")
-        return await self._hold(self._systemd.command("systemd-run", *options, *properties, "--", *_HOLDER))
+        async with self._unreferenced():
+            return await self._hold(self._systemd.command("systemd-run", *options, *properties, "--", *_HOLDER))
 
     async def keep(self) -> None:
         """Somebody may kill every `cat`, and an idle node's scope would go with it."""
