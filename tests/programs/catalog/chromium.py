@@ -21,7 +21,7 @@ class Chromium(Program):
         options = ["--headless", "--no-sandbox", f"--remote-debugging-port={DEVTOOLS_PORT}", *FLAGS]
         return {
             "command": ["chromium", *options, "about:blank"],
-            "ready": {"exec": ["bash", "-c", f": < /dev/tcp/127.0.0.1/{DEVTOOLS_PORT}"]},
+            "ready": {"exec": ["bash", "-c", f": < /dev/tcp/127.0.0.1/{DEVTOOLS_PORT}"], "timeout": "30s"},
         }
 
     async def connect(self, stack):

@@ -30,7 +30,7 @@ class Postgres(Program):
             "command": ["sh", "-ec", START],
             "user": "nobody",
             "companions": [websockify.companion(5432)],
-            "ready": {"exec": ["sh", "-c", f"{PATH} pg_isready {LOCAL}"]},
+            "ready": {"exec": ["sh", "-c", f"{PATH} pg_isready {LOCAL}"], "timeout": "30s"},
         }
 
     async def connect(self, stack):

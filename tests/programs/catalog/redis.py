@@ -23,7 +23,7 @@ class Redis(Program):
         return {
             "command": [f"{BIN}/redis-server", "--appendonly", "yes", "--replica-read-only", "no"],
             "companions": [websockify.companion(6379)],
-            "ready": {"exec": [f"{BIN}/redis-cli", "ping"]},
+            "ready": {"exec": [f"{BIN}/redis-cli", "ping"], "timeout": "30s"},
         }
 
     async def connect(self, stack):
