@@ -21,6 +21,7 @@ def test_a_preempted_job_goes_on_from_its_count(cluster, tmp_path):
     cluster.apply(document("Queue", "team", room_for_one))
     spec, mounts = {"queue": "team", "onPreemption": "checkpoint"}, [{"host": str(results), "path": "/results"}]
     cluster.apply(job("counter", COUNT, runtime="gvisor", resources={"cpu": "1"}, mounts=mounts, spec=spec))
+    cluster.wait("job", "counter", "Running")
     eventually(lambda: len(counts()) >= 3)
 
     spec = {"queue": "team", "priority": 10}

@@ -44,7 +44,7 @@ class GvisorRuntime:
         self._checkpoints = Checkpoints(self._snapshots, self._host_files)
         self._forbidden = ForbiddenHosts(self._folder / "forbidden.json")
         self._sandboxes = Sandboxes(site, cgroups, pinner, self._forbidden, self._recipes, self.releases)
-        self._starter = Starter(site, self._sandboxes, self._recipes, self._snapshots)
+        self._starter = Starter(site, self._sandboxes, self._recipes, self._snapshots, self.releases)
         self._attempts: dict[str, Sandbox] = {}
         self._launches: dict[str, Launch] = {}
 
@@ -57,8 +57,6 @@ class GvisorRuntime:
             recipe = await (self._recipes.to_restore(launch, snapshot) if snapshot else self._recipes.to_start(launch))
             try:
                 sandbox = await self._starter.start(launch, recipe, partial(self._attempts.__setitem__, launch.attempt))
-                if launch.can_checkpoint and sandbox.pid and not launch.task.durable:
-                    await self.releases.keep(recipe.runsc.version, sandbox.pid)
                 # An actor is spared the memory that this takes: whatever its exit code, it goes back to its snapshot.
                 if not launch.actor or launch.task.others:
                     sandbox.post_witness(recipe.runsc)

@@ -15,6 +15,7 @@ from berth.agent.runtimes.gvisor.bundle import Recipe
 from berth.agent.runtimes.gvisor.host_files import dependencies_of
 from berth.agent.runtimes.gvisor.open_files import check_mounted
 from berth.agent.runtimes.gvisor.recipes import Recipes
+from berth.agent.runtimes.gvisor.runsc import Releases
 from berth.agent.runtimes.gvisor.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.sandboxes import Sandboxes
 from berth.agent.runtimes.gvisor.spares import Spares
@@ -27,8 +28,11 @@ from berth.snapshots.local import SnapshotFolder
 
 
 class Starter:
-    def __init__(self, site: Site, sandboxes: Sandboxes, recipes: Recipes, snapshots: SnapshotFolder) -> None:
+    def __init__(
+        self, site: Site, sandboxes: Sandboxes, recipes: Recipes, snapshots: SnapshotFolder, releases: Releases
+    ) -> None:
         self._site, self._sandboxes, self._recipes, self._snapshots = site, sandboxes, recipes, snapshots
+        self._releases = releases
         self._spares = Spares(self._build_spare, self._destroy_spare)
         self._warm = WarmPool(host_capacity()[MEMORY], self._build_spare, self._start_warm, self._spares.discard)
 
@@ -110,6 +114,8 @@ class Starter:
 
     async def _bring_up(self, sandbox: Sandbox, launch: Launch, recipe: Recipe) -> None:
         snapshot, task = launch.restore, launch.task
+        if launch.can_checkpoint and sandbox.pid and not task.durable:
+            await self._releases.keep(recipe.runsc.version, sandbox.pid)
         sandbox.take_rules(launch, recipe.runsc)
         sandbox.take_cpus()
         guest = self._sandboxes.attach_guest(sandbox, launch)
