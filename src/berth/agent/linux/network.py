@@ -88,7 +88,7 @@ class Network:
         (folder / "inside.ip").write_text(self._inside(host_namespace))
         gate = self._gate(port) + self._openings(doors)
         (folder / "gate.nft").write_text(gate + _REFUSALS)
-        (folder / "mute-gate.nft").write_text(gate + _REFUSALS_BY_THE_STACK if is_linux(5, 11) else gate)
+        (folder / "fallback-gate.nft").write_text(gate + _REFUSALS_BY_THE_STACK if is_linux(5, 11) else gate)
         (folder / "outside.ip").write_text(self._outside())
 
     def _inside(self, host_namespace: str) -> str:

@@ -9,7 +9,7 @@ link=$1 container=$2
 shift 2
 
 ip -batch inside.ip
-nft --file gate.nft 2>/dev/null || nft --file mute-gate.nft # Before Linux 5.11 it can only drop.
+nft --file gate.nft 2>/dev/null || nft --file fallback-gate.nft # Not every kernel can reject at a device.
 nsenter --net=/proc/self/fd/9 sh -ec \
     'echo 1 >"/proc/sys/net/ipv4/conf/$1/route_localnet"; exec ip -batch outside.ip' outside "$link"
 exec 9<&-
