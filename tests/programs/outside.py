@@ -42,6 +42,7 @@ class Peer:
 def serving(site, command):
     assert site.address == HOST
     unprivileged = ("setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", "--pdeathsig=KILL")
+    command = ("env", "--default-signal=INT", *command)  # Tests that a shell has put in the background ignore it.
     with tempfile.TemporaryDirectory(prefix="berth-peer-") as folder, Path(folder, "log").open("w") as log:
         os.chown(folder, _NOBODY, _NOBODY)
         options = {"cwd": folder, "env": {"PATH": f"/usr/local/bin{os.pathsep}{os.defpath}"}}
