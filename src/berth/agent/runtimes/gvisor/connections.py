@@ -3,7 +3,7 @@
 Such a release resets each connection as it comes to it while it writes the kernel's state. That wakes epoll, whose
 ready list is then saved half changed, and Node or uvicorn spins for ever after the restore. Only gVisor knows all the
 connections, and nothing but a save makes it reset them. So it first saves to /dev/null: that walks the kernel's state
-and copies no memory, so it costs the same however large the task is.
+and writes no memory to disk.
 
 runsc insists on creating the files of a checkpoint, so this asks over the sandbox's control socket as runsc would.
 """
