@@ -216,3 +216,8 @@ class Task(Program, frozen=True, kw_only=True):
     @property
     def others(self) -> tuple[Companion, ...]:
         return (*self.init, *self.companions)
+
+    @property
+    def lasting_mounts(self) -> tuple[Mount, ...]:
+        """Its own and its companions'. Those of an init program end with it."""
+        return (*self.mounts, *(mount for each in self.companions for mount in each.mounts))

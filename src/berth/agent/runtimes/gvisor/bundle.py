@@ -208,7 +208,7 @@ def _lay_out(folder: Path, recipe: Recipe, shared: str) -> dict[str, Any]:
         (folder / DURABLE).mkdir()
         mounts.append({"destination": task.durable, "type": "bind", "source": DURABLE, "options": ["bind", "rw"]})
     if root.is_empty(_TMP) and str(_TMP) not in (mount["destination"] for mount in mounts):
-        mounts.append(_tmpfs(str(_TMP), "tmpfs", recipe))  # As gVisor would by itself, but at half the size.
+        mounts.append(_tmpfs(str(_TMP), "tmpfs", recipe))  # gVisor's own would have only half the size.
     return _config(recipe, _command(recipe, root), shared, mounts)
 
 

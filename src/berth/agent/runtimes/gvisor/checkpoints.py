@@ -13,7 +13,7 @@ from berth.agent.runtimes.gvisor.runsc import Runsc
 from berth.agent.runtimes.gvisor.sandbox import Sandbox
 from berth.finishing import in_thread, to_the_end
 from berth.model.attempts import Launch, Needs, Snapshot
-from berth.model.tasks import Mount, RuntimeName
+from berth.model.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder
 
 
@@ -54,7 +54,7 @@ class Checkpoints:
                 "Could not write the snapshot: a process left behind by the readiness probe holds the probe's "
                 "input or output, which cannot be restored. Have the probe redirect them, or wait for it."
             )
-        folder, mounts = self._snapshots.begin(snapshot), _mounts_of(launch)
+        folder, mounts = self._snapshots.begin(snapshot), launch.task.lasting_mounts
         await sandbox.hold(runsc, snapshot)
         try:
             await _write(sandbox, runsc, folder)
@@ -83,7 +83,3 @@ async def _write(sandbox: Sandbox, runsc: Runsc, folder: Path) -> None:
         await in_thread(lambda: silence_deleted_entries(folder))
     if sandbox.crew and sandbox.crew.has_exits:
         raise HostError("Could not write the snapshot: one of the task's programs has exited.")
-
-
-def _mounts_of(launch: Launch) -> list[Mount]:
-    return [*launch.task.mounts, *(mount for each in launch.task.companions for mount in each.mounts)]

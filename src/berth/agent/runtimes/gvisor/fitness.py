@@ -71,6 +71,11 @@ def _stamp_of(path: str) -> tuple[int, int] | None:
 
 @cache
 def cpu() -> str:
+    return f"{platform.machine()}:{hashlib.sha256(cpu_features().encode()).hexdigest()[:12]}"
+
+
+@cache
+def cpu_features() -> str:
+    """The kernel's line that lists them."""
     with Path("/proc/cpuinfo").open() as lines:
-        features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return f"{platform.machine()}:{hashlib.sha256(features.encode()).hexdigest()[:12]}"
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")

@@ -2,9 +2,8 @@
 
 import os
 from datetime import date, timedelta
-from functools import cache
-from pathlib import Path
 
+from berth.agent.runtimes.gvisor.fitness import cpu_features
 from berth.agent.runtimes.gvisor.runsc import PINNED_RELEASE, Runsc
 
 MAX_AGE = timedelta(days=365)
@@ -37,7 +36,5 @@ def mend_for(runsc: Runsc) -> str:
     return f"{step}. Then restart the agent."
 
 
-@cache
 def has_amx() -> bool:
-    with Path("/proc/cpuinfo").open() as lines:
-        return "amx_tile" in next((line for line in lines if line.startswith("flags")), "").split()
+    return "amx_tile" in cpu_features().split()

@@ -161,5 +161,4 @@ class Starter:
 def _changes_nothing_outside(launch: Launch) -> bool:
     """Restored in the background, a program runs before its checksum is known, and so perhaps on damaged memory."""
     task = launch.task
-    mounts = (*task.mounts, *(mount for each in task.companions for mount in each.mounts))
-    return not (task.outbound.allow or launch.doors) and all(mount.read_only for mount in mounts)
+    return not (task.outbound.allow or launch.doors) and all(mount.read_only for mount in task.lasting_mounts)
