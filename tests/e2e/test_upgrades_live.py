@@ -185,6 +185,7 @@ def test_todays_code_opens_a_releases_postgresql_object_store_and_backup(databas
     server = cluster.server(*stores, env=earlier.env | seaweed.env, node_timeout=SHORT_NODE_TIMEOUT)
     node = cluster.agent(env=earlier.env)
     left = json.loads(earlier.run(server, "one-sandbox"))
+    eventually(lambda: (cluster.status("template", "python")["snapshot"] or {}).get("stored"))
     cluster.cli("backup", backup := tmp_path / "cluster.backup")
     node.terminate()
     server.terminate()

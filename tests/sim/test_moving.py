@@ -108,6 +108,19 @@ def test_a_drain_fails_for_a_snapshot_that_can_never_be_copied(berth, node, acto
         berth.drain(node)
 
 
+def test_a_shutdown_does_not_wait_for_a_snapshot_that_can_never_be_copied(berth, node, actor):
+    berth.server.take_copy = lambda *_: True
+    berth.suspend(actor)
+    node.tell(LeaveAsked())
+    berth.wait(5)
+    assert node.machine
+
+    node.tell(TroublesSeen([Trouble(actor.status.snapshot.id, "It is missing.", hopeless=True)]))
+    berth.wait(1)
+
+    assert node.machine is None
+
+
 def test_a_drain_does_not_vouch_for_a_silent_node(berth, node):
     berth.service().becomes(State.RUNNING)
     node.cut_off = True

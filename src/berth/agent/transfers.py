@@ -56,7 +56,7 @@ class Transfers:
         self._downloads: dict[str, _Download] = {}
         self._turns = asyncio.Semaphore(MAX_UPLOADS)
         self.troubles: dict[str, Trouble] = {}
-        """The snapshots that cannot be copied. A hopeless one does not match its checksum, and is not sent again."""
+        """The snapshots that cannot be copied. A hopeless one is damaged or missing, so nothing waits for it."""
         self._doubted: set[str] = set()
 
     def doubt(self, snapshot: str) -> None:
@@ -116,12 +116,9 @@ class Transfers:
                     await self._send(await in_thread(lambda: self._snapshots.check_sizes(snapshot)))
                     return
                 except (*_SETBACKS, Damaged) as error:
-                    if setbacks == 3:
-                        self._complain(
-                            Trouble(
-                                snapshot, f"Snapshot {snapshot} cannot be copied to the server yet: {_words(error)}"
-                            )
-                        )
+                    if setbacks >= 3:
+                        words = f"Snapshot {snapshot} cannot be copied to the server yet: {_words(error)}"
+                        self._complain(Trouble(snapshot, words, hopeless=isinstance(error, Damaged)))
                 await asyncio.sleep(min(pause_s, MAX_TURN_PAUSE_S))
             await asyncio.sleep(pause_s - MAX_TURN_PAUSE_S)
 
@@ -154,7 +151,9 @@ class Transfers:
         raise Unavailable(refusal)
 
     def _complain(self, trouble: Trouble) -> None:
-        log.warning("%s", trouble.message)
+        known = self.troubles.get(trouble.subject)
+        if known is None or known.hopeless != trouble.hopeless:
+            log.warning("%s", trouble.message)
         self.troubles[trouble.subject] = trouble
 
     # Down.

@@ -239,6 +239,12 @@ async def test_a_truncated_snapshot_is_never_sent_and_holds_up_no_other(world):
     assert (world.a.requests, list(world.stored.ids())) == (1, ["s"])
 
 
+async def test_a_snapshot_that_has_gone_missing_is_not_waited_for(world):
+    world.a.transfers.upload(["gone"])
+    await eventually(lambda: world.a.transfers.troubles)
+    assert world.a.transfers.troubles["gone"].hopeless
+
+
 @pytest.mark.parametrize(
     ("files", "words"),
     [

@@ -130,7 +130,9 @@ class Machine:
     @property
     def has_left(self) -> bool:
         """Leaving is over: every task is stranded, or has ended and, if the server is in reach, is on record."""
-        if not self._moment.leaving or (self._session and self._session.uncopied):
+        if not self._moment.leaving:
+            return False
+        if self._session and self._session.uncopied - {each.subject for each in self._troubles if each.hopeless}:
             return False
         return all(
             task.stranded or task.on_standby or (task.phase is Phase.ENDED and self._session is None)
