@@ -52,10 +52,11 @@ def test_an_actor_with_a_snapshot_or_a_rule_of_its_own_takes_no_warm_instance(be
 
 
 def test_a_golden_snapshot_that_is_stored_for_a_template_that_boots_is_dropped(berth, node):
-    template = berth.template(start="clone").becomes(State.READY)
+    berth.template(start="clone").becomes(State.READY)
     (revision,) = berth.server.cluster.revisions.values()
     revision.spec = replace(revision.spec, start=Start.BOOT)
 
     assert launch_of(berth, node, berth.actor()).restore is None
-    berth.server.cluster.stir(template.key)
+    berth.server.crash()
+    berth.server.start()
     berth.until(lambda: not node.host.snapshots)

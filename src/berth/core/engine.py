@@ -49,6 +49,7 @@ from berth.core.events import (
     UnnameAsked,
 )
 from berth.core.kinds.catalog import policy_of
+from berth.core.kinds.revisions import drop_unused_goldens
 from berth.core.reconcile import reconcile, replan
 from berth.core.records import Identity, JobRecord, Row, Stored, Workload
 from berth.core.state import AsideOf, Cluster, DeadlineOf, LeaseOf
@@ -187,6 +188,7 @@ class Engine:
             return
         admission.ensure_default_pool(cluster)
         cpu_pools.redivide(cluster, cluster.nodes.values())
+        drop_unused_goldens(cluster)
         for record in cluster.objects.values():
             if isinstance(record, JobRecord) and record.snapshots:
                 copies.note_needs(cluster, record)

@@ -78,6 +78,13 @@ def drop_golden(cluster: Cluster, revision: Revision) -> None:
         cluster.stir(revision.template)
 
 
+def drop_unused_goldens(cluster: Cluster) -> None:
+    """Release 0.1.0 stored one for every revision."""
+    for revision in cluster.revisions.values():
+        if not revision.spec.has_golden_snapshot:
+            drop_golden(cluster, revision)
+
+
 def collect(cluster: Cluster, revision: Revision) -> None:
     template = find_template(cluster, revision.template)
     if revision.holders or (template and template.revision == revision.id):

@@ -9,7 +9,7 @@ deleting a template leaves existing actors alone.
 from berth.core import copies
 from berth.core.kinds.base import Place, Plan, Policy
 from berth.core.kinds.progress import complete, hindrance, missing_pool, snapshot_view
-from berth.core.kinds.revisions import blueprint_of, collect, drop_golden, retain
+from berth.core.kinds.revisions import blueprint_of, collect, retain
 from berth.core.records import Attempt, Revision, Saved, TemplateRecord
 from berth.core.references import resolve
 from berth.core.state import Cluster
@@ -56,11 +56,6 @@ class TemplatePolicy(Policy[TemplateRecord]):
         template.revision = revision.id
         if outgoing:
             collect(cluster, outgoing)
-
-    def catch_up(self, cluster: Cluster, template: TemplateRecord, /) -> None:
-        revision = cluster.revisions[template.revision]
-        if not revision.spec.has_golden_snapshot:
-            drop_golden(cluster, revision)  # Release 0.1.0 stored one for every template.
 
     def checkpointed(self, cluster: Cluster, template: TemplateRecord, attempt: Attempt, snapshot: Snapshot, /) -> None:
         revision = cluster.revisions[template.revision]
