@@ -168,11 +168,11 @@ def test_a_command_keeps_its_actor_awake_through_forks_and_snapshots_that_fail(c
     box, clock = (cluster.client.actors.create(name, template="drowsy") for name in ("box", "clock"))
     build = box.start("sleep 600", keep_awake=True)
 
-    with runsc.before("checkpoint", "exit 1"):
+    with runsc.before("pause", "exit 1"):
         assert b"SuspendFailed" in cluster.api("PUT", "/v1/actors/box/snapshots/early").body
     assert stays_awake()
 
-    with runsc.stalling("checkpoint"):
+    with runsc.stalling("pause"):
         assert b"is still" in cluster.api("POST", "/v1/actors/box/fork?to=twin&timeout=0.1").body
     eventually(lambda: (status := cluster.status("actor", "box"))["snapshot"] and status["state"] == "Running")
     assert stays_awake()

@@ -60,7 +60,7 @@ def test_a_sandbox_that_dies_during_a_second_suspend_keeps_the_first(cluster, ru
     first = a.suspend()
     a.count(2)
 
-    with runsc.stalling("checkpoint") as called:
+    with runsc.stalling("pause") as called:
         suspending = cluster.meanwhile(cluster.client.suspend, "a")
         called()
         (kernel,) = (pid for pid, command in node.processes(a.attempt).items() if command.startswith("runsc-sandbox"))

@@ -22,11 +22,15 @@ _GPU_NAME = re.compile(r"[0-9]{1,4}|(GPU|MIG)-\S+")
 
 def host_capacity(root: Path = _ROOT) -> Amounts:
     cpu = min([len(os.sched_getaffinity(0)) * 1000, *_cpu_limits(root)])
-    memory = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_memory_limits(root)])
+    memory = min([physical_memory_bytes(), *_memory_limits(root)])
     capacity = {CPU: cpu, MEMORY: memory >> 20 << 20, TASKS: DEFAULT_TASKS}
     if (count := _count_gpus(root)) and (gpus := _visible_gpus(count)):
         capacity[NVIDIA_GPU] = len(gpus)
     return capacity
+
+
+def physical_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def own_limits(root: Path = _ROOT) -> Limits:

@@ -14,7 +14,7 @@ from tests.e2e.harness.waiting import eventually
 WRAPPER = """#!/bin/sh
 for word; do
     case $word in
-        restore | checkpoint | --version) hook={folder}/on-$word; [ -e "$hook" ] && . "$hook" ;;
+        restore | pause | --version) hook={folder}/on-$word; [ -e "$hook" ] && . "$hook" ;;
     esac
 done
 exec {runsc} "$@"

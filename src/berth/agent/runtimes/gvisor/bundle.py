@@ -18,6 +18,7 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
+from berth.agent.capacity import physical_memory_bytes
 from berth.agent.linux.network import HOST_FROM_INSIDE, RESOLVER
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.gvisor import launcher
@@ -111,7 +112,7 @@ class Recipe:
     def memory_bytes(self) -> int | None:
         """What it is told that it has. Its files count as memory, so that is the size of its file systems too."""
         limit = tasks.limits_of(self.task).memory_bytes
-        return limit and min(limit, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        return limit and min(limit, physical_memory_bytes())
 
     @property
     def runsc_command(self) -> tuple[str, ...]:

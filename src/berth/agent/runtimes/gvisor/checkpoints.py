@@ -5,7 +5,6 @@ from pathlib import Path
 
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor import durable, fitness
-from berth.agent.runtimes.gvisor.connections import reset_connections
 from berth.agent.runtimes.gvisor.deleted_epoll import silence_deleted_entries
 from berth.agent.runtimes.gvisor.host_files import HostFilePool
 from berth.agent.runtimes.gvisor.open_files import OpenFiles
@@ -75,10 +74,7 @@ class Checkpoints:
 
 
 async def _write(sandbox: Sandbox, runsc: Runsc, folder: Path) -> None:
-    if not runsc.saves_open_connections:
-        await reset_connections(sandbox.folder, sandbox.name)
-    if (outcome := await sandbox.checkpoint(runsc, folder)).code != 0:
-        raise HostError(f"Could not write the snapshot. runsc says: {outcome.words}")
+    await sandbox.checkpoint(runsc, folder)
     if not runsc.restores_epoll_soundly:
         await in_thread(lambda: silence_deleted_entries(folder))
     if sandbox.crew and sandbox.crew.has_exits:

@@ -53,12 +53,14 @@ class OpenFiles:
 
     def of_the_host(self, sandbox: Sandbox) -> tuple[dict[str, Dependencies], dict[HostFile, Path]]:
         """What each container on `image: host` holds that is not its task's own, and where to read each file."""
+        if not (file_servers := sandbox.file_servers_on_host_image()):
+            return {}, {}
         dependencies: dict[str, Dependencies] = {}
         contents: dict[HostFile, Path] = {}
         shown = tuple(f"{folder}/" for folder in host_image().borrowed)
         built_at_ns = (sandbox.folder / "record.json").stat().st_mtime_ns
         by_mount = [(_mount_of(each), each) for each in self.in_root]
-        for key, file_server in sandbox.file_servers_on_host_image().items():
+        for key, file_server in file_servers.items():
             its_mounts, root = _mounts_seen_by(file_server), root_folder(sandbox.folder, key)
             held = [each for mount, each in by_mount if mount in its_mounts]
             files = {

@@ -25,6 +25,7 @@ from berth.agent.linux.processes import Identity, Process, first_exit
 from berth.agent.linux.spawn import BECOME, Child, Outcome, run, spawn
 from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import Exit, HostError, Site
+from berth.agent.runtimes.gvisor import connections
 from berth.agent.runtimes.gvisor.bundle import DURABLE, OWN_KEY, Recipe, tell_identity, write_bundle
 from berth.agent.runtimes.gvisor.control import Control
 from berth.agent.runtimes.gvisor.crew import WIND_DOWN_TIMEOUT_S, Crew, container_id
@@ -33,7 +34,7 @@ from berth.agent.runtimes.gvisor.outlet import Outlet
 from berth.agent.runtimes.gvisor.probes import Probes
 from berth.agent.runtimes.gvisor.records import Record, name_prefix, process_in, sandboxes_folder, state_of, waited_code
 from berth.agent.runtimes.gvisor.restraints import Restraints
-from berth.agent.runtimes.gvisor.runsc import Runsc
+from berth.agent.runtimes.gvisor.runsc import OLDEST_RELEASE, Runsc
 from berth.agent.runtimes.gvisor.warden import Subject, Warden, thread_bound
 from berth.agent.runtimes.pinner import UNPINNED, Pen, Pinner
 from berth.finishing import in_thread
@@ -306,11 +307,16 @@ class Sandbox:
         probe = self.folder / "probe"
         return probe.exists() and any(os.path.samestat(probe.stat(), each.status) for each in self.open_files())
 
-    async def checkpoint(self, runsc: Runsc, into: Path) -> Outcome:
+    async def checkpoint(self, runsc: Runsc, into: Path) -> None:
         options = ("--leave-running", "--compression=none", f"--image-path={into}")
         self._restraints.watch(False)
         try:
-            return await self._control.see_through(runsc, "checkpoint", *options, self.name)
+            if not runsc.saves_open_connections:
+                await connections.reset_connections(self.folder, self.name)
+            if runsc.date == OLDEST_RELEASE:  # The request is known to be all that this release needs.
+                await connections.save(self.folder, self.name, into)
+            elif (outcome := await self._control.see_through(runsc, "checkpoint", *options, self.name)).code != 0:
+                raise HostError(f"Could not write the snapshot. runsc says: {outcome.words}")
         finally:
             self._restraints.watch(True)
 
