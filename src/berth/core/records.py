@@ -1,4 +1,8 @@
-"""What the server stores. These types are the database's format: a field may be added only with a default."""
+"""What the server stores. These types are the database's format.
+
+A field may be added only with a default. Tags and the stored names of fields never change, so a field that is renamed
+keeps its stored name with `field(name=...)`.
+"""
 
 from enum import StrEnum
 
@@ -37,8 +41,8 @@ SERVER = ""
 """In place of a node's name: the server's own snapshot folder."""
 
 
-class Row(Struct, kw_only=True, omit_defaults=True, tag=True):
-    """One row in the store."""
+class Row(Struct, kw_only=True, omit_defaults=True):
+    """One row in the store. Each type that is stored names its own `tag`."""
 
 
 class Past(Struct, frozen=True, kw_only=True):
@@ -107,15 +111,15 @@ class Stored(Row, kw_only=True):
         return None
 
 
-class PoolRecord(Stored, kw_only=True):
+class PoolRecord(Stored, kw_only=True, tag="PoolRecord"):
     manifest: WorkerPool
 
 
-class SchedulingRecord(Stored, kw_only=True):
+class SchedulingRecord(Stored, kw_only=True, tag="SchedulingRecord"):
     manifest: Queue | QueueAlias | PriorityClass | Flavor | Topology | CpuPools
 
 
-class DataRecord(Stored, kw_only=True):
+class DataRecord(Stored, kw_only=True, tag="DataRecord"):
     manifest: Config | Secret
 
 
@@ -164,7 +168,7 @@ class Wish(Struct, frozen=True, omit_defaults=True):
     until: float | None = None
 
 
-class ActorRecord(Workload, kw_only=True):
+class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     manifest: Actor
     revision: str = ""
     """The one that it last ran, or was made from."""
@@ -211,7 +215,7 @@ class ActorRecord(Workload, kw_only=True):
         return [saved for saved in (self.latest, self.previous, self.fallback, *self.named.values()) if saved]
 
 
-class TemplateRecord(Workload, kw_only=True):
+class TemplateRecord(Workload, kw_only=True, tag="TemplateRecord"):
     manifest: ActorTemplate
     revision: str = ""
 
@@ -230,7 +234,7 @@ class Admission(Struct, kw_only=True, omit_defaults=True):
     """Since when a member has been due, and missing."""
 
 
-class JobRecord(Workload, kw_only=True):
+class JobRecord(Workload, kw_only=True, tag="JobRecord"):
     manifest: Job
     size: int | None = None
     """With `minCount`: how many members it was admitted with."""
@@ -252,7 +256,7 @@ class JobRecord(Workload, kw_only=True):
         return [slot.saved for slot in self.slots.values() if slot.saved]
 
 
-class CronRecord(Workload, kw_only=True):
+class CronRecord(Workload, kw_only=True, tag="CronRecord"):
     manifest: CronJob
     next_at: float | None = None
     last_at: float | None = None
@@ -271,7 +275,7 @@ class Version(Struct, kw_only=True):
     """A replica of it has been ready."""
 
 
-class ServiceRecord(Workload, kw_only=True):
+class ServiceRecord(Workload, kw_only=True, tag="ServiceRecord"):
     manifest: Service
     versions: list[Version] = []
     """Oldest first. The last is current."""
@@ -309,7 +313,7 @@ class Edition(Struct, kw_only=True):
     proven: bool = False
 
 
-class StreamRecord(Workload, kw_only=True):
+class StreamRecord(Workload, kw_only=True, tag="StreamRecord"):
     manifest: Stream
     serving: Run | None = None
     coming: Run | None = None
@@ -333,7 +337,7 @@ class StreamRecord(Workload, kw_only=True):
         return [run for run in (self.serving, self.coming) if run]
 
 
-class Revision(Row, kw_only=True):
+class Revision(Row, kw_only=True, tag="Revision"):
     """One generation of a template. It lives for as long as it is current or an actor was made from it."""
 
     id: str
@@ -356,7 +360,7 @@ class Revision(Row, kw_only=True):
         return [self.golden] if self.golden else []
 
 
-class Attempt(Row, kw_only=True):
+class Attempt(Row, kw_only=True, tag="Attempt"):
     launch: Launch
     owner: str
     """The workload's uid: a lost attempt may outlive its workload, and the name be used again."""
@@ -427,7 +431,7 @@ class Attempt(Row, kw_only=True):
         return self.phase is Phase.LOST and self.want is not Want.STOP
 
 
-class NodeRecord(Row, kw_only=True):
+class NodeRecord(Row, kw_only=True, tag="NodeRecord"):
     info: NodeInfo
     uid: str
     created_at: float
@@ -440,7 +444,7 @@ class NodeRecord(Row, kw_only=True):
     """The longest lease that it may be acting on. A server restarted with a shorter one must still wait that out."""
 
 
-class Garbage(Row, kw_only=True):
+class Garbage(Row, kw_only=True, tag="Garbage"):
     """A leftover that its node has yet to confirm gone."""
 
     node: str
@@ -448,7 +452,7 @@ class Garbage(Row, kw_only=True):
     since: float
 
 
-class Share(Row, kw_only=True):
+class Share(Row, kw_only=True, tag="Share"):
     """A snapshot that has had more than one holder. They are counted, as most are not in memory."""
 
     id: str
@@ -468,7 +472,7 @@ class Restoration(Struct, kw_only=True, omit_defaults=True):
     """Those of the nodes that were waiting then, whatever the clocks said."""
 
 
-class Identity(Row, kw_only=True):
+class Identity(Row, kw_only=True, tag="Identity"):
     """Lets a node tell this database from another, and from an older copy of this one that has since moved on."""
 
     cluster: str
@@ -510,10 +514,10 @@ def row_id(row: Row) -> RowId:
         case Stored():
             return row.key
         case Attempt() | Revision() | Share():
-            return f"{type(row).__name__}/{row.id}"
+            return f"{row.__struct_config__.tag}/{row.id}"
         case NodeRecord():
             return f"Node/{row.info.name.lower()}"
         case Garbage():
             return f"Garbage/{row.node}/{row.leftover.sort}/{row.leftover.id}"
         case _:
-            return type(row).__name__
+            return str(row.__struct_config__.tag)

@@ -26,10 +26,12 @@ class Release(NamedTuple):
     commit: str
     gvisor: str
     """The release of gVisor that its users had."""
+    stored_types: tuple[str, str]
+    """Where it defined the database's rows and the journal's entries."""
 
 
 RELEASES = [
-    Release("0.1.0", "b0cba69", gvisor="20240729.0"),
+    Release("0.1.0", "b0cba69", "20240729.0", ("berth.core.records:AnyRow", "berth.agent.machine.entries:Entry")),
 ]
 
 
@@ -40,8 +42,7 @@ class Installed:
         self.folder = folder
         self.env = {"PYTHONPATH": folder / "src", "BERTH_RUNSC": _runsc(release.gvisor)}
         """With these, `python -m berth` and `import berth` are that release."""
-        folder.mkdir()
-        subprocess.run(["tar", "--extract", "--directory", folder], input=_archive(release), check=True)
+        _unpack(release, folder)
         self.manifests = "---\n".join((folder / name).read_text() for name in MANIFESTS)
 
     def run(self, machine, *arguments):
@@ -55,6 +56,17 @@ class Installed:
         for machine in machines:
             machine.env = {name: value for name, value in machine.env.items() if name not in self.env}
         shutil.rmtree(self.folder)
+
+
+def stored_names(release, folder):
+    _unpack(release, folder)
+    command = [sys.executable, "-P", Path(__file__).with_name("names.py"), *release.stored_types]
+    return set(subprocess.check_output(command, env={"PYTHONPATH": folder / "src"}, text=True).splitlines())
+
+
+def _unpack(release, folder):
+    folder.mkdir()
+    subprocess.run(["tar", "--extract", "--directory", folder], input=_archive(release), check=True)
 
 
 def _archive(release):
