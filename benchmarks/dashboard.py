@@ -21,7 +21,7 @@ from benchmarks.harness.cluster import Cluster, berth_up, document
 from benchmarks.harness.crowd import apply_all
 from benchmarks.harness.results import AtMost, Failure, Row, Skipped, say
 from benchmarks.harness.timing import milliseconds, settle, turns
-from berth.client.local import local_address, local_token
+from berth.client.location import local_address, local_token
 from berth.model.errors import BerthError
 from tests.e2e.dashboard.browser import CHROMIUM, chromium
 

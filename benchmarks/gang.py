@@ -15,7 +15,7 @@ from benchmarks.harness.results import AtMost, Failure, Row, say
 from benchmarks.harness.standins import NODE_CPUS, Pulse, sleeper, stand_ins
 from benchmarks.harness.timing import milliseconds
 from berth.model.attempts import Launch
-from berth.model.link import NodeInfo
+from berth.model.link.messages import NodeInfo
 
 NODES_PER_MEMBER = 5
 BLOCKS = 4

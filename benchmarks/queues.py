@@ -17,7 +17,7 @@ from benchmarks.harness.standins import NODE_CPUS, sleeper, stand_ins
 from benchmarks.harness.usage import cpu_s, pss_mib
 from berth.client import Json
 from berth.model.attempts import Launch
-from berth.model.link import NodeInfo
+from berth.model.link.messages import NodeInfo
 
 NOMINAL_CPUS = 20
 BORROWING_CPUS = 100

@@ -23,13 +23,13 @@ from benchmarks.harness.timing import milliseconds, paced, settle, turns
 from benchmarks.harness.usage import pss_mib
 from benchmarks.wake import PERIOD_S
 from berth.client.api import PAGE_SIZE
-from berth.clock import new_id
 from berth.core.records import ActorRecord, Revision, row_id
-from berth.model.layout import DATABASE_FILE
+from berth.model.data_folder import DATABASE_FILE
 from berth.model.names import Key, Kind
 from berth.store.batch import Batch
 from berth.store.database import open_sqlite
 from berth.store.store import Store
+from berth.system.clock import new_id
 
 FEW = 1000
 TARGET = AtMost(1.2)

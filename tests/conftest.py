@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("tests.e2e.harness", "tests.programs.driver", "te
 
 @cache
 def findings():
-    from berth.agent.doctor import examine  # Most tests never need it.
+    from berth.agent.fingerprint.doctor import examine  # Most tests never need it.
 
     return examine()
 

@@ -35,11 +35,11 @@ from benchmarks.harness.results import Failure
 from berth.agent.linux.cgroups import Cgroup, own_cgroup
 from berth.agent.linux.network import Network
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT
-from berth.agent.runtimes.gvisor.bundle import ACTOR_FILE, Recipe, shared_file, write_bundle
-from berth.agent.runtimes.gvisor.host_image import host_image
-from berth.agent.runtimes.gvisor.runsc import find_runsc
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
+from berth.agent.runtimes.gvisor.rootfs.bundle import ACTOR_FILE, Recipe, shared_file, write_bundle
+from berth.agent.runtimes.gvisor.rootfs.host_image import host_image
 from berth.client import Json
-from berth.model.tasks import Task
+from berth.model.spec.tasks import Task
 
 _SCRIPT = Path(__file__).with_name("bare.sh")
 _UNSHARE = ("unshare", "--net", "--mount", "--propagation=slave")

@@ -23,7 +23,7 @@ from benchmarks.harness.processes import (
 from benchmarks.harness.results import Failure
 from berth.cli.demo.manifests import TEMPLATE, counter_documents
 from berth.client import Client, Json
-from berth.client.local import local_address, local_token
+from berth.client.location import local_address, local_token
 from berth.model.attempts import Address
 from berth.model.errors import BerthError
 

@@ -13,7 +13,7 @@ from benchmarks.harness.standins import Fleet
 from benchmarks.harness.usage import cpu_s
 from berth.client import Json
 from berth.model.attempts import Launch
-from berth.model.link import NodeInfo
+from berth.model.link.messages import NodeInfo
 from berth.model.names import DEFAULT_NAMESPACE
 
 T = TypeVar("T")

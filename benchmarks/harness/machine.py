@@ -9,9 +9,9 @@ from pathlib import Path
 
 from benchmarks.harness.processes import run
 from benchmarks.harness.results import Failure, say
-from berth.agent.doctor import examine
+from berth.agent.fingerprint.doctor import examine
 from berth.agent.linux.spawn import SYSTEM_PATH
-from berth.agent.runtimes.gvisor.runsc import find_runsc
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 
 _PACKAGES = {"nginx": "nginx-light", "wrk": "wrk"}
 _APT_TIMEOUT_S = 600

@@ -17,18 +17,18 @@ import msgspec
 
 from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.results import Failure
-from berth import certificates
 from berth.agent.machine.machine import HEARTBEATS_PER_LEASE
 from berth.client import Json
-from berth.client.local import local_address
-from berth.model import link
-from berth.model.access import Joined, JoinRequest
+from berth.client.location import local_address
+from berth.model.api.access import Joined, JoinRequest
+from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Launch, Needs, Phase, Snapshot
-from berth.model.layout import NODE_FOLDER
+from berth.model.data_folder import NODE_FOLDER
+from berth.model.link import messages
 from berth.model.quantities import CPU, MEMORY, TASKS, amount
-from berth.model.status import Reason
-from berth.model.tasks import RuntimeName
-from berth.outbox import Outbox
+from berth.model.spec.tasks import RuntimeName
+from berth.net import certificates
+from berth.net.outbox import Outbox
 from berth.snapshots.local import SnapshotFolder
 
 NODE_CPUS = 96
@@ -38,13 +38,13 @@ PHASE_S = 0.05
 _CAPACITY = {CPU: NODE_CPUS * 1000, MEMORY: 256 * 2**30, TASKS: 110}
 _DIALLING_AT_ONCE = 250
 _SPARE_FILES = 256
-_VERSIONS = {"protocol": str(link.PROTOCOL)}
+_VERSIONS = {"protocol": str(messages.PROTOCOL)}
 _COMPLETED = Ending(Reason.COMPLETED, "It exited with 0.", exit_code=0)
 _STOPPED = Ending(Reason.STOPPED, "It was stopped.")
 _SUSPENDED = Ending(Reason.SUSPENDED, "It was suspended.")
 _NEEDS = Needs(runtime=RuntimeName.PROCESS)
 
-_decode = msgspec.msgpack.Decoder(link.ServerFrame).decode
+_decode = msgspec.msgpack.Decoder(messages.ServerFrame).decode
 
 
 def sleeper(cpus: int, run_s: float) -> Json:
@@ -55,7 +55,7 @@ def sleeper(cpus: int, run_s: float) -> Json:
 class Witness(Protocol):
     """Is told what happens on the nodes, and raises `Failure` at what should not."""
 
-    def began(self, launch: Launch, node: link.NodeInfo) -> None: ...
+    def began(self, launch: Launch, node: messages.NodeInfo) -> None: ...
 
     def ended(self, launch: Launch) -> None: ...
 
@@ -89,7 +89,7 @@ class Fleet:
 
 class StandIn:
     def __init__(self, name: str, labels: dict[str, str], snapshot_folder: str, witness: Witness, fleet: Fleet) -> None:
-        self.info = link.NodeInfo(
+        self.info = messages.NodeInfo(
             name=name,
             installation=name,
             labels=labels,
@@ -102,7 +102,7 @@ class StandIn:
         self._actors: dict[str, tuple[Launch, Phase]] = {}
         self._waking: dict[str, asyncio.Event] = {}
         self._suspending: dict[str, asyncio.Event] = {}
-        self._outbox, self._numbering = Outbox(), link.Numbering()
+        self._outbox, self._numbering = Outbox(), messages.Numbering()
         self._running: dict[str, tuple[Launch, asyncio.TimerHandle]] = {}
         self._completed: dict[str, Launch] = {}
         self._free_cpu = _CAPACITY[CPU]
@@ -110,9 +110,9 @@ class StandIn:
     async def serve(self, session: aiohttp.ClientSession, token: str) -> None:
         """Until cancelled. It never dials again, since a server hangs up on a node that it has lost."""
         socket = await session.ws_connect(
-            "/v1/link", params=_VERSIONS, headers=_bearer(token), max_msg_size=link.MAX_FRAME_BYTES
+            "/v1/link", params=_VERSIONS, headers=_bearer(token), max_msg_size=messages.MAX_FRAME_BYTES
         )
-        self._send(link.Hello(self.info, cluster=None, era="", revision=0, stamp=time.monotonic(), reports=[]))
+        self._send(messages.Hello(self.info, cluster=None, era="", revision=0, stamp=time.monotonic(), reports=[]))
         await self._outbox.serve(socket.send_bytes, self._receive(socket))
         raise Failure(f"The server hung up on node {self.info.name}; {self._pulse}.")
 
@@ -121,22 +121,22 @@ class StandIn:
         await self.welcomed.wait()
         await asyncio.sleep(first_at * self._pulse.period_s)
         while True:
-            self._send(link.Heartbeat(time.monotonic()))
+            self._send(messages.Heartbeat(time.monotonic()))
             await asyncio.sleep(self._pulse.period_s)
 
     async def wake(self, host: str) -> None:
         """As a router does for a request: until the actor runs here, or the server has said where it does."""
         served = self._waking[host] = asyncio.Event()
         while not served.is_set():
-            self._send(link.Wake(host))
+            self._send(messages.Wake(host))
             with suppress(TimeoutError):
-                async with asyncio.timeout(link.WAKE_REPEAT_S):
+                async with asyncio.timeout(messages.WAKE_REPEAT_S):
                     await served.wait()
 
     async def suspend(self, attempt: str) -> None:
         """As an agent does for an actor that has long been idle: until the attempt's end is on record."""
         settled = self._suspending[attempt] = asyncio.Event()
-        self._send(link.Usage(busy=[], idle=[attempt]))
+        self._send(messages.Usage(busy=[], idle=[attempt]))
         self._checkpoint(attempt)
         await settled.wait()
 
@@ -145,35 +145,35 @@ class StandIn:
             if received.type is not aiohttp.WSMsgType.BINARY:
                 return
             match message := _decode(received.data).message:
-                case link.Renewed():
+                case messages.Renewed():
                     self._pulse.answered += 1
                     self._pulse.worst_s = max(self._pulse.worst_s, time.monotonic() - message.stamp)
-                case link.Orders():
+                case messages.Orders():
                     self._obey(message)
-                case link.Welcome():
+                case messages.Welcome():
                     self._pulse.lease_s = message.lease_s
                     self._obey(message.everything)
                     self.welcomed.set()
-                case link.WakeDelayed():
+                case messages.WakeDelayed():
                     pass
                 case _:
                     raise Failure(f"Node {self.info.name} was told {message}.")
 
-    def _obey(self, orders: link.Orders) -> None:
+    def _obey(self, orders: messages.Orders) -> None:
         reports = []
         for order in orders.orders:
             if order.attempt in self._actors or (order.launch and order.launch.actor):
                 self._direct_actor(order)
-            elif order.want is not link.Want.RUN:
+            elif order.want is not messages.Want.RUN:
                 # If it has just completed, the server's order came first, and the completion does not count.
                 if self._completed.pop(order.attempt, None) is None:
                     reports.append(self._end(order.attempt, _STOPPED))
             elif order.launch and order.attempt not in self._running and order.attempt not in self._completed:
                 reports.append(self._begin(order.launch))
         if reports:
-            self._send(link.Reports(reports))
+            self._send(messages.Reports(reports))
         if orders.discard:
-            self._send(link.Discarded(orders.discard))
+            self._send(messages.Discarded(orders.discard))
         for attempt in orders.settled:
             if launch := self._completed.pop(attempt, None):
                 self._witness.succeeded(launch)
@@ -185,7 +185,7 @@ class StandIn:
             if endpoints:
                 self._served(host)
 
-    def _direct_actor(self, order: link.Order) -> None:
+    def _direct_actor(self, order: messages.Order) -> None:
         if order.attempt not in self._actors:
             assert order.launch
             if (host := order.launch.workload.host) in self._awake:
@@ -194,9 +194,9 @@ class StandIn:
             self._enter(order.launch, Phase.STARTING)
             asyncio.get_running_loop().call_later(PHASE_S, self._restored, order.launch)
         launch, phase = self._actors[order.attempt]
-        if order.want is link.Want.STOP and phase is Phase.RUNNING:
+        if order.want is messages.Want.STOP and phase is Phase.RUNNING:
             self._enter(launch, Phase.ENDED, ending=_STOPPED)
-        elif order.want is not link.Want.RUN and phase is Phase.RUNNING:
+        elif order.want is not messages.Want.RUN and phase is Phase.RUNNING:
             self._checkpoint(order.attempt)
 
     def _restored(self, launch: Launch) -> None:
@@ -218,31 +218,33 @@ class StandIn:
     ) -> None:
         self._actors[launch.attempt] = launch, phase
         started = phase is not Phase.STARTING
-        self._send(link.Reports([link.Report(launch.attempt, phase, started, snapshot=snapshot, ending=ending)]))
+        self._send(
+            messages.Reports([messages.Report(launch.attempt, phase, started, snapshot=snapshot, ending=ending)])
+        )
 
-    def _begin(self, launch: Launch) -> link.Report:
+    def _begin(self, launch: Launch) -> messages.Report:
         self._free_cpu -= _cpu(launch)
         if self._free_cpu < 0:
             raise Failure(f"Node {self.info.name} was given more than its {NODE_CPUS} CPUs.")
         timer = asyncio.get_running_loop().call_later(float(launch.task.command[1]), self._complete, launch)
         self._running[launch.attempt] = launch, timer
         self._witness.began(launch, self.info)
-        return link.Report(launch.attempt, Phase.RUNNING, started=True)
+        return messages.Report(launch.attempt, Phase.RUNNING, started=True)
 
     def _complete(self, launch: Launch) -> None:
         self._completed[launch.attempt] = launch
-        self._send(link.Reports([self._end(launch.attempt, _COMPLETED)]))
+        self._send(messages.Reports([self._end(launch.attempt, _COMPLETED)]))
 
-    def _end(self, attempt: str, ending: Ending) -> link.Report:
+    def _end(self, attempt: str, ending: Ending) -> messages.Report:
         if running := self._running.pop(attempt, None):
             launch, timer = running
             timer.cancel()
             self._free_cpu += _cpu(launch)
             self._witness.ended(launch)
-        return link.Report(attempt, Phase.ENDED, started=running is not None, ending=ending)
+        return messages.Report(attempt, Phase.ENDED, started=running is not None, ending=ending)
 
-    def _send(self, message: link.FromNode) -> None:
-        self._outbox.put(link.NodeFrame(self._numbering.stamp(), message))
+    def _send(self, message: messages.FromNode) -> None:
+        self._outbox.put(messages.NodeFrame(self._numbering.stamp(), message))
 
 
 @asynccontextmanager

@@ -5,10 +5,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from berth.client import AsyncClient, Client, connect, connect_async
-    from berth.client.actors import AsyncActor
-    from berth.client.commands import AsyncCommand
-    from berth.client.results import ActorInfo, CommandFailed, CommandInfo, Endpoint, Entry, Output, Result, Snapshot
-    from berth.client.sync_actors import Actor, Command
+    from berth.client.sandbox.actors import AsyncActor
+    from berth.client.sandbox.commands import AsyncCommand
+    from berth.client.sandbox.results import (
+        ActorInfo,
+        CommandFailed,
+        CommandInfo,
+        Endpoint,
+        Entry,
+        Output,
+        Result,
+        Snapshot,
+    )
+    from berth.client.sandbox.sync import Actor, Command
     from berth.model.errors import (
         BerthError,
         Conflict,
@@ -50,7 +59,7 @@ __all__ = [
 ]
 
 # The lightest first.
-_HOMES = ("model.errors", "client", "client.results", "client.sync_actors")
+_HOMES = ("model.errors", "client", "client.sandbox.results", "client.sandbox.sync")
 
 
 def __getattr__(name: str) -> object:

@@ -15,16 +15,16 @@ import pytest
 
 from berth.agent.linux.cgroups import CgroupV2
 from berth.agent.linux.processes import is_alive
-from berth.agent.runtimes.available import open_runtimes
 from berth.agent.runtimes.base import HostError, Site
-from berth.agent.runtimes.gvisor.host_image import host_image
-from berth.agent.runtimes.pinner import Pinner
-from berth.agent.runtimes.ports import Ports
+from berth.agent.runtimes.common.cpu_assignment import Pinner
+from berth.agent.runtimes.common.ports import Ports
+from berth.agent.runtimes.gvisor.rootfs.host_image import host_image
 from berth.agent.runtimes.process.runtime import ProcessRuntime
+from berth.agent.runtimes.registry import open_runtimes
 from berth.model.attempts import ActorLaunch, Launch, Secrets, ServiceLaunch
 from berth.model.names import Key, Kind
-from berth.model.specs import Restart
-from berth.model.tasks import Mount, RuntimeName, Task
+from berth.model.spec.specs import Restart
+from berth.model.spec.tasks import Mount, RuntimeName, Task
 from berth.snapshots.local import SnapshotFolder
 from tests import hosts
 

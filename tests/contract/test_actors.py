@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.gvisor.host_files import is_essential
-from berth.model.status import Reason
-from berth.model.tasks import RuntimeName
+from berth.agent.runtimes.gvisor.rootfs.host_files import is_essential
+from berth.model.api.status import Reason
+from berth.model.spec.tasks import RuntimeName
 from tests.contract.node import small_disk
 
 

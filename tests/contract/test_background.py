@@ -2,9 +2,9 @@
 
 import pytest
 
-from berth.agent.runtimes.gvisor.runsc import find_runsc
-from berth.model.status import Reason
-from berth.model.tasks import Mount
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
+from berth.model.api.status import Reason
+from berth.model.spec.tasks import Mount
 from tests.contract.test_gvisor import wrap_runsc
 
 pytestmark = pytest.mark.gvisor

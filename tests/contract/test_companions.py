@@ -7,10 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.runtimes.base import Exit, NotStarted
-from berth.agent.runtimes.gvisor.host_image import host_image
+from berth.agent.runtimes.gvisor.rootfs.host_image import host_image
+from berth.model.api.status import Reason
 from berth.model.attempts import Resumable, Secrets
-from berth.model.status import Reason
-from berth.model.tasks import Bounds, Companion, Mount, PortMapping, RuntimeName
+from berth.model.spec.tasks import Bounds, Companion, Mount, PortMapping, RuntimeName
 from tests.contract.conftest import GVISOR, PODMAN
 from tests.contract.node import eventually, free_port
 

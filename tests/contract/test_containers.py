@@ -11,8 +11,8 @@ from secrets import token_hex
 
 import pytest
 
+from berth.model.api.status import Reason
 from berth.model.attempts import Secrets
-from berth.model.status import Reason
 from tests.contract.node import eventually, free_port
 
 

@@ -10,8 +10,8 @@ import pytest
 
 from berth.agent.linux.processes import is_alive
 from berth.agent.runtimes.base import HostError
+from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch
-from berth.model.status import Reason
 from tests.contract.guest import Guest, passive, serving
 from tests.contract.node import eventually
 from tests.guest_calls import gather

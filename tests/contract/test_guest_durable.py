@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.runtimes.base import HostError
+from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch, Needs, Secrets
-from berth.model.status import Reason
-from berth.model.tasks import ApiAccess, Bounds, RuntimeName
+from berth.model.spec.tasks import ApiAccess, Bounds, RuntimeName
 from tests.contract.guest import Guest, passive, serving
 from tests.contract.node import small_disk
 from tests.contract.test_gvisor import full_shelf

@@ -10,10 +10,11 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.gvisor import host_image, recipes, spares
-from berth.agent.runtimes.gvisor.runsc import find_runsc
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
+from berth.agent.runtimes.gvisor.rootfs import host_image
+from berth.agent.runtimes.gvisor.start import recipes, spares
+from berth.model.api.status import Reason
 from berth.model.names import Key, Kind
-from berth.model.status import Reason
 from tests import hosts
 from tests.contract.node import ask_over, eventually, kill
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.runtimes.gvisor import host_image
-from berth.agent.runtimes.gvisor.runsc import find_runsc
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
+from berth.agent.runtimes.gvisor.rootfs import host_image
+from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch
-from berth.model.status import Reason
-from berth.model.tasks import Bounds, Companion
+from berth.model.spec.tasks import Bounds, Companion
 from tests.contract.guest import passive
 
 pytestmark = pytest.mark.gvisor

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch
-from berth.model.status import Reason
 
 pytestmark = pytest.mark.gvisor
 

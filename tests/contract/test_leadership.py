@@ -9,12 +9,12 @@ from sqlalchemy.exc import DBAPIError
 
 import berth.store
 from berth.core.events import TimePassed
+from berth.model.data_folder import SEALING_KEY_FILE
 from berth.model.errors import BerthError, Unavailable
-from berth.model.layout import SEALING_KEY_FILE
-from berth.server.authority import Authority
+from berth.server.auth.authority import Authority
 from berth.server.control import Control
-from berth.server.peers import Peers
-from berth.server.shared_keys import share_keys
+from berth.server.ha.shared_keys import share_keys
+from berth.server.nodes.links import Peers
 from berth.store import leadership, schema
 from berth.store.batch import Batch
 from berth.store.database import open_database

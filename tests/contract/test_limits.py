@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from berth.agent.linux.processes import is_alive
-from berth.agent.runtimes.gvisor import warden
-from berth.model.status import Reason
-from berth.model.tasks import Bounds
+from berth.agent.runtimes.gvisor.sandbox import limit_monitor
+from berth.model.api.status import Reason
+from berth.model.spec.tasks import Bounds
 from tests.contract.node import eventually
 
 pytestmark = pytest.mark.gvisor
@@ -32,9 +32,9 @@ def measurements(monkeypatch):
 
         return record
 
-    monkeypatch.setattr(warden, "STALE_AFTER_S", 0.1)
-    monkeypatch.setattr(warden, "_MAX_STALE_SHARE", 1)
-    for quantity in (warden._Disk, warden._Processes):
+    monkeypatch.setattr(limit_monitor, "STALE_AFTER_S", 0.1)
+    monkeypatch.setattr(limit_monitor, "_MAX_STALE_SHARE", 1)
+    for quantity in (limit_monitor._Disk, limit_monitor._Processes):
         monkeypatch.setattr(quantity, "measure", recording(quantity.measure))
     return figures
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT
-from berth.agent.runtimes.gvisor import forbidden
-from berth.model.tasks import Outbound
+from berth.agent.runtimes.gvisor.egress import forbidden
+from berth.model.spec.tasks import Outbound
 from tests import hosts
 from tests.contract.node import eventually, kill
 from tests.contract.test_gvisor import full_shelf, spare_folders

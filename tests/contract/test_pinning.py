@@ -12,7 +12,7 @@ from berth.agent.runtimes.process import runtime
 from berth.agent.runtimes.process.supervisor import let_run
 from berth.model.attempts import Resumable
 from berth.model.cpus import CpuLayout, Pin, Pinning
-from berth.model.tasks import Process
+from berth.model.spec.tasks import Process
 from tests.contract.node import eventually
 from tests.contract.test_companions import program
 

@@ -9,13 +9,13 @@ import pytest
 
 from berth.agent.linux.delegation import own_cgroup_for_tasks
 from berth.agent.runtimes.base import Exit, HostError
+from berth.agent.runtimes.common.ports import Ports
 from berth.agent.runtimes.podman import tool
 from berth.agent.runtimes.podman.runtime import PodmanRuntime
-from berth.agent.runtimes.ports import Ports
+from berth.model.api.status import Reason
 from berth.model.attempts import Address
 from berth.model.names import Key, Kind
-from berth.model.status import Reason
-from berth.model.tasks import OWN_NETWORK, Companion, Mount, PortMapping
+from berth.model.spec.tasks import OWN_NETWORK, Companion, Mount, PortMapping
 from tests import hosts
 from tests.contract.node import free_port
 from tests.contract.test_images import registry

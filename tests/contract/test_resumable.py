@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from berth.agent.runtimes.base import Exit, HostError
-from berth.agent.runtimes.gvisor.runsc import find_runsc
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
+from berth.model.api.status import Reason
 from berth.model.attempts import Resumable
-from berth.model.status import Reason
-from berth.model.tasks import Mount
+from berth.model.spec.tasks import Mount
 from tests.contract.node import eventually
 
 pytestmark = pytest.mark.gvisor

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from sqlalchemy import event
 
 from berth.core.records import ActorRecord
+from berth.model.api.status import Reason
 from berth.model.attempts import Ending
-from berth.model.manifests import Actor, Metadata
 from berth.model.names import Kind
-from berth.model.specs import ActorSpec
-from berth.model.status import Reason
+from berth.model.spec.manifests import Actor, Metadata
+from berth.model.spec.specs import ActorSpec
 from berth.store.batch import Batch
 from berth.store.database import open_database
 from berth.store.store import Store

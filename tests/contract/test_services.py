@@ -12,9 +12,9 @@ from secrets import token_hex
 import pytest
 
 from berth.agent.runtimes.base import Exit
+from berth.model.api.status import Reason
 from berth.model.attempts import Secrets
-from berth.model.status import Reason
-from berth.model.tasks import Mount, RuntimeName
+from berth.model.spec.tasks import Mount, RuntimeName
 from tests.contract.node import eventually, free_port
 
 FOREVER = "echo ready; exec sleep 600"

@@ -10,11 +10,11 @@ from alembic.migration import MigrationContext
 from sqlalchemy import text
 
 from berth.core.records import ActorRecord, Identity, Wish
+from berth.model.api.status import Event, moment
 from berth.model.errors import BerthError, Unavailable
-from berth.model.manifests import Actor, Metadata
 from berth.model.names import Kind
-from berth.model.specs import ActorSpec
-from berth.model.status import Event, moment
+from berth.model.spec.manifests import Actor, Metadata
+from berth.model.spec.specs import ActorSpec
 from berth.store import batch, database, schema
 from berth.store.store import Store
 from tests.servers import postgres

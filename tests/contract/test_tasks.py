@@ -12,7 +12,7 @@ import pytest
 
 from berth.agent.linux.cgroups import own_cgroup
 from berth.agent.runtimes.base import Exit
-from berth.model.status import Reason
+from berth.model.api.status import Reason
 from tests import hosts
 from tests.contract.node import eventually
 

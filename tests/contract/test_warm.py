@@ -5,9 +5,9 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.runtimes.gvisor import warm
+from berth.agent.runtimes.gvisor.start import warm_pool
 from berth.model.attempts import ActorLaunch
-from berth.model.tasks import Companion, Probe
+from berth.model.spec.tasks import Companion, Probe
 from tests.contract.guest import Guest
 from tests.contract.node import ACTOR_PROGRAM, eventually, kill
 
@@ -99,7 +99,7 @@ async def test_a_program_that_reads_its_name_as_it_starts_is_started_when_it_has
 async def test_warm_ups_that_keep_failing_are_given_up(gvisor, caplog):
     await gvisor.start(launch_of(gvisor, "a", "raise SystemExit(1)"))
 
-    await eventually(lambda: caplog.text.count("It exited") == warm.MAX_FAILURES and not unowned(gvisor))
+    await eventually(lambda: caplog.text.count("It exited") == warm_pool.MAX_FAILURES and not unowned(gvisor))
 
     assert gvisor.runtime._starter._warm._refill is None
 
@@ -120,12 +120,12 @@ async def test_a_dead_instance_is_not_the_actors_fault(gvisor):
 @pytest.mark.parametrize("cause", ["unused", "too large", "agent killed"])
 async def test_an_instance_goes_when_it_has_no_place(gvisor, monkeypatch, cause):
     if cause == "too large":
-        monkeypatch.setattr(gvisor.runtime._starter._warm, "_budget_bytes", warm.OVERHEAD_BYTES)
+        monkeypatch.setattr(gvisor.runtime._starter._warm, "_budget_bytes", warm_pool.OVERHEAD_BYTES)
     await pass_trial(gvisor)
     instance = await eventually(lambda: next((each for each in unowned(gvisor) if each.pid), None))
 
     if cause == "unused":
-        monkeypatch.setattr(warm, "UNUSED_AFTER_S", 0)
+        monkeypatch.setattr(warm_pool, "UNUSED_AFTER_S", 0)
         gvisor.runtime._starter._warm.stock(launch_of(gvisor, "a"), instance.recipe)
     elif cause == "agent killed":
         await warm_instance(gvisor)

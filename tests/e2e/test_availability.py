@@ -9,7 +9,7 @@ from threading import Event
 import pytest
 
 from berth.client import Client
-from berth.client.local import local_address, local_token
+from berth.client.location import local_address, local_token
 from berth.model.errors import Unavailable
 from tests.e2e.harness import manifests
 from tests.e2e.harness.actors import fetch

@@ -10,7 +10,7 @@ from ssl import create_default_context
 
 import pytest
 
-from berth.client.local import local_address, local_token
+from berth.client.location import local_address, local_token
 from berth.model.errors import Unavailable
 from berth.store.database import WAL_RESERVE_BYTES
 from tests.e2e.harness import manifests

@@ -13,8 +13,8 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from schemathesis.specs.openapi import checks
 
-from berth.client.local import local_token
-from berth.model.link import PROTOCOL
+from berth.client.location import local_token
+from berth.model.link.messages import PROTOCOL
 from berth.model.names import Kind
 from tests.e2e.harness import manifests
 from tests.e2e.harness.waiting import PATIENCE_S

@@ -9,8 +9,8 @@ from threading import Event
 
 import pytest
 
-from berth.addresses import API_PORT
-from berth.cli.daemons import ROUTER_PORT
+from berth.cli.commands.cluster.daemons import ROUTER_PORT
+from berth.net.addresses import API_PORT
 from tests.e2e.harness import manifests
 from tests.e2e.harness.cluster import SHORT_NODE_TIMEOUT, Cluster
 from tests.e2e.harness.machine import is_stopped

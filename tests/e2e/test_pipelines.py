@@ -14,8 +14,8 @@ import pytest
 import zmq
 
 from berth.stream import Run, load
-from berth.stream.worker.messages import Fetch
-from berth.stream.worker.wire import _encode, _key_pair
+from berth.stream.worker.transport.messages import Fetch
+from berth.stream.worker.transport.sockets import _encode, _key_pair
 from tests.e2e.harness.actors import fetch
 from tests.e2e.harness.streams import Stream
 from tests.e2e.harness.waiting import PATIENCE_S, eventually

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from berth.agent.runtimes.gvisor.runsc import find_runsc, installed
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc, installed
 from tests.e2e.harness.waiting import eventually
 
 pytestmark = pytest.mark.gvisor

@@ -16,7 +16,7 @@ import yaml
 from berth.agent.journal import Journal
 from berth.model.attempts import Phase
 from berth.model.names import Kind
-from berth.snapshots import parcels
+from berth.snapshots import transfer_format
 from berth.snapshots.local import SnapshotFolder
 from tests.e2e.harness.actors import Actor
 from tests.e2e.harness.machine import Machine
@@ -102,7 +102,9 @@ async def test_the_object_store_of_an_earlier_release_gives_back_every_snapshot(
 
     for snapshot in await archive.ids():
         manifest = originals.check_sizes(snapshot)
-        await parcels.unpack(SnapshotFolder(tmp_path), manifest.snapshot, parcels.reader(archive.get(snapshot)))
+        await transfer_format.unpack(
+            SnapshotFolder(tmp_path), manifest.snapshot, transfer_format.reader(archive.get(snapshot))
+        )
 
     fetched, stored = (
         {each.relative_to(top): each.read_bytes() for each in top.glob("*/*")} for top in (tmp_path, originals.path)

@@ -7,7 +7,7 @@ import itertools
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from berth import connect_async
-from berth.client.local import local_token
+from berth.client.location import local_token
 from tests.e2e.harness import manifests
 from tests.e2e.harness.actors import Actor
 from tests.e2e.harness.waiting import PATIENCE_S

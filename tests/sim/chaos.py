@@ -24,9 +24,9 @@ from berth.core.events import (
     UnnameAsked,
 )
 from berth.core.records import Source
+from berth.model.api.status import Reason, State
 from berth.model.errors import BerthError
 from berth.model.names import HOSTNAME_LABEL, Key, Kind
-from berth.model.status import Reason, State
 from tests.sim.cluster import CONVERGENCE_S, Berth, document, task
 from tests.sim.host import Condition, Pull
 from tests.sim.world import Odds

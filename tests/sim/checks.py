@@ -3,15 +3,15 @@
 from collections import Counter
 
 from berth.core.invariants import violations
-from berth.core.leftovers import kept_by, kept_for_live_work
 from berth.core.records import SERVER, ActorRecord, Identity, NodeRecord, PoolRecord, Stored
 from berth.core.scheduling.fitting import Fitter
-from berth.core.scheduling.placement import Room
-from berth.core.scheduling.quota import When
+from berth.core.scheduling.placement.room import Room
+from berth.core.scheduling.quota.ledger import When
+from berth.core.snapshots.gc import kept_by, kept_for_live_work
+from berth.model.api.status import Reason, State
 from berth.model.attempts import Phase
 from berth.model.names import Key, Kind
 from berth.model.quantities import TASKS, amounts
-from berth.model.status import Reason, State
 
 
 class Referee:

@@ -1,15 +1,15 @@
 """A whole simulated Berth, with the small vocabulary that stories and the chaos runs are told in."""
 
 from berth.core.events import ApplyAsked, CordonAsked, DeleteAsked, DrainAsked, Operation, ResumeAsked, SuspendAsked
-from berth.core.maintenance import left_to_drain
+from berth.core.nodes.maintenance import left_to_drain
 from berth.core.records import Source
 from berth.formats.native import read_documents
+from berth.model.api.status import State
 from berth.model.cpus import Core
-from berth.model.link import CHECKPOINT_TIMEOUT_S, NodeInfo
+from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, NodeInfo
 from berth.model.names import HOSTNAME_LABEL, Key, Kind
 from berth.model.quantities import amounts
-from berth.model.status import State
-from berth.model.tasks import RuntimeName
+from berth.model.spec.tasks import RuntimeName
 from tests.sim import checks
 from tests.sim.node import Node
 from tests.sim.server import STORE_ID, Server

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from berth.agent.machine.events import AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
 from berth.agent.runtimes.base import HostError
+from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, Needs, Snapshot
 from berth.model.cpus import CpuLayout
-from berth.model.link import LOG, OLDER, SNAPSHOT, Leftover
+from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Leftover
 from berth.model.releases import release_of
-from berth.model.status import Reason
 
 ADDRESS = Address("sim", 80)
 

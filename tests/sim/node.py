@@ -10,10 +10,10 @@ from berth.agent.machine import events as e
 from berth.agent.machine.entries import Entry, Membership
 from berth.agent.machine.machine import Machine
 from berth.agent.runtimes.base import HostError
+from berth.model.api.status import Reason
+from berth.model.api.streams import Figures, Sample
 from berth.model.attempts import Ending, Phase, Progress
-from berth.model.link import WakeRefused
-from berth.model.status import Reason
-from berth.model.streams import Figures, Sample
+from berth.model.link.messages import WakeRefused
 from tests.sim.host import ADDRESS, Host
 from tests.sim.router import Request, Router
 from tests.sim.server import STORE_ID

@@ -17,7 +17,7 @@ from berth.core.events import (
     TimePassed,
 )
 from berth.core.records import AnyRow, Stored
-from berth.core.views import view
+from berth.core.status.views import view
 from tests.sim.world import Alarm
 
 STORE_ID = "store"

@@ -6,9 +6,9 @@ from berth.agent.machine.events import Checkpoint, Destroy, LeaveAsked, Start
 from berth.core import wakes
 from berth.core.events import ResumeAsked
 from berth.core.records import Source
+from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Invalid
 from berth.model.names import Kind
-from berth.model.status import Reason, State
 from tests.sim.cluster import LEASE_S, document
 
 

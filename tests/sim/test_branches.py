@@ -3,9 +3,9 @@ import pytest
 from berth.core.branches import MAX_NAMED_SNAPSHOTS
 from berth.core.events import ForkAsked, KeepAwakeAsked, NameAsked, Operation, RollBackAsked, SuspendAsked, UnnameAsked
 from berth.core.records import Source
+from berth.model.api.status import State
 from berth.model.errors import Conflict, NotFound
 from berth.model.names import Kind
-from berth.model.status import State
 from tests.sim.cluster import document, task
 
 

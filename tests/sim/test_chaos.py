@@ -7,7 +7,7 @@ import pytest
 from berth.agent.machine import machine, task
 from berth.core import attempts, state
 from berth.core.kinds import actor
-from berth.model.link import Arrival, Numbering
+from berth.model.link.messages import Arrival, Numbering
 from tests.sim import chaos
 from tests.sim.cluster import Berth
 

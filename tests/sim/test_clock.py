@@ -3,7 +3,7 @@
 import pytest
 
 from berth.core.events import ClockSet
-from berth.model.status import State
+from berth.model.api.status import State
 from tests.sim.cluster import document, task
 
 DAY_S = 86_400

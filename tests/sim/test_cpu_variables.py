@@ -1,7 +1,7 @@
 """What a task is told of its CPUs, on a node with more cores than a test's own machine need have."""
 
-from berth.agent.runtimes.pinner import Pinner
-from berth.model.status import State
+from berth.agent.runtimes.common.cpu_assignment import Pinner
+from berth.model.api.status import State
 
 
 def test_each_member_of_a_gang_is_told_exactly_the_cores_that_it_holds(berth, node):

@@ -1,11 +1,11 @@
 import pytest
 from msgspec import to_builtins
 
-from berth.cli.cpus import draw
+from berth.cli.render.cpus import draw
+from berth.model.api.status import Reason, State
 from berth.model.cpus import Core, CpuLayout
 from berth.model.errors import Invalid
 from berth.model.names import Kind
-from berth.model.status import Reason, State
 from tests.sim.cluster import document, task
 
 # A simulated node has four cores of two threads, n and n + 4. The first two are NUMA node 0.

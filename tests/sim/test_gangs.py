@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 import pytest
 
 from berth.agent.machine.events import AwaitReady
+from berth.model.api.status import Reason, State
 from berth.model.names import HOSTNAME_LABEL, Kind
-from berth.model.status import Reason, State
 from tests.sim.cluster import Berth, document, task
 
 LONG = "exit 0 10000"

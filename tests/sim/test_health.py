@@ -7,10 +7,10 @@ import pytest
 from berth.agent.machine.events import Checkpoint, LeaveAsked
 from berth.agent.machine.health import BUSY_FACTOR
 from berth.core.events import KeepAwakeAsked, Operation, SuspendAsked
-from berth.core.explain import explain
 from berth.core.kinds.actor import SOUND_AFTER_S
 from berth.core.records import Source
-from berth.model.status import Reason, State
+from berth.core.status.explain import explain
+from berth.model.api.status import Reason, State
 from tests.sim.cluster import AWAKE, document
 from tests.sim.host import Condition
 

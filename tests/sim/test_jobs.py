@@ -2,7 +2,7 @@
 
 from berth.agent.machine.events import LeaveAsked, Start
 from berth.core.kinds.job import JobPolicy
-from berth.model.status import Reason, State
+from berth.model.api.status import Reason, State
 
 
 def test_a_job_runs_each_member_once(berth, node):

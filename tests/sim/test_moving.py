@@ -3,10 +3,10 @@
 import pytest
 
 from berth.agent.machine.events import Checkpoint, LeaveAsked, TroublesSeen
+from berth.model.api.status import Reason, State
 from berth.model.errors import BerthError, Conflict
-from berth.model.link import Trouble
+from berth.model.link.messages import Trouble
 from berth.model.names import Kind
-from berth.model.status import Reason, State
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import pytest
 
 from berth.core.scheduling.needs import needs
+from berth.model.api.status import Reason, State
 from berth.model.errors import Unavailable
-from berth.model.status import Reason, State
 from tests.sim.cluster import LEASE_S
 from tests.sim.test_restoring import back_up, confirm, restore
 

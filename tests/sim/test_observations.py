@@ -2,9 +2,9 @@
 
 import pytest
 
+from berth.model.api.status import Reason, State
 from berth.model.attempts import Phase
 from berth.model.names import Kind
-from berth.model.status import Reason, State
 from berth.server.metrics.meters import Meters
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from berth.agent.machine.events import Checkpoint
+from berth.model.api.status import Reason, State
 from berth.model.errors import Invalid
 from berth.model.names import Kind
-from berth.model.status import Reason, State
 from tests.sim.cluster import document, task
 
 LONG = "exit 0 10000"

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pytest
 
-from berth.model.status import State
+from berth.model.api.status import State
 from tests.sim.cluster import Berth
 
 LEAVES = {"a": "left", "b": "left", "c": "root", "d": "root"}

@@ -4,11 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.machine.events import LeaveAsked, ReleasesSeen
-from berth.core.explain import explain
+from berth.core.status.explain import explain
+from berth.model.api.status import Reason, State
 from berth.model.names import Kind
 from berth.model.releases import RuntimeReleases, release_of
-from berth.model.status import Reason, State
-from berth.model.tasks import RuntimeName
+from berth.model.spec.tasks import RuntimeName
 from tests.sim.cluster import AWAKE, document, task
 
 DEBIANS, OLD, NEW = "0.0~20240729.0", "release-20240729.0", "release-20260817.0"

@@ -3,14 +3,14 @@
 import msgspec
 import pytest
 
-from berth.core import restoring
 from berth.core.events import ConfirmAsked, DeleteAsked
-from berth.core.leftovers import kept_by, kept_for_live_work
+from berth.core.nodes import restoring
 from berth.core.records import SERVER, Stored
+from berth.core.snapshots.gc import kept_by, kept_for_live_work
+from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Unavailable
-from berth.model.link import SNAPSHOT, Leftover
+from berth.model.link.messages import SNAPSHOT, Leftover
 from berth.model.names import Key, Kind
-from berth.model.status import Reason, State
 from tests.sim.cluster import LEASE_S
 
 

@@ -4,9 +4,9 @@ import pytest
 
 from berth.agent.machine.events import AwaitReady, LeaveAsked, Start
 from berth.core.events import DeleteAsked
+from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Invalid
 from berth.model.names import Kind
-from berth.model.status import Reason, State
 from tests.sim.cluster import LEASE_S, document, task
 
 

@@ -5,10 +5,11 @@ from itertools import pairwise
 import pytest
 
 from berth.agent.machine.events import Start
-from berth.core import suspicion, wakes
-from berth.core.copies import COPY_PATIENCE_S
+from berth.core import wakes
+from berth.core.nodes import quarantine
+from berth.core.snapshots.replication import COPY_PATIENCE_S
+from berth.model.api.status import Reason, State
 from berth.model.names import Kind
-from berth.model.status import Reason, State
 from tests.sim.cluster import LEASE_S, document, task
 
 ROUND_S = 0.45
@@ -141,8 +142,8 @@ def test_a_node_on_its_own_restarts_a_service_only_once_the_room_that_it_lost_is
 
 @pytest.mark.parametrize(("reason", "blamed"), [(Reason.HOST_ERROR, True), (Reason.SNAPSHOT_UNAVAILABLE, False)])
 def test_failed_wakes_set_their_node_aside_unless_the_store_is_at_fault(berth, node, reason, blamed):
-    berth.pool(workers=suspicion.WORKLOADS)
-    actors = [berth.actor(f"a{n}") for n in range(suspicion.WORKLOADS)]
+    berth.pool(workers=quarantine.WORKLOADS)
+    actors = [berth.actor(f"a{n}") for n in range(quarantine.WORKLOADS)]
     for actor in actors:
         berth.count_to(actor, 1)
         berth.suspend(actor)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from berth.model.status import Reason, State
+from berth.model.api.status import Reason, State
 from tests.sim.host import Pull
 
 RECOVERY = {"startTimeout": "10s", "acceptTimeout": "5s"}

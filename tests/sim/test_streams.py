@@ -3,13 +3,13 @@ from collections import Counter
 import pytest
 
 from berth.agent.machine.events import AwaitReady, LeaveAsked, LivenessFailed, Sampled, Start
-from berth.core import suspicion
 from berth.core.events import DrainAsked, ResubmitAsked
 from berth.core.kinds.stream_views import discovery
+from berth.core.nodes import quarantine
+from berth.model.api.status import Reason, State
+from berth.model.api.streams import Counters, Figures, Sample
 from berth.model.errors import Invalid, NotFound
 from berth.model.names import Kind
-from berth.model.status import Reason, State
-from berth.model.streams import Counters, Figures, Sample
 
 HASTY = {"recovery": {"acceptTimeout": "1s", "startTimeout": "2s", "maxFailures": 3}}
 
@@ -66,12 +66,12 @@ def test_broken_programs_fail_after_their_budget_and_no_node_is_blamed(berth, no
 def test_a_node_that_cannot_start_several_workloads_is_set_aside_for_a_while(berth, node):
     berth.add_node("n2")
     node.host.fail_next(Start, times=100)
-    for n in range(suspicion.WORKLOADS):
+    for n in range(quarantine.WORKLOADS):
         berth.service(f"s{n}").becomes(State.RUNNING)
     shown, tried = berth.thing(Kind.NODE, "n1"), len(node.host.starts)
     assert shown.status.reason is Reason.SET_ASIDE
     assert (berth.stream(a=4).becomes(State.RUNNING).nodes, len(node.host.starts)) == (["n2"] * 4, tried)
-    berth.until(lambda: shown.status.reason is None, suspicion.ASIDE_S + 1)
+    berth.until(lambda: shown.status.reason is None, quarantine.ASIDE_S + 1)
     node.host._failures.clear()
 
 

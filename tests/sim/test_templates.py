@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from berth.model.specs import Start
-from berth.model.status import State
+from berth.model.api.status import State
+from berth.model.spec.specs import Start
 from tests.sim.cluster import AWAKE, document, task
 
 

@@ -7,7 +7,7 @@ from itertools import count
 
 import msgspec
 
-from berth.model.link import NodeFrame, ServerFrame
+from berth.model.link.messages import NodeFrame, ServerFrame
 
 
 @dataclass
@@ -61,7 +61,7 @@ class World:
 
 
 class Alarm:
-    """A timer that follows a core's earliest deadline, as `berth.clock.AlarmClock` does."""
+    """A timer that follows a core's earliest deadline, as `berth.system.clock.AlarmClock` does."""
 
     def __init__(self, world, ring):
         self._world, self._ring, self._at = world, ring, None

@@ -5,10 +5,10 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
-from berth.addresses import API_PORT
-from berth.cli.daemons import ROUTER_PORT
+from berth.cli.commands.cluster.daemons import ROUTER_PORT
 from berth.client import Client
-from berth.client.local import local_token
+from berth.client.location import local_token
+from berth.net.addresses import API_PORT
 from tests.contract.layout import Layout, remove_from_podman
 from tests.e2e.harness import cpus
 from tests.e2e.harness.cluster import Cluster

@@ -8,9 +8,9 @@ import aiohttp
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from berth.model.access import Role
-from berth.server.grants import Grant
-from berth.server.routes.table import ROUTES, errors_as_json
+from berth.model.api.access import Role
+from berth.server.api.table import ROUTES, errors_as_json
+from berth.server.auth.grants import Grant
 
 
 class Anyone:

@@ -5,8 +5,8 @@ import gc
 
 import pytest
 
-from berth.finishing import regardless
 from berth.model.errors import Unavailable
+from berth.system.cancellation import regardless
 
 
 @pytest.mark.parametrize(("error", "complaints"), [(Unavailable("Try again."), 0), (KeyError("a bug"), 1)])

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from berth import heap
+from berth.system import heap
 
 BURST = """
 import asyncio, ctypes, threading

@@ -11,10 +11,10 @@ import uvloop
 from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 
-from berth import logs
-from berth.logs import MAX_TEXT_CHARS, JsonLines, TextLines, about
 from berth.model.names import Key, Kind
-from berth.server.actor_tokens import ActorTokens
+from berth.server.auth.actor_tokens import ActorTokens
+from berth.system import logs
+from berth.system.logs import MAX_TEXT_CHARS, JsonLines, TextLines, about
 
 
 def record(text, logger="berth.server", exc_info=None, **extra):

@@ -12,10 +12,10 @@ import yaml
 
 from berth.cli import berth
 from berth.formats.native import read_documents
+from berth.model.api.status import Reason, State
 from berth.model.errors import Invalid
-from berth.model.manifests import Manifest
-from berth.model.status import Reason, State
-from berth.server.routes.catalog import ROUTES
+from berth.model.spec.manifests import Manifest
+from berth.server.api.catalog import ROUTES
 from tests.manual import PAGES, README, ROOT
 
 REFERENCE = PAGES[ROOT / "docs/reference.md"]

@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from berth.timeouts import VARIABLE, read_factor
+from berth.model.timeouts import VARIABLE, read_factor
 
 
 @pytest.mark.parametrize(("factor", "expected"), [("", "300.0"), ("2.5", "750.0")])
 def test_the_factor_stretches_inner_timeouts(factor, expected):
-    program = "from berth.model.link import CHECKPOINT_TIMEOUT_S as s; print(s)"
+    program = "from berth.model.link.messages import CHECKPOINT_TIMEOUT_S as s; print(s)"
     said = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {VARIABLE: factor}, text=True)
     assert said.strip() == expected
 

@@ -11,7 +11,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from berth.agent.runtimes.gvisor.apt import debian_mirror
+from berth.agent.runtimes.gvisor.releases.apt import debian_mirror
 from tests import packages
 
 ROOT = Path(__file__).parents[2]

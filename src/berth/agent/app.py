@@ -10,41 +10,41 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from berth.addresses import LOOPBACK, ServerAddress, host_and_port, is_loopback, reachable_host
-from berth.agent import cache
-from berth.agent.api_relay import ApiRelay
-from berth.agent.capacity import find_gpus, host_capacity, own_limits
-from berth.agent.cores import described_cores, host_cores
-from berth.agent.credentials import Credentials, NodeTls
-from berth.agent.doctor import unenforced_limits
-from berth.agent.doors import Doors
-from berth.agent.health_port import answering_probes
+from berth.agent.fingerprint.capacity import find_gpus, host_capacity, own_limits
+from berth.agent.fingerprint.cores import described_cores, host_cores
+from berth.agent.fingerprint.doctor import unenforced_limits
 from berth.agent.journal import Journal
+from berth.agent.link.credentials import Credentials, NodeTls
+from berth.agent.link.uplink import Applicant, Uplink
 from berth.agent.linux.delegation import cgroup_for_tasks
 from berth.agent.linux.disk import names_in
 from berth.agent.linux.firewall import DoorRedirect
 from berth.agent.machine.entries import Membership
 from berth.agent.machine.events import ReleasesSeen
+from berth.agent.network.api_relay import ApiRelay
+from berth.agent.network.health_port import answering_probes
+from berth.agent.network.port_forwards import Doors
 from berth.agent.runner import Runner
-from berth.agent.runtimes.available import open_runtimes
 from berth.agent.runtimes.base import Site
-from berth.agent.runtimes.gvisor.inventory import follow_inventory, take_inventory
-from berth.agent.runtimes.gvisor.records import sandboxes_folder
-from berth.agent.runtimes.pinner import Pinner
+from berth.agent.runtimes.common.cpu_assignment import Pinner
+from berth.agent.runtimes.gvisor.releases.inventory import follow_inventory, take_inventory
+from berth.agent.runtimes.gvisor.sandbox.records import sandboxes_folder
+from berth.agent.runtimes.registry import open_runtimes
 from berth.agent.shutdown import saving_at_shutdown, without_hook
-from berth.agent.uplink import Applicant, Uplink
-from berth.files import claim, replace_file
+from berth.agent.storage import cache
 from berth.model.attempts import Address
+from berth.model.data_folder import AGENT_LOCK, NODE_FOLDER, PEER_PORT_FILE
 from berth.model.errors import Invalid, NodeDeleted, Unavailable
-from berth.model.layout import AGENT_LOCK, NODE_FOLDER, PEER_PORT_FILE
-from berth.model.link import NodeInfo
+from berth.model.link.messages import NodeInfo
 from berth.model.names import HOSTNAME_LABEL
 from berth.model.quantities import Amounts
-from berth.model.tasks import RuntimeName
-from berth.pulse import measure_lag
+from berth.model.spec.tasks import RuntimeName
+from berth.model.version import VERSION
+from berth.net.addresses import LOOPBACK, ServerAddress, host_and_port, is_loopback, reachable_host
 from berth.router.server import Router
 from berth.snapshots.local import SnapshotFolder
-from berth.version import VERSION
+from berth.system.files import claim, replace_file
+from berth.system.process_stats import measure_lag
 
 log = logging.getLogger(__name__)
 

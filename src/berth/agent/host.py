@@ -10,10 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from berth.addresses import LOOPBACK, ServerAddress
-from berth.agent import discards, logs, probes, sampling
-from berth.agent.cache import SnapshotCache
-from berth.agent.doors import API, Doors, variables_for
+from berth.agent.link.uplink import Uplink
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import (
     Action,
@@ -36,21 +33,25 @@ from berth.agent.machine.events import (
     Survivor,
     TroublesSeen,
 )
-from berth.agent.runtimes import progress
+from berth.agent.monitoring import probes, sampling
+from berth.agent.network.port_forwards import API, Doors, variables_for
 from berth.agent.runtimes.base import Exit, HostError, NotStarted, Runtime, Site
-from berth.agent.runtimes.pinner import Pinner
-from berth.agent.transfers import Transfers
-from berth.agent.uplink import Uplink
-from berth.logs import about
+from berth.agent.runtimes.common import progress
+from berth.agent.runtimes.common.cpu_assignment import Pinner
+from berth.agent.storage import gc, logs
+from berth.agent.storage.cache import SnapshotCache
+from berth.agent.storage.transfers import Transfers
+from berth.model.api.status import Reason
+from berth.model.api.streams import KEY_VARIABLE
 from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Secrets, Snapshot
-from berth.model.calls import Census
 from berth.model.cpus import CpuLayout
-from berth.model.link import SNAPSHOT, Leftover, Trouble
+from berth.model.link.calls import Census
+from berth.model.link.messages import SNAPSHOT, Leftover, Trouble
 from berth.model.quantities import seconds
-from berth.model.status import Reason
-from berth.model.streams import KEY_VARIABLE
-from berth.model.tasks import Probe, RuntimeName
+from berth.model.spec.tasks import Probe, RuntimeName
+from berth.net.addresses import LOOPBACK, ServerAddress
 from berth.snapshots.local import SnapshotFolder
+from berth.system.logs import about
 
 log = logging.getLogger(__name__)
 
@@ -317,7 +318,7 @@ class Host:
                 if leftover.sort == SNAPSHOT:
                     await self.transfers.forget(leftover.id)
             async with self._tidying:
-                self._tell(await asyncio.to_thread(discards.remove, self.site, leftovers))
+                self._tell(await asyncio.to_thread(gc.remove, self.site, leftovers))
             self.cache.stir()
 
         self._chore(later())
@@ -357,7 +358,7 @@ class Host:
             for attempt, things in (await runtime.census()).items():
                 attempts.setdefault(attempt, []).extend(things)
         snapshots = await asyncio.to_thread(lambda: [*self._snapshots.ids(), *self._snapshots.partial_ids()])
-        logged = await asyncio.to_thread(discards.logged, self.site)
+        logged = await asyncio.to_thread(gc.logged, self.site)
         return Census(
             unowned=attempts.pop("", []), attempts=attempts, snapshots=snapshots, logs=logged, troubles=self.troubles
         )

@@ -13,10 +13,10 @@ from pathlib import Path
 import msgspec
 
 from berth.agent.machine.entries import Entry, Membership
-from berth.files import replace_file
 from berth.model.attempts import Phase
 from berth.model.cpus import CpuLayout
 from berth.model.errors import BerthError, Invalid
+from berth.system.files import replace_file
 
 log = logging.getLogger(__name__)
 

@@ -9,25 +9,25 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from berth.agent.answers import reply_to
 from berth.agent.host import Host
 from berth.agent.journal import Journal
+from berth.agent.link.calls import reply_to
+from berth.agent.link.tunnels import Tunnels, call_guest
+from berth.agent.link.uplink import Uplink
 from berth.agent.machine import events as e
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.machine import Machine
+from berth.agent.monitoring.metrics import Gauges
 from berth.agent.runtimes.base import HostError, Runtime, Site
-from berth.agent.runtimes.pinner import Pinner
-from berth.agent.tunnels import Tunnels, call_guest
-from berth.agent.uplink import Uplink
-from berth.agent.vitals import Gauges
-from berth.clock import AlarmClock, uptime
-from berth.logs import about
+from berth.agent.runtimes.common.cpu_assignment import Pinner
+from berth.model.api.status import Reason
 from berth.model.attempts import Ending
 from berth.model.errors import BerthError
-from berth.model.link import Guarded, Heartbeat, NodeFrame, NodeInfo, WakeRefused
-from berth.model.status import Reason
-from berth.model.tasks import RuntimeName
-from berth.router.table import RouteTable
+from berth.model.link.messages import Guarded, Heartbeat, NodeFrame, NodeInfo, WakeRefused
+from berth.model.spec.tasks import RuntimeName
+from berth.router.routing.table import RouteTable
+from berth.system.clock import AlarmClock, uptime
+from berth.system.logs import about
 
 log = logging.getLogger(__name__)
 

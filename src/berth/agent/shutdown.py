@@ -12,11 +12,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from berth import timeouts
 from berth.agent.linux.delegation import scope_name
 from berth.agent.linux.systemd import Systemd, SystemdError, own_place
-from berth.files import replace_file
-from berth.finishing import in_thread
+from berth.model import timeouts
+from berth.system.cancellation import in_thread
+from berth.system.files import replace_file
 
 STOP_TIMEOUT_S = timeouts.stretched(600)
 

@@ -10,7 +10,7 @@ from berth.client import ALL_NAMESPACES, connect
 from berth.model.errors import BerthError, Invalid
 from berth.model.names import DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name
 from berth.model.quantities import seconds
-from berth.timeouts import stretched
+from berth.model.timeouts import stretched
 
 F = TypeVar("F", bound=Callable[..., Any])
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]

@@ -1,6 +1,6 @@
 """One method for each route of the API. `berth.client.sync` makes the blocking client from these.
 
-Replies are plain dicts in the shapes of `berth.model.status`, so a newer server's fields pass through.
+Replies are plain dicts in the shapes of `berth.model.api.status`, so a newer server's fields pass through.
 Refusals are raised as the classes of `berth.model.errors`.
 """
 
@@ -10,14 +10,14 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import quote
 
-from berth.client.local import locator
-from berth.client.transport import PATIENCE_S, Disconnected, Transport, encode
+from berth.client.location import locator
+from berth.client.transport.requests import PATIENCE_S, Disconnected, Transport, encode
 from berth.model.errors import Invalid
 from berth.model.names import DEFAULT_NAMESPACE, Kind, check_name
-from berth.timeouts import stretched
+from berth.model.timeouts import stretched
 
 if TYPE_CHECKING:
-    from berth.client.actors import AsyncActors
+    from berth.client.sandbox.actors import AsyncActors
 
 ALL_NAMESPACES = "*"
 PAGE_SIZE = 500
@@ -33,7 +33,7 @@ def connect_async(
     server: str | None = None, token: str | None = None, *, patience_s: float = PATIENCE_S
 ) -> "AsyncClient":
     """`connect`, for asyncio: the same methods, to be awaited. Use it in `async with`."""
-    from berth.client.loop import LoopIo  # The blocking client has no use for asyncio.
+    from berth.client.transport.loop import LoopIo  # The blocking client has no use for asyncio.
 
     return AsyncClient(Transport(locator(server, token), LoopIo(), patience_s))
 
@@ -55,7 +55,7 @@ class AsyncClient:
 
     @property
     def actors(self) -> "AsyncActors":
-        from berth.client.actors import AsyncActors  # Most commands have no use for it.
+        from berth.client.sandbox.actors import AsyncActors  # Most commands have no use for it.
 
         return AsyncActors(self, self._transport)
 
@@ -313,12 +313,12 @@ class AsyncClient:
     def discover(
         self, stream: str, *, namespace: str = DEFAULT_NAMESPACE, watch: bool = False
     ) -> AsyncGenerator[Json, None]:
-        """Each stage's started workers, as in `berth.model.streams.Discovery`; with `watch`, again at each change."""
+        """Each stage's started workers, as in `berth.model.api.streams.Discovery`; with `watch`, again at each change."""
         query = {"namespace": namespace, "watch": watch}
         return self._transport.lines(f"{object_path(Kind.STREAM, stream)}/workers", query, endless=False)
 
     async def needs(self) -> Json:
-        """The waiting work that lacks only nodes, and the room on each node, as in `berth.model.needs`."""
+        """The waiting work that lacks only nodes, and the room on each node, as in `berth.model.api.needs`."""
         return await self._call("GET", "/v1/needs")
 
     async def cordon(self, node: str) -> Json:

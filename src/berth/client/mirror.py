@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from functools import wraps
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
-from berth.client.io import run
+from berth.client.transport.io import run
 
 A = TypeVar("A", covariant=True)
 P = ParamSpec("P")

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 from berth.client.api import AsyncClient
-from berth.client.io import BlockingIo
-from berth.client.local import Locate, fixed, locator
+from berth.client.location import Locate, fixed, locator
 from berth.client.mirror import Mirror, blocking, iterating
-from berth.client.transport import PATIENCE_S, Transport
+from berth.client.transport.io import BlockingIo
+from berth.client.transport.requests import PATIENCE_S, Transport
 
 if TYPE_CHECKING:
-    from berth.client.sync_actors import Actors
+    from berth.client.sandbox.sync import Actors
 
 
 def connect(server: str | None = None, token: str | None = None, *, patience_s: float = PATIENCE_S) -> "Client":
@@ -37,7 +37,7 @@ class Client(Mirror[AsyncClient]):
 
     @property
     def actors(self) -> "Actors":
-        from berth.client.sync_actors import Actors  # Most commands have no use for it.
+        from berth.client.sandbox.sync import Actors  # Most commands have no use for it.
 
         return Actors(self._twin.actors)
 

@@ -1,17 +1,18 @@
 """Moves attempts through the lifecycle table, on the server's own decisions and on what nodes report."""
 
-from berth.core import observations, suspicion
+from berth.core import observations
 from berth.core.kinds.catalog import policy_of
 from berth.core.kinds.progress import NOT_ANSWERING
 from berth.core.lifecycle import SETTLED, TRANSITIONS, Cause, allows
+from berth.core.nodes import quarantine
 from berth.core.records import HISTORY_PER_SLOT, Attempt, Past, Workload
-from berth.core.scheduling.quota import When, charges_of
+from berth.core.scheduling.quota.ledger import When, charges_of
 from berth.core.state import Cluster, DeadlineOf
+from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase, Progress, Silence
-from berth.model.link import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, LOG, SNAPSHOT, Leftover, Report, Want
+from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, LOG, SNAPSHOT, Leftover, Report, Want
 from berth.model.quantities import seconds, show_seconds
-from berth.model.status import Reason
-from berth.timeouts import stretched
+from berth.model.timeouts import stretched
 
 NODE_FIRST_S = stretched(5.0)
 """A node times its own actions and knows more about why one failed, so the server's deadline comes later."""
@@ -221,7 +222,7 @@ def _started(cluster: Cluster, attempt: Attempt) -> None:
         cluster.save(attempt)
         return
     _advance(cluster, attempt, Cause.BECAME_READY)
-    suspicion.clear(cluster, cluster.nodes[attempt.node])
+    quarantine.clear(cluster, cluster.nodes[attempt.node])
     workload = _owner_of_live(cluster, attempt)
     policy_of(workload).started(cluster, workload, attempt)
     took = show_seconds(cluster.now - attempt.began_at)
@@ -261,7 +262,7 @@ def _settle(cluster: Cluster, attempt: Attempt) -> None:
     workload, ending = _owner_of_live(cluster, attempt), attempt.ending
     assert ending, "every way out of the live phases names an ending"
     _remember(cluster, workload, attempt, ending)
-    suspicion.note_failure(cluster, attempt, workload.slot(attempt.slot), ending)
+    quarantine.note_failure(cluster, attempt, workload.slot(attempt.slot), ending)
     policy_of(workload).settled(cluster, workload, attempt, ending)
     account = cluster.ledger.accounts.get(attempt.queue or "")
     if account and ending.reason in (Reason.COMPLETED, Reason.STOPPED):

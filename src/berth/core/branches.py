@@ -2,12 +2,13 @@
 
 from msgspec.structs import replace
 
-from berth.core import copies, wakes
+from berth.core import wakes
 from berth.core.events import Conclude, Operation
 from berth.core.kinds.actor import go_back
 from berth.core.kinds.catalog import policy_of
 from berth.core.kinds.revisions import hold
 from berth.core.records import ActorRecord, Saved
+from berth.core.snapshots import replication
 from berth.core.state import Cluster
 from berth.model.errors import Conflict, NotFound
 from berth.model.names import ROUTED, Key, suggestion
@@ -24,7 +25,7 @@ def fork(cluster: Cluster, key: Key, name: str, snapshot: str | None, by: str | 
         uid=cluster.new_id(),
         created_at=cluster.now,
         revision=origin.revision if origin else source.revision,
-        latest=copies.share(cluster, origin) if origin else None,
+        latest=replication.share(cluster, origin) if origin else None,
         forked_from=source.manifest.metadata.name,
     )
     cluster.save(twin)
@@ -44,7 +45,7 @@ def name(cluster: Cluster, key: Key, text: str, by: str | None) -> None:
     require_room(actor, text)
     if (latest := _latest(actor)) is None:
         raise Conflict(f"{key} has no snapshot. Resume it, and try again.")
-    before, actor.named[text.lower()] = actor.named.get(text.lower()), copies.share(cluster, latest)
+    before, actor.named[text.lower()] = actor.named.get(text.lower()), replication.share(cluster, latest)
     _drop(cluster, actor, before)
     cluster.announce(key, "SnapshotNamed", f'Its latest snapshot is kept as "{text.lower()}".', by=by)
 
@@ -92,6 +93,6 @@ def _latest(actor: ActorRecord) -> Saved | None:
 
 def _drop(cluster: Cluster, actor: ActorRecord, saved: Saved | None) -> None:
     if saved:
-        copies.discard(cluster, saved)
+        replication.discard(cluster, saved)
     hold(cluster, actor)
     cluster.save(actor)

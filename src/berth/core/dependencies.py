@@ -11,12 +11,12 @@ from berth.core.kinds.base import Place, Plan
 from berth.core.kinds.catalog import policy_of
 from berth.core.records import Attempt, Workload
 from berth.core.state import Cluster
+from berth.model.api.status import Reason, State
 from berth.model.attempts import Ending
 from berth.model.errors import Invalid
-from berth.model.manifests import Job, Manifest, Service
 from berth.model.names import Key, Kind
-from berth.model.specs import Condition
-from berth.model.status import Reason, State
+from berth.model.spec.manifests import Job, Manifest, Service
+from berth.model.spec.specs import Condition
 
 
 def candidates(dependent: Key, name: str) -> tuple[Key, Key]:

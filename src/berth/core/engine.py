@@ -7,19 +7,8 @@ commit, it lets go of those that are `dormant`.
 from collections.abc import Callable, Iterable
 from typing import assert_never
 
-from berth.core import (
-    admission,
-    attempts,
-    branches,
-    copies,
-    cpu_pools,
-    maintenance,
-    nodes,
-    restoring,
-    suspicion,
-    wakes,
-    workers,
-)
+from berth.core import attempts, branches, wakes, workers
+from berth.core.admission import apply
 from berth.core.events import (
     ApplyAsked,
     Asked,
@@ -50,11 +39,13 @@ from berth.core.events import (
 )
 from berth.core.kinds.catalog import policy_of
 from berth.core.kinds.revisions import drop_unused_goldens
+from berth.core.nodes import cpu_pools, links, maintenance, quarantine, restoring
 from berth.core.reconcile import reconcile, replan
 from berth.core.records import Identity, JobRecord, Row, Stored, Workload
+from berth.core.snapshots import replication
 from berth.core.state import AsideOf, Cluster, DeadlineOf, LeaseOf
 from berth.model.errors import Conflict, Unavailable
-from berth.model.link import Heartbeat, NodeFrame, Reports, Wake
+from berth.model.link.messages import Heartbeat, NodeFrame, Reports, Wake
 from berth.model.names import Key, Kind
 
 
@@ -100,7 +91,7 @@ class Engine:
         if cluster.outcome.rows:
             cluster.identity.advance(self._era)
             cluster.save(cluster.identity)
-        nodes.send_orders(cluster)
+        links.send_orders(cluster)
         outcome, cluster.outcome = cluster.outcome, Outcome()
         return outcome
 
@@ -115,17 +106,17 @@ class Engine:
             case Asked() | Lapsed() if cluster.on_hold:
                 raise (Conflict if isinstance(event, Asked) else Unavailable)(restoring.notice(cluster))
             case FrameArrived():
-                nodes.receive(cluster, event.connection, event.frame)
+                links.receive(cluster, event.connection, event.frame)
             case LinkClosed():
                 cluster.waiting.pop(event.connection, None)
                 if node := cluster.connections.get(event.connection):
-                    nodes.disconnect(cluster, node)
+                    links.disconnect(cluster, node)
             case ApplyAsked():
-                admission.apply(cluster, event.manifests, event.by)
+                apply.apply(cluster, event.manifests, event.by)
             case DeleteAsked() if event.key.kind is Kind.NODE:
                 maintenance.remove(cluster, event.key, event.force, event.by)
             case DeleteAsked():
-                admission.delete(cluster, event.key, event.by)
+                apply.delete(cluster, event.key, event.by)
             case ForkAsked():
                 branches.fork(cluster, event.key, event.name, event.snapshot, event.by)
             case NameAsked():
@@ -152,9 +143,9 @@ class Engine:
             case DrainAsked():
                 maintenance.drain(cluster, event.node, event.by)
             case SnapshotCopied():
-                copies.copied(cluster, event.snapshot)
+                replication.copied(cluster, event.snapshot)
             case CacheReported():
-                copies.note_cache(cluster.nodes[event.node], event.report)
+                replication.note_cache(cluster.nodes[event.node], event.report)
             case StoreDiscarded():
                 for garbage in filter(None, (cluster.store_garbage.pop(each, None) for each in event.leftovers)):
                     cluster.erase(garbage)
@@ -173,9 +164,9 @@ class Engine:
         for alarm in cluster.timers.expire(cluster.now):
             match alarm:
                 case LeaseOf():
-                    nodes.expire(cluster, cluster.nodes[alarm.node])
+                    links.expire(cluster, cluster.nodes[alarm.node])
                 case AsideOf():
-                    suspicion.clear(cluster, cluster.nodes[alarm.node])
+                    quarantine.clear(cluster, cluster.nodes[alarm.node])
                 case DeadlineOf():
                     attempts.expire(cluster, cluster.attempts[alarm.attempt])
                 case Key():
@@ -186,15 +177,15 @@ class Engine:
         cluster.resumed_at = cluster.now
         if cluster.on_hold:
             return
-        admission.ensure_default_pool(cluster)
+        apply.ensure_default_pool(cluster)
         cpu_pools.redivide(cluster, cluster.nodes.values())
         drop_unused_goldens(cluster)
         for record in cluster.objects.values():
             if isinstance(record, JobRecord) and record.snapshots:
-                copies.note_needs(cluster, record)
+                replication.note_needs(cluster, record)
         for node in cluster.nodes.values():
             if node.record.absence is None or node.attempts:
-                nodes.renew(cluster, node)
+                links.renew(cluster, node)
         for attempt in cluster.attempts.values():
             attempts.arm(cluster, attempt)
         if cluster.store_garbage:
@@ -209,7 +200,7 @@ class Engine:
         """The objects that must be in memory for this event, if they exist."""
         match event:
             case ApplyAsked():
-                return [key for manifest in event.manifests for key in admission.concerned(manifest)]
+                return [key for manifest in event.manifests for key in apply.concerned(manifest)]
             case DeleteAsked() | SuspendAsked() | ResumeAsked() if event.key.kind is not Kind.NODE:
                 return [event.key]
             case NameAsked() | UnnameAsked() | KeepAwakeAsked():

@@ -6,13 +6,13 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from berth.core.records import Row, RowId, Source
+from berth.model.api.status import Event, Reason
 from berth.model.attempts import Ending, Phase
-from berth.model.caches import CacheReport
 from berth.model.errors import BerthError
-from berth.model.link import Leftover, NodeFrame, ServerFrame
-from berth.model.manifests import Manifest
+from berth.model.link.caches import CacheReport
+from berth.model.link.messages import Leftover, NodeFrame, ServerFrame
 from berth.model.names import Key, Kind
-from berth.model.status import Event, Reason
+from berth.model.spec.manifests import Manifest
 
 
 @dataclass(frozen=True)

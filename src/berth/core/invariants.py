@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from berth.core.lifecycle import SETTLED
-from berth.core.scheduling.quota import When, charges_of
+from berth.core.scheduling.quota.ledger import When, charges_of
 from berth.core.state import Cluster, DeadlineOf, LeaseOf, Node
+from berth.model.api.status import Problem
 from berth.model.attempts import Phase
-from berth.model.status import Problem
-from berth.timeouts import stretched
+from berth.model.timeouts import stretched
 
 LATENESS_S = stretched(2.0)
 """How far behind its alarms a busy server may be before a deadline counts as missed."""

@@ -10,16 +10,16 @@ from berth.core import dependencies
 from berth.core.kinds.base import Blueprint, Place, Plan, Seat
 from berth.core.kinds.catalog import policy_of
 from berth.core.records import SLOTS_PER_STAGE, Attempt, Workload
-from berth.core.releases import as_launched_on, release_needed
-from berth.core.scheduling.cpus import fractions
-from berth.core.scheduling.lines import Ask, Demand
-from berth.core.scheduling.placement import ALONE, PORT, Favouring, Rank
-from berth.core.standing import priority_of, queue_of
+from berth.core.scheduling.pending import Ask, Demand
+from berth.core.scheduling.placement.cpus import fractions
+from berth.core.scheduling.placement.room import ALONE, PORT, Favouring, Rank
+from berth.core.scheduling.priorities import priority_of, queue_of
+from berth.core.snapshots.releases import as_launched_on, release_needed
 from berth.core.state import Cluster, Node
 from berth.model.attempts import Launch
 from berth.model.quantities import CPU, CPU_POOL, TASKS, amounts, is_gpu, seconds
-from berth.model.tasks import Task
-from berth.timeouts import stretched
+from berth.model.spec.tasks import Task
+from berth.model.timeouts import stretched
 
 _PLACE = re.compile(r"\$\((BERTH_(?:INDEX|ATTEMPT|NODE|HOST))\)")
 

@@ -11,8 +11,8 @@ no help from the node. RUNNING is bounded by the node's lease. LOST holds up not
 
 from enum import Enum, auto
 
+from berth.model.api.status import Reason
 from berth.model.attempts import Phase
-from berth.model.status import Reason
 
 
 class Cause(Enum):

@@ -4,8 +4,8 @@ from berth.core.events import Admitted, Moved, Resubmitted
 from berth.core.lifecycle import SETTLED
 from berth.core.records import Attempt, JobRecord
 from berth.core.state import Cluster
+from berth.model.api.status import Reason
 from berth.model.attempts import Phase
-from berth.model.status import Reason
 
 _AS_PLANNED = (Reason.COMPLETED, Reason.SUSPENDED, Reason.STOPPED)
 

@@ -9,11 +9,11 @@ from berth.core.kinds.catalog import policy_of
 from berth.core.launches import ask_of
 from berth.core.records import Workload
 from berth.core.scheduling.fitting import Fitter
-from berth.core.scheduling.placement import Room
-from berth.core.scheduling.quota import When
+from berth.core.scheduling.placement.room import Room
+from berth.core.scheduling.quota.ledger import When
 from berth.core.state import Cluster
+from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
-from berth.model.status import Reason
 
 LOOK_AGAIN_S = 1.0
 """A workload stands in one line. If it has other places that wait, it sees this often whether those fit."""

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from berth.model.streams import Sample
+from berth.model.api.streams import Sample
 
 MIN_FRESH_S = 5.0
 

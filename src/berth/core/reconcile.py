@@ -1,21 +1,22 @@
 """Closes the gap between each stirred workload's plan and its attempts. Normal work and recovery both end here."""
 
-from berth.core import attempts, dependencies, routing
+from berth.core import attempts, dependencies
 from berth.core.kinds.base import Place, Plan
 from berth.core.kinds.catalog import policy_of
 from berth.core.launches import ask_of
+from berth.core.nodes import routing
 from berth.core.plans import contained, plan_of, vacancies
 from berth.core.records import Attempt, Workload
-from berth.core.scheduler import Round
 from berth.core.scheduling.fitting import Fitter
-from berth.core.scheduling.lines import Arrival, Ask
-from berth.core.scheduling.placement import Room
-from berth.core.scheduling.quota import When
+from berth.core.scheduling.pending import Arrival, Ask
+from berth.core.scheduling.placement.room import Room
+from berth.core.scheduling.quota.ledger import When
+from berth.core.scheduling.scheduler import Round
 from berth.core.state import Cluster
+from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
-from berth.model.link import Want
+from berth.model.link.messages import Want
 from berth.model.names import ROUTED, Key, Kind
-from berth.model.status import Reason
 
 
 def reconcile(cluster: Cluster) -> None:

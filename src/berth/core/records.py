@@ -8,9 +8,11 @@ from enum import StrEnum
 
 from msgspec import Struct, field
 
+from berth.model.api.streams import Counters
 from berth.model.attempts import Ending, Launch, Phase, Progress, Secrets, Silence, Snapshot
-from berth.model.link import Leftover, NodeInfo, Want
-from berth.model.manifests import (
+from berth.model.link.messages import Leftover, NodeInfo, Want
+from berth.model.names import Key
+from berth.model.spec.manifests import (
     Actor,
     ActorTemplate,
     Config,
@@ -28,10 +30,8 @@ from berth.model.manifests import (
     Topology,
     WorkerPool,
 )
-from berth.model.names import Key
-from berth.model.specs import ActorTemplateSpec, Recovery, ServiceSpec, StreamSpec
-from berth.model.streams import Counters
-from berth.model.tasks import Task
+from berth.model.spec.specs import ActorTemplateSpec, Recovery, ServiceSpec, StreamSpec
+from berth.model.spec.tasks import Task
 
 HISTORY_PER_SLOT = 5
 SLOTS_PER_STAGE = 10_000

@@ -34,16 +34,26 @@ from berth.core.records import (
     Workload,
     row_id,
 )
-from berth.core.scheduling.cpus import NodeCpus
-from berth.core.scheduling.lines import Lines
-from berth.core.scheduling.quota import Ledger
+from berth.core.scheduling.pending import Lines
+from berth.core.scheduling.placement.cpus import NodeCpus
+from berth.core.scheduling.quota.ledger import Ledger
 from berth.core.timers import Timers
+from berth.model.api.status import Event, moment
 from berth.model.attempts import MAX_MESSAGE_CHARS, Ending, Phase
 from berth.model.cpus import CpuLayout
-from berth.model.link import Endpoint, FromServer, Hello, Leftover, Numbering, Orders, ServerFrame, Trouble, Want
-from berth.model.manifests import Queue
+from berth.model.link.messages import (
+    Endpoint,
+    FromServer,
+    Hello,
+    Leftover,
+    Numbering,
+    Orders,
+    ServerFrame,
+    Trouble,
+    Want,
+)
 from berth.model.names import Key, Kind
-from berth.model.status import Event, moment
+from berth.model.spec.manifests import Queue
 
 VACATING = (Phase.CHECKPOINTING, Phase.STOPPING)
 _SIZING = (NodeRecord, PoolRecord)

@@ -1,18 +1,18 @@
 """Requests to wake or suspend an actor. Each only records an intent, which the actor's plan then follows."""
 
-from berth.core import routing
-from berth.core.admission import require
+from berth.core.admission.apply import require
 from berth.core.events import Conclude, Operation
 from berth.core.kinds.actor import explain_to_callers, guard_of, refusal, unwant
 from berth.core.kinds.catalog import policy_of
 from berth.core.kinds.revisions import revision_to_run
+from berth.core.nodes import routing
 from berth.core.records import ActorRecord, Source, Wish, Workload
 from berth.core.state import Cluster, Node
+from berth.model.api.status import Reason, State
 from berth.model.attempts import Phase
 from berth.model.errors import Conflict, NotFound
-from berth.model.link import WAKE_REPEAT_S, Guarded, WakeDelayed, WakeRefused
+from berth.model.link.messages import WAKE_REPEAT_S, Guarded, WakeDelayed, WakeRefused
 from berth.model.names import ROUTED, Key
-from berth.model.status import Reason, State
 
 MAX_WAITING_ACTORS = 1000
 """For each pool, so that a full line for one pool costs the others nothing."""

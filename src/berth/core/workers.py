@@ -1,17 +1,17 @@
 """What nodes and users say of a stream's workers, one by one."""
 
 from berth.core import attempts
-from berth.core.admission import require
+from berth.core.admission.apply import require
 from berth.core.kinds import runs
 from berth.core.readings import MIN_FRESH_S, Reading
 from berth.core.records import StreamRecord
 from berth.core.state import Cluster, Node
+from berth.model.api.status import Reason
+from berth.model.api.streams import Sample
 from berth.model.attempts import Ending
 from berth.model.errors import Conflict, NotFound
 from berth.model.names import Key
 from berth.model.quantities import seconds
-from berth.model.status import Reason
-from berth.model.streams import Sample
 
 
 def take_samples(cluster: Cluster, node: Node, samples: list[Sample]) -> None:

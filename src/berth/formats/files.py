@@ -12,7 +12,7 @@ from berth.formats.native import D, read_documents
 from berth.formats.syntax import List, Malformed, Map, Tally, decode, parse_text
 from berth.formats.wording import quoted
 from berth.model.errors import FieldPath, Invalid
-from berth.model.manifests import Manifest
+from berth.model.spec.manifests import Manifest
 
 STDIN = "-"
 _SUFFIXES = (".yaml", ".yml", ".json", ".tmpl")

@@ -6,12 +6,12 @@ from typing import Any, TypeVar, get_args
 import msgspec
 
 from berth.formats.limits import MAX_DOCUMENTS
-from berth.formats.secrets import check_secret
 from berth.formats.shapes import Fitter
+from berth.formats.validation.secrets import check_secret
 from berth.formats.wording import described, dotted, excerpt, quoted, sort_of
 from berth.model.errors import Invalid
-from berth.model.manifests import Document, Manifest, Node, Secret
 from berth.model.names import API_VERSION, Key, Kind, suggestion
+from berth.model.spec.manifests import Document, Manifest, Node, Secret
 
 D = TypeVar("D", bound=Document)
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, inspect
 
 from berth.formats.limits import MAX_DOCUMENT_CHARS, MAX_VALUES
-from berth.formats.rules import SHORTHANDS, STRUCT_RULES, TITLE_RULES
+from berth.formats.validation.rules import SHORTHANDS, STRUCT_RULES, TITLE_RULES
 from berth.formats.wording import NOT_TEXT, described, dotted, excerpt, quoted, within
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import suggestion

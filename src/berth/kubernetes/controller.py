@@ -16,9 +16,9 @@ import msgspec
 from berth.client import Client
 from berth.kubernetes.groups import CONTROLLER, GROUP, Json, agent_options, labels_in, new_pod, node_labels, read_group
 from berth.kubernetes.sizing import Group, Member, as_seen, size
+from berth.model.api.needs import Needs, NodeRoom
 from berth.model.errors import BerthError, Conflict, NotFound, TimedOut
 from berth.model.names import Kind
-from berth.model.needs import Needs, NodeRoom
 from berth.model.quantities import TASKS
 
 if TYPE_CHECKING:

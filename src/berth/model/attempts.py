@@ -5,11 +5,11 @@ from enum import IntEnum, StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
+from berth.model.api.status import Reason
 from berth.model.cpus import Pinning
 from berth.model.names import Key, Kind
-from berth.model.specs import Access, Heartbeat, Restart
-from berth.model.status import Reason
-from berth.model.tasks import OWN_FIELDS, Companion, Probe, RuntimeName, Task
+from berth.model.spec.specs import Access, Heartbeat, Restart
+from berth.model.spec.tasks import OWN_FIELDS, Companion, Probe, RuntimeName, Task
 
 MAX_MESSAGE_CHARS = 2000
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from berth.timeouts import stretched
+from berth.model.timeouts import stretched
 
 
 class Limits(Struct, frozen=True, kw_only=True):

@@ -7,12 +7,12 @@ from contextlib import suppress
 from time import monotonic
 
 from berth.model.errors import Unavailable
-from berth.router.client import READ_BYTES, Client
-from berth.router.refusals import Refusal, cause_of
-from berth.router.stream import Stream
-from berth.router.table import RouteTable
-from berth.router.visits import Inlet
-from berth.router.wire import Tls
+from berth.router.errors import Refusal, cause_of
+from berth.router.http.connection import READ_BYTES, Client
+from berth.router.peer.incoming import Inlet
+from berth.router.peer.protocol import Tls
+from berth.router.routing.table import RouteTable
+from berth.router.tcp import Stream
 
 SWEEP_S = 0.25
 BACKLOG = 4096

@@ -12,10 +12,7 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 
-from berth import health
-from berth.addresses import LOOPBACK, WILDCARDS, ServerAddress, is_loopback, reachable_host
-from berth.files import claim, replace_file
-from berth.model.layout import (
+from berth.model.data_folder import (
     DATABASE_FILE,
     NODE_FOLDER,
     SEALING_KEY_FILE,
@@ -24,25 +21,29 @@ from berth.model.layout import (
     TLS_FOLDER,
     TOKEN_FILE,
 )
-from berth.model.vitals import Histogram
-from berth.pulse import measure_lag
-from berth.server import dashboard, lapses, listener, openapi, readiness, reserve
-from berth.server.actor_tokens import ActorTokens
-from berth.server.authority import Authority
+from berth.model.link.metrics import Histogram
+from berth.net import health
+from berth.net.addresses import LOOPBACK, WILDCARDS, ServerAddress, is_loopback, reachable_host
+from berth.net.trust import AUTHORITY_PATH
+from berth.server import dashboard, expiry, reserve
+from berth.server.api import listener, openapi, readiness
+from berth.server.api.catalog import ROUTES
+from berth.server.api.table import MAX_BODY_BYTES, Services, errors_as_json, json_response
+from berth.server.auth.actor_tokens import ActorTokens
+from berth.server.auth.authority import Authority
+from berth.server.auth.sealing import Sealer
+from berth.server.auth.task_tokens import TaskTokens
+from berth.server.auth.tls import ServerTls, UserCertificate
+from berth.server.auth.tokens import Tokens
 from berth.server.control import Control
-from berth.server.peers import Peers
-from berth.server.routes.catalog import ROUTES
-from berth.server.routes.table import MAX_BODY_BYTES, Services, errors_as_json, json_response
-from berth.server.sealing import Sealer
-from berth.server.task_tokens import TaskTokens
-from berth.server.tls import ServerTls, UserCertificate
-from berth.server.tokens import Tokens
-from berth.server.tunnels import Tunnels
-from berth.server.vault import Vault
+from berth.server.nodes.links import Peers
+from berth.server.nodes.snapshot_store import Vault
+from berth.server.nodes.tunnels import Tunnels
 from berth.snapshots.archive import open_archive
 from berth.store.database import open_database
 from berth.store.store import Store
-from berth.trust import AUTHORITY_PATH
+from berth.system.files import claim, replace_file
+from berth.system.process_stats import measure_lag
 
 PARTING_S = 0.2
 """How long a request that is under way has to finish, once the API closes."""
@@ -109,7 +110,7 @@ async def leading(
         stack.callback(committing.cancel)
         stack.callback(tasks.create_task(services.vault.run(services.control)).cancel)
         stack.push_async_callback(services.vault.close)
-        stack.callback(tasks.create_task(lapses.keep_looking(services.control)).cancel)
+        stack.callback(tasks.create_task(expiry.keep_looking(services.control)).cancel)
         yield services
 
 

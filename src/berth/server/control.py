@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from berth.clock import AlarmClock, clock_offset_s, epoch_now, new_id, uptime
 from berth.core.engine import Engine
 from berth.core.events import (
     ClockSet,
@@ -32,17 +31,18 @@ from berth.core.events import (
 )
 from berth.core.records import Stored
 from berth.core.state import Cluster
-from berth.model.calls import Question
 from berth.model.errors import BerthError, Unavailable
-from berth.model.link import Leftover
+from berth.model.link.calls import Question
+from berth.model.link.messages import Leftover
 from berth.model.names import Key, Kind
+from berth.server.event_log import narrate
 from berth.server.feed import Feed
 from berth.server.metrics.meters import Meters
-from berth.server.narration import narrate
-from berth.server.peers import Peers
+from berth.server.nodes.links import Peers
 from berth.store.batch import Batch
 from berth.store.leadership import TERM_OVER
 from berth.store.store import Store
+from berth.system.clock import AlarmClock, clock_offset_s, epoch_now, new_id, uptime
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from typing import Protocol
 
 from berth.model.attempts import Snapshot
 from berth.model.errors import Unavailable
-from berth.snapshots import parcels
+from berth.snapshots import transfer_format
 from berth.snapshots.local import Damaged, Missing, SnapshotFolder
-from berth.snapshots.places import read_place
+from berth.snapshots.location import read_place
 
 RESERVED_BYTES = 64 << 20
 """Left free, since the database is usually on the same disk."""
@@ -33,7 +33,7 @@ class Archive(Protocol):
     async def has(self, snapshot: str) -> bool:
         """A cheap look, which does not read every byte."""
 
-    async def put(self, snapshot: Snapshot, read: parcels.ReadExactly) -> None:
+    async def put(self, snapshot: Snapshot, read: transfer_format.ReadExactly) -> None:
         """Check a parcel and keep it, whole or not at all. Raises what `parcels.unpack` does."""
 
     def get(self, snapshot: str) -> AsyncGenerator[bytes, None]:
@@ -80,13 +80,13 @@ class FolderArchive:
             return True
         return False
 
-    async def put(self, snapshot: Snapshot, read: parcels.ReadExactly) -> None:
+    async def put(self, snapshot: Snapshot, read: transfer_format.ReadExactly) -> None:
         with suppress(Damaged):  # It is here already if only the answer was lost.
             await asyncio.to_thread(self._snapshots.check_contents, snapshot.id)
             return
         if shutil.disk_usage(self._snapshots.path).free < snapshot.size_bytes + RESERVED_BYTES:
             raise OSError("its disk has no room for it")
-        await parcels.unpack(self._snapshots, snapshot, read)
+        await transfer_format.unpack(self._snapshots, snapshot, read)
 
     async def get(self, snapshot: str) -> AsyncGenerator[bytes, None]:
         try:
@@ -95,7 +95,7 @@ class FolderArchive:
             if not self._snapshots.folder(snapshot).exists():
                 raise Missing("there is no copy of it") from None
             raise
-        async for chunk in parcels.pack(self._snapshots, manifest):
+        async for chunk in transfer_format.pack(self._snapshots, manifest):
             yield chunk
 
     async def remove(self, snapshot: str) -> None:

@@ -19,7 +19,7 @@ from obstore.store import ObjectStore, from_url
 
 from berth.model.attempts import Snapshot
 from berth.model.errors import Invalid
-from berth.snapshots import envelope, parcels
+from berth.snapshots import envelope, transfer_format
 from berth.snapshots.local import Damaged, Missing
 
 HEAD = "head"
@@ -58,10 +58,10 @@ class BucketArchive:
             return True
         return False
 
-    async def put(self, snapshot: Snapshot, read: parcels.ReadExactly) -> None:
+    async def put(self, snapshot: Snapshot, read: transfer_format.ReadExactly) -> None:
         writer, head, parts = envelope.Writer(self._key, snapshot.id), b"", list[str]()
         try:
-            async with aclosing(_objects(writer, parcels.verified(snapshot, read))) as objects:
+            async with aclosing(_objects(writer, transfer_format.verified(snapshot, read))) as objects:
                 head = await anext(objects)
                 async for body in objects:
                     parts.append(f"{snapshot.id}/{writer.salt}-{len(parts) + 1}")

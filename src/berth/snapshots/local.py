@@ -18,8 +18,8 @@ from types import MappingProxyType
 import msgspec
 import xxhash
 
-from berth.files import sync
 from berth.model.attempts import Needs, Snapshot
+from berth.system.files import sync
 
 FORMAT = 1
 MANIFEST = "manifest.json"

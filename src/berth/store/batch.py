@@ -9,8 +9,8 @@ import msgspec
 from sqlalchemy import Connection, Table
 
 from berth.core.records import Row, RowId, Stored
+from berth.model.api.status import Event
 from berth.model.names import Key
-from berth.model.status import Event
 from berth.store import schema
 
 MAX_EVENTS = 20_000

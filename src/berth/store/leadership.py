@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, CursorResult, Engine, text
 from sqlalchemy.exc import DBAPIError
 
-from berth.clock import uptime
 from berth.model.errors import Unavailable
+from berth.system.clock import uptime
 
 LEASE_S = 3.0
 LEASE_SHARE = 0.9

@@ -12,14 +12,14 @@ from sqlalchemy import Connection, Engine, Executable, Select, bindparam, func, 
 from sqlalchemy.exc import DBAPIError
 
 from berth.core.records import AnyRow, AnyStored, Row, Stored
-from berth.finishing import regardless
+from berth.model.api.status import Event
 from berth.model.errors import Unavailable
 from berth.model.names import Key, Kind
-from berth.model.status import Event
 from berth.store.batch import Batch
 from berth.store.database import cause_of, keep_spare_pages
 from berth.store.leadership import Term
 from berth.store.schema import HAS_FAILED, events, objects, records, shared_keys, tokens
+from berth.system.cancellation import regardless
 
 T = TypeVar("T")
 

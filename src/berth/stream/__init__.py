@@ -4,10 +4,10 @@
 differ only in how they carry batches from one processor to the next.
 """
 
-from berth.stream.ledger import Malformed
 from berth.stream.loading import load, parameter
 from berth.stream.local import Run
 from berth.stream.pipeline import Flow, Keyed, Pipeline, Windowed, follow, pushed, source
+from berth.stream.processing.ledger import Malformed
 from berth.stream.sources import Context
 from berth.stream.windows import ByClock, ByCount, ByEventTime, Window
 

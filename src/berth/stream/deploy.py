@@ -11,11 +11,11 @@ from typing import Any
 
 from berth.model.errors import BerthError, Invalid
 from berth.model.names import API_VERSION, check_name, suggestion
-from berth.stream import codec
-from berth.stream.ledger import Ledger
 from berth.stream.loading import load
 from berth.stream.local import Run
 from berth.stream.pipeline import Pipeline, Stage
+from berth.stream.processing import codec
+from berth.stream.processing.ledger import Ledger
 from berth.stream.sources import Followed, Pulled
 
 FILE = "pipeline.py"

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from berth.model.streams import Counters
-from berth.stream import codec
-from berth.stream.ledger import Ledger
+from berth.model.api.streams import Counters
 from berth.stream.pipeline import Pipeline
-from berth.stream.processor import Input, Output, Processor
+from berth.stream.processing import codec
+from berth.stream.processing.ledger import Ledger
+from berth.stream.processing.processor import Input, Output, Processor
+from berth.stream.processing.watermarks import Flowing, Mark, merged
 from berth.stream.sources import LINGER_S, Context, Pulled, Puller
-from berth.stream.watermarks import Flowing, Mark, merged
 
 
 class Run:

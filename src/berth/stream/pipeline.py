@@ -6,9 +6,9 @@ from functools import partial
 from itertools import islice
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
+from berth.model.api.streams import MAX_STAGES
 from berth.model.names import check_name, suggestion
-from berth.model.streams import MAX_STAGES
-from berth.stream import operators
+from berth.stream.processing import operators
 from berth.stream.sources import Context, Followed, Pulled, Pushed, Source
 from berth.stream.windows import MAX_OPEN, ByClock, ByCount, ByEventTime, Reduction, Window
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from berth.stream.codec import BATCH_EVENTS
+from berth.stream.processing.codec import BATCH_EVENTS
 
 LINGER_S = 0.05
 """How long an event may wait for others to share its batch."""

@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from berth.stream.codec import Group
-from berth.stream.keys import restored
-from berth.stream.ledger import Ledger
+from berth.stream.processing.codec import Group
+from berth.stream.processing.keys import restored
+from berth.stream.processing.ledger import Ledger
 
 K = TypeVar("K")
 A = TypeVar("A")

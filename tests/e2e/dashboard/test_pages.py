@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 from playwright.sync_api import expect
 
-from berth.client.local import local_token
+from berth.client.location import local_token
 from tests.e2e.dashboard import scene
 from tests.e2e.dashboard.browser import CHROMIUM, Tab, chromium
 from tests.e2e.harness import manifests

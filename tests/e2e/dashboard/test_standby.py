@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from berth.client.local import local_address
+from berth.client.location import local_address
 from tests.e2e.dashboard.browser import CHROMIUM, Tab, chromium
 from tests.e2e.harness import manifests
 from tests.e2e.harness.cluster import Cluster

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from berth.client import Client
-from berth.client.local import local_address, local_token
+from berth.client.location import local_address, local_token
 from tests.e2e.harness import manifests
 from tests.e2e.harness.actors import Actor, fetch
 from tests.e2e.harness.machine import Machine, address_of

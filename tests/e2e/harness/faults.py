@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from berth.agent.runtimes.gvisor.runsc import find_runsc
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 from tests.e2e.harness.waiting import eventually
 
 WRAPPER = """#!/bin/sh

@@ -4,7 +4,7 @@ from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from berth.client.local import local_address, local_token
+from berth.client.location import local_address, local_token
 from tests.e2e.harness.actors import fetch
 from tests.e2e.harness.machine import address_of
 

@@ -15,11 +15,11 @@ from unittest.mock import patch
 
 from obstore.store import LocalStore
 
-from berth.server.sealing import Sealer
-from berth.snapshots import bucket, parcels
+from berth.model.version import VERSION
+from berth.server.auth.sealing import Sealer
+from berth.snapshots import bucket, transfer_format
 from berth.snapshots.archive import open_archive
 from berth.snapshots.local import SnapshotFolder
-from berth.version import VERSION
 from tests.e2e.harness.actors import Actor
 from tests.e2e.harness.cluster import Cluster
 
@@ -71,8 +71,8 @@ async def fill_bucket(release):
     snapshots, archive = SnapshotFolder(release / "data/node/snapshots"), bucket_of(release)
     with patch.object(bucket, "PART_BYTES", 1):  # So that small snapshots have parts too.
         for manifest in map(snapshots.check_sizes, snapshots.ids()):
-            async with aclosing(parcels.pack(snapshots, manifest)) as chunks:
-                await archive.put(manifest.snapshot, parcels.reader(chunks))
+            async with aclosing(transfer_format.pack(snapshots, manifest)) as chunks:
+                await archive.put(manifest.snapshot, transfer_format.reader(chunks))
 
 
 def record(release):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pytest
 
-from berth.agent.runtimes.gvisor import runsc
+from berth.agent.runtimes.gvisor.releases import runsc
 from tests.e2e.harness.machine import BERTH, environment
 from tests.e2e.harness.waiting import PATIENCE_S
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
-from berth.addresses import ServerAddress
-from berth.agent.credentials import Credentials
+from berth.agent.link.credentials import Credentials
+from berth.agent.link.uplink import Applicant, Uplink
 from berth.agent.machine.events import FrameArrived, LinkOpened
-from berth.agent.uplink import Applicant, Uplink
 from berth.client import Client
 from berth.model.attempts import Address
-from berth.model.link import Hello, NodeFrame, NodeInfo, Orders, Welcome
-from berth.model.tasks import RuntimeName
+from berth.model.link.messages import Hello, NodeFrame, NodeInfo, Orders, Welcome
+from berth.model.spec.tasks import RuntimeName
+from berth.net.addresses import ServerAddress
 from berth.server.app import ServerSettings, running_server
 
 

@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 import aiohttp
 import pytest
 
+from berth.model.api.status import Instance, NodeStatus, Reason, State, Status
 from berth.model.cpus import Core
 from berth.model.errors import Conflict, Unauthorized
 from berth.model.names import Kind
-from berth.model.status import Instance, NodeStatus, Reason, State, Status
 from berth.server.dashboard import codes
 from berth.server.dashboard.concerns import MAX_GROUPS, standing_of
 from tests.unit.access.rig import job, until

@@ -2,11 +2,11 @@
 
 import pytest
 
-from berth.agent import calling
+from berth.agent.link import http
 from berth.agent.machine.events import Dismissed, LinkClosed
 from berth.model.attempts import Address
 from berth.model.errors import Conflict, Forbidden, Unauthorized
-from berth.model.link import Rejected
+from berth.model.link.messages import Rejected
 from tests.unit.access.rig import until
 
 
@@ -59,7 +59,7 @@ async def test_a_credential_is_good_for_its_own_node_only(rig):
 
 
 async def test_only_a_nodes_credential_opens_a_link_or_gets_a_certificate(rig):
-    node, caller = await rig.joined("a"), calling.Caller()
+    node, caller = await rig.joined("a"), http.Caller()
     server = node.uplink._server
     for token in (rig.admin_token, await rig.token("agent")):
         with pytest.raises(Forbidden, match="node's own credential"):
@@ -79,7 +79,7 @@ async def test_a_wrong_join_token_ends_the_agent(rig):
 
 
 async def test_versions_that_cannot_work_together_say_so(rig, monkeypatch):
-    monkeypatch.setitem(calling._VERSIONS, "protocol", "999")
+    monkeypatch.setitem(http._VERSIONS, "protocol", "999")
     with pytest.raises(Conflict, match="Upgrade the server"):
         await rig.joined("a")
 

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from berth.formats.native import read_documents
-from berth.model.access import Power, Role
+from berth.model.api.access import Power, Role
 from berth.model.errors import Forbidden, Invalid, NotFound, Unauthorized, Unavailable
-from berth.server.grants import Grant
+from berth.server.auth.grants import Grant
 from tests.unit.access.rig import job, until
 
 SERVICE = {"kind": "Service", "spec": {**job()["spec"], "tcpPort": 5432}}

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
 from berth.model.errors import BerthError, Forbidden, Unauthorized
-from berth.model.link import NodeFrame, Report, Reports
-from berth.model.manifests import Metadata, Secret
-from berth.model.specs import DataSpec
-from berth.model.status import Reason
-from berth.server.sealing import Sealer, Unsealable
+from berth.model.link.messages import NodeFrame, Report, Reports
+from berth.model.spec.manifests import Metadata, Secret
+from berth.model.spec.specs import DataSpec
+from berth.server.auth.sealing import Sealer, Unsealable
 from tests.unit.access.rig import job, secret, until
 
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth import certificates, trust
-from berth.addresses import ServerAddress, is_loopback
-from berth.model.access import node_hostname
+from berth.model.api.access import node_hostname
 from berth.model.errors import Invalid, Unauthorized, Unavailable
-from berth.server.authority import Authority
-from berth.server.tls import UserCertificate
+from berth.net import certificates, trust
+from berth.net.addresses import ServerAddress, is_loopback
+from berth.server.auth.authority import Authority
+from berth.server.auth.tls import UserCertificate
 from tests.unit.access.rig import exchange, listening, trusting, until
 
 REQUEST = b"GET /v1/ca HTTP/1.1\r\nHost: a\r\n\r\n"

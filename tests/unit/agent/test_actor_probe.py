@@ -6,10 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from berth.agent.probes import ActorProbe
+from berth.agent.monitoring.probes import ActorProbe
 from berth.model.attempts import Address, Launch
 from berth.model.names import Key, Kind
-from berth.model.tasks import Probe, Task
+from berth.model.spec.tasks import Probe, Task
 
 
 def probe_of(port, ready):

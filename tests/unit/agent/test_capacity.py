@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from berth.agent.capacity import NVIDIA_GPU, find_gpus, host_capacity
+from berth.agent.fingerprint.capacity import NVIDIA_GPU, find_gpus, host_capacity
 from berth.model.errors import Invalid
 
 V1 = "4:memory:/a/b\n2:cpu,cpuacct:/a/b\n0::/\n"

@@ -2,8 +2,8 @@ import pytest
 
 from berth.agent.journal import Journal
 from berth.agent.machine.entries import Entry
+from berth.model.api.status import Reason
 from berth.model.attempts import Ending
-from berth.model.status import Reason
 
 
 @pytest.mark.parametrize("sizes", [(10, 500, 0), (10, 9000, 10), (9000, 8000, 10, 20)])

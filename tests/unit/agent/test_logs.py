@@ -3,8 +3,8 @@ from itertools import accumulate, cycle, islice
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from berth.agent import logs, marks
-from berth.clock import epoch_now
+from berth.agent.storage import log_index, logs
+from berth.system.clock import epoch_now
 
 
 @settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -39,7 +39,7 @@ def write(path, data, *, ago_s):
     """What a task wrote, and the agent's pass after it."""
     with path.open("ab") as file:
         file.write(data)
-    marks.note(path, path.stat().st_size, epoch_now() - ago_s)
+    log_index.note(path, path.stat().st_size, epoch_now() - ago_s)
 
 
 def since(path, seconds, lines=None):
@@ -65,16 +65,16 @@ def test_since_gives_whole_lines_from_a_time_on(tmp_path):
 @given(st.lists(st.sampled_from([1, 1, 1, 2, 60, 3600]), min_size=1, max_size=5), st.floats(0, 1))
 def test_thinned_marks_lose_no_line_and_add_few(tmp_path, rhythm, share):
     logs.remove(path := tmp_path / "log")
-    times = list(accumulate(islice(cycle(rhythm), marks.MAX_MARKS + 500)))
+    times = list(accumulate(islice(cycle(rhythm), log_index.MAX_MARKS + 500)))
     for size, now in enumerate(times, 1):
-        marks.note(path, size, now)
+        log_index.note(path, size, now)
     window_s = times[-1] * share
     begins_at = times[-1] - window_s
 
-    first = marks.size_before(path, begins_at)
+    first = log_index.size_before(path, begins_at)
 
     assert all(time < begins_at for time in times[:first])
-    assert times[first] >= begins_at - window_s * marks.PRECISION
+    assert times[first] >= begins_at - window_s * log_index.PRECISION
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 64 * 1024
 
 

@@ -7,7 +7,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from berth.cli import run
-from berth.mcp import FILE_BYTES, OUTPUT_CHARS
+from berth.mcp.tools import FILE_BYTES, OUTPUT_CHARS
 from berth.model.errors import NotFound
 from tests.unit.scripted_api import STARTED, exited, frame
 

@@ -105,7 +105,7 @@ def started(monkeypatch, tmp_path):
     """The settings of each agent that would have been run."""
     settings = []
     monkeypatch.setenv("BERTH_DATA_DIR", str(tmp_path / "data"))
-    monkeypatch.setattr("berth.cli.foreground.run", lambda server, agent, **more: settings.append(agent))
+    monkeypatch.setattr("berth.cli.daemon.foreground.run", lambda server, agent, **more: settings.append(agent))
     return settings
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from berth.cli.output import Table, print_data, print_log, say, tell
+from berth.cli.render.output import Table, print_data, print_log, say, tell
 
 AWKWARD = "a é\t\n\r\0\a\b\x1b\x7f\x85\x9b\u200b\u202e\u2028\u2066\ufeff\U000e0001:#'\"\\"
 

@@ -29,7 +29,7 @@ def test_with_no_browser_the_link_is_printed_alone(api, berth, arguments, fragme
 def test_the_browser_gets_the_code_and_never_the_token(api, berth, monkeypatch, tmp_path, exit_code, printed):
     (browser := tmp_path / "browser").write_text(f'#!/bin/sh\n(echo "$@"; env) >"$0.saw"; exit {exit_code}\n')
     browser.chmod(0o700)
-    monkeypatch.setattr("berth.cli.ui.OPENER_WAIT_S", 60)
+    monkeypatch.setattr("berth.cli.commands.cluster.ui.OPENER_WAIT_S", 60)
     monkeypatch.setenv("BROWSER", str(browser))
     monkeypatch.setenv("BERTH_TOKEN", "lasting-secret")
 

@@ -10,10 +10,10 @@ from itertools import islice
 import pytest
 
 import berth
-from berth.client import local
-from berth.client.actors import AsyncActors
-from berth.client.local import data_folder
-from berth.client.sync_actors import Actors
+from berth.client import location
+from berth.client.location import data_folder
+from berth.client.sandbox.actors import AsyncActors
+from berth.client.sandbox.sync import Actors
 from berth.model.errors import ERRORS_BY_CODE, Invalid, Unauthorized, Unavailable
 
 
@@ -139,7 +139,7 @@ def test_a_local_server_is_followed_to_its_new_port(api, connect, tmp_path, dead
 
 def test_in_an_actor_the_token_of_the_latest_wake_is_used(api, connect, tmp_path, monkeypatch):
     api.reply("GET /v1/status", {})
-    monkeypatch.setattr(local, "ACTOR_FOLDER", tmp_path)
+    monkeypatch.setattr(location, "ACTOR_FOLDER", tmp_path)
     (tmp_path / "server.json").unlink()
     (tmp_path / "server").write_text(api.url + "\n")
     (tmp_path / "token").write_text("first\n")

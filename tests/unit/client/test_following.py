@@ -5,14 +5,14 @@ from itertools import chain, islice
 
 import pytest
 
-from berth.client import connect, following
+from berth.client import connect, watch
 from berth.model.errors import Expired, Unavailable
 from berth.model.names import Kind
 
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(following, "RETRY_PAUSE_S", 0)
+    monkeypatch.setattr(watch, "RETRY_PAUSE_S", 0)
 
 
 def job(name, state, seen="then"):
@@ -29,7 +29,7 @@ def change(revision, item):
 
 
 def first(count, **options):
-    items = islice(chain.from_iterable(following.Follower(connect, Kind.JOB, **options)), count)
+    items = islice(chain.from_iterable(watch.Follower(connect, Kind.JOB, **options)), count)
     return [
         f"{item['metadata']['name']} {'gone' if item.get('deleted') else item['status']['state']}" for item in items
     ]
@@ -56,7 +56,7 @@ def test_after_a_restart_only_what_changed_meanwhile_is_told(api):
 
 
 def test_a_server_that_stays_away_ends_the_watch(api, monkeypatch):
-    monkeypatch.setattr(following, "PATIENCE_S", 0)
+    monkeypatch.setattr(watch, "PATIENCE_S", 0)
     lists(api)
     api.reply("GET /v1/watch/jobs", [None])
     api.refuse("GET /v1/jobs", Unavailable("Down."))

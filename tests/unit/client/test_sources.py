@@ -10,8 +10,8 @@ import pytest
 import uvloop
 
 import berth
-from berth.client.loop import LoopIo
-from berth.client.sources import pieces
+from berth.client.sandbox.sources import pieces
+from berth.client.transport.loop import LoopIo
 from tests.unit.scripted_api import STARTED, exited, frame
 
 pytestmark = pytest.mark.timeout(60)

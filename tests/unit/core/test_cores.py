@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.agent.cores import described_cores, host_cores, read_lscpu
-from berth.core.scheduling.cores import choose, room_for
-from berth.core.scheduling.cpus import NodeCpus, arrange, divide
+from berth.agent.fingerprint.cores import described_cores, host_cores, read_lscpu
+from berth.core.scheduling.placement.cores import choose, room_for
+from berth.core.scheduling.placement.cpus import NodeCpus, arrange, divide
 from berth.model.cpus import Core, Pin, show_cpus
 from berth.model.errors import Invalid
-from berth.model.specs import CpuPool, CpuPoolsSpec, CpuPoolType
-from berth.model.tasks import Process, Task
+from berth.model.spec.specs import CpuPool, CpuPoolsSpec, CpuPoolType
+from berth.model.spec.tasks import Process, Task
 
 PEER_FILES = Path(__file__).parents[4] / "shared/peer-files/cpu-pooler"
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)

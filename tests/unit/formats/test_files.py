@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.cli.output import as_yaml
+from berth.cli.render.output import as_yaml
 from berth.formats.files import Bundle, parse_sources, read_bundle
 from berth.formats.limits import MAX_BYTES
 from berth.formats.native import write_document

@@ -3,7 +3,7 @@
 import pytest
 
 from berth.formats.native import write_document
-from berth.model.tasks import Outbound
+from berth.model.spec.tasks import Outbound
 from tests.unit.formats.test_native import document, job, read, refusal, template
 
 

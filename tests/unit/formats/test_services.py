@@ -3,7 +3,7 @@
 import pytest
 
 from berth.formats.native import write_document
-from berth.model.tasks import Reference
+from berth.model.spec.tasks import Reference
 from tests.unit.formats.test_native import document, job, read, refusal, template
 
 SECRET = {"secret": "db", "key": "password"}

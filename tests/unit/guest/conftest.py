@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from berth.agent.runtimes import guests
+from berth.agent.runtimes.common import guests
 from berth.guest import GREETING
 from tests.guest_calls import Calls
 

@@ -8,8 +8,8 @@ import pytest
 
 from berth.kubernetes.controller import OPTIONS, RETIRING, RETRY_S, Round
 from berth.kubernetes.groups import CONTROLLER, GROUP
+from berth.model.api.needs import NodeRoom
 from berth.model.errors import Conflict, TimedOut
-from berth.model.needs import NodeRoom
 
 
 class Killed(Exception):

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from berth.kubernetes.sizing import UNKNOWN, Group, Member, as_seen, size
+from berth.model.api.needs import WORKER, Choice, Need, Needs, NodeRoom, Part
 from berth.model.names import HOSTNAME_LABEL
-from berth.model.needs import WORKER, Choice, Need, Needs, NodeRoom, Part
 
 PROCESS = frozenset({"process"})
 

@@ -12,10 +12,10 @@ import pytest
 from aiohttp import web
 
 from berth.model.attempts import Address, Guard
-from berth.model.link import Endpoint
+from berth.model.link.messages import Endpoint
+from berth.router.routing.table import Limits, RouteTable
+from berth.router.routing.upstream import reset
 from berth.router.server import Router
-from berth.router.table import Limits, RouteTable
-from berth.router.upstream import reset
 
 HOST = "c1.default"
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"

@@ -2,7 +2,7 @@
 
 import math
 
-from berth.router.loans import Loan
+from berth.router.routing.guest_connections import Loan
 from tests.unit.router.rig import HOST, request, until
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from berth.model.vitals import Tier
+from berth.model.link.metrics import Tier
 from tests.unit.router.rig import HOST, request
 
 

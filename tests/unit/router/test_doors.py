@@ -5,13 +5,13 @@ import socket
 
 import pytest
 
-from berth.addresses import ServerAddress
-from berth.agent import api_relay
-from berth.agent import doors as module
-from berth.agent.doors import API, Doors, variables_for
+from berth.agent.network import api_relay
+from berth.agent.network import port_forwards as module
+from berth.agent.network.port_forwards import API, Doors, variables_for
 from berth.model.attempts import Address
-from berth.model.link import Endpoint
+from berth.model.link.messages import Endpoint
 from berth.model.names import Key, Kind
+from berth.net.addresses import ServerAddress
 from tests.unit.router.rig import until
 
 DB = Key.of(Kind.SERVICE, "my-db")

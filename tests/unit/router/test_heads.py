@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.router.heads import RequestHead, head_length
+from berth.router.http.heads import RequestHead, head_length
 
 LIMIT = 90
 TAIL = b" HTTP/1.1\r\nHost: a.b\r\nA: b\r\n\r\n"

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from berth.model.attempts import Address
-from berth.model.link import Endpoint
+from berth.model.link.messages import Endpoint
 from tests.unit.router.authority import Authority
 from tests.unit.router.rig import HOST, OK, Rig, limits, request, until
 

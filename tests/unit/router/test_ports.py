@@ -2,9 +2,9 @@
 
 import pytest
 
-from berth.router.heads import RequestHead
-from berth.router.refusals import Refusal
-from berth.router.routes import GUEST_POOLS
+from berth.router.errors import Refusal
+from berth.router.http.heads import RequestHead
+from berth.router.routing.routes import GUEST_POOLS
 from tests.unit.router.rig import HOST, limits, request, until
 
 RELAYING = b"HTTP/1.1 200 OK\r\n\r\n"

@@ -5,8 +5,8 @@ from hashlib import sha256
 import pytest
 
 from berth.model.attempts import Guard
-from berth.model.specs import Access
-from berth.router.loans import Loan
+from berth.model.spec.specs import Access
+from berth.router.routing.guest_connections import Loan
 from tests.unit.router.rig import HOST, request, until
 
 TOKEN = "berth_actor_0123"

@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
-from berth.agent.tunnels import Tunnels as NodeTunnels
+from berth.agent.link.tunnels import Tunnels as NodeTunnels
 from berth.core.records import ActorRecord
 from berth.formats.native import read_documents
-from berth.model import calls
-from berth.model.access import Role
-from berth.model.tasks import RuntimeName
-from berth.router.refusals import Refusal
-from berth.server.grants import Grant
-from berth.server.routes import guests
-from berth.server.tunnels import Tunnels
+from berth.model.api.access import Role
+from berth.model.link import calls
+from berth.model.spec.tasks import RuntimeName
+from berth.router.errors import Refusal
+from berth.server.api.routes import guests
+from berth.server.auth.grants import Grant
+from berth.server.nodes.tunnels import Tunnels
 from tests.unit.router.rig import HOST, limits, request, until
 from tests.unit.served import Anyone, served
 

@@ -11,11 +11,11 @@ from berth.core.records import ActorRecord, Identity, Saved, Share
 from berth.formats.native import read_documents
 from berth.model.attempts import Needs
 from berth.model.errors import Conflict, Invalid, Unavailable
-from berth.model.tasks import RuntimeName
-from berth.server import backup, backup_file
-from berth.server.authority import Authority
-from berth.server.backup_file import Keys
-from berth.server.restore import restore
+from berth.model.spec.tasks import RuntimeName
+from berth.server.auth.authority import Authority
+from berth.server.backup import create, file_format
+from berth.server.backup.file_format import Keys
+from berth.server.backup.restore import restore
 from berth.snapshots.archive import FolderArchive
 from berth.snapshots.local import SnapshotFolder
 from berth.store import dump, schema
@@ -51,7 +51,7 @@ class Source:
 
     def back_up(self, meanwhile=lambda: None, keys=True, snapshots=True):
         async def chunks():
-            stream = backup.stream(self.engine, self.archive, self.keys, with_keys=keys, with_snapshots=snapshots)
+            stream = create.stream(self.engine, self.archive, self.keys, with_keys=keys, with_snapshots=snapshots)
             first = await anext(stream)
             meanwhile()
             return [first, *[chunk async for chunk in stream]]
@@ -161,7 +161,7 @@ def test_without_keys_it_takes_the_right_ones(source, target):
         (lambda data: data[:-1], "is cut short"),
         (lambda data: data + b"\n", "is damaged"),
         (lambda data: data.replace(b"aaaa", b"aaab", 1), "is damaged"),
-        (lambda data: backup_file.MAGIC + b"\0\2" + data[15:], "has format 2, from a newer Berth"),
+        (lambda data: file_format.MAGIC + b"\0\2" + data[15:], "has format 2, from a newer Berth"),
     ],
 )
 def test_a_bad_file_is_refused_by_name_and_nothing_is_made(source, target, spoil, words):

@@ -6,7 +6,7 @@ import socket
 import pytest
 import uvloop
 
-from berth.server.listener import accept, listen
+from berth.server.api.listener import accept, listen
 
 
 @pytest.mark.parametrize("turns", range(12))

@@ -7,16 +7,17 @@ from types import SimpleNamespace as Stub
 import msgspec
 import pytest
 
-from berth.agent import answers, marks
+from berth.agent.link import calls
 from berth.agent.runtimes.base import Site
-from berth.clock import epoch_now
+from berth.agent.storage import log_index
 from berth.core.records import Workload
-from berth.model.calls import Call
+from berth.model.api.status import State
 from berth.model.errors import Unavailable
+from berth.model.link.calls import Call
 from berth.model.names import Key, Kind
-from berth.model.status import State
+from berth.server.api.routes import logs as routes
 from berth.server.feed import Feed
-from berth.server.routes import logs as routes
+from berth.system.clock import epoch_now
 from tests.unit.served import served
 
 
@@ -43,7 +44,7 @@ class World:
     def writes(self, attempt, text, ago_s=0):
         with self.site.log(attempt).open("a") as file:
             file.write(text)
-        marks.note(self.site.log(attempt), self.site.log(attempt).stat().st_size, epoch_now() - ago_s)
+        log_index.note(self.site.log(attempt), self.site.log(attempt).stat().st_size, epoch_now() - ago_s)
 
     def ends(self, attempt):
         ended = self.attempts.pop(attempt)
@@ -63,7 +64,7 @@ class World:
     async def ask(self, node, question, answer):
         if node in self.away:
             raise Unavailable(f'Node "{node}" is not connected.')
-        reply = await answers.reply_to(Call(0, question), self, None)
+        reply = await calls.reply_to(Call(0, question), self, None)
         return msgspec.msgpack.decode(reply.answer, type=answer)
 
     async def preview(self, _keys, look):

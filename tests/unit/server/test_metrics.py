@@ -15,11 +15,11 @@ import yaml
 from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 
+from berth.agent.monitoring.metrics import Gauges
 from berth.agent.runtimes.base import Site
-from berth.agent.vitals import Gauges
 from berth.core.records import Restoration
 from berth.model.errors import Unavailable
-from berth.model.vitals import BOUNDS_S, Histogram, Tier, Traffic
+from berth.model.link.metrics import BOUNDS_S, Histogram, Tier, Traffic
 from berth.server.metrics.meters import MAX_REFUSAL_CAUSES, Meters
 from tests.e2e.harness.scraping import Scrape
 from tests.unit.access.rig import job, rig  # noqa: F401 (a fixture)
@@ -134,5 +134,5 @@ async def test_berth_up_is_not_ready_without_its_node_its_state_or_a_confirmatio
 
 
 def test_the_command_starts_without_the_metrics_library():
-    program = "import sys, berth.cli, berth.cli.daemons; sys.exit('prometheus_client' in sys.modules)"
+    program = "import sys, berth.cli, berth.cli.commands.cluster.daemons; sys.exit('prometheus_client' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,8 +5,8 @@ from types import SimpleNamespace as Stub
 from unittest.mock import AsyncMock
 
 from berth.model.attempts import Needs
-from berth.model.tasks import RuntimeName
-from berth.server.vault import Vault
+from berth.model.spec.tasks import RuntimeName
+from berth.server.nodes.snapshot_store import Vault
 from berth.snapshots.archive import FolderArchive
 from berth.snapshots.local import SnapshotFolder
 

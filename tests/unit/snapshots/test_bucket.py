@@ -10,27 +10,27 @@ import pytest
 
 from berth.model.attempts import Needs
 from berth.model.errors import Invalid, NotFound, Unavailable
-from berth.model.tasks import RuntimeName
-from berth.server.vault import Vault
-from berth.snapshots import parcels
+from berth.model.spec.tasks import RuntimeName
+from berth.server.nodes.snapshot_store import Vault
+from berth.snapshots import transfer_format
 from berth.snapshots.archive import open_archive
 from berth.snapshots.local import Damaged, Missing, SnapshotFolder
-from berth.snapshots.places import read_place
+from berth.snapshots.location import read_place
 
 obstore = pytest.importorskip("obstore")
 bucket = pytest.importorskip("berth.snapshots.bucket", exc_type=ModuleNotFoundError)
 
-PAGES = random.Random(0).randbytes(3 * parcels.CHUNK_BYTES + 17)
+PAGES = random.Random(0).randbytes(3 * transfer_format.CHUNK_BYTES + 17)
 
 
 async def copy(snapshot, source, target):
     async with aclosing(source.get(snapshot.id)) as chunks:
-        await target.put(snapshot, parcels.reader(chunks))
+        await target.put(snapshot, transfer_format.reader(chunks))
 
 
 @pytest.fixture
 def world(tmp_path, monkeypatch):
-    monkeypatch.setattr(bucket, "PART_BYTES", parcels.CHUNK_BYTES)
+    monkeypatch.setattr(bucket, "PART_BYTES", transfer_format.CHUNK_BYTES)
     folder, store = SnapshotFolder(tmp_path / "a"), obstore.store.MemoryStore()
     (folder.begin("s") / "pages").write_bytes(PAGES)
     return Stub(
@@ -64,7 +64,7 @@ async def test_a_parcel_that_fails_its_checksum_leaves_nothing(world, tmp_path):
 
 
 async def test_a_cancelled_upload_leaves_nothing(world):
-    read, stalled = parcels.reader(world.source.get("s")), asyncio.Event()
+    read, stalled = transfer_format.reader(world.source.get("s")), asyncio.Event()
 
     async def stall(count):
         if world.paths():

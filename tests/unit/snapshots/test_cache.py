@@ -7,12 +7,12 @@ from types import SimpleNamespace as Stub
 
 import pytest
 
-from berth.agent.cache import SnapshotCache
-from berth.core import copies
+from berth.agent.storage.cache import SnapshotCache
+from berth.core.snapshots import replication
 from berth.model.attempts import Needs
-from berth.model.tasks import RuntimeName
-from berth.server.routes import snapshots as routes
-from berth.server.vault import Vault
+from berth.model.spec.tasks import RuntimeName
+from berth.server.api.routes import snapshots as routes
+from berth.server.nodes.snapshot_store import Vault
 from berth.snapshots.archive import FolderArchive
 from berth.snapshots.local import SnapshotFolder
 from tests.unit.served import served
@@ -32,7 +32,7 @@ class World:
         self.cluster = Stub(nodes={"n": self.node}, uncopied={}, attempts={}, shares_store=lambda _: self.shared)
 
     def step(self, event):
-        copies.note_cache(self.node, event.report)
+        replication.note_cache(self.node, event.report)
 
     async def committed(self):
         pass

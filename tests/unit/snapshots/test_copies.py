@@ -14,21 +14,21 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from berth.agent import transfers
-from berth.agent.runtimes import progress
 from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.common import progress
+from berth.agent.storage import transfers
 from berth.core.events import SnapshotCopied, StoreDiscarded
+from berth.model.api.status import Reason
 from berth.model.attempts import Needs
-from berth.model.link import SNAPSHOT, Leftover
-from berth.model.status import Reason
-from berth.model.tasks import RuntimeName
-from berth.server import vault
-from berth.server.routes import snapshots as routes
-from berth.snapshots import archive, parcels
+from berth.model.link.messages import SNAPSHOT, Leftover
+from berth.model.spec.tasks import RuntimeName
+from berth.server.api.routes import snapshots as routes
+from berth.server.nodes import snapshot_store
+from berth.snapshots import archive, transfer_format
 from berth.snapshots.local import File, SnapshotFolder
 from tests.unit.served import served
 
-PAGES = random.Random(0).randbytes(2 * parcels.CHUNK_BYTES + 17)
+PAGES = random.Random(0).randbytes(2 * transfer_format.CHUNK_BYTES + 17)
 
 
 async def eventually(condition):
@@ -104,7 +104,7 @@ class Node:
 
     async def stalls_half_way(self, name):
         async def body():
-            parcel = parcels.pack(self.folder, self.folder.check_sizes(name))
+            parcel = transfer_format.pack(self.folder, self.folder.check_sizes(name))
             yield await anext(parcel) + await anext(parcel)
             await asyncio.Future()
 
@@ -115,9 +115,11 @@ class Node:
 
 @pytest.fixture
 async def world(tmp_path, monkeypatch):
-    for module in (transfers, vault):
+    for module in (transfers, snapshot_store):
         monkeypatch.setattr(module, "MAX_RETRY_PAUSE_S", 0.01)
-    world = Stub(path=tmp_path, control=Control(), vault=vault.Vault(archive.FolderArchive(tmp_path / "server")))
+    world = Stub(
+        path=tmp_path, control=Control(), vault=snapshot_store.Vault(archive.FolderArchive(tmp_path / "server"))
+    )
     world.stored, world.a, world.b = SnapshotFolder(tmp_path / "server"), Node(world, "a"), Node(world, "b")
     deleting = asyncio.create_task(world.vault.run(world.control))
     async with served(routes, control=world.control, vault=world.vault) as world.session:
@@ -139,7 +141,7 @@ async def copied(world):
 @pytest.fixture
 def slow_server(monkeypatch):
     """It sends the start of each parcel, and the rest once this is set."""
-    go_on, pack = asyncio.Event(), parcels.pack
+    go_on, pack = asyncio.Event(), transfer_format.pack
 
     async def slowly(*arguments):
         parcel = pack(*arguments)
@@ -148,7 +150,7 @@ def slow_server(monkeypatch):
         async for chunk in parcel:
             yield chunk
 
-    monkeypatch.setattr(parcels, "pack", slowly)
+    monkeypatch.setattr(transfer_format, "pack", slowly)
     return go_on
 
 
@@ -196,10 +198,10 @@ async def test_an_upload_outlasts_an_outage_unless_it_is_forgotten(world):
 
 
 async def test_an_upload_that_stalls_is_begun_again(world, slow_server, monkeypatch):
-    monkeypatch.setattr(parcels, "STALL_S", 0.05)
+    monkeypatch.setattr(transfer_format, "STALL_S", 0.05)
     world.a.transfers.upload([world.a.takes("s").id])
     await eventually(lambda: world.a.requests > 1)
-    monkeypatch.setattr(parcels, "STALL_S", 60)
+    monkeypatch.setattr(transfer_format, "STALL_S", 60)
     slow_server.set()
     await eventually(lambda: world.control.steps)
     world.stored.check_contents("s")
@@ -338,7 +340,7 @@ async def test_a_store_that_fails_is_not_the_nodes_fault(world, copied, monkeypa
         for chunk in chunks[:good_chunks]:
             yield chunk
         if hangs:
-            monkeypatch.setattr(parcels, "STALL_S", 0.05)
+            monkeypatch.setattr(transfer_format, "STALL_S", 0.05)
             await asyncio.Future()
         raise OSError("the store is down")
 
@@ -352,7 +354,7 @@ async def test_a_disk_that_cannot_take_a_fetch_is_the_nodes_fault(world, copied,
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(parcels, "_append_chunk", full)
+    monkeypatch.setattr(transfer_format, "_append_chunk", full)
     with pytest.raises(HostError, match="No space") as failure:
         await world.b.transfers.fetch(copied)
     assert failure.value.reason is Reason.HOST_ERROR
@@ -396,22 +398,22 @@ async def test_a_damaged_copy_is_replaced_once_the_new_one_is_whole(world, copie
 
 
 async def test_a_slow_fetch_tells_each_start_that_waits_how_far_it_has_got(world, copied, monkeypatch):
-    go_on, pack = asyncio.Event(), parcels.pack
+    go_on, pack = asyncio.Event(), transfer_format.pack
 
     async def pausing(*arguments):
         async for chunk in pack(*arguments):
             yield chunk
-            if len(chunk) == parcels.CHUNK_BYTES:
+            if len(chunk) == transfer_format.CHUNK_BYTES:
                 await go_on.wait()
 
     async def start(told):
         progress.listen(told.append, timeout_s=0.04)
         await world.b.transfers.fetch(copied)
 
-    monkeypatch.setattr(parcels, "pack", pausing)
+    monkeypatch.setattr(transfer_format, "pack", pausing)
     heard = [], []
     starts = asyncio.gather(*map(start, heard))
-    await eventually(lambda: all(told and told[-1].done_bytes > parcels.CHUNK_BYTES / 2 for told in heard))
+    await eventually(lambda: all(told and told[-1].done_bytes > transfer_format.CHUNK_BYTES / 2 for told in heard))
     assert {(told[-1].total_bytes, told[-1].if_stalled) for told in heard} == {
         (len(PAGES), Reason.SNAPSHOT_UNAVAILABLE)
     }

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from berth.model.attempts import Needs
-from berth.model.tasks import RuntimeName
+from berth.model.spec.tasks import RuntimeName
 from berth.snapshots import local
 from berth.snapshots.local import MANIFEST, Damaged, SnapshotFolder
 

@@ -9,7 +9,7 @@ from itertools import count
 
 import aiohttp
 
-from berth.model.streams import Counters, Discovery, StageWorkers, VersionWorkers, WorkerAddress
+from berth.model.api.streams import Counters, Discovery, StageWorkers, VersionWorkers, WorkerAddress
 from berth.stream.worker.app import Worker
 from berth.stream.worker.identity import Identity
 

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from berth.model.errors import BerthError, Invalid
-from berth.model.manifests import Stream
+from berth.model.spec.manifests import Stream
 from berth.stream.deploy import manifest, run_locally
 
 PIPELINE = """

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from berth.stream import ledger
+from berth.stream.processing import ledger
 
 
 def test_an_error_is_reported_until_it_has_not_recurred_for_a_while(monkeypatch):

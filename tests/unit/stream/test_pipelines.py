@@ -9,12 +9,13 @@ from itertools import count, islice
 
 import pytest
 
-from berth.stream import ByClock, ByCount, ByEventTime, Malformed, Run, codec, pushed, source
-from berth.stream.codec import BATCH_EVENTS
-from berth.stream.keys import owner
-from berth.stream.ledger import Ledger
-from berth.stream.processor import Input, Processor
-from berth.stream.watermarks import Flowing, Mark, merged
+from berth.stream import ByClock, ByCount, ByEventTime, Malformed, Run, pushed, source
+from berth.stream.processing import codec
+from berth.stream.processing.codec import BATCH_EVENTS
+from berth.stream.processing.keys import owner
+from berth.stream.processing.ledger import Ledger
+from berth.stream.processing.processor import Input, Processor
+from berth.stream.processing.watermarks import Flowing, Mark, merged
 from berth.stream.windows import Reduction
 
 
@@ -116,7 +117,7 @@ def test_a_new_worker_takes_an_even_share_of_keys_and_no_other_moves():
 
 
 def test_every_process_finds_the_same_owner():
-    program = "from berth.stream.keys import owner; print(owner(('a', 1.0, None), 1000))"
+    program = "from berth.stream.processing.keys import owner; print(owner(('a', 1.0, None), 1000))"
     assert int(subprocess.check_output([sys.executable, "-c", program])) == owner(("a", True, None), 1000)
 
 

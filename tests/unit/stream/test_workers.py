@@ -7,11 +7,13 @@ import pytest
 import zmq
 
 from berth.stream import ByClock, ByCount, ByEventTime, Run, follow, pushed, source
-from berth.stream.codec import BATCH_EVENTS, Parcel
-from berth.stream.ledger import Ledger
-from berth.stream.worker import app, audience, engine, inlet, outlet, taps, wire
-from berth.stream.worker.messages import Delivery, Fetch, Ping, Pong
-from berth.stream.worker.wire import Wire
+from berth.stream.processing.codec import BATCH_EVENTS, Parcel
+from berth.stream.processing.ledger import Ledger
+from berth.stream.worker import app, engine
+from berth.stream.worker.subscribers import subscribers, taps
+from berth.stream.worker.transport import receiver, sender, sockets
+from berth.stream.worker.transport.messages import Delivery, Fetch, Ping, Pong
+from berth.stream.worker.transport.sockets import Wire
 from tests.unit.stream.rig import KEY, Rig, eventually
 
 
@@ -25,7 +27,7 @@ async def rig(monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for module in (outlet, inlet):
+    for module in (sender, receiver):
         monkeypatch.setattr(module, "SILENCE_S", 1.0)
 
 
@@ -90,7 +92,7 @@ async def test_a_slow_stage_slows_a_pulled_source_which_is_not_taken_for_hung(ri
 
 
 async def test_pushed_events_are_buffered_and_then_dropped(rig, gate, monkeypatch):
-    monkeypatch.setattr(outlet, "PUSH_BUFFER_EVENTS", 1000)
+    monkeypatch.setattr(sender, "PUSH_BUFFER_EVENTS", 1000)
     stream = await rig.start(pushed().filter(lambda _: gate.wait()).stage("out").sink())
     replies = [await stream.last.push(range(500)) for _ in range(10)]
     accepted = sum(reply["accepted"] for reply in replies)
@@ -146,8 +148,8 @@ async def test_a_version_that_is_stopped_passes_on_all_that_it_accepted(rig):
 
 
 async def test_a_worker_that_is_stopping_does_not_wait_long_for_a_dead_one(rig, gate, monkeypatch):
-    monkeypatch.setattr(outlet, "SILENCE_S", 3600)
-    monkeypatch.setattr(outlet, "PARTING_SILENCE_S", 0.2)
+    monkeypatch.setattr(sender, "SILENCE_S", 3600)
+    monkeypatch.setattr(sender, "PARTING_SILENCE_S", 0.2)
     stream = await rig.start(source(behind(gate, range(10**9))).stage("out").sink())
     await stream.last.kill()
     gate.set()
@@ -217,7 +219,7 @@ async def test_a_subscription_that_was_cut_off_is_told_what_it_missed(monkeypatc
 
 
 async def test_subscribers_are_bounded_and_one_that_leaves_makes_room(rig, monkeypatch):
-    monkeypatch.setattr(audience, "MAX_SUBSCRIBERS", 1)
+    monkeypatch.setattr(subscribers, "MAX_SUBSCRIBERS", 1)
     stream = await rig.start(pushed().sink())
     first = await stream.last.subscribe()
     status, refusal = await stream.last.request("GET", "/")
@@ -274,7 +276,7 @@ async def test_knowing_the_servers_public_key_is_not_enough(rig):
     address, replies = stream.last.address, []
     stranger = Wire(KEY)
     rig.callback(stranger.close)
-    stranger._client_public, stranger._client_secret = wire._key_pair("another", b"client")
+    stranger._client_public, stranger._client_secret = sockets._key_pair("another", b"client")
     channel = stranger.call(address.host, address.data_port, replies.append)
     monitor = channel._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH)
     rig.callback(monitor.close)
@@ -291,6 +293,6 @@ async def test_a_peer_that_sends_nonsense_stops_nothing(rig):
     channel.send_frames([os.urandom(100)])
     channel.send(Ping("another attempt", b"link", None, 7))
     channel.send(Ping(address.attempt, b"link", None, 0))
-    channel.send(Delivery(address.attempt, b"link", None, 1, 5, b"\xc1", outlet.Mark()))
+    channel.send(Delivery(address.attempt, b"link", None, 1, 5, b"\xc1", sender.Mark()))
     await eventually(lambda: stream.counters().malformed == 5 and replies)
     assert replies[0] == Pong(0)

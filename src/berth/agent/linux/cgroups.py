@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from berth.agent.linux.disk import names_in
 from berth.agent.linux.groups import kill_all, soon
-from berth.timeouts import stretched
+from berth.model.timeouts import stretched
 
 AGENT_LEAF = "berth-agent"
 LIMITING = ("cpu", "memory", "pids")

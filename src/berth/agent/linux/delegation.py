@@ -20,7 +20,7 @@ from berth.agent.linux import cgroups
 from berth.agent.linux.cgroups import AGENT_LEAF, Cgroup, CgroupV2, Limits
 from berth.agent.linux.spawn import Child, spawn
 from berth.agent.linux.systemd import ANSWER_TIMEOUT_S, CGROUPS, Systemd, SystemdError, own_place
-from berth.finishing import in_thread
+from berth.system.cancellation import in_thread
 
 _HOLDER = ("sh", "-c", "echo holding; exec cat")
 _RETRY_S = 1.0

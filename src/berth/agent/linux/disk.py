@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from berth.finishing import in_thread
+from berth.system.cancellation import in_thread
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from berth.agent.linux.network import door_packets
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT, Child, run, spawn
-from berth.timeouts import stretched
+from berth.model.timeouts import stretched
 
 _ANSWER_TIMEOUT_S = stretched(10)
 

@@ -16,7 +16,7 @@ from ipaddress import IPv4Network, collapse_addresses
 from pathlib import Path
 
 from berth.agent.linux.network import INSIDE, RELAY_NETWORK, RESOLVER, Network
-from berth.model.tasks import Outbound
+from berth.model.spec.tasks import Outbound
 
 TOOLS = ("setpriv", "slirp4netns")
 TUN = Path("/dev/net/tun")

@@ -21,7 +21,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from berth import pidfds
+from berth.system import pidfds
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING, _PF_SIGNALED = 0x4, 0x400

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from berth.agent.linux.processes import Process, is_alive, mark
-from berth.finishing import to_the_end
+from berth.system.cancellation import to_the_end
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 TOOL_ENVIRONMENT = {"PATH": SYSTEM_PATH, "LC_ALL": "C"}

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT
-from berth.timeouts import stretched
+from berth.model.timeouts import stretched
 
 CGROUPS = Path("/sys/fs/cgroup")
 ANSWER_TIMEOUT_S = stretched(30)

@@ -2,9 +2,9 @@
 
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import ActionCancelled, Exited, LivenessFailed
+from berth.model.api.status import Reason
 from berth.model.attempts import Address, Ending, Launch, Progress
 from berth.model.quantities import show_seconds
-from berth.model.status import Reason
 
 UNKNOWN_HERE = Ending(Reason.NODE_LOST, "Its node had no record of it, and removed what was left.")
 

@@ -3,13 +3,22 @@
 from dataclasses import dataclass, field
 
 from berth.agent.machine.entries import Entry, Membership
+from berth.model.api.status import Reason
+from berth.model.api.streams import Sample
 from berth.model.attempts import Address, Ending, Guard, Launch, Progress, Snapshot
 from berth.model.cpus import CpuLayout
-from berth.model.link import Endpoint, Guarded, Leftover, NodeFrame, ServerFrame, Trouble, WakeDelayed, WakeRefused
+from berth.model.link.messages import (
+    Endpoint,
+    Guarded,
+    Leftover,
+    NodeFrame,
+    ServerFrame,
+    Trouble,
+    WakeDelayed,
+    WakeRefused,
+)
 from berth.model.releases import RuntimeReleases
-from berth.model.status import Reason
-from berth.model.streams import Sample
-from berth.model.tasks import RuntimeName
+from berth.model.spec.tasks import RuntimeName
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ suspended, not killed: it goes on from where it was when it is next woken.
 from berth.agent.machine.events import TrafficSeen
 from berth.model.attempts import Launch, Silence
 from berth.model.quantities import seconds
-from berth.timeouts import stretched
+from berth.model.timeouts import stretched
 
 PROBE_AFTER_S = stretched(3.0)
 BUSY_FACTOR = 30

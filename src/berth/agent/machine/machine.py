@@ -50,11 +50,22 @@ from berth.agent.machine.events import (
 from berth.agent.machine.task import Moment, Task
 from berth.core.lifecycle import Cause
 from berth.core.timers import Timers
-from berth.model import link
+from berth.model.api.streams import Sample
 from berth.model.attempts import Phase
-from berth.model.link import SNAPSHOT, Arrival, FromNode, Leftover, NodeFrame, NodeInfo, Numbering, Order, Report, Want
-from berth.model.streams import Sample
-from berth.timeouts import stretched
+from berth.model.link import messages
+from berth.model.link.messages import (
+    SNAPSHOT,
+    Arrival,
+    FromNode,
+    Leftover,
+    NodeFrame,
+    NodeInfo,
+    Numbering,
+    Order,
+    Report,
+    Want,
+)
+from berth.model.timeouts import stretched
 
 LEASE_SHARE = 0.9
 """A node acts on this much of its lease, so that it has frozen its actors before the server replaces them."""
@@ -121,7 +132,7 @@ class Machine:
         """The hosts that requests wait for, and whether one of those has passed its guard."""
         self._to_wake: dict[str, None] = {}
         self._undiscarded: list[Leftover] = []
-        self._troubles: list[link.Trouble] = []
+        self._troubles: list[messages.Trouble] = []
 
     @property
     def joined(self) -> bool:
@@ -184,13 +195,13 @@ class Machine:
             case DiscardEnded():
                 self._discard_ended(event)
             case TroublesSeen():
-                self._troubles = event.troubles[: link.MAX_TROUBLES]
+                self._troubles = event.troubles[: messages.MAX_TROUBLES]
             case ReleasesSeen():
                 self._note_releases(event)
             case Sampled():
                 self._note_sample(event.sample)
             case DriftMended():
-                self._tell(link.Drifted(event.attempt, event.message))
+                self._tell(messages.Drifted(event.attempt, event.message))
             case Booted():
                 self._following = dict.fromkeys(event.following)
                 for found in event.survivors:
@@ -225,11 +236,11 @@ class Machine:
         """A change between hello and welcome could not be told. It will be seen again."""
         if event.releases != self.info.releases and (self.joined or self._session is None):
             self.info = replace(self.info, releases=event.releases)
-            self._tell(link.Equipped(event.releases))
+            self._tell(messages.Equipped(event.releases))
 
     def _leave(self) -> None:
         self._moment.leaving = True
-        self._tell(link.Leaving())
+        self._tell(messages.Leaving())
         self._timers.set(Chore.ABANDON_COPIES, self._moment.now + LAST_COPIES_TIMEOUT_S)
         for task in self.tasks.values():
             self._stir(task).node_leaves()
@@ -239,7 +250,7 @@ class Machine:
             case Chore.HEARTBEAT:
                 self._timers.set(alarm, self._moment.now + self._lease_s / HEARTBEATS_PER_LEASE)
                 self._tell_usage()
-                self._tell(link.Heartbeat(self._moment.now, self._troubles))
+                self._tell(messages.Heartbeat(self._moment.now, self._troubles))
             case Chore.FENCE:
                 self._set_fenced(True)
             case Chore.HANG_UP:
@@ -277,7 +288,7 @@ class Machine:
         session = self._session = Session()
         session.reported = {task.id: task.report() for task in self.tasks.values()}
         known, reports = self.membership, list(session.reported.values())
-        hello = link.Hello(
+        hello = messages.Hello(
             self.info, known.cluster, known.era, known.revision, self._moment.now, reports, list(self._following)
         )
         self._emit(Send(NodeFrame(session.numbering.stamp(), hello)))
@@ -298,7 +309,7 @@ class Machine:
         if (session := self._session) and session.welcomed:
             self._emit(Send(NodeFrame(session.numbering.stamp(), message)))
 
-    def _receive(self, frame: link.ServerFrame) -> None:
+    def _receive(self, frame: messages.ServerFrame) -> None:
         if self._session is None:
             return
         match self._session.numbering.admit(frame.seq), frame.message:
@@ -306,18 +317,18 @@ class Machine:
                 pass
             case Arrival.GAP, _:
                 self._hang_up()
-            case _, link.Welcome() as welcome:
+            case _, messages.Welcome() as welcome:
                 self._welcomed(self._session, welcome)
-            case _, link.Orders() as orders:
+            case _, messages.Orders() as orders:
                 self._obey(self._session, orders)
-            case _, link.Renewed() as renewed:
+            case _, messages.Renewed() as renewed:
                 self._renew(renewed.stamp)
-            case _, link.Rejected() as rejected:
+            case _, messages.Rejected() as rejected:
                 self._emit(GiveUp(rejected.message))
-            case _, (link.WakeDelayed() | link.WakeRefused() | link.Guarded()) as news:
+            case _, (messages.WakeDelayed() | messages.WakeRefused() | messages.Guarded()) as news:
                 self._emit(TellWaiters(news))
 
-    def _welcomed(self, session: Session, welcome: link.Welcome) -> None:
+    def _welcomed(self, session: Session, welcome: messages.Welcome) -> None:
         everything = welcome.everything
         outdated = everything.revision < self.membership.revision and not welcome.overrules
         if self.membership.cluster not in (None, welcome.cluster) or outdated:
@@ -332,20 +343,20 @@ class Machine:
         self._stirred |= self.tasks
         self._to_wake |= dict.fromkeys(sorted(self._wanted))
         if self._moment.leaving:
-            self._tell(link.Leaving())
+            self._tell(messages.Leaving())
 
     def _sweep(self, desired: set[str]) -> None:
         for attempt in [attempt for attempt in self.tasks if attempt not in desired]:
             self._forget(attempt)
 
-    def _obey(self, session: Session, orders: link.Orders) -> None:
+    def _obey(self, session: Session, orders: messages.Orders) -> None:
         self.membership = Membership(self.membership.cluster, orders.era, orders.revision)
         self._emit(Remember(self.membership))
         if orders.cluster_hosts is not None:
             self._emit(Forbid(orders.cluster_hosts))
         if orders.layout is not None:
             self._emit(Arrange(orders.layout))
-            self._tell(link.Arranged(orders.layout))
+            self._tell(messages.Arranged(orders.layout))
         for order in orders.orders:
             task = self.tasks.get(order.attempt) or self._adopt(Entry(attempt=order.attempt, launch=order.launch))
             self._stir(task).ordered(order)
@@ -438,8 +449,8 @@ class Machine:
             # A wake may evict, so the server first hears who has been used and who is busy.
             self._tell_usage()
         for host in self._to_wake:
-            self._tell(link.Wake(host, self._wanted.get(host, False)))
-            self._timers.set(WakeOf(host), self._moment.now + link.WAKE_REPEAT_S)
+            self._tell(messages.Wake(host, self._wanted.get(host, False)))
+            self._timers.set(WakeOf(host), self._moment.now + messages.WAKE_REPEAT_S)
         self._to_wake = {}
 
     def _drive(self, task: Task) -> None:
@@ -462,7 +473,7 @@ class Machine:
                     self._to_wake[task.host] = None
         if news:
             self._tell_samples()  # A worker's last counters are of no use after the report of its end.
-            self._tell(link.Reports(news))
+            self._tell(messages.Reports(news))
             session.quiet_until = self._moment.now + len(self.tasks) * REPORT_PAUSE_PER_TASK_S
 
     def _tell_usage(self) -> None:
@@ -474,7 +485,7 @@ class Machine:
         session.told_idle.difference_update(busy)
         session.told_idle.update(idle)
         if idle or busy:
-            self._tell(link.Usage(busy, idle))
+            self._tell(messages.Usage(busy, idle))
 
     def _note_sample(self, sample: Sample) -> None:
         if self._session is None or (task := self.tasks.get(sample.attempt)) is None:
@@ -490,7 +501,7 @@ class Machine:
 
     def _tell_samples(self) -> None:
         if (session := self._session) and session.samples:
-            self._tell(link.Samples(list(session.samples.values())))
+            self._tell(messages.Samples(list(session.samples.values())))
             session.samples = {}
 
     def _change_demand(self, event: DemandChanged) -> None:
@@ -505,7 +516,7 @@ class Machine:
 
     def _discard_ended(self, event: DiscardEnded) -> None:
         if event.gone:
-            self._tell(link.Discarded(event.gone))
+            self._tell(messages.Discarded(event.gone))
         if event.failed:
             self._undiscarded = sorted({*self._undiscarded, *event.failed})
             self._timers.set(Chore.DISCARD, self._timers.get(Chore.DISCARD) or self._moment.now + DISCARD_RETRY_S)

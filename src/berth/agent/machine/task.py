@@ -41,11 +41,11 @@ from berth.agent.machine.events import (
 from berth.agent.machine.health import Health
 from berth.core.lifecycle import TRANSITIONS, Cause
 from berth.core.timers import back_off_s
+from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch, Address, Ending, Guard, Launch, Phase, Progress, Silence, Snapshot
-from berth.model.link import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, Order, Report, Want
+from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, Order, Report, Want
 from berth.model.quantities import seconds, show_seconds
-from berth.model.status import Reason
-from berth.timeouts import stretched
+from berth.model.timeouts import stretched
 
 EVICTION_DRAIN_S = 1.0
 """An actor whose requests take longer than this to finish is not idle, and declines to be evicted."""

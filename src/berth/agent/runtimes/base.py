@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, Snapshot
-from berth.model.status import Reason
 
 
 @dataclass(frozen=True)

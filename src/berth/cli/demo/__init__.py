@@ -10,7 +10,7 @@ import click
 from berth.cli.demo.manifests import example_documents
 from berth.cli.demo.stage import staged
 from berth.cli.demo.tour import Tour
-from berth.cli.output import as_yaml, say
+from berth.cli.render.output import as_yaml, say
 
 
 @click.command()
@@ -25,7 +25,7 @@ from berth.cli.output import as_yaml, say
 @click.option("--manifest", is_flag=True, help="Only print the counter's manifests, for `berth apply -f -`.")
 def demo(actors: int, manifest: bool) -> None:
     """Watch 50 actors sleep and wake on 4 workers. Leaves nothing behind."""
-    from berth.agent.doctor import examine
+    from berth.agent.fingerprint.doctor import examine
 
     host = examine()
     if manifest:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from berth.client import Client
-from berth.client.local import local_address, local_token
+from berth.client.location import local_address, local_token
 from berth.model.errors import BerthError
 
 _START_TIMEOUT_S = 60

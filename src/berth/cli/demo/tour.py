@@ -15,11 +15,11 @@ from urllib.parse import urlsplit
 
 import click
 
-from berth.cli.columns import size
 from berth.cli.demo.manifests import POOL, TEMPLATE, TICKER, counter_documents, ticker_documents
 from berth.cli.demo.memory import task_sizes
 from berth.cli.demo.stage import Stage
-from berth.cli.output import Table, say
+from berth.cli.render.columns import size
+from berth.cli.render.output import Table, say
 from berth.client import Json
 from berth.model.errors import BerthError
 from berth.model.names import Kind

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import msgspec
 
-from berth.core import copies
 from berth.core.events import Conclude, Operation
 from berth.core.kinds import actor_snapshots
 from berth.core.kinds.base import Blueprint, Place, Plan, Policy, set_back
@@ -20,13 +19,14 @@ from berth.core.kinds.revisions import (
 )
 from berth.core.lifecycle import Fault, fault_of
 from berth.core.records import ActorRecord, Attempt, Revision, Saved, Wish
+from berth.core.snapshots import replication
 from berth.core.state import Cluster, worker_name
 from berth.core.timers import STEADY_AFTER_S
+from berth.model.api.status import ActorStatus, Reason, State
 from berth.model.attempts import ActorLaunch, Ending, Guard, Phase, Silence, Snapshot
 from berth.model.errors import BerthError, NotFound
-from berth.model.link import WakeDelayed, WakeRefused
+from berth.model.link.messages import WakeDelayed, WakeRefused
 from berth.model.quantities import seconds_or_never
-from berth.model.status import ActorStatus, Reason, State
 
 MAX_RESTORE_FAILURES = 2
 SOUND_AFTER_S = 600.0
@@ -114,7 +114,7 @@ class ActorPolicy(Policy[ActorRecord]):
         _serving(cluster, actor)
 
     def checkpointed(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, snapshot: Snapshot, /) -> None:
-        saved = copies.commit(cluster, actor, attempt, snapshot)
+        saved = replication.commit(cluster, actor, attempt, snapshot)
         saved.suspect = attempt.silence is not Silence.NONE or bool(actor.latest and actor.latest.suspect)
         actor_snapshots.push(cluster, actor, saved, origin_answered=attempt.answered)
         retain(cluster, cluster.revisions[actor.revision], snapshot)
@@ -179,7 +179,7 @@ class ActorPolicy(Policy[ActorRecord]):
 
     def removed(self, cluster: Cluster, actor: ActorRecord, /) -> None:
         for saved in actor.snapshots:
-            copies.discard(cluster, saved)
+            replication.discard(cluster, saved)
         hold(cluster, actor, gone=True)
         gone = NotFound(f"{actor.key} was deleted.")
         _tell_callers(cluster, actor, WakeRefused(actor.key.host, 404, gone.code, gone.message))
@@ -288,7 +288,7 @@ def _conclude_suspend(cluster: Cluster, actor: ActorRecord, failure: Ending | No
 def go_back(cluster: Cluster, actor: ActorRecord) -> None:
     """Make the named snapshot that was asked for its latest. It has no live attempt."""
     assert actor.roll_to
-    saved = copies.share(cluster, actor.named[actor.roll_to])
+    saved = replication.share(cluster, actor.named[actor.roll_to])
     cluster.announce(actor.key, "WentBack", f'It is at its snapshot "{actor.roll_to}", as asked.')
     actor_snapshots.push(cluster, actor, saved)
     actor.failed_wakes = 0
@@ -352,7 +352,7 @@ def _blueprint(cluster: Cluster, actor: ActorRecord) -> Blueprint:
         recovery=actor.manifest.spec.recovery or revision.spec.recovery,
         pool=revision.spec.pool.lower(),
         only_node=origin.nodes[0] if origin and not origin.stored else None,
-        near=tuple(copies.holders(cluster, origin)) if origin and origin is not revision.golden else (),
+        near=tuple(replication.holders(cluster, origin)) if origin and origin is not revision.golden else (),
         queue=revision.spec.queue,
         priority=revision.spec.priority,
         priority_class=revision.spec.priority_class,

@@ -5,8 +5,8 @@ checksum can promise of the first. A suspect snapshot may hold a program that is
 and pushes out only other suspect ones.
 """
 
-from berth.core import copies
 from berth.core.records import ActorRecord, Saved
+from berth.core.snapshots import replication
 from berth.core.state import Cluster
 
 
@@ -22,13 +22,13 @@ def push(cluster: Cluster, actor: ActorRecord, saved: Saved | None, *, origin_an
         kept = held[:1] + (sound[:1] if held and held[0].suspect else [])
     for each in held:
         if not any(each is other for other in kept):
-            copies.discard(cluster, each)
+            replication.discard(cluster, each)
     actor.latest, actor.previous, actor.fallback = (saved, *kept, None, None)[:3]
 
 
 def drop(cluster: Cluster, actor: ActorRecord, saved: Saved) -> None:
     """One of them is lost. The older ones move up."""
-    copies.discard(cluster, saved)
+    replication.discard(cluster, saved)
     if saved is actor.latest:
         actor.latest = actor.previous
     if saved is not actor.fallback:

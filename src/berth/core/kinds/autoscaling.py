@@ -11,9 +11,9 @@ from berth.core.kinds import runs
 from berth.core.readings import Trend
 from berth.core.records import Run, StreamRecord
 from berth.core.state import Cluster
+from berth.model.api.streams import Sample
 from berth.model.quantities import CPU, CPU_POOL, MEMORY, amounts, seconds
-from berth.model.specs import Autoscale, ScalingRule, Stage
-from berth.model.streams import Sample
+from berth.model.spec.specs import Autoscale, ScalingRule, Stage
 
 
 def next_look(cluster: Cluster, stream: StreamRecord) -> float | None:

@@ -7,17 +7,17 @@ from typing import Generic, NamedTuple, TypeVar
 
 from berth.core.lifecycle import Fault, fault_of
 from berth.core.records import Attempt, Past, Resolved, Workload
-from berth.core.scheduling.cores import ByPool
-from berth.core.scheduling.flavors import Option
+from berth.core.scheduling.placement.cores import ByPool
+from berth.core.scheduling.quota.flavors import Option
 from berth.core.state import Cluster, Node
 from berth.core.timers import STEADY_AFTER_S, back_off_s
+from berth.model.api.status import Reason, Status
+from berth.model.api.streams import Sample
 from berth.model.attempts import ActorLaunch, Ending, Resumable, ServiceLaunch, Snapshot, WorkerLaunch
-from berth.model.manifests import Document
 from berth.model.names import Key
-from berth.model.specs import Closeness, Condition, Recovery
-from berth.model.status import Reason, Status
-from berth.model.streams import Sample
-from berth.model.tasks import TaskSpec
+from berth.model.spec.manifests import Document
+from berth.model.spec.specs import Closeness, Condition, Recovery
+from berth.model.spec.tasks import TaskSpec
 
 W = TypeVar("W", bound=Workload)
 

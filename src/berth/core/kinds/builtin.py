@@ -1,9 +1,9 @@
 """The template that needs no applying: a sandbox with the host's Python, which runs the commands that it is given."""
 
-from berth.model.manifests import ActorTemplate, Metadata
 from berth.model.names import PYTHON_TEMPLATE
-from berth.model.specs import ActorTemplateSpec
-from berth.model.tasks import HOST_IMAGE, Bounds, RuntimeName, TaskSpec
+from berth.model.spec.manifests import ActorTemplate, Metadata
+from berth.model.spec.specs import ActorTemplateSpec
+from berth.model.spec.tasks import HOST_IMAGE, Bounds, RuntimeName, TaskSpec
 
 _SPEC = ActorTemplateSpec(
     task=TaskSpec(

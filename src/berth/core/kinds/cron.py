@@ -7,11 +7,11 @@ from berth.core.kinds.base import Plan, Policy
 from berth.core.kinds.progress import complete
 from berth.core.records import CronRecord, JobRecord
 from berth.core.state import Cluster
-from berth.model.manifests import Job, Metadata
+from berth.model.api.status import CronJobStatus, State, moment
 from berth.model.names import Key, Kind
-from berth.model.specs import Condition
-from berth.model.status import CronJobStatus, State, moment
-from berth.model.tasks import TaskSpec
+from berth.model.spec.manifests import Job, Metadata
+from berth.model.spec.specs import Condition
+from berth.model.spec.tasks import TaskSpec
 
 MAX_ACTIVE_JOBS = 100
 SCHEDULE_LABEL = "berth/cronjob"

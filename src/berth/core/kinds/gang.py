@@ -4,12 +4,12 @@ import zlib
 from dataclasses import replace
 from itertools import accumulate
 
+from berth.core.admission.references import resolve
 from berth.core.kinds.base import Blueprint, Place, Plan, Seat
 from berth.core.records import Admission, Attempt, JobRecord
-from berth.core.references import resolve
 from berth.core.state import Cluster, Node
 from berth.model.attempts import Resumable
-from berth.model.specs import Group
+from berth.model.spec.specs import Group
 
 LEADER_PORTS = range(30_000, 32_768)
 """Above the addresses of services, and below the ports that Linux hands out by itself."""

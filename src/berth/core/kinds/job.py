@@ -9,21 +9,21 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from berth.core import copies
 from berth.core.kinds import gang
 from berth.core.kinds.base import Place, Plan, Policy, Seat
 from berth.core.kinds.progress import complete, hindrance, unknown
 from berth.core.lifecycle import Fault, fault_of
 from berth.core.records import Attempt, JobRecord, Slot
-from berth.core.standing import priority_of
+from berth.core.scheduling.priorities import priority_of
+from berth.core.snapshots import replication
 from berth.core.state import Cluster
+from berth.model.api.status import JobStatus, Reason, State
 from berth.model.attempts import Ending, Phase, Snapshot
-from berth.model.manifests import Document, Job
 from berth.model.quantities import seconds, show_seconds
-from berth.model.specs import Condition, JobSpec
-from berth.model.status import JobStatus, Reason, State
-from berth.model.tasks import TaskSpec
-from berth.timeouts import stretched
+from berth.model.spec.manifests import Document, Job
+from berth.model.spec.specs import Condition, JobSpec
+from berth.model.spec.tasks import TaskSpec
+from berth.model.timeouts import stretched
 
 REPAIR_PATIENCE_S = 3.0
 READY_MARGIN_S = 10.0
@@ -50,7 +50,7 @@ class JobPolicy(Policy[JobRecord]):
             alarms = [job.retry_at, *(job.slots[index].retry_at for index in indexes if index in job.slots)]
             if max(alarms) > cluster.now or len(cluster.live(job)):
                 return Plan(keep=places, revisit_at=max(alarms) if max(alarms) > cluster.now else None)
-            if copies_due_at := copies.awaited_until(cluster, job.snapshots):
+            if copies_due_at := replication.awaited_until(cluster, job.snapshots):
                 return Plan(keep=places, revisit_at=copies_due_at)
         return gang.plan(cluster, job, indexes, running=bool(live), revisit_at=min(alarms) if live and alarms else None)
 
@@ -141,8 +141,8 @@ class JobPolicy(Policy[JobRecord]):
     def checkpointed(self, cluster: Cluster, job: JobRecord, attempt: Attempt, snapshot: Snapshot, /) -> None:
         slot = job.slot(attempt.slot)
         _drop_snapshots(cluster, job, [slot])
-        slot.saved = copies.commit(cluster, job, attempt, snapshot)
-        copies.note_needs(cluster, job)
+        slot.saved = replication.commit(cluster, job, attempt, snapshot)
+        replication.note_needs(cluster, job)
         if job.finished_at is not None or attempt.generation != job.version:
             _drop_snapshots(cluster, job, [slot])
 
@@ -219,7 +219,7 @@ def _delay(cluster: Cluster, job: JobRecord, live: list[Attempt]) -> Ending | No
     if not live and job.retry_at > cluster.now:
         pause = show_seconds(job.retry_at - cluster.now)
         return Ending(Reason.REQUEUED, f"{job.last_eviction} It holds nothing, and is in line again in {pause}.")
-    if not live and copies.awaited_until(cluster, job.snapshots):
+    if not live and replication.awaited_until(cluster, job.snapshots):
         return Ending(Reason.PREEMPTED, "Its checkpoint is being copied to the server.")
     return hindrance(cluster, job)
 
@@ -301,8 +301,8 @@ def _out_of_reach(cluster: Cluster, slot: Slot) -> bool:
 def _drop_snapshots(cluster: Cluster, job: JobRecord, slots: Iterable[Slot]) -> None:
     for slot in [slot for slot in slots if slot.saved]:
         assert slot.saved
-        copies.discard(cluster, slot.saved)
+        replication.discard(cluster, slot.saved)
         slot.saved = None
-        copies.note_needs(cluster, job)
+        replication.note_needs(cluster, job)
         if cluster.workload(job.key) is job:
             cluster.save(job)

@@ -2,17 +2,17 @@
 
 from typing import TypeVar
 
-from berth.core.copies import holders
-from berth.core.cpu_pools import not_enforced
 from berth.core.lifecycle import Fault, fault_of
+from berth.core.nodes.cpu_pools import not_enforced
 from berth.core.records import Attempt, Revision, Saved, Workload
-from berth.core.scheduling.answers import why_waiting
+from berth.core.scheduling.status import why_waiting
+from berth.core.snapshots.replication import holders
 from berth.core.state import Cluster
+from berth.model.api.status import Instance, Reason, SnapshotView, State, Status
 from berth.model.attempts import Ending, Phase
 from berth.model.cpus import show_cpus
 from berth.model.quantities import show_seconds
 from berth.model.releases import release_of
-from berth.model.status import Instance, Reason, SnapshotView, State, Status
 
 S = TypeVar("S", bound=Status)
 

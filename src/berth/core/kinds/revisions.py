@@ -4,13 +4,13 @@ A snapshot makes sense only under the revision that it was taken with, so an act
 its snapshots and attempts. A revision goes when it is no template's current one and no actor holds it.
 """
 
-from berth.core import copies
 from berth.core.kinds.base import Blueprint
 from berth.core.records import ActorRecord, Revision, Source, TemplateRecord
+from berth.core.snapshots import replication
 from berth.core.state import Cluster
 from berth.model.attempts import ActorLaunch, Snapshot
 from berth.model.names import Key, Kind
-from berth.model.specs import WorkerPoolSpec
+from berth.model.spec.specs import WorkerPoolSpec
 
 
 def template_key(actor: ActorRecord) -> Key:
@@ -72,7 +72,7 @@ def retain(cluster: Cluster, revision: Revision, snapshot: Snapshot) -> None:
 def drop_golden(cluster: Cluster, revision: Revision) -> None:
     """Do without the golden snapshot. Its template takes another, if this is still its revision."""
     if revision.golden:
-        copies.discard(cluster, revision.golden)
+        replication.discard(cluster, revision.golden)
         revision.golden = None
         cluster.save(revision)
         cluster.stir(revision.template)

@@ -6,12 +6,12 @@ from msgspec.structs import replace
 from berth.core.kinds.base import Blueprint, Place
 from berth.core.records import SLOTS_PER_STAGE, Attempt, Resolved, Run, StreamRecord
 from berth.core.state import Cluster
+from berth.model.api.streams import MAX_STAGES, parameter_variable
 from berth.model.attempts import WorkerLaunch
 from berth.model.errors import Invalid, NotFound
 from berth.model.names import Key, suggestion
-from berth.model.specs import Stage, StreamSpec
-from berth.model.streams import MAX_STAGES, parameter_variable
-from berth.model.tasks import Probe
+from berth.model.spec.specs import Stage, StreamSpec
+from berth.model.spec.tasks import Probe
 
 
 def places(run: Run, stage: Stage) -> list[Place]:

@@ -9,16 +9,16 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
+from berth.core.admission.references import resolve
 from berth.core.kinds.base import Blueprint, Place, Plan, Policy, set_back
 from berth.core.kinds.progress import complete, hindrance, unknown
 from berth.core.lifecycle import Fault, fault_of
 from berth.core.records import Attempt, Past, ServiceRecord, Version
-from berth.core.references import resolve
 from berth.core.state import Cluster
+from berth.model.api.status import Reason, ServiceStatus, State
 from berth.model.attempts import Ending, Phase, ServiceLaunch
-from berth.model.specs import Condition, Recovery, ServiceSpec, Update
-from berth.model.status import Reason, ServiceStatus, State
-from berth.model.tasks import TaskSpec
+from berth.model.spec.specs import Condition, Recovery, ServiceSpec, Update
+from berth.model.spec.tasks import TaskSpec
 
 MAX_VERSIONS = 10
 

@@ -9,17 +9,17 @@ import math
 
 from msgspec.structs import replace
 
+from berth.core.admission.references import resolve
 from berth.core.kinds import autoscaling, runs, schedules, stream_views
 from berth.core.kinds.base import Place, Plan, Policy, Seat, ran_steadily, spend
 from berth.core.lifecycle import Fault, fault_of
 from berth.core.records import Attempt, Edition, Resolved, Run, StreamRecord
-from berth.core.references import resolve
 from berth.core.state import Cluster
+from berth.model.api.status import Reason, StreamStatus
+from berth.model.api.streams import Counters, Sample
 from berth.model.attempts import Ending, Phase
 from berth.model.quantities import seconds
-from berth.model.status import Reason, StreamStatus
-from berth.model.streams import Counters, Sample
-from berth.model.tasks import TaskSpec
+from berth.model.spec.tasks import TaskSpec
 
 MAX_VERSIONS = 10
 

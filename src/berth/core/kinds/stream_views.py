@@ -11,10 +11,10 @@ from berth.core.kinds import runs
 from berth.core.kinds.progress import complete, hindrance, unknown
 from berth.core.records import SLOTS_PER_STAGE, Attempt, Run, StreamRecord
 from berth.core.state import Cluster
+from berth.model.api.status import Reason, StageStatus, State, StreamStatus, moment
+from berth.model.api.streams import Counters, Discovery, Sample, StageWorkers, VersionWorkers, WorkerAddress
 from berth.model.attempts import Ending
-from berth.model.specs import Stage
-from berth.model.status import Reason, StageStatus, State, StreamStatus, moment
-from berth.model.streams import Counters, Discovery, Sample, StageWorkers, VersionWorkers, WorkerAddress
+from berth.model.spec.specs import Stage
 
 
 def status(cluster: Cluster, stream: StreamRecord) -> StreamStatus:

@@ -6,17 +6,17 @@ Each generation is a `Revision`, and an actor stays with the one that it was mad
 deleting a template leaves existing actors alone.
 """
 
-from berth.core import copies
+from berth.core.admission.references import resolve
 from berth.core.kinds.base import Place, Plan, Policy
 from berth.core.kinds.progress import complete, hindrance, missing_pool, snapshot_view
 from berth.core.kinds.revisions import blueprint_of, collect, retain
 from berth.core.records import Attempt, Revision, Saved, TemplateRecord
-from berth.core.references import resolve
+from berth.core.snapshots import replication
 from berth.core.state import Cluster
+from berth.model.api.status import Reason, State, TemplateStatus
 from berth.model.attempts import ActorLaunch, Ending, Snapshot
-from berth.model.link import SNAPSHOT, Leftover
-from berth.model.status import Reason, State, TemplateStatus
-from berth.model.tasks import TaskSpec
+from berth.model.link.messages import SNAPSHOT, Leftover
+from berth.model.spec.tasks import TaskSpec
 
 TRIAL_NAME = "golden"
 COPYING = "Its golden snapshot is being copied to the server. Until that is done, new actors start cold."
@@ -26,7 +26,7 @@ class TemplatePolicy(Policy[TemplateRecord]):
     def plan(self, cluster: Cluster, template: TemplateRecord, /) -> Plan:
         revision = cluster.revisions[template.revision]
         if _is_ready(revision):
-            return Plan(revisit_at=copies.awaited_until(cluster, revision.snapshots))
+            return Plan(revisit_at=replication.awaited_until(cluster, revision.snapshots))
         # It takes no worker, so a template never waits behind a busy pool.
         launch = ActorLaunch(
             name=TRIAL_NAME,
@@ -60,7 +60,7 @@ class TemplatePolicy(Policy[TemplateRecord]):
     def checkpointed(self, cluster: Cluster, template: TemplateRecord, attempt: Attempt, snapshot: Snapshot, /) -> None:
         revision = cluster.revisions[template.revision]
         if revision.spec.has_golden_snapshot:
-            revision.golden = copies.commit(cluster, revision, attempt, snapshot)
+            revision.golden = replication.commit(cluster, revision, attempt, snapshot)
         else:
             cluster.discard(attempt.node, Leftover(SNAPSHOT, snapshot.id))
         revision.proven, revision.image = True, snapshot.needs.image
@@ -106,4 +106,4 @@ def _is_ready(revision: Revision) -> bool:
 
 
 def _copy_is_awaited(cluster: Cluster, golden: Saved) -> bool:
-    return copies.awaited_until(cluster, [golden]) is not None and cluster.nodes[golden.nodes[0]].takes_work
+    return replication.awaited_until(cluster, [golden]) is not None and cluster.nodes[golden.nodes[0]].takes_work

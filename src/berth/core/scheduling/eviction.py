@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from berth.core.records import Attempt
-from berth.core.scheduling.lines import Demand, Line
-from berth.core.scheduling.placement import Room
+from berth.core.scheduling.pending import Demand, Line
+from berth.core.scheduling.placement.room import Room
 from berth.core.state import Cluster
 
 

@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from berth.core.scheduling.closeness import Labels, Layout, layout_for
-from berth.core.scheduling.cores import ByPool
-from berth.core.scheduling.flavors import Option, options
-from berth.core.scheduling.lines import Ask, Demand
-from berth.core.scheduling.placement import Rank, Room, eligible, no_preference, shortfall
-from berth.core.scheduling.quota import Account, Pair, When
+from berth.core.scheduling.pending import Ask, Demand
+from berth.core.scheduling.placement.cores import ByPool
+from berth.core.scheduling.placement.domains import Labels, Layout, layout_for
+from berth.core.scheduling.placement.room import Rank, Room, eligible, no_preference, shortfall
+from berth.core.scheduling.quota.flavors import Option, options
+from berth.core.scheduling.quota.ledger import Account, Pair, When
 from berth.core.state import Cluster, Node
+from berth.model.api.status import Reason
 from berth.model.quantities import show_amount
-from berth.model.specs import Closeness
-from berth.model.status import Reason
+from berth.model.spec.specs import Closeness
 
 
 @dataclass(frozen=True)

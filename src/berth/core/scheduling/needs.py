@@ -3,16 +3,16 @@
 from collections import Counter
 from dataclasses import replace
 
-from berth.core import restoring
+from berth.core.nodes import restoring
 from berth.core.scheduling.fitting import closed
-from berth.core.scheduling.flavors import options
-from berth.core.scheduling.lines import Ask
-from berth.core.scheduling.placement import Room, node_share
-from berth.core.scheduling.quota import Account, Charges, When
+from berth.core.scheduling.pending import Ask
+from berth.core.scheduling.placement.room import Room, node_share
+from berth.core.scheduling.quota.flavors import options
+from berth.core.scheduling.quota.ledger import Account, Charges, When
 from berth.core.state import Cluster, Node
+from berth.model.api.needs import WORKER, Choice, Need, Needs, NodeRoom, Part
+from berth.model.api.status import Reason
 from berth.model.errors import Unavailable
-from berth.model.needs import WORKER, Choice, Need, Needs, NodeRoom, Part
-from berth.model.status import Reason
 
 
 def needs(cluster: Cluster) -> Needs:

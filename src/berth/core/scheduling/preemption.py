@@ -14,9 +14,9 @@ from itertools import chain, filterfalse, islice, product, takewhile
 
 from berth.core.records import Attempt
 from berth.core.scheduling.fitting import Blocker, Fit, Fitter, charges_of_fit
-from berth.core.scheduling.flavors import options
-from berth.core.scheduling.lines import Arrival, Ask
-from berth.core.scheduling.quota import Account, Pair, When, charges_of
+from berth.core.scheduling.pending import Arrival, Ask
+from berth.core.scheduling.quota.flavors import options
+from berth.core.scheduling.quota.ledger import Account, Pair, When, charges_of
 from berth.model.attempts import Phase
 from berth.model.names import Kind
 

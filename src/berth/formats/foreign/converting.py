@@ -8,8 +8,8 @@ import msgspec
 
 from berth.formats.files import Bundle, Source
 from berth.model.errors import Invalid
-from berth.model.manifests import Manifest
 from berth.model.names import API_VERSION
+from berth.model.spec.manifests import Manifest
 
 
 def convert(bundle: Bundle, namespace: str | None) -> list[dict[str, Any]]:

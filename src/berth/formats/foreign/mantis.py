@@ -8,7 +8,7 @@ from berth.formats.foreign.context import COMMAND_MARK, Context, Made, manifest
 from berth.formats.foreign.mantis_stages import USER_METRIC, read_stage
 from berth.formats.foreign.quartz import five_fields
 from berth.formats.foreign.view import View
-from berth.formats.labels import check_labels
+from berth.formats.validation.labels import check_labels
 from berth.formats.wording import quoted
 from berth.model.errors import FieldPath, Invalid
 

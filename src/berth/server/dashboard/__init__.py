@@ -14,8 +14,8 @@ from typing import NamedTuple
 from aiohttp import web
 
 from berth.model.errors import NotFound
+from berth.server.api.table import Services, json_response
 from berth.server.dashboard.codes import CODES, Codes
-from berth.server.routes.table import Services, json_response
 
 HOME = "/ui/"
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from berth.core.state import Cluster
 from berth.model.errors import Forbidden
 from berth.model.names import Key, Kind
-from berth.server.grants import Grant
+from berth.server.auth.grants import Grant
 
 T = TypeVar("T")
 

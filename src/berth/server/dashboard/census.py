@@ -8,12 +8,12 @@ import asyncio
 from collections import Counter
 from datetime import datetime
 
-from berth.core import views
 from berth.core.records import Stored, Workload
-from berth.core.scheduling.lines import Line
+from berth.core.scheduling.pending import Line
 from berth.core.state import Cluster
+from berth.core.status import views
+from berth.model.api.status import Object, State, Status, View, moment
 from berth.model.names import Key, Kind
-from berth.model.status import Object, State, Status, View, moment
 from berth.server.control import Control
 from berth.server.dashboard.concerns import MAX_GROUPS, Concern, Concerns, Standing, standing_of
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from berth.clock import uptime
 from berth.model.errors import Conflict, Unauthorized
+from berth.system.clock import uptime
 
 LIFE_S = 120
 MAX_CODES = 1000

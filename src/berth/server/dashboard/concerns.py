@@ -3,8 +3,8 @@
 from datetime import datetime, timedelta
 from enum import StrEnum
 
+from berth.model.api.status import NodeStatus, Reason, State, Status, View
 from berth.model.names import Key, Kind
-from berth.model.status import NodeStatus, Reason, State, Status, View
 
 MAX_GROUPS = 50
 MAX_NAMES = 3

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from berth.core.kinds import stream_views
 from berth.core.kinds.catalog import policy_of
 from berth.core.records import PoolRecord, ServiceRecord, StreamRecord
-from berth.core.scheduling.answers import queue_status
-from berth.core.scheduling.placement import pool_size
+from berth.core.scheduling.placement.room import pool_size
+from berth.core.scheduling.status import queue_status
 from berth.core.state import Cluster, Node
+from berth.model.api.status import Reason
 from berth.model.attempts import Phase
+from berth.model.link.metrics import Vitals
 from berth.model.quantities import amount, is_cpu
-from berth.model.status import Reason
-from berth.model.vitals import Vitals
 from berth.server.metrics.meters import WORKLOADS
 from berth.server.metrics.page import Labels, Page
 from berth.server.metrics.totals import LAG_BOUNDS_S

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 
 from berth.core.events import Admitted, Moved, Outcome, Resubmitted
 from berth.core.lifecycle import Fault, fault_of
+from berth.model.api.status import Reason
 from berth.model.attempts import Phase
+from berth.model.link.metrics import Histogram, Tier, Traffic
 from berth.model.names import Kind
-from berth.model.status import Reason
-from berth.model.vitals import Histogram, Tier, Traffic
 
 MAX_REFUSAL_CAUSES = 100
 MAX_REASON_CHARS = 40

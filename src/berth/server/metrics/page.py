@@ -8,7 +8,7 @@ from typing import TypeVar
 from aiohttp import web
 from prometheus_client import Metric, ProcessCollector, generate_latest
 
-from berth.model.vitals import BOUNDS_S, Histogram
+from berth.model.link.metrics import BOUNDS_S, Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

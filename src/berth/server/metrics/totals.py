@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from berth.core.lifecycle import fault_of
-from berth.model.vitals import Histogram
-from berth.pulse import free_bytes
+from berth.model.link.metrics import Histogram
+from berth.model.version import VERSION
 from berth.server.metrics.meters import Meters
 from berth.server.metrics.page import Page, between
-from berth.version import VERSION
+from berth.system.process_stats import free_bytes
 
 LAG_BOUNDS_S = (0.005, 0.025, 0.1, 0.5, 2.5)
 

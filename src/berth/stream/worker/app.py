@@ -8,28 +8,28 @@ therefore drains from the source down.
 import asyncio
 from collections.abc import Callable
 
-from berth.addresses import LOOPBACK
+from berth.model.api.streams import Discovery, Figures, StageWorkers
 from berth.model.errors import Invalid
-from berth.model.streams import Discovery, Figures, StageWorkers
-from berth.stream.ledger import Ledger
+from berth.net.addresses import LOOPBACK
 from berth.stream.pipeline import Pipeline
-from berth.stream.processor import Output, Processor
+from berth.stream.processing.ledger import Ledger
+from berth.stream.processing.processor import Output, Processor
+from berth.stream.processing.watermarks import Flowing
 from berth.stream.sources import Context, Followed, Pulled, Pushed
-from berth.stream.watermarks import Flowing
 from berth.stream.worker import http
-from berth.stream.worker.audience import Audience
 from berth.stream.worker.discovery import Watch
 from berth.stream.worker.engine import Engine
 from berth.stream.worker.front import Front
 from berth.stream.worker.identity import Identity
-from berth.stream.worker.inlet import Inlet
 from berth.stream.worker.intakes import FollowedIntake, Intake, PulledIntake
-from berth.stream.worker.messages import BEAT_S, SILENCE_S, AnyRequest, Delivery, Ping
-from berth.stream.worker.outlet import Outlet
 from berth.stream.worker.pulse import Pulse
-from berth.stream.worker.subscription import Subscription
-from berth.stream.worker.taps import Taps
-from berth.stream.worker.wire import Reply, Wire
+from berth.stream.worker.subscribers.subscribers import Audience
+from berth.stream.worker.subscribers.subscription import Subscription
+from berth.stream.worker.subscribers.taps import Taps
+from berth.stream.worker.transport.messages import BEAT_S, SILENCE_S, AnyRequest, Delivery, Ping
+from berth.stream.worker.transport.receiver import Inlet
+from berth.stream.worker.transport.sender import Outlet
+from berth.stream.worker.transport.sockets import Reply, Wire
 
 DRAIN_S = (4.0, 7.0)
 """After SIGTERM, how long the first stage and the last go on taking input. Those between are spaced evenly."""

@@ -11,8 +11,8 @@ from contextlib import suppress
 import msgspec
 
 from berth.client import connect
+from berth.model.api.streams import Discovery
 from berth.model.errors import BerthError
-from berth.model.streams import Discovery
 
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 2.0

@@ -5,8 +5,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from berth.stream.ledger import Ledger
-from berth.stream.processor import Output, Processor
+from berth.stream.processing.ledger import Ledger
+from berth.stream.processing.processor import Output, Processor
 from berth.stream.worker.intakes import Intake
 
 STUCK_S = 2.0

@@ -5,14 +5,14 @@ from urllib.parse import parse_qs
 
 import msgspec
 
-from berth.model.specs import Heartbeat
-from berth.model.streams import Figures
-from berth.stream import codec
-from berth.stream.codec import BATCH_EVENTS
-from berth.stream.ledger import Ledger
-from berth.stream.worker.audience import Audience
+from berth.model.api.streams import Figures
+from berth.model.spec.specs import Heartbeat
+from berth.stream.processing import codec
+from berth.stream.processing.codec import BATCH_EVENTS
+from berth.stream.processing.ledger import Ledger
 from berth.stream.worker.http import Exchange, Refusal
-from berth.stream.worker.outlet import Outlet
+from berth.stream.worker.subscribers.subscribers import Audience
+from berth.stream.worker.transport.sender import Outlet
 
 _HEARTBEAT = Heartbeat().http
 

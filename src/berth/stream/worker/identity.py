@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+from berth.model.api.streams import KEY_VARIABLE
 from berth.model.errors import Invalid
-from berth.model.streams import KEY_VARIABLE
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,14 +4,14 @@ import asyncio
 from contextlib import suppress
 from typing import Protocol
 
-from berth.model.streams import Discovery, StageWorkers
-from berth.stream import codec
-from berth.stream.ledger import Ledger
-from berth.stream.processor import Input
+from berth.model.api.streams import Discovery, StageWorkers
+from berth.stream.processing import codec
+from berth.stream.processing.ledger import Ledger
+from berth.stream.processing.processor import Input
 from berth.stream.sources import LINGER_S, Context, Pulled, Puller
-from berth.stream.worker.inlet import TICK_S
 from berth.stream.worker.pulse import Pulse
-from berth.stream.worker.subscription import Subscription
+from berth.stream.worker.subscribers.subscription import Subscription
+from berth.stream.worker.transport.receiver import TICK_S
 
 
 class Intake(Protocol):

@@ -9,8 +9,8 @@ from berth.agent.linux import delegation
 from berth.agent.linux.cgroups import CgroupV2
 from berth.agent.linux.systemd import Systemd
 from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.tasks import require_limits
-from berth.model.tasks import Task
+from berth.agent.runtimes.common.tasks import require_limits
+from berth.model.spec.tasks import Task
 
 SYSTEMS, USERS = Systemd(Path("/run")), Systemd(Path("/run/user/1000"))
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from berth.agent.linux.spawn import spawn
-from berth.pidfds import open_pidfd
+from berth.system.pidfds import open_pidfd
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from berth.agent.linux.groups import ProcessGroup, soon
 from berth.agent.linux.processes import Identity, Process, become_reaper, is_alive
 from berth.agent.linux.spawn import MAX_OUTPUT_BYTES, run, spawn
-from berth.finishing import in_thread
+from berth.system.cancellation import in_thread
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from berth.agent.runtimes.gvisor.deleted_epoll import silence_deleted_entries
+from berth.agent.runtimes.gvisor.checkpoint.deleted_epoll import silence_deleted_entries
 
 INT, UINT, NIL, REF, STRING, ARRAY, MAP, STRUCT, FIELDS, INTERFACE, TYPE = 1, 2, 5, 6, 7, 9, 10, 11, 13, 14, 17
 NAMED, POINTER = 0, 1

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.agent.runtimes.tasks import expand
+from berth.agent.runtimes.common.tasks import expand
 
 PIECES = st.lists(st.sampled_from(["$", "(", ")", "A", "B", "$(A)", " ", "\\1"])).map("".join)
 

@@ -17,15 +17,15 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
-from berth.agent.doctor import examine
-from berth.agent.runtimes.available import open_runtimes
+from berth.agent.fingerprint.doctor import examine
 from berth.agent.runtimes.base import Site
-from berth.agent.runtimes.gvisor import apt, downloads, install, risks, runsc, trial
-from berth.agent.runtimes.pinner import Pinner
-from berth.cli.host import setup
+from berth.agent.runtimes.common.cpu_assignment import Pinner
+from berth.agent.runtimes.gvisor.releases import apt, downloads, install, risks, runsc, trial
+from berth.agent.runtimes.registry import open_runtimes
+from berth.cli.commands.cluster.host import setup
 from berth.model.errors import BerthError
 from berth.model.releases import how_to_get, release_of
-from berth.model.tasks import RuntimeName
+from berth.model.spec.tasks import RuntimeName
 
 PINNED, DEBIANS = f"release-{runsc.PINNED_RELEASE}", "0.0~20240729.0"
 

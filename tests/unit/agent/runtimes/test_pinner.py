@@ -5,11 +5,11 @@ import os
 
 import pytest
 
-from berth.agent import doctor
+from berth.agent.fingerprint import doctor
 from berth.agent.linux.cgroups import CgroupV2
-from berth.agent.runtimes import pinner as pinning
 from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.pinner import UNPINNED, Pinner
+from berth.agent.runtimes.common import cpu_assignment as pinning
+from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Pinner
 from berth.model.cpus import CpuLayout, Pin
 
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from berth.agent.linux.cgroups import CgroupV1, CgroupV2
-from berth.agent.runtimes import oci
 from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.common import oci
 from berth.agent.runtimes.podman import selinux, tool
 from berth.agent.runtimes.podman.images import local_names
 from berth.agent.runtimes.podman.network import PUBLISH, Flag, split_off_network

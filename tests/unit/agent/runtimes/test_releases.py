@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from berth.agent.runtimes.gvisor.runsc import Releases
+from berth.agent.runtimes.gvisor.releases.runsc import Releases
 from tests.unit.agent.runtimes.test_install import DEBIANS, PINNED, files_in, lib, pretend_runsc  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("lib")

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from berth.agent.runtimes.gvisor import spares
+from berth.agent.runtimes.gvisor.start import spares
 
 RECIPE = object()
 

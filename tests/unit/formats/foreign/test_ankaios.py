@@ -5,7 +5,7 @@ from berth.formats.foreign import read_data
 from berth.formats.foreign.context import Context
 from berth.formats.native import read_documents, write_document
 from berth.model.errors import Invalid
-from berth.model.tasks import PortMapping
+from berth.model.spec.tasks import PortMapping
 
 CONTROL = {"allowRules": [{"type": "StateRule", "operation": "Read", "filterMasks": ["*"]}]}
 

@@ -7,7 +7,7 @@ import yaml
 from berth.formats.foreign import read_data
 from berth.formats.foreign.context import Context
 from berth.model.errors import Invalid
-from berth.model.tasks import OWN_NETWORK, Mount, Reference
+from berth.model.spec.tasks import OWN_NETWORK, Mount, Reference
 
 KUEUE = "kueue.x-k8s.io/"
 VERSIONS = {"Job": "batch/v1", "CronJob": "batch/v1", "Deployment": "apps/v1", "StatefulSet": "apps/v1"}

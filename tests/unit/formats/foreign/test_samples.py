@@ -7,7 +7,7 @@ import re
 import pytest
 import yaml
 
-from berth.cli.output import as_yaml
+from berth.cli.render.output import as_yaml
 from berth.formats.foreign import read_data
 from berth.formats.foreign.context import Context
 from berth.formats.foreign.converting import convert

@@ -10,24 +10,24 @@ from pathlib import Path
 
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.network import numbers_in_use
-from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import Exit, HostError, Site
-from berth.agent.runtimes.gvisor import fitness
-from berth.agent.runtimes.gvisor.checkpoints import Checkpoints
-from berth.agent.runtimes.gvisor.forbidden import ForbiddenHosts
-from berth.agent.runtimes.gvisor.host_files import UNUSED_AFTER_S, HostFilePool
-from berth.agent.runtimes.gvisor.images import OciImages
-from berth.agent.runtimes.gvisor.recipes import Recipes
-from berth.agent.runtimes.gvisor.records import sandboxes_folder
-from berth.agent.runtimes.gvisor.runsc import Releases
-from berth.agent.runtimes.gvisor.sandbox import Sandbox
-from berth.agent.runtimes.gvisor.sandboxes import Sandboxes
-from berth.agent.runtimes.gvisor.starter import Starter
-from berth.agent.runtimes.pinner import Pinner
-from berth.finishing import in_thread, to_the_end
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.common.cpu_assignment import Pinner
+from berth.agent.runtimes.gvisor.checkpoint import compatibility
+from berth.agent.runtimes.gvisor.checkpoint.checkpoints import Checkpoints
+from berth.agent.runtimes.gvisor.egress.forbidden import ForbiddenHosts
+from berth.agent.runtimes.gvisor.releases.runsc import Releases
+from berth.agent.runtimes.gvisor.rootfs.host_files import UNUSED_AFTER_S, HostFilePool
+from berth.agent.runtimes.gvisor.rootfs.images import OciImages
+from berth.agent.runtimes.gvisor.sandbox.records import sandboxes_folder
+from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
+from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
+from berth.agent.runtimes.gvisor.start.recipes import Recipes
+from berth.agent.runtimes.gvisor.start.starter import Starter
 from berth.model.attempts import Address, Launch, Snapshot
-from berth.model.tasks import RuntimeName
+from berth.model.spec.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder
+from berth.system.cancellation import in_thread, to_the_end
 
 
 class GvisorRuntime:
@@ -169,7 +169,7 @@ class GvisorRuntime:
 
     async def retain(self, wanted: Set[str]) -> None:
         await self._starter.retain(wanted)
-        needed = {image for each in wanted for image in fitness.images_in(each).values()}
+        needed = {image for each in wanted for image in compatibility.images_in(each).values()}
         for sandbox in self._sandboxes:
             needed |= {sandbox.record.image_digest, sandbox.record.runsc_version, *sandbox.record.other_images.values()}
         with tasks.host_action("remove unused images"):

@@ -21,12 +21,12 @@ from berth.agent.linux.disk import read_record, remove_tree, write_record
 from berth.agent.linux.groups import kill_session, soon
 from berth.agent.linux.processes import Identity, Process, boot_id
 from berth.agent.linux.spawn import BECOME, Outcome, spawn
-from berth.agent.runtimes import oci, tasks
 from berth.agent.runtimes.base import Exit, HostError
+from berth.agent.runtimes.common import oci, tasks
 from berth.agent.runtimes.podman.tool import Podman
-from berth.finishing import to_the_end
-from berth.model.status import Reason
-from berth.timeouts import stretched
+from berth.model.api.status import Reason
+from berth.model.timeouts import stretched
+from berth.system.cancellation import to_the_end
 
 _SETTLE_TIMEOUT_S = stretched(10)
 _MAX_WORDS_BYTES = 2000

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from berth.agent.linux.disk import read_record
 from berth.agent.linux.spawn import BECOME, Outcome, run
-from berth.agent.runtimes import oci, progress
+from berth.agent.runtimes.common import oci, progress
 from berth.agent.runtimes.podman.options import values_of
 from berth.agent.runtimes.podman.tool import Podman
 from berth.model.attempts import Launch

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from berth.addresses import LOOPBACK
-from berth.agent.runtimes import tasks
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.common.ports import Ports
 from berth.agent.runtimes.podman.options import values_of
-from berth.agent.runtimes.ports import Ports
 from berth.model.attempts import Launch
-from berth.model.tasks import Task
+from berth.model.spec.tasks import Task
+from berth.net.addresses import LOOPBACK
 
 SLIRP = "slirp4netns"
 HOST_LOOPBACK = "allow_host_loopback=true"

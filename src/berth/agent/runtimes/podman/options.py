@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from berth.agent.linux.cgroups import Limits
-from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.idler import write_idler
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.common.pause_container import write_idler
 from berth.agent.runtimes.podman import selinux
-from berth.model.status import Reason
-from berth.model.tasks import SHARED_MEMORY, Task
+from berth.model.api.status import Reason
+from berth.model.spec.tasks import SHARED_MEMORY, Task
 
 _IDLER = PurePosixPath("/.berth-idler")
 

@@ -11,13 +11,13 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from berth.addresses import LOOPBACK
 from berth.agent.linux.cgroups import Cgroup, Limits, in_every_hierarchy
 from berth.agent.linux.disk import names_in, read_record
-from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import Exit, HostError, Site
-from berth.agent.runtimes.members import Member, Role, members_of, require_success, shared_fate
-from berth.agent.runtimes.pinner import UNPINNED, Pen, Pinner
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Pen, Pinner
+from berth.agent.runtimes.common.members import Member, Role, members_of, require_success, shared_fate
+from berth.agent.runtimes.common.ports import Ports, require_vacant
 from berth.agent.runtimes.podman import images, options, slirp
 from berth.agent.runtimes.podman.container import Container, Record
 from berth.agent.runtimes.podman.images import Image
@@ -33,10 +33,10 @@ from berth.agent.runtimes.podman.network import (
     split_off_network,
 )
 from berth.agent.runtimes.podman.tool import ATTEMPT_LABEL, INSTALLATION_LABEL, Podman, has_slirp, ulimit_options
-from berth.agent.runtimes.ports import Ports, require_vacant
 from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.cpus import VARIABLES
-from berth.model.tasks import RuntimeName
+from berth.model.spec.tasks import RuntimeName
+from berth.net.addresses import LOOPBACK
 
 
 class PodmanRuntime:

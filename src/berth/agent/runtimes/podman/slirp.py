@@ -16,7 +16,7 @@ from typing import NamedTuple
 from berth.agent.linux.spawn import OWN_MOUNTS, run
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.podman.network import HOST_LOOPBACK, NETWORK, PUBLISH, PUBLISH_ALL, SLIRP, Flag
-from berth.model.status import Reason
+from berth.model.api.status import Reason
 
 MAX_FORWARDS = 256
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from berth.agent.linux.cgroups import Cgroup, CgroupV1
 from berth.agent.linux.processes import has_capabilities
 from berth.agent.linux.spawn import SYSTEM_PATH, TOOL_ENVIRONMENT, Outcome, missing_tools, run
-from berth.agent.runtimes import oci
-from berth.timeouts import stretched
+from berth.agent.runtimes.common import oci
+from berth.model.timeouts import stretched
 
 INSTALLATION_LABEL = "berth.installation"
 ATTEMPT_LABEL = "berth.attempt"

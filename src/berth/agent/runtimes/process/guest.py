@@ -14,10 +14,10 @@ from pathlib import Path
 from berth.agent.linux.groups import soon
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import SYSTEM_PATH, Child
-from berth.agent.runtimes import guests
-from berth.agent.runtimes.accounts import Account
-from berth.finishing import in_thread, to_the_end
-from berth.timeouts import stretched
+from berth.agent.runtimes.common import guests
+from berth.agent.runtimes.common.accounts import Account
+from berth.model.timeouts import stretched
+from berth.system.cancellation import in_thread, to_the_end
 
 DISMISSAL_TIMEOUT_S = stretched(3)
 

@@ -14,26 +14,26 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
-from berth.addresses import LOOPBACK
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import names_in, read_record, remove_if_bare, remove_tree, write_record
 from berth.agent.linux.groups import Group, ProcessGroup
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import BECOME, Child, run, spawn
-from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import Exit, HostError, Site
-from berth.agent.runtimes.members import Role, members_of, require_success, shared_fate
-from berth.agent.runtimes.pinner import UNPINNED, Pen, Pinner
-from berth.agent.runtimes.ports import Ports, require_vacant
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Pen, Pinner
+from berth.agent.runtimes.common.members import Role, members_of, require_success, shared_fate
+from berth.agent.runtimes.common.ports import Ports, require_vacant
 from berth.agent.runtimes.process import snapshots, workspace
 from berth.agent.runtimes.process.guest import ProcessGuest, dismiss
 from berth.agent.runtimes.process.supervisor import let_run, signal_group, spawn_supervisor
 from berth.agent.runtimes.process.task import HELPERS, ProcessTask, Record, account_for
-from berth.finishing import in_thread, to_the_end
+from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, Snapshot
-from berth.model.status import Reason
-from berth.model.tasks import RuntimeName
+from berth.model.spec.tasks import RuntimeName
+from berth.net.addresses import LOOPBACK
 from berth.snapshots.local import SnapshotFolder
+from berth.system.cancellation import in_thread, to_the_end
 
 
 class ProcessRuntime:

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from berth.agent.linux.groups import soon
 from berth.agent.linux.spawn import run
-from berth.agent.runtimes import tasks
 from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.process.task import ProcessTask
-from berth.finishing import in_thread
 from berth.model.attempts import Needs, Snapshot
-from berth.model.tasks import RuntimeName
+from berth.model.spec.tasks import RuntimeName
+from berth.model.timeouts import stretched
 from berth.snapshots.local import SnapshotFolder
-from berth.timeouts import stretched
+from berth.system.cancellation import in_thread
 
 ARCHIVE = "work.tar"
 EXITED = "Could not write the snapshot: the task has exited."

@@ -12,15 +12,15 @@ from berth.agent.linux.cgroups import Cgroup, Limits
 from berth.agent.linux.groups import Group, ProcessGroup
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools, past_the_shell
-from berth.agent.runtimes import accounts, tasks
-from berth.agent.runtimes.accounts import Account
 from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.members import Member, Role
-from berth.agent.runtimes.pinner import Pen
+from berth.agent.runtimes.common import accounts, tasks
+from berth.agent.runtimes.common.accounts import Account
+from berth.agent.runtimes.common.cpu_assignment import Pen
+from berth.agent.runtimes.common.members import Member, Role
 from berth.agent.runtimes.process.guest import ProcessGuest
-from berth.finishing import in_thread
+from berth.model.api.status import Reason
 from berth.model.attempts import Launch
-from berth.model.status import Reason
+from berth.system.cancellation import in_thread
 
 HELPERS = "berth"
 """In a pinned task's cgroup: the part for its supervisors and probes, beside a numbered one for each process."""

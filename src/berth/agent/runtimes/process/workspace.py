@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from berth.agent.runtimes import tasks
-from berth.agent.runtimes.accounts import Account
 from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.common.accounts import Account
+from berth.model.api.status import Reason
 from berth.model.attempts import Launch
-from berth.model.status import Reason
-from berth.model.tasks import SCRATCH_STORE
+from berth.model.spec.tasks import SCRATCH_STORE
 
 LODGINGS = Path("/var/lib/berth-tasks")
 """Where the tasks of other users work, since they may not pass through the data folder. Nobody can list it."""

@@ -10,7 +10,7 @@ from berth.formats.foreign.ankaios.kube import read_pods
 from berth.formats.foreign.ankaios.templates import Budget, render
 from berth.formats.foreign.context import Context, Made, manifest
 from berth.formats.foreign.view import View
-from berth.formats.labels import check_labels
+from berth.formats.validation.labels import check_labels
 from berth.formats.wording import quoted
 from berth.model.errors import Invalid
 from berth.model.names import check_name

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from berth.formats.foreign.context import Context
 from berth.formats.foreign.literal import literal
 from berth.formats.foreign.view import View
-from berth.formats.tasks import VARIABLE
+from berth.formats.validation.tasks import VARIABLE
 from berth.formats.wording import quoted
-from berth.model.tasks import OWN_NETWORK
+from berth.model.spec.tasks import OWN_NETWORK
 
 _MAPPING = re.compile(r"(?:0\.0\.0\.0:)?([1-9][0-9]{0,4}):([1-9][0-9]{0,4})(?:/tcp)?")
 _NETWORKS = ("--network", "--net", "--pod")

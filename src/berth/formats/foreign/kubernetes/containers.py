@@ -14,7 +14,7 @@ from berth.formats.wording import quoted
 from berth.model.errors import Invalid
 from berth.model.names import DEFAULT_NAMESPACE
 from berth.model.quantities import CPU, MEMORY, amount
-from berth.model.tasks import SHARED_MEMORY
+from berth.model.spec.tasks import SHARED_MEMORY
 
 Value = str | dict[str, str]
 """A text, or a reference to one."""

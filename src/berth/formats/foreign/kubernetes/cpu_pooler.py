@@ -19,7 +19,7 @@ from berth.formats.foreign.view import View
 from berth.formats.wording import quoted
 from berth.model.errors import FieldPath
 from berth.model.quantities import CPU, CPU_POOL, show_amount
-from berth.model.specs import CpuPoolType
+from berth.model.spec.specs import CpuPoolType
 
 ANNOTATION = f"{POOL_PREFIX}cpus"
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from berth.formats.foreign.context import Made, manifest
 from berth.formats.foreign.kubernetes.metadata import Surroundings, identify
 from berth.formats.foreign.view import View
-from berth.formats.rules import DATA_KEY, DATA_KEY_RULE
+from berth.formats.validation.rules import DATA_KEY, DATA_KEY_RULE
 
 _LOGINS = ".dockerconfigjson"
 

@@ -12,7 +12,7 @@ from berth.formats.foreign.view import View
 from berth.formats.wording import quoted
 from berth.model.errors import FieldPath
 from berth.model.quantities import MEMORY
-from berth.model.tasks import OWN_NETWORK, RuntimeName
+from berth.model.spec.tasks import OWN_NETWORK, RuntimeName
 
 _RUNTIMES = {
     **dict.fromkeys(("gvisor", "runsc"), RuntimeName.GVISOR),

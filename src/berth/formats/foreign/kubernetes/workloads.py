@@ -21,7 +21,7 @@ from berth.formats.foreign.kubernetes.metadata import (
 from berth.formats.foreign.kubernetes.placement import read_spread
 from berth.formats.foreign.kubernetes.pods import Pod, read_pod
 from berth.formats.foreign.view import View
-from berth.formats.jobs import MAX_CRON_NAME_CHARS
+from berth.formats.validation.jobs import MAX_CRON_NAME_CHARS
 from berth.model.errors import FieldPath
 
 _GROUP_NAME = f"{KUEUE}pod-group-name"

@@ -1,0 +1,48 @@
+"""The node's answers to the server's calls."""
+
+import asyncio
+from typing import assert_never
+
+import msgspec
+
+from berth.agent.host import Host
+from berth.agent.link.tunnels import Tunnels
+from berth.agent.runtimes.base import HostError
+from berth.agent.storage import logs
+from berth.model.link.calls import Call, FindTail, LogChunk, OpenTunnel, Question, ReadLog, Reply, TakeCensus
+from berth.system.clock import uptime
+
+FOLLOW_POLL_S = 0.05
+
+
+async def reply_to(call: Call, host: Host, tunnels: Tunnels) -> Reply:
+    try:
+        return Reply(call.id, msgspec.Raw(msgspec.msgpack.encode(await _answer(call.question, host, tunnels))))
+    except (OSError, HostError) as error:
+        return Reply(call.id, error=str(error))
+
+
+async def _answer(question: Question, host: Host, tunnels: Tunnels) -> msgspec.Struct:
+    match question:
+        case ReadLog():
+            return await _read_log(question, host)
+        case FindTail():
+            path = host.site.log(question.attempt)
+            return await asyncio.to_thread(logs.find_tail, path, question.lines, question.within_s)
+        case TakeCensus():
+            return await host.census()
+        case OpenTunnel():
+            return await tunnels.open(question)
+        case _:
+            assert_never(question)
+
+
+async def _read_log(question: ReadLog, host: Host) -> LogChunk:
+    deadline = uptime() + question.wait_s
+    while True:
+        chunk = logs.read(host.site.log(question.attempt), question.offset)
+        if chunk.data or uptime() >= deadline:
+            return chunk
+        if not host.is_running(question.attempt):
+            deadline = 0
+        await asyncio.sleep(FOLLOW_POLL_S)

@@ -1,0 +1,150 @@
+"""The node's end of the tunnels from the API to actors' guests. `berth.model.link.calls.OpenTunnel` has the protocol.
+
+A tunnel borrows its connection from this node's router, so it wakes, waits and travels as a request does.
+"""
+
+import asyncio
+import socket
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from weakref import WeakValueDictionary
+
+import aiohttp
+import msgspec
+
+from berth.agent.host import Host
+from berth.agent.runtimes.base import HostError
+from berth.model.errors import Unavailable
+from berth.model.link import calls
+from berth.model.link.calls import Beat, Dialled, Ended, Granted, OpenTunnel, Refused, Word
+from berth.router.errors import Refusal
+from berth.router.routing.guest_connections import Loan
+from berth.router.routing.guests import GUEST_FAILED
+from berth.router.routing.table import RouteTable
+
+MAX_VIGIL_BYTES = 2**20
+"""Of the answer that nobody is waiting for."""
+
+_SUCCESS = b"HTTP/1.1 200"
+
+
+async def call_guest(host: Host, attempt: str) -> socket.socket:
+    """For the router, which knows no `HostError`."""
+    try:
+        return await host.call_guest(attempt)
+    except HostError as error:
+        raise Refusal(502, GUEST_FAILED, str(error)) from None
+
+
+class Tunnels:
+    def __init__(self, table: RouteTable, dial: Callable[[str], Awaitable[aiohttp.ClientWebSocketResponse]]) -> None:
+        self._table, self._dial = table, dial
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._by_host: Counter[str] = Counter()
+        self._vigils: WeakValueDictionary[tuple[str, bytes], asyncio.Task[None]] = WeakValueDictionary()
+
+    async def open(self, order: OpenTunnel) -> Dialled:
+        """The tunnel outlives this call, and the link that brought it."""
+        if len(self._tasks) >= calls.MAX_TUNNELS:
+            return Dialled(f"it already has {calls.MAX_TUNNELS} open")
+        if self._by_host[order.host] >= calls.MAX_TUNNELS_PER_ACTOR:
+            return Dialled(f"that actor already has {calls.MAX_TUNNELS_PER_ACTOR} open")
+        dialled: asyncio.Future[Dialled] = asyncio.Future()
+
+        def forget(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            self._by_host[order.host] -= 1
+            if not self._by_host[order.host]:
+                del self._by_host[order.host]
+            if not dialled.done():
+                dialled.set_result(Dialled("it is stopping"))
+
+        self._by_host[order.host] += 1
+        self._tasks.add(task := asyncio.create_task(self._serve(order, dialled)))
+        task.add_done_callback(forget)
+        return await asyncio.shield(dialled)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _serve(self, order: OpenTunnel, dialled: asyncio.Future[Dialled]) -> None:
+        async with asyncio.TaskGroup() as vigils:
+
+            def succeeded() -> None:
+                # Entered at once, so that the actor is not idle between the two.
+                entered = ExitStack()
+                vigil = vigils.create_task(_keep_vigil(entered.enter_context(Loan(self._table, order.host)), order))
+                vigil.add_done_callback(lambda _: entered.close())
+                if superseded := self._vigils.get((order.host, order.vigil)):
+                    superseded.cancel()  # It has outlived a checkpoint that failed.
+                self._vigils[order.host, order.vigil] = vigil
+
+            # The actor is woken, and its guest is called, while the server is being dialled.
+            with Loan(self._table, order.host) as loan:
+                try:
+                    server = await self._dial(order.ticket)
+                except Unavailable as error:
+                    dialled.set_result(Dialled(error.message))
+                    return
+                dialled.set_result(Dialled())
+                await _Relay(server, loan, succeeded if order.vigil else None).run()
+
+
+class _Relay:
+    def __init__(self, server: aiohttp.ClientWebSocketResponse, loan: Loan, on_success: Callable[[], None] | None):
+        self._server, self._loan, self._on_success = server, loan, on_success
+
+    async def run(self) -> None:
+        """Until the server hangs up. Were this end first, input that it had not read could destroy its output."""
+        tasks = [asyncio.create_task(work) for work in (self._upload(), self._download(), self._beat())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._server.close()
+
+    async def _upload(self) -> None:
+        async for message in self._server:
+            if message.type is not aiohttp.WSMsgType.BINARY:
+                return
+            await self._loan.write(message.data)
+
+    async def _download(self) -> None:
+        try:
+            await self._say(Granted(await self._loan.granted()))
+            start = b""
+            while data := await self._loan.read():
+                if self._on_success and len(start) < len(_SUCCESS):
+                    start = (start + data)[: len(_SUCCESS)]
+                    if start == _SUCCESS:
+                        self._on_success()
+                await self._server.send_bytes(data)
+            await self._say(Ended())
+        except Refusal as refusal:
+            await self._say(Refused(refusal.status, refusal.reason, refusal.message))
+        await asyncio.Future()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(calls.TUNNEL_BEAT_S)
+            await self._say(Beat())
+
+    async def _say(self, word: Word) -> None:
+        await self._server.send_str(msgspec.json.encode(word).decode())
+
+
+async def _keep_vigil(loan: Loan, order: OpenTunnel) -> None:
+    """Until the guest has answered, or the actor is stopped. It is not begun again, which would undo a suspend."""
+    with suppress(Refusal):
+        await loan.granted()
+        await loan.write(order.vigil)
+        heard = 0
+        while heard < MAX_VIGIL_BYTES and (data := await loan.read()):
+            heard += len(data)

@@ -1,0 +1,1 @@
+"""Probes of tasks, and measurements of them and of the agent."""

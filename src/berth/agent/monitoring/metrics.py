@@ -1,0 +1,36 @@
+"""What an agent measures of itself and of its wakes. The machine knows nothing of it."""
+
+from berth.agent.runtimes.base import Site
+from berth.model.attempts import Launch
+from berth.model.link.metrics import Histogram, Tier, Traffic, Vitals
+from berth.router.routing.table import RouteTable
+from berth.system.process_stats import free_bytes, memory_bytes
+
+
+class Gauges:
+    def __init__(self, site: Site, routes: RouteTable) -> None:
+        self.loop_lag = Histogram()
+        self._site, self._routes = site, routes
+        self._waking: dict[str, Tier] = {}
+
+    def starting(self, launch: Launch) -> None:
+        if not (launch.actor and launch.routed):
+            return
+        if launch.restore is None:
+            self._waking[launch.attempt] = Tier.FRESH
+        else:
+            is_here = (self._site.snapshots / launch.restore.id).exists()
+            self._waking[launch.attempt] = Tier.LOCAL if is_here else Tier.FETCHED
+
+    def take_tier(self, attempt: str) -> Tier | None:
+        """What an actor's attempt was started from. It is given once."""
+        return self._waking.pop(attempt, None)
+
+    def take_vitals(self) -> Vitals:
+        traffic, self._routes.traffic = self._routes.traffic, Traffic()
+        return Vitals(
+            traffic=traffic,
+            loop_lag=self.loop_lag,
+            memory_bytes=memory_bytes(),
+            disk_free_bytes=free_bytes(self._site.folder),
+        )

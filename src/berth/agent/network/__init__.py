@@ -1,0 +1,1 @@
+"""The ports that a node listens on, apart from its router's."""

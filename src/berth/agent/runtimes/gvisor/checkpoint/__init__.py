@@ -1,0 +1,1 @@
+"""Saving a sandbox, and what its snapshot needs to be restored."""

@@ -1,0 +1,117 @@
+"""The host's files that a saved task has open. gVisor saves only their paths, by which it opens them again.
+
+Those in a mount are the user's, and may go at any time. runsc would not say which one it misses.
+"""
+
+import os
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from berth.agent.linux.disk import read_record, write_record
+from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes.gvisor.rootfs.bundle import ACTOR_FILE, root_folder
+from berth.agent.runtimes.gvisor.rootfs.host_files import Dependencies, HostFile, listing_digest
+from berth.agent.runtimes.gvisor.rootfs.host_image import host_image
+from berth.agent.runtimes.gvisor.rootfs.images import RuntimeConfig
+from berth.agent.runtimes.gvisor.rootfs.root import is_placed
+from berth.agent.runtimes.gvisor.sandbox.sandbox import OpenFile, Sandbox
+from berth.model.api.status import Reason
+from berth.model.attempts import Snapshot
+from berth.model.spec.tasks import Mount
+
+_MOUNTED_FILES = "mounted-files.json"
+
+
+@dataclass(frozen=True)
+class OpenFiles:
+    in_root: list[OpenFile]
+    """With their paths in the sandbox."""
+    mounted: dict[bytes, os.stat_result]
+    """By their paths on the host, which need not be text."""
+
+    @classmethod
+    def of(cls, sandbox: Sandbox, mounts: Sequence[Mount]) -> Self:
+        """To be called straight after a checkpoint, for which gVisor closes the files that it merely cached."""
+        held, landmark = sandbox.open_files(), (sandbox.folder / "shared").stat()
+        # The paths are as gVisor's file server sees them, which has the root somewhere below its own.
+        found = next((each.path for each in held if os.path.samestat(each.status, landmark)), None)
+        config = read_record(sandbox.folder / "config.json", RuntimeConfig)
+        if found is None or config is None:
+            raise HostError("Could not write the snapshot: the sandbox does not show which files it depends on.")
+        sources = {Path(os.path.normpath(Path(config.process.cwd, mount.path))): mount.host for mount in mounts}
+        base, files = found.removesuffix(str(ACTOR_FILE.parent)), cls([], {})
+        for each in held:
+            path = Path(each.path.removeprefix(base))
+            if point := max(filter(path.is_relative_to, sources), default=None):
+                files.mounted[bytes(sources[point] / path.relative_to(point))] = each.status
+            elif not path.is_relative_to(ACTOR_FILE.parent):
+                files.in_root.append(each._replace(path=str(path)))
+        return files
+
+    def of_the_host(self, sandbox: Sandbox) -> tuple[dict[str, Dependencies], dict[HostFile, Path]]:
+        """What each container on `image: host` holds that is not its task's own, and where to read each file."""
+        if not (file_servers := sandbox.file_servers_on_host_image()):
+            return {}, {}
+        dependencies: dict[str, Dependencies] = {}
+        contents: dict[HostFile, Path] = {}
+        shown = tuple(f"{folder}/" for folder in host_image().borrowed)
+        built_at_ns = (sandbox.folder / "record.json").stat().st_mtime_ns
+        by_mount = [(_mount_of(each), each) for each in self.in_root]
+        for key, file_server in file_servers.items():
+            its_mounts, root = _mounts_seen_by(file_server), root_folder(sandbox.folder, key)
+            held = [each for mount, each in by_mount if mount in its_mounts]
+            files = {
+                HostFile.of(each.path, each.status): each.descriptor
+                for each in held
+                if stat.S_ISREG(each.status.st_mode) and not is_placed(root, each.path, each.status)
+            }
+            folders = {
+                each.path for each in held if stat.S_ISDIR(each.status.st_mode) and f"{each.path}/".startswith(shown)
+            }
+            listings = {path: listing_digest(path, built_at_ns) for path in sorted(folders)}
+            dependencies[key] = Dependencies(tuple(sorted(files, key=lambda file: file.path)), listings)
+            contents |= files
+        return dependencies, contents
+
+    def refuse_deleted(self) -> None:
+        for path, status in self.mounted.items():
+            if status.st_nlink == 0:
+                raise HostError(
+                    f"Could not write the snapshot: the task has {_shown(path)} open, which has been deleted or "
+                    "replaced, and so could not be opened again. Keep temporary files out of mounted folders."
+                )
+
+    def record_mounted(self, snapshot_folder: Path) -> None:
+        if self.mounted:
+            write_record(snapshot_folder / _MOUNTED_FILES, sorted(self.mounted))
+
+
+def _mount_of(file: OpenFile) -> str | None:
+    """None for one that has been closed meanwhile, as those of the checkpoint's own request are."""
+    try:
+        details = (file.descriptor.parent.with_name("fdinfo") / file.descriptor.name).read_text()
+    except FileNotFoundError:
+        return None
+    return details.partition("mnt_id:")[2].split()[0]
+
+
+def _mounts_seen_by(pid: int) -> set[str]:
+    """Each container's file server has mounts of its own, which tells whose a file is where its path cannot."""
+    return {line.split()[0].decode() for line in Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines()}
+
+
+def check_mounted(snapshot: Snapshot, snapshot_folder: Path) -> None:
+    for path in read_record(snapshot_folder / _MOUNTED_FILES, list[bytes]) or ():
+        if not os.path.lexists(path):
+            raise HostError(
+                f"Snapshot {snapshot.id} cannot be restored: the task had {_shown(path)} open, which this node "
+                "does not have. Leave its files in place, and mount a folder that its nodes share.",
+                Reason.RESTORE_FAILED,
+            )
+
+
+def _shown(path: bytes) -> str:
+    return f'"{path.decode(errors="replace")}"'

@@ -1,0 +1,1 @@
+"""Releases of gVisor: installing them, choosing one, and what each can do."""

@@ -1,0 +1,1 @@
+"""A live sandbox: its processes, its containers and its limits."""

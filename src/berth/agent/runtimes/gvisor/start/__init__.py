@@ -1,0 +1,1 @@
+"""Starting and restoring sandboxes, and preparing them ahead of need."""

@@ -1,0 +1,1 @@
+"""Snapshots and logs on a node's disk."""

@@ -1,0 +1,143 @@
+"""`berth actor cp`, `ls` and `rm`: an actor's files."""
+
+import posixpath
+import re
+import shutil
+import stat
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import click
+
+from berth.cli import options
+from berth.cli.render.output import Table, note, print_data
+from berth.client import connect
+from berth.model.errors import Conflict, Invalid, NotFound
+
+if TYPE_CHECKING:
+    from berth import Actor, Entry
+
+_STREAM = "-"
+_MAX_NAMED = 20
+_TYPE_BITS = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK}
+
+
+class Place(NamedTuple):
+    actor: str | None
+    path: str
+
+
+def _place(text: str) -> Place:
+    if found := re.fullmatch(r"([A-Za-z0-9_-]+):(.*)", text, re.DOTALL):
+        return Place(found[1], found[2] or ".")
+    return Place(None, text)
+
+
+def _in_actor(target: str, path: str | None) -> tuple[str, str | None]:
+    """Read `NAME:PATH`, or `NAME [PATH]`."""
+    if (place := _place(target)).actor is None:
+        return target, path
+    if path is not None:
+        raise Invalid("There are two paths. Write NAME:PATH, or NAME PATH.")
+    return place.actor, place.path
+
+
+@click.command()
+@click.argument("source", metavar="SRC")
+@click.argument("destination", metavar="DST")
+@options.namespace_option()
+def cp(source: str, destination: str, namespace: str) -> None:
+    """Copy a file or a folder. Either side, or both, is NAME:PATH in an actor; - is standard input or output.
+
+    As with `cp -r`, the copy goes inside DST if that is a folder, and SRC/. copies what is in SRC.
+    """
+    origin, goal = _place(source), _place(destination)
+    if not (origin.actor or goal.actor):
+        raise Invalid("Neither side is in an actor. Write one as NAME:PATH.")
+    if not (source and destination):
+        raise Invalid("A path is empty. Write . for this folder.")
+    name = posixpath.basename(origin.path.rstrip("/"))
+    name = "" if name in (".", "..") else name
+    with connect() as client:
+        giver, taker = (client.actors.named(s.actor, namespace=namespace) if s.actor else None for s in (origin, goal))
+        if taker and source == _STREAM:
+            taker.write_file(goal.path, sys.stdin.buffer)
+        elif taker:
+            inside = goal.path.endswith("/") or _is_folder(taker, goal.path)
+            _copy_in(giver, origin.path, taker, posixpath.join(goal.path, name) if inside else goal.path)
+        elif giver and destination == _STREAM:
+            with giver.open(origin.path) as file:
+                shutil.copyfileobj(file, sys.stdout.buffer)
+        elif giver:
+            inside = destination.endswith("/") or Path(destination).is_dir()
+            _copy_out(giver, origin.path, Path(destination, name if inside else ""))
+
+
+def _copy_in(giver: "Actor | None", source: str, taker: "Actor", destination: str) -> None:
+    if giver is None:
+        taker.upload(source, destination)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        _copy_out(giver, source, Path(folder, "copy"))
+        taker.upload(Path(folder, "copy"), destination)
+
+
+def _copy_out(giver: "Actor", source: str, destination: Path) -> None:
+    left_out = giver.download(source, destination)
+    for name in left_out[:_MAX_NAMED]:
+        note(f"Left out {name[:200]}: it is a device, or a link that leads out of the copy.")
+    if left_out[_MAX_NAMED:]:
+        note(f"Left out {len(left_out) - _MAX_NAMED:,} more.")
+
+
+def _is_folder(box: "Actor", path: str) -> bool:
+    try:
+        box.list_files(path, limit=1)
+    except (NotFound, Conflict):
+        return False
+    return True
+
+
+@click.command()
+@click.argument("target", metavar="NAME[:PATH]")
+@click.argument("path", required=False, metavar="")
+@options.namespace_option()
+@options.output_option("json", "yaml")
+def ls(target: str, path: str | None, namespace: str, output: str | None) -> None:
+    """List a folder in an actor."""
+    name, path = _in_actor(target, path)
+    with connect() as client:
+        entries = client.actors.named(name, namespace=namespace).list_files(path or ".")
+    if output:
+        print_data({"items": [vars(entry) for entry in entries]}, output)
+    else:
+        Table(["MODE", "SIZE", "MODIFIED", "NAME"]).print(map(_row, entries))
+
+
+def _row(entry: "Entry") -> tuple[object, ...]:
+    try:
+        modified = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.modified))
+    except (OverflowError, OSError, ValueError):
+        modified = ""
+    mode = stat.filemode(_TYPE_BITS.get(entry.type, 0) | entry.mode & 0o7777)
+    return mode, entry.size, modified, entry.name + (f" -> {entry.target}" if entry.target else "")
+
+
+@click.command()
+@click.argument("target", metavar="NAME:PATH")
+@click.argument("path", required=False, metavar="")
+@options.namespace_option()
+@click.option("-r", "--recursive", is_flag=True, help="A folder too, with all that is in it.")
+def rm(target: str, path: str | None, namespace: str, recursive: bool) -> None:
+    """Remove a file or a folder in an actor."""
+    name, path = _in_actor(target, path)
+    if path is None:
+        raise Invalid(f"Which file? Write {name}:PATH. To delete the actor, run `berth delete actor {name}`.")
+    with connect() as client:
+        client.actors.named(name, namespace=namespace).remove(path, recursive=recursive)
+
+
+COMMANDS = (cp, ls, rm)

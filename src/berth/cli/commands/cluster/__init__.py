@@ -1,0 +1,1 @@
+"""Commands that install, run and administer Berth."""

@@ -1,0 +1,106 @@
+"""The commands about the cluster as a whole: status, check and token."""
+
+import click
+
+from berth.cli import options
+from berth.cli.render.output import Table, print_data, say
+from berth.client import Json, connect
+from berth.model.errors import Invalid
+from berth.model.names import suggestion
+
+
+@click.command()
+@options.output_option("json", "yaml")
+def status(output: str | None) -> int:
+    """Show where the API and the router are. Exits 0 once Berth can take work."""
+    with connect() as client:
+        reply = client.status()
+    if output:
+        print_data(reply, output)
+    else:
+        verdict = f"Berth {reply['version']} is {'ready' if reply['ready'] else 'not ready'}."
+        say(f"{verdict} {reply.get('message') or ''}".rstrip())
+        standbys = reply.get("standbys")
+        say(f"API:     {reply['api']}{'' if standbys is None else ' (leader)'}")
+        for standby in standbys or ():
+            say(f"         {standby} (standby)")
+        say(f"Router:  {reply['router'] or '-'}")
+        say(f"Nodes:   {reply['readyNodes']} of {reply['nodes']} ready")
+    return 0 if reply["ready"] else 1
+
+
+@click.command()
+@options.output_option("json", "yaml")
+def check(output: str | None) -> int:
+    """Compare the records with the hosts. Exits 0 if nothing is stuck, leaked or stale."""
+    with connect() as client:
+        report = client.check_report()
+    problems, unchecked = report["problems"], report.get("unchecked")
+    if output:
+        print_data(report, output)
+    elif problems:
+        table = Table(["PROBLEM", "SUBJECT", "MESSAGE"])
+        table.print([each["promise"], each["subject"], each["message"]] for each in problems)
+    else:
+        say(f"Nothing is stuck, leaked or stale{' on the nodes that were checked' if unchecked else ''}.")
+    if unchecked and not output:
+        say(f"Out of reach, and so not checked: {', '.join(unchecked)}.")
+    return 1 if problems else 0
+
+
+@click.group()
+def token() -> None:
+    """Make, list and revoke tokens for the API."""
+
+
+@token.command()
+@click.option(
+    "--role",
+    required=True,
+    type=click.Choice(["admin", "editor", "viewer", "agent"], case_sensitive=False),
+    help="What its holder may do.",
+)
+@options.namespace_option(None, "Make it good for this namespace only.")
+@click.option("--name", help="Who holds it. Events show this beside each change.")
+@click.option(
+    "--allow",
+    multiple=True,
+    metavar="POWER,...",
+    help="Power over the host, without which an editor gets only plain gVisor: process, podman, mounts, oci, ports.",
+)
+def create(role: str, namespace: str | None, name: str | None, allow: tuple[str, ...]) -> None:
+    """Make a token, and print it alone. It cannot be shown again."""
+    from berth.model.api.access import Power  # It brings in msgspec, which `status` should not wait for.
+
+    powers = [word.strip().lower() for words in allow for word in words.split(",") if word.strip()]
+    if unknown := [word for word in powers if word not in list(Power)]:
+        raise Invalid(f'"{unknown[0]}" is nothing that can be allowed. {suggestion(unknown[0], list(Power))}')
+    with connect() as client:
+        say(client.create_token(role, namespace=namespace, name=name, allow=powers)["token"])
+
+
+@token.command("list")
+@options.output_option("json", "yaml")
+def list_tokens(output: str | None) -> None:
+    """List the tokens, and the nodes' own credentials."""
+    with connect() as client:
+        tokens = client.tokens()
+    if output:
+        print_data({"items": tokens}, output)
+    else:
+        Table(["ID", "NAME", "ROLE", "NAMESPACE", "ALLOW", "CREATED", "BY"]).print(map(_token_row, tokens))
+
+
+def _token_row(token: Json) -> list[object]:
+    name = f"{token['name']} (deleted)" if token["nodeDeleted"] else token["name"]
+    made = token["createdAt"][:10], token.get("createdBy")
+    return [token["id"], name, token["role"], token["namespace"], ",".join(token["allow"]), *made]
+
+
+@token.command()
+@click.argument("token_id", metavar="ID")
+def revoke(token_id: str) -> None:
+    """Revoke a token, and cut off its watches. The one in the server's data folder is replaced by a new one."""
+    with connect() as client:
+        client.revoke_token(token_id)
+    say(f"Token {token_id} is revoked.")

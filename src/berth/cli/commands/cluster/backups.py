@@ -1,0 +1,123 @@
+"""`berth backup` and `berth restore`."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from berth.cli.render.output import say
+from berth.client import Json, connect
+from berth.client.location import data_folder
+from berth.model.errors import Conflict, Invalid
+from berth.system.files import sync
+
+if TYPE_CHECKING:
+    from berth.model.api.backups import Contents
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--without-keys", is_flag=True, help="Leave out the sealing key and the authority's. Keep them yourself.")
+@click.option("--without-snapshots", is_flag=True, help="Leave out the snapshots.")
+def backup(file: Path, without_keys: bool, without_snapshots: bool) -> None:
+    """Back up the running cluster into one file."""
+    from berth.server.backup.file_format import Reader
+
+    if not file.parent.is_dir() or (file.exists() and not file.is_file()):
+        raise Invalid(f"{file} cannot be written. Name a plain file in a folder that exists.")
+    # Only its owner may read the draft, and an earlier backup stays until this one has been read back whole.
+    descriptor, name = tempfile.mkstemp(prefix=f".{file.name}.", dir=file.parent)
+    try:
+        with os.fdopen(descriptor, "w+b") as draft, connect() as client:
+            draft.writelines(client.backup(keys=not without_keys, snapshots=not without_snapshots))
+            draft.seek(0)
+            contents = Reader(draft, "The backup that the server sent").check()
+            os.fsync(descriptor)
+        Path(name).replace(file)
+    finally:
+        Path(name).unlink(missing_ok=True)
+    sync(file.parent)
+    say(f"Backed up to {file}: {_totals(contents)}.")
+    _account(contents)
+    if without_keys:
+        say("Not in it: the keys. To restore it takes secrets.key and tls/ca.pem from the server's data folder.")
+    else:
+        say("It holds the cluster's keys, so guard it as you do the server.")
+
+
+@click.command()
+@click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--database", metavar="URL", help="An empty one.  [default: SQLite in the data folder]")
+@click.option("--snapshots", metavar="FOLDER|URL", help="Where the server is to keep them, as for `berth server`.")
+@click.option("--confirm", is_flag=True, help="With the server running: show what nodes will lose, and go ahead.")
+@click.option("--yes", is_flag=True, help="With --confirm: do not ask.")
+def restore(file: Path | None, database: str | None, snapshots: str | None, confirm: bool, yes: bool) -> int:
+    """Restore a backup into an empty data folder; then start the server, and --confirm."""
+    if confirm and not (file or database or snapshots):
+        return _confirm(yes)
+    if confirm or yes or file is None:
+        raise Invalid("Run `berth restore FILE`, start the server, and then run `berth restore --confirm` alone.")
+    from berth.server.backup import restore as offline
+
+    if database and (database.startswith("sqlite://") or ":" not in database):
+        database = str(Path(database.removeprefix("sqlite:///")).absolute())
+    contents = offline.restore(file, data_folder(), database, snapshots)
+    say(f"Restored {_totals(contents)}.")
+    _account(contents)
+    flags = " and ".join(flag for flag, given in (("--database", database), ("--snapshots", snapshots)) if given)
+    same = f", with the same {flags}" if flags else ""
+    say(f"See that the earlier server has stopped, start this one{same}, and run `berth restore --confirm`.")
+    return 0
+
+
+def _totals(contents: "Contents") -> str:
+    objects, tokens = (contents.rows.get(table, 0) for table in ("objects", "tokens"))
+    return f"{_count(objects, 'object')}, {_count(tokens, 'token')} and {_count(contents.snapshots, 'snapshot')}"
+
+
+def _account(contents: "Contents") -> None:
+    if contents.left_out:
+        place = contents.store[:1].lower() + contents.store[1:]
+        say(f"Not in the backup: {_count(contents.left_out, 'snapshot')} in {place}.")
+    for node, count in sorted(contents.on_nodes.items()):
+        say(f'Not in the backup: {_count(count, "snapshot")} on node "{node}" only.')
+    if contents.missed:
+        say(f"Not in the backup: {_count(contents.missed, 'snapshot')} that could not be read.")
+        for words in contents.missed_named:
+            say(f"  {words}.")
+
+
+def _confirm(yes: bool) -> int:
+    with connect() as client:
+        _show(survey := client.survey_restore())
+        if not (survey["onHold"] or survey["strays"]):
+            say("The restore has been confirmed already.")
+            return 0
+        if not (yes or sys.stdin.isatty()):
+            raise Conflict("Nothing was changed. To go ahead without a terminal, add --yes.")
+        if not (yes or click.confirm("Go ahead?")):
+            return 1
+        client.confirm_restore()
+    say("The restore is confirmed.")
+    return 0
+
+
+def _show(survey: Json) -> None:
+    for strays in survey["strays"]:
+        say(f"{strays['holder']} has what the database does not know. This will be removed:")
+        for sort, count in strays["counts"].items():
+            named = strays["named"][sort]
+            say(f"  {_count(count, sort)}: {', '.join(named)}{', ...' if count > len(named) else ''}")
+    if not survey["strays"]:
+        say("Nothing was found that the database does not know.")
+    if survey["gone"]:
+        say(f"Running in the backup but not now, so to be started again or rolled back: {', '.join(survey['gone'])}.")
+    if survey["away"]:
+        say(f"Out of reach, and to lose their unknown tasks when they return: {', '.join(survey['away'])}.")
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

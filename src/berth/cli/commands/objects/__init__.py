@@ -1,0 +1,1 @@
+"""Commands that work on objects of any kind."""

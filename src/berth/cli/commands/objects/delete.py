@@ -1,0 +1,132 @@
+"""`berth delete`: removes objects in tiers, so that nothing goes while something that needs it is left."""
+
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+
+import click
+
+from berth.cli import manifest_files, options
+from berth.cli.render.columns import reference
+from berth.cli.render.output import complain, say
+from berth.client import Client, connect
+from berth.formats.files import Source
+from berth.formats.foreign.converting import checked_if_whole
+from berth.model.errors import Conflict, Invalid, NotFound
+from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, check_name
+from berth.model.spec.manifests import Job, Service
+
+# A kind goes after those that may use it. The workloads, which are not listed, are tier 0.
+_TIERS = {
+    Kind.CRON_JOB: -1,
+    Kind.ACTOR_TEMPLATE: 1,
+    **dict.fromkeys((Kind.WORKER_POOL, Kind.CPU_POOLS, Kind.CONFIG, Kind.SECRET, Kind.NODE, Kind.QUEUE), 2),
+    Kind.FLAVOR: 3,
+    Kind.TOPOLOGY: 4,
+}
+
+Needs = Mapping[Key, Iterable[str]]
+"""The names in each workload's `dependsOn`."""
+
+
+@click.command()
+@click.argument("word", metavar="[KIND]", required=False, shell_complete=options.complete_kinds)
+@click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=options.complete_names())
+@manifest_files.file_options(required=False)
+@options.namespace_option(None)
+@click.option("--no-wait", is_flag=True, help="Return once the deletion is stored.")
+@options.timeout_option
+@click.option("--ignore-not-found", is_flag=True, help="Count an object that does not exist as deleted.")
+@click.option("--force", is_flag=True, help="Delete a node even if it has the only copy of a snapshot.")
+def delete(
+    word: str | None,
+    names: tuple[str, ...],
+    files: manifest_files.Files,
+    namespace: str | None,
+    no_wait: bool,
+    timeout_s: float,
+    ignore_not_found: bool,
+    force: bool,
+) -> int:
+    """Delete objects, by name or by file, and wait until they are gone."""
+    if bool(word) == bool(files.names):
+        raise Invalid("Say what to delete in one way: `berth delete KIND NAME`, or `berth delete -f FILE`.")
+    bundle = files.read("delete", namespace) if files.names else None
+    found = list(checked_if_whole(bundle, namespace)) if bundle else []
+    manifests = [manifest for _, manifest in found if manifest]
+    in_files = [manifest.key if manifest else _key_as_written(source, namespace) for source, manifest in found]
+    keys = _named(word, names, namespace) if word else in_files
+    if force and any(key.kind is not Kind.NODE for key in keys):
+        raise Invalid("Only a node can be deleted by force. Leave out --force.")
+    deadline = None if no_wait else time.monotonic() + timeout_s
+    code = 0
+    with connect() as client:
+        written = {each.key: each.spec.depends_on for each in manifests if isinstance(each, Job | Service)}
+        for tier in _tiers(keys, written if bundle else _stored_needs(client, keys)):
+            going = []
+            for key in tier:
+                try:
+                    client.delete(key.kind, key.name, namespace=key.namespace or DEFAULT_NAMESPACE, force=force)
+                    going.append(key)
+                except (NotFound, Conflict, Invalid) as error:
+                    if not (ignore_not_found and isinstance(error, NotFound)):
+                        complain(error.message)
+                        code = max(code, error.exit_code)
+            _see_off(client, going, deadline)
+    return code
+
+
+def _named(word: str, names: tuple[str, ...], namespace: str | None) -> list[Key]:
+    subjects = options.named_subjects(word, names)
+    return list(dict.fromkeys(Key.of(kind, name, namespace or DEFAULT_NAMESPACE) for kind, name in subjects))
+
+
+def _key_as_written(source: Source, namespace: str | None) -> Key:
+    """An unset variable elsewhere in a document does not keep its object from being deleted."""
+    metadata = source.value["metadata"]
+    name, namespace = metadata["name"], metadata.get("namespace") or namespace or DEFAULT_NAMESPACE
+    try:
+        return Key.of(Kind.parse(source.value["kind"]), check_name(name), check_name(namespace))
+    except Invalid as error:
+        raise Invalid(f"{source.place(('metadata', 'name'))}: {error.message} Set any variable in it.") from None
+
+
+def _stored_needs(client: Client, keys: list[Key]) -> Needs:
+    """The server holds a dependency back only for dependents whose deletion it has heard of, so they are sent first."""
+    workloads = [key for key in keys if key.kind in (Kind.JOB, Kind.SERVICE)]
+    needs = {}
+    for key in workloads if len(workloads) > 1 else ():
+        with suppress(NotFound, Invalid):  # Its deletion will say so.
+            needs[key] = client.get(key.kind, key.name, namespace=key.namespace)["spec"].get("dependsOn", {})
+    return needs
+
+
+def _tiers(keys: list[Key], needs: Needs) -> list[list[Key]]:
+    depths = _depths(needs)
+    tiers: dict[tuple[int, int], list[Key]] = {}
+    for key in keys:
+        tiers.setdefault((_TIERS.get(key.kind, 0), depths.get(key, 0)), []).append(key)
+    return [tiers[rank] for rank in sorted(tiers)]
+
+
+def _depths(needs: Needs) -> dict[Key, int]:
+    """For each dependency, the length of the longest chain of dependents that rests on it."""
+    dependents: dict[Key, list[Key]] = {}
+    for key, names in needs.items():
+        for name in names:
+            for kind in (Kind.JOB, Kind.SERVICE):
+                dependents.setdefault(Key.of(kind, name, key.namespace), []).append(key)
+    depths: dict[Key, int] = {}
+    with suppress(CycleError):  # Such a file was never applied as it is, so no order follows from it.
+        for key in TopologicalSorter(dependents).static_order():
+            depths[key] = max((depths[each] + 1 for each in dependents.get(key, ())), default=0)
+    return depths
+
+
+def _see_off(client: Client, keys: list[Key], deadline: float | None) -> None:
+    for key in keys:
+        if deadline is not None:
+            left_s = max(deadline - time.monotonic(), 0)
+            client.wait(key.kind, key.name, "deleted", namespace=key.namespace or DEFAULT_NAMESPACE, timeout_s=left_s)
+        say(f"{reference(key.kind, key.name)} {'is being deleted' if deadline is None else 'deleted'}")

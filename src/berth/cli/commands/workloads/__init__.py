@@ -1,0 +1,1 @@
+"""Commands for jobs, queues, services and streams."""

@@ -1,0 +1,220 @@
+"""`berth tail`: subscribes to a stream at a router, and subscribes again for as long as the stream lives.
+
+A router checks no token, so none is sent to it. The API is asked only where the routers are and how the stream is.
+"""
+
+import json
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from typing import NamedTuple
+from urllib.parse import urlencode, urlsplit
+
+import click
+
+from berth.cli import options
+from berth.cli.commands.workloads.streams import name_argument, stream_key
+from berth.cli.render.columns import condition
+from berth.cli.render.output import note, printable
+from berth.client import Json, connect
+from berth.client.transport.requests import CONNECT_TIMEOUT_S
+from berth.client.watch import PATIENCE_S
+from berth.model.errors import BerthError, Invalid, NotFound, Unauthorized, Unavailable
+from berth.model.names import Key, Kind
+from berth.net.addresses import host_and_port, is_loopback
+
+_PAUSES_S = (0.05, 0.1, 0.25, 0.5, 1.0)
+_CHUNK_BYTES = 64 * 1024
+_MAX_EVENT_BYTES = 32 * 2**20
+
+Address = tuple[str, int]
+
+
+class Message(NamedTuple):
+    event: str
+    data: str
+
+
+def _read_router(ctx: click.Context, param: click.Parameter, value: str | None) -> Address | None:
+    return None if value is None else _address(value)
+
+
+def _address(text: str) -> Address:
+    with suppress(ValueError):
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        if url.scheme == "http" and url.hostname and not url.path.strip("/"):
+            return url.hostname, url.port or 80
+    raise Invalid(f'"{text[:80]}" is not a router\'s address. Write http://HOST:7401.')
+
+
+@click.command()
+@name_argument
+@click.option("-q", "--query", metavar="MQL", help="Such as 'select path where status >= 500'.")
+@click.option("--router", metavar="URL", callback=_read_router, help="Ask this router.  [default: a ready node's]")
+@click.option("--count", type=click.IntRange(min=1), metavar="N", help="End after N events.")
+@options.namespace_option()
+def tail(name: str, query: str | None, router: Address | None, count: int | None, namespace: str) -> None:
+    """Print a stream's events as they come, one a line, until it ends."""
+    printed = 0
+    for messages in _Subscription(stream_key(name, namespace), query, router):
+        lines = [_one_line(each.data) for each in messages if each.event == "message"]
+        if lines := lines[: count and count - printed]:
+            click.echo("\n".join(lines))
+            printed += len(lines)
+        for message in messages:
+            if message.event == "lost":
+                cause = "this subscriber was too slow" + (", or its query too costly" if query else "")
+                note(f"{_fields(message.data).get('count', 'Some')} events were lost: {cause}.")
+        if printed == count:
+            return
+
+
+def _one_line(data: str) -> str:
+    """What a terminal would obey is escaped as JSON would, so an event that is JSON stays so."""
+    return data if data.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in data)
+
+
+def _fields(text: str | bytes) -> Json:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    return {}
+
+
+class _Subscription:
+    """Yields messages in batches, and ends when the stream has."""
+
+    def __init__(self, key: Key, query: str | None, router: Address | None) -> None:
+        self._key = key
+        self._query = query
+        self._given = router
+        self._routers = [router] if router else []
+        self._found = False
+        self._told: str | None = None
+
+    def __iter__(self) -> Iterator[list[Message]]:
+        misses, reached_at = 0, time.monotonic()
+        while self._lives():
+            try:
+                for messages in self._listen():
+                    misses, self._told = 0, None
+                    yield messages
+                reached_at = time.monotonic()
+            except (OSError, HTTPException) as error:
+                self._routers.append(router := self._routers.pop(0))
+                cause = f"The router at {host_and_port(*router)} does not answer ({error})."
+                if time.monotonic() - reached_at > PATIENCE_S or (self._given and not self._found):
+                    raise Unavailable(f"{cause} Name another with --router.") from None
+                self._tell(f"{cause} Trying again.")
+            time.sleep(_PAUSES_S[min(misses, len(_PAUSES_S) - 1)])
+            misses += 1
+
+    def _lives(self) -> bool:
+        """A router goes on without the server, and so does a subscription that knows of one."""
+        try:
+            with connect() as client:
+                status = client.get(Kind.STREAM, self._key.name, namespace=self._key.namespace)["status"]
+                if not self._given:
+                    self._learn_routers([node["status"] for node in client.objects(Kind.NODE)])
+        except NotFound:
+            if not self._found:
+                raise
+            note(f"{self._key} was deleted.")
+            return False
+        except (Unavailable, Unauthorized):
+            if not self._routers:
+                raise
+            return True
+        self._found |= not self._given
+        if status["state"] == "Failed" and status.get("servingGeneration") is None:
+            raise BerthError(f"{self._key} is {condition(status)}")
+        if status["state"] == "Succeeded":
+            note(f"{self._key} has ended.")
+            return False
+        if status.get("servingGeneration") is None:
+            self._tell(f"{self._key} is {condition(status).rstrip('.')}. Waiting for it.")
+        return True
+
+    def _learn_routers(self, nodes: list[Json]) -> None:
+        """Those that are known keep their turn. One on loopback may be another machine's, so it comes last."""
+        ready = {_address(node["router"]) for node in nodes if node["state"] == "Ready" and node.get("router")}
+        new = sorted(ready.difference(self._routers), key=lambda router: (is_loopback(router[0]), router))
+        self._routers = new + [router for router in self._routers if router in ready]
+
+    def _listen(self) -> Iterator[list[Message]]:
+        if not self._routers:
+            self._tell("No node is ready, so there is no router. Waiting for one.")
+            return
+        target = "/" if self._query is None else f"/?{urlencode({'query': self._query}, errors='replace')}"
+        with closing(HTTPConnection(*self._routers[0], timeout=CONNECT_TIMEOUT_S)) as connection:
+            connection.connect()
+            _watch_over(connection.sock)
+            connection.request("GET", target, headers={"Host": self._key.host, "Accept": "text/event-stream"})
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    self._take_refusal(response.status, _fields(response.read(_CHUNK_BYTES)))
+                    return
+                if response.headers.get_content_type() != "text/event-stream":
+                    raise BerthError(f"The last stage of {self._key} does not answer with events. See `berth logs`.")
+                self._found = True
+                with suppress(OSError, HTTPException):  # The router resets a response whose worker has died.
+                    yield from _messages(response)
+        self._tell("The connection ended. Events are missed until there is a new one.")
+
+    def _take_refusal(self, status: int, refusal: Json) -> None:
+        message = str(refusal.get("message", f"{self._key} answers with HTTP {status}."))
+        if status == 400:
+            raise Invalid(message + _pointer(self._query or "", refusal.get("position")))
+        # A router may hear of a stream a moment after the server has.
+        if status < 500 and not (status == 404 and refusal.get("reason") == "NotFound" and not self._given):
+            raise BerthError(message)
+        self._found = True
+        self._tell(f"{message} Trying again.")
+
+    def _tell(self, text: str) -> None:
+        """Once for each time that events stop coming."""
+        if self._told is None:
+            note(text)
+        self._told = text
+
+
+def _watch_over(connection: socket.socket) -> None:
+    """A stream may be silent for any length of time, so only TCP can find that a router's machine has gone."""
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3}.items():
+        if hasattr(socket, option):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+
+def _pointer(query: str, position: object) -> str:
+    """The line of the query that is at fault, with a caret below the place."""
+    if not (isinstance(position, int) and 0 <= position <= len(query)):
+        return ""
+    before, after = query[:position].rpartition("\n")[2], query[position:].partition("\n")[0]
+    return f"\n{before}{after}\n{' ' * len(printable(before))}^"
+
+
+def _messages(response: HTTPResponse) -> Iterator[list[Message]]:
+    """Server-sent events. One that the connection cuts short is left out."""
+    rest, event, held_bytes = b"", "", 0
+    data: list[str] = []
+    while chunk := response.read1(_CHUNK_BYTES):
+        *lines, rest = (rest + chunk).split(b"\n")
+        batch = []
+        for line in lines:
+            field, colon, value = line.removesuffix(b"\r").decode(errors="replace").partition(":")
+            if field == "data":
+                data.append(value.removeprefix(" "))
+                held_bytes += len(line)
+            elif field == "event":
+                event = value.strip()
+            elif not (field or colon):
+                batch += [Message(event or "message", " ".join(data))] if data else []
+                event, data, held_bytes = "", [], 0
+        if batch:
+            yield batch
+        if held_bytes + len(rest) > _MAX_EVENT_BYTES:
+            raise BerthError(f"An event is over {_MAX_EVENT_BYTES >> 20} MiB. Select fewer fields with --query.")

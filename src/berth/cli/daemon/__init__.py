@@ -1,0 +1,1 @@
+"""Running a server or an agent in this process."""

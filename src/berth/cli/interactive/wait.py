@@ -1,0 +1,165 @@
+"""Waits until objects have settled after a change, and tells what happens to each of them meanwhile.
+
+Only the server judges whether an object has settled. Watches merely say which one is worth a look, and all looks
+are taken by one thread, so no state is told after a later one.
+"""
+
+import queue
+import re
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+from berth.cli.render.columns import condition, reference, standing
+from berth.cli.render.output import complain, note, say, tell
+from berth.client import Client, Json
+from berth.model.errors import BerthError, NotFound, TimedOut, Unavailable
+from berth.model.names import DEFAULT_NAMESPACE, Key, Kind
+from berth.model.quantities import show_seconds
+
+# Now and then everything gets a look: a watch may have broken, and an actor settles when its template does.
+_SWEEP_PERIOD_S = 1.0
+_SWEEP_PERIOD_PER_OBJECT_S = 0.02
+_MAX_WATCHES = 16
+_TOLD_BY_INSTANCE = (Kind.SERVICE, Kind.STREAM)
+_COUNTDOWN = re.compile(r"(?<=Trying again) in \w+")
+
+
+class _Story:
+    """What has been told about one object."""
+
+    def __init__(self, key: Key) -> None:
+        self._key = key
+        self._subject = reference(key.kind, key.name)
+        self._instances: dict[str, Json] = {}
+        self._removed: set[str] = set()
+        self.progress = ""
+
+    def begin(self, status: Json) -> None:
+        self._instances = {instance["attempt"]: instance for instance in status["instances"]}
+
+    def tell_instances(self, status: Json) -> None:
+        if self._key.kind not in _TOLD_BY_INSTANCE:
+            return
+        live = {each["attempt"]: each for each in status["instances"] if each["attempt"] not in self._removed}
+        for attempt, instance in self._instances.items():
+            if attempt not in live:
+                self._removed.add(attempt)
+                say(f"{self._describe(instance)} removed")
+        for attempt, instance in live.items():
+            if instance["state"] != self._instances.get(attempt, {}).get("state"):
+                report = say if instance["state"] == "Running" else note
+                report(f"{self._describe(instance)} is {instance['state']} on {instance['node']}")
+        self._instances = live
+
+    def tell_progress(self, status: Json) -> None:
+        progress = condition(status).rstrip(".")
+        if self._key.kind is Kind.SERVICE:
+            progress += f" [{status['ready']}/{status['replicas']} ready, {status['updated']} updated]"
+        elif stages := status.get("stages"):
+            progress += f" [{', '.join('{name} {running}/{workers}'.format_map(stage) for stage in stages)}]"
+        if _COUNTDOWN.sub("", progress) != _COUNTDOWN.sub("", self.progress):
+            tell(f"{self._subject} is {progress}", aside=True)
+        self.progress = progress
+
+    def _describe(self, instance: Json) -> str:
+        which = f"attempt {instance['attempt']}, generation {instance['generation']}"
+        role = f"worker {instance['stage']}/" if instance.get("stage") else "replica "
+        return f"{self._subject}: {role}{instance['index']} ({which})"
+
+
+class Settling:
+    """Make it before the change, so that it knows the instances that the change replaces."""
+
+    def __init__(self, client: Client, keys: Iterable[Key]) -> None:
+        self._client = client
+        self._pending = {key: _Story(key) for key in keys}
+        self._moved: queue.SimpleQueue[Key] = queue.SimpleQueue()
+        self._failed = False
+        for key, story in self._pending.items():
+            if key.kind in _TOLD_BY_INSTANCE:
+                with suppress(NotFound):
+                    story.begin(self._status(key))
+
+    def include(self, keys: Iterable[Key]) -> None:
+        """Also wait for these, which only the change itself has shown to be concerned."""
+        for key in keys:
+            self._pending.setdefault(key, _Story(key))
+
+    def wait(self, timeout_s: float) -> int:
+        """Report every object that fails or is late. Returns the exit code."""
+        deadline = time.monotonic() + timeout_s
+        for key in list(self._pending):
+            if key.kind not in _TOLD_BY_INSTANCE:
+                self._look(key, quietly=True)
+        self._start_watches()
+        while self._pending:
+            last = time.monotonic() >= deadline
+            for key in list(self._pending):
+                self._look(key)
+            if last:
+                break
+            period_s = max(_SWEEP_PERIOD_S, _SWEEP_PERIOD_PER_OBJECT_S * len(self._pending))
+            self._follow_watches(min(deadline, time.monotonic() + period_s))
+        for key, story in self._pending.items():
+            flag = "" if _namespace(key) == DEFAULT_NAMESPACE else f" -n {key.namespace}"
+            mend = f"It stays applied; see `berth why {key.kind.lower()} {key.name}{flag}`."
+            complain(f"After {show_seconds(timeout_s)}, {key} is still {story.progress}. {mend}")
+        return 1 if self._failed or self._pending else 0
+
+    def _look(self, key: Key, *, quietly: bool = False) -> None:
+        story, status = self._pending[key], None
+        try:
+            # The status is read before the verdict, so what is told as progress is never the settled state.
+            if not quietly:
+                status = self._status(key)
+                story.tell_instances(status)
+            item = self._client.wait(key.kind, key.name, "settled", namespace=_namespace(key), timeout_s=0)
+        except TimedOut:
+            if status:
+                story.tell_progress(status)
+            return
+        except Unavailable:
+            raise
+        except BerthError as error:
+            complain(error.message)
+            self._failed = True
+        else:
+            story.tell_instances(item["status"])
+            outcome = standing(item) if item["status"]["state"] == "Pending" else item["status"]["state"]
+            say(f"{reference(key.kind, item['metadata']['name'])} is {outcome}")
+        del self._pending[key]
+
+    def _status(self, key: Key) -> Json:
+        status: Json = self._client.get(key.kind, key.name, namespace=_namespace(key))["status"]
+        return status
+
+    def _start_watches(self) -> None:
+        groups: dict[tuple[Kind, str], set[str]] = defaultdict(set)
+        for key in self._pending:
+            groups[key.kind, _namespace(key)].add(key.name)
+        for (kind, namespace), names in list(groups.items())[:_MAX_WATCHES]:
+            with suppress(BerthError):
+                revision = next(self._client.pages(kind, namespace=namespace, limit=1))["revision"]
+                threading.Thread(target=self._watch, args=(kind, namespace, names, revision), daemon=True).start()
+
+    def _watch(self, kind: Kind, namespace: str, names: set[str], revision: int) -> None:
+        only = min(names) if len(names) == 1 else None
+        with suppress(BerthError):
+            for change in self._client.watch(kind, revision, namespace=namespace, name=only):
+                if (key := Key.of(kind, change["object"]["metadata"]["name"], namespace)).name in names:
+                    self._moved.put(key)
+
+    def _follow_watches(self, until: float) -> None:
+        with suppress(queue.Empty):
+            while self._pending and (left_s := until - time.monotonic()) > 0:
+                moved = [self._moved.get(timeout=left_s), *(self._moved.get() for _ in range(self._moved.qsize()))]
+                for key in dict.fromkeys(moved):
+                    if key in self._pending:
+                        self._look(key)
+
+
+def _namespace(key: Key) -> str:
+    return key.namespace or DEFAULT_NAMESPACE

@@ -1,0 +1,1 @@
+"""The SDK's actors: commands, files, ports and snapshots."""

@@ -1,0 +1,250 @@
+"""Actors as sandboxes: make or find one, run commands in it, reach its ports, fork it and roll it back."""
+
+import builtins
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Literal
+from urllib.parse import urlsplit
+
+from berth.client.api import DEFAULT_TIMEOUT_S, AsyncClient, Json
+from berth.client.sandbox.calls import WAKE_TIMEOUT_S, Calls
+from berth.client.sandbox.commands import KEEP_BYTES, Argv, AsyncCommand, OnText, Size, describe, list_commands
+from berth.client.sandbox.files import AsyncFiles
+from berth.client.sandbox.results import ActorInfo, CommandInfo, Endpoint, Result
+from berth.client.sandbox.sources import Data
+from berth.client.transport.requests import Transport
+from berth.model.errors import Conflict, Invalid, NotFound, Unavailable
+from berth.model.names import API_VERSION, DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name
+from berth.net.addresses import is_loopback
+
+Duration = float | str
+"""Seconds, or as in a manifest: `90m`, `7d`, `never`."""
+
+
+class AsyncActors:
+    def __init__(self, client: AsyncClient, transport: Transport) -> None:
+        self._client, self._transport = client, transport
+
+    async def create(
+        self,
+        name: str | None = None,
+        *,
+        template: str = PYTHON_TEMPLATE,
+        namespace: str = DEFAULT_NAMESPACE,
+        labels: Mapping[str, str] | None = None,
+        access: Literal["auto", "token", "public"] | None = None,
+        outbound: str | Sequence[str] | None = None,
+        lifetime: Duration | None = None,
+        delete_after_idle: Duration | None = None,
+        exist_ok: bool = False,
+    ) -> "AsyncActor":
+        """Returns once it is stored: its first call wakes it. What is left out is as its template says.
+
+        `outbound` is `deny`, `allow` or a list of CIDRs.
+        A name that is taken is a `Conflict`, or with `exist_ok` gives that actor, unchanged.
+        """
+        name = _new_name("box") if name is None else check_name(name)
+        choices = {
+            "access": access,
+            "outbound": outbound if outbound is None or isinstance(outbound, str) else builtins.list(outbound),
+            "lifetime": _duration(lifetime),
+            "deleteAfterIdle": _duration(delete_after_idle),
+        }
+        document = {
+            "apiVersion": API_VERSION,
+            "kind": Kind.ACTOR,
+            "metadata": {"name": name, "namespace": namespace} | ({"labels": dict(labels)} if labels else {}),
+            "spec": {"template": check_name(template)} | {k: v for k, v in choices.items() if v is not None},
+        }
+        try:
+            await self._client.apply([document], create_only=True)
+        except Conflict:
+            if exist_ok:
+                with suppress(NotFound):  # Then a service or a stream has the name.
+                    return await self.get(name, namespace=namespace)
+            raise
+        return self.named(name, namespace=namespace)
+
+    async def get(self, name: str, *, namespace: str = DEFAULT_NAMESPACE) -> "AsyncActor":
+        """Raises `NotFound`. It does not wake the actor."""
+        return self._of(await self._client.get(Kind.ACTOR, name, namespace=namespace))
+
+    def named(self, name: str, *, namespace: str = DEFAULT_NAMESPACE) -> "AsyncActor":
+        """`get` without asking the server whether there is one."""
+        return AsyncActor(self._client, Calls(self._transport, name, namespace))
+
+    async def list(
+        self, *, namespace: str = DEFAULT_NAMESPACE, selector: str | None = None
+    ) -> builtins.list["AsyncActor"]:
+        """`selector` is as in `berth get -l`, and the namespace `*` stands for all."""
+        found = self._client.objects(Kind.ACTOR, namespace=namespace, selector=selector)
+        return [self._of(item) async for item in found]
+
+    def _of(self, item: Json) -> "AsyncActor":
+        return self.named(item["metadata"]["name"], namespace=item["metadata"]["namespace"])
+
+
+class AsyncActor(AsyncFiles):
+    """A name and no more, so it is never stale. Commands and files wake the actor, and keep it awake meanwhile."""
+
+    def __init__(self, client: AsyncClient, calls: Calls) -> None:
+        self._client, self._calls = client, calls
+        self.name, self.namespace = calls.name, calls.namespace
+
+    def __repr__(self) -> str:
+        return f"<AsyncActor {self.namespace}/{self.name}>"
+
+    # Commands.
+
+    async def exec(
+        self,
+        command: Argv,
+        *,
+        stdin: Data | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        timeout_s: float | None = None,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+        keep_bytes: int = KEEP_BYTES,
+        check: bool = False,
+    ) -> Result:
+        """Run a command to its end: a list as it is, text through `sh -c`. If the call is interrupted, it is killed.
+
+        The result has the last `keep_bytes` of each stream, and the callbacks get all, as text. `timeout_s` kills
+        the command with all that it started. With `check`, anything but exit code 0 raises `CommandFailed`.
+        """
+        async with self.stream(command, stdin=stdin is not None, env=env, cwd=cwd, timeout_s=timeout_s) as running:
+            result = await running.result(stdin=stdin, on_stdout=on_stdout, on_stderr=on_stderr, keep_bytes=keep_bytes)
+        return result.check() if check else result
+
+    def stream(
+        self,
+        command: Argv,
+        *,
+        stdin: bool = False,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        timeout_s: float | None = None,
+        tty: Size | None = None,
+    ) -> AsyncCommand:
+        """A command for a `with` block, which starts it and outlasts it. Iterate over it for its output."""
+        start = describe(command, env, cwd, timeout_s, tty) | {"stdin": stdin, "background": False}
+        return AsyncCommand(self._calls, start=start)
+
+    async def start(
+        self,
+        command: Argv,
+        *,
+        stdin: bool = False,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        timeout_s: float | None = None,
+        tty: Size | None = None,
+        keep_awake: bool = False,
+    ) -> AsyncCommand:
+        """Start a command in the background. It outlives this client, and is suspended and forked with the actor.
+
+        The actor may go to sleep under it, as suits a server. `keep_awake` forbids that, as suits a build.
+        """
+        start = describe(command, env, cwd, timeout_s, tty) | {"stdin": stdin, "background": True}
+        started = AsyncCommand(self._calls, start=start)
+        await started.begin(keep_awake=keep_awake)
+        return started
+
+    def attach(self, command_id: str, *, offset: int = 0) -> AsyncCommand:
+        """A command that was started before, by any client, here or in the actor that this was forked from."""
+        command = AsyncCommand(self._calls, command_id)
+        command.offset = offset
+        return command
+
+    async def commands(self) -> list[CommandInfo]:
+        """Those that run, and the latest that have ended."""
+        return await list_commands(self._calls)
+
+    # Its life.
+
+    async def info(self) -> ActorInfo:
+        """Its state now. This does not wake it."""
+        return ActorInfo.read(await self._client.get(Kind.ACTOR, self.name, namespace=self.namespace))
+
+    async def suspend(self, *, durable: bool = False, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        """Returns once the snapshot is committed on its node, or with `durable`, once the server has it too."""
+        await self._client.suspend(self.name, namespace=self.namespace, durable=durable, timeout_s=timeout_s)
+
+    async def resume(
+        self, *, source: Literal["latest", "previous", "fresh"] = "latest", timeout_s: float = DEFAULT_TIMEOUT_S
+    ) -> None:
+        """Returns once it runs. Only a crashed actor needs this: any other wakes when it is used."""
+        await self._client.resume(self.name, namespace=self.namespace, source=source, timeout_s=timeout_s)
+
+    async def keep_awake(self, seconds: float) -> None:
+        """Wake it, and let it not count as idle for so long from now. 0 ends that."""
+        await self._calls.repeatable("POST", "/keep-awake", {"seconds": f"{seconds:.3f}"})
+
+    async def fork(
+        self, name: str | None = None, *, snapshot: str | None = None, timeout_s: float = DEFAULT_TIMEOUT_S
+    ) -> "AsyncActor":
+        """A new actor with this one's memory, processes and files, as they are now or were at a named snapshot."""
+        name = _new_name(self.name) if name is None else check_name(name)
+        await self._change("POST", "/fork", {"to": name, "snapshot": snapshot}, timeout_s)
+        return AsyncActor(self._client, Calls(self._calls.transport, name, self.namespace))
+
+    async def snapshot(self, name: str, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        """Keep its present state under a name, for `rollback` and `fork`."""
+        await self._change("PUT", f"/snapshots/{check_name(name)}", {}, timeout_s)
+
+    async def delete_snapshot(self, name: str) -> None:
+        await self._calls.once("DELETE", f"/snapshots/{check_name(name)}", {})
+
+    async def rollback(self, snapshot: str, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        """Go back to a named snapshot. `resume(source="previous")` undoes that."""
+        await self._change("POST", "/rollback", {"snapshot": check_name(snapshot)}, timeout_s)
+
+    async def delete(self, *, wait: bool = True, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        """With its snapshots. Its forks keep theirs."""
+        await self._client.delete(Kind.ACTOR, self.name, namespace=self.namespace)
+        if wait:
+            await self._client.wait(Kind.ACTOR, self.name, "deleted", namespace=self.namespace, timeout_s=timeout_s)
+
+    # Its ports.
+
+    async def token(self) -> str:
+        """What the router demands for this actor, where it demands anything. It opens nothing else."""
+        return str((await self._calls.repeatable("POST", "/token", {}))["token"])
+
+    async def endpoint(self, port: int | None = None) -> Endpoint:
+        """The router's URL and the headers that lead to a port, or to `$PORT`. It needs no DNS."""
+        router, token = await self._entrance()
+        return Endpoint(router, {"Host": f"{self._labels(port)}.localhost", "X-Berth-Token": token})
+
+    async def url(self, port: int | None = None) -> str:
+        """For a browser or curl. Off loopback, it takes a wildcard in DNS for the router's name."""
+        router = urlsplit((await self._entrance())[0])
+        host = "localhost" if is_loopback(router.hostname or "") else router.hostname or ""
+        if ":" in host or host.replace(".", "").isdigit():
+            raise Conflict(f"The router has only the address {host}, so no URL can name an actor. Use `endpoint`.")
+        return f"{router.scheme}://{self._labels(port)}.{host}{f':{router.port}' if router.port else ''}"
+
+    def _labels(self, port: int | None) -> str:
+        if port is not None and not 0 < port < 2**16:
+            raise Invalid(f"{port} is not a port. Give one from 1 to 65535.")
+        return f"{self.name}.{self.namespace}" + ("" if port is None else f".p{port}")
+
+    async def _entrance(self) -> tuple[str, str]:
+        reply = await self._calls.repeatable("POST", "/token", {})
+        if reply["router"] is None:
+            raise Unavailable("No node has a router. See `berth get nodes`.")
+        return reply["router"], reply["token"]
+
+    async def _change(self, method: str, route: str, query: Json, timeout_s: float) -> None:
+        await self._calls.once(method, route, query | {"timeout": f"{timeout_s:.3f}"}, None, timeout_s + WAKE_TIMEOUT_S)
+
+
+def _new_name(stem: str) -> str:
+    return f"{stem[:50]}-{os.urandom(5).hex()}"
+
+
+def _duration(given: Duration | None) -> str | None:
+    return given if given is None or isinstance(given, str) else f"{given:.3f}".rstrip("0").rstrip(".") + "s"

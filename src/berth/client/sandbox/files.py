@@ -1,0 +1,157 @@
+"""An actor's files. Paths resolve inside the sandbox, links included."""
+
+import os
+import posixpath
+import stat
+from collections.abc import AsyncIterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from berth.client.sandbox import archives
+from berth.client.sandbox.calls import Calls, Reader
+from berth.client.sandbox.results import Entry
+from berth.client.sandbox.sources import Data, pieces
+from berth.client.transport.requests import Unsent
+from berth.model.errors import BerthError, Invalid, NotFound, Unavailable
+
+READ_BYTES = 256 * 2**20
+"""The most that `read_file` holds, unless it is told otherwise."""
+
+_PAGE_SIZE = 1000
+_MAX_LINKS = 8
+
+RemotePath = str | bytes | PurePosixPath
+LocalPath = str | os.PathLike[str]
+
+
+class AsyncFiles:
+    """The part of `AsyncActor` that has to do with files."""
+
+    _calls: Calls
+
+    async def read_file(self, path: RemotePath, *, max_bytes: int = READ_BYTES) -> bytes:
+        """A file's content. For one of more than `max_bytes`, there are `open` and `download`."""
+
+        async def attempt() -> bytes:
+            async with Reader(await self._calls.open("GET", "/files", _at(path))) as file:
+                return await file.read(max_bytes + 1)
+
+        if len(content := await self._calls.transport.persist(attempt)) > max_bytes:
+            mend = "Use `open` or `download`, or give a larger `max_bytes`."
+            raise BerthError(f"{os.fsdecode(path)!r} has more than {max_bytes:,} bytes. {mend}")
+        return content
+
+    async def read_range(self, path: RemotePath, offset: int, length: int) -> bytes:
+        """So many bytes of a file from an offset, or fewer at its end."""
+        if offset < 0 or length < 0:
+            raise Invalid(f"The offset is {offset} and the length {length}. Neither may be negative.")
+
+        async def attempt() -> bytes:
+            query = _at(path) | {"offset": offset, "length": length}
+            try:
+                reply, before = await self._calls.open("GET", "/files/range", query), 0
+            except NotFound:  # Either the file is missing, or the guest is from a snapshot of 0.1.0.
+                reply, before = await self._calls.open("GET", "/files", _at(path)), offset
+            async with Reader(reply) as file:
+                await file.skip(before)
+                return (await file.read(length + 1))[:length]  # To the reply's end, so that its connection is kept.
+
+        return await self._calls.transport.persist(attempt)
+
+    async def read_text(self, path: RemotePath, *, max_bytes: int = READ_BYTES) -> str:
+        """As UTF-8, with U+FFFD for what is not."""
+        return (await self.read_file(path, max_bytes=max_bytes)).decode(errors="replace")
+
+    async def open(self, path: RemotePath) -> Reader:
+        """A file of any size, to be read as it comes, and closed. If the actor is suspended meanwhile, a read fails."""
+        return Reader(await self._calls.transport.persist(lambda: self._calls.open("GET", "/files", _at(path))))
+
+    async def write_file(self, path: RemotePath, data: Data, *, mode: int | None = None) -> None:
+        """Make or replace a file, all at once, and the folders above it. A file or an iterable is streamed."""
+        query = _at(path) | {"mode": None if mode is None else f"{mode:o}"}
+        if isinstance(data, bytes | str):
+            await self._calls.transport.persist(lambda: self._calls.json("PUT", "/files", query, self._pieces(data)))
+        else:
+            await self._calls.once("PUT", "/files", query, self._pieces(data))
+
+    async def list_files(self, path: RemotePath, *, limit: int | None = None) -> list[Entry]:
+        """What is in a folder, by name: all of it, or the first `limit`."""
+        entries: list[Entry] = []
+        query = _at(path) | {"limit": _PAGE_SIZE if limit is None else min(limit, _PAGE_SIZE)}
+        while limit is None or len(entries) < limit:
+            page = await self._calls.repeatable("GET", "/folders", query)
+            with self._calls.distrusting():
+                entries += (_entry(os.fsdecode(path), item) for item in page["items"])
+                if not page["continue"]:
+                    break
+                query["after"] = os.fsencode(page["continue"])
+        return entries[:limit]
+
+    async def make_folder(self, path: RemotePath) -> None:
+        """With the folders above it. It may be there already."""
+        await self._calls.transport.persist(lambda: self._calls.json("PUT", "/archive", _at(path), archives.EMPTY))
+
+    async def remove(self, path: RemotePath, *, recursive: bool = False) -> None:
+        """A file, a link or an empty folder; with `recursive`, any folder."""
+        await self._calls.once("DELETE", "/files", _at(path) | {"recursive": recursive})
+
+    async def upload(self, source: LocalPath, destination: RemotePath) -> None:
+        """Stream a local file or folder in, to be `destination`. A folder is merged with one that is there."""
+        path = Path(source)
+
+        async def attempt() -> None:
+            if stat.S_ISDIR(mode := path.stat().st_mode):
+                await self._calls.json("PUT", "/archive", _at(destination), self._pieces(archives.pack(path)))
+                return
+            with await self._calls.transport.io.offload(lambda: path.open("rb")) as file:  # A pipe waits for a writer.
+                await self._calls.json(
+                    "PUT", "/files", _at(destination) | {"mode": f"{mode & 0o777:o}"}, self._pieces(file)
+                )
+
+        try:
+            # A pipe cannot be read a second time.
+            await self._calls.transport.persist(attempt, Unavailable if path.is_file() or path.is_dir() else Unsent)
+        except OSError as error:
+            raise Invalid(f"Cannot read {path}: {error.strerror}.") from error
+
+    async def download(self, source: RemotePath, destination: LocalPath) -> list[str]:
+        """Stream a file or folder out, to be `destination`. A folder is merged with one that is there.
+
+        Nothing is written outside `destination`. Returns what was left out: devices, and links that lead outside.
+        """
+        # No copy makes a link that leads out of its destination, so one that is found here is the user's own.
+        local, remote = Path(os.path.realpath(destination)), os.fsdecode(source)
+        if not local.name:
+            raise Invalid("A copy cannot take the place of /. Give a folder below it.")
+
+        async def attempt() -> list[str]:
+            async with Reader(await self._calls.open("GET", "/archive", _at(remote))) as archive:
+                return await archives.unpack(archive, local, self._calls.transport.io)
+
+        for _ in range(_MAX_LINKS):
+            try:
+                return await self._calls.transport.persist(attempt)
+            except archives.TopIsLink as link:
+                remote = posixpath.join(posixpath.dirname(remote.rstrip("/")), link.target)
+            except OSError as error:
+                what = f" at {error.filename2 or error.filename!r}" if error.filename else ""
+                raise BerthError(f"Cannot write to {local}: {error.strerror}{what}. The copy stopped there.") from error
+        raise BerthError(f"{os.fsdecode(source)!r} is one of a chain of more than {_MAX_LINKS} links.")
+
+    def _pieces(self, data: Data) -> AsyncIterable[bytes]:
+        return pieces(data, self._calls.transport.io)
+
+
+def _at(path: RemotePath) -> dict[str, Any]:
+    try:
+        return {"path": os.fsencode(path)}
+    except (TypeError, UnicodeError):
+        raise Invalid(f"{path!r} is not a path. Give text or bytes.") from None
+
+
+def _entry(folder: str, item: dict[str, Any]) -> Entry:
+    name = item["name"]
+    if name in ("", ".", "..") or "/" in name:
+        raise ValueError(f"a file named {name!r}")  # A caller may well join it to a local path.
+    size, mode, modified = int(item["size"]), int(item["mode"]), float(item["modified"])
+    return Entry(name, posixpath.join(folder, name), item["type"], size, mode, modified, item.get("target"))

@@ -1,0 +1,1 @@
+"""How the client's requests reach a server."""

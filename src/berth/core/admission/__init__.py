@@ -1,0 +1,1 @@
+"""Checking and applying what users submit."""

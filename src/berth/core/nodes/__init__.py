@@ -1,0 +1,1 @@
+"""Nodes: their links, leases, routes and maintenance."""

@@ -1,0 +1,331 @@
+"""Nodes and their links: who may join, what their messages mean, leases, and the orders that go back."""
+
+from typing import assert_never
+
+from msgspec.structs import replace
+
+from berth.core import attempts, wakes, workers
+from berth.core.events import HangUp, Send
+from berth.core.nodes import cpu_pools, restoring, routing
+from berth.core.records import Attempt, JobRecord, NodeRecord
+from berth.core.snapshots import releases, replication
+from berth.core.state import Cluster, LeaseOf, Link, Node
+from berth.model.api.status import Reason
+from berth.model.attempts import Ending, Phase
+from berth.model.link.messages import (
+    LAUNCH_CHARS_PER_FRAME,
+    OLDER,
+    SNAPSHOT,
+    Arranged,
+    Arrival,
+    Discarded,
+    Drifted,
+    Equipped,
+    FromNode,
+    Heartbeat,
+    Hello,
+    Leaving,
+    Leftover,
+    NodeFrame,
+    Numbering,
+    Order,
+    Orders,
+    Rejected,
+    Renewed,
+    Report,
+    Reports,
+    Samples,
+    ServerFrame,
+    Trouble,
+    Usage,
+    Wake,
+    Welcome,
+)
+from berth.model.names import DEFAULT_POOL, Key, Kind
+from berth.model.quantities import show_seconds
+
+ANOTHER_CLUSTER = (
+    "This node belongs to another cluster, or the server's database was replaced. Its tasks are left as "
+    "they are. Point it at its own server, or give it an empty data folder."
+)
+
+
+def receive(cluster: Cluster, connection: int, frame: NodeFrame) -> None:
+    """Only the next frame of a node's current connection counts for anything."""
+    node = cluster.connections.get(connection)
+    if node is None or node.link is None:
+        if isinstance(frame.message, Hello):
+            _greet(cluster, connection, frame.message)
+        else:
+            cluster.emit(HangUp(connection))
+        return
+    match node.link.numbering.admit(frame.seq):
+        case Arrival.NEXT:
+            node.record.heard_at = cluster.now
+            _handle(cluster, node, frame.message)
+        case Arrival.GAP:
+            disconnect(cluster, node)
+
+
+def _handle(cluster: Cluster, node: Node, message: FromNode) -> None:
+    match message:
+        case Heartbeat():
+            _record_lease(cluster, node, cluster.lease_s)  # It has been welcomed, so it knows today's.
+            renew(cluster, node)
+            cluster.send(node, Renewed(message.stamp))
+            _take_troubles(cluster, node, message.troubles)
+            if node.link and node.link.hosts_sent is not _hosts(cluster):
+                cluster.news_for(node)  # Not at each join, or a thousand nodes would cost a million frames.
+        case Reports():
+            _take_reports(cluster, node, message.reports)
+        case Usage():
+            _take_usage(cluster, node, message)
+        case Wake():
+            wakes.wake(cluster, node, message.host, vouched=message.vouched)
+        case Discarded():
+            for leftover in message.leftovers:
+                if garbage := node.garbage.pop(leftover, None):
+                    cluster.erase(garbage)
+        case Arranged():
+            assert node.link
+            node.link.layout_in_force = message.layout
+            cluster.show_node(node)
+        case Equipped():
+            releases.note_releases(cluster, node, message.releases)
+        case Drifted():
+            if attempt := node.attempts.get(message.attempt):
+                cluster.announce(attempt.launch.workload, "CpuDrift", message.message, attempt.id)
+        case Samples():
+            workers.take_samples(cluster, node, message.samples)
+        case Leaving():
+            _set_absence(cluster, node, Ending(Reason.NODE_LEFT, f'Node "{node.name}" was shut down.'))
+        case Hello():
+            disconnect(cluster, node)
+        case _:
+            assert_never(message)
+
+
+def _greet(cluster: Cluster, connection: int, hello: Hello) -> None:
+    node = cluster.nodes.get(hello.node.name.lower())
+    if objection := _objection(cluster, node, hello):
+        cluster.emit(Send(connection, ServerFrame(1, Rejected(objection))))
+        cluster.emit(HangUp(connection))
+        return
+    if cluster.on_hold:
+        cluster.waiting[connection] = hello
+        return
+    is_new = node is None
+    if node is None:
+        node = _enrol(cluster, hello)
+    disconnect(cluster, node)
+    node.record.heard_at = cluster.now
+    # A node that merely reconnects costs no write, so it keeps its lease even while the store's disk is full.
+    if is_new or node.record.absence or node.record.info != hello.node:
+        node.record.info, cluster.hosts = hello.node, None
+        cpu_pools.redivide(cluster, [node])
+        _set_absence(cluster, node, None)
+        cluster.announce(node.key, "Connected", "The node takes work.")
+    _record_lease(cluster, node, max(cluster.lease_s, node.record.lease_s))
+    renew(cluster, node)
+    ended = {report.attempt for report in hello.reports if report.ending}
+    for attempt in list(node.attempts.values()):
+        attempts.recover(cluster, attempt, ended=attempt.id in ended)
+        cluster.stir(attempt.launch.workload)
+    _take_reports(cluster, node, restoring.catch_up(cluster, node, hello))
+
+    node.link = Link(connection, Numbering(received=1), hello_stamp=hello.stamp)
+    node.link.overruled = restoring.overrules(cluster, hello)
+    node.link.strangers = restoring.strangers(cluster, node, hello)
+    cluster.connections[connection] = node
+    cluster.review_node(node)
+    cluster.to_tell[node.name] = node
+    needed = (key.host for attempt in node.attempts.values() for key in attempt.launch.services_needed)
+    for host in dict.fromkeys((*hello.following, *needed, *cluster.tcp_ports.values())):
+        routing.follow(cluster, node, host, told_before=True)
+        routing.publish(cluster, host, next(filter(None, map(cluster.workload, wakes.keys_of(host))), None))
+
+
+def _enrol(cluster: Cluster, hello: Hello) -> Node:
+    """It may have been deleted before, and must bring nothing along."""
+    record = NodeRecord(info=hello.node, uid=cluster.new_id(), created_at=cluster.now, heard_at=cluster.now)
+    node = cluster.nodes[hello.node.name.lower()] = Node(record)
+    for leftover in [each for each, garbage in cluster.outstanding.items() if garbage.node == node.name]:
+        node.garbage[leftover] = cluster.outstanding.pop(leftover)
+    for older, sort in OLDER.items():
+        if sort != SNAPSHOT or not cluster.shares_store(node):
+            cluster.discard(node.name, Leftover(older, record.uid))
+    return node
+
+
+def _objection(cluster: Cluster, node: Node | None, hello: Hello) -> str | None:
+    if hello.cluster not in (None, cluster.identity.cluster):
+        return ANOTHER_CLUSTER
+    excused = cluster.on_hold or restoring.overrules(cluster, hello)
+    if not (excused or cluster.identity.has_seen(hello.era, hello.revision)):
+        return (
+            "The server's database is older than this node's last orders, or is a copy of one that was. Its tasks are "
+            "left as they are. Put the newer database back."
+        )
+    if node and node.record.info.installation != hello.node.installation:
+        return f'Another agent has joined as node "{node.name}". Choose another --name, or delete that node first.'
+    return None
+
+
+def _take_reports(cluster: Cluster, node: Node, reports: list[Report]) -> None:
+    for report in reports:
+        if attempt := node.attempts.get(report.attempt):
+            attempts.take_report(cluster, attempt, report)
+        elif report.phase is Phase.ENDED and node.link:
+            node.link.ordered[report.attempt] = None
+            cluster.to_tell[node.name] = node
+            if report.attempt in node.link.strangers:
+                node.link.strangers.remove(report.attempt)
+                cluster.review_node(node)
+
+
+def _take_troubles(cluster: Cluster, node: Node, troubles: list[Trouble]) -> None:
+    if node.link and troubles != node.link.troubles:
+        for trouble in troubles:
+            if trouble not in node.link.troubles:
+                cluster.announce(node.key, "Trouble", trouble.message)
+        node.link.troubles = troubles
+        cluster.show(node.key)
+
+
+def _take_usage(cluster: Cluster, node: Node, usage: Usage) -> None:
+    idle = set(usage.idle)
+    for attempt_id in (*usage.busy, *usage.idle):
+        attempt = node.attempts.get(attempt_id)
+        if attempt and attempt.pool and attempt.phase is Phase.RUNNING:
+            cluster.idle.get(attempt.pool, {}).pop(attempt_id, None)
+            if attempt_id in idle:
+                cluster.idle[attempt.pool][attempt_id] = attempt
+                cluster.ledger.stir(attempt.queue)
+                cluster.to_schedule = True
+
+
+def _record_lease(cluster: Cluster, node: Node, lease_s: float) -> None:
+    if node.record.lease_s != lease_s:
+        node.record.lease_s = lease_s
+        cluster.save(node.record)
+
+
+def renew(cluster: Cluster, node: Node) -> None:
+    node.lease_until = cluster.now + node.record.lease_s
+    cluster.timers.set(LeaseOf(node.name), node.lease_until)
+
+
+def expire(cluster: Cluster, node: Node) -> None:
+    """Hanging up makes the node say hello again, which is the one way back."""
+    disconnect(cluster, node)
+    silence = f'Node "{node.name}" has not been heard from for {show_seconds(node.record.lease_s)}.'
+    if node.record.absence is None:
+        _set_absence(cluster, node, Ending(Reason.NODE_LOST, silence))
+    for attempt in list(node.attempts.values()):
+        attempts.lose(cluster, attempt, Ending(Reason.NODE_LOST, silence))
+    for uncopied in replication.only_on(cluster, node):
+        if isinstance(uncopied.owner, JobRecord):
+            cluster.stir(uncopied.owner.key)
+
+
+def disconnect(cluster: Cluster, node: Node) -> None:
+    if node.link is None:
+        return
+    cluster.emit(HangUp(node.link.connection))
+    del cluster.connections[node.link.connection]
+    routing.forget(cluster, node)
+    node.link = None
+    cluster.review_node(node)
+    for attempt in node.attempts.values():
+        if attempt.pool:
+            cluster.idle.get(attempt.pool, {}).pop(attempt.id, None)
+
+
+def _set_absence(cluster: Cluster, node: Node, absence: Ending | None) -> None:
+    node.record.absence = absence
+    cluster.save(node.record)
+    cluster.review_node(node)
+    cluster.show(Key.of(Kind.WORKER_POOL, DEFAULT_POOL))
+    releases.drop_outdated_goldens(cluster)
+    if absence:
+        cluster.announce(node.key, absence.reason, absence.message)
+
+
+def send_orders(cluster: Cluster) -> None:
+    """At the end of a step, tell each node what has changed for it; a new connection is told everything."""
+    everyone = cluster.retention_changed or cluster.tcp_ports_changed
+    for node in (cluster.nodes if everyone else cluster.to_tell).values():
+        if (link := node.link) is None:
+            continue
+        hello_stamp, link.hello_stamp = link.hello_stamp, None
+        news = _changes(cluster, node, link) if hello_stamp is None else _everything(cluster, node, link)
+        if (layout := node.cpus.now.layout) != link.layout_sent:
+            news, link.layout_sent = replace(news, layout=layout), layout
+        if link.hosts_sent is not (hosts := _hosts(cluster)):
+            news, link.hosts_sent = replace(news, cluster_hosts=None if hosts == link.hosts_sent else hosts), hosts
+        first, *rest = _in_parts(news)
+        if hello_stamp is None:
+            cluster.send(node, first)
+        else:
+            cluster.send(node, Welcome(cluster.identity.cluster, cluster.lease_s, hello_stamp, first, link.overruled))
+        for part in rest:
+            cluster.send(node, part)
+        link.ordered, link.news = {}, Orders(0)
+    cluster.to_tell, cluster.retention_changed, cluster.tcp_ports_changed = {}, False, False
+
+
+def _in_parts(news: Orders) -> list[Orders]:
+    parts: list[list[Order]] = [[]]
+    size_chars = 0
+    for order in sorted(news.orders, key=lambda order: order.launch is not None):
+        if size_chars > LAUNCH_CHARS_PER_FRAME:
+            parts, size_chars = [*parts, []], 0
+        parts[-1].append(order)
+        size_chars += order.launch.size_chars if order.launch else 0
+    first = replace(news, orders=parts[0], coming=[order.attempt for part in parts[1:] for order in part])
+    return [first, *(Orders(news.revision, news.era, part) for part in parts[1:])]
+
+
+def _changes(cluster: Cluster, node: Node, link: Link) -> Orders:
+    return replace(
+        link.news,
+        revision=cluster.identity.revision,
+        era=next(reversed(cluster.identity.eras)),
+        orders=[_order(cluster, node.attempts[each]) for each in link.ordered if each in node.attempts],
+        settled=[each for each in link.ordered if each not in node.attempts and each not in node.standby],
+        standby=[each for each in link.ordered if each in node.standby],
+        retain=_retention(cluster) if cluster.retention_changed else None,
+        tcp_ports=dict(cluster.tcp_ports) if cluster.tcp_ports_changed else None,
+    )
+
+
+def _everything(cluster: Cluster, node: Node, link: Link) -> Orders:
+    return Orders(
+        revision=cluster.identity.revision,
+        era=next(reversed(cluster.identity.eras)),
+        orders=[_order(cluster, attempt) for attempt in node.attempts.values()],
+        standby=list(node.standby),
+        discard=list(node.garbage),
+        retain=_retention(cluster),
+        upload=[each.saved.snapshot.id for each in replication.only_on(cluster, node)],
+        endpoints=link.news.endpoints,
+        tcp_ports=dict(cluster.tcp_ports),
+    )
+
+
+def _order(cluster: Cluster, attempt: Attempt) -> Order:
+    launch = attempt.launch if attempt.phase is Phase.ASSIGNED else None
+    return Order(
+        attempt.id, attempt.want, attempt.ticket, launch, attempt.withheld, max(0, attempt.awake_until - cluster.now)
+    )
+
+
+def _hosts(cluster: Cluster) -> frozenset[str]:
+    if cluster.hosts is None:
+        cluster.hosts = frozenset(peer.host for node in cluster.nodes.values() if (peer := node.record.info.peer))
+    return cluster.hosts
+
+
+def _retention(cluster: Cluster) -> frozenset[str]:
+    assets = (revision.assets for revision in cluster.revisions.values())
+    return frozenset(cluster.revisions).union(*assets, *cluster.job_needs.values())

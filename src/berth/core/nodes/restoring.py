@@ -1,0 +1,142 @@
+"""A database that has come from a backup. It knows less than its nodes do, so it acts on nothing until it is told to.
+
+Until then the core stands still: it welcomes no node, runs no timer, plans nothing and refuses every change. To a
+node that is a server outage, which it knows how to outlast. Confirming ends it, and from then on the nodes that
+obeyed the earlier database are taken in as they are, and brought to what this one says.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from berth.core.events import HangUp
+from berth.core.records import SERVER, ActorRecord, Identity, Restoration, Row
+from berth.core.snapshots.gc import Kept
+from berth.core.state import Cluster, Node
+from berth.model.api.status import Reason, moment
+from berth.model.attempts import Ending, Phase
+from berth.model.errors import Conflict, Unavailable
+from berth.model.link.messages import LOG, SNAPSHOT, Hello, Leftover, Report
+from berth.model.names import Key, Kind
+
+
+class Found(NamedTuple):
+    """What a node, or the server's snapshot store, has."""
+
+    attempts: set[str]
+    files: set[Leftover]
+
+
+def mark(row: Row, backup_at: float, incarnation: str) -> bool:
+    """Amend a row on its way out of a backup. True if it has changed."""
+    if isinstance(row, Identity):
+        row.restored = Restoration(incarnation=incarnation, backup_at=backup_at)
+        return True
+    if isinstance(row, ActorRecord) and row.rested_at is not None:
+        # One that was awake needs no such note: it is found still running, or is rolled back as after any loss.
+        row.note = Ending(Reason.ROLLED_BACK, f"It is as the backup of {_when(backup_at)} has it, without later work.")
+        return True
+    return False
+
+
+def notice(cluster: Cluster) -> str | None:
+    """Why nothing happens, if that is so."""
+    if not (cluster.on_hold and (restored := cluster.identity.restored)):
+        return None
+    return (
+        f"The database was restored from a backup of {_when(restored.backup_at)}. Nodes keep their tasks, and nothing "
+        "is started, changed or deleted until an admin runs `berth restore --confirm`."
+    )
+
+
+def opens_at(cluster: Cluster) -> float:
+    """By then every lease that the earlier server gave has run out, so no actor unknown here is still serving."""
+    return cluster.resumed_at + max([cluster.lease_s, *(node.record.lease_s for node in cluster.nodes.values())])
+
+
+def unknown(cluster: Cluster, found: Mapping[str, Found], kept: Iterable[Kept]) -> dict[str, Found]:
+    """Of what each holder has, that which dates from before the confirmation and is in no record."""
+    restored, known = require_restored(cluster), {(each.node, each.leftover) for each in kept}
+
+    def may_go_on(name: str) -> bool:
+        """One that its node has forgotten will commit no snapshot, though it may have left one."""
+        if (attempt := cluster.attempts.get(name)) is None:
+            return False
+        return not cluster.on_hold or attempt.node not in found or name in found[attempt.node].attempts
+
+    def is_stray(name: str) -> bool:
+        predates = restored.confirmed is None or name < restored.confirmed
+        return predates and not may_go_on(name) and name not in cluster.shares
+
+    strays = {}
+    for holder, has in found.items():
+        node = cluster.nodes.get(holder)
+        keeper = SERVER if node and cluster.shares_store(node) else holder
+        attempts = set(filter(is_stray, has.attempts))
+        files = has.files | {Leftover(LOG, attempt) for attempt in attempts}
+        strays[holder] = Found(
+            attempts,
+            {
+                each
+                for each in files
+                if is_stray(each.id) and (keeper if each.sort == SNAPSHOT else holder, each) not in known
+            },
+        )
+    return strays
+
+
+def require_restored(cluster: Cluster) -> Restoration:
+    if cluster.identity.restored is None:
+        raise Conflict("This database has not come from `berth restore`, so there is nothing to confirm.")
+    return cluster.identity.restored
+
+
+def confirm(cluster: Cluster, strays: Mapping[str, Iterable[Leftover]], by: str | None) -> None:
+    """It may be repeated, to remove the files of a node that was away the first time."""
+    restored = require_restored(cluster)
+    if cluster.on_hold:
+        if cluster.now < opens_at(cluster):
+            raise Unavailable("A node may still be serving on a lease from the earlier server. Try again shortly.")
+        restored.confirmed = cluster.new_id()
+        restored.eras = sorted({hello.era for hello in cluster.waiting.values()})
+        cluster.save(cluster.identity)
+        for connection, hello in cluster.waiting.items():
+            cluster.emit(HangUp(connection))  # Its hello may be old by now.
+            words = f"The backup of {_when(restored.backup_at)} is in force. What it does not know is removed."
+            cluster.announce(Key.of(Kind.NODE, hello.node.name), "RestoreConfirmed", words, by=by)
+        cluster.waiting = {}
+    for holder, leftovers in strays.items():
+        for leftover in leftovers:
+            cluster.discard(holder, leftover)
+
+
+def overrules(cluster: Cluster, hello: Hello) -> bool:
+    """Whether the node's last orders came from the database that this one has replaced. Ids sort by age."""
+    restored = cluster.identity.restored
+    return restored is not None and (hello.era < restored.incarnation or hello.era in restored.eras)
+
+
+def catch_up(cluster: Cluster, node: Node, hello: Hello) -> list[Report]:
+    """The node's reports, and what they imply for attempts that went on after the backup."""
+    if not overrules(cluster, hello):
+        return hello.reports
+    reports = {report.attempt: report for report in hello.reports}
+    for attempt in node.attempts.values():
+        if report := reports.get(attempt.id):
+            if report.ticket > attempt.ticket:
+                attempt.ticket = report.ticket
+                cluster.save(attempt)
+        elif attempt.phase is Phase.ASSIGNED:
+            # It may have run and been forgotten. Taken as accepted, it is not launched again, and the node ends it.
+            reports[attempt.id] = Report(attempt.id, Phase.STARTING)
+    return list(reports.values())
+
+
+def strangers(cluster: Cluster, node: Node, hello: Hello) -> set[str]:
+    """The node's tasks from after the backup. They hold room that no record counts, until they have been removed."""
+    before = (cluster.identity.restored and cluster.identity.restored.confirmed) or ""
+    alive = (report.attempt for report in hello.reports if report.phase is not Phase.ENDED)
+    return {attempt for attempt in alive if attempt < before and attempt not in node.attempts}
+
+
+def _when(at: float) -> str:
+    return f"{moment(at):%Y-%m-%d %H:%M:%S} UTC"

@@ -1,0 +1,1 @@
+"""Choosing nodes, and CPUs on them."""

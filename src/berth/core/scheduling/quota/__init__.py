@@ -1,0 +1,1 @@
+"""Queues' quota: what each has used, and may still use."""

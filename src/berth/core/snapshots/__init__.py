@@ -1,0 +1,1 @@
+"""Where snapshots are, who needs them, and when they go."""

@@ -1,0 +1,1 @@
+"""What a manifest must obey beyond its types."""

@@ -1,0 +1,41 @@
+"""What a backup says of itself, and what a restored database finds that it does not know."""
+
+from msgspec import field
+
+from berth.model.api.status import View
+
+MAX_NAMED = 100
+"""Of any list here. The counts are whole."""
+
+
+class Contents(View, kw_only=True):
+    """A backup's last frame. Every snapshot that its rows refer to is counted once."""
+
+    rows: dict[str, int] = field(default_factory=dict)
+    snapshots: int = 0
+    left_out: int = 0
+    """The server has them, in `store`, and they were not asked for."""
+    store: str = ""
+    on_nodes: dict[str, int] = field(default_factory=dict)
+    """By node, those that had yet to reach the server."""
+    missed: int = 0
+    """Deleted while the backup was made, or missing or damaged."""
+    missed_named: list[str] = field(default_factory=list)
+
+
+class Strays(View, kw_only=True):
+    """What one node, or the server's snapshot store, has that is in no record."""
+
+    holder: str
+    counts: dict[str, int]
+    named: dict[str, list[str]]
+    """By sort: task, snapshot or log."""
+
+
+class Survey(View, kw_only=True):
+    on_hold: bool
+    strays: list[Strays]
+    away: list[str]
+    """Nodes that could not be asked."""
+    gone: list[str]
+    """Workloads with an attempt that is on record, and no longer on its node."""

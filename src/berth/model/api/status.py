@@ -1,0 +1,367 @@
+"""What the API shows. Every status is computed from the records when asked for, and none is stored."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+from berth.model.names import API_VERSION, Kind
+from berth.model.releases import RuntimeReleases
+
+
+class State(StrEnum):
+    PENDING = "Pending"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    STOPPING = "Stopping"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    UNKNOWN = "Unknown"
+    SUSPENDED = "Suspended"
+    RESUMING = "Resuming"
+    FROZEN = "Frozen"
+    UNRESPONSIVE = "Unresponsive"
+    SUSPENDING = "Suspending"
+    CRASHED = "Crashed"
+    READY = "Ready"
+
+
+class Reason(StrEnum):
+    # Why something waits.
+    NO_CAPACITY = "NoCapacity"
+    WAITING_FOR_TEMPLATE = "WaitingForTemplate"
+    WAITING_FOR_DEPENDENCY = "WaitingForDependency"
+    WAITING_FOR_QUOTA = "WaitingForQuota"
+    WAITING_FOR_PREEMPTION = "WaitingForPreemption"
+    EXCEEDS_QUOTA = "ExceedsQuota"
+    QUEUE_STOPPED = "QueueStopped"
+    QUEUE_UNUSABLE = "QueueUnusable"
+    WAITING_FOR_SCHEDULE = "WaitingForSchedule"
+    PREPARING = "Preparing"
+    DEPENDENCY_FAILED = "DependencyFailed"
+    TEMPLATE_FAILED = "TemplateFailed"
+    # How an attempt ends well.
+    COMPLETED = "Completed"
+    SUSPENDED = "Suspended"
+    STOPPED = "Stopped"
+    DRAINED = "Drained"
+    PREEMPTED = "Preempted"
+    REQUEUED = "Requeued"
+    RESUBMITTED = "Resubmitted"
+    UNWATCHED = "Unwatched"
+    # The workload's own faults.
+    EXITED = "Exited"
+    OUT_OF_MEMORY = "OutOfMemory"
+    TOO_MANY_PROCESSES = "TooManyProcesses"
+    OUT_OF_DISK = "OutOfDisk"
+    TIME_LIMIT = "TimeLimit"
+    UNHEALTHY = "Unhealthy"
+    NOT_ANSWERING = "NotAnswering"
+    START_FAILED = "StartFailed"
+    RESTORE_FAILED = "RestoreFailed"
+    SNAPSHOT_UNFIT = "SnapshotUnfit"
+    # The platform's faults.
+    ACCEPT_TIMEOUT = "AcceptTimeout"
+    HOST_ERROR = "HostError"
+    SNAPSHOT_UNAVAILABLE = "SnapshotUnavailable"
+    NODE_LOST = "NodeLost"
+    NODE_LEFT = "NodeLeft"
+    INTERNAL_ERROR = "InternalError"
+    # What an actor has to tell although it is well.
+    ROLLED_BACK = "RolledBack"
+    SUSPEND_FAILED = "SuspendFailed"
+    # Why a service or a node is not yet as it was asked to be.
+    UPDATING = "Updating"
+    NOT_READY = "NotReady"
+    CORDONED = "Cordoned"
+    DRAINING = "Draining"
+    SET_ASIDE = "SetAside"
+    USER_CODE_FAILED = "UserCodeFailed"
+    DROPPING = "Dropping"
+    # What there is to tell of CPU pools.
+    NOT_ENFORCED = "NotEnforced"
+    CORES_HELD = "CoresHeld"
+    POOLS_UNFIT = "PoolsUnfit"
+
+
+def moment(epoch_s: float) -> datetime:
+    return datetime.fromtimestamp(round(epoch_s, 3), UTC)
+
+
+class View(Struct, kw_only=True, rename="camel"):
+    """A part of a reply."""
+
+
+class Instance(View, kw_only=True):
+    """A live attempt."""
+
+    index: int
+    attempt: str
+    generation: int
+    node: str
+    state: State
+    since: datetime
+    exclusive_cpus: str | None = None
+    stage: str | None = None
+
+
+class Status(View, kw_only=True):
+    state: State
+    reason: Reason | None = None
+    message: str | None = None
+    observed_generation: int = 0
+    observed_at: datetime | None = None
+    """When the nodes concerned were last heard from: the age of this status. Null if it rests on no node."""
+    instances: list[Instance] = []
+
+
+class SnapshotView(View, kw_only=True):
+    id: str
+    taken_at: datetime
+    size_bytes: int
+    nodes: list[str]
+    stored: bool
+    """Whether it is durable: the server has a copy. Until then the actor can wake only where it was taken."""
+    release: str | None = None
+    """That of gVisor which wrote it, and which alone can restore it."""
+
+
+class ActorStatus(Status, kw_only=True):
+    worker: str | None = None
+    template_generation: int = 0
+    snapshot: SnapshotView | None = None
+    previous_snapshot: SnapshotView | None = None
+    rollbacks: int = 0
+    snapshots: dict[str, SnapshotView] = {}
+    """Those that have names."""
+    forked_from: str | None = None
+    awake_until: datetime | None = None
+    expires_at: datetime | None = None
+
+
+class TemplateStatus(Status, kw_only=True):
+    actors: int = 0
+    snapshot: SnapshotView | None = None
+
+
+class JobStatus(Status, kw_only=True):
+    succeeded: int = 0
+    failures: int = 0
+    exit_code: int | None = None
+    total: int = 0
+    """How many indexes must succeed."""
+    flavors: list[str] = []
+    evictions: int = 0
+    last_eviction: str | None = None
+
+
+class CronJobStatus(Status, kw_only=True):
+    next_at: datetime | None = None
+    last_at: datetime | None = None
+    active: list[str] = []
+    finished: list[str] = []
+
+
+class QuotaUse(View, kw_only=True):
+    flavor: str | None
+    resource: str
+    nominal: str
+    used: str
+    """By this queue and all below it."""
+    borrowed: str
+
+
+class QueueStatus(Status, kw_only=True):
+    usage: list[QuotaUse] = []
+    running: int = 0
+    waiting: int = 0
+    share: float | None = 0
+    """What it borrows of its dominant resource, as a part of its tree's, over its weight. Null is infinite."""
+
+
+class ServiceStatus(Status, kw_only=True):
+    replicas: int = 0
+    ready: int = 0
+    """Replicas that take traffic, of any version."""
+    updated: int = 0
+    """Those of them that run the current spec."""
+    restarts: int = 0
+    exit_code: int | None = None
+    """Of the replica that exited last."""
+
+
+class StageStatus(View, kw_only=True):
+    """Rates and use are sums over its workers, and null unless a node has told of them in the last few seconds."""
+
+    name: str
+    workers: int
+    """How many it should have, which autoscaling may have changed."""
+    running: int
+    rate: float | None = None
+    drop_rate: float | None = None
+    """Both in events a second."""
+    cpu: float | None = None
+    memory_bytes: int | None = None
+    counters: dict[str, int] = {}
+    """Those of `berth.model.api.streams.Counters`, over all the workers that this version has had."""
+    metrics: dict[str, float] = {}
+    """The user's own, as means."""
+    last_error: str | None = None
+
+
+class StreamStatus(Status, kw_only=True):
+    serving_generation: int | None = None
+    stages: list[StageStatus] = []
+    """Of the version that serves, or else of the one that is starting."""
+    subscribers: int = 0
+    resubmits: int = 0
+    next_at: datetime | None = None
+
+
+class PoolStatus(Status, kw_only=True):
+    workers: int = 0
+    busy: int = 0
+    waiting: int = 0
+
+
+class WorkerStatus(Status, kw_only=True):
+    pool: str
+    actor: str | None = None
+    node: str | None = None
+
+
+class CpuPoolsStatus(Status, kw_only=True):
+    nodes: list[str] = []
+    """Those whose CPUs it divides."""
+
+
+HELD_BY_ANOTHER = "another namespace"
+
+
+class CoreView(View, kw_only=True):
+    cpus: str
+    numa: int
+    cache: int
+    pool: str | None
+    """The pool that it belongs to, if any; `default` on a node that has no pools."""
+    holder: str | None = None
+    """As `kind/namespace/name`, or `another namespace` if the token may not see it."""
+    attempt: str | None = None
+
+
+class CpusView(View, kw_only=True):
+    source: str | None
+    """The CpuPools that the node follows."""
+    enforced: bool
+    types: dict[str, str]
+    """Of each pool."""
+    shared: str
+    default: str
+    """Where shared tasks, and all others, run now. Empty if they are not confined."""
+    cores: list[CoreView]
+
+
+class NodeStatus(Status, kw_only=True):
+    capacity: dict[str, str] = {}
+    used: dict[str, str] = {}
+    runtimes: list[str] = []
+    releases: dict[str, RuntimeReleases] = {}
+    """By runtime."""
+    router: str | None = None
+    taints: dict[str, str] = {}
+    cordoned: bool = False
+    version: str = ""
+    only_copies: int = 0
+    """Snapshots that exist on this node alone."""
+    cpus: CpusView | None = None
+    lost: list[str] = []
+    """Attempts whose claims stay held until the node proves that it has cleaned them up."""
+
+
+class ObjectMetadata(View, kw_only=True):
+    name: str
+    namespace: str | None = None
+    labels: dict[str, str] = {}
+    generation: int = 1
+    uid: str = ""
+    created_at: datetime | None = None
+
+
+class Object(View, kw_only=True):
+    api_version: str = API_VERSION
+    kind: Kind
+    metadata: ObjectMetadata
+    spec: Any
+    status: Status
+
+
+class PastAttempt(View, kw_only=True):
+    index: int
+    attempt: str
+    generation: int
+    node: str
+    began_at: datetime
+    ended_at: datetime
+    reason: Reason
+    message: str
+    exit_code: int | None
+    stage: str | None = None
+
+
+class Event(View, kw_only=True):
+    seq: int
+    time: datetime
+    kind: Kind
+    namespace: str | None
+    name: str
+    reason: str
+    message: str
+    attempt: str | None = None
+    by: str | None = None
+    """The token that asked for this change."""
+
+
+class Description(View, kw_only=True):
+    object: Object
+    history: list[PastAttempt]
+    events: list[Event]
+
+
+class Explanation(View, kw_only=True):
+    """The answer to `berth why`: the state, then a sentence a line, then what the user can do."""
+
+    state: State
+    reason: Reason | None
+    lines: list[str]
+    advice: str | None = None
+
+
+class Difference(View, kw_only=True):
+    """One field that an apply would change. Null is a field that is absent; a Secret's values read `(secret)`."""
+
+    path: str
+    old: Any
+    new: Any
+
+
+class Applied(View, kw_only=True):
+    kind: Kind
+    namespace: str | None
+    name: str
+    generation: int
+    outcome: str
+    """`created`, `configured` or `unchanged`."""
+    differences: list[Difference] = []
+    """In a dry run only."""
+    restarts: list[str] = []
+    """For a Config or a Secret: the workloads that the change restarts, as `kind/name`."""
+
+
+class Problem(View, kw_only=True):
+    """A breach of the promise that `berth check` found."""
+
+    promise: str
+    """`stuck`, `leaked` or `stale`."""
+    subject: str
+    message: str

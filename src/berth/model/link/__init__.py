@@ -1,0 +1,1 @@
+"""What travels between an agent and the server."""

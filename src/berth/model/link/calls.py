@@ -1,0 +1,104 @@
+"""Questions that the server puts to a node over its link. They change no record, so no core sees them."""
+
+from msgspec import Raw, Struct
+
+from berth.model.link.messages import Trouble
+
+MAX_FOLLOWED_SLOTS = 100
+MAX_LOG_CHUNK_BYTES = 256 * 1024
+MAX_TUNNELS = 4096
+"""Through the server, and through one node."""
+MAX_TUNNELS_PER_ACTOR = 256
+TUNNEL_BEAT_S = 2.0
+
+
+class ReadLog(Struct, frozen=True, tag=True):
+    attempt: str
+    offset: int = 0
+    wait_s: float = 0
+
+
+class LogChunk(Struct, frozen=True):
+    data: bytes
+    offset: int
+    """Where the next read goes on."""
+
+
+class FindTail(Struct, frozen=True, tag=True):
+    """Where a log's last lines begin: at most so many, written at most so long ago."""
+
+    attempt: str
+    lines: int | None
+    within_s: float | None = None
+
+
+class Tail(Struct, frozen=True):
+    offset: int
+    lines: int
+    """How many lines follow `offset`: fewer than were asked for if the log is short, and 0 if not asked."""
+
+
+class TakeCensus(Struct, frozen=True, tag=True):
+    pass
+
+
+class Census(Struct, frozen=True):
+    """What is really on a host, read from the host and not from the agent's memory."""
+
+    attempts: dict[str, list[str]]
+    unowned: list[str]
+    snapshots: list[str]
+    logs: list[str]
+    troubles: list[Trouble] = []
+
+
+class OpenTunnel(Struct, frozen=True, tag=True):
+    """Dial the server back, and join that WebSocket to an actor's guest.
+
+    Its binary messages are the bytes of one request and its response. Its text messages are the node's `Word`s. The
+    server sends nothing before `Granted`, and it is the server that hangs up.
+    """
+
+    ticket: str
+    host: str
+    vigil: bytes = b""
+    """A request that the node is to keep open by itself, if the guest answers the tunnel's with 200."""
+
+
+class Dialled(Struct, frozen=True):
+    refusal: str | None = None
+
+
+class Granted(Struct, frozen=True, tag=True):
+    attempt: str
+
+
+class Refused(Struct, frozen=True, tag=True):
+    """By the router, before `Granted` or after it."""
+
+    status: int
+    reason: str
+    message: str
+
+
+class Ended(Struct, frozen=True, tag=True):
+    """The guest has hung up."""
+
+
+class Beat(Struct, frozen=True, tag=True):
+    """An end that is not reading, since its reader is slow, finds that the other has gone only by sending."""
+
+
+Word = Granted | Refused | Ended | Beat
+Question = ReadLog | FindTail | TakeCensus | OpenTunnel
+
+
+class Call(Struct, frozen=True, tag=True):
+    id: int
+    question: Question
+
+
+class Reply(Struct, frozen=True, tag=True):
+    id: int
+    answer: Raw = Raw(b"\xc0")
+    error: str | None = None

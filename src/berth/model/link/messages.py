@@ -1,0 +1,313 @@
+"""The node link: what travels on the WebSocket between an agent and the server.
+
+Both sides speak in levels, not edges. The server says what each attempt should be doing, the agent says what
+each is doing, and a connection opens with the whole of both, so a broken link needs no repair but a new one.
+Within a connection frames are numbered: a repeat is ignored, and a gap ends the connection.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+from msgspec import Struct
+
+from berth.model.api.streams import Sample
+from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Progress, Silence, Snapshot
+from berth.model.cpus import Core, CpuLayout
+from berth.model.link.metrics import Vitals
+from berth.model.releases import RuntimeReleases
+from berth.model.spec.tasks import RuntimeName
+from berth.model.timeouts import stretched
+
+PROTOCOL = 3
+MAX_FRAME_BYTES = 256 * 2**20
+LAUNCH_CHARS_PER_FRAME = 8 * 2**20
+MAX_TROUBLES = 100
+
+WAKE_REPEAT_S = 3.0
+"""A node repeats a `Wake` this often while requests wait, and the server honours one for three such periods."""
+CHECKPOINT_TIMEOUT_S = stretched(300.0)
+CLEAN_UP_TIMEOUT_S = stretched(30.0)
+
+
+class Want(StrEnum):
+    RUN = "run"
+    EVICT = "evict"
+    """Suspend, unless it turns out to be busy."""
+    SUSPEND = "suspend"
+    STOP = "stop"
+
+
+class Order(Struct, frozen=True, omit_defaults=True):
+    attempt: str
+    want: Want
+    ticket: int = 0
+    """Counts the checkpoints asked of this attempt, so that an old refusal is not taken for a new one."""
+    launch: Launch | None = None
+    """Present until the attempt is accepted. A node that has forgotten one can thus never run it twice."""
+    withheld: bool = False
+    """It is to get no requests yet, however ready it is."""
+    awake_s: float = 0
+    """For this long from now, an actor is not to count as idle."""
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    attempt: str
+    phase: Phase
+    started: bool = False
+    frozen: bool = False
+    ticket: int = 0
+    checkpoint_error: str | None = None
+    snapshot: Snapshot | None = None
+    ending: Ending | None = None
+    unready: bool = False
+    """A replica that has started, but takes no traffic just now."""
+    restarts: int = 0
+    """How often its node has restarted it while the server was out of reach."""
+    last_run: Ending | None = None
+    progress: Progress | None = None
+    """Of a slow start. Each change gives the start a new period."""
+    answered: bool = False
+    """An actor's program has answered a request or a readiness check."""
+    silence: Silence = Silence.NONE
+    """UNANSWERED comes and goes with every slow request, so it is told only of a snapshot."""
+
+
+class Leftover(Struct, frozen=True, order=True, array_like=True):
+    """A file on a node that outlives its attempt, and goes when the server says so."""
+
+    sort: str
+    id: str
+
+
+SNAPSHOT = "snapshot"
+LOG = "log"
+OLDER = {"older snapshots": SNAPSHOT, "older logs": LOG}
+"""All of a sort with a lower id: what a node that was deleted brings along when it joins again."""
+
+
+class NodeInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    installation: str
+    labels: dict[str, str] = {}
+    capacity: dict[str, int] = {}
+    runtimes: frozenset[RuntimeName] = frozenset()
+    missing_runtimes: dict[RuntimeName, str] = {}
+    """For each runtime that the node lacks, why, and how to get it."""
+    releases: dict[RuntimeName, RuntimeReleases] = {}
+    """For each runtime whose snapshots need the release that wrote them."""
+    router: str | None = None
+    router_exposed: bool = False
+    """Its router listens off loopback."""
+    peer: Address | None = None
+    """Where other nodes' routers reach this one's."""
+    taints: dict[str, str] = {}
+    gpus: tuple[str, ...] = ()
+    """What `CUDA_VISIBLE_DEVICES` calls each of its GPUs."""
+    cores: tuple[Core, ...] = ()
+    has_cpusets: bool = False
+    """Without them it pins by affinity, which a task can undo."""
+    snapshot_folder: str = ""
+    """The id of its snapshot folder. If that is the server's too, there is nothing to copy."""
+    version: str = ""
+
+
+class Endpoint(Struct, frozen=True, array_like=True):
+    """An attempt that takes traffic, as other nodes reach it."""
+
+    attempt: str
+    node: str
+    peer: Address | None
+    guard: Guard = Guard()
+
+
+class Trouble(Struct, frozen=True):
+    """Something that a node keeps failing to do."""
+
+    subject: str
+    """A snapshot that it cannot copy, or the host of a service whose port it cannot open."""
+    message: str
+    hopeless: bool = False
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+# From a node.
+
+
+class Hello(Message, frozen=True):
+    node: NodeInfo
+    cluster: str | None
+    era: str
+    revision: int
+    stamp: float
+    reports: list[Report]
+    following: list[str] = []
+    """The hosts whose endpoints it has been told before."""
+
+
+class Heartbeat(Message, frozen=True):
+    stamp: float
+    """The node's own clock. It counts its lease from here, so it runs out there before it does at the server."""
+    troubles: list[Trouble] = []
+    vitals: Vitals | None = None
+    """The shells add and take these. Neither core reads them."""
+
+
+class Reports(Message, frozen=True):
+    reports: list[Report]
+
+
+class Usage(Message, frozen=True):
+    """Actors whose use has changed: `idle` in the order in which they fell idle."""
+
+    busy: list[str]
+    idle: list[str]
+
+
+class Wake(Message, frozen=True):
+    host: str
+    vouched: bool = False
+    """The router has been told the actor's guard, and a request that waits has passed it."""
+
+
+class Discarded(Message, frozen=True):
+    leftovers: list[Leftover]
+
+
+class Arranged(Message, frozen=True):
+    """This layout is in force."""
+
+    layout: CpuLayout
+
+
+class Equipped(Message, frozen=True):
+    """Its releases have changed since its hello."""
+
+    releases: dict[RuntimeName, RuntimeReleases]
+
+
+class Drifted(Message, frozen=True):
+    """An attempt was found off its CPUs, and has been put back."""
+
+    attempt: str
+    message: str
+
+
+class Samples(Message, frozen=True):
+    samples: list[Sample]
+
+
+class Leaving(Message, frozen=True):
+    """The node is suspending its actors and stopping its tasks, and takes no more."""
+
+
+# From the server.
+
+
+class Orders(Message, frozen=True, omit_defaults=True):
+    revision: int
+    era: str = ""
+    """The run of the server that wrote this revision."""
+    orders: list[Order] = []
+    coming: list[str] = []
+    """Attempts whose orders are in the frames that follow, since their launches would make this one too large."""
+    settled: list[str] = []
+    """Attempts whose end is on record, which the node may forget."""
+    standby: list[str] = []
+    """Likewise, but each is the last of a fixed-node replica, to be run again if the server goes out of reach."""
+    discard: list[Leftover] = []
+    retain: frozenset[str] | None = None
+    """The template revisions, images and runtime versions that are still needed, if that has changed."""
+    upload: list[str] = []
+    """Snapshots to copy to the server, until that succeeds or they are discarded."""
+    copied: list[str] = []
+    endpoints: dict[str, list[Endpoint]] = {}
+    """Where hosts are served now. A node is told of those that it has asked for, or runs a replica of."""
+    tcp_ports: dict[int, str] | None = None
+    """The hosts that have a `tcpPort`, if that has changed."""
+    layout: CpuLayout | None = None
+    """If it has changed. It is put in force before any of `orders` is obeyed."""
+    cluster_hosts: frozenset[str] | None = None
+    """The addresses of all nodes, which no sandbox may call, if they have changed."""
+
+
+class Welcome(Message, frozen=True):
+    cluster: str
+    lease_s: float
+    stamp: float
+    everything: Orders
+    """The node's whole desired set: it removes whatever of its own is not in it."""
+    overrules: bool = False
+    """An admin has confirmed a restored database, so this holds even if the node has had newer orders."""
+
+
+class Renewed(Message, frozen=True):
+    stamp: float
+
+
+class WakeDelayed(Message, frozen=True):
+    host: str
+    reason: str
+    message: str
+
+
+class WakeRefused(Message, frozen=True):
+    host: str
+    status: int
+    reason: str
+    message: str
+
+
+class Guarded(Message, frozen=True):
+    """The actor is not woken for just anyone."""
+
+    host: str
+    guard: Guard
+
+
+class Rejected(Message, frozen=True):
+    """The server will not have this node, and trying again will not help."""
+
+    message: str
+
+
+FromNode = Hello | Heartbeat | Reports | Usage | Wake | Discarded | Arranged | Equipped | Drifted | Samples | Leaving
+FromServer = Welcome | Orders | Renewed | WakeDelayed | WakeRefused | Guarded | Rejected
+
+
+class NodeFrame(Struct, frozen=True, tag=True):
+    seq: int
+    message: FromNode
+
+
+class ServerFrame(Struct, frozen=True, tag=True):
+    seq: int
+    message: FromServer
+
+
+class Arrival(Enum):
+    NEXT = auto()
+    REPEAT = auto()
+    GAP = auto()
+
+
+@dataclass
+class Numbering:
+    """One end's count of a connection's frames."""
+
+    sent: int = 0
+    received: int = 0
+
+    def stamp(self) -> int:
+        self.sent += 1
+        return self.sent
+
+    def admit(self, seq: int) -> Arrival:
+        if seq <= self.received:
+            return Arrival.REPEAT
+        if seq > self.received + 1:
+            return Arrival.GAP
+        self.received = seq
+        return Arrival.NEXT

@@ -1,0 +1,1 @@
+"""Networking that servers, agents and clients share."""

@@ -1,0 +1,1 @@
+"""HTTP/1.1: reading requests, and relaying them and their responses."""

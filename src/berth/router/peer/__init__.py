@@ -1,0 +1,1 @@
+"""Forwarding to the router of another node."""

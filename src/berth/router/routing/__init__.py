@@ -1,0 +1,1 @@
+"""Finding the attempt that serves a host, and a connection to it."""

@@ -1,0 +1,108 @@
+"""The routes of one host, and which of them is next."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
+
+from berth.model.link.messages import Endpoint
+from berth.model.link.metrics import Tier
+from berth.router.peer.outgoing import Peer
+from berth.router.routing.guests import GuestPool
+from berth.router.routing.request import Request
+from berth.router.routing.upstream import Pool
+
+GUEST_POOLS = 16
+"""With this many for one actor, those that are not in use are dropped."""
+
+
+class Activity(NamedTuple):
+    """What has passed between an actor's program and its clients since the last look."""
+
+    answered: bool
+    unanswered: bool
+    """A request has had no byte of an answer. Its client may have given up."""
+    oldest_s: float | None
+    """The age of the oldest request in flight. A call to its guest counts as older than any."""
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    attempt: str
+    pool: Pool | Peer
+    exclusive: bool = False
+    """An actor on this node: its host's only route, and good only within the lease."""
+    held: bool = False
+    """It takes no new requests."""
+    digest: str | None = None
+    """Of the token that this router demands for it, if it demands one."""
+    in_flight: dict[Request, None] = field(default_factory=dict)
+    chosen_at: float = 0.0
+    shunned_until: float = 0.0
+    woken: dict[Tier, float] = field(default_factory=dict)
+    """When, from what, since a request was last delivered. It may be restored, freeze and thaw before one is."""
+
+    def lender(self, port: int | None) -> Pool | Peer:
+        return self.pool
+
+    def cancel(self, request: Request) -> None:
+        self.pool.cancel(request)
+
+
+@dataclass(slots=True, eq=False)
+class LocalRoute(Route):
+    pool: Pool
+    new_guest_pool: Callable[[int], GuestPool] = field(kw_only=True)
+    guest_pools: dict[int, GuestPool] = field(default_factory=dict)
+    visits: dict[Request, None] = field(default_factory=dict)
+    """Those from peers that wait for the hold to end. They are in no line, because they must wake nothing."""
+
+    def lender(self, port: int | None) -> Pool:
+        if port is None:
+            return self.pool
+        if port not in self.guest_pools:
+            if len(self.guest_pools) >= GUEST_POOLS:
+                for unused in [other for other, pool in self.guest_pools.items() if pool.unused]:
+                    self.guest_pools.pop(unused).stop()
+            self.guest_pools[port] = self.new_guest_pool(port)
+        return self.guest_pools[port]
+
+    def cancel(self, request: Request) -> None:
+        if pool := self.pool if request.port is None else self.guest_pools.get(request.port):
+            pool.cancel(request)
+
+    def take_activity(self) -> Activity:
+        now = monotonic()
+        ages = (now - request.routed_at if request.port is None else math.inf for request in self.in_flight)
+        return Activity(*self.pool.take_signs(), max(ages, default=None))
+
+    def stop(self) -> None:
+        self.pool.stop()
+        while self.guest_pools:
+            self.guest_pools.popitem()[1].stop()
+
+    def close_idle(self) -> None:
+        for pool in (self.pool, *self.guest_pools.values()):
+            pool.close_idle()
+
+
+@dataclass(slots=True, eq=False)
+class RemoteRoute(Route):
+    listed: bool = True
+    """False from a bounce until the agent names its endpoint again."""
+
+
+@dataclass(slots=True)
+class Routes:
+    local: dict[str, LocalRoute] = field(default_factory=dict)
+    remote: dict[Endpoint, RemoteRoute] = field(default_factory=dict)
+    exclusive: LocalRoute | None = None
+
+    def least_busy(self) -> Route | None:
+        """Among equals, the one whose turn was longest ago. A shunned route is a last resort."""
+        ready = [route for route in (*self.local.values(), *self.remote.values()) if not route.held]
+        if len(ready) < 2:
+            return ready[0] if ready else None
+        now = monotonic()
+        return min(ready, key=lambda route: (route.shunned_until > now, len(route.in_flight), route.chosen_at))

@@ -1,0 +1,1 @@
+"""Berth's own HTTP API."""

@@ -1,0 +1,160 @@
+"""The OpenAPI document, generated from the table of routes and their types."""
+
+import re
+from functools import cache
+from http import HTTPStatus
+from types import UnionType
+from typing import Any, get_args, get_type_hints
+
+import msgspec
+from aiohttp import web
+
+from berth.model.api import status
+from berth.model.errors import ERRORS_BY_CODE
+from berth.model.names import Kind
+from berth.model.spec.manifests import Manifest
+from berth.model.version import VERSION
+from berth.net.health import LIVE_PATH, READY_PATH, Health
+from berth.net.trust import AUTHORITY_PATH
+from berth.server.api.table import JSON, ROUTES, ErrorReply, Route, Stream
+
+Json = dict[str, Any]
+
+DOCUMENT_PATH = "/v1/openapi.json"
+PEM = "application/x-pem-file"
+
+_REFERENCE = "#/components/schemas/{name}"
+_NAME = {"type": "string", "pattern": "^[A-Za-z0-9_-]{1,63}$"}
+_IN_PATH: dict[str, Json] = {"kind": {"enum": [kind.plural for kind in Kind]}, "snapshot": _NAME}
+_STATUSES = {
+    Kind.ACTOR: status.ActorStatus,
+    Kind.ACTOR_TEMPLATE: status.TemplateStatus,
+    Kind.CPU_POOLS: status.CpuPoolsStatus,
+    Kind.CRON_JOB: status.CronJobStatus,
+    Kind.JOB: status.JobStatus,
+    Kind.NODE: status.NodeStatus,
+    Kind.QUEUE: status.QueueStatus,
+    Kind.SERVICE: status.ServiceStatus,
+    Kind.STREAM: status.StreamStatus,
+    Kind.WORKER: status.WorkerStatus,
+    Kind.WORKER_POOL: status.PoolStatus,
+}
+# A Secret is shown as the names of its keys.
+_SPECS = {Kind(each.__name__): get_type_hints(each)["spec"] for each in get_args(Manifest) if each.__name__ != "Secret"}
+
+
+@cache
+def document() -> Json:
+    typed = [each for route in ROUTES for each in (route.body, route.query, route.reply) if _is_json(each)]
+    shapes = [ErrorReply, Health, Manifest, *_SPECS.values(), *_STATUSES.values()]
+    types = list(dict.fromkeys([*shapes, *(choice for each in typed for choice in _choices(each))]))
+    references, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
+    schemas = dict(zip(types, references, strict=True))
+    components["Documents"]["properties"]["items"]["items"] = schemas[Manifest]
+    components["Object"]["allOf"] = [_of_kind(kind, schemas) for kind in Kind if kind in _SPECS | _STATUSES]
+    paths = _open_paths(schemas[Health])
+    for route in ROUTES:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas, components)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Berth", "version": VERSION},
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "responses": _refusals(schemas[ErrorReply]),
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{"token": []}],
+    }
+
+
+def _is_json(annotation: Any) -> bool:
+    return annotation not in (None, Stream, web.WebSocketResponse, web.StreamResponse, web.Response)
+
+
+def _choices(annotation: Any) -> tuple[Any, ...]:
+    """A route may reply in several shapes. msgspec describes a union only if its members are tagged."""
+    return get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+
+
+def _of_kind(kind: Kind, schemas: dict[Any, Json]) -> Json:
+    parts = {name: schemas[types[kind]] for name, types in (("spec", _SPECS), ("status", _STATUSES)) if kind in types}
+    return {"if": {"properties": {"kind": {"const": kind}}}, "then": {"properties": parts}}
+
+
+def _reply(description: str, content_type: str, schema: Json | None = None) -> Json:
+    return {"description": description, "content": {content_type: {"schema": schema} if schema else {}}}
+
+
+def _refusals(schema: Json) -> Json:
+    codes: dict[int, list[str]] = {}
+    for code, error in ERRORS_BY_CODE.items():
+        codes.setdefault(error.http_status, []).append(code)
+    words = {number: f"The error's code is {' or '.join(its)}." for number, its in codes.items()}
+    words[HTTPStatus.INTERNAL_SERVER_ERROR.value] = "The server has a bug."
+    return {str(number): _reply(text, JSON, schema) for number, text in sorted(words.items())}
+
+
+def _refused(*numbers: int) -> Json:
+    return {str(number): {"$ref": f"#/components/responses/{number}"} for number in numbers}
+
+
+def _open_paths(health: Json) -> Json:
+    """Those that take no token, and so are not in the table."""
+
+    def get(name: str, summary: str, responses: Json, *parameters: Json) -> Json:
+        operation = {"operationId": name, "summary": summary, "security": [], "parameters": list(parameters)}
+        return {"get": operation | {"responses": responses}}
+
+    verdicts = {"200": _reply("Yes.", JSON, health), "503": _reply("No.", JSON, health)}
+    one = _in_path("check", {"enum": ["leader", "store", "disk", "restore", "node"]})
+    return {
+        DOCUMENT_PATH: get("openapi", "This document.", {"200": _reply("Done.", JSON)} | _refused(503)),
+        AUTHORITY_PATH: get("authority", "The cluster's CA.", {"200": _reply("Done.", PEM)} | _refused(503)),
+        LIVE_PATH: get("live", "Whether this process answers.", {"200": verdicts["200"]}),
+        READY_PATH: get("ready", "Whether this server can take work.", verdicts),
+        READY_PATH + "/{check}": get("ready_by", "Whether one check passes.", verdicts | _refused(404), one),
+    }
+
+
+def _in_path(name: str, schema: Json) -> Json:
+    return {"name": name, "in": "path", "required": True, "schema": schema}
+
+
+def _operation(route: Route, schemas: dict[Any, Json], components: Json) -> Json:
+    def schema_of(annotation: Any) -> Json:
+        choices = [schemas[choice] for choice in _choices(annotation)]
+        return {"anyOf": choices} if choices[1:] else choices[0]
+
+    parameters = [_in_path(name, _IN_PATH.get(name, {"type": "string"})) for name in re.findall(r"{(\w+)}", route.path)]
+    if route.query:
+        query = components[schemas[route.query]["$ref"].rpartition("/")[2]]
+        parameters += [
+            {"name": name, "in": "query", "required": name in query["required"], "schema": _never_null(schema)}
+            for name, schema in query["properties"].items()
+        ]
+    if route.reply is web.WebSocketResponse:
+        done: Json = {"101": {"description": "It is a WebSocket from here on."}}
+    elif _is_json(route.reply):
+        done = {"200": _reply("Done.", JSON, schema_of(route.reply))}
+    else:
+        done = {"200": _reply("Done.", route.sends)}
+    operation = {
+        "operationId": route.handler.__name__,
+        "summary": route.handler.__doc__,
+        "description": f"Needs the role {route.role}.",
+        "parameters": parameters,
+        "responses": done | _refused(*map(int, _refusals({}))),
+    }
+    if route.body:
+        operation["requestBody"] = {"required": True, "content": {JSON: {"schema": schema_of(route.body)}}}
+    elif route.takes:
+        operation["requestBody"] = {"content": {route.takes: {"schema": {"type": "string", "format": "binary"}}}}
+    return operation
+
+
+def _never_null(schema: Json) -> Json:
+    """A query string has no null: such a parameter is left out."""
+    choices = [each for each in schema.get("anyOf", [schema]) if each != {"type": "null"}]
+    rest = {name: value for name, value in schema.items() if name != "anyOf" and value is not None}
+    return rest | ({"anyOf": choices} if choices[1:] else choices[0])

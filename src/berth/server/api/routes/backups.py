@@ -1,0 +1,106 @@
+"""Backing the cluster up, and putting a restored database in force."""
+
+import asyncio
+from contextlib import suppress
+
+from berth.core.events import ConfirmAsked
+from berth.core.nodes import restoring
+from berth.core.records import SERVER
+from berth.core.snapshots.gc import Kept
+from berth.model.api.access import Role
+from berth.model.api.backups import MAX_NAMED, Strays, Survey
+from berth.model.errors import Unavailable
+from berth.model.link.calls import Census, TakeCensus
+from berth.model.link.messages import LOG, SNAPSHOT, Leftover
+from berth.server.api.table import BYTES, Query, Request, Services, Stream, route
+from berth.server.backup import create
+from berth.server.backup.file_format import Keys
+from berth.server.operations.consistency import kept_files
+
+_TIMER_SLACK_S = 0.01
+
+
+class BackupQuery(Query, frozen=True, kw_only=True):
+    without_keys: bool = False
+    without_snapshots: bool = False
+
+
+@route("GET", "/v1/backup", Role.ADMIN, sends=BYTES)
+async def get_backup(request: Request, query: BackupQuery) -> Stream:
+    """A backup of the whole cluster, for `berth restore`. Whoever has one with its keys has the cluster."""
+    request.grant.require_namespace(None)
+    services = request.services
+    await request.control.committed()
+    chunks = create.stream(
+        request.control.store.engine,
+        services.vault.archive,
+        Keys(services.sealer.export(), services.authority.export()),
+        with_keys=not query.without_keys,
+        with_snapshots=not query.without_snapshots,
+    )
+    return Stream(chunks, BYTES)
+
+
+@route("GET", "/v1/restore", Role.ADMIN)
+async def survey_restore(request: Request) -> Survey:
+    """What confirming a restore would remove. It first waits out the leases that the earlier server gave."""
+    request.grant.require_namespace(None)
+    return (await _survey(request.services))[0]
+
+
+@route("POST", "/v1/restore/confirm", Role.ADMIN)
+async def confirm_restore(request: Request) -> Survey:
+    """Put a restored database in force, and remove from nodes what it does not know."""
+    request.grant.require_namespace(None)
+    survey, files = await _survey(request.services)
+    await request.control.submit(ConfirmAsked(files, by=request.grant.who))
+    await request.control.committed()
+    return survey
+
+
+async def _survey(services: Services) -> tuple[Survey, dict[str, list[Leftover]]]:
+    control, archive = services.control, services.vault.archive
+    restoring.require_restored(control.cluster)
+    if control.cluster.on_hold:
+        await asyncio.sleep(max(0, restoring.opens_at(control.cluster) - control.cluster.now) + _TIMER_SLACK_S)
+    # Records are read a page at a time, and could miss the snapshot of an attempt that ends meanwhile.
+    unsettled = set() if control.cluster.on_hold else {*control.cluster.attempts, *control.cluster.shares}
+    found = await _ask_nodes(services)
+    try:
+        found[SERVER] = restoring.Found(set(), {Leftover(SNAPSHOT, each) for each in await archive.ids()})
+    except OSError as error:
+        raise Unavailable(f"{archive.title} cannot be listed: {error}.") from None
+    kept, cluster = await kept_files(control), control.cluster
+    strays = restoring.unknown(cluster, found, (Kept(holder, each, None) for holder in kept for each in kept[holder]))
+    files = {holder: sorted(each for each in has.files if each.id not in unsettled) for holder, has in strays.items()}
+    shown = []
+    for holder, has in strays.items():
+        ids = {sort: [each.id for each in files[holder] if each.sort == sort] for sort in (SNAPSHOT, LOG)}
+        if ids := {sort: some for sort, some in ({"task": sorted(has.attempts)} | ids).items() if some}:
+            counts, named = {sort: len(ids[sort]) for sort in ids}, {sort: ids[sort][:MAX_NAMED] for sort in ids}
+            shown.append(Strays(holder=f'Node "{holder}"' if holder else archive.title, counts=counts, named=named))
+    asked = (each for each in cluster.attempts.values() if cluster.on_hold and each.node in found)
+    gone = {str(each.launch.workload) for each in asked if each.id not in found[each.node].attempts}
+    away = sorted(cluster.nodes.keys() - found.keys())
+    return Survey(on_hold=cluster.on_hold, strays=shown, away=away, gone=sorted(gone)[:MAX_NAMED]), files
+
+
+async def _ask_nodes(services: Services) -> dict[str, restoring.Found]:
+    control, cluster, found = services.control, services.control.cluster, {}
+
+    async def ask(connection: int, name: str, folder: str, reported: list[str]) -> None:
+        with suppress(Unavailable):
+            census = await control.peers.ask(name, connection, TakeCensus(), Census)
+            files = {Leftover(LOG, each) for each in census.logs}
+            if folder != cluster.store_id:
+                files |= {Leftover(SNAPSHOT, each) for each in census.snapshots}
+            found[name] = restoring.Found({*census.attempts, *reported}, files)
+
+    await asyncio.gather(
+        *(ask(at, node.name, node.record.info.snapshot_folder, []) for at, node in cluster.connections.items()),
+        *(
+            ask(at, hello.node.name.lower(), hello.node.snapshot_folder, [each.attempt for each in hello.reports])
+            for at, hello in cluster.waiting.items()
+        ),
+    )
+    return found

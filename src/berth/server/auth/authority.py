@@ -1,0 +1,127 @@
+"""The cluster's certificate authority. It signs for the server and for nodes, and chooses every name itself."""
+
+import ipaddress
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    load_pem_private_key,
+    load_pem_public_key,
+)
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from berth.model.api.access import node_hostname
+from berth.model.data_folder import AUTHORITY_FILE, TLS_FOLDER
+from berth.model.errors import BerthError, Invalid
+from berth.net import certificates
+from berth.net.trust import SERVER_NAME, pin_of_authority
+from berth.system.files import replace_file
+
+LIFETIME = timedelta(days=30)
+CLOCK_SKEW = timedelta(days=1)
+
+# Every token pins the authority's certificate, so it must outlast them all. RFC 5280 spells "never" this way.
+_ALWAYS = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
+
+
+class Authority:
+    def __init__(self, folder: Path) -> None:
+        path = folder / TLS_FOLDER / "ca.pem"
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            certificates.keep(path, key := certificates.new_key(), _self_signed(key))
+        self._key, self._certificate = _read(path)
+        self.certificate = _as_text(self._certificate)
+        self.pin = pin_of_authority(self.certificate)
+        if not (public := folder / AUTHORITY_FILE).exists() or public.read_bytes() != self.certificate.encode():
+            replace_file(public, self.certificate.encode())
+
+    def export(self) -> bytes:
+        """The key and the certificate as their file holds them, for a backup."""
+        return self._key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) + self.certificate.encode()
+
+    def certify_server(self, key: ec.EllipticCurvePublicKey, hosts: Iterable[str]) -> str:
+        """Berth's own clients check only `SERVER_NAME`. The hosts are for others, such as curl."""
+        return self._sign(key, list(dict.fromkeys([SERVER_NAME, *hosts])), [ExtendedKeyUsageOID.SERVER_AUTH])
+
+    def certify_node(self, public_key: str, node: str) -> str:
+        try:
+            key = load_pem_public_key(public_key.encode())
+        except (ValueError, UnsupportedAlgorithm):
+            key = None
+        if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
+            raise Invalid("publicKey is not a P-256 public key in PEM.")
+        uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+        return self._sign(key, [node_hostname(node)], uses)
+
+    def _sign(self, key: ec.EllipticCurvePublicKey, hosts: list[str], uses: list[x509.ObjectIdentifier]) -> str:
+        now = certificates.now()
+        draft = (
+            _draft(hosts[0], key, now - CLOCK_SKEW, now + LIFETIME)
+            .issuer_name(self._certificate.subject)
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+            .add_extension(x509.SubjectAlternativeName(map(_alternative_name, hosts)), critical=False)
+            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False)
+        )
+        return _as_text(draft.sign(self._key, hashes.SHA256()))
+
+
+def _read(path: Path) -> tuple[certificates.PrivateKey, x509.Certificate]:
+    try:
+        key = load_pem_private_key(both := path.read_bytes(), password=None)
+        if isinstance(key, certificates.PrivateKey):
+            return key, x509.load_pem_x509_certificate(both)
+    except (ValueError, TypeError):
+        pass
+    raise BerthError(f"{path} is damaged. Put it back from a backup, or remove it and make every token again.")
+
+
+def _self_signed(key: certificates.PrivateKey) -> str:
+    name = "Berth authority"
+    other_uses = ("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement")
+    usage = x509.KeyUsage(
+        key_cert_sign=True, crl_sign=True, encipher_only=False, decipher_only=False, **dict.fromkeys(other_uses, False)
+    )
+    draft = (
+        _draft(name, key.public_key(), *_ALWAYS)
+        .issuer_name(_subject(name))
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(usage, critical=True)
+    )
+    return _as_text(draft.sign(key, hashes.SHA256()))
+
+
+def _draft(name: str, key: ec.EllipticCurvePublicKey, begins: datetime, ends: datetime) -> x509.CertificateBuilder:
+    return (
+        x509.CertificateBuilder()
+        .subject_name(_subject(name))
+        .public_key(key)
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(begins)
+        .not_valid_after(ends)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+    )
+
+
+def _subject(name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+
+
+def _alternative_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _as_text(certificate: x509.Certificate) -> str:
+    return certificate.public_bytes(Encoding.PEM).decode()

@@ -1,0 +1,132 @@
+"""What a token allows: a role, in one namespace or all, and powers over the host."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from berth.model.api.access import Power, Role, TokenRequest, TokenView
+from berth.model.api.status import HELD_BY_ANOTHER, NodeStatus, Object, moment
+from berth.model.errors import Forbidden
+from berth.model.names import Key, Kind
+from berth.model.spec.manifests import Document, Service, tasks_in
+from berth.model.spec.tasks import CompanionSpec, RuntimeName, TaskSpec
+
+# The ways in which Podman and skopeo name an image that is on the host, and not in a registry.
+_HOST_TRANSPORTS = tuple(
+    f"{name}:"
+    for name in "oci oci-archive dir docker-archive docker-daemon containers-storage ostree sif tarball".split()  # noqa: SIM905
+)
+
+
+class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """This is a token's row in the store."""
+
+    id: str
+    digest: str
+    role: Role
+    namespace: str | None = None
+    name: str | None = None
+    allow: frozenset[Power] = frozenset()
+    created_at: float
+    created_by: str | None = None
+
+    node: str = ""
+    """In a node's own credential, its name in lower case."""
+    installation: str = ""
+    dismissed: bool = False
+    """Its node was deleted. The credential stays, so that the node can be told so."""
+
+    @property
+    def who(self) -> str:
+        """Any number of tokens may have one name. A workload's, which is not stored, has a name of its own."""
+        if self.name and self.digest:
+            return f"{self.name}#{self.id}"
+        return self.name or self.id
+
+    @property
+    def powers(self) -> frozenset[Power]:
+        """The admin of one namespace has none by right, since each leads out of that namespace."""
+        if self.role is Role.ADMIN and self.namespace is None:
+            return frozenset(Power)
+        # Either runtime can take a host's port unasked.
+        return self.allow | {Power.PORTS} if self.allow & {Power.PROCESS, Power.PODMAN} else self.allow
+
+    def require(self, role: Role) -> None:
+        if not self.role.covers(role):
+            raise Forbidden(f"This needs the role {role}, and the token has the role {self.role}.")
+
+    def require_node(self) -> None:
+        if not self.node:
+            raise Forbidden("This needs a node's own credential, which `berth agent` gets when it joins.")
+
+    def require_namespace(self, namespace: str | None) -> None:
+        """None stands for every namespace, and for what lies outside any."""
+        if self.namespace not in (None, namespace):
+            raise Forbidden(f'This token is for the namespace "{self.namespace}" only.')
+
+    def require_read(self, kind: Kind, namespace: str | None) -> None:
+        # Nodes and pools are everyone's surroundings, but a worker names an actor of any namespace.
+        if kind.namespaced or kind is Kind.WORKER:
+            self.require_namespace(namespace or None)
+
+    def screen(self, shown: Object) -> Object:
+        """Takes out of a fresh view what is not for this token: which work of other namespaces holds a node's cores."""
+        if self.namespace and isinstance(shown.status, NodeStatus) and shown.status.cpus:
+            for core in shown.status.cpus.cores:
+                if core.holder and core.holder.split("/")[1] != self.namespace:
+                    core.holder, core.attempt = HELD_BY_ANOTHER, None
+        return shown
+
+    def require_write(self, key: Key) -> None:
+        self.require(Role.EDITOR if key.kind.namespaced else Role.ADMIN)
+        self.require_namespace(key.namespace or None)
+
+    def require_powers(self, manifest: Document) -> None:
+        if lacking := {power: use for power, use in _powers_used(manifest) if power not in self.powers}:
+            raise Forbidden(
+                f"{manifest.key} uses {' and '.join(lacking.values())}, which is power over the host that this token "
+                f"lacks. Use plain `runtime: gvisor`, or ask an admin for a token with `--allow {','.join(lacking)}`."
+            )
+
+    def require_no_more(self, request: TokenRequest) -> None:
+        """Nobody makes a token that can do what their own cannot."""
+        self.require_namespace(request.namespace and request.namespace.lower())
+        if beyond := request.allow - self.powers:
+            raise Forbidden(f"This token cannot allow {', '.join(sorted(beyond))}, which it is not allowed itself.")
+
+    def view(self) -> TokenView:
+        return TokenView(
+            id=self.id,
+            name=self.name,
+            role=self.role,
+            namespace=self.namespace,
+            allow=sorted(self.powers),
+            node=self.node or None,
+            node_deleted=self.dismissed,
+            created_at=moment(self.created_at),
+            created_by=self.created_by,
+        )
+
+
+def _powers_used(manifest: Document) -> Iterator[tuple[Power, str]]:
+    """An Actor uses none: whoever applied its template chose what runs. Nor is `user` one, inside a sandbox."""
+    for task in tasks_in(manifest).values():
+        yield from _powers_of_task(task)
+    if isinstance(manifest, Service) and manifest.spec.tcp_port:
+        yield Power.PORTS, "a host's port"
+
+
+def _powers_of_task(task: TaskSpec) -> Iterator[tuple[Power, str]]:
+    if task.runtime is RuntimeName.PODMAN:
+        yield Power.PODMAN, "the podman runtime"
+    elif task.runtime is not RuntimeName.GVISOR:
+        yield Power.PROCESS, "the process runtime"
+    if task.podman_options and task.runtime is not RuntimeName.PODMAN:
+        yield Power.PODMAN, "podmanOptions"
+    programs: list[TaskSpec | CompanionSpec] = [task, *task.init, *task.companions]
+    if any(each.mounts for each in programs):
+        yield Power.MOUNTS, "a host's folder"
+    if any(each.image and each.image.lower().startswith(_HOST_TRANSPORTS) for each in programs):
+        yield Power.OCI, "an image from the host's disk"
+    if task.ports:
+        yield Power.PORTS, "a host's port"

@@ -1,0 +1,88 @@
+"""The certificates that the API shows, and their renewal.
+
+Berth's clients ask for `SERVER_NAME` and get the certificate from the cluster's authority, which their token
+pins. Everyone else gets the user's own certificate if there is one. So that may come, go or change its issuer,
+and no token or node notices.
+"""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from berth.model.errors import Invalid
+from berth.net import certificates
+from berth.net.trust import SERVER_NAME
+from berth.server.auth.authority import Authority
+from berth.system.files import replace_file
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class UserCertificate:
+    certificate: Path
+    key: Path
+    issuers: Path | None = None
+    """The certificates between it and the root that its clients trust."""
+
+
+class ServerTls:
+    def __init__(self, folder: Path, authority: Authority, hosts: Sequence[str], user: UserCertificate | None) -> None:
+        self._folder, self._authority, self._hosts, self._user = folder, authority, hosts, user
+        self._own_file = folder / "server.pem"
+        self._own = self._certify()
+        self._users: ssl.SSLContext | None = None
+        self._users_files: list[bytes] = []
+        self._read_users()
+
+    @property
+    def context(self) -> ssl.SSLContext:
+        """For the next connection."""
+        return self._users or self._own
+
+    async def keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(certificates.CHECK_PERIOD_S)
+            try:
+                if certificates.is_due(self._own_file):
+                    self._own = self._certify()
+                self._read_users()
+            except (OSError, Invalid) as error:
+                log.warning("The server keeps the certificate that it has: %s", error)
+
+    def _certify(self) -> ssl.SSLContext:
+        key = certificates.new_key()
+        certificates.keep(self._own_file, key, self._authority.certify_server(key.public_key(), self._hosts))
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self._own_file)
+        return context
+
+    def _read_users(self) -> None:
+        if (user := self._user) is None:
+            return
+        context, chain = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._folder / "chain.pem"
+        try:
+            files = [path.read_bytes() for path in (user.key, user.certificate, user.issuers) if path]
+            if files == self._users_files:
+                return
+            if user.issuers:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(user.issuers)
+            replace_file(chain, b"\n".join(files[1:]))
+            # Without a password of its own, OpenSSL would ask the terminal for an encrypted key's.
+            context.load_cert_chain(chain, user.key, password="")
+        except ssl.SSLError as error:
+            raise Invalid(
+                f"{user.certificate} and {user.key} cannot be used for TLS ({error.reason or 'not PEM'}). Give "
+                "--tls-cert and --tls-ca certificates, and --tls-key the unencrypted key of the first, all in PEM."
+            ) from None
+        except OSError as error:
+            raise Invalid(f"Cannot use {error.filename}: {error.strerror}.") from None
+        context.sni_callback = self._choose
+        self._users, self._users_files = context, files
+
+    def _choose(self, connection: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> None:
+        if name == SERVER_NAME:
+            connection.context = self._own

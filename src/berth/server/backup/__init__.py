@@ -1,0 +1,1 @@
+"""Backups: their file format, making one and restoring one."""

@@ -1,0 +1,154 @@
+"""Putting a backup into an empty database and data folder, with no server running.
+
+The whole file is checked before anything is touched. Keys and snapshots are then put in place, and the one commit
+of all the rows comes last: until then there is no cluster, and a failure takes back what was added.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import msgspec
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
+
+from berth.core.nodes import restoring
+from berth.core.records import AnyRow
+from berth.model.api.backups import Contents
+from berth.model.attempts import Snapshot
+from berth.model.data_folder import DATABASE_FILE, NODE_FOLDER, SEALING_KEY_FILE, SERVER_LOCK, TLS_FOLDER
+from berth.model.errors import Conflict, Invalid, Unavailable
+from berth.server.auth.sealing import Sealer
+from berth.server.backup.create import fingerprint
+from berth.server.backup.file_format import Head, Keys, Reader, Rows, Sort
+from berth.server.ha.shared_keys import FINGERPRINT_ROW
+from berth.snapshots import transfer_format
+from berth.snapshots.archive import Archive, open_archive
+from berth.snapshots.local import Damaged
+from berth.store import dump, schema
+from berth.store.batch import encode
+from berth.store.database import HEAD, cause_of, describe, is_url, open_database
+from berth.system.clock import new_id
+from berth.system.files import claim, replace_file
+
+_AUTHORITY_FILE = f"{TLS_FOLDER}/ca.pem"
+_KEY_FILES = (SEALING_KEY_FILE, _AUTHORITY_FILE)
+
+_decode_row = msgspec.json.Decoder(AnyRow).decode
+
+
+class _Abandoned(Exception):
+    """The backup has only a part of this snapshot, and says so."""
+
+
+def restore(path: Path, folder: Path, database: str | Path | None, snapshots: str | Path | None) -> Contents:
+    with path.open("rb") as file:
+        reader = Reader(file, str(path))
+        if (head := reader.head).schema > HEAD:
+            raise Invalid(f"{path} is from Berth {head.version}, whose database is newer than this one's. Upgrade it.")
+        reader.check()
+        file.seek(0)
+        database = database or folder / DATABASE_FILE
+        _require_empty(folder, database)
+        keys = _keys(head, folder, path)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            with claim(folder / SERVER_LOCK, "server"):
+                asyncio.run(_fill(Reader(file, str(path)), keys, folder, database, snapshots))
+        except DBAPIError as error:
+            raise Unavailable(f"The database {describe(database)} failed: {cause_of(error)}.") from None
+    return reader.contents
+
+
+def _require_empty(folder: Path, database: str | Path) -> None:
+    """A node's own folder may stay, since its tasks are running, and so may the keys, which are then checked."""
+    own = Path(database).name if not is_url(database) and Path(database).parent == folder else None
+    allowed = {NODE_FOLDER, TLS_FOLDER, SEALING_KEY_FILE, own, f"{own}-wal", f"{own}-shm", "lost+found"}
+    found = sorted(each.name for each in folder.glob("*") if each.name not in allowed and each.suffix != ".lock")
+    if found:
+        raise Conflict(
+            f"The data folder {folder} is not empty: it has {found[0]}. Move away all but {NODE_FOLDER}/, or set "
+            "BERTH_DATA_DIR to another folder."
+        )
+
+
+def _keys(head: Head, folder: Path, path: Path) -> Keys:
+    files = [folder / name for name in _KEY_FILES]
+    if head.keys is None and (absent := [file for file in files if not file.exists()]):
+        raise Invalid(f"{path} was made without keys. Put the cluster's own at {' and '.join(map(str, absent))}.")
+    brought = msgspec.structs.astuple(head.keys) if head.keys else (b"", b"")
+    keys = Keys(*(file.read_bytes() if file.exists() else key for file, key in zip(files, brought, strict=True)))
+    if fingerprint(keys) != head.fingerprint:
+        mend = "Move them away." if head.keys else "Put the right ones there."
+        raise Conflict(f"{' and '.join(_KEY_FILES)} in {folder} are not the keys of the cluster in {path}. {mend}")
+    return keys
+
+
+async def _fill(reader: Reader, keys: Keys, folder: Path, database: str | Path, snapshots: str | Path | None) -> None:
+    async with AsyncExitStack() as undo:
+        if not (is_url(database) or Path(database).exists()):
+            for suffix in ("", "-wal", "-shm"):
+                undo.callback(Path(f"{database}{suffix}").unlink, missing_ok=True)
+        engine = open_database(database)
+        try:
+            with engine.connect() as connection:
+                if not dump.is_empty(connection):
+                    raise Conflict(f"The database {describe(database)} is not empty. Restore into a new one.")
+                archive = open_archive(snapshots or folder / NODE_FOLDER / "snapshots", Sealer(keys.sealing).key_for)
+                for name, key in zip(_KEY_FILES, msgspec.structs.astuple(keys), strict=True):
+                    if not (file := folder / name).exists():
+                        file.parent.mkdir(mode=0o700, exist_ok=True)
+                        replace_file(file, key, durable=True)
+                        undo.callback(file.unlink)
+                undo.push_async_callback(_take_back, archive, added := list[str]())
+                await _read_into(reader, connection, archive, added)
+                if is_url(database):
+                    connection.execute(schema.shared_keys.insert().values(id=FINGERPRINT_ROW, body=fingerprint(keys)))
+                # A commit whose answer is lost may have been made, and then its keys and snapshots must be there.
+                undo.pop_all()
+                connection.commit()
+        finally:
+            engine.dispose()
+
+
+async def _read_into(reader: Reader, connection: Connection, archive: Archive, added: list[str]) -> None:
+    frames, incarnation = reader.frames(), new_id()
+    for sort, payload in frames:
+        if sort == Sort.ROWS:
+            rows = reader.decode(payload, Rows)
+            if rows.table in (schema.records.name, schema.objects.name):
+                for each in rows.rows:
+                    if restoring.mark(row := _decode_row(each["body"]), reader.head.taken_at, incarnation):
+                        each["body"] = encode(row)
+            dump.insert(connection, rows.table, rows.rows)
+        elif sort == Sort.SNAPSHOT:
+            snapshot, chunks = reader.decode(payload, Snapshot), _parcel(frames)
+            try:
+                with suppress(_Abandoned):
+                    if not await archive.has(snapshot.id):
+                        added.append(snapshot.id)
+                    try:
+                        await archive.put(snapshot, transfer_format.reader(chunks))
+                    finally:
+                        async for _ in chunks:  # Damage is no news if the backup goes on to say so.
+                            pass
+            except (Damaged, EOFError) as damage:
+                raise reader.damaged(f"snapshot {snapshot.id} is not whole ({damage})") from None
+            except OSError as error:
+                raise Unavailable(f"{archive.title} cannot take snapshot {snapshot.id}: {error}.") from None
+
+
+async def _parcel(frames: Iterator[tuple[int, bytes]]) -> AsyncGenerator[bytes, None]:
+    for sort, payload in frames:
+        if sort == Sort.ABANDONED:
+            raise _Abandoned
+        if sort != Sort.CHUNK:
+            return
+        yield payload
+
+
+async def _take_back(archive: Archive, added: list[str]) -> None:
+    with suppress(OSError):  # What stays is the backup's own, which the next try finds in place.
+        for snapshot in added:
+            await archive.remove(snapshot)

@@ -1,0 +1,1 @@
+"""High availability: several servers on one PostgreSQL database, of which one leads."""

@@ -1,0 +1,99 @@
+"""Standing for leader, and knowing who leads.
+
+The lease is kept from a thread of its own, so that neither a long step nor a queue of writes costs it.
+"""
+
+import asyncio
+import logging
+import threading
+from contextlib import suppress
+
+from sqlalchemy.exc import DBAPIError
+
+from berth.server.feed import rung
+from berth.store.database import cause_of
+from berth.store.leadership import LEASE_S, Candidate, Leader, Term
+from berth.system.clock import uptime
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.2
+ATTEND_EVERY_S = 1.0
+STALL_S = 20.0
+"""A server whose event loop has not turned for this long neither keeps the lead nor takes it."""
+LEAVE_TIMEOUT_S = 2.0
+
+
+class Election:
+    def __init__(self, candidate: Candidate) -> None:
+        self._candidate = candidate
+        self.term: Term | None = None
+        """This server's. It does not stand again until `stand_down` has cleared it."""
+        self.servers: dict[str, str] = {}
+        self._seen: tuple[Leader | None, float] = None, 0.0
+        self._turned_at = uptime()
+        self._attend_at = self._stand_at = 0.0
+        self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="election", daemon=True)
+
+    @property
+    def other_leader(self) -> Leader | None:
+        leader, seen_at = self._seen
+        # At this server's own address it is an earlier run, whose lease has yet to end.
+        fresh = leader and leader.address != self._candidate.address and uptime() < seen_at + LEASE_S
+        return leader if fresh else None
+
+    def start(self) -> None:
+        self._thread.start()
+
+    async def tick(self) -> None:
+        """Return when a term has begun, or after a moment. It must be called all the time."""
+        await rung(self._news, POLL_S / 2)
+        self._turned_at = uptime()
+
+    def stand_down(self, pause_s: float = 0) -> None:
+        if self.term:
+            self.term.end()
+        self._stand_at, self.term = uptime() + pause_s, None
+
+    async def leave(self) -> None:
+        self._leaving.set()
+        await asyncio.to_thread(self._thread.join, LEAVE_TIMEOUT_S)
+
+    def _run(self) -> None:
+        failing = False
+        while not self._leaving.is_set():
+            try:
+                self._poll()
+                if failing:
+                    log.info("The database answers again.")
+                failing = False
+            except DBAPIError as error:
+                if not failing:
+                    log.warning("The database does not answer (%s). Tasks run on.", cause_of(error))
+                failing = True
+            except Exception:
+                log.exception("The election failed, and goes on")
+            self._leaving.wait(POLL_S)
+        self.stand_down()
+        with suppress(DBAPIError):
+            self._candidate.leave()
+
+    def _poll(self) -> None:
+        candidate, now = self._candidate, uptime()
+        responsive = now < self._turned_at + STALL_S
+        if now >= self._attend_at:
+            self.servers, self._attend_at = candidate.attend(), now + ATTEND_EVERY_S
+        if (term := self.term) and not term.over:
+            if responsive:
+                candidate.renew(term)
+            return
+        if (leader := candidate.leader()) and leader.server == candidate.server:
+            candidate.release()
+            leader = None
+        self._seen = leader, now
+        if responsive and not (leader or term) and now >= self._stand_at and (won := candidate.claim()):
+            self.term = won
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._news.set)

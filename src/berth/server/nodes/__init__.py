@@ -1,0 +1,1 @@
+"""The server's end of its connections to nodes: links, tunnels and snapshot transfers."""

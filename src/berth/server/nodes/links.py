@@ -1,0 +1,104 @@
+"""The open node links: a bounded queue of frames for each, and the calls that await a reply."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from berth.model.attempts import Launch
+from berth.model.errors import BerthError, Unavailable
+from berth.model.link.calls import Call, Question, Reply
+from berth.model.link.messages import Order, Orders, ServerFrame, Welcome
+from berth.model.link.metrics import Vitals
+from berth.model.timeouts import stretched
+from berth.net.outbox import Outbox
+from berth.system.logs import about
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+CALL_TIMEOUT_S = stretched(60.0)
+
+
+class Peer:
+    def __init__(self, connection: int) -> None:
+        self.connection = connection
+        self.outbox = Outbox()
+        self.calls: dict[int, asyncio.Future[Reply]] = {}
+
+    def take(self, reply: Reply) -> None:
+        if (call := self.calls.get(reply.id)) and not call.done():
+            call.set_result(reply)
+
+
+class Peers:
+    def __init__(self, reveal: Callable[[Launch], Launch] = lambda launch: launch) -> None:
+        """`reveal` fills in what only a node may see. Its results go on the wire, and nowhere else."""
+        self._reveal = reveal
+        self._open: dict[int, Peer] = {}
+        self._ids = count(1)
+        self.vitals: dict[int, Vitals] = {}
+        """The latest that came on each open link."""
+
+    @contextmanager
+    def admit(self) -> Iterator[Peer]:
+        peer = Peer(next(self._ids))
+        self._open[peer.connection] = peer
+        try:
+            yield peer
+        finally:
+            del self._open[peer.connection]
+            self.vitals.pop(peer.connection, None)
+            for call_id in list(peer.calls):
+                peer.take(Reply(call_id, error="its link closed"))
+
+    def send(self, connection: int, frame: ServerFrame) -> None:
+        if peer := self._open.get(connection):
+            match frame.message:
+                case Orders() as orders:
+                    frame = replace(frame, message=self._revealed(orders))
+                case Welcome() as welcome:
+                    frame = replace(frame, message=replace(welcome, everything=self._revealed(welcome.everything)))
+            peer.outbox.put(frame)
+
+    def _revealed(self, orders: Orders) -> Orders:
+        def revealed(order: Order) -> Order:
+            try:
+                return replace(order, launch=self._reveal(order.launch)) if order.launch else order
+            except BerthError as error:
+                # The attempt is never accepted, and the node's other orders go through.
+                fields = about(order.launch.workload if order.launch else None, attempt=order.attempt)
+                log.error("Attempt %s cannot be sent to its node: %s", order.attempt, error, extra=fields)
+                return replace(order, launch=None)
+
+        return replace(orders, orders=[revealed(order) for order in orders.orders])
+
+    def hang_up(self, connection: int) -> None:
+        if peer := self._open.get(connection):
+            peer.outbox.close()
+
+    def hang_up_all(self) -> None:
+        for peer in self._open.values():
+            peer.outbox.close()
+
+    async def ask(self, node: str, connection: int | None, question: Question, answer: type[T]) -> T:
+        if (peer := self._open.get(connection or 0)) is None:
+            raise Unavailable(f'Node "{node}" is not connected.')
+        call = Call(next(self._ids), question)
+        peer.calls[call.id] = asyncio.Future()
+        peer.outbox.put(call)
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                reply = await peer.calls[call.id]
+        except TimeoutError:
+            reply = Reply(call.id, error="it took too long")
+        finally:
+            del peer.calls[call.id]
+        if reply.error:
+            raise Unavailable(f'Node "{node}" did not answer: {reply.error}.')
+        return msgspec.msgpack.decode(reply.answer, type=answer)

@@ -1,0 +1,134 @@
+"""`berth check`: compares the records with what the nodes find on their hosts."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Container, Iterator
+
+from msgspec import Struct
+
+from berth.core.invariants import violations
+from berth.core.kinds.catalog import RECORDS
+from berth.core.records import SERVER
+from berth.core.snapshots.gc import Kept, kept_by, kept_for_live_work
+from berth.core.state import Cluster, Node
+from berth.model.api.status import Problem
+from berth.model.attempts import Phase
+from berth.model.errors import Unavailable
+from berth.model.link.calls import Census, TakeCensus
+from berth.model.link.messages import LOG, SNAPSHOT, Leftover
+from berth.model.names import Key
+from berth.server.control import Control
+from berth.server.nodes.snapshot_store import Vault
+
+STILL_LOOKS = 3
+STILL_LOOKS_WHILE_DELETING = 12
+MAX_LOOKS = 80
+PAUSE_BETWEEN_LOOKS_S = 0.5
+MAX_PROBLEMS = 1000
+PAGE = 1000
+
+
+class Findings(Struct):
+    problems: list[Problem]
+    unchecked: list[str]
+    """Nodes that are out of reach. Their status says so, which is no breach of the promise."""
+
+
+async def audit(control: Control, vault: Vault) -> Findings:
+    """Records and hosts cannot be read at one instant, so a problem counts only if it is there at every look."""
+    problems, still = await _look(control, vault), 0
+    for _ in range(MAX_LOOKS):
+        # Deleting much takes a while. It is a leak only once it has stopped getting anywhere.
+        deleting = control.cluster.store_garbage or any(node.garbage for node in control.cluster.nodes.values())
+        if not problems or still >= (STILL_LOOKS_WHILE_DELETING if deleting else STILL_LOOKS):
+            break
+        await asyncio.sleep(PAUSE_BETWEEN_LOOKS_S)
+        again = await _look(control, vault)
+        lasting = {each: problem for each, problem in problems.items() if each in again}
+        problems, still = lasting, 0 if len(lasting) < len(problems) else still + 1
+    unchecked = [node.name for node in control.cluster.nodes.values() if node.link is None]
+    return Findings(list(problems.values())[:MAX_PROBLEMS], unchecked)
+
+
+async def _look(control: Control, vault: Vault) -> dict[tuple[str, str], Problem]:
+    names = [node.name for node in control.cluster.nodes.values() if node.link]
+    censuses = await asyncio.gather(*(control.ask(name, TakeCensus(), Census) for name in names))
+    try:
+        stored = {Leftover(SNAPSHOT, each) for each in await vault.archive.ids()}
+    except OSError as error:
+        raise Unavailable(f"{vault.archive.title} cannot be checked: {error}.") from None
+    kept, cluster = await kept_files(control), control.cluster
+    problems = list(violations(cluster))
+    for name, census in zip(names, censuses, strict=True):
+        if node := cluster.nodes.get(name):
+            problems += _compare_attempts(node, census)
+            present = {Leftover(LOG, each) for each in census.logs}
+            snapshots = {Leftover(SNAPSHOT, each) for each in census.snapshots}
+            (stored if cluster.shares_store(node) else present).update(snapshots)
+            problems += _compare_files(cluster, str(node.key), present, kept[name], node.garbage)
+    # A node that shares the server's folder keeps its own snapshots there too.
+    sharing = [node for node in cluster.nodes.values() if cluster.shares_store(node)]
+    garbage = {*cluster.store_garbage, *(leftover for node in sharing for leftover in node.garbage)}
+    problems += _compare_files(cluster, vault.archive.title, stored, kept[SERVER], garbage)
+    return {(problem.subject, problem.message): problem for problem in problems}
+
+
+async def kept_files(control: Control) -> defaultdict[str, dict[Leftover, Key | None]]:
+    """For each holder, the files that it may have, and for those that it must have, whose they are."""
+    by_holder: defaultdict[str, dict[Leftover, Key | None]] = defaultdict(dict)
+
+    def note(files: Iterator[Kept]) -> None:
+        for file in files:
+            known = by_holder[file.node]
+            known[file.leftover] = file.owner if file.needed else known.get(file.leftover)
+
+    for kind in RECORDS:
+        after = None
+        while True:
+            records, after = await control.page(kind, None, after, PAGE)
+            for record in records:
+                note(kept_by(record))
+            if after is None:
+                break
+    note(kept_for_live_work(control.cluster))
+    return by_holder
+
+
+def _compare_attempts(node: Node, census: Census) -> Iterator[Problem]:
+    subject = str(node.key)
+    for trouble in census.troubles:
+        if trouble.hopeless:
+            yield Problem(promise="stuck", subject=subject, message=trouble.message)
+    for thing in census.unowned:
+        yield Problem(promise="leaked", subject=subject, message=f"{thing} belongs to no attempt.")
+    for attempt_id in census.attempts.keys() - node.attempts.keys():
+        holds = ", ".join(census.attempts[attempt_id])
+        yield Problem(promise="leaked", subject=subject, message=f"Attempt {attempt_id} is over, but has {holds}.")
+    for attempt in node.attempts.values():
+        subject = str(attempt.launch.workload)
+        if attempt.phase is Phase.RUNNING and attempt.id not in census.attempts:
+            message = f'Attempt {attempt.id} is shown as running, but is not on node "{node.name}".'
+            yield Problem(promise="stale", subject=subject, message=message)
+        if attempt.phase is Phase.RUNNING and attempt.unresponsive:
+            message = f"Attempt {attempt.id} answers no request, and fails its readiness check. See `berth why`."
+            yield Problem(promise="stuck", subject=subject, message=message)
+        if attempt.phase is Phase.LOST:
+            message = f'Node "{node.name}" has not managed to clean up attempt {attempt.id}.'
+            yield Problem(promise="stuck", subject=subject, message=message)
+
+
+def _compare_files(
+    cluster: Cluster,
+    holder: str,
+    present: set[Leftover],
+    kept: dict[Leftover, Key | None],
+    garbage: Container[Leftover],
+) -> Iterator[Problem]:
+    for leftover in sorted(present - kept.keys()):
+        if leftover.id not in cluster.attempts:
+            fate = "could not be deleted yet" if leftover in garbage else "belongs to nothing"
+            yield Problem(promise="leaked", subject=holder, message=f"The {leftover.sort} {leftover.id} {fate}.")
+    for leftover in sorted(kept.keys() - present):
+        if owner := kept[leftover]:
+            message = f"Its snapshot {leftover.id} is on record, but is missing. {holder} should have it."
+            yield Problem(promise="stale", subject=str(owner), message=message)

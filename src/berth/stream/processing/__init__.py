@@ -1,0 +1,1 @@
+"""Running one worker's share of a pipeline, with no I/O."""

@@ -1,0 +1,1 @@
+"""Serving the last stage's events to subscribers."""

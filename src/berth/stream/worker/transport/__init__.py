@@ -1,0 +1,1 @@
+"""How events travel between workers."""
