@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
-FILE = Path(__file__).parents[2] / "shared" / "placement-cases.json"
+from tests.paths import SHARED
+
+FILE = SHARED / "placement-cases.json"
 
 
 def cases():

@@ -27,9 +27,9 @@ from berth.core.records import Source
 from berth.model.api.status import Reason, State
 from berth.model.errors import BerthError
 from berth.model.names import HOSTNAME_LABEL, Key, Kind
-from tests.sim.cluster import CONVERGENCE_S, Berth, document, task
-from tests.sim.host import Condition, Pull
-from tests.sim.world import Odds
+from tests.sim.harness.cluster import CONVERGENCE_S, Berth, document, task
+from tests.sim.harness.host import Condition, Pull
+from tests.sim.harness.world import Odds
 
 STORM_S = 60
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.sim.cluster import Berth
+from tests.sim.harness.cluster import Berth
 
 
 @pytest.fixture

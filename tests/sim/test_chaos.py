@@ -9,7 +9,7 @@ from berth.core import attempts, state
 from berth.core.kinds import actor
 from berth.model.link.messages import Arrival, Numbering
 from tests.sim import chaos
-from tests.sim.cluster import Berth
+from tests.sim.harness.cluster import Berth
 
 SEEDS_PER_TEST = 25
 LATER_SEEDS = range(SEEDS_PER_TEST, 200, SEEDS_PER_TEST)

@@ -313,7 +313,7 @@ class AsyncClient:
     def discover(
         self, stream: str, *, namespace: str = DEFAULT_NAMESPACE, watch: bool = False
     ) -> AsyncGenerator[Json, None]:
-        """Each stage's started workers, as in `berth.model.api.streams.Discovery`; with `watch`, again at each change."""
+        """Each stage's started workers; with `watch`, again at each change."""
         query = {"namespace": namespace, "watch": watch}
         return self._transport.lines(f"{object_path(Kind.STREAM, stream)}/workers", query, endless=False)
 

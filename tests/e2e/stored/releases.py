@@ -15,8 +15,8 @@ import pytest
 from berth.agent.runtimes.gvisor.releases import runsc
 from tests.e2e.harness.machine import BERTH, environment
 from tests.e2e.harness.waiting import PATIENCE_S
+from tests.paths import REPOSITORY
 
-REPOSITORY = Path(__file__).parents[3]
 MANIFESTS = ("examples/counter-process.yaml", "examples/job.yaml", "tests/e2e/stored/applied.yaml")
 """Each release has in these an object of every kind that it knows."""
 

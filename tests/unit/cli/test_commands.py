@@ -13,8 +13,8 @@ from berth.cli.demo.manifests import example_documents
 from berth.formats.files import read_bundle
 from berth.formats.native import read_documents
 from berth.model.errors import BerthError, Expired, Invalid, NotFound, TimedOut, Unauthorized, Unavailable
+from tests.paths import EXAMPLES
 
-EXAMPLES = Path(__file__).parents[3] / "examples"
 JOB = str(EXAMPLES / "job.yaml")
 BERTH = [sys.executable, "-m", "berth"]
 

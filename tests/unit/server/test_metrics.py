@@ -22,7 +22,7 @@ from berth.model.errors import Unavailable
 from berth.model.link.metrics import BOUNDS_S, Histogram, Tier, Traffic
 from berth.server.metrics.meters import MAX_REFUSAL_CAUSES, Meters
 from tests.e2e.harness.scraping import Scrape
-from tests.unit.access.rig import job, rig  # noqa: F401 (a fixture)
+from tests.unit.server.auth.rig import job, rig  # noqa: F401 (a fixture)
 
 ROOT = Path(__file__).parents[3]
 PROMETHEUS = ROOT / "deploy" / "prometheus"

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 
@@ -7,8 +6,9 @@ from berth.formats.foreign import read_data
 from berth.formats.foreign.context import COMMAND_MARK, Context
 from berth.formats.foreign.converting import convert
 from berth.model.errors import Invalid
+from tests.paths import EXAMPLES
 
-EXAMPLE = Path(__file__).parents[4] / "examples" / "migrating" / "mantis.json"
+EXAMPLE = EXAMPLES / "migrating" / "mantis.json"
 STAGE = {"numberOfInstances": 2, "machineDefinition": {"cpuCores": 2, "memoryMB": 512.0}}
 
 

@@ -1,0 +1,278 @@
+"""The real agent machine in a fake shell. It may crash between any two effects."""
+
+import math
+from collections import deque
+from contextlib import suppress
+
+import msgspec
+
+from berth.agent.machine import events as e
+from berth.agent.machine.entries import Entry, Membership
+from berth.agent.machine.machine import Machine
+from berth.agent.runtimes.base import HostError
+from berth.model.api.status import Reason
+from berth.model.api.streams import Figures, Sample
+from berth.model.attempts import Ending, Phase, Progress
+from berth.model.link.messages import WakeRefused
+from tests.sim.harness.host import ADDRESS, Host
+from tests.sim.harness.router import Request, Router
+from tests.sim.harness.server import STORE_ID
+from tests.sim.harness.world import Alarm, Wire
+
+
+class Node:
+    def __init__(self, world, server, info, peers):
+        self.world, self.server, self.info, self.peers = world, server, info, peers
+        self.name = info.name
+        self.host = Host(world)
+        if info.snapshot_folder == STORE_ID:
+            self.host.snapshots = server.snapshots
+        self.host.on_exit = self._exited
+        self.on_served = lambda process: None
+        self.journal = {}
+        self.membership = Membership()
+        self.cut_off = False
+        self.figures, self.cpu_millis = Figures(), 0.0
+        """What each of its workers is found to have."""
+        self.refusal = None
+        self.machine = self.router = self._wire = None
+        self._alarm = Alarm(world, lambda: self.tell(e.TimePassed()))
+        self.start()
+
+    def start(self):
+        if self.machine:
+            return
+        self.machine, self.router = Machine(self.info, self.membership), Router(self)
+        self._effects, self._actions, self._watched, self._monitored = deque(), {}, set(), set()
+        entries = {attempt: Entry(attempt=attempt) for attempt in self.host.processes}
+        entries |= {attempt: msgspec.json.decode(data, type=Entry) for attempt, data in self.journal.items()}
+        machine = self.machine
+        self.tell(e.Booted([self._find(entry) for entry in entries.values()]))
+        self._dial(machine)
+
+    def _find(self, entry):
+        if entry.launch is None or entry.phase is Phase.ENDED:
+            return e.Survivor(entry)
+        if process := self.host.processes.get(entry.attempt):
+            process.frozen = False
+        return e.Survivor(entry, ADDRESS if process and process.launched else None, self.host.snapshot(entry.attempt))
+
+    def crash(self, restart_after_s=None):
+        """The agent dies and its tasks run on. An action that it began may still take effect."""
+        if self.machine is None:
+            return
+        self.world.note(self.name, "crashes")
+        self.machine = self.router = None
+        self._alarm.set(None)
+        for attempt, action in self._actions.items():
+            if self.world.chance(0.5):
+                with suppress(HostError):
+                    self.host.finish(attempt, action)
+        if self._wire:
+            self._wire.close()
+            self._wire = None
+        if restart_after_s is not None:
+            self.world.later(restart_after_s, self.start)
+
+    def request(self, host, takes_s=0.002, patience_s=math.inf):
+        request = Request(host, takes_s, patience_s)
+        if self.router:
+            self.router.request(request)
+        return request
+
+    def set_ready(self, attempt, ready):
+        """What a replica's readiness probe finds from now on."""
+        if process := self.host.processes.get(attempt):
+            process.ready = ready
+            if self.machine and attempt in self._monitored:
+                self.tell(e.ReadinessChanged(attempt, ready))
+
+    # The link.
+
+    def _dial(self, machine):
+        if machine is not self.machine or self._wire:
+            return
+        if self.cut_off or self.server.engine is None:
+            self.world.soon(1, self._dial, machine)
+            return
+        self._wire = Wire(self.world, self, self.server)
+        self.server.accept(self._wire)
+        self.tell(e.LinkOpened())
+
+    def receive(self, wire, frame):
+        if wire is self._wire:
+            self.tell(e.FrameArrived(frame))
+
+    def wire_closed(self, wire):
+        if wire is self._wire:
+            self._wire = None
+            self.world.soon(0.5, self._dial, self.machine)
+            self.tell(e.LinkClosed())
+
+    # The machine.
+
+    def tell(self, event):
+        if (machine := self.machine) is None:
+            return
+        self.world.note(self.name, event)
+        effects, draining = self._effects, bool(self._effects)
+        effects.extend(machine.step(event, self.world.now))
+        while effects and not draining and machine is self.machine:
+            if self.world.chance(self.world.odds.crash / 4):
+                self.crash(self.world.random.choice([0.1, 1, 8]))
+            else:
+                self._carry_out(effects[0])
+                effects.popleft()
+        if machine is self.machine:
+            self._alarm.set(machine.next_alarm())
+            if machine.has_left and not draining:
+                self.crash()
+
+    def _carry_out(self, effect):
+        match effect:
+            case e.Send():
+                self._wire.to_server(effect.frame)
+            case e.HangUp():
+                self._wire.close()
+                self.wire_closed(self._wire)
+            case e.GiveUp():
+                self.refusal = effect.message
+                self.crash()
+            case e.Record():
+                self.journal[effect.entry.attempt] = msgspec.json.encode(effect.entry)
+            case e.Forget():
+                self.journal.pop(effect.attempt, None)
+            case e.Remember():
+                self.membership = effect.membership
+            case e.OpenRoute():
+                self.router.open(effect.host, effect.attempt, effect.exclusive)
+            case e.SetRemoteRoutes():
+                self.router.set_remote(effect.host, effect.endpoints)
+            case e.HoldRoute() | e.RetireRoute():
+                self.router.hold(effect.attempt)
+            case e.CloseRoute():
+                self.router.close(effect.attempt)
+            case e.RenewRoutes():
+                self.router.renew(effect.until)
+            case e.TellWaiters(WakeRefused() as news):
+                self.router.refuse(news.host, news.status, news.reason)
+            case e.TellWaiters(news):
+                self.router.explain(news.host, news.reason)
+            case _:
+                self._act_on_host(effect)
+
+    def _act_on_host(self, effect):
+        match effect:
+            case e.Begin(attempt, action):
+                assert attempt not in self._actions, "host actions on one attempt run one at a time"
+                assert attempt in self.journal, "the agent journals before it touches the host"
+                self._actions[attempt] = action
+                self._monitored.discard(attempt)
+                if isinstance(action, e.Destroy):
+                    self._watched.discard(attempt)
+                if isinstance(action, e.Checkpoint):
+                    self.router.tell_traffic(attempt)
+                if not self.host.begin(attempt, action):
+                    pass
+                elif isinstance(action, e.Start) and self.host.pull:
+                    self.world.later(1, self._pull, self._actions, attempt, action, self.host.pull, 1)
+                else:
+                    self.world.soon(0.2, self._finish, self._actions, attempt, action)
+            case e.Cancel(attempt):
+                self.world.soon(0.05, self._cancel, self._actions, attempt, self._actions.get(attempt))
+            case e.Watch(launch):
+                self._watched.add(launch.attempt)
+                if not self.host.processes[launch.attempt].alive:
+                    self._exited(launch.attempt)
+            case e.SetFrozen(launch, frozen):
+                self.host.processes[launch.attempt].frozen = frozen
+            case e.Discard(leftovers):
+                self.world.soon(0.3, self._discard, self.machine, leftovers)
+            case e.Monitor(launch, _, ready):
+                self._monitored.add(launch.attempt)
+                if launch.worker:
+                    self.world.soon(0.01, self._sample, self.machine, launch.attempt, None)
+                if ready != self.host.processes[launch.attempt].ready:
+                    self.world.soon(1, self.set_ready, launch.attempt, not ready)
+            case e.Upload(snapshots):
+                for snapshot in snapshots:
+                    self.world.soon(0.5, self._upload, self.machine, snapshot)
+            case e.Arrange(layout):
+                self.host.layout = layout
+            case e.PublishPorts(ports):
+                self.tcp_ports = ports
+            case e.Retain(wanted):
+                self.retained = wanted
+
+    def _sample(self, machine, attempt, cpu_millis):
+        if machine is self.machine and attempt in self._monitored:
+            self.tell(e.Sampled(Sample(attempt=attempt, port=80, figures=self.figures, cpu_millis=cpu_millis)))
+            self.world.later(1, self._sample, machine, attempt, self.cpu_millis)
+
+    def _claim(self, actions, attempt, action):
+        """Whether this action is still under way, in the agent that began it. If so, it now ends."""
+        return (
+            self.machine
+            and actions is self._actions
+            and action
+            and actions.get(attempt) is action
+            and actions.pop(attempt)
+        )
+
+    def _finish(self, actions, attempt, action):
+        if self._claim(actions, attempt, action):
+            try:
+                if isinstance(action, e.Start) and action.launch.restore:
+                    self._fetch(action.launch.restore.id)
+                event = e.ActionSucceeded(attempt, self.host.finish(attempt, action))
+            except HostError as error:
+                event = e.ActionFailed(attempt, Ending(error.reason, str(error)))
+            self.tell(event)
+
+    def _pull(self, actions, attempt, action, pull, spent_s):
+        if not (self.machine and actions is self._actions and actions.get(attempt) is action):
+            return
+        if spent_s <= pull.takes_s:
+            self.world.later(1, self._pull, actions, attempt, action, pull, spent_s + 1)
+            self.tell(e.StartProgressed(attempt, Progress("Pulling its image", spent_s * 2**20)))
+        elif not pull.stalls:
+            self.world.soon(0.2, self._finish, actions, attempt, action)
+            self.tell(e.StartProgressed(attempt, None))
+
+    def _fetch(self, snapshot):
+        if snapshot in self.host.snapshots:
+            return
+        if self.cut_off or self.server.engine is None:
+            raise HostError("the server is out of reach", Reason.SNAPSHOT_UNAVAILABLE)
+        if snapshot in self.server.snapshots:
+            self.host.snapshots[snapshot] = self.server.snapshots[snapshot]
+
+    def _upload(self, machine, snapshot):
+        if machine is not self.machine or snapshot not in self.host.snapshots:
+            return
+        if self.cut_off or not self.server.take_copy(snapshot, self.host.snapshots[snapshot]):
+            self.world.later(1, self._upload, machine, snapshot)
+
+    def _cancel(self, actions, attempt, action):
+        if self._claim(actions, attempt, action):
+            self.tell(e.ActionCancelled(attempt))
+
+    def _exited(self, attempt):
+        if self.machine and attempt in self._watched:
+            self._watched.remove(attempt)
+            event = e.Exited(attempt, self.host.processes[attempt].code)
+            self.world.soon(0.002, self._tell_if_still, self.machine, event)
+
+    def _discard(self, machine, leftovers):
+        outcome = e.DiscardEnded([], [])
+        for leftover in leftovers if machine is self.machine else ():
+            try:
+                self.host.discard(leftover)
+                outcome.gone.append(leftover)
+            except HostError:
+                outcome.failed.append(leftover)
+        self._tell_if_still(machine, outcome)
+
+    def _tell_if_still(self, machine, event):
+        if machine is self.machine:
+            self.tell(event)

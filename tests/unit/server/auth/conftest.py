@@ -1,0 +1,1 @@
+from tests.unit.server.auth.rig import rig  # noqa: F401 (a fixture)
