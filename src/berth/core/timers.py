@@ -42,8 +42,3 @@ class Timers(Generic[K]):
             key = heapq.heappop(self._heap)[2]
             del self._due[key]
             yield key
-
-
-def back_off_s(setbacks: int, cap_s: float = 30.0) -> float:
-    """The pause after so many setbacks in a row: none after the first, then a quarter of a second, doubling."""
-    return 0.0 if setbacks <= 1 else min(cap_s, 0.25 * 2.0 ** min(setbacks - 2, 20))

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.core.timers import Timers, back_off_s
+from berth.core.timers import Timers
 
 
 @settings(derandomize=True, deadline=None)
@@ -17,7 +17,3 @@ def test_timers_behave_as_a_dictionary_of_deadlines(changes, now):
     assert sorted(due) == sorted(key for key, at in model.items() if at <= now)
     assert [model[key] for key in due] == sorted(model[key] for key in due)
     assert timers.earliest() == min((at for at in model.values() if at > now), default=None)
-
-
-def test_back_off_begins_at_once_and_is_capped():
-    assert [back_off_s(n) for n in (1, 2, 3, 4, 10_000)] == [0, 0.25, 0.5, 1, 30]

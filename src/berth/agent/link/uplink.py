@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from berth.agent.link.credentials import Credentials
 from berth.agent.link.http import Caller, cause_of_setback
 from berth.agent.machine.events import Dismissed, FrameArrived, Input, LinkClosed, LinkOpened
-from berth.core.timers import back_off_s
 from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest
 from berth.model.attempts import Address
+from berth.model.backoff import back_off_s
 from berth.model.errors import BerthError, NodeDeleted, Unauthorized, Unavailable
 from berth.model.link.calls import Call, Reply
 from berth.model.link.messages import Hello, NodeFrame, Renewed, ServerFrame, Welcome

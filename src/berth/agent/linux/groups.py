@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Protocol
 
 from berth.agent.linux.processes import Identity, Process, all_pids, boot_id, is_marked, stat_fields
+from berth.model.backoff import delays
 
 _MAX_PIDFDS = 256
 _MAX_SESSION_ROUNDS = 10
@@ -134,10 +135,9 @@ def _kill(group: Group, pids: list[int], handles: ExitStack) -> list[Process]:
 async def soon(condition: Callable[[], bool], timeout_s: float) -> bool:
     """Wait for something that the kernel is about to do, and for which it has no notification."""
     clock = asyncio.get_running_loop().time
-    deadline, pause_s = clock() + timeout_s, 0.001
+    deadline, pauses = clock() + timeout_s, delays(0.001, _MAX_PAUSE_S)
     while not condition():
         if clock() > deadline:
             return False
-        await asyncio.sleep(pause_s)
-        pause_s = min(pause_s * 2, _MAX_PAUSE_S)
+        await asyncio.sleep(next(pauses))
     return True

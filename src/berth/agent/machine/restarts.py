@@ -10,9 +10,10 @@ from collections import Counter
 
 from berth.agent.machine.entries import Entry
 from berth.core.lifecycle import Fault, fault_of
-from berth.core.timers import STEADY_AFTER_S, back_off_s
+from berth.core.timers import STEADY_AFTER_S
 from berth.model.api.status import Reason
 from berth.model.attempts import Launch, Phase
+from berth.model.backoff import back_off_s
 from berth.model.quantities import CPU, TASKS, Amounts, amounts
 
 SERVER_FIRST_S = 2.0

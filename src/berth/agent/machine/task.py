@@ -40,9 +40,9 @@ from berth.agent.machine.events import (
 )
 from berth.agent.machine.health import Health
 from berth.core.lifecycle import TRANSITIONS, Cause
-from berth.core.timers import back_off_s
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch, Address, Ending, Guard, Launch, Phase, Progress, Silence, Snapshot
+from berth.model.backoff import back_off_s
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, Order, Report, Want
 from berth.model.quantities import seconds, show_seconds
 from berth.model.timeouts import stretched

@@ -16,7 +16,7 @@ import aiohttp
 import msgspec
 
 from berth.agent.storage.transfers import Request
-from berth.core.timers import back_off_s
+from berth.model.backoff import back_off_s
 from berth.model.errors import BerthError, Unavailable
 from berth.model.link.caches import MAX_EVICTIONS, CacheAnswer, CacheReport
 from berth.model.timeouts import stretched

@@ -14,9 +14,9 @@ import msgspec
 from berth.agent.link.http import cause_of_setback
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.common import progress
-from berth.core.timers import back_off_s
 from berth.model.api.status import Reason
 from berth.model.attempts import Progress, Snapshot
+from berth.model.backoff import back_off_s
 from berth.model.errors import BerthError, Conflict, Invalid, NotFound, Unavailable
 from berth.model.link.messages import Trouble
 from berth.snapshots import transfer_format

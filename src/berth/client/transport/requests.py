@@ -17,6 +17,7 @@ from berth.client.location import Locate
 from berth.client.transport.connection import Body, Connection
 from berth.client.transport.failover import NO_LEADER, WatchedWire, require_leader
 from berth.client.transport.io import Io
+from berth.model.backoff import delays
 from berth.model.errors import ERRORS_BY_CODE, BerthError, Invalid, Unavailable
 from berth.model.timeouts import stretched
 from berth.net import trust
@@ -49,18 +50,19 @@ class Patience:
 
     def __init__(self, io: Io, limit_s: float) -> None:
         self._io, self._limit_s = io, limit_s
-        self._since: float | None = None
+        self.renew()
 
     def renew(self) -> None:
-        self._since = None
+        self._since: float | None = None
+        self._pauses = delays(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
 
     async def pause(self) -> bool:
         """False once it has run out."""
         if self._since is None:
             self._since = time.monotonic()
-        if (spent_s := time.monotonic() - self._since) >= self._limit_s:
+        if time.monotonic() - self._since >= self._limit_s:
             return False
-        await self._io.sleep(min(max(spent_s / 2, _FIRST_PAUSE_S), _LONGEST_PAUSE_S))
+        await self._io.sleep(next(self._pauses))
         return True
 
 

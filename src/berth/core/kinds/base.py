@@ -10,10 +10,11 @@ from berth.core.records import Attempt, Past, Resolved, Workload
 from berth.core.scheduling.placement.cores import ByPool
 from berth.core.scheduling.quota.flavors import Option
 from berth.core.state import Cluster, Node
-from berth.core.timers import STEADY_AFTER_S, back_off_s
+from berth.core.timers import STEADY_AFTER_S
 from berth.model.api.status import Reason, Status
 from berth.model.api.streams import Sample
 from berth.model.attempts import ActorLaunch, Ending, Resumable, ServiceLaunch, Snapshot, WorkerLaunch
+from berth.model.backoff import back_off_s
 from berth.model.names import Key
 from berth.model.spec.manifests import Document
 from berth.model.spec.specs import Closeness, Condition, Recovery

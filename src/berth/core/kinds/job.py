@@ -19,6 +19,7 @@ from berth.core.snapshots import replication
 from berth.core.state import Cluster
 from berth.model.api.status import JobStatus, Reason, State
 from berth.model.attempts import Ending, Phase, Snapshot
+from berth.model.backoff import back_off_s
 from berth.model.quantities import seconds, show_seconds
 from berth.model.spec.manifests import Document, Job
 from berth.model.spec.specs import Condition, JobSpec
@@ -278,7 +279,7 @@ def _come_to_rest(cluster: Cluster, job: JobRecord) -> None:
         for attempt in cluster.attempts_of(job):
             cluster.disown(attempt)
         if job.interruption.reason is Reason.REQUEUED:
-            job.retry_at = cluster.now + min(MAX_REQUEUE_PAUSE_S, 2.0 ** min(job.requeues - 1, 20))
+            job.retry_at = cluster.now + back_off_s(job.requeues + 1, MAX_REQUEUE_PAUSE_S, first_s=1)
         if job.manifest.spec.repair == "gang" and gang.is_gang(job):
             for slot in job.slots.values():
                 slot.done = False

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import cast
 
 from berth.model.attempts import Address
+from berth.model.backoff import delays
 from berth.router.errors import Refusal, cause_of
 from berth.router.limits import Limits
 from berth.router.routing.request import Parting, Request
@@ -250,17 +251,17 @@ class Pool:
                 self._dialer = None
 
     async def _add_connection(self) -> None:
-        patience_s, backoff_s = FIRST_PATIENCE_S, FIRST_BACKOFF_S
+        timeouts, pauses = delays(FIRST_PATIENCE_S, MAX_PATIENCE_S), delays(FIRST_BACKOFF_S, MAX_BACKOFF_S)
+        patience_s = next(timeouts)
         while self._queue:
             try:
                 upstream = await self._connect(patience_s)
             except TimeoutError:
-                patience_s = min(2 * patience_s, MAX_PATIENCE_S)
+                patience_s = next(timeouts)
             except OSError as error:
                 if monotonic() >= self._booting_until:
                     self._report(error)
-                await asyncio.sleep(backoff_s)
-                backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
+                await asyncio.sleep(next(pauses))
             else:
                 self._booting_until = 0.0
                 self.unanswered.add(upstream)

@@ -8,8 +8,8 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 
 from berth.core.events import SnapshotCopied, StoreDiscarded
-from berth.core.timers import back_off_s
 from berth.model.attempts import Snapshot
+from berth.model.backoff import back_off_s
 from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.link.messages import Leftover
 from berth.server.control import Control

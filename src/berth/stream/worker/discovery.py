@@ -12,6 +12,7 @@ import msgspec
 
 from berth.client import connect
 from berth.model.api.streams import Discovery
+from berth.model.backoff import delays
 from berth.model.errors import BerthError
 
 _FIRST_PAUSE_S = 0.05
@@ -28,19 +29,18 @@ class Watch:
         threading.Thread(target=self._watch, name=f"discovery of {stream}", daemon=True).start()
 
     def _watch(self) -> None:
-        pause_s, complaint = _FIRST_PAUSE_S, ""
+        pauses, complaint = delays(_FIRST_PAUSE_S, _LONGEST_PAUSE_S), ""
         while not self._loop.is_closed():
             try:
                 with connect() as client:
                     for view in client.discover(self._stream, namespace=self._namespace, watch=True):
                         self._post(msgspec.convert(view, Discovery))
-                        pause_s, complaint = _FIRST_PAUSE_S, ""
+                        pauses, complaint = delays(_FIRST_PAUSE_S, _LONGEST_PAUSE_S), ""
             except (BerthError, msgspec.ValidationError) as error:
                 if complaint != str(error):
                     complaint = str(error)
                     print(f'Waiting to hear of the workers of "{self._stream}": {error}', file=sys.stderr)
-            time.sleep(pause_s * random.uniform(0.5, 1))
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            time.sleep(next(pauses) * random.uniform(0.5, 1))
 
     def _post(self, view: Discovery) -> None:
         self._turn.acquire()

@@ -19,6 +19,7 @@ from berth.agent.linux.spawn import OWN_MOUNTS, missing_tools, run, spawn
 from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.gvisor.egress.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.releases.runsc import SETUP
+from berth.model.backoff import delays
 from berth.model.spec.tasks import Outbound
 
 _SCRIPT = Path(__file__).with_name("relay.sh")
@@ -115,20 +116,19 @@ class Outlet:
         self._gate_is_sound.set()
 
     async def _keep_gate(self) -> None:
-        pause_s = _RETRY_S
+        pauses = delays(_RETRY_S, _MAX_RETRY_S)
         while True:
             try:
                 if self._enforced is not None:
                     await self._forbidden.differ_from(self._enforced)
                 await self._set_gate()
-                pause_s = _RETRY_S
+                pauses = delays(_RETRY_S, _MAX_RETRY_S)
             except (HostError, OSError) as error:
                 logger.warning("Sandbox %s is cut off until its rules can be set. %s", self._network.number, error)
                 self._enforced = None
                 self._gate_is_sound.clear()
                 self._kill_relay()
-                await asyncio.sleep(pause_s)
-                pause_s = min(pause_s * 2, _MAX_RETRY_S)
+                await asyncio.sleep(next(pauses))
 
     async def _start_relay(self) -> None:
         network = self._network
@@ -147,18 +147,17 @@ class Outlet:
             raise HostError(f"Could not open the sandbox's way out: {(await relay.outcome()).words}")
 
     async def _keep_relay(self) -> None:
-        pause_s = _RETRY_S
+        pauses = delays(_RETRY_S, _MAX_RETRY_S)
         while True:
             if self._relay:
                 await self._relay.wait()
-            await asyncio.sleep(pause_s)
+            await asyncio.sleep(next(pauses))
             await self._gate_is_sound.wait()
             try:
                 await self._start_relay()
-                pause_s = _RETRY_S
+                pauses = delays(_RETRY_S, _MAX_RETRY_S)
             except (HostError, OSError) as error:
                 logger.warning("Sandbox %s is cut off until its relay starts. %s", self._network.number, error)
-                pause_s = min(pause_s * 2, _MAX_RETRY_S)
 
     def _kill_relay(self) -> None:
         if self._relay:
