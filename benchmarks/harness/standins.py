@@ -17,7 +17,7 @@ import msgspec
 
 from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.results import Failure
-from berth.agent.machine.machine import HEARTBEATS_PER_LEASE
+from berth.agent.machine.link import HEARTBEATS_PER_LEASE
 from berth.client import Json
 from berth.client.location import local_address
 from berth.model.api.access import Joined, JoinRequest

@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from berth.agent.machine import machine, task
+from berth.agent.machine import link, machine
+from berth.agent.machine.task.slot import ActionSlot
 from berth.core import attempts, state
 from berth.core.kinds import actor
 from berth.model.link.messages import Arrival, Numbering
@@ -37,11 +38,11 @@ def do_nothing(*_):
 GUARDS = {
     "frame numbers": (Numbering, "admit", lambda self, seq: Arrival.NEXT),
     "the server's deadlines": (attempts, "_period_s", lambda attempt: None),
-    "the node's deadlines": (task.Task, "_deadline_for", lambda self, action: math.inf),
+    "the node's deadlines": (ActionSlot, "_deadline_for", lambda self, action: math.inf),
     "the sweep": (machine.Machine, "_sweep", do_nothing),
     "collection of files": (state.Cluster, "discard", do_nothing),
     "the fence around a replaced attempt": (state.Cluster, "disown", do_nothing),
-    "the node's lease": (machine, "LEASE_SHARE", 100),
+    "the node's lease": (link, "LEASE_SHARE", 100),
     "reporting rollbacks": (actor, "roll_back", do_nothing),
 }
 SELDOM_NEEDED = {"frame numbers", "the node's deadlines", "the node's lease"}

@@ -11,27 +11,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from berth.agent.link.uplink import Uplink
+from berth.agent.machine.actions import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import (
-    Action,
     ActionCancelled,
     ActionFailed,
     ActionSucceeded,
-    AwaitReady,
-    Checkpoint,
-    CheckReady,
-    Destroy,
-    DriftMended,
+    DriftCorrected,
+    Event,
     Exited,
-    Input,
     LivenessFailed,
+    ProblemsSeen,
     ReadinessChanged,
+    Recovered,
     Sampled,
-    Start,
     StartProgressed,
-    Stop,
-    Survivor,
-    TroublesSeen,
 )
 from berth.agent.monitoring import probes, sampling
 from berth.agent.network.port_forwards import API, Doors, variables_for
@@ -76,7 +70,7 @@ class Host:
         runtimes: dict[RuntimeName, Runtime],
         pinner: Pinner,
         uplink: Uplink,
-        tell: Callable[[Input], None],
+        tell: Callable[[Event], None],
     ) -> None:
         self.site, self.runtimes = site, runtimes
         self._pinner, self._arranged = pinner, asyncio.Event()
@@ -94,17 +88,17 @@ class Host:
         self.cache = SnapshotCache(self._snapshots, uplink.request, self._snapshots_in_use, self._tidying)
         self._closed = False
 
-    async def survey(self, entries: list[Entry]) -> list[Survivor]:
+    async def survey(self, entries: list[Entry]) -> list[Recovered]:
         """Match the journal with the host, at the agent's start."""
         self.site.logs.mkdir(mode=0o700, exist_ok=True)
         found = {attempt for runtime in self.runtimes.values() for attempt in await runtime.recover()}
         self._snapshots.clear_partial()
         strays = sorted(found - {entry.attempt for entry in entries})
-        return [await self._find(entry) for entry in entries] + [Survivor(Entry(attempt=each)) for each in strays]
+        return [await self._find(entry) for entry in entries] + [Recovered(Entry(attempt=each)) for each in strays]
 
-    async def _find(self, entry: Entry) -> Survivor:
+    async def _find(self, entry: Entry) -> Recovered:
         if (launch := entry.launch) is None or entry.phase is Phase.ENDED:
-            return Survivor(entry)
+            return Recovered(entry)
         if launch.runtime not in self.runtimes:
             raise HostError(
                 f"{launch.workload} is still running on {launch.runtime}, which this agent cannot use. "
@@ -115,7 +109,7 @@ class Host:
             with suppress(HostError):  # It was refused at its start too, and is about to be removed.
                 self._pinner.hold(launch.attempt, launch.pinning.held)
         address = await self.runtimes[launch.runtime].adopt(await self._complete(launch))
-        return Survivor(entry, address, self._snapshots.find(entry.attempt) if launch.can_checkpoint else None)
+        return Recovered(entry, address, self._snapshots.find(entry.attempt) if launch.can_checkpoint else None)
 
     # Actions.
 
@@ -343,8 +337,8 @@ class Host:
     def make_rounds(self) -> None:
         for attempt, story in list(self._pinner.inspect(self.is_running)):
             log.warning("Attempt %s: %s", attempt, story, extra=about(attempt=attempt))
-            self._tell(DriftMended(attempt, story))
-        self._tell(TroublesSeen(self.troubles))
+            self._tell(DriftCorrected(attempt, story))
+        self._tell(ProblemsSeen(self.troubles))
         for attempt in self._launches:
             self._cap_log(attempt)
 

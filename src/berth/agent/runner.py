@@ -14,7 +14,7 @@ from berth.agent.journal import Journal
 from berth.agent.link.calls import reply_to
 from berth.agent.link.tunnels import Tunnels, call_guest
 from berth.agent.link.uplink import Uplink
-from berth.agent.machine import events as e
+from berth.agent.machine import actions, effects, events
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.machine import Machine
 from berth.agent.monitoring.metrics import Gauges
@@ -54,9 +54,9 @@ class Runner:
         """Done when the node has left. It holds an error if the agent cannot go on."""
         self._journal = journal
         self._machine: Machine | None = None
-        self._effects: deque[e.Effect] = deque()
+        self._effects: deque[effects.Effect] = deque()
         self._acting = False
-        self._alarm = AlarmClock(uptime, lambda: self.tell(e.TimePassed()))
+        self._alarm = AlarmClock(uptime, lambda: self.tell(events.TimePassed()))
 
     async def boot(self, info: NodeInfo) -> None:
         self.routes.exposed = info.router_exposed
@@ -70,7 +70,7 @@ class Runner:
         remembered = self.host.doors.remote
         for host, endpoints in remembered.items():
             self.routes.set_remote(host, endpoints)
-        self.tell(e.Booted(survivors, following=list(remembered)))
+        self.tell(events.Booted(survivors, remote_hosts=list(remembered)))
 
     @property
     def linked(self) -> bool:
@@ -78,13 +78,13 @@ class Runner:
 
     def leave(self) -> None:
         self.leaving = True
-        self.tell(e.LeaveAsked())
+        self.tell(events.LeaveAsked())
 
     def halt(self) -> None:
         self._machine = None
         self._alarm.set(None)
 
-    def tell(self, event: e.Input) -> None:
+    def tell(self, event: events.Event) -> None:
         """An effect may cause an event before it returns. That event's effects wait their turn."""
         if (machine := self._machine) is None:
             return
@@ -92,7 +92,7 @@ class Runner:
             self._effects.extend(machine.step(event, uptime()))
             if self._acting:
                 return
-            if not self._effects and type(event) is e.UseChanged:
+            if not self._effects and type(event) is events.UseChanged:
                 self._alarm.set(machine.next_alarm())
                 return
             self._acting = True
@@ -110,7 +110,7 @@ class Runner:
         if machine.joined:
             self.joined.set()
         if machine.has_left:
-            stranded = ", ".join(str(task.launch.workload) for task in machine.tasks.values() if task.stranded)
+            stranded = ", ".join(str(task.launch.workload) for task in machine.tasks.values() if task.left_unsaved)
             error_text = f"{stranded} could not be suspended, and stays alive until Berth starts again."
             self._finish(BerthError(error_text) if stranded else None)
 
@@ -132,75 +132,73 @@ class Runner:
 
     def _tell_traffic(self, host: str | None = None) -> None:
         for attempt, activity in self.routes.take_activity(host).items():
-            self.tell(e.TrafficSeen(attempt, *activity))
+            self.tell(events.TrafficSeen(attempt, *activity))
 
     def busy(self, attempt: str) -> None:
-        self.tell(e.UseChanged(attempt, True))
+        self.tell(events.UseChanged(attempt, True))
 
     def idle(self, attempt: str) -> None:
-        self.tell(e.UseChanged(attempt, False))
+        self.tell(events.UseChanged(attempt, False))
 
     def wanted(self, host: str) -> None:
-        self.tell(e.DemandChanged(host, True))
+        self.tell(events.DemandChanged(host, True))
 
     def vouched(self, host: str) -> None:
-        self.tell(e.DemandChanged(host, True, vouched=True))
+        self.tell(events.DemandChanged(host, True, authorized=True))
 
     def unwanted(self, host: str) -> None:
-        self.tell(e.DemandChanged(host, False))
+        self.tell(events.DemandChanged(host, False))
 
     # Effects.
 
-    def _carry_out(self, effect: e.Effect) -> None:
+    def _carry_out(self, effect: effects.Effect) -> None:
         match effect:
-            case e.Send():
+            case effects.Send():
                 self._send(effect.frame)
-            case e.Begin():
+            case effects.Begin():
                 self._begin(effect)
-            case e.Record() | e.Forget() | e.Remember() | e.SetFrozen():
+            case effects.WriteEntry() | effects.DeleteEntry() | effects.WriteMembership() | effects.SetFrozen():
                 self._try(effect)
-            case e.Arrange():
+            case effects.SetCpuLayout():
                 self.host.arrange(effect.layout)
                 self._try(effect)
-            case e.OpenRoute(host, attempt, address, exclusive, guard, booting):
+            case effects.OpenRoute(host, attempt, address, exclusive, guard, booting):
                 self.routes.open(host, attempt, address, exclusive, guard, self.gauges.take_tier(attempt), booting)
-            case e.HoldRoute():
+            case effects.HoldRoute():
                 self.routes.hold(effect.host, effect.attempt)
-            case e.CloseRoute():
+            case effects.CloseRoute():
                 self.routes.close(effect.host, effect.attempt)
-            case e.RetireRoute():
-                self.routes.retire(effect.host, effect.attempt)
-            case e.SetRemoteRoutes():
+            case effects.SetRemoteRoutes():
                 self.routes.set_remote(effect.host, effect.endpoints)
                 self.host.doors.note_remote(effect.host, effect.endpoints)
-            case e.PublishPorts():
+            case effects.PublishPorts():
                 self.host.doors.publish(effect.ports)
-            case e.Forbid():
+            case effects.ForbidHosts():
                 self.host.forbid(effect.hosts)
-            case e.Upload():
+            case effects.Upload():
                 self.host.transfers.upload(effect.snapshots)
-            case e.Monitor():
+            case effects.Monitor():
                 self.host.monitor(effect.launch, effect.address, effect.ready)
-            case e.RenewRoutes():
+            case effects.RenewRoutes():
                 self.routes.renew(effect.until)
-            case e.TellWaiters(news):
+            case effects.NotifyWaiters(news):
                 if isinstance(news, WakeRefused):
                     self.routes.refuse(news.host, news.status, news.reason, news.message)
                 elif isinstance(news, Guarded):
                     self.routes.guard(news.host, news.guard)
                 else:
                     self.routes.explain(news.host, news.reason, news.message)
-            case e.Cancel():
+            case effects.Cancel():
                 self.host.cancel(effect.attempt)
-            case e.Watch():
+            case effects.Watch():
                 self.host.watch(effect.launch)
-            case e.Discard():
+            case effects.Discard():
                 self.host.discard(effect.leftovers)
-            case e.Retain():
+            case effects.Retain():
                 self.host.retain(effect.wanted)
-            case e.HangUp():
+            case effects.HangUp():
                 self.uplink.hang_up()
-            case e.GiveUp():
+            case effects.GiveUp():
                 raise BerthError(effect.message)
             case _:
                 assert_never(effect)
@@ -210,33 +208,40 @@ class Runner:
             frame = replace(frame, message=replace(frame.message, vitals=self.gauges.take_vitals()))
         self.uplink.send(frame)
 
-    def _begin(self, effect: e.Begin) -> None:
-        if isinstance(effect.action, e.Start):
+    def _begin(self, effect: effects.Begin) -> None:
+        if isinstance(effect.action, actions.Start):
             self.gauges.starting(effect.action.launch)
-        elif isinstance(effect.action, e.Destroy):
+        elif isinstance(effect.action, actions.Destroy):
             self.gauges.take_tier(effect.attempt)
-        elif isinstance(effect.action, e.Checkpoint):
+        elif isinstance(effect.action, actions.Checkpoint):
             self._tell_traffic(effect.action.launch.workload.host)
-        if isinstance(effect.action, e.Start) and not self._journal.holds(effect.attempt):
+        if isinstance(effect.action, actions.Start) and not self._journal.holds(effect.attempt):
             ending = Ending(Reason.HOST_ERROR, "Its node cannot write its journal. Is the disk full?")
-            self.tell(e.ActionFailed(effect.attempt, ending))
+            self.tell(events.ActionFailed(effect.attempt, ending))
         else:
             self.host.begin(effect.attempt, effect.action)
 
-    def _try(self, effect: e.Record | e.Forget | e.Remember | e.Arrange | e.SetFrozen) -> None:
+    def _try(
+        self,
+        effect: effects.WriteEntry
+        | effects.DeleteEntry
+        | effects.WriteMembership
+        | effects.SetCpuLayout
+        | effects.SetFrozen,
+    ) -> None:
         """These may fail without harm: recovery copes with an entry that is behind, and a dead task exits anyway."""
         try:
             match effect:
-                case e.Record():
+                case effects.WriteEntry():
                     _trace(effect.entry)
                     self._journal.record(effect.entry)
-                case e.Forget():
+                case effects.DeleteEntry():
                     self._journal.forget(effect.attempt)
-                case e.Remember():
+                case effects.WriteMembership():
                     self._journal.remember(effect.membership)
-                case e.Arrange():
+                case effects.SetCpuLayout():
                     self._journal.record_layout(effect.layout)
-                case e.SetFrozen():
+                case effects.SetFrozen():
                     self.host.set_frozen(effect.launch, effect.frozen)
                     if not effect.frozen:
                         self.routes.thawed(effect.launch.workload.host, effect.launch.attempt)

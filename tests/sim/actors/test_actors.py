@@ -2,7 +2,8 @@
 
 import pytest
 
-from berth.agent.machine.events import Checkpoint, Destroy, LeaveAsked, Start
+from berth.agent.machine.actions import Checkpoint, Destroy, Start
+from berth.agent.machine.events import LeaveAsked
 from berth.core import wakes
 from berth.core.events import ResumeAsked
 from berth.core.records import Source

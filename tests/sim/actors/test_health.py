@@ -4,8 +4,9 @@ import math
 
 import pytest
 
-from berth.agent.machine.events import Checkpoint, LeaveAsked
-from berth.agent.machine.health import BUSY_FACTOR
+from berth.agent.machine.actions import Checkpoint
+from berth.agent.machine.events import LeaveAsked
+from berth.agent.machine.task.health import BUSY_FACTOR
 from berth.core.events import KeepAwakeAsked, Operation, SuspendAsked
 from berth.core.kinds.actor import SOUND_AFTER_S
 from berth.core.records import Source

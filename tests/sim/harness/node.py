@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import msgspec
 
-from berth.agent.machine import events as e
+from berth.agent.machine import effects, events
+from berth.agent.machine.actions import Checkpoint, Destroy, Start
 from berth.agent.machine.entries import Entry, Membership
 from berth.agent.machine.machine import Machine
 from berth.agent.runtimes.base import HostError
@@ -36,7 +37,7 @@ class Node:
         """What each of its workers is found to have."""
         self.refusal = None
         self.machine = self.router = self._wire = None
-        self._alarm = Alarm(world, lambda: self.tell(e.TimePassed()))
+        self._alarm = Alarm(world, lambda: self.tell(events.TimePassed()))
         self.start()
 
     def start(self):
@@ -47,15 +48,17 @@ class Node:
         entries = {attempt: Entry(attempt=attempt) for attempt in self.host.processes}
         entries |= {attempt: msgspec.json.decode(data, type=Entry) for attempt, data in self.journal.items()}
         machine = self.machine
-        self.tell(e.Booted([self._find(entry) for entry in entries.values()]))
+        self.tell(events.Booted([self._find(entry) for entry in entries.values()]))
         self._dial(machine)
 
     def _find(self, entry):
         if entry.launch is None or entry.phase is Phase.ENDED:
-            return e.Survivor(entry)
+            return events.Recovered(entry)
         if process := self.host.processes.get(entry.attempt):
             process.frozen = False
-        return e.Survivor(entry, ADDRESS if process and process.launched else None, self.host.snapshot(entry.attempt))
+        return events.Recovered(
+            entry, ADDRESS if process and process.launched else None, self.host.snapshot(entry.attempt)
+        )
 
     def crash(self, restart_after_s=None):
         """The agent dies and its tasks run on. An action that it began may still take effect."""
@@ -85,7 +88,7 @@ class Node:
         if process := self.host.processes.get(attempt):
             process.ready = ready
             if self.machine and attempt in self._monitored:
-                self.tell(e.ReadinessChanged(attempt, ready))
+                self.tell(events.ReadinessChanged(attempt, ready))
 
     # The link.
 
@@ -97,17 +100,17 @@ class Node:
             return
         self._wire = Wire(self.world, self, self.server)
         self.server.accept(self._wire)
-        self.tell(e.LinkOpened())
+        self.tell(events.LinkOpened())
 
     def receive(self, wire, frame):
         if wire is self._wire:
-            self.tell(e.FrameArrived(frame))
+            self.tell(events.FrameArrived(frame))
 
     def wire_closed(self, wire):
         if wire is self._wire:
             self._wire = None
             self.world.soon(0.5, self._dial, self.machine)
-            self.tell(e.LinkClosed())
+            self.tell(events.LinkClosed())
 
     # The machine.
 
@@ -115,14 +118,14 @@ class Node:
         if (machine := self.machine) is None:
             return
         self.world.note(self.name, event)
-        effects, draining = self._effects, bool(self._effects)
-        effects.extend(machine.step(event, self.world.now))
-        while effects and not draining and machine is self.machine:
+        queue, draining = self._effects, bool(self._effects)
+        queue.extend(machine.step(event, self.world.now))
+        while queue and not draining and machine is self.machine:
             if self.world.chance(self.world.odds.crash / 4):
                 self.crash(self.world.random.choice([0.1, 1, 8]))
             else:
-                self._carry_out(effects[0])
-                effects.popleft()
+                self._carry_out(queue[0])
+                queue.popleft()
         if machine is self.machine:
             self._alarm.set(machine.next_alarm())
             if machine.has_left and not draining:
@@ -130,83 +133,83 @@ class Node:
 
     def _carry_out(self, effect):
         match effect:
-            case e.Send():
+            case effects.Send():
                 self._wire.to_server(effect.frame)
-            case e.HangUp():
+            case effects.HangUp():
                 self._wire.close()
                 self.wire_closed(self._wire)
-            case e.GiveUp():
+            case effects.GiveUp():
                 self.refusal = effect.message
                 self.crash()
-            case e.Record():
+            case effects.WriteEntry():
                 self.journal[effect.entry.attempt] = msgspec.json.encode(effect.entry)
-            case e.Forget():
+            case effects.DeleteEntry():
                 self.journal.pop(effect.attempt, None)
-            case e.Remember():
+            case effects.WriteMembership():
                 self.membership = effect.membership
-            case e.OpenRoute():
+            case effects.OpenRoute():
                 self.router.open(effect.host, effect.attempt, effect.exclusive)
-            case e.SetRemoteRoutes():
+            case effects.SetRemoteRoutes():
                 self.router.set_remote(effect.host, effect.endpoints)
-            case e.HoldRoute() | e.RetireRoute():
+            case effects.HoldRoute():
                 self.router.hold(effect.attempt)
-            case e.CloseRoute():
+            case effects.CloseRoute():
                 self.router.close(effect.attempt)
-            case e.RenewRoutes():
+            case effects.RenewRoutes():
                 self.router.renew(effect.until)
-            case e.TellWaiters(WakeRefused() as news):
+            case effects.NotifyWaiters(WakeRefused() as news):
                 self.router.refuse(news.host, news.status, news.reason)
-            case e.TellWaiters(news):
+            case effects.NotifyWaiters(news):
                 self.router.explain(news.host, news.reason)
             case _:
                 self._act_on_host(effect)
 
     def _act_on_host(self, effect):
         match effect:
-            case e.Begin(attempt, action):
+            case effects.Begin(attempt, action):
                 assert attempt not in self._actions, "host actions on one attempt run one at a time"
                 assert attempt in self.journal, "the agent journals before it touches the host"
                 self._actions[attempt] = action
                 self._monitored.discard(attempt)
-                if isinstance(action, e.Destroy):
+                if isinstance(action, Destroy):
                     self._watched.discard(attempt)
-                if isinstance(action, e.Checkpoint):
+                if isinstance(action, Checkpoint):
                     self.router.tell_traffic(attempt)
                 if not self.host.begin(attempt, action):
                     pass
-                elif isinstance(action, e.Start) and self.host.pull:
+                elif isinstance(action, Start) and self.host.pull:
                     self.world.later(1, self._pull, self._actions, attempt, action, self.host.pull, 1)
                 else:
                     self.world.soon(0.2, self._finish, self._actions, attempt, action)
-            case e.Cancel(attempt):
+            case effects.Cancel(attempt):
                 self.world.soon(0.05, self._cancel, self._actions, attempt, self._actions.get(attempt))
-            case e.Watch(launch):
+            case effects.Watch(launch):
                 self._watched.add(launch.attempt)
                 if not self.host.processes[launch.attempt].alive:
                     self._exited(launch.attempt)
-            case e.SetFrozen(launch, frozen):
+            case effects.SetFrozen(launch, frozen):
                 self.host.processes[launch.attempt].frozen = frozen
-            case e.Discard(leftovers):
+            case effects.Discard(leftovers):
                 self.world.soon(0.3, self._discard, self.machine, leftovers)
-            case e.Monitor(launch, _, ready):
+            case effects.Monitor(launch, _, ready):
                 self._monitored.add(launch.attempt)
                 if launch.worker:
                     self.world.soon(0.01, self._sample, self.machine, launch.attempt, None)
                 if ready != self.host.processes[launch.attempt].ready:
                     self.world.soon(1, self.set_ready, launch.attempt, not ready)
-            case e.Upload(snapshots):
+            case effects.Upload(snapshots):
                 for snapshot in snapshots:
                     self.world.soon(0.5, self._upload, self.machine, snapshot)
-            case e.Arrange(layout):
+            case effects.SetCpuLayout(layout):
                 self.host.layout = layout
-            case e.PublishPorts(ports):
+            case effects.PublishPorts(ports):
                 self.tcp_ports = ports
-            case e.Retain(wanted):
+            case effects.Retain(wanted):
                 self.retained = wanted
 
     def _sample(self, machine, attempt, cpu_millis):
         if machine is self.machine and attempt in self._monitored:
-            self.tell(e.Sampled(Sample(attempt=attempt, port=80, figures=self.figures, cpu_millis=cpu_millis)))
+            self.tell(events.Sampled(Sample(attempt=attempt, port=80, figures=self.figures, cpu_millis=cpu_millis)))
             self.world.later(1, self._sample, machine, attempt, self.cpu_millis)
 
     def _claim(self, actions, attempt, action):
@@ -222,11 +225,11 @@ class Node:
     def _finish(self, actions, attempt, action):
         if self._claim(actions, attempt, action):
             try:
-                if isinstance(action, e.Start) and action.launch.restore:
+                if isinstance(action, Start) and action.launch.restore:
                     self._fetch(action.launch.restore.id)
-                event = e.ActionSucceeded(attempt, self.host.finish(attempt, action))
+                event = events.ActionSucceeded(attempt, self.host.finish(attempt, action))
             except HostError as error:
-                event = e.ActionFailed(attempt, Ending(error.reason, str(error)))
+                event = events.ActionFailed(attempt, Ending(error.reason, str(error)))
             self.tell(event)
 
     def _pull(self, actions, attempt, action, pull, spent_s):
@@ -234,10 +237,10 @@ class Node:
             return
         if spent_s <= pull.takes_s:
             self.world.later(1, self._pull, actions, attempt, action, pull, spent_s + 1)
-            self.tell(e.StartProgressed(attempt, Progress("Pulling its image", spent_s * 2**20)))
+            self.tell(events.StartProgressed(attempt, Progress("Pulling its image", spent_s * 2**20)))
         elif not pull.stalls:
             self.world.soon(0.2, self._finish, actions, attempt, action)
-            self.tell(e.StartProgressed(attempt, None))
+            self.tell(events.StartProgressed(attempt, None))
 
     def _fetch(self, snapshot):
         if snapshot in self.host.snapshots:
@@ -255,16 +258,16 @@ class Node:
 
     def _cancel(self, actions, attempt, action):
         if self._claim(actions, attempt, action):
-            self.tell(e.ActionCancelled(attempt))
+            self.tell(events.ActionCancelled(attempt))
 
     def _exited(self, attempt):
         if self.machine and attempt in self._watched:
             self._watched.remove(attempt)
-            event = e.Exited(attempt, self.host.processes[attempt].code)
+            event = events.Exited(attempt, self.host.processes[attempt].code)
             self.world.soon(0.002, self._tell_if_still, self.machine, event)
 
     def _discard(self, machine, leftovers):
-        outcome = e.DiscardEnded([], [])
+        outcome = events.DiscardEnded([], [])
         for leftover in leftovers if machine is self.machine else ():
             try:
                 self.host.discard(leftover)

@@ -1,6 +1,7 @@
 """Jobs' stories, on the real cores and fake hosts."""
 
-from berth.agent.machine.events import LeaveAsked, Start
+from berth.agent.machine.actions import Start
+from berth.agent.machine.events import LeaveAsked
 from berth.core.kinds.job import JobPolicy
 from berth.model.api.status import Reason, State
 

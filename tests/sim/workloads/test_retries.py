@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from berth.agent.machine.events import Start
+from berth.agent.machine.actions import Start
 from berth.core import wakes
 from berth.core.nodes import quarantine
 from berth.core.snapshots.replication import COPY_PATIENCE_S

@@ -2,7 +2,8 @@
 
 import pytest
 
-from berth.agent.machine.events import AwaitReady, LeaveAsked, Start
+from berth.agent.machine.actions import AwaitReady, Start
+from berth.agent.machine.events import LeaveAsked
 from berth.core.events import DeleteAsked
 from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Invalid

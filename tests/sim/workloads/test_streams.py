@@ -2,7 +2,8 @@ from collections import Counter
 
 import pytest
 
-from berth.agent.machine.events import AwaitReady, LeaveAsked, LivenessFailed, Sampled, Start
+from berth.agent.machine.actions import AwaitReady, Start
+from berth.agent.machine.events import LeaveAsked, LivenessFailed, Sampled
 from berth.core.events import DrainAsked, ResubmitAsked
 from berth.core.kinds.stream_views import discovery
 from berth.core.nodes import quarantine

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from berth.agent.link.credentials import Credentials
 from berth.agent.link.http import Caller, cause_of_setback
-from berth.agent.machine.events import Dismissed, FrameArrived, Input, LinkClosed, LinkOpened
+from berth.agent.machine.events import Event, FrameArrived, LinkClosed, LinkOpened, NodeRemoved
 from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest
 from berth.model.attempts import Address
 from berth.model.backoff import back_off_s
@@ -57,7 +57,7 @@ class Applicant:
 
 class Uplink:
     def __init__(
-        self, applicant: Applicant, tell: Callable[[Input], None], answer: Callable[[Call], Awaitable[Reply]]
+        self, applicant: Applicant, tell: Callable[[Event], None], answer: Callable[[Call], Awaitable[Reply]]
     ) -> None:
         self._applicant, self._credentials = applicant, applicant.credentials
         self._tell, self._answer = tell, answer
@@ -104,7 +104,7 @@ class Uplink:
             await self._keep_dialling()
         except NodeDeleted:
             self.dismissed = True
-            self._tell(Dismissed())
+            self._tell(NodeRemoved())
         finally:
             await self._caller.close()
 

@@ -1,1 +1,1 @@
-"""The agent's decisions, free of I/O. `machine.Machine.step` is the only way in."""
+"""The agent's core, which does no I/O. `machine.Machine.step` takes one of `events` and returns a list of `effects`."""

@@ -1,6 +1,6 @@
 """What the agent keeps on disk. These types are the journal's format: a field may be added only with a default."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from berth.model.attempts import Ending, Launch, Phase, Silence, Snapshot
 
@@ -8,7 +8,7 @@ from berth.model.attempts import Ending, Launch, Phase, Silence, Snapshot
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     attempt: str
     launch: Launch | None = None
-    """None for an attempt that is known by its name alone. All that can be done with one is to remove it."""
+    """None for an attempt that is known by its id alone, and so can only be removed."""
     phase: Phase = Phase.STARTING
     started: bool = False
     snapshot: Snapshot | None = None
@@ -17,13 +17,13 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     silence: Silence = Silence.NONE
     withheld: bool = False
     restarts: int = 0
-    setbacks: int = 0
-    """Short runs in a row, which set the pause before the node's next restart of it."""
+    consecutive_failures: int = field(default=0, name="setbacks")
+    """Runs that ended early, which set the back-off before the node next restarts it."""
     last_run: Ending | None = None
 
 
 class Membership(Struct, frozen=True):
-    """Whose orders this node follows, and the newest that it has seen."""
+    """The cluster whose orders this node follows, and the newest of them that it has seen."""
 
     cluster: str | None = None
     era: str = ""

@@ -1,29 +1,18 @@
-"""What goes into the agent's machine, as facts, and what comes out, as instructions to be followed in order."""
+"""The machine's inputs: facts, named in the past tense."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
-from berth.agent.machine.entries import Entry, Membership
+from berth.agent.machine.entries import Entry
 from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
-from berth.model.attempts import Address, Ending, Guard, Launch, Progress, Snapshot
-from berth.model.cpus import CpuLayout
-from berth.model.link.messages import (
-    Endpoint,
-    Guarded,
-    Leftover,
-    NodeFrame,
-    ServerFrame,
-    Trouble,
-    WakeDelayed,
-    WakeRefused,
-)
+from berth.model.attempts import Address, Ending, Progress, Snapshot
+from berth.model.link.messages import Leftover, ServerFrame, Trouble
 from berth.model.releases import RuntimeReleases
 from berth.model.spec.tasks import RuntimeName
 
 
-@dataclass(frozen=True)
-class Survivor:
-    """What a new agent finds of an attempt that an earlier one began."""
+class Recovered(Struct, frozen=True):
+    """What a restarted agent finds of an attempt that an earlier agent began."""
 
     entry: Entry
     address: Address | None = None
@@ -31,108 +20,80 @@ class Survivor:
     snapshot: Snapshot | None = None
 
 
-@dataclass(frozen=True)
-class Booted:
-    survivors: list[Survivor]
-    following: list[str] = field(default_factory=list)
+class Booted(Struct, frozen=True):
+    recovered: list[Recovered]
+    remote_hosts: list[str] = []
     """The hosts whose routes to other nodes have been kept from an earlier agent."""
 
 
-@dataclass(frozen=True)
-class TimePassed:
-    pass
+class TimePassed(Struct, frozen=True):
+    """The time that `Machine.next_alarm` gave has come."""
 
 
-@dataclass(frozen=True)
-class LinkOpened:
-    pass
+class LeaveAsked(Struct, frozen=True):
+    """The node is shutting down, and must first suspend or stop its tasks."""
 
 
-@dataclass(frozen=True)
-class LinkClosed:
-    pass
-
-
-@dataclass(frozen=True)
-class FrameArrived:
-    frame: ServerFrame
-
-
-@dataclass(frozen=True)
-class LeaveAsked:
-    pass
-
-
-@dataclass(frozen=True)
-class Dismissed:
+class NodeRemoved(Struct, frozen=True):
     """The node has been deleted from its cluster, and its work is elsewhere by now."""
 
 
-@dataclass(frozen=True)
-class ActionSucceeded:
+class LinkOpened(Struct, frozen=True):
+    pass
+
+
+class LinkClosed(Struct, frozen=True):
+    pass
+
+
+class FrameArrived(Struct, frozen=True):
+    frame: ServerFrame
+
+
+class ActionSucceeded(Struct, frozen=True):
     attempt: str
     result: Address | Snapshot | bool | None = None
 
 
-@dataclass(frozen=True)
-class ActionFailed:
+class ActionFailed(Struct, frozen=True):
     attempt: str
     ending: Ending
 
 
-@dataclass(frozen=True)
-class ActionCancelled:
+class ActionCancelled(Struct, frozen=True):
     attempt: str
     output: str = ""
 
 
-@dataclass(frozen=True)
-class StartProgressed:
+class StartProgressed(Struct, frozen=True):
     attempt: str
     progress: Progress | None
-    """None when the step that was slow is done."""
+    """None when the slow step is done."""
 
 
-@dataclass(frozen=True)
-class Exited:
+class Exited(Struct, frozen=True):
     attempt: str
     code: int | None
     exceeded: Reason | None = None
-    """The limit that it was killed for passing."""
+    """The limit that it was killed for exceeding."""
     output: str = ""
     """The end of its log."""
 
 
-@dataclass(frozen=True)
-class ReadinessChanged:
+class ReadinessChanged(Struct, frozen=True):
     attempt: str
     ready: bool
 
 
-@dataclass(frozen=True)
-class LivenessFailed:
+class LivenessFailed(Struct, frozen=True):
     attempt: str
     output: str = ""
     heartbeat: bool = False
-    """It was heartbeats that stopped, and not the `live` probe that failed."""
+    """True if its heartbeats stopped, and false if its `live` probe failed."""
 
 
-@dataclass(frozen=True)
-class Sampled:
-    sample: Sample
-
-
-@dataclass(slots=True)
-class UseChanged:
-    """An attempt has got its first request in flight, or has finished its last. This is on every request's path."""
-
-    attempt: str
-    busy: bool
-
-
-@dataclass(frozen=True)
-class TrafficSeen:
-    """What the router has seen of an actor since it last told. It tells each second, and before a checkpoint."""
+class TrafficSeen(Struct, frozen=True):
+    """An actor's traffic since the router last reported it, which it does each second and before a checkpoint."""
 
     attempt: str
     answered: bool
@@ -141,273 +102,48 @@ class TrafficSeen:
     """The age of the oldest request in flight."""
 
 
-@dataclass(frozen=True)
-class DemandChanged:
+class UseChanged(Struct, frozen=True):
+    """An attempt has got its first request in flight, or has finished its last. This is on every request's path."""
+
+    attempt: str
+    busy: bool
+
+
+class DemandChanged(Struct, frozen=True):
+    """Requests have begun, or ceased, to wait for a host that has no route."""
+
     host: str
     wanted: bool
-    vouched: bool = False
+    authorized: bool = False
+    """One of them has passed the host's guard."""
 
 
-@dataclass(frozen=True)
-class TroublesSeen:
-    troubles: list[Trouble]
+class Sampled(Struct, frozen=True):
+    sample: Sample
 
 
-@dataclass(frozen=True)
-class ReleasesSeen:
+class ProblemsSeen(Struct, frozen=True):
+    problems: list[Trouble]
+
+
+class ReleasesSeen(Struct, frozen=True):
     releases: dict[RuntimeName, RuntimeReleases]
 
 
-@dataclass(frozen=True)
-class DriftMended:
+class DriftCorrected(Struct, frozen=True):
+    """A task was found off its CPUs, and has been moved back."""
+
     attempt: str
     message: str
 
 
-@dataclass(frozen=True)
-class DiscardEnded:
+class DiscardEnded(Struct, frozen=True):
     gone: list[Leftover]
     failed: list[Leftover]
 
 
-Input = (
-    Booted
-    | TimePassed
-    | LinkOpened
-    | LinkClosed
-    | FrameArrived
-    | LeaveAsked
-    | Dismissed
-    | ReadinessChanged
-    | LivenessFailed
-    | ActionSucceeded
-    | ActionFailed
-    | ActionCancelled
-    | StartProgressed
-    | Exited
-    | UseChanged
-    | TrafficSeen
-    | DemandChanged
-    | DiscardEnded
-    | TroublesSeen
-    | ReleasesSeen
-    | DriftMended
-    | Sampled
-)
-
-
-# Actions take time. An attempt has one at most, and each is answered by exactly one of the three events above.
-
-
-@dataclass(frozen=True)
-class Start:
-    launch: Launch
-
-
-@dataclass(frozen=True)
-class AwaitReady:
-    launch: Launch
-    address: Address
-
-
-@dataclass(frozen=True)
-class CheckReady:
-    """Ask an actor that runs, once. It is an action, so that no probe is ever caught in a snapshot."""
-
-    launch: Launch
-    address: Address
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    launch: Launch
-
-
-@dataclass(frozen=True)
-class Stop:
-    launch: Launch
-
-
-@dataclass(frozen=True)
-class Destroy:
-    launch: Launch | None
-    """None for an attempt that is known by its name alone."""
-
-
-Action = Start | AwaitReady | CheckReady | Checkpoint | Stop | Destroy
-
-
-@dataclass(frozen=True)
-class Begin:
-    attempt: str
-    action: Action
-
-
-@dataclass(frozen=True)
-class Cancel:
-    attempt: str
-
-
-@dataclass(frozen=True)
-class Watch:
-    """Answer with `Exited` when the task exits."""
-
-    launch: Launch
-
-
-@dataclass(frozen=True)
-class Monitor:
-    """Run a replica's probes until it is stopped, and tell of each change."""
-
-    launch: Launch
-    address: Address
-    ready: bool
-
-
-@dataclass(frozen=True)
-class SetFrozen:
-    launch: Launch
-    frozen: bool
-
-
-@dataclass(frozen=True)
-class Record:
-    entry: Entry
-
-
-@dataclass(frozen=True)
-class Forget:
-    attempt: str
-
-
-@dataclass(frozen=True)
-class Remember:
-    membership: Membership
-
-
-@dataclass(frozen=True)
-class OpenRoute:
-    host: str
-    attempt: str
-    address: Address
-    exclusive: bool
-    guard: Guard
-    booting: bool = False
-    """It may not listen yet: it has no probe, and is taken for ready after a while whatever it does."""
-
-
-@dataclass(frozen=True)
-class HoldRoute:
-    """New requests wait for this attempt."""
-
-    host: str
-    attempt: str
-
-
-@dataclass(frozen=True)
-class RetireRoute:
-    """New requests go to other replicas."""
-
-    host: str
-    attempt: str
-
-
-@dataclass(frozen=True)
-class SetRemoteRoutes:
-    host: str
-    endpoints: list[Endpoint]
-
-
-@dataclass(frozen=True)
-class PublishPorts:
-    ports: dict[int, str]
-
-
-@dataclass(frozen=True)
-class Arrange:
-    """Move all that has no core of its own, before any later effect."""
-
-    layout: CpuLayout
-
-
-@dataclass(frozen=True)
-class Forbid:
-    """No sandbox may call these."""
-
-    hosts: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Upload:
-    snapshots: list[str]
-
-
-@dataclass(frozen=True)
-class CloseRoute:
-    host: str
-    attempt: str
-
-
-@dataclass(frozen=True)
-class RenewRoutes:
-    until: float
-
-
-@dataclass(frozen=True)
-class TellWaiters:
-    news: WakeDelayed | WakeRefused | Guarded
-
-
-@dataclass(frozen=True)
-class Discard:
-    leftovers: list[Leftover]
-
-
-@dataclass(frozen=True)
-class Retain:
-    wanted: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Send:
-    frame: NodeFrame
-
-
-@dataclass(frozen=True)
-class HangUp:
-    pass
-
-
-@dataclass(frozen=True)
-class GiveUp:
-    """This node cannot work with this server. Exit, and leave the tasks as they are."""
-
-    message: str
-
-
-Effect = (
-    Begin
-    | Cancel
-    | Watch
-    | SetFrozen
-    | Record
-    | Forget
-    | Remember
-    | OpenRoute
-    | HoldRoute
-    | RetireRoute
-    | SetRemoteRoutes
-    | PublishPorts
-    | Arrange
-    | Forbid
-    | Upload
-    | Monitor
-    | CloseRoute
-    | RenewRoutes
-    | TellWaiters
-    | Discard
-    | Retain
-    | Send
-    | HangUp
-    | GiveUp
-)
+ActionEnded = ActionSucceeded | ActionFailed | ActionCancelled
+TaskEvent = ActionEnded | StartProgressed | Exited | ReadinessChanged | LivenessFailed | TrafficSeen
+LinkEvent = LinkOpened | LinkClosed | FrameArrived
+HostEvent = Sampled | ProblemsSeen | ReleasesSeen | DriftCorrected | DiscardEnded
+Event = Booted | TimePassed | LeaveAsked | NodeRemoved | UseChanged | DemandChanged | TaskEvent | LinkEvent | HostEvent

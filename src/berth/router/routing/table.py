@@ -120,15 +120,11 @@ class RouteTable:
             route.woken[Tier.FROZEN] = monotonic()
 
     def hold(self, host: str, attempt: str) -> None:
-        """Make new requests wait, and keep no idle connection. Requests already delivered go on."""
+        """New requests wait or, if the route is not exclusive, go to other replicas. Those already delivered go on."""
         if route := self._local(host, attempt):
             route.held = True
             route.stop()
             self._recall(route)
-
-    def retire(self, host: str, attempt: str) -> None:
-        """Give a replica no new requests until it is opened again. Requests already delivered go on."""
-        self.hold(host, attempt)  # Nobody waits for a route that is not exclusive.
 
     def close(self, host: str, attempt: str) -> None:
         """Forget the route. Requests already delivered are cut; the others go to another, or wait for one."""

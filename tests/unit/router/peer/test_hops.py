@@ -83,7 +83,7 @@ async def test_bounced_request_waits_at_the_entry_with_its_body(rig, far, why):
         case "past its lease":
             far.table.renew(0)
         case "retired":
-            far.table.retire(HOST, "a1")
+            far.table.hold(HOST, "a1")
     rig.table.set_remote(HOST, [far.endpoint()])
     body = random.Random(1).randbytes(2**21)
     client = await rig.client(request("POST /", f"Content-Length: {len(body)}", body=body))
@@ -260,7 +260,7 @@ async def test_no_request_is_lost_or_doubled_while_routes_churn_on_both_nodes(au
         node, attempt = chance.choice([(near, "a0"), (far, "a1"), (far, "a2")])
         match chance.randrange(20):
             case 0:
-                node.table.retire(HOST, attempt)
+                node.table.hold(HOST, attempt)
             case 1:
                 node.table.close(HOST, attempt)
             case 2 | 3 | 4:

@@ -38,7 +38,7 @@ async def test_retired_replica_finishes_its_requests_and_can_come_back(rig):
     replica = await rig.replica("a1")
     client, peer = await rig.client(request()), await replica.accept()
     await peer.message()
-    rig.table.retire(HOST, "a1")
+    rig.table.hold(HOST, "a1")
     waiter = await rig.waiter()
     assert rig.agent.attempts == {"a1"}
     peer.send(OK)

@@ -3,7 +3,7 @@
 import pytest
 
 from berth.agent.link import http
-from berth.agent.machine.events import Dismissed, LinkClosed
+from berth.agent.machine.events import LinkClosed, NodeRemoved
 from berth.model.attempts import Address
 from berth.model.errors import Conflict, Forbidden, Unauthorized
 from berth.model.link.messages import Rejected
@@ -11,7 +11,7 @@ from tests.unit.server.auth.rig import until
 
 
 def was_dismissed(node):
-    return any(isinstance(event, Dismissed) for event in node.told)
+    return any(isinstance(event, NodeRemoved) for event in node.told)
 
 
 async def test_a_node_needs_its_join_token_only_once(rig):

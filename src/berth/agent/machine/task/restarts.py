@@ -8,6 +8,7 @@ server may have given its room to others meanwhile, and then it waits until they
 
 from collections import Counter
 
+from berth.agent.machine.context import Context
 from berth.agent.machine.entries import Entry
 from berth.core.lifecycle import Fault, fault_of
 from berth.core.timers import STEADY_AFTER_S
@@ -20,19 +21,52 @@ SERVER_FIRST_S = 2.0
 LOOK_FOR_ROOM_S = 5.0
 
 
-def is_due(entry: Entry) -> bool:
+class LocalRestart:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.on_standby = False
+        """The server knows of the attempt's end, and will send a successor."""
+        self.ran_s = 0.0
+        self._not_before = 0.0
+
+    def due_at(self, entry: Entry, ended_at: float) -> float | None:
+        """When the node restarts the replica, unless it first hears that the server knows of its end."""
+        since = self._context.disconnected_at if self.on_standby else ended_at
+        if since is None or self._context.leaving or not _is_restartable(entry):
+            return None
+        return max(since + (SERVER_FIRST_S + back_off_s(self._failures(entry))), self._not_before)
+
+    def wait_for_room(self) -> None:
+        self._not_before = self._context.now + LOOK_FOR_ROOM_S
+
+    def next_run(self, entry: Entry) -> Entry:
+        return Entry(
+            attempt=entry.attempt,
+            launch=entry.launch,
+            started=entry.started,
+            unready=entry.started,
+            restarts=entry.restarts + 1,
+            consecutive_failures=self._failures(entry),
+            last_run=entry.ending,
+        )
+
+    def _failures(self, entry: Entry) -> int:
+        return 1 if self.ran_s > STEADY_AFTER_S else entry.consecutive_failures + 1
+
+
+def _is_restartable(entry: Entry) -> bool:
     service = entry.launch.service if entry.launch else None
     if not (service and entry.phase is Phase.ENDED and entry.ending):
         return False
-    if _ended_itself(entry):
-        failed = entry.ending.reason is not Reason.COMPLETED
+    failed = entry.ending.reason is not Reason.COMPLETED
+    if not failed or fault_of(entry.ending.reason) is Fault.WORKLOAD:
         return (entry.started or service.pinned) and service.restart.applies(failed=failed)
     # Its machine went down. Any other replica has been placed elsewhere meanwhile.
     return service.pinned and entry.ending.reason is not Reason.STOPPED
 
 
 def has_room(launch: Launch, others: list[Launch], capacity: Amounts) -> bool:
-    """Cores and ports need no look here: a start that finds its own taken fails."""
+    """Cores and ports need no check here: a start that finds its own taken fails."""
     used = sum(map(_claims, (launch, *others)), Counter[str]())
     fits = all(used[resource] <= capacity.get(resource, 0) for resource in _claims(launch))
     return fits and not any(_gpus(launch) & _gpus(other) for other in others)
@@ -47,28 +81,3 @@ def _claims(launch: Launch) -> Counter[str]:
 
 def _gpus(launch: Launch) -> set[str]:
     return set(launch.task.env.get("CUDA_VISIBLE_DEVICES", "").split(",")) - {""}
-
-
-def pause_s(entry: Entry, ran_s: float) -> float:
-    return SERVER_FIRST_S + back_off_s(_setbacks(entry, ran_s))
-
-
-def next_run(entry: Entry, ran_s: float) -> Entry:
-    return Entry(
-        attempt=entry.attempt,
-        launch=entry.launch,
-        started=entry.started,
-        unready=entry.started,
-        restarts=entry.restarts + 1,
-        setbacks=_setbacks(entry, ran_s),
-        last_run=entry.ending,
-    )
-
-
-def _ended_itself(entry: Entry) -> bool:
-    assert entry.ending
-    return entry.ending.reason is Reason.COMPLETED or fault_of(entry.ending.reason) is Fault.WORKLOAD
-
-
-def _setbacks(entry: Entry, ran_s: float) -> int:
-    return 1 if ran_s > STEADY_AFTER_S else entry.setbacks + 1

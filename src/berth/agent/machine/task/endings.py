@@ -1,4 +1,4 @@
-"""How a node words the ends of attempts, and whose fault it says they are."""
+"""Why an attempt ended: the reason, which decides whose fault it was, and the message for the user."""
 
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import ActionCancelled, Exited, LivenessFailed

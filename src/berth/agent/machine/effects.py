@@ -1,0 +1,135 @@
+"""The machine's outputs: instructions, named in the imperative, which the runner carries out in order."""
+
+from msgspec import Struct
+
+from berth.agent.machine.actions import Action
+from berth.agent.machine.entries import Entry, Membership
+from berth.model.attempts import Address, Guard, Launch
+from berth.model.cpus import CpuLayout
+from berth.model.link.messages import Endpoint, Guarded, Leftover, NodeFrame, WakeDelayed, WakeRefused
+
+
+class Begin(Struct, frozen=True):
+    attempt: str
+    action: Action
+
+
+class Cancel(Struct, frozen=True):
+    attempt: str
+
+
+class Watch(Struct, frozen=True):
+    """Answer with `Exited` when the task exits."""
+
+    launch: Launch
+
+
+class Monitor(Struct, frozen=True):
+    """Run a replica's probes until it is stopped, and report each change."""
+
+    launch: Launch
+    address: Address
+    ready: bool
+
+
+class SetFrozen(Struct, frozen=True):
+    launch: Launch
+    frozen: bool
+
+
+class WriteEntry(Struct, frozen=True):
+    entry: Entry
+
+
+class DeleteEntry(Struct, frozen=True):
+    attempt: str
+
+
+class WriteMembership(Struct, frozen=True):
+    membership: Membership
+
+
+class OpenRoute(Struct, frozen=True):
+    host: str
+    attempt: str
+    address: Address
+    exclusive: bool
+    guard: Guard
+    booting: bool = False
+    """It may not listen yet: it has no probe, and counts as ready after a while whatever it does."""
+
+
+class HoldRoute(Struct, frozen=True):
+    """Send it no new requests. They wait if the route is exclusive, and otherwise go to other replicas."""
+
+    host: str
+    attempt: str
+
+
+class CloseRoute(Struct, frozen=True):
+    host: str
+    attempt: str
+
+
+class SetRemoteRoutes(Struct, frozen=True):
+    host: str
+    endpoints: list[Endpoint]
+
+
+class RenewRoutes(Struct, frozen=True):
+    until: float
+
+
+class NotifyWaiters(Struct, frozen=True):
+    news: WakeDelayed | WakeRefused | Guarded
+
+
+class PublishPorts(Struct, frozen=True):
+    ports: dict[int, str]
+
+
+class SetCpuLayout(Struct, frozen=True):
+    """Move every process that has no core of its own, before any later effect."""
+
+    layout: CpuLayout
+
+
+class ForbidHosts(Struct, frozen=True):
+    """No sandbox may connect to these."""
+
+    hosts: frozenset[str]
+
+
+class Upload(Struct, frozen=True):
+    snapshots: list[str]
+
+
+class Discard(Struct, frozen=True):
+    leftovers: list[Leftover]
+
+
+class Retain(Struct, frozen=True):
+    """See `Runtime.retain`."""
+
+    wanted: frozenset[str]
+
+
+class Send(Struct, frozen=True):
+    frame: NodeFrame
+
+
+class HangUp(Struct, frozen=True):
+    pass
+
+
+class GiveUp(Struct, frozen=True):
+    """This node cannot work with this server. Exit, and leave the tasks as they are."""
+
+    message: str
+
+
+TaskEffect = Begin | Cancel | Watch | Monitor | SetFrozen
+JournalEffect = WriteEntry | DeleteEntry | WriteMembership
+RouterEffect = OpenRoute | HoldRoute | CloseRoute | SetRemoteRoutes | RenewRoutes | NotifyWaiters | PublishPorts
+HostEffect = SetCpuLayout | ForbidHosts | Upload | Discard | Retain
+Effect = TaskEffect | JournalEffect | RouterEffect | HostEffect | Send | HangUp | GiveUp

@@ -1,0 +1,91 @@
+"""The node's tasks: which of them must be driven, and the order of their starts and stops.
+
+The server usually keeps that order. The node keeps it when it restarts replicas itself, and when it shuts down.
+Launches of different generations can depend on each other, so a wait here could be circular: `Turn` bounds it.
+"""
+
+from berth.agent.machine.context import Context
+from berth.agent.machine.effects import DeleteEntry
+from berth.agent.machine.entries import Entry
+from berth.agent.machine.task import endings, restarts
+from berth.agent.machine.task.task import Task
+from berth.core.lifecycle import Cause
+from berth.model.attempts import Phase
+from berth.model.quantities import Amounts
+
+
+class TaskTable:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.tasks: dict[str, Task] = {}
+        self._dirty: dict[str, Task] = {}
+        self._waiting: dict[str, Task] = {}
+        """Those that wait for another task to start or stop."""
+
+    def add(self, entry: Entry, *, journaled: bool = False) -> Task:
+        task = self.tasks[entry.attempt] = Task(entry, self._context, self._is_blocked, journaled=journaled)
+        if entry.launch is None:
+            task.end(Cause.EXITED, endings.UNKNOWN_HERE)
+        return self.mark_dirty(task)
+
+    def remove(self, attempt: str) -> None:
+        for table in (self.tasks, self._dirty, self._waiting):
+            table.pop(attempt, None)
+        self._dirty |= self._waiting
+        self._context.timers.set(attempt, None)
+        self._context.emit(DeleteEntry(attempt))
+
+    def mark_dirty(self, task: Task) -> Task:
+        self._dirty[task.id] = task
+        return task
+
+    def mark_all_dirty(self) -> None:
+        self._dirty |= self.tasks
+
+    def timer_fired(self, attempt: str, capacity: Amounts) -> None:
+        task = self.mark_dirty(self.tasks[attempt])
+        if task.restart_at is None or task.restart_at > self._context.now:
+            return
+        others = [each.launch for each in self.tasks.values() if each.entry.launch and each.phase is not Phase.ENDED]
+        if task.restart.on_standby and not restarts.has_room(task.launch, others, capacity):
+            task.restart.wait_for_room()
+        else:
+            self.add(task.restart.next_run(task.entry))
+
+    def drive(self) -> dict[str, Task]:
+        """Drive the dirty tasks, and then those whose turn has come. Returns them all."""
+        driven, self._dirty = self._dirty, {}
+        for task in driven.values():
+            self._drive(task)
+        while driven and (unblocked := [task for task in self._waiting.values() if not self._is_blocked(task)]):
+            for task in unblocked:
+                self._drive(driven.setdefault(task.id, task))
+        return driven
+
+    def _drive(self, task: Task) -> None:
+        self._context.timers.set(task.id, task.drive())
+        self._waiting.pop(task.id, None)
+        if task.turn.waiting:
+            self._waiting[task.id] = task
+
+    def _is_blocked(self, task: Task) -> bool:
+        if task.entry.launch is None or task.entry.ending:
+            return False
+        others = (other for other in self.tasks.values() if other is not task and other.entry.launch)
+        if self._context.leaving:
+            return task.phase is Phase.RUNNING and any(_stops_before(other, task) for other in others)
+        return task.launch.service is not None and any(_goes_before(other, task) for other in others)
+
+
+def _stops_before(other: Task, task: Task) -> bool:
+    return task.launch.workload in other.launch.after and other.phase is not Phase.ENDED
+
+
+def _goes_before(other: Task, task: Task) -> bool:
+    service, key = task.launch.service, other.launch.workload
+    if key == task.launch.workload:
+        # The server gave this one up while the node was away, and it may still hold the service's files or ports.
+        return bool(service and service.pinned) and other.phase is Phase.STOPPING and task.entry.restarts == 0
+    if task.entry.restarts and key in task.launch.after:
+        return other.phase in (Phase.STARTING, Phase.STOPPING) or other.restart_at is not None
+    return False

@@ -1,0 +1,1 @@
+"""One attempt on its node: `task.Task`, and the parts that hold its state."""

@@ -1,0 +1,387 @@
+"""One attempt on its node: its journal entry, its phase, and the choice of its next action.
+
+Events only record facts. `drive` then compares the facts with what is wanted and issues whatever is missing, so
+it is safe to call at any time, and a restarted agent recovers by the path that it always takes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from berth.agent.machine import effects, events
+from berth.agent.machine.actions import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
+from berth.agent.machine.context import Context
+from berth.agent.machine.entries import Entry
+from berth.agent.machine.events import ActionCancelled, ActionFailed, ActionSucceeded
+from berth.agent.machine.task import endings
+from berth.agent.machine.task.activity import Activity
+from berth.agent.machine.task.health import Health
+from berth.agent.machine.task.restarts import LocalRestart
+from berth.agent.machine.task.route import Route
+from berth.agent.machine.task.slot import ActionSlot
+from berth.core.lifecycle import TRANSITIONS, Cause
+from berth.model.api.status import Reason
+from berth.model.attempts import Address, Ending, Launch, Phase, Silence, Snapshot
+from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, Order, Report, Want
+from berth.model.quantities import show_seconds
+
+EVICTION_DRAIN_S = 1.0
+"""An actor whose requests take longer than this to finish is not idle, and declines to be evicted."""
+DRAIN_S = 5.0
+"""How long a suspend or a stop waits for requests in flight."""
+WORKER_DRAIN_S = 1.0
+"""The same for a stream's worker. Its subscribers never finish, and the stages before wait for it to be told."""
+MAX_TURN_WAIT_S = 60.0
+
+
+@dataclass
+class Execution:
+    """What is known of the task's program on the host."""
+
+    address: Address | None = None
+    """None until it has been launched."""
+    exit: events.Exited | None = None
+    frozen: bool = False
+    monitored: bool = False
+    signalled: bool = False
+
+
+@dataclass
+class Orders:
+    latest: Order
+    answered_ticket: int = 0
+    """That of the last checkpoint order that was declined, or failed with `checkpoint_error`."""
+    checkpoint_error: str | None = None
+
+    def asks(self, want: Want) -> bool:
+        return self.latest.want is want and self.latest.ticket > self.answered_ticket
+
+
+@dataclass
+class Turn:
+    """A bounded wait for another task of the node to start or stop first."""
+
+    waiting: bool = False
+    deadline: float = 0.0
+
+    def must_wait(self, blocked: bool, now: float) -> bool:
+        deadline = self.deadline or now + MAX_TURN_WAIT_S
+        self.waiting = blocked and now < deadline
+        self.deadline = deadline if self.waiting else 0
+        return self.waiting
+
+
+class Task:
+    def __init__(self, entry: Entry, context: Context, blocked: Callable[["Task"], bool], *, journaled: bool) -> None:
+        self.entry = entry
+        self._journaled = entry if journaled else None
+        self._phase_since = context.now
+        self._context, self._blocked = context, blocked
+
+        actor = entry.launch.actor if entry.launch else None
+        self.suspendable = actor is not None
+        """It is suspended when idle, evicted or shut down, and frozen while its node is fenced."""
+        self.execution = Execution()
+        self.activity = Activity(context, actor)
+        self.route = Route(context, entry.launch)
+        self.restart = LocalRestart(context)
+        self.turn = Turn()
+        self._orders = Orders(Order(entry.attempt, Want.RUN))
+        self._slot = ActionSlot(entry.attempt, context)
+        self._health = Health(self.launch) if actor and self.route.host and not self.launch.task.passive else None
+
+    @property
+    def id(self) -> str:
+        return self.entry.attempt
+
+    @property
+    def phase(self) -> Phase:
+        return self.entry.phase
+
+    @property
+    def launch(self) -> Launch:
+        assert self.entry.launch, "an attempt that is known by its id alone never runs"
+        return self.entry.launch
+
+    @property
+    def evictable(self) -> bool:
+        return self.suspendable and self.phase is Phase.RUNNING and not self.activity.in_use and self._slot.may_retry
+
+    @property
+    def left_unsaved(self) -> bool:
+        """The node is leaving, but this actor's checkpoint failed. It is left alive for the next agent."""
+        return self._context.leaving and self.phase is Phase.RUNNING and self._slot.failures > 0
+
+    @property
+    def restart_at(self) -> float | None:
+        return None if self._orders.latest.want is Want.STOP else self.restart.due_at(self.entry, self._phase_since)
+
+    @property
+    def _silence(self) -> Silence:
+        return self._health.silence if self._health else Silence.NONE
+
+    def report(self) -> Report:
+        return Report(
+            attempt=self.id,
+            phase=self.phase,
+            started=self.entry.started,
+            frozen=self.execution.frozen,
+            ticket=self._orders.answered_ticket,
+            checkpoint_error=self._orders.checkpoint_error,
+            snapshot=self.entry.snapshot,
+            ending=self.entry.ending,
+            unready=self.entry.unready,
+            restarts=self.entry.restarts,
+            last_run=self.entry.last_run,
+            progress=self._slot.progress,
+            answered=bool(self._health and self._health.answered),
+            silence=self.entry.silence,
+        )
+
+    # Facts.
+
+    def recover(self, found: events.Recovered) -> None:
+        if self.phase is Phase.ENDED or self.entry.launch is None:
+            return
+        self.entry = replace(self.entry, consecutive_failures=0)
+        if found.address:
+            self._launched(found.address)
+        if self._health and self.entry.silence:
+            self._health.adopted(self.entry.silence, self._context.now)
+        if found.snapshot and self.entry.ending is None:
+            # The last agent finished the checkpoint, and the route has been held since that began.
+            self.entry = replace(self.entry, phase=Phase.CHECKPOINTING, started=True)
+            self._checkpointed(found.snapshot)
+        elif found.address is None:
+            self.end(Cause.EXITED, endings.interrupted(self.entry))
+        elif self.phase is Phase.CHECKPOINTING:
+            self._advance(Cause.CHECKPOINT_FAILED)
+
+    def ordered(self, order: Order) -> None:
+        self._orders.latest = order
+        self.activity.keep_awake(order.awake_s)
+        if order.withheld != self.entry.withheld:
+            self.entry = replace(self.entry, withheld=order.withheld)
+
+    def stand_by(self) -> None:
+        self.restart.on_standby, self._orders.latest = True, Order(self.id, Want.RUN)
+
+    def node_leaves(self) -> None:
+        """Whatever has failed before, a checkpoint is worth one more try."""
+        self._slot.failures, self._slot.retry_at = 0, 0
+
+    def handle(self, event: events.TaskEvent) -> None:
+        match event:
+            case ActionSucceeded() | ActionFailed() | ActionCancelled():
+                self._action_ended(event)
+            case events.TrafficSeen() if self._health:
+                self._health.traffic_seen(event, self._context.now)
+            case events.StartProgressed():
+                self._slot.progressed(event.progress)
+            case events.Exited():
+                self.execution.exit = event
+            case events.ReadinessChanged() if self.phase is Phase.RUNNING:
+                self.entry = replace(self.entry, unready=not event.ready)
+            case events.LivenessFailed():
+                self.end(Cause.STOP_ASKED, endings.unhealthy(self.launch, event))
+
+    def _action_ended(self, event: events.ActionEnded) -> None:
+        action, progress = self._slot.action, self._slot.progress
+        self._slot.clear()
+        match action, event:
+            case Start(), ActionSucceeded(result=Address() as address):
+                self._launched(address)
+            case AwaitReady(), ActionSucceeded() if self.phase is Phase.STARTING:
+                self._became_ready()
+            case Start() | AwaitReady(), ActionFailed():
+                self.end(Cause.EXITED, event.ending)
+            case Start(), ActionCancelled() if progress:
+                self.end(Cause.EXPIRED, endings.stalled(self.launch, progress))
+            case Start() | AwaitReady(), ActionCancelled():
+                self.end(Cause.EXPIRED, endings.start_timed_out(self.launch, self.execution.address, event))
+            case CheckReady(), ActionSucceeded(result=True) if self._health:
+                self._health.found_healthy()
+            case CheckReady(), ActionSucceeded(result=False) if self._health:
+                self._health.probe_failed(self._context.now, busy=self.activity.busy)
+            case Checkpoint(), ActionSucceeded(result=Snapshot() as snapshot):
+                self._checkpointed(snapshot)
+            case Checkpoint(), ActionFailed():
+                self._checkpoint_failed(event.ending.message)
+            case Checkpoint(), ActionCancelled():
+                self._checkpoint_failed(f"It took longer than {show_seconds(CHECKPOINT_TIMEOUT_S)}.")
+            case Destroy(), ActionSucceeded():
+                self._advance(Cause.CLEANED_UP)
+            case Destroy(), _:
+                self._slot.back_off_destroy()
+
+    def end(self, cause: Cause, ending: Ending) -> None:
+        """Begin to stop. The first cause stands."""
+        if self.entry.ending is None:
+            self.restart.ran_s = self._context.now - self._phase_since if self.phase is Phase.RUNNING else 0
+            self._advance(cause, ending)
+            self._slot.retry_at = 0
+            self._slot.cancel()
+
+    def _launched(self, address: Address) -> None:
+        self.execution.address = address
+        self._context.emit(effects.Watch(self.launch))
+
+    def _became_ready(self) -> None:
+        self._advance(Cause.BECAME_READY)
+        self.entry = replace(self.entry, started=True, unready=False)
+        self.activity.became_ready()
+        if self._health and self.launch.restores_memory:
+            self._health.restored(self._context.now)
+
+    def _checkpointed(self, snapshot: Snapshot) -> None:
+        if self.phase is Phase.CHECKPOINTING:
+            self.entry = replace(self.entry, snapshot=snapshot, silence=self._silence)
+            self.end(Cause.CHECKPOINTED, Ending(Reason.SUSPENDED, "Suspended."))
+
+    def _checkpoint_failed(self, error: str | None) -> None:
+        """With no error, the task has declined an eviction because it is busy."""
+        if self.phase is not Phase.CHECKPOINTING or self.execution.exit:
+            return
+        self._advance(Cause.CHECKPOINT_FAILED)
+        self._orders.answered_ticket, self._orders.checkpoint_error = self._orders.latest.ticket, error
+        if error:
+            self._slot.back_off_checkpoint()
+
+    def _advance(self, cause: Cause, ending: Ending | None = None) -> None:
+        self.entry = replace(self.entry, phase=TRANSITIONS[self.phase][cause], ending=self.entry.ending or ending)
+        self._phase_since = self._context.now
+
+    # Decisions.
+
+    def drive(self) -> float | None:
+        """Do what the facts call for, and say when to look again. The journal is written before the host is touched."""
+        self.turn.waiting = False
+        self._follow_facts()
+        action = None if self._slot.action else self._next_action()
+        if self.entry != self._journaled:
+            self._journaled = self.entry
+            self._context.emit(effects.WriteEntry(self.entry))
+        self._set_frozen(self._should_freeze())
+        gone = self.execution.exit is not None or isinstance(action or self._slot.action, Destroy)
+        self.route.update(self.entry, self.execution.address, gone=gone)
+        self._start_monitoring()
+        if action:
+            self._slot.begin(action)
+        return min((at for at in self._alarms() if at and at > self._context.now), default=None)
+
+    def _follow_facts(self) -> None:
+        # A checkpoint may end the program on purpose, so an exit during one waits for its result.
+        if self.execution.exit and not isinstance(self._slot.action, Checkpoint) and self.entry.ending is None:
+            if self.phase is Phase.STARTING and not _must_prove_ready(self.launch):
+                self._became_ready()
+            self.end(Cause.EXITED, endings.exited(self.entry, self.execution.exit))
+        if self._orders.latest.want is Want.STOP:
+            self.end(Cause.STOP_ASKED, Ending(Reason.STOPPED, "Stopped."))
+        elif self._context.leaving and not (self.suspendable and self.entry.started) and not self._must_wait():
+            self.end(Cause.STOP_ASKED, Ending(Reason.NODE_LEFT, "Stopped: its node was shut down."))
+        self._slot.cancel_if_late()
+        if isinstance(self._slot.action, CheckReady) and (self._context.fenced or self._must_checkpoint()):
+            self._slot.cancel()
+        reported = self._silence if self._silence >= Silence.UNRESPONSIVE else Silence.NONE
+        if self.phase is Phase.RUNNING and reported is not self.entry.silence:
+            self.entry = replace(self.entry, silence=reported)
+
+    def _next_action(self) -> Action | None:
+        address, busy = self.execution.address, self.activity.busy
+        if self.phase is Phase.STARTING:
+            if address is None:
+                return None if self._must_wait() else Start(self.launch)
+            if _must_prove_ready(self.launch):
+                return AwaitReady(self.launch, address)
+            self._became_ready()
+        if self.phase is Phase.RUNNING and self._must_checkpoint():
+            self._advance(Cause.CHECKPOINT_ASKED)
+        if self.phase is Phase.RUNNING and self._health and address and self._may_probe(self._health):
+            self._health.probe_began(self._context.now)
+            return CheckReady(self.launch, address)
+        if self.phase is Phase.CHECKPOINTING:
+            if not busy or (self._drain_is_over() and self._must_suspend()):
+                return Checkpoint(self.launch)
+            if self._drain_is_over():
+                self._checkpoint_failed(None)
+        if self.phase is Phase.STOPPING and self._slot.may_retry:
+            if not self._deserves_grace():
+                return Destroy(self.entry.launch)
+            if not busy or self._drain_is_over():
+                self.execution.signalled = True
+                return Stop(self.launch)
+        return None
+
+    def _must_wait(self) -> bool:
+        return self.turn.must_wait(self._blocked(self), self._context.now)
+
+    def _deserves_grace(self) -> bool:
+        """An actor that is stopped has been saved or is not wanted, so it has nothing to tidy up for."""
+        running = self.execution.address and not (self.execution.exit or self.execution.signalled)
+        return bool(running) and not (self.suspendable or self.entry.snapshot)
+
+    def _may_probe(self, health: Health) -> bool:
+        """An actor that is not suspect is neither thawed for the check of its restore, nor kept from freezing."""
+        now, frozen = self._context.now, self.execution.frozen
+        return health.probe_is_due(now) and not self._should_freeze() and (health.needs_cpu(now) or not frozen)
+
+    def _must_checkpoint(self) -> bool:
+        if self._must_suspend() or self._orders.asks(Want.EVICT):
+            return True
+        return not self._context.fenced and self.activity.idle_for(self.activity.suspend_after_s) and self.evictable
+
+    def _must_suspend(self) -> bool:
+        """Unlike an eviction, a suspend goes ahead even if requests are still in flight after the drain."""
+        if self._silence is Silence.HUNG and self._slot.may_retry and not self._context.fenced:
+            return True
+        shutting_down = self.suspendable and self._context.leaving and self._slot.failures == 0
+        return shutting_down or self._orders.asks(Want.SUSPEND)
+
+    def _drain_ends_at(self) -> float:
+        if self.entry.launch and self.entry.launch.worker:
+            return self._phase_since + WORKER_DRAIN_S
+        forced = self.phase is Phase.STOPPING or self._must_suspend()
+        return self._phase_since + (DRAIN_S if forced else EVICTION_DRAIN_S)
+
+    def _drain_is_over(self) -> bool:
+        return self._context.now >= self._drain_ends_at()
+
+    def _should_freeze(self) -> bool:
+        if not self.suspendable or self.execution.exit:
+            return False
+        if self.phase is Phase.RUNNING:
+            suspect = self._health and self._health.needs_cpu(self._context.now)
+            probing = suspect or isinstance(self._slot.action, CheckReady)
+            return self._context.fenced or (self.activity.idle_for(self.activity.freeze_after_s) and not probing)
+        return self.execution.frozen and self.phase is Phase.STOPPING
+
+    def _set_frozen(self, frozen: bool) -> None:
+        if frozen != self.execution.frozen:
+            self.execution.frozen = frozen
+            if self._health and not frozen:
+                self._health.thawed(self._context.now)
+            if self.phase is not Phase.ENDED:
+                self._context.emit(effects.SetFrozen(self.launch, frozen))
+
+    def _start_monitoring(self) -> None:
+        wanted = self.phase is Phase.RUNNING and (self.launch.service or self.launch.worker)
+        if wanted and self.execution.address and not self.execution.monitored:
+            self.execution.monitored = True
+            self._context.emit(effects.Monitor(self.launch, self.execution.address, ready=not self.entry.unready))
+
+    def _alarms(self) -> list[float | None]:
+        if self._slot.action:
+            return [self._slot.deadline]
+        running = self.phase is Phase.RUNNING
+        alarms = [self._slot.retry_at, self.turn.deadline, self.restart_at, *self.activity.alarms(running=running)]
+        if self.phase in (Phase.CHECKPOINTING, Phase.STOPPING):
+            alarms.append(self._drain_ends_at())
+        if running and self._health:
+            alarms.append(self._health.probe_at)
+        return alarms
+
+
+def _must_prove_ready(launch: Launch) -> bool:
+    """Memory that was ready when it was saved is ready when it is restored."""
+    return not launch.restores_memory and bool(launch.actor or launch.service or launch.worker or launch.task.ready)
