@@ -1,1 +1,1 @@
-"""Berth's benchmarks: one module for each, over `harness`. docs/performance.md gives the methods."""
+"""Berth's benchmarks: one module for each, over `harness`. README.md here gives the methods."""
