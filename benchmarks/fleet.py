@@ -15,7 +15,7 @@ from benchmarks.harness.processes import TIMEOUT_S
 from benchmarks.harness.results import AtMost, Failure, Row, say
 from benchmarks.harness.standins import Fleet, Pulse, sleeper, stand_ins
 from benchmarks.harness.usage import pss_mib
-from berth.client.api import AsyncClient, connect_async
+from berth.client import AsyncClient, connect_async
 from berth.client.location import local_address, local_token
 from berth.model.names import DEFAULT_POOL
 

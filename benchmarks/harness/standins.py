@@ -279,7 +279,7 @@ async def stand_ins(berth: Cluster, labels: Sequence[dict[str, str]], witness: W
 
 async def _join(session: aiohttp.ClientSession, join_token: str, nodes: Sequence[StandIn]) -> list[str]:
     """Each node's credential."""
-    key, tokens = certificates.public_half(certificates.new_key()), []
+    key, tokens = certificates.public_pem(certificates.new_key()), []
     for node in nodes:
         body = msgspec.json.encode(JoinRequest(name=node.info.name, installation=node.info.name, public_key=key))
         async with session.post("/v1/join", params=_VERSIONS, data=body, headers=_bearer(join_token)) as reply:

@@ -4,71 +4,48 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from berth.client import AsyncClient, Client, connect, connect_async
-    from berth.client.sandbox.actors import AsyncActor
-    from berth.client.sandbox.commands import AsyncCommand
-    from berth.client.sandbox.results import (
-        ActorInfo,
-        CommandFailed,
-        CommandInfo,
-        Endpoint,
-        Entry,
-        Output,
-        Result,
-        Snapshot,
-    )
-    from berth.client.sandbox.sync import Actor, Command
-    from berth.model.errors import (
-        BerthError,
-        Conflict,
-        Expired,
-        Forbidden,
-        Invalid,
-        NotFound,
-        TimedOut,
-        Unauthorized,
-        Unavailable,
-    )
+    from berth.client import AsyncClient as AsyncClient
+    from berth.client import Client as Client
+    from berth.client import connect as connect
+    from berth.client import connect_async as connect_async
+    from berth.client.sandbox.actors import AsyncActor as AsyncActor
+    from berth.client.sandbox.blocking import Actor as Actor
+    from berth.client.sandbox.blocking import Command as Command
+    from berth.client.sandbox.commands import AsyncCommand as AsyncCommand
+    from berth.client.sandbox.results import ActorInfo as ActorInfo
+    from berth.client.sandbox.results import CommandFailed as CommandFailed
+    from berth.client.sandbox.results import CommandInfo as CommandInfo
+    from berth.client.sandbox.results import Endpoint as Endpoint
+    from berth.client.sandbox.results import Entry as Entry
+    from berth.client.sandbox.results import Output as Output
+    from berth.client.sandbox.results import Result as Result
+    from berth.client.sandbox.results import Snapshot as Snapshot
+    from berth.model.errors import BerthError as BerthError
+    from berth.model.errors import Conflict as Conflict
+    from berth.model.errors import Expired as Expired
+    from berth.model.errors import Forbidden as Forbidden
+    from berth.model.errors import Invalid as Invalid
+    from berth.model.errors import NotFound as NotFound
+    from berth.model.errors import TimedOut as TimedOut
+    from berth.model.errors import Unauthorized as Unauthorized
+    from berth.model.errors import Unavailable as Unavailable
+else:
+    # Each name is imported at its first use: every part of Berth imports this package, and most need no client.
+    _EXPORTS = {
+        "client": "AsyncClient Client connect connect_async",
+        "client.sandbox.actors": "AsyncActor",
+        "client.sandbox.blocking": "Actor Command",
+        "client.sandbox.commands": "AsyncCommand",
+        "client.sandbox.results": "ActorInfo CommandFailed CommandInfo Endpoint Entry Output Result Snapshot",
+        "model.errors": "BerthError Conflict Expired Forbidden Invalid NotFound TimedOut Unauthorized Unavailable",
+    }
+    _MODULE_OF = {name: f"berth.{module}" for module, names in _EXPORTS.items() for name in names.split()}
+    __all__ = sorted(_MODULE_OF)
 
-__all__ = [
-    "Actor",
-    "ActorInfo",
-    "AsyncActor",
-    "AsyncClient",
-    "AsyncCommand",
-    "BerthError",
-    "Client",
-    "Command",
-    "CommandFailed",
-    "CommandInfo",
-    "Conflict",
-    "Endpoint",
-    "Entry",
-    "Expired",
-    "Forbidden",
-    "Invalid",
-    "NotFound",
-    "Output",
-    "Result",
-    "Snapshot",
-    "TimedOut",
-    "Unauthorized",
-    "Unavailable",
-    "connect",
-    "connect_async",
-]
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'berth' has no attribute {name!r}")
+        return getattr(import_module(_MODULE_OF[name]), name)
 
-# The lightest first.
-_HOMES = ("model.errors", "client", "client.sandbox.results", "client.sandbox.sync")
-
-
-def __getattr__(name: str) -> object:
-    # Every part of Berth imports this package, and most have no use for the client.
-    for home in _HOMES if name in __all__ else ():
-        if found := getattr(import_module(f"berth.{home}"), name, None):
-            return found
-    raise AttributeError(f"module 'berth' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -143,7 +143,7 @@ class Runner:
     def wanted(self, host: str) -> None:
         self.tell(events.DemandChanged(host, True))
 
-    def vouched(self, host: str) -> None:
+    def authorized(self, host: str) -> None:
         self.tell(events.DemandChanged(host, True, authorized=True))
 
     def unwanted(self, host: str) -> None:

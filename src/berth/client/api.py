@@ -1,23 +1,20 @@
-"""One method for each route of the API. `berth.client.sync` makes the blocking client from these.
+"""One method for each route of the API.
 
-Replies are plain dicts in the shapes of `berth.model.api.status`, so a newer server's fields pass through.
-Refusals are raised as the classes of `berth.model.errors`.
+Responses are plain dicts in the shapes of `berth.model.api.status`, so a newer server's fields pass through.
+Errors are raised as the classes of `berth.model.errors`.
 """
 
 import builtins
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 from urllib.parse import quote
 
-from berth.client.location import locator
-from berth.client.transport.requests import PATIENCE_S, Disconnected, Transport, encode
+from berth.client.transport.requests import Transport, encode
+from berth.client.transport.response import Disconnected
 from berth.model.errors import Invalid
 from berth.model.names import DEFAULT_NAMESPACE, Kind, check_name
 from berth.model.timeouts import stretched
-
-if TYPE_CHECKING:
-    from berth.client.sandbox.actors import AsyncActors
 
 ALL_NAMESPACES = "*"
 PAGE_SIZE = 500
@@ -29,16 +26,7 @@ _SURVEY_TIMEOUT_S = 600.0
 Json = dict[str, Any]
 
 
-def connect_async(
-    server: str | None = None, token: str | None = None, *, patience_s: float = PATIENCE_S
-) -> "AsyncClient":
-    """`connect`, for asyncio: the same methods, to be awaited. Use it in `async with`."""
-    from berth.client.transport.loop import LoopIo  # The blocking client has no use for asyncio.
-
-    return AsyncClient(Transport(locator(server, token), LoopIo(), patience_s))
-
-
-class AsyncClient:
+class AsyncApi:
     """A `kind` is a `Kind` or any spelling that the CLI takes. Cluster-wide kinds ignore `namespace`."""
 
     def __init__(self, transport: Transport) -> None:
@@ -52,12 +40,6 @@ class AsyncClient:
 
     async def close(self) -> None:
         await self._transport.close()
-
-    @property
-    def actors(self) -> "AsyncActors":
-        from berth.client.sandbox.actors import AsyncActors  # Most commands have no use for it.
-
-        return AsyncActors(self, self._transport)
 
     async def status(self) -> Json:
         return await self._call("GET", "/v1/status")
@@ -126,12 +108,7 @@ class AsyncClient:
         await self._call("DELETE", object_path(kind, name), {"namespace": namespace, "force": force})
 
     async def pages(
-        self,
-        kind: str,
-        *,
-        namespace: str = DEFAULT_NAMESPACE,
-        selector: str | None = None,
-        limit: int = PAGE_SIZE,
+        self, kind: str, *, namespace: str = DEFAULT_NAMESPACE, selector: str | None = None, limit: int = PAGE_SIZE
     ) -> AsyncGenerator[Json, None]:
         """A list a page at a time. A page may be empty; a watch starts from the first page's `revision`."""
         query = {"namespace": namespace, "selector": selector, "limit": limit}
@@ -171,7 +148,7 @@ class AsyncClient:
         there is, as `ADDED`, then every change, across broken connections and restarts of the server.
         """
         query = {"namespace": namespace, "selector": selector, "name": name}
-        lasting = revision is None
+        reconnect = revision is None
         if revision is None:
             async for page in self.pages(kind, namespace=namespace, selector=selector):
                 revision = page["revision"] if revision is None else revision
@@ -188,9 +165,9 @@ class AsyncClient:
                         revision = change.get("revision", revision)
                         yield change
             except Disconnected:
-                if not lasting:
+                if not reconnect:
                     raise
-            if not lasting:
+            if not reconnect:
                 return
             await self._transport.io.sleep(_WATCH_PAUSE_S)
             await self.status()  # It waits for the server to be back, or raises.

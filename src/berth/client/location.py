@@ -42,7 +42,7 @@ def locator(server: str | None, token: str | None) -> Locate:
     if servers:
         return fixed(servers, token or _admin_token(servers, folder))
     if os.access(ACTOR_FOLDER / "server", os.F_OK) and not os.access(folder / SERVER_FILE, os.F_OK):
-        return lambda: Location.parse(split_servers(_granted("server")), token or _granted("token"))
+        return lambda: Location.parse(split_servers(_actor_file("server")), token or _actor_file("token"))
     return lambda: Location.parse([local_address(folder)], token or local_token(folder))
 
 
@@ -54,7 +54,7 @@ def _admin_token(servers: list[str], folder: Path) -> str:
     raise Unauthorized("BERTH_TOKEN is not set. Make one beside the server, with `berth token create`.")
 
 
-def _granted(name: str) -> str:
+def _actor_file(name: str) -> str:
     with suppress(OSError):
         if text := (ACTOR_FOLDER / name).read_text(errors="replace").strip():
             return text

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from berth.client.api import Json
-from berth.client.sync import Client
+from berth.client.clients import Client
 from berth.model.errors import Expired, NotFound, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Kind
 
-PATIENCE_S = 300.0
-"""How long the server may be away before the watch gives up."""
+MAX_OUTAGE_S = 300.0
+"""How long the server may be unreachable before the watch gives up."""
 
 RETRY_PAUSE_S = 0.5
 
@@ -21,7 +21,7 @@ def identity(item: Json) -> Identity:
     return item["metadata"].get("namespace"), item["metadata"]["name"].lower()
 
 
-class Follower:
+class ObjectWatcher:
     """Yields batches of objects: those there are, then each change. One that is gone has `"deleted": True`.
 
     It takes a way to connect and not a client, since a local server may come back at another port.
@@ -45,16 +45,16 @@ class Follower:
         self._on_outage = on_outage
         self._listed = False
         self._revision: int | None = None
-        self._shown: dict[Identity, int] = {}
+        self._states: dict[Identity, int] = {}
 
     def __iter__(self) -> Iterator[list[Json]]:
-        away_since = None
+        outage_since = None
         while True:
             try:
                 with self._connect() as client:
                     # Taken before any list, so that no change is missed. It also proves that the server is back.
                     latest = next(client.pages(self._kind, namespace=self._namespace, limit=1))["revision"]
-                    away_since = None
+                    outage_since = None
                     if self._revision is None:
                         yield from self._list(client)
                         self._revision, self._listed = latest, True
@@ -62,24 +62,24 @@ class Follower:
             except Expired:
                 self._revision = None
             except Unavailable as error:
-                if not self._listed or (away_since and time.monotonic() - away_since >= PATIENCE_S):
+                if not self._listed or (outage_since and time.monotonic() - outage_since >= MAX_OUTAGE_S):
                     raise
-                if away_since is None:
-                    away_since = time.monotonic()
+                if outage_since is None:
+                    outage_since = time.monotonic()
                     self._on_outage(error)
             time.sleep(RETRY_PAUSE_S)
 
     def _list(self, client: Client) -> Iterator[list[Json]]:
-        missing = set(self._shown)
-        for items in self._present(client):
+        missing = set(self._states)
+        for items in self._current(client):
             missing.difference_update(map(identity, items))
-            yield self._news(items)
-        yield self._news(
+            yield self._changed(items)
+        yield self._changed(
             {"kind": self._kind, "metadata": {"name": name, "namespace": namespace}, "deleted": True}
             for namespace, name in sorted(missing)
         )
 
-    def _present(self, client: Client) -> Iterator[list[Json]]:
+    def _current(self, client: Client) -> Iterator[list[Json]]:
         if self._name is None:
             for page in client.pages(self._kind, namespace=self._namespace, selector=self._selector):
                 yield page["items"]
@@ -95,15 +95,15 @@ class Follower:
             self._kind, revision, namespace=self._namespace, selector=self._selector, name=self._name
         ):
             self._revision = change["revision"]
-            yield self._news([change["object"] | ({"deleted": True} if change["type"] == "DELETED" else {})])
+            yield self._changed([change["object"] | ({"deleted": True} if change["type"] == "DELETED" else {})])
 
-    def _news(self, items: Iterable[Json]) -> list[Json]:
-        return [item for item in items if self._note(item)]
+    def _changed(self, items: Iterable[Json]) -> list[Json]:
+        return [item for item in items if self._is_changed(item)]
 
-    def _note(self, item: Json) -> bool:
+    def _is_changed(self, item: Json) -> bool:
         """Remember an object's state, and say whether it is new. A later heartbeat alone is no new state."""
         if item.get("deleted"):
-            return self._shown.pop(identity(item), None) is not None
+            return self._states.pop(identity(item), None) is not None
         state = hash(json.dumps(item | {"status": item["status"] | {"observedAt": None}}, sort_keys=True))
-        before, self._shown[identity(item)] = self._shown.get(identity(item)), state
+        before, self._states[identity(item)] = self._states.get(identity(item)), state
         return before != state

@@ -14,7 +14,7 @@ from berth.model.errors import BerthError, Invalid, NotFound, Unavailable
 
 
 @contextmanager
-def _asking() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
     try:
         yield
     except ApiError as error:
@@ -35,26 +35,26 @@ class Kubernetes:
         self.namespace: str = self._client.namespace
 
     def templates(self) -> list[Json]:
-        with _asking():
+        with _translating_errors():
             return [each.to_dict() for each in self._client.list(PodTemplate, labels={GROUP: operators.exists()})]
 
     def pods(self) -> list[Json]:
-        with _asking():
+        with _translating_errors():
             return [each.to_dict() for each in self._client.list(Pod, labels={GROUP: operators.exists()})]
 
     def machine_labels(self, name: str) -> dict[str, str]:
-        with _asking():
+        with _translating_errors():
             return dict(self._client.get(Node, name).to_dict()["metadata"].get("labels", {}))
 
     def create(self, pod: Json) -> str:
-        with _asking():
+        with _translating_errors():
             return str(self._client.create(cast(Pod, Pod.from_dict(pod))).to_dict()["metadata"]["name"])
 
     def annotate(self, pod: str, annotations: Mapping[str, str | None]) -> None:
         """None removes one."""
-        with _asking():
+        with _translating_errors():
             self._client.patch(Pod, pod, {"metadata": {"annotations": annotations}}, patch_type=PatchType.MERGE)
 
     def delete(self, pod: str) -> None:
-        with suppress(NotFound), _asking():
+        with suppress(NotFound), _translating_errors():
             self._client.delete(Pod, pod)

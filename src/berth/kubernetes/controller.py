@@ -1,13 +1,12 @@
-"""One round of the controller: look at Berth and at Kubernetes, and take the next step for each pod and node.
+"""One pass of the controller: read Berth and Kubernetes, and take the next step for each pod and node.
 
-It keeps nothing between rounds. What it must remember is in pods' annotations, written before the step that
+It keeps nothing between passes. What it must remember is in pods' annotations, written before the step that
 they announce, so it may be killed anywhere.
 """
 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -15,7 +14,7 @@ import msgspec
 
 from berth.client import Client
 from berth.kubernetes.groups import CONTROLLER, GROUP, Json, agent_options, labels_in, new_pod, node_labels, read_group
-from berth.kubernetes.sizing import Group, Member, as_seen, size
+from berth.kubernetes.sizing import Group, Member, size, with_observed_runtimes
 from berth.model.api.needs import Needs, NodeRoom
 from berth.model.errors import BerthError, Conflict, NotFound, TimedOut
 from berth.model.names import Kind
@@ -30,35 +29,22 @@ OPTIONS = "berth/agent-options"
 IDLE_SINCE = "berth/idle-since"
 RETIRING = "berth/retiring"
 DRAIN_WAIT_S = 1.0
-"""A drain that takes longer goes on at the server, and is looked at again in the next round."""
+"""A drain that takes longer goes on at the server, and is checked again in the next pass."""
 RETRY_S = 30.0
 """A pod that fails younger than this keeps its place until then, so an agent that cannot start causes no churn."""
 
 
-@dataclass(frozen=True)
 class Pod:
-    name: str
-    group: str
-    machine: str | None
-    annotations: dict[str, str]
-    created_at: float
-    deleting: bool
-    running: bool
-    ended: bool
-
-    @classmethod
-    def read(cls, pod: Json) -> "Pod":
+    def __init__(self, pod: Json) -> None:
         metadata, phase = pod["metadata"], pod.get("status", {}).get("phase")
-        return cls(
-            name=metadata["name"],
-            group=metadata["labels"][GROUP],
-            machine=pod["spec"].get("nodeName"),
-            annotations=metadata.get("annotations", {}),
-            created_at=datetime.fromisoformat(metadata["creationTimestamp"]).timestamp(),
-            deleting="deletionTimestamp" in metadata,
-            running=phase == "Running",
-            ended=phase in ("Succeeded", "Failed"),
-        )
+        self.name: str = metadata["name"]
+        self.group: str = metadata["labels"][GROUP]
+        self.machine: str | None = pod["spec"].get("nodeName")
+        self.annotations: dict[str, str] = metadata.get("annotations", {})
+        self.created_at = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
+        self.deleting = "deletionTimestamp" in metadata
+        self.running = phase == "Running"
+        self.ended = phase in ("Succeeded", "Failed")
 
     def idle_s(self, now: float) -> float:
         with suppress(KeyError, ValueError):
@@ -66,42 +52,42 @@ class Pod:
         return 0
 
 
-class Round:
+class ReconcilePass:
     def __init__(self, berth: Client, kubernetes: "Kubernetes", name: str, carried: Sequence[str], now: float) -> None:
         self._berth, self._kubernetes, self._name, self._carried, self._now = berth, kubernetes, name, carried, now
-        self.troubles: list[str] = []
+        self.problems: list[str] = []
 
     @contextmanager
-    def _minding(self, subject: str) -> Iterator[None]:
-        """Trouble with one group, pod or node holds up no other."""
+    def _isolating(self, subject: str) -> Iterator[None]:
+        """A problem with one group, pod or node holds up no other."""
         try:
             yield
         except NotFound:
             pass
         except BerthError as error:
-            self.troubles.append(f"{subject}: {error.message}")
+            self.problems.append(f"{subject}: {error.message}")
 
     def run(self) -> None:
         # Nodes are read first: a node whose pod is missing from a later list cannot be one that has just come.
         needs = msgspec.convert(self._berth.needs(), Needs)
-        pods = {pod.name: pod for pod in map(Pod.read, self._kubernetes.pods())}
+        pods = {pod.name: pod for pod in map(Pod, self._kubernetes.pods())}
         templates = {each["metadata"]["name"]: each for each in self._kubernetes.templates()}
         nodes = {node.name: node for node in needs.nodes if node.labels.get(CONTROLLER) == self._name}
         groups = {}
         for name, template in sorted(templates.items()):
-            with self._minding(f'Group "{name}"'):
+            with self._isolating(f'Group "{name}"'):
                 its_nodes = (node for node in nodes.values() if node.labels.get(GROUP) == name)
                 if "deletionTimestamp" not in template["metadata"]:
-                    groups[name] = as_seen(read_group(template, self._name, self._carried), its_nodes)
+                    groups[name] = with_observed_runtimes(read_group(template, self._name, self._carried), its_nodes)
         for node in nodes.values():
             if not node.connected and (node.name not in pods or pods[node.name].ended):
-                with self._minding(f'Node "{node.name}"'):
+                with self._isolating(f'Node "{node.name}"'):
                     self._remove(node)
         members = []
         for pod in pods.values():
-            with self._minding(f'Pod "{pod.name}"'):
-                self._tend(pod, groups.get(pod.group), nodes.get(pod.name))
-            if self._stays(pod, nodes.get(pod.name)):
+            with self._isolating(f'Pod "{pod.name}"'):
+                self._sync_pod(pod, groups.get(pod.group), nodes.get(pod.name))
+            if self._is_member(pod, nodes.get(pod.name)):
                 labels = labels_in(pod.annotations[OPTIONS]) if OPTIONS in pod.annotations else None
                 members.append(Member(name=pod.name, group=pod.group, idle_s=pod.idle_s(self._now), labels=labels))
             elif pod.name in nodes:
@@ -109,27 +95,27 @@ class Round:
         members = [member for member in members if member.group in groups]
         sizes = size(list(groups.values()), members, needs)
         for name, count in sizes.add.items():
-            with self._minding(f'Group "{name}"'):
+            with self._isolating(f'Group "{name}"'):
                 for _ in range(count):
                     log.info('Pod "%s" is added.', self._kubernetes.create(new_pod(templates[name])))
         for member in members:
             pod, retire = pods[member.name], member.name in sizes.retire
-            with self._minding(f'Pod "{pod.name}"'):
+            with self._isolating(f'Pod "{pod.name}"'):
                 if retire and pod.running and OPTIONS in pod.annotations and pod.name not in nodes:
                     raise BerthError("It has not joined, and may hold work that the server does not know. See its log.")
                 self._mark(pod, idle=pod.name in sizes.idle, retire=retire)
 
-    def _stays(self, pod: Pod, node: NodeRoom | None) -> bool:
+    def _is_member(self, pod: Pod, node: NodeRoom | None) -> bool:
         if pod.deleting or RETIRING in pod.annotations:
             return False
         return not pod.ended or (node is None and self._now < pod.created_at + RETRY_S)
 
-    def _tend(self, pod: Pod, group: Group | None, node: NodeRoom | None) -> None:
+    def _sync_pod(self, pod: Pod, group: Group | None, node: NodeRoom | None) -> None:
         """A pod that is being deleted needs nothing: its preStop hook has the node leave, controller or none."""
         if pod.deleting:
             return
         if pod.ended:
-            if node is None and not self._stays(pod, node):
+            if node is None and not self._is_member(pod, node):
                 log.warning('Pod "%s" has ended, and is deleted.', pod.name)
                 self._kubernetes.delete(pod.name)
         elif RETIRING in pod.annotations:
@@ -148,14 +134,14 @@ class Round:
     def _retire(self, pod: Pod, node: NodeRoom | None) -> None:
         if node:
             if self._berth.cordon(node.name)["status"]["used"].get(TASKS, "0") != "0":
-                # Work came between the look and the cordon.
+                # Work came between the read and the cordon.
                 self._berth.uncordon(node.name)
                 self._kubernetes.annotate(pod.name, {RETIRING: None, IDLE_SINCE: None})
                 return
             try:
                 self._berth.drain(node.name, timeout_s=DRAIN_WAIT_S)
             except TimedOut as error:
-                self.troubles.append(error.message)
+                self.problems.append(error.message)
                 return
             self._berth.delete(Kind.NODE, node.name)
         self._kubernetes.delete(pod.name)

@@ -1,7 +1,7 @@
-"""How many nodes each group should have. A pure function of what was seen in one round.
+"""How many nodes each group should have. A pure function of what was seen in one pass.
 
 Waiting work is packed, first fit and each workload whole, onto the free room of real nodes, then onto pods that
-are on their way, then onto new nodes. A member that runs nothing and was given nothing is idle. Idle members
+are starting, then onto new nodes. A member that runs nothing and was given nothing is idle. Idle members
 make up the margin, and those beyond it go once their time is up.
 """
 
@@ -38,7 +38,7 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class Member:
-    """A pod that is not leaving. It is on its way until there is a node of its name."""
+    """A pod that is not leaving. It is starting until there is a node of its name."""
 
     name: str
     group: str
@@ -56,18 +56,18 @@ class Sizes:
 
 
 def size(groups: Sequence[Group], members: Sequence[Member], needs: Needs) -> Sizes:
-    """What is added is packed again as if on its way, as the next round will, so that round adds nothing more."""
-    add, supposed = Counter[str](), list(members)
+    """What is added is packed again as if starting, as the next pass will, so that pass adds nothing more."""
+    add, planned = Counter[str](), list(members)
     while True:
-        packing = _Packing(groups, supposed, needs)
+        packing = _Packing(groups, planned, needs)
         for need in needs.waiting:
             for _ in range(need.copies):
                 if not packing.place(need):
                     break
-        if not (more := [group.name for group in groups for _ in range(packing.lacking(group))]):
+        if not (more := [group.name for group in groups for _ in range(packing.shortfall(group))]):
             break
         add.update(more)
-        supposed += [Member(name=f"~{len(supposed) + n:09}", group=name) for n, name in enumerate(more)]
+        planned += [Member(name=f"~{len(planned) + n:09}", group=name) for n, name in enumerate(more)]
     idle = {member.name for member in members if packing.is_idle(member)}
     retire = [name for group in groups if not add[group.name] for name in packing.surplus(group)]
     return Sizes(add, idle, retire)
@@ -91,7 +91,7 @@ class _Packing:
         node = self._nodes.get(member.name)
         return member.name not in self._taken and (node is None or (node.open and not node.busy))
 
-    def lacking(self, group: Group) -> int:
+    def shortfall(self, group: Group) -> int:
         members, new = self._members[group.name], sum(name == group.name for name in self._new.values())
         margin = max(0, group.margin - sum(map(self.is_idle, members)))
         return max(0, min(group.max - len(members), max(new + margin, group.min - len(members))))
@@ -105,9 +105,9 @@ class _Packing:
 
     def place(self, need: Need) -> bool:
         for grow in (False, True):
-            rooms = self._rooms + (list(self._fresh(need)) if grow else [])
+            rooms = self._rooms + (list(self._new_nodes(need)) if grow else [])
             for domain in _domains(rooms, need.within):
-                if (taken := self._seat_all(need.parts, domain)) is not None:
+                if (taken := self._assign_all(need.parts, domain)) is not None:
                     self._taken |= taken
                     opened = [room for room in rooms[len(self._rooms) :] if room.name in taken]
                     self._new |= {room.name: room.name.partition("+")[0] for room in opened}
@@ -115,7 +115,7 @@ class _Packing:
                     return True
         return False
 
-    def _fresh(self, need: Need) -> Iterator[NodeRoom]:
+    def _new_nodes(self, need: Need) -> Iterator[NodeRoom]:
         """As many new nodes of each group as it may have, and as the need could use."""
         counts, most = Counter(self._new.values()), sum(part.count for part in need.parts)
         for group in self._groups:
@@ -127,43 +127,43 @@ class _Packing:
         free = {resource: group.offers(resource) for resource in self._resources}
         return NodeRoom(name=name, labels=labels, taints=group.taints, runtimes=group.runtimes, free=free)
 
-    def _seat_all(self, parts: Iterable[Part], rooms: list[NodeRoom]) -> dict[str, Counter[str]] | None:
+    def _assign_all(self, parts: Iterable[Part], rooms: list[NodeRoom]) -> dict[str, Counter[str]] | None:
         """All that would then be taken on the nodes that get any of it."""
         taken: dict[str, Counter[str]] = {}
-        for part in sorted(parts, key=lambda part: sum(self._holds(room, part, {}) for room in rooms)):
+        for part in sorted(parts, key=lambda part: sum(self._capacity_for(room, part, {}) for room in rooms)):
             tries = (
-                self._seat(part, domain, taken)
+                self._assign(part, domain, taken)
                 for choice in part.choices
-                for domain in _domains([room for room in rooms if _suits(room, part, choice)], part.within)
+                for domain in _domains([room for room in rooms if _is_eligible(room, part, choice)], part.within)
             )
-            if (seated := next(filter(None, tries), None)) is None:
+            if (assigned := next(filter(None, tries), None)) is None:
                 return None
-            taken |= seated
+            taken |= assigned
         return taken
 
-    def _seat(self, part: Part, rooms: list[NodeRoom], taken: Mapping[str, Counter[str]]) -> dict[str, Counter[str]]:
-        seated, left = {}, part.count
+    def _assign(self, part: Part, rooms: list[NodeRoom], taken: Mapping[str, Counter[str]]) -> dict[str, Counter[str]]:
+        assigned, left = {}, part.count
         for room in rooms:
-            if count := min(left, self._holds(room, part, taken)):
+            if count := min(left, self._capacity_for(room, part, taken)):
                 more = Counter({resource: claimed * count for resource, claimed in part.claims.items()})
-                seated[room.name] = more + (taken.get(room.name) or self._taken.get(room.name) or Counter())
+                assigned[room.name] = more + (taken.get(room.name) or self._taken.get(room.name) or Counter())
                 if not (left := left - count):
-                    return seated
+                    return assigned
         return {}
 
-    def _holds(self, room: NodeRoom, part: Part, taken: Mapping[str, Counter[str]]) -> int:
+    def _capacity_for(self, room: NodeRoom, part: Part, taken: Mapping[str, Counter[str]]) -> int:
         used: Mapping[str, int] = taken.get(room.name) or self._taken.get(room.name) or {}
         limits = ((room.free.get(name, 0) - used.get(name, 0)) // n for name, n in part.claims.items() if n)
         return max(0, min(limits, default=part.count))
 
 
-def _suits(room: NodeRoom, part: Part, choice: Choice) -> bool:
+def _is_eligible(room: NodeRoom, part: Part, choice: Choice) -> bool:
     matches = choice.selector.items() <= room.labels.items()
     return matches and part.runtime in room.runtimes and not untolerated(room.taints, choice.tolerations)
 
 
 def _domains(rooms: list[NodeRoom], label: str | None) -> Iterator[list[NodeRoom]]:
-    """A pod with no machine yet may land in any domain. If it lands in the wrong one, a later round sees that."""
+    """A pod with no machine yet may land in any domain. If it lands in the wrong one, a later pass sees that."""
     if label is None:
         yield rooms
         return
@@ -171,7 +171,7 @@ def _domains(rooms: list[NodeRoom], label: str | None) -> Iterator[list[NodeRoom
         yield [room for room in rooms if room.labels.get(label) in (value, UNKNOWN)]
 
 
-def as_seen(group: Group, nodes: Iterable[NodeRoom]) -> Group:
+def with_observed_runtimes(group: Group, nodes: Iterable[NodeRoom]) -> Group:
     """Without the runtimes that none of its nodes turns out to have, for which it would grow in vain."""
     found = [node.runtimes for node in nodes]
     return replace(group, runtimes=group.runtimes & frozenset[str]().union(*found)) if found else group

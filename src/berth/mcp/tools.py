@@ -5,7 +5,7 @@ since it goes into a model's context.
 """
 
 import base64
-import binascii
+import codecs
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Literal
@@ -170,19 +170,19 @@ class Tools:
         async with self._actor(sandbox) as box:
             found = await box.read_range(path, offset, FILE_BYTES + 1)
         data, more = found[:FILE_BYTES], len(found) > FILE_BYTES
-        for end in range(len(data), len(data) - (4 if more else 1), -1):  # The last character may be cut.
-            with suppress(UnicodeError):
-                return Content(
-                    content=data[:end].decode(), encoding="utf-8", next_offset=offset + end if more else None
-                )
-        encoded = base64.b64encode(data).decode()
-        return Content(content=encoded, encoding="base64", next_offset=offset + len(data) if more else None)
+        encoding: Encoding = "utf-8"
+        try:
+            # Unless it is the file's last, a character that is cut short is left for the next read.
+            content, length = codecs.utf_8_decode(data, "strict", not more)
+        except UnicodeError:
+            content, length, encoding = base64.b64encode(data).decode(), len(data), "base64"
+        return Content(content=content, encoding=encoding, next_offset=offset + length if more else None)
 
     async def write_file(self, sandbox: str, path: str, content: str, encoding: Encoding = "utf-8") -> str:
         """Make or replace a file, and the folders above it."""
         try:
             data = base64.b64decode(content, validate=True) if encoding == "base64" else content.encode()
-        except (binascii.Error, ValueError) as error:
+        except ValueError as error:
             raise ToolError(f"The content is not {encoding}: {error}.") from None
         async with self._actor(sandbox) as box:
             await box.write_file(path, data)

@@ -1,4 +1,4 @@
-"""What server and agent both do with their own certificate: make its key, keep the two, and see when it is due."""
+"""What server and agent both do with their own certificate: make its key, save the two, and see when to renew it."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,17 +24,17 @@ def new_key() -> PrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
 
 
-def public_half(key: PrivateKey) -> str:
+def public_pem(key: PrivateKey) -> str:
     return key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
 
 
-def keep(path: Path, key: PrivateKey, certificate: str) -> None:
+def save(path: Path, key: PrivateKey, certificate: str) -> None:
     """In one file, so that no crash leaves a key beside another key's certificate."""
     private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
     replace_file(path, private + certificate.encode(), durable=True)
 
 
-def is_due(path: Path) -> bool:
+def needs_renewal(path: Path) -> bool:
     """Also if it is missing, damaged, or from a time that the clock has since been set back from."""
     try:
         certificate = x509.load_pem_x509_certificate(path.read_bytes())

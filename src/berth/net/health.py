@@ -19,7 +19,7 @@ class Health(msgspec.Struct):
     checks: dict[str, bool]
 
 
-def has_room(*folders: Path) -> bool:
+def has_free_space(*folders: Path) -> bool:
     return all(free_bytes(folder) >= MIN_FREE_BYTES for folder in folders)
 
 
@@ -30,22 +30,22 @@ def is_probe(path: str) -> bool:
 def mount(application: web.Application, checks: Checks) -> None:
     async def live(_: web.Request) -> web.Response:
         """To answer at all, the event loop must turn. A restart would mend nothing else."""
-        return _verdict({})
+        return _response({})
 
     async def ready(request: web.Request) -> web.Response:
         found = await checks()
         if (only := request.match_info.get("check")) is None:
-            return _verdict(found)
+            return _response(found)
         if only not in found:
             raise web.HTTPNotFound(reason=f"No such check: there are {', '.join(found)}")
-        return _verdict({only: found[only]})
+        return _response({only: found[only]})
 
     application.router.add_get(LIVE_PATH, live)
     application.router.add_get(READY_PATH, ready)
     application.router.add_get(READY_PATH + "/{check}", ready)
 
 
-def _verdict(checks: dict[str, bool]) -> web.Response:
+def _response(checks: dict[str, bool]) -> web.Response:
     health = Health(all(checks.values()), checks)
     return web.Response(
         body=msgspec.json.encode(health),

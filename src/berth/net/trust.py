@@ -42,14 +42,14 @@ def require_pin(token: str) -> str:
     return pin
 
 
-def trusting_nothing() -> ssl.SSLContext:
+def unverified_context() -> ssl.SSLContext:
     """For fetching the authority's certificate, and for nothing else."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context
 
 
-def trusting(offered: bytes, pin: str, server: str) -> ssl.SSLContext:
+def pinned_context(offered: bytes, pin: str, server: str) -> ssl.SSLContext:
     """A context that trusts the authority on offer, if that is the pinned one."""
     with suppress(ValueError, ssl.SSLError):
         if pin_of_authority(certificate := offered.decode()) == pin:

@@ -18,11 +18,11 @@ class Limits(Struct, frozen=True, kw_only=True):
     """How much longer, for an actor that has just booted and has no probe to say when it listens. Within `wait_s`."""
     connect_s: float = stretched(0.5)
     """How long a request waits for a route's connection, if another route could take it."""
-    shunned_s: float = 2.0
-    """How long a route that gave none is passed over. Below `refused_s`, so that each gets a second chance."""
+    ejected_s: float = 2.0
+    """How long a route that gave none is ejected. Below `refused_s`, so that each gets a second chance."""
 
     connections: int = 10_000
-    """From clients, and as many from peers. Well above the bounds on waiting, so that full lines leave room."""
+    """From clients, and as many from peers. Well above the bounds on waiting, so that full queues leave room."""
     head_bytes: int = 32 * 1024
     """Of a request's or a response's head; also how far a client is read ahead of its upstream."""
     head_s: float = stretched(10.0)
@@ -40,7 +40,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     handshake_s: float = stretched(5.0)
     """For a connection between routers to be made, or to come free after its request."""
     peer_silence_s: float = stretched(10.0)
-    """How long a peer may send nothing, not even a beat, before it is taken for dead."""
+    """How long a peer may send nothing, not even a heartbeat, before it is taken for dead."""
     peer_pooled_s: float = 30.0
-    bounced_s: float = 0.25
-    """How long an endpoint that bounced a request stays out of use, even if it is named again."""
+    misdirected_s: float = 0.25
+    """How long an endpoint to which a request was misdirected stays out of use, even if it is named again."""

@@ -4,31 +4,30 @@ import asyncio
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 from berth.model.errors import Unavailable
-from berth.router.errors import Refusal, cause_of
-from berth.router.http.connection import READ_BYTES, Client
-from berth.router.peer.incoming import Inlet
-from berth.router.peer.protocol import Tls
+from berth.net.sockets import cause_of, keep_alive
+from berth.router.downstream.http import READ_BYTES, HttpConnection
+from berth.router.downstream.peer import IncomingPeer
+from berth.router.downstream.tcp import TcpConnection
+from berth.router.errors import HttpError
+from berth.router.peer_protocol import Tls
 from berth.router.routing.table import RouteTable
-from berth.router.tcp import Stream
 
 SWEEP_S = 0.25
 BACKLOG = 4096
-TURNED_AWAY = 128
+MAX_REJECTING = 128
 """Connections past the limit that are kept long enough to be told so. Any more are reset."""
-
-# Accepted sockets inherit these. They find a client that vanished in the middle of a quiet stream.
-_TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
 class Router:
     def __init__(self, table: RouteTable) -> None:
         self._table = table
         self._servers: list[asyncio.Server] = []
-        self._clients: set[Client | Stream] = set()
-        self._inlets: set[Inlet] = set()
+        self._clients: set[HttpConnection | TcpConnection] = set()
+        self._peers: set[IncomingPeer] = set()
         self._scratch = memoryview(bytearray(READ_BYTES))  # Shared: each read is copied out at once.
         self._sweeper: asyncio.TimerHandle | None = None
 
@@ -57,7 +56,7 @@ class Router:
             ) from error
         self._table.peers.tls = tls
         server = await asyncio.get_running_loop().create_server(
-            lambda: Inlet(self._table, self._admit_peer, self._inlets.discard),
+            lambda: IncomingPeer(self._table, self._admit_peer, self._peers.discard),
             sock=sock,
             backlog=BACKLOG,
             ssl=tls.server,
@@ -72,7 +71,7 @@ class Router:
         Raises OSError if the address cannot be had.
         """
         return await _serve(
-            _bind(bind_host, port), lambda: Stream(self._table, host, self._admit, self._clients.discard)
+            _bind(bind_host, port), lambda: TcpConnection(self._table, host, self._admit, self._clients.discard)
         )
 
     async def close(self) -> None:
@@ -85,8 +84,8 @@ class Router:
         await asyncio.sleep(0)  # Lets those answers out.
         for client in list(self._clients):
             client.transport.abort()
-        for inlet in list(self._inlets):
-            inlet.close()
+        for peer in list(self._peers):
+            peer.close()
         self._table.peers.close()
         self._table.close_idle_connections()
         if self._sweeper:
@@ -96,26 +95,24 @@ class Router:
 
     async def _listen(self, host: str, port: int) -> int:
         sock = _bind(host, port)
-        self._servers.append(await _serve(sock, self._new_client))
+        new_client = partial(HttpConnection, self._table, self._scratch, self._admit, self._clients.discard)
+        self._servers.append(await _serve(sock, new_client))
         return int(sock.getsockname()[1])
 
-    def _new_client(self) -> Client:
-        return Client(self._table, self._scratch, self._admit, self._clients.discard)
-
-    def _admit(self, client: Client | Stream) -> None:
+    def _admit(self, client: HttpConnection | TcpConnection) -> None:
         self._clients.add(client)
         self._sweep_soon()
         limit = self._table.limits.connections
-        if len(self._clients) > limit + TURNED_AWAY:
+        if len(self._clients) > limit + MAX_REJECTING:
             client.reset()
         elif len(self._clients) > limit:
             message = f"The router already has {limit} connections. Try again shortly."
-            client.refuse(Refusal(503, "TooManyConnections", message))
+            client.refuse(HttpError(503, "TooManyConnections", message))
 
-    def _admit_peer(self, inlet: Inlet) -> bool:
-        self._inlets.add(inlet)
+    def _admit_peer(self, peer: IncomingPeer) -> bool:
+        self._peers.add(peer)
         # A handshake that was under way when the router closed can end afterwards.
-        return bool(self._servers) and len(self._inlets) <= self._table.limits.connections
+        return bool(self._servers) and len(self._peers) <= self._table.limits.connections
 
     def _sweep_soon(self) -> None:
         if self._clients and not self._sweeper:
@@ -127,12 +124,6 @@ class Router:
         now = monotonic()
         for client in list(self._clients):
             client.check(now)
-
-
-def keep_alive(sock: socket.socket) -> None:
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in _TCP_KEEPALIVE.items():
-        sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -11,11 +11,11 @@ from typing import Any
 
 from berth.model.errors import BerthError, Invalid
 from berth.model.names import API_VERSION, check_name, suggestion
+from berth.stream.events import codec
+from berth.stream.events.stats import Stats
 from berth.stream.loading import load
 from berth.stream.local import Run
 from berth.stream.pipeline import Pipeline, Stage
-from berth.stream.processing import codec
-from berth.stream.processing.ledger import Ledger
 from berth.stream.sources import Followed, Pulled
 
 FILE = "pipeline.py"
@@ -48,9 +48,9 @@ def manifest(
 def run_locally(path: Path, *, parameters: dict[str, str]) -> None:
     """Print the sink's events as JSON lines. Events that would come from outside are read from standard input."""
     pipeline = _checked(path, parameters)
-    outside = Ledger()
+    outside = Stats()
     run = Run(pipeline, None if isinstance(pipeline.source, Pulled) else _standard_input(pipeline, outside))
-    for event in _blaming(path, run):
+    for event in _reporting_errors(path, run):
         print(json.dumps(event, separators=(",", ":")), flush=True)
     for stage, counters in {"standard input": outside.counters, **run.counters}.items():
         if losses := [f"{count} {loss}" for loss in _LOSSES if (count := getattr(counters, loss))]:
@@ -92,21 +92,21 @@ def _checked(path: Path, parameters: dict[str, str]) -> Pipeline:
     return pipeline
 
 
-def _standard_input(pipeline: Pipeline, ledger: Ledger) -> Iterator[Any]:
+def _standard_input(pipeline: Pipeline, stats: Stats) -> Iterator[Any]:
     # A file of its own: Python cannot shut down while a thread waits in `sys.stdin`.
     with open(sys.stdin.fileno(), "rb", closefd=False) as lines:
-        events = (event for line in lines for event in codec.from_lines(line, ledger))
+        events = (event for line in lines for event in codec.from_lines(line, stats))
         if isinstance(pipeline.source, Followed) and pipeline.source.query:
             from berth.stream.mql import compile_query
 
             query = compile_query(pipeline.source.query)
             yield from (event for event in map(query, events) if event is not None)
-            ledger.count("dropped", query.skipped)
+            stats.count("dropped", query.skipped)
         else:
             yield from events
 
 
-def _blaming(path: Path, run: Run) -> Iterator[Any]:
+def _reporting_errors(path: Path, run: Run) -> Iterator[Any]:
     try:
         yield from run
     except Exception as error:

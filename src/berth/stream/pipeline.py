@@ -1,4 +1,4 @@
-"""The words in which a pipeline is written. They only describe it: nothing runs, and each returns a new value."""
+"""The builder of a pipeline. It only describes one: nothing runs, and each call returns a new value."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from berth.model.api.streams import MAX_STAGES
 from berth.model.names import check_name, suggestion
-from berth.stream.processing import operators
+from berth.stream import operators
 from berth.stream.sources import Context, Followed, Pulled, Pushed, Source
 from berth.stream.windows import MAX_OPEN, ByClock, ByCount, ByEventTime, Reduction, Window
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from berth.stream.processing.codec import BATCH_EVENTS
+from berth.stream.events.codec import BATCH_EVENTS
 
 LINGER_S = 0.05
 """How long an event may wait for others to share its batch."""
@@ -41,7 +41,7 @@ class Followed:
 Source = Pulled | Pushed | Followed
 
 
-class Puller:
+class SourceReader:
     """Reads a source on a thread, at most a batch ahead, so that one which blocks holds up nothing else."""
 
     def __init__(self, source: Pulled, context: Context, wake: Callable[[], object]) -> None:

@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from berth.stream.processing.codec import Group
-from berth.stream.processing.keys import restored
-from berth.stream.processing.ledger import Ledger
+from berth.stream.events.codec import Group
+from berth.stream.events.keys import restored
+from berth.stream.events.stats import Stats
 
 K = TypeVar("K")
 A = TypeVar("A")
@@ -102,25 +102,25 @@ class Reduction:
     initial: Callable[[], Any]
     max_open: int
 
-    def open(self, ledger: Ledger) -> "TimeWindows | CountWindows":
+    def open(self, stats: Stats) -> "TimeWindows | CountWindows":
         if isinstance(self.window, ByCount):
-            return CountWindows(self, self.window, ledger)
-        return TimeWindows(self, self.window, ledger)
+            return CountWindows(self, self.window, stats)
+        return TimeWindows(self, self.window, stats)
 
-    def fold(self, value: Any, events: list[Any], ledger: Ledger) -> Any:
+    def fold(self, value: Any, events: list[Any], stats: Stats) -> Any:
         """A value stays unset until an event has been added to it, so that no empty window is emitted."""
         add = self.add
-        for event in ledger.watched(events):
+        for event in stats.tracked(events):
             try:
                 value = add(self.initial() if value is _UNSET else value, event)
             except Exception as error:
-                ledger.blame(error)
+                stats.record_error(error)
         return value
 
 
 class TimeWindows:
-    def __init__(self, reduction: Reduction, shape: _Timed, ledger: Ledger) -> None:
-        self._reduction, self._shape, self._ledger = reduction, shape, ledger
+    def __init__(self, reduction: Reduction, shape: _Timed, stats: Stats) -> None:
+        self._reduction, self._shape, self._stats = reduction, shape, stats
         self._windows: dict[int, dict[Hashable, Any]] = {}
         self._open = 0
         self._watermark = -math.inf
@@ -132,7 +132,7 @@ class TimeWindows:
             groups = [(key, int(watermark), events) for key, _, events in groups]
         for key, pane, events in groups:
             if pane < self._watermark:
-                self._ledger.count("late", len(events))
+                self._stats.count("late", len(events))
             else:
                 self._add(restored(key), pane, events)
         return self._close(watermark)
@@ -145,11 +145,11 @@ class TimeWindows:
         if self._open + len(numbers) > self._reduction.max_open:
             needed = sum(key not in self._windows.get(number, ()) for number in numbers)
             if self._open + needed > self._reduction.max_open:
-                self._ledger.count("dropped", len(events))
+                self._stats.count("dropped", len(events))
                 return
         for number in numbers:
             before = self._windows[number].get(key, _UNSET) if number in self._windows else _UNSET
-            if (value := self._reduction.fold(before, events, self._ledger)) is not _UNSET:
+            if (value := self._reduction.fold(before, events, self._stats)) is not _UNSET:
                 self._windows.setdefault(number, {})[key] = value
                 self._open += before is _UNSET
 
@@ -172,10 +172,10 @@ class _Tally(Struct):
 
 
 class CountWindows:
-    def __init__(self, reduction: Reduction, shape: ByCount, ledger: Ledger) -> None:
-        self._reduction, self._shape, self._ledger = reduction, shape, ledger
+    def __init__(self, reduction: Reduction, shape: ByCount, stats: Stats) -> None:
+        self._reduction, self._shape, self._stats = reduction, shape, stats
         self._tallies: dict[Hashable, _Tally] = {}
-        self._resting: dict[Hashable, int] = {}
+        self._idle_counts: dict[Hashable, int] = {}
         """The counts of keys with no open window, oldest first. They are forgotten to make room."""
         self._max_keys = max(1, reduction.max_open // math.ceil(shape.size / shape.step))
 
@@ -187,9 +187,9 @@ class CountWindows:
                 if tally.values:
                     self._tallies[key] = tally
                 else:
-                    self._rest(key, tally.seen)
+                    self._set_idle(key, tally.seen)
             else:
-                self._ledger.count("dropped", len(events))
+                self._stats.count("dropped", len(events))
 
     def flush(self) -> Iterator[Window[Any, Any]]:
         tallies, self._tallies = self._tallies, {}
@@ -199,12 +199,12 @@ class CountWindows:
                     yield Window(key, start, tally.seen, value)
 
     def _admit(self, key: Hashable) -> _Tally | None:
-        return _Tally(self._resting.pop(key, 0)) if len(self._tallies) < self._max_keys else None
+        return _Tally(self._idle_counts.pop(key, 0)) if len(self._tallies) < self._max_keys else None
 
-    def _rest(self, key: Hashable, seen: int) -> None:
-        if len(self._resting) >= self._max_keys:
-            self._resting = dict(list(self._resting.items())[len(self._resting) // 2 + 1 :])
-        self._resting[key] = seen
+    def _set_idle(self, key: Hashable, seen: int) -> None:
+        if len(self._idle_counts) >= self._max_keys:
+            self._idle_counts = dict(list(self._idle_counts.items())[len(self._idle_counts) // 2 + 1 :])
+        self._idle_counts[key] = seen
 
     def _add(self, key: Hashable, tally: _Tally, events: list[Any]) -> Iterator[Window[Any, Any]]:
         values = tally.values
@@ -212,7 +212,7 @@ class CountWindows:
             if tally.seen % self._shape.step == 0:
                 values[tally.seen] = _UNSET
             for start, value in values.items():
-                values[start] = self._reduction.fold(value, [event], self._ledger)
+                values[start] = self._reduction.fold(value, [event], self._stats)
             tally.seen += 1
             if (value := values.pop(start := tally.seen - self._shape.size, _UNSET)) is not _UNSET:
                 yield Window(key, start, tally.seen, value)

@@ -1,11 +1,13 @@
 """Finding the server, and turning its replies into values and errors."""
 
+import ast
 import inspect
 import json
 import socket
 import subprocess
 import sys
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +15,7 @@ import berth
 from berth.client import location
 from berth.client.location import data_folder
 from berth.client.sandbox.actors import AsyncActors
-from berth.client.sandbox.sync import Actors
+from berth.client.sandbox.blocking import Actors
 from berth.model.errors import ERRORS_BY_CODE, Invalid, Unauthorized, Unavailable
 
 
@@ -122,7 +124,7 @@ def test_a_read_is_tried_again_after_a_cut_and_a_change_is_not(api, client):
     assert len(api.sent("DELETE /v1/jobs/a")) == 1
 
 
-def test_patience_has_an_end(api, connect):
+def test_the_retry_budget_has_an_end(api, connect):
     api.reply("GET /v1/jobs/a", [None])
     with connect(patience_s=0.05) as client, pytest.raises(Unavailable, match="broke the connection"):
         client.get("job", "a")
@@ -159,7 +161,7 @@ def test_a_watch_with_no_revision_lists_and_then_outlasts_a_cut(api, client):
 
 
 @pytest.mark.parametrize(
-    "twins",
+    "classes",
     [
         (berth.Client, berth.AsyncClient),
         (Actors, AsyncActors),
@@ -167,10 +169,10 @@ def test_a_watch_with_no_revision_lists_and_then_outlasts_a_cut(api, client):
         (berth.Command, berth.AsyncCommand),
     ],
 )
-def test_the_two_clients_have_the_same_methods(twins):
+def test_the_two_clients_have_the_same_methods(classes):
     blocking, asynchronous = (
         {name: inspect.signature(it) for name, it in inspect.getmembers(cls, inspect.isfunction) if name[0] != "_"}
-        for cls in twins
+        for cls in classes
     )
     assert blocking == asynchronous
 
@@ -179,3 +181,13 @@ def test_the_blocking_client_needs_only_the_light_parts_of_the_standard_library(
     code = "import sys, berth; [getattr(berth, name) for name in berth.__all__]; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not set(loaded) & {"aiohttp", "asyncio", "click", "msgspec"}
+
+
+def test_both_clients_load_where_only_the_package_has_been_copied():
+    code = "import berth; [getattr(berth, name) for name in berth.__all__]; berth.connect_async('a:1', 't').actors"
+    subprocess.run([sys.executable, "-S", "-c", code], cwd=Path(berth.__file__).parents[1], check=True)
+
+
+def test_type_checkers_are_shown_the_names_that_the_package_exports():
+    nodes = ast.walk(ast.parse(inspect.getsource(berth)))
+    assert sorted(node.asname for node in nodes if isinstance(node, ast.alias) and node.asname) == berth.__all__

@@ -29,7 +29,7 @@ def change(revision, item):
 
 
 def first(count, **options):
-    items = islice(chain.from_iterable(watch.Follower(connect, Kind.JOB, **options)), count)
+    items = islice(chain.from_iterable(watch.ObjectWatcher(connect, Kind.JOB, **options)), count)
     return [
         f"{item['metadata']['name']} {'gone' if item.get('deleted') else item['status']['state']}" for item in items
     ]
@@ -56,7 +56,7 @@ def test_after_a_restart_only_what_changed_meanwhile_is_told(api):
 
 
 def test_a_server_that_stays_away_ends_the_watch(api, monkeypatch):
-    monkeypatch.setattr(watch, "PATIENCE_S", 0)
+    monkeypatch.setattr(watch, "MAX_OUTAGE_S", 0)
     lists(api)
     api.reply("GET /v1/watch/jobs", [None])
     api.refuse("GET /v1/jobs", Unavailable("Down."))

@@ -6,7 +6,7 @@ import json
 import msgspec
 import pytest
 
-from berth.kubernetes.controller import OPTIONS, RETIRING, RETRY_S, Round
+from berth.kubernetes.controller import OPTIONS, RETIRING, RETRY_S, ReconcilePass
 from berth.kubernetes.groups import CONTROLLER, GROUP
 from berth.model.api.needs import NodeRoom
 from berth.model.errors import Conflict, TimedOut
@@ -27,8 +27,8 @@ class Site:
         self.now += after_s
         berth = type("Berth", (), {name: getattr(self, name) for name in ("needs", "cordon", "uncordon", "drain")})()
         berth.delete = self.delete_node
-        (this := Round(berth, self, "here", ["zone", "rack"], self.now)).run()
-        return this.troubles
+        (this := ReconcilePass(berth, self, "here", ["zone", "rack"], self.now)).run()
+        return this.problems
 
     def running_pod(self, **node):
         name = self.create({"metadata": {"labels": {GROUP: "g"}, "annotations": {}}, "spec": {"nodeName": "m"}})

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from berth.kubernetes.sizing import UNKNOWN, Group, Member, as_seen, size
+from berth.kubernetes.sizing import UNKNOWN, Group, Member, size, with_observed_runtimes
 from berth.model.api.needs import WORKER, Choice, Need, Needs, NodeRoom, Part
 from berth.model.names import HOSTNAME_LABEL
 
@@ -90,7 +90,7 @@ def test_pods_that_never_came_go_first_and_then_the_longest_idle():
 
 def test_a_group_does_not_grow_for_a_runtime_that_its_nodes_turn_out_to_lack():
     hopeful = group(runtimes=frozenset({"process", "gvisor"}))
-    assert sized([as_seen(hopeful, [node("a")])], need(1, runtime="gvisor")).add == {}
+    assert sized([with_observed_runtimes(hopeful, [node("a")])], need(1, runtime="gvisor")).add == {}
 
 
 def random_case(dice):

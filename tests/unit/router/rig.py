@@ -13,8 +13,9 @@ from aiohttp import web
 
 from berth.model.attempts import Address, Guard
 from berth.model.link.messages import Endpoint
-from berth.router.routing.table import Limits, RouteTable
-from berth.router.routing.upstream import reset
+from berth.net.sockets import reset
+from berth.router.limits import Limits
+from berth.router.routing.table import RouteTable
 from berth.router.server import Router
 
 HOST = "c1.default"
@@ -141,10 +142,10 @@ class Agent:
     def wanted(self, host):
         self._note("wanted", host, self.hosts, True)
 
-    def vouched(self, host):
+    def authorized(self, host):
         if host not in self.hosts:
-            self.faults.append(f"vouched({host}) out of turn")
-        self.calls.append(f"vouched {host}")
+            self.faults.append(f"authorized({host}) out of turn")
+        self.calls.append(f"authorized {host}")
 
     def unwanted(self, host):
         self._note("unwanted", host, self.hosts, False)
@@ -184,7 +185,7 @@ class Rig(AsyncExitStack):
         return await (await self.client(data)).message()
 
     async def waiter(self, host=HOST):
-        """A client whose request has joined the line."""
+        """A client whose request has joined the queue."""
         before = self.table.waiting
         client = await self.client(request(host=host))
         await until(lambda: self.table.waiting > before)

@@ -11,7 +11,7 @@ import aiohttp
 
 from berth.model.api.streams import Counters, Discovery, StageWorkers, VersionWorkers, WorkerAddress
 from berth.stream.worker.app import Worker
-from berth.stream.worker.identity import Identity
+from berth.stream.worker.identity import WorkerIdentity
 
 KEY = "ab" * 32
 PATIENCE_S = 30
@@ -43,7 +43,7 @@ class Rig(AsyncExitStack):
         self.announce(name)
         return version
 
-    def watch(self, name, namespace, see):
+    async def watch(self, name, namespace, see):
         self._watchers[name].append(see)
         asyncio.get_running_loop().call_soon(self.announce, name)
 
@@ -54,7 +54,7 @@ class Rig(AsyncExitStack):
 
     def forget(self, worker):
         for name, watchers in self._watchers.items():
-            self._watchers[name] = [see for see in watchers if see.__self__ not in (worker, worker._intake)]
+            self._watchers[name] = [see for see in watchers if see.__self__ not in (worker, worker._input)]
 
 
 class Version:
@@ -85,7 +85,7 @@ class Version:
         return VersionWorkers(generation=self.generation, serving=self.serving, stages=stages)
 
     def counters(self, stage=None):
-        return sum((each.worker.ledger.counters for each in self.all if stage in (None, each.me.stage)), Counters())
+        return sum((each.worker.stats.counters for each in self.all if stage in (None, each.me.stage)), Counters())
 
     async def launch(self, stage, index):
         member = Member(self, stage, index)
@@ -122,7 +122,7 @@ class Member:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.version, self.rig, self.url, self.stopped = version, version.rig, f"http://127.0.0.1:{port}", False
-        self.me = Identity(
+        self.me = WorkerIdentity(
             stream=version.name,
             namespace="default",
             generation=version.generation,

@@ -10,12 +10,12 @@ from itertools import count, islice
 import pytest
 
 from berth.stream import ByClock, ByCount, ByEventTime, Malformed, Run, pushed, source
-from berth.stream.processing import codec
-from berth.stream.processing.codec import BATCH_EVENTS
-from berth.stream.processing.keys import owner
-from berth.stream.processing.ledger import Ledger
+from berth.stream.events import codec
+from berth.stream.events.codec import BATCH_EVENTS
+from berth.stream.events.keys import owner
+from berth.stream.events.stats import Stats
 from berth.stream.processing.processor import Input, Processor
-from berth.stream.processing.watermarks import Flowing, Mark, merged
+from berth.stream.processing.watermarks import Progress, SenderState, merged
 from berth.stream.windows import Reduction
 
 
@@ -95,7 +95,7 @@ def test_an_event_that_cannot_travel_costs_no_other_its_place():
 
 
 def test_large_batches_are_split_and_an_event_too_large_is_dropped(monkeypatch):
-    monkeypatch.setattr(codec, "MAX_PARCEL_BYTES", 100)
+    monkeypatch.setattr(codec, "MAX_BATCH_BYTES", 100)
     run = Run(source(["x" * 60, "y" * 200, "z" * 60]).stage("next").map(len).sink())
     assert list(run) == [60, 60]
     assert run.counters["source"].dropped == 1
@@ -117,7 +117,7 @@ def test_a_new_worker_takes_an_even_share_of_keys_and_no_other_moves():
 
 
 def test_every_process_finds_the_same_owner():
-    program = "from berth.stream.processing.keys import owner; print(owner(('a', 1.0, None), 1000))"
+    program = "from berth.stream.events.keys import owner; print(owner(('a', 1.0, None), 1000))"
     assert int(subprocess.check_output([sys.executable, "-c", program])) == owner(("a", True, None), 1000)
 
 
@@ -156,7 +156,7 @@ def test_windows_by_count_match_slices_of_each_keys_events(seed):
 
 
 def test_windows_by_clock_slide_and_survive_a_clock_that_is_set_back():
-    windows = Reduction(ByClock(10, every_s=5), int.__add__, int, 100).open(Ledger())
+    windows = Reduction(ByClock(10, every_s=5), int.__add__, int, 100).open(Stats())
 
     def at(now, *events):
         return [(each.start, each.value) for each in windows.feed([("k", 0, list(events))], 0, now)]
@@ -187,10 +187,14 @@ def test_a_time_that_is_no_time_is_malformed_and_closes_nothing():
 
 def test_a_sender_without_events_goes_idle_and_holds_no_window_open():
     window = ByEventTime(10, time=float, idle_s=1e-9)
-    processor = Processor(pushed().key_by(str).window(window).reduce(max, int).sink(), 0, Ledger())
-    busy, _, idle = (list(processor.feed(Input(events)))[-1].mark for events in ([25], [], []))
-    assert (busy, idle) == (Mark(2), Mark(2, Flowing.IDLE))
-    assert (merged([busy, Mark(5)]), merged([idle, Mark(5)]), merged([busy, Mark()])) == (2, 5, -math.inf)
+    processor = Processor(pushed().key_by(str).window(window).reduce(max, int).sink(), 0, Stats())
+    busy, _, idle = (list(processor.feed(Input(events)))[-1].progress for events in ([25], [], []))
+    assert (busy, idle) == (Progress(2), Progress(2, SenderState.IDLE))
+    assert (
+        merged([busy, Progress(5)]),
+        merged([idle, Progress(5)]),
+        merged([busy, Progress()]),
+    ) == (2, 5, -math.inf)
 
 
 @pytest.mark.parametrize(

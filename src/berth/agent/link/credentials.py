@@ -65,7 +65,7 @@ class Credentials:
 
     @property
     def certificate_is_due(self) -> bool:
-        return certificates.is_due(self._certificate)
+        return certificates.needs_renewal(self._certificate)
 
     def take(self, joined: Joined, key: certificates.PrivateKey, servers: Sequence[str]) -> None:
         # In this order a crash leaves at worst no certificate, which is then renewed, and never another authority's.
@@ -75,7 +75,7 @@ class Credentials:
 
     def take_certificate(self, certificate: str, key: certificates.PrivateKey) -> None:
         assert self.held
-        certificates.keep(self._certificate, key, certificate)
+        certificates.save(self._certificate, key, certificate)
         self.tls.load(self.held.authority, self._certificate)
 
     def remember(self, servers: Sequence[str]) -> None:

@@ -80,12 +80,12 @@ class Caller:
         if not server.tls:
             return access
         if (pin := trust.require_pin(token)) not in self._trusted:
-            url, unverified = server.url + trust.AUTHORITY_PATH, trust.trusting_nothing()
+            url, unverified = server.url + trust.AUTHORITY_PATH, trust.unverified_context()
             async with self._http.get(url, ssl=unverified, allow_redirects=False) as got:
                 if got.status != 200:
                     raise Unavailable(f"HTTP status {got.status}")
                 offered = await _read_at_most(got, trust.MAX_AUTHORITY_BYTES)
-            self._trusted[pin] = trust.trusting(offered, pin, str(server))
+            self._trusted[pin] = trust.pinned_context(offered, pin, str(server))
         return access | {"ssl": self._trusted[pin], "server_hostname": trust.SERVER_NAME}
 
 

@@ -18,10 +18,10 @@ from berth.agent.runtimes.base import HostError
 from berth.model.errors import Unavailable
 from berth.model.link import calls
 from berth.model.link.calls import Beat, Dialled, Ended, Granted, OpenTunnel, Refused, Word
-from berth.router.errors import Refusal
-from berth.router.routing.guest_connections import Loan
-from berth.router.routing.guests import GUEST_FAILED
+from berth.router.downstream.guest import GuestConnection
+from berth.router.errors import HttpError
 from berth.router.routing.table import RouteTable
+from berth.router.upstream.guest import GUEST_FAILED
 
 MAX_VIGIL_BYTES = 2**20
 """Of the answer that nobody is waiting for."""
@@ -34,7 +34,7 @@ async def call_guest(host: Host, attempt: str) -> socket.socket:
     try:
         return await host.call_guest(attempt)
     except HostError as error:
-        raise Refusal(502, GUEST_FAILED, str(error)) from None
+        raise HttpError(502, GUEST_FAILED, str(error)) from None
 
 
 class Tunnels:
@@ -76,26 +76,29 @@ class Tunnels:
             def succeeded() -> None:
                 # Entered at once, so that the actor is not idle between the two.
                 entered = ExitStack()
-                vigil = vigils.create_task(_keep_vigil(entered.enter_context(Loan(self._table, order.host)), order))
+                held = entered.enter_context(GuestConnection(self._table, order.host))
+                vigil = vigils.create_task(_keep_vigil(held, order))
                 vigil.add_done_callback(lambda _: entered.close())
                 if superseded := self._vigils.get((order.host, order.vigil)):
                     superseded.cancel()  # It has outlived a checkpoint that failed.
                 self._vigils[order.host, order.vigil] = vigil
 
             # The actor is woken, and its guest is called, while the server is being dialled.
-            with Loan(self._table, order.host) as loan:
+            with GuestConnection(self._table, order.host) as guest:
                 try:
                     server = await self._dial(order.ticket)
                 except Unavailable as error:
                     dialled.set_result(Dialled(error.message))
                     return
                 dialled.set_result(Dialled())
-                await _Relay(server, loan, succeeded if order.vigil else None).run()
+                await _Relay(server, guest, succeeded if order.vigil else None).run()
 
 
 class _Relay:
-    def __init__(self, server: aiohttp.ClientWebSocketResponse, loan: Loan, on_success: Callable[[], None] | None):
-        self._server, self._loan, self._on_success = server, loan, on_success
+    def __init__(
+        self, server: aiohttp.ClientWebSocketResponse, guest: GuestConnection, on_success: Callable[[], None] | None
+    ) -> None:
+        self._server, self._guest, self._on_success = server, guest, on_success
 
     async def run(self) -> None:
         """Until the server hangs up. Were this end first, input that it had not read could destroy its output."""
@@ -114,20 +117,20 @@ class _Relay:
         async for message in self._server:
             if message.type is not aiohttp.WSMsgType.BINARY:
                 return
-            await self._loan.write(message.data)
+            await self._guest.write(message.data)
 
     async def _download(self) -> None:
         try:
-            await self._say(Granted(await self._loan.granted()))
+            await self._say(Granted(await self._guest.granted()))
             start = b""
-            while data := await self._loan.read():
+            while data := await self._guest.read():
                 if self._on_success and len(start) < len(_SUCCESS):
                     start = (start + data)[: len(_SUCCESS)]
                     if start == _SUCCESS:
                         self._on_success()
                 await self._server.send_bytes(data)
             await self._say(Ended())
-        except Refusal as refusal:
+        except HttpError as refusal:
             await self._say(Refused(refusal.status, refusal.reason, refusal.message))
         await asyncio.Future()
 
@@ -140,11 +143,11 @@ class _Relay:
         await self._server.send_str(msgspec.json.encode(word).decode())
 
 
-async def _keep_vigil(loan: Loan, order: OpenTunnel) -> None:
+async def _keep_vigil(guest: GuestConnection, order: OpenTunnel) -> None:
     """Until the guest has answered, or the actor is stopped. It is not begun again, which would undo a suspend."""
-    with suppress(Refusal):
-        await loan.granted()
-        await loan.write(order.vigil)
+    with suppress(HttpError):
+        await guest.granted()
+        await guest.write(order.vigil)
         heard = 0
-        while heard < MAX_VIGIL_BYTES and (data := await loan.read()):
+        while heard < MAX_VIGIL_BYTES and (data := await guest.read()):
             heard += len(data)

@@ -230,7 +230,7 @@ class Uplink:
     async def _join(self, server: ServerAddress) -> None:
         me, key = self._applicant, certificates.new_key()
         request = JoinRequest(
-            name=me.name, installation=me.installation, cluster=me.cluster(), public_key=certificates.public_half(key)
+            name=me.name, installation=me.installation, cluster=me.cluster(), public_key=certificates.public_pem(key)
         )
         joined = await self._caller.post(server, me.join_token, "/v1/join", request, Joined)
         self._credentials.take(joined, key, [each.url for each in me.servers])
@@ -240,7 +240,7 @@ class Uplink:
         while True:
             if self._credentials.certificate_is_due:
                 key = certificates.new_key()
-                request = CertificateRequest(public_key=certificates.public_half(key))
+                request = CertificateRequest(public_key=certificates.public_pem(key))
                 try:
                     reply = await self._caller.post(self._server, self._token, "/v1/certificate", request, Certified)
                     self._credentials.take_certificate(reply.certificate, key)

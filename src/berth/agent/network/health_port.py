@@ -10,7 +10,7 @@ from berth.agent.runner import Runner
 from berth.model.errors import Unavailable
 from berth.net import health
 from berth.net.addresses import host_and_port
-from berth.router.errors import cause_of
+from berth.net.sockets import cause_of
 
 
 @asynccontextmanager
@@ -20,7 +20,7 @@ async def answering_probes(runner: Runner, folder: Path, host: str, port: int) -
     async def checks() -> dict[str, bool]:
         # Services run on without a server, so a router that has once had its routes is still worth sending to.
         serving = runner.joined.is_set() and not runner.leaving
-        return {"router": serving, "link": runner.linked, "disk": health.has_room(folder)}
+        return {"router": serving, "link": runner.linked, "disk": health.has_free_space(folder)}
 
     health.mount(application := web.Application(), checks)
     served = web.AppRunner(application, access_log=None, shutdown_timeout=0.1, keepalive_timeout=10)

@@ -22,7 +22,7 @@ from berth.agent.network.api_relay import ApiRelay
 from berth.model.link.messages import Endpoint, Trouble
 from berth.model.names import Key, variable_prefix
 from berth.net.addresses import LOOPBACK
-from berth.router.errors import cause_of
+from berth.net.sockets import cause_of
 from berth.router.server import Router
 from berth.system.files import replace_file
 

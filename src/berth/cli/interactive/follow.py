@@ -7,7 +7,7 @@ from contextlib import suppress
 from berth.cli.render.columns import reference, standing
 from berth.cli.render.output import complain, note, print_log
 from berth.client import Json, connect
-from berth.client.watch import RETRY_PAUSE_S, Follower
+from berth.client.watch import RETRY_PAUSE_S, ObjectWatcher
 from berth.model.api.status import Reason, State
 from berth.model.errors import NotFound, Unavailable
 from berth.model.link.calls import MAX_FOLLOWED_SLOTS
@@ -45,7 +45,7 @@ def _watch(key: Key, ending: Future[Json]) -> None:
 
 def _final_status(key: Key) -> Json:
     told = None
-    for batch in Follower(connect, key.kind, namespace=key.namespace, name=key.name):
+    for batch in ObjectWatcher(connect, key.kind, namespace=key.namespace, name=key.name):
         for job in batch:
             if job.get("deleted"):
                 raise NotFound(f"{key} was deleted before it ended. `berth events` shows by whom.")
@@ -58,7 +58,7 @@ def _final_status(key: Key) -> Json:
             elif status["state"] == State.RUNNING and told:
                 told = None
                 note(f"{reference(key.kind, key.name)} is Running")
-    raise AssertionError("A follower ends only by raising.")
+    raise AssertionError("A watcher ends only by raising.")
 
 
 def _exit_code(key: Key, status: Json) -> int:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Literal
 from urllib.parse import urlsplit
 
-from berth.client.api import DEFAULT_TIMEOUT_S, AsyncClient, Json
-from berth.client.sandbox.calls import WAKE_TIMEOUT_S, Calls
-from berth.client.sandbox.commands import KEEP_BYTES, Argv, AsyncCommand, OnText, Size, describe, list_commands
+from berth.client.api import DEFAULT_TIMEOUT_S, AsyncApi, Json
+from berth.client.sandbox.calls import WAKE_TIMEOUT_S, ActorCalls
+from berth.client.sandbox.commands import KEEP_BYTES, Argv, AsyncCommand, OnText, Size, command_spec, list_commands
 from berth.client.sandbox.files import AsyncFiles
 from berth.client.sandbox.results import ActorInfo, CommandInfo, Endpoint, Result
 from berth.client.sandbox.sources import Data
@@ -23,8 +23,8 @@ Duration = float | str
 
 
 class AsyncActors:
-    def __init__(self, client: AsyncClient, transport: Transport) -> None:
-        self._client, self._transport = client, transport
+    def __init__(self, api: AsyncApi, transport: Transport) -> None:
+        self._api, self._transport = api, transport
 
     async def create(
         self,
@@ -58,7 +58,7 @@ class AsyncActors:
             "spec": {"template": check_name(template)} | {k: v for k, v in choices.items() if v is not None},
         }
         try:
-            await self._client.apply([document], create_only=True)
+            await self._api.apply([document], create_only=True)
         except Conflict:
             if exist_ok:
                 with suppress(NotFound):  # Then a service or a stream has the name.
@@ -68,17 +68,17 @@ class AsyncActors:
 
     async def get(self, name: str, *, namespace: str = DEFAULT_NAMESPACE) -> "AsyncActor":
         """Raises `NotFound`. It does not wake the actor."""
-        return self._of(await self._client.get(Kind.ACTOR, name, namespace=namespace))
+        return self._of(await self._api.get(Kind.ACTOR, name, namespace=namespace))
 
     def named(self, name: str, *, namespace: str = DEFAULT_NAMESPACE) -> "AsyncActor":
         """`get` without asking the server whether there is one."""
-        return AsyncActor(self._client, Calls(self._transport, name, namespace))
+        return AsyncActor(self._api, ActorCalls(self._transport, name, namespace))
 
     async def list(
         self, *, namespace: str = DEFAULT_NAMESPACE, selector: str | None = None
     ) -> builtins.list["AsyncActor"]:
         """`selector` is as in `berth get -l`, and the namespace `*` stands for all."""
-        found = self._client.objects(Kind.ACTOR, namespace=namespace, selector=selector)
+        found = self._api.objects(Kind.ACTOR, namespace=namespace, selector=selector)
         return [self._of(item) async for item in found]
 
     def _of(self, item: Json) -> "AsyncActor":
@@ -88,8 +88,8 @@ class AsyncActors:
 class AsyncActor(AsyncFiles):
     """A name and no more, so it is never stale. Commands and files wake the actor, and keep it awake meanwhile."""
 
-    def __init__(self, client: AsyncClient, calls: Calls) -> None:
-        self._client, self._calls = client, calls
+    def __init__(self, api: AsyncApi, calls: ActorCalls) -> None:
+        self._api, self._calls = api, calls
         self.name, self.namespace = calls.name, calls.namespace
 
     def __repr__(self) -> str:
@@ -130,7 +130,7 @@ class AsyncActor(AsyncFiles):
         tty: Size | None = None,
     ) -> AsyncCommand:
         """A command for a `with` block, which starts it and outlasts it. Iterate over it for its output."""
-        start = describe(command, env, cwd, timeout_s, tty) | {"stdin": stdin, "background": False}
+        start = command_spec(command, env, cwd, timeout_s, tty) | {"stdin": stdin, "background": False}
         return AsyncCommand(self._calls, start=start)
 
     async def start(
@@ -148,7 +148,7 @@ class AsyncActor(AsyncFiles):
 
         The actor may go to sleep under it, as suits a server. `keep_awake` forbids that, as suits a build.
         """
-        start = describe(command, env, cwd, timeout_s, tty) | {"stdin": stdin, "background": True}
+        start = command_spec(command, env, cwd, timeout_s, tty) | {"stdin": stdin, "background": True}
         started = AsyncCommand(self._calls, start=start)
         await started.begin(keep_awake=keep_awake)
         return started
@@ -163,21 +163,21 @@ class AsyncActor(AsyncFiles):
         """Those that run, and the latest that have ended."""
         return await list_commands(self._calls)
 
-    # Its life.
+    # Lifecycle.
 
     async def info(self) -> ActorInfo:
         """Its state now. This does not wake it."""
-        return ActorInfo.read(await self._client.get(Kind.ACTOR, self.name, namespace=self.namespace))
+        return ActorInfo.read(await self._api.get(Kind.ACTOR, self.name, namespace=self.namespace))
 
     async def suspend(self, *, durable: bool = False, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         """Returns once the snapshot is committed on its node, or with `durable`, once the server has it too."""
-        await self._client.suspend(self.name, namespace=self.namespace, durable=durable, timeout_s=timeout_s)
+        await self._api.suspend(self.name, namespace=self.namespace, durable=durable, timeout_s=timeout_s)
 
     async def resume(
         self, *, source: Literal["latest", "previous", "fresh"] = "latest", timeout_s: float = DEFAULT_TIMEOUT_S
     ) -> None:
         """Returns once it runs. Only a crashed actor needs this: any other wakes when it is used."""
-        await self._client.resume(self.name, namespace=self.namespace, source=source, timeout_s=timeout_s)
+        await self._api.resume(self.name, namespace=self.namespace, source=source, timeout_s=timeout_s)
 
     async def keep_awake(self, seconds: float) -> None:
         """Wake it, and let it not count as idle for so long from now. 0 ends that."""
@@ -189,7 +189,7 @@ class AsyncActor(AsyncFiles):
         """A new actor with this one's memory, processes and files, as they are now or were at a named snapshot."""
         name = _new_name(self.name) if name is None else check_name(name)
         await self._change("POST", "/fork", {"to": name, "snapshot": snapshot}, timeout_s)
-        return AsyncActor(self._client, Calls(self._calls.transport, name, self.namespace))
+        return AsyncActor(self._api, ActorCalls(self._calls.transport, name, self.namespace))
 
     async def snapshot(self, name: str, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         """Keep its present state under a name, for `rollback` and `fork`."""
@@ -204,11 +204,11 @@ class AsyncActor(AsyncFiles):
 
     async def delete(self, *, wait: bool = True, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         """With its snapshots. Its forks keep theirs."""
-        await self._client.delete(Kind.ACTOR, self.name, namespace=self.namespace)
+        await self._api.delete(Kind.ACTOR, self.name, namespace=self.namespace)
         if wait:
-            await self._client.wait(Kind.ACTOR, self.name, "deleted", namespace=self.namespace, timeout_s=timeout_s)
+            await self._api.wait(Kind.ACTOR, self.name, "deleted", namespace=self.namespace, timeout_s=timeout_s)
 
-    # Its ports.
+    # Ports.
 
     async def token(self) -> str:
         """What the router demands for this actor, where it demands anything. It opens nothing else."""
@@ -216,12 +216,12 @@ class AsyncActor(AsyncFiles):
 
     async def endpoint(self, port: int | None = None) -> Endpoint:
         """The router's URL and the headers that lead to a port, or to `$PORT`. It needs no DNS."""
-        router, token = await self._entrance()
+        router, token = await self._router_and_token()
         return Endpoint(router, {"Host": f"{self._labels(port)}.localhost", "X-Berth-Token": token})
 
     async def url(self, port: int | None = None) -> str:
         """For a browser or curl. Off loopback, it takes a wildcard in DNS for the router's name."""
-        router = urlsplit((await self._entrance())[0])
+        router = urlsplit((await self._router_and_token())[0])
         host = "localhost" if is_loopback(router.hostname or "") else router.hostname or ""
         if ":" in host or host.replace(".", "").isdigit():
             raise Conflict(f"The router has only the address {host}, so no URL can name an actor. Use `endpoint`.")
@@ -232,7 +232,7 @@ class AsyncActor(AsyncFiles):
             raise Invalid(f"{port} is not a port. Give one from 1 to 65535.")
         return f"{self.name}.{self.namespace}" + ("" if port is None else f".p{port}")
 
-    async def _entrance(self) -> tuple[str, str]:
+    async def _router_and_token(self) -> tuple[str, str]:
         reply = await self._calls.repeatable("POST", "/token", {})
         if reply["router"] is None:
             raise Unavailable("No node has a router. See `berth get nodes`.")

@@ -1,8 +1,9 @@
 """Tar as a stream, in bounded memory: packs a local folder, and unpacks what a sandbox sends.
 
-What a sandbox sends is untrusted. Every name is resolved one folder at a time by descriptor, following no link;
-a file is written beside its place and renamed, so it never goes through a link that was there; and a link is made
-only if it cannot lead out of the destination. `tarfile` is used for headers alone.
+`tarfile` reads and writes every header. It does not extract, because what a sandbox sends is untrusted: its `data`
+filter is missing before Python 3.11.4, overwrites a file outside the destination through a hard link inside it, and
+leaves half a file if the stream is cut. Here every name is resolved one folder at a time by descriptor, following no
+link; a file is written beside its place and renamed; and a link is made only if it cannot lead out.
 """
 
 import os
@@ -11,18 +12,20 @@ import tarfile
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from tarfile import BLOCKSIZE, TarInfo
 
-from berth.client.sandbox.calls import Reader
 from berth.client.transport.io import CHUNK_BYTES, Io
+from berth.client.transport.response import Response
 from berth.model.errors import BerthError
 
 EMPTY = bytes(2 * BLOCKSIZE)
 """An archive of nothing, which is also how every archive ends."""
 
-_MAX_EXTENSION_BYTES = 64 * 1024
-_LONG_FIELDS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
+_MAX_HEADER_BYTES = 16 * 1024
+"""With its extensions. There is room for a name and a link's target of the greatest length."""
+_EXTENSIONS = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
 _FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -67,7 +70,7 @@ class TopIsLink(Exception):
         self.target = target
 
 
-async def unpack(archive: Reader, destination: Path, waits: Io) -> list[str]:
+async def unpack(archive: Response, destination: Path, io: Io) -> list[str]:
     """Make `destination` the archive's top entry. Returns what was left out: devices, and links that lead out."""
     top: list[str] | None = None
     left_out = []
@@ -85,7 +88,7 @@ async def unpack(archive: Reader, destination: Path, waits: Io) -> list[str]:
             if header.isdir():
                 _make_folder(parent, name, header.mode)
             elif header.isreg() and not header.issparse():
-                await _write_file(parent, name, header, archive, waits)
+                await _write_file(parent, name, header, archive, io)
             elif header.issym() and _stays_inside(header.linkname, depth=len(below) - 1):
                 with _replacing(parent, name) as draft:
                     os.symlink(header.linkname, draft, dir_fd=parent)
@@ -96,42 +99,26 @@ async def unpack(archive: Reader, destination: Path, waits: Io) -> list[str]:
     return left_out
 
 
-async def _headers(archive: Reader) -> AsyncGenerator[TarInfo, None]:
+async def _headers(archive: Response) -> AsyncGenerator[TarInfo, None]:
     """The caller reads each regular file's content. No other entry has any."""
-    fields: dict[str, str] = {}
+    extensions = b""
     while (block := await archive.read_exactly(BLOCKSIZE)) != EMPTY[:BLOCKSIZE]:
         try:
             header = TarInfo.frombuf(block, "utf-8", "surrogateescape")
-            if header.type in (*_LONG_FIELDS, tarfile.XHDTYPE, tarfile.XGLTYPE):
-                fields |= await _extension(header, archive)
+            if header.type in _EXTENSIONS:
+                if not 0 <= header.size <= _MAX_HEADER_BYTES - len(extensions):
+                    raise ValueError
+                extensions += block + await archive.read_exactly(header.size + -header.size % BLOCKSIZE)
                 continue
-            header.name, header.linkname = fields.get("path", header.name), fields.get("linkpath", header.linkname)
-            header.size, header.mtime = int(fields.get("size", header.size)), float(fields.get("mtime", header.mtime))
+            if extensions:
+                header = next(iter(tarfile.TarFile(fileobj=BytesIO(extensions + block), encoding="utf-8")))
             if header.size < 0 or "\0" in header.name + header.linkname:
                 raise ValueError
-        except (tarfile.HeaderError, ValueError):
-            raise _unsound("a header is damaged") from None
-        fields = {}
+        except (tarfile.TarError, ValueError, LookupError, StopIteration):
+            raise _untrusted("a header is damaged") from None
+        extensions = b""
         yield header
     await archive.read(tarfile.RECORDSIZE + 1)  # Its padding, so that the connection can be used again.
-
-
-async def _extension(header: TarInfo, archive: Reader) -> dict[str, str]:
-    if not 0 <= header.size <= _MAX_EXTENSION_BYTES:
-        raise ValueError
-    data = (await archive.read_exactly(header.size + -header.size % BLOCKSIZE))[: header.size]
-    if header.type in _LONG_FIELDS:
-        return {_LONG_FIELDS[header.type]: os.fsdecode(data.rstrip(b"\0"))}
-    fields = {}
-    while data and header.type == tarfile.XHDTYPE:
-        digits = data.partition(b" ")[0]
-        if (length := int(digits)) <= len(digits):
-            raise ValueError
-        key, _, value = os.fsdecode(data[len(digits) + 1 : length - 1]).partition("=")
-        if key in ("path", "linkpath", "size", "mtime"):
-            fields[key] = value
-        data = data[length:]
-    return fields
 
 
 def _parts(name: str) -> list[str]:
@@ -141,7 +128,7 @@ def _parts(name: str) -> list[str]:
 def _below(top: list[str], name: str) -> list[str]:
     parts = _parts(name)
     if parts[: len(top)] != top or ".." in parts[len(top) :]:
-        raise _unsound(f"{name[:200]!r} is outside what was asked for")
+        raise _untrusted(f"{name[:200]!r} is outside what was asked for")
     return parts[len(top) :]
 
 
@@ -186,7 +173,7 @@ def _replacing(parent: int, name: str) -> Iterator[str]:
             os.unlink(draft, dir_fd=parent)
 
 
-async def _write_file(parent: int, name: str, header: TarInfo, archive: Reader, waits: Io) -> None:
+async def _write_file(parent: int, name: str, header: TarInfo, archive: Response, io: Io) -> None:
     with _replacing(parent, name) as draft:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, header.mode & 0o777, dir_fd=parent)
         with os.fdopen(descriptor, "wb") as file:
@@ -194,7 +181,7 @@ async def _write_file(parent: int, name: str, header: TarInfo, archive: Reader, 
                 if len(piece := await archive.read_exactly(min(CHUNK_BYTES, header.size - at))) < CHUNK_BYTES:
                     file.write(piece)
                 else:  # The kernel makes a writer wait once it is far ahead of the disk.
-                    await waits.offload(partial(file.write, piece))
+                    await io.offload(partial(file.write, piece))
             file.flush()
             with suppress(OverflowError, ValueError):
                 os.utime(descriptor, (header.mtime, header.mtime))
@@ -212,5 +199,5 @@ def _link(parent: int, name: str, destination: Path, source: list[str]) -> bool:
     return True
 
 
-def _unsound(why: str) -> BerthError:
+def _untrusted(why: str) -> BerthError:
     return BerthError(f"The actor sent an archive that cannot be trusted: {why}. The copy stopped there.")

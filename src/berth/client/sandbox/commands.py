@@ -14,17 +14,18 @@ from signal import Signals
 from typing import Literal, Self
 
 from berth.client.api import Json
-from berth.client.sandbox.calls import WAKE_TIMEOUT_S, Calls, Reader
+from berth.client.sandbox.calls import WAKE_TIMEOUT_S, ActorCalls
 from berth.client.sandbox.results import CommandInfo, Output, Result
 from berth.client.sandbox.sources import Data, pieces
 from berth.client.transport.requests import encode
+from berth.client.transport.response import Response
 from berth.model.errors import BerthError, Conflict, Invalid, NotFound, TimedOut, Unavailable
 
 KEEP_BYTES = 16 * 2**20
 """Of each of stdout and stderr, a `Result` has the last so many."""
 
 _MAX_FRAME_BYTES = 256 * 1024
-_FAREWELL_TIMEOUT_S = 5.0
+_KILL_TIMEOUT_S = 5.0
 _STEADY_S = 2.0
 """A connection that has lasted this long has ended the outage before it."""
 _STREAMS: dict[bytes, Literal["stdout", "stderr"]] = {b"O": "stdout", b"E": "stderr"}
@@ -36,7 +37,7 @@ Size = tuple[int, int]
 """Rows, then columns."""
 
 
-def describe(
+def command_spec(
     command: Argv, env: Mapping[str, str] | None, cwd: str | None, timeout_s: float | None, tty: Size | None
 ) -> Json:
     words = ["sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command]
@@ -50,7 +51,7 @@ def describe(
 class AsyncCommand:
     """Iterate over it for its output. In a `with` block, it is killed if it is still running at the end."""
 
-    def __init__(self, calls: Calls, command_id: str | None = None, start: Json | None = None) -> None:
+    def __init__(self, calls: ActorCalls, command_id: str | None = None, start: Json | None = None) -> None:
         if command_id is not None and not (command_id.isascii() and command_id.replace("-", "").isalnum()):
             raise Invalid(f'"{command_id[:80]}" is not the id of a command. See `berth actor ps {calls.name}`.')
         self.id = command_id or os.urandom(8).hex()
@@ -65,9 +66,9 @@ class AsyncCommand:
         self._start = start
         """Until it is known to have started."""
         self._foreground = start is not None and not start["background"]
-        self._reader: Reader | None = None
+        self._response: Response | None = None
         """A connection that is attached, and that no call is reading."""
-        self._reader_has_output = True
+        self._attached_to_output = True
         self._kept = {kind: bytearray() for kind in _STREAMS}
         self._dropped_bytes = 0
         """With `_kept`, all that the calls of `result` have read."""
@@ -93,7 +94,7 @@ class AsyncCommand:
         if self.exit_code is None:
             self._abandoned = True
             self._end_feeding()
-            await self._calls.transport.io.regardless(self._farewell())
+            await self._calls.transport.io.shield(self._kill_quietly())
 
     def __aiter__(self) -> AsyncGenerator[Output, None]:
         return self.output()
@@ -105,23 +106,23 @@ class AsyncCommand:
         body = encode({"id": self.id, **start})
 
         async def attempt() -> None:
-            self._reader = reader = Reader(await self._calls.open("POST", "/commands", {"keepAwake": keep_awake}, body))
+            self._response = response = await self._calls.open("POST", "/commands", {"keepAwake": keep_awake}, body)
             try:
-                self._note(*await self._frame(reader))
+                self._apply_frame(*await self._frame(response))
                 self._start = None
                 if start["background"]:
-                    await self._finish(reader)
+                    await self._finish(response)
             except BaseException:
                 self.detach()
                 raise
 
-        await self._calls.transport.persist(attempt)
+        await self._calls.transport.retry(attempt)
 
     def detach(self) -> None:
         """Let go of its output. A background command runs on; any other is killed after 30 s of this."""
-        if reader := self._reader:
-            self._reader = None
-            reader.close()
+        if response := self._response:
+            self._response = None
+            response.close()
 
     async def output(self) -> AsyncGenerator[Output, None]:
         """Its output from `offset` until it exits, as it comes. A slow reader slows the command down."""
@@ -151,18 +152,18 @@ class AsyncCommand:
         kept, listeners = self._kept, {b"O": on_stdout, b"E": on_stderr}
         unkept_before = self._unkept_bytes()
         if stdin is not None and self._stop_feeding is None:
-            self._stop_feeding = self._calls.transport.io.beside(self.feed(stdin))
+            self._stop_feeding = self._calls.transport.io.spawn(self.feed(stdin))
         try:
             async with aclosing(self._frames(with_output=True, timeout_s=timeout_s)) as frames:
                 async for kind, payload in frames:
                     if payload and (tail := kept.get(kind)) is not None:
                         tail += payload
                         del tail[: max(len(tail) - keep_bytes, 0)]
-                        await self._tell(listeners[kind], kind, payload)
+                        await self._notify(listeners[kind], kind, payload)
         finally:
             self._dropped_bytes += self._unkept_bytes() - unkept_before
         for kind, listener in listeners.items():
-            await self._tell(listener, kind, b"")
+            await self._notify(listener, kind, b"")
         assert self.exit_code is not None
         return Result(self.exit_code, self.timed_out, bytes(kept[b"O"]), bytes(kept[b"E"]), self._dropped_bytes)
 
@@ -213,7 +214,7 @@ class AsyncCommand:
                     return
             if self.exit_code is None:
                 self._input_failure = error
-                await self._farewell()
+                await self._kill_quietly()
 
     def _unkept_bytes(self) -> int:
         return self.offset - sum(map(len, self._kept.values()))
@@ -225,12 +226,12 @@ class AsyncCommand:
     async def _is_running(self) -> bool:
         return any(each.id == self.id and each.running for each in await list_commands(self._calls))
 
-    async def _farewell(self) -> None:
+    async def _kill_quietly(self) -> None:
         """If this fails, the actor kills a foreground command by itself."""
         with suppress(BerthError):
-            await self._calls.json("POST", f"{self._route}/signal", {"name": "KILL"}, None, _FAREWELL_TIMEOUT_S)
+            await self._calls.json("POST", f"{self._route}/signal", {"name": "KILL"}, None, _KILL_TIMEOUT_S)
 
-    async def _tell(self, listener: OnText | None, kind: bytes, data: bytes) -> None:
+    async def _notify(self, listener: OnText | None, kind: bytes, data: bytes) -> None:
         if listener and (text := self._decoders[kind].decode(data, final=not data)):
             outcome = listener(text)
             if isinstance(outcome, Awaitable):
@@ -241,48 +242,48 @@ class AsyncCommand:
     ) -> AsyncGenerator[tuple[bytes, bytes], None]:
         """Up to the exit, attaching again whenever the connection is cut."""
         await self.begin()
-        if self._reader_has_output != with_output:
+        if self._attached_to_output != with_output:
             self.detach()  # Output that is attached and unread would hold the command up.
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        patience, reader = None, None
+        budget, response = None, None
         try:
             while True:
                 attached_at = None
                 try:
-                    reader = self._reader or await self._attach(with_output, deadline)
-                    self._reader, attached_at = None, time.monotonic()
-                    while (frame := await self._next_frame(reader, deadline))[0] != b"X":
-                        patience = patience if frame[0] == b"S" else None
+                    response = self._response or await self._attach(with_output, deadline)
+                    self._response, attached_at = None, time.monotonic()
+                    while (frame := await self._next_frame(response, deadline))[0] != b"X":
+                        budget = budget if frame[0] == b"S" else None
                         yield frame
-                    await self._finish(reader)
+                    await self._finish(response)
                     break
                 except Unavailable:
                     self._left_s(deadline)
-                    if reader:
-                        reader.close()
-                        reader = None
-                    if patience is None or (attached_at and time.monotonic() - attached_at > _STEADY_S):
-                        patience = self._calls.transport.patience()
-                    if not await patience.pause():
+                    if response:
+                        response.close()
+                        response = None
+                    if budget is None or (attached_at and time.monotonic() - attached_at > _STEADY_S):
+                        budget = self._calls.transport.retry_budget()
+                    if not await budget.back_off():
                         raise
         except TimedOut:
             if self._foreground:  # Were it let go, it would lose output, and be killed before long.
-                self._reader, self._reader_has_output, reader = reader, with_output, None
+                self._response, self._attached_to_output, response = response, with_output, None
             raise
         finally:
-            if reader:
-                reader.close()
+            if response:
+                response.close()
         if self._input_failure:
             raise self._input_failure
 
-    async def _next_frame(self, reader: Reader, deadline: float | None) -> tuple[bytes, bytes]:
-        reader.limit(self._left_s(deadline))
-        self._note(*(frame := await self._frame(reader)))
+    async def _next_frame(self, response: Response, deadline: float | None) -> tuple[bytes, bytes]:
+        response.set_timeout(self._left_s(deadline))
+        self._apply_frame(*(frame := await self._frame(response)))
         return frame
 
-    async def _attach(self, with_output: bool, deadline: float | None) -> Reader:
+    async def _attach(self, with_output: bool, deadline: float | None) -> Response:
         route, query = ("output", {"offset": self.offset}) if with_output else ("wait", {})
-        return Reader(await self._calls.open("GET", f"{self._route}/{route}", query, None, self._left_s(deadline)))
+        return await self._calls.open("GET", f"{self._route}/{route}", query, None, self._left_s(deadline))
 
     def _left_s(self, deadline: float | None) -> float:
         if deadline is None:
@@ -291,28 +292,28 @@ class AsyncCommand:
             raise TimedOut(f'Command {self.id} in actor "{self._calls.name}" is still running. Wait again, or kill it.')
         return min(left_s, WAKE_TIMEOUT_S)
 
-    async def _frame(self, reader: Reader) -> tuple[bytes, bytes]:
+    async def _frame(self, response: Response) -> tuple[bytes, bytes]:
         """A whole frame is read, or nothing is."""
-        head = await reader.peek(5)
-        with self._calls.distrusting():
+        head = await response.peek(5)
+        with self._calls.parsing():
             if (length := int.from_bytes(head[1:])) > _MAX_FRAME_BYTES:
                 raise ValueError(f"a frame of {length} bytes")
-        payload = (await reader.peek(5 + length))[5:]
-        await reader.skip(5 + length)
+        payload = (await response.peek(5 + length))[5:]
+        await response.skip(5 + length)
         return head[:1], payload
 
-    async def _finish(self, reader: Reader) -> None:
-        """Read the reply's end, so that its connection can be used again."""
+    async def _finish(self, response: Response) -> None:
+        """Read the response's end, so that its connection can be used again."""
         with suppress(Unavailable):
-            await reader.read_some(1)
-        reader.close()
-        self._reader = None
+            await response.read_some(1)
+        response.close()
+        self._response = None
 
-    def _note(self, kind: bytes, payload: bytes) -> None:
+    def _apply_frame(self, kind: bytes, payload: bytes) -> None:
         if kind in _STREAMS:
             self.offset += len(payload)
             return
-        with self._calls.distrusting():
+        with self._calls.parsing():
             if kind == b"S":
                 self.pid = int(json.loads(payload)["pid"])
             elif kind == b"L":
@@ -324,7 +325,7 @@ class AsyncCommand:
                 self._end_feeding()
 
 
-async def list_commands(calls: Calls) -> list[CommandInfo]:
+async def list_commands(calls: ActorCalls) -> list[CommandInfo]:
     reply = await calls.repeatable("GET", "/commands", {})
-    with calls.distrusting():
+    with calls.parsing():
         return [CommandInfo.read(item) for item in reply["items"]]

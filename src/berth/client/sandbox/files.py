@@ -8,10 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from berth.client.sandbox import archives
-from berth.client.sandbox.calls import Calls, Reader
+from berth.client.sandbox.calls import ActorCalls
 from berth.client.sandbox.results import Entry
 from berth.client.sandbox.sources import Data, pieces
-from berth.client.transport.requests import Unsent
+from berth.client.transport.response import Response, Unsent
 from berth.model.errors import BerthError, Invalid, NotFound, Unavailable
 
 READ_BYTES = 256 * 2**20
@@ -27,16 +27,16 @@ LocalPath = str | os.PathLike[str]
 class AsyncFiles:
     """The part of `AsyncActor` that has to do with files."""
 
-    _calls: Calls
+    _calls: ActorCalls
 
     async def read_file(self, path: RemotePath, *, max_bytes: int = READ_BYTES) -> bytes:
         """A file's content. For one of more than `max_bytes`, there are `open` and `download`."""
 
         async def attempt() -> bytes:
-            async with Reader(await self._calls.open("GET", "/files", _at(path))) as file:
+            async with await self._calls.open("GET", "/files", _at(path)) as file:
                 return await file.read(max_bytes + 1)
 
-        if len(content := await self._calls.transport.persist(attempt)) > max_bytes:
+        if len(content := await self._calls.transport.retry(attempt)) > max_bytes:
             mend = "Use `open` or `download`, or give a larger `max_bytes`."
             raise BerthError(f"{os.fsdecode(path)!r} has more than {max_bytes:,} bytes. {mend}")
         return content
@@ -49,28 +49,28 @@ class AsyncFiles:
         async def attempt() -> bytes:
             query = _at(path) | {"offset": offset, "length": length}
             try:
-                reply, before = await self._calls.open("GET", "/files/range", query), 0
+                file, before = await self._calls.open("GET", "/files/range", query), 0
             except NotFound:  # Either the file is missing, or the guest is from a snapshot of 0.1.0.
-                reply, before = await self._calls.open("GET", "/files", _at(path)), offset
-            async with Reader(reply) as file:
+                file, before = await self._calls.open("GET", "/files", _at(path)), offset
+            async with file:
                 await file.skip(before)
-                return (await file.read(length + 1))[:length]  # To the reply's end, so that its connection is kept.
+                return (await file.read(length + 1))[:length]  # To the response's end, so that its connection is kept.
 
-        return await self._calls.transport.persist(attempt)
+        return await self._calls.transport.retry(attempt)
 
     async def read_text(self, path: RemotePath, *, max_bytes: int = READ_BYTES) -> str:
         """As UTF-8, with U+FFFD for what is not."""
         return (await self.read_file(path, max_bytes=max_bytes)).decode(errors="replace")
 
-    async def open(self, path: RemotePath) -> Reader:
+    async def open(self, path: RemotePath) -> Response:
         """A file of any size, to be read as it comes, and closed. If the actor is suspended meanwhile, a read fails."""
-        return Reader(await self._calls.transport.persist(lambda: self._calls.open("GET", "/files", _at(path))))
+        return await self._calls.transport.retry(lambda: self._calls.open("GET", "/files", _at(path)))
 
     async def write_file(self, path: RemotePath, data: Data, *, mode: int | None = None) -> None:
         """Make or replace a file, all at once, and the folders above it. A file or an iterable is streamed."""
         query = _at(path) | {"mode": None if mode is None else f"{mode:o}"}
         if isinstance(data, bytes | str):
-            await self._calls.transport.persist(lambda: self._calls.json("PUT", "/files", query, self._pieces(data)))
+            await self._calls.transport.retry(lambda: self._calls.json("PUT", "/files", query, self._pieces(data)))
         else:
             await self._calls.once("PUT", "/files", query, self._pieces(data))
 
@@ -80,7 +80,7 @@ class AsyncFiles:
         query = _at(path) | {"limit": _PAGE_SIZE if limit is None else min(limit, _PAGE_SIZE)}
         while limit is None or len(entries) < limit:
             page = await self._calls.repeatable("GET", "/folders", query)
-            with self._calls.distrusting():
+            with self._calls.parsing():
                 entries += (_entry(os.fsdecode(path), item) for item in page["items"])
                 if not page["continue"]:
                     break
@@ -89,7 +89,7 @@ class AsyncFiles:
 
     async def make_folder(self, path: RemotePath) -> None:
         """With the folders above it. It may be there already."""
-        await self._calls.transport.persist(lambda: self._calls.json("PUT", "/archive", _at(path), archives.EMPTY))
+        await self._calls.transport.retry(lambda: self._calls.json("PUT", "/archive", _at(path), archives.EMPTY))
 
     async def remove(self, path: RemotePath, *, recursive: bool = False) -> None:
         """A file, a link or an empty folder; with `recursive`, any folder."""
@@ -110,7 +110,7 @@ class AsyncFiles:
 
         try:
             # A pipe cannot be read a second time.
-            await self._calls.transport.persist(attempt, Unavailable if path.is_file() or path.is_dir() else Unsent)
+            await self._calls.transport.retry(attempt, Unavailable if path.is_file() or path.is_dir() else Unsent)
         except OSError as error:
             raise Invalid(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -125,12 +125,12 @@ class AsyncFiles:
             raise Invalid("A copy cannot take the place of /. Give a folder below it.")
 
         async def attempt() -> list[str]:
-            async with Reader(await self._calls.open("GET", "/archive", _at(remote))) as archive:
+            async with await self._calls.open("GET", "/archive", _at(remote)) as archive:
                 return await archives.unpack(archive, local, self._calls.transport.io)
 
         for _ in range(_MAX_LINKS):
             try:
-                return await self._calls.transport.persist(attempt)
+                return await self._calls.transport.retry(attempt)
             except archives.TopIsLink as link:
                 remote = posixpath.join(posixpath.dirname(remote.rstrip("/")), link.target)
             except OSError as error:

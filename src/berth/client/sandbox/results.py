@@ -8,7 +8,7 @@ from typing import Literal, Self
 from berth.client.api import Json
 from berth.model.errors import BerthError
 
-_TOLD_CHARS = 2000
+_SHOWN_CHARS = 2000
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Result:
         return self
 
     def __repr__(self) -> str:
-        ends = f"stdout={self.stdout[-_TOLD_CHARS:]!r}, stderr={self.stderr[-_TOLD_CHARS:]!r}"
+        ends = f"stdout={self.stdout[-_SHOWN_CHARS:]!r}, stderr={self.stderr[-_SHOWN_CHARS:]!r}"
         return f"Result(exit_code={self.exit_code}, timed_out={self.timed_out}, {ends})"
 
 
@@ -64,7 +64,7 @@ class CommandFailed(BerthError):
 
     def __str__(self) -> str:
         how = "ran out of time" if self.result.timed_out else f"exited with {self.result.exit_code}"
-        words = (self.result.stderr or self.result.stdout)[-_TOLD_CHARS:].strip()
+        words = (self.result.stderr or self.result.stdout)[-_SHOWN_CHARS:].strip()
         return f"The command {how}." + (f" It ended with:\n{words}" if words else "")
 
 
@@ -144,11 +144,11 @@ class ActorInfo:
                 for name, each in status.get("snapshots", {}).items()
             },
             forked_from=status.get("forkedFrom"),
-            awake_until=_moment(status.get("awakeUntil")),
-            expires_at=_moment(status.get("expiresAt")),
+            awake_until=_timestamp(status.get("awakeUntil")),
+            expires_at=_timestamp(status.get("expiresAt")),
             raw=item,
         )
 
 
-def _moment(text: str | None) -> datetime | None:
+def _timestamp(text: str | None) -> datetime | None:
     return None if text is None else datetime.fromisoformat(text)

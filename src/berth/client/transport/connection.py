@@ -1,11 +1,21 @@
-"""HTTP/1.1 over a `Wire`: as much of it as Berth's API speaks. Every failure is an `OSError`."""
+"""The client's side of HTTP/1.1, as much of it as Berth's API speaks. Every failure is an `OSError`.
 
-from collections.abc import AsyncIterable, Mapping
+It is written by hand because the client may use only the standard library, which has no client for asyncio. The
+alternatives also cost CPU time. Importing `http.client` adds 9% to the start of a CLI command, and so does h11,
+which takes 95 µs for a call where this takes 12 µs.
+"""
 
-from berth.client.transport.io import Wire
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+
+from berth.client.transport.io import Socket
 from berth.net.addresses import ServerAddress
 
 Body = bytes | AsyncIterable[bytes] | None
+Probe = Callable[[], Awaitable[None]]
+"""Raises `OSError` unless the server answers on another connection."""
+
+PROBE_AFTER_S = 3.0
+"""Of silence. The kernel accepts connections and bytes for a stopped process, so only an answer proves it alive."""
 
 _MAX_LINE_BYTES = 16 * 1024
 _MAX_HEADERS = 100
@@ -14,26 +24,26 @@ _MAX_HEADERS = 100
 class Connection:
     """One request at a time: `request`, then `read` until it gives nothing."""
 
-    def __init__(self, address: ServerAddress, wire: Wire) -> None:
+    def __init__(self, address: ServerAddress, sock: Socket, timeout_s: float, probe: Probe | None = None) -> None:
         self.address = address
-        self.timeout_s: float | None = None
+        self.timeout_s: float | None = timeout_s
         """For each wait, and not for the whole."""
-        self._wire = wire
+        self._socket, self._probe = sock, probe
         self._buffer, self._at = b"", 0
         self._left: int | None = 0
         """Of the body or of its current chunk. None: until the server closes."""
         self._chunks_follow = self._kept_open = False
 
     def close(self) -> None:
-        self._wire.close()
+        self._socket.close()
 
     def is_reusable(self) -> bool:
         # An idle connection has something to read only if the server has closed it.
         finished = self._left == 0 and not self._chunks_follow and self._at == len(self._buffer)
-        return self._kept_open and finished and self._wire.receive_now() is None
+        return self._kept_open and finished and self._socket.receive_now() is None
 
     async def request(self, method: str, target: str, headers: Mapping[str, str], body: Body = None) -> int:
-        """Returns the reply's status."""
+        """Returns the response's status."""
         lines = [f"{method} {target} HTTP/1.1", f"Host: {self.address}", *(f"{k}: {v}" for k, v in headers.items())]
         self._buffer, self._at, self._kept_open = b"", 0, False
         if body is None or isinstance(body, bytes):
@@ -49,7 +59,7 @@ class Connection:
         return status
 
     async def read(self) -> bytes:
-        """The next piece of the reply. One that is cut short never passes for whole."""
+        """The next piece of the response's body. One that is cut short never passes for whole."""
         if self._left == 0 and self._chunks_follow:
             self._left = _number(((await self._line()) or (await self._line())).partition(b";")[0], 16)
             if self._left == 0:
@@ -58,7 +68,7 @@ class Connection:
         if self._left == 0:
             return b""
         if self._at == len(self._buffer):
-            self._buffer, self._at = await self._wire.receive(self.timeout_s), 0
+            self._buffer, self._at = await self._receive(), 0
         if self._left is None:
             piece, self._at = self._buffer[self._at :], len(self._buffer)
             return piece
@@ -68,16 +78,33 @@ class Connection:
         self._left -= len(piece)
         return piece
 
-    async def read_all(self, at_most: int | None = None) -> bytes:
+    async def read_all(self, at_most: int) -> bytes:
         whole = bytearray()
-        while (at_most is None or len(whole) < at_most) and (piece := await self.read()):
+        while len(whole) < at_most and (piece := await self.read()):
             whole += piece
         return bytes(whole)
+
+    async def _receive(self) -> bytes:
+        timeout_s = self.timeout_s
+        while self._probe and (timeout_s is None or timeout_s > PROBE_AFTER_S):
+            try:
+                return await self._socket.receive(PROBE_AFTER_S)
+            except TimeoutError as error:
+                if error.errno:  # The kernel's, which has given the connection up.
+                    raise
+            try:
+                await self._probe()
+            except OSError:
+                if (late := self._socket.receive_now()) is None:
+                    raise
+                return late
+            timeout_s = timeout_s and timeout_s - PROBE_AFTER_S
+        return await self._socket.receive(timeout_s)
 
     async def _send(self, data: bytes) -> bool:
         """False if the server has stopped listening. It may have said why."""
         try:
-            await self._wire.send(data, self.timeout_s)
+            await self._socket.send(data, self.timeout_s)
         except TimeoutError:
             raise
         except OSError:
@@ -86,7 +113,7 @@ class Connection:
 
     async def _send_chunks(self, chunks: AsyncIterable[bytes]) -> bool:
         async for chunk in chunks:
-            early = self._wire.receive_now()
+            early = self._socket.receive_now()
             self._buffer += early or b""
             refused = self._buffer.startswith((b"HTTP/1.1 4", b"HTTP/1.1 5"))
             if refused or early == b"" or (chunk and not await self._send(b"%x\r\n%b\r\n" % (len(chunk), chunk))):
@@ -116,7 +143,7 @@ class Connection:
         while (end := self._buffer.find(b"\n", self._at)) < 0:
             if len(self._buffer) - self._at > _MAX_LINE_BYTES:
                 raise ConnectionError("its reply is not HTTP")
-            if not (more := await self._wire.receive(self.timeout_s)):
+            if not (more := await self._receive()):
                 raise ConnectionError("it closed the connection")
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         line, self._at = self._buffer[self._at : end], end + 1

@@ -21,7 +21,7 @@ Work = Coroutine[Any, Any, None]
 CHUNK_BYTES = 256 * 1024
 
 
-class Wire(Protocol):
+class Socket(Protocol):
     """A connection. Every failure is an `OSError`, and no bytes mean that the other end has closed."""
 
     async def send(self, data: bytes, timeout_s: float | None) -> None: ...
@@ -35,7 +35,7 @@ class Wire(Protocol):
 
 
 class Io(Protocol):
-    async def connect(self, address: ServerAddress, context: ssl.SSLContext | None, timeout_s: float) -> Wire: ...
+    async def connect(self, address: ServerAddress, context: ssl.SSLContext | None, timeout_s: float) -> Socket: ...
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -45,16 +45,21 @@ class Io(Protocol):
     async def offload(self, call: Callable[[], T]) -> T:
         """Make a call that may block for any length of time."""
 
-    def beside(self, work: Work) -> Callable[[], object]:
-        """Start `work` beside the caller. What is returned stops it, where that can be done."""
+    def spawn(self, work: Work) -> Callable[[], object]:
+        """Run `work` concurrently. What is returned cancels it, where that can be done."""
 
-    async def regardless(self, work: Work) -> None:
+    async def shield(self, work: Work) -> None:
         """Do `work` to its end, even if the caller is being cancelled."""
 
     async def close(self) -> None: ...
 
 
+class WouldSuspend(TypeError):
+    pass
+
+
 def run(work: Awaitable[T]) -> T:
+    """The result of a coroutine that ends without suspending. Any other is closed."""
     steps = work.__await__()
     try:
         next(steps)
@@ -62,7 +67,7 @@ def run(work: Awaitable[T]) -> T:
         result: T = end.value
         return result
     steps.close()
-    raise TypeError("The blocking client was given something asynchronous. Use `berth.connect_async()`.")
+    raise WouldSuspend("The blocking client was given something asynchronous. Use `berth.connect_async()`.")
 
 
 def is_readable(descriptor: int, within_s: float) -> bool:
@@ -71,7 +76,7 @@ def is_readable(descriptor: int, within_s: float) -> bool:
     return bool(watch.poll(within_s * 1000))
 
 
-class BlockingWire:
+class BlockingSocket:
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
 
@@ -99,10 +104,10 @@ class BlockingWire:
 
 
 class BlockingIo:
-    async def connect(self, address: ServerAddress, context: ssl.SSLContext | None, timeout_s: float) -> Wire:
-        connected = socket.create_connection((address.host, address.port), timeout_s)
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return BlockingWire(context.wrap_socket(connected, server_hostname=trust.SERVER_NAME) if context else connected)
+    async def connect(self, address: ServerAddress, context: ssl.SSLContext | None, timeout_s: float) -> Socket:
+        sock = socket.create_connection((address.host, address.port), timeout_s)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return BlockingSocket(context.wrap_socket(sock, server_hostname=trust.SERVER_NAME) if context else sock)
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251 (there is no event loop to hold up)
@@ -113,11 +118,11 @@ class BlockingIo:
     async def offload(self, call: Callable[[], T]) -> T:
         return call()
 
-    def beside(self, work: Work) -> Callable[[], object]:
+    def spawn(self, work: Work) -> Callable[[], object]:
         threading.Thread(target=run, args=(work,), daemon=True).start()
         return lambda: None
 
-    async def regardless(self, work: Work) -> None:
+    async def shield(self, work: Work) -> None:
         await work
 
     async def close(self) -> None:

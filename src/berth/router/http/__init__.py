@@ -1,1 +1,1 @@
-"""HTTP/1.1: reading requests, and relaying them and their responses."""
+"""The syntax of HTTP/1.1, with no I/O. The server's tunnels and stream workers use it too."""

@@ -1,15 +1,14 @@
-"""Where a message's body ends.
+"""Where a message's body ends. Chunks are decoded and framed afresh, so the next hop cannot read them differently.
 
-httptools reads heads only. It cannot stop at the end of one message or say where that was, and it skips the
-body of a request that offers an upgrade; a proxy needs all three. Chunks are decoded and framed afresh, so
-the next hop never sees a spelling that it might read differently.
+httptools reads heads only. It cannot stop at the end of a message or say where that was, and it skips the body of a
+request that offers an upgrade. To find the end for it means scanning the payload: 59 µs for 64 KiB, against 5 µs here.
 """
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from berth.router.errors import Malformed
+from berth.router.errors import ParseError
 
 MAX_FRAMING_BYTES = 8 * 1024
 """Of one chunk's size line, and of all trailers together."""
@@ -77,7 +76,7 @@ class Chunked(Body):
             self._line += data[at:end]
             at = end
             if len(self._line) + len(self.trailers) > MAX_FRAMING_BYTES:
-                raise Malformed(f"a chunk's size line or the trailers exceed {MAX_FRAMING_BYTES} bytes")
+                raise ParseError(f"a chunk's size line or the trailers exceed {MAX_FRAMING_BYTES} bytes")
             if self._line.endswith(b"\n"):
                 line, self._line = self._line, b""
                 self._on_line(self, line)
@@ -85,20 +84,20 @@ class Chunked(Body):
 
     def _on_size(self, line: bytes) -> None:
         if not (size := _SIZE_LINE.fullmatch(line)):
-            raise Malformed("a chunk does not begin with its size")
+            raise ParseError("a chunk does not begin with its size")
         self._left = int(size[1], 16)
         self._on_line = Chunked._on_chunk_end if self._left else Chunked._on_trailer
 
     def _on_chunk_end(self, line: bytes) -> None:
         if line != b"\r\n":
-            raise Malformed("a chunk is longer than its size")
+            raise ParseError("a chunk is longer than its size")
         self._on_line = Chunked._on_size
 
     def _on_trailer(self, line: bytes) -> None:
         if line == b"\r\n":
             self.done = True
         elif not (trailer := _TRAILER_LINE.fullmatch(line)):
-            raise Malformed("a trailer is not a header field")
+            raise ParseError("a trailer is not a header field")
         elif not _NOT_TRAILERS.fullmatch(trailer[1]):
             self.trailers += line
 

@@ -1,1 +1,1 @@
-"""Finding the attempt that serves a host, and a connection to it."""
+"""Which attempt serves a request, and the wait until there is one."""

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Tier
-from berth.router.peer.outgoing import Peer
-from berth.router.routing.guests import GuestPool
-from berth.router.routing.request import Request
-from berth.router.routing.upstream import Pool
+from berth.router.request import ProxyRequest
+from berth.router.upstream.guest import GuestPool
+from berth.router.upstream.peer import PeerPool
+from berth.router.upstream.pool import Pool
 
 GUEST_POOLS = 16
 """With this many for one actor, those that are not in use are dropped."""
@@ -30,23 +30,23 @@ class Activity(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Route:
     attempt: str
-    pool: Pool | Peer
+    pool: Pool | PeerPool
     exclusive: bool = False
     """An actor on this node: its host's only route, and good only within the lease."""
     held: bool = False
     """It takes no new requests."""
     digest: str | None = None
     """Of the token that this router demands for it, if it demands one."""
-    in_flight: dict[Request, None] = field(default_factory=dict)
+    in_flight: dict[ProxyRequest, None] = field(default_factory=dict)
     chosen_at: float = 0.0
-    shunned_until: float = 0.0
+    ejected_until: float = 0.0
     woken: dict[Tier, float] = field(default_factory=dict)
-    """When, from what, since a request was last delivered. It may be restored, freeze and thaw before one is."""
+    """When, from which tier, since a request was last delivered. It may be restored, freeze and thaw before one is."""
 
-    def lender(self, port: int | None) -> Pool | Peer:
+    def pool_for(self, port: int | None) -> Pool | PeerPool:
         return self.pool
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: ProxyRequest) -> None:
         self.pool.cancel(request)
 
 
@@ -55,10 +55,10 @@ class LocalRoute(Route):
     pool: Pool
     new_guest_pool: Callable[[int], GuestPool] = field(kw_only=True)
     guest_pools: dict[int, GuestPool] = field(default_factory=dict)
-    visits: dict[Request, None] = field(default_factory=dict)
-    """Those from peers that wait for the hold to end. They are in no line, because they must wake nothing."""
+    peer_requests: dict[ProxyRequest, None] = field(default_factory=dict)
+    """Those that wait for the hold to end. They are in no queue, because they must wake nothing."""
 
-    def lender(self, port: int | None) -> Pool:
+    def pool_for(self, port: int | None) -> Pool:
         if port is None:
             return self.pool
         if port not in self.guest_pools:
@@ -68,14 +68,14 @@ class LocalRoute(Route):
             self.guest_pools[port] = self.new_guest_pool(port)
         return self.guest_pools[port]
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: ProxyRequest) -> None:
         if pool := self.pool if request.port is None else self.guest_pools.get(request.port):
             pool.cancel(request)
 
     def take_activity(self) -> Activity:
         now = monotonic()
         ages = (now - request.routed_at if request.port is None else math.inf for request in self.in_flight)
-        return Activity(*self.pool.take_signs(), max(ages, default=None))
+        return Activity(*self.pool.take_activity(), max(ages, default=None))
 
     def stop(self) -> None:
         self.pool.stop()
@@ -90,7 +90,7 @@ class LocalRoute(Route):
 @dataclass(slots=True, eq=False)
 class RemoteRoute(Route):
     listed: bool = True
-    """False from a bounce until the agent names its endpoint again."""
+    """False from a misdirected request until the agent names its endpoint again."""
 
 
 @dataclass(slots=True)
@@ -100,9 +100,9 @@ class Routes:
     exclusive: LocalRoute | None = None
 
     def least_busy(self) -> Route | None:
-        """Among equals, the one whose turn was longest ago. A shunned route is a last resort."""
+        """Among equals, the one whose turn was longest ago. An ejected route is a last resort."""
         ready = [route for route in (*self.local.values(), *self.remote.values()) if not route.held]
         if len(ready) < 2:
             return ready[0] if ready else None
         now = monotonic()
-        return min(ready, key=lambda route: (route.shunned_until > now, len(route.in_flight), route.chosen_at))
+        return min(ready, key=lambda route: (route.ejected_until > now, len(route.in_flight), route.chosen_at))

@@ -1,7 +1,7 @@
 """Which attempts serve each host, who waits for one, and what is in flight.
 
-A request is in one place at a time: in its host's line, or in flight on a route. Until its first byte is
-sent it can move from a route back to the line.
+A request is in one place at a time: in its host's queue, or in flight on a route. Until its first byte is
+sent it can move from a route back to the queue.
 
 The observer may call back into the table from any of its methods. So the table is put in order before each
 such call, and nothing read before the call is trusted after it.
@@ -18,26 +18,24 @@ from typing import Protocol
 from berth.model.attempts import Address, Guard
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Histogram, Tier, Traffic
-from berth.router.errors import Refusal, no_other_ports, token_needed
+from berth.router.errors import HttpError, token_needed
 from berth.router.limits import Limits
-from berth.router.peer.outgoing import Peers
-from berth.router.routing.guests import CallGuest, GuestPool, no_guests
-from berth.router.routing.request import Request
+from berth.router.request import ProxyRequest
 from berth.router.routing.routes import Activity, LocalRoute, RemoteRoute, Route, Routes
-from berth.router.routing.upstream import Pool
-
-__all__ = ["Limits", "Observer", "RouteTable"]
+from berth.router.upstream.guest import CallGuest, GuestPool, no_guests
+from berth.router.upstream.peer import PeerPools
+from berth.router.upstream.pool import Pool
 
 _PUBLIC = Guard()
 
 
 class Observer(Protocol):
-    """Hears of demand. For one host or attempt, the calls of each pair strictly alternate."""
+    """Is told of demand. For one host or attempt, the calls of each pair strictly alternate."""
 
     def wanted(self, host: str) -> None:
         """A request now waits for the host, and none did before."""
 
-    def vouched(self, host: str) -> None:
+    def authorized(self, host: str) -> None:
         """From now until it is unwanted, all who wait for the host have passed its guard."""
 
     def unwanted(self, host: str) -> None:
@@ -51,10 +49,10 @@ class Observer(Protocol):
 
 
 @dataclass(slots=True)
-class _Line:
-    requests: dict[Request, None] = field(default_factory=dict)
-    explanation: Refusal | None = None
-    vouched: bool = False
+class _Queue:
+    requests: dict[ProxyRequest, None] = field(default_factory=dict)
+    explanation: HttpError | None = None
+    authorized: bool = False
     digest: str | None = None
 
 
@@ -64,22 +62,24 @@ class RouteTable:
         self.lease_until = math.inf
         """In CLOCK_BOOTTIME, which counts the machine's sleep. From then on exclusive routes are as if held."""
         self.waiting = 0
-        """Requests in all lines together."""
+        """Requests in all queues together."""
         self.exposed = False
         """Whether clients reach this router off loopback. To be set before there is a route."""
         self.call_guest: CallGuest = no_guests
-        self.peers = Peers(limits)
+        self.peers = PeerPools(limits)
         self.traffic = Traffic()
+        self.route_of: dict[ProxyRequest, Route] = {}
+        """Of each request that is in flight."""
         self._observer = observer
         self._routes: dict[str, Routes] = {}
-        self._lines: dict[str, _Line] = {}
+        self._queues: dict[str, _Queue] = {}
 
     # What the agent calls.
 
     def renew(self, until: float) -> None:
         """Move the end of the lease, and release those who waited only for that."""
         self.lease_until = until
-        for host in list(self._lines):
+        for host in list(self._queues):
             self._release(host)
 
     def open(
@@ -94,24 +94,24 @@ class RouteTable:
     ) -> None:
         """Route the host to this attempt: alone, or else as one replica. Its waiters are in flight on return."""
         routes = self._routes.setdefault(host, Routes())
-        rivals = [r for r in routes.local.values() if r.attempt != attempt and (exclusive or r.exclusive)]
-        for rival in rivals:
-            del routes.local[rival.attempt]
+        replaced = [r for r in routes.local.values() if r.attempt != attempt and (exclusive or r.exclusive)]
+        for old in replaced:
+            del routes.local[old.attempt]
         if not (route := routes.local.get(attempt)):
             inside = partial(GuestPool, attempt, call_guest=self.call_guest, limits=self.limits)
             pool = Pool(address, self.limits, booting=booting)
             route = routes.local[attempt] = LocalRoute(attempt, pool, new_guest_pool=inside)
-        route.exclusive, route.held, route.digest = exclusive, False, self._demanded(guard)
+        route.exclusive, route.held, route.digest = exclusive, False, self._required_digest(guard)
         if woken_from:
             route.woken[woken_from] = monotonic()
         route.pool.start(address)
         routes.exclusive = route if exclusive else None
 
-        for rival in rivals:
-            self._cut(rival)
+        for old in replaced:
+            self._cut(old)
         if exclusive:
             for outranked in list(routes.remote.values()):
-                self._recall(outranked)
+                self._reroute(outranked)
         self._readmit(route)
         self._release(host)
 
@@ -120,11 +120,11 @@ class RouteTable:
             route.woken[Tier.FROZEN] = monotonic()
 
     def hold(self, host: str, attempt: str) -> None:
-        """New requests wait or, if the route is not exclusive, go to other replicas. Those already delivered go on."""
+        """Give the attempt no new requests, and keep no idle connection. Requests already delivered go on."""
         if route := self._local(host, attempt):
             route.held = True
             route.stop()
-            self._recall(route)
+            self._reroute(route)
 
     def close(self, host: str, attempt: str) -> None:
         """Forget the route. Requests already delivered are cut; the others go to another, or wait for one."""
@@ -142,48 +142,48 @@ class RouteTable:
         for endpoint, address in named.items():
             if endpoint not in remote:
                 peer = self.peers.get(endpoint.node, address)
-                remote[endpoint] = RemoteRoute(endpoint.attempt, peer, digest=self._demanded(endpoint.guard))
+                remote[endpoint] = RemoteRoute(endpoint.attempt, peer, digest=self._required_digest(endpoint.guard))
         for endpoint, route in remote.items():
             route.listed = endpoint in named
-        # One that is held has bounced a request, and is kept to the end of its rest.
+        # One that is held has had a request misdirected, and is kept to the end of its cooldown.
         removed = [remote.pop(endpoint) for endpoint, route in list(remote.items()) if not (route.listed or route.held)]
         for route in removed:
             route.held = True
         self._forget_if_empty(host)
 
         for route in removed:
-            self._recall(route)
+            self._reroute(route)
         self._release(host)
 
     def refuse(self, host: str, status: int, reason: str, message: str) -> None:
         """Answer all who wait for the host."""
-        if line := self._lines.get(host):
-            refusal = Refusal(status, reason, message)
-            for request in list(line.requests):
-                request.refuse(refusal)
+        if queue := self._queues.get(host):
+            error = HttpError(status, reason, message)
+            for request in list(queue.requests):
+                request.refuse(error)
 
     def explain(self, host: str, reason: str, message: str) -> None:
         """Set what waiters are told if their time runs out. It is forgotten once none waits."""
-        if line := self._lines.get(host):
-            line.explanation = Refusal(503, reason, message)
+        if queue := self._queues.get(host):
+            queue.explanation = HttpError(503, reason, message)
 
     def guard(self, host: str, guard: Guard) -> None:
-        """Refuse those who wait for the host without its token, now and while any waits. Vouch for the others."""
-        if not (line := self._lines.get(host)):
+        """Refuse those who wait for the host without its token, now and while any waits. The others are authorized."""
+        if not (queue := self._queues.get(host)):
             return
-        digest = line.digest = self._demanded(guard)
-        for request in list(line.requests):
-            if digest is not None and not request.bears(digest):
+        digest = queue.digest = self._required_digest(guard)
+        for request in list(queue.requests):
+            if digest is not None and not request.has_token(digest):
                 request.refuse(token_needed(host))
-        if line.requests and not line.vouched:
-            line.vouched = True
-            self._observer.vouched(host)
+        if queue.requests and not queue.authorized:
+            queue.authorized = True
+            self._observer.authorized(host)
 
     def take_activity(self, host: str | None = None) -> dict[str, Activity]:
         """By attempt, for each actor of this node that has had any, or for one host alone."""
         all_routes = self._routes.values() if host is None else filter(None, [self._routes.get(host)])
         actors = (routes.exclusive for routes in all_routes if routes.exclusive)
-        used = (route for route in actors if route.in_flight or route.pool.heard or route.pool.asked)
+        used = (route for route in actors if route.in_flight or route.pool.responded or route.pool.requested)
         return {route.attempt: route.take_activity() for route in used}
 
     # What requests call.
@@ -192,92 +192,90 @@ class RouteTable:
     def leased(self) -> bool:
         return clock_gettime(CLOCK_BOOTTIME) < self.lease_until
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: ProxyRequest) -> None:
         if route := self._choose(request.host):
             self._dispatch(request, route)
-        elif crowd := self._crowd(request.host):
-            request.refuse(Refusal(503, "TooManyWaiting", f"{crowd}. Try again shortly."))
+        elif overflow := self._overflow(request.host):
+            request.refuse(HttpError(503, "TooManyWaiting", f"{overflow}. Try again shortly."))
         else:
             self._enqueue(request)
 
-    def admit(self, visit: Request) -> None:
-        """Serve a peer's visit from the very attempt that it names, or not at all."""
-        route = self._local(visit.host, visit.attempt)
+    def admit(self, request: ProxyRequest) -> None:
+        """Serve a peer's request from the very attempt that it names, or not at all."""
+        route = self._local(request.host, request.attempt)
         if not route or (not self.leased if route.exclusive else route.held):
-            visit.bounced()
+            request.misdirected()
         elif not route.held:
-            self._dispatch(visit, route)
-        elif len(route.visits) < self.limits.waiting_per_host:
-            route.visits[visit] = None
+            self._dispatch(request, route)
+        elif len(route.peer_requests) < self.limits.waiting_per_host:
+            route.peer_requests[request] = None
         else:
-            message = f'{len(route.visits)} requests already wait for "{visit.host}". Try again shortly.'
-            visit.refuse(Refusal(503, "TooManyWaiting", message))
+            message = f'{len(route.peer_requests)} requests already wait for "{request.host}". Try again shortly.'
+            request.refuse(HttpError(503, "TooManyWaiting", message))
 
-    def resubmit(self, request: Request) -> None:
+    def resubmit(self, request: ProxyRequest) -> None:
         """Find a route anew for an undelivered request. It was admitted once, so no bound applies."""
         request.refused_since = None
         self._move(request)
 
-    def reconnect(self, request: Request) -> None:
+    def reconnect(self, request: ProxyRequest) -> None:
         """Find another connection for an undelivered request, on its own route if that is still open."""
-        if request.route and not request.route.held:
+        if (route := self.route_of.get(request)) and not route.held:
             request.routed_at = monotonic()
-            request.route.lender(request.port).lend(request)
+            route.pool_for(request.port).acquire(request)
         else:
             self.resubmit(request)
 
-    def pass_over(self, request: Request) -> None:
-        """Its route gives it no connection. Shun that for a while, and move the request if another is better."""
-        assert request.route
+    def fail_over(self, request: ProxyRequest) -> None:
+        """Its route gives it no connection. Eject that for a while, and move the request if another is better."""
         now = monotonic()
-        request.route.shunned_until = now + self.limits.shunned_s
-        if (other := self._choose(request.host)) and other.shunned_until <= now:
+        self.route_of[request].ejected_until = now + self.limits.ejected_s
+        if (other := self._choose(request.host)) and other.ejected_until <= now:
             self._move(request)
 
-    def bounce(self, request: Request) -> None:
-        """Drop its route, which the peer has disowned. The rest keeps a stale endpoint from making a hot loop."""
-        route = request.route
+    def misdirect(self, request: ProxyRequest) -> None:
+        """Drop its route, which the peer does not serve. The cooldown keeps a stale endpoint from making a hot loop."""
+        route = self.route_of[request]
         assert isinstance(route, RemoteRoute)
         if not route.held:
             route.held, route.listed = True, False
-            asyncio.get_running_loop().call_later(self.limits.bounced_s, self._end_rest, request.host, route)
-        self._recall(route)
+            asyncio.get_running_loop().call_later(self.limits.misdirected_s, self._end_cooldown, request.host, route)
+        self._reroute(route)
 
-    def withdraw(self, request: Request) -> None:
+    def withdraw(self, request: ProxyRequest) -> None:
         """Forget a request, wherever it is."""
-        if route := request.route:
-            request.route = None
+        if route := self.route_of.pop(request, None):
             if not request.delivered:
                 route.cancel(request)
             del route.in_flight[request]
             if not route.in_flight and isinstance(route, LocalRoute):
                 self._observer.idle(route.attempt)
-        elif awaited := self._local(request.host, request.attempt):
-            awaited.visits.pop(request, None)
-        elif (line := self._lines.get(request.host)) and request in line.requests:
-            del line.requests[request]
+        elif request.pinned and (held := self._local(request.host, request.attempt)):
+            held.peer_requests.pop(request, None)
+        elif (queue := self._queues.get(request.host)) and request in queue.requests:
+            del queue.requests[request]
             self.waiting -= 1
             self._drop_if_empty(request.host)
 
-    def expire(self, request: Request) -> None:
+    def expire(self, request: ProxyRequest) -> None:
         """Refuse a request that was not delivered in time."""
-        line = self._lines.get(request.host)
-        if explanation := request.obstacle or (line and line.explanation):
+        queue = self._queues.get(request.host)
+        if explanation := request.connect_error or (queue and queue.explanation):
             request.refuse(explanation)
             return
-        what = "took no connection" if request.route else "was not ready"
+        what = "took no connection" if request in self.route_of else "was not ready"
         message = f'"{request.host}" {what} within {self.limits.wait_s:g}s. Try again, or ask `berth why`.'
-        request.refuse(Refusal(503, "WaitTimeout", message))
+        request.refuse(HttpError(503, "WaitTimeout", message))
 
-    def count_wake(self, route: Route, first: Request) -> None:
+    def count_wake(self, route: Route, first: ProxyRequest) -> None:
         """A wake takes as long as its first request has waited. One that no request waited for is not counted."""
         woken, route.woken = route.woken, {}
         if tier := next((tier for tier, at in woken.items() if first.arrived_at <= at), None):
             self.traffic.wakes.setdefault(tier, Histogram()).observe(monotonic() - first.arrived_at)
 
-    def count_refusal(self, refusal: Refusal) -> None:
+    def count_error(self, error: HttpError) -> None:
         """Where the request entered, so that one that was passed on counts once."""
-        refusals, cause = self.traffic.refusals, (refusal.status.value, str(refusal.reason))
+        refusals, cause = self.traffic.refusals, (error.status.value, str(error.reason))
         refusals[cause] = refusals.get(cause, 0) + 1
 
     def close_idle_connections(self) -> None:
@@ -287,11 +285,11 @@ class RouteTable:
 
     # Routes.
 
-    def _local(self, host: str, attempt: str | None) -> LocalRoute | None:
+    def _local(self, host: str, attempt: str) -> LocalRoute | None:
         routes = self._routes.get(host)
-        return routes.local.get(attempt) if routes and attempt is not None else None
+        return routes.local.get(attempt) if routes else None
 
-    def _demanded(self, guard: Guard) -> str | None:
+    def _required_digest(self, guard: Guard) -> str | None:
         return guard.digest if guard.applies(exposed=self.exposed) else None
 
     def _choose(self, host: str) -> Route | None:
@@ -302,60 +300,61 @@ class RouteTable:
             return route if not route.held and self.leased else None
         return routes.least_busy()
 
-    def _dispatch(self, request: Request, route: Route) -> None:
+    def _dispatch(self, request: ProxyRequest, route: Route) -> None:
         # Before it counts as in flight, which would thaw the actor.
-        if route.digest is not None and not request.bears(route.digest):
+        if route.digest is not None and not request.has_token(route.digest):
             request.refuse(token_needed(request.host))
             return
         if request.port is not None and isinstance(route, LocalRoute) and not route.exclusive:
-            request.refuse(no_other_ports(request.host))
+            message = f'"{request.host}" is not an actor, so it has no other ports. Leave the port out of Host.'
+            request.refuse(HttpError(404, "NotFound", message))
             return
-        request.route = route
+        self.route_of[request], request.attempt = route, route.attempt
         request.routed_at = route.chosen_at = monotonic()
         route.in_flight[request] = None
         if len(route.in_flight) == 1 and isinstance(route, LocalRoute):
             self._observer.busy(route.attempt)
-        if request.route is route and not request.delivered:
-            (route.pool if request.port is None else route.lender(request.port)).lend(request)
+        if request in route.in_flight and not request.delivered:
+            route.pool_for(request.port).acquire(request)
 
-    def _move(self, request: Request) -> None:
+    def _move(self, request: ProxyRequest) -> None:
         self.withdraw(request)
-        request.obstacle = None
-        if request.attempt is not None:
+        request.connect_error = None
+        if request.pinned:
             self.admit(request)
         elif route := self._choose(request.host):
             self._dispatch(request, route)
         else:
             self._enqueue(request)
 
-    def _recall(self, route: Route) -> None:
+    def _reroute(self, route: Route) -> None:
         """Take back the requests that the route has not delivered."""
         for request in list(route.in_flight):
-            if request.route is route and not request.delivered:
+            if request in route.in_flight and not request.delivered:
                 self.resubmit(request)
 
     def _readmit(self, route: LocalRoute) -> None:
-        visits, route.visits = route.visits, {}
-        for visit in visits:
-            self.admit(visit)
+        peer_requests, route.peer_requests = route.peer_requests, {}
+        for request in peer_requests:
+            self.admit(request)
 
     def _cut(self, route: LocalRoute) -> None:
         route.stop()
         requests, route.in_flight = route.in_flight, {}
         for request in requests:
-            request.route = None
+            del self.route_of[request]
             route.cancel(request)
         if requests:
             self._observer.idle(route.attempt)
         for request in requests:
             if request.delivered:
                 message = f'"{request.host}" stopped before it answered. It may have acted on the request.'
-                request.refuse(Refusal(502, "Stopped", message))
+                request.refuse(HttpError(502, "Stopped", message))
             else:
                 self.resubmit(request)
         self._readmit(route)
 
-    def _end_rest(self, host: str, route: RemoteRoute) -> None:
+    def _end_cooldown(self, host: str, route: RemoteRoute) -> None:
         if route.listed:
             route.held = False
             self._release(host)
@@ -368,42 +367,42 @@ class RouteTable:
         if not (self._routes[host].local or self._routes[host].remote):
             del self._routes[host]
 
-    # Lines.
+    # Queues.
 
-    def _crowd(self, host: str) -> str | None:
-        """Why no more may wait for the host, if so. Other hosts' full lines are never the reason why an actor
+    def _overflow(self, host: str) -> str | None:
+        """Why no more may wait for the host, if so. Other hosts' full queues are never the reason why an actor
         that is here, or one that nobody has asked for yet, goes unserved."""
-        line, limits = self._lines.get(host), self.limits
-        if line and len(line.requests) >= limits.waiting_per_host:
+        queue, limits = self._queues.get(host), self.limits
+        if queue and len(queue.requests) >= limits.waiting_per_host:
             return f'{limits.waiting_per_host} requests already wait for "{host}"'
         if (routes := self._routes.get(host)) and routes.local:
             return None
-        if not line and len(self._lines) >= limits.waiting_hosts:
+        if not queue and len(self._queues) >= limits.waiting_hosts:
             return f"Requests already wait for {limits.waiting_hosts} other hosts"
-        if line and self.waiting >= limits.waiting:
+        if queue and self.waiting >= limits.waiting:
             return f"{limits.waiting} requests already wait at this router"
         return None
 
-    def _enqueue(self, request: Request) -> None:
-        first = request.host not in self._lines
-        line = self._lines.setdefault(request.host, _Line())
-        if line.digest is not None and not request.bears(line.digest):
+    def _enqueue(self, request: ProxyRequest) -> None:
+        first = request.host not in self._queues
+        queue = self._queues.setdefault(request.host, _Queue())
+        if queue.digest is not None and not request.has_token(queue.digest):
             request.refuse(token_needed(request.host))
             return
-        line.requests[request] = None
+        queue.requests[request] = None
         self.waiting += 1
         if first:
             self._observer.wanted(request.host)
 
     def _release(self, host: str) -> None:
-        while (line := self._lines.get(host)) and line.requests and (route := self._choose(host)):
-            request = next(iter(line.requests))
-            del line.requests[request]
+        while (queue := self._queues.get(host)) and queue.requests and (route := self._choose(host)):
+            request = next(iter(queue.requests))
+            del queue.requests[request]
             self.waiting -= 1
             self._dispatch(request, route)
         self._drop_if_empty(host)
 
     def _drop_if_empty(self, host: str) -> None:
-        if (line := self._lines.get(host)) and not line.requests:
-            del self._lines[host]
+        if (queue := self._queues.get(host)) and not queue.requests:
+            del self._queues[host]
             self._observer.unwanted(host)

@@ -1,7 +1,7 @@
 """What the server that leads checks before it says that it can take work."""
 
 from berth.model.errors import Unavailable
-from berth.net.health import has_room
+from berth.net.health import has_free_space
 from berth.server.api.table import Services
 
 
@@ -14,7 +14,7 @@ def of_leader(services: Services) -> dict[str, bool]:
     checks = {
         "leader": not control.deposed,
         "store": cluster is not None,
-        "disk": has_room(*services.disks),
+        "disk": has_free_space(*services.disks),
         "restore": not (cluster and cluster.on_hold),
     }
     if own:

@@ -15,7 +15,7 @@ from berth.model.api.access import Role
 from berth.model.errors import BerthError, Invalid, NotFound
 from berth.model.link.metrics import Histogram
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, check_name
-from berth.router.routing.upstream import reset
+from berth.net.sockets import reset
 from berth.server.auth.actor_tokens import ActorTokens
 from berth.server.auth.authority import Authority
 from berth.server.auth.grants import Grant

@@ -37,7 +37,7 @@ class Authority:
         path = folder / TLS_FOLDER / "ca.pem"
         if not path.exists():
             path.parent.mkdir(mode=0o700, exist_ok=True)
-            certificates.keep(path, key := certificates.new_key(), _self_signed(key))
+            certificates.save(path, key := certificates.new_key(), _self_signed(key))
         self._key, self._certificate = _read(path)
         self.certificate = _as_text(self._certificate)
         self.pin = pin_of_authority(self.certificate)

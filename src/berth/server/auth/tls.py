@@ -47,7 +47,7 @@ class ServerTls:
         while True:
             await asyncio.sleep(certificates.CHECK_PERIOD_S)
             try:
-                if certificates.is_due(self._own_file):
+                if certificates.needs_renewal(self._own_file):
                     self._own = self._certify()
                 self._read_users()
             except (OSError, Invalid) as error:
@@ -55,7 +55,7 @@ class ServerTls:
 
     def _certify(self) -> ssl.SSLContext:
         key = certificates.new_key()
-        certificates.keep(self._own_file, key, self._authority.certify_server(key.public_key(), self._hosts))
+        certificates.save(self._own_file, key, self._authority.certify_server(key.public_key(), self._hosts))
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(self._own_file)
         return context

@@ -80,7 +80,7 @@ class Replica:
         self.settled = asyncio.Event()
         self._election = Election(Candidate(engine, new_id(), self.address))
         self.loop_lag = Histogram()
-        self.forwarder = Forwarder(trust.trusting(authority.certificate.encode(), authority.pin, self.address))
+        self.forwarder = Forwarder(trust.pinned_context(authority.certificate.encode(), authority.pin, self.address))
         self._api: web.Server | None = None
 
     def protocol(self, own: web.Server) -> asyncio.BaseProtocol:

@@ -27,7 +27,7 @@ def application(folder: Path, lag: Histogram, forwarder: Forwarder, tokens: Call
     """`tokens` gives a set that knows none yet. Only the leader hears of a revocation, so none may be remembered."""
 
     async def checks() -> dict[str, bool]:
-        return {"leader": await forwarder.leader_answers(), "disk": health.has_room(folder)}
+        return {"leader": await forwarder.leader_answers(), "disk": health.has_free_space(folder)}
 
     async def metrics(request: web.Request) -> web.Response:
         known, authorization = tokens(), request.headers.get("Authorization", "")

@@ -21,10 +21,10 @@ from berth.model.errors import BerthError, Conflict, Invalid, NotFound, Unavaila
 from berth.model.link import calls
 from berth.model.link.calls import Beat, Dialled, Ended, Granted, OpenTunnel, Refused, Word
 from berth.model.names import Key
-from berth.router.errors import Malformed
+from berth.router.errors import ParseError
 from berth.router.http.bodies import Body, UntilClose
 from berth.router.http.heads import ResponseHead, head_length
-from berth.router.routing.guests import GUEST_FAILED
+from berth.router.upstream.guest import GUEST_FAILED
 
 SILENT_BEATS = 15
 MAX_HEAD_BYTES = 16 * 1024
@@ -136,7 +136,7 @@ class Tunnel:
                 if body.done or len(said) > MAX_ERROR_BYTES:
                     break
                 data = await self._read()
-        except Malformed as error:
+        except ParseError as error:
             raise BerthError(f"The guest of {self._actor} did not answer in HTTP/1.1: {error}.") from None
         if status >= 300:
             raise self._guest_error(status, said)
@@ -145,11 +145,11 @@ class Tunnel:
         data = b""
         while not (length := head_length(data, MAX_HEAD_BYTES)):
             if len(data) >= MAX_HEAD_BYTES:
-                raise Malformed(f"the head exceeds {MAX_HEAD_BYTES} bytes")
+                raise ParseError(f"the head exceeds {MAX_HEAD_BYTES} bytes")
             data += await self._read()
         head = ResponseHead(data[:length])
         if head.status < 200 or isinstance(body := head.body(), UntilClose):
-            raise Malformed("nothing says where its body ends")
+            raise ParseError("nothing says where its body ends")
         return head.status, body, data[length:]
 
     async def _read(self) -> bytes:

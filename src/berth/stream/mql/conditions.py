@@ -63,7 +63,7 @@ class Conditions:
 
     def compile(self, node: Node, depth: int = 0) -> Test:
         if depth > MAX_DEPTH:
-            raise self._refusal(f"The conditions are nested over {MAX_DEPTH} deep. Flatten them.", node)
+            raise self._bad_query(f"The conditions are nested over {MAX_DEPTH} deep. Flatten them.", node)
         if node.data in ("any", "all", "negation"):
             tests = [self.compile(branch, depth + 1) for branch in branches(node)]
             if node.data == "negation":
@@ -71,7 +71,7 @@ class Conditions:
             return _first(tests, outcome=node.data == "any")
         self._terms += 1
         if self._terms > MAX_TERMS:
-            raise self._refusal(f"There are over {MAX_TERMS} conditions. Use fewer.", node)
+            raise self._bad_query(f"There are over {MAX_TERMS} conditions. Use fewer.", node)
         return self._term(node)
 
     def _term(self, node: Node) -> Test:
@@ -85,7 +85,7 @@ class Conditions:
         if node.data != "comparison":
             return _compare(left, _RELATIONS["=" if node.data == "absent" else "!="], Operand("null", lambda _: None))
         if (right := operand(branches(node)[1], self._text)).many:
-            raise self._refusal("Only the left side of a comparison may have [*]. Swap the sides.", branches(node)[1])
+            raise self._bad_query("Only the left side of a comparison may have [*]. Swap the sides.", branches(node)[1])
         return _compare(left, _RELATIONS[tokens(node)[0]], right)
 
     def _match(self, subject: Operand, token: Token) -> Test:
@@ -123,7 +123,7 @@ class Conditions:
             raise BadQuery(f"The regular expressions are too large. {mend}", self._text, position)
         return pattern
 
-    def _refusal(self, message: str, node: Node) -> BadQuery:
+    def _bad_query(self, message: str, node: Node) -> BadQuery:
         return BadQuery(message, self._text, node.meta.start_pos)
 
 

@@ -1,4 +1,4 @@
-"""The grammar, and the refusals of text that does not follow it."""
+"""The grammar, and the errors for text that does not follow it."""
 
 import re
 from functools import cache
@@ -106,11 +106,11 @@ def parse(text: str) -> Node:
         tree: Node = parser.resume_parse()
     except UnexpectedInput as error:
         ended = getattr(getattr(error, "token", None), "type", None) == "$END"
-        raise _refusal(text, len(text) if ended else error.pos_in_stream or 0, parser.accepts()) from None
+        raise _bad_query(text, len(text) if ended else error.pos_in_stream or 0, parser.accepts()) from None
     return tree
 
 
-def _refusal(text: str, position: int, accepted: set[str]) -> BadQuery:
+def _bad_query(text: str, position: int, accepted: set[str]) -> BadQuery:
     rest, before = text[position:], _LAST_WORD.search(text, 0, position)
     if clause := _AGGREGATE_CLAUSE.match(rest):
         return _not_a_filter(" ".join(clause[0].split()), text, position)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from berth.stream.events import codec
+from berth.stream.events.codec import BATCH_EVENTS, Batch, Group
+from berth.stream.events.keys import owner
+from berth.stream.events.stats import Stats
 from berth.stream.pipeline import Pipeline
-from berth.stream.processing import codec
-from berth.stream.processing.codec import BATCH_EVENTS, Group, Parcel
-from berth.stream.processing.keys import owner
-from berth.stream.processing.ledger import Ledger
-from berth.stream.processing.watermarks import Mark, Stamper
+from berth.stream.processing.watermarks import Progress, WatermarkGenerator
 from berth.stream.sources import LINGER_S
 from berth.stream.windows import ByEventTime
 
@@ -19,39 +19,39 @@ from berth.stream.windows import ByEventTime
 class Input(NamedTuple):
     """With no events, it only lets time pass."""
 
-    events: list[Any] | Parcel
-    watermark: float = Mark().watermark
+    events: list[Any] | Batch
+    watermark: float = Progress().watermark
 
 
 class Output(NamedTuple):
-    parcels: list[tuple[int | None, Parcel]]
+    batches: list[tuple[int | None, Batch]]
     """Each with the index of its worker, or None if any will do. From the last stage they hold JSON lines."""
-    mark: Mark
-    """It holds once the parcels have been delivered."""
+    progress: Progress
+    """It holds once the batches have been delivered."""
     more: bool
     """Whether another output follows from the same input."""
 
 
 class Processor:
-    def __init__(self, pipeline: Pipeline, position: int, ledger: Ledger) -> None:
+    def __init__(self, pipeline: Pipeline, position: int, stats: Stats) -> None:
         stage, *later = pipeline.stages[position:]
         self.receivers = later[0].workers if later else 0
         """The size of the next stage, to be kept up to date by whoever runs this."""
-        self._ledger, self._steps, self._last = ledger, stage.steps, not later
-        self._unpack = codec.Unpacker(stage.schema, ledger)
-        self._windows = stage.reduction.open(ledger) if stage.reduction else None
+        self._stats, self._steps, self._last = stats, stage.steps, not later
+        self._unpack = codec.Unpacker(stage.schema, stats)
+        self._windows = stage.reduction.open(stats) if stage.reduction else None
         self._key = later[0].key if later else None
-        self._stamper = None
+        self._watermarks = None
         if self._key and (reduction := later[0].reduction) and isinstance(reduction.window, ByEventTime):
-            self._stamper = Stamper(self._key, reduction.window, ledger)
+            self._watermarks = WatermarkGenerator(self._key, reduction.window, stats)
 
     def feed(self, given: Input) -> Iterator[Output]:
         """At least one output. The work is done as they are asked for, so a slow receiver slows it."""
-        if isinstance(given.events, Parcel):
-            self._ledger.count("received", given.events.events)
+        if isinstance(given.events, Batch):
+            self._stats.count("received", given.events.events)
             groups = self._unpack(given.events)
         else:
-            self._ledger.count("received", len(given.events))
+            self._stats.count("received", len(given.events))
             groups = [(None, 0, given.events)] if given.events else []
         if self._windows:
             yield from self._run(self._windows.feed(groups, given.watermark, time.time()))
@@ -63,51 +63,51 @@ class Processor:
         return self._run(self._windows.flush() if self._windows else ())
 
     def _run(self, events: Iterable[Any]) -> Iterator[Output]:
-        results = self._ledger.watched(events)
+        results = self._stats.tracked(events)
         for step in self._steps:
-            results = step(results, self._ledger)
+            results = step(results, self._stats)
         more = True
         while more:
-            batch, more = _next_batch(results)
-            yield self._output(batch, more=more)
+            taken, more = _take_batch(results)
+            yield self._output(taken, more=more)
 
     def _output(self, events: list[Any], *, more: bool) -> Output:
-        parcels: list[tuple[int | None, Parcel]]
-        mark = Mark()
-        if self._stamper:
+        batches: list[tuple[int | None, Batch]]
+        progress = Progress()
+        if self._watermarks:
             now = time.monotonic()
-            parcels, mark = self._route(self._stamper.group(events, now)), self._stamper.mark(now)
+            batches, progress = self._route(self._watermarks.group(events, now)), self._watermarks.progress(now)
         elif self._key:
-            parcels = self._route(self._group(self._key, events))
+            batches = self._route(self._group(self._key, events))
         elif self._last:
-            parcels = [(None, codec.to_lines(events, self._ledger))]
+            batches = [(None, codec.to_lines(events, self._stats))]
         else:
-            parcels = [(None, parcel) for parcel in codec.pack([(None, 0, events)], self._ledger)]
-        parcels = [(index, parcel) for index, parcel in parcels if parcel.events]
-        self._ledger.count("emitted", sum(parcel.events for _, parcel in parcels))
-        return Output(parcels, mark, more)
+            batches = [(None, batch) for batch in codec.pack([(None, 0, events)], self._stats)]
+        batches = [(index, batch) for index, batch in batches if batch.events]
+        self._stats.count("emitted", sum(batch.events for _, batch in batches))
+        return Output(batches, progress, more)
 
     def _group(self, key_of: Callable[[Any], Hashable], events: list[Any]) -> list[Group]:
         groups: defaultdict[Hashable, list[Any]] = defaultdict(list)
-        for event in self._ledger.watched(events):
+        for event in self._stats.tracked(events):
             try:
                 groups[key_of(event)].append(event)
             except Exception as error:
-                self._ledger.blame(error)
+                self._stats.record_error(error)
         return [(key, 0, members) for key, members in groups.items()]
 
-    def _route(self, groups: list[Group]) -> list[tuple[int | None, Parcel]]:
+    def _route(self, groups: list[Group]) -> list[tuple[int | None, Batch]]:
         shares: defaultdict[int, list[Group]] = defaultdict(list)
         receivers = self.receivers
         for group in groups:
             try:
                 shares[owner(group[0], receivers)].append(group)
             except Exception as error:
-                self._ledger.blame(error, len(group[2]))
-        return [(index, parcel) for index, share in shares.items() for parcel in codec.pack(share, self._ledger)]
+                self._stats.record_error(error, len(group[2]))
+        return [(index, batch) for index, share in shares.items() for batch in codec.pack(share, self._stats)]
 
 
-def _next_batch(events: Iterator[Any]) -> tuple[list[Any], bool]:
+def _take_batch(events: Iterator[Any]) -> tuple[list[Any], bool]:
     """And whether there may be more. It doubles while there is time, to spare each event a look at the clock."""
     batch: list[Any] = []
     due = time.monotonic() + LINGER_S

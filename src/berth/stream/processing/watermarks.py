@@ -1,4 +1,4 @@
-"""How far event time has come.
+"""Watermarks: how far event time has advanced.
 
 Each sender keeps a watermark of its own and holds back the events that are late by it. A window closes at the lowest
 of its senders' watermarks. So what is late depends on the order of each sender's events, and not on which is faster.
@@ -12,14 +12,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from berth.stream.processing.codec import Group
-from berth.stream.processing.ledger import Ledger
+from berth.stream.events.codec import Group
+from berth.stream.events.stats import Stats
 from berth.stream.windows import ByEventTime
 
 _MAX_PANE = 2**53
 
 
-class Flowing(IntEnum):
+class SenderState(IntEnum):
     ACTIVE = 0
     IDLE = 1
     LEAVING = 2
@@ -28,34 +28,34 @@ class Flowing(IntEnum):
     """This index sends no more."""
 
 
-class Mark(Struct, frozen=True, array_like=True):
-    """A sender's promise: no more events of the panes below `watermark`."""
+class Progress(Struct, frozen=True, array_like=True):
+    """A sender will send no more events of the panes below `watermark`."""
 
     watermark: float = -math.inf
-    state: Flowing = Flowing.ACTIVE
+    state: SenderState = SenderState.ACTIVE
 
     @property
     def last(self) -> bool:
-        return self.state >= Flowing.LEAVING
+        return self.state >= SenderState.LEAVING
 
 
-def merged(marks: Iterable[Mark]) -> float:
-    marks = list(marks)
-    holding = [mark.watermark for mark in marks if mark.state in (Flowing.ACTIVE, Flowing.LEAVING)]
-    return min(holding) if holding else max((mark.watermark for mark in marks), default=-math.inf)
+def merged(senders: Iterable[Progress]) -> float:
+    senders = list(senders)
+    holding = [each.watermark for each in senders if each.state in (SenderState.ACTIVE, SenderState.LEAVING)]
+    return min(holding) if holding else max((each.watermark for each in senders), default=-math.inf)
 
 
-class Stamper:
+class WatermarkGenerator:
     """The sender's half of windows by event time."""
 
-    def __init__(self, key: Callable[[Any], Hashable], window: ByEventTime[Any], ledger: Ledger) -> None:
-        self._key, self._window, self._ledger = key, window, ledger
+    def __init__(self, key: Callable[[Any], Hashable], window: ByEventTime[Any], stats: Stats) -> None:
+        self._key, self._window, self._stats = key, window, stats
         self._newest = self._watermark = -math.inf
         self._quiet_since: float | None = None
 
-    def mark(self, now: float) -> Mark:
+    def progress(self, now: float) -> Progress:
         idle = self._quiet_since is not None and now - self._quiet_since >= self._window.idle_s
-        return Mark(self._watermark, Flowing.IDLE if idle else Flowing.ACTIVE)
+        return Progress(self._watermark, SenderState.IDLE if idle else SenderState.ACTIVE)
 
     def group(self, events: list[Any], now: float) -> list[Group]:
         if events:
@@ -64,18 +64,18 @@ class Stamper:
             self._quiet_since = now
         key_of, time_of, pane_s = self._key, self._window.time, self._window.pane_s
         groups: defaultdict[tuple[Hashable, float], list[Any]] = defaultdict(list)
-        for event in self._ledger.watched(events):
+        for event in self._stats.tracked(events):
             try:
                 pane = (time := time_of(event)) // pane_s
                 if not -_MAX_PANE < pane < _MAX_PANE:
-                    self._ledger.count("malformed")
+                    self._stats.count("malformed")
                 elif pane < self._watermark:
-                    self._ledger.count("late")
+                    self._stats.count("late")
                 else:
                     groups[key_of(event), pane].append(event)
                     if time > self._newest:
                         self._newest = time
                         self._watermark = float((time - self._window.lateness_s) // pane_s)
             except Exception as error:
-                self._ledger.blame(error)
+                self._stats.record_error(error)
         return [(key, int(pane), members) for (key, pane), members in groups.items()]

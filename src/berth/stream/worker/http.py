@@ -1,95 +1,99 @@
-"""As much of an HTTP/1.1 server as a worker needs. To import a framework would double its time to start."""
+"""A worker's HTTP server: one request at a time on each connection, parsed by the router's `http` package.
+
+It uses no framework because every worker would pay for the import, in CPU time at its start and in memory: aiohttp
+adds 81% and 11.5 MiB, and uvicorn 17% and 2.8 MiB, to a worker of 29 MiB.
+"""
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from http import HTTPStatus
 
-import httptools
+import msgspec
+
+from berth.router.errors import HttpError, ParseError, json_head
+from berth.router.http.heads import CLOSE, RequestHead, check_start, head_length
 
 MAX_CONNECTIONS = 1024
 MAX_HEAD_BYTES = 64 * 1024
 MAX_BODY_BYTES = 4 * 2**20
 STALL_S = 60.0
-"""For a client to send a request, or to take more of its answer."""
+"""For a client to send a request, or to take more of its response."""
 
 _CHUNK_BYTES = 64 * 1024
+_NOT_HTTP = HttpError(400, "BadRequest", "That is not an HTTP request.")
 
 
-class Refusal(Exception):
-    def __init__(self, status: int, reason: str, message: str, **details: object) -> None:
-        self.status = status
-        self.body = json.dumps({"reason": reason, "message": message, **details}).encode()
+class HttpCall:
+    """A request, and the means to respond to it."""
 
-
-class Exchange:
-    """A request, and the means to answer it. The `on_` methods are the parser's."""
+    head: RequestHead
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.method = self.target = ""
-        self.headers: dict[bytes, bytes] = {}
+        self.method = ""
         self.body = bytearray()
-        self.reusable = False
         self._reader, self._writer = reader, writer
-        self._parser = httptools.HttpRequestParser(self)
-        self._has_head = self._complete = False
-
-    async def read(self) -> None:
-        head_bytes = 0
-        while not self._complete:
-            if not (chunk := await self._reader.read(_CHUNK_BYTES)):
-                raise ConnectionResetError
-            try:
-                self._parser.feed_data(chunk)
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-                if not self._complete:
-                    raise Refusal(400, "BadRequest", "That is not an HTTP request.") from None
-                self.reusable = False
-            if not self._has_head and (head_bytes := head_bytes + len(chunk)) >= MAX_HEAD_BYTES:
-                raise Refusal(431, "TooLarge", f"A request's head may have at most {MAX_HEAD_BYTES} bytes.")
-            if len(self.body) > MAX_BODY_BYTES:
-                raise Refusal(413, "TooLarge", f"A request may hold {MAX_BODY_BYTES >> 20} MiB. Send several.")
-
-    async def answer(self, status: int, body: bytes) -> None:
-        closing = "" if self.reusable else "Connection: close\r\n"
-        fields = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n{closing}"
-        await self._write(_head(status, fields) + (b"" if self.method == "HEAD" else body))
-
-    async def begin_events(self) -> None:
-        self.reusable = False
-        fields = "Content-Type: text/event-stream\r\nCache-Control: no-cache\r\nTransfer-Encoding: chunked\r\n"
-        await self._write(_head(200, f"{fields}Connection: close\r\n"))
-
-    async def send(self, chunk: bytes) -> None:
-        """An empty one ends the answer."""
-        await self._write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        self._keep_alive = False
 
     @property
     def abandoned(self) -> bool:
         return self._reader.at_eof() or self._writer.is_closing()
 
-    def on_message_begin(self) -> None:
-        if self._complete:
-            raise NotImplementedError("Pipelining: the first request is answered, and the connection closed.")
+    async def serve(self, handle: "Handler") -> bool:
+        """Returns whether the connection can take another request."""
+        try:
+            async with asyncio.timeout(STALL_S):
+                await self._read_body(await self._read_head())
+            await handle(self)
+        except (HttpError, ParseError) as cause:
+            error = cause if isinstance(cause, HttpError) else _NOT_HTTP
+            await self._write(error.response(connection=self._connection_field, head_only=self.method == "HEAD"))
+        return self._keep_alive
 
-    def on_url(self, part: bytes) -> None:
-        self.target += part.decode(errors="replace")
+    async def respond(self, status: HTTPStatus, content: object) -> None:
+        body = msgspec.json.encode(content)
+        await self._write(json_head(status, body, self._connection_field) + body)
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._has_head:
-            self.headers[name.lower()] = value
+    async def begin_events(self) -> None:
+        self._keep_alive = False
+        fields = b"Content-Type: text/event-stream\r\nCache-Control: no-cache\r\nTransfer-Encoding: chunked\r\n"
+        await self._write(b"HTTP/1.1 200 OK\r\n%b%b\r\n" % (fields, CLOSE))
 
-    def on_headers_complete(self) -> None:
-        self._has_head, self.method = True, self._parser.get_method().decode()
-        if self.headers.get(b"expect", b"").lower() == b"100-continue":
-            self._writer.write(_head(100, ""))
+    async def send(self, chunk: bytes) -> None:
+        """An empty one ends the response."""
+        await self._write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
 
-    def on_body(self, part: bytes) -> None:
-        self.body += part
+    async def _read_head(self) -> bytes:
+        """Returns what came after it."""
+        data = b""
+        while not (length := head_length(data, MAX_HEAD_BYTES)):
+            if len(data) >= MAX_HEAD_BYTES:
+                raise HttpError(431, "TooLarge", f"A request's head may have at most {MAX_HEAD_BYTES} bytes.")
+            check_start(data)
+            data += await self._receive()
+        self.head = RequestHead(data[:length], b"")
+        self.method = self.head.method.decode()
+        if self.head.expects_continue:
+            self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        return data[length:]
 
-    def on_message_complete(self) -> None:
-        self._complete, self.reusable = True, self._parser.should_keep_alive()
+    async def _read_body(self, data: bytes) -> None:
+        body = self.head.body()
+        while not body.done:
+            payload, data = body.read(data or await self._receive())
+            self.body += payload
+            if len(self.body) > MAX_BODY_BYTES:
+                raise HttpError(413, "TooLarge", f"A request may hold {MAX_BODY_BYTES >> 20} MiB. Send several.")
+        self._keep_alive = self.head.keep_alive and not data  # Of pipelined requests, only the first is served.
+
+    async def _receive(self) -> bytes:
+        if not (data := await self._reader.read(_CHUNK_BYTES)):
+            raise ConnectionResetError
+        return data
+
+    @property
+    def _connection_field(self) -> bytes:
+        return b"" if self._keep_alive else CLOSE
 
     async def _write(self, data: bytes) -> None:
         if self._writer.is_closing():
@@ -99,40 +103,27 @@ class Exchange:
             await self._writer.drain()
 
 
-class Server:
-    def __init__(self, handle: Callable[[Exchange], Awaitable[None]]) -> None:
-        self._handle = handle
-        self._connections: set[asyncio.Task[None]] = set()
+Handler = Callable[[HttpCall], Awaitable[None]]
 
-    async def listen(self, host: str, port: int) -> asyncio.Server:
-        return await asyncio.start_server(self._accept, host, port)
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(self._connections) >= MAX_CONNECTIONS:
-            writer.close()
-            return
-        # What has been written is then with the kernel, and is not lost when the worker exits.
-        writer.transport.set_write_buffer_limits(0)
-        self._connections.add(task := asyncio.create_task(self._converse(reader, writer)))
-        task.add_done_callback(self._connections.discard)
+async def listen(host: str, port: int, handle: Handler) -> asyncio.Server:
+    connections: set[asyncio.Task[None]] = set()
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             with suppress(OSError):
-                while await self._exchange(Exchange(reader, writer)):
+                while await HttpCall(reader, writer).serve(handle):
                     pass
         finally:
             writer.transport.abort()
 
-    async def _exchange(self, exchange: Exchange) -> bool:
-        try:
-            async with asyncio.timeout(STALL_S):
-                await exchange.read()
-            await self._handle(exchange)
-        except Refusal as refusal:
-            await exchange.answer(refusal.status, refusal.body)
-        return exchange.reusable
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(connections) >= MAX_CONNECTIONS:
+            writer.close()
+            return
+        # What has been written is then with the kernel, and is not lost when the worker exits.
+        writer.transport.set_write_buffer_limits(0)
+        connections.add(task := asyncio.create_task(serve(reader, writer)))
+        task.add_done_callback(connections.discard)
 
-
-def _head(status: int, fields: str) -> bytes:
-    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{fields}\r\n".encode()
+    return await asyncio.start_server(accept, host, port)

@@ -1,4 +1,4 @@
-"""Who a worker is, as its node tells it through the environment."""
+"""A worker's place in its stream, which its node passes in the environment."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from berth.model.errors import Invalid
 
 
 @dataclass(frozen=True, kw_only=True)
-class Identity:
+class WorkerIdentity:
     stream: str
     namespace: str
     generation: int

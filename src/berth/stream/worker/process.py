@@ -1,4 +1,4 @@
-"""The process around a worker: its signals, its last words and its exit code."""
+"""The process around a worker: its signals, its final log line and its exit code."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from berth.model.errors import BerthError, Invalid
 from berth.stream.loading import load
 from berth.stream.pipeline import Pipeline
 from berth.stream.worker.app import Worker
-from berth.stream.worker.identity import Identity
+from berth.stream.worker.identity import WorkerIdentity
 
 GRACE_S = 9.0
 """From SIGTERM. Just within the node's, so that the counters reach the log. Code that is stuck gets none."""
@@ -29,19 +29,19 @@ def main(arguments: list[str]) -> int:
     try:
         if len(arguments) != 1:
             raise Invalid("Usage: python -m berth.stream FILE")
-        me = Identity.of(os.environ)
-        asyncio.run(_live(load(arguments[0], me.parameters), me))
+        me = WorkerIdentity.of(os.environ)
+        asyncio.run(_run(load(arguments[0], me.parameters), me))
     except BerthError as error:
         print(error, file=sys.stderr)
         return 1
     return 0
 
 
-async def _live(pipeline: Pipeline, me: Identity) -> None:
+async def _run(pipeline: Pipeline, me: WorkerIdentity) -> None:
     worker, loop = Worker(pipeline, me), asyncio.get_running_loop()
 
     def report(how: str) -> None:
-        print(f"{how}: {msgspec.json.encode(worker.ledger.counters).decode()}", file=sys.stderr)
+        print(f"{how}: {msgspec.json.encode(worker.stats.counters).decode()}", file=sys.stderr)
 
     def give_up() -> None:
         worker.close()

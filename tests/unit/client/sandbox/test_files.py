@@ -137,6 +137,16 @@ def test_a_header_of_any_size_is_not_read_into_memory(api, box, copy):
         box.download("/p", copy)
 
 
+@pytest.mark.parametrize(
+    "fields", [{"size": "-1"}, {"path": "p/a\0b"}, {"GNU.sparse.major": "1", "GNU.sparse.minor": "0"}]
+)
+def test_an_extended_header_that_makes_no_sense_is_refused(api, box, copy, fields):
+    (odd := folder("p/a")).pax_headers = fields
+    api.reply(ARCHIVE, [tar(folder("p"), odd)])
+    with pytest.raises(berth.BerthError, match="a header is damaged"):
+        box.download("/p", copy)
+
+
 def test_a_folder_goes_in_as_a_tar_with_links_unfollowed(api, box, outside, copy):
     (copy / "sub").mkdir(parents=True)
     (copy / "sub/run").write_bytes(b"x" * 300_001)

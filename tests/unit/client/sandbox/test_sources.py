@@ -11,7 +11,7 @@ import uvloop
 
 import berth
 from berth.client.sandbox.sources import pieces
-from berth.client.transport.loop import LoopIo
+from berth.client.transport.aio import AsyncioIo
 from tests.unit.scripted_api import STARTED, exited, frame
 
 pytestmark = pytest.mark.timeout(60)
@@ -60,7 +60,7 @@ def test_a_pipe_gives_what_it_had_buffered_and_then_each_write(pipe, new_loop):
     source.readline()
 
     async def read():
-        async with aclosing(pieces(source, LoopIo())) as stream:
+        async with aclosing(pieces(source, AsyncioIo())) as stream:
             filled = (piece async for piece in stream if piece)
             assert await anext(filled) == b"buffered"
             asyncio.get_running_loop().call_soon(writer.write, b"next")
@@ -81,7 +81,7 @@ def test_a_pipe_gives_what_it_had_buffered_and_then_each_write(pipe, new_loop):
 async def test_the_loop_goes_on_while_any_other_source_blocks(pipe, wrap, encode):
     source, writer = pipe()
     asyncio.get_running_loop().call_soon(lambda: (writer.write(encode(b"late")), writer.close()))
-    assert b"".join([piece async for piece in pieces(wrap(source), LoopIo())]) == b"late"
+    assert b"".join([piece async for piece in pieces(wrap(source), AsyncioIo())]) == b"late"
 
 
 async def test_the_loop_goes_on_while_an_upload_waits_for_a_named_pipe(api, tmp_path):

@@ -2,7 +2,7 @@
 
 import math
 
-from berth.router.routing.guest_connections import Loan
+from berth.router.downstream.guest import GuestConnection
 from tests.unit.router.rig import HOST, request, until
 
 
@@ -47,6 +47,6 @@ async def test_a_quiet_stream_owes_nothing(rig):
 async def test_a_call_to_the_guest_says_nothing_of_the_program(rig):
     await rig.guest()
     await rig.program()
-    with Loan(rig.table, HOST) as loan:
-        await loan.granted()
+    with GuestConnection(rig.table, HOST) as connection:
+        await connection.granted()
         assert rig.table.take_activity(HOST) == {"a1": (False, False, math.inf)}

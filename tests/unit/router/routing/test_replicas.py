@@ -58,7 +58,7 @@ async def test_closing_one_replica_leaves_the_others(rig):
     assert await served_by(rig, second)
 
 
-@limits(shunned_s=60)
+@limits(ejected_s=60)
 @pytest.mark.parametrize("swallows", [False, True])
 async def test_replica_that_takes_no_connection_is_passed_over(rig, swallows):
     rig.table.open(HOST, "dead", rig.dead_end(swallows=swallows), exclusive=False)
@@ -68,7 +68,7 @@ async def test_replica_that_takes_no_connection_is_passed_over(rig, swallows):
     assert rig.agent.calls.count("busy dead") == 1
 
 
-@limits(shunned_s=0.05)
+@limits(ejected_s=0.05)
 async def test_replica_that_was_passed_over_gets_another_chance(rig):
     rig.table.open(HOST, "a1", rig.dead_end(swallows=False), exclusive=False)
     rig.table.open(HOST, "a2", rig.dead_end(swallows=False), exclusive=False)
@@ -76,7 +76,7 @@ async def test_replica_that_was_passed_over_gets_another_chance(rig):
     await until(lambda: rig.agent.calls.count("busy a1") > 1)
 
 
-@limits(refused_s=0.2, shunned_s=0.05)
+@limits(refused_s=0.2, ejected_s=0.05)
 async def test_replicas_that_all_refuse_give_502(rig):
     for attempt in ("a1", "a2", "a3"):
         rig.table.open(HOST, attempt, rig.dead_end(swallows=False), exclusive=False)

@@ -6,7 +6,7 @@ import pytest
 
 from berth.model.attempts import Guard
 from berth.model.spec.specs import Access
-from berth.router.routing.guest_connections import Loan
+from berth.router.downstream.guest import GuestConnection
 from tests.unit.router.rig import HOST, request, until
 
 TOKEN = "berth_actor_0123"
@@ -75,20 +75,20 @@ async def test_it_is_the_entry_router_whose_exposure_counts(rig, far, exposed):
     assert (await client.message()).status == 200
 
 
-async def test_nobody_vouches_for_a_line_without_the_token(rig):
+async def test_a_queue_without_the_token_is_not_authorized(rig):
     client = await rig.waiter()
     rig.table.guard(HOST, GUARD)
     assert (await client.message()).error == REFUSED
     assert rig.agent.calls == [f"wanted {HOST}", f"unwanted {HOST}"]
 
 
-async def test_a_line_is_vouched_for_once_and_only_while_its_bearers_wait(rig):
+async def test_a_queue_is_authorized_once_and_only_while_requests_with_the_token_wait(rig):
     stranger, owner = await rig.waiter(), await rig.client(request("GET /", BEARER))
     await until(lambda: rig.table.waiting == 2)
     for _ in range(2):
         rig.table.guard(HOST, GUARD)
     assert (await stranger.message()).error == (await rig.ask(request())).error == REFUSED
-    assert rig.agent.calls == [f"wanted {HOST}", f"vouched {HOST}"]
+    assert rig.agent.calls == [f"wanted {HOST}", f"authorized {HOST}"]
 
     rig.table.refuse(HOST, 503, "NoCapacity", "")
     assert (await owner.message()).status == 503
@@ -104,11 +104,11 @@ async def test_a_stranger_who_waited_while_another_woke_the_actor_is_refused(rig
 
 async def test_a_tunnel_needs_no_token(rig):
     await rig.guest()
-    with Loan(rig.table, HOST) as loan:
+    with GuestConnection(rig.table, HOST) as connection:
         rig.table.guard(HOST, GUARD)
-        assert rig.agent.calls[-1] == f"vouched {HOST}"
+        assert rig.agent.calls[-1] == f"authorized {HOST}"
         await rig.program(guard=GUARD)
-        assert await loan.granted() == "a1"
+        assert await connection.granted() == "a1"
 
 
 async def test_plain_tcp_cannot_show_a_token(rig):

@@ -13,7 +13,7 @@ from berth.formats.native import read_documents
 from berth.model.api.access import Role
 from berth.model.link import calls
 from berth.model.spec.tasks import RuntimeName
-from berth.router.errors import Refusal
+from berth.router.errors import HttpError
 from berth.server.api.routes import guests
 from berth.server.auth.grants import Grant
 from berth.server.nodes.tunnels import Tunnels
@@ -124,7 +124,7 @@ async def test_the_wait_runs_out(api, rig):
 
 async def test_a_guest_that_cannot_be_started_says_why(api, rig):
     async def call_guest(attempt):
-        raise Refusal(502, "GuestFailed", "No room.")
+        raise HttpError(502, "GuestFailed", "No room.")
 
     rig.table.call_guest = call_guest
     await rig.program()

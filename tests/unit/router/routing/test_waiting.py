@@ -47,7 +47,7 @@ async def test_waiter_whose_time_runs_out_gets_the_explanation(rig):
 
 
 @limits(waiting_per_host=3, waiting=4, waiting_hosts=4)
-async def test_full_lines_refuse_at_once_and_harm_nobody_else(rig):
+async def test_full_queues_refuse_at_once_and_harm_nobody_else(rig):
     running = await rig.program("a2", "running.default")
     await rig.program("a3", "held.default")
     rig.table.hold("held.default", "a3")
@@ -68,7 +68,7 @@ async def test_full_lines_refuse_at_once_and_harm_nobody_else(rig):
     assert (await client.message()).status == 200
 
 
-async def test_waiter_that_disconnects_leaves_the_line(rig):
+async def test_waiter_that_disconnects_leaves_the_queue(rig):
     (await rig.waiter()).close()
     await until(lambda: not rig.agent.hosts)
     assert rig.table.waiting == 0

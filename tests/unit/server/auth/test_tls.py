@@ -26,7 +26,7 @@ def another_authority(folder):
 
 def own_certificate(folder, authority):
     key = certificates.new_key()
-    certificates.keep(folder / "mine.pem", key, authority.certify_server(key.public_key(), ["berth.example"]))
+    certificates.save(folder / "mine.pem", key, authority.certify_server(key.public_key(), ["berth.example"]))
     return UserCertificate(folder / "mine.pem", folder / "mine.pem")
 
 
@@ -123,7 +123,7 @@ async def test_the_server_renews_its_certificate_as_it_runs(rig, monkeypatch):
         await rig.start()
         with pytest.raises(Unavailable, match="has expired"):
             await rig.admin.status()
-    await until(lambda: not certificates.is_due(rig.folder / "tls/server.pem"))
+    await until(lambda: not certificates.needs_renewal(rig.folder / "tls/server.pem"))
     assert (await rig.admin.status())["ready"]
 
 

@@ -53,7 +53,7 @@ def run(
 ) -> None:
     """Run the controller. It takes an admin's token."""
     from berth.formats.validation.labels import check_labels
-    from berth.kubernetes.controller import Round
+    from berth.kubernetes.controller import ReconcilePass
     from berth.kubernetes.groups import CONTROLLER
 
     if (interval_s := seconds(interval)) < MIN_INTERVAL_S:
@@ -70,15 +70,15 @@ def run(
     log.info('It runs the groups in the namespace "%s".', cluster.namespace)
     with connect(patience_s=0) as client:
         while True:
-            this = Round(client, cluster, name or cluster.namespace, carried, time.time())
+            this = ReconcilePass(client, cluster, name or cluster.namespace, carried, time.time())
             try:
                 this.run()
             except BerthError as error:
-                this.troubles.append(error.message)
-            for trouble in this.troubles:
-                if trouble not in told:
-                    log.warning("%s", trouble)
-            told = this.troubles
+                this.problems.append(error.message)
+            for problem in this.problems:
+                if problem not in told:
+                    log.warning("%s", problem)
+            told = this.problems
             time.sleep(interval_s)
 
 

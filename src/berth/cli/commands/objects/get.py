@@ -8,7 +8,7 @@ from berth.cli import options
 from berth.cli.render.columns import AGES, Columns, columns, row
 from berth.cli.render.output import Table, complain, note, print_data, print_items, say
 from berth.client import ALL_NAMESPACES, Client, Json, connect
-from berth.client.watch import PATIENCE_S, Follower, Identity, identity
+from berth.client.watch import MAX_OUTAGE_S, Identity, ObjectWatcher, identity
 from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Kind
 from berth.model.quantities import show_seconds
@@ -60,11 +60,11 @@ def get(
         if len(wanted) > 1:
             raise Invalid("A watch follows one object, or a list. Give one name, or choose by label with -l.")
         name = wanted[0] if wanted else None
-        follower = Follower(connect, kind, namespace=where, selector=labels, name=name, on_outage=_note_outage)
+        watcher = ObjectWatcher(connect, kind, namespace=where, selector=labels, name=name, on_outage=_note_outage)
         if output in ("json", "yaml"):
-            _print_each(follower, output)
+            _print_each(watcher, output)
         else:
-            _print_changing_table(follower, chosen)
+            _print_changing_table(watcher, chosen)
         return 0
     with connect() as client:
         found = list(_each_named(client, kind, wanted, where))
@@ -122,7 +122,7 @@ def _each_named(client: Client, kind: Kind, names: list[str], namespace: str) ->
 
 
 def _note_outage(_: Unavailable) -> None:
-    note(f"The connection to the server broke. Trying again for up to {show_seconds(PATIENCE_S)}.")
+    note(f"The connection to the server broke. Trying again for up to {show_seconds(MAX_OUTAGE_S)}.")
 
 
 def _print_table(batches: Iterable[list[Json]], chosen: Columns, kind: Kind, namespace: str) -> None:

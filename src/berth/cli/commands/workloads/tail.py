@@ -20,7 +20,7 @@ from berth.cli.render.columns import condition
 from berth.cli.render.output import note, printable
 from berth.client import Json, connect
 from berth.client.transport.requests import CONNECT_TIMEOUT_S
-from berth.client.watch import PATIENCE_S
+from berth.client.watch import MAX_OUTAGE_S
 from berth.model.errors import BerthError, Invalid, NotFound, Unauthorized, Unavailable
 from berth.model.names import Key, Kind
 from berth.net.addresses import host_and_port, is_loopback
@@ -105,7 +105,7 @@ class _Subscription:
             except (OSError, HTTPException) as error:
                 self._routers.append(router := self._routers.pop(0))
                 cause = f"The router at {host_and_port(*router)} does not answer ({error})."
-                if time.monotonic() - reached_at > PATIENCE_S or (self._given and not self._found):
+                if time.monotonic() - reached_at > MAX_OUTAGE_S or (self._given and not self._found):
                     raise Unavailable(f"{cause} Name another with --router.") from None
                 self._tell(f"{cause} Trying again.")
             time.sleep(_PAUSES_S[min(misses, len(_PAUSES_S) - 1)])

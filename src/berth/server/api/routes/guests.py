@@ -23,7 +23,7 @@ from berth.model.errors import BerthError, Forbidden, Invalid, NotFound, Unavail
 from berth.model.names import Key, Kind
 from berth.model.spec.tasks import RuntimeName
 from berth.model.timeouts import stretched
-from berth.router.server import keep_alive
+from berth.net.sockets import keep_alive
 from berth.server.api.table import BYTES, JSON, Count, Query, Request, Stream, route
 from berth.server.auth.grants import Grant
 from berth.server.control import Control

@@ -1,14 +1,15 @@
-"""The subscribers whom this worker serves. Each gets the whole last stage's events, as server-sent events."""
+"""The subscribers that this worker serves. Each gets the whole last stage's events, as server-sent events."""
 
 import asyncio
 
 from berth.model.api.streams import StageWorkers
-from berth.stream.worker.http import Exchange, Refusal
-from berth.stream.worker.pulse import Pulse
+from berth.router.errors import HttpError
+from berth.stream.worker.http import HttpCall
+from berth.stream.worker.notifier import Notifier
 from berth.stream.worker.subscribers.subscription import Subscription
 from berth.stream.worker.subscribers.taps import compiled
-from berth.stream.worker.transport.messages import SILENCE_S
-from berth.stream.worker.transport.sockets import Wire
+from berth.stream.worker.transport.messages import PEER_TIMEOUT_S
+from berth.stream.worker.transport.sockets import CurveContext
 
 MAX_SUBSCRIBERS = 64
 PING_S = 5.0
@@ -17,42 +18,43 @@ _SIGNAL_SKEW_S = 0.5
 """Workers that are stopped together are not told at quite the same moment."""
 
 
-class Audience:
-    def __init__(self, wire: Wire) -> None:
-        self._wire = wire
+class Subscribers:
+    def __init__(self, context: CurveContext) -> None:
+        self._context = context
         self._stage: StageWorkers | None = None
         self._subscriptions: set[Subscription] = set()
         self._leaving = False
-        self._changed = Pulse()
+        self._changed = Notifier()
 
-    def __len__(self) -> int:
+    @property
+    def count(self) -> int:
         return len(self._subscriptions)
 
-    def follow(self, stage: StageWorkers) -> None:
+    def set_workers(self, stage: StageWorkers) -> None:
         self._stage = stage
         for subscription in self._subscriptions:
-            subscription.follow(stage.workers)
+            subscription.set_workers(stage.workers)
 
-    async def serve(self, exchange: Exchange, query: str | None) -> None:
+    async def serve(self, call: HttpCall, query: str | None) -> None:
         assert self._stage
         if query is not None:
             await _check(query)
-        if len(self) >= MAX_SUBSCRIBERS:
+        if self.count >= MAX_SUBSCRIBERS:
             message = f"This worker has its {MAX_SUBSCRIBERS} subscribers. Try again, or scale the last stage up."
-            raise Refusal(503, "TooManySubscribers", message)
-        self._subscriptions.add(subscription := Subscription(self._wire, query))
+            raise HttpError(503, "TooManySubscribers", message)
+        self._subscriptions.add(subscription := Subscription(self._context, query))
         try:
-            subscription.follow(self._stage.workers)
-            if not await subscription.changed.until(lambda: _complete(subscription), SILENCE_S):
+            subscription.set_workers(self._stage.workers)
+            if not await subscription.changed.until(lambda: _complete(subscription), PEER_TIMEOUT_S):
                 message = "A worker of the last stage does not answer, or has too many subscribers. Try again."
-                raise Refusal(503, "Unavailable", message)
-            await exchange.begin_events()
-            await exchange.send(b": subscribed\n\n")
-            await self._relay(subscription, exchange)
+                raise HttpError(503, "Unavailable", message)
+            await call.begin_events()
+            await call.send(b": subscribed\n\n")
+            await self._relay(subscription, call)
         finally:
             subscription.close()
             self._subscriptions.discard(subscription)
-            self._changed.fire()
+            self._changed.notify()
 
     async def leave(self) -> None:
         """From now on, subscribers are kept only for the last events of workers that are being stopped."""
@@ -60,27 +62,27 @@ class Audience:
             await asyncio.sleep(_SIGNAL_SKEW_S)
         self._leaving = True
 
-    async def gone(self) -> None:
+    async def wait_until_empty(self) -> None:
         await self._changed.until(lambda: not self._subscriptions)
 
-    def beat(self) -> None:
+    def tick(self) -> None:
         for subscription in self._subscriptions:
-            subscription.beat()
+            subscription.tick()
 
-    async def _relay(self, subscription: Subscription, exchange: Exchange) -> None:
+    async def _relay(self, subscription: Subscription, call: HttpCall) -> None:
         def eventful() -> bool:
-            return subscription.has_news or exchange.abandoned or self._is_over(subscription)
+            return subscription.has_updates or call.abandoned or self._is_over(subscription)
 
-        while not exchange.abandoned:
+        while not call.abandoned:
             if not await subscription.changed.until(eventful, PING_S):
-                await exchange.send(b": ping\n\n")
+                await call.send(b": ping\n\n")
                 continue
             # What has come is sent before the end, but a worker that is leaving does not wait for its peers to pause.
             over = self._is_over(subscription)
-            for news in subscription.take():
-                await exchange.send(_as_events(*news))
+            for update in subscription.take():
+                await call.send(_as_events(*update))
             if over:
-                await exchange.send(b"")
+                await call.send(b"")
                 return
 
     def _is_over(self, subscription: Subscription) -> bool:
@@ -104,7 +106,7 @@ async def _check(query: str) -> None:
 
         if not isinstance(error, BadQuery):
             raise
-        raise Refusal(400, "BadQuery", error.message, position=error.position) from None
+        raise HttpError(400, "BadQuery", error.message, position=error.position) from None
 
 
 def _as_events(lost: int, lines: bytes) -> bytes:

@@ -1,15 +1,15 @@
-"""What workers say to one another. A caller sends requests to a worker's data port, and gets the replies."""
+"""The messages between workers. A caller sends requests to a worker's data port, and gets the replies."""
 
 from msgspec import Struct
 
-from berth.stream.processing.watermarks import Mark
+from berth.stream.processing.watermarks import Progress
 
-BEAT_S = 1.0
+KEEPALIVE_S = 1.0
 """A caller sends something at least this often, and is answered."""
-SILENCE_S = 10.0
-"""A peer that has said nothing for this long is no longer waited for."""
-PARTING_SILENCE_S = 2.5
-"""The same, once either end is on its way out."""
+PEER_TIMEOUT_S = 10.0
+"""A peer that has sent nothing for this long is no longer waited for."""
+DRAIN_TIMEOUT_S = 2.5
+"""The same, once either end is stopping."""
 WINDOW = 4
 """So many deliveries of a link may be without a receipt."""
 
@@ -31,7 +31,7 @@ class Delivery(Request, frozen=True):
     number: int
     events: int
     data: bytes
-    mark: Mark
+    progress: Progress
 
 
 class Receipt(Message, frozen=True):

@@ -11,7 +11,7 @@ import msgspec
 import zmq
 from zmq.utils import z85
 
-from berth.stream.processing.codec import MAX_PARCEL_BYTES
+from berth.stream.events.codec import MAX_BATCH_BYTES
 from berth.stream.worker.transport.messages import AnyReply, AnyRequest, Message
 
 Reply = Callable[[Message], None]
@@ -19,7 +19,7 @@ Reply = Callable[[Message], None]
 _ZAP_ADDRESS = "inproc://zeromq.zap.01"
 _MAX_SOCKETS = 16_384
 _MAX_QUEUED = 32
-_READS_A_TURN = 32
+_READS_PER_TURN = 32
 _LINGER_MS = 500
 _READABLE = int(zmq.POLLIN)
 
@@ -28,7 +28,7 @@ _requests = msgspec.msgpack.Decoder(AnyRequest)
 _replies = msgspec.msgpack.Decoder(AnyReply)
 
 
-class Channel:
+class AsyncSocket:
     """Never blocks: a message for which there is no room is lost, as it might have been on the network."""
 
     def __init__(self, sock: "zmq.Socket[bytes]", receive: Callable[[list[bytes]], None]) -> None:
@@ -58,24 +58,24 @@ class Channel:
         return self._socket.closed
 
     def _read(self) -> None:
-        for _ in range(_READS_A_TURN):
+        for _ in range(_READS_PER_TURN):
             if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & _READABLE:
                 return
             self._receive(self._socket.recv_multipart(zmq.NOBLOCK))
         self._loop.call_soon(self._read)
 
 
-class Wire:
+class CurveContext:
     def __init__(self, key: str) -> None:
         self._server_public, self._server_secret = _key_pair(key, b"server")
         self._client_public, self._client_secret = _key_pair(key, b"client")
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
-        self._channels: list[Channel] = []
+        self._zmq: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._zmq.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+        self._channels: list[AsyncSocket] = []
         # CURVE alone admits any client that knows the server's public key.
-        doorman = self._context.socket(zmq.REP)
-        doorman.bind(_ZAP_ADDRESS)
-        self._doorman = self._open(doorman, self._admit)
+        authenticator = self._zmq.socket(zmq.REP)
+        authenticator.bind(_ZAP_ADDRESS)
+        self._authenticator = self._open(authenticator, self._admit)
 
     def listen(self, host: str, handle: Callable[[AnyRequest, Reply], None]) -> int:
         """Returns the port."""
@@ -90,7 +90,7 @@ class Wire:
         channel = self._open(sock, receive)
         return int(sock.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
-    def call(self, host: str, port: int, handle: Callable[[AnyReply], None]) -> Channel:
+    def connect(self, host: str, port: int, handle: Callable[[AnyReply], None]) -> AsyncSocket:
         def receive(frames: list[bytes]) -> None:
             if reply := _decode(_replies, frames[-1]):
                 handle(reply)
@@ -104,25 +104,25 @@ class Wire:
     def close(self) -> None:
         for channel in self._channels:
             channel.close()
-        self._context.term()
+        self._zmq.term()
 
     def _socket(self, kind: int, host: str) -> "zmq.Socket[bytes]":
-        sock = self._context.socket(kind)
-        sock.ipv6, sock.linger, sock.maxmsgsize = ":" in host, _LINGER_MS, 2 * MAX_PARCEL_BYTES
+        sock = self._zmq.socket(kind)
+        sock.ipv6, sock.linger, sock.maxmsgsize = ":" in host, _LINGER_MS, 2 * MAX_BATCH_BYTES
         sock.sndhwm = sock.rcvhwm = _MAX_QUEUED
         # A machine that loses power closes no connection.
         sock.tcp_keepalive, sock.tcp_keepalive_idle, sock.tcp_keepalive_intvl = 1, 15, 5
         return sock
 
-    def _open(self, sock: "zmq.Socket[bytes]", receive: Callable[[list[bytes]], None]) -> Channel:
-        channel = Channel(sock, receive)
+    def _open(self, sock: "zmq.Socket[bytes]", receive: Callable[[list[bytes]], None]) -> AsyncSocket:
+        channel = AsyncSocket(sock, receive)
         self._channels = [*(each for each in self._channels if not each.closed), channel]
         return channel
 
     def _admit(self, frames: list[bytes]) -> None:
         version, request, _domain, _address, _identity, *credentials = frames
         known = credentials == [b"CURVE", z85.decode(self._client_public)]
-        self._doorman.send_frames([version, request, b"200" if known else b"400", b"", b"", b""])
+        self._authenticator.send_frames([version, request, b"200" if known else b"400", b"", b"", b""])
 
 
 def _key_pair(key: str, role: bytes) -> tuple[bytes, bytes]:

@@ -1,0 +1,104 @@
+"""The two clients. Each method of the blocking one is the asynchronous one's, run to its end.
+
+asyncio and the sandbox modules are imported at first use: the CLI loads this on every run, and seldom needs either.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from berth.client.api import AsyncApi
+from berth.client.blocking import Blocking, blocking, iterating
+from berth.client.location import Locate, fixed, locator
+from berth.client.transport.io import BlockingIo
+from berth.client.transport.requests import Transport
+
+if TYPE_CHECKING:
+    from berth.client.sandbox.actors import AsyncActors
+    from berth.client.sandbox.blocking import Actors
+
+RETRY_BUDGET_S = 30.0
+"""How long a call that is safe to repeat is retried."""
+
+
+def connect(server: str | None = None, token: str | None = None, *, patience_s: float = RETRY_BUDGET_S) -> "Client":
+    """A client of the server given, else of `BERTH_SERVER`, else of this machine's, else of this actor's.
+
+    Several addresses are separated by commas, and the first that answers is used. Once one has answered, a call
+    that is safe to repeat outlasts an outage of `patience_s`.
+    """
+    return Client(locator(server, token), patience_s=patience_s)
+
+
+def connect_async(
+    server: str | None = None, token: str | None = None, *, patience_s: float = RETRY_BUDGET_S
+) -> "AsyncClient":
+    """`connect`, for asyncio: the same methods, to be awaited. Use it in `async with`."""
+    from berth.client.transport.aio import AsyncioIo
+
+    return AsyncClient(Transport(locator(server, token), AsyncioIo(), patience_s))
+
+
+class AsyncClient(AsyncApi):
+    @property
+    def actors(self) -> "AsyncActors":
+        from berth.client.sandbox.actors import AsyncActors
+
+        return AsyncActors(self, self._transport)
+
+
+class Client(Blocking[AsyncClient]):
+    """Safe to share between threads. A `kind` is a `Kind` or any spelling that the CLI takes."""
+
+    def __init__(self, servers: Sequence[str] | Locate, token: str = "", *, patience_s: float = 0) -> None:
+        locate = servers if callable(servers) else fixed(servers, token)
+        super().__init__(AsyncClient(Transport(locate, BlockingIo(), patience_s)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def actors(self) -> "Actors":
+        from berth.client.sandbox.blocking import Actors
+
+        return Actors(self._wrapped.actors)
+
+    close = blocking(AsyncClient.close)
+    status = blocking(AsyncClient.status)
+    check = blocking(AsyncClient.check)
+    check_report = blocking(AsyncClient.check_report)
+    backup = iterating(AsyncClient.backup)
+    survey_restore = blocking(AsyncClient.survey_restore)
+    confirm_restore = blocking(AsyncClient.confirm_restore)
+    create_token = blocking(AsyncClient.create_token)
+    tokens = blocking(AsyncClient.tokens)
+    revoke_token = blocking(AsyncClient.revoke_token)
+    apply = blocking(AsyncClient.apply)
+    get = blocking(AsyncClient.get)
+    describe = blocking(AsyncClient.describe)
+    why = blocking(AsyncClient.why)
+    delete = blocking(AsyncClient.delete)
+    pages = iterating(AsyncClient.pages)
+    objects = iterating(AsyncClient.objects)
+    list = blocking(AsyncClient.list)
+    watch = iterating(AsyncClient.watch)
+    wait = blocking(AsyncClient.wait)
+    logs = iterating(AsyncClient.logs)
+    events = iterating(AsyncClient.events)
+    suspend = blocking(AsyncClient.suspend)
+    resume = blocking(AsyncClient.resume)
+    suspend_job = blocking(AsyncClient.suspend_job)
+    resume_job = blocking(AsyncClient.resume_job)
+    stop_queue = blocking(AsyncClient.stop_queue)
+    scale = blocking(AsyncClient.scale)
+    undo = blocking(AsyncClient.undo)
+    versions = blocking(AsyncClient.versions)
+    scale_stage = blocking(AsyncClient.scale_stage)
+    resubmit = blocking(AsyncClient.resubmit)
+    discover = iterating(AsyncClient.discover)
+    needs = blocking(AsyncClient.needs)
+    cordon = blocking(AsyncClient.cordon)
+    uncordon = blocking(AsyncClient.uncordon)
+    drain = blocking(AsyncClient.drain)

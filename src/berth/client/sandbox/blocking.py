@@ -1,0 +1,123 @@
+"""Actors and commands for the blocking client. Each method is the asynchronous class's, run to its end."""
+
+import io
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self
+
+from berth.client.blocking import Blocking, blocking, blocking_as, converted, forwarded, iterating
+from berth.client.sandbox.actors import AsyncActor, AsyncActors
+from berth.client.sandbox.commands import AsyncCommand
+from berth.client.sandbox.results import Output
+from berth.client.transport.io import CHUNK_BYTES, run
+from berth.client.transport.response import Response
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+
+class Command(Blocking[AsyncCommand]):
+    """Iterate over it for its output. In a `with` block, it is killed if it is still running at the end."""
+
+    def __enter__(self) -> Self:
+        run(self._wrapped.__aenter__())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        run(self._wrapped.__aexit__())
+
+    def __iter__(self) -> Iterator[Output]:
+        return self.output()
+
+    id: str = forwarded("id")
+    pid: int | None = forwarded("pid")
+    exit_code: int | None = forwarded("exit_code")
+    """None until `wait`, `result` or the output has seen the end."""
+    timed_out: bool = forwarded("timed_out")
+    offset: int = forwarded("offset")
+    """How much output has been read or lost. Reading goes on from here."""
+    lost_bytes: int = forwarded("lost_bytes")
+
+    begin = blocking(AsyncCommand.begin)
+    detach = converted(AsyncCommand.detach, lambda nothing: nothing)
+    output = iterating(AsyncCommand.output)
+    result = blocking(AsyncCommand.result)
+    wait = blocking(AsyncCommand.wait)
+    write = blocking(AsyncCommand.write)
+    feed = blocking(AsyncCommand.feed)
+    kill = blocking(AsyncCommand.kill)
+    resize = blocking(AsyncCommand.resize)
+
+
+class _RawFile(io.RawIOBase):
+    def __init__(self, response: Response) -> None:
+        self._response = response
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        space = memoryview(buffer).cast("B")
+        data = run(self._response.read_some(len(space)))
+        space[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._response.close()
+        super().close()
+
+
+def _file(response: Response) -> io.BufferedReader:
+    return io.BufferedReader(_RawFile(response), CHUNK_BYTES)
+
+
+def _actor(actor: AsyncActor) -> "Actor":
+    return Actor(actor)
+
+
+def _actors(actors: list[AsyncActor]) -> list["Actor"]:
+    return [Actor(actor) for actor in actors]
+
+
+class Actor(Blocking[AsyncActor]):
+    """A name and no more, so it is never stale. Commands and files wake the actor, and keep it awake meanwhile."""
+
+    name: str = forwarded("name")
+    namespace: str = forwarded("namespace")
+
+    exec = blocking(AsyncActor.exec)
+    stream = converted(AsyncActor.stream, Command)
+    start = blocking_as(AsyncActor.start, Command)
+    attach = converted(AsyncActor.attach, Command)
+    commands = blocking(AsyncActor.commands)
+
+    read_file = blocking(AsyncActor.read_file)
+    read_range = blocking(AsyncActor.read_range)
+    read_text = blocking(AsyncActor.read_text)
+    open = blocking_as(AsyncActor.open, _file)
+    write_file = blocking(AsyncActor.write_file)
+    list_files = blocking(AsyncActor.list_files)
+    make_folder = blocking(AsyncActor.make_folder)
+    remove = blocking(AsyncActor.remove)
+    upload = blocking(AsyncActor.upload)
+    download = blocking(AsyncActor.download)
+
+    info = blocking(AsyncActor.info)
+    suspend = blocking(AsyncActor.suspend)
+    resume = blocking(AsyncActor.resume)
+    keep_awake = blocking(AsyncActor.keep_awake)
+    fork = blocking_as(AsyncActor.fork, _actor)
+    snapshot = blocking(AsyncActor.snapshot)
+    delete_snapshot = blocking(AsyncActor.delete_snapshot)
+    rollback = blocking(AsyncActor.rollback)
+    delete = blocking(AsyncActor.delete)
+
+    token = blocking(AsyncActor.token)
+    endpoint = blocking(AsyncActor.endpoint)
+    url = blocking(AsyncActor.url)
+
+
+class Actors(Blocking[AsyncActors]):
+    create = blocking_as(AsyncActors.create, _actor)
+    get = blocking_as(AsyncActors.get, _actor)
+    named = converted(AsyncActors.named, _actor)
+    list = blocking_as(AsyncActors.list, _actors)

@@ -1,0 +1,32 @@
+"""TCP options, and the wording of a socket's errors."""
+
+import asyncio
+import os
+import socket
+import ssl
+import struct
+
+_TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+
+
+def keep_alive(sock: socket.socket) -> None:
+    """Find a peer that vanishes in the middle of a quiet stream. Accepted sockets inherit this."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _TCP_KEEPALIVE.items():
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def reset(transport: asyncio.Transport) -> None:
+    """End a connection at once, in a way that cannot be taken for the end of its data."""
+    if not transport.is_closing():
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    transport.abort()
+
+
+def cause_of(error: OSError) -> str:
+    """A failure to listen or connect, in a few words."""
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    if error.errno and error.errno > 0 and not isinstance(error, ssl.SSLError):
+        return os.strerror(error.errno)
+    return str(error) or "the connection was closed"

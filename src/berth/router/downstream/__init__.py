@@ -1,0 +1,1 @@
+"""Where requests come from: HTTP and TCP clients, other nodes' routers, and the agent itself."""

@@ -1,1 +1,0 @@
-"""Forwarding to the router of another node."""
