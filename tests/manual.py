@@ -35,4 +35,4 @@ class Page:
 
 
 README = Page(ROOT / "README.md")
-PAGES = {page.path: page for page in (README, *map(Page, sorted((ROOT / "docs").glob("*.md"))))}
+PAGES = {page.path: page for page in (README, *map(Page, sorted((ROOT / "docs").rglob("*.md"))))}

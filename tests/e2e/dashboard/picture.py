@@ -9,7 +9,7 @@ from tests.e2e.dashboard.browser import chromium
 from tests.e2e.harness.cluster import Cluster
 from tests.e2e.harness.manifests import job
 
-PICTURE = Path(__file__).parents[3] / "docs" / "dashboard.png"
+PICTURE = Path(__file__).parents[3] / "docs" / "operations" / "dashboard.png"
 VISITS = 36
 
 

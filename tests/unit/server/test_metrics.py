@@ -74,7 +74,7 @@ def test_an_actor_with_no_snapshot_starts_fresh_and_nothing_else_has_a_tier(tmp_
 
 def test_the_manual_lists_every_metric_and_no_other(page):
     exported = set(re.findall(r"^# TYPE (\S+)", page, re.MULTILINE))
-    named = set(METRIC.findall((ROOT / "docs" / "operating.md").read_text()))
+    named = set(METRIC.findall((ROOT / "docs" / "operations" / "monitoring.md").read_text()))
     assert named <= exported
     assert {name for name in exported if name.startswith("berth_")} <= named
 
