@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from berth.model.errors import Invalid
 
 API_VERSION = "berth/v1"
+HEARTBEAT_PATH = "/berth/heartbeat"
 DEFAULT_NAMESPACE = "default"
 DEFAULT_POOL = "default"
 PYTHON_TEMPLATE = "python"

@@ -41,10 +41,8 @@ _MAX_PAYLOAD = 2**16 - 1
 class Tls(Protocol):
     """A node's contexts. Each presents its certificate, and demands a node's of the other end."""
 
-    @property
-    def server(self) -> ssl.SSLContext: ...
-    @property
-    def client(self) -> ssl.SSLContext: ...
+    server: ssl.SSLContext
+    client: ssl.SSLContext
 
 
 class Frame(IntEnum):

@@ -190,4 +190,4 @@ def test_both_clients_load_where_only_the_package_has_been_copied():
 
 def test_type_checkers_are_shown_the_names_that_the_package_exports():
     nodes = ast.walk(ast.parse(inspect.getsource(berth)))
-    assert sorted(node.asname for node in nodes if isinstance(node, ast.alias) and node.asname) == berth.__all__
+    assert sorted(node.asname for node in nodes if isinstance(node, ast.alias) and node.asname) == dir(berth)

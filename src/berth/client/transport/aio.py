@@ -29,8 +29,9 @@ class AsyncioSocket:
             raise ConnectionResetError
         self._writer.write(data)
         await asyncio.sleep(0)  # A peer that keeps up would otherwise let one upload hold the loop.
-        async with asyncio.timeout(timeout_s):
-            await self._writer.drain()
+        if self._writer.transport.get_write_buffer_size():
+            async with asyncio.timeout(timeout_s):
+                await self._writer.drain()
 
     async def receive(self, timeout_s: float | None) -> bytes:
         async with asyncio.timeout(timeout_s):

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from berth.model.names import DEFAULT_POOL
+from berth.model.names import DEFAULT_POOL, HEARTBEAT_PATH
 from berth.model.spec.fields import (
     Data,
     Duration,
@@ -227,7 +227,7 @@ class CronJobSpec(Spec, frozen=True, kw_only=True):
 class Heartbeat(Spec, frozen=True, kw_only=True):
     """A worker's node asks it for one. The first makes it started, and the answer may carry its `Figures`."""
 
-    http: str = "/berth/heartbeat"
+    http: str = HEARTBEAT_PATH
     every: Duration = "1s"
     timeout: Duration = "15s"
     """A worker that gives none for this long is hung."""

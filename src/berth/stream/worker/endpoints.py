@@ -1,12 +1,13 @@
 """A worker's HTTP endpoints: heartbeats and, in the last stage, subscribers and pushed events."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from http import HTTPStatus
 from urllib.parse import parse_qs
 
+from msgspec import Struct
+
 from berth.model.api.streams import Figures
-from berth.model.spec.specs import Heartbeat
+from berth.model.names import HEARTBEAT_PATH
 from berth.router.errors import HttpError
 from berth.stream.events import codec
 from berth.stream.events.codec import BATCH_EVENTS
@@ -15,11 +16,8 @@ from berth.stream.worker.http import HttpCall
 from berth.stream.worker.subscribers.subscribers import Subscribers
 from berth.stream.worker.transport.sender import Sender
 
-_HEARTBEAT = Heartbeat().http
 
-
-@dataclass(frozen=True)
-class Endpoints:
+class Endpoints(Struct):
     figures: Callable[[], Figures | None]
     """Gives None while the user's code is stuck."""
     serving: Callable[[], Awaitable[bool]]
@@ -31,7 +29,7 @@ class Endpoints:
         path, _, query = call.head.target.decode(errors="replace").partition("?")
         match call.method, path:
             # Figures hold a traceback, which is for the node and not for whoever can reach a router.
-            case "GET", _ if path == _HEARTBEAT and call.head.forwarded_for is None:
+            case "GET", _ if path == HEARTBEAT_PATH and call.head.forwarded_for is None:
                 await self._heartbeat(call)
             case "GET", "/" if self.subscribers:
                 await self._require_serving()
