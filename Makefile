@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 CYCLES_FILE := tests/programs/test_cycles.py
 
-.PHONY: demo test test-all test-vm test-programs soak seeds setup test-packages real-programs test-servers lint bench lock
+.PHONY: demo test test-all test-vm test-programs soak seeds setup test-packages real-programs test-servers lint docs bench lock
 
 demo: setup
 	$(BIN)/berth demo
@@ -51,6 +51,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: $(VENV)/installed
+	$(BIN)/python -m docs.generate
 
 bench: test-packages test-servers
 	$(BIN)/python -m benchmarks

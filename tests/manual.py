@@ -1,4 +1,4 @@
-"""The manual as data: the code, links and headings of README.md and of each page in docs/."""
+"""The manual as data: the code, links and headings of README.md and of each page below docs/."""
 
 import re
 from pathlib import Path

@@ -18,7 +18,9 @@ from berth.model.spec.manifests import Manifest
 from berth.server.api.catalog import ROUTES
 from tests.manual import PAGES, README, ROOT
 
-REFERENCE = PAGES[ROOT / "docs/reference.md"]
+COMMANDS, MANIFESTS, CONVENTIONS, API = (
+    PAGES[ROOT / f"docs/reference/{name}.md"] for name in ("cli", "manifests", "conventions", "api")
+)
 EXAMPLES = sorted(path for path in (ROOT / "examples").rglob("*") if path.suffix in (".py", ".yaml"))
 BEFORE_A_COMMAND = re.compile(r"--|until|sudo|\w+=.*")
 OF_OTHER_PROGRAMS = {"images", "scrape_configs"}
@@ -46,7 +48,7 @@ def test_the_readme_leads_to_every_page():
 def test_the_pages_that_the_code_names_exist():
     sources = (path for folder in ("src", "examples", "benchmarks", "deploy") for path in (ROOT / folder).rglob("*.*"))
     texts = (path.read_text(errors="replace") for path in sources if path.suffix != ".pyc" and path.is_file())
-    assert {ROOT / name for text in texts for name in re.findall(r"\bdocs/\w+\.md", text)} <= set(PAGES)
+    assert {ROOT / name for text in texts for name in re.findall(r"\bdocs/[\w/]+\.md", text)} <= set(PAGES)
 
 
 # Commands.
@@ -186,20 +188,21 @@ def words_in_code(*pages):
     return {word for page in pages for span in page.spans for word in re.findall(r"[\w-]+", span)}
 
 
-def test_the_reference_has_every_command_and_the_manual_every_flag():
-    listed, anywhere = words_in_code(REFERENCE), words_in_code(*PAGES.values())
+def test_the_reference_has_every_command_and_flag():
+    listed = words_in_code(COMMANDS)
     for path, command in leaves(berth):
         assert set(path) <= listed
         options = (each for each in command.params if isinstance(each, click.Option) and not each.hidden)
-        assert [each.opts for each in options if not anywhere & set(each.opts)] == [], path
+        assert [each.opts for each in options if not listed & set(each.opts)] == [], path
 
 
 def test_the_reference_has_every_field_state_and_reason():
     _, types = msgspec.json.schema_components([Manifest])
     fields = {field for schema in types.values() for field in schema.get("properties", ())}
-    assert {*fields, *State, *Reason} - words_in_code(REFERENCE) == set()
+    assert fields - words_in_code(MANIFESTS) == set()
+    assert {*State, *Reason} - words_in_code(CONVENTIONS) == set()
 
 
-def test_the_reference_has_every_route_or_sends_the_reader_to_the_guest():
+def test_the_reference_has_every_route():
     paths = {word for route in ROUTES for word in route.path.split("/") if re.fullmatch(r"[\w-]+", word)}
-    assert paths - words_in_code(REFERENCE, PAGES[ROOT / "docs/guest.md"]) == set()
+    assert paths - words_in_code(API) == set()

@@ -1,0 +1,1 @@
+"""Generates the reference from the code. Each module renders the page of its name in docs/reference/."""

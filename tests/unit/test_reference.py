@@ -1,0 +1,23 @@
+"""The generated pages of the manual are up to date, and explain every field of a manifest."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.manual import ROOT
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    """Generated for a user whose settings and terminal must leave no trace in it."""
+    folder = tmp_path_factory.mktemp("reference")
+    settings = {"BERTH_TIMEOUT_FACTOR": "7", "BERTH_LOG_LEVEL": "debug", "HOME": str(folder), "COLUMNS": "40"}
+    subprocess.run([sys.executable, "-m", "docs.generate", folder], cwd=ROOT, env=os.environ | settings, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("page", ["api.md", "cli.md", "manifests.md"])
+def test_a_generated_page_is_up_to_date(generated, page):
+    assert (ROOT / "docs/reference" / page).read_text() == (generated / page).read_text(), "Run `make docs`."
