@@ -1,4 +1,4 @@
-# A stream of two stages, each a plain program. For pipelines written in Python, see docs/pipelines.md.
+# A stream of two stages, each a plain program. For pipelines written in Python, see docs/guides/pipelines.md.
 #
 #   berth apply -f examples/stream.yaml
 #   berth tail clock --count 3

@@ -1,4 +1,4 @@
-"""Every bound that the router keeps. docs/router.md says what happens at each."""
+"""Every bound that the router keeps. docs/reference/router.md says what happens at each."""
 
 from msgspec import Struct
 

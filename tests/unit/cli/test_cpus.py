@@ -30,7 +30,7 @@ def test_eighty_threads_are_drawn_as_the_manual_shows(api, berth):
     holders = dict.fromkeys(range(4, 8), "service/default/switch")
     cores = [core(f"{n},{n + 40}", pool, n // 20, holder=holders.get(n)) for n, pool in enumerate(pools)]
     out = drawn(api, berth, node(*reversed(cores), shared="2-3,42-43", default="0-1,40-41"))
-    assert f"$ berth get cpus edge-1\n{out}```" in (EXAMPLES.parent / "docs" / "cpus.md").read_text()
+    assert f"$ berth get cpus edge-1\n{out}```" in (EXAMPLES.parent / "docs/guides/cpus.md").read_text()
 
 
 def test_caches_are_told_apart_where_a_numa_node_has_several(api, berth):
