@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("tests.e2e.harness", "tests.programs.driver", "te
 
 @cache
 def findings():
-    from berth.agent.fingerprint.doctor import examine  # Most tests never need it.
+    from berth.agent.runtimes.doctor import examine  # Most tests never need it.
 
     return examine()
 

@@ -12,7 +12,7 @@ SCRATCH_FILES = ("process/*", "podman/*", "gvisor/sandboxes/*", "gvisor/images/s
 
 
 def leftovers(installation: str, folder: Path) -> list[str]:
-    """What an installation has on the host, spare sandboxes included. `folder` is its `Site.folder`.
+    """What an installation has on the host, spare sandboxes included. `folder` is its `NodeHome.folder`.
 
     Logs, whole snapshots, unpacked images and kept copies of runsc are meant to stay, and do not count.
     """

@@ -33,11 +33,12 @@ from benchmarks.harness.processes import (
 )
 from benchmarks.harness.results import Failure
 from berth.agent.linux.cgroups import Cgroup, own_cgroup
-from berth.agent.linux.network import Network
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT
+from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, SandboxSpec
+from berth.agent.runtimes.gvisor.bundle.writer import shared_file, write_bundle
+from berth.agent.runtimes.gvisor.images.host_image import host_image
+from berth.agent.runtimes.gvisor.network.namespace import Network
 from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
-from berth.agent.runtimes.gvisor.rootfs.bundle import ACTOR_FILE, Recipe, shared_file, write_bundle
-from berth.agent.runtimes.gvisor.rootfs.host_image import host_image
 from berth.client import Json
 from berth.model.spec.tasks import Task
 
@@ -52,17 +53,17 @@ _PROBE_TIMEOUT_S = 1
 class Sandbox:
     """One life of one counter: prepared, launched, checkpointed and deleted."""
 
-    def __init__(self, folder: Path, recipe: Recipe, network: Network, actor: str) -> None:
+    def __init__(self, folder: Path, spec: SandboxSpec, network: Network, actor: str) -> None:
         self.address = network.address
-        self._folder, self._recipe, self._network = folder, recipe, network
+        self._folder, self._spec, self._network = folder, spec, network
         self._name = network.link
         self._host_network = f"/proc/{os.getpid()}/ns/net"
         self._reapers: list[threading.Thread] = []
         self._shell: Child
         folder.mkdir()
-        write_bundle(folder, recipe, private=folder.parent)
+        write_bundle(folder, spec, private=folder.parent)
         shared_file(folder, ACTOR_FILE).write_text(actor)
-        network.write_plans(folder, recipe.port, recipe.doors, self._host_network)
+        network.write_scripts(folder, spec.port, spec.forwarded_ports, self._host_network)
 
     @property
     def snapshot(self) -> Path:
@@ -72,12 +73,12 @@ class Sandbox:
     def prepare(self, cgroup: Cgroup, origin: Path | None) -> None:
         """Leave a shell waiting inside the finished namespaces, so that `launch` costs one `exec` beyond runsc."""
         verb = ("restore", f"--image-path={origin}") if origin else ("run",)
-        runsc = (*self._recipe.runsc.command, *verb, "--detach", self._name)
+        runsc = (*self._spec.runsc.command, *verb, "--detach", self._name)
         script = (*_UNSHARE, "sh", _SCRIPT, self._host_network, self._network.link, *runsc)
         self.snapshot.mkdir()
         with uninterrupted(), (self._folder / "log").open("ab") as log:
             self._shell = start(
-                ("sh", "-ec", _JOIN, "join", *cgroup.doors, "--", *script),
+                ("sh", "-ec", _JOIN, "join", *cgroup.join_files, "--", *script),
                 cwd=self._folder,
                 env=TOOL_ENVIRONMENT,
                 stdin=subprocess.PIPE,
@@ -121,10 +122,10 @@ class Sandbox:
         return False
 
     def execute(self, *command: str) -> None:
-        run((*self._recipe.runsc.command, "exec", self._name, *command), cwd=self._folder, env=TOOL_ENVIRONMENT)
+        run((*self._spec.runsc.command, "exec", self._name, *command), cwd=self._folder, env=TOOL_ENVIRONMENT)
 
     def _runsc(self, *arguments: str) -> None:
-        run((*self._recipe.runsc.command, *arguments, self._name), cwd=self._folder, env=TOOL_ENVIRONMENT)
+        run((*self._spec.runsc.command, *arguments, self._name), cwd=self._folder, env=TOOL_ENVIRONMENT)
 
     def _failure(self, to: str) -> Failure:
         return Failure(f"A bare sandbox would not {to}: {last_words(self._folder / 'log')}")
@@ -136,7 +137,7 @@ class Bare:
     def __init__(self, folder: Path, cgroup: Cgroup, installation: str, counter: Json) -> None:
         self._folder, self._cgroup, self._installation = folder, cgroup, installation
         task = msgspec.convert(counter, Task)
-        self._recipe = Recipe(task=task, image=host_image(), runsc=find_runsc(), for_actor=True)
+        self._spec = SandboxSpec(task=task, image=host_image(), runsc=find_runsc(), for_actor=True)
         self._tally = Tally()
         self._snapshots: dict[str, Path] = {}
         """Of each counter, the snapshot that its last prepared sandbox has written or is to write."""
@@ -152,7 +153,7 @@ class Bare:
         """Get ready for these wakes. A name may come more than once."""
         for actor in actors:
             network = Network.at_random(self._installation)
-            sandbox = Sandbox(self._folder / network.number, self._recipe, network, actor)
+            sandbox = Sandbox(self._folder / network.number, self._spec, network, actor)
             sandbox.prepare(self._cgroup, self._snapshots.get(actor) or self._snapshots.get(_GOLDEN))
             self._snapshots[actor] = sandbox.snapshot
             self._prepared[actor].append(sandbox)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.harness.processes import run
 from benchmarks.harness.results import Failure, say
-from berth.agent.fingerprint.doctor import examine
 from berth.agent.linux.spawn import SYSTEM_PATH
+from berth.agent.runtimes.doctor import examine
 from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 
 _PACKAGES = {"nginx": "nginx-light", "wrk": "wrk"}

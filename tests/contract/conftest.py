@@ -6,7 +6,7 @@ from secrets import token_hex
 import pytest
 
 from berth.agent.linux import cgroups
-from berth.agent.runtimes.gvisor.rootfs.host_image import host_image
+from berth.agent.runtimes.gvisor.images.host_image import host_image
 from tests.contract.layout import Layout, remove_from_podman
 from tests.contract.node import Node
 

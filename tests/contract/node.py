@@ -13,12 +13,12 @@ from secrets import token_hex
 
 import pytest
 
+from berth.agent.host import HostError, NodeHome
 from berth.agent.linux.cgroups import CgroupV2
 from berth.agent.linux.processes import is_alive
-from berth.agent.runtimes.base import HostError, Site
-from berth.agent.runtimes.common.cpu_assignment import Pinner
+from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.runtimes.common.ports import Ports
-from berth.agent.runtimes.gvisor.rootfs.host_image import host_image
+from berth.agent.runtimes.gvisor.images.host_image import host_image
 from berth.agent.runtimes.process.runtime import ProcessRuntime
 from berth.agent.runtimes.registry import open_runtimes
 from berth.model.attempts import ActorLaunch, Launch, Secrets, ServiceLaunch
@@ -36,8 +36,8 @@ class Node:
     def __init__(self, flavor, folder):
         self.flavor = flavor
         self.name = RuntimeName(flavor.partition("-")[0])
-        self.site = Site(token_hex(4), folder)
-        self.snapshots = SnapshotFolder(self.site.snapshots)
+        self.home = NodeHome(token_hex(4), folder)
+        self.snapshots = SnapshotFolder(self.home.snapshots)
         self.launches = {}
         self.addresses = {}
         self.runtime = None
@@ -49,19 +49,21 @@ class Node:
         """Go on with a new runtime object, as a new agent would. Returns the attempts that it finds."""
         if self.runtime and cleanly:
             await self.runtime.close()
-        self.pinner = Pinner()
-        self.runtime = open_runtimes(self.site, self.pinner)[0][self.name]
+        self.assigner = CpuAssigner()
+        self.runtime = open_runtimes(self.home, self.assigner)[0][self.name]
         if self.flavor == "process-no-cgroups":
-            self.runtime = ProcessRuntime(self.site, None, Ports(), self.pinner)
+            self.runtime = ProcessRuntime(self.home, None, Ports(), self.assigner)
         if self.flavor == "process-v2":
-            self.runtime = ProcessRuntime(self.site, CgroupV2({"freezer": str(own_v2_folder())}), Ports(), self.pinner)
+            self.runtime = ProcessRuntime(
+                self.home, CgroupV2({"freezer": str(own_v2_folder())}), Ports(), self.assigner
+            )
         return await self.runtime.recover()
 
     def launch(self, *command, actor=None, service=False, resumable=None, secrets=None, after=(), **task):
         if self.name is RuntimeName.GVISOR:
             task.setdefault("image", "host")
         if self.name is RuntimeName.PODMAN and "image" not in task:
-            programs = [Mount(host=path, path=path, read_only=True) for path in host_image().borrowed]
+            programs = [Mount(host=path, path=path, read_only=True) for path in host_image().host_paths]
             task |= {"image": self.image, "mounts": (*programs, *task.get("mounts", ()))}
         attempt = f"attempt{next(self._numbers)}"
         self.launches[attempt] = Launch(
@@ -147,28 +149,28 @@ class Node:
         return caught.value
 
     def log(self, attempt):
-        return self.site.log(attempt).read_text()
+        return self.home.log(attempt).read_text()
 
     def processes(self):
-        return hosts.processes(self.site.installation, self.site.folder)
+        return hosts.processes(self.home.installation, self.home.folder)
 
     async def kill(self, attempt):
         """Kill an attempt's processes from outside, as an admin might."""
-        things = (await self.runtime.census())[attempt]
+        things = (await self.runtime.inventory())[attempt]
         pids = {int(thing.split()[1]) for thing in things if thing.startswith("process ")}
         for pid in sorted(pids):
             kill(pid)
         await eventually(lambda: not any(map(is_alive, pids)))
 
     def leftovers(self):
-        return hosts.leftovers(self.site.installation, self.site.folder)
+        return hosts.leftovers(self.home.installation, self.home.folder)
 
     async def clean_up(self):
         for attempt in self.launches:
             await self.runtime.destroy(attempt)
-        census = await self.runtime.census()
+        inventory = await self.runtime.inventory()
         await self.runtime.close()
-        assert (census, self.leftovers()) == ({}, [])
+        assert (inventory, self.leftovers()) == ({}, [])
 
 
 async def ask_over(connection, expression):

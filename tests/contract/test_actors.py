@@ -6,8 +6,8 @@ import stat
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.gvisor.rootfs.host_files import is_essential
+from berth.agent.host import HostError
+from berth.agent.runtimes.gvisor.images.host_files import is_essential
 from berth.model.api.status import Reason
 from berth.model.spec.tasks import RuntimeName
 from tests.contract.node import small_disk
@@ -86,7 +86,7 @@ async def test_a_damaged_snapshot_is_refused_and_kept_and_restores_once_mended(n
         launch = node.actor_launch("a", snapshot)
         error = await node.refusal(launch)
         assert (error.reason, sign in str(error)) == (Reason.RESTORE_FAILED, True)
-        assert not [thing for thing in (await node.runtime.census()).get(launch.attempt, []) if "process " in thing]
+        assert not [thing for thing in (await node.runtime.inventory()).get(launch.attempt, []) if "process " in thing]
     file.write_bytes(sound)
     assert await node.ask(await node.actor("a", snapshot), "1") == 1
 
@@ -108,7 +108,7 @@ async def test_another_runtimes_snapshot_is_unfit(node):
 async def test_a_full_disk_fails_the_checkpoint_and_the_actor_runs_on(node):
     actor = await node.actor()
     await node.ask(actor, "memory.append(Path('big').write_bytes(os.urandom(2 << 20)))")
-    with small_disk(node.site.snapshots, "1m") as disk:
+    with small_disk(node.home.snapshots, "1m") as disk:
         with pytest.raises(HostError, match=r"(?i)no space left|wrote only"):
             await node.runtime.checkpoint(actor, "too-big")
         assert [path for path in disk.rglob("*") if path.name != ".partial"] == []

@@ -6,8 +6,9 @@ import base64
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.runtimes.base import Exit, NotStarted
-from berth.agent.runtimes.gvisor.rootfs.host_image import host_image
+from berth.agent.host import NotStarted
+from berth.agent.runtimes.base import Exit
+from berth.agent.runtimes.gvisor.images.host_image import host_image
 from berth.model.api.status import Reason
 from berth.model.attempts import Resumable, Secrets
 from berth.model.spec.tasks import Bounds, Companion, Mount, PortMapping, RuntimeName
@@ -31,7 +32,7 @@ async def node(request, new_node):
 
 def program(node, name, script, **fields):
     if node.name is RuntimeName.PODMAN:
-        mounts = tuple(Mount(host=path, path=path, read_only=True) for path in host_image().borrowed)
+        mounts = tuple(Mount(host=path, path=path, read_only=True) for path in host_image().host_paths)
         fields = {"image": node.image, "mounts": mounts} | fields
     elif node.name is RuntimeName.GVISOR:
         fields = {"image": "host"} | fields
@@ -78,7 +79,7 @@ async def test_a_failed_init_program_fails_the_start(node):
 async def test_a_start_may_be_given_up_during_an_init_program(node):
     launch = node.launch("true", init=(program(node, "slow", FOREVER.format("slow", 0)),))
     starting = asyncio.create_task(node.start(launch))
-    await eventually(lambda: node.site.log(launch.attempt).exists() and node.log(launch.attempt))
+    await eventually(lambda: node.home.log(launch.attempt).exists() and node.log(launch.attempt))
     starting.cancel()
     await asyncio.wait([starting])
     assert starting.cancelled()

@@ -86,4 +86,4 @@ async def test_a_private_image_needs_its_credential_which_is_then_nowhere(boxed,
     assert output == "first"
     encoded = base64.b64encode(f"me:{credential['password']}".encode())
     assert credential["password"][4:] not in repr(spawned)
-    assert not [path for path in boxed.site.folder.rglob("*") if path.is_file() and encoded in path.read_bytes()]
+    assert not [path for path in boxed.home.folder.rglob("*") if path.is_file() and encoded in path.read_bytes()]

@@ -1,4 +1,4 @@
-"""A sandbox's doors, on a host that refuses new connections from every interface but loopback, as ufw does."""
+"""A sandbox's port forwards, on a host that refuses new connections from every interface but loopback, as ufw does."""
 
 import asyncio
 import subprocess
@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from berth.agent.linux import network
-from berth.agent.linux.firewall import DoorRedirect
+from berth.agent.runtimes.gvisor.network import namespace
+from berth.agent.runtimes.gvisor.network.redirect import LoopbackRedirect
 from tests.contract.node import eventually
 from tests.e2e.harness.network import Network
 
@@ -42,12 +42,12 @@ async def echo(reader, writer):
 
 
 @pytest.mark.usefixtures("_firewalled")
-async def test_doors_pass_a_firewall_for_as_long_as_the_agent_redirects_them(gvisor):
-    async with await asyncio.start_server(echo, "127.0.0.1", 0) as door:
-        port = door.sockets[0].getsockname()[1]
+async def test_port_forwards_pass_a_firewall_for_as_long_as_the_agent_redirects_them(gvisor):
+    async with await asyncio.start_server(echo, "127.0.0.1", 0) as forward:
+        port = forward.sockets[0].getsockname()[1]
         call = (
-            f"import socket; door = socket.create_connection(('198.19.0.1', {port})); "
-            "door.sendall(bytes(300_000)); print(len(door.makefile('rb').read()))"
+            f"import socket; forward = socket.create_connection(('198.19.0.1', {port})); "
+            "forward.sendall(bytes(300_000)); print(len(forward.makefile('rb').read()))"
         )
 
         async def calling():
@@ -56,7 +56,7 @@ async def test_doors_pass_a_firewall_for_as_long_as_the_agent_redirects_them(gvi
             return gvisor.log(attempt)
 
         assert "Connection refused" in await calling()
-        with closing(DoorRedirect(gvisor.site.installation)) as redirect:
+        with closing(LoopbackRedirect(gvisor.home.installation)) as redirect:
             await redirect.ensure()
             assert await calling() == "300000\n"
     await eventually(lambda: nft("list", "tables") == "table inet firewall\n")
@@ -64,6 +64,6 @@ async def test_doors_pass_a_firewall_for_as_long_as_the_agent_redirects_them(gvi
 
 @pytest.mark.usefixtures("_firewalled")
 async def test_a_call_is_refused_at_once_where_a_netdev_table_cannot_refuse(gvisor, monkeypatch):
-    monkeypatch.setattr(network, "_REFUSALS", "what this kernel does not take\n")
+    monkeypatch.setattr(namespace, "_REFUSALS", "what this kernel does not take\n")
     call = "import socket; socket.create_connection(('203.0.113.7', 80), timeout=30)"
     assert "Connection refused" in (await gvisor.run("python3", "-S", "-c", call))[1]

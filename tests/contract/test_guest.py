@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from berth.agent.host import HostError
 from berth.agent.linux.processes import is_alive
-from berth.agent.runtimes.base import HostError
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch
 from tests.contract.guest import Guest, passive, serving
@@ -77,7 +77,7 @@ async def test_a_plain_process_keeps_its_files_but_not_its_commands_and_has_no_p
 async def test_a_destroy_in_the_middle_of_a_guests_start_leaves_nothing(node):
     actor = await node.actor()
     calling = asyncio.create_task(node.runtime.call_guest(actor))
-    await eventually(lambda: any(node.site.folder.rglob("settings.json")))
+    await eventually(lambda: any(node.home.folder.rglob("settings.json")))
     await node.runtime.destroy(actor)
     with suppress(HostError):
         (await calling).close()
@@ -112,7 +112,7 @@ async def test_no_command_spoils_a_snapshot_and_each_copy_carries_them_all_on(gv
 async def test_a_suspend_waits_for_a_guest_that_is_starting(gvisor):
     actor = await gvisor.actor()
     calling = asyncio.create_task(gvisor.runtime.call_guest(actor))
-    await eventually(lambda: any(gvisor.site.folder.rglob("settings.json")))
+    await eventually(lambda: any(gvisor.home.folder.rglob("settings.json")))
     snapshot = await gvisor.suspend(actor)
     await asyncio.gather(calling, return_exceptions=True)
     assert await (await serving(gvisor, snapshot)).says("echo well") == "well\n"

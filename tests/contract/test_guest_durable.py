@@ -6,13 +6,13 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.runtimes.base import HostError
+from berth.agent.host import HostError
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch, Needs, Secrets
 from berth.model.spec.tasks import ApiAccess, Bounds, RuntimeName
 from tests.contract.guest import Guest, passive, serving
 from tests.contract.node import small_disk
-from tests.contract.test_gvisor import full_shelf
+from tests.contract.test_gvisor import full_pool
 
 pytestmark = pytest.mark.gvisor
 
@@ -22,7 +22,7 @@ async def test_only_the_folder_comes_back_with_its_owners_modes_and_links(gvisor
     (outside / "private").write_text("the host's")
     golden = await gvisor.suspend((await serving(gvisor, durable="/app")).attempt)
     assert golden.needs == Needs(runtime=RuntimeName.GVISOR)
-    spares = await full_shelf(gvisor)
+    spares = await full_pool(gvisor)
 
     guest = await serving(gvisor, golden, durable="/app")
     assert any((spare / "attempt").is_symlink() for spare in spares)
@@ -59,7 +59,7 @@ async def test_the_folder_starts_with_the_images_files_and_outlasts_the_image(gv
 async def test_a_snapshot_that_fails_or_could_not_be_unpacked_is_refused_and_the_actor_runs_on(gvisor):
     guest = await passive(gvisor, durable="/app")
     await guest.call("PUT", "/files", os.urandom(2 << 20), path="big")
-    with small_disk(gvisor.site.snapshots, "1m"), pytest.raises(HostError, match=r"(?i)no space left|wrote only"):
+    with small_disk(gvisor.home.snapshots, "1m"), pytest.raises(HostError, match=r"(?i)no space left|wrote only"):
         await gvisor.runtime.checkpoint(guest.attempt, "too-big")
     await guest.says(["mkdir", "-p", "/".join(["d" * 200] * 16)])
     with pytest.raises(HostError, match="longer than"):
@@ -90,7 +90,7 @@ async def test_each_attempt_finds_its_own_token_in_a_file_and_still_gets_a_spare
 
     golden = await gvisor.suspend((await start("golden-token")).attempt)
     assert not any(b"golden-token" in file.read_bytes() for file in gvisor.snapshots.folder(golden.id).iterdir())
-    spares = await full_shelf(gvisor)
+    spares = await full_pool(gvisor)
     guest = await start("own-token", golden)
     assert any((spare / "attempt").is_symlink() for spare in spares)
     told = await guest.says("cat /run/berth/token /run/berth/server; echo $BERTH_TOKEN $BERTH_SERVER")

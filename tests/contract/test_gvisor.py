@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.runtimes.base import HostError
+from berth.agent.host import HostError
+from berth.agent.runtimes.gvisor.images import host_image
 from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
-from berth.agent.runtimes.gvisor.rootfs import host_image
-from berth.agent.runtimes.gvisor.start import recipes, spares
+from berth.agent.runtimes.gvisor.start import planner, spare_pool
 from berth.model.api.status import Reason
 from berth.model.names import Key, Kind
 from tests import hosts
@@ -22,16 +22,16 @@ pytestmark = pytest.mark.gvisor
 
 
 def sandboxes(node):
-    return set((node.site.folder / "gvisor/sandboxes").iterdir())
+    return set((node.home.folder / "gvisor/sandboxes").iterdir())
 
 
 def spare_folders(node):
     return {folder for folder in sandboxes(node) if not (folder / "attempt").is_symlink()}
 
 
-async def full_shelf(node):
+async def full_pool(node):
     """Wait until one revision's spares have been created."""
-    wanted = spares.MAX_PER_REVISION
+    wanted = spare_pool.MAX_PER_REVISION
     await eventually(lambda: sum((folder / "pid").exists() for folder in spare_folders(node)) == wanted)
     return spare_folders(node)
 
@@ -47,7 +47,7 @@ async def test_a_sandbox_reaches_neither_the_host_nor_another_sandbox(new_node):
     actor, other = await asyncio.gather(node.actor(), neighbour.actor())
     host = await node.ask(actor, "caller")
     # Bound to the sandbox's link and to loopback alone, so that no other machine could call them.
-    (link,) = hosts.links(node.site.installation)
+    (link,) = hosts.links(node.home.installation)
     with (
         socket.socket() as tcp,
         socket.socket(type=socket.SOCK_DGRAM) as udp,
@@ -91,16 +91,16 @@ for port in sys.argv[1:]:
 """
 
 
-async def test_a_sandbox_reaches_its_doors_and_no_other_port_whatever_its_variables_say(gvisor):
+async def test_a_sandbox_reaches_its_port_forwards_and_no_other_port_whatever_its_variables_say(gvisor):
     def greet(_, writer):
         writer.write(b"hello")
         writer.close()
 
     async with (
-        await asyncio.start_server(greet, "127.0.0.1", 0) as door,
+        await asyncio.start_server(greet, "127.0.0.1", 0) as forward,
         await asyncio.start_server(greet, "127.0.0.1", 0) as other,
     ):
-        ports = [server.sockets[0].getsockname()[1] for server in (door, other)]
+        ports = [server.sockets[0].getsockname()[1] for server in (forward, other)]
         env = {"DB_HOST": "127.0.0.1", "DB_PORT": str(ports[1]), "DB_ADDR": f"127.0.0.1:{ports[1]}"}
         after = (Key.of(Kind.SERVICE, "db"),)
         launch = gvisor.launch("python3", "-S", "-c", CALLER, *map(str, ports), env=env, after=after)
@@ -111,7 +111,7 @@ async def test_a_sandbox_reaches_its_doors_and_no_other_port_whatever_its_variab
 
 async def test_the_link_has_no_address_and_the_sandbox_no_ipv6(gvisor):
     actor = await gvisor.actor()
-    (link,) = hosts.links(gvisor.site.installation)
+    (link,) = hosts.links(gvisor.home.installation)
     shown = await asyncio.to_thread(subprocess.check_output, ["ip", "-oneline", "address", "show", link])
     assert shown == b""
     assert gvisor.addresses[actor].host.startswith("127.")
@@ -121,7 +121,7 @@ async def test_the_link_has_no_address_and_the_sandbox_no_ipv6(gvisor):
 async def test_a_late_caller_is_refused(gvisor):
     actor = await gvisor.actor()
     await gvisor.runtime.destroy(actor)
-    await eventually(lambda: not hosts.links(gvisor.site.installation))
+    await eventually(lambda: not hosts.links(gvisor.home.installation))
     with pytest.raises(ConnectionRefusedError):
         await gvisor.ask(actor, "1")
 
@@ -139,7 +139,7 @@ async def test_a_caller_of_a_killed_sandbox_is_reset_by_its_next_keepalive(gviso
             await reader.read()
 
 
-async def test_large_bodies_cross_the_gate_whole(gvisor):
+async def test_large_bodies_cross_the_filter_whole(gvisor):
     text = "x" * (5 << 20)
     assert await gvisor.ask(await gvisor.actor(env={"PORT": "80"}), repr(text)) == text
 
@@ -153,7 +153,7 @@ async def test_the_host_image_shows_usr_and_python_and_nothing_else(gvisor, tmp_
 
 
 async def test_writes_anywhere_survive_a_suspend_and_never_reach_the_host(gvisor):
-    name = f"berth-test-{gvisor.site.installation}"
+    name = f"berth-test-{gvisor.home.installation}"
     paths = " ".join(f"{folder}/{name}" for folder in ("", "/tmp", "/usr/lib", "/dev/shm", "/root"))
     actor = await gvisor.actor()
     await gvisor.ask(actor, f"shell('echo x | tee {paths}')")
@@ -163,7 +163,7 @@ async def test_writes_anywhere_survive_a_suspend_and_never_reach_the_host(gvisor
 
 
 async def test_files_can_be_placed_among_the_hosts(gvisor):
-    name = f"berth-test-{gvisor.site.installation}"
+    name = f"berth-test-{gvisor.home.installation}"
     files = {f"/bin/{name}": "#!/bin/sh\ncat /tmp/note; stat -c %a /tmp", "/tmp/note": "mode "}
     assert (await gvisor.run(name, files=files))[1] == "mode 1777\n"
     assert not Path("/bin", name).exists()
@@ -216,58 +216,58 @@ async def test_a_probe_cannot_make_a_snapshot_unrestorable(gvisor):
 
 async def test_a_wake_uses_a_spare_and_spares_are_not_leaks(gvisor):
     golden = await gvisor.suspend(await gvisor.actor())
-    shelf = await full_shelf(gvisor)
-    assert await gvisor.runtime.census() == {}
+    pool = await full_pool(gvisor)
+    assert await gvisor.runtime.inventory() == {}
     await gvisor.actor("a", golden)
-    assert len(shelf - spare_folders(gvisor)) == 1
-    await full_shelf(gvisor)
+    assert len(pool - spare_folders(gvisor)) == 1
+    await full_pool(gvisor)
     await gvisor.runtime.retain({"r1"})
-    assert len(spare_folders(gvisor)) == spares.MAX_PER_REVISION
+    assert len(spare_folders(gvisor)) == spare_pool.MAX_PER_REVISION
     await gvisor.runtime.retain(set())
     assert spare_folders(gvisor) == set()
 
 
 @pytest.mark.slow
 async def test_the_least_recently_used_revision_loses_its_spares(gvisor, monkeypatch):
-    monkeypatch.setattr(spares, "MAX_REVISIONS", 1)
+    monkeypatch.setattr(spare_pool, "MAX_REVISIONS", 1)
     golden = await gvisor.suspend(await gvisor.actor())
-    first = await full_shelf(gvisor)
+    first = await full_pool(gvisor)
     await gvisor.actor("a", golden, revision="r2")
     await eventually(lambda: not first & sandboxes(gvisor))
-    assert await full_shelf(gvisor)
+    assert await full_pool(gvisor)
 
 
-@pytest.mark.parametrize("victim", ["runsc-sandbox", "runsc-gofer", "keeper.sh"])
+@pytest.mark.parametrize("victim", ["runsc-sandbox", "runsc-gofer", "bootstrap.sh"])
 @pytest.mark.slow
 async def test_a_dead_spare_is_not_the_actors_fault(gvisor, victim):
     golden = await gvisor.suspend(await gvisor.actor())
-    await full_shelf(gvisor)
-    doomed = {pid for pid, line in gvisor.processes().items() if victim in line}
-    assert len(doomed) >= spares.MAX_PER_REVISION
-    for pid in doomed:
+    await full_pool(gvisor)
+    victims = {pid for pid, line in gvisor.processes().items() if victim in line}
+    assert len(victims) >= spare_pool.MAX_PER_REVISION
+    for pid in victims:
         kill(pid)
-    await eventually(lambda: not doomed & gvisor.processes().keys())
+    await eventually(lambda: not victims & gvisor.processes().keys())
     assert await gvisor.ask(await gvisor.actor("a", golden), "1") == 1
 
 
 @pytest.mark.parametrize("moment", ["booted", "restored", "adopted", "between agents"])
 @pytest.mark.slow
-async def test_a_sandbox_dies_with_its_file_server(gvisor, moment):
+async def test_a_sandbox_dies_with_its_gofer(gvisor, moment):
     actor = await gvisor.actor()
     if moment != "booted":
         actor = await gvisor.actor("a", await gvisor.suspend(actor))
     await gvisor.runtime.retain(set())
-    (file_server,) = (pid for pid, line in gvisor.processes().items() if line.startswith("runsc-gofer"))
+    (gofer,) = (pid for pid, line in gvisor.processes().items() if line.startswith("runsc-gofer"))
 
     if moment == "between agents":
         await gvisor.runtime.close()
-        kill(file_server)
-        await eventually(lambda: file_server not in gvisor.processes())
+        kill(gofer)
+        await eventually(lambda: gofer not in gvisor.processes())
     if moment in ("adopted", "between agents"):
         await gvisor.restart(cleanly=moment == "adopted")
         await gvisor.runtime.adopt(gvisor.launches[actor])
     if moment != "between agents":
-        kill(file_server)
+        kill(gofer)
 
     with pytest.raises(HostError, match="has exited"):
         await gvisor.runtime.checkpoint(actor, "too-late")
@@ -277,7 +277,7 @@ async def test_a_sandbox_dies_with_its_file_server(gvisor, moment):
 
 async def test_the_next_agent_clears_the_spares_of_one_that_died(gvisor):
     await gvisor.suspend(await gvisor.actor())
-    await full_shelf(gvisor)
+    await full_pool(gvisor)
     dead = gvisor.runtime
     assert await gvisor.restart(cleanly=False) == set()
     assert gvisor.leftovers() == []
@@ -333,7 +333,7 @@ async def test_a_snapshot_for_another_cpu_or_image_is_unfit(gvisor):
 
 async def test_the_data_folder_is_hidden_even_within_what_the_image_shows(gvisor, tmp_path, monkeypatch):
     real = host_image.host_image()
-    image = replace(real, borrowed={**real.borrowed, str(tmp_path): str(tmp_path)})
-    monkeypatch.setattr(recipes, "host_image", lambda: image)
+    image = replace(real, host_paths={**real.host_paths, str(tmp_path): str(tmp_path)})
+    monkeypatch.setattr(planner, "host_image", lambda: image)
     _, output = await gvisor.run("find", str(tmp_path), "-mindepth", "1")
-    assert output == f"{gvisor.site.folder}\n"
+    assert output == f"{gvisor.home.folder}\n"

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from berth.agent.runtimes.gvisor.images import host_files, host_image
 from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
-from berth.agent.runtimes.gvisor.rootfs import host_image
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch
 from berth.model.spec.tasks import Bounds, Companion
@@ -28,9 +28,9 @@ def packages(tmp_path, monkeypatch):
         (folder / name).write_text("version 1")
     shutil.copy(shutil.which("cat"), folder / "cat")
     real = host_image._programs()
-    image = replace(real, borrowed={**real.borrowed, str(folder): str(folder)})
+    image = replace(real, host_paths={**real.host_paths, str(folder): str(folder)})
     monkeypatch.setattr(host_image, "_programs", lambda: image)
-    monkeypatch.setattr(host_image, "_surveys", deque(maxlen=1))
+    monkeypatch.setattr(host_image, "_scans", deque(maxlen=1))
     return folder
 
 
@@ -122,6 +122,21 @@ async def test_a_snapshot_takes_the_files_to_a_node_that_never_had_them(new_node
     assert (error.reason, "does not match its checksum" in str(error)) == (Reason.RESTORE_FAILED, True)
 
 
+async def test_a_substitute_is_read_again_only_if_it_has_changed(gvisor, packages, monkeypatch):
+    snapshot = await gvisor.suspend(await using(gvisor, packages))
+    upgrade(packages)
+    await gvisor.actor("a", snapshot)
+    read, describe = [], host_files.describe
+    monkeypatch.setattr(host_files, "describe", lambda path: read.append(path) or describe(path))
+
+    await gvisor.actor("a", snapshot)
+    assert read == []
+
+    for substitute in (gvisor.snapshots.path / ".host-files").glob("*.stand-in"):
+        substitute.write_bytes(bytes(substitute.stat().st_size))
+    await assert_whole(gvisor, await gvisor.actor("a", snapshot), packages)
+
+
 async def test_each_container_gets_back_the_version_that_it_had(gvisor, packages):
     script = (
         "until test -e /dev/shm/upgraded; do sleep 0.05; done; "
@@ -178,7 +193,7 @@ async def test_damage_to_a_shared_copy_that_is_not_needed_stops_no_wake_and_is_n
 
 async def test_settings_follow_the_hosts_and_what_is_private_there_is_hidden(gvisor, tmp_path, monkeypatch):
     monkeypatch.setattr(host_image, "_ETC", etc := tmp_path / "etc")
-    monkeypatch.setattr(host_image, "_surveys", deque(maxlen=1))
+    monkeypatch.setattr(host_image, "_scans", deque(maxlen=1))
     (etc / "shadow").parent.mkdir()
     (etc / "shadow").write_text("secret")
     host_image.host_image()

@@ -48,7 +48,7 @@ def registry(layout, tmp_path, monkeypatch):
 
 
 def unpacked(node):
-    return sorted(path.name.replace("-", ":") for path in (node.site.folder / "gvisor/images").iterdir())
+    return sorted(path.name.replace("-", ":") for path in (node.home.folder / "gvisor/images").iterdir())
 
 
 async def test_files_follow_the_images_links_but_never_out_of_it(gvisor, layout):

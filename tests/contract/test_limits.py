@@ -89,7 +89,7 @@ async def test_a_durable_folder_counts_towards_disk_with_files_that_are_deleted_
 
 async def test_a_frozen_sandbox_is_not_watched_and_a_thawed_or_adopted_one_is(gvisor):
     actor = await gvisor.actor(limits=Bounds(disk="64Mi"))
-    watches = gvisor.runtime._attempts[actor]._restraints.warden._watches
+    watches = gvisor.runtime._attempts[actor].monitor.watches
     gvisor.runtime.freeze(actor)
     await eventually(lambda: not watches)
     gvisor.runtime.thaw(actor)
@@ -106,7 +106,7 @@ async def test_a_frozen_sandbox_is_not_watched_and_a_thawed_or_adopted_one_is(gv
 @pytest.mark.slow
 async def test_a_fork_bomb_is_stopped_with_no_agent(gvisor):
     actor = await gvisor.actor(limits=Bounds(processes=5), resources=ROOMY)
-    kernel = gvisor.runtime._attempts[actor].pid
+    kernel = gvisor.runtime._attempts[actor].kernel.pid
     await gvisor.runtime.close()
     await gvisor.ask(actor, f"memory.append(subprocess.Popen({'sleep 0.1; ' + FORK_BOMB!r}, shell=True))")
     await eventually(lambda: not is_alive(kernel))
@@ -117,5 +117,5 @@ async def test_a_fork_bomb_is_stopped_with_no_agent(gvisor):
 
 async def test_a_sandbox_with_no_limits_is_not_watched_but_has_a_bound_on_threads(gvisor):
     sandbox = gvisor.runtime._attempts[await gvisor.start(gvisor.launch("sleep", "60"))]
-    assert sandbox._restraints.warden is None
+    assert (sandbox.monitor.meters, sandbox.monitor.watches) == ([], set())
     assert 1000 < int(Path(sandbox.cgroup.paths["pids"], "pids.max").read_text()) <= 32768

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT
-from berth.agent.runtimes.gvisor.egress import forbidden
+from berth.agent.runtimes.gvisor.network import forbidden
 from berth.model.spec.tasks import Outbound
 from tests import hosts
 from tests.contract.node import eventually, kill
-from tests.contract.test_gvisor import full_shelf, spare_folders
+from tests.contract.test_gvisor import full_pool, spare_folders
 from tests.e2e.harness.network import USER as NODE
 from tests.e2e.harness.network import Network
 
@@ -165,10 +165,10 @@ async def test_each_wake_has_its_own_rule_and_takes_a_spare_whatever_that_is(nod
     assert [await call(node, golden, *to) for to in ([FAR], [FAR, UDP], ["far.test"])] == [REFUSED, REFUSED, UNKNOWN]
     assert not pid_of(node, "slirp4netns")
     snapshot = await node.suspend(golden)
-    shelf = await full_shelf(node)
+    pool = await full_pool(node)
 
     some = await node.actor("some", snapshot, outbound=Outbound(allow=("203.0.113.0/25",)))
-    assert len(shelf & spare_folders(node)) == len(shelf) - 1
+    assert len(pool & spare_folders(node)) == len(pool) - 1
     assert [await call(node, some, *to) for to in ([FAR], [FAR, UDP], ["far.test"])] == [ANSWERED] * 3
     assert [await call(node, some, *to) for to in ([OTHER], [OTHER, UDP], [NEAR, UDP, 53])] == [REFUSED] * 3
     assert await call(node, some, FAR, 1, PORT + 1) == REFUSED
@@ -193,7 +193,7 @@ print(caller.makefile("rb").read(len(sent)) == sent)
 """
     ending, output = await node.run("python3", "-S", "-c", program, outbound=ALLOW)
     assert (ending.code, output) == (0, "True\n")
-    await eventually(lambda: not hosts.links(node.site.installation))
+    await eventually(lambda: not hosts.links(node.home.installation))
 
 
 async def test_no_rule_opens_the_host_a_neighbour_or_a_link_local_address(node, world):
@@ -237,7 +237,7 @@ async def test_forbidden_hosts_change_under_a_sandbox_that_is_frozen_or_adopted(
 
 @pytest.mark.parametrize(("victim", "partner"), [("nft", "slirp4netns"), ("slirp4netns", "nft")])
 @pytest.mark.slow
-async def test_the_relay_and_its_fence_die_together_and_the_agent_brings_them_back(node, victim, partner):
+async def test_the_relay_and_its_host_table_die_together_and_the_agent_brings_them_back(node, victim, partner):
     actor = await node.actor(outbound=ALLOW)
     await node.runtime.close()
     kill(pid_of(node, victim))
@@ -249,7 +249,7 @@ async def test_the_relay_and_its_fence_die_together_and_the_agent_brings_them_ba
     assert await call(node, actor, NODE) == REFUSED
 
 
-async def test_a_sandbox_whose_fence_cannot_be_made_is_not_started(node, tmp_path, monkeypatch):
+async def test_a_sandbox_whose_host_table_cannot_be_made_is_not_started(node, tmp_path, monkeypatch):
     (nft := tmp_path / "nft").write_text(
         '#!/bin/sh\n[ "$1" = --interactive ] && echo "Error: too old" && exec cat\nPATH=${PATH#*:} exec nft "$@"\n'
     )

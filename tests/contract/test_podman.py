@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from berth.agent.host import HostError
 from berth.agent.linux.delegation import own_cgroup_for_tasks
-from berth.agent.runtimes.base import Exit, HostError
+from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common.ports import Ports
 from berth.agent.runtimes.podman import tool
 from berth.agent.runtimes.podman.runtime import PodmanRuntime
@@ -107,12 +108,12 @@ async def test_an_own_network_is_shared_by_companions_and_closed_to_the_nodes_lo
 
 
 async def test_options_override_the_defaults(podman):
-    name = f"mine-{podman.site.installation}"
+    name = f"mine-{podman.home.installation}"
     options = ("--network", "none", "--hostname=box", "--name", name, "-w", "/tmp", "--init=false")
     script = "ls /sys/class/net | grep -c '^eth'; uname -n; cat /tmp/note; echo $$"
     ending = await podman.run("sh", "-c", script, files={"note": "pid "}, podman_options=options)
     assert ending == (Exit(0), "0\nbox\npid 1\n")
-    assert hosts.containers(podman.site.installation) == [name]
+    assert hosts.containers(podman.home.installation) == [name]
 
 
 async def test_a_container_that_removes_itself_still_has_its_exit_code(podman):
@@ -138,7 +139,7 @@ async def test_a_bad_image_is_the_tasks_fault(podman, layout):
 
 async def test_a_short_name_is_docker_hubs_and_no_other_registrys(podman, layout, registry):
     """The registry on loopback stands in for Docker Hub."""
-    place, name = registry.reference.partition("/")[0], f"app-{podman.site.installation}"
+    place, name = registry.reference.partition("/")[0], f"app-{podman.home.installation}"
     with (Path.home() / ".config/containers/registries.conf").open("a") as settings:
         print(f'[[registry]]\nprefix = "docker.io"\nlocation = "{place}"\ninsecure = true', file=settings)
     namesake = f"elsewhere.example/{name}:v1"
@@ -152,7 +153,7 @@ async def test_a_short_name_is_docker_hubs_and_no_other_registrys(podman, layout
 
 async def words_of(podman, launch):
     """Those with which Podman was asked for its container."""
-    name = f"berth-{podman.site.installation}-podman-{await podman.start(launch)}"
+    name = f"berth-{podman.home.installation}-podman-{await podman.start(launch)}"
     inspect = ("podman", "container", "inspect", "--format={{json .Config.CreateCommand}}", name)
     return json.loads(await asyncio.to_thread(subprocess.check_output, inspect))
 
@@ -174,7 +175,7 @@ async def test_podmans_limit_on_processes_is_lifted_only_where_there_is_no_contr
     await podman.runtime.destroy("attempt0")
     await podman.runtime.close()
     cgroups = own_cgroup_for_tasks().without("pids")
-    podman.runtime = PodmanRuntime(podman.site, cgroups, Ports(), podman.pinner)
+    podman.runtime = PodmanRuntime(podman.home, cgroups, Ports(), podman.assigner)
     assert "--pids-limit=0" in await words_of(podman, podman.launch("true"))
 
 
@@ -197,16 +198,16 @@ async def test_a_container_is_below_the_agents_cgroup_in_every_hierarchy(podman)
     )
     for hierarchy, place in own.items():
         below = place.removesuffix("/berth-agent").rstrip("/")
-        assert its[hierarchy].startswith(f"{below}/berth-{podman.site.installation}-podman-")
+        assert its[hierarchy].startswith(f"{below}/berth-{podman.home.installation}-podman-")
 
 
 async def test_a_container_with_no_attempt_is_a_leak(podman):
     await podman.run("true")
-    labels = (f"--label=berth.installation={podman.site.installation}", "--label=berth.attempt=lost")
+    labels = (f"--label=berth.installation={podman.home.installation}", "--label=berth.attempt=lost")
     create = ("podman", "create", "--network=none", *labels, podman.image, "true")
     stray = (await asyncio.to_thread(subprocess.check_output, create, text=True)).strip()
     try:
-        assert (await podman.runtime.census())[""] == [f"container berth-{podman.site.installation}-podman-lost"]
+        assert (await podman.runtime.inventory())[""] == [f"container berth-{podman.home.installation}-podman-lost"]
     finally:
         await asyncio.to_thread(subprocess.check_output, ("podman", "rm", stray))
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from berth.agent.runtimes.base import Exit, HostError
+from berth.agent.host import HostError
+from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 from berth.model.api.status import Reason
 from berth.model.attempts import Resumable
@@ -61,8 +62,8 @@ async def test_a_job_goes_on_elsewhere_with_its_memory_its_files_and_a_new_log(n
     second = await job.resume(there, snapshot)
     assert await there.runtime.wait(second) == Exit(7)
     assert (here.log(first), there.log(second)) == ("ready\n", "memory\nfile\n")
-    assert not any((here.site.folder / "gvisor/sandboxes").iterdir())
-    assert len(list((there.site.folder / "gvisor/sandboxes").iterdir())) == 1, "a job has no spares"
+    assert not any((here.home.folder / "gvisor/sandboxes").iterdir())
+    assert len(list((there.home.folder / "gvisor/sandboxes").iterdir())) == 1, "a job has no spares"
 
 
 @pytest.mark.parametrize("ends", ["between agents", "under the next agent"])
@@ -179,7 +180,7 @@ async def test_a_jobs_snapshot_pins_its_image_and_its_runsc(layout, gvisor, shar
     job = Job(f"{UNTIL_GO}; cat index.html", shared, image=layout.reference)
     snapshot = await gvisor.suspend(await job.start(gvisor))
     assert (snapshot.needs.image[:7], snapshot.needs.runtime_version) == ("sha256:", find_runsc().version)
-    assert (gvisor.site.folder / "gvisor/runsc" / snapshot.needs.runtime_version).exists()
+    assert (gvisor.home.folder / "gvisor/runsc" / snapshot.needs.runtime_version).exists()
 
     layout.build("second")
     await gvisor.runtime.retain({snapshot.needs.image})

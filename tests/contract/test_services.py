@@ -75,7 +75,7 @@ async def test_probes_leave_nothing_behind_whenever_they_are_cancelled(node):
     attempt = await node.script(FOREVER, service=True)
 
     def held():
-        files = [path for path in node.site.folder.rglob("*") if "probe" in path.name]
+        files = [path for path in node.home.folder.rglob("*") if "probe" in path.name]
         return len(list(Path("/proc/self/fd").iterdir())), len(files)
 
     assert await node.runtime.probe(attempt, ["true"])
@@ -88,12 +88,12 @@ async def test_probes_leave_nothing_behind_whenever_they_are_cancelled(node):
 
 @as_root
 async def test_a_task_runs_as_its_user_in_a_folder_of_its_own(node):
-    node.site.folder.mkdir(mode=0o700, exist_ok=True)
+    node.home.folder.mkdir(mode=0o700, exist_ok=True)
     script = f'id -u; id -G; echo more >>"$PWD/mine" && cat mine && touch "$PWD/new" && {FOREVER}'
     attempt = await node.script(script, user="4321:4322", files={"mine": "some "})
     assert node.log(attempt) == "4321\n4322\nsome more\nready\n"
     assert await node.runtime.probe(attempt, ["sh", "-c", 'test "$(id -u)" = 4321 -a -e new'])
-    assert not await node.runtime.probe(attempt, ["ls", str(node.site.logs)])
+    assert not await node.runtime.probe(attempt, ["ls", str(node.home.logs)])
 
 
 async def test_an_unknown_user_is_the_tasks_fault(node):
@@ -168,7 +168,7 @@ async def test_secrets_reach_the_task_and_no_command_line_and_leave_no_trace(nod
     assert node.log(attempt) == "0\nready\n"
     assert await node.runtime.probe(attempt, ["sh", "-c", check, "$(KEY)"])
     assert word not in repr([spawned, node.processes()])
-    assert not [path for path in holding(word, node) if open_to_others(path, node.site.folder)]
+    assert not [path for path in holding(word, node) if open_to_others(path, node.home.folder)]
     await node.runtime.destroy(attempt)
     assert holding(word, node) == []
 
@@ -176,7 +176,7 @@ async def test_secrets_reach_the_task_and_no_command_line_and_leave_no_trace(nod
 def holding(word, node):
     podmans = ["/var/lib/containers", "/run/containers", "/run/libpod", "/run/runc"] if node.flavor == "podman" else []
     skipped = ["--exclude-dir=overlay", "--devices=skip"]  # Images' layers.
-    search = [shutil.which("grep"), "-rlsZ", *skipped, "-f", "-", node.site.folder, *podmans]
+    search = [shutil.which("grep"), "-rlsZ", *skipped, "-f", "-", node.home.folder, *podmans]
     found = subprocess.run(search, input=word, capture_output=True, text=True).stdout
     return [Path(name) for name in found.split("\0") if name]
 

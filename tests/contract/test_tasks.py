@@ -143,20 +143,20 @@ async def test_a_probe_has_the_tasks_files_and_environment(node):
     assert not await node.runtime.probe(attempt, ["no-such-program"])
 
 
-async def test_the_census_and_the_leak_check_both_see_a_live_task(node):
+async def test_the_inventory_and_the_leak_check_both_see_a_live_task(node):
     attempt = await node.script(FOREVER)
-    before, census, after = node.processes(), await node.runtime.census(), node.processes()
-    assert census.keys() == {attempt}
-    assert set() < {f"process {pid}" for pid in before.keys() & after.keys()} <= set(census[attempt])
+    before, inventory, after = node.processes(), await node.runtime.inventory(), node.processes()
+    assert inventory.keys() == {attempt}
+    assert set() < {f"process {pid}" for pid in before.keys() & after.keys()} <= set(inventory[attempt])
     assert {"process", "file"} <= {thing.split()[0] for thing in node.leftovers()}
 
 
 async def test_a_cgroup_with_no_owner_is_a_leak_until_the_next_agent_clears_it(node):
     if "-" in node.flavor or not (own := own_cgroup()):
         pytest.skip("needs the agent's own cgroup")
-    name = f"berth-{node.site.installation}-{node.name}-0abcde"
+    name = f"berth-{node.home.installation}-{node.name}-0abcde"
     own.child(name).create()
-    assert await node.runtime.census() == {"": [f"cgroup {name}"]}
+    assert await node.runtime.inventory() == {"": [f"cgroup {name}"]}
     assert await node.restart() == set()
     assert node.leftovers() == []
 
@@ -173,7 +173,7 @@ async def test_a_task_within_its_limits_runs_under_them(node):
     program = "b'x' * (40 << 20); print('ready', flush=True); import time; time.sleep(600)"
     await node.script(f'exec python3 -S -c "{program}"', resources={"memory": "64Mi", "cpu": "500m"})
     names = ("cpu.cfs_quota_us", "cpu.max")
-    files = {file for folder in hosts.cgroups(node.site.installation) for name in names for file in folder.rglob(name)}
+    files = {file for folder in hosts.cgroups(node.home.installation) for name in names for file in folder.rglob(name)}
     assert {file.read_text().split()[0] for file in files} - {"-1", "max"} == {"50000"}
 
 
@@ -193,7 +193,7 @@ from tests.contract.node import Node
 
 async def main():
     node, launch = Node(*pickle.loads(bytes.fromhex(sys.argv[1]))), pickle.loads(bytes.fromhex(sys.argv[2]))
-    node.site = type(node.site)(sys.argv[3], node.site.folder)
+    node.home = type(node.home)(sys.argv[3], node.home.folder)
     await node.restart()
     await node.start(launch)
     os.killpg(0, 9)
@@ -204,9 +204,9 @@ asyncio.run(main())
 
 async def test_a_task_outlives_a_killed_agent_and_so_does_its_exit_code(node):
     launch = node.launch("sh", "-c", "sleep 1; echo alone; exit 5")
-    arguments = [pickle.dumps(part).hex() for part in ((node.flavor, node.site.folder), launch)]
+    arguments = [pickle.dumps(part).hex() for part in ((node.flavor, node.home.folder), launch)]
     agent = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-c", DOOMED_AGENT, *arguments, node.site.installation),
+        *(sys.executable, "-c", DOOMED_AGENT, *arguments, node.home.installation),
         cwd=Path(__file__).parents[2],
         start_new_session=True,
     )

@@ -55,7 +55,7 @@ async def test_each_new_actor_takes_an_instance_of_its_own_and_can_then_be_saved
     assert [name for name, _ in drawn] == ["a", "b"]
     assert drawn[0][1] != drawn[1][1]
     assert gvisor.log(actors["a"]) == "started\n"
-    assert set(await gvisor.runtime.census()) == set(actors.values())
+    assert set(await gvisor.runtime.inventory()) == set(actors.values())
     assert await Guest(gvisor, actors["a"]).says("cat /run/berth/actor") == "a"
     await gvisor.ask(actors["a"], "memory.append(1)")
     saved = {"restore": await gvisor.suspend(actors["a"]), "warm": 0}
@@ -107,9 +107,9 @@ async def test_warm_ups_that_keep_failing_are_given_up(gvisor, caplog):
 async def test_a_dead_instance_is_not_the_actors_fault(gvisor):
     await pass_trial(gvisor)
     instance = await warm_instance(gvisor)
-    kill(instance.pid)
+    kill(instance.kernel.pid)
     instance.cgroup.thaw()
-    await eventually(lambda: not instance.pid)
+    await eventually(lambda: not instance.kernel.pid)
 
     actor = await gvisor.start(launch_of(gvisor, "a"))
     await gvisor.listening(actor)
@@ -122,11 +122,11 @@ async def test_an_instance_goes_when_it_has_no_place(gvisor, monkeypatch, cause)
     if cause == "too large":
         monkeypatch.setattr(gvisor.runtime._starter._warm, "_budget_bytes", warm_pool.OVERHEAD_BYTES)
     await pass_trial(gvisor)
-    instance = await eventually(lambda: next((each for each in unowned(gvisor) if each.pid), None))
+    instance = await eventually(lambda: next((each for each in unowned(gvisor) if each.kernel.pid), None))
 
     if cause == "unused":
         monkeypatch.setattr(warm_pool, "UNUSED_AFTER_S", 0)
-        gvisor.runtime._starter._warm.stock(launch_of(gvisor, "a"), instance.recipe)
+        gvisor.runtime._starter._warm.replenish(launch_of(gvisor, "a"), instance.spec)
     elif cause == "agent killed":
         await warm_instance(gvisor)
         dead = gvisor.runtime

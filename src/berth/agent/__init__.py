@@ -1,1 +1,1 @@
-"""The node side: a machine that does no I/O, its journal, and the runner that acts for it."""
+"""The node agent: `machine` decides and does no I/O, `runner` feeds it events, and `executor` acts on the host."""

@@ -10,25 +10,23 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from berth.agent.executor.launches import Launches
 from berth.agent.fingerprint.capacity import find_gpus, host_capacity, own_limits
 from berth.agent.fingerprint.cores import described_cores, host_cores
-from berth.agent.fingerprint.doctor import unenforced_limits
+from berth.agent.host import NodeHome
 from berth.agent.journal import Journal
 from berth.agent.link.credentials import Credentials, NodeTls
-from berth.agent.link.uplink import Applicant, Uplink
+from berth.agent.link.uplink import JoinSettings
 from berth.agent.linux.delegation import cgroup_for_tasks
 from berth.agent.linux.disk import names_in
-from berth.agent.linux.firewall import DoorRedirect
 from berth.agent.machine.entries import Membership
 from berth.agent.machine.events import ReleasesSeen
-from berth.agent.network.api_relay import ApiRelay
-from berth.agent.network.health_port import answering_probes
-from berth.agent.network.port_forwards import Doors
+from berth.agent.network.health_port import serving_health
 from berth.agent.runner import Runner
-from berth.agent.runtimes.base import Site
-from berth.agent.runtimes.common.cpu_assignment import Pinner
-from berth.agent.runtimes.gvisor.releases.inventory import follow_inventory, take_inventory
-from berth.agent.runtimes.gvisor.sandbox.records import sandboxes_folder
+from berth.agent.runtimes.base import Runtime
+from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
+from berth.agent.runtimes.doctor import unenforced_limits
+from berth.agent.runtimes.gvisor.sandbox.sandbox import sandboxes_folder
 from berth.agent.runtimes.registry import open_runtimes
 from berth.agent.shutdown import saving_at_shutdown, without_hook
 from berth.agent.storage import cache
@@ -38,17 +36,21 @@ from berth.model.errors import Invalid, NodeDeleted, Unavailable
 from berth.model.link.messages import NodeInfo
 from berth.model.names import HOSTNAME_LABEL
 from berth.model.quantities import Amounts
+from berth.model.releases import RuntimeReleases
 from berth.model.spec.tasks import RuntimeName
 from berth.model.version import VERSION
 from berth.net.addresses import LOOPBACK, ServerAddress, host_and_port, is_loopback, reachable_host
+from berth.net.health import has_free_space
 from berth.router.server import Router
 from berth.snapshots.local import SnapshotFolder
-from berth.system.files import claim, replace_file
+from berth.system.cancellation import in_thread
+from berth.system.files import exclusive_lock, replace_file
 from berth.system.process_stats import measure_lag
 
 log = logging.getLogger(__name__)
 
-ROUND_PERIOD_S = 1.0
+HOUSEKEEPING_PERIOD_S = 1.0
+RELEASES_PERIOD_S = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,8 +83,8 @@ def has_tasks(folder: Path) -> bool:
     journal = Journal(folder / NODE_FOLDER)
     if (identity := journal.identity()) is None:
         return False
-    site = Site(identity.installation, folder / NODE_FOLDER)
-    return journal.has_live_entries() or bool(names_in(sandboxes_folder(site)))
+    home = NodeHome(identity.installation, folder / NODE_FOLDER)
+    return journal.has_live_entries() or bool(names_in(sandboxes_folder(home)))
 
 
 @asynccontextmanager
@@ -91,78 +93,73 @@ async def running_agent(
 ) -> AsyncIterator[tuple[Runner, NodeInfo]]:
     """A node that has joined before needs neither `servers` nor `join_token`."""
     async with AsyncExitStack() as stack:
-        stack.enter_context(claim(settings.folder / AGENT_LOCK, "agent"))
+        stack.enter_context(exclusive_lock(settings.folder / AGENT_LOCK, "agent"))
         journal = Journal(settings.folder / NODE_FOLDER)
-        applicant = _applicant(settings, journal, servers, join_token)
-        site = Site(applicant.installation, settings.folder / NODE_FOLDER)
+        joining = _join_settings(settings, journal, servers, join_token)
+        home = NodeHome(joining.installation, settings.folder / NODE_FOLDER)
         capacity = host_capacity() | settings.capacity
         gpus = find_gpus(capacity)
-        pinner, described = Pinner(), settings.cpu_topology
-        cores = described_cores(described, pinner.allowed) if described else host_cores(pinner.allowed)
-        unreferenced = partial(without_hook, settings.folder, site.installation)
-        parent = await stack.enter_async_context(cgroup_for_tasks(site.installation, own_limits(), unreferenced))
+        assigner, described = CpuAssigner(), settings.cpu_topology
+        cores = described_cores(described, assigner.allowed) if described else host_cores(assigner.allowed)
+        unreferenced = partial(without_hook, settings.folder, home.installation)
+        parent = await stack.enter_async_context(cgroup_for_tasks(home.installation, own_limits(), unreferenced))
         if warning := unenforced_limits(parent):
             log.warning("%s", warning)
         still_has_tasks = partial(has_tasks, settings.folder)
-        await stack.enter_async_context(saving_at_shutdown(settings.folder, site.installation, still_has_tasks))
-        runtimes, missing = open_runtimes(site, pinner, parent)
-        runner = Runner(site, runtimes, pinner, journal, partial(Uplink, applicant))
-        stack.push_async_callback(runner.host.close)
+        await stack.enter_async_context(saving_at_shutdown(settings.folder, home.installation, still_has_tasks))
+        runtimes, missing = open_runtimes(home, assigner, parent)
+        runner = Runner(Launches(home, runtimes), assigner, journal, joining, settings.router_host)
+        stack.push_async_callback(runner.executor.close)
         if settings.health_port is not None:
-            probed = answering_probes(runner, settings.folder, settings.router_host, settings.health_port)
-            where = host_and_port(settings.router_host, await stack.enter_async_context(probed))
-            log.info("Health checks are answered at http://%s/readyz", where)
+            checks = partial(_health_checks, runner, settings.folder)
+            port = await stack.enter_async_context(serving_health(checks, settings.router_host, settings.health_port))
+            log.info("Health checks are answered at http://%s/readyz", host_and_port(settings.router_host, port))
 
-        router = Router(runner.routes)
-        port = await router.listen(settings.router_host, settings.router_port)
-        stack.push_async_callback(router.close)
-        stack.push_async_callback(runner.tunnels.close)
-        peer_port = await _listen_for_peers(router, settings, applicant.servers, applicant.credentials.tls)
-        redirect = DoorRedirect(site.installation) if RuntimeName.GVISOR in runtimes else None
-        doors = Doors(router, ApiRelay(lambda: runner.uplink.server), site.folder, settings.router_host, redirect)
-        stack.push_async_callback(doors.close)
-        await doors.start()
-        runner.host.doors = doors
+        port = await runner.router.listen(settings.router_host, settings.router_port)
+        for part in (runner.router, runner.tunnels, runner.port_forwards):
+            stack.push_async_callback(part.close)
+        peer_port = await _listen_for_peers(runner.router, settings, joining.servers, joining.credentials.tls)
+        await runner.port_forwards.start()
         info = NodeInfo(
             name=settings.name,
-            installation=site.installation,
+            installation=home.installation,
             labels={HOSTNAME_LABEL: settings.name} | settings.labels,
             taints=settings.taints,
             capacity=capacity,
             gpus=gpus,
             cores=cores,
-            has_cpusets=pinner.has_cpusets,
+            has_cpusets=assigner.has_cpusets,
             runtimes=frozenset(runtimes),
             missing_runtimes=missing,
-            releases=take_inventory(runtimes),
+            releases=_releases_of(runtimes),
             router=f"http://{host_and_port(reachable_host(settings.router_host, settings.advertise), port)}",
             router_exposed=not is_loopback(settings.router_host),
             peer=Address(settings.advertise, peer_port),
-            snapshot_folder=SnapshotFolder(site.snapshots).identity(),
+            snapshot_folder=SnapshotFolder(home.snapshots).identity(),
             version=VERSION,
         )
         await runner.boot(info)
         for work in (
             runner.uplink.run(),
-            _make_rounds(runner),
-            follow_inventory(runtimes, lambda releases: runner.tell(ReleasesSeen(releases))),
-            measure_lag(runner.gauges.loop_lag),
-            runner.host.cache.run(settings.snapshot_cache_bytes),
+            _housekeep(runner),
+            _follow_releases(runner, runtimes),
+            measure_lag(runner.metrics.loop_lag),
+            runner.executor.storage.cache.run(settings.snapshot_cache_bytes),
         ):
             stack.callback(tasks.create_task(work).cancel)
         stack.callback(runner.halt)
         yield runner, info
         # Only now, with its tasks gone: an agent that is killed sooner must be told again at its next start.
-        if runner.uplink.dismissed and runner.finished.done():
+        if runner.uplink.removed and runner.finished.done():
             journal.remember(Membership())
-            applicant.credentials.forget()
+            joining.credentials.forget()
             raise NodeDeleted(
                 f'Node "{settings.name}" was deleted, so its tasks have been removed. '
                 "To join anew, start it again with a join token."
             )
 
 
-def _applicant(settings: AgentSettings, journal: Journal, servers: Sequence[str], join_token: str) -> Applicant:
+def _join_settings(settings: AgentSettings, journal: Journal, servers: Sequence[str], join_token: str) -> JoinSettings:
     credentials = Credentials(settings.folder / NODE_FOLDER)
     if credentials.held:
         servers = servers or credentials.held.servers
@@ -174,7 +171,7 @@ def _applicant(settings: AgentSettings, journal: Journal, servers: Sequence[str]
     addresses = [ServerAddress.parse(server) for server in servers]
     if credentials.held is None and journal.membership().cluster is None:
         journal.rename(settings.name)
-    return Applicant(
+    return JoinSettings(
         name=settings.name,
         installation=journal.open(settings.name).installation,
         cluster=lambda: journal.membership().cluster,
@@ -204,7 +201,25 @@ async def _listen_for_peers(
     return port
 
 
-async def _make_rounds(runner: Runner) -> None:
+async def _health_checks(runner: Runner, folder: Path) -> dict[str, bool]:
+    # Services run on without a server, so a router that has once had its routes is still worth sending to.
+    serving = runner.joined.is_set() and not runner.leaving
+    return {"router": serving, "link": runner.linked, "disk": has_free_space(folder)}
+
+
+async def _housekeep(runner: Runner) -> None:
     while True:
-        await asyncio.sleep(ROUND_PERIOD_S)
-        runner.make_rounds()
+        await asyncio.sleep(HOUSEKEEPING_PERIOD_S)
+        runner.housekeep()
+
+
+def _releases_of(runtimes: dict[RuntimeName, Runtime]) -> dict[RuntimeName, RuntimeReleases]:
+    return {name: releases for name, runtime in runtimes.items() if (releases := runtime.releases())}
+
+
+async def _follow_releases(runner: Runner, runtimes: dict[RuntimeName, Runtime]) -> None:
+    """Releases come and go while an agent runs: `berth setup` adds them, and unneeded copies are dropped."""
+    while True:
+        await asyncio.sleep(RELEASES_PERIOD_S)
+        with suppress(OSError):
+            runner.tell(ReleasesSeen(await in_thread(lambda: _releases_of(runtimes))))

@@ -9,6 +9,7 @@ import logging
 import os
 import secrets
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -19,6 +20,8 @@ from berth.model.errors import BerthError, Invalid
 from berth.system.files import replace_file
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 FORMAT = 1
 _MEMBERSHIP_BYTES = 256
@@ -38,14 +41,8 @@ class Journal:
         self._remembered = Membership()
 
     def identity(self) -> NodeIdentity | None:
-        path = self._folder / "node.json"
-        try:
-            identity = msgspec.json.decode(path.read_bytes(), type=NodeIdentity)
-        except FileNotFoundError:
-            return None
-        except msgspec.DecodeError as error:
-            raise BerthError(f"{path} is damaged ({error}). Put it back from a backup.") from None
-        if identity.format > FORMAT:
+        identity = _read(self._folder / "node.json", NodeIdentity, "Put it back from a backup.")
+        if identity and identity.format > FORMAT:
             raise BerthError(f"{self._folder} was written by a newer Berth (format {identity.format}). Upgrade Berth.")
         return identity
 
@@ -71,28 +68,15 @@ class Journal:
             replace_file(self._folder / "node.json", msgspec.json.encode(renamed), durable=True)
 
     def membership(self) -> Membership:
-        path = self._folder / "membership.json"
-        try:
-            self._remembered = msgspec.json.decode(path.read_bytes(), type=Membership)
-        except FileNotFoundError:
-            self._remembered = Membership()
-        except msgspec.DecodeError as error:
-            raise BerthError(
-                f"{path} is damaged ({error}). Remove it if this node's server is the right one."
-            ) from None
+        advice = "Remove it if this node's server is the right one."
+        self._remembered = _read(self._folder / "membership.json", Membership, advice) or Membership()
         return self._remembered
 
     def remember(self, membership: Membership) -> None:
         path, data = self._folder / "membership.json", msgspec.json.encode(membership).ljust(_MEMBERSHIP_BYTES)
-        if membership.cluster != self._remembered.cluster:
+        # In place and at a fixed size if it can be, since this is on the wake path and must work on a full disk.
+        if membership.cluster != self._remembered.cluster or not _overwrite(path, data):
             replace_file(path, data, durable=True)
-        else:
-            # In place and at a fixed size, since this is on the wake path and must work on a full disk.
-            descriptor = os.open(path, os.O_WRONLY)
-            try:
-                os.write(descriptor, data)
-            finally:
-                os.close(descriptor)
         self._remembered = membership
 
     def layout(self) -> CpuLayout | None:
@@ -138,8 +122,17 @@ class Journal:
         return self._entries / f"{attempt}.json"
 
 
+def _read(path: Path, shape: type[T], advice: str) -> T | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=shape)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError as error:
+        raise BerthError(f"{path} is damaged ({error}). {advice}") from None
+
+
 def _overwrite(path: Path, data: bytes) -> bool:
-    """Change a file in place, if old and new fit in one page: no death of the agent can tear such a write.
+    """Change a file in place, if old and new fit in one page: such a write is atomic even if the agent is killed.
 
     A rename over the old file would make ext4 start writing the new one to disk, while the event loop waits.
     """

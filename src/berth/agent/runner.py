@@ -4,28 +4,32 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import assert_never
 
 from msgspec.structs import replace
 
-from berth.agent.host import Host
+from berth.agent.executor.calls import reply_to
+from berth.agent.executor.executor import Executor
+from berth.agent.executor.launches import Launches
+from berth.agent.host import HostError
 from berth.agent.journal import Journal
-from berth.agent.link.calls import reply_to
-from berth.agent.link.tunnels import Tunnels, call_guest
-from berth.agent.link.uplink import Uplink
+from berth.agent.link.tunnels import Tunnels
+from berth.agent.link.uplink import JoinSettings, Uplink
 from berth.agent.machine import actions, effects, events
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.machine import Machine
-from berth.agent.monitoring.metrics import Gauges
-from berth.agent.runtimes.base import HostError, Runtime, Site
-from berth.agent.runtimes.common.cpu_assignment import Pinner
+from berth.agent.monitoring.metrics import AgentMetrics
+from berth.agent.network.api_relay import ApiRelay
+from berth.agent.network.port_forwards import PortForwards
+from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
+from berth.agent.runtimes.gvisor.network.redirect import LoopbackRedirect
 from berth.model.api.status import Reason
-from berth.model.attempts import Ending
+from berth.model.attempts import Ending, Launch
 from berth.model.errors import BerthError
 from berth.model.link.messages import Guarded, Heartbeat, NodeFrame, NodeInfo, WakeRefused
 from berth.model.spec.tasks import RuntimeName
 from berth.router.routing.table import RouteTable
+from berth.router.server import Router
 from berth.system.clock import AlarmClock, uptime
 from berth.system.logs import about
 
@@ -34,21 +38,21 @@ log = logging.getLogger(__name__)
 
 class Runner:
     def __init__(
-        self,
-        site: Site,
-        runtimes: dict[RuntimeName, Runtime],
-        pinner: Pinner,
-        journal: Journal,
-        uplink: Callable[..., Uplink],
+        self, launches: Launches, assigner: CpuAssigner, journal: Journal, settings: JoinSettings, bind_host: str
     ) -> None:
-        self.uplink: Uplink = uplink(self.tell, lambda call: reply_to(call, self.host, self.tunnels))
-        self.host: Host = Host(site, runtimes, pinner, self.uplink, self.tell)
+        home = launches.home
+        self.uplink: Uplink = Uplink(settings, self.tell, lambda call: reply_to(call, self.executor, self.tunnels))
         self.routes = RouteTable(self)
-        self.routes.call_guest = partial(call_guest, self.host)
+        self.router = Router(self.routes)
+        redirect = LoopbackRedirect(home.installation) if RuntimeName.GVISOR in launches.runtimes else None
+        api = ApiRelay(lambda: self.uplink.server)
+        self.port_forwards = PortForwards(self.router, api, home.folder, bind_host, redirect)
+        self.executor: Executor = Executor(launches, assigner, self.port_forwards, self.uplink, self.tell)
+        self.routes.call_guest = self.executor.call_guest
         self.routes.renew(0)
-        self.gauges = Gauges(site, self.routes)
-        self.leaving = False
         self.tunnels: Tunnels = Tunnels(self.routes, self.uplink.open_tunnel)
+        self.metrics = AgentMetrics(home, self.routes)
+        self.leaving = False
         self.joined = asyncio.Event()
         self.finished: asyncio.Future[None] = asyncio.Future()
         """Done when the node has left. It holds an error if the agent cannot go on."""
@@ -61,16 +65,16 @@ class Runner:
     async def boot(self, info: NodeInfo) -> None:
         self.routes.exposed = info.router_exposed
         membership = self._journal.membership()
-        self.host.arrange(self._journal.layout())
+        self.executor.set_layout(self._journal.layout())
         try:
-            survivors = await self.host.survey(self._journal.entries())
+            recovered = await self.executor.recover(self._journal.entries())
         except HostError as error:
             raise BerthError(str(error)) from error
         self._machine = Machine(info, membership)
-        remembered = self.host.doors.remote
+        remembered = self.port_forwards.remote
         for host, endpoints in remembered.items():
             self.routes.set_remote(host, endpoints)
-        self.tell(events.Booted(survivors, remote_hosts=list(remembered)))
+        self.tell(events.Booted(recovered, remote_hosts=list(remembered)))
 
     @property
     def linked(self) -> bool:
@@ -103,16 +107,16 @@ class Runner:
             # The machine and the host may disagree now. A new agent starts from what is really there.
             self._finish(error)
         if self._machine:
-            self._take_stock(machine)
+            self._after_step(machine)
 
-    def _take_stock(self, machine: Machine) -> None:
+    def _after_step(self, machine: Machine) -> None:
         self._alarm.set(machine.next_alarm())
         if machine.joined:
             self.joined.set()
         if machine.has_left:
-            stranded = ", ".join(str(task.launch.workload) for task in machine.tasks.values() if task.left_unsaved)
-            error_text = f"{stranded} could not be suspended, and stays alive until Berth starts again."
-            self._finish(BerthError(error_text) if stranded else None)
+            unsaved = ", ".join(str(task.launch.workload) for task in machine.tasks.values() if task.left_unsaved)
+            error_text = f"{unsaved} could not be suspended, and stays alive until Berth starts again."
+            self._finish(BerthError(error_text) if unsaved else None)
 
     def _finish(self, error: Exception | None) -> None:
         self.halt()
@@ -124,13 +128,13 @@ class Runner:
         else:
             self.finished.set_result(None)
 
-    def make_rounds(self) -> None:
-        self.host.make_rounds()
-        self._tell_traffic()
+    def housekeep(self) -> None:
+        self.executor.housekeep()
+        self._report_traffic()
 
-    # What the router tells.
+    # Calls from the router.
 
-    def _tell_traffic(self, host: str | None = None) -> None:
+    def _report_traffic(self, host: str | None = None) -> None:
         for attempt, activity in self.routes.take_activity(host).items():
             self.tell(events.TrafficSeen(attempt, *activity))
 
@@ -157,28 +161,35 @@ class Runner:
                 self._send(effect.frame)
             case effects.Begin():
                 self._begin(effect)
-            case effects.WriteEntry() | effects.DeleteEntry() | effects.WriteMembership() | effects.SetFrozen():
-                self._try(effect)
-            case effects.SetCpuLayout():
-                self.host.arrange(effect.layout)
-                self._try(effect)
+            case effects.WriteEntry(entry):
+                _trace(entry)
+                _best_effort(effect, lambda: self._journal.record(entry))
+            case effects.DeleteEntry(attempt):
+                _best_effort(effect, lambda: self._journal.forget(attempt))
+            case effects.WriteMembership(membership):
+                _best_effort(effect, lambda: self._journal.remember(membership))
+            case effects.SetFrozen(launch, frozen):
+                _best_effort(effect, lambda: self._set_frozen(launch, frozen))
+            case effects.SetCpuLayout(layout):
+                self.executor.set_layout(layout)
+                _best_effort(effect, lambda: self._journal.record_layout(layout))
             case effects.OpenRoute(host, attempt, address, exclusive, guard, booting):
-                self.routes.open(host, attempt, address, exclusive, guard, self.gauges.take_tier(attempt), booting)
+                self.routes.open(host, attempt, address, exclusive, guard, self.metrics.take_tier(attempt), booting)
             case effects.HoldRoute():
                 self.routes.hold(effect.host, effect.attempt)
             case effects.CloseRoute():
                 self.routes.close(effect.host, effect.attempt)
             case effects.SetRemoteRoutes():
                 self.routes.set_remote(effect.host, effect.endpoints)
-                self.host.doors.note_remote(effect.host, effect.endpoints)
+                self.port_forwards.note_remote(effect.host, effect.endpoints)
             case effects.PublishPorts():
-                self.host.doors.publish(effect.ports)
+                self.port_forwards.publish(effect.ports)
             case effects.ForbidHosts():
-                self.host.forbid(effect.hosts)
+                self.executor.forbid(effect.hosts)
             case effects.Upload():
-                self.host.transfers.upload(effect.snapshots)
+                self.executor.storage.transfers.upload(effect.snapshots)
             case effects.Monitor():
-                self.host.monitor(effect.launch, effect.address, effect.ready)
+                self.executor.monitors.start_probing(effect.launch, effect.address, effect.ready)
             case effects.RenewRoutes():
                 self.routes.renew(effect.until)
             case effects.NotifyWaiters(news):
@@ -189,13 +200,13 @@ class Runner:
                 else:
                     self.routes.explain(news.host, news.reason, news.message)
             case effects.Cancel():
-                self.host.cancel(effect.attempt)
+                self.executor.cancel(effect.attempt)
             case effects.Watch():
-                self.host.watch(effect.launch)
+                self.executor.monitors.watch(effect.launch)
             case effects.Discard():
-                self.host.discard(effect.leftovers)
+                self.executor.storage.discard(effect.leftovers)
             case effects.Retain():
-                self.host.retain(effect.wanted)
+                self.executor.storage.retain(effect.wanted)
             case effects.HangUp():
                 self.uplink.hang_up()
             case effects.GiveUp():
@@ -205,48 +216,34 @@ class Runner:
 
     def _send(self, frame: NodeFrame) -> None:
         if isinstance(frame.message, Heartbeat):
-            frame = replace(frame, message=replace(frame.message, vitals=self.gauges.take_vitals()))
+            frame = replace(frame, message=replace(frame.message, vitals=self.metrics.take_vitals()))
         self.uplink.send(frame)
 
     def _begin(self, effect: effects.Begin) -> None:
         if isinstance(effect.action, actions.Start):
-            self.gauges.starting(effect.action.launch)
+            self.metrics.starting(effect.action.launch)
         elif isinstance(effect.action, actions.Destroy):
-            self.gauges.take_tier(effect.attempt)
+            self.metrics.take_tier(effect.attempt)
         elif isinstance(effect.action, actions.Checkpoint):
-            self._tell_traffic(effect.action.launch.workload.host)
+            self._report_traffic(effect.action.launch.workload.host)
         if isinstance(effect.action, actions.Start) and not self._journal.holds(effect.attempt):
             ending = Ending(Reason.HOST_ERROR, "Its node cannot write its journal. Is the disk full?")
             self.tell(events.ActionFailed(effect.attempt, ending))
         else:
-            self.host.begin(effect.attempt, effect.action)
+            self.executor.begin(effect.attempt, effect.action)
 
-    def _try(
-        self,
-        effect: effects.WriteEntry
-        | effects.DeleteEntry
-        | effects.WriteMembership
-        | effects.SetCpuLayout
-        | effects.SetFrozen,
-    ) -> None:
-        """These may fail without harm: recovery copes with an entry that is behind, and a dead task exits anyway."""
-        try:
-            match effect:
-                case effects.WriteEntry():
-                    _trace(effect.entry)
-                    self._journal.record(effect.entry)
-                case effects.DeleteEntry():
-                    self._journal.forget(effect.attempt)
-                case effects.WriteMembership():
-                    self._journal.remember(effect.membership)
-                case effects.SetCpuLayout():
-                    self._journal.record_layout(effect.layout)
-                case effects.SetFrozen():
-                    self.host.set_frozen(effect.launch, effect.frozen)
-                    if not effect.frozen:
-                        self.routes.thawed(effect.launch.workload.host, effect.launch.attempt)
-        except (OSError, HostError) as error:
-            log.warning("%s failed: %s", type(effect).__name__, error)
+    def _set_frozen(self, launch: Launch, frozen: bool) -> None:
+        self.executor.set_frozen(launch, frozen)
+        if not frozen:
+            self.routes.thawed(launch.workload.host, launch.attempt)
+
+
+def _best_effort(effect: effects.Effect, work: Callable[[], None]) -> None:
+    """These may fail without harm: recovery copes with an entry that is behind, and a dead task exits anyway."""
+    try:
+        work()
+    except (OSError, HostError) as error:
+        log.warning("%s failed: %s", type(effect).__name__, error)
 
 
 def _trace(entry: Entry) -> None:

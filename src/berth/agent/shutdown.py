@@ -36,7 +36,7 @@ async def saving_at_shutdown(folder: Path, installation: str, has_tasks: Callabl
     try:
         await in_thread(hook.install)
     except (SystemdError, OSError) as error:
-        logger.warning("Run `berth down` before a shutdown, since %s cannot be had: %s", hook.name, error)
+        logger.warning("Run `berth down` before a shutdown, since %s is not available: %s", hook.name, error)
     try:
         yield
     finally:

@@ -1,6 +1,8 @@
 """Folders as streams of tar. Neither direction holds more than a block of data, or a list of all the entries.
 
-`tarfile` is imported at first need: most guests never use it, and it would be restored at each wake.
+`tarfile` encodes and parses the headers, and is imported at first need, or it would be restored at each wake. Its
+`add` and `extractall` are not used. They remember every entry, and `add` fails on a file that vanishes meanwhile.
+`extractall` overwrites files in place, and the filters that keep it within a folder are missing before Python 3.8.17.
 """
 
 from __future__ import annotations
@@ -10,8 +12,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from .files import opened, replacing, text_of
-from .wire import BLOCK_BYTES, Exchange, Refusal, shown, write_all
+from .files import opened, replacing, unlink_if_present
+from .wire import BLOCK_BYTES, Request, RequestError, shown, write_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,16 +24,16 @@ MAX_HEADER_BYTES = 1 << 20
 _RECORD_BYTES = 512
 
 
-def pack(exchange: Exchange, path: bytes) -> None:
+def pack(request: Request, path: bytes) -> None:
     os.lstat(path)
-    exchange.begin("application/x-tar")
+    request.begin("application/x-tar")
     pending = bytearray()
     for data in _entries(path, os.path.basename(os.path.normpath(path)) or b"."):
         pending += data
         if len(pending) >= BLOCK_BYTES:
-            exchange.write(bytes(pending))
+            request.write(bytes(pending))
             pending.clear()
-    exchange.write(bytes(pending) + bytes(2 * _RECORD_BYTES), last=True)
+    request.write(bytes(pending) + bytes(2 * _RECORD_BYTES), last=True)
 
 
 def _entries(top: bytes, top_name: bytes) -> Iterator[bytes]:
@@ -66,7 +68,7 @@ def _file(path: bytes, name: bytes) -> Iterator[bytes]:
         left = status.st_size
         while left:
             if not (data := os.read(descriptor, min(left, BLOCK_BYTES))):
-                raise Refusal("Conflict", f"{shown(path)} shrank while it was being read.")
+                raise RequestError("Conflict", f"{shown(path)} shrank while it was being read.")
             left -= len(data)
             yield data
         yield bytes(-status.st_size % _RECORD_BYTES)
@@ -75,8 +77,8 @@ def _file(path: bytes, name: bytes) -> Iterator[bytes]:
 def _header(name: bytes, status: os.stat_result, kind: bytes, *, size: int = 0, target: bytes = b"") -> bytes:
     import tarfile
 
-    entry = tarfile.TarInfo(text_of(name))
-    entry.type, entry.size, entry.linkname = kind, size, text_of(target)
+    entry = tarfile.TarInfo(os.fsdecode(name))
+    entry.type, entry.size, entry.linkname = kind, size, os.fsdecode(target)
     entry.mode, entry.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
     entry.uid, entry.gid = status.st_uid, status.st_gid
     return entry.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
@@ -85,23 +87,23 @@ def _header(name: bytes, status: os.stat_result, kind: bytes, *, size: int = 0, 
 class _Body:
     """tarfile would read a header of any size into memory."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, request: Request) -> None:
+        self._exchange = request
         self.allowed_bytes = MAX_HEADER_BYTES
 
     def read(self, count: int) -> bytes:
         if self.allowed_bytes < 0:
-            raise Refusal("Invalid", f"The archive has a header of more than {MAX_HEADER_BYTES} bytes.")
+            raise RequestError("Invalid", f"The archive has a header of more than {MAX_HEADER_BYTES} bytes.")
         data = self._exchange.read(count)
         self.allowed_bytes -= len(data)
         return data
 
 
-def unpack(exchange: Exchange, path: bytes) -> None:
+def unpack(request: Request, path: bytes) -> None:
     import tarfile
 
     os.makedirs(path, exist_ok=True)
-    body, destination = _Body(exchange), _Destination(os.path.realpath(path))
+    body, destination = _Body(request), _Destination(os.path.realpath(path))
     try:
         with tarfile.open(fileobj=body, mode="r|", bufsize=32 << 10, encoding="utf-8") as archive:  # type: ignore[call-overload]
             while entry := archive.next():
@@ -113,11 +115,11 @@ def unpack(exchange: Exchange, path: bytes) -> None:
             if archive.fileobj.read(_RECORD_BYTES) != bytes(_RECORD_BYTES):
                 raise tarfile.ReadError("it is damaged, or stops short")
     except (tarfile.TarError, ValueError, OverflowError) as error:
-        raise Refusal("Invalid", f"The archive cannot be read: {error}.") from error
+        raise RequestError("Invalid", f"The archive cannot be read: {error}.") from error
     destination.leave_for(b"")
-    while exchange.read():
+    while request.read():
         pass
-    exchange.answer({})
+    request.answer({})
 
 
 class _Destination:
@@ -139,11 +141,11 @@ class _Destination:
                 os.chmod(path, entry.mode & 0o1777 | 0o700)
             self._entered.append((path + b"/", entry))
         elif entry.issym():
-            _clear(path)
-            os.symlink(_bytes_of(entry.linkname), path)
+            unlink_if_present(path)
+            os.symlink(os.fsencode(entry.linkname), path)
         elif entry.islnk():
             if (original := self._place(entry.linkname)) and original != path:
-                _clear(path)
+                unlink_if_present(path)
                 os.link(original, path, follow_symlinks=False)
         elif entry.isreg() and (source := archive.extractfile(entry)):
             with replacing(path) as descriptor:
@@ -161,19 +163,10 @@ class _Destination:
 
     def _place(self, name: str) -> bytes | None:
         """None for the destination itself."""
-        parts = [part for part in _bytes_of(name).split(b"/") if part not in (b"", b".")]
+        parts = [part for part in os.fsencode(name).split(b"/") if part not in (b"", b".")]
         if not parts:
             return None
         parent = os.path.join(os.path.realpath(self._root + b"/".join(parts[:-1])), b"")
         if name.startswith("/") or b".." in parts or not parent.startswith(self._root):
-            raise Refusal("Invalid", f"The archive's entry {shown(_bytes_of(name))} leads out of the folder.")
+            raise RequestError("Invalid", f"The archive's entry {shown(os.fsencode(name))} leads out of the folder.")
         return parent + parts[-1]
-
-
-def _clear(path: bytes) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-def _bytes_of(name: str) -> bytes:
-    return name.encode(errors="surrogateescape")

@@ -16,14 +16,14 @@ from contextlib import contextmanager, suppress
 
 from . import programs
 from .output import KEPT_BYTES, PIECE_BYTES, Output, Reader, frame, json_frame
-from .programs import MAX_TERMINAL_SIDE, Order, Unrunnable
-from .wire import Exchange, Refusal
+from .programs import MAX_TERMINAL_SIDE, CommandSpec, Unrunnable
+from .wire import Request, RequestError
 
 MAX_RUNNING = 128
 MAX_FINISHED = 256
 MAX_FINISHED_BYTES = 4 << 20
 """The output that finished commands keep, together. It is in every snapshot."""
-MAX_LEFT_PIPES = 256
+MAX_ORPHAN_PIPES = 256
 MAX_SHOWN_CHARS = 4096
 ABANDONED_S = 30
 KEEP_ALIVE_S = 10
@@ -34,10 +34,10 @@ _END_OF_INPUT = b"\x04"
 
 
 class Command:
-    def __init__(self, order: Order, lock: threading.Lock) -> None:
-        self.id, self.mark, self.background = order.id, order.mark, order.background
-        self.words = _abridged(order.words)
-        self.has_terminal, self.takes_input = order.terminal is not None, order.stdin
+    def __init__(self, spec: CommandSpec, lock: threading.Lock) -> None:
+        self.id, self.marker, self.background = spec.id, spec.marker, spec.background
+        self.words = _abridged(spec.words)
+        self.has_terminal, self.takes_input = spec.terminal is not None, spec.stdin
         self.pid = 0
         self.stdin: int | None = None
         self.mid_line = False
@@ -48,9 +48,9 @@ class Command:
         self.output = Output()
         self.exit_code: int | None = None
         self.timed_out = self.killed = False
-        self.left_s = order.timeout_s
+        self.left_s = spec.timeout_s
         self.attached = 0
-        self.alone_s = 0.0
+        self.detached_s = 0.0
         self.counted_at = time.monotonic()
         self.changed = threading.Condition(lock)
 
@@ -67,12 +67,12 @@ class Command:
         passed_s, self.counted_at = min(now - self.counted_at, 2 * TICK_S), now
         if self.killed or (self.background and self.left_s is None):
             return None
-        self.alone_s = 0 if self.attached or self.background else self.alone_s + passed_s
+        self.detached_s = 0 if self.attached or self.background else self.detached_s + passed_s
         if self.left_s is not None:
             self.left_s -= passed_s
             self.timed_out = self.left_s <= 0
-        if self.timed_out or self.alone_s >= ABANDONED_S:
-            programs.kill_all({self.pid}, {self.mark})
+        if self.timed_out or self.detached_s >= ABANDONED_S:
+            programs.kill_all({self.pid}, {self.marker})
             self.killed = True
             return None
         return min(TICK_S, self.left_s or TICK_S)
@@ -91,8 +91,8 @@ class Commands:
         self._all: dict[str, Command] = {}
         self._running: dict[int, Command] = {}
         self._finished: list[Command] = []
-        self._left_pipes: list[int] = []
-        """Those that a finished command's children hold. They are read, or the children would block or die."""
+        self._orphan_pipes: list[int] = []
+        """Pipes that a finished command's children still hold. They are drained, or the children would block or die."""
 
     # For the main thread.
 
@@ -100,7 +100,7 @@ class Commands:
         """Those to read from now, and whose they are."""
         with self._lock:
             wanted = {pipe: each for each in self._running.values() if not each.output.full for pipe in each.pipes}
-            return {**dict.fromkeys(self._left_pipes), **wanted}
+            return {**dict.fromkeys(self._orphan_pipes), **wanted}
 
     def pump(self, pipe: int, command: Command | None) -> None:
         with self._lock:
@@ -108,7 +108,7 @@ class Commands:
                 self._take_output(command, pipe)
                 command.changed.notify_all()
             elif _read(pipe) == b"":
-                self._left_pipes.remove(pipe)
+                self._orphan_pipes.remove(pipe)
                 os.close(pipe)
 
     def reap(self) -> None:
@@ -128,7 +128,7 @@ class Commands:
     def kill_all(self) -> None:
         """The last thing that the guest does: the lock stays taken, so that nothing more starts."""
         self._lock.acquire()
-        programs.kill_all(set(self._running), {command.mark for command in self._all.values()})
+        programs.kill_all(set(self._running), {command.marker for command in self._all.values()})
 
     def _take_output(self, command: Command, pipe: int) -> bool:
         if data := _read(pipe):
@@ -143,9 +143,9 @@ class Commands:
             enough = command.output.end + KEPT_BYTES  # No pipe holds more, and a child may be writing on.
             while command.output.end < enough and self._take_output(command, pipe):
                 pass
-        self._left_pipes += command.pipes
-        while len(self._left_pipes) > MAX_LEFT_PIPES:
-            os.close(self._left_pipes.pop(0))
+        self._orphan_pipes += command.pipes
+        while len(self._orphan_pipes) > MAX_ORPHAN_PIPES:
+            os.close(self._orphan_pipes.pop(0))
         if command.terminal is not None:
             os.close(command.terminal)
         command.close_input()
@@ -165,27 +165,27 @@ class Commands:
 
     # Requests.
 
-    def run(self, exchange: Exchange) -> None:
-        order = Order(exchange.read_json(), self._folder, self._environment)
+    def run(self, request: Request) -> None:
+        spec = CommandSpec(request.read_json(), self._folder, self._environment)
         with self._lock:
-            command = self._all.get(order.id) or self._start(order)
-            if command.words != _abridged(order.words):
-                raise Refusal("Conflict", f'Another command has the id "{order.id}". Choose a new one.')
+            command = self._all.get(spec.id) or self._start(spec)
+            if command.words != _abridged(spec.words):
+                raise RequestError("Conflict", f'Another command has the id "{spec.id}". Choose a new one.')
             reader = None if command.background else self._attach(command, Reader(0))
         if reader:
-            self._follow(exchange, command, reader)
+            self._follow(request, command, reader)
         else:
-            exchange.begin()
-            exchange.write(_first_frame(command), last=True)
+            request.begin()
+            request.write(_first_frame(command), last=True)
 
-    def _start(self, order: Order) -> Command:
+    def _start(self, spec: CommandSpec) -> Command:
         if len(self._running) >= MAX_RUNNING:
-            raise Refusal("Conflict", f"{MAX_RUNNING} commands are running, which is the limit. End one of them.")
-        command = Command(order, self._lock)
+            raise RequestError("Conflict", f"{MAX_RUNNING} commands are running, which is the limit. End one of them.")
+        command = Command(spec, self._lock)
         try:
-            command.pid, command.stdin, command.pipes, command.terminal = programs.start(order)
+            command.pid, command.stdin, command.pipes, command.terminal = programs.start(spec)
         except Unrunnable as error:
-            command.output.append(b"O" if order.terminal else b"E", error.words)
+            command.output.append(b"O" if spec.terminal else b"E", error.words)
             self._finish(command, error.exit_code)
         else:
             self._running[command.pid] = command
@@ -193,44 +193,44 @@ class Commands:
         self._all[command.id] = command
         return command
 
-    def listing(self, exchange: Exchange) -> None:
+    def listing(self, request: Request) -> None:
         with self._lock:
             items = [command.describe() for command in self._all.values()]
-        exchange.answer({"items": items})
+        request.answer({"items": items})
 
-    def output(self, exchange: Exchange, name: str) -> None:
+    def output(self, request: Request, name: str) -> None:
         with self._lock:
             command = self._find(name)
-            reader = self._attach(command, Reader(exchange.number("offset", 0, command.output.end, default=0)))
-        self._follow(exchange, command, reader)
+            reader = self._attach(command, Reader(request.number("offset", 0, command.output.end, default=0)))
+        self._follow(request, command, reader)
 
-    def wait(self, exchange: Exchange, name: str) -> None:
+    def wait(self, request: Request, name: str) -> None:
         with self._lock:
             command = self._find(name)
             command.attached += 1
-        self._follow(exchange, command, None)
+        self._follow(request, command, None)
 
     def _attach(self, command: Command, reader: Reader) -> Reader:
         command.attached += 1
         command.output.readers.append(reader)
         return reader
 
-    def _follow(self, exchange: Exchange, command: Command, reader: Reader | None) -> None:
+    def _follow(self, request: Request, command: Command, reader: Reader | None) -> None:
         try:
-            exchange.begin()
-            exchange.write(_first_frame(command) if reader else b"")
+            request.begin()
+            request.write(_first_frame(command) if reader else b"")
             last, silent_s = False, 0.0
             while not last:
                 frames, last = self._next_frames(command, reader)
                 if not frames:
-                    exchange.check_caller()
+                    request.check_caller()
                     silent_s += TICK_S
                 if frames or silent_s >= KEEP_ALIVE_S:
-                    exchange.write(frames or frame(b"K"), last=last)
+                    request.write(frames or frame(b"K"), last=last)
                     silent_s = 0
         finally:
-            with self._lock, self._minding_room(command):
-                command.attached, command.alone_s = command.attached - 1, 0
+            with self._lock, self._waking_if_drained(command):
+                command.attached, command.detached_s = command.attached - 1, 0
                 if reader:
                     command.output.readers.remove(reader)
                     command.output.trim()
@@ -244,43 +244,43 @@ class Commands:
 
         with self._lock:
             command.changed.wait_for(lambda: unread() or command.exit_code is not None, TICK_S)
-            with self._minding_room(command):
+            with self._waking_if_drained(command):
                 frames = command.output.take(reader) if reader else b""
             if command.exit_code is None or unread():
                 return frames, False
             return frames + json_frame(b"X", command.ending), True
 
     @contextmanager
-    def _minding_room(self, command: Command) -> Iterator[None]:
+    def _waking_if_drained(self, command: Command) -> Iterator[None]:
         was_full = command.output.full
         yield
         if was_full and not command.output.full:
             self._wake()
 
-    def feed(self, exchange: Exchange, name: str) -> None:
+    def feed(self, request: Request, name: str) -> None:
         """What a command no longer reads is dropped, as its exit is told elsewhere."""
-        close = exchange.flag("close")
+        close = request.flag("close")
         with self._lock:
             command = self._find(name)
         if not command.takes_input:
-            raise Refusal("Conflict", f'Command "{name}" has no input. Start it with `stdin`.')
-        while data := exchange.read():
+            raise RequestError("Conflict", f'Command "{name}" has no input. Start it with `stdin`.')
+        while data := request.read():
             if command.stdin is None and command.exit_code is None:
-                raise Refusal("Conflict", f'The input of command "{name}" has been closed.')
-            self._write(exchange, command, self._as_typed(command, data))
+                raise RequestError("Conflict", f'The input of command "{name}" has been closed.')
+            self._write(request, command, self._as_typed(command, data))
             command.mid_line = not data.endswith((b"\n", b"\r"))
         if close:
             if command.has_terminal:  # Within a line, the first one only sends the line.
-                self._write(exchange, command, _END_OF_INPUT * (2 if command.mid_line else 1))
+                self._write(request, command, _END_OF_INPUT * (2 if command.mid_line else 1))
             with self._lock:
                 command.close_input()
-        exchange.answer({})
+        request.answer({})
 
     def _as_typed(self, command: Command, data: bytes) -> bytes:
         with self._lock:
             return data if command.terminal is None else programs.erasing_signal_keys(command.terminal, data)
 
-    def _write(self, exchange: Exchange, command: Command, data: bytes) -> None:
+    def _write(self, request: Request, command: Command, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
             with self._lock:
@@ -297,30 +297,30 @@ class Commands:
                 room = select.poll()
                 room.register(stdin, select.POLLOUT)
                 room.poll(TICK_S * 1000)
-                exchange.check_caller()
+                request.check_caller()
 
-    def send_signal(self, exchange: Exchange, name: str) -> None:
-        wanted = exchange.text("name").decode("latin-1").upper() or "TERM"
+    def send_signal(self, request: Request, name: str) -> None:
+        wanted = request.text("name").decode("latin-1").upper() or "TERM"
         if (number := signal.Signals.__members__.get(wanted if wanted.startswith("SIG") else f"SIG{wanted}")) is None:
-            raise Refusal("Invalid", f'"{wanted[:40]}" is not a signal. Name one such as TERM, INT or KILL.')
+            raise RequestError("Invalid", f'"{wanted[:40]}" is not a signal. Name one such as TERM, INT or KILL.')
         with self._lock:
             if (command := self._find(name)).exit_code is None:
                 programs.signal_group(command.pid, number)
-        exchange.answer({})
+        request.answer({})
 
-    def resize(self, exchange: Exchange, name: str) -> None:
-        rows, columns = (exchange.number(side, 0, MAX_TERMINAL_SIDE) for side in ("rows", "cols"))
+    def resize(self, request: Request, name: str) -> None:
+        rows, columns = (request.number(side, 0, MAX_TERMINAL_SIDE) for side in ("rows", "cols"))
         with self._lock:
             if not (command := self._find(name)).has_terminal:
-                raise Refusal("Conflict", f'Command "{name}" has no terminal. Start it with `tty`.')
+                raise RequestError("Conflict", f'Command "{name}" has no terminal. Start it with `tty`.')
             if command.terminal is not None:
                 programs.resize(command.terminal, rows, columns)
-                programs.tell_of_resize(command.pid)
-        exchange.answer({})
+                programs.signal_resize(command.pid)
+        request.answer({})
 
     def _find(self, name: str) -> Command:
         if name not in self._all:
-            raise Refusal("NotFound", f'There is no command "{name[:128]}". It may have finished long ago.')
+            raise RequestError("NotFound", f'There is no command "{name[:128]}". It may have finished long ago.')
         return self._all[name]
 
 

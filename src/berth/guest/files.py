@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from .wire import BLOCK_BYTES, Exchange, Refusal, shown, write_all
+from .wire import BLOCK_BYTES, Request, RequestError, shown, write_all
 
 DEFAULT_PAGE = 1000
 MAX_PAGE = 10_000
@@ -17,24 +17,24 @@ MAX_BYTES = 2**62
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
 
-def read(exchange: Exchange, path: bytes) -> None:
-    _send(exchange, path, 0, MAX_BYTES)
+def read(request: Request, path: bytes) -> None:
+    _send(request, path, 0, MAX_BYTES)
 
 
-def read_range(exchange: Exchange, path: bytes) -> None:
-    _send(exchange, path, exchange.number("offset", 0, MAX_BYTES), exchange.number("length", 0, MAX_BYTES))
+def read_range(request: Request, path: bytes) -> None:
+    _send(request, path, request.number("offset", 0, MAX_BYTES), request.number("length", 0, MAX_BYTES))
 
 
-def _send(exchange: Exchange, path: bytes, offset: int, length: int) -> None:
+def _send(request: Request, path: bytes, offset: int, length: int) -> None:
     _require_file(path, os.stat(path))
     with opened(path) as descriptor:
         if offset:
             os.lseek(descriptor, offset, os.SEEK_SET)
-        exchange.begin()
+        request.begin()
         while data := os.read(descriptor, min(length, BLOCK_BYTES)):
-            exchange.write(data)
+            request.write(data)
             length -= len(data)
-    exchange.write(b"", last=True)
+    request.write(b"", last=True)
 
 
 @contextmanager
@@ -47,20 +47,20 @@ def opened(path: bytes, flags: int = 0) -> Iterator[int]:
         os.close(descriptor)
 
 
-def write(exchange: Exchange, path: bytes) -> None:
+def write(request: Request, path: bytes) -> None:
     if path.endswith(b"/"):
-        raise Refusal("Invalid", f"{shown(path)} names a folder. Add the file's name.")
-    mode, path, old = _mode(exchange.text("mode")), os.path.realpath(path), None
+        raise RequestError("Invalid", f"{shown(path)} names a folder. Add the file's name.")
+    mode, path, old = _mode(request.text("mode")), os.path.realpath(path), None
     with suppress(FileNotFoundError):
         _require_file(path, old := os.stat(path))
     with _parents_of(path), replacing(path) as descriptor:
-        while data := exchange.read():
+        while data := request.read():
             write_all(descriptor, data)
         if old:
             with suppress(OSError):
                 os.fchown(descriptor, old.st_uid, old.st_gid)
         os.fchmod(descriptor, mode if mode is not None else old.st_mode & 0o777 if old else 0o644)
-    exchange.answer({})
+    request.answer({})
 
 
 @contextmanager
@@ -78,6 +78,11 @@ def replacing(path: bytes) -> Iterator[int]:
         with suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def unlink_if_present(path: bytes | str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 @contextmanager
@@ -103,19 +108,21 @@ def _mode(text: bytes) -> int | None:
     with suppress(ValueError):
         if 0 <= (mode := int(text, 8)) <= 0o7777:
             return mode
-    raise Refusal("Invalid", "`mode` must be octal, such as 644.")
+    raise RequestError("Invalid", "`mode` must be octal, such as 644.")
 
 
 def _require_file(path: bytes, status: os.stat_result) -> None:
     if not stat.S_ISREG(status.st_mode):
         what = "a folder" if stat.S_ISDIR(status.st_mode) else "a device, a pipe or a socket"
-        raise Refusal("Conflict", f"{shown(path)} is {what}, not a file.")
+        raise RequestError("Conflict", f"{shown(path)} is {what}, not a file.")
 
 
-def remove(exchange: Exchange, path: bytes) -> None:
-    recursive, path = exchange.flag("recursive"), path.rstrip(b"/")
+def remove(request: Request, path: bytes) -> None:
+    recursive, path = request.flag("recursive"), path.rstrip(b"/")
     if os.path.basename(path) in (b"", b".", b".."):
-        raise Refusal("Invalid", f"{shown(exchange.text('path'))} cannot be removed. Give a path that ends in a name.")
+        raise RequestError(
+            "Invalid", f"{shown(request.text('path'))} cannot be removed. Give a path that ends in a name."
+        )
     if not stat.S_ISDIR(os.lstat(path).st_mode):
         os.unlink(path)
     elif recursive:
@@ -124,31 +131,27 @@ def remove(exchange: Exchange, path: bytes) -> None:
         shutil.rmtree(path)
     else:
         os.rmdir(path)
-    exchange.answer({})
+    request.answer({})
 
 
-def list_folder(exchange: Exchange, path: bytes) -> None:
-    after, limit = exchange.text("after"), exchange.number("limit", 1, MAX_PAGE, default=DEFAULT_PAGE)
+def list_folder(request: Request, path: bytes) -> None:
+    after, limit = request.text("after"), request.number("limit", 1, MAX_PAGE, default=DEFAULT_PAGE)
     with os.scandir(path) as entries:
         names = heapq.nsmallest(limit + 1, (entry.name for entry in entries if entry.name > after))
     items = []
     for name in names[:limit]:
         with suppress(FileNotFoundError):
             items.append(_describe(os.path.join(path, name), name))
-    exchange.answer({"items": items, "continue": text_of(names[limit - 1]) if names[limit:] else None})
+    request.answer({"items": items, "continue": os.fsdecode(names[limit - 1]) if names[limit:] else None})
 
 
 def _describe(path: bytes, name: bytes) -> dict[str, object]:
     status = os.lstat(path)
     return {
-        "name": text_of(name),
+        "name": os.fsdecode(name),
         "type": _TYPES.get(stat.S_IFMT(status.st_mode), "other"),
         "size": status.st_size,
         "mode": stat.S_IMODE(status.st_mode),
         "modified": status.st_mtime,
-        "target": text_of(os.readlink(path)) if stat.S_ISLNK(status.st_mode) else None,
+        "target": os.fsdecode(os.readlink(path)) if stat.S_ISLNK(status.st_mode) else None,
     }
-
-
-def text_of(name: bytes) -> str:
-    return name.decode(errors="surrogateescape")

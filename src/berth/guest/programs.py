@@ -11,13 +11,13 @@ import struct
 import termios
 from contextlib import ExitStack, suppress
 
-from .wire import Refusal
+from .wire import RequestError
 
 MAX_TERMINAL_SIDE = 65535
 MAX_TIMEOUT_S = 10**9
 MAX_KILL_ROUNDS = 20
-MARK_VARIABLE = b"BERTH_COMMAND"
-"""Has a value of its own for each command, and so gives away a daemon that has left both its session and its parent."""
+MARKER_VARIABLE = b"BERTH_COMMAND"
+"""Has a value of its own for each command, and so identifies a daemon that has left both its session and its parent."""
 
 _ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}")
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -26,7 +26,7 @@ _DEFAULT_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PARENT, _SESSION, _STARTED = 1, 3, 19
 
 
-class Order:
+class CommandSpec:
     """The body of `POST /commands`, checked. Fields that a later version may add are ignored."""
 
     def __init__(self, body: object, folder: bytes, environment: dict[bytes, bytes]) -> None:
@@ -45,17 +45,17 @@ class Order:
         self.timeout_s = _timeout(body.get("timeout"))
         self.terminal = _terminal(body.get("tty"))
         self.stdin, self.background = _flag(body.get("stdin"), "`stdin`"), _flag(body.get("background"), "`background`")
-        self.mark = os.urandom(8).hex().encode()
+        self.marker = os.urandom(8).hex().encode()
         self.environment = {
             **({b"TERM": b"xterm"} if self.terminal else {}),
             **environment,
             **{_encoded(key, "`env`"): _encoded(value, "`env`") for key, value in env.items()},
-            MARK_VARIABLE: self.mark,
+            MARKER_VARIABLE: self.marker,
         }
 
 
-def _invalid(what: str, wanted: str) -> Refusal:
-    return Refusal("Invalid", f"{what} must be {wanted}.")
+def _invalid(what: str, wanted: str) -> RequestError:
+    return RequestError("Invalid", f"{what} must be {wanted}.")
 
 
 def _encoded(text: object, what: str) -> bytes:
@@ -97,7 +97,7 @@ class Unrunnable(Exception):
         self.exit_code = exit_code
 
 
-def start(order: Order) -> tuple[int, int | None, dict[int, bytes], int | None]:
+def start(spec: CommandSpec) -> tuple[int, int | None, dict[int, bytes], int | None]:
     """Its pid, its input, its outputs with their frame types, and its terminal.
 
     This changes the guest's own folder, so it is called by one thread at a time.
@@ -115,44 +115,44 @@ def start(order: Order) -> tuple[int, int | None, dict[int, bytes], int | None]:
             return duplicate
 
         stdin = master = None
-        if order.terminal:
+        if spec.terminal:
             master, slave = os.openpty()
             our_ends.callback(os.close, master)
             its_ends.callback(os.close, slave)
-            resize(master, *order.terminal)
+            resize(master, *spec.terminal)
             # The leader of a new session that opens a terminal by name has it for its own.
             outputs, terminal = {copy(master): b"O"}, os.readlink(f"/proc/self/fd/{slave}")
-            copies = {0: 1, 2: 1} if order.stdin else {2: 1}
-            stdin = copy(master) if order.stdin else None
+            copies = {0: 1, 2: 1} if spec.stdin else {2: 1}
+            stdin = copy(master) if spec.stdin else None
         else:
             (stdout, its_stdout), (stderr, its_stderr) = pipe(), pipe()
             outputs, terminal, copies = {stdout: b"O", stderr: b"E"}, "", {1: its_stdout, 2: its_stderr}
-            if order.stdin:
+            if spec.stdin:
                 stdin, copies[0] = pipe(inward=True)
         for descriptor in (*outputs, *([] if stdin is None else [stdin])):
             os.set_blocking(descriptor, False)
-        pid = _run_in_folder(order, terminal, copies)
+        pid = _run_in_folder(spec, terminal, copies)
         our_ends.pop_all()
     return pid, stdin, outputs, master
 
 
-def _run_in_folder(order: Order, terminal: str, copies: dict[int, int]) -> int:
+def _run_in_folder(spec: CommandSpec, terminal: str, copies: dict[int, int]) -> int:
     try:
-        os.chdir(order.folder)
+        os.chdir(spec.folder)
     except OSError as error:
-        raise Unrunnable(b"Cannot enter " + order.folder, error, 126) from error
+        raise Unrunnable(b"Cannot enter " + spec.folder, error, 126) from error
     try:
-        program = _find(order.words[0], order.environment.get(b"PATH", _DEFAULT_PATH))
+        program = _find(spec.words[0], spec.environment.get(b"PATH", _DEFAULT_PATH))
         actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 1, terminal, os.O_RDWR, 0)] if terminal else []
         actions += [(os.POSIX_SPAWN_DUP2, source, target) for target, source in copies.items()]
         try:
             return os.posix_spawn(
-                program, order.words, order.environment, file_actions=actions, setsid=True, setsigdef=_SIGNALS
+                program, spec.words, spec.environment, file_actions=actions, setsid=True, setsigdef=_SIGNALS
             )
         except NotImplementedError:  # This Python was built for a C library that cannot start a session so.
-            return _fork(program, order, terminal, copies)
+            return _fork(program, spec, terminal, copies)
     except OSError as error:
-        raise Unrunnable(order.words[0], error, 127 if error.errno == errno.ENOENT else 126) from error
+        raise Unrunnable(spec.words[0], error, 127 if error.errno == errno.ENOENT else 126) from error
     finally:
         os.chdir("/")  # A snapshot could not be taken with a deleted folder of a mount held open.
 
@@ -169,7 +169,7 @@ def _find(name: bytes, search_path: bytes) -> bytes:
     raise OSError(problem, "command not found" if problem == errno.ENOENT else os.strerror(problem))
 
 
-def _fork(program: bytes, order: Order, terminal: str, copies: dict[int, int]) -> int:
+def _fork(program: bytes, spec: CommandSpec, terminal: str, copies: dict[int, int]) -> int:
     if pid := os.fork():
         return pid
     exit_code = 126
@@ -181,10 +181,10 @@ def _fork(program: bytes, order: Order, terminal: str, copies: dict[int, int]) -
             os.dup2(os.open(terminal, os.O_RDWR), 1)
         for target, source in copies.items():
             os.dup2(source, target)
-        os.execve(program, order.words, order.environment)
+        os.execve(program, spec.words, spec.environment)
     except OSError as error:
         exit_code = 127 if error.errno == errno.ENOENT else 126
-        os.write(2, Unrunnable(order.words[0], error, exit_code).words)
+        os.write(2, Unrunnable(spec.words[0], error, exit_code).words)
     finally:
         os._exit(exit_code)
 
@@ -211,36 +211,37 @@ def signal_group(leader: int, number: int) -> None:
         os.killpg(leader, number)
 
 
-def tell_of_resize(leader: int) -> None:
+def signal_resize(leader: int) -> None:
     """gVisor sends no signal by itself, nor says which of a session's groups is in the foreground."""
     _signal_each({pid for pid, status in _statuses() if int(status[_SESSION]) == leader}, signal.SIGWINCH)
 
 
-def kill_all(leaders: set[int], marks: set[bytes]) -> None:
-    """Kill these sessions, whatever bears one of these marks, and their descendants. No leader is reaped yet."""
-    doomed: set[int] = set()
+def kill_all(leaders: set[int], markers: set[bytes]) -> None:
+    """Kill these sessions, whatever has one of these markers, and their descendants. No leader is reaped yet."""
+    victims: set[int] = set()
+    variables = {b"%b=%b" % (MARKER_VARIABLE, marker) for marker in markers}
     try:
         for _ in range(MAX_KILL_ROUNDS):
-            if not (found := _kin(leaders, {b"%b=%b" % (MARK_VARIABLE, mark) for mark in marks}, doomed)):
+            if not (found := _descendants(leaders, variables, victims)):
                 break
-            doomed |= found
+            victims |= found
             _signal_each(found, signal.SIGSTOP)  # Those that are stopped neither fork nor leave orphans.
     finally:
-        _signal_each(doomed, signal.SIGKILL)
+        _signal_each(victims, signal.SIGKILL)
         for leader in leaders:
             signal_group(leader, signal.SIGKILL)
 
 
-def _kin(leaders: set[int], marks: set[bytes], known: set[int]) -> set[int]:
+def _descendants(leaders: set[int], markers: set[bytes], known: set[int]) -> set[int]:
     found: set[int] = set()
     own = _status(os.getpid())
     began, cgroup = int(own[_STARTED]) if own else 0, _read(os.getpid(), "cgroup")
     for pid, status in _statuses():
         parent = int(status[_PARENT])
         related = int(status[_SESSION]) in leaders or parent in known or parent in found
-        # Outside a sandbox these are the host's processes, and no stranger's environment should be read.
+        # Outside a sandbox these are the host's processes, and no unrelated one's environment should be read.
         suspect = not related and int(status[_STARTED]) >= began and _read(pid, "cgroup") == cgroup
-        if related or (suspect and not marks.isdisjoint(_read(pid, "environ").split(b"\0"))):
+        if related or (suspect and not markers.isdisjoint(_read(pid, "environ").split(b"\0"))):
             found.add(pid)
     return found - known
 

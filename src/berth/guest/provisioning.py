@@ -10,6 +10,8 @@ import signal
 import socket
 from contextlib import suppress
 
+from .files import unlink_if_present
+
 USER_ID = 1000
 SUDO = "/usr/local/bin/sudo"
 SUDO_SOCKET = "/run/sudo/socket"
@@ -52,8 +54,7 @@ def _install_sudo(python: str) -> None:
     """In place of the host's too, which could only fail."""
     os.makedirs(os.path.dirname(SUDO), exist_ok=True)
     for path in (SUDO, "/usr/bin/sudo"):
-        with suppress(FileNotFoundError):
-            os.unlink(path)
+        unlink_if_present(path)
     with open(os.path.join(os.path.dirname(__file__), "sudo.py")) as source, open(SUDO, "w") as program:
         program.write(f"#!{python} -IS\n{source.read()}")
     os.chmod(SUDO, 0o755)
@@ -61,8 +62,7 @@ def _install_sudo(python: str) -> None:
 
 
 def _listen() -> socket.socket:
-    with suppress(FileNotFoundError):
-        os.unlink(SUDO_SOCKET)
+    unlink_if_present(SUDO_SOCKET)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(SUDO_SOCKET)
     os.chmod(SUDO_SOCKET, 0o666)

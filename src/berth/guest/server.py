@@ -15,17 +15,17 @@ from contextlib import suppress
 from . import GREETING, archives, files, provisioning, tunnels
 from .commands import TICK_S, Commands
 from .settings import Settings
-from .wire import Cut, Exchange, Refusal, shown, unquote
+from .wire import Disconnected, Request, RequestError, shown, unquote
 
 MAX_CONNECTIONS = 512
 """More wait in the backlog."""
 BACKLOG = 128
 KEY_TIMEOUT_S = 5
-SETBACK_PAUSE_S = 0.05
+RETRY_PAUSE_S = 0.05
 STACK_BYTES = 1 << 20
 
-_ENDINGS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_ON_FILES: dict[tuple[str, bytes], Callable[[Exchange, bytes], None]] = {
+_TERMINATING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_ON_FILES: dict[tuple[str, bytes], Callable[[Request, bytes], None]] = {
     ("GET", b"/files"): files.read,
     ("GET", b"/files/range"): files.read_range,
     ("PUT", b"/files"): files.write,
@@ -34,7 +34,7 @@ _ON_FILES: dict[tuple[str, bytes], Callable[[Exchange, bytes], None]] = {
     ("GET", b"/archive"): archives.pack,
     ("PUT", b"/archive"): archives.unpack,
 }
-_ON_A_COMMAND: dict[tuple[str, bytes], Callable[[Commands, Exchange, str], None]] = {
+_ON_A_COMMAND: dict[tuple[str, bytes], Callable[[Commands, Request, str], None]] = {
     ("GET", b"output"): Commands.output,
     ("GET", b"wait"): Commands.wait,
     ("POST", b"stdin"): Commands.feed,
@@ -48,8 +48,8 @@ class Server:
         self._settings = settings
         self._sudo = sudo
         self._listener = _listen(settings)
-        self._alarm, self._bell = os.pipe()
-        os.set_blocking(self._bell, False)
+        self._wakeup_read, self._wakeup_write = os.pipe()
+        os.set_blocking(self._wakeup_write, False)
         self._commands = Commands(settings.folder, settings.environment, self._wake)
         self._connections: set[socket.socket] = set()
         self._ending = False
@@ -58,18 +58,18 @@ class Server:
         self._detach()
         while not self._ending:
             try:
-                self._turn()
+                self._poll_once()
             except (OSError, MemoryError, RuntimeError):
                 # It is out of descriptors, memory or threads for now. As process 1 it would take the sandbox with it.
-                time.sleep(SETBACK_PAUSE_S)
+                time.sleep(RETRY_PAUSE_S)
                 self._wake()
         self._commands.kill_all()
 
     def _detach(self) -> None:
         _thread.stack_size(STACK_BYTES)
-        signal.set_wakeup_fd(self._bell, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._wakeup_write, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in _ENDINGS:
+        for number in _TERMINATING_SIGNALS:
             signal.signal(number, signal.SIG_IGN if self._settings.sandboxed else self._end)
         if self._settings.sandboxed:
             with suppress(PermissionError):
@@ -86,21 +86,21 @@ class Server:
 
     def _wake(self) -> None:
         with suppress(BlockingIOError):
-            os.write(self._bell, b"\0")
+            os.write(self._wakeup_write, b"\0")
 
-    def _turn(self) -> None:
+    def _poll_once(self) -> None:
         timeout_s, pipes, watch = self._commands.count_time(), self._commands.pipes(), select.poll()
-        for descriptor in (self._alarm, *pipes, *([self._sudo.fileno()] if self._sudo else ())):
+        for descriptor in (self._wakeup_read, *pipes, *([self._sudo.fileno()] if self._sudo else ())):
             watch.register(descriptor, select.POLLIN)
         if len(self._connections) < MAX_CONNECTIONS:
             watch.register(self._listener, select.POLLIN)
         else:
-            timeout_s = min(timeout_s or TICK_S, SETBACK_PAUSE_S)
+            timeout_s = min(timeout_s or TICK_S, RETRY_PAUSE_S)
         ready = {descriptor for descriptor, _ in watch.poll(None if timeout_s is None else timeout_s * 1000)}
         for pipe in ready & pipes.keys():
             self._commands.pump(pipe, pipes[pipe])
-        if self._alarm in ready:
-            os.read(self._alarm, 4096)
+        if self._wakeup_read in ready:
+            os.read(self._wakeup_read, 4096)
             self._commands.reap()
         if self._listener.fileno() in ready:
             self._accept()
@@ -119,58 +119,58 @@ class Server:
 
     def _serve(self, connection: socket.socket) -> None:
         try:
-            with connection, suppress(Cut, OSError, Refusal):
-                exchange = Exchange(connection)
-                if self._admit(exchange):
-                    self._answer(exchange)
-                    exchange.linger()
+            with connection, suppress(Disconnected, OSError, RequestError):
+                request = Request(connection)
+                if self._admit(request):
+                    self._answer(request)
+                    request.linger()
         finally:
             self._connections.discard(connection)
 
-    def _admit(self, exchange: Exchange) -> bool:
-        offered = exchange.read_key(KEY_TIMEOUT_S)
+    def _admit(self, request: Request) -> bool:
+        offered = request.read_key(KEY_TIMEOUT_S)
         with files.opened(self._settings.key_file) as descriptor:  # Each restored copy has its own.
             key = os.read(descriptor, 256)
         if not (key and _compare_digest(offered, key)):
             return False
         if self._settings.sandboxed:
-            exchange.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        exchange.send(GREETING)
+            request.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        request.send(GREETING)
         return True
 
-    def _answer(self, exchange: Exchange) -> None:
+    def _answer(self, request: Request) -> None:
         try:
-            exchange.read_head()
-            self._route(exchange)
-        except Cut:
+            request.read_head()
+            self._route(request)
+        except Disconnected:
             raise
-        except Refusal as refusal:
-            exchange.refuse(refusal)
+        except RequestError as error:
+            request.refuse(error)
         except OSError as error:
-            path = exchange.text("path")
-            culprit = error.filename if exchange.target == b"/archive" and isinstance(error.filename, bytes) else path
-            exchange.refuse(Refusal.of(error, shown(culprit) if path else "The guest was refused"))
+            path = request.text("path")
+            culprit = error.filename if request.target == b"/archive" and isinstance(error.filename, bytes) else path
+            request.refuse(RequestError.of(error, shown(culprit) if path else "The guest was refused"))
         except Exception as error:
-            exchange.refuse(Refusal("Failed", f"The guest failed: {error!r}."))
+            request.refuse(RequestError("Failed", f"The guest failed: {error!r}."))
 
-    def _route(self, exchange: Exchange) -> None:
-        method, target = exchange.method, exchange.target
+    def _route(self, request: Request) -> None:
+        method, target = request.method, request.target
         parts = target.split(b"/")
         if method == "CONNECT":
             if not self._settings.sandboxed:
-                raise Refusal("Invalid", "Only a sandbox has ports of its own. Use the gvisor runtime, or $PORT.")
-            tunnels.connect(exchange)
+                raise RequestError("Invalid", "Only a sandbox has ports of its own. Use the gvisor runtime, or $PORT.")
+            tunnels.connect(request)
         elif on_files := _ON_FILES.get((method, target)):
-            path = exchange.text("path")
+            path = request.text("path")
             if b"\0" in path or not (path or target == b"/folders"):
-                raise Refusal("Invalid", "`path` must be given, and have no NUL.")
-            on_files(exchange, os.path.join(self._settings.folder, path))
+                raise RequestError("Invalid", "`path` must be given, and have no NUL.")
+            on_files(request, os.path.join(self._settings.folder, path))
         elif target == b"/commands" and method in ("GET", "POST"):
-            (self._commands.run if method == "POST" else self._commands.listing)(exchange)
+            (self._commands.run if method == "POST" else self._commands.listing)(request)
         elif len(parts) == 4 and parts[1] == b"commands" and (on_command := _ON_A_COMMAND.get((method, parts[3]))):
-            on_command(self._commands, exchange, unquote(parts[2]).decode(errors="replace"))
+            on_command(self._commands, request, unquote(parts[2]).decode(errors="replace"))
         else:
-            raise Refusal("NotFound", f"This actor's guest does not know {method[:20]} {shown(target)}.")
+            raise RequestError("NotFound", f"This actor's guest does not know {method[:20]} {shown(target)}.")
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -181,8 +181,7 @@ def _listen(settings: Settings) -> socket.socket:
     else:
         folder, name = os.path.split(settings.socket)
         os.chdir(folder)  # A socket's whole path may be too long to bind.
-        with suppress(FileNotFoundError):
-            os.unlink(name)
+        files.unlink_if_present(name)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(name)
     listener.listen(BACKLOG)

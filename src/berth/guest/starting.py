@@ -1,8 +1,8 @@
-"""The ways in which a guest comes to run.
+"""The guest's entry point, and the ways in which it is started.
 
 When gVisor restores a sandbox it kills whatever `runsc exec` started, with all descendants. So a guest that is to
 last must come from process 1: either it is that, or a launcher starts it, which is a shell that process 1 forked
-before it became the task. What `runsc exec` runs only summons it.
+before it became the task. What `runsc exec` runs only triggers the launcher.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from contextlib import suppress
 from . import LAUNCHER
 from .settings import Settings
 
-SUMMON_TIMEOUT_S = 20
+TRIGGER_TIMEOUT_S = 20
 _PAUSE_S = 0.005
 
 
 def main() -> None:
     role, settings = sys.argv[2], Settings(os.path.join(os.path.dirname(__file__), "settings.json"))
-    if role == "summon":
-        _summon(settings)
+    if role == "trigger":
+        _trigger(settings)
     elif role == "first" and settings.copies:
         _copy(settings)
         os.execv(settings.command[0], settings.command)
@@ -48,7 +48,7 @@ def _copy(settings: Settings) -> None:
         os.chmod(target, 0o755)
 
 
-def _summon(settings: Settings) -> None:
+def _trigger(settings: Settings) -> None:
     from . import server  # noqa: F401 - if this Python will not do, the agent learns it now, and why.
 
     _copy(settings)
@@ -56,7 +56,7 @@ def _summon(settings: Settings) -> None:
         # The sandbox has no shell, or its launcher was killed. This guest will last until the next suspend.
         nothing = [(os.POSIX_SPAWN_OPEN, descriptor, os.devnull, os.O_RDWR, 0) for descriptor in (0, 1, 2)]
         os.posix_spawn(settings.command[0], settings.command, {}, file_actions=nothing)
-    deadline = time.monotonic() + SUMMON_TIMEOUT_S
+    deadline = time.monotonic() + TRIGGER_TIMEOUT_S
     while time.monotonic() < deadline:
         if launcher:
             os.kill(launcher, signal.SIGCONT)  # Again and again, since it may not have stopped yet.
@@ -64,7 +64,7 @@ def _summon(settings: Settings) -> None:
             if caller.connect_ex((b"127.0.0.1", settings.port)) == 0:
                 return
         time.sleep(_PAUSE_S)
-    sys.exit(f"It was not listening after {SUMMON_TIMEOUT_S} s.")
+    sys.exit(f"It was not listening after {TRIGGER_TIMEOUT_S} s.")
 
 
 def _find_launcher() -> int | None:

@@ -26,26 +26,26 @@ _CODES = {
 _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     def __init__(self, code: str, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.code = code
         self.status = status or _STATUSES[code]
 
     @classmethod
-    def of(cls, error: OSError, subject: str) -> Refusal:
+    def of(cls, error: OSError, subject: str) -> RequestError:
         return cls(_CODES.get(error.errno or 0, "Failed"), f"{subject}: {error.strerror or error}.")
 
 
-class Cut(Exception):
-    """The caller has gone. It is no OSError, so that it is never taken for a file's fault."""
+class Disconnected(Exception):
+    """The caller has gone. It is no OSError, so that it is never mistaken for a file's error."""
 
 
 def shown(path: bytes) -> str:
     return f'"{path[:1000].decode(errors="replace")}"'
 
 
-class Exchange:
+class Request:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.method = ""
@@ -64,7 +64,7 @@ class Exchange:
     # The request.
 
     def read_key(self, timeout_s: float) -> bytes:
-        """The first line. A caller gets one wait for it, so that a stranger cannot keep a connection."""
+        """The first line. A caller gets one wait for it, so that one without the key cannot linger."""
         self.connection.settimeout(timeout_s)
         key, _, self._ahead = self._receive(4096).partition(b"\n")
         self.connection.settimeout(None)
@@ -73,7 +73,7 @@ class Exchange:
     def read_line(self) -> bytes:
         while b"\n" not in self._ahead:
             if len(self._ahead) > MAX_LINE_BYTES:
-                raise Refusal("Invalid", f"A line of the request is longer than {MAX_LINE_BYTES} bytes.")
+                raise RequestError("Invalid", f"A line of the request is longer than {MAX_LINE_BYTES} bytes.")
             self._ahead += self._receive(4096)
         line, _, self._ahead = self._ahead.partition(b"\n")
         return line.rstrip(b"\r")
@@ -81,7 +81,7 @@ class Exchange:
     def read_head(self) -> None:
         words = self.read_line().split(b" ")
         if len(words) != 3 or not words[2].startswith(b"HTTP/1."):
-            raise Refusal("Invalid", "The request is not HTTP/1.1.")
+            raise RequestError("Invalid", "The request is not HTTP/1.1.")
         self.method = words[0].decode("latin-1")
         self.target, _, query = words[1].partition(b"?")
         pairs = (pair.replace(b"+", b" ").partition(b"=") for pair in query.split(b"&"))
@@ -99,13 +99,13 @@ class Exchange:
                 return headers
             name, _colon, value = line.lower().partition(b":")
             headers[name] = value.strip()
-        raise Refusal("Invalid", f"The request has more than {MAX_HEADERS} headers.")
+        raise RequestError("Invalid", f"The request has more than {MAX_HEADERS} headers.")
 
     def read(self, limit: int = BLOCK_BYTES) -> bytes:
         """Some of the body, as soon as there is any. Empty at its end."""
         if not self._left and self._chunks_to_come:
             if self._within_chunks and self.read_line():
-                raise Refusal("Invalid", "A chunk of the request is longer than it says.")
+                raise RequestError("Invalid", "A chunk of the request is longer than it says.")
             self._left, self._within_chunks = _size(self.read_line().partition(b";")[0].strip(), 16), True
             if not self._left:
                 self._read_headers()
@@ -121,11 +121,11 @@ class Exchange:
         while data := self.read():
             body += data
             if len(body) > MAX_JSON_BYTES:
-                raise Refusal("Invalid", f"The request is larger than {MAX_JSON_BYTES} bytes.")
+                raise RequestError("Invalid", f"The request is larger than {MAX_JSON_BYTES} bytes.")
         try:
             return json.loads(body)
         except (ValueError, RecursionError) as error:
-            raise Refusal("Invalid", f"The request is not JSON: {error}.") from error
+            raise RequestError("Invalid", f"The request is not JSON: {error}.") from error
 
     def take_unread(self) -> bytes:
         data, self._ahead = self._ahead, b""
@@ -135,9 +135,9 @@ class Exchange:
         try:
             data = self.connection.recv(limit)
         except OSError as error:
-            raise Cut from error
+            raise Disconnected from error
         if not data:
-            raise Cut
+            raise Disconnected
         return data
 
     def text(self, name: str) -> bytes:
@@ -145,7 +145,7 @@ class Exchange:
 
     def flag(self, name: str) -> bool:
         if self.text(name) not in (b"", b"true", b"false"):
-            raise Refusal("Invalid", f"`{name}` must be true or false.")
+            raise RequestError("Invalid", f"`{name}` must be true or false.")
         return self.text(name) == b"true"
 
     def number(self, name: str, lowest: int, highest: int, default: int | None = None) -> int:
@@ -153,7 +153,7 @@ class Exchange:
         if not text and default is not None:
             return default
         if not (text.isdigit() and len(text) < 20 and lowest <= int(text) <= highest):
-            raise Refusal("Invalid", f"`{name}` must be a whole number from {lowest} to {highest}.")
+            raise RequestError("Invalid", f"`{name}` must be a whole number from {lowest} to {highest}.")
         return int(text)
 
     # The reply.
@@ -173,22 +173,22 @@ class Exchange:
         try:
             self.connection.sendall(data)
         except OSError as error:
-            raise Cut from error
+            raise Disconnected from error
 
     def answer(self, value: object, status: int = 200) -> None:
         self.begin("application/json", status)
         self.write(json.dumps(value).encode(), last=True)
 
-    def refuse(self, refusal: Refusal) -> None:
+    def refuse(self, error: RequestError) -> None:
         """Once a reply has begun, all that can be done is to leave it without its last chunk."""
         if not self.replying:
-            self.answer({"code": refusal.code, "message": str(refusal)}, refusal.status)
+            self.answer({"code": error.code, "message": str(error)}, error.status)
 
     def check_caller(self) -> None:
         watch = select.poll()
         watch.register(self.connection, 0)
         if watch.poll(0):
-            raise Cut
+            raise Disconnected
 
     def linger(self) -> None:
         """To close with a request unread would reset the connection, and the reply could be lost with it."""
@@ -212,5 +212,5 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 def _size(text: bytes, base: int) -> int:
     if not 0 < len(text) < 20 or text.lower().strip(b"0123456789abcdef"[:base]):
-        raise Refusal("Invalid", f"{shown(text[:40])} is not the length of a body or a chunk.")
+        raise RequestError("Invalid", f"{shown(text[:40])} is not the length of a body or a chunk.")
     return int(text, base)

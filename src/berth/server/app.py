@@ -42,7 +42,7 @@ from berth.server.nodes.tunnels import Tunnels
 from berth.snapshots.archive import open_archive
 from berth.store.database import open_database
 from berth.store.store import Store
-from berth.system.files import claim, replace_file
+from berth.system.files import exclusive_lock, replace_file
 from berth.system.process_stats import measure_lag
 
 PARTING_S = 0.2
@@ -84,7 +84,7 @@ class ServerSettings:
 @asynccontextmanager
 async def running_server(settings: ServerSettings, tasks: asyncio.TaskGroup) -> AsyncIterator[Services]:
     async with AsyncExitStack() as stack:
-        stack.enter_context(claim(settings.folder / SERVER_LOCK, "server"))
+        stack.enter_context(exclusive_lock(settings.folder / SERVER_LOCK, "server"))
         port = stack.enter_context(listener.listen(settings.host, settings.port))
         reserve.spend(settings.folder)
         stack.callback(reserve.set_aside, settings.folder)

@@ -1,1 +1,1 @@
-"""Where snapshots are kept."""
+"""Where snapshots are kept, on a node and at the server, and the format in which they travel."""

@@ -1,6 +1,6 @@
 """Where the server keeps its copies of snapshots: a folder, or an object store.
 
-Snapshots go in and come out as parcels, so what one archive gives, any other takes.
+Snapshots go in and come out in the transfer format, so what one archive gives, any other takes.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from berth.model.attempts import Snapshot
 from berth.model.errors import Unavailable
 from berth.snapshots import transfer_format
 from berth.snapshots.local import Damaged, Missing, SnapshotFolder
-from berth.snapshots.location import read_place
+from berth.snapshots.location import parse_location
 
 RESERVED_BYTES = 64 << 20
 """Left free, since the database is usually on the same disk."""
@@ -34,30 +34,30 @@ class Archive(Protocol):
         """A cheap look, which does not read every byte."""
 
     async def put(self, snapshot: Snapshot, read: transfer_format.ReadExactly) -> None:
-        """Check a parcel and keep it, whole or not at all. Raises what `parcels.unpack` does."""
+        """Check a stream and keep it, whole or not at all. Raises what `transfer_format.unpack` does."""
 
     def get(self, snapshot: str) -> AsyncGenerator[bytes, None]:
-        """Its parcel. Raises Missing, or at any point Damaged."""
+        """Its stream, in the transfer format. Raises Missing, or at any point Damaged."""
 
     async def remove(self, snapshot: str) -> None:
         """One that is not there is no error."""
 
 
-def open_archive(place: str | Path, key_for: Callable[[str], bytes]) -> Archive:
-    """`place` is as `--snapshots` takes it, and `key_for` is the sealer's. An object store is not called yet."""
-    if isinstance(place := read_place(place) if isinstance(place, str) else place, Path):
-        return FolderArchive(place)
+def open_archive(location: str | Path, key_for: Callable[[str], bytes]) -> Archive:
+    """`location` is as `--snapshots` takes it, and `key_for` is the sealer's. An object store is not called yet."""
+    if isinstance(location := parse_location(location) if isinstance(location, str) else location, Path):
+        return FolderArchive(location)
     try:
         from berth.snapshots.bucket import BucketArchive
     except ModuleNotFoundError as error:
         raise Unavailable(
-            f"Keeping snapshots in {place} takes the package {error.name}. Run: pip install 'berth-orchestrator[s3]'"
+            f"Keeping snapshots in {location} takes the package {error.name}. Run: pip install 'berth-orchestrator[s3]'"
         ) from None
-    return BucketArchive.at(place, key_for("snapshots"))
+    return BucketArchive.at(location, key_for("snapshots"))
 
 
 class FolderArchive:
-    """A node may keep its own snapshots in the same folder, so unfinished work has a corner of its own."""
+    """A node may keep its own snapshots in the same folder, so unfinished work has a subfolder of its own."""
 
     title = "The server's snapshot folder"
 

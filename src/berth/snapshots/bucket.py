@@ -26,7 +26,7 @@ HEAD = "head"
 PART_BYTES = 8 << 20
 """An object ends with the frame that takes it past this."""
 MAX_OBJECT_BYTES = 16 << 20
-TIDYING_S = 3.0
+CLEAN_UP_S = 3.0
 """How long an upload that has failed may take over each step of clearing up."""
 
 _OWN = re.compile(rf"[^/]+/({HEAD}|[0-9a-f]{{32}}-\d+)")
@@ -68,7 +68,7 @@ class BucketArchive:
                     await self._write(parts[-1], body)
         except BaseException:
             with suppress(OSError):
-                async with asyncio.timeout(TIDYING_S):
+                async with asyncio.timeout(CLEAN_UP_S):
                     await self._delete(parts)
             raise
         # If this fails the head may be there all the same, so the parts stay.
@@ -116,7 +116,7 @@ class BucketArchive:
         except asyncio.CancelledError:
             # A request that is dropped may still land, after the deletion that it was cancelled for.
             with suppress(OSError):
-                await asyncio.wait_for(writing, TIDYING_S)
+                await asyncio.wait_for(writing, CLEAN_UP_S)
             raise
         writing.result()
 
@@ -126,10 +126,10 @@ class BucketArchive:
                 await obstore.delete_async(self._store, path)
 
 
-async def _objects(writer: envelope.Writer, parcel: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+async def _objects(writer: envelope.Writer, stream: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
     frames, size = [writer.header], 0
-    async with aclosing(parcel):
-        async for chunk in parcel:
+    async with aclosing(stream):
+        async for chunk in stream:
             frames.append(await asyncio.to_thread(writer.frame, chunk))
             if (size := size + len(frames[-1])) >= PART_BYTES:
                 body, frames, size = await asyncio.to_thread(b"".join, frames), [], 0
@@ -139,7 +139,7 @@ async def _objects(writer: envelope.Writer, parcel: AsyncGenerator[bytes, None])
 
 @contextmanager
 def _plain_errors(*, of_object: bool = True) -> Iterator[None]:
-    """The library's own words quote requests and replies, which can hold credentials, so none is passed on."""
+    """The library's messages quote requests and replies, which can hold credentials, so none is passed on."""
     try:
         yield
     except (BaseError, OSError) as error:

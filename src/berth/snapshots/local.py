@@ -187,16 +187,24 @@ class SnapshotFolder:
 
     def _manifest(self, snapshot: str) -> Manifest:
         try:
-            manifest = msgspec.json.decode((self.folder(snapshot) / MANIFEST).read_bytes(), type=Manifest)
+            manifest = decode_manifest((self.folder(snapshot) / MANIFEST).read_bytes())
         except FileNotFoundError as error:
             raise Damaged("it is not on this node, or has lost its manifest") from error
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+        except (OSError, ValueError) as error:
             raise Damaged(f"its manifest cannot be read ({error})") from error
-        if manifest.format != FORMAT:
-            raise Damaged(f"it has format {manifest.format}, and this version of Berth reads format {FORMAT}")
         if manifest.snapshot.id != snapshot:
             raise Damaged(f"its folder holds another snapshot, {manifest.snapshot.id}")
         return manifest
+
+
+def decode_manifest(data: bytes) -> Manifest:
+    try:
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise Damaged(f"its manifest cannot be read ({error})") from error
+    if manifest.format != FORMAT:
+        raise Damaged(f"it has format {manifest.format}, and this version of Berth reads format {FORMAT}")
+    return manifest
 
 
 def describe(path: Path) -> File:

@@ -11,7 +11,7 @@ _WITH_CONTAINER = ("abfs", "abfss")
 """These are written container@account."""
 
 
-def read_place(text: str) -> Path | str:
+def parse_location(text: str) -> Path | str:
     """A folder, or an object store's URL. No error repeats the text, which may hold a password by mistake."""
     if "://" not in text:
         return Path(text).absolute()

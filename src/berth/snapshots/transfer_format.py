@@ -16,8 +16,8 @@ import xxhash
 
 from berth.model.attempts import Snapshot
 from berth.model.timeouts import stretched
-from berth.snapshots.local import FORMAT, MANIFEST, Damaged, File, Manifest, SnapshotFolder
-from berth.system.cancellation import to_the_end
+from berth.snapshots.local import MANIFEST, Damaged, File, Manifest, SnapshotFolder, decode_manifest
+from berth.system.cancellation import uninterrupted
 
 CONTENT_TYPE = "application/octet-stream"
 CHUNK_BYTES = 1 << 20
@@ -41,9 +41,9 @@ async def pack(snapshots: SnapshotFolder, manifest: Manifest) -> AsyncGenerator[
 
 
 async def unpack(snapshots: SnapshotFolder, expected: Snapshot, read: ReadExactly) -> None:
-    """Check a parcel and commit it. However this ends, it leaves a whole snapshot or nothing.
+    """Check a stream and commit it. However this ends, it leaves a whole snapshot or nothing.
 
-    Raises Damaged if the parcel is wrong, EOFError if it is cut short, and TimeoutError if it stalls.
+    Raises Damaged if the stream is wrong, EOFError if it is cut short, and TimeoutError if it stalls.
     """
     take = partial(_take, read)
     manifest = await _read_manifest(expected, read)
@@ -61,7 +61,7 @@ async def unpack(snapshots: SnapshotFolder, expected: Snapshot, read: ReadExactl
 
 
 async def verified(expected: Snapshot, read: ReadExactly) -> AsyncGenerator[bytes, None]:
-    """Pass a parcel on, with the checks and the errors of `unpack`. It is sound only if this comes to its end."""
+    """Pass a stream on, with the checks and the errors of `unpack`. It is sound only if this comes to its end."""
     manifest = await _read_manifest(expected, read)
     yield _head(manifest)
     for name, file in manifest.files.items():
@@ -101,16 +101,7 @@ async def _take(read: ReadExactly, count: int) -> bytes:
 async def _read_manifest(expected: Snapshot, read: ReadExactly) -> Manifest:
     if (length := int.from_bytes(await _take(read, _LENGTH_BYTES))) > MAX_MANIFEST_BYTES:
         raise Damaged(f"its manifest is larger than {MAX_MANIFEST_BYTES >> 20} MiB")
-    return _checked(await _take(read, length), expected)
-
-
-def _checked(head: bytes, expected: Snapshot) -> Manifest:
-    try:
-        manifest = msgspec.json.decode(head, type=Manifest)
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise Damaged(f"its manifest cannot be read ({error})") from error
-    if manifest.format != FORMAT:
-        raise Damaged(f"it has format {manifest.format}, and this version of Berth reads format {FORMAT}")
+    manifest = decode_manifest(await _take(read, length))
     if manifest.snapshot != expected:
         raise Damaged("its manifest describes another snapshot")
     for name in manifest.files:
@@ -128,13 +119,13 @@ async def _own_thread(last: Callable[[], None]) -> AsyncIterator[ThreadPoolExecu
 
     Being its own, it also keeps a long sync from holding up the pool that wakes depend on.
     """
-    thread = ThreadPoolExecutor(1, "parcel")
+    thread = ThreadPoolExecutor(1, "unpack")
     try:
         yield thread
     finally:
         ended = asyncio.wrap_future(thread.submit(last))
         thread.shutdown(wait=False)
-        await to_the_end(ended)
+        await uninterrupted(ended)
 
 
 def _chunks(file: File) -> Iterator[tuple[int, int]]:
@@ -142,7 +133,7 @@ def _chunks(file: File) -> Iterator[tuple[int, int]]:
 
 
 def _read_chunk(path: Path, offset: int, count: int) -> bytes:
-    # Opened for each chunk, so that a parcel that is dropped half way holds nothing.
+    # Opened for each chunk, so that a stream that is dropped half way holds nothing.
     with path.open("rb") as file:
         file.seek(offset)
         if len(chunk := file.read(count)) < count:

@@ -19,7 +19,7 @@ from berth.store.batch import Batch
 from berth.store.database import cause_of, keep_spare_pages
 from berth.store.leadership import Term
 from berth.store.schema import HAS_FAILED, events, objects, records, shared_keys, tokens
-from berth.system.cancellation import regardless
+from berth.system.cancellation import shielded
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class Store:
         keys = dict.fromkeys(keys)
         self._wanted |= keys
         self._next_lookup = self._next_lookup or asyncio.create_task(self._look_up())
-        found = await regardless(self._next_lookup)
+        found = await shielded(self._next_lookup)
         return [found[key] for key in keys if key in found]
 
     async def _look_up(self) -> dict[Key, Stored]:

@@ -25,7 +25,7 @@ def clock_offset_s() -> float:
 
 
 def new_id() -> str:
-    """A ULID: 48 bits of milliseconds and 80 of chance, so ids sort by age and are never used twice."""
+    """A ULID: 48 bits of milliseconds and 80 random bits, so ids sort by age and are never used twice."""
     value = int(epoch_now() * 1000) << 80 | int.from_bytes(os.urandom(10))
     return "".join(_CROCKFORD[value >> shift & 31] for shift in range(125, -1, -5))
 
@@ -33,8 +33,8 @@ def new_id() -> str:
 class AlarmClock:
     """One event-loop timer that follows a core's earliest deadline."""
 
-    def __init__(self, now: Callable[[], float], ring: Callable[[], None]) -> None:
-        self._now, self._ring = now, ring
+    def __init__(self, now: Callable[[], float], callback: Callable[[], None]) -> None:
+        self._now, self._callback = now, callback
         self._at: float | None = None
         self._handle: asyncio.TimerHandle | None = None
 
@@ -45,9 +45,9 @@ class AlarmClock:
             self._handle.cancel()
         self._at, self._handle = at, None
         if at is not None:
-            # uvloop rounds to milliseconds, and ringing early would only mean ringing again.
-            self._handle = asyncio.get_running_loop().call_later(max(0, at - self._now()) + 0.001, self._rang)
+            # uvloop rounds to milliseconds, and firing early would only mean firing again.
+            self._handle = asyncio.get_running_loop().call_later(max(0, at - self._now()) + 0.001, self._fired)
 
-    def _rang(self) -> None:
+    def _fired(self) -> None:
         self._at = self._handle = None
-        self._ring()
+        self._callback()

@@ -1,4 +1,4 @@
-"""What server and agent both do with a data folder: claim it, and write to it so that a crash tears nothing."""
+"""What server and agent both do with a data folder: lock it, and write to it so that a crash tears nothing."""
 
 import fcntl
 import os
@@ -36,8 +36,8 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def claim(lock: Path, role: str) -> Iterator[None]:
-    """Be the only process in this role for a data folder. The kernel ends the claim however the process ends."""
+def exclusive_lock(lock: Path, role: str) -> Iterator[None]:
+    """Be the only process in this role for a data folder. The kernel drops the lock however the process ends."""
     with os.fdopen(os.open(lock, os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -51,8 +51,8 @@ def claim(lock: Path, role: str) -> Iterator[None]:
         yield
 
 
-def claimant(lock: Path) -> int | None:
-    """The other process that holds a claim now, if any does."""
+def lock_holder(lock: Path) -> int | None:
+    """The other process that holds the lock now, if any does."""
     try:
         with lock.open() as file:
             try:

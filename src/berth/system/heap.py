@@ -2,7 +2,7 @@
 
 Snapshots pass through a daemon in chunks of a megabyte, on many threads. Left alone, glibc keeps a heap for each thread
 and every page that a heap has ever needed, so the process would stay as large as all their busiest moments together.
-Other C libraries have neither the habit nor these calls.
+Other C libraries have neither this behaviour nor these calls.
 
 Python collects garbage by the number of new objects, whatever their size. A broken TLS connection is a cycle of a few
 objects and large buffers, so a quiet daemon would keep them until it is next busy.
@@ -23,7 +23,7 @@ _libc = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_libc, "gnu_get_libc_version")
 
 
-def share_one() -> None:
+def use_one_arena() -> None:
     """Have all threads use one heap. Call it before there are any."""
     if _IS_GLIBC:
         _libc.mallopt(_M_ARENA_MAX, 1)

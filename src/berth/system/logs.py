@@ -29,12 +29,12 @@ def configure(form: str = "text", level: str = "info", node: str | None = None) 
     # Below a warning, libraries would log queries and requests, with all that is in them.
     logging.basicConfig(handlers=[handler], level=max(threshold, logging.WARNING))
     logging.getLogger("berth").setLevel(threshold)
-    logging.getLogger("asyncio").addFilter(_is_news)
+    logging.getLogger("asyncio").addFilter(_is_worth_logging)
     logging.captureWarnings(True)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Not if uvloop's TLS has itself written to a connection that had just closed. Its user hears of that anyway."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """False if uvloop's TLS has itself written to a connection that had just closed, which its user hears of anyway."""
     _, error, trace = record.exc_info or (None, None, None)
     if not (isinstance(error, RuntimeError) and "the handler is closed" in str(error)):
         return True
@@ -52,13 +52,13 @@ class _Lines(logging.Formatter):
             "time": moment.replace("+00:00", "Z"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": _censored(record.getMessage())[:MAX_TEXT_CHARS],
+            "message": _redacted(record.getMessage())[:MAX_TEXT_CHARS],
             **getattr(record, "about", {}),
         }
         if self._node and record.name.startswith(("berth.agent", "berth.router")):
             fields.setdefault("node", self._node)
         if record.exc_info:
-            fields["traceback"] = _censored(self.formatException(record.exc_info))[-MAX_TEXT_CHARS:]
+            fields["traceback"] = _redacted(self.formatException(record.exc_info))[-MAX_TEXT_CHARS:]
         return fields
 
 
@@ -77,5 +77,5 @@ class TextLines(_Lines):
         return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _censored(text: str) -> str:
+def _redacted(text: str) -> str:
     return _TOKEN.sub(r"\1(hidden)", text)

@@ -8,14 +8,14 @@ from time import monotonic
 
 from berth.model.link.metrics import Histogram
 
-BEAT_S = 0.1
+SAMPLE_PERIOD_S = 0.1
 
 
 async def measure_lag(lag: Histogram) -> None:
     """Until cancelled. A stall is one observation however long it lasts, so the sum says more than a quantile."""
     while True:
-        due_at = monotonic() + BEAT_S
-        await asyncio.sleep(BEAT_S)
+        due_at = monotonic() + SAMPLE_PERIOD_S
+        await asyncio.sleep(SAMPLE_PERIOD_S)
         lag.observe(monotonic() - due_at)
 
 

@@ -7,8 +7,8 @@ A task's command is its script: `serve` runs for ever, `exit CODE SECONDS` ends,
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from berth.agent.host import HostError
 from berth.agent.machine.actions import AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
-from berth.agent.runtimes.base import HostError
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, Needs, Snapshot
 from berth.model.cpus import CpuLayout

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import msgspec
 
+from berth.agent.host import HostError
 from berth.agent.machine import effects, events
 from berth.agent.machine.actions import Checkpoint, Destroy, Start
 from berth.agent.machine.entries import Entry, Membership
 from berth.agent.machine.machine import Machine
-from berth.agent.runtimes.base import HostError
 from berth.model.api.status import Reason
 from berth.model.api.streams import Figures, Sample
 from berth.model.attempts import Ending, Phase, Progress

@@ -15,8 +15,8 @@ import yaml
 from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 
-from berth.agent.monitoring.metrics import Gauges
-from berth.agent.runtimes.base import Site
+from berth.agent.host import NodeHome
+from berth.agent.monitoring.metrics import AgentMetrics
 from berth.core.records import Restoration
 from berth.model.errors import Unavailable
 from berth.model.link.metrics import BOUNDS_S, Histogram, Tier, Traffic
@@ -64,11 +64,11 @@ def test_no_node_can_make_series_without_end_or_take_a_count_back():
 
 
 def test_an_actor_with_no_snapshot_starts_fresh_and_nothing_else_has_a_tier(tmp_path):
-    gauges = Gauges(Site("aa", tmp_path), None)
-    gauges.starting(SimpleNamespace(attempt="actor", actor=True, routed=True, restore=None))
-    gauges.starting(SimpleNamespace(attempt="template", actor=True, routed=False, restore=None))
-    gauges.starting(SimpleNamespace(attempt="service", actor=None, routed=True, restore=None))
-    tiers = [gauges.take_tier(attempt) for attempt in ("actor", "actor", "template", "service")]
+    agent_metrics = AgentMetrics(NodeHome("aa", tmp_path), None)
+    agent_metrics.starting(SimpleNamespace(attempt="actor", actor=True, routed=True, restore=None))
+    agent_metrics.starting(SimpleNamespace(attempt="template", actor=True, routed=False, restore=None))
+    agent_metrics.starting(SimpleNamespace(attempt="service", actor=None, routed=True, restore=None))
+    tiers = [agent_metrics.take_tier(attempt) for attempt in ("actor", "actor", "template", "service")]
     assert tiers == [Tier.FRESH, None, None, None]
 
 

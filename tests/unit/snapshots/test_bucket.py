@@ -15,7 +15,7 @@ from berth.server.nodes.snapshot_store import Vault
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import open_archive
 from berth.snapshots.local import Damaged, Missing, SnapshotFolder
-from berth.snapshots.location import read_place
+from berth.snapshots.location import parse_location
 
 obstore = pytest.importorskip("obstore")
 bucket = pytest.importorskip("berth.snapshots.bucket", exc_type=ModuleNotFoundError)
@@ -56,7 +56,7 @@ async def test_a_snapshot_goes_in_and_out_and_its_removal_spares_other_files(wor
         await anext(world.bucket.get("s"))
 
 
-async def test_a_parcel_that_fails_its_checksum_leaves_nothing(world, tmp_path):
+async def test_a_stream_that_fails_its_checksum_leaves_nothing(world, tmp_path):
     (tmp_path / "a/s/pages").write_bytes(PAGES[::-1])
     with pytest.raises(Damaged, match="does not match its checksum"):
         await copy(world.snapshot, world.source, world.bucket)
@@ -95,7 +95,7 @@ async def test_damage_that_is_found_too_late_for_one_reply_is_told_in_the_next(w
 @pytest.mark.parametrize("text", ["s3://me:hunter2@bucket", "s3://bucket?key=hunter2", "ftp://hunter2@x", "s3://"])
 def test_a_wrong_place_is_refused_without_being_repeated(text):
     with pytest.raises(Invalid) as refusal:
-        read_place(text)
+        parse_location(text)
     assert "hunter2" not in str(refusal.value)
 
 

@@ -6,7 +6,7 @@ import gc
 import pytest
 
 from berth.model.errors import Unavailable
-from berth.system.cancellation import regardless
+from berth.system.cancellation import shielded
 
 
 @pytest.mark.parametrize(("error", "complaints"), [(Unavailable("Try again."), 0), (KeyError("a bug"), 1)])
@@ -20,7 +20,7 @@ async def test_work_goes_on_without_its_caller_and_only_a_bug_is_then_complained
         asyncio.get_running_loop().call_soon(ended.set)
         raise error
 
-    caller = asyncio.create_task(regardless(work()))
+    caller = asyncio.create_task(shielded(work()))
     await began.wait()
     caller.cancel()
     await ended.wait()

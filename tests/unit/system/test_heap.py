@@ -11,7 +11,7 @@ from berth.system import heap
 
 BURST = """
 import asyncio, ctypes, threading
-from berth import heap, pulse
+from berth.system import heap, process_stats
 
 def burst():
     chunks = [b"x" * 60_000 for _ in range(1000)]
@@ -21,13 +21,13 @@ async def trim_once():
     asyncio.create_task(heap.keep_trimmed())
     await asyncio.sleep(0)
 
-heap.share_one()
-kept, before = [], pulse.memory_bytes()
+heap.use_one_arena()
+kept, before = [], process_stats.memory_bytes()
 (thread := threading.Thread(target=burst)).start()
 thread.join()
-print(pulse.memory_bytes() - before)
+print(process_stats.memory_bytes() - before)
 asyncio.run(trim_once())
-print(pulse.memory_bytes() - before)
+print(process_stats.memory_bytes() - before)
 ctypes.CDLL(None).malloc_stats()
 """
 

@@ -65,7 +65,7 @@ def test_a_token_that_a_library_quotes_is_hidden(lines):
 
 
 def test_a_write_to_a_closed_connection_is_logged_only_if_berth_made_it(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("asyncio"), "filters", [logs._is_news])
+    monkeypatch.setattr(logging.getLogger("asyncio"), "filters", [logs._is_worth_logging])
 
     async def write_too_late():
         loop, (near, far) = asyncio.get_running_loop(), socket.socketpair()

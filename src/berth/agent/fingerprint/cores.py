@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Set
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from berth.model.cpus import Core, read_cpus, show_cpus
@@ -35,6 +36,13 @@ def isolated_cpus() -> set[int]:
     return set(_listed(_SYSFS / "isolated"))
 
 
+@cache
+def cpu_features() -> str:
+    """The kernel's line that lists them."""
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+
+
 def described_cores(path: Path, allowed: Set[int]) -> tuple[Core, ...]:
     try:
         with path.open("rb") as file:
@@ -63,8 +71,8 @@ def read_lscpu(text: str) -> tuple[Core, ...]:
                 raise Invalid(
                     f'line {number} names no new CPU. Give what `lscpu -p` prints, with its "# CPU,Core" line.'
                 )
-            cpu, cache = row["cpu"], row.get("l3", row.get("l2", 0))
-            threads[cpu] = cpu, (row.get("socket"), row.get("core", cpu)), row.get("node", 0), cache
+            cpu, last_level = row["cpu"], row.get("l3", row.get("l2", 0))
+            threads[cpu] = cpu, (row.get("socket"), row.get("core", cpu)), row.get("node", 0), last_level
     if not threads:
         raise Invalid("it describes no CPU. Give what `lscpu -p` prints.")
     return _cores(threads.values())

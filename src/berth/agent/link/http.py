@@ -21,11 +21,12 @@ T = TypeVar("T")
 CONNECT_TIMEOUT_S = stretched(5.0)
 SILENCE_TIMEOUT_S = stretched(120.0)
 
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S)
 _VERSIONS = {"protocol": str(PROTOCOL), "version": VERSION}
 _MAX_ERROR_BYTES = 64 * 1024
 
 
-class Caller:
+class ServerClient:
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
         self._trusted: dict[str, ssl.SSLContext] = {}
@@ -38,9 +39,7 @@ class Caller:
     async def request(
         self, server: ServerAddress, token: str, method: str, path: str, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        options.setdefault(
-            "timeout", aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S)
-        )
+        options.setdefault("timeout", _TIMEOUT)
         options |= await self._access(server, token, options.get("headers") or {})
         if self._http.closed:  # Other work may outlast the link, as when the node is deleted.
             raise Unavailable("The link to the server has ended.")
@@ -50,7 +49,7 @@ class Caller:
     async def post(self, server: ServerAddress, token: str, path: str, body: msgspec.Struct, reply: type[T]) -> T:
         async with self.request(server, token, "POST", path, params=_VERSIONS, data=msgspec.json.encode(body)) as got:
             if got.status != 200:
-                raise await _refusal(got)
+                raise await _error_in(got)
             return msgspec.json.decode(await got.read(), type=reply)
 
     async def open_link(self, server: ServerAddress, token: str) -> aiohttp.ClientWebSocketResponse:
@@ -66,7 +65,7 @@ class Caller:
         except aiohttp.WSServerHandshakeError as error:
             # A failed handshake drops the reply's body, which has the reason.
             async with self.request(server, token, "GET", path, params=_VERSIONS) as got:
-                raise (await _refusal(got) if got.status == error.status else error) from None
+                raise (await _error_in(got) if got.status == error.status else error) from None
         return socket
 
     @property
@@ -89,7 +88,7 @@ class Caller:
         return access | {"ssl": self._trusted[pin], "server_hostname": trust.SERVER_NAME}
 
 
-def cause_of_setback(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """aiohttp's own words for a failed connection include the `repr` of its TLS context."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return str(error.certificate_error)
@@ -108,7 +107,7 @@ async def _read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:
     return data
 
 
-async def _refusal(response: aiohttp.ClientResponse) -> BerthError:
+async def _error_in(response: aiohttp.ClientResponse) -> BerthError:
     """The error that Berth's server sent. Whatever else may have answered, a proxy for one, decides nothing."""
     try:
         error = msgspec.json.decode(await _read_at_most(response, _MAX_ERROR_BYTES))["error"]

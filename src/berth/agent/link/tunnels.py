@@ -1,10 +1,10 @@
 """The node's end of the tunnels from the API to actors' guests. `berth.model.link.calls.OpenTunnel` has the protocol.
 
-A tunnel borrows its connection from this node's router, so it wakes, waits and travels as a request does.
+A tunnel gets its connection from this node's router, so it wakes, waits and travels as a request does.
 """
 
 import asyncio
-import socket
+import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
@@ -13,36 +13,28 @@ from weakref import WeakValueDictionary
 import aiohttp
 import msgspec
 
-from berth.agent.host import Host
-from berth.agent.runtimes.base import HostError
 from berth.model.errors import Unavailable
 from berth.model.link import calls
 from berth.model.link.calls import Beat, Dialled, Ended, Granted, OpenTunnel, Refused, Word
 from berth.router.downstream.guest import GuestConnection
 from berth.router.errors import HttpError
 from berth.router.routing.table import RouteTable
-from berth.router.upstream.guest import GUEST_FAILED
+from berth.system.cancellation import TaskSet, race
 
-MAX_VIGIL_BYTES = 2**20
+log = logging.getLogger(__name__)
+
+MAX_KEEP_AWAKE_BYTES = 2**20
 """Of the answer that nobody is waiting for."""
 
 _SUCCESS = b"HTTP/1.1 200"
 
 
-async def call_guest(host: Host, attempt: str) -> socket.socket:
-    """For the router, which knows no `HostError`."""
-    try:
-        return await host.call_guest(attempt)
-    except HostError as error:
-        raise HttpError(502, GUEST_FAILED, str(error)) from None
-
-
 class Tunnels:
     def __init__(self, table: RouteTable, dial: Callable[[str], Awaitable[aiohttp.ClientWebSocketResponse]]) -> None:
         self._table, self._dial = table, dial
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet(log)
         self._by_host: Counter[str] = Counter()
-        self._vigils: WeakValueDictionary[tuple[str, bytes], asyncio.Task[None]] = WeakValueDictionary()
+        self._keep_awakes: WeakValueDictionary[tuple[str, bytes], asyncio.Task[None]] = WeakValueDictionary()
 
     async def open(self, order: OpenTunnel) -> Dialled:
         """The tunnel outlives this call, and the link that brought it."""
@@ -52,8 +44,7 @@ class Tunnels:
             return Dialled(f"that actor already has {calls.MAX_TUNNELS_PER_ACTOR} open")
         dialled: asyncio.Future[Dialled] = asyncio.Future()
 
-        def forget(task: asyncio.Task[None]) -> None:
-            self._tasks.remove(task)
+        def forget(_: object) -> None:
             self._by_host[order.host] -= 1
             if not self._by_host[order.host]:
                 del self._by_host[order.host]
@@ -61,27 +52,24 @@ class Tunnels:
                 dialled.set_result(Dialled("it is stopping"))
 
         self._by_host[order.host] += 1
-        self._tasks.add(task := asyncio.create_task(self._serve(order, dialled)))
-        task.add_done_callback(forget)
+        self._tasks.start(self._serve(order, dialled)).add_done_callback(forget)
         return await asyncio.shield(dialled)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.close()
 
     async def _serve(self, order: OpenTunnel, dialled: asyncio.Future[Dialled]) -> None:
-        async with asyncio.TaskGroup() as vigils:
+        async with asyncio.TaskGroup() as keep_awakes:
 
             def succeeded() -> None:
                 # Entered at once, so that the actor is not idle between the two.
                 entered = ExitStack()
                 held = entered.enter_context(GuestConnection(self._table, order.host))
-                vigil = vigils.create_task(_keep_vigil(held, order))
-                vigil.add_done_callback(lambda _: entered.close())
-                if superseded := self._vigils.get((order.host, order.vigil)):
+                keep_awake = keep_awakes.create_task(_keep_awake(held, order))
+                keep_awake.add_done_callback(lambda _: entered.close())
+                if superseded := self._keep_awakes.get((order.host, order.vigil)):
                     superseded.cancel()  # It has outlived a checkpoint that failed.
-                self._vigils[order.host, order.vigil] = vigil
+                self._keep_awakes[order.host, order.vigil] = keep_awake
 
             # The actor is woken, and its guest is called, while the server is being dialled.
             with GuestConnection(self._table, order.host) as guest:
@@ -102,13 +90,9 @@ class _Relay:
 
     async def run(self) -> None:
         """Until the server hangs up. Were this end first, input that it had not read could destroy its output."""
-        tasks = [asyncio.create_task(work) for work in (self._upload(), self._download(), self._beat())]
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await race(self._upload(), self._download(), self._send_beats())
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     await self._server.close()
@@ -121,7 +105,7 @@ class _Relay:
 
     async def _download(self) -> None:
         try:
-            await self._say(Granted(await self._guest.granted()))
+            await self._send_control(Granted(await self._guest.granted()))
             start = b""
             while data := await self._guest.read():
                 if self._on_success and len(start) < len(_SUCCESS):
@@ -129,25 +113,25 @@ class _Relay:
                     if start == _SUCCESS:
                         self._on_success()
                 await self._server.send_bytes(data)
-            await self._say(Ended())
-        except HttpError as refusal:
-            await self._say(Refused(refusal.status, refusal.reason, refusal.message))
+            await self._send_control(Ended())
+        except HttpError as error:
+            await self._send_control(Refused(error.status, error.reason, error.message))
         await asyncio.Future()
 
-    async def _beat(self) -> None:
+    async def _send_beats(self) -> None:
         while True:
             await asyncio.sleep(calls.TUNNEL_BEAT_S)
-            await self._say(Beat())
+            await self._send_control(Beat())
 
-    async def _say(self, word: Word) -> None:
+    async def _send_control(self, word: Word) -> None:
         await self._server.send_str(msgspec.json.encode(word).decode())
 
 
-async def _keep_vigil(guest: GuestConnection, order: OpenTunnel) -> None:
+async def _keep_awake(guest: GuestConnection, order: OpenTunnel) -> None:
     """Until the guest has answered, or the actor is stopped. It is not begun again, which would undo a suspend."""
     with suppress(HttpError):
         await guest.granted()
         await guest.write(order.vigil)
-        heard = 0
-        while heard < MAX_VIGIL_BYTES and (data := await guest.read()):
-            heard += len(data)
+        received = 0
+        while received < MAX_KEEP_AWAKE_BYTES and (data := await guest.read()):
+            received += len(data)

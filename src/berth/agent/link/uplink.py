@@ -14,8 +14,8 @@ import msgspec
 from msgspec.structs import replace
 
 from berth.agent.link.credentials import Credentials
-from berth.agent.link.http import Caller, cause_of_setback
-from berth.agent.machine.events import Event, FrameArrived, LinkClosed, LinkOpened, NodeRemoved
+from berth.agent.link.http import ServerClient, describe_error
+from berth.agent.machine.events import FrameArrived, LinkClosed, LinkOpened, NodeRemoved, Tell
 from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest
 from berth.model.attempts import Address
 from berth.model.backoff import back_off_s
@@ -27,7 +27,8 @@ from berth.net import certificates
 from berth.net.addresses import ServerAddress
 from berth.net.outbox import Outbox
 from berth.net.trust import AUTHORITY_PATH
-from berth.system.clock import uptime
+from berth.system.cancellation import TaskSet
+from berth.system.clock import AlarmClock, uptime
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +39,13 @@ PROBE_TIMEOUT_S = stretched(3.0)
 SILENT_SHARE = 0.4
 """With other servers to try, a link is given up after this much of a lease without a renewal: two heartbeats' time."""
 
-_SETBACKS = (aiohttp.ClientError, OSError, msgspec.DecodeError, Unavailable)
+_TRANSIENT_ERRORS = (aiohttp.ClientError, OSError, msgspec.DecodeError, Unavailable)
 _decode = msgspec.msgpack.Decoder(ServerFrame | Call).decode
 
 
 @dataclass(frozen=True, kw_only=True)
-class Applicant:
-    """Who this node is, and how it gets in."""
+class JoinSettings:
+    """Who this node is, and what it needs to join its cluster."""
 
     name: str
     installation: str
@@ -56,23 +57,17 @@ class Applicant:
 
 
 class Uplink:
-    def __init__(
-        self, applicant: Applicant, tell: Callable[[Event], None], answer: Callable[[Call], Awaitable[Reply]]
-    ) -> None:
-        self._applicant, self._credentials = applicant, applicant.credentials
+    def __init__(self, settings: JoinSettings, tell: Tell, answer: Callable[[Call], Awaitable[Reply]]) -> None:
+        self._settings, self._credentials = settings, settings.credentials
         self._tell, self._answer = tell, answer
-        self._caller = Caller()
-        self._server = applicant.servers[0]
+        self._client = ServerClient()
+        self.server = settings.servers[0]
+        """The one that last answered."""
         self._own_host = ""
         self._outbox: Outbox | None = None
-        self._several = len(applicant.servers) > 1
+        self._several = len(settings.servers) > 1
         self._lease_s: float | None = None
-        self.dismissed = False
-
-    @property
-    def server(self) -> ServerAddress:
-        """The one that last answered."""
-        return self._server
+        self.removed = False
 
     def send(self, frame: NodeFrame) -> None:
         hello = frame.message
@@ -89,58 +84,58 @@ class Uplink:
 
     def request(self, method: str, path: str, **options: Any) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """An HTTP call to the current server, as this node. The options are aiohttp's, and so are most errors."""
-        return self._caller.request(self._server, self._token, method, path, **options)
+        return self._client.request(self.server, self._token, method, path, **options)
 
     async def open_tunnel(self, ticket: str) -> aiohttp.ClientWebSocketResponse:
         try:
             async with asyncio.timeout(DIAL_TIMEOUT_S):
-                return await self._caller.open_socket(self._server, self._token, f"/v1/tunnels/{ticket}")
-        except (*_SETBACKS, BerthError) as error:
-            raise Unavailable(f"it cannot call the server back ({cause_of_setback(error)})") from None
+                return await self._client.open_socket(self.server, self._token, f"/v1/tunnels/{ticket}")
+        except (*_TRANSIENT_ERRORS, BerthError) as error:
+            raise Unavailable(f"it cannot call the server back ({describe_error(error)})") from None
 
     async def run(self) -> None:
         """Keep a link open until cancelled or dismissed. Raises if the server refuses this agent for good."""
         try:
             await self._keep_dialling()
         except NodeDeleted:
-            self.dismissed = True
+            self.removed = True
             self._tell(NodeRemoved())
         finally:
-            await self._caller.close()
+            await self._client.close()
 
     async def _keep_dialling(self) -> None:
-        setbacks, said = 0, dict[ServerAddress, type[Exception] | None]()
-        for in_turn in cycle(self._applicant.servers):
+        failures, said = 0, dict[ServerAddress, type[Exception] | None]()
+        for in_turn in cycle(self._settings.servers):
             server = await self._choose(in_turn) if self._several else in_turn
-            dialled_at, trouble = uptime(), None
+            dialled_at, problem = uptime(), None
             try:
-                await self._converse(server)
+                await self._run_link(server)
                 said.clear()
-            except _SETBACKS as error:
-                trouble = error
+            except _TRANSIENT_ERRORS as error:
+                problem = error
             except BerthError as error:
                 raise type(error)(f"The agent cannot join {server.url}: {error}") from None
-            setbacks = 1 if uptime() - dialled_at > DIAL_TIMEOUT_S + 1 else setbacks + 1
-            if trouble and setbacks >= 3 and said.get(server) is not type(trouble):
-                said[server], cause = type(trouble), cause_of_setback(trouble)
+            failures = 1 if uptime() - dialled_at > DIAL_TIMEOUT_S + 1 else failures + 1
+            if problem and failures >= 3 and said.get(server) is not type(problem):
+                said[server], cause = type(problem), describe_error(problem)
                 log.warning("No link to %s (%s). Tasks run on, and the agent keeps trying.", server.url, cause)
-            await asyncio.sleep(back_off_s(setbacks, MAX_REDIAL_PAUSE_S) * random.uniform(0.5, 1))
+            await asyncio.sleep(back_off_s(failures, MAX_REDIAL_PAUSE_S) * random.uniform(0.5, 1))
 
     async def _choose(self, in_turn: ServerAddress) -> ServerAddress:
         """The first through which a leader answers. One that is stopped would use up the lease if tried in turn."""
-        token = held.token if (held := self._credentials.held) else self._applicant.join_token
+        token = held.token if (held := self._credentials.held) else self._settings.join_token
         refusing: set[ServerAddress] = set()
 
         async def probe(server: ServerAddress) -> ServerAddress:
             while True:
-                with suppress(*_SETBACKS, BerthError):
-                    async with self._caller.request(server, token, "GET", AUTHORITY_PATH) as reply:
+                with suppress(*_TRANSIENT_ERRORS, BerthError):
+                    async with self._client.request(server, token, "GET", AUTHORITY_PATH) as reply:
                         if reply.status == 200:
                             return server
                 refusing.add(server)
                 await asyncio.sleep(PROBE_PAUSE_S)
 
-        probes = [asyncio.create_task(probe(server)) for server in self._applicant.servers]
+        probes = [asyncio.create_task(probe(server)) for server in self._settings.servers]
         try:
             done, _ = await asyncio.wait(probes, timeout=PROBE_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -151,11 +146,11 @@ class Uplink:
         # Dialling one that refuses costs no time, and gives its reason.
         return in_turn if in_turn in refusing else next(iter(refusing), in_turn)
 
-    async def _converse(self, server: ServerAddress) -> None:
+    async def _run_link(self, server: ServerAddress) -> None:
         async with asyncio.timeout(DIAL_TIMEOUT_S):
             socket = await self._dial(server)
-        self._server, self._own_host = server, (socket.get_extra_info("sockname") or [self._own_host])[0]
-        self._credentials.remember([each.url for each in self._applicant.servers])
+        self.server, self._own_host = server, (socket.get_extra_info("sockname") or [self._own_host])[0]
+        self._credentials.remember([each.url for each in self._settings.servers])
         outbox = self._outbox = Outbox()
         renewing = asyncio.create_task(self._keep_certified())
         try:
@@ -171,35 +166,28 @@ class Uplink:
         async def answer(call: Call) -> None:
             outbox.put(await self._answer(call))
 
-        def watch() -> asyncio.TimerHandle | None:
-            if not (self._several and self._lease_s):
-                return None
-            return asyncio.get_running_loop().call_later(self._lease_s * SILENT_SHARE, outbox.close)
+        def await_renewal() -> None:
+            if self._several and self._lease_s:
+                silence.set(uptime() + self._lease_s * SILENT_SHARE)
 
-        answering: set[asyncio.Task[None]] = set()
-        silence = watch()
+        answering, silence = TaskSet(log), AlarmClock(uptime, outbox.close)
+        await_renewal()
         try:
             async for message in socket:
                 if message.type is not aiohttp.WSMsgType.BINARY:
                     return
                 frame = _decode(message.data)
                 if isinstance(frame, Call):
-                    task = asyncio.create_task(answer(frame))
-                    answering.add(task)
-                    task.add_done_callback(answering.discard)
+                    answering.start(answer(frame))
                     continue
                 if isinstance(frame.message, Welcome):
                     self._lease_s = frame.message.lease_s
                 if isinstance(frame.message, Welcome | Renewed):
-                    if silence:
-                        silence.cancel()
-                    silence = watch()
+                    await_renewal()
                 self._tell(FrameArrived(frame))
         finally:
-            if silence:
-                silence.cancel()
-            for task in answering:
-                task.cancel()
+            silence.set(None)
+            answering.cancel()
 
     # Credentials.
 
@@ -214,12 +202,12 @@ class Uplink:
             await self._join(server)
         try:
             try:
-                return await self._caller.open_link(server, self._token)
+                return await self._client.open_link(server, self._token)
             except Unauthorized:
-                if not self._applicant.join_token:
+                if not self._settings.join_token:
                     raise
             await self._join(server)
-            return await self._caller.open_link(server, self._token)
+            return await self._client.open_link(server, self._token)
         except Unauthorized:
             # Its database may be on its way back from a backup. Meanwhile this node has work to keep going.
             raise Unavailable(
@@ -228,23 +216,23 @@ class Uplink:
             ) from None
 
     async def _join(self, server: ServerAddress) -> None:
-        me, key = self._applicant, certificates.new_key()
+        me, key = self._settings, certificates.new_key()
         request = JoinRequest(
             name=me.name, installation=me.installation, cluster=me.cluster(), public_key=certificates.public_pem(key)
         )
-        joined = await self._caller.post(server, me.join_token, "/v1/join", request, Joined)
+        joined = await self._client.post(server, me.join_token, "/v1/join", request, Joined)
         self._credentials.take(joined, key, [each.url for each in me.servers])
 
     async def _keep_certified(self) -> None:
-        """The token and not the old certificate vouches for the new one, so that may have expired."""
+        """The token authenticates the request, so the old certificate may have expired."""
         while True:
             if self._credentials.certificate_is_due:
                 key = certificates.new_key()
                 request = CertificateRequest(public_key=certificates.public_pem(key))
                 try:
-                    reply = await self._caller.post(self._server, self._token, "/v1/certificate", request, Certified)
+                    reply = await self._client.post(self.server, self._token, "/v1/certificate", request, Certified)
                     self._credentials.take_certificate(reply.certificate, key)
-                except (*_SETBACKS, BerthError) as error:
-                    cause = cause_of_setback(error)
+                except (*_TRANSIENT_ERRORS, BerthError) as error:
+                    cause = describe_error(error)
                     log.warning("This node's certificate could not be renewed, and will be tried again: %s", cause)
             await asyncio.sleep(certificates.CHECK_PERIOD_S)

@@ -1,1 +1,1 @@
-"""What the runtimes need of Linux: processes, cgroups and network namespaces."""
+"""What the agent needs of Linux: processes, cgroups, CPU affinity and systemd."""

@@ -9,15 +9,14 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from msgspec import Struct
 
 from berth.agent.linux.disk import names_in
-from berth.agent.linux.groups import kill_all, soon
+from berth.agent.linux.groups import kill_all, poll_until
 from berth.model.timeouts import stretched
 
 AGENT_LEAF = "berth-agent"
@@ -32,8 +31,7 @@ _MAX_QUOTA_US = 2**40
 _REMOVAL_TIMEOUT_S = stretched(5)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
+class Limits(Struct, frozen=True, kw_only=True):
     memory_bytes: int | None = None
     cpu_millis: int | None = None
     threads: int | None = None
@@ -104,10 +102,7 @@ class _Cgroup(Struct, frozen=True):
 
     def pids(self) -> set[int]:
         """Those of cgroups below count too: a task may be a container engine, or another Berth."""
-        found: set[int] = set()
-        for folder in self._tree():
-            found.update(map(int, _read(f"{folder}/cgroup.procs").split()))
-        return found
+        return {int(pid) for folder in self._tree() for pid in _read(f"{folder}/cgroup.procs").split()}
 
     def ran_out_of_threads(self) -> bool:
         return bool(re.search(r"^max [1-9]", self._get("pids", "pids.events"), re.MULTILINE))
@@ -121,31 +116,16 @@ class _Cgroup(Struct, frozen=True):
         """Its folders and all below them, the deepest first."""
         return [below for folder in self.folders for below in _deepest_first(folder)]
 
-    def _remove_if_empty(self) -> bool:
-        """The usual case, and much quicker than to look first: the kernel refuses if anything is inside."""
-        try:
-            for folder in self.folders:  # The freezer is first, so the rest stay unless that one is empty.
-                with suppress(FileNotFoundError):
-                    folder.rmdir()
-        except OSError:
-            return False
-        return True
-
-    async def _remove(self) -> None:
+    async def destroy(self) -> None:
+        with suppress(OSError):
+            # The usual case, and much quicker than to look first: the kernel refuses if anything is inside.
+            if _try_removal(self.folders):  # The freezer is first, so the rest stay unless that one is empty.
+                return
+        self._set("freezer", "cgroup.kill", 1)  # Only under v2, since Linux 5.14.
+        await kill_all(cast(Cgroup, self))
         # A process that has exited holds its cgroup until it has left the CPU for the last time.
-        if not await soon(self._try_removal, _REMOVAL_TIMEOUT_S):
+        if not await poll_until(lambda: _try_removal(self._tree()), _REMOVAL_TIMEOUT_S):
             raise OSError(errno.EBUSY, "the cgroup is still in use", self.paths["freezer"])
-
-    def _try_removal(self) -> bool:
-        try:
-            for folder in self._tree():
-                with suppress(FileNotFoundError):
-                    folder.rmdir()
-        except OSError as error:
-            if error.errno != errno.EBUSY:
-                raise
-            return False
-        return True
 
     def _get(self, controller: str, name: str) -> str:
         return _read(f"{self.paths[controller]}/{name}") if controller in self.paths else ""
@@ -159,13 +139,13 @@ class _Cgroup(Struct, frozen=True):
 
 class CgroupV1(_Cgroup, frozen=True, tag="v1"):
     @property
-    def doors(self) -> list[Path]:
+    def join_files(self) -> list[Path]:
         """The files to which a process of one thread writes 0, to join."""
         # Unlike `cgroup.procs`, this spares the writer a machine-wide lock that takes milliseconds to get.
         return [folder / "tasks" for folder in self.folders]
 
-    def doors_to(self, part: str) -> list[Path]:
-        return CgroupV1(self.paths | self.part(part).paths).doors
+    def join_files_for(self, part: str) -> list[Path]:
+        return CgroupV1(self.paths | self.part(part).paths).join_files
 
     def create(self) -> None:
         super().create()
@@ -188,7 +168,7 @@ class CgroupV1(_Cgroup, frozen=True, tag="v1"):
                 _write(f"{folder}/{name}", wanted)
 
     def gather(self) -> set[int]:
-        """Take back into the cpuset the processes that have been moved out of it, and name them."""
+        """Move back into the cpuset the processes that have been moved out of it, and return their pids."""
         frozen, confined = self.without(CPUSET).only(()), CgroupV1({"freezer": self.paths[CPUSET]})
         # The second look rules out one that has merely exited.
         strays = (frozen.pids() - confined.pids()) & frozen.pids()
@@ -222,19 +202,14 @@ class CgroupV1(_Cgroup, frozen=True, tag="v1"):
     def ran_out_of_memory(self) -> bool:
         return _counts_kills(self._get("memory", "memory.oom_control"))
 
-    async def destroy(self) -> None:
-        if not self._remove_if_empty():
-            await kill_all(self)
-            await self._remove()
-
 
 class CgroupV2(_Cgroup, frozen=True, tag="v2"):
     @property
-    def doors(self) -> list[Path]:
+    def join_files(self) -> list[Path]:
         return [folder / "cgroup.procs" for folder in self.folders]
 
-    def doors_to(self, part: str) -> list[Path]:
-        return self.part(part).doors
+    def join_files_for(self, part: str) -> list[Path]:
+        return self.part(part).join_files
 
     def allow_parts(self) -> None:
         """Afterwards it can hold no process itself."""
@@ -274,12 +249,6 @@ class CgroupV2(_Cgroup, frozen=True, tag="v2"):
 
     def ran_out_of_memory(self) -> bool:
         return _counts_kills(self._get("memory", "memory.events"))
-
-    async def destroy(self) -> None:
-        if not self._remove_if_empty():
-            self._set("freezer", "cgroup.kill", 1)  # Since Linux 5.14.
-            await kill_all(self)
-            await self._remove()
 
 
 Cgroup = CgroupV1 | CgroupV2
@@ -366,6 +335,18 @@ def _deepest_first(folder: Path) -> list[Path]:
     except FileNotFoundError:
         return []
     return [*(below for child in children for below in _deepest_first(child)), folder]
+
+
+def _try_removal(folders: list[Path]) -> bool:
+    for folder in folders:
+        try:
+            folder.rmdir()
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                return False
+            if error.errno != errno.ENOENT:
+                raise
+    return True
 
 
 def _counts_kills(events: str) -> bool:

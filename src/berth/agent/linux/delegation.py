@@ -26,7 +26,7 @@ _HOLDER = ("sh", "-c", "echo holding; exec cat")
 _RETRY_S = 1.0
 
 Unreferenced = Callable[[], AbstractAsyncContextManager[None]]
-"""Within it no unit names the scope, so that a new one can be made."""
+"""While this context lasts no unit refers to the scope, so that a new one can be made."""
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ async def cgroup_for_tasks(
                 cgroup = await scope.open()
                 stack.callback(asyncio.create_task(scope.keep()).cancel)
             except (SystemdError, OSError) as error:
-                logger.warning("Tasks stay below Berth's own cgroup, since %s cannot be had: %s", scope.name, error)
+                logger.warning("Tasks stay below Berth's own cgroup, since %s is not available: %s", scope.name, error)
         yield cgroup or own_cgroup_for_tasks()
 
 
@@ -103,7 +103,8 @@ class Scope:
         """Hold the scope that an earlier agent's tasks are in, or else a new one."""
         if await in_thread(lambda: self._systemd.show("ActiveState", self.name)) == "active":
             with suppress(SystemdError, FileNotFoundError):  # Its last task has just ended.
-                await in_thread(lambda: self._systemd.call("systemctl", *self._setting_limits))
+                command = ("systemctl", "set-property", "--runtime", self.name, *self._limits)
+                await in_thread(lambda: self._systemd.call(*command))
                 return await self._hold(_HOLDER)
         properties = [f"--property={each}" for each in ("Delegate=yes", "TasksMax=infinity", *self._limits)]
         options = ("--scope", "--quiet", "--collect", f"--unit={self.name}", "--description=Berth's tasks")
@@ -124,16 +125,12 @@ class Scope:
         for process in filter(None, (self._holder, self._in_session)):
             process.close()
 
-    @property
-    def _setting_limits(self) -> tuple[str, ...]:
-        return ("set-property", "--runtime", self.name, *self._limits)
-
     async def _hold(self, command: tuple[str, ...]) -> CgroupV2:
         holder = spawn(command, environment=self._systemd.environment)
         try:
             holder.release()
-            if not await asyncio.wait_for(holder.says("holding"), ANSWER_TIMEOUT_S):
-                raise SystemdError(f"systemd-run says: {(await holder.outcome()).words}")
+            if not await asyncio.wait_for(holder.expect("holding"), ANSWER_TIMEOUT_S):
+                raise SystemdError(f"systemd-run says: {(await holder.outcome()).summary}")
             folder = await in_thread(lambda: self._systemd.cgroup(self.name))
             if folder.name != self.name:
                 raise SystemdError("it ended at once.")

@@ -53,6 +53,12 @@ def names_in(folder: Path) -> set[str]:
     return set()
 
 
+def read_link(path: Path) -> str | None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return str(path.readlink())
+    return None
+
+
 def write_record(path: Path, record: object) -> None:
     """Replace a record in one step. It is not synced, for what it describes does not outlast the kernel."""
     draft = path.with_suffix(".draft")

@@ -1,4 +1,4 @@
-"""All the processes of one task, acted on together: what that takes, and how far a process group gets."""
+"""Acting on all the processes of one task together, through its cgroup or else its process groups."""
 
 import asyncio
 import os
@@ -15,15 +15,17 @@ _MAX_SESSION_ROUNDS = 10
 _MAX_PAUSE_S = 0.05
 
 
-class Group(Protocol):
+class Freezable(Protocol):
     def pids(self) -> set[int]: ...
 
     def freeze(self) -> None:
         """Begin to freeze. A process in the middle of a system call stops a moment later."""
 
-    def is_frozen(self) -> bool: ...
-
     def thaw(self) -> None: ...
+
+
+class Group(Freezable, Protocol):
+    def is_frozen(self) -> bool: ...
 
     def ran_out_of_memory(self) -> bool: ...
 
@@ -32,7 +34,7 @@ class Group(Protocol):
 
 
 class ProcessGroup:
-    """The stand-in for a cgroup: the process groups of a task's leaders. It has no limits, and can be left."""
+    """The fallback for a cgroup: the process groups of a task's leaders. It has no limits, and can be escaped."""
 
     def __init__(self, *leaders: Identity) -> None:
         self._leaders = leaders
@@ -68,7 +70,7 @@ class ProcessGroup:
 
 
 def _states_in(leader: Identity) -> dict[int, bytes]:
-    # A pid is not reused while a group bears it, so a stranger with that pid proves the group gone.
+    # A pid is not reused while a group bears it, so another process with that pid proves the group gone.
     if leader.boot != boot_id() or Identity.of(leader.pid) not in (leader, None):
         return {}
     try:
@@ -88,6 +90,12 @@ def _group_of(pid: int) -> int | None:
         return os.getpgid(pid)
     except (ProcessLookupError, PermissionError):
         return None
+
+
+def identity_in(group: Group, pid: int | None) -> Identity | None:
+    """None if that process is not in the group, in which case its pid may have been reused."""
+    identity = Identity.of(pid) if pid else None
+    return identity if identity and pid in group.pids() else None
 
 
 async def kill_all(group: Group) -> None:
@@ -120,19 +128,19 @@ def kill_session(group: Group, leader: int) -> None:
 
 
 def _kill(group: Group, pids: list[int], handles: ExitStack) -> list[Process]:
-    pinned = []
+    opened = []
     for pid in pids:
         with suppress(ProcessLookupError, FileNotFoundError):
-            pinned.append(handles.enter_context(closing(Process(pid))))
+            opened.append(handles.enter_context(closing(Process(pid))))
     # Now that each has a pidfd, a second look proves that its pid was not reused.
     members = group.pids()
-    killed = [process for process in pinned if process.pid in members]
+    killed = [process for process in opened if process.pid in members]
     for process in killed:
         process.signal(signal.SIGKILL)
     return killed
 
 
-async def soon(condition: Callable[[], bool], timeout_s: float) -> bool:
+async def poll_until(condition: Callable[[], bool], timeout_s: float) -> bool:
     """Wait for something that the kernel is about to do, and for which it has no notification."""
     clock = asyncio.get_running_loop().time
     deadline, pauses = clock() + timeout_s, delays(0.001, _MAX_PAUSE_S)

@@ -25,6 +25,7 @@ from berth.system import pidfds
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING, _PF_SIGNALED = 0x4, 0x400
+NAMESPACE_CAPABILITIES = (12, 21)  # CAP_NET_ADMIN and CAP_SYS_ADMIN.
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 _HARD_RSS = resource.getrlimit(resource.RLIMIT_RSS)[1]
@@ -34,7 +35,7 @@ _watched: WeakValueDictionary[int, "Process"] = WeakValueDictionary()
 
 
 class Identity(Struct, frozen=True, array_like=True):
-    """Names one process for all time, as a pid alone does not."""
+    """Identifies one process for all time, which a pid alone does not."""
 
     pid: int
     started_ticks: int
@@ -59,7 +60,9 @@ class Process:
         _watched.setdefault(pid, self)
 
     @classmethod
-    def find(cls, identity: Identity) -> Self | None:
+    def find(cls, identity: Identity | None) -> Self | None:
+        if identity is None:
+            return None
         try:
             process = cls(identity.pid)
         except OSError as error:
@@ -105,15 +108,6 @@ class Process:
         reap_orphans()
 
 
-async def first_exit(*processes: Process) -> None:
-    exits = [asyncio.create_task(process.wait()) for process in processes]
-    try:
-        await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for each in exits:
-            each.cancel()
-
-
 def become_reaper() -> None:
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
@@ -131,7 +125,7 @@ def reap_orphans() -> None:
             if zombie.si_pid in _watched:
                 return  # Its `Process` calls again.
             if not _reap(zombie.si_pid):
-                # A stranger's zombie hides those behind it.
+                # A zombie that is not Berth's hides those queued behind it.
                 for pid in children_of(os.getpid()):
                     _reap(pid)
                 return

@@ -10,14 +10,16 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from msgspec import Struct
+
 from berth.agent.linux.processes import Process, is_alive, mark
-from berth.system.cancellation import to_the_end
+from berth.system.cancellation import uninterrupted
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 TOOL_ENVIRONMENT = {"PATH": SYSTEM_PATH, "LC_ALL": "C"}
@@ -28,24 +30,23 @@ _PROLOGUE = """\
 read -r _ && cd "$1" || exit 125; shift; unset OLDPWD
 while [ "$1" != -- ]; do echo 0 >"$1" || exit 125; shift; done; shift
 """
-BECOME = 'exec "$@"'
+EXEC = 'exec "$@"'
 OWN_MOUNTS = ("unshare", "--mount", "--propagation=slave")
-"""Goes before a program that mounts. A new namespace alone is not enough: under systemd its mounts are shared."""
+"""A prefix for a program that mounts. A new namespace alone is not enough: under systemd its mounts are shared."""
 
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _FIRST_FILE = 3
-SHELL_SPOILS = re.compile(r"\w+[.-][\w.-]*|IFS|LINENO|OLDPWD|OPTIND|PPID|PWD|_")
+SHELL_ALTERS = re.compile(r"\w+[.-][\w.-]*|IFS|LINENO|OLDPWD|OPTIND|PPID|PWD|_")
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     code: int | None
     output: str
     """The end of what it wrote to stdout and stderr."""
 
     @property
-    def words(self) -> str:
-        """Its last words, on one line, for a message."""
+    def summary(self) -> str:
+        """The end of its output, on one line, for a message."""
         return " ".join(self.output.split())[-1000:] or f"exit status {self.code}"
 
 
@@ -56,52 +57,52 @@ class Child(Process):
         super().__init__(pid)
         self._pipes: tuple[int, int] | None = (stdin, stdout)
         self._output = b""
-        self._spoken = asyncio.Event()
+        self._output_changed = asyncio.Event()
         os.set_blocking(stdout, False)
-        self._loop.add_reader(stdout, self._listen)
+        self._loop.add_reader(stdout, self._read_output)
 
     def release(self) -> None:
-        self.tell("")
+        self.send_line("")
 
-    def tell(self, line: str) -> None:
+    def send_line(self, line: str) -> None:
         if self._pipes:
             with suppress(BrokenPipeError):
                 os.write(self._pipes[0], f"{line}\n".encode())
 
-    async def says(self, word: str) -> bool:
+    async def expect(self, word: str) -> bool:
         """Wait until it has written this word on a line. False if it exits first."""
         line = f"{word}\n".encode()
         while line not in self._output and self._pipes:
-            self._spoken.clear()
-            await self._spoken.wait()
-        _, said, rest = self._output.partition(line)
-        if said:
+            self._output_changed.clear()
+            await self._output_changed.wait()
+        _, found, rest = self._output.partition(line)
+        if found:
             self._output = rest
-        return bool(said)
+        return bool(found)
 
     async def outcome(self) -> Outcome:
         return Outcome(await self.wait(), self._output.decode(errors="replace"))
 
-    def hang_up(self) -> None:
-        self._listen()
+    def close_pipes(self) -> None:
+        self._read_output()
         if self._pipes:
             self._loop.remove_reader(self._pipes[1])
             for pipe in self._pipes:
                 os.close(pipe)
             self._pipes = None
-            self._spoken.set()
+            self._output_changed.set()
 
     def close(self) -> None:
-        self.hang_up()
+        self.close_pipes()
         super().close()
 
-    def _listen(self) -> None:
+    def _read_output(self) -> None:
         if not self._pipes:
             return
         with suppress(BlockingIOError):
             if chunk := os.read(self._pipes[1], MAX_OUTPUT_BYTES):
                 self._output = (self._output + chunk)[-MAX_OUTPUT_BYTES:]
-                self._spoken.set()
+                self._output_changed.set()
             else:
                 self._loop.remove_reader(self._pipes[1])
 
@@ -109,7 +110,7 @@ class Child(Process):
 def spawn(
     arguments: Sequence[str | Path],
     *,
-    script: str = BECOME,
+    script: str = EXEC,
     folder: Path = Path("/"),
     environment: Mapping[str, str] = TOOL_ENVIRONMENT,
     join: Sequence[Path] = (),
@@ -150,7 +151,7 @@ def _start_shell(words: Sequence[str | Path], environment: Mapping[str, str], ac
 
 async def run(
     *command: str | Path,
-    script: str = f"{BECOME} </dev/null",
+    script: str = f"{EXEC} </dev/null",
     folder: Path = Path("/"),
     environment: Mapping[str, str] = TOOL_ENVIRONMENT,
     join: Sequence[Path] = (),
@@ -170,7 +171,7 @@ async def run(
     except asyncio.CancelledError:
         if child.alive:
             os.killpg(child.pid, signal.SIGKILL)
-            await to_the_end(child.wait())
+            await uninterrupted(child.wait())
         raise
     finally:
         if sweep:
@@ -178,7 +179,15 @@ async def run(
                 os.killpg(child.pid, signal.SIGKILL)
 
 
-def past_the_shell(
+def run_blocking(
+    *command: str | Path, timeout_s: float, environment: Mapping[str, str] = TOOL_ENVIRONMENT, cwd: Path | None = None
+) -> subprocess.CompletedProcess[str]:
+    """For a quick question to a tool, or for work off the event loop."""
+    capture = partial(subprocess.run, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    return capture(command, cwd=cwd, env=environment, timeout=timeout_s)
+
+
+def preserving_environment(
     command: Sequence[str], environment: Mapping[str, str], *, through: Sequence[str] = ()
 ) -> tuple[list[str], dict[str, str]]:
     """The command and environment to spawn, so that the program gets even the variables that a shell drops.
@@ -186,7 +195,7 @@ def past_the_shell(
     Those travel under other names, and `env` renames them. No value appears on a command line. `through` is a
     program that gives up rights: then all travel so, or LD_PRELOAD would run the task's code before it had.
     """
-    odd = [name for name in environment if through or SHELL_SPOILS.fullmatch(name)]
+    odd = [name for name in environment if through or SHELL_ALTERS.fullmatch(name)]
     aliases = {name: f"BERTH_CARRIED_{index}" for index, name in enumerate(odd)}
     removals = [f"-u {alias}" for alias in aliases.values()]
     renamings = [f"{name}=${{{alias}}}" for name, alias in aliases.items()]
@@ -198,7 +207,7 @@ def missing_tools(names: Iterable[str]) -> list[str]:
     return [name for name in names if not shutil.which(name, path=SYSTEM_PATH)]
 
 
-def seal_descriptors() -> None:
+def set_close_on_exec() -> None:
     """Keep from tasks the descriptors that the agent was itself handed. Python's own are sealed already."""
     for path in Path("/proc/self/fd").iterdir():
         if int(path.name) >= _FIRST_FILE:

@@ -2,11 +2,12 @@
 
 import os
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from berth.agent.linux.spawn import TOOL_ENVIRONMENT
+from msgspec import Struct
+
+from berth.agent.linux.spawn import TOOL_ENVIRONMENT, run_blocking
 from berth.model.timeouts import stretched
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -19,8 +20,7 @@ class SystemdError(Exception):
     """One of its commands failed, or did not answer."""
 
 
-@dataclass(frozen=True)
-class Systemd:
+class Systemd(Struct, frozen=True):
     """The system's service manager, or a user's."""
 
     runtime_folder: Path
@@ -51,16 +51,9 @@ class Systemd:
         return (program, "--user" if self.is_users else "--system", *arguments)
 
     def call(self, program: str, *arguments: str) -> str:
+        command = self.command(program, *arguments)
         try:
-            done = subprocess.run(
-                self.command(program, *arguments),
-                env=self.environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=ANSWER_TIMEOUT_S,
-            )
+            done = run_blocking(*command, environment=self.environment, timeout_s=ANSWER_TIMEOUT_S)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise SystemdError(f"{program} gave no answer: {error}") from error
         if done.returncode != 0:

@@ -1,5 +1,7 @@
 """The machine's inputs: facts, named in the past tense."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from berth.agent.machine.entries import Entry
@@ -147,3 +149,6 @@ TaskEvent = ActionEnded | StartProgressed | Exited | ReadinessChanged | Liveness
 LinkEvent = LinkOpened | LinkClosed | FrameArrived
 HostEvent = Sampled | ProblemsSeen | ReleasesSeen | DriftCorrected | DiscardEnded
 Event = Booted | TimePassed | LeaveAsked | NodeRemoved | UseChanged | DemandChanged | TaskEvent | LinkEvent | HostEvent
+
+Tell = Callable[[Event], None]
+"""How a part of the agent gives the machine an event."""

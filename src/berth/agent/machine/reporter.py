@@ -43,9 +43,8 @@ class Reporter:
 
     def note_use(self, task: Task) -> bool:
         """True if the actor has become idle, and the server does not know that."""
-        attempt = task.entry.attempt
-        self._used[attempt] = task
-        return not (task.activity.busy or attempt in self._reported_idle or self._link.state is LinkState.DOWN)
+        self._used[task.id] = task
+        return not (task.activity.busy or task.id in self._reported_idle or self._link.state is LinkState.DOWN)
 
     def note_sample(self, sample: Sample) -> None:
         if self._link.state is LinkState.DOWN or (task := self._tasks.get(sample.attempt)) is None:

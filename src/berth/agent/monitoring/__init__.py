@@ -1,1 +1,1 @@
-"""Probes of tasks, and measurements of them and of the agent."""
+"""Probes of tasks, the progress of their starts, and measurements of them and of the agent."""

@@ -1,16 +1,16 @@
 """What an agent measures of itself and of its wakes. The machine knows nothing of it."""
 
-from berth.agent.runtimes.base import Site
+from berth.agent.host import NodeHome
 from berth.model.attempts import Launch
 from berth.model.link.metrics import Histogram, Tier, Traffic, Vitals
 from berth.router.routing.table import RouteTable
 from berth.system.process_stats import free_bytes, memory_bytes
 
 
-class Gauges:
-    def __init__(self, site: Site, routes: RouteTable) -> None:
+class AgentMetrics:
+    def __init__(self, home: NodeHome, routes: RouteTable) -> None:
         self.loop_lag = Histogram()
-        self._site, self._routes = site, routes
+        self._home, self._routes = home, routes
         self._waking: dict[str, Tier] = {}
 
     def starting(self, launch: Launch) -> None:
@@ -19,11 +19,11 @@ class Gauges:
         if launch.restore is None:
             self._waking[launch.attempt] = Tier.FRESH
         else:
-            is_here = (self._site.snapshots / launch.restore.id).exists()
+            is_here = (self._home.snapshots / launch.restore.id).exists()
             self._waking[launch.attempt] = Tier.LOCAL if is_here else Tier.FETCHED
 
     def take_tier(self, attempt: str) -> Tier | None:
-        """What an actor's attempt was started from. It is given once."""
+        """What an actor's attempt was started from. Only the first call returns it."""
         return self._waking.pop(attempt, None)
 
     def take_vitals(self) -> Vitals:
@@ -32,5 +32,5 @@ class Gauges:
             traffic=traffic,
             loop_lag=self.loop_lag,
             memory_bytes=memory_bytes(),
-            disk_free_bytes=free_bytes(self._site.folder),
+            disk_free_bytes=free_bytes(self._home.folder),
         )

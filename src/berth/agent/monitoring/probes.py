@@ -1,12 +1,13 @@
 """Asking a task whether it is ready, and whether it is alive."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import closing, suppress
-from typing import Protocol
 from urllib.parse import quote
 
-from berth.agent.runtimes.base import HostError
+from msgspec import Struct
+
+from berth.agent.host import HostError
 from berth.model.attempts import Address, Launch
 from berth.model.quantities import seconds
 from berth.model.spec.tasks import Probe
@@ -14,50 +15,47 @@ from berth.model.timeouts import stretched
 from berth.system.clock import uptime
 
 # With no probe, a task is ready when its port opens or, since it need not listen at all, when it has lived this long.
-ACTOR_PATIENCE_S = 5.0
-SERVICE_PATIENCE_S = 1.0
+ACTOR_GRACE_S = 5.0
+SERVICE_GRACE_S = 1.0
 MAX_PAUSE_S = 0.25
 
 
-class Prober(Protocol):
-    """The part of a runtime that runs a probe's command."""
+class Target(Struct, frozen=True):
+    launch: Launch
+    address: Address
+    run: Callable[[Sequence[str]], Awaitable[bool]]
+    """Whether a command succeeds beside the task."""
 
-    async def probe(self, attempt: str, command: Sequence[str]) -> bool: ...
+    async def await_ready(self) -> None:
+        """The machine's start deadline bounds this."""
+        began, probe = uptime(), self.launch.task.ready
+        if self.launch.task.passive:
+            return  # Its start has waited for its guest, and nothing else need listen.
+        while not await self.passes(probe or Probe(tcp=True)):
+            waited_s = uptime() - began
+            if probe is None and waited_s > (ACTOR_GRACE_S if self.launch.actor else SERVICE_GRACE_S):
+                return
+            # A twentieth of the time so far: quick for a quick program, and cheap for a slow one.
+            await asyncio.sleep(min(MAX_PAUSE_S, max(0.002, waited_s / 20)))
 
+    async def health_changes(self, probe: Probe, healthy: bool) -> AsyncIterator[bool]:
+        """It takes several failures in a row to become unhealthy, and one pass to become healthy."""
+        failures = 0 if healthy else probe.failures
+        while True:
+            await asyncio.sleep(seconds(probe.every))
+            failures = 0 if await self.passes(probe) else failures + 1
+            if healthy != (failures < probe.failures):
+                yield (healthy := not healthy)
 
-async def await_ready(runtime: Prober, launch: Launch, address: Address) -> None:
-    """Return once the task is ready. The machine's start deadline bounds this."""
-    began, probe = uptime(), launch.task.ready
-    if launch.task.passive:
-        return  # Its start has waited for its guest, and nothing else need listen.
-    while not await passes(probe or Probe(tcp=True), runtime, launch, address):
-        waited_s = uptime() - began
-        if probe is None and waited_s > (ACTOR_PATIENCE_S if launch.actor else SERVICE_PATIENCE_S):
-            return
-        # A twentieth of the time so far: quick for a quick program, and cheap for a slow one.
-        await asyncio.sleep(min(MAX_PAUSE_S, max(0.002, waited_s / 20)))
-
-
-async def verdicts(probe: Probe, runtime: Prober, launch: Launch, address: Address, well: bool) -> AsyncIterator[bool]:
-    """Each change in a running task's health. It takes several failures in a row to be ill, and one pass to be well."""
-    failures = 0 if well else probe.failures
-    while True:
-        await asyncio.sleep(seconds(probe.every))
-        failures = 0 if await passes(probe, runtime, launch, address) else failures + 1
-        if well != (failures < probe.failures):
-            well = not well
-            yield well
-
-
-async def passes(probe: Probe, runtime: Prober, launch: Launch, address: Address) -> bool:
-    with suppress(OSError, ValueError, HostError):  # A timeout is an OSError too.
-        async with asyncio.timeout(stretched(seconds(probe.timeout))):
-            if probe.exec:
-                return await runtime.probe(launch.attempt, probe.exec)
-            reader, writer = await asyncio.open_connection(address.host, address.port)
-            with closing(writer):
-                return probe.http is None or await _http_ok(probe.http, reader, writer)
-    return False
+    async def passes(self, probe: Probe) -> bool:
+        with suppress(OSError, ValueError, HostError):  # A timeout is an OSError too.
+            async with asyncio.timeout(stretched(seconds(probe.timeout))):
+                if probe.exec:
+                    return await self.run(probe.exec)
+                reader, writer = await asyncio.open_connection(self.address.host, self.address.port)
+                with closing(writer):
+                    return probe.http is None or await _http_ok(probe.http, reader, writer)
+        return False
 
 
 class ActorProbe:
@@ -68,14 +66,14 @@ class ActorProbe:
     handlers never know. Until it does, that one connection is waited on: more would fill a busy server's backlog.
     """
 
-    def __init__(self, runtime: Prober, launch: Launch, address: Address) -> None:
-        self._runtime, self._launch, self._address = runtime, launch, address
+    def __init__(self, target: Target) -> None:
+        self._target, self._launch, self._address = target, target.launch, target.address
         self._connection: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     async def passes(self) -> bool:
         probe = self._launch.task.ready
         if probe and not probe.tcp:
-            return await passes(probe, self._runtime, self._launch, self._address)
+            return await self._target.passes(probe)
         try:
             async with asyncio.timeout(stretched(seconds(self._launch.actor_probe.timeout))):
                 if self._connection is None:
@@ -113,13 +111,13 @@ async def fetch(address: Address, path: str, max_bytes: int) -> bytes | None:
 
 
 async def _http_ok(path: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
-    well = await _ask(path, "1.1", reader, writer)
+    healthy = await _ask(path, "1.1", reader, writer)
     # Hanging up on an unread reply would fill the task's log with broken pipes.
     with suppress(TimeoutError):
         async with asyncio.timeout(0.1):
             while await reader.read(65536):
                 pass
-    return well
+    return healthy
 
 
 async def _ask(path: str, version: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:

@@ -2,12 +2,15 @@
 
 import asyncio
 import math
+import os
+import re
 from collections.abc import AsyncIterator, Callable, Set
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
-from berth.agent.linux.usage import usage_of
+from berth.agent.linux.processes import stat_fields
 from berth.agent.monitoring import probes
 from berth.model.api.streams import MAX_FIGURES_BYTES, Figures, Sample
 from berth.model.attempts import Address, Launch
@@ -21,6 +24,9 @@ PERIOD_S = 1.0
 MAX_METRIC = 1e100
 MAX_ASK_S = 5.0
 
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_PROPORTIONAL_KB = re.compile(rb"^Pss: +([0-9]+)", re.MULTILINE)
+
 
 async def samples(launch: Launch, address: Address, pids: Callable[[], Set[int]]) -> AsyncIterator[Sample]:
     """One for each heartbeat. They end when the worker is hung."""
@@ -28,23 +34,36 @@ async def samples(launch: Launch, address: Address, pids: Callable[[], Set[int]]
     port = address.port if address.host == LOOPBACK else 0  # A sandbox's port is not one of its node's.
     before: tuple[float, float, Figures] | None = None
     while figures := await _next_heartbeat(heartbeat, address) if heartbeat else Figures():
-        now, usage = uptime(), await asyncio.to_thread(usage_of, pids())
-        sample = Sample(attempt=launch.attempt, port=port, figures=figures, memory_bytes=usage.memory_bytes)
+        now, (cpu_s, memory_bytes) = uptime(), await asyncio.to_thread(_usage_of, pids())
+        sample = Sample(attempt=launch.attempt, port=port, figures=figures, memory_bytes=memory_bytes)
         if before:
             span_s, old, new = now - before[0], before[2].counters, figures.counters
             sample = msgspec.structs.replace(
                 sample,
-                cpu_millis=max(0, usage.cpu_s - before[1]) * 1000 / span_s,
+                cpu_millis=max(0, cpu_s - before[1]) * 1000 / span_s,
                 rate=max(0, new.received - old.received) / span_s if heartbeat else None,
                 drop_rate=max(0, new.dropped - old.dropped) / span_s if heartbeat else None,
             )
-        before = now, usage.cpu_s, figures
+        before = now, cpu_s, figures
         yield sample
         await asyncio.sleep(seconds(heartbeat.every) if heartbeat else PERIOD_S)
 
 
+def _usage_of(pids: Set[int]) -> tuple[float, int]:
+    """CPU seconds, with those of reaped children, and bytes of memory, with shared pages counted once.
+
+    It reads /proc, so it is the same with or without cgroups. That walks their page tables, and so blocks.
+    """
+    ticks = kilobytes = 0
+    for pid in pids:
+        ticks += sum(map(int, stat_fields(pid)[11:15]))
+        with suppress(OSError):
+            kilobytes += sum(map(int, _PROPORTIONAL_KB.findall(Path(f"/proc/{pid}/smaps_rollup").read_bytes())))
+    return ticks / _TICKS_PER_S, kilobytes * 1024
+
+
 async def _next_heartbeat(heartbeat: Heartbeat, address: Address) -> Figures | None:
-    """The worker gets a last try after its time is up, in case it was the agent that stood still."""
+    """The worker gets a last try after its time is up, in case it was the agent that was paused."""
     every_s, timeout_s = seconds(heartbeat.every), seconds(heartbeat.timeout)
     deadline = uptime() + timeout_s - every_s
     while True:
@@ -59,7 +78,7 @@ async def _next_heartbeat(heartbeat: Heartbeat, address: Address) -> Figures | N
 
 
 def _figures(body: bytes) -> Figures:
-    """Any good answer is a heartbeat. One that begins as JSON does and is not `Figures` is told of."""
+    """Any good answer is a heartbeat. One that looks like JSON and is not `Figures` is reported as an error."""
     try:
         figures = msgspec.json.decode(body, type=Figures) if body.lstrip().startswith(b"{") else Figures()
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

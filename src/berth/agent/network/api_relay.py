@@ -4,12 +4,16 @@ Bytes pass as they are. TLS runs from the task to the server, so the relay adds 
 """
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
 
 from berth.agent.link.http import CONNECT_TIMEOUT_S
 from berth.net.addresses import ServerAddress
+from berth.system.cancellation import TaskSet
+
+log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
 """For the whole node. One more is closed at once."""
@@ -21,30 +25,26 @@ _IDLE_CHECK_S = 15
 class ApiRelay:
     def __init__(self, server: Callable[[], ServerAddress]) -> None:
         self._server = server
-        self._calls: set[asyncio.Task[None]] = set()
+        self._calls = TaskSet(log)
 
     async def listen(self, bind_host: str, port: int) -> asyncio.Server:
         return await asyncio.start_server(self._accept, bind_host, port)
 
     async def close(self) -> None:
-        for call in self._calls:
-            call.cancel()
-        await asyncio.gather(*self._calls, return_exceptions=True)
+        await self._calls.close()
 
     def _accept(self, from_task: asyncio.StreamReader, to_task: asyncio.StreamWriter) -> None:
         if len(self._calls) >= MAX_CONNECTIONS:
             to_task.close()
-            return
-        call = asyncio.create_task(self._relay(from_task, to_task))
-        self._calls.add(call)
-        call.add_done_callback(self._calls.discard)
+        else:
+            self._calls.start(self._relay(from_task, to_task))
 
     async def _relay(self, from_task: asyncio.StreamReader, to_task: asyncio.StreamWriter) -> None:
         server = self._server()
         with closing(to_task), suppress(OSError):
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 from_server, to_server = await asyncio.open_connection(server.host, server.port)
-            # A sandbox that is removed says no goodbye.
+            # A sandbox that is removed does not close its connections.
             to_task.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             to_task.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_CHECK_S)
             with closing(to_server):
@@ -52,7 +52,7 @@ class ApiRelay:
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """To close the writer also ends the copy in the other direction."""
+    """Closing the writer also ends the copy in the other direction."""
     with closing(writer), suppress(OSError):
         while chunk := await reader.read(_CHUNK_BYTES):
             writer.write(chunk)

@@ -1,12 +1,10 @@
 """The port on which an agent answers health checks, if it is given one."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from aiohttp import web
 
-from berth.agent.runner import Runner
 from berth.model.errors import Unavailable
 from berth.net import health
 from berth.net.addresses import host_and_port
@@ -14,14 +12,8 @@ from berth.net.sockets import cause_of
 
 
 @asynccontextmanager
-async def answering_probes(runner: Runner, folder: Path, host: str, port: int) -> AsyncIterator[int]:
+async def serving_health(checks: Callable[[], Awaitable[dict[str, bool]]], host: str, port: int) -> AsyncIterator[int]:
     """Yields the port."""
-
-    async def checks() -> dict[str, bool]:
-        # Services run on without a server, so a router that has once had its routes is still worth sending to.
-        serving = runner.joined.is_set() and not runner.leaving
-        return {"router": serving, "link": runner.linked, "disk": health.has_free_space(folder)}
-
     health.mount(application := web.Application(), checks)
     served = web.AppRunner(application, access_log=None, shutdown_timeout=0.1, keepalive_timeout=10)
     await served.setup()

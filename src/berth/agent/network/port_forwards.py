@@ -1,8 +1,8 @@
-"""The node's plain TCP listeners: a door on loopback for each service that a task here depends on, and every `tcpPort`.
+"""Plain TCP listeners: a port forward on loopback to each service that a task depends on, and each `tcpPort`.
 
-A task keeps a door's port in its environment for as long as it runs, and outlives the agent. So a port is written
-down before it is handed out, and the next agent opens it again without waiting for a server. So that the
-door then leads somewhere, the last known replicas on other nodes are written down too.
+A task keeps a forwarded port in its environment for as long as it runs, and outlives the agent. So the port is saved
+before it is handed out, and the next agent opens it again without waiting for a server. So that it then leads
+somewhere, the last known replicas on other nodes are saved too.
 """
 
 import asyncio
@@ -17,8 +17,8 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from berth.agent.linux.firewall import DoorRedirect
 from berth.agent.network.api_relay import ApiRelay
+from berth.agent.runtimes.gvisor.network.redirect import LoopbackRedirect
 from berth.model.link.messages import Endpoint, Trouble
 from berth.model.names import Key, variable_prefix
 from berth.net.addresses import LOOPBACK
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 API = "the API"
-"""Stands for the host behind the door to the server. No service's host has a space in it."""
+"""Stands for the host behind the port forward to the server. No service's host has a space in it."""
 PORTS = range(20_000, 30_000)
 """Below the usual ephemeral ports, and below Kubernetes' node ports."""
 MAX_PORT_TRIES = 200
@@ -53,41 +53,37 @@ class _Plan(msgspec.Struct, frozen=True):
         return {*self.private.values(), *self.published.values()}
 
 
-class _Door(NamedTuple):
+class _Forward(NamedTuple):
     bind_host: str
     port: int
     host: str
 
 
 def variables_for(service: Key, port: int) -> dict[str, str]:
-    """The environment in which a task finds the door to a service."""
+    """The environment in which a task finds the port forward to a service."""
     prefix = variable_prefix(service.name)
     return {f"{prefix}_HOST": LOOPBACK, f"{prefix}_PORT": str(port), f"{prefix}_ADDR": f"{LOOPBACK}:{port}"}
 
 
-class Doors:
+class PortForwards:
     def __init__(
-        self, router: Router, api: ApiRelay, folder: Path, bind_host: str, redirect: DoorRedirect | None = None
+        self, router: Router, api: ApiRelay, folder: Path, bind_host: str, redirect: LoopbackRedirect | None = None
     ) -> None:
         """`redirect` is for a node that runs sandboxes."""
         self.remote: dict[str, list[Endpoint]] = {}
-        """Where hosts are on other nodes. After `start`, what the last agent knew of those that have doors."""
+        """Where hosts are on other nodes. After `start`, what the last agent knew of those that are forwarded."""
         self._remote_saved: dict[str, list[Endpoint]] = {}
         self._router, self._api = router, api
         self._file, self._remote_file = folder / _FILE, folder / _REMOTE_FILE
         self._bind_host = bind_host
         self._redirect = redirect
         self._plan = _Plan()
-        self._listeners: dict[_Door, asyncio.Server] = {}
-        self._blocked: dict[_Door, Trouble] = {}
+        self._listeners: dict[_Forward, asyncio.Server] = {}
+        self.problems: dict[_Forward, Trouble] = {}
         self._opening = asyncio.Lock()
         self._closed = False
         self._changed = asyncio.Event()
         self._opener: asyncio.Task[None] | None = None
-
-    @property
-    def troubles(self) -> list[Trouble]:
-        return list(self._blocked.values())
 
     async def start(self) -> None:
         """Open what the last agent had open."""
@@ -102,12 +98,12 @@ class Doors:
         self._opener = asyncio.create_task(self._keep_opening())
 
     async def open(self, host: str) -> int:
-        """The port of the door to a service's host, or to `API`. Raises OSError if it cannot be opened."""
+        """The port that is forwarded to a service's host, or to `API`. Raises OSError if it cannot be opened."""
         async with self._opening:
             return await self._port_of(host)
 
     def note_remote(self, host: str, endpoints: Iterable[Endpoint]) -> None:
-        """Keep up with where a host is on other nodes. It may be given a door only later."""
+        """Keep up with where a host is on other nodes. It may be forwarded only later."""
         self.remote[host] = list(endpoints)
         if not self.remote[host]:
             del self.remote[host]
@@ -115,7 +111,7 @@ class Doors:
             self._save_remote()
 
     def retain(self, hosts: Set[str]) -> None:
-        """Close the doors to all other hosts. Connections that have passed through them go on."""
+        """Close the port forwards to all other hosts. Connections that have passed through them go on."""
         private = {port: host for port, host in self._plan.private.items() if host in hosts}
         self._follow(_Plan(private, self._plan.published))
 
@@ -124,7 +120,7 @@ class Doors:
         self._follow(_Plan(self._plan.private, dict(ports)))
 
     async def close(self) -> None:
-        """Stop listening. What is written down stays, for the next agent."""
+        """Stop listening. What is saved stays, for the next agent."""
         async with self._opening:
             if self._opener:
                 self._opener.cancel()
@@ -143,17 +139,17 @@ class Doors:
             await self._redirect.ensure()
         await self._open_missing()
         for port, behind in self._plan.private.items():
-            if behind == host and _Door(LOOPBACK, port, host) in self._listeners:
+            if behind == host and _Forward(LOOPBACK, port, host) in self._listeners:
                 return port
-        # If a stranger has taken the host's port, old tasks must wait for that one, but new tasks need not.
+        # If another program has taken the host's port, old tasks must wait for that one, but new tasks need not.
         for port in self._candidates(host):
             try:
-                listener = await self._listen(_Door(LOOPBACK, port, host))
+                listener = await self._listen(_Forward(LOOPBACK, port, host))
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
                     continue
                 raise
-            self._listeners[_Door(LOOPBACK, port, host)] = listener
+            self._listeners[_Forward(LOOPBACK, port, host)] = listener
             plan = _Plan(self._plan.private | {port: host}, self._plan.published)
             try:
                 self._save(plan)
@@ -162,7 +158,7 @@ class Doors:
                 self._close_unplanned()
             self._save_remote()
             return port
-        raise OSError(errno.EADDRINUSE, f'No port from {PORTS[0]} to {PORTS[-1]} was free for a door to "{host}"')
+        raise OSError(errno.EADDRINUSE, f'No port from {PORTS[0]} to {PORTS[-1]} was free to forward to "{host}"')
 
     def _candidates(self, host: str) -> list[int]:
         """Ports to try. The data folder decides the first, so installations on one machine look in different places."""
@@ -174,9 +170,9 @@ class Doors:
 
     # Following the plan.
 
-    def _planned(self) -> set[_Door]:
-        private = {_Door(LOOPBACK, port, host) for port, host in self._plan.private.items()}
-        return private | {_Door(self._bind_host, port, host) for port, host in self._plan.published.items()}
+    def _planned(self) -> set[_Forward]:
+        private = {_Forward(LOOPBACK, port, host) for port, host in self._plan.private.items()}
+        return private | {_Forward(self._bind_host, port, host) for port, host in self._plan.published.items()}
 
     def _follow(self, plan: _Plan) -> None:
         if plan == self._plan or self._closed:
@@ -198,43 +194,43 @@ class Doors:
         if wanted == self._remote_saved:
             return
         try:
-            # Not synced: it changes with every replica, and the server makes good its loss.
+            # Not synced: it changes with every replica, and the server sends it again.
             replace_file(self._remote_file, msgspec.json.encode(wanted))
             self._remote_saved = wanted
         except OSError as error:
             log.warning("Cannot write %s: %s.", self._remote_file, cause_of(error))
 
-    async def _listen(self, door: _Door) -> asyncio.Server:
-        if door.host == API:
-            return await self._api.listen(door.bind_host, door.port)
-        return await self._router.listen_tcp(*door)
+    async def _listen(self, forward: _Forward) -> asyncio.Server:
+        if forward.host == API:
+            return await self._api.listen(forward.bind_host, forward.port)
+        return await self._router.listen_tcp(*forward)
 
     def _close_unplanned(self) -> None:
         planned = self._planned()
-        self._blocked = {door: trouble for door, trouble in self._blocked.items() if door in planned}
-        for door in self._listeners.keys() - planned:
-            self._listeners.pop(door).close()
+        self.problems = {forward: problem for forward, problem in self.problems.items() if forward in planned}
+        for forward in self._listeners.keys() - planned:
+            self._listeners.pop(forward).close()
 
     async def _keep_opening(self) -> None:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(RETRY_S if self._blocked else None):
+                async with asyncio.timeout(RETRY_S if self.problems else None):
                     await self._changed.wait()
             self._changed.clear()
             async with self._opening:
                 await self._open_missing()
 
     async def _open_missing(self) -> None:
-        for door in self._planned() - self._listeners.keys():
+        for forward in self._planned() - self._listeners.keys():
             try:
-                self._listeners[door] = await self._listen(door)
+                self._listeners[forward] = await self._listen(forward)
             except OSError as error:
-                words = f'Cannot listen on {door.bind_host}:{door.port} for "{door.host}": {cause_of(error)}.'
-                if door not in self._blocked:
+                words = f'Cannot listen on {forward.bind_host}:{forward.port} for "{forward.host}": {cause_of(error)}.'
+                if forward not in self.problems:
                     log.warning("%s Trying until it is free.", words)
-                self._blocked[door] = Trouble(door.host, words)
+                self.problems[forward] = Trouble(forward.host, words)
             else:
-                self._blocked.pop(door, None)
+                self.problems.pop(forward, None)
         self._close_unplanned()  # The plan may have changed meanwhile.
 
 

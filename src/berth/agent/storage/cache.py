@@ -35,46 +35,46 @@ ANSWER_TIMEOUT_S = stretched(60.0)
 
 class SnapshotCache:
     def __init__(
-        self, snapshots: SnapshotFolder, request: Request, in_use: Callable[[], Container[str]], tidying: asyncio.Lock
+        self, snapshots: SnapshotFolder, request: Request, in_use: Callable[[], Container[str]], deleting: asyncio.Lock
     ) -> None:
-        """Whoever else deletes snapshots holds `tidying` meanwhile."""
-        self._snapshots, self._request, self._in_use, self._tidying = snapshots, request, in_use, tidying
+        """Whoever else deletes snapshots holds `deleting` meanwhile."""
+        self._snapshots, self._request, self._in_use, self._deleting = snapshots, request, in_use, deleting
         self._sizes: dict[str, int] = {}
-        self._told: set[str] | None = None
+        self._reported: set[str] | None = None
         self._shared: bool | None = None
         self._evicting: str | None = None
-        self._stirred = asyncio.Event()
+        self._dirty = asyncio.Event()
 
-    def stir(self) -> None:
+    def mark_dirty(self) -> None:
         """What is in the folder, what is in use, or what the server knows may have changed."""
-        self._stirred.set()
+        self._dirty.set()
 
     def reconnected(self) -> None:
         self._shared = None
-        self.stir()
+        self.mark_dirty()
 
     async def use(self, snapshot: str) -> None:
         """It must be among `in_use` already. Once this returns it is here or gone, and will not be evicted."""
         if snapshot == self._evicting:
-            async with self._tidying:
+            async with self._deleting:
                 pass
         with suppress(OSError):
             os.utime(self._snapshots.folder(snapshot))
 
     async def run(self, limit_bytes: int) -> None:
         while True:
-            await self._stirred.wait()
-            for setbacks in count():
-                self._stirred.clear()
+            await self._dirty.wait()
+            for failures in count():
+                self._dirty.clear()
                 try:
                     if await self.trim(limit_bytes):
                         break
                 except (aiohttp.ClientError, OSError, BerthError, msgspec.DecodeError) as error:
-                    if setbacks == 3:
+                    if failures == 3:
                         log.warning("The snapshot cache cannot be trimmed yet: %s", str(error) or "no answer")
                 await asyncio.sleep(PAUSE_S)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._stirred.wait(), back_off_s(setbacks + 1, MAX_RETRY_PAUSE_S))
+                    await asyncio.wait_for(self._dirty.wait(), back_off_s(failures + 1, MAX_RETRY_PAUSE_S))
             await asyncio.sleep(PAUSE_S)
 
     async def trim(self, limit_bytes: int) -> bool:
@@ -84,16 +84,16 @@ class SnapshotCache:
         if self._shared:
             return True
         self._sizes = await in_thread(self._measure)
-        spared = False
+        refused = False
         if self._over(limit_bytes, self._sizes):
             in_use = self._in_use()
             queue = [each for each in await in_thread(self._newest_first) if each not in in_use]
             while unwanted := self._next_unwanted(limit_bytes, queue):
                 evictable = (await self._ask(CacheReport(unwanted=unwanted))).evictable
-                spared |= len(evictable) < len(unwanted)
+                refused |= len(evictable) < len(unwanted)
                 for snapshot in evictable:
                     await self._evict(snapshot)
-        return await self._report() and not spared
+        return await self._report() and not refused
 
     def _measure(self) -> dict[str, int]:
         def size(snapshot: str) -> int:
@@ -120,12 +120,12 @@ class SnapshotCache:
         return unwanted
 
     async def _evict(self, snapshot: str) -> None:
-        async with self._tidying:
+        async with self._deleting:
             if snapshot in self._in_use():  # A wake may have begun while the server was being asked.
                 return
             self._evicting = snapshot
-            if self._told is not None:
-                self._told.add(snapshot)  # The server knows of one that was taken here without being told.
+            if self._reported is not None:
+                self._reported.add(snapshot)  # The server knows of one that was taken here without being told.
             try:
                 await in_thread(lambda: self._snapshots.remove(snapshot))
                 self._sizes.pop(snapshot, None)
@@ -135,14 +135,14 @@ class SnapshotCache:
                 self._evicting = None
 
     async def _report(self) -> bool:
-        held, told = set(self._sizes), self._told
-        if held == told:
+        held, reported = set(self._sizes), self._reported
+        if held == reported:
             return True
-        self._told = None  # If the answer is lost, there is no telling what the server knows.
-        before = told or set()
-        report = CacheReport(whole=told is None, added=sorted(held - before), removed=sorted(before - held))
+        self._reported = None  # If the answer is lost, there is no telling what the server knows.
+        before = reported or set()
+        report = CacheReport(whole=reported is None, added=sorted(held - before), removed=sorted(before - held))
         if known := (await self._ask(report)).known:
-            self._told = held
+            self._reported = held
         return known
 
     async def _ask(self, report: CacheReport) -> CacheAnswer:
@@ -155,5 +155,5 @@ class SnapshotCache:
             answer = msgspec.json.decode(await reply.read(), type=CacheAnswer)
         self._shared = answer.shared
         if not answer.known:
-            self._told = None
+            self._reported = None
         return answer

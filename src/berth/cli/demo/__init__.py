@@ -25,7 +25,7 @@ from berth.cli.render.output import as_yaml, say
 @click.option("--manifest", is_flag=True, help="Only print the counter's manifests, for `berth apply -f -`.")
 def demo(actors: int, manifest: bool) -> None:
     """Watch 50 actors sleep and wake on 4 workers. Leaves nothing behind."""
-    from berth.agent.fingerprint.doctor import examine
+    from berth.agent.runtimes.doctor import examine
 
     host = examine()
     if manifest:

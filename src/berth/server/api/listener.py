@@ -11,7 +11,7 @@ from berth.model.errors import Invalid, Unavailable
 from berth.model.timeouts import stretched
 from berth.net.addresses import host_and_port
 from berth.server.auth.tls import ServerTls
-from berth.system.cancellation import to_the_end
+from berth.system.cancellation import uninterrupted
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ async def _greet(
             )
         elif plain_too:
             # If this were cancelled, uvloop would close the connection and not tell a protocol that already has it.
-            await to_the_end(loop.connect_accepted_socket(protocol, socket.socket(fileno=connection.detach())))
+            await uninterrupted(loop.connect_accepted_socket(protocol, socket.socket(fileno=connection.detach())))
         else:
             connection.recv(65536)  # Closing with bytes unread would reset the connection, and lose the reply.
             connection.send(_USE_TLS)

@@ -20,7 +20,7 @@ from berth.server.auth.grants import Grant
 from berth.store import schema
 from berth.store.batch import Batch, encode
 from berth.store.store import Store
-from berth.system.cancellation import regardless
+from berth.system.cancellation import shielded
 from berth.system.clock import epoch_now
 from berth.system.files import replace_file
 
@@ -200,7 +200,7 @@ class Tokens:
                         log.info("The %s token %s was %s by %s.", grant.role, grant.who, verb, by.who)
 
         # A client that goes away must not leave the store changed and memory not.
-        await regardless(commit())
+        await shielded(commit())
 
     def _cut(self, grant: Grant, sparing: object = None) -> None:
         for request, cut in list(self._in_use.get(grant.id, {}).items()):

@@ -30,7 +30,7 @@ from berth.store import dump, schema
 from berth.store.batch import encode
 from berth.store.database import HEAD, cause_of, describe, is_url, open_database
 from berth.system.clock import new_id
-from berth.system.files import claim, replace_file
+from berth.system.files import exclusive_lock, replace_file
 
 _AUTHORITY_FILE = f"{TLS_FOLDER}/ca.pem"
 _KEY_FILES = (SEALING_KEY_FILE, _AUTHORITY_FILE)
@@ -54,7 +54,7 @@ def restore(path: Path, folder: Path, database: str | Path | None, snapshots: st
         keys = _keys(head, folder, path)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
-            with claim(folder / SERVER_LOCK, "server"):
+            with exclusive_lock(folder / SERVER_LOCK, "server"):
                 asyncio.run(_fill(Reader(file, str(path)), keys, folder, database, snapshots))
         except DBAPIError as error:
             raise Unavailable(f"The database {describe(database)} failed: {cause_of(error)}.") from None

@@ -31,7 +31,7 @@ from berth.store.database import open_database
 from berth.store.leadership import LEASE_S, Candidate, Term
 from berth.store.store import Store
 from berth.system.clock import new_id
-from berth.system.files import claim
+from berth.system.files import exclusive_lock
 from berth.system.process_stats import measure_lag
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ async def running_replica(settings: app.ServerSettings, tasks: asyncio.TaskGroup
     """Yields its address, once it leads or knows who does."""
     folder = settings.folder
     async with AsyncExitStack() as stack:
-        stack.enter_context(claim(folder / SERVER_LOCK, "server"))
+        stack.enter_context(exclusive_lock(folder / SERVER_LOCK, "server"))
         port = stack.enter_context(listener.listen(settings.host, settings.port))
         engine = open_database(str(settings.database))
         store = stack.enter_context(closing(Store(engine)))

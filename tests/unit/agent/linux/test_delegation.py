@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from berth.agent.host import HostError
 from berth.agent.linux import delegation
 from berth.agent.linux.cgroups import CgroupV2
 from berth.agent.linux.systemd import Systemd
-from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.common.tasks import require_limits
 from berth.model.spec.tasks import Task
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.linux.groups import ProcessGroup, soon
+from berth.agent.linux.groups import ProcessGroup, poll_until
 from berth.agent.linux.processes import Identity, Process, become_reaper, is_alive
 from berth.agent.linux.spawn import MAX_OUTPUT_BYTES, run, spawn
 from berth.system.cancellation import in_thread
@@ -22,10 +22,10 @@ def stranger():
 async def test_an_orphan_is_reaped_but_a_strangers_exit_status_is_left_for_its_owner(stranger):
     become_reaper()
     stranger.stdin.close()
-    assert await soon(lambda: not is_alive(stranger.pid), 60)
+    assert await poll_until(lambda: not is_alive(stranger.pid), 60)
     orphan = int((await run("sh", "-c", "setsid sleep 600 >/dev/null 2>&1 & echo $!")).output)
     os.kill(orphan, 9)
-    assert await soon(lambda: not Path(f"/proc/{orphan}").exists(), 60)
+    assert await poll_until(lambda: not Path(f"/proc/{orphan}").exists(), 60)
     assert stranger.wait() == 9
 
 
@@ -46,7 +46,7 @@ def test_a_process_counts_as_dead_as_soon_as_it_is_killed(stranger):
 
 async def test_a_child_whose_agent_goes_before_releasing_it_runs_nothing(tmp_path):
     child = spawn(["touch", tmp_path / "ran"])
-    child.hang_up()
+    child.close_pipes()
     assert await child.wait() == 125
     assert not (tmp_path / "ran").exists()
 
@@ -58,10 +58,10 @@ async def test_only_the_end_of_a_long_output_is_kept():
 
 async def test_a_cancelled_command_is_killed_with_its_children(tmp_path):
     running = asyncio.create_task(run("sh", "-c", "sleep 600 & echo $! >draft; mv draft pid; wait", folder=tmp_path))
-    assert await soon((tmp_path / "pid").exists, 60)
+    assert await poll_until((tmp_path / "pid").exists, 60)
     running.cancel()
     await asyncio.wait([running])
-    assert await soon(lambda: not is_alive(int((tmp_path / "pid").read_text())), 60)
+    assert await poll_until(lambda: not is_alive(int((tmp_path / "pid").read_text())), 60)
 
 
 async def test_a_cancellation_waits_for_the_thread():

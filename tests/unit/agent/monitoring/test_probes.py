@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from berth.agent.monitoring.probes import ActorProbe
+from berth.agent.monitoring.probes import ActorProbe, Target
 from berth.model.attempts import Address, Launch
 from berth.model.names import Key, Kind
 from berth.model.spec.tasks import Probe, Task
@@ -14,7 +14,7 @@ from berth.model.spec.tasks import Probe, Task
 
 def probe_of(port, ready):
     launch = Launch(attempt="a1", workload=Key.of(Kind.ACTOR, "a"), task=Task(ready=ready), start_timeout_s=1)
-    return closing(ActorProbe(None, launch, Address(*port.getsockname())))
+    return closing(ActorProbe(Target(launch, Address(*port.getsockname()), None)))
 
 
 @pytest.fixture

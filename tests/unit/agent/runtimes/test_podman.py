@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from berth.agent.host import HostError
 from berth.agent.linux.cgroups import CgroupV1, CgroupV2
-from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.common import oci
 from berth.agent.runtimes.podman import selinux, tool
 from berth.agent.runtimes.podman.images import local_names

@@ -63,9 +63,9 @@ def test_since_gives_whole_lines_from_a_time_on(tmp_path):
 
 @settings(derandomize=True, deadline=None, max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.sampled_from([1, 1, 1, 2, 60, 3600]), min_size=1, max_size=5), st.floats(0, 1))
-def test_thinned_marks_lose_no_line_and_add_few(tmp_path, rhythm, share):
+def test_thinned_index_entries_lose_no_line_and_add_few(tmp_path, rhythm, share):
     logs.remove(path := tmp_path / "log")
-    times = list(accumulate(islice(cycle(rhythm), log_index.MAX_MARKS + 500)))
+    times = list(accumulate(islice(cycle(rhythm), log_index.MAX_ENTRIES + 500)))
     for size, now in enumerate(times, 1):
         log_index.note(path, size, now)
     window_s = times[-1] * share
@@ -78,7 +78,7 @@ def test_thinned_marks_lose_no_line_and_add_few(tmp_path, rhythm, share):
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 64 * 1024
 
 
-def test_a_quiet_log_gains_no_marks_and_takes_them_along_when_removed(tmp_path):
+def test_a_quiet_log_gains_no_index_entries_and_takes_them_along_when_removed(tmp_path):
     (path := tmp_path / "log").write_bytes(b"once\n")
     for _ in range(3):
         logs.cap(path)
@@ -90,7 +90,7 @@ def test_a_quiet_log_gains_no_marks_and_takes_them_along_when_removed(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_marks_survive_a_torn_write_and_a_truncated_log(tmp_path):
+def test_index_entries_survive_a_torn_write_and_a_truncated_log(tmp_path):
     path = tmp_path / "log"
     write(path, b"a long old line\n", ago_s=600)
     with (tmp_path / "log.marks").open("ab") as torn:

@@ -14,8 +14,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.common import progress
+from berth.agent.host import HostError
+from berth.agent.monitoring import progress
 from berth.agent.storage import transfers
 from berth.core.events import SnapshotCopied, StoreDiscarded
 from berth.model.api.status import Reason
@@ -104,8 +104,8 @@ class Node:
 
     async def stalls_half_way(self, name):
         async def body():
-            parcel = transfer_format.pack(self.folder, self.folder.check_sizes(name))
-            yield await anext(parcel) + await anext(parcel)
+            stream = transfer_format.pack(self.folder, self.folder.check_sizes(name))
+            yield await anext(stream) + await anext(stream)
             await asyncio.Future()
 
         putting = asyncio.create_task(self.puts(name, body()))
@@ -140,14 +140,14 @@ async def copied(world):
 
 @pytest.fixture
 def slow_server(monkeypatch):
-    """It sends the start of each parcel, and the rest once this is set."""
+    """It sends the start of each stream, and the rest once this is set."""
     go_on, pack = asyncio.Event(), transfer_format.pack
 
     async def slowly(*arguments):
-        parcel = pack(*arguments)
-        yield await anext(parcel)
+        stream = pack(*arguments)
+        yield await anext(stream)
         await go_on.wait()
-        async for chunk in parcel:
+        async for chunk in stream:
             yield chunk
 
     monkeypatch.setattr(transfer_format, "pack", slowly)
@@ -229,7 +229,7 @@ async def test_a_damaged_snapshot_is_sent_only_once(world):
     await world.a.uploads("s")
     await world.a.uploads("s")
     assert (world.a.requests, files_in(world.stored), world.control.steps) == (1, set(), [])
-    assert world.a.transfers.troubles["s"].hopeless
+    assert world.a.transfers.problems["s"].hopeless
 
 
 async def test_a_truncated_snapshot_is_never_sent_and_holds_up_no_other(world):
@@ -243,8 +243,8 @@ async def test_a_truncated_snapshot_is_never_sent_and_holds_up_no_other(world):
 
 async def test_a_snapshot_that_has_gone_missing_is_not_waited_for(world):
     world.a.transfers.upload(["gone"])
-    await eventually(lambda: world.a.transfers.troubles)
-    assert world.a.transfers.troubles["gone"].hopeless
+    await eventually(lambda: world.a.transfers.problems)
+    assert world.a.transfers.problems["gone"].hopeless
 
 
 @pytest.mark.parametrize(
@@ -257,7 +257,7 @@ async def test_a_snapshot_that_has_gone_missing_is_not_waited_for(world):
         ({"pages": 4}, "does not match its checksum"),
     ],
 )
-async def test_a_parcel_that_is_wrong_is_refused_and_leaves_nothing(world, files, words):
+async def test_a_stream_that_is_wrong_is_refused_and_leaves_nothing(world, files, words):
     world.a.takes("s", b"1234")
     manifest = replace(world.a.folder.check_sizes("s"), files={name: File(size, "0") for name, size in files.items()})
     head = msgspec.json.encode(manifest)
@@ -269,7 +269,7 @@ async def test_a_parcel_that_is_wrong_is_refused_and_leaves_nothing(world, files
 
 
 @pytest.mark.parametrize(("body", "status"), [(b"", 503), (b"\xff" * 9, 400), (b"\0\0\0\2\xff{", 400)])
-async def test_what_is_no_parcel_is_refused(world, body, status):
+async def test_what_is_no_snapshot_stream_is_refused(world, body, status):
     world.a.takes("s")
     assert (await world.a.puts("s", body))[0] == status
 
@@ -377,7 +377,7 @@ async def test_after_a_failed_restore_a_copy_with_a_flipped_byte_is_fetched_agai
     world.a.is_to_restore(copied)
     flip_a_byte(world.a.folder, "s")
 
-    world.a.transfers.doubt("s")
+    world.a.transfers.mark_suspect("s")
     await world.a.transfers.fetch(copied)
 
     assert (world.a.folder.folder("s") / "pages").read_bytes() == PAGES

@@ -7,8 +7,8 @@ from types import SimpleNamespace as Stub
 import msgspec
 import pytest
 
-from berth.agent.link import calls
-from berth.agent.runtimes.base import Site
+from berth.agent.executor import calls
+from berth.agent.host import NodeHome
 from berth.agent.storage import log_index
 from berth.core.records import Workload
 from berth.model.api.status import State
@@ -25,8 +25,9 @@ class World:
     """One workload, `w`. It plays the control, the cluster, the policy and every node's host."""
 
     def __init__(self, folder):
-        self.site, self.feed, self.cluster = Site("0", folder), Feed(), self
-        self.site.logs.mkdir()
+        self.home, self.feed, self.cluster = NodeHome("0", folder), Feed(), self
+        self.monitors = self
+        self.home.logs.mkdir()
         self.slots = defaultdict(lambda: Stub(history=[]))
         self.record = Workload(manifest=None, uid="", created_at=0, slots=self.slots)
         self.attempts, self.away, self.begun = {}, set(), 0
@@ -42,9 +43,9 @@ class World:
         self.changed()
 
     def writes(self, attempt, text, ago_s=0):
-        with self.site.log(attempt).open("a") as file:
+        with self.home.log(attempt).open("a") as file:
             file.write(text)
-        log_index.note(self.site.log(attempt), self.site.log(attempt).stat().st_size, epoch_now() - ago_s)
+        log_index.note(self.home.log(attempt), self.home.log(attempt).stat().st_size, epoch_now() - ago_s)
 
     def ends(self, attempt):
         ended = self.attempts.pop(attempt)

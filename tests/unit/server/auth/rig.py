@@ -9,7 +9,7 @@ import pytest
 from msgspec import structs
 
 from berth.agent.link.credentials import Credentials
-from berth.agent.link.uplink import Applicant, Uplink
+from berth.agent.link.uplink import JoinSettings, Uplink
 from berth.agent.machine.events import FrameArrived, LinkOpened
 from berth.client import Client
 from berth.model.attempts import Address
@@ -59,7 +59,7 @@ class Node:
             peer=Address("", 4000),
         )
         self.info = structs.replace(usual, **info.get("claiming", {}))
-        applicant = Applicant(
+        settings = JoinSettings(
             name=name,
             installation=installation,
             cluster=lambda: cluster,
@@ -67,7 +67,7 @@ class Node:
             credentials=self.credentials,
             join_token=token,
         )
-        self.uplink = Uplink(applicant, self._tell, None)
+        self.uplink = Uplink(settings, self._tell, None)
         self.running = asyncio.create_task(self.uplink.run())
 
     def _tell(self, event):

@@ -23,9 +23,7 @@ class Health:
         self._tolerated = probe.failures
         self._hung_after_s = launch.start_timeout_s
         # A suspend would cost this one its memory, which its template has asked Berth to leave alone.
-        self._must_not_suspend = (
-            not launch.saves_memory and launch.actor is not None and launch.actor.suspend_after_s is None
-        )
+        self._stays_awake = bool(launch.actor and launch.actor.suspend_after_s is None and not launch.saves_memory)
 
         self.answered = False
         self.silence = Silence.NONE
@@ -75,7 +73,7 @@ class Health:
             self._silent_since = now
         self._failures += 1
         at_work = busy and self._oldest_request_at is not None and self._oldest_request_at <= self._silent_since
-        hung_after_s = self._hung_after_s * (BUSY_FACTOR if at_work or self._must_not_suspend else 1)
+        hung_after_s = self._hung_after_s * (BUSY_FACTOR if at_work or self._stays_awake else 1)
         if self._failures < self._tolerated:
             self.silence = Silence.UNANSWERED
         elif self._failures * self._period_s < hung_after_s:

@@ -74,7 +74,7 @@ class Turn:
 
 class Task:
     def __init__(self, entry: Entry, context: Context, blocked: Callable[["Task"], bool], *, journaled: bool) -> None:
-        self.entry = entry
+        self.id, self.entry = entry.attempt, entry
         self._journaled = entry if journaled else None
         self._phase_since = context.now
         self._context, self._blocked = context, blocked
@@ -90,10 +90,6 @@ class Task:
         self._orders = Orders(Order(entry.attempt, Want.RUN))
         self._slot = ActionSlot(entry.attempt, context)
         self._health = Health(self.launch) if actor and self.route.host and not self.launch.task.passive else None
-
-    @property
-    def id(self) -> str:
-        return self.entry.attempt
 
     @property
     def phase(self) -> Phase:

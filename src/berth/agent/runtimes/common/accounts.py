@@ -6,18 +6,18 @@ import pwd
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-from berth.agent.runtimes.base import HostError
-from berth.model.api.status import Reason
+from msgspec import Struct
+from msgspec.structs import replace
+
+from berth.agent.host import TaskFault
 
 _MAX_ID = 2**32 - 2  # One more is -1, which asks the kernel to leave the id as it is.
 _MAX_TABLE_BYTES = 4 << 20
 
 
-@dataclass(frozen=True)
-class Account:
+class Account(Struct, frozen=True):
     uid: int
     gid: int
     groups: tuple[int, ...] = ()
@@ -66,12 +66,12 @@ def _resolve(
     user, _, group = text.partition(":")
     if not (account := find_user(user)):
         if (uid := _number(user)) is None:
-            raise HostError(f'There is no user "{user}" {where}. Name another, or give a uid.', Reason.START_FAILED)
+            raise TaskFault(f'There is no user "{user}" {where}. Name another, or give a uid.')
         account = Account(uid, uid)
     if not group:
         return account
     if (gid := _number(group)) is None and (gid := find_group(group)) is None:
-        raise HostError(f'There is no group "{group}" {where}. Name another, or give a gid.', Reason.START_FAILED)
+        raise TaskFault(f'There is no group "{group}" {where}. Name another, or give a gid.')
     return replace(account, gid=gid, groups=())
 
 

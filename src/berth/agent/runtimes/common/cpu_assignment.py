@@ -1,7 +1,7 @@
-"""Keeps every process of the node on its CPUs: each task's in its pen, and the agent's own on the default pool.
+"""Keeps every process of the node on its CPUs: each task's on its assignment, and the agent's on the default pool.
 
-A runtime puts a *pen* around processes before they run anything of the user's. A pen is a cpuset where the agent may
-make one, and otherwise only the affinity of its threads. Affinity is set in either case: a child inherits the
+A runtime assigns CPUs to processes before they run anything of the user's. An assignment is a cpuset where the agent
+may make one, and otherwise only the affinity of its threads. Affinity is set in either case: a child inherits the
 agent's, and newer kernels keep it within whatever cpuset the child joins.
 """
 
@@ -10,10 +10,11 @@ import os
 import time
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
+from itertools import chain
 
+from berth.agent.host import HostError
 from berth.agent.linux.affinity import masks_of, own_numa_nodes, set_mask
 from berth.agent.linux.cgroups import CPUSET, Cgroup
-from berth.agent.runtimes.base import HostError
 from berth.model.attempts import Launch
 from berth.model.cpus import VARIABLES, CpuLayout, Cpus, Pin, show_cpus
 from berth.model.link.messages import Trouble
@@ -25,14 +26,14 @@ UNPINNED = Pin()
 """On the default pool."""
 
 _MAX_PASSES = 5
-_ROUND_CPU_S = 0.02
-"""What one round of inspection may take from the event loop."""
+_PASS_CPU_S = 0.02
+"""What one call of `correct_drift` may take from the event loop."""
 
 
 @dataclass(eq=False)
-class Pen:
+class Assignment:
     attempt: str | None
-    """None for Berth's own processes, whose drift is mended without a word."""
+    """None for Berth's own processes, whose drift is corrected but not reported."""
     pin: Pin
     pids: Callable[[], Set[int]]
     cpuset: Cgroup | None
@@ -41,22 +42,18 @@ class Pen:
     moved: bool = False
 
 
-class Pinner:
+class CpuAssigner:
     def __init__(self) -> None:
         self.allowed = frozenset(os.sched_getaffinity(0))
         self.has_cpusets = False
         self._numa_nodes = own_numa_nodes()
         self._layout: CpuLayout | None = CpuLayout()
-        self._held: dict[str, Cpus] = {}
+        self._reserved: dict[str, Cpus] = {}
         self._shared = self._default = self.allowed
-        self._own = Pen(None, UNPINNED, lambda: {os.getpid()}, None, self.allowed)
-        self._pens: dict[str, list[Pen]] = {}
-        self._uninspected: list[str] = []
-        self._troubles: dict[Pen, Trouble] = {}
-
-    @property
-    def troubles(self) -> list[Trouble]:
-        return list(self._troubles.values())
+        self._own = Assignment(None, UNPINNED, lambda: {os.getpid()}, None, self.allowed)
+        self._assignments: dict[str, list[Assignment]] = {}
+        self._unchecked: list[str] = []
+        self.problems: dict[Assignment, Trouble] = {}
 
     def cpus_of(self, pin: Pin) -> frozenset[int]:
         if pin.shared_millis:
@@ -71,145 +68,144 @@ class Pinner:
         values = (*parts.values(), "&".join(name for name, cpus in parts.items() if cpus))
         return {name: value for name, value in zip(VARIABLES, values, strict=True) if value}
 
-    # Who has which CPUs.
+    # Pools and reserved cores.
 
-    def arrange(self, layout: CpuLayout | None) -> None:
+    def set_layout(self, layout: CpuLayout | None) -> None:
         """With None the layout is not known, and what is running stays where it is."""
         was_unknown, self._layout = self._layout is None, layout
         self._move_all()
-        for owner in self._pens if was_unknown else ():
-            self.settle(owner)
+        for owner in self._assignments if was_unknown else ():
+            self.resync(owner)
 
-    def hold(self, attempt: str, cpus: Cpus) -> None:
+    def reserve(self, attempt: str, cpus: Cpus) -> None:
         """The server gives no core twice. But a node that is cut off may restart a replica on one that it has lost."""
-        for other, its in self._held.items():
+        for other, its in self._reserved.items():
             if other != attempt and (both := set(its) & set(cpus)):
                 raise HostError(f"CPU {show_cpus(both)} is still held by attempt {other}.")
-        self._held[attempt] = cpus
+        self._reserved[attempt] = cpus
         self._move_all()
 
-    def let_go(self, attempt: str) -> None:
-        if self._held.pop(attempt, None):
+    def unreserve(self, attempt: str) -> None:
+        if self._reserved.pop(attempt, None):
             self._move_all()
 
     def _move_all(self) -> None:
         if self._layout is None:
             return
-        held = frozenset().union(*self._held.values())
+        reserved = frozenset().union(*self._reserved.values())
         default, shared = (
             self.allowed & set(each) or self.allowed for each in (self._layout.default, self._layout.shared)
         )
-        self._default = default - held or self.allowed - held or self.allowed
-        self._shared = shared - held or self._default
-        for pen in self._all():
-            if pen.cpus != self.cpus_of(pen.pin):
-                pen.moved = True
-                self._try(pen)
+        self._default = default - reserved or self.allowed - reserved or self.allowed
+        self._shared = shared - reserved or self._default
+        for assignment in chain([self._own], *self._assignments.values()):
+            if assignment.cpus != self.cpus_of(assignment.pin):
+                assignment.moved = True
+                self._try_to_correct(assignment)
 
-    # Pens.
+    # Assignments.
 
-    def enclose(
+    def assign(
         self, owner: str, attempt: str | None, pin: Pin, pids: Callable[[], Set[int]], cgroup: Cgroup | None
-    ) -> Pen:
-        """Until `release` of its owner. This readies the cpuset, and moves no thread."""
-        pen = Pen(attempt, pin, pids, cgroup if cgroup and CPUSET in cgroup.paths else None, self.cpus_of(pin))
-        self._pens.setdefault(owner, []).append(pen)
+    ) -> Assignment:
+        """It lasts until its owner is released. This prepares the cpuset, and moves no thread."""
+        cpuset = cgroup if cgroup and CPUSET in cgroup.paths else None
+        assignment = Assignment(attempt, pin, pids, cpuset, self.cpus_of(pin))
+        self._assignments.setdefault(owner, []).append(assignment)
         try:
             if self._layout is not None:
-                self._confine(pen)
+                self._confine(assignment)
         except OSError:
             # The host may have lost CPUs since the agent started. That must not stop a node that has no pools.
-            if self._is_binding(pen):
+            if self._is_binding(assignment):
                 raise
-        return pen
+        return assignment
 
     def release(self, owner: str) -> None:
-        for pen in self._pens.pop(owner, ()):
-            self._troubles.pop(pen, None)
-            pen.pids, pen.cpuset = set, None
+        for assignment in self._assignments.pop(owner, ()):
+            self.problems.pop(assignment, None)
+            assignment.pids, assignment.cpuset = set, None
 
-    def _confine(self, pen: Pen) -> None:
-        if pen.cpuset and pen.cpuset.confinement() != (wanted := self._confinement(pen.pin)):
-            pen.cpuset.confine(*wanted)
+    def _confine(self, assignment: Assignment) -> None:
+        if assignment.cpuset and assignment.cpuset.confinement() != (wanted := self._confinement(assignment.pin)):
+            assignment.cpuset.confine(*wanted)
 
-    def admit(self, pen: Pen) -> None:
-        """Give the processes that wait in a pen all of its CPUs, and read back what the kernel has made of it."""
-        self._confine(pen)
-        pen.cpus = self.cpus_of(pen.pin)
-        for thread in masks_of(pen.pids()):
-            set_mask(thread, pen.cpus)
-        self._read_back(pen, [show_cpus(mask) for mask in masks_of(pen.pids()).values()] or ["none"])
+    def enforce(self, assignment: Assignment) -> None:
+        """Put processes that have yet to run the task on all of their CPUs, and verify what the kernel granted."""
+        self._confine(assignment)
+        assignment.cpus = self.cpus_of(assignment.pin)
+        for thread in masks_of(assignment.pids()):
+            set_mask(thread, assignment.cpus)
+        self._verify(assignment, [show_cpus(mask) for mask in masks_of(assignment.pids()).values()] or ["none"])
 
-    def mask_to_enter(self, pen: Pen) -> frozenset[int]:
-        """The affinity for a tool that puts a process into a pen and starts it in one go. `settle` must follow."""
-        if self._is_binding(pen):
-            self._read_back(pen, [])
-        return pen.cpus | self._default if pen.cpuset else pen.cpus
+    def launch_mask(self, assignment: Assignment) -> frozenset[int]:
+        """The affinity for a tool that moves a process into its cpuset and starts it at once. `resync` must follow."""
+        if self._is_binding(assignment):
+            self._verify(assignment, [])
+        return assignment.cpus | self._default if assignment.cpuset else assignment.cpus
 
-    def _read_back(self, pen: Pen, masks: list[str]) -> None:
-        if wrong := {*masks, *([pen.cpuset.granted()] if pen.cpuset else ())} - {show_cpus(pen.cpus)}:
-            raise HostError(f"It was to run on CPU {show_cpus(pen.cpus)}, but the kernel gave it {min(wrong)}.")
+    def _verify(self, assignment: Assignment, masks: list[str]) -> None:
+        if wrong := {*masks, *([assignment.cpuset.granted()] if assignment.cpuset else ())} - {
+            show_cpus(assignment.cpus)
+        }:
+            raise HostError(f"It was to run on CPU {show_cpus(assignment.cpus)}, but the kernel gave it {min(wrong)}.")
 
-    def settle(self, owner: str, *, if_moved: bool = False) -> None:
+    def resync(self, owner: str, *, if_moved: bool = False) -> None:
         """Catch up with processes that have been adopted, or were starting while the layout changed."""
-        for pen in self._pens.get(owner, ()) if self._confines else ():
-            if pen.moved or not if_moved:
-                self._try(pen)
+        for assignment in self._assignments.get(owner, ()) if self._confines else ():
+            if assignment.moved or not if_moved:
+                self._try_to_correct(assignment)
 
-    def inspect(self, running: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
-        """Mend the pens of the next few owners, and give the attempt and the story of each that had drifted."""
-        if not (self._confines or self._troubles):
+    def correct_drift(self, running: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
+        """Check the next few owners, and yield the attempt and a message for each assignment that had drifted."""
+        if not (self._confines or self.problems):
             return
-        self._uninspected = self._uninspected or list(self._pens)
-        self._try(self._own)
-        deadline = time.thread_time() + _ROUND_CPU_S
-        while self._uninspected and time.thread_time() < deadline:
-            pens = self._pens.get(self._uninspected.pop(), [])
+        self._unchecked = self._unchecked or list(self._assignments)
+        self._try_to_correct(self._own)
+        deadline = time.thread_time() + _PASS_CPU_S
+        while self._unchecked and time.thread_time() < deadline:
+            assignments = self._assignments.get(self._unchecked.pop(), [])
             # One that is still starting has processes on their way in.
-            if all(running(pen.attempt) for pen in pens if pen.attempt):
-                for pen in pens:
-                    if (found := self._try(pen)) and pen.attempt:
-                        yield pen.attempt, f"{found}. It is back on CPU {show_cpus(pen.cpus)}."
+            if all(running(assignment.attempt) for assignment in assignments if assignment.attempt):
+                for assignment in assignments:
+                    if (found := self._try_to_correct(assignment)) and assignment.attempt:
+                        yield assignment.attempt, f"{found}. It is back on CPU {show_cpus(assignment.cpus)}."
 
     @property
     def _confines(self) -> bool:
-        return self._layout is not None and bool(self._layout.default or self._held)
+        return self._layout is not None and bool(self._layout.default or self._reserved)
 
-    def _is_binding(self, pen: Pen) -> bool:
-        return self._confines or pen.pin != UNPINNED
-
-    def _all(self) -> Iterator[Pen]:
-        yield self._own
-        for pens in self._pens.values():
-            yield from pens
+    def _is_binding(self, assignment: Assignment) -> bool:
+        return self._confines or assignment.pin != UNPINNED
 
     def _confinement(self, pin: Pin) -> tuple[str, str]:
         return show_cpus(self.cpus_of(pin)), show_cpus(self._numa_nodes & set(pin.numa) or self._numa_nodes)
 
-    def _try(self, pen: Pen) -> str | None:
+    def _try_to_correct(self, assignment: Assignment) -> str | None:
         try:
-            found = self._mend(pen)
+            found = self._correct(assignment)
         except OSError as error:
-            whose = f"attempt {pen.attempt}" if pen.attempt else "one of Berth's own processes"
-            message = f"Could not keep {whose} on CPU {show_cpus(self.cpus_of(pen.pin))}: {error.strerror}."
-            if pen not in self._troubles:
+            whose = f"attempt {assignment.attempt}" if assignment.attempt else "one of Berth's own processes"
+            message = f"Could not keep {whose} on CPU {show_cpus(self.cpus_of(assignment.pin))}: {error.strerror}."
+            if assignment not in self.problems:
                 log.warning("%s", message)
-            self._troubles[pen] = Trouble(pen.attempt or "", message)
+            self.problems[assignment] = Trouble(assignment.attempt or "", message)
             return None
-        self._troubles.pop(pen, None)
+        self.problems.pop(assignment, None)
         return found
 
-    def _mend(self, pen: Pen) -> str | None:
-        """Says what was wrong. A thread that has chosen some of the pen's CPUs for itself keeps those that remain."""
-        before, wanted, found = pen.cpus, self.cpus_of(pen.pin), None
-        masks = _masks_in(pen)  # First, since writing a cpuset may reset them.
-        if pen.cpuset and (actual := pen.cpuset.confinement()) != self._confinement(pen.pin) and any(actual):
-            pen.cpuset.confine(*self._confinement(pen.pin))
+    def _correct(self, assignment: Assignment) -> str | None:
+        """Returns what was wrong. A thread that has narrowed its own affinity keeps those CPUs that remain."""
+        pin, cpuset, found = assignment.pin, assignment.cpuset, None
+        before, wanted = assignment.cpus, self.cpus_of(pin)
+        masks = _masks_in(assignment)  # First, since writing a cpuset may reset them.
+        if cpuset and (actual := cpuset.confinement()) != self._confinement(pin) and any(actual):
+            cpuset.confine(*self._confinement(pin))
             found = f"Its cpuset had been changed to CPU {actual[0]}, NUMA node {actual[1]}"
             masks = masks if before != wanted else {thread: set(wanted) for thread in masks}
-        if pen.cpuset and pen.pin != UNPINNED and (strays := pen.cpuset.gather()):
+        if cpuset and pin != UNPINNED and (strays := cpuset.gather()):
             found = f"Its process {min(strays)} had been moved out of its cpuset"
-        floating_before, floating = before.difference(pen.pin.exclusive), wanted.difference(pen.pin.exclusive)
+        floating_before, floating = before.difference(pin.exclusive), wanted.difference(pin.exclusive)
         for _ in range(_MAX_PASSES):  # A thread may start another before it is moved.
             for thread, mask in masks.items():
                 kept = (mask & wanted).union(floating if mask >= floating_before else ()) or floating or wanted
@@ -219,15 +215,15 @@ class Pinner:
                     found = found or f"Its thread {thread} had been let run on CPU {show_cpus(mask)}"
             if not (found or before != wanted):
                 break
-            if not (masks := {thread: mask for thread, mask in _masks_in(pen).items() if not mask <= wanted}):
+            if not (masks := {thread: mask for thread, mask in _masks_in(assignment).items() if not mask <= wanted}):
                 break
-        pen.cpus = wanted
+        assignment.cpus = wanted
         return found
 
 
-def _masks_in(pen: Pen) -> dict[int, set[int]]:
-    """By thread. A mask that looks wrong may be that of a process which has just gone on to another pen."""
-    found = {pid: masks_of([pid]) for pid in pen.pids()}
-    suspect = any(not mask <= pen.cpus for masks in found.values() for mask in masks.values())
-    staying = found.keys() & pen.pids() if suspect else found
+def _masks_in(assignment: Assignment) -> dict[int, set[int]]:
+    """By thread. A mask that looks wrong may be that of a process which has just moved to another assignment."""
+    found = {pid: masks_of([pid]) for pid in assignment.pids()}
+    suspect = any(not mask <= assignment.cpus for masks in found.values() for mask in masks.values())
+    staying = found.keys() & assignment.pids() if suspect else found
     return {thread: mask for pid in staying for thread, mask in found[pid].items()}

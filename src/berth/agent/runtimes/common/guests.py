@@ -13,11 +13,9 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import berth.guest
-from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.common import tasks
-from berth.model.api.status import Reason
+from berth.agent.host import HostError, TaskFault, host_action
 from berth.model.timeouts import stretched
-from berth.system.cancellation import to_the_end
+from berth.system.cancellation import uninterrupted
 
 ANSWER_TIMEOUT_S = stretched(20)
 START_TIMEOUT_S = stretched(60)
@@ -60,7 +58,7 @@ class Guest(ABC):
         self._key_file = key_file
         self._key = b""
         self._starting: asyncio.Task[None] | None = None
-        self._barred = False
+        self._blocked = False
 
     @abstractmethod
     async def _connect(self) -> socket.socket:
@@ -75,10 +73,10 @@ class Guest(ABC):
         key_file.chmod(0o644)
 
     async def call(self) -> socket.socket:
-        with tasks.host_action("reach the actor's guest"):
+        with host_action("reach the actor's guest"):
             with suppress(ConnectionError):
                 return await self._greet()
-            if self._barred:
+            if self._blocked:
                 raise HostError("The actor is being suspended or stopped.")
             if not self._starting or self._starting.done():
                 self._starting = asyncio.create_task(self._start_unless_running())
@@ -91,22 +89,22 @@ class Guest(ABC):
             return await self._greet()
 
     @asynccontextmanager
-    async def undisturbed(self) -> AsyncIterator[None]:
+    async def starts_blocked(self) -> AsyncIterator[None]:
         """For a checkpoint, which must not catch a guest half started. After a good one, none starts again."""
-        self._barred = True
+        self._blocked = True
         try:
             if self._starting:
                 await asyncio.wait([self._starting])
             yield
         except BaseException:
-            self._barred = False
+            self._blocked = False
             raise
 
     async def close(self) -> None:
         """Start nothing more. A guest that runs is left running."""
-        self._barred = True
+        self._blocked = True
         if self._starting and self._starting.cancel():
-            await to_the_end(asyncio.wait([self._starting]))
+            await uninterrupted(asyncio.wait([self._starting]))
 
     async def _start_unless_running(self) -> None:
         with suppress(ConnectionError):  # Another start may have ended since the caller was refused.
@@ -186,4 +184,4 @@ async def connected(family: socket.AddressFamily, address: str | tuple[str, int]
 
 
 def failure(words: str) -> HostError:
-    return HostError(f"The actor's guest could not be started: {words}", Reason.START_FAILED)
+    return TaskFault(f"The actor's guest could not be started: {words}")

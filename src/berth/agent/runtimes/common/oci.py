@@ -11,10 +11,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from berth.agent.host import HostError, TaskFault
 from berth.agent.linux.disk import read_record
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT, Outcome
-from berth.agent.runtimes.base import HostError
-from berth.model.api.status import Reason
 
 _TAG = "org.opencontainers.image.ref.name"
 _AUTH_FILE = "auth.json"
@@ -105,9 +104,9 @@ def split_tag(text: str) -> tuple[str, str]:
 
 def failure(reference: str, tool: str, outcome: Outcome) -> HostError:
     if "no space left on device" in outcome.output.lower():
-        return HostError(f'Image "{reference}" does not fit on the disk: {outcome.words}')
-    return unusable(reference, f"{tool} says: {outcome.words}")
+        return HostError(f'Image "{reference}" does not fit on the disk: {outcome.summary}')
+    return unusable(reference, f"{tool} says: {outcome.summary}")
 
 
 def unusable(reference: str, why: str) -> HostError:
-    return HostError(f'Image "{reference}" cannot be used: {why.rstrip(".")}.', Reason.START_FAILED)
+    return TaskFault(f'Image "{reference}" cannot be used: {why.rstrip(".")}.')

@@ -8,7 +8,7 @@ import platform
 import struct
 from pathlib import Path
 
-from berth.agent.runtimes.base import HostError
+from berth.agent.host import HostError
 
 # By architecture: its number in ELF, and its code.
 _PROGRAMS = {
@@ -23,7 +23,7 @@ _EXECUTABLE, _LOAD, _READ_AND_RUN = 2, 1, 5
 _ADDRESS, _ALIGNMENT = 0x400000, 0x10000
 
 
-def write_idler(path: Path) -> None:
+def write_pause_program(path: Path) -> None:
     if platform.machine() not in _PROGRAMS:
         raise HostError(f"Berth cannot run a task of several containers on {platform.machine()}.")
     machine, code = _PROGRAMS[platform.machine()]

@@ -3,18 +3,17 @@
 import asyncio
 import socket
 
-from berth.agent.runtimes.base import HostError
+from berth.agent.host import HostError, TaskFault
 from berth.agent.runtimes.common.tasks import chosen_port
-from berth.model.api.status import Reason
 from berth.model.attempts import Launch
 from berth.net.addresses import LOOPBACK
 
 _MAX_TRIES = 200
-_KNOCK_TIMEOUT_S = 1
+_CONNECT_TIMEOUT_S = 1
 
 
 class Ports:
-    """A task may be slow to listen, or never do so, and the kernel would meanwhile offer its port again."""
+    """Remembers the ports given out: a task may be slow to listen, and the kernel would offer its port again."""
 
     def __init__(self) -> None:
         self.held: set[int] = set()
@@ -29,16 +28,16 @@ class Ports:
         raise HostError("Could not start the task: this node has no free port left.")
 
 
-async def require_vacant(launch: Launch, port: int) -> None:
+async def require_unused(launch: Launch, port: int) -> None:
     """Whoever already listens at a service's own port would pass its probes and take its requests."""
     if not launch.service or port != chosen_port(launch.task):
         return
     # A trial bind would also be refused for the closed connections of the replica before, which harm nothing.
     try:
-        async with asyncio.timeout(_KNOCK_TIMEOUT_S):
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             _, writer = await asyncio.open_connection(LOOPBACK, port)
     except OSError:
         return
     writer.close()
     mend = "Stop the program that listens there, or change PORT."
-    raise HostError(f"Port {port} is already in use on this node. {mend}", Reason.START_FAILED)
+    raise TaskFault(f"Port {port} is already in use on this node. {mend}")

@@ -5,23 +5,26 @@ import errno
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from berth.agent.host import HostError, TaskFault
 from berth.agent.linux.cgroups import Cgroup, Limits
 from berth.agent.linux.delegation import mend
+from berth.agent.linux.groups import Group, poll_until
 from berth.agent.linux.spawn import SYSTEM_PATH
-from berth.agent.runtimes.base import HostError
 from berth.model.api.status import Reason
 from berth.model.api.streams import KEY_VARIABLE
 from berth.model.attempts import Launch, Snapshot
 from berth.model.names import variable_prefix
 from berth.model.quantities import CPU, MEMORY, amounts
 from berth.model.spec.tasks import Mount, Task
+from berth.model.timeouts import stretched
 from berth.snapshots.local import Damaged
 
 ACTOR_FILE_VARIABLE = "BERTH_ACTOR_FILE"
 
+_FREEZE_TIMEOUT_S = stretched(10)
 _BAD_PATH = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _OWN_ADDRESS = re.compile(r"(?<![^/,])(127\.0\.0\.1|localhost)(?![^:/,])")
 _REFERENCE = re.compile(r"\$(\$?)\(([A-Za-z_][A-Za-z0-9_.-]*)\)")
@@ -83,8 +86,7 @@ def placing(name: str) -> Iterator[None]:
     except OSError as error:
         if error.errno not in _BAD_PATH:
             raise
-        message = f'"{name}" cannot be created: {error.strerror}. Choose another path.'
-        raise HostError(message, Reason.START_FAILED) from error
+        raise TaskFault(f'"{name}" cannot be created: {error.strerror}. Choose another path.') from error
 
 
 @contextmanager
@@ -96,8 +98,7 @@ def passing_arguments() -> Iterator[None]:
         if isinstance(error, OSError) and error.errno != errno.E2BIG:
             raise
         why = error.strerror if isinstance(error, OSError) else error
-        message = f"The task's command and environment cannot be passed to a program: {why}."
-        raise HostError(message, Reason.START_FAILED) from error
+        raise TaskFault(f"The task's command and environment cannot be passed to a program: {why}.") from error
 
 
 def files_of(task: Task) -> dict[str, str | bytes]:
@@ -113,13 +114,12 @@ def write_task_file(path: Path, contents: str | bytes, *, private: bool = False)
 def check_mount(mount: Mount) -> None:
     if not (Path(mount.host).is_absolute() and Path(mount.host).exists()):
         message = f'"{mount.host}" cannot be mounted: this node has no such path. Create it, or choose another node.'
-        raise HostError(message, Reason.START_FAILED)
+        raise TaskFault(message)
 
 
-def recorded_exit_code(path: Path) -> int | None:
-    with suppress(FileNotFoundError, ValueError):
-        return int(path.read_bytes())
-    return None
+async def await_frozen(group: Group, noun: str) -> None:
+    if not await poll_until(group.is_frozen, _FREEZE_TIMEOUT_S):
+        raise HostError(f"Could not write the snapshot: the {noun} would not hold still.")
 
 
 def check_runtime(snapshot: Snapshot, runtime: str) -> None:
@@ -138,13 +138,3 @@ def reading(snapshot: Snapshot) -> Iterator[None]:
     except Damaged as error:
         message = f"Snapshot {snapshot.id} cannot be restored: {error}."
         raise HostError(message, Reason.RESTORE_FAILED) from error
-
-
-@contextmanager
-def host_action(what: str) -> Iterator[None]:
-    """Turn whatever the operating system refuses into a `HostError` that says what was being done."""
-    try:
-        yield
-    except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
-        raise HostError(f"Could not {what}: {error.strerror or error}{where}.") from error

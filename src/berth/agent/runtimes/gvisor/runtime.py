@@ -1,69 +1,71 @@
 """The gVisor runtime: the contract of `base`, carried out on each attempt's sandbox."""
 
 import asyncio
-import dataclasses
 import socket
 from collections.abc import Sequence, Set
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from berth.agent.host import HostError, NodeHome, host_action
 from berth.agent.linux.cgroups import Cgroup
-from berth.agent.linux.network import numbers_in_use
-from berth.agent.runtimes.base import Exit, HostError, Site
+from berth.agent.runtimes.base import Exit, Runtime
 from berth.agent.runtimes.common import tasks
-from berth.agent.runtimes.common.cpu_assignment import Pinner
-from berth.agent.runtimes.gvisor.checkpoint import compatibility
-from berth.agent.runtimes.gvisor.checkpoint.checkpoints import Checkpoints
-from berth.agent.runtimes.gvisor.egress.forbidden import ForbiddenHosts
+from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
+from berth.agent.runtimes.gvisor.checkpoint import compatibility, save
+from berth.agent.runtimes.gvisor.images.host_files import UNUSED_AFTER_S, HostFilePool
+from berth.agent.runtimes.gvisor.images.store import OciImages
+from berth.agent.runtimes.gvisor.network.forbidden import ForbiddenHosts
+from berth.agent.runtimes.gvisor.network.namespace import numbers_in_use
+from berth.agent.runtimes.gvisor.releases import risks
 from berth.agent.runtimes.gvisor.releases.runsc import Releases
-from berth.agent.runtimes.gvisor.rootfs.host_files import UNUSED_AFTER_S, HostFilePool
-from berth.agent.runtimes.gvisor.rootfs.images import OciImages
-from berth.agent.runtimes.gvisor.sandbox.records import sandboxes_folder
-from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
+from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox, Shared
 from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
-from berth.agent.runtimes.gvisor.start.recipes import Recipes
+from berth.agent.runtimes.gvisor.start.planner import Planner
 from berth.agent.runtimes.gvisor.start.starter import Starter
 from berth.model.attempts import Address, Launch, Snapshot
+from berth.model.releases import RuntimeReleases
 from berth.model.spec.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder
-from berth.system.cancellation import in_thread, to_the_end
+from berth.system.cancellation import in_thread, uninterrupted
 
 
-class GvisorRuntime:
-    def __init__(self, site: Site, cgroups: Cgroup, runsc: Path, pinner: Pinner) -> None:
-        self._site = site = dataclasses.replace(site, folder=site.folder.resolve())
+class GvisorRuntime(Runtime):
+    noun = "sandbox"
+
+    def __init__(self, home: NodeHome, cgroups: Cgroup, runsc: Path, assigner: CpuAssigner) -> None:
+        self._home = home = replace(home, folder=home.folder.resolve())
         self._cgroups = cgroups
-        self._folder = site.folder / RuntimeName.GVISOR
-        self._snapshots = SnapshotFolder(site.snapshots)
+        self._folder = home.folder / RuntimeName.GVISOR
+        self._snapshots = SnapshotFolder(home.snapshots)
         self._images = OciImages(self._folder / "images")
-        self.releases = Releases(runsc, self._folder / "runsc")
+        self._releases = Releases(runsc, self._folder / "runsc")
         self._host_files = HostFilePool(self._snapshots)
         self._collecting: asyncio.Task[None] | None = None
-        self._recipes = Recipes(self._images, self.releases, self._snapshots, self._host_files)
-        self._checkpoints = Checkpoints(self._snapshots, self._host_files)
+        self._saver = save.Saver(self._snapshots, self._host_files)
         self._forbidden = ForbiddenHosts(self._folder / "forbidden.json")
-        self._sandboxes = Sandboxes(site, cgroups, pinner, self._forbidden, self._recipes, self.releases)
-        self._starter = Starter(site, self._sandboxes, self._recipes, self._snapshots, self.releases)
+        planner = Planner(self._images, self._releases, self._snapshots, self._host_files)
+        self._sandboxes = Sandboxes(Shared(home, assigner, self._forbidden, self._releases, planner.image), cgroups)
+        self._starter = Starter(home, self._sandboxes, planner)
         self._attempts: dict[str, Sandbox] = {}
         self._launches: dict[str, Launch] = {}
 
     async def start(self, launch: Launch) -> Address:
         tasks.require_limits(self._cgroups, launch.task)
-        snapshot = launch.restore
-        with tasks.host_action("start the sandbox"):
-            for private in (self._site.logs, self._folder, sandboxes_folder(self._site)):
+        with host_action("start the sandbox"):
+            for private in (self._home.logs, self._folder, self._sandboxes.folder):
                 private.mkdir(mode=0o700, parents=True, exist_ok=True)
-            recipe = await (self._recipes.to_restore(launch, snapshot) if snapshot else self._recipes.to_start(launch))
             try:
-                sandbox = await self._starter.start(launch, recipe, partial(self._attempts.__setitem__, launch.attempt))
+                sandbox = await self._starter.start(launch, partial(self._attempts.__setitem__, launch.attempt))
                 # An actor is spared the memory that this takes: whatever its exit code, it goes back to its snapshot.
-                if not launch.actor or launch.task.others:
-                    sandbox.post_witness(recipe.runsc)
+                if (not launch.actor or launch.task.others) and sandbox.kernel.pid:
+                    sandbox.containers.record_exits()
                 sandbox.mark_started()
             except BaseException:
                 if unfinished := self._attempts.get(launch.attempt):
-                    await to_the_end(unfinished.halt())
+                    await uninterrupted(unfinished.halt())
                 raise
         self._launches[launch.attempt] = launch
         return sandbox.network.address
@@ -71,16 +73,15 @@ class GvisorRuntime:
     async def adopt(self, launch: Launch) -> Address | None:
         if not (sandbox := self._attempts.get(launch.attempt)):
             return None
-        with tasks.host_action("adopt the sandbox"):
-            runsc = self.releases.matching(sandbox.record.runsc_version)
-            if not sandbox.adopt(launch, runsc):
+        with host_action("adopt the sandbox"):
+            if not sandbox.adopt(launch):
                 return None
-            if runsc:
-                sandbox.post_witness(runsc)
-                if (snapshot := sandbox.held_for) and not self._snapshots.find(snapshot):
-                    await sandbox.let_go(runsc)
+            if self._releases.matching(sandbox.record.runsc_version):
+                if sandbox.kernel.pid:
+                    sandbox.containers.record_exits()
+                if (snapshot := save.paused_for(sandbox)) and not self._snapshots.find(snapshot):
+                    await save.resume(sandbox)
         self._launches[launch.attempt] = launch
-        self._sandboxes.attach_guest(sandbox, launch)
         return sandbox.network.address
 
     async def wait(self, attempt: str) -> Exit:
@@ -89,55 +90,45 @@ class GvisorRuntime:
     async def probe(self, attempt: str, command: Sequence[str]) -> bool:
         if not ((sandbox := self._attempts.get(attempt)) and (launch := self._launches.get(attempt))):
             return False
-        with tasks.host_action("run the probe"):
-            outcome = await sandbox.execute(self._sandboxes.runsc_of(sandbox), command, tasks.secret_names(launch))
-        return outcome.code == 0
+        with host_action("run the probe"):
+            return await sandbox.probe(tasks.secret_names(launch), command)
 
-    def pids(self, attempt: str) -> set[int]:
-        return sandbox.cgroup.pids() if (sandbox := self._attempts.get(attempt)) else set()
+    def _processes(self, attempt: str) -> Sandbox | None:
+        return self._attempts.get(attempt)
 
     async def call_guest(self, attempt: str) -> socket.socket:
-        if not (attempt in self._launches and (guest := self._sandboxes.guest_of(self._attempts[attempt]))):
+        if not (attempt in self._launches and (guest := self._attempts[attempt].guest)):
             raise HostError("The actor has stopped.")
         return await guest.call()
 
     def forbid(self, hosts: Set[str]) -> None:
         self._forbidden.replace(hosts)
 
-    def freeze(self, attempt: str) -> None:
-        if sandbox := self._attempts.get(attempt):
-            with tasks.host_action("freeze the sandbox"):
-                sandbox.freeze()
-
-    def thaw(self, attempt: str) -> None:
-        if sandbox := self._attempts.get(attempt):
-            with tasks.host_action("thaw the sandbox"):
-                sandbox.thaw()
+    def releases(self) -> RuntimeReleases:
+        return risks.summarize(self._releases)
 
     async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
         sandbox = self._attempts.get(attempt)
-        if not (sandbox and sandbox.pid):
+        if not (sandbox and sandbox.kernel.pid):
             raise HostError("Could not write the snapshot: the sandbox has exited.")
-        launch, guest = self._launches[attempt], self._sandboxes.guest_of(sandbox)
-        with tasks.host_action("write the snapshot"):
-            async with guest.undisturbed() if guest else nullcontext():
-                saved = await self._checkpoints.take(sandbox, self._sandboxes.runsc_of(sandbox), launch, snapshot)
-        if sandbox.recipe:
-            self._starter.note_saved(launch, sandbox.recipe, saved)
+        launch, guest = self._launches[attempt], sandbox.guest
+        with host_action("write the snapshot"):
+            async with guest.starts_blocked() if guest else nullcontext():
+                saved = await self._saver.save(sandbox, launch, snapshot)
+        if sandbox.spec:
+            self._starter.note_saved(launch, sandbox.spec, saved)
         return saved
 
-    async def stop(self, attempt: str, grace_s: float) -> None:
+    async def _terminate(self, attempt: str) -> None:
         if (launch := self._launches.get(attempt)) and launch.task.passive:
             return  # It has no program to tell, and its guest ignores signals.
-        if (sandbox := self._attempts.get(attempt)) and sandbox.pid and not sandbox.held_for:
-            with tasks.host_action("stop the sandbox"), suppress(TimeoutError):
-                sandbox.cgroup.thaw()
-                async with asyncio.timeout(grace_s):
-                    await sandbox.terminate(self._sandboxes.runsc_of(sandbox))
+        if (sandbox := self._attempts.get(attempt)) and sandbox.kernel.pid and not save.paused_for(sandbox):
+            sandbox.cgroup.thaw()
+            await sandbox.terminate()
 
     async def destroy(self, attempt: str) -> None:
         if sandbox := self._attempts.get(attempt):
-            with tasks.host_action("remove the sandbox"):
+            with host_action("remove the sandbox"):
                 await self._sandboxes.destroy(sandbox)
             self._attempts.pop(attempt, None)
             self._launches.pop(attempt, None)
@@ -148,7 +139,7 @@ class GvisorRuntime:
             if attempt := sandbox.attempt:
                 self._attempts[attempt] = sandbox
             else:
-                self._starter.discard(sandbox)
+                self._sandboxes.discard(sandbox)
         await self._starter.retain(set())
         await self._images.recover()
         self._collecting = asyncio.create_task(self._collect_host_files())
@@ -157,14 +148,19 @@ class GvisorRuntime:
     async def _collect_host_files(self) -> None:
         while True:
             await asyncio.sleep(UNUSED_AFTER_S)
-            recipes = filter(None, (sandbox.recipe for sandbox in self._sandboxes))
-            mounted = [container.stand_ins for recipe in recipes for container in recipe.containers]
+            specs = filter(None, (sandbox.spec for sandbox in self._sandboxes))
+            mounted = [container.substitutes for spec in specs for container in spec.containers]
             with suppress(OSError):  # The next pass tries again.
                 await in_thread(partial(self._host_files.collect, mounted, UNUSED_AFTER_S))
 
-    async def census(self) -> dict[str, list[str]]:
-        leaked, links = await self._sandboxes.leaks(), numbers_in_use(self._site.installation)
-        held = {attempt: sandbox.holdings(sandbox.number in links) for attempt, sandbox in self._attempts.items()}
+    async def inventory(self) -> dict[str, list[str]]:
+        leaked, links = await self._sandboxes.leaks(), numbers_in_use(self._home.installation)
+        held: dict[str, list[str]] = {attempt: [] for attempt in self._attempts}
+        for attempt, sandbox in self._attempts.items():
+            held[attempt] += [f"folder {sandbox.folder}"] if sandbox.folder.exists() else []
+            held[attempt] += [f"cgroup {sandbox.name}"] if sandbox.cgroup.exists() else []
+            held[attempt] += [f"link {sandbox.network.link}"] if sandbox.number in links else []
+            held[attempt] += [f"process {pid}" for pid in sorted(sandbox.pids())]
         return held | ({"": leaked} if leaked else {})
 
     async def retain(self, wanted: Set[str]) -> None:
@@ -172,8 +168,8 @@ class GvisorRuntime:
         needed = {image for each in wanted for image in compatibility.images_in(each).values()}
         for sandbox in self._sandboxes:
             needed |= {sandbox.record.image_digest, sandbox.record.runsc_version, *sandbox.record.other_images.values()}
-        with tasks.host_action("remove unused images"):
-            self.releases.retain(needed)
+        with host_action("remove unused images"):
+            self._releases.retain(needed)
             await self._images.retain(needed)
 
     async def close(self) -> None:

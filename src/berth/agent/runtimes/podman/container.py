@@ -15,18 +15,19 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from berth.agent.host import HostError, TaskFault
 from berth.agent.linux.affinity import set_mask
 from berth.agent.linux.cgroups import CPUSET, Cgroup, CgroupV1
 from berth.agent.linux.disk import read_record, remove_tree, write_record
-from berth.agent.linux.groups import kill_session, soon
+from berth.agent.linux.groups import identity_in, kill_session, poll_until
 from berth.agent.linux.processes import Identity, Process, boot_id
-from berth.agent.linux.spawn import BECOME, Outcome, spawn
-from berth.agent.runtimes.base import Exit, HostError
+from berth.agent.linux.spawn import EXEC, Outcome, spawn
+from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common import oci, tasks
 from berth.agent.runtimes.podman.tool import Podman
 from berth.model.api.status import Reason
 from berth.model.timeouts import stretched
-from berth.system.cancellation import to_the_end
+from berth.system.cancellation import uninterrupted
 
 _SETTLE_TIMEOUT_S = stretched(10)
 _MAX_WORDS_BYTES = 2000
@@ -71,13 +72,15 @@ class Container:
         self.name, self.folder, self.record = name, folder, record
         self._podman = podman
         self.tools = record.cgroup.child("podman")
-        self.pen = record.cgroup.part(_TASK)
+        self.task_cgroup = record.cgroup.part(_TASK)
         """The parent of the container's own cgroup."""
         if isinstance(record.cgroup, CgroupV1):
             # runc takes a relative path to be below its caller's cgroup, in each hierarchy. So Podman's processes
             # join no cpuset, or the container's would lie within theirs.
             self.tools = self.tools.without(CPUSET)
-            self.pen = CgroupV1(self.pen.only(()).paths | self.tools.child(self.cgroup_parent).only(()).paths)
+            below_tools = self.tools.child(self.cgroup_parent).only(())
+            self.task_cgroup = CgroupV1(self.task_cgroup.only(()).paths | below_tools.paths)
+        self.join_files = self.tools.join_files
         self._started: _Started | None = None
         self._watched: list[Process] = []
         """conmon, and the shell that ends when all output is in the log."""
@@ -85,18 +88,14 @@ class Container:
         self._probes = 0
 
     @property
-    def doors(self) -> list[Path]:
-        return self.tools.doors
-
-    @property
     def cgroup_parent(self) -> str:
         if isinstance(self.record.cgroup, CgroupV1):
             return f"{self.record.place}/{_TASK}"
-        return self.pen.paths["freezer"].removeprefix("/sys/fs/cgroup")
+        return self.task_cgroup.paths["freezer"].removeprefix("/sys/fs/cgroup")
 
     def tool_pids(self) -> set[int]:
         """Under v1 the container is below them. It is looked at second, so that none of it is taken for a tool."""
-        return self.tools.pids() - self.pen.pids()
+        return self.tools.pids() - self.task_cgroup.pids()
 
     def prepare(self) -> None:
         self.folder.mkdir(mode=0o700)
@@ -114,10 +113,10 @@ class Container:
         for secret, (variable, value) in zip(self.record.secrets, variables.items(), strict=True):
             draft.touch(0o600)
             draft.write_bytes(value.encode())
-            outcome = await to_the_end(self._podman.run("secret", "create", secret, draft, join=self.doors))
+            outcome = await uninterrupted(self._podman.run("secret", "create", secret, draft, join=self.join_files))
             draft.unlink()
             if outcome.code != 0:
-                raise HostError(f"Could not give the container {variable}. Podman says: {outcome.words}")
+                raise HostError(f"Could not give the container {variable}. Podman says: {outcome.summary}")
             options.append(f"--secret={secret},type=env,target={variable}")
         return options
 
@@ -132,7 +131,7 @@ class Container:
                 script=_LAUNCH,
                 folder=self.folder,
                 environment=oci.tool_environment(),
-                join=self.doors,
+                join=self.join_files,
                 append_to=[log],
             )
         self._watched.append(launcher)
@@ -141,21 +140,22 @@ class Container:
             set_mask(launcher.pid, cpus)
             self._save()
             launcher.release()
-            await launcher.says("launched")
+            await launcher.expect("launched")
         except asyncio.CancelledError:
-            await to_the_end(self._halt())
+            await uninterrupted(self._halt())
             raise
         finally:
-            launcher.hang_up()
-        if tasks.recorded_exit_code(self.folder / "launched") != 0 or not self._id():
-            await soon(lambda: not launcher.alive, _SETTLE_TIMEOUT_S)
+            launcher.close_pipes()
+        if read_record(self.folder / "launched", int) != 0 or not self._id():
+            await poll_until(lambda: not launcher.alive, _SETTLE_TIMEOUT_S)
             with log.open("rb") as file:
                 file.seek(max(logged_before, log.stat().st_size - _MAX_WORDS_BYTES))
-                words = Outcome(125, file.read(_MAX_WORDS_BYTES).decode(errors="replace")).words
-            raise HostError(f"The container could not be started. Podman says: {words}", Reason.START_FAILED)
+                words = Outcome(125, file.read(_MAX_WORDS_BYTES).decode(errors="replace")).summary
+            raise TaskFault(f"The container could not be started. Podman says: {words}")
 
     def mark_started(self, variables: dict[str, str]) -> None:
-        monitor, init = (self._member(read_record(self.folder / name, int)) for name in ("conmon-pidfile", "pidfile"))
+        pids = (read_record(self.folder / name, int) for name in ("conmon-pidfile", "pidfile"))
+        monitor, init = (identity_in(self.record.cgroup, pid) for pid in pids)
         self._started = _Started(id=self._id(), monitor=monitor, init=init, variables=variables)
         write_record(self.folder / "started.json", self._started)
         self._watch(monitor)
@@ -176,7 +176,7 @@ class Container:
         with suppress(msgspec.DecodeError):
             state = msgspec.json.decode(outcome.output.strip().rpartition("\n")[2], type=_State)
             if state.status in ("exited", "stopped") and state.exit_code >= 0:
-                # Some releases of conmon leave their mark in the folder that they ran in, where Podman does not look.
+                # Some releases of conmon write `oom` in the folder that they ran in, where Podman does not look.
                 starved = state.oom_killed or (self.folder / "oom").exists() or self.record.cgroup.ran_out_of_memory()
                 return Exit(state.exit_code, Reason.OUT_OF_MEMORY if starved and state.exit_code else None)
         # conmon was killed, or `--rm` took the record. Its own exit code is otherwise the container's.
@@ -188,28 +188,25 @@ class Container:
             return False
         self._probes += 1
         pid_file = self.folder / f"probe{self._probes}"
+        in_container = (program, "exec", f"--pid-file={pid_file}", self._started.id)
         words = tasks.expand(command, self._started.variables)
-        child = spawn(
-            (program, "exec", f"--pid-file={pid_file}", self._started.id, *words),
-            script=f"{BECOME} </dev/null >/dev/null 2>&1",
-            join=self.doors,
-        )
+        child = spawn((*in_container, *words), script=f"{EXEC} </dev/null >/dev/null 2>&1", join=self.join_files)
         child.release()
         try:
             return await child.wait() == 0
         finally:
-            await to_the_end(self._end_probe(child, pid_file))
+            await uninterrupted(self._end_probe(child, pid_file))
 
     async def _end_probe(self, child: Process, pid_file: Path) -> None:
-        await soon(lambda: pid_file.exists() or not child.alive or self.tools.is_frozen(), _SETTLE_TIMEOUT_S)
+        await poll_until(lambda: pid_file.exists() or not child.alive or self.tools.is_frozen(), _SETTLE_TIMEOUT_S)
         if leader := read_record(pid_file, int):
             kill_session(self.record.cgroup, leader)
-        if not await soon(lambda: not child.alive or self.tools.is_frozen(), 1):
+        if not await poll_until(lambda: not child.alive or self.tools.is_frozen(), 1):
             child.signal(signal.SIGKILL)
         pid_file.unlink(missing_ok=True)
 
     def terminate(self) -> None:
-        if self._started and self._started.init and (init := Process.find(self._started.init)):
+        if self._started and (init := Process.find(self._started.init)):
             with closing(init):
                 init.signal(signal.SIGTERM)
         self.record.cgroup.thaw()
@@ -218,7 +215,7 @@ class Container:
         for process in self._watched:
             await process.wait()
 
-    def holdings(self) -> list[str]:
+    def resources(self) -> list[str]:
         things = [f"cgroup {self.name}"] if self.record.cgroup.exists() else []
         return [f"folder {self.folder}", *things, *(f"process {pid}" for pid in sorted(self.record.cgroup.pids()))]
 
@@ -226,7 +223,7 @@ class Container:
         self.record.cgroup.thaw()
         if not (self.folder / "started.json").exists():
             await self._halt()
-        await to_the_end(self._remove_from_podman())
+        await uninterrupted(self._remove_from_podman())
         await self.record.cgroup.destroy()
         await self.record.footprint.destroy()
         await self.exited()
@@ -243,18 +240,18 @@ class Container:
         def settled() -> bool:
             return not launcher or (self.folder / "launched").exists() or Identity.of(launcher.pid) != launcher
 
-        if not await soon(settled, _SETTLE_TIMEOUT_S):
+        if not await poll_until(settled, _SETTLE_TIMEOUT_S):
             await self.record.cgroup.destroy()
 
     async def _remove_from_podman(self) -> None:
         removal = ("rm", "--force", "--ignore", "--volumes", "--time=0", self._id() or self.name)
         # If conmon has died, the first try notes that and fails.
         if (await self._podman.run(*removal)).code != 0 and (outcome := await self._podman.run(*removal)).code != 0:
-            raise HostError(f"Could not remove the container. Podman says: {outcome.words}")
+            raise HostError(f"Could not remove the container. Podman says: {outcome.summary}")
         for secret in self.record.secrets:
             outcome = await self._podman.run("secret", "rm", secret)
             if outcome.code != 0 and "no such secret" not in outcome.output:
-                raise HostError(f"Could not remove the container's secrets. Podman says: {outcome.words}")
+                raise HostError(f"Could not remove the container's secrets. Podman says: {outcome.summary}")
 
     async def _runtime(self, container_id: str) -> str:
         if not self._oci_runtime:
@@ -267,12 +264,8 @@ class Container:
             return os.fsdecode((self.folder / "cidfile").read_bytes()).strip()
         return ""
 
-    def _member(self, pid: int | None) -> Identity | None:
-        identity = Identity.of(pid) if pid else None
-        return identity if identity and pid in self.record.cgroup.pids() else None
-
     def _watch(self, identity: Identity | None) -> None:
-        if identity and (process := Process.find(identity)):
+        if process := Process.find(identity):
             self._watched.append(process)
 
     def _save(self) -> None:

@@ -1,15 +1,17 @@
 """Getting a task's image into Podman's store, which is the host's own and is never pruned by Berth."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from berth.agent.linux.disk import read_record
-from berth.agent.linux.spawn import BECOME, Outcome, run
-from berth.agent.runtimes.common import oci, progress
+from berth.agent.linux.spawn import EXEC, run
+from berth.agent.monitoring import progress
+from berth.agent.runtimes.common import oci
 from berth.agent.runtimes.podman.options import values_of
 from berth.agent.runtimes.podman.tool import Podman
 from berth.model.attempts import Launch
@@ -38,17 +40,8 @@ def local_names(reference: str) -> list[str]:
 async def fetch(podman: Podman, launch: Launch, folder: Path, join: Sequence[Path]) -> Image:
     """The task's image, pulled unless it is already here. `folder` is private, and takes the scratch files."""
     reference, options = launch.task.image or "", launch.task.podman_options
-
-    async def ask(*arguments: str, on_spawn: Callable[[int], None] | None = None) -> Outcome:
-        return await run(
-            *podman.command,
-            *arguments,
-            script=f"{BECOME} </dev/null >answer",
-            folder=folder,
-            environment=oci.tool_environment() | {"TMPDIR": "."},
-            join=join,
-            on_spawn=on_spawn,
-        )
+    script, environment = f"{EXEC} </dev/null >answer", oci.tool_environment() | {"TMPDIR": "."}
+    ask = partial(run, *podman.command, script=script, folder=folder, environment=environment, join=join)
 
     async def is_here() -> bool:
         for name in local_names(reference):

@@ -1,8 +1,9 @@
 """A task's network under Podman: the host's, one of its own by slirp4netns, or what its `podmanOptions` choose."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.ports import Ports
@@ -31,14 +32,17 @@ class Flag(NamedTuple):
         return f"{self.name}={self.value}"
 
 
-@dataclass(frozen=True)
-class Network:
+class Network(Struct, frozen=True):
     flags: list[Flag]
     """For the container that owns it: Berth's, and then the user's."""
     port: int
     """Where the node reaches the task."""
     environment: dict[str, str]
     """`PORT`, and the variables that must read otherwise from inside."""
+    is_slirp: bool
+
+    def joining(self, container: str) -> "Network":
+        return Network([Flag(NETWORK, f"container:{container}")], self.port, self.environment, self.is_slirp)
 
 
 def network_for(launch: Launch, ports: Ports) -> Network:
@@ -55,13 +59,13 @@ def network_for(launch: Launch, ports: Ports) -> Network:
     flags = [*(Flag(PUBLISH, each) for each in published), *split_off_network(task.podman_options)[0]]
     if mode != "pod" and not any(flag.name == NETWORK for flag in flags):
         flags.append(Flag(NETWORK, mode))
-    environment = addresses_from_inside(launch) if mode == SLIRP else {}
+    environment = inside_addresses(launch) if mode == SLIRP else {}
     if environment:
         flags = [Flag(NETWORK, f"{SLIRP}:{HOST_LOOPBACK}") if flag == (NETWORK, SLIRP) else flag for flag in flags]
-    return Network(flags, outside, environment | {"PORT": str(inside)})
+    return Network(flags, outside, environment | {"PORT": str(inside)}, mode == SLIRP)
 
 
-def needs_holder(task: Task) -> bool:
+def needs_pause(task: Task) -> bool:
     """Whether it has several containers, and a network that is made for one of them and that the others must join."""
     return bool(task.others) and mode_of(task) not in ("host", "container", "ns", "pod")
 
@@ -90,5 +94,5 @@ def split_off_network(options: Sequence[str]) -> tuple[list[Flag], list[str]]:
     return flags, rest
 
 
-def addresses_from_inside(launch: Launch) -> dict[str, str]:
+def inside_addresses(launch: Launch) -> dict[str, str]:
     return tasks.addresses_through(_HOST_FROM_SLIRP, launch)

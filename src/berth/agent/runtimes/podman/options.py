@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from berth.agent.host import TaskFault
 from berth.agent.linux.cgroups import Limits
-from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.common import tasks
-from berth.agent.runtimes.common.pause_container import write_idler
+from berth.agent.runtimes.common.pause_container import write_pause_program
 from berth.agent.runtimes.podman import selinux
-from berth.model.api.status import Reason
 from berth.model.spec.tasks import SHARED_MEMORY, Task
 
-_IDLER = PurePosixPath("/.berth-idler")
+_PAUSE_PROGRAM = PurePosixPath("/.berth-idler")
 
 
 def values_of(options: Sequence[str], *names: str) -> list[str]:
@@ -51,7 +50,7 @@ def mount_options(task: Task, image_folder: str, store: Path) -> list[str]:
     store.mkdir()
     for index, (path, name) in enumerate(paths.items()):
         if not paths.keys().isdisjoint(path.parents):
-            raise HostError(f'"{name}" cannot be created within a file. Choose another path.', Reason.START_FAILED)
+            raise TaskFault(f'"{name}" cannot be created within a file. Choose another path.')
         tasks.write_task_file(store / str(index), files[name])
         options.append(_bind(store / str(index), path, "chown=true", "relabel=private"))
     return options
@@ -68,11 +67,18 @@ def scratch_options(task: Task, store: Path, *, several: bool) -> list[str]:
     return [_bind(folder, PurePosixPath(path), "relabel=shared") for path, folder in folders.items()]
 
 
-def idler_options(store: Path) -> list[str]:
+def pause_options(store: Path) -> list[str]:
     """For a container, of any image, that does nothing but hold a network."""
-    write_idler(store / "idler")
-    idler = _bind(store / "idler", _IDLER, "ro=true", "relabel=private")
-    return [idler, f"--entrypoint={_IDLER}", "--user=65534:65534", "--workdir=/", "--cap-drop=all", "--no-healthcheck"]
+    write_pause_program(store / "idler")
+    program = _bind(store / "idler", _PAUSE_PROGRAM, "ro=true", "relabel=private")
+    return [
+        program,
+        f"--entrypoint={_PAUSE_PROGRAM}",
+        "--user=65534:65534",
+        "--workdir=/",
+        "--cap-drop=all",
+        "--no-healthcheck",
+    ]
 
 
 def _bind(source: str | Path, target: PurePosixPath, *more: str) -> str:

@@ -7,12 +7,9 @@ services depend, and a container that mounts one runs without SELinux's separati
 import os
 from pathlib import PurePosixPath
 
-_SYSTEM_TREES = tuple(
-    PurePosixPath(path)
-    for path in (
-        *("/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr"),
-        *("/var/cache", "/var/lib", "/var/log", "/var/spool", "/var/www"),
-    )
+_SYSTEM_TREES = (
+    *("/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr"),
+    *("/var/cache", "/var/lib", "/var/log", "/var/spool", "/var/www"),
 )
 _SHARED_FOLDERS = ("/", "/home", "/media", "/mnt", "/opt", "/root", "/srv", "/tmp", "/var", "/var/home", "/var/tmp")
 _HOMES = ("/home", "/var/home")

@@ -13,10 +13,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from berth.agent.host import HostError, TaskFault
 from berth.agent.linux.spawn import OWN_MOUNTS, run
-from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.podman.network import HOST_LOOPBACK, NETWORK, PUBLISH, PUBLISH_ALL, SLIRP, Flag
-from berth.model.api.status import Reason
 
 MAX_FORWARDS = 256
 
@@ -53,7 +52,7 @@ async def start(flags: Sequence[Flag], folder: Path, join: Sequence[Path]) -> li
     command = (*OWN_MOUNTS, SLIRP, *_OPTIONS, *closed, f"--api-socket={_SOCKET}")
     outcome = await run(*command, script=_START, folder=folder, join=join)
     if outcome.code != 0:
-        raise HostError(f"Could not make the container's network. {SLIRP} says: {outcome.words}")
+        raise HostError(f"Could not make the container's network. {SLIRP} says: {outcome.summary}")
     for forward in forwards:
         await _add(forward, folder)
     others = [flag for flag in flags if flag.name not in (NETWORK, PUBLISH)]
@@ -104,9 +103,9 @@ async def _add(forward: Forward, folder: Path) -> None:
         writer.write_eof()
         if b'"return"' not in await reader.read():
             place = f"{forward.host_addr}:{forward.host_port}/{forward.proto}"
-            raise HostError(f"{place} is already in use, or is no address of this node.", Reason.START_FAILED)
+            raise TaskFault(f"{place} is already in use, or is no address of this node.")
 
 
 def _unsupported(flag: Flag, why: str = "which is not [IPv4:]HOST:CONTAINER[/udp]") -> HostError:
     message = f"With Podman 6 a task's own network cannot have {str(flag)[:200]}, {why}."
-    return HostError(f"{message} Change it, or add --network=bridge to podmanOptions.", Reason.START_FAILED)
+    return TaskFault(f"{message} Change it, or add --network=bridge to podmanOptions.")

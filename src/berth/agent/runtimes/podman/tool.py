@@ -11,7 +11,7 @@ from pathlib import Path
 
 from berth.agent.linux.cgroups import Cgroup, CgroupV1
 from berth.agent.linux.processes import has_capabilities
-from berth.agent.linux.spawn import SYSTEM_PATH, TOOL_ENVIRONMENT, Outcome, missing_tools, run
+from berth.agent.linux.spawn import SYSTEM_PATH, Outcome, missing_tools, run, run_blocking
 from berth.agent.runtimes.common import oci
 from berth.model.timeouts import stretched
 
@@ -44,14 +44,7 @@ def version() -> tuple[int, int] | None:
 
 @lru_cache(maxsize=4)
 def _version(path: str, _changed_at_ns: int) -> tuple[int, int] | None:
-    answer = subprocess.run(
-        [path, "--version"],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        env=TOOL_ENVIRONMENT,
-        timeout=_ANSWER_TIMEOUT_S,
-    )
-    found = re.search(rb"version (\d+)\.(\d+)", answer.stdout)
+    found = re.search(r"version (\d+)\.(\d+)", run_blocking(path, "--version", timeout_s=_ANSWER_TIMEOUT_S).stdout)
     return (int(found[1]), int(found[2])) if found else None
 
 

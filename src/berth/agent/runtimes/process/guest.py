@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from berth.agent.linux.groups import soon
+from berth.agent.linux.groups import poll_until
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import SYSTEM_PATH, Child
 from berth.agent.runtimes.common import guests
 from berth.agent.runtimes.common.accounts import Account
 from berth.model.timeouts import stretched
-from berth.system.cancellation import in_thread, to_the_end
+from berth.system.cancellation import in_thread, uninterrupted
 
-DISMISSAL_TIMEOUT_S = stretched(3)
+TERMINATE_TIMEOUT_S = stretched(3)
 
 
 class ProcessGuest(guests.Guest):
@@ -28,12 +28,12 @@ class ProcessGuest(guests.Guest):
         work: Path,
         environment: Mapping[str, str],
         account: Account | None,
-        hold: Callable[[Sequence[str]], Child],
+        spawn: Callable[[Sequence[str]], Child],
         running: Identity | None,
     ) -> None:
-        """`hold` spawns a command as the task's user, in its cgroup, and writes down that it is the guest."""
+        """`spawn` spawns a command as the task's user, in its cgroup, and writes down that it is the guest."""
         super().__init__(work.with_name("key"))
-        self._work, self._environment, self._account, self._hold = work, environment, account, hold
+        self._work, self._environment, self._account, self._spawn = work, environment, account, spawn
         self._staged = work.with_name("guest")
         self._socket = self._staged / "run/socket"
         self._running = running
@@ -60,18 +60,17 @@ class ProcessGuest(guests.Guest):
             os.close(handle)
 
     async def _start(self) -> None:
-        if self._running:
-            await dismiss(self._running)
+        await terminate(self._running)
         await in_thread(self._stage)
-        child = self._hold([self._python(), *guests.arguments(self._staged, "serve")])
+        child = self._spawn([self._python(), *guests.arguments(self._staged, "serve")])
         self._running = Identity.of(child.pid)
         child.release()
         try:
             if not await self._listens(lambda: child.alive):
-                raise guests.failure((await child.outcome()).words)
+                raise guests.failure((await child.outcome()).summary)
         except asyncio.CancelledError:
             child.signal(signal.SIGKILL)  # It may not be in the cgroup yet.
-            await to_the_end(child.wait())
+            await uninterrupted(child.wait())
             raise
         finally:
             child.close()
@@ -92,11 +91,11 @@ class ProcessGuest(guests.Guest):
         return str(own)
 
 
-async def dismiss(guest: Identity) -> None:
+async def terminate(guest: Identity | None) -> None:
     """Have a guest end its commands, and exit. Each has a session of its own, so only a cgroup would find them."""
     if process := Process.find(guest):
         with closing(process):
             process.signal(signal.SIGTERM)
             process.signal(signal.SIGCONT)
-            await soon(lambda: not process.alive, DISMISSAL_TIMEOUT_S)
+            await poll_until(lambda: not process.alive, TERMINATE_TIMEOUT_S)
             process.signal(signal.SIGKILL)

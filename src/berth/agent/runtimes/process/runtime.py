@@ -9,23 +9,24 @@ import asyncio
 import os
 import signal
 import socket
-from collections.abc import Sequence, Set
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
+from berth.agent.host import HostError, NodeHome, TaskFault, host_action
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import names_in, read_record, remove_if_bare, remove_tree, write_record
 from berth.agent.linux.groups import Group, ProcessGroup
 from berth.agent.linux.processes import Identity, Process
-from berth.agent.linux.spawn import BECOME, Child, run, spawn
-from berth.agent.runtimes.base import Exit, HostError, Site
+from berth.agent.linux.spawn import EXEC, Child, run, spawn
+from berth.agent.runtimes.base import Exit, Runtime
 from berth.agent.runtimes.common import tasks
-from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Pen, Pinner
-from berth.agent.runtimes.common.members import Role, members_of, require_success, shared_fate
-from berth.agent.runtimes.common.ports import Ports, require_vacant
+from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Assignment, CpuAssigner
+from berth.agent.runtimes.common.ports import Ports, require_unused
+from berth.agent.runtimes.common.programs import Role, combined_exit, programs_of, require_success
 from berth.agent.runtimes.process import snapshots, workspace
-from berth.agent.runtimes.process.guest import ProcessGuest, dismiss
+from berth.agent.runtimes.process.guest import ProcessGuest, terminate
 from berth.agent.runtimes.process.supervisor import let_run, signal_group, spawn_supervisor
 from berth.agent.runtimes.process.task import HELPERS, ProcessTask, Record, account_for
 from berth.model.api.status import Reason
@@ -33,67 +34,69 @@ from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.spec.tasks import RuntimeName
 from berth.net.addresses import LOOPBACK
 from berth.snapshots.local import SnapshotFolder
-from berth.system.cancellation import in_thread, to_the_end
+from berth.system.cancellation import in_thread, uninterrupted
 
 
-class ProcessRuntime:
-    def __init__(self, site: Site, cgroups: Cgroup | None, ports: Ports, pinner: Pinner) -> None:
-        self._site = site
-        self._folder = site.folder.absolute() / RuntimeName.PROCESS
-        self._snapshots = SnapshotFolder(site.snapshots.absolute())
+class ProcessRuntime(Runtime):
+    noun = "task"
+
+    def __init__(self, home: NodeHome, cgroups: Cgroup | None, ports: Ports, assigner: CpuAssigner) -> None:
+        self._home = home
+        self._folder = home.folder.absolute() / RuntimeName.PROCESS
+        self._snapshots = SnapshotFolder(home.snapshots.absolute())
         self._cgroups = cgroups
-        self._prefix = f"berth-{site.installation}-process-"
+        self._prefix = f"berth-{home.installation}-process-"
         self._tasks: dict[str, ProcessTask] = {}
         self._ports = ports
-        self._pinner = pinner
+        self._assigner = assigner
 
     async def start(self, launch: Launch) -> Address:
-        with tasks.host_action("start the task"):
+        with host_action("start the task"):
             account = await account_for(launch)
             controllers = [*tasks.limits_of(launch.task).controllers, *(["cpu"] if launch.pinning else [])]
             cgroup = whole.only(controllers) if (whole := self._cgroup(launch.attempt)) else None
             record = Record(port=self._port_for(launch), cgroup=cgroup, account=account)
-            await require_vacant(launch, record.port)
+            await require_unused(launch, record.port)
             task = self._track(launch, record)
             await self._make_folders(launch, task)
-            for index, member in enumerate(task.members):
+            for index, program in enumerate(task.programs):
                 await self._spawn(task, index)
-                if member.role is Role.INIT:
-                    await self._see_out(task, index)
-            self._pinner.settle(launch.attempt, if_moved=True)
+                if program.role is Role.INIT:
+                    await self._await_init(task, index)
+            self._assigner.resync(launch.attempt, if_moved=True)
             (self._folder / launch.attempt / "started").touch()
         return Address(LOOPBACK, record.port)
 
     async def _make_folders(self, launch: Launch, task: ProcessTask) -> None:
-        account, log = task.record.account, self._site.log(launch.attempt)
-        for private in (self._site.logs, self._folder, self._folder / launch.attempt):
+        account, log = task.record.account, self._home.log(launch.attempt)
+        for private in (self._home.logs, self._folder, self._folder / launch.attempt):
             private.mkdir(mode=0o700, parents=True, exist_ok=True)
         if account:
-            workspace.make_lodging(task.work.parent)
+            workspace.make_user_folder(task.work.parent)
         task.work.mkdir(mode=0o700)
         if launch.actor:
             tasks.write_task_file(task.work.with_name("actor"), launch.actor.name)
         if launch.actor and launch.actor.restore:
             await snapshots.unpack(self._snapshots, launch.actor.restore, task.work)
         else:
-            workspace.furnish(task.work, [member.launch for member in task.members])
+            workspace.populate(task.work, [program.launch for program in task.programs])
         if account:
-            await in_thread(lambda: workspace.hand_over(task.work, account))
+            await in_thread(lambda: workspace.chown_tree(task.work, account))
             log.touch(0o600)
             os.chown(log, account.uid, account.gid)  # Or it could not open /dev/stderr.
 
     async def _spawn(self, task: ProcessTask, index: int) -> None:
         launch, record, cgroup = task.launch, task.record, task.record.cgroup
-        member, pinning = task.members[index], launch.pinning
-        task.check(member)
+        program, pinning = task.programs[index], launch.pinning
+        task.check(program)
         with tasks.passing_arguments():
             supervisor = spawn_supervisor(
-                *task.invocation(member.launch, member.command),
-                work=task.folder(member.launch),
-                log=self._site.log(launch.attempt),
+                *task.invocation(program.launch, program.command),
+                work=task.folder(program.launch),
+                log=self._home.log(launch.attempt),
                 exit_file=self._exit_file(launch.attempt, index),
-                join=task.doors,
-                pen=(cgroup.part(str(member.part)).doors if cgroup else []) if pinning else None,
+                join=task.join_files,
+                pinned_join=(cgroup.part(str(program.part)).join_files if cgroup else []) if pinning else None,
             )
         task.supervisors.append(supervisor)
         try:
@@ -101,61 +104,61 @@ class ProcessRuntime:
             write_record(self._folder / launch.attempt / "record.json", record)
             if index == 0:
                 task.make_cgroups()
-            pen = self._enclose(task, member.part)
+            assignment = self._assign_cpus(task, program.part)
         except BaseException:
-            supervisor.hang_up()
+            supervisor.close_pipes()
             raise
-        if await let_run(supervisor, partial(self._pinner.admit, pen) if pinning else None):
+        if await let_run(supervisor, partial(self._assigner.enforce, assignment) if pinning else None):
             return
         if cgroup and cgroup.ran_out_of_memory():
-            raise HostError("The task's memory limit is too small to start it in.", Reason.START_FAILED)
-        raise HostError(f"Could not start the task: {(await supervisor.outcome()).words}")
+            raise TaskFault("The task's memory limit is too small to start it in.")
+        raise HostError(f"Could not start the task: {(await supervisor.outcome()).summary}")
 
-    async def _see_out(self, task: ProcessTask, index: int) -> None:
+    async def _await_init(self, task: ProcessTask, index: int) -> None:
         """Wait for an init program. What it leaves in its process group ends with it, as it would in a container."""
         try:
             ended = await self._exit_of(task, index)
         finally:
-            await to_the_end(ProcessGroup(*task.record.supervisors[index:]).destroy())
-        require_success(task.members[index].name, ended)
+            await uninterrupted(ProcessGroup(*task.record.supervisors[index:]).destroy())
+        require_success(task.programs[index].name, ended)
 
-    def _enclose(self, task: ProcessTask, part: int) -> Pen:
-        """The members that run on one part of the task's CPUs share its pen."""
+    def _assign_cpus(self, task: ProcessTask, part: int) -> Assignment:
+        """The programs that run on one part of the task's CPUs share one assignment."""
         attempt, pinning, cgroup = task.launch.attempt, task.launch.pinning, task.record.cgroup
         if pinning is None:
-            if not task.pens:
-                task.pens[0] = self._pinner.enclose(attempt, attempt, UNPINNED, task.pids, cgroup)
-            return task.pens[0]
-        if not task.pens:
-            self._pinner.enclose(attempt, None, UNPINNED, task.helper_pids, cgroup and cgroup.part(HELPERS))
-        if part not in task.pens:
+            if not task.assignments:
+                task.assignments[0] = self._assigner.assign(attempt, attempt, UNPINNED, task.pids, cgroup)
+            return task.assignments[0]
+        if not task.assignments:
+            self._assigner.assign(attempt, None, UNPINNED, task.helper_pids, cgroup and cgroup.part(HELPERS))
+        if part not in task.assignments:
             pids, own = partial(task.pids_of, part), cgroup and cgroup.part(str(part))
-            task.pens[part] = self._pinner.enclose(attempt, attempt, pinning.parts[part], pids, own)
-        return task.pens[part]
+            task.assignments[part] = self._assigner.assign(attempt, attempt, pinning.parts[part], pids, own)
+        return task.assignments[part]
 
     async def adopt(self, launch: Launch) -> Address | None:
         folder = self._folder / launch.attempt
         record = read_record(folder / "record.json", Record)
         if not record or not record.supervisors or not (folder / "started").exists():
             return None
-        with tasks.host_action("adopt the task"):
+        with host_action("adopt the task"):
             task = self._track(launch, record)
             task.supervisors = list(map(Process.find, record.supervisors))
-            for member in task.members:
-                self._enclose(task, member.part)
-            self._pinner.settle(launch.attempt)
+            for program in task.programs:
+                self._assign_cpus(task, program.part)
+            self._assigner.resync(launch.attempt)
         self.thaw(launch.attempt)
         return Address(LOOPBACK, record.port)
 
     async def wait(self, attempt: str) -> Exit:
         if not (task := self._tasks.get(attempt)) or not task.supervisors:
             return Exit(None)
-        exits = [(task.members[index].role, self._exit_of(task, index)) for index in task.past_init]
-        return await shared_fate(exits, lasting=task.launch.lasting)
+        exits = [(task.programs[index].role, self._exit_of(task, index)) for index in task.past_init]
+        return await combined_exit(exits, lasting=task.launch.lasting)
 
     async def _exit_of(self, task: ProcessTask, index: int) -> Exit:
         seen = await supervisor.wait() if (supervisor := task.supervisors[index]) else None
-        recorded = tasks.recorded_exit_code(self._exit_file(task.launch.attempt, index))
+        recorded = read_record(self._exit_file(task.launch.attempt, index), int)
         code, group = seen if recorded is None else recorded, task.record.group
         return Exit(code, Reason.OUT_OF_MEMORY if code != 0 and group and group.ran_out_of_memory() else None)
 
@@ -163,81 +166,58 @@ class ProcessRuntime:
         if not (task := self._tasks.get(attempt)):
             return False
         command, environment = task.invocation(task.launch, command)
-        with tasks.host_action("run the probe"):
-            outcome = await run(
-                *command,
-                folder=task.folder(task.launch),
-                environment=environment,
-                join=task.doors,
-                sweep=True,
-            )
+        folder = task.folder(task.launch)
+        with host_action("run the probe"):
+            outcome = await run(*command, folder=folder, environment=environment, join=task.join_files, sweep=True)
         return outcome.code == 0
-
-    def pids(self, attempt: str) -> set[int]:
-        return group.pids() if (group := self._group(attempt)) else set()
 
     async def call_guest(self, attempt: str) -> socket.socket:
         if not ((task := self._tasks.get(attempt)) and task.guest and task.supervisors and task.alive):
             raise HostError("The actor has stopped.")
         return await task.guest.call()
 
-    def _hold_guest(self, task: ProcessTask, words: Sequence[str]) -> Child:
+    def _spawn_guest(self, task: ProcessTask, words: Sequence[str]) -> Child:
         command, environment = task.invocation(task.launch, words)
-        child = spawn(command, script=f"{BECOME} </dev/null", environment=environment, join=task.doors)
+        child = spawn(command, script=f"{EXEC} </dev/null", environment=environment, join=task.join_files)
         try:
             task.record.guest = Identity.of(child.pid)
             write_record(self._folder / task.launch.attempt / "record.json", task.record)
         except BaseException:
-            child.hang_up()
+            child.close_pipes()
             raise
         return child
-
-    def forbid(self, hosts: Set[str]) -> None:
-        """A process is on the host's network, which has no rules of Berth's."""
-
-    def freeze(self, attempt: str) -> None:
-        if group := self._group(attempt):
-            with tasks.host_action("freeze the task"):
-                group.freeze()
-
-    def thaw(self, attempt: str) -> None:
-        if group := self._group(attempt):
-            with tasks.host_action("thaw the task"):
-                group.thaw()
 
     async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
         if not ((task := self._tasks.get(attempt)) and task.record.group and task.alive):
             raise HostError(snapshots.EXITED)
-        async with task.guest.undisturbed() if task.guest else nullcontext():
+        async with task.guest.starts_blocked() if task.guest else nullcontext():
             return await snapshots.save(self._snapshots, task, snapshot)
 
-    async def stop(self, attempt: str, grace_s: float) -> None:
-        if task := self._tasks.get(attempt):
-            for supervisor in task.watched:
-                signal_group(supervisor, signal.SIGTERM)
-            self.thaw(attempt)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(grace_s):
-                    for supervisor in task.watched:
-                        await supervisor.wait()
+    async def _terminate(self, attempt: str) -> None:
+        supervisors = task.watched if (task := self._tasks.get(attempt)) else []
+        for supervisor in supervisors:
+            signal_group(supervisor, signal.SIGTERM)
+        self.thaw(attempt)
+        for supervisor in supervisors:
+            await supervisor.wait()
 
     async def destroy(self, attempt: str) -> None:
         folder, task = self._folder / attempt, self._tasks.get(attempt)
         record = task.record if task else read_record(folder / "record.json", Record)
-        with tasks.host_action("remove the task"):
-            self._pinner.release(attempt)
+        with host_action("remove the task"):
+            self._assigner.release(attempt)
             if task and task.guest:
                 await task.guest.close()
-            if record and record.guest and not record.cgroup:
-                await dismiss(record.guest)
+            if record and not record.cgroup:
+                await terminate(record.guest)
             for supervisor in task.watched if task else ():
                 signal_group(supervisor, signal.SIGKILL)
             if group := record.group if record else self._cgroup(attempt):
                 await group.destroy()
             for supervisor in task.watched if task else ():
                 await supervisor.wait()
-            if os.path.lexists(lodging := self._lodging(attempt)):
-                await remove_tree(lodging)
+            if os.path.lexists(user_folder := self._user_folder(attempt)):
+                await remove_tree(user_folder)
             if not remove_if_bare(folder, "work"):
                 await remove_tree(folder)
         self._tasks.pop(attempt, None)
@@ -253,7 +233,7 @@ class ProcessRuntime:
                 self._ports.held.add(record.port)
         return attempts
 
-    async def census(self) -> dict[str, list[str]]:
+    async def inventory(self) -> dict[str, list[str]]:
         held = {attempt: [f"folder {self._folder / attempt}"] for attempt in names_in(self._folder)}
         strays = self._cgroup_names() - held.keys()
         for attempt, things in held.items():
@@ -262,16 +242,13 @@ class ProcessRuntime:
             if record and record.cgroup and record.cgroup.exists():
                 things.append(f"cgroup {self._prefix}{attempt}")
             if record and record.account:
-                things.append(f"folder {self._lodging(attempt)}")
+                things.append(f"folder {self._user_folder(attempt)}")
             if record and record.group:
                 things += [f"process {pid}" for pid in sorted(record.group.pids())]
         held = {attempt: things for attempt, things in held.items() if (self._folder / attempt).exists()}
         if strays:
             held[""] = [f"cgroup {self._prefix}{stray}" for stray in sorted(strays)]
         return held
-
-    async def retain(self, wanted: Set[str]) -> None:
-        """Nothing is kept ahead of need."""
 
     async def close(self) -> None:
         for task in self._tasks.values():
@@ -282,11 +259,11 @@ class ProcessRuntime:
         self._tasks.clear()
 
     def _track(self, launch: Launch, record: Record) -> ProcessTask:
-        work = (self._lodging(launch.attempt) if record.account else self._folder / launch.attempt) / "work"
+        work = (self._user_folder(launch.attempt) if record.account else self._folder / launch.attempt) / "work"
         self._ports.held.add(record.port)
-        task = self._tasks[launch.attempt] = ProcessTask(launch, record, work, members_of(launch))
+        task = self._tasks[launch.attempt] = ProcessTask(launch, record, work, programs_of(launch))
         if launch.actor:
-            hold = partial(self._hold_guest, task)
+            hold = partial(self._spawn_guest, task)
             task.guest = ProcessGuest(work, task.environment(launch), record.account, hold, record.guest)
         return task
 
@@ -297,10 +274,10 @@ class ProcessRuntime:
     def _exit_file(self, attempt: str, index: int) -> Path:
         return self._folder / attempt / f"exit{index or ''}"
 
-    def _lodging(self, attempt: str) -> Path:
-        return workspace.LODGINGS / f"{self._prefix}{attempt}"
+    def _user_folder(self, attempt: str) -> Path:
+        return workspace.USER_FOLDERS / f"{self._prefix}{attempt}"
 
-    def _group(self, attempt: str) -> Group | None:
+    def _processes(self, attempt: str) -> Group | None:
         return task.record.group if (task := self._tasks.get(attempt)) else None
 
     def _cgroup(self, attempt: str) -> Cgroup | None:

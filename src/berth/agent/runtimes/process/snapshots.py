@@ -2,35 +2,30 @@
 
 from pathlib import Path
 
-from berth.agent.linux.groups import soon
+from berth.agent.host import HostError, host_action
 from berth.agent.linux.spawn import run
-from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.process.task import ProcessTask
 from berth.model.attempts import Needs, Snapshot
 from berth.model.spec.tasks import RuntimeName
-from berth.model.timeouts import stretched
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread
 
 ARCHIVE = "work.tar"
 EXITED = "Could not write the snapshot: the task has exited."
 
-_FREEZE_TIMEOUT_S = stretched(10)
-
 
 async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str) -> Snapshot:
     group = task.record.group
     assert group
-    with tasks.host_action("write the snapshot"):
+    with host_action("write the snapshot"):
         try:
             group.freeze()
-            if not await soon(group.is_frozen, _FREEZE_TIMEOUT_S):
-                raise HostError("Could not write the snapshot: the task would not hold still.")
+            await tasks.await_frozen(group, "task")
             archive = snapshots.begin(snapshot) / ARCHIVE
             outcome = await run("tar", "-cf", archive, ".", folder=task.work)
             if outcome.code != 0:
-                raise HostError(f"Could not write the snapshot: {outcome.words}")
+                raise HostError(f"Could not write the snapshot: {outcome.summary}")
             if not task.alive:
                 raise HostError(EXITED)
             needs = Needs(runtime=RuntimeName.PROCESS)
@@ -47,4 +42,4 @@ async def unpack(snapshots: SnapshotFolder, snapshot: Snapshot, work: Path) -> N
         await in_thread(lambda: snapshots.check_contents(snapshot.id))
     outcome = await run("tar", "-xpf", snapshots.folder(snapshot.id) / ARCHIVE, folder=work)
     if outcome.code != 0:  # The archive is as it was written, so the fault is the host's.
-        raise HostError(f"Could not unpack snapshot {snapshot.id}: {outcome.words}")
+        raise HostError(f"Could not unpack snapshot {snapshot.id}: {outcome.summary}")

@@ -12,14 +12,14 @@ from berth.agent.linux.spawn import Child, spawn
 
 # The log is 3 and the exit code goes to 4. Signals for the task reach the whole process group; it traps them, since
 # to ignore them would be inherited.
-_FRAME = """\
+_SCRIPT = """\
 trap : HUP INT QUIT TERM USR1 USR2
 exec 2>/dev/null
 (%s echo started; exec "$@" </dev/null >&3 2>&3 3>&- 4>&-)
 set -- $?; echo "$1" >&4; exit "$1"
 """
 # A pinned process goes on into cgroups of its own, leaving its supervisor behind, and waits there to be inspected.
-_HOLD = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit 125; shift; done; shift; echo held; read -r _ || exit 125;'
+_WAIT = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit 125; shift; done; shift; echo held; read -r _ || exit 125;'
 
 
 def spawn_supervisor(
@@ -30,12 +30,12 @@ def spawn_supervisor(
     log: Path,
     exit_file: Path,
     join: Sequence[Path],
-    pen: Sequence[Path] | None,
+    pinned_join: Sequence[Path] | None,
 ) -> Child:
-    """`pen` has the doors that only the process goes through, if it is pinned."""
+    """`pinned_join`: the cgroups that a pinned process joins, and its supervisor does not."""
     return spawn(
-        command if pen is None else (*pen, "--", *command),
-        script=_FRAME % ("" if pen is None else _HOLD),
+        command if pinned_join is None else (*pinned_join, "--", *command),
+        script=_SCRIPT % ("" if pinned_join is None else _WAIT),
         folder=work,
         environment=environment,
         join=join,
@@ -47,15 +47,15 @@ async def let_run(supervisor: Child, inspect: Callable[[], None] | None) -> bool
     """Whether its process has started. `inspect` is called while a pinned one waits, and may raise."""
     try:
         supervisor.release()
-        if inspect and await supervisor.says("held"):
+        if inspect and await supervisor.expect("held"):
             inspect()
             supervisor.release()
-        return await supervisor.says("started")
+        return await supervisor.expect("started")
     except asyncio.CancelledError:
         signal_group(supervisor, signal.SIGKILL)
         raise
     finally:
-        supervisor.hang_up()
+        supervisor.close_pipes()
 
 
 def signal_group(supervisor: Process, number: int) -> None:

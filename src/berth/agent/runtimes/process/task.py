@@ -8,17 +8,16 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from berth.agent.host import HostError, TaskFault
 from berth.agent.linux.cgroups import Cgroup, Limits
 from berth.agent.linux.groups import Group, ProcessGroup
 from berth.agent.linux.processes import Identity, Process
-from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools, past_the_shell
-from berth.agent.runtimes.base import HostError
+from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools, preserving_environment
 from berth.agent.runtimes.common import accounts, tasks
 from berth.agent.runtimes.common.accounts import Account
-from berth.agent.runtimes.common.cpu_assignment import Pen
-from berth.agent.runtimes.common.members import Member, Role
+from berth.agent.runtimes.common.cpu_assignment import Assignment
+from berth.agent.runtimes.common.programs import Program, Role
 from berth.agent.runtimes.process.guest import ProcessGuest
-from berth.model.api.status import Reason
 from berth.model.attempts import Launch
 from berth.system.cancellation import in_thread
 
@@ -44,10 +43,10 @@ class ProcessTask:
     launch: Launch
     record: Record
     work: Path
-    members: list[Member]
+    programs: list[Program]
     supervisors: list[Process | None] = field(default_factory=list)
-    """One for each member. None if it had gone when the task was adopted."""
-    pens: dict[int, Pen] = field(default_factory=dict)
+    """One for each program. None if it had gone when the task was adopted."""
+    assignments: dict[int, Assignment] = field(default_factory=dict)
     """By the part of its pinning."""
     guest: ProcessGuest | None = None
 
@@ -63,15 +62,15 @@ class ProcessTask:
 
     @property
     def past_init(self) -> list[int]:
-        """The indexes of the members that have been started, and whose exits decide the task's."""
-        return [index for index in range(len(self.supervisors)) if self.members[index].role is not Role.INIT]
+        """The indexes of the programs that have been started, and whose exits decide the task's."""
+        return [index for index in range(len(self.supervisors)) if self.programs[index].role is not Role.INIT]
 
     @property
-    def doors(self) -> list[Path]:
+    def join_files(self) -> list[Path]:
         """For Berth's own processes."""
         if (cgroup := self.record.cgroup) is None:
             return []
-        return cgroup.doors_to(HELPERS) if self.launch.pinning else cgroup.doors
+        return cgroup.join_files_for(HELPERS) if self.launch.pinning else cgroup.join_files
 
     def pids(self) -> set[int]:
         """With a supervisor that has yet to join the cgroup, since the task inherits its affinity."""
@@ -82,7 +81,7 @@ class ProcessTask:
         """Those on one part of its pinning, without their supervisors."""
         if self.record.cgroup:
             return self.record.cgroup.part(str(part)).pids()
-        leaders = [each for each, its in zip(self.record.supervisors, self.members, strict=False) if its.part == part]
+        leaders = [each for each, its in zip(self.record.supervisors, self.programs, strict=False) if its.part == part]
         return ProcessGroup(*leaders).pids() - {leader.pid for leader in leaders}
 
     def helper_pids(self) -> set[int]:
@@ -102,34 +101,34 @@ class ProcessTask:
                 cgroup.part(str(index)).create()
                 cgroup.part(str(index)).limit(Limits(cpu_millis=pin.quota_millis))
 
-    def folder(self, program: Launch) -> Path:
-        """Here and below, `program` is the task's own launch or a member's."""
-        return self.work / (program.task.working_folder or "")
+    def folder(self, launch: Launch) -> Path:
+        """Here and below, `launch` is the task's own launch or one of its programs'."""
+        return self.work / (launch.task.working_folder or "")
 
-    def environment(self, program: Launch) -> dict[str, str]:
+    def environment(self, launch: Launch) -> dict[str, str]:
         port = {"PORT": str(self.record.port)}
-        environment = {"PATH": tasks.host_path(), "HOME": str(self.work), **port, **program.task.env}
-        if program.actor:
+        environment = {"PATH": tasks.host_path(), "HOME": str(self.work), **port, **launch.task.env}
+        if launch.actor:
             environment[tasks.ACTOR_FILE_VARIABLE] = str(self.work.with_name("actor"))
-        return environment | port if program is self.launch else environment
+        return environment | port if launch is self.launch else environment
 
-    def check(self, member: Member) -> None:
-        environment, folder = self.environment(member.launch), self.folder(member.launch)
-        if member.launch.task.working_folder and not folder.is_dir():
-            problem = f'"{member.launch.task.working_folder}" is not a folder on this node'
-            raise HostError(f"{problem}. Create it, or write a relative path.", Reason.START_FAILED)
-        variables = tasks.expandable(environment, tasks.secret_names(member.launch))
-        _check_program(tasks.expand(member.command[:1], variables), environment["PATH"], folder)
+    def check(self, program: Program) -> None:
+        environment, folder = self.environment(program.launch), self.folder(program.launch)
+        if program.launch.task.working_folder and not folder.is_dir():
+            problem = f'"{program.launch.task.working_folder}" is not a folder on this node'
+            raise TaskFault(f"{problem}. Create it, or write a relative path.")
+        variables = tasks.expandable(environment, tasks.secret_names(program.launch))
+        _check_program(tasks.expand(program.command[:1], variables), environment["PATH"], folder)
 
-    def invocation(self, program: Launch, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    def invocation(self, launch: Launch, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         through = []
         if account := self.record.account:
             groups = f"--groups={','.join(map(str, account.groups))}" if account.groups else "--clear-groups"
             setpriv = shutil.which("setpriv", path=SYSTEM_PATH) or "setpriv"
             through = [setpriv, groups, f"--regid={account.gid}", f"--reuid={account.uid}", "--inh-caps=-all", "--"]
-        environment = self.environment(program)
-        variables = tasks.expandable(environment, tasks.secret_names(program))
-        return past_the_shell(tasks.expand(command, variables), environment, through=through)
+        environment = self.environment(launch)
+        variables = tasks.expandable(environment, tasks.secret_names(launch))
+        return preserving_environment(tasks.expand(command, variables), environment, through=through)
 
 
 async def account_for(launch: Launch) -> Account | None:
@@ -140,8 +139,7 @@ async def account_for(launch: Launch) -> Account | None:
     if os.geteuid() != 0:
         if (account.uid, account.gid) == (os.geteuid(), os.getegid()):
             return None
-        message = f'Only an agent that is root can run a task as "{user}". Run it as root, or leave out `user`.'
-        raise HostError(message, Reason.START_FAILED)
+        raise TaskFault(f'Only an agent that is root can run a task as "{user}". Run it as root, or leave out `user`.')
     if missing_tools(["setpriv"]):
         raise HostError(f'To run a task as "{user}", this node needs setpriv. Install util-linux.')
     return account
@@ -149,7 +147,7 @@ async def account_for(launch: Launch) -> Account | None:
 
 def _check_program(command: Sequence[str], search_path: str, work: Path) -> None:
     if not command:
-        raise HostError("The task has no command. Give it one.", Reason.START_FAILED)
+        raise TaskFault("The task has no command. Give it one.")
     program = command[0]
     if "/" in program:
         if shutil.which(work / program):
@@ -159,4 +157,4 @@ def _check_program(command: Sequence[str], search_path: str, work: Path) -> None
         return
     else:
         problem = f"is not on the task's PATH ({search_path})"
-    raise HostError(f'The program "{program}" {problem}. Check the task\'s command.', Reason.START_FAILED)
+    raise TaskFault(f'The program "{program}" {problem}. Check the task\'s command.')

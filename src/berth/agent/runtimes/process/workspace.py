@@ -4,38 +4,36 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from berth.agent.runtimes.base import HostError
+from berth.agent.host import TaskFault
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.accounts import Account
-from berth.model.api.status import Reason
 from berth.model.attempts import Launch
 from berth.model.spec.tasks import SCRATCH_STORE
 
-LODGINGS = Path("/var/lib/berth-tasks")
+USER_FOLDERS = Path("/var/lib/berth-tasks")
 """Where the tasks of other users work, since they may not pass through the data folder. Nobody can list it."""
 
 _PASSABLE = 0o711
 
 
-def make_lodging(lodging: Path) -> None:
-    for folder in (lodging.parent, lodging):
+def make_user_folder(user_folder: Path) -> None:
+    for folder in (user_folder.parent, user_folder):
         folder.mkdir(exist_ok=True)
         folder.chmod(_PASSABLE)
 
 
-def furnish(work: Path, programs: Sequence[Launch]) -> None:
+def populate(work: Path, launches: Sequence[Launch]) -> None:
     """Berth's own links are relative, since a snapshot is restored at another path."""
     links: dict[tuple[str, Path], None] = {}
-    for program in programs:
-        task = program.task
+    for launch in launches:
+        task = launch.task
         for name, contents in tasks.files_of(task).items():
             with tasks.placing(name):
-                tasks.write_task_file(_make_room(work, name), contents, private=name in program.secrets.files)
+                tasks.write_task_file(_make_room(work, name), contents, private=name in launch.secrets.files)
         for mount in task.mounts:
             tasks.check_mount(mount)
             if mount.read_only:
-                message = f'The process runtime cannot make "{mount.path}" read-only. Use gVisor or Podman.'
-                raise HostError(message, Reason.START_FAILED)
+                raise TaskFault(f'The process runtime cannot make "{mount.path}" read-only. Use gVisor or Podman.')
             links[mount.path, Path(mount.host)] = None
         for name, path in task.scratch.items():
             (work / SCRATCH_STORE / name).mkdir(parents=True, exist_ok=True)
@@ -45,7 +43,7 @@ def furnish(work: Path, programs: Sequence[Launch]) -> None:
     for path, target in links:
         with tasks.placing(path):
             _make_room(work, path).symlink_to(target)
-    for folder in filter(None, (program.task.working_folder for program in programs)):
+    for folder in filter(None, (launch.task.working_folder for launch in launches)):
         if not (Path(folder).is_absolute() or (work / folder).is_dir()):
             with tasks.placing(folder):
                 _make_room(work, folder).mkdir()
@@ -55,7 +53,7 @@ def _way_back(path: str) -> Path:
     return Path(*[".."] * path.count("/"))
 
 
-def hand_over(work: Path, account: Account) -> None:
+def chown_tree(work: Path, account: Account) -> None:
     """Nothing is followed through a link, for what is mounted stays its owner's."""
     os.chown(work, account.uid, account.gid)
     for parent, folders, files in os.walk(work):
@@ -66,7 +64,6 @@ def hand_over(work: Path, account: Account) -> None:
 def _make_room(work: Path, name: str) -> Path:
     path = Path(os.path.normpath(work / name))
     if work not in path.parents or not path.parent.resolve().is_relative_to(work.resolve()):
-        message = f'"{name}" is outside the working folder. Give it a relative path that is not within a mount.'
-        raise HostError(message, Reason.START_FAILED)
+        raise TaskFault(f'"{name}" is outside the working folder. Give it a relative path that is not within a mount.')
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

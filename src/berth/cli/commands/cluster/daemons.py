@@ -27,9 +27,9 @@ from berth.model.quantities import Amounts, amount, seconds
 from berth.model.timeouts import stretched
 from berth.net.addresses import API_PORT, LOOPBACK, WILDCARDS, check_host, split_servers
 from berth.net.trust import pin_in
-from berth.snapshots.location import read_place
+from berth.snapshots.location import parse_location
 from berth.system import pidfds
-from berth.system.files import claimant, replace_file
+from berth.system.files import lock_holder, replace_file
 from berth.system.logs import FORMATS, LEVELS
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ server_options = _together(
     click.option(
         "--snapshots",
         metavar="FOLDER|URL",
-        callback=_reading(read_place),
+        callback=_reading(parse_location),
         help="Where copies of snapshots are kept: a folder, or s3://bucket/prefix.  [default: in the data folder]",
     ),
     click.option(
@@ -228,7 +228,7 @@ def _take_server_settings(options: dict[str, Any], **more: Any) -> "ServerSettin
 
 def _remember_place(folder: Path, place: Path | str | None) -> None:
     """For `down`, which may have to start the server again, and must not take the node's folder for the server's."""
-    if claimant(folder / SERVER_LOCK) is not None:
+    if lock_holder(folder / SERVER_LOCK) is not None:
         return
     with suppress(OSError):  # A full disk must not keep the server from starting.
         if place is None:
@@ -239,7 +239,7 @@ def _remember_place(folder: Path, place: Path | str | None) -> None:
 
 def _last_place(folder: Path) -> Path | str | None:
     with suppress(FileNotFoundError):
-        return read_place(os.fsdecode((folder / SNAPSHOT_PLACE_FILE).read_bytes()))
+        return parse_location(os.fsdecode((folder / SNAPSHOT_PLACE_FILE).read_bytes()))
     return None
 
 
@@ -349,14 +349,14 @@ def down() -> None:
 
 def _interrupt(lock: Path) -> bool:
     """Send SIGINT to the process that holds a lock and wait for it to end. False if there is none."""
-    if (pid := claimant(lock)) is None:
+    if (pid := lock_holder(lock)) is None:
         return False
     try:
         process = pidfds.open_pidfd(pid)
     except ProcessLookupError:
         return True
     try:
-        if claimant(lock) == pid:
+        if lock_holder(lock) == pid:
             pidfds.send_signal(process, signal.SIGINT)
             if not select.select([process], [], [], DOWN_TIMEOUT_S)[0]:
                 raise TimedOut(f"Berth (process {pid}) is still stopping after {DOWN_TIMEOUT_S:g} s.")

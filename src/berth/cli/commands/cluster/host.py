@@ -16,13 +16,14 @@ from berth.model.errors import Invalid
 @click.option("--from", "site", metavar="URL", envvar="BERTH_GVISOR_MIRROR", help="A mirror of gVisor's releases.")
 def setup(release: str | None, site: str | None) -> None:
     """Install gVisor and Podman, for every data folder on this machine."""
+    from berth.agent.runtimes import packages
     from berth.agent.runtimes.gvisor.releases import downloads, install, risks, runsc
 
     if release is not None and not re.fullmatch(r"20[0-9]{6}\.[0-9]+", release):
         raise Invalid(f'"{release}" is not a release of gVisor. Write it as in {runsc.PINNED_RELEASE}.')
     if site and not site.startswith(("https://", "http://", "file:///")):
         raise Invalid(f'"{site}" is not the URL of a mirror. Begin it with https://, http:// or file:///.')
-    install.install_packages(say)
+    packages.install_packages(say)
     if release:
         install.install_release(release, say, site or downloads.SITE)
     else:
@@ -40,7 +41,7 @@ def doctor(output: str | None) -> None:
     """Show what this host can do, and how to mend the rest."""
     from msgspec import to_builtins
 
-    from berth.agent.fingerprint.doctor import examine
+    from berth.agent.runtimes.doctor import examine
 
     report = examine()
     if output:

@@ -21,7 +21,7 @@ from berth.model.names import Key, Kind
 from berth.model.spec.manifests import Manifest
 from berth.server.api.routes.objects import get_object
 from berth.server.api.table import Query, Request, route
-from berth.system.cancellation import regardless
+from berth.system.cancellation import shielded
 
 DOCUMENTS_READ_AT_ONCE = 10
 
@@ -116,7 +116,7 @@ async def delete(request: Request, query: DeleteQuery) -> Done:
     if key.kind is Kind.NODE and key.name == request.services.own_node:
         raise Conflict(f"{key} is part of this `berth up`. Cordon it, or run `berth server` in its place.")
     # Even if the client goes away, a deleted node must lose its credential.
-    await regardless(_delete(request, DeleteAsked(key, query.force, by=request.grant.who)))
+    await shielded(_delete(request, DeleteAsked(key, query.force, by=request.grant.who)))
     return Done()
 
 

@@ -1,15 +1,15 @@
-"""The pinner where a real host cannot be made to play along, and what the doctor says of cpusets."""
+"""The CPU assigner where a real host cannot be made to play along, and what the doctor says of cpusets."""
 
 import itertools
 import os
 
 import pytest
 
-from berth.agent.fingerprint import doctor
+from berth.agent.host import HostError
 from berth.agent.linux.cgroups import CgroupV2
-from berth.agent.runtimes.base import HostError
+from berth.agent.runtimes import doctor
 from berth.agent.runtimes.common import cpu_assignment as pinning
-from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Pinner
+from berth.agent.runtimes.common.cpu_assignment import UNPINNED, CpuAssigner
 from berth.model.cpus import CpuLayout, Pin
 
 
@@ -21,23 +21,23 @@ def cpuset(tmp_path):
 
 
 def test_under_v2_a_cpu_that_was_written_but_not_granted_is_noticed(cpuset, tmp_path):
-    pinner = Pinner()
-    pen = pinner.enclose("a", "a", Pin((5,)), set, cpuset)
+    assigner = CpuAssigner()
+    assignment = assigner.assign("a", "a", Pin((5,)), set, cpuset)
     (tmp_path / "cpuset.cpus.effective").write_text("0-3\n")
     with pytest.raises(HostError, match="CPU 5, but the kernel gave it 0-3"):
-        pinner.mask_to_enter(pen)
+        assigner.launch_mask(assignment)
     (tmp_path / "cpuset.cpus.effective").write_text("5\n")
-    assert 5 in pinner.mask_to_enter(pen)
+    assert 5 in assigner.launch_mask(assignment)
 
 
-def test_slow_inspections_are_spread_over_rounds_and_reach_every_task(monkeypatch):
-    pinner, seen = Pinner(), []
-    pinner.arrange(CpuLayout(default=tuple(pinner.allowed)))
+def test_slow_inspections_are_spread_over_calls_and_reach_every_task(monkeypatch):
+    assigner, seen = CpuAssigner(), []
+    assigner.set_layout(CpuLayout(default=tuple(assigner.allowed)))
     for attempt in "abc":
-        pinner.enclose(attempt, attempt, UNPINNED, set, None)
+        assigner.assign(attempt, attempt, UNPINNED, set, None)
     monkeypatch.setattr(pinning.time, "thread_time", itertools.count(step=0.015).__next__)
     for done in (1, 2, 3):
-        list(pinner.inspect(seen.append))
+        list(assigner.correct_drift(seen.append))
         assert len(set(seen)) == done
 
 

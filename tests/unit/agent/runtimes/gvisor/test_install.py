@@ -17,9 +17,11 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
-from berth.agent.fingerprint.doctor import examine
-from berth.agent.runtimes.base import Site
-from berth.agent.runtimes.common.cpu_assignment import Pinner
+from berth.agent.host import NodeHome
+from berth.agent.linux.spawn import missing_tools
+from berth.agent.runtimes import packages
+from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
+from berth.agent.runtimes.doctor import examine
 from berth.agent.runtimes.gvisor.releases import apt, downloads, install, risks, runsc, trial
 from berth.agent.runtimes.registry import open_runtimes
 from berth.cli.commands.cluster.host import setup
@@ -219,7 +221,7 @@ def test_what_is_damaged_or_was_left_by_a_killed_setup_is_replaced(mirror, lib):
 
 
 def test_an_unsigned_archive_of_debians_is_not_trusted(mirror, lib, monkeypatch):
-    if install.missing_tools(["apt-get"]):
+    if missing_tools(["apt-get"]):
         pytest.skip("needs apt")
     suite = mirror.folder / "dists" / apt.DEBIAN_SUITE
     suite.mkdir(parents=True)
@@ -231,7 +233,7 @@ def test_an_unsigned_archive_of_debians_is_not_trusted(mirror, lib, monkeypatch)
 
 
 def test_setup_adds_an_older_release_without_putting_it_to_use(mirror, monkeypatch):
-    monkeypatch.setattr(install, "install_packages", lambda say: None)
+    monkeypatch.setattr(packages, "install_packages", lambda say: None)
     mirror.publish()
     mirror.put(script("release-20250106.0"), "20250106.0", "runsc")
 
@@ -301,6 +303,6 @@ def test_the_doctor_refuses_an_old_runsc_with_the_reason(lib):
 
 
 def test_without_runsc_there_is_the_process_runtime_and_a_reason(lib, tmp_path):
-    runtimes, reasons = open_runtimes(Site("0123abcd", tmp_path), Pinner())
+    runtimes, reasons = open_runtimes(NodeHome("0123abcd", tmp_path), CpuAssigner())
     assert runtimes.keys() - {RuntimeName.PODMAN} == {RuntimeName.PROCESS}
     assert "root" in reasons[RuntimeName.GVISOR]

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import msgspec
 
+from berth.agent.fingerprint.cores import cpu_features
+from berth.agent.host import HostError
 from berth.agent.linux.disk import read_record
-from berth.agent.runtimes.base import HostError
 from berth.agent.runtimes.common.tasks import unfit
-from berth.agent.runtimes.gvisor.rootfs.bundle import OWN_KEY
-from berth.agent.runtimes.gvisor.sandbox.records import Record
+from berth.agent.runtimes.gvisor.bundle.spec import MAIN_KEY
+from berth.agent.runtimes.gvisor.sandbox.sandbox import Record
 from berth.model.attempts import Needs, Snapshot
 from berth.model.spec.tasks import RuntimeName
 
@@ -30,7 +31,7 @@ def needs_of(record: Record) -> Needs:
 def images_in(needed: str) -> dict[str, str]:
     """What `Needs.image` names, by the key of each container."""
     own, *others = needed.split(" ")
-    return {OWN_KEY: own} | dict(each.partition("=")[::2] for each in others)
+    return {MAIN_KEY: own} | dict(each.partition("=")[::2] for each in others)
 
 
 def check_architecture(snapshot: Snapshot) -> None:
@@ -51,7 +52,7 @@ def check_stamps(snapshot: Snapshot, snapshot_folder: Path, *, on_host: bool) ->
     """
     stamps = read_record(snapshot_folder / _STAMPS, _Stamps) or {}
     fingerprint = f"host:{hashlib.sha256(msgspec.json.encode(stamps)).hexdigest()[:16]}"
-    if on_host and (needed := images_in(snapshot.needs.image)[OWN_KEY]) not in ("", fingerprint):
+    if on_host and (needed := images_in(snapshot.needs.image)[MAIN_KEY]) not in ("", fingerprint):
         raise unfit(snapshot, f"it needs the image {needed}, which is not this host's")
     if paths := [path for path, stamp in stamps.items() if _stamp_of(path) != stamp]:
         raise host_has_changed(snapshot, paths)
@@ -72,10 +73,3 @@ def _stamp_of(path: str) -> tuple[int, int] | None:
 @cache
 def cpu() -> str:
     return f"{platform.machine()}:{hashlib.sha256(cpu_features().encode()).hexdigest()[:12]}"
-
-
-@cache
-def cpu_features() -> str:
-    """The kernel's line that lists them."""
-    with Path("/proc/cpuinfo").open() as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), "")

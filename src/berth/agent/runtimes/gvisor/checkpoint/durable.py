@@ -6,26 +6,25 @@ yet started, and only with tools that follow no link. It lies in a folder that n
 
 from pathlib import Path, PurePosixPath
 
-from berth.agent.linux.groups import soon
+from berth.agent.host import HostError
 from berth.agent.linux.spawn import run
-from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.gvisor.rootfs.bundle import DURABLE, Recipe
-from berth.agent.runtimes.gvisor.rootfs.root import Root
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.gvisor.bundle.root import Root
+from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
+from berth.agent.runtimes.gvisor.bundle.writer import DURABLE
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
-from berth.model.timeouts import stretched
 
 ARCHIVE = "durable.tar"
 MAX_PATH_BYTES = 3000
 """Within the folder. tar would pack a path that is too long for the kernel, and then fail to unpack it."""
 
-_FREEZE_TIMEOUT_S = stretched(10)
 _TAR = ("tar", "--numeric-owner", "--force-local")
 
 
-async def seed(sandbox: Sandbox, recipe: Recipe) -> None:
+async def seed(sandbox: Sandbox, spec: SandboxSpec) -> None:
     """At the first start it gets what the image and the task's `files` have at its path, which the mount hides."""
-    assert recipe.task.durable
-    for layer in Root(sandbox.folder / "root", recipe.image).layers(PurePosixPath(recipe.task.durable)):
+    assert spec.task.durable
+    for layer in Root(sandbox.folder / "root", spec.image).layers(PurePosixPath(spec.task.durable)):
         await _run("fill the durable folder", sandbox, "cp", "-a", "--remove-destination", f"{layer}/.", ".")
 
 
@@ -36,8 +35,7 @@ async def unpack(sandbox: Sandbox, snapshot_folder: Path) -> None:
 async def pack(sandbox: Sandbox, snapshot_folder: Path) -> None:
     """Leaves the sandbox frozen, even if it fails."""
     sandbox.freeze()
-    if not await soon(sandbox.cgroup.is_frozen, _FREEZE_TIMEOUT_S):
-        raise HostError("Could not write the snapshot: the sandbox would not hold still.")
+    await tasks.await_frozen(sandbox.cgroup, "sandbox")
     too_long = ("-path", "?" * MAX_PATH_BYTES + "???*")
     if await _run("write the snapshot", sandbox, "find", ".", *too_long, "-printf", "found", "-quit"):
         problem = f"a path in the durable folder is longer than {MAX_PATH_BYTES} bytes. Remove it"
@@ -46,15 +44,8 @@ async def pack(sandbox: Sandbox, snapshot_folder: Path) -> None:
     await _run("write the snapshot", sandbox, *_TAR, *options, "-cf", snapshot_folder / ARCHIVE, ".")
 
 
-async def remove(sandbox: Sandbox) -> None:
-    """It may be deeper than Python can recurse."""
-    if (sandbox.folder / DURABLE).exists():
-        await sandbox.halt()
-        await run("rm", "-rf", "--one-file-system", DURABLE, folder=sandbox.folder)
-
-
 async def _run(purpose: str, sandbox: Sandbox, *command: str | Path) -> str:
     outcome = await run(*command, folder=sandbox.folder / DURABLE)
     if outcome.code != 0:
-        raise HostError(f"Could not {purpose}: {outcome.words}")
+        raise HostError(f"Could not {purpose}: {outcome.summary}")
     return outcome.output

@@ -6,18 +6,20 @@ Those in a mount are the user's, and may go at any time. runsc would not say whi
 import os
 import stat
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from msgspec import Struct
+
+from berth.agent.host import HostError
 from berth.agent.linux.disk import read_record, write_record
-from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.gvisor.rootfs.bundle import ACTOR_FILE, root_folder
-from berth.agent.runtimes.gvisor.rootfs.host_files import Dependencies, HostFile, listing_digest
-from berth.agent.runtimes.gvisor.rootfs.host_image import host_image
-from berth.agent.runtimes.gvisor.rootfs.images import RuntimeConfig
-from berth.agent.runtimes.gvisor.rootfs.root import is_placed
-from berth.agent.runtimes.gvisor.sandbox.sandbox import OpenFile, Sandbox
+from berth.agent.runtimes.gvisor.bundle.root import is_placed
+from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, MAIN_KEY
+from berth.agent.runtimes.gvisor.bundle.writer import root_folder
+from berth.agent.runtimes.gvisor.images.host_files import Dependencies, HostFile, listing_digest
+from berth.agent.runtimes.gvisor.images.host_image import host_image
+from berth.agent.runtimes.gvisor.sandbox.kernel import OpenFile
+from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.model.api.status import Reason
 from berth.model.attempts import Snapshot
 from berth.model.spec.tasks import Mount
@@ -25,8 +27,7 @@ from berth.model.spec.tasks import Mount
 _MOUNTED_FILES = "mounted-files.json"
 
 
-@dataclass(frozen=True)
-class OpenFiles:
+class OpenFiles(Struct, frozen=True):
     in_root: list[OpenFile]
     """With their paths in the sandbox."""
     mounted: dict[bytes, os.stat_result]
@@ -35,10 +36,10 @@ class OpenFiles:
     @classmethod
     def of(cls, sandbox: Sandbox, mounts: Sequence[Mount]) -> Self:
         """To be called straight after a checkpoint, for which gVisor closes the files that it merely cached."""
-        held, landmark = sandbox.open_files(), (sandbox.folder / "shared").stat()
-        # The paths are as gVisor's file server sees them, which has the root somewhere below its own.
+        held, landmark = sandbox.kernel.open_files(), (sandbox.folder / "shared").stat()
+        # The paths are as the gofer sees them, which has the root somewhere below its own.
         found = next((each.path for each in held if os.path.samestat(each.status, landmark)), None)
-        config = read_record(sandbox.folder / "config.json", RuntimeConfig)
+        config = sandbox.control.config()
         if found is None or config is None:
             raise HostError("Could not write the snapshot: the sandbox does not show which files it depends on.")
         sources = {Path(os.path.normpath(Path(config.process.cwd, mount.path))): mount.host for mount in mounts}
@@ -53,15 +54,17 @@ class OpenFiles:
 
     def of_the_host(self, sandbox: Sandbox) -> tuple[dict[str, Dependencies], dict[HostFile, Path]]:
         """What each container on `image: host` holds that is not its task's own, and where to read each file."""
-        if not (file_servers := sandbox.file_servers_on_host_image()):
+        digests = {MAIN_KEY: sandbox.record.image_digest} | sandbox.record.other_images
+        if not (containers := {key: its_id for key, its_id in sandbox.containers.ids.items() if not digests.get(key)}):
             return {}, {}
         dependencies: dict[str, Dependencies] = {}
         contents: dict[HostFile, Path] = {}
-        shown = tuple(f"{folder}/" for folder in host_image().borrowed)
+        shown = tuple(f"{folder}/" for folder in host_image().host_paths)
         built_at_ns = (sandbox.folder / "record.json").stat().st_mtime_ns
         by_mount = [(_mount_of(each), each) for each in self.in_root]
-        for key, file_server in file_servers.items():
-            its_mounts, root = _mounts_seen_by(file_server), root_folder(sandbox.folder, key)
+        for key, container in containers.items():
+            gofer = sandbox.control.state_of(container).gofer_pid
+            its_mounts, root = _mounts_seen_by(gofer), root_folder(sandbox.folder, key)
             held = [each for mount, each in by_mount if mount in its_mounts]
             files = {
                 HostFile.of(each.path, each.status): each.descriptor
@@ -99,7 +102,7 @@ def _mount_of(file: OpenFile) -> str | None:
 
 
 def _mounts_seen_by(pid: int) -> set[str]:
-    """Each container's file server has mounts of its own, which tells whose a file is where its path cannot."""
+    """Each container's gofer has mounts of its own, which tells whose a file is when its path cannot."""
     return {line.split()[0].decode() for line in Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines()}
 
 

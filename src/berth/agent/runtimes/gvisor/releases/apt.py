@@ -1,13 +1,12 @@
 """Debian's packages: the system's tools, and a runsc for a host that cannot have gVisor's own."""
 
 import os
-import shutil
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools
+from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools, run_blocking
 from berth.model.errors import BerthError
 
 DEBIAN_SUITE = "trixie"
@@ -62,17 +61,9 @@ def fetch_runsc(mirror: str, scratch: Path, release: Path) -> None:
 
 
 def _run(program: str, *arguments: str, folder: Path | None = None) -> str:
+    environment = {**os.environ, "PATH": SYSTEM_PATH, "DEBIAN_FRONTEND": "noninteractive"}
     try:
-        result = subprocess.run(
-            [shutil.which(program, path=SYSTEM_PATH) or program, *arguments],
-            cwd=folder,
-            env={**os.environ, "PATH": SYSTEM_PATH, "DEBIAN_FRONTEND": "noninteractive"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_APT_TIMEOUT_S,
-        )
+        result = run_blocking(program, *arguments, cwd=folder, environment=environment, timeout_s=_APT_TIMEOUT_S)
     except subprocess.TimeoutExpired as error:
         raise BerthError(f"{program} did not finish in {_APT_TIMEOUT_S} s. Check the network.") from error
     if result.returncode != 0:

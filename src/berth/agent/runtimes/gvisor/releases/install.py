@@ -1,4 +1,4 @@
-"""What `berth setup` does: install a release of gVisor, and the tools of every runtime.
+"""How `berth setup` installs a release of gVisor.
 
 Each release gets a folder of its own and none is replaced, so sandboxes and snapshots keep what they need.
 """
@@ -6,12 +6,10 @@ Each release gets a folder of its own and none is replaced, so sandboxes and sna
 import fcntl
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from berth.agent.linux.cgroups import own_cgroup
-from berth.agent.linux.spawn import missing_tools
 from berth.agent.runtimes.gvisor.releases import apt, downloads, trial
 from berth.agent.runtimes.gvisor.releases.runsc import (
     DRAFT,
@@ -23,20 +21,7 @@ from berth.agent.runtimes.gvisor.releases.runsc import (
     publish,
     remove,
 )
-from berth.agent.runtimes.podman import tool as podman
 from berth.model.errors import BerthError
-
-PACKAGES = {
-    "ip": "iproute2",
-    "mount": "mount",
-    "nft": "nftables",
-    "nsenter": "util-linux",
-    "setpriv": "util-linux",
-    "skopeo": "skopeo",
-    "slirp4netns": "slirp4netns",
-    "umoci": "umoci",
-    "unshare": "util-linux",
-}
 
 Say = Callable[[str], None]
 Fetch = Callable[[Path, Path], None]
@@ -108,27 +93,10 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
     for each in (folder.parent, folder):
         each.mkdir(parents=True, exist_ok=True)
         each.chmod(0o755)
-    scratch, lock = folder / f"download{DRAFT}", os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as stack:
+        stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
         fcntl.flock(lock, fcntl.LOCK_EX)
-        remove(scratch)
+        remove(scratch := folder / f"download{DRAFT}")
         scratch.mkdir()
-        try:
-            yield scratch
-        finally:
-            remove(scratch)
-    finally:
-        os.close(lock)
-
-
-def install_packages(say: Say) -> None:
-    """Install the missing system tools if this user may, and otherwise say which they are."""
-    # Podman's programs are each in a package of the same name.
-    packages = sorted({*(PACKAGES[tool] for tool in missing_tools(PACKAGES)), *podman.missing(own_cgroup())})
-    if not packages:
-        return
-    if os.geteuid() != 0 or missing_tools(["apt-get"]):
-        say(f"For gVisor, OCI images and Podman, install these packages as root: {' '.join(packages)}.")
-        return
-    say(f"Installing {', '.join(packages)}.")
-    apt.install(packages)
+        stack.callback(remove, scratch)
+        yield scratch

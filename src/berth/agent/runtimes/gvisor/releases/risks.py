@@ -3,12 +3,25 @@
 import os
 from datetime import date, timedelta
 
-from berth.agent.runtimes.gvisor.checkpoint.compatibility import cpu_features
-from berth.agent.runtimes.gvisor.releases.runsc import PINNED_RELEASE, Runsc
+from berth.agent.fingerprint.cores import cpu_features
+from berth.agent.runtimes.gvisor.releases.runsc import PINNED_RELEASE, Releases, Runsc, UnsuitableRunsc
+from berth.model.releases import RuntimeReleases
 
 MAX_AGE = timedelta(days=365)
 
 _FIRST_TO_SAVE_AMX_STATE = "20260427"
+
+
+def summarize(releases: Releases) -> RuntimeReleases:
+    names = {runsc.release for runsc in releases.available()}
+    try:
+        current = releases.current()
+    except UnsuitableRunsc as error:
+        mend = f"{error.mend} Then restart the agent."
+        return RuntimeReleases(current="", others=tuple(sorted(names)), risks={"missing": error.problem}, mend=mend)
+    others, risks = tuple(sorted(names - {current.release})), risks_of(current, date.today())
+    mend_risks = mend_for(current) if risks else None
+    return RuntimeReleases(current=current.release, others=others, risks=risks, mend=mend_risks)
 
 
 def risks_of(runsc: Runsc, today: date) -> dict[str, str]:

@@ -7,12 +7,13 @@ import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from msgspec import Struct
+
 from berth.agent.linux.disk import names_in
-from berth.agent.linux.spawn import SYSTEM_PATH
+from berth.agent.linux.spawn import run_blocking
 from berth.model.errors import BerthError
 from berth.model.releases import release_of
 from berth.model.timeouts import stretched
@@ -60,8 +61,7 @@ class UnsuitableRunsc(BerthError):
         self.mend = mend
 
 
-@dataclass(frozen=True)
-class Runsc:
+class Runsc(Struct, frozen=True):
     path: Path
     version: str
     flags: tuple[str, ...]
@@ -188,7 +188,7 @@ def describe(path: Path) -> Runsc:
 
 
 @lru_cache(maxsize=32)
-def _describe(path: Path, _edition: tuple[int, ...]) -> Runsc:
+def _describe(path: Path, _file_identity: tuple[int, ...]) -> Runsc:
     answer = _ask(path, "--version")
     if not (match := re.search(r"^runsc version (\w[\w.~+-]*)", answer, re.MULTILINE)):
         said = " ".join(answer.split())[:200]
@@ -205,14 +205,8 @@ def _describe(path: Path, _edition: tuple[int, ...]) -> Runsc:
 
 
 def _ask(path: Path, question: str) -> str:
-    answer = subprocess.run(
-        [path, question],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        env={"PATH": SYSTEM_PATH},
-        timeout=_ANSWER_TIMEOUT_S,
-    )
-    return (answer.stdout + answer.stderr).decode(errors="replace")
+    answer = run_blocking(path, question, timeout_s=_ANSWER_TIMEOUT_S)
+    return answer.stdout + answer.stderr
 
 
 class Releases:

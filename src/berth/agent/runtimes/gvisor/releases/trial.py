@@ -8,14 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from berth.agent.linux.processes import has_capabilities
-from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools
+from berth.agent.linux.processes import NAMESPACE_CAPABILITIES, has_capabilities
+from berth.agent.linux.spawn import SYSTEM_PATH, missing_tools, run_blocking
 from berth.agent.runtimes.gvisor.releases.runsc import Runsc
 from berth.model.errors import BerthError
 from berth.model.timeouts import stretched
 
 _TIMEOUT_S = stretched(120)
-_CAP_NET_ADMIN, _CAP_SYS_ADMIN = 12, 21
 _SCRIPT = Path(__file__).with_name("trial.sh")
 _UNSHARE = ("unshare", "--net", "--mount", "--pid", "--kill-child", "--mount-proc")
 _SYSTEM_FOLDERS = ("/bin", "/lib", "/lib64", "/usr")
@@ -25,7 +24,7 @@ _PROGRAM = "read -r word </shared/word; : >/shared/read; until [ -e /shared/gone
 
 def can_try() -> bool:
     """Not as an ordinary user, nor while a container image is built."""
-    rights = os.geteuid() == 0 and has_capabilities(_CAP_NET_ADMIN, _CAP_SYS_ADMIN)
+    rights = os.geteuid() == 0 and has_capabilities(*NAMESPACE_CAPABILITIES)
     return rights and not missing_tools(["unshare", "mount"])
 
 
@@ -34,18 +33,10 @@ def try_out(runsc: Runsc) -> None:
     with tempfile.TemporaryDirectory(prefix="berth-trial-") as folder:
         _write_bundle(Path(folder), word)
         try:
-            trial = subprocess.run(
-                [*_UNSHARE, "sh", _SCRIPT, *runsc.command],
-                cwd=folder,
-                env={"PATH": SYSTEM_PATH},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                timeout=_TIMEOUT_S,
-            )
+            trial = run_blocking(*_UNSHARE, "sh", _SCRIPT, *runsc.command, cwd=Path(folder), timeout_s=_TIMEOUT_S)
         except subprocess.TimeoutExpired as error:
             raise BerthError(f"{failed}: it did not finish in {_TIMEOUT_S:g} s.") from error
-    said = trial.stdout.decode(errors="replace").split()
+    said = (trial.stderr + trial.stdout).split()
     if trial.returncode != 0 or said[-1:] != [word]:
         raise BerthError(f'{failed}: it exited with {trial.returncode}, and says "{" ".join(said)[-500:]}".')
 

@@ -3,8 +3,9 @@
 # Runs in the bundle's folder, in new network, mount and PID namespaces, with which everything that it starts ends.
 # Arguments: runsc and its flags.
 set -eu
+exec 2>&1
 
-mount --no-mtab -t tmpfs -o ro none /proc/sys/net/core # As in bundle.py.
+mount --no-mtab -t tmpfs -o ro none /proc/sys/net/core # As in bundle/writer.py.
 "$@" run --detach before </dev/null
 until [ -e shared/read ]; do
     sleep 0.05

@@ -1,1 +1,1 @@
-"""A live sandbox: its processes, its containers and its limits."""
+"""A live sandbox: `sandbox.Sandbox`, and the parts that hold its processes, containers, limits and guest."""

@@ -1,39 +1,115 @@
-"""runsc's commands about one sandbox, which run in its folder and its cgroup."""
+"""runsc's commands about one sandbox, which run in its folder and its cgroup, and what runsc records of it."""
 
 import asyncio
-from collections.abc import Sequence
+import re
+import signal
+from collections.abc import Sequence, Set
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from berth.agent.linux.spawn import Child, Outcome, run, spawn
-from berth.agent.runtimes.gvisor.releases.runsc import Runsc
+from msgspec import Struct
+
+from berth.agent.host import HostError
+from berth.agent.linux.cgroups import Cgroup
+from berth.agent.linux.disk import read_record
+from berth.agent.linux.groups import identity_in, poll_until
+from berth.agent.linux.processes import Process
+from berth.agent.linux.spawn import EXEC, Child, Outcome, run, spawn
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.gvisor.images.store import RuntimeConfig
+from berth.agent.runtimes.gvisor.releases.runsc import Releases, Runsc
 from berth.model.timeouts import stretched
-from berth.system.cancellation import to_the_end
+from berth.system.cancellation import uninterrupted
 
 _ABANDON_TIMEOUT_S = stretched(3)
 _INTO_FILE = 'exec </dev/null >"$1" 2>/dev/null; shift; exec "$@"'
 
 
+class ContainerState(Struct, rename="camel"):
+    gofer_pid: int = 0
+    status: str = ""
+
+
+@dataclass
 class Control:
-    def __init__(self, folder: Path, cgroup_doors: Sequence[Path]) -> None:
-        self.folder = folder
-        self.doors = cgroup_doors
+    name: str
+    folder: Path
+    cgroup: Cgroup
+    join_files: Sequence[Path]
+    releases: Releases
+    version: str
+    _executions: int = 0
 
-    async def run(self, runsc: Runsc, *arguments: str) -> Outcome:
-        return await run(*runsc.command, *arguments, folder=self.folder, join=self.doors)
+    @property
+    def runsc(self) -> Runsc:
+        if runsc := self.releases.matching(self.version):
+            return runsc
+        raise HostError(f"The sandbox needs runsc {self.version}, which is no longer installed.")
 
-    async def see_through(self, runsc: Runsc, *arguments: str) -> Outcome:
-        running = asyncio.create_task(self.run(runsc, *arguments))
+    def state_of(self, container: str) -> ContainerState:
+        # A pattern with the name in it would be compiled and cached anew for every sandbox.
+        paths = (path for path in (self.folder / "state").glob("*.state") if path.name.startswith(container))
+        return next(filter(None, (read_record(path, ContainerState) for path in paths)), ContainerState())
+
+    def gofer_of(self, container: str) -> Process | None:
+        return Process.find(identity_in(self.cgroup, self.state_of(container).gofer_pid))
+
+    def config(self) -> RuntimeConfig | None:
+        return read_record(self.folder / "config.json", RuntimeConfig)
+
+    async def run(self, *arguments: str) -> Outcome:
+        return await run(*self.runsc.command, *arguments, folder=self.folder, join=self.join_files)
+
+    async def run_to_completion(self, *arguments: str) -> Outcome:
+        running = asyncio.create_task(self.run(*arguments))
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
             # Killing runsc would not stop the sandbox, which would go on to pause, or to reset the connections
             # that come next. So unless it hangs, it is left to finish.
             with suppress(TimeoutError, OSError):
-                await to_the_end(asyncio.wait_for(running, _ABANDON_TIMEOUT_S))
+                await uninterrupted(asyncio.wait_for(running, _ABANDON_TIMEOUT_S))
             raise
 
-    def witness(self, runsc: Runsc, container: str, exit_file: Path) -> Child:
-        """A process, yet to be released, that outlives the agent to write down how a container exits."""
-        command: tuple[str | Path, ...] = (exit_file, *runsc.command, "wait", container)
-        return spawn(command, script=_INTO_FILE, folder=self.folder, join=self.doors)
+    def spawn_exit_recorder(self, container: str, exit_file: Path) -> Child:
+        """A `runsc wait`, yet to be released, that outlives the agent to write down how a container exits."""
+        command: tuple[str | Path, ...] = (exit_file, *self.runsc.command, "wait", container)
+        return spawn(command, script=_INTO_FILE, folder=self.folder, join=self.join_files)
+
+    async def execute(self, container: str, command: Sequence[str], secrets: Set[str] = frozenset()) -> Outcome:
+        """`runsc exec` as the task's user. A cancellation kills the command and its children."""
+        self._executions += 1
+        pid_file = self.folder / f"probe{self._executions}.pid"
+        pid_file.unlink(missing_ok=True)
+        options = [f"--internal-pid-file={pid_file.name}"]
+        if config := self.config():
+            user = config.process.user  # Left to itself, runsc would make it root.
+            options += [f"--user={user.uid}:{user.gid}", *(f"--additional-gids={gid}" for gid in user.additional_gids)]
+            command = tasks.expand(command, tasks.expandable(config.process.environment, secrets))
+        words = (*self.runsc.command, "exec", *options, container, *command)
+        child = spawn(words, script=f"{EXEC} >probe 2>&1 <probe", folder=self.folder, join=self.join_files)
+        child.release()
+        try:
+            return await child.outcome()
+        except asyncio.CancelledError:
+            with suppress(TimeoutError, HostError):
+                await uninterrupted(asyncio.wait_for(self._kill_tree(container, child, pid_file), _ABANDON_TIMEOUT_S))
+            child.signal(signal.SIGKILL)
+            raise
+        finally:
+            pid_file.unlink(missing_ok=True)
+
+    async def _kill_tree(self, container: str, child: Child, pid_file: Path) -> None:
+        """Killing `runsc exec` would leave the command running inside, and its children too."""
+        if self.cgroup.is_frozen():
+            return
+        await poll_until(lambda: bool(read_record(pid_file, int)) or not child.alive, _ABANDON_TIMEOUT_S)
+        if not (child.alive and (leader := read_record(pid_file, int))):
+            return
+        table = (await self.run("ps", container)).output
+        parents = {int(pid): int(parent) for pid, parent in re.findall(r"^\d+ +(\d+) +(\d+) ", table, re.MULTILINE)}
+        victims = [leader]
+        for pid in victims:
+            victims += [each for each, parent in parents.items() if parent == pid]
+            await self.run("kill", f"--pid={pid}", container, "KILL")

@@ -7,79 +7,81 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import PurePosixPath
 
-from berth.agent.linux.disk import read_record, remove_tree
-from berth.agent.linux.network import GUEST_PORT
-from berth.agent.runtimes.base import HostError, NotStarted
+from berth.agent.host import HostError, NotStarted
+from berth.agent.linux.disk import remove_tree
 from berth.agent.runtimes.common import guests
-from berth.agent.runtimes.gvisor.releases.runsc import Runsc
-from berth.agent.runtimes.gvisor.rootfs import interpreter
-from berth.agent.runtimes.gvisor.rootfs.bundle import KEY_FILE, shared_file
-from berth.agent.runtimes.gvisor.rootfs.images import Image, RuntimeConfig
-from berth.agent.runtimes.gvisor.rootfs.launcher import OWN_PYTHON, SCRIPT, STAGED, guest_command, images_python
-from berth.agent.runtimes.gvisor.rootfs.root import Root
-from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
-from berth.system.cancellation import in_thread, to_the_end
+from berth.agent.runtimes.gvisor.bundle import interpreter
+from berth.agent.runtimes.gvisor.bundle.launcher import OWN_PYTHON, SCRIPT, STAGED, guest_command, images_python
+from berth.agent.runtimes.gvisor.bundle.root import Root
+from berth.agent.runtimes.gvisor.bundle.writer import KEY_FILE, shared_file
+from berth.agent.runtimes.gvisor.images.store import Image, RuntimeConfig
+from berth.agent.runtimes.gvisor.network.namespace import GUEST_PORT
+from berth.agent.runtimes.gvisor.sandbox.control import Control
+from berth.agent.runtimes.gvisor.sandbox.kernel import Kernel
+from berth.model.attempts import Address
+from berth.system.cancellation import in_thread, uninterrupted
 
 _MAX_WORDS_BYTES = 1000
 
+GetImage = Callable[[], Awaitable[Image]] | None
+"""None for a passive actor, whose guest is its process 1 and so is never started again."""
+
 
 class SandboxGuest(guests.Guest):
-    def __init__(
-        self, sandbox: Sandbox, image: Callable[[], Awaitable[Image]], runsc: Callable[[], Runsc], *, passive: bool
-    ) -> None:
-        super().__init__(shared_file(sandbox.folder, KEY_FILE))
-        self._sandbox, self._image, self._runsc, self._passive = sandbox, image, runsc, passive
-        self._staged = shared_file(sandbox.folder, STAGED)
+    def __init__(self, control: Control, kernel: Kernel, address: Address, container: str, image: GetImage) -> None:
+        super().__init__(shared_file(control.folder, KEY_FILE))
+        self._control, self._kernel, self._address = control, kernel, address
+        self._container, self._image = container, image
+        self._staged = shared_file(control.folder, STAGED)
 
     async def _connect(self) -> socket.socket:
-        if not self._sandbox.pid:
+        if not self._kernel.pid:
             raise HostError("The actor has stopped.")
-        address = self._sandbox.network.guest_address
-        return await guests.connected(socket.AF_INET, (address.host, address.port))
+        return await guests.connected(socket.AF_INET, (self._address.host, self._address.port))
 
     @asynccontextmanager
     async def as_first_process(self, image: Image) -> AsyncIterator[None]:
         """Around the boot of a passive actor, which ends when the guest listens."""
-        async with self._staging(self._python_in(image)):
+        async with self._staging(self._python_in(image), provision=not image.digest):
             yield
             try:
-                if await self._listens(lambda: bool(self._sandbox.pid)):
+                if await self._listens(lambda: bool(self._kernel.pid)):
                     return
             except (HostError, OSError):
-                if self._sandbox.pid:
+                if self._kernel.pid:
                     raise
             raise NotStarted("The actor's guest could not be started.")
 
     async def _start(self) -> None:
-        if self._passive:
+        if self._image is None:
             raise HostError("The actor has stopped.")
         # The actor may have removed or broken its image's Python.
-        if (python := self._python_in(await self._image())) and await self._summon(python):
+        if (python := self._python_in(await self._image())) and await self._trigger(python):
             return
-        if not await self._summon(None):
-            with (self._sandbox.folder / "probe").open("rb") as output:
+        if not await self._trigger(None):
+            with (self._control.folder / "probe").open("rb") as output:
                 words = " ".join(output.read(_MAX_WORDS_BYTES).decode(errors="replace").split())
             raise guests.failure(words or "it was killed.")
 
-    async def _summon(self, python: PurePosixPath | None) -> bool:
+    async def _trigger(self, python: PurePosixPath | None) -> bool:
         async with self._staging(python):
-            outcome = await self._sandbox.execute(self._runsc(), guest_command(python, "summon"), frozenset())
+            outcome = await self._control.execute(self._container, guest_command(python, "trigger"))
             if outcome.code == 0:
                 (await self._greet()).close()  # By then it has closed all that it was started with.
             return outcome.code == 0
 
     def _python_in(self, image: Image) -> PurePosixPath | None:
-        return images_python(Root(self._sandbox.folder / "root", image), self._config().process.environment)
+        return images_python(Root(self._control.folder / "root", image), self._config().process.environment)
 
     @asynccontextmanager
-    async def _staging(self, python: PurePosixPath | None) -> AsyncIterator[None]:
+    async def _staging(self, python: PurePosixPath | None, *, provision: bool = False) -> AsyncIterator[None]:
         try:
-            await in_thread(lambda: self._stage(python))
+            await in_thread(lambda: self._stage(python, provision))
             yield
         finally:
-            await to_the_end(remove_tree(self._staged))
+            await uninterrupted(remove_tree(self._staged))
 
-    def _stage(self, python: PurePosixPath | None) -> None:
+    def _stage(self, python: PurePosixPath | None, provision: bool) -> None:
         shutil.rmtree(self._staged, ignore_errors=True)  # An agent may have died while it started a guest.
         process, command = self._config().process, guest_command(python, "serve", staged=False)
         copied = [] if python else interpreter.write_copy(self._staged)
@@ -91,7 +93,7 @@ class SandboxGuest(guests.Guest):
             "command": command,
             "copies": {str(STAGED / name): str(OWN_PYTHON / name) for name in copied},
         }
-        if self._passive and process.user.uid == 0 and not self._sandbox.record.image_digest:
+        if provision and process.user.uid == 0:
             settings["provision_with"] = str(python)
         guests.stage(self._staged, settings)
         if python:
@@ -100,6 +102,6 @@ class SandboxGuest(guests.Guest):
         script.chmod(0o644)
 
     def _config(self) -> RuntimeConfig:
-        if not (config := read_record(self._sandbox.folder / "config.json", RuntimeConfig)):
+        if not (config := self._control.config()):
             raise HostError("The actor has stopped.")
         return config

@@ -1,32 +1,37 @@
-"""Tells when a sandbox has passed its limit on processes or on disk.
+"""Kills a sandbox that has exceeded its limit on processes or on disk, and tells which limit ended one.
 
-Only gVisor knows either figure, and to ask it costs a run of runsc. So each limit also has a gauge, which the host
+Only gVisor knows either figure, and asking it costs a run of runsc. So each limit also has a gauge, which the host
 reads for next to nothing and which rises at least as fast as the figure. gVisor is asked when the gauge has risen
 by all the room that was left, and now and then while the gauge is above the limit, since a rise can hide in a fall.
 
-The cgroup's bound on threads stands behind this: it stops a fork bomb between two looks, and with no agent.
+The cgroup's limit on threads is the backstop: it stops a fork bomb between two checks, and with no agent.
 """
 
 import asyncio
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Protocol
 
 import msgspec
 
-from berth.agent.linux.cgroups import CPUSET, Cgroup
-from berth.agent.linux.spawn import Outcome
+from berth.agent.host import HostError
+from berth.agent.linux.cgroups import CPUSET
+from berth.agent.linux.disk import read_link
+from berth.agent.linux.spawn import run
+from berth.agent.runtimes.gvisor.bundle.writer import DURABLE
+from berth.agent.runtimes.gvisor.sandbox.control import Control
+from berth.agent.runtimes.gvisor.sandbox.kernel import Kernel
 from berth.model.api.status import Reason
 from berth.model.quantities import MEMORY, amount
-from berth.model.spec.tasks import Bounds
+from berth.model.spec.tasks import Bounds, Task
 from berth.model.timeouts import stretched
+from berth.system.cancellation import TaskSet
 
-LOOK_EVERY_S = 0.1
+CHECK_EVERY_S = 0.1
 STALE_AFTER_S = 2.0
 
 _MAX_SHARE = 0.2
@@ -55,51 +60,26 @@ def _default_thread_bound() -> int:
     return min(_DEFAULT_THREADS, min(room) // 4)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Subject:
-    """What the warden needs of a sandbox."""
-
-    cgroup: Cgroup
-    ask: Callable[..., Awaitable[Outcome]]
-    """Runs a runsc command."""
-    sandbox: str
-    containers: Sequence[str]
-    run: Callable[..., Awaitable[Outcome]]
-    """Runs a program in its cgroup."""
-    open_files: Callable[[], Sequence[os.stat_result]]
-    durable: Path | None
-
-
-class _Quantity(Protocol):
-    reason: Reason
-
-    def gauge(self) -> int | None: ...
-
-    def ceiling(self, gauge: int) -> int | None:
-        """What the figure cannot be above, if the gauge shows that."""
-
-    async def measure(self) -> int: ...
-
-
 class _Processes:
     reason = Reason.TOO_MANY_PROCESSES
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self._members = subject.cgroup.only(()).without(CPUSET)
+    def __init__(self, control: Control, containers: Sequence[str]) -> None:
+        self._control, self._containers = control, containers
+        self._members = control.cgroup.only(()).without(CPUSET)
 
     def gauge(self) -> int:
         return len(self._members.pids())
 
     def ceiling(self, gauge: int) -> int:
+        """What the figure cannot be above, if the gauge shows that."""
         return gauge
 
     async def measure(self) -> int:
         total = 0
-        for container in self._subject.containers:
+        for container in self._containers:
             # Not `events --stats`, whose count of pids has every thread in it.
-            outcome = await self._subject.ask("ps", "--format=json", container)
-            if outcome.code == 0 or not self._subject.containers[1:]:  # One of several may have exited.
+            outcome = await self._control.run("ps", "--format=json", container)
+            if outcome.code == 0 or not self._containers[1:]:  # One of several may have exited.
                 total += len(msgspec.json.decode(outcome.output, type=list[int]))
         return total
 
@@ -113,45 +93,43 @@ class _Disk:
 
     reason = Reason.OUT_OF_DISK
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def __init__(self, control: Control, kernel: Kernel, durable: Path | None) -> None:
+        self._control, self._kernel, self._durable = control, kernel, durable
 
     def gauge(self) -> int | None:
-        in_memory = self._subject.cgroup.shared_memory_bytes()
-        if in_memory is None or not self._subject.durable:
+        in_memory = self._control.cgroup.shared_memory_bytes()
+        if in_memory is None or not self._durable:
             return in_memory
-        disk = os.statvfs(self._subject.durable)
+        disk = os.statvfs(self._durable)
         return in_memory + (disk.f_blocks - disk.f_bfree) * disk.f_frsize
 
     def ceiling(self, gauge: int) -> int | None:
-        return None if self._subject.durable else gauge
+        return None if self._durable else gauge
 
     async def measure(self) -> int:
-        usage = await self._subject.ask("usage", "--full", self._subject.sandbox)
+        usage = await self._control.run("usage", "--full", self._control.name)
         in_memory = msgspec.json.decode(usage.output, type=_Usage).tmpfs
-        if not (durable := self._subject.durable):
+        if not (durable := self._durable):
             return in_memory
         # du complains of each file that goes while it looks, and then gives its total all the same.
-        listed = await self._subject.run("du", "--summarize", "--one-file-system", "--block-size=1", durable)
+        du = ("du", "--summarize", "--one-file-system", "--block-size=1")
+        listed = await run(*du, durable, join=self._control.join_files)
         total = listed.output.removesuffix(f"\t{durable}\n").rpartition("\n")[2]
         device = durable.stat().st_dev
-        unlinked = {
-            status.st_ino: status.st_blocks * 512
-            for status in self._subject.open_files()
-            if not status.st_nlink and status.st_dev == device
-        }
+        held = (each.status for each in self._kernel.open_files())
+        unlinked = {each.st_ino: each.st_blocks * 512 for each in held if not each.st_nlink and each.st_dev == device}
         return in_memory + int(total) + sum(unlinked.values())
 
 
 class _Meter:
-    def __init__(self, quantity: _Quantity, limit: int) -> None:
+    def __init__(self, quantity: _Processes | _Disk, limit: int) -> None:
         self.quantity = quantity
         self._limit = limit
         self._measured = 0
         self._lowest_gauge = 0
         self._rested_at = self._stale_at = 0.0
 
-    async def is_passed(self) -> bool:
+    async def is_exceeded(self) -> bool:
         now, gauge = time.monotonic(), self.quantity.gauge()
         if gauge is not None:
             self._lowest_gauge = min(self._lowest_gauge, gauge)
@@ -171,42 +149,59 @@ class _Meter:
         return self._measured > self._limit
 
 
-class Warden:
-    def __init__(self, subject: Subject, bounds: Bounds, stop: Callable[[Reason], None]) -> None:
-        self._cgroup = subject.cgroup
-        self._stop = stop
-        self._meters = [_Meter(_Processes(subject), bounds.processes)] if bounds.processes else []
-        self._meters += [_Meter(_Disk(subject), amount(MEMORY, bounds.disk))] if bounds.disk else []
-        self._watches: set[asyncio.Task[None]] = set()
-        self._on_duty = False
-        self._has_complained = False
+class LimitMonitor:
+    def __init__(self, control: Control, kernel: Kernel) -> None:
+        self._control, self._kernel, self._cgroup = control, kernel, control.cgroup
+        self.meters: list[_Meter] = []
+        self.watches = TaskSet(logger)
+        self._killed_for: Reason | None = None
+        self._has_warned = False
+
+    def configure(self, task: Task, containers: Sequence[str]) -> None:
+        if task.limits.processes:
+            self.meters.append(_Meter(_Processes(self._control, containers), task.limits.processes))
+        if task.limits.disk:
+            disk = _Disk(self._control, self._kernel, self._control.folder / DURABLE if task.durable else None)
+            self.meters.append(_Meter(disk, amount(MEMORY, task.limits.disk)))
 
     def resume(self) -> None:
-        if not self._on_duty:
-            self._on_duty = True
-            for meter in self._meters:
-                self._watches.add(watch := asyncio.create_task(self._watch(meter)))
-                watch.add_done_callback(self._watches.discard)
+        paused, sentry = all(watch.cancelling() for watch in self.watches), self._kernel.sentry
+        if self.meters and paused and sentry and sentry.alive:
+            for meter in self.meters:
+                self.watches.start(self._watch(meter))
 
     def pause(self) -> None:
-        self._on_duty = False
-        for watch in self._watches:
-            watch.cancel()
+        self.watches.cancel()
 
-    async def ended(self) -> None:
-        """After `pause`, once the cgroup is thawed."""
-        await asyncio.gather(*self._watches, return_exceptions=True)
+    @property
+    def killed_for(self) -> Reason | None:
+        return Reason(recorded) if (recorded := read_link(self._control.folder / "exceeded")) else self._killed_for
+
+    def exceeded(self, code: int | None) -> Reason | None:
+        """The limit that ended a sandbox with this exit code, if one did."""
+        if (reason := self.killed_for) or code == 0:
+            return reason
+        if self._cgroup.ran_out_of_memory():
+            return Reason.OUT_OF_MEMORY
+        return Reason.TOO_MANY_PROCESSES if self._cgroup.ran_out_of_threads() else None
 
     async def _watch(self, meter: _Meter) -> None:
         while True:
-            await asyncio.sleep(LOOK_EVERY_S)  # First, so as to stay out of the way of a wake.
+            await asyncio.sleep(CHECK_EVERY_S)  # First, so as to stay out of the way of a wake.
             if self._cgroup.ran_out_of_threads():
-                return self._stop(Reason.TOO_MANY_PROCESSES)
+                return self._kill(Reason.TOO_MANY_PROCESSES)
             try:
-                if await meter.is_passed():
-                    return self._stop(meter.quantity.reason)
-            except (OSError, ValueError, msgspec.DecodeError) as error:
+                if await meter.is_exceeded():
+                    return self._kill(meter.quantity.reason)
+            except (OSError, ValueError, HostError, msgspec.DecodeError) as error:
                 await asyncio.sleep(STALE_AFTER_S)  # If the sandbox has just exited, this is cancelled.
-                if not self._has_complained:
-                    logger.warning("A limit of %s could not be checked: %s", self._cgroup.folders[0].name, error)
-                self._has_complained = True
+                if not self._has_warned:
+                    logger.warning("A limit of %s could not be checked: %s", self._control.name, error)
+                self._has_warned = True
+
+    def _kill(self, reason: Reason) -> None:
+        """The link comes before the kill, so that a later agent knows why."""
+        self._killed_for = reason
+        with suppress(OSError):  # A full disk must not save the one that filled it.
+            (self._control.folder / "exceeded").symlink_to(reason)
+        self._kernel.kill()

@@ -1,123 +1,97 @@
 """Every sandbox that the runtime answers for, by its number: spares, warm instances and the half built too."""
 
+import logging
 from collections.abc import Iterator
-from functools import partial
 
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import names_in, read_record
-from berth.agent.linux.groups import soon
-from berth.agent.linux.network import Network, numbers_in_use
-from berth.agent.runtimes.base import HostError, Site
-from berth.agent.runtimes.common.cpu_assignment import Pinner
-from berth.agent.runtimes.gvisor.checkpoint import durable
-from berth.agent.runtimes.gvisor.egress.forbidden import ForbiddenHosts
-from berth.agent.runtimes.gvisor.releases.runsc import Releases, Runsc
-from berth.agent.runtimes.gvisor.rootfs.bundle import Recipe
-from berth.agent.runtimes.gvisor.sandbox.guest import SandboxGuest
-from berth.agent.runtimes.gvisor.sandbox.records import Record, name_prefix, sandboxes_folder
-from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
-from berth.agent.runtimes.gvisor.start.recipes import Recipes
-from berth.model.attempts import Launch
+from berth.agent.linux.groups import poll_until
+from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
+from berth.agent.runtimes.gvisor.network.namespace import Network, numbers_in_use
+from berth.agent.runtimes.gvisor.sandbox.sandbox import Record, Sandbox, Shared, sandboxes_folder
 from berth.model.timeouts import stretched
+from berth.system.cancellation import TaskSet
 
 _LINK_REMOVAL_TIMEOUT_S = stretched(5)
 
+logger = logging.getLogger(__name__)
+
 
 class Sandboxes:
-    def __init__(
-        self,
-        site: Site,
-        cgroups: Cgroup,
-        pinner: Pinner,
-        forbidden: ForbiddenHosts,
-        recipes: Recipes,
-        releases: Releases,
-    ) -> None:
-        self._site, self._cgroups, self._pinner, self._forbidden = site, cgroups, pinner, forbidden
-        self._recipes, self._releases = recipes, releases
+    def __init__(self, shared: Shared, cgroups: Cgroup) -> None:
+        self._shared, self._cgroups = shared, cgroups
+        self._installation, self.folder = shared.home.installation, sandboxes_folder(shared.home)
+        self._prefix = f"berth-{self._installation}-gvisor-"
         self._all: dict[str, Sandbox] = {}
-        self._guests: dict[str, SandboxGuest] = {}
+        self.discards = TaskSet(logger)
 
     def __iter__(self) -> Iterator[Sandbox]:
         return iter(self._all.values())
 
-    def new(self, recipe: Recipe) -> Sandbox:
+    def new(self, spec: SandboxSpec) -> Sandbox:
         """One that is yet to be built."""
-        while (number := Network.at_random(self._site.installation).number) in self._all:
+        while (number := Network.at_random(self._installation).number) in self._all:
             pass
         record = Record(
-            cgroup=self._cgroup_of(number),
-            runsc_version=recipe.runsc.version,
-            image_digest=recipe.image.digest,
-            other_images={each.key: each.image.digest for each in recipe.others if each.image.digest},
-            pinned=bool(recipe.task.cpu_pools),
+            cgroup=self._cgroups.child(self._prefix + number),
+            runsc_version=spec.runsc.version,
+            image_digest=spec.image.digest,
+            other_images={each.key: each.image.digest for each in spec.others if each.image.digest},
+            pinned=bool(spec.task.cpu_pools),
         )
         return self._add(number, record)
 
+    async def build_unclaimed(self, spec: SandboxSpec) -> Sandbox:
+        sandbox = self.new(spec)
+        try:
+            await sandbox.build(spec, None)
+        except BaseException:
+            self.discard(sandbox)
+            raise
+        return sandbox
+
     def recover(self) -> None:
         """Take on those that an earlier agent has left."""
-        folder = sandboxes_folder(self._site)
-        for number in names_in(folder) | self._cgroups.children(name_prefix(self._site)):
-            record = read_record(folder / number / "record.json", Record)
-            self._add(number, record or Record(cgroup=self._cgroup_of(number)))
-
-    def attach_guest(self, sandbox: Sandbox, launch: Launch) -> SandboxGuest | None:
-        """Only an actor has one."""
-        if launch.actor:
-            image = partial(self._recipes.image, launch, sandbox.record.image_digest)
-            runsc = partial(self.runsc_of, sandbox)
-            self._guests[sandbox.number] = SandboxGuest(sandbox, image, runsc, passive=launch.task.passive)
-        return self.guest_of(sandbox)
-
-    def guest_of(self, sandbox: Sandbox) -> SandboxGuest | None:
-        return self._guests.get(sandbox.number)
-
-    def runsc_of(self, sandbox: Sandbox) -> Runsc:
-        if runsc := self._releases.matching(sandbox.record.runsc_version):
-            return runsc
-        raise HostError(f"The sandbox needs runsc {sandbox.record.runsc_version}, which is no longer installed.")
+        for number in names_in(self.folder) | self._cgroups.children(self._prefix):
+            record = read_record(self.folder / number / "record.json", Record)
+            self._add(number, record or Record(cgroup=self._cgroups.child(self._prefix + number)))
 
     async def destroy(self, sandbox: Sandbox) -> None:
-        if guest := self.guest_of(sandbox):
-            await guest.close()
-        await durable.remove(sandbox)
         await sandbox.destroy()
-        self.forget(sandbox)
-
-    def forget(self, sandbox: Sandbox) -> None:
-        """If anything of it is left, that now counts as leaked."""
         self._all.pop(sandbox.number, None)
-        self._guests.pop(sandbox.number, None)
+
+    def discard(self, sandbox: Sandbox) -> None:
+        """Destroy a sandbox that has no attempt, in the background. If that fails, what is left counts as leaked."""
+
+        async def destroy() -> None:
+            try:
+                await sandbox.destroy()
+            except OSError as error:
+                logger.warning("The spare sandbox %s could not be removed: %s", sandbox.number, error)
+            finally:
+                self._all.pop(sandbox.number, None)
+
+        self.discards.start(destroy())
 
     async def leaks(self) -> list[str]:
         """What the host has under this installation's names that is no sandbox's."""
-        links = await self._lingering_links()
-        folder, prefix, known = sandboxes_folder(self._site), name_prefix(self._site), self._all.keys()
-        leaked = [f"folder {folder / number}" for number in names_in(folder) - known]
-        leaked += [f"cgroup {prefix}{number}" for number in self._cgroups.children(prefix) - known]
-        return sorted(leaked + [f"link {Network(self._site.installation, number).link}" for number in links])
+        links, known = await self._lingering_links(), self._all.keys()
+        leaked = [f"folder {self.folder / number}" for number in names_in(self.folder) - known]
+        leaked += [f"cgroup {self._prefix}{number}" for number in self._cgroups.children(self._prefix) - known]
+        return sorted(leaked + [f"link {Network(self._installation, number).link}" for number in links])
 
     async def close(self) -> None:
         """Leave them to the next agent."""
         await self._lingering_links()
-        for guest in self._guests.values():
-            await guest.close()
-        for sandbox in self:
-            sandbox.close()
+        for sandbox in list(self):
+            await sandbox.close()
 
     def _add(self, number: str, record: Record) -> Sandbox:
-        self._all[number] = Sandbox(self._site, number, record, self._pinner, self._forbidden)
+        self._all[number] = Sandbox(number, self._prefix + number, record, self._shared)
         return self._all[number]
-
-    def _cgroup_of(self, number: str) -> Cgroup:
-        return self._cgroups.child(name_prefix(self._site) + number)
 
     async def _lingering_links(self) -> set[str]:
         """The links that outlast their sandboxes by more than the moment that the kernel needs."""
-        ownerless = numbers_in_use(self._site.installation) - self._all.keys()
-
-        def left() -> set[str]:
-            return ownerless & numbers_in_use(self._site.installation)
-
-        await soon(lambda: not left(), _LINK_REMOVAL_TIMEOUT_S)
-        return left()
+        ownerless = numbers_in_use(self._installation) - self._all.keys()
+        await poll_until(lambda: ownerless.isdisjoint(numbers_in_use(self._installation)), _LINK_REMOVAL_TIMEOUT_S)
+        return ownerless & numbers_in_use(self._installation)

@@ -1,1 +1,1 @@
-"""Starting and restoring sandboxes, and preparing them ahead of need."""
+"""Planning, starting and restoring sandboxes, and the pools of those that are prepared ahead of need."""

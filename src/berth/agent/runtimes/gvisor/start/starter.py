@@ -1,23 +1,22 @@
 """Gets a launch a running sandbox by the quickest way there is: a warm instance, a spare, or one built for it."""
 
 import asyncio
-import dataclasses
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
+from contextlib import nullcontext
 
 from msgspec.structs import replace
 
 from berth.agent.fingerprint.capacity import host_capacity
-from berth.agent.runtimes.base import HostError, Site
+from berth.agent.host import HostError, NodeHome
 from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
 from berth.agent.runtimes.gvisor.checkpoint import compatibility, durable
 from berth.agent.runtimes.gvisor.checkpoint.open_files import check_mounted
-from berth.agent.runtimes.gvisor.releases.runsc import Releases
-from berth.agent.runtimes.gvisor.rootfs.bundle import Recipe
-from berth.agent.runtimes.gvisor.rootfs.host_files import dependencies_of
+from berth.agent.runtimes.gvisor.sandbox.containers import Pod
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
-from berth.agent.runtimes.gvisor.start.recipes import Recipes
-from berth.agent.runtimes.gvisor.start.spares import Spares
+from berth.agent.runtimes.gvisor.start.planner import Plan, Planner
+from berth.agent.runtimes.gvisor.start.spare_pool import SparePool
 from berth.agent.runtimes.gvisor.start.warm_pool import WarmPool
 from berth.agent.storage import logs
 from berth.model.api.status import Reason
@@ -28,134 +27,113 @@ from berth.system.cancellation import in_thread
 
 
 class Starter:
-    def __init__(
-        self, site: Site, sandboxes: Sandboxes, recipes: Recipes, snapshots: SnapshotFolder, releases: Releases
-    ) -> None:
-        self._site, self._sandboxes, self._recipes, self._snapshots = site, sandboxes, recipes, snapshots
-        self._releases = releases
-        self._spares = Spares(self._build_spare, self._destroy_spare)
-        self._warm = WarmPool(host_capacity()[MEMORY], self._build_spare, self._start_warm, self._spares.discard)
+    def __init__(self, home: NodeHome, sandboxes: Sandboxes, planner: Planner) -> None:
+        self._home, self._sandboxes, self._planner = home, sandboxes, planner
+        self._snapshots = SnapshotFolder(home.snapshots)
+        self._spares = SparePool(sandboxes.build_unclaimed, sandboxes.discard)
+        self._warm = WarmPool(host_capacity()[MEMORY], sandboxes, self._start_warm)
 
-    async def start(self, launch: Launch, recipe: Recipe, own: Callable[[Sandbox], None]) -> Sandbox:
+    async def start(self, launch: Launch, own: Callable[[Sandbox], None]) -> Sandbox:
         """`own` is called when a sandbox becomes the attempt's. From then on it is the caller's to destroy."""
+        plan = await self._planner.plan(launch)
         with self._spares.starting():
-            if sandbox := await self._warm.take(launch, recipe):
+            if sandbox := await self._warm.take(launch, plan.spec):
                 own(sandbox)
                 sandbox.claim(launch)
-                sandbox.throttle(True)
+                sandbox.resources.throttle(True)
                 sandbox.thaw()
-            elif sandbox := await self._claim_spare(launch, recipe):
+            elif sandbox := await self._claim_spare(launch, plan.spec):
                 own(sandbox)
-                await self._bring_up(sandbox, launch, recipe)
+                await self._bring_up(sandbox, launch, plan)
             else:
-                own(sandbox := self._sandboxes.new(recipe))
-                await sandbox.build(recipe, launch)
+                own(sandbox := self._sandboxes.new(plan.spec))
+                await sandbox.build(plan.spec, launch)
                 await sandbox.created()
-                await self._bring_up(sandbox, launch, recipe)
+                await self._bring_up(sandbox, launch, plan)
         if launch.actor and launch.routed:
-            self._warm.stock(launch, recipe)
+            self._warm.replenish(launch, plan.spec)
         if launch.actor and launch.restore:
-            self._spares.stock(launch.actor.revision, recipe)
+            self._spares.replenish(launch.actor.revision, plan.spec)
         return sandbox
 
-    def note_saved(self, launch: Launch, recipe: Recipe, saved: Snapshot) -> None:
+    def note_saved(self, launch: Launch, spec: SandboxSpec, saved: Snapshot) -> None:
         """A revision that has been saved is about to be restored, and one that has passed its trial gets actors."""
         if not launch.actor or launch.restore:
             return
-        self._spares.stock(launch.actor.revision, recipe.at_restore)
+        self._spares.replenish(launch.actor.revision, spec.at_restore)
         if not launch.routed and launch.actor.golden:
-            model = replace(launch, actor=replace(launch.actor, restore=saved))
-            self._warm.stock(model, recipe if launch.task.durable else recipe.at_restore)
+            prototype = replace(launch, actor=replace(launch.actor, restore=saved))
+            self._warm.replenish(prototype, spec if launch.task.durable else spec.at_restore)
         elif not launch.routed:
-            self._warm.stock(launch, recipe)
-
-    def discard(self, sandbox: Sandbox) -> None:
-        """Destroy a sandbox that has no attempt. `retain` waits for that."""
-        self._spares.discard(sandbox)
+            self._warm.replenish(launch, spec)
 
     async def retain(self, revisions: Set[str]) -> None:
         await self._warm.retain(revisions)
         await self._spares.retain(revisions)
+        await self._sandboxes.discards.wait()
 
-    async def _claim_spare(self, launch: Launch, recipe: Recipe) -> Sandbox | None:
-        while launch.actor and (spare := self._spares.take(launch.actor.revision, recipe)):
+    async def _claim_spare(self, launch: Launch, spec: SandboxSpec) -> Sandbox | None:
+        while launch.actor and (spare := self._spares.take(launch.actor.revision, spec)):
             try:
-                spare.throttle(False)
+                spare.resources.throttle(False)
                 await spare.created()
                 spare.claim(launch)
-            except (HostError, OSError):
-                self._spares.discard(spare)
-            except asyncio.CancelledError:
-                self._spares.discard(spare)
-                raise
-            else:
                 return spare
+            except (HostError, OSError):
+                self._sandboxes.discard(spare)
+            except asyncio.CancelledError:
+                self._sandboxes.discard(spare)
+                raise
         return None
 
-    async def _build_spare(self, recipe: Recipe) -> Sandbox:
-        spare = self._sandboxes.new(recipe)
-        try:
-            await spare.build(recipe, None)
-        except BaseException:
-            self._spares.discard(spare)
-            raise
-        return spare
-
-    async def _destroy_spare(self, spare: Sandbox) -> None:
-        try:
-            await self._sandboxes.destroy(spare)
-        finally:
-            self._sandboxes.forget(spare)
-
-    async def _start_warm(self, sandbox: Sandbox, model: Launch) -> None:
-        assert sandbox.recipe
+    async def _start_warm(self, sandbox: Sandbox, prototype: Launch) -> None:
+        assert sandbox.spec
         await sandbox.created()
-        await self._bring_up(sandbox, model, sandbox.recipe)
+        await self._bring_up(sandbox, prototype, self._planner.compare_with_host(sandbox.spec, prototype.restore))
 
-    async def _bring_up(self, sandbox: Sandbox, launch: Launch, recipe: Recipe) -> None:
-        snapshot, task = launch.restore, launch.task
-        if launch.can_checkpoint and sandbox.pid and not task.durable:
-            await self._releases.keep(recipe.runsc.version, sandbox.pid)
-        sandbox.take_rules(launch, recipe.runsc)
-        sandbox.take_cpus()
-        guest = self._sandboxes.attach_guest(sandbox, launch)
+    async def _bring_up(self, sandbox: Sandbox, launch: Launch, plan: Plan) -> None:
+        snapshot, task, spec = launch.restore, launch.task, plan.spec
+        if launch.can_checkpoint and not task.durable and (pid := sandbox.kernel.pid):
+            await sandbox.control.releases.keep(spec.runsc.version, pid)
+        sandbox.configure(launch)
+        sandbox.resources.move_to_cpus()
         if snapshot and not task.durable:
-            background = recipe.runsc.restores_in_background and _changes_nothing_outside(launch)
+            background = spec.runsc.restores_in_background and _changes_nothing_outside(launch)
             await self._restore(sandbox, snapshot, background=background)
-            for key, held in dependencies_of(self._snapshots.folder(snapshot.id)).items():
-                if changed := held.changed_folders():
-                    await sandbox.forget_listings(recipe.runsc, key, changed)
-            return None
+            for key, changes in plan.host_changes.items():
+                if changes.stale_folders:
+                    await _refresh_listings(sandbox, key, changes.stale_folders)
+            return
         if snapshot:
-            await self._recipes.check_contents(snapshot)
+            await self._planner.check_contents(snapshot)
             await durable.unpack(sandbox, self._snapshots.folder(snapshot.id))
         elif task.durable:
-            await durable.seed(sandbox, recipe)
-        if not (guest and task.passive):
-            return await self._boot(sandbox)
-        async with guest.as_first_process(recipe.image):
-            return await self._boot(sandbox)
-
-    async def _boot(self, sandbox: Sandbox) -> None:
-        outcome = await sandbox.start()
-        if outcome.code != 0:
-            sandbox.explain_failure()
-            raise HostError(f"The task could not be started. runsc says: {outcome.words}", Reason.START_FAILED)
+            await durable.seed(sandbox, spec)
+        async with sandbox.guest.as_first_process(spec.image) if sandbox.guest and task.passive else nullcontext():
+            await sandbox.boot()
 
     async def _restore(self, sandbox: Sandbox, snapshot: Snapshot, *, background: bool) -> None:
         # The checksum is computed while runsc works. Until both are done, nobody learns the address.
         sandbox.begin_restore(self._snapshots.folder(snapshot.id), background=background)
-        await self._recipes.check_contents(snapshot)
+        await self._planner.check_contents(snapshot)
         outcome = await sandbox.restored()
         if outcome.code == 0:
             return
-        if sandbox.crew and not outcome.output:  # runsc's words went to the log, in which no task has written yet.
-            outcome = dataclasses.replace(outcome, output=logs.last_output(self._site.log(sandbox.attempt or "")))
+        if isinstance(sandbox.containers, Pod) and not outcome.output:
+            # runsc's output went to the log, in which no task has written yet.
+            outcome = replace(outcome, output=logs.last_output(self._home.log(sandbox.attempt or "")))
         await in_thread(lambda: check_mounted(snapshot, self._snapshots.folder(snapshot.id)))
         if compatibility.blames_cpu(snapshot, outcome.output):
-            raise tasks.unfit(snapshot, f"it was taken on a different CPU, and runsc says: {outcome.words}")
-        message = f"Snapshot {snapshot.id} cannot be restored. runsc exited with {outcome.code}: {outcome.words}"
+            raise tasks.unfit(snapshot, f"it was taken on a different CPU, and runsc says: {outcome.summary}")
+        message = f"Snapshot {snapshot.id} cannot be restored. runsc exited with {outcome.code}: {outcome.summary}"
         raise HostError(message, Reason.RESTORE_FAILED)
+
+
+async def _refresh_listings(sandbox: Sandbox, key: str, folders: Sequence[str]) -> None:
+    """gVisor caches the listing of an open folder, even through a restore, until the sandbox itself changes it."""
+    as_root = ("exec", "--user=0:0", "--cap=CAP_DAC_OVERRIDE", "--env=PATH=/usr/bin:/bin", "--cwd=/")
+    touch = ("/bin/sh", "-c", 'mkdir "$@"; rmdir "$@"', "sh", *(f"{folder}/.{sandbox.name}" for folder in folders))
+    await sandbox.control.run(*as_root, sandbox.containers.ids[key], *touch)
 
 
 def _changes_nothing_outside(launch: Launch) -> bool:

@@ -7,17 +7,21 @@ away, and its revision gets no more.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence, Set
+from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass, field
+from functools import partial
 
+from berth.agent.host import HostError
 from berth.agent.linux.inotify import ReadWatcher, Watch
 from berth.agent.monitoring import probes
-from berth.agent.runtimes.base import HostError
-from berth.agent.runtimes.gvisor.rootfs.bundle import Recipe, identity_files, tell_identity
-from berth.agent.runtimes.gvisor.sandbox.sandbox import OVERHEAD_BYTES, Sandbox
-from berth.agent.runtimes.gvisor.start.spares import REFILL_DELAY_S
+from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
+from berth.agent.runtimes.gvisor.bundle.writer import identity_files, write_identity
+from berth.agent.runtimes.gvisor.sandbox.resources import OVERHEAD_BYTES
+from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
+from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
+from berth.agent.runtimes.gvisor.start.spare_pool import REFILL_DELAY_S
 from berth.model.attempts import Launch
-from berth.system.cancellation import to_the_end
+from berth.system.cancellation import race, uninterrupted
 
 UNUSED_AFTER_S = 600.0
 """A revision that has had no new actor on this node for so long is not in use here."""
@@ -33,15 +37,15 @@ logger = logging.getLogger(__name__)
 class _Instance:
     sandbox: Sandbox
     identity: Watch
-    """On the files that will tell it which actor it is."""
-    settling: asyncio.Task[None] | None = None
+    """On the files from which it will learn which actor it is."""
+    warming: asyncio.Task[None] | None = None
 
 
 @dataclass
 class _Revision:
-    model: Launch
-    """That of its latest new actor, which every instance is started as."""
-    recipe: Recipe
+    launch: Launch
+    """That of its latest new actor. Every instance is started with it."""
+    spec: SandboxSpec
     expiry: asyncio.TimerHandle
     instances: list[_Instance] = field(default_factory=list)
     """The oldest first. The last may not be ready yet."""
@@ -51,62 +55,57 @@ class _Revision:
 
     @property
     def lacks_one(self) -> bool:
-        assert self.model.actor
-        return self.failures < MAX_FAILURES and len(self.instances) < self.model.actor.warm
+        assert self.launch.actor
+        return self.failures < MAX_FAILURES and len(self.instances) < self.launch.actor.warm
 
     @property
     def name(self) -> str:
-        return f"the program of {self.model.workload}"
+        return f"the program of {self.launch.workload}"
 
-    def suits(self, launch: Launch, recipe: Recipe) -> bool:
-        return (self.recipe, self.model.restore) == (recipe, launch.restore)
+    def suits(self, launch: Launch, spec: SandboxSpec) -> bool:
+        return (self.spec, self.launch.restore) == (spec, launch.restore)
 
 
 class WarmPool:
     def __init__(
-        self,
-        node_memory_bytes: int,
-        build: Callable[[Recipe], Awaitable[Sandbox]],
-        start: Callable[[Sandbox, Launch], Awaitable[None]],
-        discard: Callable[[Sandbox], None],
+        self, node_memory_bytes: int, sandboxes: Sandboxes, start: Callable[[Sandbox, Launch], Awaitable[None]]
     ) -> None:
-        """A `build` that fails or is cancelled must discard what it has made."""
         self._budget_bytes = node_memory_bytes * MEMORY_SHARE
-        self._build, self._start, self._discard = build, start, discard
+        self._sandboxes, self._start = sandboxes, start
         self._reads = ReadWatcher()
         self._revisions: dict[str, _Revision] = {}
         self._refill: asyncio.Task[None] | None = None
         self._refilling: _Revision | None = None
 
-    async def take(self, launch: Launch, recipe: Recipe) -> Sandbox | None:
-        """An instance that knows itself to be this launch's actor. It may be frozen."""
+    async def take(self, launch: Launch, spec: SandboxSpec) -> Sandbox | None:
+        """An instance that has been given this launch's identity. It may be frozen."""
         revision = self._revisions.get(launch.actor.revision) if launch.actor and launch.actor.warm else None
-        while revision and revision.instances and revision.suits(launch, recipe):
+        while revision and revision.instances and revision.suits(launch, spec):
             instance, taken = revision.instances.pop(0), False
             try:
-                if instance.settling and instance.settling.cancel():
-                    await asyncio.wait([instance.settling])
-                tell_identity(instance.sandbox.folder, launch)
-                if taken := not self._reads.was_read(instance.identity) and bool(instance.sandbox.pid):
+                if instance.warming and instance.warming.cancel():
+                    await asyncio.wait([instance.warming])
+                write_identity(instance.sandbox.folder, launch)
+                if taken := not self._reads.was_read(instance.identity) and bool(instance.sandbox.kernel.pid):
                     return instance.sandbox
             finally:
                 if not taken:
-                    self._throw_away(instance)
+                    self._discard_instance(instance)
         return None
 
-    def stock(self, launch: Launch, recipe: Recipe) -> None:
+    def replenish(self, launch: Launch, spec: SandboxSpec) -> None:
         """Note that a revision is in use, and soon start the instances that it lacks."""
         if not (launch.actor and launch.actor.warm):
             return
         name = launch.actor.revision
-        if name in self._revisions and not self._revisions[name].suits(launch, recipe):
+        if name in self._revisions and not self._revisions[name].suits(launch, spec):
             self._drop(name)
         expiry = asyncio.get_running_loop().call_later(UNUSED_AFTER_S, self._drop, name)
         if revision := self._revisions.get(name):
             revision.expiry.cancel()
-            revision.model, revision.expiry = launch, expiry
+            revision.launch, revision.expiry = launch, expiry
         else:
-            self._revisions[name] = _Revision(launch, recipe, expiry)
+            self._revisions[name] = _Revision(launch, spec, expiry)
         self._begin_refill()
 
     async def retain(self, revisions: Set[str]) -> None:
@@ -118,7 +117,7 @@ class WarmPool:
             self._reads.close()
 
     def _begin_refill(self) -> None:
-        if not self._refill and (revision := self._neediest()):
+        if not self._refill and (revision := self._most_depleted()):
             self._refilling, self._refill = revision, asyncio.create_task(self._add_to(revision))
             self._refill.add_done_callback(self._refill_ended)
 
@@ -128,7 +127,7 @@ class WarmPool:
             refill.result()  # A fault of Berth's own is logged, and not repeated without end.
         self._begin_refill()
 
-    def _neediest(self) -> _Revision | None:
+    def _most_depleted(self) -> _Revision | None:
         room_bytes = self._room_bytes()
         lacking = (each for each in self._revisions.values() if each.lacks_one and each.instance_bytes <= room_bytes)
         return min(lacking, key=lambda each: len(each.instances), default=None)
@@ -139,42 +138,46 @@ class WarmPool:
     async def _add_to(self, revision: _Revision) -> None:
         await asyncio.sleep(REFILL_DELAY_S)  # The actor that took the last one has a request to answer.
         try:
-            async with asyncio.timeout(revision.model.start_timeout_s):
+            async with asyncio.timeout(revision.launch.start_timeout_s):
                 instance = await self._started(revision)
         except (HostError, OSError) as error:
             self._note_failure(revision, error)
             return
         revision.instances.append(instance)
-        instance.settling = asyncio.create_task(self._settle(revision, instance))
-        await to_the_end(asyncio.wait([instance.settling]))  # If it is dropped, its probe must first be killed.
+        instance.warming = asyncio.create_task(self._warm_up(revision, instance))
+        await uninterrupted(asyncio.wait([instance.warming]))  # If it is dropped, its probe must first be killed.
 
     async def _started(self, revision: _Revision) -> _Instance:
-        sandbox = await self._build(revision.recipe)
+        sandbox = await self._sandboxes.build_unclaimed(revision.spec)
         try:
             instance = _Instance(sandbox, self._reads.watch(identity_files(sandbox.folder)))
-            await self._start(sandbox, revision.model)
+            await self._start(sandbox, revision.launch)
         except BaseException:
-            self._discard(sandbox)
+            self._sandboxes.discard(sandbox)
             raise
         return instance
 
-    async def _settle(self, revision: _Revision, instance: _Instance) -> None:
+    async def _warm_up(self, revision: _Revision, instance: _Instance) -> None:
         """Cancelled if the instance is taken first."""
+        sandbox = instance.sandbox
+        target = probes.Target(revision.launch, sandbox.network.address, partial(sandbox.probe, revision.spec.secrets))
         try:
-            async with asyncio.timeout(revision.model.start_timeout_s):
-                await _await_ready(instance.sandbox, revision.model)
-            instance.sandbox.freeze()
+            async with asyncio.timeout(revision.launch.start_timeout_s):
+                await race(target.await_ready(), sandbox.kernel.died())
+            if not sandbox.kernel.pid:
+                raise HostError("It exited.")
+            sandbox.freeze()
         except (HostError, OSError) as error:
             self._note_failure(revision, error)
         else:
             revision.failures = 0
-            revision.instance_bytes = OVERHEAD_BYTES + (instance.sandbox.cgroup.shared_memory_bytes() or 0)
+            revision.instance_bytes = OVERHEAD_BYTES + (sandbox.cgroup.shared_memory_bytes() or 0)
         if self._reads.was_read(instance.identity):
             revision.failures = MAX_FAILURES
             logger.warning("No warm instances are kept, since %s reads its name or token as it starts.", revision.name)
         if revision.failures or self._room_bytes() < 0:
             revision.instances.remove(instance)
-            self._discard(instance.sandbox)
+            self._sandboxes.discard(instance.sandbox)
 
     def _note_failure(self, revision: _Revision, error: Exception) -> None:
         revision.failures += 1
@@ -186,33 +189,10 @@ class WarmPool:
         if self._refill and self._refilling is revision:
             self._refill.cancel()
         for instance in revision.instances:
-            self._throw_away(instance)
+            self._discard_instance(instance)
         revision.instances = []
 
-    def _throw_away(self, instance: _Instance) -> None:
-        if instance.settling:
-            instance.settling.cancel()
-        self._discard(instance.sandbox)
-
-
-@dataclass(frozen=True)
-class _Prober:
-    sandbox: Sandbox
-
-    async def probe(self, attempt: str, command: Sequence[str]) -> bool:
-        recipe = self.sandbox.recipe
-        assert recipe
-        return (await self.sandbox.execute(recipe.runsc, command, recipe.secrets)).code == 0
-
-
-async def _await_ready(sandbox: Sandbox, model: Launch) -> None:
-    ready = asyncio.create_task(probes.await_ready(_Prober(sandbox), model, sandbox.network.address))
-    death = asyncio.create_task(sandbox.death())
-    try:
-        await asyncio.wait([ready, death], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        ready.cancel()
-        death.cancel()
-        await to_the_end(asyncio.wait([ready, death]))
-    if not sandbox.pid:
-        raise HostError("It exited.")
+    def _discard_instance(self, instance: _Instance) -> None:
+        if instance.warming:
+            instance.warming.cancel()
+        self._sandboxes.discard(instance.sandbox)

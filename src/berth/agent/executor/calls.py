@@ -1,0 +1,45 @@
+"""The node's answers to the server's calls."""
+
+import asyncio
+
+import msgspec
+
+from berth.agent.executor.executor import Executor
+from berth.agent.host import HostError
+from berth.agent.link.tunnels import Tunnels
+from berth.agent.storage import logs
+from berth.model.link.calls import Call, FindTail, LogChunk, OpenTunnel, Question, ReadLog, Reply, TakeCensus
+from berth.system.clock import uptime
+
+FOLLOW_POLL_S = 0.05
+
+
+async def reply_to(call: Call, executor: Executor, tunnels: Tunnels) -> Reply:
+    try:
+        return Reply(call.id, msgspec.Raw(msgspec.msgpack.encode(await _answer(call.question, executor, tunnels))))
+    except (OSError, HostError) as error:
+        return Reply(call.id, error=str(error))
+
+
+async def _answer(question: Question, executor: Executor, tunnels: Tunnels) -> msgspec.Struct:
+    match question:
+        case ReadLog():
+            return await _read_log(question, executor)
+        case FindTail():
+            path = executor.home.log(question.attempt)
+            return await asyncio.to_thread(logs.find_tail, path, question.lines, question.within_s)
+        case TakeCensus():
+            return await executor.inventory()
+        case OpenTunnel():
+            return await tunnels.open(question)
+
+
+async def _read_log(question: ReadLog, executor: Executor) -> LogChunk:
+    deadline = uptime() + question.wait_s
+    while True:
+        chunk = logs.read(executor.home.log(question.attempt), question.offset)
+        if chunk.data or uptime() >= deadline:
+            return chunk
+        if not executor.monitors.is_running(question.attempt):
+            deadline = 0
+        await asyncio.sleep(FOLLOW_POLL_S)

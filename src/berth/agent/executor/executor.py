@@ -1,0 +1,231 @@
+"""Runs each action on its attempt's runtime, with the CPUs, the snapshot and the port forwards that it needs."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Set
+from contextlib import nullcontext, suppress
+
+from berth.agent.executor.launches import Launches
+from berth.agent.executor.monitors import Monitors
+from berth.agent.executor.storage import Storage
+from berth.agent.host import HostError, NotStarted
+from berth.agent.link.uplink import Uplink
+from berth.agent.machine import events
+from berth.agent.machine.actions import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
+from berth.agent.machine.entries import Entry
+from berth.agent.machine.events import Recovered, Tell
+from berth.agent.monitoring import progress
+from berth.agent.network.port_forwards import API, PortForwards, variables_for
+from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
+from berth.agent.storage import logs
+from berth.model.api.status import Reason
+from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Snapshot
+from berth.model.cpus import CpuLayout
+from berth.model.link.calls import Census
+from berth.model.link.messages import Trouble
+from berth.model.quantities import seconds
+from berth.model.spec.tasks import RuntimeName
+from berth.net.addresses import LOOPBACK, ServerAddress
+from berth.router.errors import HttpError
+from berth.router.upstream.guest import GUEST_FAILED
+from berth.system.logs import about
+
+log = logging.getLogger(__name__)
+
+MAX_STARTS_AT_ONCE = 8
+"""Of plain processes. A start keeps the loop busy for a moment, and the router must get its turns in between."""
+EXIT_WAIT_S = 0.1
+"""How long a failed checkpoint waits to hear whether the task died with it."""
+
+
+class Executor:
+    def __init__(
+        self, launches: Launches, assigner: CpuAssigner, port_forwards: PortForwards, uplink: Uplink, tell: Tell
+    ) -> None:
+        self.home, self._runtimes, self._launches = launches.home, launches.runtimes, launches
+        self._assigner, self._port_forwards, self._uplink, self._tell = assigner, port_forwards, uplink, tell
+        self.monitors = Monitors(launches, tell)
+        self.storage = Storage(launches, uplink.request, tell)
+        self._has_layout = asyncio.Event()
+        self._starting = asyncio.Semaphore(MAX_STARTS_AT_ONCE)
+        self._actions: dict[str, asyncio.Task[Address | Snapshot | bool | None]] = {}
+        self._closed = False
+
+    async def recover(self, entries: list[Entry]) -> list[Recovered]:
+        """Match the journal with the host, at the agent's start."""
+        self.home.logs.mkdir(mode=0o700, exist_ok=True)
+        found = {attempt for runtime in self._runtimes.values() for attempt in await runtime.recover()}
+        self.storage.snapshots.clear_partial()
+        unknown = sorted(found - {entry.attempt for entry in entries})
+        return [await self._adopt(entry) for entry in entries] + [Recovered(Entry(attempt=each)) for each in unknown]
+
+    async def _adopt(self, entry: Entry) -> Recovered:
+        if (launch := entry.launch) is None or entry.phase is Phase.ENDED:
+            return Recovered(entry)
+        if launch.runtime not in self._runtimes:
+            raise HostError(
+                f"{launch.workload} is still running on {launch.runtime}, which this agent cannot use. "
+                "`berth doctor` says how to mend that."
+            )
+        self._launches[launch.attempt] = launch
+        if launch.pinning:
+            with suppress(HostError):  # It was refused at its start too, and is about to be removed.
+                self._assigner.reserve(launch.attempt, launch.pinning.held)
+        address = await self._runtimes[launch.runtime].adopt(await self._complete(launch))
+        return Recovered(entry, address, self.storage.snapshots.find(entry.attempt) if launch.can_checkpoint else None)
+
+    # Actions.
+
+    def begin(self, attempt: str, action: Action) -> None:
+        task = self._actions[attempt] = asyncio.create_task(self._perform(attempt, action))
+        # A callback, since a task that is cancelled before its first step runs none of its own code.
+        task.add_done_callback(lambda _: self._report(attempt))
+
+    def cancel(self, attempt: str) -> None:
+        self._actions[attempt].cancel()
+
+    async def _perform(self, attempt: str, action: Action) -> Address | Snapshot | bool | None:
+        match action:
+            case Start(launch):
+                return await self._start(launch)
+            case AwaitReady(launch, address):
+                await self.monitors.target(launch, address).await_ready()
+            case CheckReady(launch, address):
+                return await self.monitors.probe_actor(launch, address)
+            case Checkpoint(launch):
+                self.monitors.stop_probing(attempt)
+                return await self._checkpoint(launch)
+            case Stop(launch):
+                self.monitors.stop_probing(attempt)
+                await self._launches.runtime_of(launch).stop(attempt, seconds(launch.task.stop_grace))
+            case Destroy(launch):
+                await self._destroy(attempt, launch)
+        return None
+
+    async def _start(self, launch: Launch) -> Address:
+        self._launches[launch.attempt] = launch
+        progress.listen(lambda made: self._tell(events.StartProgressed(launch.attempt, made)), launch.start_timeout_s)
+        await self._has_layout.wait()
+        if launch.pinning:
+            self._assigner.reserve(launch.attempt, launch.pinning.held)
+        if launch.restore:
+            await self.storage.fetch(launch.restore)
+        runtime, complete = self._launches.runtime_of(launch), await self._complete(launch)
+        async with nullcontext() if launch.actor or launch.task.image or launch.task.init else self._starting:
+            return await runtime.start(complete)
+
+    async def _complete(self, launch: Launch) -> Launch:
+        """Add the variables that only this node knows."""
+        ports = {host: await self._port_forwards.open(host) for host in _forwarded_hosts(launch)}
+        variables = self._assigner.variables(launch)
+        for service in launch.services_needed:
+            variables |= variables_for(service, ports[service.host])
+        if launch.task.api:
+            server = ServerAddress(LOOPBACK, ports[API], tls=True) if API in ports else self._uplink.server
+            variables["BERTH_SERVER"] = server.url
+        return launch.completed(variables, tuple(ports.values()))
+
+    async def _checkpoint(self, launch: Launch) -> Snapshot:
+        try:
+            return await self._launches.runtime_of(launch).checkpoint(launch.attempt, launch.attempt)
+        except HostError:
+            await asyncio.wait([self.monitors.exits[launch.attempt]], timeout=EXIT_WAIT_S)
+            raise
+
+    async def _destroy(self, attempt: str, launch: Launch | None) -> None:
+        await self.monitors.forget(attempt)
+        for name, runtime in self._runtimes.items():
+            if launch is None or launch.runtime is name:
+                await runtime.destroy(attempt)
+        self._assigner.unreserve(attempt)
+        if (gone := self._launches.pop(attempt, None)) and _forwarded_hosts(gone):
+            self._port_forwards.retain({host for each in self._launches.values() for host in _forwarded_hosts(each)})
+        if gone and (gone.can_checkpoint or gone.restore):
+            self.storage.cache.mark_dirty()
+        logs.cap(self.home.log(attempt))
+
+    def _report(self, attempt: str) -> None:
+        task = self._actions.pop(attempt)
+        if self._closed:
+            return
+        if task.cancelled():
+            self._tell(events.ActionCancelled(attempt, self._launches.last_output(attempt)))
+        elif error := task.exception():
+            self._tell(events.ActionFailed(attempt, self._failure(attempt, error)))
+        else:
+            self._tell(events.ActionSucceeded(attempt, task.result()))
+
+    def _failure(self, attempt: str, error: BaseException) -> Ending:
+        bug = None if isinstance(error, HostError | OSError) else error
+        message = self._launches.redact(attempt, repr(error) if bug else str(error))
+        log.warning("Attempt %s: %s", attempt, message, exc_info=bug, extra=about(attempt=attempt))
+        if isinstance(error, NotStarted) and (output := self._launches.last_output(attempt)):
+            message = f"{message} Its last output:\n{output}"
+        reason = error.reason if isinstance(error, HostError) else Reason.HOST_ERROR
+        if reason is Reason.RESTORE_FAILED and (snapshot := self._launches[attempt].restore):
+            self.storage.transfers.mark_suspect(snapshot.id)
+        return Ending(reason, message[:MAX_MESSAGE_CHARS])
+
+    # What takes no action slot.
+
+    def set_layout(self, layout: CpuLayout | None) -> None:
+        """Nothing starts until there is a layout, or it might run on another task's cores."""
+        self._assigner.set_layout(layout)
+        if layout is not None:
+            self._has_layout.set()
+
+    def forbid(self, hosts: Set[str]) -> None:
+        for runtime in self._runtimes.values():
+            runtime.forbid({*hosts, self._uplink.server.host})
+
+    def set_frozen(self, launch: Launch, frozen: bool) -> None:
+        runtime = self._launches.runtime_of(launch)
+        (runtime.freeze if frozen else runtime.thaw)(launch.attempt)
+
+    async def call_guest(self, attempt: str) -> socket.socket:
+        """For the router: a connection to the guest of an actor that is running here."""
+        try:
+            if (launch := self._launches.get(attempt)) is None:
+                raise HostError("The actor has stopped.")
+            return await self._launches.runtime_of(launch).call_guest(attempt)
+        except HostError as error:
+            raise HttpError(502, GUEST_FAILED, str(error)) from None
+
+    def housekeep(self) -> None:
+        for attempt, message in list(self._assigner.correct_drift(self.monitors.is_running)):
+            log.warning("Attempt %s: %s", attempt, message, extra=about(attempt=attempt))
+            self._tell(events.DriftCorrected(attempt, message))
+        self._tell(events.ProblemsSeen(self._problems()))
+        for attempt in self._launches:
+            logs.cap(self.home.log(attempt))
+
+    def _problems(self) -> list[Trouble]:
+        parts = (self._port_forwards, self.storage.transfers, self._assigner)
+        return [problem for part in parts for problem in part.problems.values()]
+
+    async def inventory(self) -> Census:
+        attempts: dict[str, list[str]] = {}
+        for runtime in self._runtimes.values():
+            for attempt, things in (await runtime.inventory()).items():
+                attempts.setdefault(attempt, []).extend(things)
+        unowned, folder = attempts.pop("", []), self.storage.snapshots
+        snapshots = await asyncio.to_thread(lambda: [*folder.ids(), *folder.partial_ids()])
+        logged = await asyncio.to_thread(self.storage.logged_attempts)
+        return Census(unowned=unowned, attempts=attempts, snapshots=snapshots, logs=logged, troubles=self._problems())
+
+    async def close(self) -> None:
+        """Stop acting. Tasks run on, and the next agent settles whatever is left half done."""
+        self._closed = True
+        for task in self._actions.values():
+            task.cancel()
+        await asyncio.gather(*self._actions.values(), self.monitors.close(), return_exceptions=True)
+        await self.storage.close()
+        for runtime in self._runtimes.values():
+            await runtime.close()
+
+
+def _forwarded_hosts(launch: Launch) -> list[str]:
+    """Only a sandbox has no way of its own to the server."""
+    to_api = [API] if launch.task.api and launch.runtime is RuntimeName.GVISOR else []
+    return [key.host for key in launch.services_needed] + to_api

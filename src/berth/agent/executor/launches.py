@@ -1,0 +1,41 @@
+"""The launches that exist on this host: the runtime of each, and what of its output may be shown."""
+
+from berth.agent.host import HostError, NodeHome
+from berth.agent.runtimes.base import Runtime
+from berth.agent.storage import logs
+from berth.model.api.streams import KEY_VARIABLE
+from berth.model.attempts import Launch
+from berth.model.spec.tasks import RuntimeName
+
+_ISSUED_BY_BERTH = {"BERTH_TOKEN", KEY_VARIABLE}
+
+
+class Launches(dict[str, Launch]):
+    """By attempt, from its start or adoption until it has been destroyed."""
+
+    def __init__(self, home: NodeHome, runtimes: dict[RuntimeName, Runtime]) -> None:
+        self.home, self.runtimes = home, runtimes
+
+    def runtime_of(self, launch: Launch) -> Runtime:
+        if launch.runtime not in self.runtimes:
+            raise HostError(f"This node has no {launch.runtime} runtime.")
+        return self.runtimes[launch.runtime]
+
+    def snapshots_in_use(self) -> set[str]:
+        """A sandbox may read its snapshot long after its start. One that is being taken has its attempt's id."""
+        return {*self, *(launch.restore.id for launch in self.values() if launch.restore)}
+
+    def last_output(self, attempt: str) -> str:
+        return self.safe_output(attempt, logs.last_output(self.home.log(attempt)))
+
+    def safe_output(self, attempt: str, output: str) -> str:
+        """A program may print a user's secret in any form, so then no output goes into a status or an event."""
+        secrets = self[attempt].secrets if attempt in self else None
+        if secrets and (secrets.env.keys() - _ISSUED_BY_BERTH or secrets.files or secrets.companions):
+            return "(It has secrets, so its output is only in `berth logs`.)"
+        return self.redact(attempt, output)
+
+    def redact(self, attempt: str, text: str) -> str:
+        for value in sorted(self[attempt].secrets.texts if attempt in self else (), key=len, reverse=True):
+            text = text.replace(value, "(secret)") if value else text
+        return text

@@ -1,0 +1,85 @@
+"""The node's disk as a whole: getting snapshots onto it, and deleting what the server no longer refers to."""
+
+import asyncio
+import logging
+from collections.abc import Set
+
+from berth.agent.executor.launches import Launches
+from berth.agent.machine.events import DiscardEnded, Tell
+from berth.agent.storage import logs
+from berth.agent.storage.cache import SnapshotCache
+from berth.agent.storage.transfers import Request, Transfers
+from berth.model.attempts import Snapshot
+from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Leftover
+from berth.snapshots.local import SnapshotFolder
+from berth.system.cancellation import TaskSet
+
+log = logging.getLogger(__name__)
+
+DISCARD_DELAY_S = 0.2
+"""Garbage is usually made on the way to a wake, which should have the disk and the CPU to itself."""
+
+
+class Storage:
+    def __init__(self, launches: Launches, request: Request, tell: Tell) -> None:
+        self._home, self._runtimes, self._tell = launches.home, launches.runtimes, tell
+        self._deleting = asyncio.Lock()
+        self._deletions = TaskSet(log)
+        self.snapshots = SnapshotFolder(self._home.snapshots)
+        self.transfers = Transfers(self.snapshots, request)
+        self.cache = SnapshotCache(self.snapshots, request, launches.snapshots_in_use, self._deleting)
+
+    async def fetch(self, snapshot: Snapshot) -> None:
+        await self.cache.use(snapshot.id)
+        await self.transfers.fetch(snapshot)
+        self.cache.mark_dirty()
+
+    def logged_attempts(self) -> list[str]:
+        return [path.stem for path in self._home.logs.glob("*.log")]
+
+    def discard(self, leftovers: list[Leftover]) -> None:
+        async def later() -> None:
+            await asyncio.sleep(DISCARD_DELAY_S)
+            for leftover in leftovers:
+                if leftover.sort == SNAPSHOT:
+                    await self.transfers.forget(leftover.id)
+            async with self._deleting:
+                self._tell(await asyncio.to_thread(self._remove_all, leftovers))
+            self.cache.mark_dirty()
+
+        self._deletions.start(later())
+
+    def retain(self, wanted: Set[str]) -> None:
+        async def in_turn() -> None:
+            async with self._deleting:
+                for runtime in self._runtimes.values():
+                    await runtime.retain(wanted)
+
+        self._deletions.start(in_turn())
+        self.cache.reconnected()  # Every new link begins with this order.
+
+    async def close(self) -> None:
+        await self._deletions.close()
+        await self.transfers.close()
+
+    def _remove_all(self, leftovers: list[Leftover]) -> DiscardEnded:
+        outcome = DiscardEnded([], [])
+        for leftover in leftovers:
+            try:
+                self._remove(leftover)
+                outcome.gone.append(leftover)
+            except OSError as error:
+                log.warning("Cannot delete the %s %s yet: %s", leftover.sort, leftover.id, error)
+                outcome.failed.append(leftover)
+        return outcome
+
+    def _remove(self, leftover: Leftover) -> None:
+        if leftover.sort == SNAPSHOT:
+            self.snapshots.remove(leftover.id)
+        elif leftover.sort == LOG:
+            logs.remove(self._home.log(leftover.id))
+        else:
+            sort = OLDER[leftover.sort]
+            for each in list(self.snapshots.ids()) if sort == SNAPSHOT else self.logged_attempts():
+                if each < leftover.id:
+                    self._remove(Leftover(sort, each))

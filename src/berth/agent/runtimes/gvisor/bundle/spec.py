@@ -1,0 +1,95 @@
+"""What decides a sandbox's contents, and the paths at which it finds its identity."""
+
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from berth.agent.fingerprint.capacity import physical_memory_bytes
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.common.programs import Program, Role
+from berth.agent.runtimes.gvisor.images.host_files import Substitutes
+from berth.agent.runtimes.gvisor.images.store import Image
+from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE
+from berth.agent.runtimes.gvisor.releases.runsc import Runsc
+from berth.model.attempts import Launch
+from berth.model.spec.tasks import Outbound, Task
+
+ACTOR_FILE = PurePosixPath("/run/berth/actor")
+API_FILES = {"BERTH_SERVER": ACTOR_FILE.with_name("server"), "BERTH_TOKEN": ACTOR_FILE.with_name("token")}
+DEFAULT_PORT = 8080
+MAIN_KEY = "task"
+"""In a pod, the key of the container that runs the task's own program."""
+
+
+class SandboxSpec(Struct, frozen=True, kw_only=True):
+    """All that decides what a sandbox is like before it starts. Equal specs give equal sandboxes."""
+
+    task: Task
+    image: Image
+    runsc: Runsc
+    for_actor: bool
+    secrets: frozenset[str] = frozenset()
+    """The names of the variables that must stay off command lines."""
+    forwarded_ports: tuple[int, ...] = ()
+    substitutes: Substitutes = Substitutes()
+    key: str = MAIN_KEY
+    role: Role = Role.MAIN
+    is_pod: bool = False
+    """It has several containers. That stays true at a restore, although the init programs are then left out."""
+    others: tuple["SandboxSpec", ...] = ()
+    """Those of its init programs and companions, in the order in which they start."""
+
+    @classmethod
+    def of(cls, launch: Launch, image: Image, runsc: Runsc) -> Self:
+        for_actor, secrets = launch.actor is not None, tasks.secret_names(launch)
+        task = replace(launch.task, init=(), companions=())
+        task = replace(task, outbound=Outbound())  # That is applied from outside, so a spare suits any.
+        if ports := launch.doors:
+            task = replace(task, env=task.env | tasks.addresses_through(HOST_FROM_INSIDE, launch))
+        if for_actor and task.api:  # They would outlive the attempt that they are for. See `write_identity`.
+            task = replace(task, env={name: value for name, value in task.env.items() if name not in API_FILES})
+        return cls(task=task, image=image, runsc=runsc, for_actor=for_actor, secrets=secrets, forwarded_ports=ports)
+
+    def with_others(self, others: Iterable[tuple[Program, Image]]) -> "SandboxSpec":
+        specs = []
+        for program, image in others:
+            its = self.of(program.launch, image, self.runsc)
+            task = replace(its.task, env={"PORT": str(self.port)} | its.task.env)
+            specs.append(replace(its, task=task, key=key_of(program), role=program.role))
+        return replace(self, is_pod=True, others=tuple(specs))
+
+    @property
+    def at_restore(self) -> "SandboxSpec":
+        return replace(self, others=tuple(each for each in self.others if each.role is not Role.INIT))
+
+    @property
+    def containers(self) -> tuple["SandboxSpec", ...]:
+        return (self, *self.others)
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """The memory that the sandbox reports. Its files count as memory, so its file systems have that size too."""
+        limit = tasks.limits_of(self.task).memory_bytes
+        return limit and min(limit, physical_memory_bytes())
+
+    @property
+    def runsc_command(self) -> tuple[str, ...]:
+        sized = self.memory_bytes and self.runsc.can_size_root
+        return (*self.runsc.command, *([f"--overlay2=root:memory,size={self.memory_bytes}"] if sized else []))
+
+    @property
+    def port(self) -> int:
+        return tasks.chosen_port(self.task) or DEFAULT_PORT
+
+    @property
+    def environment(self) -> dict[str, str]:
+        own = {tasks.ACTOR_FILE_VARIABLE: str(ACTOR_FILE)} if self.for_actor else {}
+        return {**self.image.environment, **self.task.env, "PORT": str(self.port), **own}
+
+
+def key_of(program: Program) -> str:
+    """Names its container, the same in every sandbox that its snapshot is restored in."""
+    return MAIN_KEY if program.role is Role.MAIN else f"other-{program.name}"

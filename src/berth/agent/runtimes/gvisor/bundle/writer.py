@@ -1,0 +1,289 @@
+"""What runsc needs in a sandbox's folder: `config.json`, and a root that `fstab` completes.
+
+`root/` holds only what is particular to the task. The image is mounted under or into it, read-only and in the
+sandbox's own mount namespace, so nothing is copied and the host's mount table never changes.
+
+With init programs or companions there is a bundle for each in `members/`. A sandbox ends with its first container,
+so that is then a pause container, in `idler/`.
+"""
+
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import msgspec
+
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.common.pause_container import write_pause_program
+from berth.agent.runtimes.common.programs import Role
+from berth.agent.runtimes.gvisor.bundle import launcher
+from berth.agent.runtimes.gvisor.bundle.root import Root
+from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, API_FILES, MAIN_KEY, SandboxSpec
+from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE, RESOLVER
+from berth.model.attempts import Launch
+from berth.model.spec.tasks import SHARED_MEMORY, Mount, Task
+
+KEY_FILE = ACTOR_FILE.with_name("key")
+DURABLE = "durable"
+"""In the sandbox's folder."""
+
+_IDENTITY = (ACTOR_FILE, *API_FILES.values())
+
+_FOR_OTHERS = "shared-with-others"
+"""What companions see in /run/berth. The guest's key and settings would give them the task's secrets."""
+_TMP = PurePosixPath("/tmp")
+_SHM_SOURCE = "/shm"
+_CRI = "io.kubernetes.cri"
+
+_HOSTNAME = "sandbox"
+_HOSTS = f"127.0.0.1 localhost {_HOSTNAME}\n::1 localhost\n"
+_RESOLV_CONF = f"nameserver {RESOLVER}\n"
+_MAX_OPEN_FILES = 65536
+_CAPABILITIES = (
+    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
+    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+)
+"""Those that Docker gives, but for making devices and raw sockets."""
+
+
+def container_folder(folder: Path, key: str) -> Path:
+    return folder / "members" / key
+
+
+def root_folder(folder: Path, key: str) -> Path:
+    return (folder if key == MAIN_KEY else container_folder(folder, key)) / "root"
+
+
+def write_bundle(folder: Path, spec: SandboxSpec, private: Path, name: str = "") -> None:
+    """`private` is a folder of the host's that stays hidden even if it lies within what the image shows.
+
+    A sandbox of several containers needs its `name`.
+    """
+    for shared in ("shared", _FOR_OTHERS)[: 1 + spec.is_pod]:
+        (folder / shared).mkdir()
+        (folder / shared).chmod(0o755)
+    if spec.for_actor:
+        _write_placeholders(folder, spec.task)
+    # Release 20240729 takes a file in this folder as the sign of the host's own network namespace, and
+    # refuses to run; but recent kernels show that file in every namespace.
+    fstab = [("none", "/proc/sys/net/core", "tmpfs", "ro")]
+    if spec.memory_bytes:  # What runsc reads here is what `free` shows inside.
+        (folder / "meminfo").write_text(f"MemTotal: {spec.memory_bytes >> 10} kB\n")
+        fstab.append((str(folder / "meminfo"), "/proc/meminfo", "none", "bind,ro"))
+    config = _lay_out(folder, spec, shared="shared")
+    _write_config(folder, config)
+    fstab += _image_mounts(folder, folder, spec, private)
+    if spec.is_pod:
+        _write_pause_bundle(folder / "idler", spec)
+        _write_container(folder, MAIN_KEY, name, _with_paths_from(folder, config))
+        for other in spec.others:
+            (place := container_folder(folder, other.key)).mkdir()
+            _write_container(folder, other.key, name, _lay_out(place, other, shared=str(folder / _FOR_OTHERS)))
+            fstab += _image_mounts(folder, place, other, private)
+        in_order = sorted(spec.containers, key=lambda each: each.role.value)
+        (folder / "init").write_text("".join(f"{each.key}\n" for each in in_order if each.role is Role.INIT))
+        (folder / "crew").write_text("".join(f"{each.key}\n" for each in in_order if each.role is not Role.INIT))
+    (folder / "fstab").write_bytes(os.fsencode("".join(" ".join(map(_escape, mount)) + "\n" for mount in fstab)))
+
+
+def _lay_out(folder: Path, spec: SandboxSpec, shared: str) -> dict[str, Any]:
+    """Write one container's root, and give its configuration."""
+    root, task = Root(folder / "root", spec.image), spec.task
+    root.create()
+    root.make_room_for(spec.substitutes)
+    for name, text in {"/etc/hosts": _HOSTS, "/etc/resolv.conf": _RESOLV_CONF, **spec.image.files}.items():
+        root.add_file(PurePosixPath(name), text)
+    root.add_folder(_TMP, mode=0o1777)
+    root.add_folder(ACTOR_FILE.parent)
+    if spec.for_actor:
+        root.add_folder(launcher.OWN_PYTHON)
+    working_folder = PurePosixPath(spec.image.working_folder)
+    with tasks.placing(spec.image.working_folder):
+        root.add_folder(working_folder)
+    if not spec.image.digest:
+        root.add_folder(_TMP).chmod(0o1777)  # It was made earlier if Berth's Python is within it.
+        root.add_folder(PurePosixPath(spec.image.environment["HOME"]))
+    for name, contents in tasks.files_of(task).items():
+        with tasks.placing(name):
+            root.add_file(working_folder / name, contents)
+    if task.actor_file:
+        with tasks.placing(task.actor_file):
+            root.add_link(working_folder / task.actor_file, ACTOR_FILE)
+    mounts = [_bind(root, working_folder / mount.path, mount) for mount in task.mounts]
+    for name, path in task.scratch.items():
+        if path != SHARED_MEMORY:
+            with tasks.placing(path):
+                root.add_folder(PurePosixPath(path))
+        mounts.append(_tmpfs(path, _scratch_source(name), spec))
+    if task.durable:
+        with tasks.placing(task.durable):
+            root.add_folder(PurePosixPath(task.durable))
+        (folder / DURABLE).mkdir()
+        mounts.append({"destination": task.durable, "type": "bind", "source": DURABLE, "options": ["bind", "rw"]})
+    if root.is_empty(_TMP) and str(_TMP) not in (mount["destination"] for mount in mounts):
+        mounts.append(_tmpfs(str(_TMP), "tmpfs", spec))  # gVisor's own would have only half the size.
+    return _config(spec, _command(spec, root), shared, mounts)
+
+
+def _write_config(folder: Path, config: dict[str, Any]) -> None:
+    (folder / "config.json").touch(0o600)
+    (folder / "config.json").write_bytes(msgspec.json.encode(config))
+
+
+def _with_paths_from(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """With absolute paths, for a copy of the configuration in another folder."""
+    mounts = [
+        each | ({"source": str(folder / each["source"])} if each["type"] == "bind" else {}) for each in config["mounts"]
+    ]
+    return config | {"root": {"path": str(folder / "root")}, "mounts": mounts}
+
+
+def _write_container(folder: Path, key: str, sandbox: str, config: dict[str, Any]) -> None:
+    place = container_folder(folder, key)
+    place.mkdir(parents=True, exist_ok=True)
+    notes = {f"{_CRI}.container-type": "container", f"{_CRI}.sandbox-id": sandbox, f"{_CRI}.container-name": key}
+    _write_config(place, config | {"annotations": notes})
+
+
+def _write_pause_bundle(folder: Path, spec: SandboxSpec) -> None:
+    """Its annotations have gVisor make one tmpfs for all the mounts of each source."""
+    (folder / "root").mkdir(parents=True)
+    write_pause_program(folder / "root/idler")
+    notes = {f"{_CRI}.container-type": "sandbox", f"{_CRI}.container-name": "idler"}
+    sources = {_scratch_source(name) for each in spec.containers for name in each.task.scratch}
+    for index, source in enumerate((_SHM_SOURCE, *sorted(sources))):
+        hint = {"source": source, "type": "tmpfs", "share": "pod", "options": ",".join(_tmpfs_options(spec))}
+        notes |= {f"dev.gvisor.spec.mount.m{index}.{field}": value for field, value in hint.items()}
+    process = {"args": ["/idler"], "cwd": "/", "user": {"uid": 0, "gid": 0}, "noNewPrivileges": True}
+    _write_config(folder, _frame() | {"process": process, "annotations": notes})
+
+
+def _scratch_source(name: str) -> str:
+    return f"/scratch/{name}"
+
+
+def _tmpfs(path: str, source: str, spec: SandboxSpec) -> dict[str, object]:
+    return {"destination": path, "type": "tmpfs", "source": source, "options": _tmpfs_options(spec)}
+
+
+def _tmpfs_options(spec: SandboxSpec) -> list[str]:
+    return ["mode=1777", *([f"size={spec.memory_bytes}"] if spec.memory_bytes else [])]
+
+
+def shared_file(folder: Path, inside: PurePosixPath) -> Path:
+    """Where the host keeps something that the sandbox in `folder` sees, read-only, in /run/berth."""
+    return folder / "shared" / inside.relative_to(ACTOR_FILE.parent)
+
+
+def identity_files(folder: Path) -> list[Path]:
+    """Those from which an actor's programs learn which actor they are."""
+    shares = (folder / "shared", folder / _FOR_OTHERS)
+    return [file for share in shares for inside in _IDENTITY if (file := share / inside.name).exists()]
+
+
+def write_identity(folder: Path, launch: Launch) -> None:
+    """Write an actor's name and, as files, what any other task would find in its environment."""
+    assert launch.actor
+    _write_shared(folder, ACTOR_FILE, launch.actor.name)
+    if launch.task.api:
+        variables = launch.task.env | tasks.addresses_through(HOST_FROM_INSIDE, launch)
+        for name in API_FILES.keys() & variables:
+            _write_shared(folder, API_FILES[name], variables[name])
+
+
+def _write_placeholders(folder: Path, task: Task) -> None:
+    """These are filled in later. But a snapshot may have one open, and is restored only if it is there."""
+    tasks.write_task_file(shared_file(folder, KEY_FILE), "")
+    for inside in _IDENTITY if task.api else (ACTOR_FILE,):
+        _write_shared(folder, inside, "unknown")  # Not empty, or reading it would go unnoticed.
+
+
+def _write_shared(folder: Path, inside: PurePosixPath, text: str) -> None:
+    tasks.write_task_file(shared_file(folder, inside), text)
+    if (folder / _FOR_OTHERS).exists():
+        tasks.write_task_file(folder / _FOR_OTHERS / inside.name, text)
+
+
+def _command(spec: SandboxSpec, root: Root) -> list[str]:
+    image, environment = spec.image, spec.environment
+    if spec.task.passive:
+        return launcher.guest_command(launcher.images_python(root, environment), "first")
+    command = tasks.expand(spec.task.commands[0], tasks.expandable(environment, spec.secrets))
+    if not spec.task.command:
+        command = [*image.entrypoint, *command] if command else list(image.command)
+    if spec.for_actor and spec.role is Role.MAIN and not spec.task.durable:
+        return launcher.with_launcher(command, root, environment, PurePosixPath(image.working_folder))
+    return command
+
+
+def _bind(root: Root, path: PurePosixPath, mount: Mount) -> dict[str, object]:
+    """Make a mount point, which runsc could not where the image is read-only, and describe the mount."""
+    tasks.check_mount(mount)
+    with tasks.placing(mount.path):
+        if Path(mount.host).is_dir():
+            root.add_folder(path)
+        else:
+            root.add_file(path, "")
+    options = ["bind", "ro" if mount.read_only else "rw"]
+    return {"destination": os.path.normpath(path), "type": "bind", "source": mount.host, "options": options}
+
+
+def _image_mounts(sandbox: Path, folder: Path, spec: SandboxSpec, private: Path) -> list[tuple[str, str, str, str]]:
+    """The lines of `fstab` that complete the root in `folder`."""
+    mounts, place, image = [], folder.relative_to(sandbox), spec.image
+    for index, (target, source) in enumerate(image.host_paths.items()):
+        point = folder / "root" / target.lstrip("/")
+        # Through an overlay, a file that is open keeps its path when the host renames it or a folder above it, as pip
+        # does in an upgrade. A snapshot must know it by that path. But no layer may lie within another.
+        may_be_renamed = not image.digest and not private.is_relative_to(source)
+        if point.is_dir() and (may_be_renamed or any(point.iterdir())):
+            # Short links replace paths that could hold the commas and colons that separate the options.
+            (folder / f"over{index}").symlink_to(point)
+            (folder / f"under{index}").symlink_to(source)
+            mounts.append(
+                ("overlay", str(point), "overlay", f"ro,lowerdir={place / 'over'}{index}:{place / 'under'}{index}")
+            )
+        else:
+            mounts.append((source, str(point), "none", "bind,ro"))
+    mounts += [(str(copy), f"{folder}/root{path}", "none", "bind,ro") for path, copy in spec.substitutes.files]
+    if any(private.is_relative_to(source) for source in image.host_paths.values()):
+        mounts.append(("none", f"{folder}/root{private}", "tmpfs", "ro"))
+    return mounts
+
+
+def _escape(field: str) -> str:
+    return re.sub(r"[ \t\n\r\\]", lambda match: f"\\{ord(match[0]):03o}", field)
+
+
+def _frame() -> dict[str, Any]:
+    namespaces = [{"type": kind} for kind in ("pid", "ipc", "uts", "mount")]
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": _HOSTNAME,
+        "root": {"path": "root"},
+        "linux": {"namespaces": [*namespaces, {"type": "network", "path": "/proc/self/ns/net"}]},
+    }
+
+
+def _config(spec: SandboxSpec, command: list[str], shared: str, mounts: list[dict[str, object]]) -> dict[str, Any]:
+    image, environment = spec.image, spec.environment
+    capabilities = [] if image.uid else [f"CAP_{name}" for name in _CAPABILITIES]
+    return _frame() | {
+        "process": {
+            "args": command,
+            "env": [f"{name}={value}" for name, value in environment.items()],
+            "cwd": image.working_folder,
+            "user": {"uid": image.uid, "gid": image.gid, "additionalGids": image.groups},
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": _MAX_OPEN_FILES, "hard": _MAX_OPEN_FILES}],
+            "noNewPrivileges": True,
+        },
+        "mounts": [
+            {"destination": "/proc", "type": "proc", "source": "proc"},
+            *([] if SHARED_MEMORY in spec.task.scratch.values() else [_tmpfs(SHARED_MEMORY, _SHM_SOURCE, spec)]),
+            # runsc caches nothing from a bind mount, so each restored copy reads its own name.
+            {"destination": str(ACTOR_FILE.parent), "type": "bind", "source": shared, "options": ["bind", "ro"]},
+            *sorted(mounts, key=lambda mount: str(mount["destination"])),  # Parents first.
+        ],
+    }

@@ -1,1 +1,0 @@
-"""A sandbox's outbound traffic."""

@@ -1,1 +1,0 @@
-"""A sandbox's files: images, the host's files, and the OCI bundle that runsc reads."""

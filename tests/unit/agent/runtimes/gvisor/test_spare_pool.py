@@ -1,0 +1,69 @@
+import asyncio
+
+import pytest
+
+from berth.agent.runtimes.gvisor.start import spare_pool
+
+SPEC = object()
+
+
+class Builder:
+    """Builds numbers in place of sandboxes."""
+
+    def __init__(self):
+        self.built, self.destroyed = 0, []
+        self.spares = spare_pool.SparePool(self.build, self.destroyed.append)
+        self.free_to_build = asyncio.Event()
+        self.free_to_build.set()
+
+    async def build(self, _spec):
+        self.built = number = self.built + 1
+        try:
+            await self.free_to_build.wait()
+        except asyncio.CancelledError:
+            self.destroyed.append(number)
+            raise
+        return number
+
+    async def settled(self):
+        for _ in range(20):
+            await asyncio.sleep(0)
+        return self.built
+
+
+@pytest.fixture
+async def builder(monkeypatch):
+    monkeypatch.setattr(spare_pool, "REFILL_DELAY_S", 0)
+    builder = Builder()
+    builder.spares.replenish("r", SPEC)
+    assert await builder.settled() == 2
+    return builder
+
+
+async def test_a_refill_waits_for_the_last_restore_to_end(builder):
+    assert builder.spares.take("r", SPEC) == 1
+    with builder.spares.starting():
+        with builder.spares.starting():
+            builder.spares.replenish("r", SPEC)
+        assert await builder.settled() == 2
+    assert await builder.settled() == 3
+
+
+async def test_wakes_that_leave_no_quiet_still_find_spares(builder, monkeypatch):
+    monkeypatch.setattr(spare_pool, "REFILL_DELAY_S", 3600)
+    for number in range(1, 8):
+        assert builder.spares.take("r", SPEC) == number
+        with builder.spares.starting():
+            await builder.settled()
+        builder.spares.replenish("r", SPEC)
+
+
+async def test_dropping_a_revision_removes_the_spare_that_is_half_built(builder):
+    builder.free_to_build.clear()
+    builder.spares.take("r", SPEC)
+    builder.spares.replenish("r", SPEC)
+    assert await builder.settled() == 3
+
+    await builder.spares.retain(set())
+
+    assert sorted(builder.destroyed) == [2, 3]
