@@ -60,7 +60,7 @@ async def test_a_credential_is_good_for_its_own_node_only(rig):
 
 async def test_only_a_nodes_credential_opens_a_link_or_gets_a_certificate(rig):
     node, caller = await rig.joined("a"), http.ServerClient()
-    server = node.uplink._server
+    server = node.uplink.server
     for token in (rig.admin_token, await rig.token("agent")):
         with pytest.raises(Forbidden, match="node's own credential"):
             await caller.open_link(server, token)
