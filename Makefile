@@ -20,10 +20,10 @@ test test-all: $(VENV)/installed
 test-vm: $(VENV)/installed
 	$(BIN)/pytest --verbose tests/vm $(VM)
 
-# As in: make test-programs CYCLES=20 PROGRAMS="node redis". Each program has a worker, since it mostly waits.
+# As in: make test-programs CYCLES=20 PROGRAMS="node redis". It takes about 45 minutes.
 test-programs: export CYCLES ?= 100
 test-programs: real-programs
-	$(BIN)/pytest --numprocesses 8 --verbose --durations 8 $(CYCLES_FILE)
+	$(BIN)/pytest --numprocesses 4 --verbose --durations 8 $(CYCLES_FILE)
 
 # As in: make soak SOAK="--minutes 10 --seed 7 --postgres"
 soak: test-packages $(if $(findstring --postgres,$(SOAK)),test-servers)

@@ -19,7 +19,7 @@ import msgspec
 import xxhash
 
 from berth.model.attempts import Needs, Snapshot
-from berth.system.files import sync
+from berth.system.files import remove_tree, sync
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -82,7 +82,7 @@ class SnapshotFolder:
         partial = self._partial_folder(snapshot)
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._partial.mkdir(mode=0o700, exist_ok=True)
-        _remove_tree(partial)
+        remove_tree(partial)
         partial.mkdir(mode=0o700)
         return partial
 
@@ -117,13 +117,13 @@ class SnapshotFolder:
             # Only now may a copy go: a server that was paused meanwhile has nothing left to put in its place.
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
-            _remove_tree(self.folder(snapshot))
+            remove_tree(self.folder(snapshot))
             partial.rename(self.folder(snapshot))
         sync(self.path)
 
     def abandon(self, snapshot: str) -> None:
         """Remove what was written since `begin`, and leave any earlier copy."""
-        _remove_tree(self._partial_folder(snapshot))
+        remove_tree(self._partial_folder(snapshot))
 
     def find(self, snapshot: str) -> Snapshot | None:
         try:
@@ -156,7 +156,7 @@ class SnapshotFolder:
 
     def remove(self, snapshot: str) -> None:
         partial = self._partial_folder(snapshot)
-        _remove_tree(partial)
+        remove_tree(partial)
         if not self.folder(snapshot).exists():
             return
         try:
@@ -164,8 +164,8 @@ class SnapshotFolder:
         except OSError:
             # Even a rename can need room, and removing snapshots is how a full disk gets some.
             (self.folder(snapshot) / MANIFEST).unlink(missing_ok=True)
-            _remove_tree(self.folder(snapshot))
-        _remove_tree(partial)
+            remove_tree(self.folder(snapshot))
+        remove_tree(partial)
 
     def ids(self) -> Iterator[str]:
         """Every snapshot, damaged ones too, in no order and in constant memory."""
@@ -213,8 +213,3 @@ def describe(path: Path) -> File:
         while count := file.readinto(chunk):
             digest.update(chunk[:count])
         return File(file.tell(), digest.hexdigest())
-
-
-def _remove_tree(path: Path) -> None:
-    with suppress(FileNotFoundError):
-        shutil.rmtree(path)

@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +35,27 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def remove_tree(path: Path) -> None:
+    """It need not exist, and others may be deleting files in it."""
+    try:
+        shutil.rmtree(path, onerror=_unless_gone)
+    except PermissionError:
+        _make_writable(path)  # Tasks leave read-only folders behind: Go's module cache is one.
+        shutil.rmtree(path, onerror=_unless_gone)
+
+
+def _unless_gone(_call: object, _path: str, raised: tuple[object, BaseException, object]) -> None:
+    if not isinstance(raised[1], FileNotFoundError):
+        raise raised[1]
+
+
+def _make_writable(path: Path) -> None:
+    if stat.S_ISDIR(path.lstat().st_mode):
+        path.chmod(0o700)
+        for child in path.iterdir():
+            _make_writable(child)
 
 
 @contextmanager

@@ -1,20 +1,19 @@
 """Disk work that is too slow for the event loop, and the small records that are not."""
 
-import shutil
-import stat
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from berth.system import files
 from berth.system.cancellation import in_thread
 
 T = TypeVar("T")
 
 
 async def remove_tree(path: Path) -> None:
-    await in_thread(lambda: _remove_tree(path))
+    await in_thread(lambda: files.remove_tree(path))
 
 
 def remove_if_bare(folder: Path, *subfolders: str) -> bool:
@@ -28,23 +27,6 @@ def remove_if_bare(folder: Path, *subfolders: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def _remove_tree(path: Path) -> None:
-    try:
-        shutil.rmtree(path)
-    except FileNotFoundError:
-        pass
-    except PermissionError:
-        _unlock(path)  # Tasks leave read-only folders behind: Go's module cache is one.
-        shutil.rmtree(path)
-
-
-def _unlock(path: Path) -> None:
-    if stat.S_ISDIR(path.lstat().st_mode):
-        path.chmod(0o700)
-        for child in path.iterdir():
-            _unlock(child)
 
 
 def names_in(folder: Path) -> set[str]:

@@ -93,7 +93,7 @@ class Control:
         try:
             return await child.outcome()
         except asyncio.CancelledError:
-            with suppress(TimeoutError, HostError):
+            with suppress(OSError, HostError):  # Either would take the place of the cancellation.
                 await uninterrupted(asyncio.wait_for(self._kill_tree(container, child, pid_file), _ABANDON_TIMEOUT_S))
             child.signal(signal.SIGKILL)
             raise

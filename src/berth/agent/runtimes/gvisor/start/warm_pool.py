@@ -193,6 +193,7 @@ class WarmPool:
         revision.instances = []
 
     def _discard_instance(self, instance: _Instance) -> None:
-        if instance.warming:
-            instance.warming.cancel()
-        self._sandboxes.discard(instance.sandbox)
+        if instance.warming and instance.warming.cancel():  # Until its probe is killed, that writes in the folder.
+            instance.warming.add_done_callback(lambda _: self._sandboxes.discard(instance.sandbox))
+        else:
+            self._sandboxes.discard(instance.sandbox)
