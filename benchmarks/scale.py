@@ -23,7 +23,7 @@ from benchmarks.harness.timing import milliseconds, paced, settle, turns
 from benchmarks.harness.usage import pss_mib
 from benchmarks.wake import PERIOD_S
 from berth.client.api import PAGE_SIZE
-from berth.core.records import ActorRecord, Revision, row_id
+from berth.kinds.actor.record import ActorRecord, TemplateRevision
 from berth.model.data_folder import DATABASE_FILE
 from berth.model.names import Key, Kind
 from berth.store.batch import Batch
@@ -125,13 +125,13 @@ async def _fill(database: Path, side: _Side) -> None:
     with closing(Store(open_sqlite(database))) as store:
         (original,) = await store.objects([Key.of(Kind.ACTOR, side.real[0])])
         assert isinstance(original, ActorRecord)
-        (revision,) = (row for row in await store.live_rows() if isinstance(row, Revision))
+        (revision,) = (row for row in await store.live_rows() if isinstance(row, TemplateRevision))
         for first in range(0, side.size, _ROWS_PER_COMMIT):
             names = map(_name, range(first, min(first + _ROWS_PER_COMMIT, side.size)))
             copies = [_copy(original, name) for name in names if name not in real]
             revision.actors += len(copies)
             batch = Batch()
-            batch.add_rows({row_id(row): row for row in (revision, *copies)}, dormant=lambda _: True)
+            batch.add_rows({row.row_id: row for row in (revision, *copies)}, dormant=lambda _: True)
             await store.commit(batch)
 
 

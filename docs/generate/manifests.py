@@ -5,14 +5,15 @@ import inspect
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
-from typing import get_args, get_type_hints
+from typing import get_type_hints
 
 import msgspec
 from msgspec import inspect as types
 
+from berth.formats.native import applied_kinds, manifest_type
 from berth.model.names import Kind
 from berth.model.spec.fields import Spec
-from berth.model.spec.manifests import Manifest, Metadata, Node
+from berth.model.spec.manifests import Metadata
 
 from .markdown import bounded, choices, link, one_line, table
 
@@ -27,7 +28,7 @@ _SCALARS: dict[type, str] = {types.StrType: "string", types.BoolType: "boolean"}
 
 
 def kinds() -> list[type]:
-    return sorted((*get_args(Manifest), Node), key=_name)
+    return sorted(map(manifest_type, (*applied_kinds(), Kind.NODE)), key=_name)
 
 
 def render() -> Iterator[str]:

@@ -7,12 +7,12 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import event
 
-from berth.core.records import ActorRecord
+from berth.kinds.actor.record import ActorRecord
+from berth.kinds.actor.spec import Actor, ActorSpec
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending
 from berth.model.names import Kind
-from berth.model.spec.manifests import Actor, Metadata
-from berth.model.spec.specs import ActorSpec
+from berth.model.spec.manifests import Metadata
 from berth.store.batch import Batch
 from berth.store.database import open_database
 from berth.store.store import Store

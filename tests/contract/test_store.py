@@ -9,12 +9,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text
 
-from berth.core.records import ActorRecord, Identity, Wish
+from berth.core.records.cluster import Identity
+from berth.kinds.actor.record import ActorRecord, WakeRequest
+from berth.kinds.actor.spec import Actor, ActorSpec
 from berth.model.api.status import Event, moment
 from berth.model.errors import BerthError, Unavailable
 from berth.model.names import Kind
-from berth.model.spec.manifests import Actor, Metadata
-from berth.model.spec.specs import ActorSpec
+from berth.model.spec.manifests import Metadata
 from berth.store import batch, database, schema
 from berth.store.store import Store
 from tests.servers import postgres
@@ -42,12 +43,12 @@ def store(engine):
 
 def actor(name, namespace="default", wanted=False):
     manifest = Actor(metadata=Metadata(name=name, namespace=namespace), spec=ActorSpec(template="t"))
-    return ActorRecord(manifest=manifest, uid=name, created_at=1.0, wish=Wish() if wanted else None)
+    return ActorRecord(manifest=manifest, uid=name, created_at=1.0, wake=WakeRequest() if wanted else None)
 
 
 def rows(changes):
     made = batch.Batch()
-    made.add_rows(changes, dormant=lambda record: not record.wish)
+    made.add_rows(changes, dormant=lambda record: not record.wake)
     return made
 
 

@@ -10,23 +10,22 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 
 from berth.agent.machine.events import LeaveAsked
-from berth.core.events import (
-    CordonAsked,
-    DeleteAsked,
-    DrainAsked,
+from berth.core.events import CordonAsked, DeleteAsked, DrainAsked
+from berth.kinds.actor.commands import (
     ForkAsked,
     KeepAwakeAsked,
     NameAsked,
-    ResubmitAsked,
     ResumeAsked,
     RollBackAsked,
     SuspendAsked,
     UnnameAsked,
 )
-from berth.core.records import Source
+from berth.kinds.actor.record import Source
+from berth.kinds.stream.handlers import ResubmitAsked
 from berth.model.api.status import Reason, State
 from berth.model.errors import BerthError
 from berth.model.names import HOSTNAME_LABEL, Key, Kind
+from berth.model.spec.settings import CpuPools
 from tests.sim.harness.cluster import CONVERGENCE_S, Berth, document, task
 from tests.sim.harness.host import Condition, Pull
 from tests.sim.harness.world import Odds
@@ -99,7 +98,7 @@ class Storm:
         for name in SERVICES:
             service = self.server.cluster.workload(Key.of(Kind.SERVICE, name))
             if service and any(
-                version.spec.task.command[0] != "serve" for version in service.versions if version.resolved
+                version.spec.task.command[0] != "serve" for version in service.revisions if version.resolved
             ):
                 self.server.step(DeleteAsked(service.key))
 
@@ -180,7 +179,7 @@ class Storm:
     def submit_job(self):
         script = self.pick(["exit 0 0", "exit 0 2", "exit 0 9", "exit 0 30", "exit 1 1", "missing"])
         program = task(script, cpu=self.pick(["500m", "1"]))
-        if self.server.cluster.cpu_pools:
+        if self.server.cluster.settings(CpuPools):
             pools = self.pick(
                 [{}, {"exclusive": 1}, {"exclusive": 2}, {"shared": "500m"}, {"exclusive": 1, "shared": 1}]
             )

@@ -6,8 +6,9 @@ import pytest
 
 from berth.agent.machine import link, machine
 from berth.agent.machine.task.slot import ActionSlot
-from berth.core import attempts, state
-from berth.core.kinds import actor
+from berth.core.state.cluster import Cluster
+from berth.core.workloads import attempts
+from berth.kinds.actor import snapshots
 from berth.model.link.messages import Arrival, Numbering
 from tests.sim import chaos
 from tests.sim.harness.cluster import Berth
@@ -40,10 +41,10 @@ GUARDS = {
     "the server's deadlines": (attempts, "_period_s", lambda attempt: None),
     "the node's deadlines": (ActionSlot, "_deadline_for", lambda self, action: math.inf),
     "the sweep": (machine.Machine, "_sweep", do_nothing),
-    "collection of files": (state.Cluster, "discard", do_nothing),
-    "the fence around a replaced attempt": (state.Cluster, "disown", do_nothing),
+    "collection of files": (Cluster, "discard", do_nothing),
+    "the fence around a replaced attempt": (Cluster, "disown", do_nothing),
     "the node's lease": (link, "LEASE_SHARE", 100),
-    "reporting rollbacks": (actor, "roll_back", do_nothing),
+    "reporting rollbacks": (snapshots, "roll_back", do_nothing),
 }
 SELDOM_NEEDED = {"frame numbers", "the node's deadlines", "the node's lease"}
 

@@ -4,7 +4,7 @@ import random
 import time
 from datetime import datetime
 
-from berth.core.attempts import NODE_FIRST_S
+from berth.core.workloads.attempts import NODE_FIRST_S
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S
 from tests.soak.fleet import NODE_TIMEOUT_S
 from tests.soak.users import User

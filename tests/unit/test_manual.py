@@ -11,10 +11,9 @@ import pytest
 import yaml
 
 from berth.cli import berth
-from berth.formats.native import read_documents
+from berth.formats.native import applied_kinds, manifest_type, read_documents
 from berth.model.api.status import Reason, State
 from berth.model.errors import Invalid
-from berth.model.spec.manifests import Manifest
 from berth.server.api.catalog import ROUTES
 from tests.manual import PAGES, README, ROOT
 
@@ -197,7 +196,7 @@ def test_the_reference_has_every_command_and_flag():
 
 
 def test_the_reference_has_every_field_state_and_reason():
-    _, types = msgspec.json.schema_components([Manifest])
+    _, types = msgspec.json.schema_components([manifest_type(kind) for kind in applied_kinds()])
     fields = {field for schema in types.values() for field in schema.get("properties", ())}
     assert fields - words_in_code(MANIFESTS) == set()
     assert {*State, *Reason} - words_in_code(CONVENTIONS) == set()

@@ -4,46 +4,38 @@ Workloads at rest live only in the store. Before a step, the shell loads those t
 commit, it lets go of those that are `dormant`.
 """
 
-from collections.abc import Callable, Iterable
-from typing import assert_never
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, assert_never
 
-from berth.core import attempts, branches, wakes, workers
 from berth.core.admission import apply
 from berth.core.events import (
     ApplyAsked,
     Asked,
     CacheReported,
     ClockSet,
+    Command,
     ConfirmAsked,
     CordonAsked,
     DeleteAsked,
-    DiscardStored,
     DrainAsked,
-    ForkAsked,
     FrameArrived,
     Input,
-    KeepAwakeAsked,
-    Lapsed,
     LinkClosed,
-    NameAsked,
-    Outcome,
-    ResubmitAsked,
-    ResumeAsked,
-    RollBackAsked,
+    ObjectsDue,
     ServerResumed,
     SnapshotCopied,
     StoreDiscarded,
-    SuspendAsked,
     TimePassed,
-    UnnameAsked,
 )
-from berth.core.kinds.catalog import policy_of
-from berth.core.kinds.revisions import drop_unused_goldens
-from berth.core.nodes import cpu_pools, links, maintenance, quarantine, restoring
+from berth.core.nodes import links, maintenance, restoring
+from berth.core.policy.base import Policy, policy_for
 from berth.core.reconcile import reconcile, replan
-from berth.core.records import Identity, JobRecord, Row, Stored, Workload
+from berth.core.records.cluster import Identity
+from berth.core.records.objects import Row, Stored, Workload
 from berth.core.snapshots import replication
-from berth.core.state import AsideOf, Cluster, DeadlineOf, LeaseOf
+from berth.core.state.cluster import Cluster, DeadlineOf, LeaseOf, QuarantineOf
+from berth.core.state.outcome import DiscardStored, Outcome
+from berth.core.workloads import attempts, quarantine, routing
 from berth.model.errors import Conflict, Unavailable
 from berth.model.link.messages import Heartbeat, NodeFrame, Reports, Wake
 from berth.model.names import Key, Kind
@@ -53,6 +45,7 @@ class Engine:
     def __init__(
         self,
         rows: Iterable[Row],
+        policies: Mapping[Kind, Policy[Any]],
         *,
         lease_s: float,
         new_id: Callable[[], str],
@@ -61,13 +54,20 @@ class Engine:
     ) -> None:
         rows = list(rows)
         identity = next((row for row in rows if isinstance(row, Identity)), None)
-        self.cluster = Cluster(identity or Identity(cluster=new_id()), lease_s, new_id, store_id, token_digest)
+        self.cluster = Cluster(
+            identity=identity or Identity(cluster=new_id()),
+            policies=policies,
+            store_id=store_id,
+            lease_s=lease_s,
+            new_id=new_id,
+            token_digest=token_digest,
+        )
         self.cluster.restore(rows)
         self._era = new_id()
 
     @property
     def unsettled(self) -> bool:
-        return bool(self.cluster.to_plan) or self.cluster.to_schedule
+        return bool(self.cluster.dirty.workloads) or self.cluster.dirty.schedule
 
     def step(self, event: Input, now: float, *, lazily: bool = False) -> Outcome:
         """A `BerthError` is a refusal: nothing has changed.
@@ -79,7 +79,7 @@ class Engine:
         cluster.now = now
         self._handle(event)
         if cluster.on_hold:
-            cluster.to_plan, cluster.to_schedule = {}, False
+            cluster.dirty.workloads, cluster.dirty.schedule = {}, False
         elif not lazily:
             reconcile(cluster)
         elif not (isinstance(event, FrameArrived) and isinstance(event.frame.message, Reports | Heartbeat)):
@@ -103,13 +103,13 @@ class Engine:
                 restoring.confirm(cluster, event.strays, event.by)
                 if was_on_hold:
                     self._start_periods_afresh()
-            case Asked() | Lapsed() if cluster.on_hold:
+            case Asked() | ObjectsDue() if cluster.on_hold:
                 raise (Conflict if isinstance(event, Asked) else Unavailable)(restoring.notice(cluster))
             case FrameArrived():
                 links.receive(cluster, event.connection, event.frame)
             case LinkClosed():
-                cluster.waiting.pop(event.connection, None)
-                if node := cluster.connections.get(event.connection):
+                cluster.nodes.waiting.pop(event.connection, None)
+                if node := cluster.nodes.connections.get(event.connection):
                     links.disconnect(cluster, node)
             case ApplyAsked():
                 apply.apply(cluster, event.manifests, event.by)
@@ -117,27 +117,11 @@ class Engine:
                 maintenance.remove(cluster, event.key, event.force, event.by)
             case DeleteAsked():
                 apply.delete(cluster, event.key, event.by)
-            case ForkAsked():
-                branches.fork(cluster, event.key, event.name, event.snapshot, event.by)
-            case NameAsked():
-                branches.name(cluster, event.key, event.name, event.by)
-            case UnnameAsked():
-                branches.unname(cluster, event.key, event.name, event.by)
-            case RollBackAsked():
-                branches.roll_back(cluster, event.key, event.snapshot, event.by)
-            case KeepAwakeAsked():
-                wakes.keep_awake(cluster, event.key, event.seconds)
-            case Lapsed():
+            case Command():
+                event.execute(cluster)
+            case ObjectsDue():
                 for key in event.keys:
-                    cluster.stir(key)
-            case SuspendAsked():
-                wakes.suspend(cluster, event.key, briefly=event.briefly)
-                cluster.announce(event.key, "SuspendAsked", "It is to be suspended.", by=event.by)
-            case ResumeAsked():
-                wakes.resume(cluster, event.key, event.source)
-                cluster.announce(event.key, "ResumeAsked", f"It is to be resumed ({event.source}).", by=event.by)
-            case ResubmitAsked():
-                workers.resubmit(cluster, event.key, event.stage, event.index, event.by)
+                    cluster.mark_dirty(key)
             case CordonAsked():
                 maintenance.cordon(cluster, event.node, event.cordoned, event.by)
             case DrainAsked():
@@ -147,50 +131,46 @@ class Engine:
             case CacheReported():
                 replication.note_cache(cluster.nodes[event.node], event.report)
             case StoreDiscarded():
-                for garbage in filter(None, (cluster.store_garbage.pop(each, None) for each in event.leftovers)):
-                    cluster.erase(garbage)
+                for tombstone in filter(None, (cluster.files.tombstones.pop(each, None) for each in event.leftovers)):
+                    cluster.erase(tombstone)
             case TimePassed():
-                self._sound_alarms()
+                self._fire_timers()
             case ClockSet():
                 cluster.clock_offset_s = event.offset_s
-                cluster.to_plan |= dict.fromkeys(cluster.objects)
+                cluster.dirty.workloads |= dict.fromkeys(cluster.objects)
             case ServerResumed():
                 self._start_periods_afresh()
             case _:
                 assert_never(event)
 
-    def _sound_alarms(self) -> None:
+    def _fire_timers(self) -> None:
         cluster = self.cluster
         for alarm in cluster.timers.expire(cluster.now):
             match alarm:
                 case LeaseOf():
                     links.expire(cluster, cluster.nodes[alarm.node])
-                case AsideOf():
+                case QuarantineOf():
                     quarantine.clear(cluster, cluster.nodes[alarm.node])
                 case DeadlineOf():
                     attempts.expire(cluster, cluster.attempts[alarm.attempt])
                 case Key():
-                    cluster.stir(alarm)
+                    cluster.mark_dirty(alarm)
 
     def _start_periods_afresh(self) -> None:
         cluster = self.cluster
         cluster.resumed_at = cluster.now
         if cluster.on_hold:
             return
-        apply.ensure_default_pool(cluster)
-        cpu_pools.redivide(cluster, cluster.nodes.values())
-        drop_unused_goldens(cluster)
-        for record in cluster.objects.values():
-            if isinstance(record, JobRecord) and record.snapshots:
-                replication.note_needs(cluster, record)
+        for kind in cluster.policies:
+            policy_for(cluster, kind).handlers.on_resumed(cluster)
         for node in cluster.nodes.values():
             if node.record.absence is None or node.attempts:
                 links.renew(cluster, node)
         for attempt in cluster.attempts.values():
             attempts.arm(cluster, attempt)
-        if cluster.store_garbage:
-            cluster.emit(DiscardStored(list(cluster.store_garbage)))
-        cluster.to_plan |= dict.fromkeys(cluster.objects)
+        if cluster.files.tombstones:
+            cluster.emit(DiscardStored(list(cluster.files.tombstones)))
+        cluster.dirty.workloads |= dict.fromkeys(cluster.objects)
 
     def next_alarm(self) -> float | None:
         return self.cluster.timers.earliest()
@@ -201,16 +181,14 @@ class Engine:
         match event:
             case ApplyAsked():
                 return [key for manifest in event.manifests for key in apply.concerned(manifest)]
-            case DeleteAsked() | SuspendAsked() | ResumeAsked() if event.key.kind is not Kind.NODE:
+            case DeleteAsked() if not event.key.kind.derived:
                 return [event.key]
-            case NameAsked() | UnnameAsked() | KeepAwakeAsked():
-                return [event.key]
-            case ForkAsked():
-                return [event.key, event.key._replace(name=event.name.lower())]
-            case Lapsed():
+            case Command():
+                return event.needs
+            case ObjectsDue():
                 return event.keys
             case FrameArrived(frame=NodeFrame(message=Wake() as wake)):
-                return [wakes.keys_of(wake.host)[0]]
+                return [key for key in routing.keys_of(wake.host) if key.kind.dormant]
             case _:
                 return []
 
@@ -218,9 +196,9 @@ class Engine:
         return (
             isinstance(record, Workload)
             and not record.deleting
-            and record.uid not in self.cluster.by_owner
-            and policy_of(record).at_rest(record)
-            and not self.cluster.dependents.interested_in(record.key)
+            and record.uid not in self.cluster.attempts.by_owner
+            and record.at_rest
+            and not self.cluster.dependents.referring_to(record.key)
         )
 
     def load(self, record: Stored) -> None:

@@ -1,17 +1,15 @@
-"""What goes into the engine, as facts, and what comes out, as instructions."""
+"""What goes into the engine, as facts."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import NamedTuple
+from enum import Enum
+from typing import ClassVar
 
-from berth.core.records import Row, RowId, Source
-from berth.model.api.status import Event, Reason
-from berth.model.attempts import Ending, Phase
-from berth.model.errors import BerthError
+from berth.core.state.cluster import Cluster
 from berth.model.link.caches import CacheReport
-from berth.model.link.messages import Leftover, NodeFrame, ServerFrame
-from berth.model.names import Key, Kind
+from berth.model.link.messages import Leftover, NodeFrame
+from berth.model.names import Key
 from berth.model.spec.manifests import Manifest
 
 
@@ -51,63 +49,27 @@ class DeleteAsked(Asked):
 
 
 @dataclass(frozen=True)
-class SuspendAsked(Asked):
-    key: Key
-    briefly: bool = field(default=False, kw_only=True)
-    """Only its snapshot is wanted, so it wakes again."""
-
-
-@dataclass(frozen=True)
-class RollBackAsked(SuspendAsked):
-    snapshot: str
-
-
-@dataclass(frozen=True)
-class ForkAsked(Asked):
-    key: Key
-    name: str
-    snapshot: str | None = None
-    """None is its latest."""
-
-
-@dataclass(frozen=True)
-class NameAsked(Asked):
-    """Keep an actor's latest snapshot under this name."""
+class Command(Asked, ABC):
+    """A request that only one kind understands, such as a fork. That kind defines it, and what it does."""
 
     key: Key
-    name: str
+    operation: ClassVar[Enum | None] = None
+    """That of the `CompleteOperation` which answers it, if it takes time."""
+
+    @property
+    def needs(self) -> list[Key]:
+        """The objects that must be in memory for it, if they exist."""
+        return [self.key]
+
+    @abstractmethod
+    def execute(self, cluster: Cluster) -> None: ...
 
 
 @dataclass(frozen=True)
-class UnnameAsked(Asked):
-    key: Key
-    name: str
-
-
-@dataclass(frozen=True)
-class KeepAwakeAsked(Asked):
-    key: Key
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Lapsed:
+class ObjectsDue:
     """The store says that these dormant objects are due."""
 
     keys: list[Key]
-
-
-@dataclass(frozen=True)
-class ResumeAsked(Asked):
-    key: Key
-    source: Source = Source.LATEST
-
-
-@dataclass(frozen=True)
-class ResubmitAsked(Asked):
-    key: Key
-    stage: str | None
-    index: int
 
 
 @dataclass(frozen=True)
@@ -162,14 +124,8 @@ Input = (
     | TimePassed
     | ApplyAsked
     | DeleteAsked
-    | SuspendAsked
-    | ResumeAsked
-    | ForkAsked
-    | NameAsked
-    | UnnameAsked
-    | KeepAwakeAsked
-    | Lapsed
-    | ResubmitAsked
+    | Command
+    | ObjectsDue
     | CordonAsked
     | DrainAsked
     | ConfirmAsked
@@ -179,80 +135,3 @@ Input = (
     | FrameArrived
     | LinkClosed
 )
-
-
-@dataclass(frozen=True)
-class Send:
-    connection: int
-    frame: ServerFrame
-
-
-@dataclass(frozen=True)
-class HangUp:
-    connection: int
-
-
-@dataclass(frozen=True)
-class DiscardStored:
-    """Delete the server's copies, and answer with `StoreDiscarded`."""
-
-    leftovers: list[Leftover]
-
-
-class Operation(Enum):
-    SUSPEND = auto()
-    RESUME = auto()
-
-
-@dataclass(frozen=True)
-class Conclude:
-    """Answer whoever is waiting for this operation."""
-
-    key: Key
-    operation: Operation
-    error: BerthError | None = None
-
-
-Effect = Send | HangUp | DiscardStored | Conclude
-
-
-class Moved(NamedTuple):
-    """An attempt has entered a phase."""
-
-    key: Key
-    attempt: str
-    node: str
-    was: Phase | None
-    phase: Phase
-    lasted_s: float
-    ending: Ending | None
-    """Set if this move has settled it."""
-
-
-class Resubmitted(NamedTuple):
-    """An attempt has taken the place of one that was cut short."""
-
-    kind: Kind
-    cause: Reason
-
-
-class Admitted(NamedTuple):
-    """A job has been placed. Its queue is empty if it has none."""
-
-    queue: str
-    waited_s: float
-
-
-Observation = Moved | Resubmitted | Admitted
-
-
-@dataclass
-class Outcome:
-    """What one step did. Nothing in it may be shown or carried out before `rows` and `events` are committed."""
-
-    rows: dict[RowId, Row | None] = field(default_factory=dict)
-    events: list[Event] = field(default_factory=list)
-    effects: list[Effect] = field(default_factory=list)
-    changed: dict[Key, None] = field(default_factory=dict)
-    """The objects whose status may read differently now."""
-    observations: list[Observation] = field(default_factory=list)

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from berth.core.lifecycle import SETTLED
-from berth.core.scheduling.quota.ledger import When, charges_of
-from berth.core.state import Cluster, DeadlineOf, LeaseOf, Node
+from berth.core.state.cluster import Cluster, DeadlineOf, LeaseOf
+from berth.core.state.ledger import When, charges_of
+from berth.core.state.nodes import Node
 from berth.model.api.status import Problem
 from berth.model.attempts import Phase
 from berth.model.timeouts import stretched
@@ -19,7 +20,7 @@ def violations(cluster: Cluster) -> Iterator[Problem]:
         yield from _deadlines(cluster)
     yield from _owners(cluster)
     yield from _recount_quota(cluster)
-    for name in cluster.working.keys() ^ {node.name for node in cluster.nodes.values() if node.takes_work}:
+    for name in cluster.nodes.working.keys() ^ {node.name for node in cluster.nodes.values() if node.takes_work}:
         yield Problem(promise="stale", subject=f'Node "{name}"', message="It is miscounted among the ready nodes.")
     for node in cluster.nodes.values():
         yield from _recount(node)
@@ -46,7 +47,7 @@ def _owners(cluster: Cluster) -> Iterator[Problem]:
             yield Problem(promise="leaked", subject=subject, message=f"Attempt {attempt.id} has no workload.")
         if filled[attempt.owner, attempt.slot, attempt.generation] > 1:
             yield Problem(promise="stale", subject=subject, message=f"Slot {attempt.slot} is filled twice.")
-    holders = {attempt.id for workers in cluster.workers.values() for attempt in workers.values()}
+    holders = {attempt.id for workers in cluster.pools.taken.values() for attempt in workers.values()}
     for attempt_id in holders ^ {attempt.id for attempt in live if attempt.pool}:
         yield Problem(promise="leaked", subject=attempt_id, message="Its worker and its phase disagree.")
 

@@ -1,107 +1,98 @@
-"""Closes the gap between each stirred workload's plan and its attempts. Normal work and recovery both end here."""
+"""Closes the gap between each dirty workload's plan and its attempts. Normal work and recovery both end here."""
 
-from berth.core import attempts, dependencies
-from berth.core.kinds.base import Place, Plan
-from berth.core.kinds.catalog import policy_of
-from berth.core.launches import ask_of
-from berth.core.nodes import routing
-from berth.core.plans import contained, plan_of, vacancies
-from berth.core.records import Attempt, Workload
-from berth.core.scheduling.fitting import Fitter
-from berth.core.scheduling.pending import Arrival, Ask
-from berth.core.scheduling.placement.room import Room
-from berth.core.scheduling.quota.ledger import When
+from berth.core.policy.base import policy_of
+from berth.core.policy.plan import Plan, SlotKey
+from berth.core.records.attempts import Attempt
+from berth.core.records.objects import Workload
 from berth.core.scheduling.scheduler import Round
-from berth.core.state import Cluster
+from berth.core.state.cluster import Cluster
+from berth.core.state.pending import SchedulingRequest, Waiter
+from berth.core.workloads import attempts, dependencies, routing
+from berth.core.workloads.launches import request_for
+from berth.core.workloads.plans import isolating_errors, plan_of, vacancies
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
 from berth.model.link.messages import Want
-from berth.model.names import ROUTED, Key, Kind
+from berth.model.names import Key, Kind
 
 
 def reconcile(cluster: Cluster) -> None:
     replan(cluster)
-    while cluster.to_schedule:
+    while cluster.dirty.schedule:
         Round(cluster).run()
         # What a round places and evicts frees no room, so it is no reason for another.
-        cluster.to_schedule = False
+        cluster.dirty.schedule = False
         replan(cluster)
 
 
 def replan(cluster: Cluster) -> None:
-    while cluster.to_plan:
-        keys, cluster.to_plan = cluster.to_plan, {}
+    while cluster.dirty.workloads:
+        keys, cluster.dirty.workloads = cluster.dirty.workloads, {}
         for key in keys:
             if workload := cluster.workload(key):
-                with contained(cluster, workload):
+                with isolating_errors(cluster, workload):
                     _follow_plan(cluster, workload)
 
 
 def _follow_plan(cluster: Cluster, workload: Workload) -> None:
-    expires_at = None if workload.deleting else policy_of(workload).expires_at(workload)
+    expires_at = None if workload.deleting else workload.expires_at
     if expires_at is not None and expires_at <= cluster.now:
         workload.deleting, expires_at = True, None
         cluster.save(workload)
-        cluster.announce(workload.key, "Expired", "Its time is up, so it is deleted.")
+        cluster.record_event(workload.key, "Expired", "Its time is up, so it is deleted.")
     if not (workload.deleting or workload.failure):
-        policy_of(workload).catch_up(cluster, workload)
+        policy_of(cluster, workload).handlers.before_plan(cluster, workload)
     dependencies.index(cluster, workload)
     plan = plan_of(cluster, workload)
     for attempt in cluster.attempts_of(workload):
         _direct(cluster, workload, plan, attempt)
 
     vacant, next_at = vacancies(cluster, workload, plan)
-    ask = ask_of(cluster, workload, plan, vacant)[0] if vacant else None
-    _stand_in_line(cluster, workload, ask)
-    _vacate(cluster, workload, ask)
-    cluster.set_standby(workload.key, policy_of(workload).standby(cluster, workload))
+    request = request_for(cluster, workload, plan, vacant)[0] if vacant else None
+    _enqueue(cluster, workload, request)
+    _drain(cluster, workload)
+    cluster.nodes.set_standby(workload.key, plan.standby)
     cluster.timers.set(workload.key, min(filter(None, (next_at, plan.revisit_at, expires_at)), default=None))
-    cluster.followers.set(workload.key, plan.revisit_after)
+    cluster.dirty.watchers.set(workload.key, plan.revisit_after)
     if workload.deleting and not cluster.live(workload):
         _remove(cluster, workload)
-    if workload.key.kind in ROUTED:
+    if workload.key.kind.routed:
         routing.publish(cluster, workload.key.host, cluster.workload(workload.key))
 
 
-def _stand_in_line(cluster: Cluster, workload: Workload, ask: Ask | None) -> None:
+def _enqueue(cluster: Cluster, workload: Workload, request: SchedulingRequest | None) -> None:
     # A job keeps its age through evictions. An actor is as old as the request that wakes it.
-    since = cluster.now if ask and ask.may_evict else workload.created_at
-    left = cluster.lines.of(workload.key)
-    if ask is None:
-        cluster.lines.leave(workload.key)
-    elif not cluster.lines.join(Arrival(since, workload.uid, workload.key), ask):
+    since = cluster.now if request and request.evicts_idle else workload.created_at
+    left = cluster.pending.of(workload.key)
+    if request is None:
+        cluster.pending.leave(workload.key)
+    elif not cluster.pending.join(Waiter(since, workload.uid, workload.key), request):
         return
     # Its leaving counts too, as it may have held up a strict queue.
-    for each in filter(None, (ask, left.ask if left else None)):
-        cluster.to_schedule = True
-        cluster.ledger.stir(each.queue)
+    for each in filter(None, (request, left.request if left else None)):
+        cluster.dirty.schedule = True
+        cluster.ledger.mark_dirty(each.queue)
         if each.queue:
-            cluster.show(Key.of(Kind.QUEUE, each.queue))
+            cluster.mark_changed(Key.of(Kind.QUEUE, each.queue))
 
 
 def _direct(cluster: Cluster, workload: Workload, plan: Plan, attempt: Attempt) -> None:
-    place = Place.of(attempt)
-    planned = place in plan.run or place in plan.keep
+    slot_key = SlotKey.of(attempt)
+    planned = slot_key in plan.run or slot_key in plan.keep
     if attempt.phase is Phase.LOST:
         if not planned:
             cluster.disown(attempt)
     elif not planned:
         attempts.stop(cluster, attempt, plan.ending or Ending(Reason.STOPPED, _why_stopped(workload, attempt)))
-    elif plan.suspend or (attempt.vacate and attempt.launch.can_checkpoint):
+    elif plan.suspend or (attempt.draining and attempt.launch.can_checkpoint):
         attempts.checkpoint(cluster, attempt, Want.SUSPEND)
 
 
-def _vacate(cluster: Cluster, workload: Workload, ask: Ask | None) -> None:
-    """Stop tasks on draining nodes. Replicas go one at a time, each when the last has been replaced if it can be."""
-    live = cluster.live(workload)
-    for attempt in live:
-        if not attempt.vacate or attempt.launch.can_checkpoint:
-            continue
-        if attempt.launch.service and attempt.ready:
-            moving = any(each.phase is not Phase.RUNNING for each in live)
-            if moving or (ask and isinstance(Fitter(cluster, Room(cluster), When.NOW).fit(ask), list)):
-                continue
-        if policy_of(workload).lets_go(cluster, workload, attempt):
+def _drain(cluster: Cluster, workload: Workload) -> None:
+    """Stop the tasks on draining nodes that cannot be checkpointed, at the pace that their kind sets."""
+    for attempt in cluster.live(workload):
+        leaving = attempt.draining and not attempt.launch.can_checkpoint
+        if leaving and policy_of(cluster, workload).may_drain(cluster, workload, attempt):
             attempts.stop(cluster, attempt, Ending(Reason.DRAINED, "Stopped: its node was drained."))
 
 
@@ -116,9 +107,11 @@ def _why_stopped(workload: Workload, attempt: Attempt) -> str:
 def _remove(cluster: Cluster, workload: Workload) -> None:
     cluster.erase(workload)
     dependencies.index(cluster, workload, gone=True)
-    cluster.followers.set(workload.key, ())
+    cluster.dirty.watchers.set(workload.key, ())
     for slot in workload.slots.values():
-        for past in slot.history:
-            attempts.forget(cluster, past)
-    policy_of(workload).removed(cluster, workload)
-    cluster.announce(workload.key, "Deleted", "It is gone.")
+        for summary in slot.history:
+            attempts.forget(cluster, summary)
+    if workload.manifest.tcp_port:
+        cluster.routes.set_tcp_port(workload.key.host, None)
+    policy_of(cluster, workload).handlers.on_removed(cluster, workload)
+    cluster.record_event(workload.key, "Deleted", "It is gone.")

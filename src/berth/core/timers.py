@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 K = TypeVar("K", bound=Hashable)
 
 STEADY_AFTER_S = 10.0
-"""An attempt that has run for this long ends a run of setbacks, and is followed at once."""
+"""An attempt that has run for this long ends a run of consecutive failures, and is followed at once."""
 
 
 class Timers(Generic[K]):

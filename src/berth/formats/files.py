@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from berth.formats.limits import MAX_BYTES
-from berth.formats.native import D, read_documents
-from berth.formats.syntax import List, Malformed, Map, Tally, decode, parse_text
-from berth.formats.wording import quoted
+from berth.formats.native import read_documents
+from berth.formats.syntax import InputSize, List, Malformed, Map, decode, parse_text
 from berth.model.errors import FieldPath, Invalid
+from berth.model.names import Kind
 from berth.model.spec.manifests import Manifest
+from berth.validation.wording import quoted
 
 STDIN = "-"
 _SUFFIXES = (".yaml", ".yml", ".json", ".tmpl")
@@ -22,7 +23,7 @@ Prepare = Callable[[str, str], str]
 
 
 @dataclass(frozen=True)
-class Source:
+class Document:
     """One document as it was written."""
 
     file: str
@@ -51,15 +52,12 @@ class Source:
 class Bundle:
     """The documents of one command, in the order in which they were read."""
 
-    sources: list[Source]
+    sources: list[Document]
 
-    def manifests(self, namespace: str | None = None) -> list[Manifest]:
+    def manifests(self, namespace: str | None = None, also: Iterable[Kind] = ()) -> list[Manifest]:
         """Check the documents. With a `namespace`, those that name none go there, and no other is allowed."""
-        return self.checked(read_documents, namespace)
-
-    def checked(self, read: Callable[[object], list[D]], namespace: str | None) -> list[D]:
         with self.locating():
-            manifests = read([_placed(source.value, namespace) for source in self.sources])
+            manifests = read_documents([_placed(source.value, namespace) for source in self.sources], also)
             for index, manifest in enumerate(manifests):
                 if namespace and manifest.key.namespace not in ("", namespace.lower()):
                     message = f"{manifest.key} is not in the namespace {quoted(namespace)}. Leave out -n."
@@ -80,14 +78,14 @@ class Bundle:
 def read_bundle(names: Iterable[str], prepare: Prepare | None = None) -> Bundle:
     """Parse files, the manifests directly in folders, and `-` for standard input."""
     names = list(dict.fromkeys(names))
-    sources: list[Source] = []
-    tally, room = Tally(), MAX_BYTES
+    sources: list[Document] = []
+    size, room = InputSize(), MAX_BYTES
     try:
         for file in (file for name in names for file in _files(name)):
             data = _read(file, room + 1)
             if (room := room - len(data)) < 0:
                 raise Invalid(f"{_shown(file)}: The input is over {MAX_BYTES >> 20} MiB. Apply it in parts.")
-            sources += parse_sources(_shown(file), data, tally, prepare)
+            sources += parse_sources(_shown(file), data, size, prepare)
     except OSError as error:
         raise Invalid(f"{error.filename or _shown(STDIN)}: {error.strerror}. Check the path after -f.") from None
     if not sources:
@@ -96,22 +94,24 @@ def read_bundle(names: Iterable[str], prepare: Prepare | None = None) -> Bundle:
     return Bundle(sources)
 
 
-def parse_sources(file: str, data: bytes, tally: Tally | None = None, prepare: Prepare | None = None) -> list[Source]:
+def parse_sources(
+    file: str, data: bytes, size: InputSize | None = None, prepare: Prepare | None = None
+) -> list[Document]:
     try:
         text = decode(data)
-        return list(documents_in(file, parse_text(prepare(file, text) if prepare else text, tally or Tally())))
+        return list(documents_in(file, parse_text(prepare(file, text) if prepare else text, size or InputSize())))
     except Malformed as error:
         raise Invalid(f"{file}:{error.line}: {error}") from None
 
 
-def documents_in(file: str, values: List) -> Iterator[Source]:
+def documents_in(file: str, values: List) -> Iterator[Document]:
     for value, line in zip(values, values.lines, strict=True):
         if isinstance(value, Map) and value.get("kind", "List") == "List" and "items" in value:
             value = value["items"]
         if isinstance(value, List):
             yield from documents_in(file, value)
         elif value is not None:
-            yield Source(file, line, value)
+            yield Document(file, line, value)
 
 
 def _files(name: str) -> list[str]:

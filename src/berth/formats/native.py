@@ -1,48 +1,54 @@
 """Berth's own manifests. Files and the API both pass through here, so they are refused in the same words."""
 
+from collections.abc import Iterable
 from functools import cache
-from typing import Any, TypeVar, get_args
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from berth.formats.decoding import Decoder
 from berth.formats.limits import MAX_DOCUMENTS
-from berth.formats.shapes import Fitter
-from berth.formats.validation.secrets import check_secret
-from berth.formats.wording import described, dotted, excerpt, quoted, sort_of
+from berth.kinds import REGISTRY, module_of
 from berth.model.errors import Invalid
-from berth.model.names import API_VERSION, Key, Kind, suggestion
-from berth.model.spec.manifests import Document, Manifest, Node, Secret
-
-D = TypeVar("D", bound=Document)
-
-_TYPES: dict[Kind, type[Manifest]] = {Kind(cls.__name__): cls for cls in get_args(Manifest)}
+from berth.model.names import API_VERSION, DEFAULT_NAMESPACE, Key, Kind, suggestion
+from berth.model.spec.manifests import Manifest
+from berth.validation.rules import SHARED_RULES, Rules
+from berth.validation.wording import described, dotted, excerpt, quoted, sort_of
 
 # What the server adds to an object. It is skipped, so that the output of `get` can be applied again.
 _SHOWN_METADATA = ("generation", "uid", "createdAt")
 
 
-def read_documents(raw: object) -> list[Manifest]:
-    """Check plain data and fill in its defaults. Raises `Invalid`, with the document and field at fault."""
-    return _read_all(raw, _TYPES)
+def manifest_type(kind: Kind) -> type[Manifest]:
+    return _schema_of(kind)[0]
 
 
-def read_with_nodes(raw: object) -> list[Manifest | Node]:
-    """As `read_documents`, for `berth plan`, which alone takes Nodes."""
-    types: dict[Kind, type[Manifest | Node]] = {**_TYPES, Kind.NODE: Node}
-    return _read_all(raw, types)
+def applied_kinds() -> list[Kind]:
+    return [kind for kind in REGISTRY if not kind.derived]
 
 
-def _read_all(raw: object, types: dict[Kind, type[D]]) -> list[D]:
+@cache
+def _schema_of(kind: Kind) -> tuple[type[Manifest], Rules]:
+    module = module_of(kind, "validation")
+    return next(cls for cls in module.MANIFESTS if cls.__name__ == kind), SHARED_RULES | module.RULES
+
+
+def read_documents(raw: object, also: Iterable[Kind] = ()) -> list[Manifest]:
+    """Check plain data and fill in its defaults. Raises `Invalid`, with the document and field at fault.
+
+    `also` lets in kinds that cannot be applied, as `berth plan` does Nodes.
+    """
     if not isinstance(raw, list | tuple):
         raise Invalid(f"Expected a list of documents, but found {sort_of(raw)}.")
     if len(raw) > MAX_DOCUMENTS:
         message = f"There are more than {MAX_DOCUMENTS:,} documents. Apply them in parts."
         raise Invalid(message, document=MAX_DOCUMENTS)
-    fitter = Fitter()
-    manifests: dict[Key, D] = {}
+    decoder, kinds = Decoder(), [*applied_kinds(), *also]
+    manifests: dict[Key, Manifest] = {}
     for index, document in enumerate(raw):
         try:
-            manifest = _read(document, types, fitter)
+            manifest = _read(document, kinds, decoder)
             if manifests.setdefault(manifest.key, manifest) is not manifest:
                 message = "an earlier document has this name, letter case aside. Rename or remove one."
                 raise Invalid(message, path=("metadata", "name"))
@@ -77,34 +83,35 @@ def _required(cls: type[msgspec.Struct]) -> frozenset[str]:
     return frozenset(field.encode_name for field in msgspec.structs.fields(cls) if field.required)
 
 
-def _read(document: object, types: dict[Kind, type[D]], fitter: Fitter) -> D:
+def _read(document: object, kinds: list[Kind], decoder: Decoder) -> Manifest:
     if not isinstance(document, dict):
-        mend = "Write a map with apiVersion, kind, metadata and spec."
-        raise Invalid(f"Expected a manifest, but found {sort_of(document)}. {mend}")
+        hint = "Write a map with apiVersion, kind, metadata and spec."
+        raise Invalid(f"Expected a manifest, but found {sort_of(document)}. {hint}")
     if (version := document.get("apiVersion")) != API_VERSION:
         cause = "this field is missing" if version is None else f"Berth does not read {described(version)}"
         raise Invalid(f"{cause}. Write `apiVersion: {API_VERSION}`.", path=("apiVersion",))
     asked = {key: value for key, value in document.items() if key != "status"}
     if isinstance(metadata := asked.get("metadata"), dict):
         asked["metadata"] = {key: value for key, value in metadata.items() if key not in _SHOWN_METADATA}
-    if (cls := _type_of(document.get("kind"), types)) is Secret:
-        check_secret(asked)
-    return fitter.fit(asked, cls)
+    kind = _kind_of(document.get("kind"), kinds)
+    manifest = decoder.decode(asked, *_schema_of(kind))
+    if kind.namespaced:
+        return manifest
+    return replace(manifest, metadata=replace(manifest.metadata, namespace=DEFAULT_NAMESPACE))
 
 
-def _type_of(word: object, types: dict[Kind, type[D]]) -> type[D]:
-    choices = f"Use one of: {', '.join(types)}."
+def _kind_of(word: object, kinds: list[Kind]) -> Kind:
+    choices = f"Use one of: {', '.join(kinds)}."
     if not isinstance(word, str):
         cause = "this field is missing" if word is None else f"{described(word)} is not a kind"
         raise Invalid(f"{cause}. {choices}", path=("kind",))
     try:
         kind = Kind.parse(word)
     except Invalid:
-        mend = suggestion(word, list(types))
-        raise Invalid(f"{quoted(word)} is not a kind. {mend}", path=("kind",)) from None
-    if kind not in types:
+        raise Invalid(f"{quoted(word)} is not a kind. {suggestion(word, [*kinds])}", path=("kind",)) from None
+    if kind not in kinds:
         raise Invalid(f"a {kind} is made by Berth and cannot be applied. {choices}", path=("kind",))
-    return types[kind]
+    return kind
 
 
 def _subject(document: object) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from berth.formats.limits import MAX_BYTES, MAX_DEPTH, MAX_VALUES
-from berth.formats.wording import excerpt, quoted
+from berth.validation.wording import excerpt, quoted
 
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
@@ -59,28 +59,28 @@ class List(list[Any]):
 
 
 @dataclass(slots=True)
-class Tally:
+class InputSize:
     """How much has been read, with aliases expanded. Files that are applied together share one."""
 
     values: int = 0
     chars: int = 0
 
 
-def parse_text(text: str, tally: Tally, *, lines_above: int = 0) -> List:
+def parse_text(text: str, size: InputSize, *, lines_above: int = 0) -> List:
     """The documents of one file, in which an empty one is None. Text that is a part of a file has `lines_above` it."""
     try:
-        return _parse("\n" * lines_above + text, tally)
+        return _parse("\n" * lines_above + text, size)
     except Malformed as error:
         # Broken text has no structure to go by, so all of a file that may hold a Secret counts as one.
         raise Malformed(error.line, error.discreet if _SECRET.search(text) else str(error)) from None
 
 
-def _parse(text: str, tally: Tally) -> List:
+def _parse(text: str, size: InputSize) -> List:
     json_fault = None
     if _JSON_START.match(text) and not (json_fault := _json_fault(text)):
-        return _parse_json(text, _Builder(tally))
+        return _parse_json(text, _Builder(size))
     try:
-        return _parse_yaml(text, _Builder(tally))
+        return _parse_yaml(text, _Builder(size))
     except yaml.MarkedYAMLError as error:
         # What only looks like JSON may be YAML in flow style. If it is neither, JSON's words fit best.
         raise json_fault or _yaml_fault(error, text) from None
@@ -108,7 +108,7 @@ class _Open:
     value: Map | List
     line: int
     anchor: str | None
-    before: Tally
+    before: InputSize
     height: int = 1
     key: str | None = None
     merging: bool = False
@@ -118,15 +118,15 @@ class _Open:
 @dataclass(frozen=True, slots=True)
 class _Anchored:
     value: object
-    size: Tally
+    size: InputSize
     height: int
 
 
 class _Builder:
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, size: InputSize) -> None:
         self.documents = List()
-        self._tally = tally
-        self._open = [_Open(self.documents, 1, None, tally)]
+        self._size = size
+        self._open = [_Open(self.documents, 1, None, size)]
         self._anchors: dict[str, _Anchored] = {}
 
     def scalar(self, text: str, line: int, *, bare: bool, anchor: str | None = None) -> None:
@@ -138,7 +138,7 @@ class _Builder:
             top.merging = bare and text == _MERGE
         value = None if bare and text in _NULLS and not is_key else text
         if anchor:
-            self._anchors[anchor] = _Anchored(value, Tally(1, len(text)), 0)
+            self._anchors[anchor] = _Anchored(value, InputSize(1, len(text)), 0)
         self._add(value, line, 0)
 
     def alias(self, anchor: str, line: int) -> None:
@@ -152,7 +152,7 @@ class _Builder:
 
     def begin(self, value: Map | List, line: int, anchor: str | None = None) -> None:
         self._check_depth(1, line)
-        self._open.append(_Open(value, line, anchor, Tally(self._tally.values, self._tally.chars)))
+        self._open.append(_Open(value, line, anchor, InputSize(self._size.values, self._size.chars)))
         self._count(1, 0, line)
 
     def end(self) -> None:
@@ -163,7 +163,7 @@ class _Builder:
                     done.value.setdefault(key, value)
                     done.value.lines.setdefault(key, source.lines[key])
         if done.anchor:
-            size = Tally(self._tally.values - done.before.values, self._tally.chars - done.before.chars)
+            size = InputSize(self._size.values - done.before.values, self._size.chars - done.before.chars)
             self._anchors[done.anchor] = _Anchored(done.value, size, done.height)
         self._add(done.value, done.line, done.height)
 
@@ -181,9 +181,9 @@ class _Builder:
             top.value[top.key], top.key = value, None
 
     def _count(self, values: int, chars: int, line: int) -> None:
-        self._tally.values += values
-        self._tally.chars += chars
-        if self._tally.values > MAX_VALUES or self._tally.chars > MAX_BYTES:
+        self._size.values += values
+        self._size.chars += chars
+        if self._size.values > MAX_VALUES or self._size.chars > MAX_BYTES:
             bound = f"{MAX_VALUES:,} values or {MAX_BYTES >> 20} MiB"
             raise Malformed(line, f"With any aliases expanded, the input is over {bound}. Apply it in parts.")
 
@@ -200,8 +200,8 @@ def _new_key(entries: Map, key: object, line: int) -> str:
     if not isinstance(key, str):
         raise Malformed(line, "A key must be text. If this is a {{ template }}, fill it in or put it in quotes.")
     if key in entries.lines:
-        mend = 'Remove one, or put "---" between two documents.'
-        rest = f"it is also on line {entries.lines[key]}. {mend}"
+        hint = 'Remove one, or put "---" between two documents.'
+        rest = f"it is also on line {entries.lines[key]}. {hint}"
         raise Malformed(line, f"Duplicate key {quoted(key)}: {rest}", discreet=f"Duplicate key: {rest}")
     entries.lines[key] = line
     return key
@@ -248,13 +248,13 @@ def _yaml_fault(error: yaml.MarkedYAMLError, text: str) -> Malformed:
     if "nesting depth" in str(error.problem):  # Some builds of libyaml look ahead and meet their own bound.
         return _too_deep(line)
     context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-    for habit, mend in _HABITS.items():
+    for habit, hint in _HABITS.items():
         for number in range(max(line - 1, 1), line + 1):  # The parser may notice a line late.
             if re.match(habit, lines[number - 1]):
-                return Malformed(number, f"This is not valid YAML. {mend}")
-    mend = 'Check the indentation and the brackets, and put quotes around text with ": " or "#" in it.'
-    message = f"This is not valid YAML: {error.problem}{context}. {mend}"
-    return Malformed(line, message, discreet=f"This is not valid YAML. {mend}")
+                return Malformed(number, f"This is not valid YAML. {hint}")
+    hint = 'Check the indentation and the brackets, and put quotes around text with ": " or "#" in it.'
+    message = f"This is not valid YAML: {error.problem}{context}. {hint}"
+    return Malformed(line, message, discreet=f"This is not valid YAML. {hint}")
 
 
 def _json_fault(text: str) -> Malformed | None:

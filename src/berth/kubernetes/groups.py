@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from berth.formats.validation.labels import check_capacity, check_labels
 from berth.kubernetes.sizing import UNKNOWN, Group
 from berth.model.errors import Invalid
 from berth.model.names import check_name, suggestion
 from berth.model.quantities import CPU, DEFAULT_TASKS, MEMORY, TASKS, amounts, is_gpu, seconds, show_amounts
 from berth.model.spec.tasks import RuntimeName
+from berth.validation.labels import check_capacity, check_labels
 
 Json = dict[str, Any]
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from berth.core.scheduling.placement.room import MEMORY_PER_WORKER_BYTES, SINGULAR, untolerated
+from berth.core.placement.room import MEMORY_PER_WORKER_BYTES, SINGULAR, untolerated
 from berth.model.api.needs import WORKER, Choice, Need, Needs, NodeRoom, Part
 from berth.model.names import HOSTNAME_LABEL
 from berth.model.quantities import MEMORY, Amounts

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from berth.model.api.status import Reason
 from berth.model.cpus import Pinning
-from berth.model.names import Key, Kind
-from berth.model.spec.specs import Access, Heartbeat, Restart
+from berth.model.names import Key
 from berth.model.spec.tasks import OWN_FIELDS, Companion, Probe, RuntimeName, Task
+from berth.model.spec.workloads import Access, Heartbeat, Restart
 
 MAX_MESSAGE_CHARS = 2000
+DRAIN_S, WORKER_DRAIN_S = 5.0, 1.0
 
 _GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _USUAL_PROBE = Probe(tcp=True)
@@ -115,25 +116,32 @@ class Secrets(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return own + [text for each in self.companions.values() for text in each.texts]
 
 
-class Launch(Struct, frozen=True, kw_only=True):
-    """Everything that a node needs to run one attempt. It never changes."""
+class Profile(Struct, frozen=True, kw_only=True):
+    """What an attempt needs of the server and of its node.
 
-    attempt: str
-    workload: Key
-    task: Task
-    start_timeout_s: float
+    A kind sets the fields, whose names are stored. All else reads the properties, and never asks which part is there.
+    """
+
     routed: bool = False
-    """Whether the router sends it the requests for `workload.host`."""
+    """Whether the router sends it the requests for its workload's host."""
     actor: ActorLaunch | None = None
     service: ServiceLaunch | None = None
     worker: WorkerLaunch | None = None
     resumable: Resumable | None = None
-    pinning: Pinning | None = None
-    secrets: Secrets = Secrets()
-    after: tuple[Key, ...] = ()
-    """What it depends on. It is told a TCP address for each service among them."""
-    doors: tuple[int, ...] = ()
-    """The ports on its node's loopback that it may call. Only `completed` sets them: a task's `env` opens none."""
+
+    @property
+    def single_writer(self) -> bool:
+        """It is frozen when its node's lease ends, and no successor starts before then."""
+        return self.actor is not None
+
+    @property
+    def evictable(self) -> bool:
+        """It gives way when it is idle, and others like it give way to it. Always by a checkpoint, never by a stop."""
+        return self.actor is not None
+
+    @property
+    def wakes_on_request(self) -> bool:
+        return self.routed and self.actor is not None
 
     @property
     def can_checkpoint(self) -> bool:
@@ -145,9 +153,58 @@ class Launch(Struct, frozen=True, kw_only=True):
         return bool(self.actor or self.service)
 
     @property
+    def replicated(self) -> bool:
+        """One of several like it, which listen on `PORT`, are probed while they run, and are spread over nodes."""
+        return bool(self.service or self.worker)
+
+    @property
+    def restarts_on_node(self) -> bool:
+        """Its node keeps it going while the server is out of reach."""
+        return self.service is not None
+
+    @property
+    def drain_s(self) -> float:
+        """How long a stop waits for requests in flight. A stream worker's subscribers would never finish."""
+        return WORKER_DRAIN_S if self.worker else DRAIN_S
+
+    @property
+    def stage(self) -> str | None:
+        return self.worker.stage if self.worker else None
+
+    @property
+    def heartbeat(self) -> Heartbeat | None:
+        return self.worker.heartbeat if self.worker else None
+
+    @property
+    def guard(self) -> Guard:
+        return self.actor.guard if self.actor else Guard()
+
+    @property
     def restore(self) -> Snapshot | None:
         part = self.actor or self.resumable
         return part.restore if part else None
+
+    @property
+    def cold_start(self) -> "Profile | None":
+        """The same with nothing restored, if its snapshot is a golden one and so only saves time."""
+        if not (self.actor and self.actor.golden and self.actor.restore):
+            return None
+        return replace(self, actor=replace(self.actor, restore=None, golden=False))
+
+
+class Launch(Profile, frozen=True, kw_only=True):
+    """Everything that a node needs to run one attempt. It never changes."""
+
+    attempt: str
+    workload: Key
+    task: Task
+    start_timeout_s: float
+    pinning: Pinning | None = None
+    secrets: Secrets = Secrets()
+    after: tuple[Key, ...] = ()
+    """What it depends on. It is told a TCP address for each service among them."""
+    doors: tuple[int, ...] = ()
+    """The ports on its node's loopback that it may call. Only `completed` sets them: a task's `env` opens none."""
 
     @property
     def saves_memory(self) -> bool:
@@ -164,7 +221,7 @@ class Launch(Struct, frozen=True, kw_only=True):
 
     @property
     def services_needed(self) -> list[Key]:
-        return [key for key in self.after if key.kind is Kind.SERVICE]
+        return [key for key in self.after if key.kind.routed]
 
     @property
     def size_chars(self) -> int:

@@ -1,7 +1,7 @@
 """Kinds, names and keys: how an object is identified. The CLI imports this on every run, so it stays light."""
 
 import re
-from enum import StrEnum
+from enum import Flag, StrEnum, auto
 from typing import NamedTuple, Self
 
 from berth.model.errors import Invalid
@@ -18,63 +18,66 @@ HOSTNAME_LABEL = "kubernetes.io/hostname"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,63}")
 
 
+class Trait(Flag):
+    """What any part of Berth may need to know of a kind, with none of that kind's code loaded."""
+
+    NONE = 0
+    CLUSTER_WIDE = auto()
+    DERIVED = auto()
+    """Berth makes its objects, and nobody applies them."""
+    CROSS_NAMESPACE = auto()
+    """It is cluster-wide, but shows work of every namespace."""
+    ROUTED = auto()
+    """A `Host` header may name it. All such kinds share one set of names."""
+    DEPENDABLE = auto()
+    """`dependsOn` may name it. If it is routed too, its dependents are given a TCP address for it."""
+    DORMANT = auto()
+    """At rest it leaves the server's memory, and lives only in the store."""
+
+
 class Kind(StrEnum):
-    ACTOR = "Actor"
-    ACTOR_TEMPLATE = "ActorTemplate"
-    CONFIG = "Config"
-    CPU_POOLS = "CpuPools"
-    CRON_JOB = "CronJob"
-    FLAVOR = "Flavor"
-    JOB = "Job"
-    NODE = "Node"
-    PRIORITY_CLASS = "PriorityClass"
-    QUEUE = "Queue"
-    QUEUE_ALIAS = "QueueAlias"
-    SECRET = "Secret"
-    SERVICE = "Service"
-    STREAM = "Stream"
-    TOPOLOGY = "Topology"
-    WORKER = "Worker"
-    WORKER_POOL = "WorkerPool"
+    # Each has its name, its plural and any short names, and its traits. `berth.kinds` has all the rest.
+    ACTOR = "Actor", "actors", Trait.ROUTED | Trait.DORMANT
+    ACTOR_TEMPLATE = "ActorTemplate", "actortemplates template"
+    CONFIG = "Config", "configs"
+    CPU_POOLS = "CpuPools", "cpupools cpupool", Trait.CLUSTER_WIDE
+    CRON_JOB = "CronJob", "cronjobs"
+    FLAVOR = "Flavor", "flavors", Trait.CLUSTER_WIDE
+    JOB = "Job", "jobs", Trait.DEPENDABLE | Trait.DORMANT
+    NODE = "Node", "nodes", Trait.CLUSTER_WIDE | Trait.DERIVED
+    PRIORITY_CLASS = "PriorityClass", "priorityclasses", Trait.CLUSTER_WIDE
+    QUEUE = "Queue", "queues", Trait.CLUSTER_WIDE
+    QUEUE_ALIAS = "QueueAlias", "queuealiases"
+    SECRET = "Secret", "secrets"
+    SERVICE = "Service", "services svc", Trait.ROUTED | Trait.DEPENDABLE
+    STREAM = "Stream", "streams", Trait.ROUTED
+    TOPOLOGY = "Topology", "topologies", Trait.CLUSTER_WIDE
+    WORKER = "Worker", "workers", Trait.CLUSTER_WIDE | Trait.DERIVED | Trait.CROSS_NAMESPACE
+    WORKER_POOL = "WorkerPool", "workerpools pool", Trait.CLUSTER_WIDE
 
-    @property
-    def plural(self) -> str:
-        return _PLURALS.get(self, f"{self.lower()}s")
+    def __new__(cls, name: str, *_: object) -> Self:
+        kind = str.__new__(cls, name)
+        kind._value_ = name
+        return kind
 
-    @property
-    def namespaced(self) -> bool:
-        return self not in _CLUSTER_WIDE
+    def __init__(self, name: str, other_names: str = "", traits: Trait = Trait.NONE) -> None:
+        self.aliases = (name.lower(), *other_names.split())
+        self.plural, self.traits = self.aliases[1], traits
+        self.namespaced, self.derived = Trait.CLUSTER_WIDE not in traits, Trait.DERIVED in traits
+        self.routed, self.dormant = Trait.ROUTED in traits, Trait.DORMANT in traits
 
     @classmethod
     def parse(cls, word: str) -> Self:
         """The kind that a user means: singular or plural, any letter case, or a short form."""
-        spellings = {word: kind for kind in cls for word in (kind.lower(), kind.plural)}
-        spellings |= {"template": cls("ActorTemplate"), "pool": cls("WorkerPool"), "svc": cls("Service")}
-        spellings["cpupool"] = cls("CpuPools")
-        if kind := spellings.get(word.lower()) or spellings.get(word.lower().removesuffix("s")):
+        kinds = {spelling: kind for kind in cls for spelling in kind.aliases}
+        if kind := kinds.get(word.lower()) or kinds.get(word.lower().removesuffix("s")):
             return kind
         raise Invalid(f'"{word}" is not a kind. {suggestion(word, [kind.value for kind in cls])}')
 
 
-ROUTED = (Kind.ACTOR, Kind.SERVICE, Kind.STREAM)
-"""The kinds that a `Host` header may name, which therefore share one set of names."""
-
-_PLURALS = {
-    Kind.CPU_POOLS: "cpupools",
-    Kind.PRIORITY_CLASS: "priorityclasses",
-    Kind.QUEUE_ALIAS: "queuealiases",
-    Kind.TOPOLOGY: "topologies",
-}
-_CLUSTER_WIDE = {
-    Kind.CPU_POOLS,
-    Kind.PRIORITY_CLASS,
-    Kind.FLAVOR,
-    Kind.NODE,
-    Kind.QUEUE,
-    Kind.TOPOLOGY,
-    Kind.WORKER,
-    Kind.WORKER_POOL,
-}
+ROUTED = tuple(kind for kind in Kind if kind.routed)
+DEPENDABLE = tuple(sorted((kind for kind in Kind if Trait.DEPENDABLE in kind.traits), key=lambda kind: not kind.routed))
+"""In the order in which a name is looked up."""
 
 
 class Key(NamedTuple):
@@ -118,7 +121,7 @@ def nearest(word: str, choices: list[str], likeness: float = 0.6) -> str | None:
 
 
 def suggestion(word: str, choices: list[str]) -> str:
-    """A sentence that mends a misspelt word: the nearest choice, or else all of them."""
+    """A sentence that corrects a misspelt word: the nearest choice, or else all of them."""
     if near := nearest(word, choices):
         return f'Did you mean "{near}"?'
     return f"Use one of: {', '.join(choices)}."

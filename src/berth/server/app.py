@@ -87,14 +87,14 @@ async def running_server(settings: ServerSettings, tasks: asyncio.TaskGroup) -> 
         stack.enter_context(exclusive_lock(settings.folder / SERVER_LOCK, "server"))
         port = stack.enter_context(listener.listen(settings.host, settings.port))
         reserve.spend(settings.folder)
-        stack.callback(reserve.set_aside, settings.folder)
+        stack.callback(reserve.quarantined, settings.folder)
         store = Store(open_database(settings.database or settings.folder / DATABASE_FILE))
         stack.callback(store.close)
         stack.callback(tasks.create_task(measure_lag(lag := Histogram())).cancel)
         services = await stack.enter_async_context(leading(settings, store, port.getsockname()[1], lag, tasks))
         protocol = await stack.enter_async_context(api(services))
         stack.enter_context(accepting(settings, port, services.authority, protocol, tasks))
-        reserve.set_aside(settings.folder)
+        reserve.quarantined(settings.folder)
         yield services
 
 

@@ -11,26 +11,16 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
 from typing import TypeVar
 
 from berth.core.engine import Engine
-from berth.core.events import (
-    ClockSet,
-    Conclude,
-    DiscardStored,
-    HangUp,
-    Input,
-    Operation,
-    Outcome,
-    ResumeAsked,
-    Send,
-    ServerResumed,
-    SuspendAsked,
-    TimePassed,
-)
-from berth.core.records import Stored
-from berth.core.state import Cluster
+from berth.core.events import ClockSet, Command, Input, ServerResumed, TimePassed
+from berth.core.records.objects import Stored
+from berth.core.state.cluster import Cluster
+from berth.core.state.outcome import CompleteOperation, DiscardStored, HangUp, Outcome, Send
+from berth.kinds.catalog import policies
 from berth.model.errors import BerthError, Unavailable
 from berth.model.link.calls import Question
 from berth.model.link.messages import Leftover
@@ -73,7 +63,9 @@ class Control:
         self.meters = Meters()
         self.on_discard: Callable[[list[Leftover]], None] = lambda _: None
         self._lease_s, self._term = lease_s, store.term
-        self._new_engine = partial(Engine, lease_s=lease_s, new_id=new_id, store_id=store_id, token_digest=token_digest)
+        self._new_engine = partial(
+            Engine, policies=policies(), lease_s=lease_s, new_id=new_id, store_id=store_id, token_digest=token_digest
+        )
         self._engine: Engine | None = None
         self._trouble = Unavailable("The server is starting.")
         self._gathering: _Group | None = None
@@ -82,7 +74,7 @@ class Control:
         self._event_seq = 0
         self._alarm = AlarmClock(epoch_now, self._ring)
         self._pulse_at = 0.0
-        self._operations: dict[tuple[Key, Operation], list[Verdict]] = {}
+        self._operations: dict[tuple[Key, Enum | None], list[Verdict]] = {}
         self._overlays: dict[object, list[_Group]] = {}
         """For each query under way, the groups that it may not have seen, oldest first."""
 
@@ -132,9 +124,9 @@ class Control:
         finally:
             await self.committed()
 
-    async def operate(self, event: SuspendAsked | ResumeAsked, timeout_s: float) -> bool:
+    async def operate(self, event: Command, timeout_s: float) -> bool:
         """Take a step and wait for the operation that it begins. False if it is still under way, as it stays."""
-        operation = (event.key, Operation.SUSPEND if isinstance(event, SuspendAsked) else Operation.RESUME)
+        operation = (event.key, event.operation)
         verdict: Verdict = asyncio.Future()
         try:
             await self.submit(event, lambda _: self._operations.setdefault(operation, []).append(verdict))
@@ -203,7 +195,7 @@ class Control:
         group.outcome.events += outcome.events
         group.outcome.observations += outcome.observations
         for effect in outcome.effects:
-            if isinstance(effect, Conclude):
+            if isinstance(effect, CompleteOperation):
                 # Paired now, so that an answer still on its way to disk is never taken for a later question's.
                 waiting = self._operations.pop((effect.key, effect.operation), ())
                 group.verdicts += [(verdict, effect.error) for verdict in waiting]

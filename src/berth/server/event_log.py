@@ -2,8 +2,8 @@
 
 import logging
 
-from berth.core.events import Moved, Outcome
 from berth.core.lifecycle import Fault, fault_of
+from berth.core.state.outcome import Moved, Outcome
 from berth.model.api.status import Event
 from berth.model.names import Key, Kind
 from berth.model.quantities import show_seconds

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from berth.core.events import Lapsed
+from berth.core.events import ObjectsDue
 from berth.model.errors import Unavailable
 from berth.server.control import Control
 from berth.system.clock import epoch_now
@@ -17,7 +17,7 @@ async def keep_looking(control: Control) -> None:
         pause_s = PERIOD_S
         with suppress(Unavailable):
             if due := await control.store.due(epoch_now(), AT_ONCE):
-                await control.submit(Lapsed(due))
+                await control.submit(ObjectsDue(due))
                 await control.committed()
                 pause_s = 0 if len(due) == AT_ONCE else PERIOD_S
         await asyncio.sleep(pause_s)

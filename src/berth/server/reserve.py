@@ -14,7 +14,7 @@ def spend(folder: Path) -> None:
     (folder / RESERVE_FILE).unlink(missing_ok=True)
 
 
-def set_aside(folder: Path) -> None:
+def quarantined(folder: Path) -> None:
     """Take all of it, or none if there is not that much."""
     path = folder / RESERVE_FILE
     try:

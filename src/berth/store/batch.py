@@ -8,7 +8,7 @@ from itertools import chain
 import msgspec
 from sqlalchemy import Connection, Table
 
-from berth.core.records import Row, RowId, Stored
+from berth.core.records.objects import Row, RowId, Stored
 from berth.model.api.status import Event
 from berth.model.names import Key
 from berth.store import schema
@@ -35,7 +35,7 @@ class Batch:
         for row_id, row in rows.items():
             if isinstance(row, Stored):
                 live = not dormant(row)
-                self.put(schema.objects, *row.key, live, None if live else row.due_at, encode(row))
+                self.put(schema.objects, *row.key, live, None if live else row.expires_at, encode(row))
             elif isinstance(row_id, Key):
                 self.delete(schema.objects, *row_id)
             elif row:

@@ -1,7 +1,7 @@
 """The tables as they are today. A test holds the migrations to this.
 
-Rows are JSON bodies of the types in `berth.core.records`, with columns only for what is looked up. The database
-is a durable map and not a state machine: every decision is made in the core.
+Rows are JSON bodies of the types in `berth.kinds.catalog.any_row`, with columns only for what is looked up. The
+database is a durable map and not a state machine: every decision is made in the core.
 """
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, Index, MetaData, Table, Text, text

@@ -11,7 +11,8 @@ import msgspec
 from sqlalchemy import Connection, Engine, Executable, Select, bindparam, func, select, text, tuple_
 from sqlalchemy.exc import DBAPIError
 
-from berth.core.records import AnyRow, AnyStored, Row, Stored
+from berth.core.records.objects import Row, Stored
+from berth.kinds.catalog import any_row
 from berth.model.api.status import Event
 from berth.model.errors import Unavailable
 from berth.model.names import Key, Kind
@@ -28,8 +29,7 @@ COMMITS_PER_UPKEEP = 500
 
 _ABOVE_ANY_NAME = "~"
 
-_decode_row = msgspec.json.Decoder(AnyRow).decode
-_decode_object = msgspec.json.Decoder(AnyStored).decode
+decode_row = msgspec.json.Decoder(any_row()).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 
 _BY_NAME = select(objects.c.body).where(
@@ -73,7 +73,7 @@ class Store:
     async def live_rows(self) -> list[Row]:
         """Everything that a starting server keeps in memory."""
         live = select(objects.c.body).where(objects.c.live)
-        return await self._bodies(live.union_all(select(records.c.body)), _decode_row)
+        return await self._bodies(live.union_all(select(records.c.body)), decode_row)
 
     async def objects(self, keys: Iterable[Key]) -> list[Stored]:
         """Callers that come while one query is under way share the next, so none gets an answer older than its call."""
@@ -96,13 +96,13 @@ class Store:
         for (kind, namespace), wanted in names.items():
             for start in range(0, len(wanted), NAMES_PER_QUERY):
                 some = wanted[start : start + NAMES_PER_QUERY]
-                found += await self._bodies(_BY_NAME, _decode_object, kind=kind, namespace=namespace, names=some)
+                found += await self._bodies(_BY_NAME, decode_row, kind=kind, namespace=namespace, names=some)
         return found
 
     async def page(self, kind: Kind, namespace: str | None, after: Key | None, limit: int) -> list[Stored]:
         """Objects in order of namespace and name. It costs the same at any depth, and at any size of the table."""
         query = _in_order(kind, namespace, after).with_only_columns(objects.c.body)
-        return await self._bodies(query.limit(limit), _decode_object)
+        return await self._bodies(query.limit(limit), decode_row)
 
     async def search(
         self,

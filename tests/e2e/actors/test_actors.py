@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from berth.core.wakes import MAX_WAITING_ACTORS
+from berth.kinds.actor.wakes import MAX_WAITING_ACTORS
 from berth.router.limits import Limits
 from tests.e2e.harness import manifests
 from tests.e2e.harness.actors import Actor

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from berth.core.kinds.actor import MAX_RESTORE_FAILURES
+from berth.kinds.actor.handlers import MAX_RESTORE_FAILURES
 from berth.model.errors import BerthError, TimedOut
 from tests import servers
 from tests.e2e.harness.machine import address_of

@@ -3,7 +3,7 @@
 import pytest
 
 from berth.agent.machine.entries import Entry
-from berth.core.records import AnyRow
+from berth.kinds.catalog import any_row
 from tests.e2e.stored.names import names_of
 from tests.e2e.stored.releases import RELEASES, stored_names
 
@@ -13,4 +13,4 @@ def test_every_tag_field_and_value_that_a_release_stored_is_still_read(release, 
     then = stored_names(release, tmp_path / "release")
 
     assert "0<type=ActorRecord>.latest.snapshot.id" in then
-    assert sorted(then - names_of(AnyRow, Entry)) == []
+    assert sorted(then - names_of(any_row(), Entry)) == []

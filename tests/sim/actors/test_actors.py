@@ -4,9 +4,9 @@ import pytest
 
 from berth.agent.machine.actions import Checkpoint, Destroy, Start
 from berth.agent.machine.events import LeaveAsked
-from berth.core import wakes
-from berth.core.events import ResumeAsked
-from berth.core.records import Source
+from berth.kinds.actor import wakes
+from berth.kinds.actor.commands import ResumeAsked
+from berth.kinds.actor.record import Source
 from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Invalid
 from berth.model.names import Kind

@@ -1,8 +1,16 @@
 import pytest
 
-from berth.core.branches import MAX_NAMED_SNAPSHOTS
-from berth.core.events import ForkAsked, KeepAwakeAsked, NameAsked, Operation, RollBackAsked, SuspendAsked, UnnameAsked
-from berth.core.records import Source
+from berth.kinds.actor.commands import (
+    MAX_NAMED_SNAPSHOTS,
+    ForkAsked,
+    KeepAwakeAsked,
+    NameAsked,
+    RollBackAsked,
+    SuspendAsked,
+    UnnameAsked,
+)
+from berth.kinds.actor.record import Source
+from berth.kinds.actor.wakes import Operation
 from berth.model.api.status import State
 from berth.model.errors import Conflict, NotFound
 from berth.model.names import Kind

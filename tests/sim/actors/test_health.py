@@ -7,10 +7,11 @@ import pytest
 from berth.agent.machine.actions import Checkpoint
 from berth.agent.machine.events import LeaveAsked
 from berth.agent.machine.task.health import BUSY_FACTOR
-from berth.core.events import KeepAwakeAsked, Operation, SuspendAsked
-from berth.core.kinds.actor import SOUND_AFTER_S
-from berth.core.records import Source
 from berth.core.status.explain import explain
+from berth.kinds.actor.commands import KeepAwakeAsked, SuspendAsked
+from berth.kinds.actor.handlers import SOUND_AFTER_S
+from berth.kinds.actor.record import Source
+from berth.kinds.actor.wakes import Operation
 from berth.model.api.status import Reason, State
 from tests.sim.harness.cluster import AWAKE, document
 from tests.sim.harness.host import Condition

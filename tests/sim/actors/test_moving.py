@@ -228,4 +228,4 @@ def test_what_a_deleted_node_later_writes_to_the_servers_folder_goes_when_it_ret
     berth.settle()
 
     assert attempt not in berth.server.snapshots
-    assert not berth.server.cluster.outstanding
+    assert not berth.server.cluster.files.outstanding

@@ -3,8 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from berth.kinds.actor.revisions import revisions
+from berth.kinds.actor.spec import Start
 from berth.model.api.status import State
-from berth.model.spec.specs import Start
 from tests.sim.harness.cluster import AWAKE, document, task
 
 
@@ -53,7 +54,7 @@ def test_an_actor_with_a_snapshot_or_a_rule_of_its_own_takes_no_warm_instance(be
 
 def test_a_golden_snapshot_that_is_stored_for_a_template_that_boots_is_dropped(berth, node):
     berth.template(start="clone").becomes(State.READY)
-    (revision,) = berth.server.cluster.revisions.values()
+    (revision,) = revisions(berth.server.cluster).values()
     revision.spec = replace(revision.spec, start=Start.BOOT)
 
     assert launch_of(berth, node, berth.actor()).restore is None

@@ -5,8 +5,9 @@ import pytest
 
 from berth.core.events import ConfirmAsked, DeleteAsked
 from berth.core.nodes import restoring
-from berth.core.records import SERVER, Stored
-from berth.core.snapshots.gc import kept_by, kept_for_live_work
+from berth.core.records.cluster import SERVER
+from berth.core.records.objects import Stored
+from berth.core.snapshots.gc import files_of, files_of_live_work
 from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Unavailable
 from berth.model.link.messages import SNAPSHOT, Leftover
@@ -24,7 +25,7 @@ def restore(berth, backup, *, with_snapshots=True):
     server.crash()
     server.rows, server.live, incarnation = dict(rows), set(live), berth.world.new_id()
     for row_id in rows:
-        restoring.mark(row := server.stored(row_id), backup_at, incarnation)
+        (row := server.stored(row_id)).mark_restored(backup_at, incarnation)
         server.rows[row_id] = msgspec.json.encode(row)
         berth.referee.forgive(row_id)
     server.snapshots.update(snapshots if with_snapshots else {})
@@ -35,7 +36,7 @@ def confirm(berth):
     """As the route does. Returns what the database did not know."""
     server, cluster = berth.server, berth.server.cluster
     records = [row for row in map(server.stored, server.rows) if isinstance(row, Stored)]
-    kept = [*kept_for_live_work(cluster), *(each for record in records for each in kept_by(record))]
+    kept = [*files_of_live_work(cluster), *(each for record in records for each in files_of(record))]
     nodes = [node for node in berth.nodes.values() if not node.cut_off]
     found = {node.name: restoring.Found(set(node.machine.tasks), node.host.files()) for node in nodes}
     found[SERVER] = restoring.Found(set(), {Leftover(SNAPSHOT, each) for each in server.snapshots})

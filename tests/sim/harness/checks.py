@@ -3,11 +3,12 @@
 from collections import Counter
 
 from berth.core.invariants import violations
-from berth.core.records import SERVER, ActorRecord, Identity, NodeRecord, PoolRecord, Stored
-from berth.core.scheduling.fitting import Fitter
-from berth.core.scheduling.placement.room import Room
-from berth.core.scheduling.quota.ledger import When
-from berth.core.snapshots.gc import kept_by, kept_for_live_work
+from berth.core.placement.fitting import fits_now
+from berth.core.records.cluster import SERVER, Identity, NodeRecord
+from berth.core.records.objects import PoolRecord, Stored
+from berth.core.snapshots.gc import files_of, files_of_live_work
+from berth.kinds.actor.record import ActorRecord
+from berth.kinds.actor.revisions import revisions
 from berth.model.api.status import Reason, State
 from berth.model.attempts import Phase
 from berth.model.names import Key, Kind
@@ -59,7 +60,7 @@ class Referee:
                 self.forgive(key)
         for row_id, row in outcome.rows.items():
             if isinstance(row, ActorRecord) and (stored := self._berth.server.stored(row_id)):
-                for kept in kept_by(stored):
+                for kept in files_of(stored):
                     holder = self._berth.server if kept.node == SERVER else self._berth.nodes[kept.node].host
                     assert not kept.needed or kept.leftover.id in holder.snapshots, f"{kept} does not exist"
 
@@ -117,7 +118,7 @@ def unsettled(berth):
         return ["the server is down or writing"]
     cluster, found = server.cluster, []
     records = [row for row in map(server.stored, server.rows) if isinstance(row, Stored)]
-    kept = [*kept_for_live_work(cluster), *(each for record in records for each in kept_by(record))]
+    kept = [*files_of_live_work(cluster), *(each for record in records for each in files_of(record))]
     for name, node in berth.nodes.items():
         if name not in cluster.nodes or not cluster.nodes[name].takes_work:
             return [f"{name} is not ready"]
@@ -131,32 +132,32 @@ def unsettled(berth):
             == set(node.journal) - set(cluster.nodes[name].standby)
         ):
             found.append(f"{name}: records {set(attempts)}, host {node.host.processes}, journal {set(node.journal)}")
-        found += [f"{each} is still to be deleted" for each in cluster.nodes[name].garbage]
+        found += [f"{each} is still to be deleted" for each in cluster.nodes[name].tombstones]
         holders = (name, SERVER) if node.host.snapshots is server.snapshots else (name,)
         if stray := node.host.files() - {each.leftover for each in kept if each.node in holders}:
             found.append(f"{name} has files that nothing refers to: {stray}")
         if node.host.layout != cluster.nodes[name].cpus.now.layout:
             found.append(f"{name} has the layout {node.host.layout}, which is not what is shown")
         frozen = {attempt for attempt, process in node.host.processes.items() if process.frozen}
-        if frozen != cluster.frozen & set(attempts):
+        if frozen != cluster.attempts.frozen & set(attempts):
             found.append(f"{name} has {frozen} frozen, which is not what is shown")
     if stray := set(server.snapshots) - {each.leftover.id for each in kept if each.node == SERVER}:
         found.append(f"the server has snapshots that nothing refers to: {stray}")
-    found += [f"snapshot {each} is not copied" for each in cluster.uncopied]
-    found += [f"{line.head} waits though it fits" for line in cluster.lines.all() if _could_start(cluster, line)]
+    found += [f"snapshot {each} is not copied" for each in cluster.files.unreplicated]
+    found += [f"{group.head} waits though it fits" for group in cluster.pending.all() if _could_start(cluster, group)]
     return found + _unexplained(server, records)
 
 
-def _could_start(cluster, line):
-    account = cluster.ledger.accounts.get(line.ask.queue)
-    behind = account and account.spec.order == "strict" and len(cluster.lines.in_queue(account.name)) > 1
-    return not behind and isinstance(Fitter(cluster, Room(cluster), When.NOW).fit(line.ask), list)
+def _could_start(cluster, group):
+    account = cluster.ledger.accounts.get(group.request.queue)
+    behind = account and account.spec.order == "strict" and len(cluster.pending.in_queue(account.name)) > 1
+    return not behind and fits_now(cluster, group.request)
 
 
 def _unexplained(server, records):
     found, cluster = [], server.cluster
     users = Counter(record.revision for record in records if isinstance(record, ActorRecord))
-    if users != Counter({each.id: each.actors for each in cluster.revisions.values()}):
+    if users != Counter({each.id: each.actors for each in revisions(cluster).values()}):
         found.append("the revisions' counts of actors are wrong")
     for record in records:
         status = server.view(record.key).status
@@ -184,16 +185,21 @@ def remains(berth):
     cluster = server.cluster
     found += [
         *server.snapshots,
-        *cluster.audience,
-        *cluster.held_back,
-        *cluster.standby,
-        *cluster.job_needs,
-        *cluster.tcp_ports,
-        *cluster.shares,
-        *cluster.workers,
-        *cluster.idle,
-        *cluster.readings.latest,
-        *cluster.readings.trends,
-        *cluster.readings.watched_at,
+        *cluster.routes.subscribers,
+        *cluster.pending.on_dependencies,
+        *cluster.nodes.standby,
+        *cluster.files.retained,
+        *cluster.routes.tcp_ports,
+        *cluster.files.shared,
+        *cluster.pools.taken,
+        *cluster.pools.idle,
+        *(each for table in cluster.tables.values() for each in table),
     ]
-    return [*found, *cluster.attempts, *cluster.lines.all(), *cluster.callers, *cluster.frozen, *cluster.by_owner]
+    return [
+        *found,
+        *cluster.attempts,
+        *cluster.pending.all(),
+        *cluster.routes.callers,
+        *cluster.attempts.frozen,
+        *cluster.attempts.by_owner,
+    ]

@@ -1,9 +1,11 @@
 """A whole simulated Berth, with the small vocabulary that stories and the chaos runs are told in."""
 
-from berth.core.events import ApplyAsked, CordonAsked, DeleteAsked, DrainAsked, Operation, ResumeAsked, SuspendAsked
+from berth.core.events import ApplyAsked, CordonAsked, DeleteAsked, DrainAsked
 from berth.core.nodes.maintenance import left_to_drain
-from berth.core.records import Source
 from berth.formats.native import read_documents
+from berth.kinds.actor.commands import ResumeAsked, SuspendAsked
+from berth.kinds.actor.record import Source
+from berth.kinds.actor.wakes import Operation
 from berth.model.api.status import State
 from berth.model.cpus import Core
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, NodeInfo

@@ -4,30 +4,27 @@ import msgspec
 
 from berth.core.engine import Engine
 from berth.core.events import (
-    Conclude,
-    DiscardStored,
     FrameArrived,
-    HangUp,
-    Lapsed,
     LinkClosed,
-    Send,
+    ObjectsDue,
     ServerResumed,
     SnapshotCopied,
     StoreDiscarded,
     TimePassed,
 )
-from berth.core.records import AnyRow, Stored
+from berth.core.records.objects import Stored
+from berth.core.state.outcome import CompleteOperation, DiscardStored, HangUp, Send
 from berth.core.status.views import view
+from berth.kinds.catalog import any_row, policies
 from tests.sim.harness.world import Alarm
 
 STORE_ID = "store"
-
-_decode = msgspec.json.Decoder(AnyRow).decode
 
 
 class Server:
     def __init__(self, world, lease_s):
         self.world, self.lease_s = world, lease_s
+        self._decode = msgspec.json.Decoder(any_row()).decode
         self.lazy = False
         self.steps = 0
         self.rows = {}
@@ -37,7 +34,7 @@ class Server:
         self.conclusions = []
         self.on_commit = lambda outcome: None
         self.engine = None
-        self._wires, self._lapsing = {}, set()
+        self._wires, self._expiring = {}, set()
         self._gathering, self._writing = [], []
         self._alarm = Alarm(world, lambda: self.step(TimePassed()))
         self.start()
@@ -50,7 +47,7 @@ class Server:
     def start(self):
         if self.engine is None:
             rows = [self.stored(row_id) for row_id in self.rows if row_id in self.live]
-            self.engine = Engine(rows, lease_s=self.lease_s, new_id=self.world.new_id, store_id=STORE_ID)
+            self.engine = Engine(rows, policies(), lease_s=self.lease_s, new_id=self.world.new_id, store_id=STORE_ID)
             self.step(ServerResumed())
 
     def crash(self, restart_after_s=None):
@@ -64,7 +61,7 @@ class Server:
             self.world.later(restart_after_s, self.start)
 
     def stored(self, row_id):
-        return _decode(self.rows[row_id]) if row_id in self.rows else None
+        return self._decode(self.rows[row_id]) if row_id in self.rows else None
 
     def view(self, key):
         self._load([key])
@@ -98,7 +95,7 @@ class Server:
 
     def take_copy(self, snapshot, content):
         """As the upload route does. False if the node should try again."""
-        if self.engine and snapshot in self.engine.cluster.uncopied:
+        if self.engine and snapshot in self.engine.cluster.files.unreplicated:
             self.snapshots[snapshot] = content
             self.step(SnapshotCopied(snapshot))
         return self.engine is not None
@@ -156,9 +153,9 @@ class Server:
             self.events += outcome.events
             self.on_commit(outcome)
             for row in outcome.rows.values():
-                if isinstance(row, Stored) and row.due_at and row.key not in self._lapsing:
-                    self._lapsing.add(row.key)
-                    self.world.later(1, self._look_for_lapse, row.key)
+                if isinstance(row, Stored) and row.expires_at and row.key not in self._expiring:
+                    self._expiring.add(row.key)
+                    self.world.later(1, self._check_expiry, row.key)
         if batch and self._may_crash():
             return
         self._writing = []
@@ -167,14 +164,14 @@ class Server:
         self._unload(batch)
         self._write()
 
-    def _look_for_lapse(self, key):
+    def _check_expiry(self, key):
         """As the server asks its store each second."""
-        if not (due_at := (row := self.stored(key)) and row.due_at):
-            self._lapsing.remove(key)
+        if not (due_at := (row := self.stored(key)) and row.expires_at):
+            self._expiring.remove(key)
             return
-        self.world.later(1, self._look_for_lapse, key)
+        self.world.later(1, self._check_expiry, key)
         if self.engine and due_at <= self.world.now and key not in self.live:
-            self.step(Lapsed([key]))
+            self.step(ObjectsDue([key]))
 
     def _may_crash(self):
         if crashes := self.world.chance(self.world.odds.crash):
@@ -190,5 +187,5 @@ class Server:
                 self.wire_closed(self._wires[effect.connection])
             case DiscardStored():
                 self.world.soon(0.1, self._discard, self.engine, effect.leftovers)
-            case Conclude():
+            case CompleteOperation():
                 self.conclusions.append(effect)

@@ -2,7 +2,7 @@
 
 from berth.agent.machine.actions import Start
 from berth.agent.machine.events import LeaveAsked
-from berth.core.kinds.job import JobPolicy
+from berth.kinds.job.policy import JobPolicy
 from berth.model.api.status import Reason, State
 
 

@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 
 from berth.agent.machine.actions import Start
-from berth.core import wakes
-from berth.core.nodes import quarantine
-from berth.core.snapshots.replication import COPY_PATIENCE_S
+from berth.core.snapshots.replication import COPY_TIMEOUT_S
+from berth.core.workloads import quarantine
+from berth.kinds.actor import wakes
 from berth.model.api.status import Reason, State
 from berth.model.names import Kind
 from tests.sim.harness.cluster import LEASE_S, document, task
@@ -97,7 +97,7 @@ def test_a_job_whose_checkpoint_cannot_be_copied_goes_on_where_the_checkpoint_is
     berth.job("high", "exit 0 2", {"cpu": "1"}, queue="q", priority=1).becomes(State.SUCCEEDED)
     assert "being copied" in job.status.message
 
-    assert job.becomes(State.RUNNING, COPY_PATIENCE_S).nodes == [home]
+    assert job.becomes(State.RUNNING, COPY_TIMEOUT_S).nodes == [home]
     assert berth.nodes[home].host.processes[job.attempt].launch.restore
     del berth.server.take_copy
 

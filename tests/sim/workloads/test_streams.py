@@ -4,9 +4,10 @@ import pytest
 
 from berth.agent.machine.actions import AwaitReady, Start
 from berth.agent.machine.events import LeaveAsked, LivenessFailed, Sampled
-from berth.core.events import DrainAsked, ResubmitAsked
-from berth.core.kinds.stream_views import discovery
-from berth.core.nodes import quarantine
+from berth.core.events import DrainAsked
+from berth.core.workloads import quarantine
+from berth.kinds.stream.handlers import ResubmitAsked
+from berth.kinds.stream.status import discovery
 from berth.model.api.status import Reason, State
 from berth.model.api.streams import Counters, Figures, Sample
 from berth.model.errors import Invalid, NotFound
@@ -64,7 +65,7 @@ def test_broken_programs_fail_after_their_budget_and_no_node_is_blamed(berth, no
     assert [berth.thing(Kind.NODE, name).events for name in berth.nodes] == [["Connected"]] * 2
 
 
-def test_a_node_that_cannot_start_several_workloads_is_set_aside_for_a_while(berth, node):
+def test_a_node_that_cannot_start_several_workloads_is_quarantined_for_a_while(berth, node):
     berth.add_node("n2")
     node.host.fail_next(Start, times=100)
     for n in range(quarantine.WORKLOADS):
@@ -72,11 +73,11 @@ def test_a_node_that_cannot_start_several_workloads_is_set_aside_for_a_while(ber
     shown, tried = berth.thing(Kind.NODE, "n1"), len(node.host.starts)
     assert shown.status.reason is Reason.SET_ASIDE
     assert (berth.stream(a=4).becomes(State.RUNNING).nodes, len(node.host.starts)) == (["n2"] * 4, tried)
-    berth.until(lambda: shown.status.reason is None, quarantine.ASIDE_S + 1)
+    berth.until(lambda: shown.status.reason is None, quarantine.QUARANTINE_S + 1)
     node.host._failures.clear()
 
 
-def test_the_last_usable_node_is_never_set_aside(berth, node):
+def test_the_last_usable_node_is_never_quarantined(berth, node):
     node.host.fail_next(Start, times=4)
     for job in [berth.job(f"j{n}") for n in range(4)]:
         job.becomes(State.SUCCEEDED, within_s=10)
@@ -164,7 +165,7 @@ def test_twenty_bad_versions_leave_the_good_one_serving_and_no_backlog(berth, no
         assert good <= set(stream.attempts)
         assert len(node.host.processes) <= 4
     assert "keeps serving" in stream.becomes(State.FAILED).status.message
-    versions = berth.server.cluster.objects[stream.key].versions
+    versions = berth.server.cluster.objects[stream.key].revisions
     assert (len(versions), versions[0].generation, berth.call(stream).status) == (10, 1, 200)
     assert set(berth.stream(spec=HASTY, a=2).becomes(State.RUNNING).attempts) == good
 

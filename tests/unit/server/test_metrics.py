@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from berth.agent.host import NodeHome
 from berth.agent.monitoring.metrics import AgentMetrics
-from berth.core.records import Restoration
+from berth.core.records.cluster import Restoration
 from berth.model.errors import Unavailable
 from berth.model.link.metrics import BOUNDS_S, Histogram, Tier, Traffic
 from berth.server.metrics.meters import MAX_REFUSAL_CAUSES, Meters

@@ -4,8 +4,8 @@ import sys
 import msgspec
 import pytest
 
+from berth.kinds.stream.spec import Stream
 from berth.model.errors import BerthError, Invalid
-from berth.model.spec.manifests import Stream
 from berth.stream.deploy import manifest, run_locally
 
 PIPELINE = """

@@ -15,7 +15,7 @@ from berth.agent.monitoring import probes
 from berth.model.api.streams import MAX_FIGURES_BYTES, Figures, Sample
 from berth.model.attempts import Address, Launch
 from berth.model.quantities import seconds
-from berth.model.spec.specs import Heartbeat
+from berth.model.spec.workloads import Heartbeat
 from berth.net.addresses import LOOPBACK
 from berth.system.clock import uptime
 

@@ -18,9 +18,9 @@ import click
 from berth.cli.demo.manifests import POOL, TEMPLATE, TICKER, counter_documents, ticker_documents
 from berth.cli.demo.memory import task_sizes
 from berth.cli.demo.stage import Stage
-from berth.cli.render.columns import size
 from berth.cli.render.output import Table, say
 from berth.client import Json
+from berth.kinds.cells import size
 from berth.model.errors import BerthError
 from berth.model.names import Kind
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
-from berth.cli.render.columns import condition, reference, standing
+from berth.cli.render.columns import condition, display_of, reference, standing
 from berth.cli.render.output import complain, note, say, tell
 from berth.client import Client, Json
 from berth.model.errors import BerthError, NotFound, TimedOut, Unavailable
@@ -23,7 +23,6 @@ from berth.model.quantities import show_seconds
 _SWEEP_PERIOD_S = 1.0
 _SWEEP_PERIOD_PER_OBJECT_S = 0.02
 _MAX_WATCHES = 16
-_TOLD_BY_INSTANCE = (Kind.SERVICE, Kind.STREAM)
 _COUNTDOWN = re.compile(r"(?<=Trying again) in \w+")
 
 
@@ -31,7 +30,8 @@ class _Story:
     """What has been told about one object."""
 
     def __init__(self, key: Key) -> None:
-        self._key = key
+        self.summarize = display_of(key.kind).progress
+        """Set for the kinds that are told of instance by instance."""
         self._subject = reference(key.kind, key.name)
         self._instances: dict[str, Json] = {}
         self._removed: set[str] = set()
@@ -41,7 +41,7 @@ class _Story:
         self._instances = {instance["attempt"]: instance for instance in status["instances"]}
 
     def tell_instances(self, status: Json) -> None:
-        if self._key.kind not in _TOLD_BY_INSTANCE:
+        if not self.summarize:
             return
         live = {each["attempt"]: each for each in status["instances"] if each["attempt"] not in self._removed}
         for attempt, instance in self._instances.items():
@@ -56,10 +56,8 @@ class _Story:
 
     def tell_progress(self, status: Json) -> None:
         progress = condition(status).rstrip(".")
-        if self._key.kind is Kind.SERVICE:
-            progress += f" [{status['ready']}/{status['replicas']} ready, {status['updated']} updated]"
-        elif stages := status.get("stages"):
-            progress += f" [{', '.join('{name} {running}/{workers}'.format_map(stage) for stage in stages)}]"
+        if self.summarize and (summary := self.summarize(status)):
+            progress += f" [{summary}]"
         if _COUNTDOWN.sub("", progress) != _COUNTDOWN.sub("", self.progress):
             tell(f"{self._subject} is {progress}", aside=True)
         self.progress = progress
@@ -79,7 +77,7 @@ class Settling:
         self._moved: queue.SimpleQueue[Key] = queue.SimpleQueue()
         self._failed = False
         for key, story in self._pending.items():
-            if key.kind in _TOLD_BY_INSTANCE:
+            if story.summarize:
                 with suppress(NotFound):
                     story.begin(self._status(key))
 
@@ -92,7 +90,7 @@ class Settling:
         """Report every object that fails or is late. Returns the exit code."""
         deadline = time.monotonic() + timeout_s
         for key in list(self._pending):
-            if key.kind not in _TOLD_BY_INSTANCE:
+            if not self._pending[key].summarize:
                 self._look(key, quietly=True)
         self._start_watches()
         while self._pending:

@@ -6,15 +6,15 @@ from typing import Any
 import msgspec
 
 from berth.model.api.status import Difference
-from berth.model.spec.manifests import Document, Secret
+from berth.model.spec.manifests import Manifest
 
 HIDDEN = "(secret)"
 
 
-def differences(old: Document, new: Document) -> list[Difference]:
+def differences(old: Manifest, new: Manifest) -> list[Difference]:
     found = list(_compare("", msgspec.to_builtins(old), msgspec.to_builtins(new)))
     for difference in found:
-        if isinstance(new, Secret) and difference.path.startswith("spec."):
+        if new.confidential and difference.path.startswith("spec."):
             difference.old, difference.new = difference.old and HIDDEN, difference.new and HIDDEN
     return found
 

@@ -1,1 +1,1 @@
-"""Nodes: their links, leases, routes and maintenance."""
+"""Nodes: their links, leases, CPU pools and maintenance."""

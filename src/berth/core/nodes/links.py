@@ -4,12 +4,15 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from berth.core import attempts, wakes, workers
-from berth.core.events import HangUp, Send
-from berth.core.nodes import cpu_pools, restoring, routing
-from berth.core.records import Attempt, JobRecord, NodeRecord
-from berth.core.snapshots import releases, replication
-from berth.core.state import Cluster, LeaseOf, Link, Node
+from berth.core.nodes import cpu_pools, restoring
+from berth.core.policy.base import policy_for
+from berth.core.records.attempts import Attempt
+from berth.core.records.cluster import NodeRecord
+from berth.core.snapshots import replication
+from berth.core.state.cluster import Cluster, LeaseOf
+from berth.core.state.nodes import Link, Node
+from berth.core.state.outcome import HangUp, Send
+from berth.core.workloads import attempts, routing
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
 from berth.model.link.messages import (
@@ -41,7 +44,6 @@ from berth.model.link.messages import (
     Wake,
     Welcome,
 )
-from berth.model.names import DEFAULT_POOL, Key, Kind
 from berth.model.quantities import show_seconds
 
 ANOTHER_CLUSTER = (
@@ -52,7 +54,7 @@ ANOTHER_CLUSTER = (
 
 def receive(cluster: Cluster, connection: int, frame: NodeFrame) -> None:
     """Only the next frame of a node's current connection counts for anything."""
-    node = cluster.connections.get(connection)
+    node = cluster.nodes.connections.get(connection)
     if node is None or node.link is None:
         if isinstance(frame.message, Hello):
             _greet(cluster, connection, frame.message)
@@ -75,28 +77,31 @@ def _handle(cluster: Cluster, node: Node, message: FromNode) -> None:
             cluster.send(node, Renewed(message.stamp))
             _take_troubles(cluster, node, message.troubles)
             if node.link and node.link.hosts_sent is not _hosts(cluster):
-                cluster.news_for(node)  # Not at each join, or a thousand nodes would cost a million frames.
+                cluster.nodes.news_for(node)  # Not at each join, or a thousand nodes would cost a million frames.
         case Reports():
             _take_reports(cluster, node, message.reports)
         case Usage():
             _take_usage(cluster, node, message)
         case Wake():
-            wakes.wake(cluster, node, message.host, vouched=message.vouched)
+            routing.take_request(cluster, node, message.host, vouched=message.vouched)
         case Discarded():
             for leftover in message.leftovers:
-                if garbage := node.garbage.pop(leftover, None):
-                    cluster.erase(garbage)
+                if tombstone := node.tombstones.pop(leftover, None):
+                    cluster.erase(tombstone)
         case Arranged():
             assert node.link
             node.link.layout_in_force = message.layout
-            cluster.show_node(node)
+            cluster.mark_node_changed(node)
         case Equipped():
-            releases.note_releases(cluster, node, message.releases)
+            node.record.info = replace(node.record.info, releases=message.releases)
+            _save(cluster, node)
         case Drifted():
             if attempt := node.attempts.get(message.attempt):
-                cluster.announce(attempt.launch.workload, "CpuDrift", message.message, attempt.id)
+                cluster.record_event(attempt.launch.workload, "CpuDrift", message.message, attempt.id)
         case Samples():
-            workers.take_samples(cluster, node, message.samples)
+            for sample in message.samples:
+                if attempt := node.attempts.get(sample.attempt):
+                    attempts.take_sample(cluster, attempt, sample)
         case Leaving():
             _set_absence(cluster, node, Ending(Reason.NODE_LEFT, f'Node "{node.name}" was shut down.'))
         case Hello():
@@ -112,45 +117,45 @@ def _greet(cluster: Cluster, connection: int, hello: Hello) -> None:
         cluster.emit(HangUp(connection))
         return
     if cluster.on_hold:
-        cluster.waiting[connection] = hello
+        cluster.nodes.waiting[connection] = hello
         return
     is_new = node is None
     if node is None:
-        node = _enrol(cluster, hello)
+        node = _register(cluster, hello)
     disconnect(cluster, node)
     node.record.heard_at = cluster.now
     # A node that merely reconnects costs no write, so it keeps its lease even while the store's disk is full.
     if is_new or node.record.absence or node.record.info != hello.node:
-        node.record.info, cluster.hosts = hello.node, None
+        node.record.info, cluster.nodes.hosts = hello.node, None
         cpu_pools.redivide(cluster, [node])
         _set_absence(cluster, node, None)
-        cluster.announce(node.key, "Connected", "The node takes work.")
+        cluster.record_event(node.key, "Connected", "The node takes work.")
     _record_lease(cluster, node, max(cluster.lease_s, node.record.lease_s))
     renew(cluster, node)
     ended = {report.attempt for report in hello.reports if report.ending}
     for attempt in list(node.attempts.values()):
         attempts.recover(cluster, attempt, ended=attempt.id in ended)
-        cluster.stir(attempt.launch.workload)
+        cluster.mark_dirty(attempt.launch.workload)
     _take_reports(cluster, node, restoring.catch_up(cluster, node, hello))
 
     node.link = Link(connection, Numbering(received=1), hello_stamp=hello.stamp)
     node.link.overruled = restoring.overrules(cluster, hello)
-    node.link.strangers = restoring.strangers(cluster, node, hello)
-    cluster.connections[connection] = node
+    node.link.orphans = restoring.orphans(cluster, node, hello)
+    cluster.nodes.connections[connection] = node
     cluster.review_node(node)
-    cluster.to_tell[node.name] = node
+    cluster.nodes.to_tell[node.name] = node
     needed = (key.host for attempt in node.attempts.values() for key in attempt.launch.services_needed)
-    for host in dict.fromkeys((*hello.following, *needed, *cluster.tcp_ports.values())):
+    for host in dict.fromkeys((*hello.following, *needed, *cluster.routes.tcp_ports.values())):
         routing.follow(cluster, node, host, told_before=True)
-        routing.publish(cluster, host, next(filter(None, map(cluster.workload, wakes.keys_of(host))), None))
+        routing.publish(cluster, host, routing.find(cluster, host))
 
 
-def _enrol(cluster: Cluster, hello: Hello) -> Node:
+def _register(cluster: Cluster, hello: Hello) -> Node:
     """It may have been deleted before, and must bring nothing along."""
     record = NodeRecord(info=hello.node, uid=cluster.new_id(), created_at=cluster.now, heard_at=cluster.now)
     node = cluster.nodes[hello.node.name.lower()] = Node(record)
-    for leftover in [each for each, garbage in cluster.outstanding.items() if garbage.node == node.name]:
-        node.garbage[leftover] = cluster.outstanding.pop(leftover)
+    for leftover in [each for each, its in cluster.files.outstanding.items() if its.node == node.name]:
+        node.tombstones[leftover] = cluster.files.outstanding.pop(leftover)
     for older, sort in OLDER.items():
         if sort != SNAPSHOT or not cluster.shares_store(node):
             cluster.discard(node.name, Leftover(older, record.uid))
@@ -176,10 +181,9 @@ def _take_reports(cluster: Cluster, node: Node, reports: list[Report]) -> None:
         if attempt := node.attempts.get(report.attempt):
             attempts.take_report(cluster, attempt, report)
         elif report.phase is Phase.ENDED and node.link:
-            node.link.ordered[report.attempt] = None
-            cluster.to_tell[node.name] = node
-            if report.attempt in node.link.strangers:
-                node.link.strangers.remove(report.attempt)
+            cluster.nodes.tell_of(node, report.attempt)
+            if report.attempt in node.link.orphans:
+                node.link.orphans.remove(report.attempt)
                 cluster.review_node(node)
 
 
@@ -187,9 +191,9 @@ def _take_troubles(cluster: Cluster, node: Node, troubles: list[Trouble]) -> Non
     if node.link and troubles != node.link.troubles:
         for trouble in troubles:
             if trouble not in node.link.troubles:
-                cluster.announce(node.key, "Trouble", trouble.message)
+                cluster.record_event(node.key, "Trouble", trouble.message)
         node.link.troubles = troubles
-        cluster.show(node.key)
+        cluster.mark_changed(node.key)
 
 
 def _take_usage(cluster: Cluster, node: Node, usage: Usage) -> None:
@@ -197,11 +201,11 @@ def _take_usage(cluster: Cluster, node: Node, usage: Usage) -> None:
     for attempt_id in (*usage.busy, *usage.idle):
         attempt = node.attempts.get(attempt_id)
         if attempt and attempt.pool and attempt.phase is Phase.RUNNING:
-            cluster.idle.get(attempt.pool, {}).pop(attempt_id, None)
+            cluster.pools.idle.get(attempt.pool, {}).pop(attempt_id, None)
             if attempt_id in idle:
-                cluster.idle[attempt.pool][attempt_id] = attempt
-                cluster.ledger.stir(attempt.queue)
-                cluster.to_schedule = True
+                cluster.pools.idle[attempt.pool][attempt_id] = attempt
+                cluster.ledger.mark_dirty(attempt.queue)
+                cluster.dirty.schedule = True
 
 
 def _record_lease(cluster: Cluster, node: Node, lease_s: float) -> None:
@@ -223,38 +227,41 @@ def expire(cluster: Cluster, node: Node) -> None:
         _set_absence(cluster, node, Ending(Reason.NODE_LOST, silence))
     for attempt in list(node.attempts.values()):
         attempts.lose(cluster, attempt, Ending(Reason.NODE_LOST, silence))
-    for uncopied in replication.only_on(cluster, node):
-        if isinstance(uncopied.owner, JobRecord):
-            cluster.stir(uncopied.owner.key)
+    for unreplicated in replication.only_on(cluster, node):
+        cluster.mark_dirty(unreplicated.owner.key)
 
 
 def disconnect(cluster: Cluster, node: Node) -> None:
     if node.link is None:
         return
     cluster.emit(HangUp(node.link.connection))
-    del cluster.connections[node.link.connection]
+    del cluster.nodes.connections[node.link.connection]
     routing.forget(cluster, node)
     node.link = None
     cluster.review_node(node)
     for attempt in node.attempts.values():
         if attempt.pool:
-            cluster.idle.get(attempt.pool, {}).pop(attempt.id, None)
+            cluster.pools.idle.get(attempt.pool, {}).pop(attempt.id, None)
 
 
 def _set_absence(cluster: Cluster, node: Node, absence: Ending | None) -> None:
     node.record.absence = absence
+    _save(cluster, node)
+    if absence:
+        cluster.record_event(node.key, absence.reason, absence.message)
+
+
+def _save(cluster: Cluster, node: Node) -> None:
     cluster.save(node.record)
     cluster.review_node(node)
-    cluster.show(Key.of(Kind.WORKER_POOL, DEFAULT_POOL))
-    releases.drop_outdated_goldens(cluster)
-    if absence:
-        cluster.announce(node.key, absence.reason, absence.message)
+    for kind in cluster.policies:
+        policy_for(cluster, kind).handlers.on_nodes_changed(cluster)
 
 
 def send_orders(cluster: Cluster) -> None:
     """At the end of a step, tell each node what has changed for it; a new connection is told everything."""
-    everyone = cluster.retention_changed or cluster.tcp_ports_changed
-    for node in (cluster.nodes if everyone else cluster.to_tell).values():
+    everyone = cluster.files.retention_changed or cluster.routes.tcp_ports_changed
+    for node in (cluster.nodes if everyone else cluster.nodes.to_tell).values():
         if (link := node.link) is None:
             continue
         hello_stamp, link.hello_stamp = link.hello_stamp, None
@@ -271,7 +278,7 @@ def send_orders(cluster: Cluster) -> None:
         for part in rest:
             cluster.send(node, part)
         link.ordered, link.news = {}, Orders(0)
-    cluster.to_tell, cluster.retention_changed, cluster.tcp_ports_changed = {}, False, False
+    cluster.nodes.to_tell, cluster.files.retention_changed, cluster.routes.tcp_ports_changed = {}, False, False
 
 
 def _in_parts(news: Orders) -> list[Orders]:
@@ -294,8 +301,8 @@ def _changes(cluster: Cluster, node: Node, link: Link) -> Orders:
         orders=[_order(cluster, node.attempts[each]) for each in link.ordered if each in node.attempts],
         settled=[each for each in link.ordered if each not in node.attempts and each not in node.standby],
         standby=[each for each in link.ordered if each in node.standby],
-        retain=_retention(cluster) if cluster.retention_changed else None,
-        tcp_ports=dict(cluster.tcp_ports) if cluster.tcp_ports_changed else None,
+        retain=_retention(cluster) if cluster.files.retention_changed else None,
+        tcp_ports=dict(cluster.routes.tcp_ports) if cluster.routes.tcp_ports_changed else None,
     )
 
 
@@ -305,11 +312,11 @@ def _everything(cluster: Cluster, node: Node, link: Link) -> Orders:
         era=next(reversed(cluster.identity.eras)),
         orders=[_order(cluster, attempt) for attempt in node.attempts.values()],
         standby=list(node.standby),
-        discard=list(node.garbage),
+        discard=list(node.tombstones),
         retain=_retention(cluster),
         upload=[each.saved.snapshot.id for each in replication.only_on(cluster, node)],
         endpoints=link.news.endpoints,
-        tcp_ports=dict(cluster.tcp_ports),
+        tcp_ports=dict(cluster.routes.tcp_ports),
     )
 
 
@@ -321,11 +328,10 @@ def _order(cluster: Cluster, attempt: Attempt) -> Order:
 
 
 def _hosts(cluster: Cluster) -> frozenset[str]:
-    if cluster.hosts is None:
-        cluster.hosts = frozenset(peer.host for node in cluster.nodes.values() if (peer := node.record.info.peer))
-    return cluster.hosts
+    if cluster.nodes.hosts is None:
+        cluster.nodes.hosts = frozenset(peer.host for node in cluster.nodes.values() if (peer := node.record.info.peer))
+    return cluster.nodes.hosts
 
 
 def _retention(cluster: Cluster) -> frozenset[str]:
-    assets = (revision.assets for revision in cluster.revisions.values())
-    return frozenset(cluster.revisions).union(*assets, *cluster.job_needs.values())
+    return frozenset().union(*cluster.files.retained.values())

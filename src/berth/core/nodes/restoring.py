@@ -8,12 +8,13 @@ obeyed the earlier database are taken in as they are, and brought to what this o
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from berth.core.events import HangUp
-from berth.core.records import SERVER, ActorRecord, Identity, Restoration, Row
-from berth.core.snapshots.gc import Kept
-from berth.core.state import Cluster, Node
-from berth.model.api.status import Reason, moment
-from berth.model.attempts import Ending, Phase
+from berth.core.records.cluster import SERVER, Restoration
+from berth.core.snapshots.gc import FileRef
+from berth.core.state.cluster import Cluster
+from berth.core.state.nodes import Node
+from berth.core.state.outcome import HangUp
+from berth.model.api.status import show_moment
+from berth.model.attempts import Phase
 from berth.model.errors import Conflict, Unavailable
 from berth.model.link.messages import LOG, SNAPSHOT, Hello, Leftover, Report
 from berth.model.names import Key, Kind
@@ -26,25 +27,13 @@ class Found(NamedTuple):
     files: set[Leftover]
 
 
-def mark(row: Row, backup_at: float, incarnation: str) -> bool:
-    """Amend a row on its way out of a backup. True if it has changed."""
-    if isinstance(row, Identity):
-        row.restored = Restoration(incarnation=incarnation, backup_at=backup_at)
-        return True
-    if isinstance(row, ActorRecord) and row.rested_at is not None:
-        # One that was awake needs no such note: it is found still running, or is rolled back as after any loss.
-        row.note = Ending(Reason.ROLLED_BACK, f"It is as the backup of {_when(backup_at)} has it, without later work.")
-        return True
-    return False
-
-
 def notice(cluster: Cluster) -> str | None:
     """Why nothing happens, if that is so."""
     if not (cluster.on_hold and (restored := cluster.identity.restored)):
         return None
     return (
-        f"The database was restored from a backup of {_when(restored.backup_at)}. Nodes keep their tasks, and nothing "
-        "is started, changed or deleted until an admin runs `berth restore --confirm`."
+        f"The database was restored from a backup of {show_moment(restored.backup_at)}. Nodes keep their tasks, and "
+        "nothing is started, changed or deleted until an admin runs `berth restore --confirm`."
     )
 
 
@@ -53,7 +42,7 @@ def opens_at(cluster: Cluster) -> float:
     return cluster.resumed_at + max([cluster.lease_s, *(node.record.lease_s for node in cluster.nodes.values())])
 
 
-def unknown(cluster: Cluster, found: Mapping[str, Found], kept: Iterable[Kept]) -> dict[str, Found]:
+def unknown(cluster: Cluster, found: Mapping[str, Found], kept: Iterable[FileRef]) -> dict[str, Found]:
     """Of what each holder has, that which dates from before the confirmation and is in no record."""
     restored, known = require_restored(cluster), {(each.node, each.leftover) for each in kept}
 
@@ -65,7 +54,7 @@ def unknown(cluster: Cluster, found: Mapping[str, Found], kept: Iterable[Kept]) 
 
     def is_stray(name: str) -> bool:
         predates = restored.confirmed is None or name < restored.confirmed
-        return predates and not may_go_on(name) and name not in cluster.shares
+        return predates and not may_go_on(name) and name not in cluster.files.shared
 
     strays = {}
     for holder, has in found.items():
@@ -97,13 +86,13 @@ def confirm(cluster: Cluster, strays: Mapping[str, Iterable[Leftover]], by: str 
         if cluster.now < opens_at(cluster):
             raise Unavailable("A node may still be serving on a lease from the earlier server. Try again shortly.")
         restored.confirmed = cluster.new_id()
-        restored.eras = sorted({hello.era for hello in cluster.waiting.values()})
+        restored.eras = sorted({hello.era for hello in cluster.nodes.waiting.values()})
         cluster.save(cluster.identity)
-        for connection, hello in cluster.waiting.items():
+        for connection, hello in cluster.nodes.waiting.items():
             cluster.emit(HangUp(connection))  # Its hello may be old by now.
-            words = f"The backup of {_when(restored.backup_at)} is in force. What it does not know is removed."
-            cluster.announce(Key.of(Kind.NODE, hello.node.name), "RestoreConfirmed", words, by=by)
-        cluster.waiting = {}
+            words = f"The backup of {show_moment(restored.backup_at)} is in force. What it does not know is removed."
+            cluster.record_event(Key.of(Kind.NODE, hello.node.name), "RestoreConfirmed", words, by=by)
+        cluster.nodes.waiting = {}
     for holder, leftovers in strays.items():
         for leftover in leftovers:
             cluster.discard(holder, leftover)
@@ -131,12 +120,8 @@ def catch_up(cluster: Cluster, node: Node, hello: Hello) -> list[Report]:
     return list(reports.values())
 
 
-def strangers(cluster: Cluster, node: Node, hello: Hello) -> set[str]:
+def orphans(cluster: Cluster, node: Node, hello: Hello) -> set[str]:
     """The node's tasks from after the backup. They hold room that no record counts, until they have been removed."""
     before = (cluster.identity.restored and cluster.identity.restored.confirmed) or ""
     alive = (report.attempt for report in hello.reports if report.phase is not Phase.ENDED)
     return {attempt for attempt in alive if attempt < before and attempt not in node.attempts}
-
-
-def _when(at: float) -> str:
-    return f"{moment(at):%Y-%m-%d %H:%M:%S} UTC"

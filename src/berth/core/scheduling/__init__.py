@@ -1,1 +1,1 @@
-"""Scheduling: who waits, where work fits, and who makes room."""
+"""Scheduling: whose turn it is, and who makes room. `placement` says where work fits."""

@@ -1,34 +1,34 @@
-"""Which idle actors to suspend so that waiting ones can run: the fewest, least recently used first."""
+"""Which idle, evictable attempts to suspend so that pending ones can run: the fewest, least recently used first."""
 
 from collections.abc import Iterator
 
-from berth.core.records import Attempt
-from berth.core.scheduling.pending import Demand, Line
-from berth.core.scheduling.placement.room import Room
-from berth.core.state import Cluster
+from berth.core.placement.room import Room
+from berth.core.records.attempts import Attempt
+from berth.core.state.cluster import Cluster
+from berth.core.state.pending import Demand, PendingGroup
 
 
-def choose_victims(cluster: Cluster, blocked: list[Line]) -> list[Attempt]:
+def choose_victims(cluster: Cluster, blocked: list[PendingGroup]) -> list[Attempt]:
     """Room that is already on its way back is counted first, so asking twice evicts nobody new."""
     room, victims = Room(cluster), {}
-    pools = [pool for pool, idle in cluster.idle.items() if idle]
+    pools = [pool for pool, idle in cluster.pools.idle.items() if idle]
     if not (pools and (blocked or any((room.free_workers(pool) or 0) < 0 for pool in pools))):
         return []
-    for attempt in cluster.vacating.values():
+    for attempt in cluster.attempts.vacating.values():
         room.suppose_ended(attempt)
     for attempt in _excess(cluster, room):
         victims[attempt.id] = attempt
-    for line in blocked:
-        if line.ask.may_evict:
-            for _ in line.arrivals:
-                if not _make_room(cluster, room, line.ask.demands[0], victims):
+    for group in blocked:
+        if group.request.evicts_idle:
+            for _ in group.waiters:
+                if not _make_room(cluster, room, group.request.demands[0], victims):
                     break
     return list(victims.values())
 
 
 def _excess(cluster: Cluster, room: Room) -> Iterator[Attempt]:
-    """Idle actors in pools that have shrunk or gone."""
-    for pool, idle in cluster.idle.items():
+    """The idle ones in pools that have shrunk or gone."""
+    for pool, idle in cluster.pools.idle.items():
         for attempt in idle.values():
             if (room.free_workers(pool) or 0) >= 0:
                 break
@@ -38,7 +38,7 @@ def _excess(cluster: Cluster, room: Room) -> Iterator[Attempt]:
 
 def _make_room(cluster: Cluster, room: Room, demand: Demand, victims: dict[str, Attempt]) -> bool:
     taken: list[Attempt] = []
-    candidates = (attempt for attempt in _by_disuse(cluster, room, demand) if attempt.id not in victims)
+    candidates = (attempt for attempt in _least_recently_used(cluster, room, demand) if attempt.id not in victims)
     while (nodes := room.find(demand)) is None:
         if (attempt := next(candidates, None)) is None:
             for attempt in taken:
@@ -57,12 +57,12 @@ def _make_room(cluster: Cluster, room: Room, demand: Demand, victims: dict[str, 
     return True
 
 
-def _by_disuse(cluster: Cluster, room: Room, demand: Demand) -> Iterator[Attempt]:
-    """The pool's own idle actors; then, if it is not workers that are short, those of other pools."""
+def _least_recently_used(cluster: Cluster, room: Room, demand: Demand) -> Iterator[Attempt]:
+    """The pool's own idle attempts; then, if it is not workers that are short, those of other pools."""
     if demand.pool:
-        yield from cluster.idle.get(demand.pool, {}).values()
+        yield from cluster.pools.idle.get(demand.pool, {}).values()
         if (free := room.free_workers(demand.pool)) is not None and free <= 0:
             return
-    for pool, idle in cluster.idle.items():
+    for pool, idle in cluster.pools.idle.items():
         if pool != demand.pool:
             yield from idle.values()

@@ -4,12 +4,13 @@ from collections import Counter
 from dataclasses import replace
 
 from berth.core.nodes import restoring
-from berth.core.scheduling.fitting import closed
-from berth.core.scheduling.pending import Ask
-from berth.core.scheduling.placement.room import Room, node_share
-from berth.core.scheduling.quota.flavors import options
-from berth.core.scheduling.quota.ledger import Account, Charges, When
-from berth.core.state import Cluster, Node
+from berth.core.placement.fitting import closed
+from berth.core.placement.flavors import options
+from berth.core.placement.room import Room, node_share
+from berth.core.state.cluster import Cluster
+from berth.core.state.ledger import Account, Charges, When
+from berth.core.state.nodes import Node
+from berth.core.state.pending import SchedulingRequest
 from berth.model.api.needs import WORKER, Choice, Need, Needs, NodeRoom, Part
 from berth.model.api.status import Reason
 from berth.model.errors import Unavailable
@@ -20,15 +21,15 @@ def needs(cluster: Cluster) -> Needs:
         # Its nodes may hold work that it does not know of, and so must not be taken for idle.
         raise Unavailable(notice)
     room = Room(cluster)
-    for attempt in cluster.vacating.values():
+    for attempt in cluster.attempts.vacating.values():
         room.suppose_ended(attempt)
     allowance, waiting, held_up = _Allowance(cluster, room), list[Need](), set[str]()
     try:
-        for line in sorted(cluster.lines.all(), key=lambda line: line.order):
-            account = cluster.ledger.accounts.get(line.ask.queue or "")
-            for _ in () if line.ask.queue in held_up else line.arrivals:
-                if (need := allowance.take(line.ask)) is None:
-                    if account and account.spec.order == "strict" and line.blocked is Reason.WAITING_FOR_QUOTA:
+        for group in sorted(cluster.pending.all(), key=lambda group: group.order):
+            account = cluster.ledger.accounts.get(group.request.queue or "")
+            for _ in () if group.request.queue in held_up else group.waiters:
+                if (need := allowance.take(group.request)) is None:
+                    if account and account.spec.order == "strict" and group.blocked is Reason.WAITING_FOR_QUOTA:
                         held_up.add(account.name)
                     break
                 if waiting and (waiting[-1].parts, waiting[-1].within) == (need.parts, need.within):
@@ -54,12 +55,12 @@ class _Allowance:
             account, charges = self._charged.pop()
             account.charge(charges, -1, When.LATER)
 
-    def take(self, ask: Ask) -> Need | None:
-        account = self._cluster.ledger.accounts.get(ask.queue or "")
-        if ask.queue and closed(ask, account):
+    def take(self, request: SchedulingRequest) -> Need | None:
+        account = self._cluster.ledger.accounts.get(request.queue or "")
+        if request.queue and closed(request, account):
             return None
         before, parts, workers = len(self._charged), [], Counter[str]()
-        for demand in [replace(ask.demands[0], count=ask.min_count)] if ask.min_count else ask.demands:
+        for demand in [replace(request.demands[0], count=request.min_count)] if request.min_count else request.demands:
             claims, has_workers = dict(demand.claims), True
             if demand.pool and (free := self._room.free_workers(demand.pool)) is not None:
                 workers[demand.pool] += demand.count
@@ -83,7 +84,7 @@ class _Allowance:
                 Part(count=demand.count, claims=claims, runtime=demand.runtime, choices=choices, within=within)
             )
         self._workers += workers
-        return Need(parts=parts, within=ask.closeness.required if ask.closeness else None)
+        return Need(parts=parts, within=request.closeness.required if request.closeness else None)
 
 
 def _room_on(node: Node, room: Room, resources: set[str]) -> NodeRoom:
@@ -93,7 +94,9 @@ def _room_on(node: Node, room: Room, resources: set[str]) -> NodeRoom:
         if not resource.startswith(WORKER):
             return room.free(node, resource)
         pool = resource.removeprefix(WORKER)
-        leaving = sum(each.pool == pool and each.id in room.cluster.vacating for each in node.attempts.values())
+        leaving = sum(
+            each.pool == pool and each.id in room.cluster.attempts.vacating for each in node.attempts.values()
+        )
         return node_share(node) - node.workers[pool] + leaving
 
     return NodeRoom(
@@ -103,7 +106,7 @@ def _room_on(node: Node, room: Room, resources: set[str]) -> NodeRoom:
         runtimes=frozenset(record.info.runtimes),
         free={resource: free(resource) for resource in sorted(resources)},
         busy=bool(node.attempts),
-        open=not (record.absence or record.cordoned or node.set_aside),
+        open=not (record.absence or record.cordoned or node.quarantined),
         connected=node.link is not None,
         absent=record.absence is not None,
     )

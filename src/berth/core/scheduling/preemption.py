@@ -1,4 +1,4 @@
-"""Whom to evict so that an ask fits: as few as will do, and nobody unless that is enough.
+"""Whom to evict so that a request fits: as few as will do, and nobody unless that is enough.
 
 Three claims are tried in turn. A queue may *reclaim* what it has lent, if the ask then stays within its own quota.
 It may take its *fair share* from a queue whose share is greater than its own will be. And it may evict its own work
@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, filterfalse, islice, product, takewhile
 
-from berth.core.records import Attempt
-from berth.core.scheduling.fitting import Blocker, Fit, Fitter, charges_of_fit
-from berth.core.scheduling.pending import Arrival, Ask
-from berth.core.scheduling.quota.flavors import options
-from berth.core.scheduling.quota.ledger import Account, Pair, When, charges_of
+from berth.core.placement.fitting import Blocker, Fit, Fitter, charges_of_fit
+from berth.core.placement.flavors import options
+from berth.core.policy.base import policy_of
+from berth.core.records.attempts import Attempt
+from berth.core.state.cluster import Cluster
+from berth.core.state.ledger import Account, FlavorResource, When, charges_of
+from berth.core.state.pending import SchedulingRequest, Waiter
 from berth.model.attempts import Phase
-from berth.model.names import Kind
 
 MAX_FLAVOR_COMBINATIONS = 16
 SINGLE_VICTIMS_TRIED = 24
@@ -36,7 +37,7 @@ class Victim:
         return self.attempts[0].priority
 
     @cached_property
-    def charges(self) -> Counter[Pair]:
+    def charges(self) -> Counter[FlavorResource]:
         return charges_of(self.attempts)
 
 
@@ -47,15 +48,15 @@ Candidates = Callable[[], Iterator[Victim]]
 class Preemptor:
     """Works on the view in which all that is stopping has stopped, and leaves it as it found it."""
 
-    def __init__(self, later: Fitter, account: Account, ask: Ask, arrival: Arrival) -> None:
-        if ask.min_count:
+    def __init__(self, later: Fitter, account: Account, request: SchedulingRequest, waiter: Waiter) -> None:
+        if request.min_count:
             # Nobody is evicted for members that it can do without.
-            ask = replace(ask, demands=(replace(ask.demands[0], count=ask.min_count),), min_count=None)
-        self._later, self._account, self._ask, self._arrival = later, account, ask, arrival
+            request = replace(request, demands=(replace(request.demands[0], count=request.min_count),), min_count=None)
+        self._later, self._account, self._ask, self._arrival = later, account, request, waiter
         self._policy = account.spec.preemption
-        choices = product(*(options(later.cluster, account, demand)[0] for demand in ask.demands))
+        choices = product(*(options(later.cluster, account, demand)[0] for demand in request.demands))
         self._needs = [
-            sum((Counter(option.charges(option.demand.count)) for option in choice), Counter[Pair]())
+            sum((Counter(option.charges(option.demand.count)) for option in choice), Counter[FlavorResource]())
             for choice in islice(choices, MAX_FLAVOR_COMBINATIONS)
         ]
 
@@ -75,7 +76,7 @@ class Preemptor:
             if branch := next(entitled, None):
                 yield partial(self._then_own, partial(self._borrowers, branch, need), need), branch
             if self._policy.reclaim == "fairShare":
-                yield partial(self._then_own, partial(self._greedier, need), need), None
+                yield partial(self._then_own, partial(self._over_fair_share, need), need), None
         for need, net in net_needs if yielding else ():
             if account.lacks(net, When.LATER) is None:
                 yield partial(self._own, need), None
@@ -127,50 +128,50 @@ class Preemptor:
 
     # Who may be a victim.
 
-    def _victims(self, account: Account, contested: set[Pair]) -> Iterator[Victim]:
-        return filterfalse(self._is_depended_on, victims_in(account, contested))
+    def _victims(self, account: Account, contested: set[FlavorResource]) -> Iterator[Victim]:
+        return filterfalse(self._is_depended_on, victims_in(self._later.cluster, account, contested))
 
     def _is_depended_on(self, victim: Victim) -> bool:
-        """By an ask of this queue that ranks no lower, or by one of another queue for which victims are stopping.
+        """By a request of this queue that ranks no lower, or by one of another queue for which victims are stopping.
 
-        Such an ask would leave its line, and whatever it had evicted would return, only to be evicted again.
+        Such a request would be withdrawn, and whatever it had evicted would return, only to be evicted again.
         """
         cluster, ours = self._later.cluster, self._ask
-        dependents = cluster.dependents.interested_in(victim.attempts[0].launch.workload)
-        lines = list(filter(None, map(cluster.lines.of, dependents)))
-        if any(line.preempting and line.ask.queue != ours.queue for line in lines):
+        dependents = cluster.dependents.referring_to(victim.attempts[0].launch.workload)
+        groups = list(filter(None, map(cluster.pending.of, dependents)))
+        if any(group.preempting and group.request.queue != ours.queue for group in groups):
             self._later.to_retry[self._account.name] = None
             return True
-        return any(line.ask.queue == ours.queue and line.ask.priority >= ours.priority for line in lines)
+        return any(group.request.queue == ours.queue and group.request.priority >= ours.priority for group in groups)
 
-    def _yielding(self) -> Counter[Pair]:
+    def _yielding(self) -> Counter[FlavorResource]:
         """At most this much is held by work in its own queue that it may evict."""
         bound = {"never": None, "lowerPriority": 0, "lowerOrNewerEqualPriority": 1}[self._policy.within_queue]
         held = self._account.held_at.items()
         lower = [charges for priority, charges in held if bound is not None and priority < self._ask.priority + bound]
-        idle = filter(self._is_idle, self._account.holders.values()) if self._ask.may_evict else ()
+        idle = filter(self._is_idle, self._account.holders.values()) if self._ask.evicts_idle else ()
         return sum(lower, charges_of(idle))
 
     def _is_idle(self, attempt: Attempt) -> bool:
-        return self._ask.may_evict and attempt.id in self._later.cluster.idle.get(attempt.pool or "", ())
+        return self._ask.evicts_idle and attempt.id in self._later.cluster.pools.idle.get(attempt.pool or "", ())
 
-    def _own(self, need: Counter[Pair]) -> Iterator[Victim]:
+    def _own(self, need: Counter[FlavorResource]) -> Iterator[Victim]:
         def yields(victim: Victim) -> bool:
             first, policy = victim.attempts[0], self._policy.within_queue
             if first.owner == self._arrival.uid:
                 return False
             if victim.priority == self._ask.priority and policy == "lowerOrNewerEqualPriority":
                 return (
-                    first.launch.actor is None and (first.queued_at, first.owner) > self._arrival[:2]
+                    not first.launch.evictable and (first.queued_at, first.owner) > self._arrival[:2]
                 ) or self._is_idle(first)
             return self._is_idle(first) or (policy != "never" and victim.priority < self._ask.priority)
 
         return filter(yields, self._victims(self._account, self._contested(need)))
 
-    def _then_own(self, others: Candidates, need: Counter[Pair]) -> Iterator[Victim]:
+    def _then_own(self, others: Candidates, need: Counter[FlavorResource]) -> Iterator[Victim]:
         return chain(others(), self._own(need))
 
-    def _borrowers(self, branch: Account, need: Counter[Pair]) -> Iterator[Victim]:
+    def _borrowers(self, branch: Account, need: Counter[FlavorResource]) -> Iterator[Victim]:
         contested, own_lineage = self._contested(need), set(branch.lineage())
 
         def borrows(account: Account) -> bool:
@@ -185,7 +186,7 @@ class Preemptor:
             if outranked and borrows(victim.account) and any(victim.charges[pair] for pair in contested):
                 yield victim
 
-    def _greedier(self, need: Counter[Pair]) -> Iterator[Victim]:
+    def _over_fair_share(self, need: Counter[FlavorResource]) -> Iterator[Victim]:
         """From the greatest share down. Two queues are compared where their branches of the tree part."""
         contested, lineage = self._contested(need), list(self._account.lineage())
         own_branch = {each.parent: each for each in lineage}
@@ -210,19 +211,20 @@ class Preemptor:
             else:
                 del rivals[account]
 
-    def _contested(self, need: Counter[Pair]) -> set[Pair]:
+    def _contested(self, need: Counter[FlavorResource]) -> set[FlavorResource]:
         """The pairs that are short; or, if it is nodes that are, all that it needs."""
         short = {pair for pair, wanted in need.items() if self._account.lacks({pair: wanted}, When.LATER)}
         return short or set(need)
 
 
-def victims_in(account: Account, contested: set[Pair]) -> list[Victim]:
+def victims_in(cluster: Cluster, account: Account, contested: set[FlavorResource]) -> list[Victim]:
     """Lowest priority first; then the largest, since fewer are needed; then the latest to start."""
     units = defaultdict(list)
     for attempt in account.holders.values():
-        # An actor is only ever suspended, which takes one that is running and can be saved.
-        if attempt.launch.actor is None or (attempt.phase is Phase.RUNNING and not attempt.unsavable):
-            units[attempt.owner if attempt.launch.workload.kind is Kind.JOB else attempt.id].append(attempt)
+        # What is evictable is only ever suspended, which takes an attempt that is running and can be saved.
+        if not attempt.launch.evictable or (attempt.phase is Phase.RUNNING and not attempt.unsavable):
+            whole = policy_of(cluster, cluster.objects[attempt.launch.workload]).preempted_whole
+            units[attempt.owner if whole else attempt.id].append(attempt)
     totals = account.tree.totals
 
     def order(victim: Victim) -> tuple[int, float, float]:

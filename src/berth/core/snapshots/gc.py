@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from berth.core.records import SERVER, ActorRecord, JobRecord, Saved, Stored, Workload
-from berth.core.state import Cluster
+from berth.core.records.cluster import SERVER
+from berth.core.records.objects import KindRow, SideRow, Stored, Workload
+from berth.core.state.cluster import Cluster
 from berth.model.link.messages import LOG, SNAPSHOT, Leftover
 from berth.model.names import Key
 
 
-class Kept(NamedTuple):
+class FileRef(NamedTuple):
     node: str
     leftover: Leftover
     owner: Key | None
@@ -17,25 +18,24 @@ class Kept(NamedTuple):
     """The records count on this very copy being there."""
 
 
-def kept_by(record: Stored) -> Iterator[Kept]:
+def files_of(record: Stored) -> Iterator[FileRef]:
     if isinstance(record, Workload):
         for slot in record.slots.values():
-            yield from (Kept(past.node, Leftover(LOG, past.attempt), record.key) for past in slot.history)
-    if isinstance(record, ActorRecord | JobRecord):
-        yield from _snapshots(record.key, record.snapshots)
+            yield from (FileRef(summary.node, Leftover(LOG, summary.attempt), record.key) for summary in slot.history)
+    yield from _snapshots(record)
 
 
-def kept_for_live_work(cluster: Cluster) -> Iterator[Kept]:
-    for revision in cluster.revisions.values():
-        yield from _snapshots(revision.template, revision.snapshots)
-    for shared in cluster.shares.values():
-        yield from (Kept(node, Leftover(SNAPSHOT, shared.id), None) for node in shared.nodes)
+def files_of_live_work(cluster: Cluster) -> Iterator[FileRef]:
+    for table in (its for cls, its in cluster.tables.items() if issubclass(cls, SideRow)):
+        yield from (file for row in table.values() for file in _snapshots(row))
+    for shared in cluster.files.shared.values():
+        yield from (FileRef(node, Leftover(SNAPSHOT, shared.id), None) for node in shared.nodes)
     for attempt in cluster.attempts.values():
-        yield Kept(attempt.node, Leftover(LOG, attempt.id), attempt.launch.workload)
+        yield FileRef(attempt.node, Leftover(LOG, attempt.id), attempt.launch.workload)
 
 
-def _snapshots(owner: Key, snapshots: list[Saved]) -> Iterator[Kept]:
-    for saved in snapshots:
-        leftover = Leftover(SNAPSHOT, saved.snapshot.id)
-        yield Kept(SERVER, leftover, owner, needed=saved.stored)
-        yield from (Kept(node, leftover, owner, needed=not saved.stored) for node in saved.nodes)
+def _snapshots(row: KindRow) -> Iterator[FileRef]:
+    for saved in row.snapshots:
+        owner, leftover = row.key, Leftover(SNAPSHOT, saved.snapshot.id)
+        yield FileRef(SERVER, leftover, owner, needed=saved.stored)
+        yield from (FileRef(node, leftover, owner, needed=not saved.stored) for node in saved.nodes)

@@ -4,42 +4,19 @@ An actor's or a job's own snapshot goes only to a node that has its release. A g
 cold start loses, so it ties no new actor to an old release: it is restored only where its release is the current one.
 """
 
-from msgspec.structs import replace
-
-from berth.core.kinds.base import Blueprint
-from berth.core.kinds.revisions import drop_golden
-from berth.core.state import Cluster, Node
-from berth.model.attempts import ActorLaunch, Snapshot
-from berth.model.releases import RuntimeReleases, release_of
-from berth.model.spec.tasks import RuntimeName
+from berth.core.state.cluster import Cluster
+from berth.core.state.nodes import Node
+from berth.model.attempts import Profile, Snapshot
+from berth.model.releases import release_of
 
 
-def release_needed(blueprint: Blueprint) -> str:
-    part = blueprint.resumable or blueprint.actor
-    if not (part and part.restore) or (blueprint.actor and blueprint.actor.golden):
-        return ""
-    return release_of(part.restore.needs.runtime_version)
+def release_needed(profile: Profile) -> str:
+    return release_of(profile.restore.needs.runtime_version) if profile.restore and not profile.cold_start else ""
 
 
-def as_launched_on(node: Node, actor: ActorLaunch) -> ActorLaunch:
-    if actor.golden and actor.restore and not _is_current_on(node, actor.restore):
-        return replace(actor, restore=None, golden=False)
-    return actor
-
-
-def note_releases(cluster: Cluster, node: Node, releases: dict[RuntimeName, RuntimeReleases]) -> None:
-    node.record.info = replace(node.record.info, releases=releases)
-    cluster.save(node.record)
-    cluster.review_node(node)
-    drop_outdated_goldens(cluster)
-
-
-def drop_outdated_goldens(cluster: Cluster) -> None:
-    """Those that no node would restore. Their templates take new ones."""
-    for revision in cluster.revisions.values():
-        if revision.golden and is_outdated(cluster, revision.golden.snapshot):
-            cluster.announce(revision.template, "Outdated", "Golden snapshot dropped: no node runs its release.")
-            drop_golden(cluster, revision)
+def as_launched_on(node: Node, profile: Profile) -> Profile:
+    outdated = profile.restore and not _is_current_on(node, profile.restore)
+    return (profile.cold_start if outdated else None) or profile
 
 
 def is_outdated(cluster: Cluster, snapshot: Snapshot) -> bool:

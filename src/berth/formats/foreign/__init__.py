@@ -19,11 +19,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from berth.formats.files import Bundle, Source, parse_sources, read_bundle
+from berth.formats.files import Bundle, Document, parse_sources, read_bundle
 from berth.formats.foreign.amending import amend
-from berth.formats.foreign.context import Context, Made
+from berth.formats.foreign.context import Context, Converted
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
+from berth.validation.wording import quoted
 
 _READERS = ("mantis", "ankaios", "substrate", "kubernetes")
 _MARKS = {"substrate": ("ate.dev/", "atespace", "containers:")}
@@ -50,22 +50,24 @@ def _prepare(context: Context, file: str, text: str) -> str:
     return text
 
 
-def _translate(sources: list[Source], context: Context) -> Bundle:
+def _translate(sources: list[Document], context: Context) -> Bundle:
     if not any(_may_be_foreign(source.value) for source in sources):
         amend(sources, context)
         return Bundle(sources)
     context.bundle = [View.of(source) for source in sources]
     owners = [_owner(view) for view in context.bundle]
     translated = [source for source, owner in zip(sources, owners, strict=True) if owner is None]
-    made: list[Made] = []
+    converted: list[Converted] = []
     for reader in dict.fromkeys(filter(None, owners)):
-        made += reader.read([view for view, its in zip(context.bundle, owners, strict=True) if its is reader], context)
+        converted += reader.read(
+            [view for view, its in zip(context.bundle, owners, strict=True) if its is reader], context
+        )
     for view, owner in zip(context.bundle, owners, strict=True):
         context.warnings += view.warnings() if owner else ()
     amend(translated, context)
-    for each in made:
+    for each in converted:
         line = int(each.origin.place.rpartition(":")[2])
-        translated.append(Source(each.origin.file, line, each.document, each.place, each.origin.unfinished))
+        translated.append(Document(each.origin.file, line, each.document, each.place, each.origin.unfinished))
     # Jobs queue in the order in which they were written, whatever their formats.
     files = {file: rank for rank, file in enumerate(dict.fromkeys(source.file for source in sources))}
     return Bundle(sorted(translated, key=lambda source: (files[source.file], source.line)))

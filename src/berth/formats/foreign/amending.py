@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from berth.formats.files import Source
+from berth.formats.files import Document
 from berth.formats.foreign.context import COMMAND_MARK, Context
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.errors import FieldPath
+from berth.validation.wording import quoted
 
 _TOWARDS_TASKS = ("spec", "job", "groups", "stages", "task", "init", "companions")
 
 
-def amend(sources: list[Source], context: Context) -> None:
+def amend(sources: list[Document], context: Context) -> None:
     """Change the documents in place, and then warn of each option that the whole command had no use for."""
     seen: set[int] = set()  # A YAML alias puts one task in several places.
     for source in sources:

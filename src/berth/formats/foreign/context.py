@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import API_VERSION
+from berth.validation.wording import quoted
 
 Verb = Literal["apply", "convert", "delete", "plan"]
 
@@ -81,8 +81,8 @@ class Context:
         """The image to run for this field, or for `written` if that was found inside it."""
         image = self.swap(view.text() if written is None else written)
         if image.startswith("ko://"):
-            mend = f"Build it, and add `--image {image}=IMAGE`."
-            self.unfinished(view, f"{quoted(image)} is Go source for ko to build, not an image. {mend}")
+            hint = f"Build it, and add `--image {image}=IMAGE`."
+            self.unfinished(view, f"{quoted(image)} is Go source for ko to build, not an image. {hint}")
         return image
 
     def generated_name(self, view: View) -> str:
@@ -93,7 +93,7 @@ class Context:
 
 
 @dataclass
-class Made:
+class Converted:
     """A plain Berth document, and where it came from."""
 
     document: dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from berth.formats.files import Bundle, Source
+from berth.formats.files import Bundle, Document
 from berth.model.errors import Invalid
 from berth.model.names import API_VERSION
 from berth.model.spec.manifests import Manifest
@@ -19,14 +19,14 @@ def convert(bundle: Bundle, namespace: str | None) -> list[dict[str, Any]]:
     ]
 
 
-def checked_if_whole(bundle: Bundle, namespace: str | None) -> Iterator[tuple[Source, Manifest | None]]:
+def checked_if_whole(bundle: Bundle, namespace: str | None) -> Iterator[tuple[Document, Manifest | None]]:
     """Each document with its manifest, or with None if a `${VAR}` that was left in it keeps it from being checked."""
     whole = [not _has_gap(source, namespace) for source in bundle.sources]
     manifests = iter(Bundle([each for each, ok in zip(bundle.sources, whole, strict=True) if ok]).manifests(namespace))
     return ((source, next(manifests) if ok else None) for source, ok in zip(bundle.sources, whole, strict=True))
 
 
-def _has_gap(source: Source, namespace: str | None) -> bool:
+def _has_gap(source: Document, namespace: str | None) -> bool:
     if not (source.unfinished and "$" in str(source.value)):
         return False
     with suppress(Invalid):

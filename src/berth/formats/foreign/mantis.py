@@ -4,13 +4,13 @@ import math
 import re
 from typing import Any
 
-from berth.formats.foreign.context import COMMAND_MARK, Context, Made, manifest
+from berth.formats.foreign.context import COMMAND_MARK, Context, Converted, manifest
 from berth.formats.foreign.mantis_stages import USER_METRIC, read_stage
 from berth.formats.foreign.quartz import five_fields
 from berth.formats.foreign.view import View
-from berth.formats.validation.labels import check_labels
-from berth.formats.wording import quoted
 from berth.model.errors import FieldPath, Invalid
+from berth.validation.labels import check_labels
+from berth.validation.wording import quoted
 
 _WRAPPERS = ("jobDefinition", "jobClusterDefinition")
 _VERSIONS = ("jars", "jobClusterConfigs")
@@ -30,20 +30,20 @@ def owns(document: dict[str, Any]) -> bool:
     return isinstance(first, dict) and any(mark in first for mark in _MARKS)
 
 
-def read(documents: list[View], context: Context) -> list[Made]:
-    made = []
+def read(documents: list[View], context: Context) -> list[Converted]:
+    converted = []
     for document in documents:
         if document["list"]:
             document.call("Mantis job clusters")
             document.skip("prev", "total")
             document["next"].warn("this is one page of several, and Berth does not fetch the others.")
-            made += [_stream(each, context) for each in document["list"]]
+            converted += [_stream(each, context) for each in document["list"]]
         else:
             document.call("Mantis job cluster")
             if isinstance(name := _definition(document)["name"].value, str):
                 document.call(f"Mantis job cluster {quoted(name)}")
-            made.append(_stream(document, context))
-    return made
+            converted.append(_stream(document, context))
+    return converted
 
 
 def _definition(cluster: View) -> View:
@@ -55,7 +55,7 @@ def _first(view: View, keys: tuple[str, ...]) -> View:
     return next((view[key] for key in keys if view[key]), view[keys[0]])
 
 
-def _stream(cluster: View, context: Context) -> Made:
+def _stream(cluster: View, context: Context) -> Converted:
     if cluster["jobMetadata"]:
         cluster.refuse("this is the record of one job. Export its cluster, from /api/v1/jobClusters/NAME.")
     job = _definition(cluster)
@@ -73,7 +73,7 @@ def _stream(cluster: View, context: Context) -> Made:
         **_schedule(job, fields),
         **_ends(job),
     }
-    return Made(manifest("Stream", name, spec, labels=_labels(job["labels"])), cluster, fields)
+    return Converted(manifest("Stream", name, spec, labels=_labels(job["labels"])), cluster, fields)
 
 
 def _name(view: View) -> str:
@@ -135,8 +135,8 @@ def _program(name: str, number: int, version: View, context: Context) -> dict[st
         if context.verb in ("apply", "convert"):
             left = "" if context.applying else f", or fill in {COMMAND_MARK}"
             which = f" for stage {number}" if context.commands else ""
-            mend = f'Name the program{which} with --command "PROGRAM ARGUMENT..."{left}.'
-            context.unfinished(artifact, f"Berth cannot run a Java artifact. {mend}")
+            hint = f'Name the program{which} with --command "PROGRAM ARGUMENT..."{left}.'
+            context.unfinished(artifact, f"Berth cannot run a Java artifact. {hint}")
         command = [COMMAND_MARK]
     return {"image": image, "command": command}
 

@@ -5,8 +5,8 @@ from decimal import Decimal
 from typing import Any
 
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.names import HOSTNAME_LABEL
+from berth.validation.wording import quoted
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 USER_METRIC = "mantis.jobmaster.autoscale.metric"

@@ -3,7 +3,7 @@
 import re
 
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
+from berth.validation.wording import quoted
 
 _DAY_NUMBER = re.compile(r"(?<![/#0-9])[0-9]+")
 

@@ -12,12 +12,12 @@ from functools import reduce
 from operator import getitem
 from typing import Any, NoReturn, TypeVar, overload
 
-from berth.formats.files import Source, documents_in
-from berth.formats.shapes import TRUTHS, WHOLE_NUMBER
-from berth.formats.syntax import Malformed, Tally, parse_text
-from berth.formats.wording import described, dotted, excerpt, quoted, sort_of
+from berth.formats.decoding import TRUTHS, WHOLE_NUMBER
+from berth.formats.files import Document, documents_in
+from berth.formats.syntax import InputSize, Malformed, parse_text
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import suggestion
+from berth.validation.wording import described, dotted, excerpt, quoted, sort_of
 
 T = TypeVar("T")
 
@@ -28,10 +28,10 @@ _NUMBER = re.compile(r"\s*([+-]?(?:[0-9]{1,20}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(
 
 
 @dataclass
-class _Ledger:
+class _ReadState:
     """What has been read of one document."""
 
-    source: Source
+    source: Document
     subject: str
     taken: set[FieldPath] = field(default_factory=set)
     entered: set[FieldPath] = field(default_factory=set)
@@ -45,17 +45,17 @@ class _Ledger:
 class View:
     """One place in a foreign document. `value` is a look at it that takes nothing: text, a map, a list or None."""
 
-    def __init__(self, ledger: _Ledger, path: FieldPath, value: Any) -> None:
-        self._ledger = ledger
+    def __init__(self, state: _ReadState, path: FieldPath, value: Any) -> None:
+        self._state = state
         self.path = path
         self.value = value
 
     @classmethod
-    def of(cls, source: Source) -> "View":
-        return cls(_Ledger(source, _subject(source.value)), (), source.value)
+    def of(cls, source: Document) -> "View":
+        return cls(_ReadState(source, _subject(source.value)), (), source.value)
 
     def __getitem__(self, key: str) -> "View":
-        return View(self._ledger, (*self.path, key), self._map().get(key))
+        return View(self._state, (*self.path, key), self._map().get(key))
 
     def __bool__(self) -> bool:
         """Whether the field is there and is not null."""
@@ -66,27 +66,27 @@ class View:
 
     @property
     def file(self) -> str:
-        return self._ledger.source.file
+        return self._state.source.file
 
     @property
     def place(self) -> str:
         """`file:line`."""
-        return self._ledger.source.place(self.path)
+        return self._state.source.place(self.path)
 
     def at(self, path: FieldPath) -> "View":
         """A place further in, which is known to be there."""
-        return View(self._ledger, (*self.path, *path), reduce(getitem, path, self.value))
+        return View(self._state, (*self.path, *path), reduce(getitem, path, self.value))
 
     def call(self, subject: str) -> None:
         """Say how messages name this document, where it has no `kind` and `metadata.name`."""
-        self._ledger.subject = subject
+        self._state.subject = subject
 
     def items(self) -> list["View"]:
         """The items of a list, each still to be taken. A missing list is empty."""
         if self and not isinstance(self.value, list):
             self.refuse(f"expected a list, but found {sort_of(self.value)}. Write [a, b].")
         self._enter(self.path)
-        return [View(self._ledger, (*self.path, index), item) for index, item in enumerate(self.value or ())]
+        return [View(self._state, (*self.path, index), item) for index, item in enumerate(self.value or ())]
 
     def entries(self) -> dict[str, "View"]:
         """The entries of a map, each still to be taken. A missing map is empty."""
@@ -95,7 +95,7 @@ class View:
 
     def take(self) -> Any:
         """The plain value, with all that is in it."""
-        self._ledger.taken.add(self.path)
+        self._state.taken.add(self.path)
         self._enter(self.path)
         return self.value
 
@@ -161,13 +161,13 @@ class View:
         text = self.text() if text is None else text
         self.take()
         # A block scalar's text starts on the line after its key. In any other, the lines are near enough.
-        above = self._ledger.source.line_of(self.path) - ("\n" not in text)
+        above = self._state.source.line_of(self.path) - ("\n" not in text)
         try:
-            sources = documents_in(self.file, parse_text(text, Tally(), lines_above=above))
+            sources = documents_in(self.file, parse_text(text, InputSize(), lines_above=above))
         except Malformed as error:
             raise Invalid(self._message(str(error), f"{self.file}:{error.line}")) from None
-        views = [View(_Ledger(each, self._ledger.subject, host=self), (), each.value) for each in sources]
-        self._ledger.embedded += views
+        views = [View(_ReadState(each, self._state.subject, host=self), (), each.value) for each in sources]
+        self._state.embedded += views
         return views
 
     def refuse(self, message: str) -> NoReturn:
@@ -177,32 +177,32 @@ class View:
     def warn(self, message: str = NO_EFFECT) -> None:
         """Take the field, with a warning in these words. A missing field gives none, and no field gives two."""
         if self.take() is not None:
-            self._ledger.warnings.setdefault(self.path, message)
+            self._state.warnings.setdefault(self.path, message)
 
     def leave_unfinished(self, message: str) -> None:
         """Warn, even of a missing field, and excuse what is made of this document from Berth's checks."""
         self.take()
-        self._ledger.warnings[self.path] = message
+        self._state.warnings[self.path] = message
         view: View | None = self
         while view is not None:
-            view._ledger.unfinished, view = True, view._ledger.host
+            view._state.unfinished, view = True, view._state.host
 
     @property
     def unfinished(self) -> bool:
-        return self._ledger.unfinished
+        return self._state.unfinished
 
     def warnings(self, *, of_fields_left: bool = True) -> list[str]:
         """Of a whole document, once it has been read: the reader's own, and one for each field that it left."""
         left = self._left(self.path, self.value) if of_fields_left else ()
-        found = dict.fromkeys(left, NO_EFFECT) | self._ledger.warnings
-        paths = sorted(found, key=self._ledger.source.line_of)
-        own = [View(self._ledger, path, None)._message(found[path], level="warning") for path in paths]
-        return list(dict.fromkeys(own + [line for view in self._ledger.embedded for line in view.warnings()]))
+        found = dict.fromkeys(left, NO_EFFECT) | self._state.warnings
+        paths = sorted(found, key=self._state.source.line_of)
+        own = [View(self._state, path, None)._message(found[path], level="warning") for path in paths]
+        return list(dict.fromkeys(own + [line for view in self._state.embedded for line in view.warnings()]))
 
     def _left(self, path: FieldPath, value: Any) -> Iterator[FieldPath]:
-        if value is None or path in self._ledger.taken:
+        if value is None or path in self._state.taken:
             return
-        if (path and path not in self._ledger.entered) or not isinstance(value, dict | list):
+        if (path and path not in self._state.entered) or not isinstance(value, dict | list):
             yield path
             return
         children: Iterable[tuple[str | int, Any]] = value.items() if isinstance(value, dict) else enumerate(value)
@@ -210,7 +210,7 @@ class View:
             yield from self._left((*path, step), child)
 
     def _enter(self, path: FieldPath) -> None:
-        self._ledger.entered.update(path[:length] for length in range(len(path) + 1))
+        self._state.entered.update(path[:length] for length in range(len(path) + 1))
 
     def _map(self) -> dict[str, Any]:
         if self and not isinstance(self.value, dict):
@@ -222,17 +222,17 @@ class View:
             self.refuse("this field is missing. Add it.")
         return default
 
-    def _matching(self, pattern: re.Pattern[str], what: str, mend: str) -> str:
+    def _matching(self, pattern: re.Pattern[str], what: str, hint: str) -> str:
         if not (match := pattern.fullmatch(self.value) if isinstance(self.value, str) else None):
-            self.refuse(f"expected {what}, but found {described(self.value)}. {mend}")
+            self.refuse(f"expected {what}, but found {described(self.value)}. {hint}")
         return match[1]
 
     def _message(self, message: str, place: str | None = None, level: str = "") -> str:
-        parts = (place or self.place, level, self._ledger.subject, dotted(self._whole_path()), message)
+        parts = (place or self.place, level, self._state.subject, dotted(self._whole_path()), message)
         return ": ".join(filter(None, parts))
 
     def _whole_path(self) -> FieldPath:
-        host = self._ledger.host
+        host = self._state.host
         return self.path if host is None else (*host._whole_path(), *self.path)
 
 

@@ -89,6 +89,10 @@ def moment(epoch_s: float) -> datetime:
     return datetime.fromtimestamp(round(epoch_s, 3), UTC)
 
 
+def show_moment(epoch_s: float) -> str:
+    return f"{moment(epoch_s):%Y-%m-%d %H:%M:%S} UTC"
+
+
 class View(Struct, kw_only=True, rename="camel"):
     """A part of a reply."""
 
@@ -127,113 +131,14 @@ class SnapshotView(View, kw_only=True):
     """That of gVisor which wrote it, and which alone can restore it."""
 
 
-class ActorStatus(Status, kw_only=True):
-    worker: str | None = None
-    template_generation: int = 0
-    snapshot: SnapshotView | None = None
-    previous_snapshot: SnapshotView | None = None
-    rollbacks: int = 0
-    snapshots: dict[str, SnapshotView] = {}
-    """Those that have names."""
-    forked_from: str | None = None
-    awake_until: datetime | None = None
-    expires_at: datetime | None = None
-
-
-class TemplateStatus(Status, kw_only=True):
-    actors: int = 0
-    snapshot: SnapshotView | None = None
-
-
-class JobStatus(Status, kw_only=True):
-    succeeded: int = 0
-    failures: int = 0
-    exit_code: int | None = None
-    total: int = 0
-    """How many indexes must succeed."""
-    flavors: list[str] = []
-    evictions: int = 0
-    last_eviction: str | None = None
-
-
-class CronJobStatus(Status, kw_only=True):
-    next_at: datetime | None = None
-    last_at: datetime | None = None
-    active: list[str] = []
-    finished: list[str] = []
-
-
-class QuotaUse(View, kw_only=True):
-    flavor: str | None
-    resource: str
-    nominal: str
-    used: str
-    """By this queue and all below it."""
-    borrowed: str
-
-
-class QueueStatus(Status, kw_only=True):
-    usage: list[QuotaUse] = []
-    running: int = 0
-    waiting: int = 0
-    share: float | None = 0
-    """What it borrows of its dominant resource, as a part of its tree's, over its weight. Null is infinite."""
-
-
-class ServiceStatus(Status, kw_only=True):
-    replicas: int = 0
-    ready: int = 0
-    """Replicas that take traffic, of any version."""
-    updated: int = 0
-    """Those of them that run the current spec."""
-    restarts: int = 0
-    exit_code: int | None = None
-    """Of the replica that exited last."""
-
-
-class StageStatus(View, kw_only=True):
-    """Rates and use are sums over its workers, and null unless a node has told of them in the last few seconds."""
-
-    name: str
-    workers: int
-    """How many it should have, which autoscaling may have changed."""
-    running: int
-    rate: float | None = None
-    drop_rate: float | None = None
-    """Both in events a second."""
-    cpu: float | None = None
-    memory_bytes: int | None = None
-    counters: dict[str, int] = {}
-    """Those of `berth.model.api.streams.Counters`, over all the workers that this version has had."""
-    metrics: dict[str, float] = {}
-    """The user's own, as means."""
-    last_error: str | None = None
-
-
-class StreamStatus(Status, kw_only=True):
-    serving_generation: int | None = None
-    stages: list[StageStatus] = []
-    """Of the version that serves, or else of the one that is starting."""
-    subscribers: int = 0
-    resubmits: int = 0
-    next_at: datetime | None = None
-
-
-class PoolStatus(Status, kw_only=True):
-    workers: int = 0
-    busy: int = 0
-    waiting: int = 0
-
-
-class WorkerStatus(Status, kw_only=True):
-    pool: str
-    actor: str | None = None
-    node: str | None = None
-
-
-class CpuPoolsStatus(Status, kw_only=True):
-    nodes: list[str] = []
-    """Those whose CPUs it divides."""
+class Action(StrEnum):
+    SUSPEND = "suspend"
+    RESUME = "resume"
+    SCALE = "scale"
+    CORDON = "cordon"
+    UNCORDON = "uncordon"
+    DRAIN = "drain"
+    DELETE = "delete"
 
 
 HELD_BY_ANOTHER = "another namespace"

@@ -1,1 +1,1 @@
-"""What users write: manifests, and the specs and tasks in them."""
+"""What users write: the parts of manifests that are no one kind's own."""

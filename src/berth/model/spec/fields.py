@@ -13,7 +13,6 @@ Resources = Annotated[dict[str, str], Meta(title="resources")]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Priority = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
 Members = Annotated[int, Meta(ge=1, le=10_000)]
-Workers = Annotated[int, Meta(ge=1, le=1000)]
 Tolerations = Annotated[tuple[str, ...], Meta(title="tolerations")]
 """Each is `key`, for a taint with any value, or `key=value`."""
 Data = Annotated[dict[str, str], Meta(title="data")]

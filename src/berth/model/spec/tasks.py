@@ -1,8 +1,5 @@
 """The task, which every workload runs: as a user writes it, and as a node is given it."""
 
-# msgspec gives each instance its own copy of an empty default.
-# ruff: noqa: RUF012
-
 from enum import StrEnum
 from typing import Annotated, Literal
 

@@ -1,18 +1,20 @@
 """The OpenAPI document, generated from the table of routes and their types."""
 
 import re
-from functools import cache
+from functools import cache, reduce
 from http import HTTPStatus
+from operator import or_
 from types import UnionType
 from typing import Any, get_args, get_type_hints
 
 import msgspec
 from aiohttp import web
 
-from berth.model.api import status
+from berth.formats.native import applied_kinds, manifest_type
+from berth.kinds.catalog import policies
+from berth.model.api.status import Status
 from berth.model.errors import ERRORS_BY_CODE
 from berth.model.names import Kind
-from berth.model.spec.manifests import Manifest
 from berth.model.version import VERSION
 from berth.net.health import LIVE_PATH, READY_PATH, Health
 from berth.net.trust import AUTHORITY_PATH
@@ -26,31 +28,20 @@ PEM = "application/x-pem-file"
 _REFERENCE = "#/components/schemas/{name}"
 _NAME = {"type": "string", "pattern": "^[A-Za-z0-9_-]{1,63}$"}
 _IN_PATH: dict[str, Json] = {"kind": {"enum": [kind.plural for kind in Kind]}, "snapshot": _NAME}
-_STATUSES = {
-    Kind.ACTOR: status.ActorStatus,
-    Kind.ACTOR_TEMPLATE: status.TemplateStatus,
-    Kind.CPU_POOLS: status.CpuPoolsStatus,
-    Kind.CRON_JOB: status.CronJobStatus,
-    Kind.JOB: status.JobStatus,
-    Kind.NODE: status.NodeStatus,
-    Kind.QUEUE: status.QueueStatus,
-    Kind.SERVICE: status.ServiceStatus,
-    Kind.STREAM: status.StreamStatus,
-    Kind.WORKER: status.WorkerStatus,
-    Kind.WORKER_POOL: status.PoolStatus,
-}
-# A Secret is shown as the names of its keys.
-_SPECS = {Kind(each.__name__): get_type_hints(each)["spec"] for each in get_args(Manifest) if each.__name__ != "Secret"}
+_MANIFESTS = {kind: manifest_type(kind) for kind in applied_kinds()}
+_ANY_MANIFEST = reduce(or_, _MANIFESTS.values())
+_SPECS = {kind: get_type_hints(cls)["spec"] for kind, cls in _MANIFESTS.items() if not cls.confidential}
+_STATUSES = {kind: its.status_type for kind, its in sorted(policies().items()) if its.status_type is not Status}
 
 
 @cache
 def document() -> Json:
     typed = [each for route in ROUTES for each in (route.body, route.query, route.reply) if _is_json(each)]
-    shapes = [ErrorReply, Health, Manifest, *_SPECS.values(), *_STATUSES.values()]
+    shapes = [ErrorReply, Health, _ANY_MANIFEST, *_SPECS.values(), *_STATUSES.values()]
     types = list(dict.fromkeys([*shapes, *(choice for each in typed for choice in _choices(each))]))
     references, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
     schemas = dict(zip(types, references, strict=True))
-    components["Documents"]["properties"]["items"]["items"] = schemas[Manifest]
+    components["Documents"]["properties"]["items"]["items"] = schemas[_ANY_MANIFEST]
     components["Object"]["allOf"] = [_of_kind(kind, schemas) for kind in Kind if kind in _SPECS | _STATUSES]
     paths = _open_paths(schemas[Health])
     for route in ROUTES:

@@ -7,8 +7,8 @@ import msgspec
 from berth.model.api.access import Power, Role, TokenRequest, TokenView
 from berth.model.api.status import HELD_BY_ANOTHER, NodeStatus, Object, moment
 from berth.model.errors import Forbidden
-from berth.model.names import Key, Kind
-from berth.model.spec.manifests import Document, Service, tasks_in
+from berth.model.names import Key, Kind, Trait
+from berth.model.spec.manifests import Manifest
 from berth.model.spec.tasks import CompanionSpec, RuntimeName, TaskSpec
 
 # The ways in which Podman and skopeo name an image that is on the host, and not in a registry.
@@ -66,7 +66,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def require_read(self, kind: Kind, namespace: str | None) -> None:
         # Nodes and pools are everyone's surroundings, but a worker names an actor of any namespace.
-        if kind.namespaced or kind is Kind.WORKER:
+        if kind.namespaced or Trait.CROSS_NAMESPACE in kind.traits:
             self.require_namespace(namespace or None)
 
     def screen(self, shown: Object) -> Object:
@@ -81,7 +81,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         self.require(Role.EDITOR if key.kind.namespaced else Role.ADMIN)
         self.require_namespace(key.namespace or None)
 
-    def require_powers(self, manifest: Document) -> None:
+    def require_powers(self, manifest: Manifest) -> None:
         if lacking := {power: use for power, use in _powers_used(manifest) if power not in self.powers}:
             raise Forbidden(
                 f"{manifest.key} uses {' and '.join(lacking.values())}, which is power over the host that this token "
@@ -108,11 +108,11 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
 
-def _powers_used(manifest: Document) -> Iterator[tuple[Power, str]]:
+def _powers_used(manifest: Manifest) -> Iterator[tuple[Power, str]]:
     """An Actor uses none: whoever applied its template chose what runs. Nor is `user` one, inside a sandbox."""
-    for task in tasks_in(manifest).values():
+    for task in manifest.tasks.values():
         yield from _powers_of_task(task)
-    if isinstance(manifest, Service) and manifest.spec.tcp_port:
+    if manifest.tcp_port:
         yield Power.PORTS, "a host's port"
 
 

@@ -19,7 +19,8 @@ from msgspec.structs import replace
 from berth.model.attempts import Launch, Secrets
 from berth.model.errors import BerthError
 from berth.model.names import Key, Kind
-from berth.model.spec.manifests import Manifest, Secret
+from berth.model.spec.manifests import Manifest
+from berth.model.spec.settings import Secret
 from berth.store.store import Store
 from berth.system.files import replace_file
 

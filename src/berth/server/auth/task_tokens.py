@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from berth.core.lifecycle import SETTLED
-from berth.core.records import Attempt
+from berth.core.records.attempts import Attempt
 from berth.model.api.access import Role
 from berth.model.api.streams import KEY_VARIABLE
 from berth.model.attempts import Launch
@@ -25,7 +25,7 @@ class TaskTokens:
         issued = {}
         if launch.task.api:
             issued["BERTH_TOKEN"] = with_pin(self._token(launch.attempt), self._pin)
-        if launch.worker and launch.worker.heartbeat:
+        if launch.heartbeat:
             # No attempt's id has a space in it, so this is no token's signature.
             issued[KEY_VARIABLE] = hmac.digest(
                 self._key, f"streams of {launch.workload.namespace}".encode(), "sha256"

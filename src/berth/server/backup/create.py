@@ -16,7 +16,8 @@ import msgspec
 from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
-from berth.core.records import ActorRecord, AnyRow, JobRecord, Revision, Saved, Share
+from berth.core.records.cluster import SharedSnapshot
+from berth.core.records.objects import KindRow, SnapshotRef
 from berth.model.api.backups import MAX_NAMED, Contents
 from berth.model.errors import Unavailable
 from berth.model.version import VERSION
@@ -26,11 +27,10 @@ from berth.snapshots.archive import Archive
 from berth.snapshots.local import Damaged, Missing
 from berth.store import dump, schema
 from berth.store.database import HEAD, cause_of
+from berth.store.store import decode_row
 from berth.system.clock import epoch_now
 
 CHUNK_BYTES = 2**20
-
-_decode_row = msgspec.json.Decoder(AnyRow).decode
 
 
 def fingerprint(keys: Keys) -> str:
@@ -61,7 +61,7 @@ async def stream(
         reading.result()
         while chunk := await asyncio.to_thread(frames.read, CHUNK_BYTES):
             yield chunk
-        for saved in (msgspec.json.decode(line, type=Saved) for line in snapshots):
+        for saved in (msgspec.json.decode(line, type=SnapshotRef) for line in snapshots):
             if not saved.stored:
                 contents.on_nodes[saved.nodes[0]] = contents.on_nodes.get(saved.nodes[0], 0) + 1
             elif not with_snapshots:
@@ -102,12 +102,12 @@ def _spool(
         ) from None
 
 
-def _saved_in(page: dump.Page, shared: dict[str, bool]) -> Iterator[Saved]:
-    """Each once. Only a snapshot with a `Share` can come twice, and those rows come before any actor's."""
-    for row in (_decode_row(each["body"]) for each in page):
-        if isinstance(row, Share):
+def _saved_in(page: dump.Page, shared: dict[str, bool]) -> Iterator[SnapshotRef]:
+    """Each once. Only a snapshot with a `SharedSnapshot` can come twice, and those rows come before any actor's."""
+    for row in (decode_row(each["body"]) for each in page):
+        if isinstance(row, SharedSnapshot):
             shared[row.id] = False
-        elif isinstance(row, ActorRecord | JobRecord | Revision):
+        elif isinstance(row, KindRow):
             for saved in row.snapshots:
                 if not shared.get(saved.snapshot.id):
                     yield saved
@@ -115,7 +115,9 @@ def _saved_in(page: dump.Page, shared: dict[str, bool]) -> Iterator[Saved]:
                     shared[saved.snapshot.id] = True
 
 
-async def _snapshot(archive: Archive, saved: Saved, writer: Writer, contents: Contents) -> AsyncGenerator[bytes, None]:
+async def _snapshot(
+    archive: Archive, saved: SnapshotRef, writer: Writer, contents: Contents
+) -> AsyncGenerator[bytes, None]:
     yield writer.frame(Sort.SNAPSHOT, saved.snapshot)
     try:
         async with aclosing(archive.get(saved.snapshot.id)) as chunks:

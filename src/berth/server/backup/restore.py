@@ -13,8 +13,6 @@ import msgspec
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from berth.core.nodes import restoring
-from berth.core.records import AnyRow
 from berth.model.api.backups import Contents
 from berth.model.attempts import Snapshot
 from berth.model.data_folder import DATABASE_FILE, NODE_FOLDER, SEALING_KEY_FILE, SERVER_LOCK, TLS_FOLDER
@@ -29,13 +27,12 @@ from berth.snapshots.local import Damaged
 from berth.store import dump, schema
 from berth.store.batch import encode
 from berth.store.database import HEAD, cause_of, describe, is_url, open_database
+from berth.store.store import decode_row
 from berth.system.clock import new_id
 from berth.system.files import exclusive_lock, replace_file
 
 _AUTHORITY_FILE = f"{TLS_FOLDER}/ca.pem"
 _KEY_FILES = (SEALING_KEY_FILE, _AUTHORITY_FILE)
-
-_decode_row = msgspec.json.Decoder(AnyRow).decode
 
 
 class _Abandoned(Exception):
@@ -119,7 +116,7 @@ async def _read_into(reader: Reader, connection: Connection, archive: Archive, a
             rows = reader.decode(payload, Rows)
             if rows.table in (schema.records.name, schema.objects.name):
                 for each in rows.rows:
-                    if restoring.mark(row := _decode_row(each["body"]), reader.head.taken_at, incarnation):
+                    if (row := decode_row(each["body"])).mark_restored(reader.head.taken_at, incarnation):
                         each["body"] = encode(row)
             dump.insert(connection, rows.table, rows.rows)
         elif sort == Sort.SNAPSHOT:

@@ -8,10 +8,12 @@ import asyncio
 from collections import Counter
 from datetime import datetime
 
-from berth.core.records import Stored, Workload
-from berth.core.scheduling.pending import Line
-from berth.core.state import Cluster
+from berth.core.policy.base import policy_for
+from berth.core.records.objects import Stored, Workload
+from berth.core.state.cluster import Cluster
+from berth.core.state.pending import PendingGroup
 from berth.core.status import views
+from berth.kinds import REGISTRY
 from berth.model.api.status import Object, State, Status, View, moment
 from berth.model.names import Key, Kind
 from berth.server.control import Control
@@ -20,20 +22,8 @@ from berth.server.dashboard.concerns import MAX_GROUPS, Concern, Concerns, Stand
 OBJECTS_PER_TURN = 100
 """Between turns the event loop gets on with wakes and heartbeats."""
 
-COUNTED = (
-    Kind.NODE,
-    Kind.CPU_POOLS,
-    Kind.QUEUE,
-    Kind.SERVICE,
-    Kind.STREAM,
-    Kind.ACTOR_TEMPLATE,
-    Kind.CRON_JOB,
-    Kind.JOB,
-    Kind.ACTOR,
-)
-"""What others depend on comes first, as its trouble is likely to be the cause of theirs."""
-_FAILED_STATES = {Kind.JOB: State.FAILED, Kind.ACTOR: State.CRASHED}
-"""Of the kinds that leave memory once they have failed."""
+_RANKS = {kind: its.listed for kind, its in REGISTRY.items() if its.listed is not None}
+COUNTED = sorted(_RANKS, key=_RANKS.__getitem__)
 
 
 class Tally(View, kw_only=True):
@@ -66,9 +56,9 @@ class _Census:
         self._states = {kind: Counter[State]() for kind in COUNTED}
         self._standings = Counter[tuple[Kind, Standing]]()
         self._concerns = {Standing.FAILING: Concerns(), Standing.WAITING: Concerns()}
-        self._of_line: dict[tuple[Line, Kind], Status] = {}
-        revisions = control.cluster.revisions.values()
-        self._actors = sum(each.actors for each in revisions if scope in (None, each.template.namespace))
+        self._of_group: dict[tuple[PendingGroup, Kind], Status] = {}
+        self._policies = {kind: policy_for(control.cluster, kind) for kind in COUNTED}
+        self._totals = {kind: policy.population(control.cluster, scope) for kind, policy in self._policies.items()}
 
     async def count_awake(self) -> None:
         cluster = self._control.cluster
@@ -83,18 +73,18 @@ class _Census:
 
     async def count_failed(self) -> None:
         store = self._control.store
-        for kind, state in _FAILED_STATES.items():
+        for kind in (kind for kind in COUNTED if kind.dormant):
             if keys := await store.search(kind, self._scope, None, MAX_GROUPS, failed=True):
                 count = len(keys) if len(keys) < MAX_GROUPS else await store.count_failed(kind, self._scope)
-                self._states[kind][state] = count
+                self._states[kind][State.CRASHED if self._policies[kind].stateful else State.FAILED] = count
                 self._standings[kind, Standing.FAILING] += count
                 for key, shown in await self._view(keys):
                     if shown and _is_failure(shown.status):
                         self._concerns[Standing.FAILING].add(key, shown.metadata.name, shown.status)
 
     def result(self) -> Overview:
-        actors = self._states[Kind.ACTOR]
-        actors[State.SUSPENDED] += max(0, self._actors - actors.total())
+        for kind, states in self._states.items():
+            states[State.SUSPENDED] += max(0, self._totals[kind] - states.total())
         tallies = [
             Tally(
                 kind=kind,
@@ -114,24 +104,24 @@ class _Census:
         return await self._control.preview(keys, lambda cluster: [(key, views.view(cluster, key)) for key in keys])
 
     def _look_at(self, cluster: Cluster, key: Key) -> None:
-        if key.kind is Kind.NODE and (shown := views.view(cluster, key)):
+        if key.kind.derived and (shown := views.view(cluster, key)):
             self._count(key, shown.metadata.name, shown.status)
         elif (record := cluster.objects.get(key)) and not _is_left_to_the_store(record):
             self._count(key, record.manifest.metadata.name, self._status(cluster, record))
 
     def _status(self, cluster: Cluster, record: Stored) -> Status:
-        """Work that has never run, and stands in one line, waits for one reason. There may be thousands."""
-        line = cluster.lines.of(record.key)
-        if line is None or not isinstance(record, Workload) or record.slots or record.uid in cluster.by_owner:
+        """Work that has never run, and is in one pending group, waits for one reason. There may be thousands."""
+        group = cluster.pending.of(record.key)
+        if group is None or not isinstance(record, Workload) or record.slots or record.uid in cluster.attempts.by_owner:
             return views.view_record(cluster, record).status
-        if (shared := (line, record.key.kind)) not in self._of_line:
-            self._of_line[shared] = views.view_record(cluster, record).status
-        return self._of_line[shared]
+        if (shared := (group, record.key.kind)) not in self._of_group:
+            self._of_group[shared] = views.view_record(cluster, record).status
+        return self._of_group[shared]
 
     def _count(self, key: Key, name: str, status: Status) -> None:
-        if key.kind is Kind.JOB and status.state is State.SUCCEEDED:
+        if key.kind.dormant and status.state is State.SUCCEEDED:
             return
-        standing = standing_of(key.kind, status, self._now)
+        standing = standing_of(status, self._now, stateful=self._policies[key.kind].stateful)
         self._states[key.kind][status.state] += 1
         self._standings[key.kind, standing] += 1
         if standing is not Standing.WELL:
@@ -139,7 +129,7 @@ class _Census:
 
 
 def _is_left_to_the_store(record: Stored) -> bool:
-    return record.key.kind in _FAILED_STATES and isinstance(record, Workload) and record.failure is not None
+    return record.key.kind.dormant and isinstance(record, Workload) and record.failure is not None
 
 
 def _is_failure(status: Status) -> bool:

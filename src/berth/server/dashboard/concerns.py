@@ -53,13 +53,13 @@ class Standing(StrEnum):
     WELL = "well"
 
 
-def standing_of(kind: Kind, status: Status, now: datetime) -> Standing:
+def standing_of(status: Status, now: datetime, *, stateful: bool) -> Standing:
     if isinstance(status, NodeStatus) and status.reason is Reason.NODE_LEFT:
         return Standing.WELL  # It was asked to.
     if status.state in (State.FAILED, State.CRASHED, State.UNRESPONSIVE, State.UNKNOWN):
         return Standing.FAILING
-    # An actor goes on telling of its last rollback, although it is well again.
-    if status.reason in _FAULTS and (kind is not Kind.ACTOR or _is_failing_actor(status)):
+    # What is stateful goes on telling of its last rollback, although it is well again.
+    if status.reason in _FAULTS and (not stateful or _is_failing_now(status)):
         return Standing.FAILING
     if status.state is State.PENDING or status.reason in _DELAYS:
         return Standing.WAITING
@@ -67,7 +67,7 @@ def standing_of(kind: Kind, status: Status, now: datetime) -> Standing:
     return Standing.WAITING if slow else Standing.WELL
 
 
-def _is_failing_actor(status: Status) -> bool:
+def _is_failing_now(status: Status) -> bool:
     return status.state is State.PENDING or status.reason in (Reason.SUSPEND_FAILED, Reason.NOT_ANSWERING)
 
 

@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from berth.core.kinds import stream_views
-from berth.core.kinds.catalog import policy_of
-from berth.core.records import PoolRecord, ServiceRecord, StreamRecord
-from berth.core.scheduling.placement.room import pool_size
-from berth.core.scheduling.status import queue_status
-from berth.core.state import Cluster, Node
+from berth.core.placement.room import pool_size
+from berth.core.state.cluster import Cluster
+from berth.core.state.nodes import Node
+from berth.kinds.queue.policy import queue_status
+from berth.kinds.service.record import ServiceRecord
+from berth.kinds.stream.readings import Readings
+from berth.kinds.stream.record import StreamRecord
+from berth.kinds.stream.status import stream_status
 from berth.model.api.status import Reason
 from berth.model.attempts import Phase
 from berth.model.link.metrics import Vitals
 from berth.model.quantities import amount, is_cpu
+from berth.model.spec.settings import WorkerPool
 from berth.server.metrics.meters import WORKLOADS
 from berth.server.metrics.page import Labels, Page
 from berth.server.metrics.totals import LAG_BOUNDS_S
@@ -25,7 +28,7 @@ def of_cluster(cluster: Cluster, vitals: Mapping[int, Vitals]) -> Page:
     """`vitals` are the latest on each open link."""
     page = Page()
     _of_nodes(page, cluster)
-    _of_agents(page, {(node.name,): vitals[at] for at, node in cluster.connections.items() if at in vitals})
+    _of_agents(page, {(node.name,): vitals[at] for at, node in cluster.nodes.connections.items() if at in vitals})
     _of_attempts(page, cluster)
     _of_pools(page, cluster)
     _of_queues(page, cluster)
@@ -45,7 +48,7 @@ def _read(resource: str, quantity: str) -> float:
 def _state_of(node: Node) -> str:
     if not node.takes_work:
         return "left" if node.record.absence and node.record.absence.reason is Reason.NODE_LEFT else "unknown"
-    return "cordoned" if node.record.cordoned else "set_aside" if node.set_aside else "ready"
+    return "cordoned" if node.record.cordoned else "set_aside" if node.quarantined else "ready"
 
 
 def _of_nodes(page: Page, cluster: Cluster) -> None:
@@ -83,28 +86,32 @@ def _of_attempts(page: Page, cluster: Cluster) -> None:
     late_from = 0 if cluster.on_hold else cluster.now - OVERDUE_AFTER_S
     overdue = sum(attempt.deadline is not None and attempt.deadline < late_from for attempt in attempts)
     page.gauge("berth_attempts_overdue", "", "Attempts past their deadline, which should never be.", {(): overdue})
-    page.gauge("berth_actors_frozen", "", "Those of the running actors that are frozen.", {(): len(cluster.frozen)})
-    uncopied = len(cluster.uncopied)
-    page.gauge("berth_snapshots_uncopied", "", "Snapshots that exist on one node alone.", {(): uncopied})
-    garbage = len(cluster.store_garbage) + sum(len(node.garbage) for node in cluster.nodes.values())
+    page.gauge(
+        "berth_actors_frozen", "", "Those of the running actors that are frozen.", {(): len(cluster.attempts.frozen)}
+    )
+    unreplicated = len(cluster.files.unreplicated)
+    page.gauge("berth_snapshots_uncopied", "", "Snapshots that exist on one node alone.", {(): unreplicated})
+    garbage = len(cluster.files.tombstones) + sum(len(node.tombstones) for node in cluster.nodes.values())
     page.gauge("berth_files_to_delete", "", "Snapshots and logs whose deletion is not yet confirmed.", {(): garbage})
 
 
 def _of_pools(page: Page, cluster: Cluster) -> None:
-    pools = [key.name for key, record in cluster.objects.items() if isinstance(record, PoolRecord)]
+    pools = [pool.key.name for pool in cluster.settings(WorkerPool)]
     page.gauge("berth_pool_workers", "pool", "A pool's size.", {(pool,): pool_size(cluster, pool) for pool in pools})
-    busy = {(pool,): len(cluster.workers.get(pool, ())) for pool in pools}
+    busy = {(pool,): len(cluster.pools.taken.get(pool, ())) for pool in pools}
     page.gauge("berth_pool_busy_workers", "pool", "Those of its workers that hold an actor.", busy)
-    waiting = {(pool,): cluster.lines.waiting_for(pool) for pool in pools}
+    waiting = {(pool,): cluster.pending.waiting_for(pool) for pool in pools}
     page.gauge("berth_pool_waiting", "pool", "Actors that wait for one of its workers.", waiting)
 
 
 def _of_queues(page: Page, cluster: Cluster) -> None:
     accounts = [account for account in cluster.ledger.accounts.values() if account.exists]
-    lines = {name or "": cluster.lines.in_queue(name) for name in (None, *(account.name for account in accounts))}
-    waiting = {(name,): sum(len(line.arrivals) for line in its) for name, its in lines.items()}
+    groups = {name or "": cluster.pending.in_queue(name) for name in (None, *(account.name for account in accounts))}
+    waiting = {(name,): sum(len(group.waiters) for group in its) for name, its in groups.items()}
     page.gauge("berth_queue_waiting", "queue", "Workloads that wait in a queue, or with none.", waiting)
-    ages = {(name,): max((cluster.now - line.arrivals[0].at for line in its), default=0) for name, its in lines.items()}
+    ages = {
+        (name,): max((cluster.now - group.waiters[0].at for group in its), default=0) for name, its in groups.items()
+    }
     page.gauge("berth_queue_oldest_seconds", "queue", "The age of the oldest of them.", ages)
     uses = [(account.name, use) for account in accounts for use in queue_status(cluster, account, 0).usage]
     for column, text in (
@@ -121,9 +128,10 @@ def _of_queues(page: Page, cluster: Cluster) -> None:
 def _of_services(page: Page, cluster: Cluster) -> None:
     wanted: dict[Labels, float] = {}
     ready: dict[Labels, float] = {}
-    for key, service in cluster.objects.items():
-        if isinstance(service, ServiceRecord) and not service.deleting:
-            wanted[key.namespace, key.name] = len(service.unfinished(policy_of(service).slot_count(service)))
+    for service in cluster.each(ServiceRecord):
+        if not service.deleting:
+            key = service.key
+            wanted[key.namespace, key.name] = len(service.replicas)
             ready[key.namespace, key.name] = sum(attempt.ready for attempt in cluster.live(service))
     page.gauge("berth_service_replicas", "namespace name", "The replicas that a service should have.", wanted)
     page.gauge("berth_service_ready_replicas", "namespace name", "Those that are ready.", ready)
@@ -133,12 +141,11 @@ def _of_streams(page: Page, cluster: Cluster) -> None:
     wanted: dict[Labels, float] = {}
     ready: dict[Labels, float] = {}
     events: dict[Labels, float] = {}
-    for key, stream in cluster.objects.items():
-        if not (isinstance(stream, StreamRecord) and stream.runs):
-            continue
+    for stream in (each for each in cluster.each(StreamRecord) if each.runs):
+        key, readings = stream.key, Readings.of(cluster, stream)
         # A total that lacks a worker would dip, and Prometheus would take its return for a burst.
-        unheard = {each.stage for each in cluster.live(stream) if each.ready and not cluster.readings.last(each.id)}
-        for stage in stream_views.status(cluster, stream).stages:
+        unheard = {each.stage for each in cluster.live(stream) if each.ready and not readings.last(each)}
+        for stage in stream_status(cluster, stream).stages:
             labels = key.namespace, key.name, stage.name
             wanted[labels], ready[labels] = stage.workers, stage.running
             if stage.name not in unheard:

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from berth.core.events import Admitted, Moved, Outcome, Resubmitted
 from berth.core.lifecycle import Fault, fault_of
+from berth.core.state.outcome import Admitted, Moved, Outcome, Resubmitted
+from berth.kinds.catalog import kinds_that_run_tasks
 from berth.model.api.status import Reason
 from berth.model.attempts import Phase
 from berth.model.link.metrics import Histogram, Tier, Traffic
@@ -12,7 +13,7 @@ from berth.model.names import Kind
 MAX_REFUSAL_CAUSES = 100
 MAX_REASON_CHARS = 40
 OTHER_CAUSE = (0, "Other")
-WORKLOADS = (Kind.ACTOR, Kind.ACTOR_TEMPLATE, Kind.JOB, Kind.SERVICE, Kind.STREAM)
+WORKLOADS = kinds_that_run_tasks()
 
 
 class Meters:

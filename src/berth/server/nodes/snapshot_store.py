@@ -94,7 +94,7 @@ class Vault:
     async def safely_kept(self, control: Control, snapshots: list[str]) -> list[str]:
         """Those that a node may evict. The records alone will not do: `--snapshots` may name another place now."""
         cluster = control.cluster
-        copied = [each for each in snapshots if each not in cluster.uncopied and each not in cluster.attempts]
+        copied = [each for each in snapshots if each not in cluster.files.unreplicated and each not in cluster.attempts]
         if not copied:
             return []
         await control.committed()
@@ -115,15 +115,19 @@ class Vault:
 
     async def run(self, control: Control) -> None:
         """Delete what has been discarded, until cancelled. One that will not go holds up no other."""
-        setbacks = 0
+        consecutive_failures = 0
         while True:
-            await (rung(self._work, back_off_s(setbacks, MAX_RETRY_PAUSE_S)) if self._unwanted else self._work.wait())
+            await (
+                rung(self._work, back_off_s(consecutive_failures, MAX_RETRY_PAUSE_S))
+                if self._unwanted
+                else self._work.wait()
+            )
             self._work.clear()
             batch = sorted(self._unwanted)
             await _end({upload for leftover in batch for upload in self._uploads.get(leftover.id, ())})
             gone = await self._remove(batch)
             self._unwanted.difference_update(gone)
-            setbacks = 0 if len(gone) == len(batch) else setbacks + 1
+            consecutive_failures = 0 if len(gone) == len(batch) else consecutive_failures + 1
             if gone:
                 with suppress(Unavailable):  # The core asks again when it has read its state afresh.
                     control.step(StoreDiscarded(gone))

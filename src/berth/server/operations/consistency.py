@@ -7,10 +7,11 @@ from collections.abc import Container, Iterator
 from msgspec import Struct
 
 from berth.core.invariants import violations
-from berth.core.kinds.catalog import RECORDS
-from berth.core.records import SERVER
-from berth.core.snapshots.gc import Kept, kept_by, kept_for_live_work
-from berth.core.state import Cluster, Node
+from berth.core.records.cluster import SERVER
+from berth.core.snapshots.gc import FileRef, files_of, files_of_live_work
+from berth.core.state.cluster import Cluster
+from berth.core.state.nodes import Node
+from berth.formats.native import applied_kinds
 from berth.model.api.status import Problem
 from berth.model.attempts import Phase
 from berth.model.errors import Unavailable
@@ -39,7 +40,7 @@ async def audit(control: Control, vault: Vault) -> Findings:
     problems, still = await _look(control, vault), 0
     for _ in range(MAX_LOOKS):
         # Deleting much takes a while. It is a leak only once it has stopped getting anywhere.
-        deleting = control.cluster.store_garbage or any(node.garbage for node in control.cluster.nodes.values())
+        deleting = control.cluster.files.tombstones or any(node.tombstones for node in control.cluster.nodes.values())
         if not problems or still >= (STILL_LOOKS_WHILE_DELETING if deleting else STILL_LOOKS):
             break
         await asyncio.sleep(PAUSE_BETWEEN_LOOKS_S)
@@ -65,10 +66,10 @@ async def _look(control: Control, vault: Vault) -> dict[tuple[str, str], Problem
             present = {Leftover(LOG, each) for each in census.logs}
             snapshots = {Leftover(SNAPSHOT, each) for each in census.snapshots}
             (stored if cluster.shares_store(node) else present).update(snapshots)
-            problems += _compare_files(cluster, str(node.key), present, kept[name], node.garbage)
+            problems += _compare_files(cluster, str(node.key), present, kept[name], node.tombstones)
     # A node that shares the server's folder keeps its own snapshots there too.
     sharing = [node for node in cluster.nodes.values() if cluster.shares_store(node)]
-    garbage = {*cluster.store_garbage, *(leftover for node in sharing for leftover in node.garbage)}
+    garbage = {*cluster.files.tombstones, *(leftover for node in sharing for leftover in node.tombstones)}
     problems += _compare_files(cluster, vault.archive.title, stored, kept[SERVER], garbage)
     return {(problem.subject, problem.message): problem for problem in problems}
 
@@ -77,20 +78,20 @@ async def kept_files(control: Control) -> defaultdict[str, dict[Leftover, Key | 
     """For each holder, the files that it may have, and for those that it must have, whose they are."""
     by_holder: defaultdict[str, dict[Leftover, Key | None]] = defaultdict(dict)
 
-    def note(files: Iterator[Kept]) -> None:
+    def note(files: Iterator[FileRef]) -> None:
         for file in files:
             known = by_holder[file.node]
             known[file.leftover] = file.owner if file.needed else known.get(file.leftover)
 
-    for kind in RECORDS:
+    for kind in applied_kinds():
         after = None
         while True:
             records, after = await control.page(kind, None, after, PAGE)
             for record in records:
-                note(kept_by(record))
+                note(files_of(record))
             if after is None:
                 break
-    note(kept_for_live_work(control.cluster))
+    note(files_of_live_work(control.cluster))
     return by_holder
 
 

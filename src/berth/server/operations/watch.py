@@ -11,8 +11,9 @@ from itertools import islice
 import msgspec
 from msgspec.structs import replace
 
+from berth.core.policy.base import policy_for
 from berth.core.status import views
-from berth.model.api.status import Object
+from berth.model.api.status import Object, Status
 from berth.model.names import Key, Kind
 from berth.server.api.table import KEEP_ALIVE_S, json_line
 from berth.server.auth.grants import Grant
@@ -22,8 +23,6 @@ from berth.system.clock import uptime
 
 OBJECTS_PER_LOOK = 500
 OBJECTS_PER_REVIEW = 100
-
-_RESTING_ON_NOTHING = (Kind.CONFIG, Kind.SECRET, Kind.FLAVOR, Kind.TOPOLOGY)
 
 
 class Watch:
@@ -90,9 +89,10 @@ class Watch:
 
     def _live_keys(self) -> Iterable[Key]:
         cluster = self._control.cluster
-        if self._kind in views.DERIVED_KINDS:
-            return views.derived_keys(cluster, self._kind)
-        return () if self._kind in _RESTING_ON_NOTHING else cluster.objects
+        if self._kind.derived:
+            return views.derived(cluster, self._kind).keys(cluster)
+        # A kind with no status of its own rests on nothing.
+        return () if policy_for(cluster, self._kind).status_type is Status else cluster.objects
 
     async def _look(self, keys: Iterable[Key]) -> list[tuple[Key, Object | None]]:
         seen = await self._control.preview(keys, lambda cluster: [(key, views.view(cluster, key)) for key in keys])
@@ -102,7 +102,7 @@ class Watch:
         return found is not None and self._labels.items() <= found.metadata.labels.items()
 
     def _note(self, key: Key, found: Object | None) -> None:
-        is_live = self._kind in views.DERIVED_KINDS or key in self._control.cluster.objects
+        is_live = self._kind.derived or key in self._control.cluster.objects
         if is_live and self._matches(found) and (fingerprint := _fingerprint(found)) is not None:
             self._sent[key] = fingerprint
         else:

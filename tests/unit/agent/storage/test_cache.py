@@ -29,7 +29,9 @@ class World:
             os.utime(self.folder.folder(name), (used_at, used_at))
         self.vault = Vault(FolderArchive(shutil.copytree(self.folder.path, path / "server")))
         self.node = Stub(name="n", link=object(), cached=None)
-        self.cluster = Stub(nodes={"n": self.node}, uncopied={}, attempts={}, shares_store=lambda _: self.shared)
+        self.cluster = Stub(
+            nodes={"n": self.node}, files=Stub(unreplicated={}), attempts={}, shares_store=lambda _: self.shared
+        )
 
     def step(self, event):
         replication.note_cache(self.node, event.report)
@@ -65,12 +67,12 @@ async def test_the_least_recently_used_go_first_also_after_a_restart(world):
 
 
 async def test_an_only_copy_and_one_in_use_are_kept_whatever_the_limit(world):
-    world.cluster.uncopied["a"] = None
+    world.cluster.files.unreplicated["a"] = None
     await world.vault.archive.remove("b")  # On record as durable, and yet not there.
     world.in_use.add("c")
     assert await world.left_after_trimming_to(0) == "abc"
 
-    world.cluster.uncopied.clear()
+    world.cluster.files.unreplicated.clear()
     world.in_use.clear()
     assert await world.left_after_trimming_to(0) == "b"
 

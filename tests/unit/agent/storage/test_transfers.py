@@ -48,13 +48,13 @@ def flip_a_byte(folder, name):
 
 class Control:
     def __init__(self):
-        self.cluster = Stub(uncopied={}, nodes=defaultdict(lambda: Stub(attempts={})))
+        self.cluster = Stub(files=Stub(unreplicated={}), nodes=defaultdict(lambda: Stub(attempts={})))
         self.steps = []
 
     def step(self, event):
         self.steps.append(event)
         if isinstance(event, SnapshotCopied):
-            self.cluster.uncopied.pop(event.snapshot, None)
+            self.cluster.files.unreplicated.pop(event.snapshot, None)
 
     async def committed(self):
         pass
@@ -85,7 +85,7 @@ class Node:
         (partial / "pages").write_bytes(pages)
         (partial / "empty").touch()
         snapshot = self.folder.commit(name, Needs(runtime=RuntimeName.GVISOR))
-        self.world.control.cluster.uncopied[name] = Stub(saved=Stub(snapshot=snapshot, nodes=[self.name]))
+        self.world.control.cluster.files.unreplicated[name] = Stub(saved=Stub(snapshot=snapshot, nodes=[self.name]))
         return snapshot
 
     def is_to_restore(self, snapshot):

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from berth.agent.fingerprint.cores import described_cores, host_cores, read_lscpu
-from berth.core.scheduling.placement.cores import choose, room_for
-from berth.core.scheduling.placement.cpus import NodeCpus, arrange, divide
+from berth.core.placement.cores import choose, room_for
+from berth.core.state.cpus import NodeCpus, arrange, divide
 from berth.model.cpus import Core, Pin, show_cpus
 from berth.model.errors import Invalid
-from berth.model.spec.specs import CpuPool, CpuPoolsSpec, CpuPoolType
+from berth.model.spec.settings import CpuPool, CpuPoolsSpec, CpuPoolType
 from berth.model.spec.tasks import Process, Task
 from tests.paths import SHARED
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.core.scheduling.placement.topology import Miss, Request, assign
+from berth.core.placement.topology import Miss, Request, assign
 from berth.model.quantities import amounts
 from tests import placement_cases
 

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.formats.native import read_with_nodes, write_document
+from berth.formats.native import read_documents, write_document
 from berth.model.errors import Invalid
+from berth.model.names import Kind
 from tests.unit.formats.test_native import anything, document, job, places, read, refusal
 
 IMAGE = "registry.example/app:1"
@@ -114,7 +115,7 @@ def test_a_fault_is_named(faulty, words):
 
 def test_a_node_on_paper_cannot_offer_a_pool():
     with pytest.raises(Invalid, match="comes from the CpuPools"):
-        read_with_nodes([document("Node", {"capacity": {"cpupool/fast": 2}})])
+        read_documents([document("Node", {"capacity": {"cpupool/fast": 2}})], also=[Kind.NODE])
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)

@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 
 from berth.agent.link.tunnels import Tunnels as NodeTunnels
-from berth.core.records import ActorRecord
 from berth.formats.native import read_documents
+from berth.kinds.actor.record import ActorRecord
 from berth.model.api.access import Role
 from berth.model.link import calls
 from berth.model.spec.tasks import RuntimeName

@@ -10,7 +10,7 @@ import pytest
 from berth.agent.executor import calls
 from berth.agent.host import NodeHome
 from berth.agent.storage import log_index
-from berth.core.records import Workload
+from berth.kinds.catalog import policies
 from berth.model.api.status import State
 from berth.model.errors import Unavailable
 from berth.model.link.calls import Call
@@ -22,23 +22,23 @@ from tests.unit.served import served
 
 
 class World:
-    """One workload, `w`. It plays the control, the cluster, the policy and every node's host."""
+    """One workload, `w`. It plays the control, the cluster, the record, the policy and every node's host."""
 
     def __init__(self, folder):
         self.home, self.feed, self.cluster = NodeHome("0", folder), Feed(), self
         self.monitors = self
         self.home.logs.mkdir()
         self.slots = defaultdict(lambda: Stub(history=[]))
-        self.record = Workload(manifest=None, uid="", created_at=0, slots=self.slots)
+        self.policies = policies()
         self.attempts, self.away, self.begun = {}, set(), 0
-        self.count, self.state = 1, State.RUNNING
+        self.slot_count, self.state = 1, State.RUNNING
 
     def begins(self, attempt, text="", slot=0, node="a"):
         self.begun += 1
         self.attempts[attempt] = Stub(
             id=attempt, attempt=attempt, slot=slot, node=node, began_at=self.begun, stage=None
         )
-        self.count = max(self.count, slot + 1)
+        self.slot_count = max(self.slot_count, slot + 1)
         self.writes(attempt, text)
         self.changed()
 
@@ -75,16 +75,17 @@ class World:
         return attempt in self.attempts
 
     def workload(self, _key):
-        return self.record
+        return self
+
+    def require(self, _type, _key):
+        return self
 
     def live(self, _workload):
         return list(self.attempts.values())
 
-    def slots_with_logs(self, _workload):
-        return range(self.count)
-
-    def slot_count(self, _workload):
-        return self.count
+    @property
+    def slots_with_logs(self):
+        return range(self.slot_count)
 
     def status(self, _cluster, _workload):
         return Stub(state=self.state)
@@ -93,8 +94,7 @@ class World:
 @pytest.fixture
 async def world(tmp_path, monkeypatch):
     world = World(tmp_path)
-    monkeypatch.setattr(routes, "policy_of", lambda _: world)
-    monkeypatch.setattr(routes, "require", World.workload)
+    monkeypatch.setattr(routes, "policy_of", lambda *_: world)
     monkeypatch.setattr(routes, "RETRY_PAUSE_S", 0.01)
     async with served(routes, control=world) as world.session:
         yield world

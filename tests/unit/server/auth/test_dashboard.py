@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import aiohttp
 import pytest
 
+from berth.kinds.catalog import policies
 from berth.model.api.status import Instance, NodeStatus, Reason, State, Status
 from berth.model.cpus import Core
 from berth.model.errors import Conflict, Unauthorized
@@ -183,4 +184,4 @@ def starting(for_s):
     ],
 )
 def test_what_counts_as_failing_or_waiting(kind, status, standing):
-    assert standing_of(kind, status, NOW) == standing
+    assert standing_of(status, NOW, stateful=policies()[kind].stateful) == standing

@@ -7,8 +7,10 @@ import msgspec
 import pytest
 from sqlalchemy import select
 
-from berth.core.records import ActorRecord, Identity, Saved, Share
+from berth.core.records.cluster import Identity, SharedSnapshot
+from berth.core.records.objects import SnapshotRef
 from berth.formats.native import read_documents
+from berth.kinds.actor.record import ActorRecord
 from berth.model.attempts import Needs
 from berth.model.errors import Conflict, Invalid, Unavailable
 from berth.model.spec.tasks import RuntimeName
@@ -43,7 +45,7 @@ class Source:
         if saved is None:
             (self.snapshots.begin(name) / "memory").write_bytes(name.encode() * 1000)
             snapshot = self.snapshots.commit(name, Needs(runtime=RuntimeName.PROCESS, image=""))
-            saved = Saved(snapshot=snapshot, revision="r", nodes=["n1"], stored=stored, taken_at=0)
+            saved = SnapshotRef(snapshot=snapshot, revision="r", nodes=["n1"], stored=stored, taken_at=0)
         spec = {"apiVersion": "berth/v1", "kind": "Actor", "metadata": {"name": name}, "spec": {"template": "t"}}
         (manifest,) = read_documents([spec])
         self.put({manifest.key: ActorRecord(manifest=manifest, uid=name, created_at=0, latest=saved)})
@@ -89,7 +91,7 @@ def snapshots_in(folder):
 
 @on_both
 def test_rows_keys_and_snapshots_come_back_as_a_new_incarnation(source, target):
-    source.put({"Share/a": Share(id="a", holders=2)})
+    source.put({"Share/a": SharedSnapshot(id="a", holders=2)})
     source.actor("fork", source.actor("a"))
 
     contents = restore(source.back_up(), target, None, None)

@@ -14,7 +14,7 @@ from berth.snapshots.local import SnapshotFolder
 async def test_a_copy_in_a_folder_that_a_node_has_made_anew_is_not_taken_for_a_second_one(tmp_path):
     folder = SnapshotFolder(tmp_path / "snapshots")
     vault = Vault(FolderArchive(folder.path), folder.path)
-    control = Stub(cluster=Stub(uncopied={}, attempts={}), committed=AsyncMock())
+    control = Stub(cluster=Stub(files=Stub(unreplicated={}), attempts={}), committed=AsyncMock())
 
     async def evictable(snapshot):
         (folder.begin(snapshot) / "pages").write_bytes(b"memory")

@@ -60,7 +60,7 @@ def _pairs(texts: tuple[str, ...]) -> dict[str, str]:
 
 
 def _labels(texts: tuple[str, ...]) -> dict[str, str]:
-    from berth.formats.validation.rules import TITLE_RULES
+    from berth.validation.rules import TITLE_RULES
 
     return dict(TITLE_RULES["labels"](_pairs(texts)))
 
@@ -78,7 +78,7 @@ def _advertised(text: str) -> str:
 
 
 def _capacity(texts: tuple[str, ...]) -> Amounts:
-    from berth.formats.validation.labels import check_offered
+    from berth.validation.labels import check_offered
 
     offered = _pairs(texts)
     for resource in offered:

@@ -52,9 +52,9 @@ def run(
     log_level: str,
 ) -> None:
     """Run the controller. It takes an admin's token."""
-    from berth.formats.validation.labels import check_labels
     from berth.kubernetes.controller import ReconcilePass
     from berth.kubernetes.groups import CONTROLLER
+    from berth.validation.labels import check_labels
 
     if (interval_s := seconds(interval)) < MIN_INTERVAL_S:
         raise Invalid(f'--interval: "{interval}" is too short. Use {MIN_INTERVAL_S}s or more.')

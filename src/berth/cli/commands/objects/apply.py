@@ -10,9 +10,8 @@ from berth.cli.render.output import as_yaml, note, print_items, say
 from berth.client import Json, connect
 from berth.formats.foreign import converting
 from berth.formats.native import write_document
-from berth.model.names import Key, Kind
-
-_DATA_KINDS = (Kind.CONFIG, Kind.SECRET)
+from berth.model.names import Key
+from berth.model.spec.settings import DataSpec
 
 
 @click.command()
@@ -31,7 +30,7 @@ def apply(files: manifest_files.Files, namespace: str | None, no_wait: bool, tim
         note("Nothing in these files makes an object in Berth.")
         return 0
     documents = [write_document(manifest) for manifest in manifests]
-    workloads = [manifest.key for manifest in manifests if manifest.kind not in _DATA_KINDS]
+    workloads = [manifest.key for manifest in manifests if not isinstance(manifest.spec, DataSpec)]
     with connect() as client, bundle.locating():
         if no_wait or dry_run:
             _report(client.apply(documents, dry_run=dry_run), dry_run=dry_run)

@@ -11,20 +11,11 @@ from berth.cli import manifest_files, options
 from berth.cli.render.columns import reference
 from berth.cli.render.output import complain, say
 from berth.client import Client, connect
-from berth.formats.files import Source
+from berth.formats.files import Document
 from berth.formats.foreign.converting import checked_if_whole
+from berth.kinds import REGISTRY
 from berth.model.errors import Conflict, Invalid, NotFound
-from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, check_name
-from berth.model.spec.manifests import Job, Service
-
-# A kind goes after those that may use it. The workloads, which are not listed, are tier 0.
-_TIERS = {
-    Kind.CRON_JOB: -1,
-    Kind.ACTOR_TEMPLATE: 1,
-    **dict.fromkeys((Kind.WORKER_POOL, Kind.CPU_POOLS, Kind.CONFIG, Kind.SECRET, Kind.NODE, Kind.QUEUE), 2),
-    Kind.FLAVOR: 3,
-    Kind.TOPOLOGY: 4,
-}
+from berth.model.names import DEFAULT_NAMESPACE, DEPENDABLE, Key, Kind, check_name
 
 Needs = Mapping[Key, Iterable[str]]
 """The names in each workload's `dependsOn`."""
@@ -62,7 +53,7 @@ def delete(
     deadline = None if no_wait else time.monotonic() + timeout_s
     code = 0
     with connect() as client:
-        written = {each.key: each.spec.depends_on for each in manifests if isinstance(each, Job | Service)}
+        written = {each.key: each.depends_on for each in manifests if each.kind in DEPENDABLE}
         for tier in _tiers(keys, written if bundle else _stored_needs(client, keys)):
             going = []
             for key in tier:
@@ -82,7 +73,7 @@ def _named(word: str, names: tuple[str, ...], namespace: str | None) -> list[Key
     return list(dict.fromkeys(Key.of(kind, name, namespace or DEFAULT_NAMESPACE) for kind, name in subjects))
 
 
-def _key_as_written(source: Source, namespace: str | None) -> Key:
+def _key_as_written(source: Document, namespace: str | None) -> Key:
     """An unset variable elsewhere in a document does not keep its object from being deleted."""
     metadata = source.value["metadata"]
     name, namespace = metadata["name"], metadata.get("namespace") or namespace or DEFAULT_NAMESPACE
@@ -94,7 +85,7 @@ def _key_as_written(source: Source, namespace: str | None) -> Key:
 
 def _stored_needs(client: Client, keys: list[Key]) -> Needs:
     """The server holds a dependency back only for dependents whose deletion it has heard of, so they are sent first."""
-    workloads = [key for key in keys if key.kind in (Kind.JOB, Kind.SERVICE)]
+    workloads = [key for key in keys if key.kind in DEPENDABLE]
     needs = {}
     for key in workloads if len(workloads) > 1 else ():
         with suppress(NotFound, Invalid):  # Its deletion will say so.
@@ -106,7 +97,7 @@ def _tiers(keys: list[Key], needs: Needs) -> list[list[Key]]:
     depths = _depths(needs)
     tiers: dict[tuple[int, int], list[Key]] = {}
     for key in keys:
-        tiers.setdefault((_TIERS.get(key.kind, 0), depths.get(key, 0)), []).append(key)
+        tiers.setdefault((REGISTRY[key.kind].deleted, depths.get(key, 0)), []).append(key)
     return [tiers[rank] for rank in sorted(tiers)]
 
 
@@ -115,7 +106,7 @@ def _depths(needs: Needs) -> dict[Key, int]:
     dependents: dict[Key, list[Key]] = {}
     for key, names in needs.items():
         for name in names:
-            for kind in (Kind.JOB, Kind.SERVICE):
+            for kind in DEPENDABLE:
                 dependents.setdefault(Key.of(kind, name, key.namespace), []).append(key)
     depths: dict[Key, int] = {}
     with suppress(CycleError):  # Such a file was never applied as it is, so no order follows from it.

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 import click
 
 from berth.cli import options
-from berth.cli.render.columns import AGES, Columns, columns, row
+from berth.cli.render.columns import AGES, columns, row
 from berth.cli.render.output import Table, complain, note, print_data, print_items, say
 from berth.client import ALL_NAMESPACES, Client, Json, connect
 from berth.client.watch import MAX_OUTAGE_S, Identity, ObjectWatcher, identity
+from berth.kinds.cells import Columns
 from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Kind
 from berth.model.quantities import show_seconds

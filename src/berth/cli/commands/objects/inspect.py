@@ -9,9 +9,11 @@ from datetime import datetime
 import click
 
 from berth.cli import options
-from berth.cli.render.columns import STAGE, age, condition, reference
+from berth.cli.render.columns import condition, reference
 from berth.cli.render.output import Table, as_yaml, note, print_data, print_log, say, tell
 from berth.client import Json, connect
+from berth.kinds.cells import age
+from berth.kinds.stream.columns import STAGE
 from berth.model.errors import Invalid, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, suggestion
 from berth.model.quantities import seconds
@@ -40,7 +42,7 @@ def describe(word: str, name: str | None, namespace: str, output: str | None) ->
     _print_fields("Status", {key: value for key, value in status.items() if key not in _SHOWN_ELSEWHERE})
     pinned = " exclusiveCpus" if any(each.get("exclusiveCpus") for each in status["instances"]) else ""
     _print_stages(status.get("stages", []))
-    which = f"{'stage ' if kind is Kind.STREAM else ''}index attempt generation node"
+    which = f"{'stage ' if 'stages' in status else ''}index attempt generation node"
     _print_rows("Instances", status["instances"], f"{which} state{pinned}", {"AGE": "since"})
     past = f"{which} reason exitCode message"
     _print_rows("History", description["history"], past, {"BEGAN": "beganAt", "ENDED": "endedAt"})

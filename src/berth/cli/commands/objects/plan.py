@@ -5,8 +5,8 @@ import msgspec
 
 from berth.cli import manifest_files, options
 from berth.cli.render.output import Table, note, print_items
-from berth.core.scheduling.simulate import Forecast, rehearse
-from berth.formats.native import read_with_nodes
+from berth.kinds.job.simulate import Forecast, simulate
+from berth.model.names import Kind
 
 
 @click.command()
@@ -20,9 +20,9 @@ def plan(files: manifest_files.Files, namespace: str | None, output: str | None)
     are ignored. The exit code is 0 whether or not they fit.
     """
     bundle = files.read("plan", namespace)
-    documents = bundle.checked(read_with_nodes, namespace)
+    documents = bundle.manifests(namespace, also=[Kind.NODE])
     with bundle.locating():
-        forecasts = rehearse(documents)
+        forecasts = simulate(documents)
     if output:
         print_items([msgspec.to_builtins(forecasts)], output)
     elif forecasts:

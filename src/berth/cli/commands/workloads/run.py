@@ -15,11 +15,11 @@ from berth.cli.render.columns import reference
 from berth.cli.render.output import complain, note
 from berth.client import Json, connect
 from berth.formats.native import read_documents, write_document
-from berth.formats.wording import quoted
 from berth.model.errors import BerthError, NotFound
 from berth.model.names import API_VERSION, Key, Kind
 from berth.model.quantities import CPU, MEMORY, NVIDIA_GPU
 from berth.model.spec.tasks import RuntimeName
+from berth.validation.wording import quoted
 
 
 def _read_mounts(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[Json]:

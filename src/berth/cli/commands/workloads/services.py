@@ -1,27 +1,15 @@
 """`berth scale` and `berth rollout`: what can be done to a service or a stream, and to no other kind."""
 
-import shlex
-
 import click
 
 from berth.cli import options
 from berth.cli.interactive.wait import Settling
-from berth.cli.render.columns import Columns, age, reference
+from berth.cli.render.columns import display_of, reference
 from berth.cli.render.output import Table, print_items, say
 from berth.client import connect
+from berth.kinds.cells import age
 from berth.model.errors import Invalid
 from berth.model.names import Key, Kind, check_name
-
-_VERSION_COLUMNS: dict[Kind, Columns] = {
-    Kind.SERVICE: {
-        "IMAGE": lambda spec: spec["task"].get("image"),
-        "COMMAND": lambda spec: shlex.join(spec["task"].get("command", ())),
-    },
-    Kind.STREAM: {
-        "STAGES": lambda spec: ",".join(stage["name"] for stage in spec["stages"]),
-        "PARAMETERS": lambda spec: shlex.join(map("=".join, spec.get("parameters", {}).items())),
-    },
-}
 
 
 def _subject_arguments(command: options.F) -> options.F:
@@ -33,7 +21,7 @@ def _subject_arguments(command: options.F) -> options.F:
 def _subject(word: str, name: str | None, namespace: str) -> Key:
     """Read `KIND NAME`, `KIND/NAME`, or the `NAME` of a service."""
     kind, name = (Kind.SERVICE, word) if name is None and "/" not in word else options.named_subject(word, name)
-    if kind not in (Kind.SERVICE, Kind.STREAM):
+    if display_of(kind).history is None:
         raise Invalid(f"Only a Service or a Stream is scaled and rolled out. Change this {kind} with `berth apply`.")
     return Key.of(kind, check_name(name), namespace)
 
@@ -121,7 +109,7 @@ def history(word: str, name: str | None, namespace: str, output: str | None) -> 
     if output:
         print_items([versions], output)
         return
-    contents = _VERSION_COLUMNS[key.kind]
+    contents = display_of(key.kind).history or {}
     Table(["GENERATION", "CURRENT", "PROVEN", "AGE", *contents]).print(
         [
             version["generation"],

@@ -8,12 +8,12 @@ from typing import Any
 from berth.formats.foreign.ankaios.containers import read_container
 from berth.formats.foreign.ankaios.kube import read_pods
 from berth.formats.foreign.ankaios.templates import Budget, render
-from berth.formats.foreign.context import Context, Made, manifest
+from berth.formats.foreign.context import Context, Converted, manifest
 from berth.formats.foreign.view import View
-from berth.formats.validation.labels import check_labels
-from berth.formats.wording import quoted
 from berth.model.errors import Invalid
 from berth.model.names import check_name
+from berth.validation.labels import check_labels
+from berth.validation.wording import quoted
 
 _VERSIONS = ("v0.1", "v1")
 _RUNTIMES = {"podman": False, "containerd": False, "podman-kube": True}
@@ -29,30 +29,30 @@ def owns(document: dict[str, Any]) -> bool:
     return not document.keys().isdisjoint(("workloads", "configs", "desiredState", "currentState"))
 
 
-def read(documents: list[View], context: Context) -> list[Made]:
+def read(documents: list[View], context: Context) -> list[Converted]:
     states = [_desired_state(document) for document in documents]
     workloads, configs = _merged(states, "workloads"), _Configs(_merged(states, "configs"))
     _check_no_cycle(workloads)
-    made = {name: _workload(name, view, configs, context) for name, view in workloads.items()}
+    converted = {name: _workload(name, view, configs, context) for name, view in workloads.items()}
     configs.warn_of_unused()
     # A workload with several pods is several services, and whoever waits for it waits for them all.
-    parts = {name: [each.document["metadata"]["name"] for each in _services(its)] for name, its in made.items()}
+    parts = {name: [each.document["metadata"]["name"] for each in _services(its)] for name, its in converted.items()}
     for name, view in workloads.items():
         waits = {other: each.choice(_CONDITIONS) for other, each in view["dependencies"].entries().items()}
-        for service in _services(made[name]):
+        for service in _services(converted[name]):
             depends_on = {part: state for other, state in waits.items() for part in parts.get(other, [other])}
             service.document["spec"]["dependsOn"] = depends_on
             service.fields["spec", "dependsOn"] = view["dependencies"]
-    return _without_repeats([each for its in made.values() for each in its])
+    return _without_repeats([each for its in converted.values() for each in its])
 
 
-def _without_repeats(made: list[Made]) -> list[Made]:
+def _without_repeats(converted: list[Converted]) -> list[Converted]:
     """Several workloads may bring the same ConfigMap. Berth's reader refuses those that only share a name."""
-    return list({repr(each.document): each for each in made}.values())
+    return list({repr(each.document): each for each in converted}.values())
 
 
-def _services(made: list[Made]) -> list[Made]:
-    return [each for each in made if each.document["kind"] == "Service"]
+def _services(converted: list[Converted]) -> list[Converted]:
+    return [each for each in converted if each.document["kind"] == "Service"]
 
 
 def _desired_state(document: View) -> View:
@@ -122,8 +122,8 @@ class _Configs:
 
     def _value(self, reference: View) -> Any:
         if (name := reference.text()) not in self._views:
-            mend = "Add it, or name its file with another -f: Berth keeps no Ankaios configs between applies."
-            reference.refuse(f"there is no config {quoted(name)} in these files. {mend}")
+            hint = "Add it, or name its file with another -f: Berth keeps no Ankaios configs between applies."
+            reference.refuse(f"there is no config {quoted(name)} in these files. {hint}")
         if name not in self._used:
             self._used[name] = _plain(self._views[name].take())
         return self._used[name]
@@ -136,7 +136,7 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list) else value or ""
 
 
-def _workload(name: str, workload: View, configs: _Configs, context: Context) -> list[Made]:
+def _workload(name: str, workload: View, configs: _Configs, context: Context) -> list[Converted]:
     rendered = configs.renderer(workload["configs"])
     is_kube = workload["runtime"].choice(_RUNTIMES)
     spec = _placement(workload["agent"], rendered, context)
@@ -150,7 +150,7 @@ def _workload(name: str, workload: View, configs: _Configs, context: Context) ->
     origins = {"image": config["image"], "files": workload["files"], "binaryFiles": workload["files"]}
     origins |= dict.fromkeys(("ports", "env", "podmanOptions"), config["commandOptions"])
     fields: dict[Any, View] = {("spec", "task", key): view for key, view in origins.items()}
-    return [Made(manifest("Service", name, spec, labels=labels), workload, fields)]
+    return [Converted(manifest("Service", name, spec, labels=labels), workload, fields)]
 
 
 def _placement(agent: View, rendered: Callable[[View], str], context: Context) -> dict[str, Any]:

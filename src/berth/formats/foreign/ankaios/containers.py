@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from berth.formats.foreign.context import Context
 from berth.formats.foreign.literal import literal
 from berth.formats.foreign.view import View
-from berth.formats.validation.tasks import VARIABLE
-from berth.formats.wording import quoted
 from berth.model.spec.tasks import OWN_NETWORK
+from berth.validation.tasks import VARIABLE
+from berth.validation.wording import quoted
 
 _MAPPING = re.compile(r"(?:0\.0\.0\.0:)?([1-9][0-9]{0,4}):([1-9][0-9]{0,4})(?:/tcp)?")
 _NETWORKS = ("--network", "--net", "--pod")
@@ -77,8 +77,8 @@ def check_tool_options(options: View) -> None:
     """Those for Podman itself, or for `kube play` and `kube down`, none of which Berth can pass on."""
     for option in _options(options, _HARMLESS):
         if option.flag not in _HARMLESS | _HARMLESS_SWITCHES:
-            mend = "Remove it, or set it in the node's containers.conf."
-            option.view.refuse(f"Berth cannot pass {quoted(option.flag)} to Podman. {mend}")
+            hint = "Remove it, or set it in the node's containers.conf."
+            option.view.refuse(f"Berth cannot pass {quoted(option.flag)} to Podman. {hint}")
     if options.value:
         options.warn("these options have no effect in Berth.")
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from berth.formats.foreign import kubernetes
 from berth.formats.foreign.ankaios.containers import check_tool_options
-from berth.formats.foreign.context import Context, Made, manifest
+from berth.formats.foreign.context import Context, Converted, manifest
 from berth.formats.foreign.kubernetes.containers import Scope
-from berth.formats.foreign.kubernetes.metadata import Surroundings, berth_name, labels_of
+from berth.formats.foreign.kubernetes.metadata import Siblings, berth_name, labels_of
 from berth.formats.foreign.kubernetes.pods import read_pod
 from berth.formats.foreign.view import View
 
@@ -19,7 +19,7 @@ _RESTARTS = {"Never": "never", "OnFailure": "onFailure", "Always": "always"}
 
 def read_pods(
     config: View, workload: View, outline: dict[str, Any], files: dict[str, dict[str, str]], context: Context
-) -> list[Made]:
+) -> list[Converted]:
     """`outline` is the workload's Service, without a task."""
     for field in ("generalOptions", "playOptions", "downOptions"):
         check_tool_options(config[field])
@@ -27,8 +27,8 @@ def read_pods(
     pods = [each for each in documents if each["kind"].text() in _POD_KINDS]
     if not pods:
         config["manifest"].refuse("there is no Pod or Deployment here. Add one.")
-    made = kubernetes.read([each for each in documents if each not in pods], context)
-    for each in made:
+    converted = kubernetes.read([each for each in documents if each not in pods], context)
+    for each in converted:
         each.origin["metadata"]["namespace"].warn()
         each.document["metadata"].pop("namespace", None)
     for index, document in enumerate(pods):
@@ -36,16 +36,16 @@ def read_pods(
         if index:
             name = berth_name(f"{name}-{document['metadata']['name'].text()}")
             document["metadata"]["name"].warn(f'this Pod is a Service of its own in Berth, named "{name}".')
-        made.append(_service(document, name, outline, Surroundings(context, documents)))
-        task = made[-1].document["spec"]["task"]
+        converted.append(_service(document, name, outline, Siblings(context, documents)))
+        task = converted[-1].document["spec"]["task"]
         for program in (task, *task.get("companions", ())):
             program |= {field: program.get(field, {}) | added for field, added in files.items()}
     if workload["files"].value:
         workload["files"].warn("Ankaios starts no podman-kube workload with files. Berth gives them to its containers.")
-    return made
+    return converted
 
 
-def _service(document: View, name: str, outline: dict[str, Any], around: Surroundings) -> Made:
+def _service(document: View, name: str, outline: dict[str, Any], siblings: Siblings) -> Converted:
     document.skip("apiVersion", "status")
     template = document
     if document["kind"].value != "Pod":
@@ -55,7 +55,9 @@ def _service(document: View, name: str, outline: dict[str, Any], around: Surroun
             document["spec"]["replicas"].warn("this has no effect: as under Podman, one Pod runs.")
     labels = labels_of(document["metadata"]) | labels_of(template["metadata"])
     annotations = template["metadata"]["annotations"].entries()
-    scope = Scope(around, document["metadata"]["name"].text(name), around.namespace_of(document), labels, annotations)
+    scope = Scope(
+        siblings, document["metadata"]["name"].text(name), siblings.namespace_of(document), labels, annotations
+    )
     pod = read_pod(template["spec"], scope, serves=True)
     for field in ("nodeSelector", "affinity", "nodeName", "tolerations"):
         template["spec"][field].warn("this has no effect, since the workload's agent says where it runs.")
@@ -64,4 +66,4 @@ def _service(document: View, name: str, outline: dict[str, Any], around: Surroun
     restart = max(own, outline["spec"]["restart"], key=list(_RESTARTS.values()).index)
     spec = outline["spec"] | {"task": pod.task, "restart": restart, "recovery": {"startTimeout": pod.start_timeout}}
     service = manifest("Service", name, spec, labels=labels | outline["metadata"].get("labels", {}))
-    return Made(service, document, {("spec", "task", *path): view for path, view in pod.origins.items()})
+    return Converted(service, document, {("spec", "task", *path): view for path, view in pod.origins.items()})

@@ -17,8 +17,8 @@ from dotpromptz_handlebars._render import compile_template, render_program
 from dotpromptz_handlebars._types import Block, HelperFn, InlinePartial, Mustache, Node, Partial, PartialBlock, Text
 
 from berth.formats.limits import MAX_BYTES, MAX_DOCUMENT_CHARS
-from berth.formats.wording import excerpt, quoted
 from berth.model.errors import Invalid
+from berth.validation.wording import excerpt, quoted
 
 # The parser's time grows with the product of these, and it cannot be interrupted.
 MAX_TEMPLATE_CHARS = 2**18

@@ -7,19 +7,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from berth.formats.foreign.context import Context, Made
+from berth.formats.foreign.context import Context, Converted
 from berth.formats.foreign.kubernetes import cpu_pooler, data, kueue, workloads
-from berth.formats.foreign.kubernetes.metadata import Surroundings
+from berth.formats.foreign.kubernetes.metadata import Siblings
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.names import nearest
+from berth.validation.wording import quoted
 
 _GROUPS = ("apps", "batch", "autoscaling", "policy", "extensions", "kueue.x-k8s.io", "config.kueue.x-k8s.io")
 
 _MISSPELT = 0.85
 """A word that is less like a known kind is probably a real one, as `ReplicationController` is."""
 
-_READERS: dict[str, Callable[[View, Surroundings], Made | None]] = {
+_READERS: dict[str, Callable[[View, Siblings], Converted | None]] = {
     "Pod": workloads.read_bare_pod,
     "Job": workloads.read_job,
     "CronJob": workloads.read_cron_job,
@@ -71,9 +71,9 @@ def owns(document: dict[str, Any]) -> bool:
     return group in _GROUPS or group.endswith(".k8s.io")
 
 
-def read(documents: list[View], context: Context) -> list[Made]:
-    around = Surroundings(context, documents)
-    made: list[Made] = []
+def read(documents: list[View], context: Context) -> list[Converted]:
+    siblings = Siblings(context, documents)
+    converted: list[Converted] = []
     pool_configs: list[tuple[str, View]] = []
     pod_groups: dict[tuple[str, str], list[View]] = {}
     for document in documents:
@@ -81,21 +81,21 @@ def read(documents: list[View], context: Context) -> list[Made]:
         if configs := cpu_pooler.configs_in(document):
             pool_configs += configs
         elif group := workloads.pod_group_of(document):
-            pod_groups.setdefault((around.namespace_of(document), group), []).append(document)
-        elif one := _read_one(document, around):
-            made.append(one)
-    made += [workloads.read_pod_group(pods, around) for pods in pod_groups.values()]
-    return made + cpu_pooler.read_pool_configs(pool_configs)
+            pod_groups.setdefault((siblings.namespace_of(document), group), []).append(document)
+        elif one := _read_one(document, siblings):
+            converted.append(one)
+    converted += [workloads.read_pod_group(pods, siblings) for pods in pod_groups.values()]
+    return converted + cpu_pooler.read_pool_configs(pool_configs)
 
 
-def _read_one(document: View, around: Surroundings) -> Made | None:
+def _read_one(document: View, siblings: Siblings) -> Converted | None:
     field = document["kind"]
     if (kind := field.text()) in _READERS:
-        return _READERS[kind](document, around)
+        return _READERS[kind](document, siblings)
     if kind not in _WITHOUT_EFFECT:
         if kind not in _REFUSED and (near := nearest(kind, [*_READERS, *_WITHOUT_EFFECT, *_REFUSED], _MISSPELT)):
             field.refuse(f'{quoted(kind)} is not a kind. Did you mean "{near}"?')
-        mend = _REFUSED.get(kind, "Write what it runs as a Job or a Deployment, or take it out of the file.")
-        field.refuse(f"Berth has nothing that acts on {quoted(kind)}. {mend}")
+        hint = _REFUSED.get(kind, "Write what it runs as a Job or a Deployment, or take it out of the file.")
+        field.refuse(f"Berth has nothing that acts on {quoted(kind)}. {hint}")
     document.warn(f"this document has no effect in Berth. {_WITHOUT_EFFECT[kind]}")
     return None

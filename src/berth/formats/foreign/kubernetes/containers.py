@@ -7,14 +7,14 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from berth.formats.foreign.kubernetes.data import contents
-from berth.formats.foreign.kubernetes.metadata import Surroundings, berth_name, present
+from berth.formats.foreign.kubernetes.metadata import Siblings, berth_name, present
 from berth.formats.foreign.kubernetes.resources import asked, requests_of
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.errors import Invalid
 from berth.model.names import DEFAULT_NAMESPACE
 from berth.model.quantities import CPU, MEMORY, amount
 from berth.model.spec.tasks import SHARED_MEMORY
+from berth.validation.wording import quoted
 
 Value = str | dict[str, str]
 """A text, or a reference to one."""
@@ -33,7 +33,7 @@ _SOURCES = {"configMap": "config", "secret": "secret"}
 class Scope:
     """What a Pod's containers can know of it."""
 
-    around: Surroundings
+    siblings: Siblings
     name: str
     """The Pod's. Where there are several, it has `INDEX` in it."""
     namespace: str = DEFAULT_NAMESPACE
@@ -71,7 +71,7 @@ class Container:
         for mount in view["volumeMounts"]:
             self._mount(mount)
         program = {
-            "image": self._scope.around.context.image(view["image"]),
+            "image": self._scope.siblings.context.image(view["image"]),
             "command": view["command"].texts(),
             "args": view["args"].texts(),
             "workingFolder": view["workingDir"].text(None),
@@ -86,13 +86,13 @@ class Container:
             return found
         cause = f"{quoted(name.text())} is not among these files, so its keys are not known"
         if needed:
-            self._scope.around.context.unfinished(name, f"{cause}. Add its file with -f, or name each key.")
+            self._scope.siblings.context.unfinished(name, f"{cause}. Add its file with -f, or name each key.")
         else:
             name.warn(f"{cause}, and it is left out.")
         return {}
 
     def _contents(self, source: str, name: View) -> dict[str, str | None] | None:
-        return contents(self._scope.around, source, name.text(), self._scope.namespace)
+        return contents(self._scope.siblings, source, name.text(), self._scope.namespace)
 
     def _env_from(self, entry: View) -> None:
         prefix = entry["prefix"].text("")
@@ -134,10 +134,10 @@ class Container:
     def _literal(self, variable: str) -> str | None:
         if isinstance(value := self._env[variable], str):
             return value
-        around = self._scope.around
-        for each in around.all("ConfigMap"):
+        siblings = self._scope.siblings
+        for each in siblings.all("ConfigMap"):
             named = berth_name(each["metadata"]["name"].text("")) == value.get("config")
-            if named and around.namespace_of(each) == self._scope.namespace:
+            if named and siblings.namespace_of(each) == self._scope.namespace:
                 return each["data"][value["key"]].text(None)
         return None
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any
 
-from berth.formats.foreign.context import Made, manifest
+from berth.formats.foreign.context import Converted, manifest
 from berth.formats.foreign.kubernetes.metadata import plain_name, present
 from berth.formats.foreign.kubernetes.resources import (
     POOL_PREFIX,
@@ -16,10 +16,10 @@ from berth.formats.foreign.kubernetes.resources import (
     requests_of,
 )
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.errors import FieldPath
 from berth.model.quantities import CPU, CPU_POOL, show_amount
-from berth.model.spec.specs import CpuPoolType
+from berth.model.spec.settings import CpuPoolType
+from berth.validation.wording import quoted
 
 ANNOTATION = f"{POOL_PREFIX}cpus"
 
@@ -47,12 +47,12 @@ def configs_in(document: View) -> list[tuple[str, View]]:
     return [(name, config) for name, text in files.items() for config in text.embedded()]
 
 
-def read_pool_configs(configs: list[tuple[str, View]]) -> list[Made]:
+def read_pool_configs(configs: list[tuple[str, View]]) -> list[Converted]:
     """CPU-Pooler takes the first file by name that has any one label of the node.
 
     Berth wants all of a selector's labels, and settles a tie by name. So each label gets a CpuPools of its own.
     """
-    made = []
+    converted = []
     files: Counter[str] = Counter()
     for file, config in sorted(configs, key=lambda each: each[0]):
         stem = PurePath(file).stem.removeprefix("poolconfig-") or "pools"
@@ -67,8 +67,8 @@ def read_pool_configs(configs: list[tuple[str, View]]) -> list[Made]:
         for number, labels in enumerate([{key: value} for key, value in selector.items()] or [{}], 1):
             name = plain_name(f"{stem}--{number}" if number > 1 else stem)
             spec = present({"nodeSelector": labels, "pools": pools})
-            made.append(Made(manifest("CpuPools", name, spec), config, origins))
-    return made
+            converted.append(Converted(manifest("CpuPools", name, spec), config, origins))
+    return converted
 
 
 def _pool_name(name: str) -> str:
@@ -115,8 +115,8 @@ def _processes(listed: View, requests: Counter[str]) -> list[dict[str, Any]]:
         if cpus <= 0:
             process["cpus"].refuse("a process needs some CPU. Write whole cores, or thousandths of a shared pool.")
         if _pool_name(pool) not in pools_in(requests):
-            mend = f"Add {quoted(POOL_PREFIX + pool)} to its resources."
-            process["pool"].refuse(f"the container does not ask for this pool. {mend}")
+            hint = f"Add {quoted(POOL_PREFIX + pool)} to its resources."
+            process["pool"].refuse(f"the container does not ask for this pool. {hint}")
         taken[pool] += cpus
         command = [process["process"].text(), *process["args"].texts()]
         share = show_amount(CPU, cpus * pool_unit(pool))

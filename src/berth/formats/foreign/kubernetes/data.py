@@ -4,45 +4,49 @@ import base64
 import json
 from contextlib import suppress
 
-from berth.formats.foreign.context import Made, manifest
-from berth.formats.foreign.kubernetes.metadata import Surroundings, identify
+from berth.formats.foreign.context import Converted, manifest
+from berth.formats.foreign.kubernetes.metadata import Siblings, identify
 from berth.formats.foreign.view import View
-from berth.formats.validation.rules import DATA_KEY, DATA_KEY_RULE
+from berth.validation.rules import DATA_KEY, DATA_KEY_RULE
 
 _LOGINS = ".dockerconfigjson"
 
 
-def read_config_map(document: View, around: Surroundings) -> Made:
-    identity = identify(document, around.context)
+def read_config_map(document: View, siblings: Siblings) -> Converted:
+    identity = identify(document, siblings.context)
     document["binaryData"].warn("a Config holds only text, so these reach only Pods that are applied with it.")
     spec = {"data": document["data"].text_map()}
-    return Made(manifest("Config", identity.name, spec, namespace=identity.namespace, labels=identity.labels), document)
+    return Converted(
+        manifest("Config", identity.name, spec, namespace=identity.namespace, labels=identity.labels), document
+    )
 
 
-def read_secret(document: View, around: Surroundings) -> Made:
-    identity = identify(document, around.context)
+def read_secret(document: View, siblings: Siblings) -> Converted:
+    identity = identify(document, siblings.context)
     if document["type"].text("") == "kubernetes.io/service-account-token":
         document["type"].refuse("Berth has no service accounts to fill this in. Make a token with `berth token`.")
     values = _secret_values(document)
     if _LOGINS in values:
         values = _login(values[_LOGINS], document["type"]) | values
     spec = {"data": values}
-    return Made(manifest("Secret", identity.name, spec, namespace=identity.namespace, labels=identity.labels), document)
+    return Converted(
+        manifest("Secret", identity.name, spec, namespace=identity.namespace, labels=identity.labels), document
+    )
 
 
-def read_namespace(document: View, around: Surroundings) -> None:
+def read_namespace(document: View, siblings: Siblings) -> None:
     """A namespace exists by being named. Its labels serve the queues' selectors."""
-    identify(document, around.context)
+    identify(document, siblings.context)
     document["spec"].skip()
     enforced = document["metadata"]["labels"]["pod-security.kubernetes.io/enforce"]
     enforced.warn("Berth does not screen Pods by namespace. What a token may ask for is set by `berth token`.")
 
 
-def contents(around: Surroundings, source: str, name: str, namespace: str) -> dict[str, str | None] | None:
+def contents(siblings: Siblings, source: str, name: str, namespace: str) -> dict[str, str | None] | None:
     """The keys of a `config` or a `secret`, if it is among the documents. Binary entries have their base64."""
-    if source == "config" and (found := around.find("ConfigMap", name, namespace)):
+    if source == "config" and (found := siblings.find("ConfigMap", name, namespace)):
         return dict.fromkeys(found["data"].entries(), None) | found["binaryData"].text_map()
-    if found := around.find(source.title(), name, namespace):
+    if found := siblings.find(source.title(), name, namespace):
         return dict.fromkeys(found["spec"]["data"].entries() if found["spec"] else _secret_values(found))
     return None
 

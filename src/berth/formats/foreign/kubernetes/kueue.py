@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from berth.formats.foreign.context import Made
+from berth.formats.foreign.context import Converted
 from berth.formats.foreign.kubernetes.metadata import (
-    Surroundings,
+    Siblings,
     berth_name,
     identify,
     meets,
@@ -16,9 +16,9 @@ from berth.formats.foreign.kubernetes.metadata import (
 from berth.formats.foreign.kubernetes.placement import read_tolerations
 from berth.formats.foreign.kubernetes.resources import POOL_PREFIX, STORAGE, read_amount
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.errors import FieldPath
 from berth.model.quantities import CPU, MEMORY, TASKS, show_amount
+from berth.validation.wording import quoted
 
 _NAME_LABEL = "kubernetes.io/metadata.name"
 _LIMITS = {"nominalQuota": "nominal", "borrowingLimit": "borrowingLimit", "lendingLimit": "lendingLimit"}
@@ -28,7 +28,7 @@ _LOWER = {"Never": "never", "LowerPriority": "lowerPriority"}
 _USUAL_FUNGIBILITY = {"whenCanBorrow": ("Borrow", "MayStopSearch"), "whenCanPreempt": ("TryNextFlavor",)}
 
 
-def read_flavor(document: View, around: Surroundings) -> Made:
+def read_flavor(document: View, siblings: Siblings) -> Converted:
     spec, taints = document["spec"], {}
     spec.entries()
     for taint in spec["nodeTaints"]:
@@ -42,44 +42,46 @@ def read_flavor(document: View, around: Surroundings) -> Made:
         "tolerations": read_tolerations(spec["tolerations"]),
         "topology": reference(spec["topologyName"]),
     }
-    return identify(document, around.context).made("Flavor", flavor, document)
+    return identify(document, siblings.context).converted("Flavor", flavor, document)
 
 
-def read_topology(document: View, around: Surroundings) -> Made:
+def read_topology(document: View, siblings: Siblings) -> Converted:
     levels = [level["nodeLabel"].text() for level in document["spec"]["levels"]]
-    return identify(document, around.context).made("Topology", {"levels": levels}, document)
+    return identify(document, siblings.context).converted("Topology", {"levels": levels}, document)
 
 
-def read_priority_class(document: View, around: Surroundings) -> Made:
+def read_priority_class(document: View, siblings: Siblings) -> Converted:
     document.skip("description")
     if document["globalDefault"].truth():
         document["globalDefault"].warn("work that names no class has priority 0 in Berth.")
     if document["preemptionPolicy"].text("") == "Never":
         document["preemptionPolicy"].warn("in Berth a queue says whom its work may evict, whatever the class.")
-    return identify(document, around.context).made("PriorityClass", {"value": document["value"].whole()}, document)
+    return identify(document, siblings.context).converted(
+        "PriorityClass", {"value": document["value"].whole()}, document
+    )
 
 
-def read_local_queue(document: View, around: Surroundings) -> Made:
-    spec, identity = document["spec"], identify(document, around.context)
+def read_local_queue(document: View, siblings: Siblings) -> Converted:
+    spec, identity = document["spec"], identify(document, siblings.context)
     if spec["stopPolicy"].choice(_STOPS, "none") != "none":
         spec["stopPolicy"].refuse("Berth stops a whole queue, not one way into it. Stop the ClusterQueue instead.")
     if identity.name == "default":
         document["metadata"]["name"].warn("work without a queue's label goes here only if it is applied with this.")
-    return identity.made("QueueAlias", {"queue": berth_name(spec["clusterQueue"].text())}, document)
+    return identity.converted("QueueAlias", {"queue": berth_name(spec["clusterQueue"].text())}, document)
 
 
-def read_configuration(document: View, around: Surroundings) -> None:
+def read_configuration(document: View, siblings: Siblings) -> None:
     if (transformations := document["resources"]["transformations"]).value:
         transformations.refuse("Berth charges work for what it asks for. Request the resulting resources directly.")
     document.warn('of Kueue\'s settings only "fairSharing" has an effect, on the queues that are applied with it.')
 
 
-def read_cohort(document: View, around: Surroundings) -> Made:
+def read_cohort(document: View, siblings: Siblings) -> Converted:
     spec = document["spec"]
-    return _queue(document, around, {"parent": reference(spec["parentName"] or spec["parent"])})
+    return _queue(document, siblings, {"parent": reference(spec["parentName"] or spec["parent"])})
 
 
-def read_cluster_queue(document: View, around: Surroundings) -> Made:
+def read_cluster_queue(document: View, siblings: Siblings) -> Converted:
     spec = document["spec"]
     for checks in (spec["admissionChecks"], spec["admissionChecksStrategy"]["admissionChecks"]):
         if checks.items():
@@ -90,19 +92,19 @@ def read_cluster_queue(document: View, around: Surroundings) -> Made:
     queue = {
         "parent": reference(spec["cohortName"] or spec["cohort"]),
         "order": spec["queueingStrategy"].choice(_ORDERS, "bestEffort"),
-        "preemption": _preemption(spec["preemption"], fair=bool(spec["fairSharing"]) or _shares_fairly(around)),
-        "namespaces": _namespaces(spec["namespaceSelector"], around),
+        "preemption": _preemption(spec["preemption"], fair=bool(spec["fairSharing"]) or _shares_fairly(siblings)),
+        "namespaces": _namespaces(spec["namespaceSelector"], siblings),
         "stop": spec["stopPolicy"].choice(_STOPS, "none"),
     }
     if not spec["namespaceSelector"] and queue["stop"] != "drain":
-        mend = "Write `namespaceSelector: {}` to let all submit."
-        document["kind"].warn(f'without a "namespaceSelector" it admits nothing, so it is on hold. {mend}')
+        hint = "Write `namespaceSelector: {}` to let all submit."
+        document["kind"].warn(f'without a "namespaceSelector" it admits nothing, so it is on hold. {hint}')
         queue["stop"] = "hold"
-    return _queue(document, around, queue)
+    return _queue(document, siblings, queue)
 
 
-def _shares_fairly(around: Surroundings) -> bool:
-    settings = (each["fairSharing"] for each in around.all("Configuration"))
+def _shares_fairly(siblings: Siblings) -> bool:
+    settings = (each["fairSharing"] for each in siblings.all("Configuration"))
     return any(each and each["enable"].truth(default=True) for each in settings)
 
 
@@ -119,24 +121,24 @@ def _preemption(policies: View, *, fair: bool) -> dict[str, Any]:
     return present({"withinQueue": within, "reclaim": reclaim})
 
 
-def _namespaces(selector: View, around: Surroundings) -> list[str] | None:
+def _namespaces(selector: View, siblings: Siblings) -> list[str] | None:
     """Berth's namespaces have no labels, so a selector becomes the list of those that it selects now."""
     if not (wanted := list(requirements(selector))):
         return None
     named = [name for key, operator, names in wanted if (key, operator) == (_NAME_LABEL, "In") for name in names]
     labels = {name: dict[str, str]() for name in named}
-    for each in around.all("Namespace"):
+    for each in siblings.all("Namespace"):
         labels[each["metadata"]["name"].text()] = each["metadata"]["labels"].text_map()
     chosen = [name for name, its in labels.items() if all(meets(its | {_NAME_LABEL: name}, *each) for each in wanted)]
     if not chosen:
-        mend = f"Add the Namespaces' files with -f, or select them by {_NAME_LABEL}."
-        selector.refuse(f"no Namespace among these files matches, and Berth's have no labels. {mend}")
+        hint = f"Add the Namespaces' files with -f, or select them by {_NAME_LABEL}."
+        selector.refuse(f"no Namespace among these files matches, and Berth's have no labels. {hint}")
     if not named:
         selector.warn(f"only the Namespaces among these files were matched: {', '.join(map(quoted, chosen))}.")
     return chosen
 
 
-def _queue(document: View, around: Surroundings, queue: dict[str, Any]) -> Made:
+def _queue(document: View, siblings: Siblings, queue: dict[str, Any]) -> Converted:
     spec = document["spec"]
     spec.entries()
     spec["fairSharing"].entries()
@@ -157,8 +159,8 @@ def _queue(document: View, around: Surroundings, queue: dict[str, Any]) -> Made:
             origins["spec", "quota", len(quota)] = flavor
             limits = dict(_limits(each) for each in flavor["resources"])
             quota.append({"flavor": berth_name(flavor["name"].text()), "resources": limits})
-    made = identify(document, around.context).made("Queue", queue | {"quota": quota}, document)
-    return replace(made, fields=origins)
+    converted = identify(document, siblings.context).converted("Queue", queue | {"quota": quota}, document)
+    return replace(converted, fields=origins)
 
 
 def _limits(entry: View) -> tuple[str, dict[str, str]]:

@@ -7,10 +7,10 @@ from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
-from berth.formats.foreign.context import Context, Made, manifest
+from berth.formats.foreign.context import Context, Converted, manifest
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.names import DEFAULT_NAMESPACE
+from berth.validation.wording import quoted
 
 KUEUE = "kueue.x-k8s.io/"
 MAX_NAME_CHARS = 63
@@ -21,7 +21,7 @@ _GATES = (f"{KUEUE}admission-gated-by", f"{KUEUE}prebuilt-workload-name")
 
 
 @dataclass
-class Surroundings:
+class Siblings:
     """The documents that one may refer to: those that came with it, and then the rest of the command's."""
 
     context: Context
@@ -52,8 +52,8 @@ class Identity:
     namespace: str | None
     labels: dict[str, str]
 
-    def made(self, kind: str, spec: dict[str, Any], origin: View) -> Made:
-        return Made(manifest(kind, self.name, present(spec), namespace=self.namespace, labels=self.labels), origin)
+    def converted(self, kind: str, spec: dict[str, Any], origin: View) -> Converted:
+        return Converted(manifest(kind, self.name, present(spec), namespace=self.namespace, labels=self.labels), origin)
 
 
 def present(fields: dict[str, Any]) -> dict[str, Any]:

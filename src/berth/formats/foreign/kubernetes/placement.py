@@ -4,8 +4,8 @@ from typing import Any
 
 from berth.formats.foreign.kubernetes.metadata import present
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.names import HOSTNAME_LABEL
+from berth.validation.wording import quoted
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -20,10 +20,10 @@ def read_placement(pod: View) -> dict[str, Any]:
         pod["resourceClaims"].refuse("Berth has no device claims. Ask for a resource such as nvidia.com/gpu.")
     for sort in ("podAffinity", "podAntiAffinity"):
         if (rule := pod["affinity"][sort][_REQUIRED]).value:
-            mend = (
+            hint = (
                 "Prefer it instead: replicas spread over nodes, and Kueue's topology annotations keep a job together."
             )
-            rule.refuse(f"Berth places no Pod by the labels of others. {mend}")
+            rule.refuse(f"Berth places no Pod by the labels of others. {hint}")
     wanted = [(key, value.text(""), value) for key, value in pod["nodeSelector"].entries().items()]
     wanted += _node_affinity(pod["affinity"]["nodeAffinity"][_REQUIRED]["nodeSelectorTerms"])
     if node := pod["nodeName"]:
@@ -41,15 +41,15 @@ def read_placement(pod: View) -> dict[str, Any]:
 
 
 def _node_affinity(terms: View) -> list[tuple[str, str, View]]:
-    mend = "Give the nodes one label in common, and select that."
+    hint = "Give the nodes one label in common, and select that."
     if len(terms.items()) > 1:
-        terms.refuse(f"Berth selects nodes by one set of labels, with no alternatives. {mend}")
+        terms.refuse(f"Berth selects nodes by one set of labels, with no alternatives. {hint}")
     wanted = []
     for term in terms:
         for each in (*term["matchExpressions"], *term["matchFields"]):
             key, values = each["key"].text(), each["values"].texts()
             if each["operator"].text() != "In" or len(values) != 1:
-                each.refuse(f'Berth selects nodes only by "In" with one value. {mend}')
+                each.refuse(f'Berth selects nodes only by "In" with one value. {hint}')
             wanted.append((HOSTNAME_LABEL if key == "metadata.name" else key, values[0], each))
     return wanted
 

@@ -9,10 +9,10 @@ from berth.formats.foreign.kubernetes.metadata import duration, present, referen
 from berth.formats.foreign.kubernetes.placement import read_placement
 from berth.formats.foreign.kubernetes.resources import pools_in, read_amount, read_resources, requests_of
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.errors import FieldPath
 from berth.model.quantities import MEMORY
 from berth.model.spec.tasks import OWN_NETWORK, RuntimeName
+from berth.validation.wording import quoted
 
 _RUNTIMES = {
     **dict.fromkeys(("gvisor", "runsc"), RuntimeName.GVISOR),
@@ -56,8 +56,8 @@ def read_pod(spec: View, scope: Scope, *, serves: bool) -> Pod:
     if task["cpuPools"]:
         _pin_apart(task["companions"], lasting[1:], sandboxed=sandboxed)
     if len(lasting) > 1 and spec["shareProcessNamespace"].truth():
-        mend = "Remove this, or run the programs that signal each other in one container."
-        spec["shareProcessNamespace"].refuse(f"in Berth a container does not see another's processes. {mend}")
+        hint = "Remove this, or run the programs that signal each other in one container."
+        spec["shareProcessNamespace"].refuse(f"in Berth a container does not see another's processes. {hint}")
     if init and sidecars and sidecars[0].path < init[-1].path:
         sidecars[0]["restartPolicy"].warn("in Berth a sidecar starts after every init container has ended.")
     if processes:

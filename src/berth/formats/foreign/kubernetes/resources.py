@@ -4,11 +4,11 @@ from collections import Counter
 from typing import Any
 
 from berth.formats.foreign.view import View
-from berth.formats.validation.labels import checked_amount
-from berth.formats.wording import quoted
 from berth.model.errors import Invalid
 from berth.model.quantities import CPU, CPU_POOL, MEMORY, show_amount, show_amounts
-from berth.model.spec.specs import CpuPoolType
+from berth.model.spec.settings import CpuPoolType
+from berth.validation.labels import checked_amount
+from berth.validation.wording import quoted
 
 POOL_PREFIX = "nokia.k8s.io/"
 STORAGE = "ephemeral-storage"

@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from berth.formats.foreign.context import Made
+from berth.formats.foreign.context import Converted
 from berth.formats.foreign.kubernetes.containers import INDEX, Scope
 from berth.formats.foreign.kubernetes.metadata import (
     KUEUE,
     Identity,
-    Surroundings,
+    Siblings,
     berth_name,
     duration,
     identify,
@@ -21,7 +21,7 @@ from berth.formats.foreign.kubernetes.metadata import (
 from berth.formats.foreign.kubernetes.placement import read_spread
 from berth.formats.foreign.kubernetes.pods import Pod, read_pod
 from berth.formats.foreign.view import View
-from berth.formats.validation.jobs import MAX_CRON_NAME_CHARS
+from berth.kinds.job.validation import MAX_CRON_NAME_CHARS
 from berth.model.errors import FieldPath
 
 _GROUP_NAME = f"{KUEUE}pod-group-name"
@@ -44,8 +44,8 @@ _ZONED = re.compile(r"(?:CRON_)?TZ=(\S+)\s+(.*)")
 class _Workload:
     """A Pod or a template of Pods, and the metadata around it, outermost first."""
 
-    def __init__(self, document: View, around: Surroundings, identity: Identity, *holders: View) -> None:
-        self.document, self.around, self.identity = document, around, identity
+    def __init__(self, document: View, siblings: Siblings, identity: Identity, *holders: View) -> None:
+        self.document, self.siblings, self.identity = document, siblings, identity
         self.template = holders[-1]
         self.spec = self.template["spec"]
         self._metadata = [each["metadata"] for each in holders]
@@ -61,13 +61,15 @@ class _Workload:
 
     def pod(self, name: str, *, serves: bool, env: dict[str, str] | None = None) -> Pod:
         annotations = self.template["metadata"]["annotations"].entries()
-        scope = Scope(self.around, name, self.around.namespace_of(self.document), self.labels, annotations, env or {})
+        scope = Scope(
+            self.siblings, name, self.siblings.namespace_of(self.document), self.labels, annotations, env or {}
+        )
         return read_pod(self.spec, scope, serves=serves)
 
-    def standing(self) -> dict[str, Any]:
+    def queueing(self) -> dict[str, Any]:
         """Its queue and its priority. Kueue's class beats the Pod's."""
         queue = reference(self.label("queue-name"))
-        if not queue and self.around.find("LocalQueue", "default", self.around.namespace_of(self.document)):
+        if not queue and self.siblings.find("LocalQueue", "default", self.siblings.namespace_of(self.document)):
             queue = "default"
         name = reference(self.label("priority-class")) or reference(self.spec["priorityClassName"])
         if name in _BUILT_IN_PRIORITIES:
@@ -90,35 +92,37 @@ class _Workload:
             closeness["slices"] = {"label": level.text(), "size": notes[f"{KUEUE}podset-slice-size"].whole()}
         return present(closeness) or None
 
-    def made(self, kind: str, spec: dict[str, Any], pod: Pod, within: FieldPath = ("spec",)) -> Made:
-        made = replace(self.identity, labels=self.labels | self.identity.labels).made(kind, spec, self.document)
-        made.fields = {(*within, "task", *path): view for path, view in pod.origins.items()}
-        made.fields[(*within, "topology")] = self.template["metadata"]["annotations"]
-        made.fields[(*within, "queue")] = self.label("queue-name")
-        return made
+    def converted(self, kind: str, spec: dict[str, Any], pod: Pod, within: FieldPath = ("spec",)) -> Converted:
+        converted = replace(self.identity, labels=self.labels | self.identity.labels).converted(
+            kind, spec, self.document
+        )
+        converted.fields = {(*within, "task", *path): view for path, view in pod.origins.items()}
+        converted.fields[(*within, "topology")] = self.template["metadata"]["annotations"]
+        converted.fields[(*within, "queue")] = self.label("queue-name")
+        return converted
 
 
-def read_bare_pod(document: View, around: Surroundings) -> Made:
+def read_bare_pod(document: View, siblings: Siblings) -> Converted:
     """A Pod that is always restarted is a Service. One that may end is a Job."""
-    workload = _Workload(document, around, identify(document, around.context), document)
+    workload = _Workload(document, siblings, identify(document, siblings.context), document)
     restart = workload.spec["restartPolicy"].choice(_RESTARTS, "Always")
     pod = workload.pod(workload.identity.name, serves=restart == "Always")
     if restart == "Always":
         for limit in (workload.spec["activeDeadlineSeconds"], workload.label("max-exec-time-seconds")):
             if limit:
                 limit.refuse("a Pod that always restarts has no time limit in Berth. Write `restartPolicy: OnFailure`.")
-        return workload.made("Service", _service(workload, pod), pod)
-    spec = {"task": pod.task, **pod.placement, **workload.standing(), "topology": workload.topology()}
+        return workload.converted("Service", _service(workload, pod), pod)
+    spec = {"task": pod.task, **pod.placement, **workload.queueing(), "topology": workload.topology()}
     spec["timeLimit"] = workload.time_limit(workload.spec["activeDeadlineSeconds"])
     spec["recovery"] = _recovery(pod, 1 if restart == "Never" else _MAX_FAILURES)
-    return workload.made("Job", spec, pod)
+    return workload.converted("Job", spec, pod)
 
 
 def pod_group_of(document: View) -> str | None:
     return reference(document["metadata"]["labels"][_GROUP_NAME]) if document["kind"].value == "Pod" else None
 
 
-def read_pod_group(documents: list[View], around: Surroundings) -> Made:
+def read_pod_group(documents: list[View], siblings: Siblings) -> Converted:
     """Pods that Kueue admits together are one Job, in which those that are alike make a group."""
     name = berth_name(documents[0]["metadata"]["labels"][_GROUP_NAME].text())
     members, groups, restarts = [], list[dict[str, Any]](), set[str]()
@@ -127,7 +131,7 @@ def read_pod_group(documents: list[View], around: Surroundings) -> Made:
         metadata.skip("name", "generateName")
         if (total := metadata["annotations"][f"{KUEUE}pod-group-total-count"]).whole() != len(documents):
             total.refuse(f"these files have {len(documents)} of the group's Pods. Apply all of them together.")
-        member = _Workload(document, around, Identity(name, metadata["namespace"].text(None), {}), document)
+        member = _Workload(document, siblings, Identity(name, metadata["namespace"].text(None), {}), document)
         pod = member.pod(f"{name}-{INDEX}", serves=False)
         restarts.add(member.spec["restartPolicy"].choice(_RESTARTS, "Always"))
         if member.spec["restartPolicy"].value == "Always":
@@ -137,19 +141,19 @@ def read_pod_group(documents: list[View], around: Surroundings) -> Made:
             alike["count"] += 1
         else:
             groups.append({"shape": group, "count": 1})
-        shared = member.standing() | {"timeLimit": member.time_limit(member.spec["activeDeadlineSeconds"])}
+        shared = member.queueing() | {"timeLimit": member.time_limit(member.spec["activeDeadlineSeconds"])}
         members.append((member, pod, shared))
         if shared != members[0][2]:
             metadata.refuse("the Pods of a group have one queue, priority and time limit. Make them agree.")
     first, pod, shared = members[0]
     listed = [{"name": f"pods-{index}", "count": each["count"], **each["shape"]} for index, each in enumerate(groups)]
     spec = {"groups": listed, **shared, "recovery": _recovery(pod, 1 if restarts == {"Never"} else _MAX_FAILURES)}
-    return first.made("Job", spec, pod)
+    return first.converted("Job", spec, pod)
 
 
-def read_deployment(document: View, around: Surroundings) -> Made:
+def read_deployment(document: View, siblings: Siblings) -> Converted:
     outer = document["spec"]
-    workload = _Workload(document, around, identify(document, around.context), document, outer["template"])
+    workload = _Workload(document, siblings, identify(document, siblings.context), document, outer["template"])
     outer.skip("selector")
     workload.spec["restartPolicy"].choice({"Always": None}, None)
     if outer["paused"].truth():
@@ -161,23 +165,23 @@ def read_deployment(document: View, around: Surroundings) -> Made:
     if "ports" in pod.task or workload.spec["hostNetwork"].truth():
         update = "replace"
     spec = {"replicas": outer["replicas"].whole(1), "update": update, "spreadBy": read_spread(workload.spec)}
-    return workload.made("Service", _service(workload, pod) | spec, pod)
+    return workload.converted("Service", _service(workload, pod) | spec, pod)
 
 
 def _service(workload: _Workload, pod: Pod) -> dict[str, Any]:
-    spec = {"task": pod.task, **pod.placement, **workload.standing(), "recovery": _recovery(pod, None)}
+    spec = {"task": pod.task, **pod.placement, **workload.queueing(), "recovery": _recovery(pod, None)}
     return spec | {"tcpPort": _node_port(workload)}
 
 
 def _node_port(workload: _Workload) -> int | None:
     """That of a Kubernetes Service that selects these Pods and has only one."""
-    around = workload.around
-    for service in around.all("Service"):
+    siblings = workload.siblings
+    for service in siblings.all("Service"):
         selector, ports = service["spec"]["selector"].value, service["spec"]["ports"].value
         if not (isinstance(selector, dict) and selector and isinstance(ports, list) and len(ports) == 1):
             continue
         selects = all(meets(workload.labels, key, "In", [value]) for key, value in selector.items())
-        near = around.namespace_of(service) == around.namespace_of(workload.document)
+        near = siblings.namespace_of(service) == siblings.namespace_of(workload.document)
         if selects and near and (port := service["spec"]["ports"].items()[0]["nodePort"].whole(None)):
             service.warn(f"only its nodePort has an effect in Berth: every router passes port {port} on.")
             return port
@@ -188,16 +192,18 @@ def _recovery(pod: Pod, max_failures: int | None) -> dict[str, Any]:
     return present({"maxFailures": max_failures, "startTimeout": pod.start_timeout})
 
 
-def read_job(document: View, around: Surroundings) -> Made:
-    workload = _Workload(document, around, identify(document, around.context), document, document["spec"]["template"])
-    return workload.made("Job", *_job(workload, document))
+def read_job(document: View, siblings: Siblings) -> Converted:
+    workload = _Workload(
+        document, siblings, identify(document, siblings.context), document, document["spec"]["template"]
+    )
+    return workload.converted("Job", *_job(workload, document))
 
 
-def read_cron_job(document: View, around: Surroundings) -> Made:
-    outer, identity = document["spec"], identify(document, around.context, MAX_CRON_NAME_CHARS)
+def read_cron_job(document: View, siblings: Siblings) -> Converted:
+    outer, identity = document["spec"], identify(document, siblings.context, MAX_CRON_NAME_CHARS)
     job = outer["jobTemplate"]
     identity = replace(identity, labels=labels_of(job["metadata"]) | identity.labels)
-    workload = _Workload(document, around, identity, job, document, job["spec"]["template"])
+    workload = _Workload(document, siblings, identity, job, document, job["spec"]["template"])
     schedule, zone = outer["schedule"].text().strip(), outer["timeZone"].text(None)
     if zoned := _ZONED.fullmatch(schedule):
         zone, schedule = zoned.groups()
@@ -211,17 +217,17 @@ def read_cron_job(document: View, around: Surroundings) -> Made:
         "keep": min(kept, 100),
         "job": present(inner),
     }
-    made = workload.made("CronJob", spec, pod, ("spec", "job"))
-    made.fields |= {("spec", name): outer[name] for name in ("schedule", "timeZone")}
-    return made
+    converted = workload.converted("CronJob", spec, pod, ("spec", "job"))
+    converted.fields |= {("spec", name): outer[name] for name in ("schedule", "timeZone")}
+    return converted
 
 
 def _job(workload: _Workload, job: View) -> tuple[dict[str, Any], Pod]:
-    outer, standing = job["spec"], workload.standing()
+    outer, queueing = job["spec"], workload.queueing()
     for name in ("podFailurePolicy", "successPolicy", "maxFailedIndexes"):
         if outer[name]:
-            mend = 'Remove it: a job succeeds when all its members have, and fails at "backoffLimit".'
-            outer[name].refuse(f"Berth has no such rule for when a job ends. {mend}")
+            hint = 'Remove it: a job succeeds when all its members have, and fails at "backoffLimit".'
+            outer[name].refuse(f"Berth has no such rule for when a job ends. {hint}")
     if outer["managedBy"].text("kubernetes.io/job-controller") != "kubernetes.io/job-controller":
         outer["managedBy"].refuse("Berth runs every job itself, on its own nodes. Remove this.")
     outer.skip("selector", "manualSelector")
@@ -233,8 +239,8 @@ def _job(workload: _Workload, job: View) -> tuple[dict[str, Any], Pod]:
     if retries.whole(0) < 0:
         retries.refuse("this is negative. Write zero or more.")
     # Kueue lifts `suspend` when it admits a job, so in a queue it means only that the job waits for its turn.
-    suspend = (outer["suspend"].truth() and not standing["queue"]) or outer["parallelism"].whole(1) == 0
-    spec = {"task": pod.task, **_counts(job), **pod.placement, **standing, "topology": workload.topology()}
+    suspend = (outer["suspend"].truth() and not queueing["queue"]) or outer["parallelism"].whole(1) == 0
+    spec = {"task": pod.task, **_counts(job), **pod.placement, **queueing, "topology": workload.topology()}
     return spec | {
         "suspend": suspend or None,
         "timeLimit": workload.time_limit(outer["activeDeadlineSeconds"]),

@@ -5,13 +5,13 @@ The Namespaces, Secrets and roles beside them are the Kubernetes reader's.
 
 from typing import Any
 
-from berth.formats.foreign.context import Context, Made
+from berth.formats.foreign.context import Context, Converted
 from berth.formats.foreign.substrate.fields import check_class
 from berth.formats.foreign.substrate.pools import read_pools
 from berth.formats.foreign.substrate.templates import read_template
 from berth.formats.foreign.substrate.variables import is_unset, prepare
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
+from berth.validation.wording import quoted
 
 __all__ = ["owns", "prepare", "read"]
 
@@ -25,7 +25,7 @@ def owns(document: dict[str, Any]) -> bool:
     return str(document.get("apiVersion")).startswith("ate.dev/")
 
 
-def read(documents: list[View], context: Context) -> list[Made]:
+def read(documents: list[View], context: Context) -> list[Converted]:
     by_kind: dict[str, list[View]] = {kind: [] for kind in _KINDS}
     for document in documents:
         by_kind[_kind(document)].append(document)
@@ -34,7 +34,9 @@ def read(documents: list[View], context: Context) -> list[Made]:
         config.warn("this has no effect: Berth runs the gVisor that `berth setup` installs.")
     _check_data_beside({document.file for document in documents}, context)
     pools = read_pools(by_kind["WorkerPool"], context)
-    return [pool.made for pool in pools] + [read_template(each, pools, context) for each in by_kind["ActorTemplate"]]
+    return [pool.converted for pool in pools] + [
+        read_template(each, pools, context) for each in by_kind["ActorTemplate"]
+    ]
 
 
 def _kind(document: View) -> str:

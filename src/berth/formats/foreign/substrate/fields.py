@@ -6,7 +6,7 @@ from berth.formats.foreign.context import Context
 from berth.formats.foreign.kubernetes.metadata import berth_name
 from berth.formats.foreign.substrate.variables import is_unset, needed
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
+from berth.validation.wording import quoted
 
 _BOOKKEEPING = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "version")
 

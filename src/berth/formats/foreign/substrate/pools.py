@@ -3,14 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from berth.formats.foreign.context import Context, Made, manifest
+from berth.formats.foreign.context import Context, Converted, manifest
 from berth.formats.foreign.kubernetes.metadata import berth_name, meets
 from berth.formats.foreign.kubernetes.placement import read_tolerations
 from berth.formats.foreign.substrate.fields import at, check_class, identity, needed_map
 from berth.formats.foreign.substrate.variables import is_unset, needed
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.names import DEFAULT_POOL
+from berth.validation.wording import quoted
 
 _OPERATORS = {word: word for word in ("In", "NotIn", "Exists", "DoesNotExist")}
 
@@ -22,7 +22,7 @@ class Pool:
     namespace: str
     labels: dict[str, str]
     memory_limit: str | None
-    made: Made
+    converted: Converted
 
 
 def read_pools(documents: list[View], context: Context) -> list[Pool]:
@@ -37,14 +37,14 @@ def _pool(document: View, uses: Counter[str], context: Context) -> Pool:
     namespace.warn(f"a pool belongs to the whole cluster in Berth, where this one is {quoted(name)}.")
     check_class(spec["sandboxClass"], context)
     template = spec["template"]
-    converted = {
+    native = {
         "workers": spec["replicas"].text() if is_unset(spec["replicas"], context) else spec["replicas"].whole(),
         "nodeSelector": needed_map(template["nodeSelector"], context) | _affinity(template["nodeAffinity"]),
         "tolerations": read_tolerations(template["tolerations"]),
     }
-    made = Made(manifest("WorkerPool", name, converted, labels=labels), document)
-    made.fields = {("spec",): template, ("spec", "workers"): spec["replicas"]}
-    return Pool(name, written, namespace.text(""), labels, _memory_limit(template["resources"], context), made)
+    converted = Converted(manifest("WorkerPool", name, native, labels=labels), document)
+    converted.fields = {("spec",): template, ("spec", "workers"): spec["replicas"]}
+    return Pool(name, written, namespace.text(""), labels, _memory_limit(template["resources"], context), converted)
 
 
 def _affinity(affinity: View) -> dict[str, str]:
@@ -83,14 +83,14 @@ def choose_pool(spec: View, namespace: str | None, pools: list[Pool], context: C
         fitting = [pool for pool in pools if all(meets(pool.labels, *rule) for rule in rules)]
     asked = reference or selector
     if not fitting:
-        if any(pool.made.origin.file == spec.file for pool in pools):
+        if any(pool.converted.origin.file == spec.file for pool in pools):
             asked.refuse("no WorkerPool in these files matches this. Mend it, or name the pool's file with another -f.")
         asked.warn(
             f'no WorkerPool in these files matches this, so the template uses the pool "{DEFAULT_POOL}", on any node. '
             "To keep its own, name the pool's file with another -f."
         )
         return None
-    chosen = min(fitting, key=lambda pool: (pool.made.origin.file != spec.file, pool.namespace != namespace))
+    chosen = min(fitting, key=lambda pool: (pool.converted.origin.file != spec.file, pool.namespace != namespace))
     if fitting[1:]:
         message = f"{len(fitting)} pools match, and a template has one in Berth. It uses {quoted(chosen.name)}."
         if asked:

@@ -3,16 +3,16 @@
 import re
 from typing import Any
 
-from berth.formats.foreign.context import Context, Made, manifest
+from berth.formats.foreign.context import Context, Converted, manifest
 from berth.formats.foreign.kubernetes.metadata import berth_name
 from berth.formats.foreign.literal import literal
 from berth.formats.foreign.substrate.fields import at, check_class, identity
 from berth.formats.foreign.substrate.pools import Pool, choose_pool
 from berth.formats.foreign.substrate.variables import PLACEHOLDER, is_unset, needed
 from berth.formats.foreign.view import View
-from berth.formats.wording import quoted
 from berth.model.errors import FieldPath
 from berth.model.names import DEFAULT_NAMESPACE
+from berth.validation.wording import quoted
 
 ACTOR_FILE = "/run/ate/actor-id"
 PORT = "80"
@@ -22,7 +22,7 @@ _DATA = ("data", "volumes")
 _NETWORK_RULES = re.compile("egress|network", re.IGNORECASE)
 
 
-def read_template(document: View, pools: list[Pool], context: Context) -> Made:
+def read_template(document: View, pools: list[Pool], context: Context) -> Converted:
     spec = document["spec"] if document["kind"] else document
     if not document["kind"]:
         document.call(f"ActorTemplate {quoted(str(document['metadata']['name'].value or ''))}")
@@ -43,15 +43,15 @@ def read_template(document: View, pools: list[Pool], context: Context) -> Made:
     task["resources"] = _resources(spec["resources"] or (spec if others else containers[0])["resources"], context)
     _keep(at(spec, "snapshotsConfig", "snapshotConfig"), task, context)
     # Substrate never suspends an actor by itself, so one may work without being asked.
-    converted: dict[str, Any] = {"task": task, "idle": {"freezeAfter": "never", "suspendAfter": "never"}}
-    converted |= _readiness(containers, task, context)
+    native: dict[str, Any] = {"task": task, "idle": {"freezeAfter": "never", "suspendAfter": "never"}}
+    native |= _readiness(containers, task, context)
     if pool := choose_pool(spec, namespace, pools, context):
-        converted["pool"] = pool.name
+        native["pool"] = pool.name
         if pool.memory_limit and "memory" not in task["resources"]:
             task["limits"] = {"memory": pool.memory_limit}
     fields: dict[FieldPath, View] = {("spec", "task"): containers[0], ("spec", "task", "resources"): spec["resources"]}
     fields |= {("spec", "task", "companions", index): view for index, view in enumerate(containers[1:])}
-    return Made(manifest("ActorTemplate", name, converted, namespace=namespace, labels=labels), document, fields)
+    return Converted(manifest("ActorTemplate", name, native, namespace=namespace, labels=labels), document, fields)
 
 
 def _check_isolation(spec: View, context: Context) -> None:

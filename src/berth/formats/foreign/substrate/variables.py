@@ -79,8 +79,8 @@ def is_unset(view: View, context: Context) -> bool:
     """Whether this field, which is needed, still has a placeholder. If so, `apply` refuses it."""
     if not (found := PLACEHOLDER.search(view.value) if isinstance(view.value, str) else None):
         return False
-    mend = f"Set {found[1]} in the environment or, if it is meant for a shell, write ${found[1]}."
-    context.unfinished(view, f"{found[0]} is not set. {mend}")
+    hint = f"Set {found[1]} in the environment or, if it is meant for a shell, write ${found[1]}."
+    context.unfinished(view, f"{found[0]} is not set. {hint}")
     return True
 
 

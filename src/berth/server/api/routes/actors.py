@@ -7,8 +7,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from berth.core import branches
-from berth.core.events import (
+from berth.core.events import Command
+from berth.core.state.cluster import Cluster
+from berth.kinds.actor.commands import (
     ForkAsked,
     KeepAwakeAsked,
     NameAsked,
@@ -16,10 +17,11 @@ from berth.core.events import (
     RollBackAsked,
     SuspendAsked,
     UnnameAsked,
+    require_actor,
+    require_room,
+    require_vacant,
 )
-from berth.core.records import ActorRecord, Source
-from berth.core.state import Cluster
-from berth.core.wakes import require_actor
+from berth.kinds.actor.record import ActorRecord, Source
 from berth.model.api.access import Role
 from berth.model.api.status import Object
 from berth.model.errors import BerthError, Conflict, TimedOut
@@ -99,7 +101,7 @@ async def fork(request: Request, query: ForkQuery) -> Object:
     key, control = _key(request, query), request.control
     event = ForkAsked(key, check_name(query.to), query.snapshot, by=request.grant.who)
     twin = Key.of(Kind.ACTOR, query.to, key.namespace)
-    await control.preview([twin], lambda cluster: branches.require_vacant(cluster, key, query.to))
+    await control.preview([twin], lambda cluster: require_vacant(cluster, key, query.to))
     async with _captured(request, key, query.timeout) if query.snapshot is None else nullcontext():
         await control.submit(event)
     return await get_object(control, twin)
@@ -111,7 +113,7 @@ async def name_snapshot(request: Request, query: PatientQuery) -> Object:
     key, name, control = _key(request, query), check_name(request.http.match_info["snapshot"]), request.control
 
     def has_never_run(cluster: Cluster) -> bool:
-        branches.require_room(actor := require_actor(cluster, key), name)
+        require_room(actor := require_actor(cluster, key), name)
         return actor.latest is None and not (cluster.live(actor) or actor.failure)
 
     if await control.preview([key], has_never_run):
@@ -166,7 +168,7 @@ def _key(request: Request, query: Query) -> Key:
     return key
 
 
-async def _operate(request: Request, event: SuspendAsked | ResumeAsked, timeout_s: float) -> Object:
+async def _operate(request: Request, event: Command, timeout_s: float) -> Object:
     if not await request.control.operate(event, timeout_s):
         raise await _late(request, event.key, timeout_s)
     return await get_object(request.control, event.key)
@@ -221,7 +223,7 @@ async def _renew_after(suspend: Awaitable[bool], request: Request, key: Key) -> 
 
     def is_wanted(cluster: Cluster) -> bool:
         actor = cluster.objects.get(key)
-        return isinstance(actor, ActorRecord) and not actor.suspend_asked and bool(actor.wish or cluster.live(actor))
+        return isinstance(actor, ActorRecord) and not actor.suspend_asked and bool(actor.wake or cluster.live(actor))
 
     with suppress(BerthError):
         await suspend

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from berth.core.events import ConfirmAsked
 from berth.core.nodes import restoring
-from berth.core.records import SERVER
-from berth.core.snapshots.gc import Kept
+from berth.core.records.cluster import SERVER
+from berth.core.snapshots.gc import FileRef
 from berth.model.api.access import Role
 from berth.model.api.backups import MAX_NAMED, Strays, Survey
 from berth.model.errors import Unavailable
@@ -64,14 +64,16 @@ async def _survey(services: Services) -> tuple[Survey, dict[str, list[Leftover]]
     if control.cluster.on_hold:
         await asyncio.sleep(max(0, restoring.opens_at(control.cluster) - control.cluster.now) + _TIMER_SLACK_S)
     # Records are read a page at a time, and could miss the snapshot of an attempt that ends meanwhile.
-    unsettled = set() if control.cluster.on_hold else {*control.cluster.attempts, *control.cluster.shares}
+    unsettled = set() if control.cluster.on_hold else {*control.cluster.attempts, *control.cluster.files.shared}
     found = await _ask_nodes(services)
     try:
         found[SERVER] = restoring.Found(set(), {Leftover(SNAPSHOT, each) for each in await archive.ids()})
     except OSError as error:
         raise Unavailable(f"{archive.title} cannot be listed: {error}.") from None
     kept, cluster = await kept_files(control), control.cluster
-    strays = restoring.unknown(cluster, found, (Kept(holder, each, None) for holder in kept for each in kept[holder]))
+    strays = restoring.unknown(
+        cluster, found, (FileRef(holder, each, None) for holder in kept for each in kept[holder])
+    )
     files = {holder: sorted(each for each in has.files if each.id not in unsettled) for holder, has in strays.items()}
     shown = []
     for holder, has in strays.items():
@@ -97,10 +99,10 @@ async def _ask_nodes(services: Services) -> dict[str, restoring.Found]:
             found[name] = restoring.Found({*census.attempts, *reported}, files)
 
     await asyncio.gather(
-        *(ask(at, node.name, node.record.info.snapshot_folder, []) for at, node in cluster.connections.items()),
+        *(ask(at, node.name, node.record.info.snapshot_folder, []) for at, node in cluster.nodes.connections.items()),
         *(
             ask(at, hello.node.name.lower(), hello.node.snapshot_folder, [each.attempt for each in hello.reports])
-            for at, hello in cluster.waiting.items()
+            for at, hello in cluster.nodes.waiting.items()
         ),
     )
     return found

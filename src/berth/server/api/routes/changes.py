@@ -7,16 +7,16 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from berth.core.admission.apply import require
 from berth.core.admission.differences import differences
 from berth.core.admission.review import Review
 from berth.core.engine import Engine
 from berth.core.events import ApplyAsked, DeleteAsked
-from berth.core.state import Cluster
+from berth.core.records.objects import Stored
+from berth.core.state.cluster import Cluster
 from berth.formats.native import read_documents, write_document
 from berth.model.api.access import Role
 from berth.model.api.status import Applied, Object
-from berth.model.errors import Conflict, Invalid
+from berth.model.errors import Conflict
 from berth.model.names import Key, Kind
 from berth.model.spec.manifests import Manifest
 from berth.server.api.routes.objects import get_object
@@ -94,12 +94,12 @@ async def apply_manifests(
 async def respecify(request: Request, key: Key, fields: Callable[[Cluster], dict[str, Any]]) -> Object:
     """Apply an object again with some fields of its spec changed, unless someone else changes it meanwhile."""
     before, changes = await request.control.preview(
-        [key], lambda cluster: (require(cluster, key).manifest, fields(cluster))
+        [key], lambda cluster: (cluster.require(Stored, key).manifest, fields(cluster))
     )
     after: Any = replace(before, spec=replace(before.spec, **changes))
 
     def unchanged_meanwhile(cluster: Cluster) -> None:
-        if require(cluster, key).manifest != before:
+        if cluster.require(Stored, key).manifest != before:
             raise Conflict(f"{key} was changed at the same moment. Look at it, and try again.")
 
     await apply_manifests(request, read_documents([write_document(after)]), unchanged_meanwhile)
@@ -111,8 +111,6 @@ async def delete(request: Request, query: DeleteQuery) -> Done:
     """Begin deleting an object. Wait for `deleted` to know that it is gone."""
     key = request.key(query)
     request.grant.require_write(key)
-    if key.kind is Kind.WORKER:
-        raise Invalid("A Worker is a place in its pool, and cannot be deleted. Apply the pool with fewer workers.")
     if key.kind is Kind.NODE and key.name == request.services.own_node:
         raise Conflict(f"{key} is part of this `berth up`. Cordon it, or run `berth server` in its place.")
     # Even if the client goes away, a deleted node must lose its credential.

@@ -38,8 +38,8 @@ class EventQuery(Query, frozen=True, kw_only=True):
 async def status(request: Request) -> ServerStatus:
     """Whether the server can take work, and where it and a router listen."""
     cluster, own = request.control.cluster, request.services.own_node
-    first = cluster.working.get(own or "") or next(iter(cluster.working.values()), None)
-    notice, nodes, ready_nodes = restoring.notice(cluster), len(cluster.nodes), len(cluster.working)
+    first = cluster.nodes.working.get(own or "") or next(iter(cluster.nodes.working.values()), None)
+    notice, nodes, ready_nodes = restoring.notice(cluster), len(cluster.nodes), len(cluster.nodes.working)
     ready = notice is None and (own is None or (first is not None and first.name == own))
     await request.control.committed()
     return ServerStatus(

@@ -13,10 +13,10 @@ from urllib.parse import quote, unquote
 import msgspec
 from aiohttp import web
 
-from berth.core.kinds.revisions import revision_to_run
-from berth.core.records import ActorRecord
-from berth.core.state import Cluster
-from berth.core.wakes import require_actor
+from berth.core.state.cluster import Cluster
+from berth.kinds.actor.commands import require_actor
+from berth.kinds.actor.record import ActorRecord
+from berth.kinds.actor.revisions import revision_to_run
 from berth.model.api.access import Power, Role
 from berth.model.api.status import Reason
 from berth.model.errors import BerthError, Forbidden, Invalid, NotFound, Unavailable

@@ -12,15 +12,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from berth.core.admission.apply import require
-from berth.core.kinds.catalog import policy_of
-from berth.core.kinds.runs import stage_named
-from berth.core.records import SLOTS_PER_STAGE, StreamRecord, Workload
-from berth.core.state import Cluster
+from berth.core.policy.base import policy_for, policy_of
+from berth.core.records.objects import SLOTS_PER_STAGE, Workload
+from berth.core.state.cluster import Cluster
 from berth.model.api.status import State
 from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.link.calls import MAX_FOLLOWED_SLOTS, MAX_LOG_CHUNK_BYTES, FindTail, LogChunk, ReadLog, Tail
-from berth.model.names import Key, Kind
+from berth.model.names import Key
 from berth.server.api.table import BYTES, KEEP_ALIVE_S, Count, Query, Request, Seconds, Stream, route
 from berth.server.control import Control
 from berth.server.feed import rung
@@ -28,8 +26,6 @@ from berth.system.clock import uptime
 
 READ_WAIT_S = 5.0
 RETRY_PAUSE_S = 0.5
-
-_WITH_LOGS = (Kind.ACTOR, Kind.ACTOR_TEMPLATE, Kind.JOB, Kind.SERVICE, Kind.STREAM)
 
 
 class LogQuery(Query, frozen=True, kw_only=True):
@@ -76,18 +72,10 @@ async def logs(request: Request, query: LogQuery) -> Stream:
 
 
 def _check(cluster: Cluster, key: Key, query: LogQuery) -> None:
-    if key.kind not in _WITH_LOGS:
+    if not policy_for(cluster, key.kind).runs_tasks:
         raise Invalid(f"A {key.kind} has no logs. `berth events` shows what has happened to it.")
-    workload = require(cluster, key)
-    assert isinstance(workload, Workload)
-    count = policy_of(workload).slot_count(workload)
-    if query.stage is not None:
-        if not isinstance(workload, StreamRecord):
-            raise Invalid(f"A {key.kind} has no stages. Leave out --stage.")
-        known = (run for run in workload.runs if query.stage.lower() in run.sizes)
-        run = next(known, None)
-        stage = stage_named(key, run.spec if run else workload.manifest.spec, query.stage)
-        count = run.sizes[stage.name] if run else stage.workers
+    workload = cluster.require(Workload, key)
+    count = workload.slot_count if query.stage is None else workload.stage_size(query.stage)
     if query.index is not None and query.index >= count:
         raise NotFound(f"{key} has no index {query.index}: it has {count}, counted from 0.")
     if query.index is None and query.follow and count > MAX_FOLLOWED_SLOTS:
@@ -102,9 +90,9 @@ def _check(cluster: Cluster, key: Key, query: LogQuery) -> None:
 def _look(cluster: Cluster, key: Key, query: LogQuery) -> View:
     if (workload := cluster.workload(key)) is None:
         return View([], set(), over=True)
-    policy, live = policy_of(workload), cluster.live(workload)
+    policy, live = policy_of(cluster, workload), cluster.live(workload)
     stages = {Log(each.slot, each.began_at, each.id, each.node): each.stage for each in live}
-    for index in policy.slots_with_logs(workload):
+    for index in workload.slots_with_logs:
         if slot := workload.slots.get(index):
             stages |= {Log(index, past.began_at, past.attempt, past.node): past.stage for past in slot.history}
     over = policy.status(cluster, workload).state in (State.SUCCEEDED, State.FAILED, State.READY)
@@ -119,6 +107,7 @@ class Relay:
     def __init__(self, control: Control, key: Key, query: LogQuery) -> None:
         self._control, self._key, self._query = control, key, query
         self._following = query.follow and not query.previous
+        self._as_one = policy_for(control.cluster, key.kind).stateful
         self._asked_at = uptime()
         self._view = View([], set(), over=False)
 
@@ -146,7 +135,7 @@ class Relay:
         offset = 0 if self._query.tail is None and self._query.since is None else None
         if self._query.previous:
             return [Cursor(log, offset) for log in slot[-2:-1]]
-        if self._key.kind is not Kind.ACTOR:
+        if not self._as_one:
             return [Cursor(log, offset) for log in slot if log.attempt in self._view.live or log is slot[-1]]
         if (lines := self._query.tail) is None:
             return [Cursor(log, offset) for log in slot]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from berth.core.state import Cluster
+from berth.core.state.cluster import Cluster
 from berth.core.status import views
 from berth.core.status.explain import explain
 from berth.model.api.status import Description, Explanation, Object
@@ -76,7 +76,7 @@ async def list_objects(request: Request, query: ListQuery) -> Page:
     request.grant.require_read(kind, scope)
     namespace, _, name = query.after.partition("/")
     after, revision = Key(kind, namespace, name) if query.after else None, control.feed.revision
-    if kind in views.DERIVED_KINDS:
+    if kind.derived:
         shown, last = _derived_page(control.cluster, kind, after, query.limit)
     else:
         await control.committed()
@@ -90,7 +90,8 @@ async def list_objects(request: Request, query: ListQuery) -> Page:
 
 
 def _derived_page(cluster: Cluster, kind: Kind, after: Key | None, limit: int) -> tuple[list[Object], Key | None]:
-    remaining = dropwhile(lambda key: after and views.rank(key) <= views.rank(after), views.derived_keys(cluster, kind))
+    policy = views.derived(cluster, kind)
+    remaining = dropwhile(lambda key: after and policy.rank(key) <= policy.rank(after), policy.keys(cluster))
     keys = list(islice(remaining, limit))
     return [require_view(cluster, key) for key in keys], keys[-1] if len(keys) == limit else None
 

@@ -3,12 +3,14 @@
 from datetime import datetime
 from heapq import nsmallest
 
-from berth.core.kinds.progress import state_of
-from berth.core.records import Attempt
-from berth.core.state import Cluster, worker_name
+from berth.core.records.attempts import Attempt
+from berth.core.state.cluster import Cluster
+from berth.core.state.usage import worker_name
+from berth.core.workloads.status import state_of
 from berth.model.api.status import Object, State, View
 from berth.model.names import Key, Kind
 from berth.model.quantities import show_amounts
+from berth.model.spec.settings import WorkerPool
 from berth.server.api.routes.objects import require_view
 from berth.server.api.table import Query, Request, route
 
@@ -54,12 +56,12 @@ async def occupancy(request: Request) -> Occupancy:
     revision = request.control.feed.revision
 
     def use(cluster: Cluster, pool: Key) -> PoolUse:
-        taken = () if request.grant.namespace else nsmallest(MAX_WORKERS, cluster.workers.get(pool.name, ()))
+        taken = () if request.grant.namespace else nsmallest(MAX_WORKERS, cluster.pools.taken.get(pool.name, ()))
         workers = (Key.of(Kind.WORKER, worker_name(pool.name, index)) for index in taken)
         return PoolUse(pool=require_view(cluster, pool), busy=[require_view(cluster, key) for key in workers])
 
     def look(cluster: Cluster) -> Occupancy:
-        pools = sorted(key for key in cluster.objects if key.kind is Kind.WORKER_POOL)
+        pools = sorted(pool.key for pool in cluster.settings(WorkerPool))
         return Occupancy(pools=[use(cluster, key) for key in pools[:MAX_POOLS]], total=len(pools), revision=revision)
 
     return await request.control.preview([], look)

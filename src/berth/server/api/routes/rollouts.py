@@ -6,15 +6,13 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from berth.core.admission.apply import require
-from berth.core.kinds.service import runs_alike
-from berth.core.records import ServiceRecord
-from berth.core.state import Cluster
+from berth.core.state.cluster import Cluster
+from berth.kinds.service.record import ServiceRecord
+from berth.kinds.service.spec import ServiceSpec, runs_alike
 from berth.model.api.access import Role
 from berth.model.api.status import Object, View
 from berth.model.errors import Conflict, NotFound
 from berth.model.names import Key, Kind
-from berth.model.spec.specs import ServiceSpec
 from berth.server.api.routes.changes import respecify
 from berth.server.api.table import Count, Query, Request, route
 
@@ -50,9 +48,7 @@ async def scale(request: Request, query: ScaleQuery) -> Object:
 async def undo(request: Request, query: UndoQuery) -> Object:
     """Go back to a generation's spec, by default the last that worked. The number of replicas stays."""
     key = request.key(query, Kind.SERVICE)
-    return await respecify(
-        request, key, lambda cluster: asdict(_earlier_spec(_service(cluster, key), query.generation))
-    )
+    return await respecify(request, key, lambda cluster: asdict(_earlier_spec(cluster, key, query.generation)))
 
 
 @route("GET", "/v1/services/{name}/versions")
@@ -61,7 +57,7 @@ async def versions(request: Request, query: Query) -> Versions:
     key = request.key(query, Kind.SERVICE)
 
     def look(cluster: Cluster) -> list[VersionView]:
-        service = _service(cluster, key)
+        service = cluster.require(ServiceRecord, key)
         return [
             VersionView(
                 generation=each.generation,
@@ -70,24 +66,19 @@ async def versions(request: Request, query: Query) -> Versions:
                 proven=each.proven,
                 spec=each.spec,
             )
-            for each in service.versions
+            for each in service.revisions
         ]
 
     return Versions(await request.control.preview([key], look))
 
 
-def _service(cluster: Cluster, key: Key) -> ServiceRecord:
-    service = require(cluster, key)
-    assert isinstance(service, ServiceRecord)
-    return service
-
-
-def _earlier_spec(service: ServiceRecord, generation: int | None) -> ServiceSpec:
+def _earlier_spec(cluster: Cluster, key: Key, generation: int | None) -> ServiceSpec:
+    service = cluster.require(ServiceRecord, key)
     now = service.manifest.spec
     if generation is None:
-        others = [each for each in service.versions if not runs_alike(each.spec, now)]
+        others = [each for each in service.revisions if not runs_alike(each.spec, now)]
         if not (found := [each for each in others if each.proven] or others):
             raise Conflict(f"{service.key} has had no other spec. A changed Config or Secret is undone by applying it.")
-    elif not (found := [each for each in service.versions if each.generation == generation]):
+    elif not (found := [each for each in service.revisions if each.generation == generation]):
         raise NotFound(f"{service.key} keeps no generation {generation}. `berth rollout history` lists those it does.")
     return replace(found[-1].spec, replicas=now.replicas)

@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from berth.core.state import Cluster
+from berth.core.state.cluster import Cluster
 from berth.core.status import views
-from berth.model.api.status import Object
+from berth.model.api.status import Action, Object
 from berth.model.errors import Invalid
 from berth.model.names import Key, Kind
 from berth.server.api.table import Query, Request, route
-from berth.server.dashboard.actions import Action, allowed_actions
+from berth.server.dashboard.actions import allowed_actions
 
 
 class SearchQuery(Query, frozen=True, kw_only=True):
@@ -39,7 +39,7 @@ async def search(request: Request, query: SearchQuery) -> Matches:
     kind, control = request.kind, request.control
     scope = query.scope if kind.namespaced else None
     request.grant.require_read(kind, scope)
-    if kind in views.DERIVED_KINDS:
+    if kind.derived:
         raise Invalid(f"{kind}s cannot be searched. /v1/{kind.plural} lists them.")
     found = await _find(request, kind, scope, query)
     keys = found[: query.limit]
@@ -72,4 +72,4 @@ def _is_active(cluster: Cluster, key: Key) -> bool:
 
 
 def _is_waiting(cluster: Cluster, key: Key) -> bool:
-    return cluster.lines.of(key) is not None or key in cluster.held_back
+    return cluster.pending.of(key) is not None or key in cluster.pending.on_dependencies

@@ -3,19 +3,20 @@
 import time
 from datetime import datetime
 
-from berth.core.state import Cluster
+from berth.core.policy.base import WorkloadPolicy
+from berth.core.state.cluster import Cluster
+from berth.kinds.catalog import policies
 from berth.model.api.access import Role
-from berth.model.api.status import View, moment
-from berth.model.names import Kind
+from berth.model.api.status import Action, View, moment
 from berth.model.version import VERSION
 from berth.server.api.routes.objects import require_view
 from berth.server.api.table import Query, Request, route
-from berth.server.dashboard.actions import Action, allowed_actions
+from berth.server.dashboard.actions import allowed_actions
 from berth.server.dashboard.codes import CODES, LIFE_S
 
 MAX_NAMESPACES = 500
 
-_WORKLOADS = (Kind.ACTOR, Kind.ACTOR_TEMPLATE, Kind.CRON_JOB, Kind.JOB, Kind.SERVICE, Kind.STREAM)
+_WORKLOADS = [kind for kind, policy in policies().items() if isinstance(policy, WorkloadPolicy)]
 
 
 class SignInCode(View, kw_only=True):

@@ -12,11 +12,11 @@ from berth.snapshots.transfer_format import CONTENT_TYPE
 async def put_snapshot(request: Request) -> dict[str, str]:
     """Copy a snapshot from the node that took it. A conflict means that the copy is not wanted."""
     snapshot, control = request.http.match_info["id"], request.control
-    uncopied = control.cluster.uncopied.get(snapshot)
-    if not uncopied or uncopied.saved.nodes[0] != request.grant.node:
+    unreplicated = control.cluster.files.unreplicated.get(snapshot)
+    if not unreplicated or unreplicated.saved.nodes[0] != request.grant.node:
         await control.committed()  # The node will not ask again, so this must not be taken back.
         raise Conflict(f"The server is not waiting for snapshot {snapshot[:80]} from this node.")
-    await request.services.vault.receive(control, uncopied.saved.snapshot, request.http.content.readexactly)
+    await request.services.vault.receive(control, unreplicated.saved.snapshot, request.http.content.readexactly)
     return {"id": snapshot}
 
 

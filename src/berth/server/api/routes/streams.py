@@ -5,17 +5,15 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from berth.core.admission.apply import require
-from berth.core.events import ResubmitAsked
-from berth.core.kinds.runs import stage_named
-from berth.core.kinds.stream_views import discovery
-from berth.core.records import StreamRecord
-from berth.core.state import Cluster
+from berth.core.state.cluster import Cluster
+from berth.kinds.stream.handlers import ResubmitAsked
+from berth.kinds.stream.record import StreamRecord
+from berth.kinds.stream.spec import StreamSpec, stage_named
+from berth.kinds.stream.status import discovery
 from berth.model.api.access import Role
 from berth.model.api.status import Object
 from berth.model.errors import Conflict, NotFound
 from berth.model.names import Key, Kind
-from berth.model.spec.specs import StreamSpec
 from berth.server.api.routes.changes import respecify
 from berth.server.api.routes.objects import get_object
 from berth.server.api.routes.rollouts import UndoQuery, Versions, VersionView
@@ -46,7 +44,7 @@ async def scale_stage(request: Request, query: ScaleStageQuery) -> Object:
     key = request.key(query, Kind.STREAM)
 
     def resized(cluster: Cluster) -> dict[str, Any]:
-        stream = _stream(cluster, key)
+        stream = cluster.require(StreamRecord, key)
         spec = stream.manifest.spec
         chosen = stage_named(key, spec, query.stage)
         size = stream.runs[-1].sizes.get(chosen.name) if stream.runs else None
@@ -75,14 +73,14 @@ async def resubmit(request: Request, query: ResubmitQuery) -> Object:
 async def undo_stream(request: Request, query: UndoQuery) -> Object:
     """Go back to a generation's spec, by default the last that worked."""
     key = request.key(query, Kind.STREAM)
-    return await respecify(request, key, lambda cluster: asdict(_earlier_spec(_stream(cluster, key), query.generation)))
+    return await respecify(request, key, lambda cluster: asdict(_earlier_spec(cluster, key, query.generation)))
 
 
 @route("GET", "/v1/streams/{name}/versions")
 async def stream_versions(request: Request, query: Query) -> Versions:
     """The versions that `undo` can go back to, and last the current one."""
     key = request.key(query, Kind.STREAM)
-    kept = await request.control.preview([key], lambda cluster: list(_stream(cluster, key).versions))
+    kept = await request.control.preview([key], lambda cluster: list(cluster.require(StreamRecord, key).revisions))
     return Versions(
         [
             VersionView(
@@ -107,7 +105,9 @@ async def discover(request: Request, query: DiscoveryQuery) -> Stream:
         with control.feed.bell(key) as bell:
             while True:
                 try:
-                    view = await control.preview([key], lambda cluster: discovery(cluster, _stream(cluster, key)))
+                    view = await control.preview(
+                        [key], lambda cluster: discovery(cluster, cluster.require(StreamRecord, key))
+                    )
                 except NotFound:
                     if sent:
                         return
@@ -122,17 +122,12 @@ async def discover(request: Request, query: DiscoveryQuery) -> Stream:
     return Stream(lines())
 
 
-def _stream(cluster: Cluster, key: Key) -> StreamRecord:
-    stream = require(cluster, key)
-    assert isinstance(stream, StreamRecord)
-    return stream
-
-
-def _earlier_spec(stream: StreamRecord, generation: int | None) -> StreamSpec:
+def _earlier_spec(cluster: Cluster, key: Key, generation: int | None) -> StreamSpec:
+    stream = cluster.require(StreamRecord, key)
     if generation is None:
-        others = stream.versions[:-1]
+        others = stream.revisions[:-1]
         if not (found := [each for each in others if each.proven] or others):
             raise Conflict(f"{stream.key} has had no other spec. A changed Config or Secret is undone by applying it.")
-    elif not (found := [each for each in stream.versions if each.generation == generation]):
+    elif not (found := [each for each in stream.revisions if each.generation == generation]):
         raise NotFound(f"{stream.key} keeps no generation {generation}. `berth rollout history` lists those it does.")
     return found[-1].spec

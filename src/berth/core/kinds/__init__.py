@@ -1,1 +1,0 @@
-"""Kinds of workload. Each says which of its slots should run, and has no state machine of its own."""

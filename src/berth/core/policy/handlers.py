@@ -1,0 +1,112 @@
+"""How a kind records what happens. Besides its commands, only these change its records."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+from berth.core.lifecycle import Cause
+from berth.core.policy.plan import Placement, SlotKey
+from berth.core.policy.retries import count_failure
+from berth.core.records.attempts import Attempt
+from berth.core.records.objects import SnapshotRef, Workload
+from berth.core.state.cluster import Cluster
+from berth.core.state.nodes import Node
+from berth.model.api.streams import Sample
+from berth.model.attempts import Ending, Snapshot
+from berth.model.names import Key
+from berth.model.spec.manifests import Manifest
+
+W = TypeVar("W", bound=Workload)
+
+
+class Answered:
+    """Its program has given its first answer."""
+
+
+class Restarted(NamedTuple):
+    """Its node has restarted it so many times more, while the server was out of reach."""
+
+    ending: Ending
+    times: int
+
+
+News = Answered | Restarted | Sample
+
+
+class Handlers:
+    """For what concerns a kind as a whole."""
+
+    def on_changed(self, cluster: Cluster) -> None:
+        """An apply or a delete has changed some of its objects."""
+
+    def on_nodes_changed(self, cluster: Cluster) -> None:
+        """A node has come or gone, or has other releases of its runtimes."""
+
+    def on_resumed(self, cluster: Cluster) -> None:
+        """The server has started, or has woken from a pause."""
+
+
+class WorkloadHandlers(Handlers, Generic[W]):
+    """The defaults suit a kind that keeps no state of its own."""
+
+    # The workload.
+
+    def on_applied(self, cluster: Cluster, workload: W, before: Manifest | None, /) -> None:
+        """It is new, or its spec has changed from `before`. That is None too if a value that it refers to has."""
+        workload.version = workload.generation
+        workload.start_over()
+
+    def before_plan(self, cluster: Cluster, workload: W, /) -> None:
+        """Record what follows from the time, and from other objects."""
+
+    def on_request(self, cluster: Cluster, workload: W, node: Node, /) -> bool:
+        """A request for it waits on this node. True if the kind answers that, as by waking it."""
+        return False
+
+    def on_preempted(self, cluster: Cluster, workload: W, ending: Ending, /) -> None:
+        cluster.record_event(workload.key, "Interrupted", ending.message)
+
+    def on_failure(self, cluster: Cluster, workload: W, failure: Ending, /) -> None:
+        """Its budget of failures is spent, or it cannot be planned."""
+        if give_up(cluster, workload, failure):
+            cluster.record_event(workload.key, "Failed", failure.message)
+
+    def on_removed(self, cluster: Cluster, workload: W, /) -> None:
+        """It is deleted, and has no live attempt left."""
+
+    # Its attempts.
+
+    def on_placed(self, cluster: Cluster, workload: W, placements: dict[SlotKey, Placement], /) -> None:
+        """Attempts are about to be made for these slots."""
+
+    def on_transition(self, cluster: Cluster, workload: W, attempt: Attempt, cause: Cause, /) -> None:
+        """An attempt has moved through the lifecycle table."""
+
+    def on_news(self, cluster: Cluster, workload: W, attempt: Attempt, news: News, /) -> None:
+        """An attempt's node has told something that changes no phase."""
+
+    def on_settled(self, cluster: Cluster, workload: W, attempt: Attempt, ending: Ending, /) -> None:
+        """An attempt has ended or is lost, so its slot is free."""
+        budget = attempt.recovery.max_failures
+        if attempt.generation == workload.version and count_failure(cluster, workload, attempt, ending, budget):
+            self.on_failure(cluster, workload, ending)
+
+    # Its snapshots, if its attempts can be checkpointed.
+
+    def on_checkpointed(self, cluster: Cluster, workload: W, attempt: Attempt, snapshot: Snapshot, /) -> None:
+        raise NotImplementedError(f"{workload.key} has no snapshots")
+
+    def on_not_saved(self, cluster: Cluster, workload: W, attempt: Attempt, error: str | None, /) -> Ending | None:
+        """A checkpoint has failed or, with no error, it was too busy. It runs on, unless this returns an ending."""
+        return None
+
+    def on_snapshot_lost(self, cluster: Cluster, key: Key, saved: SnapshotRef, cause: Ending, /) -> None:
+        """The node that had the only copy was deleted."""
+        cluster.mark_dirty(key)
+
+
+def give_up(cluster: Cluster, workload: Workload, failure: Ending) -> bool:
+    """Stop trying to run it. False if that had already happened."""
+    if workload.failure:
+        return False
+    workload.failure = failure
+    cluster.save(workload)
+    return True

@@ -1,0 +1,83 @@
+"""The row of an attempt, from its placement until it has ended."""
+
+from msgspec import field
+
+from berth.core.records.objects import SLOTS_PER_STAGE, Row
+from berth.model.attempts import Ending, Launch, Phase, Progress, Silence
+from berth.model.link.messages import Want
+from berth.model.spec.workloads import Recovery
+
+
+class Attempt(Row, kw_only=True, tag="Attempt"):
+    launch: Launch
+    owner: str
+    """The workload's uid: a lost attempt may outlive its workload, and the name be used again."""
+    slot: int
+    generation: int
+    node: str
+    recovery: Recovery
+    claims: dict[str, int]
+    pool: str | None = None
+    worker: int = 0
+    gpus: tuple[str, ...] = ()
+    queue: str | None = None
+    priority: int = 0
+    queued_at: float = 0
+    flavor: str = ""
+    flavors: dict[str, str] = {}
+    """For each resource that is charged to its queue, the flavor that it is charged to."""
+    unsavable: bool = False
+    """A checkpoint of it has failed, so preempting it would gain nothing."""
+    began_at: float
+    phase: Phase = Phase.ASSIGNED
+    since: float
+    deadline: float | None = None
+    want: Want = Want.RUN
+    ticket: int = 0
+    started_at: float | None = None
+    ending: Ending | None = None
+    progress: Progress | None = None
+    progressed_at: float = 0
+    unready: bool = False
+    answered: bool = False
+    silence: Silence = Silence.NONE
+    restarts: int = 0
+    withheld: bool = False
+    awake_until: float = 0
+    draining: bool = field(default=False, name="vacate")
+    """Its node is being drained."""
+    fenced_at: float = 0
+    """When a lost single writer is sure to have stopped serving, so that a successor may start."""
+
+    @property
+    def id(self) -> str:
+        return self.launch.attempt
+
+    @property
+    def row_id(self) -> str:
+        return f"Attempt/{self.id}"
+
+    @property
+    def index(self) -> int:
+        return self.slot % SLOTS_PER_STAGE
+
+    @property
+    def stage(self) -> str | None:
+        return self.launch.stage
+
+    @property
+    def ready(self) -> bool:
+        return self.phase is Phase.RUNNING and not self.unready
+
+    @property
+    def unresponsive(self) -> bool:
+        return self.silence >= Silence.UNRESPONSIVE
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.ready and self.launch.routed and not self.withheld
+
+    @property
+    def recoverable(self) -> bool:
+        """Lost, but to go on if its node returns."""
+        return self.phase is Phase.LOST and self.want is not Want.STOP

@@ -1,0 +1,213 @@
+"""The rows of what users apply: objects and workloads, with their slots and snapshots."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, field
+
+from berth.model.attempts import Ending, Secrets, Snapshot
+from berth.model.errors import Invalid
+from berth.model.names import Key
+from berth.model.spec.manifests import Manifest
+from berth.model.spec.settings import (
+    Config,
+    CpuPools,
+    Flavor,
+    PriorityClass,
+    Queue,
+    QueueAlias,
+    Secret,
+    Topology,
+    WorkerPool,
+)
+from berth.model.spec.tasks import Task
+from berth.model.spec.workloads import Condition
+
+HISTORY_PER_SLOT = 5
+SLOTS_PER_STAGE = 10_000
+"""A slot's number, modulo this, is the index that users know it by. Only a stream has more than one stage."""
+
+RowId = Key | str
+"""Objects are found by key. Every other row is read only when the server starts."""
+
+
+class Row(Struct, kw_only=True, omit_defaults=True):
+    """One row in the store. Each type that is stored names its own `tag`."""
+
+    @property
+    def row_id(self) -> RowId:
+        return str(self.__struct_config__.tag)
+
+    def mark_restored(self, backup_at: float, incarnation: str) -> bool:
+        """Amend it on its way out of a backup. True if it has changed."""
+        return False
+
+
+class AttemptSummary(Struct, frozen=True, kw_only=True):
+    """A settled attempt. Its log is kept for as long as this is."""
+
+    attempt: str
+    generation: int
+    node: str
+    began_at: float
+    ended_at: float
+    ending: Ending
+    stage: str | None = None
+
+
+class SnapshotRef(Struct, kw_only=True):
+    """A committed snapshot."""
+
+    snapshot: Snapshot
+    revision: str
+    """The template revision that it was taken under. A job's has none."""
+    nodes: list[str]
+    """The node that took it, and then each that may have fetched a copy."""
+    stored: bool
+    """Whether the server has a copy."""
+    taken_at: float
+    suspect: bool = False
+    """Its program owed an answer when it was taken, and has given none since."""
+
+
+class Slot(Struct, kw_only=True, omit_defaults=True):
+    """A stable position in a workload, which attempts fill one after another."""
+
+    failures: int = 0
+    """The workload's own failures in a row, which `maxFailures` bounds."""
+    consecutive_failures: int = field(default=0, name="setbacks")
+    """Those of any sort, which set the back-off."""
+    retry_at: float = 0
+    fenced_at: float = 0
+    """When a single writer on a deleted node is sure to have stopped. Unlike `retry_at`, nothing shortens it."""
+    avoid: str | None = None
+    done: bool = False
+    checkpoint: SnapshotRef | None = field(default=None, name="saved")
+    history: list[AttemptSummary] = []
+
+    def start_over(self) -> None:
+        self.failures = self.consecutive_failures = 0
+        self.retry_at, self.avoid, self.done = 0, None, False
+
+
+class KindRow(Row, kw_only=True):
+    """A row that a kind defines: an object, or something that it keeps for one."""
+
+    @property
+    def key(self) -> Key:
+        raise NotImplementedError
+
+    @property
+    def snapshots(self) -> list[SnapshotRef]:
+        """Those that it holds."""
+        return []
+
+    @property
+    def retained(self) -> set[str]:
+        """The revisions, images and runtime versions that nodes must keep for it."""
+        return set()
+
+
+class SideRow(KindRow, kw_only=True):
+    """What a kind stores apart from the object, which it may outlive. It is always in memory, in `Cluster.table`."""
+
+    id: str
+
+    @property
+    def row_id(self) -> RowId:
+        return f"{self.__struct_config__.tag}/{self.id}"
+
+
+class Stored(KindRow, kw_only=True):
+    """An object that a user applied."""
+
+    manifest: Manifest
+    uid: str
+    created_at: float
+    generation: int = 1
+
+    @property
+    def key(self) -> Key:
+        return self.manifest.key
+
+    @property
+    def row_id(self) -> RowId:
+        return self.manifest.key
+
+    @property
+    def expires_at(self) -> float | None:
+        """When it is deleted unasked, even if it is dormant."""
+        return None
+
+
+class PoolRecord(Stored, kw_only=True, tag="PoolRecord"):
+    manifest: WorkerPool
+
+
+class SchedulingRecord(Stored, kw_only=True, tag="SchedulingRecord"):
+    manifest: Queue | QueueAlias | PriorityClass | Flavor | Topology | CpuPools
+
+
+class DataRecord(Stored, kw_only=True, tag="DataRecord"):
+    manifest: Config | Secret
+
+
+class ResolvedTask(Struct, frozen=True):
+    """A task with the values that its references had at one moment."""
+
+    task: Task
+    secrets: Secrets = Secrets()
+
+
+class Workload(Stored, kw_only=True):
+    """An object that runs tasks. Its properties say what follows from its own fields, and a kind overrides them."""
+
+    version: int = 1
+    """The generation that its attempts should be of. A change that needs no restart, such as scaling, keeps it."""
+    deleting: bool = False
+    failure: Ending | None = None
+    """Set once Berth has stopped trying."""
+    slots: dict[int, Slot] = {}
+
+    def slot(self, index: int) -> Slot:
+        if index not in self.slots:
+            self.slots[index] = Slot()
+        return self.slots[index]
+
+    def unfinished(self, count: int) -> list[int]:
+        done = {index for index, slot in self.slots.items() if slot.done}
+        return [index for index in range(count) if index not in done]
+
+    def start_over(self) -> None:
+        self.failure = None
+        for slot in self.slots.values():
+            slot.start_over()
+
+    @property
+    def finished(self) -> bool:
+        """It will never run again as it is, so its references and dependencies no longer count."""
+        return False
+
+    @property
+    def at_rest(self) -> bool:
+        """Only a user or a request could give it anything to do, so it may leave memory if its kind is dormant."""
+        return False
+
+    @property
+    def wanted(self) -> bool:
+        """It is meant to run, so routers go on following it even while nothing serves."""
+        return True
+
+    @property
+    def depends_on(self) -> dict[str, Condition]:
+        return {} if self.finished else self.manifest.depends_on
+
+    @property
+    def slot_count(self) -> int:
+        return 1
+
+    @property
+    def slots_with_logs(self) -> Iterable[int]:
+        return range(self.slot_count)
+
+    def stage_size(self, stage: str) -> int:
+        raise Invalid(f"A {self.key.kind} has no stages. Leave out --stage.")

@@ -1,1 +1,0 @@
-"""Choosing nodes, and CPUs on them."""

@@ -1,1 +1,0 @@
-"""Queues' quota: what each has used, and may still use."""

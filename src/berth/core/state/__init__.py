@@ -1,0 +1,1 @@
+"""The server's memory: the records of live work, and the indexes over them. `cluster.Cluster` holds its parts."""

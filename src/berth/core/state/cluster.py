@@ -1,0 +1,317 @@
+"""The cluster: the objects in memory, the indexes over them, and the outcome of the step under way.
+
+Every change goes through `save`, `erase`, `add` or `move`, which keep the indexes true and mark what must be planned
+or shown again.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple, TypeVar
+
+from berth.core.lifecycle import SETTLED
+from berth.core.records.attempts import Attempt
+from berth.core.records.cluster import SERVER, Identity, NodeRecord, SharedSnapshot, Tombstone
+from berth.core.records.objects import KindRow, PoolRecord, Row, SideRow, Stored, Workload
+from berth.core.state.indexes import Dirty, Files, ReverseIndex, Routes, Unreplicated
+from berth.core.state.ledger import Ledger
+from berth.core.state.nodes import Node, Nodes
+from berth.core.state.outcome import DiscardStored, Effect, Outcome, Send
+from berth.core.state.pending import PendingWork
+from berth.core.state.usage import VACATING, Attempts, WorkerPools, worker_name
+from berth.core.timers import Timers
+from berth.model.api.status import Event, moment
+from berth.model.attempts import MAX_MESSAGE_CHARS, Phase
+from berth.model.errors import NotFound
+from berth.model.link.messages import FromServer, Leftover, ServerFrame, Want
+from berth.model.names import Key, Kind
+from berth.model.spec.manifests import Manifest, key_of
+from berth.model.spec.settings import Queue
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Stored)
+M = TypeVar("M", bound=Manifest)
+
+_SIZING = (NodeRecord, PoolRecord)
+
+
+class LeaseOf(NamedTuple):
+    node: str
+    of: str = "lease"
+
+
+class DeadlineOf(NamedTuple):
+    attempt: str
+    of: str = "deadline"
+
+
+class QuarantineOf(NamedTuple):
+    node: str
+    of: str = "quarantine"
+
+
+Alarm = LeaseOf | QuarantineOf | DeadlineOf | Key
+"""What a timer is for. A workload's key means: plan it again."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Cluster:
+    identity: Identity
+    policies: Mapping[Kind, Any]
+    """In the order of application. A policy takes a cluster, so its type is `policy_of`'s to give."""
+    store_id: str
+    lease_s: float
+    new_id: Callable[[], str]
+    token_digest: Callable[[str], str]
+    """Of the token of the workload that has this uid."""
+
+    def __post_init__(self) -> None:
+        self.now = self.resumed_at = 0.0
+        self.clock_offset_s = 0.0
+        """How far the time of day has been set ahead of `now`, which never jumps."""
+        self.timers: Timers[Alarm] = Timers()
+        self.outcome, self.dirty = Outcome(), Dirty()
+        self.objects: dict[Key, Stored] = {}
+        self.dependents = ReverseIndex()
+        self.tables: defaultdict[type, dict[Any, Any]] = defaultdict(dict)
+        self.nodes, self.attempts, self.pools = Nodes(), Attempts(), WorkerPools()
+        self.ledger, self.pending = Ledger({}), PendingWork()
+        self.files, self.routes = Files(), Routes()
+        self._settings: defaultdict[type, dict[Key, Any]] = defaultdict(dict)
+
+    @property
+    def time_of_day(self) -> float:
+        return self.now + self.clock_offset_s
+
+    def moment(self, at: float) -> datetime:
+        """A time on the core's clock, to be shown. So an age stays true when the time of day is set."""
+        return moment(at + self.clock_offset_s)
+
+    def restore(self, rows: Iterable[Row]) -> None:
+        """Take in the live rows of a store."""
+        for row in sorted(rows, key=lambda row: not isinstance(row, NodeRecord)):
+            match row:
+                case NodeRecord():
+                    self.nodes[row.info.name.lower()] = Node(row)
+                case KindRow():
+                    self._restore(row)
+                case SharedSnapshot():
+                    self.files.shared[row.id] = row
+                case Attempt():
+                    self._count(row, +1)
+                case Tombstone() if row.node == SERVER:
+                    self.files.tombstones[row.leftover] = row
+                case Tombstone():
+                    node = self.nodes.get(row.node)
+                    (node.tombstones if node else self.files.outstanding)[row.leftover] = row
+        self.rebuild_ledger()
+
+    def _restore(self, row: KindRow) -> None:
+        self.files.unreplicated |= {its.snapshot.id: Unreplicated(its, row) for its in row.snapshots if not its.stored}
+        self.files.retain(row)
+        if isinstance(row, SideRow):
+            self.tables[type(row)][row.id] = row
+        elif isinstance(row, Stored):
+            self._put(row)
+            if port := row.manifest.tcp_port:
+                self.routes.tcp_ports[port] = row.key.host
+
+    def rebuild_ledger(self) -> None:
+        self.ledger = Ledger({each.key.name: each.spec for each in self.settings(Queue)})
+        for attempt in self.attempts.values():
+            self._count_quota(attempt, +1)
+        self.dirty.schedule = True
+
+    # Looking up.
+
+    @property
+    def on_hold(self) -> bool:
+        """Its database has been restored, and no admin has confirmed that yet."""
+        return self.identity.restored is not None and self.identity.restored.confirmed is None
+
+    def get(self, cls: type[R], key: Key) -> R | None:
+        found = self.objects.get(key)
+        return found if isinstance(found, cls) else None
+
+    def require(self, cls: type[R], key: Key) -> R:
+        if (record := self.get(cls, key)) is None:
+            raise NotFound(f"{key} does not exist.")
+        return record
+
+    def each(self, cls: type[R]) -> Iterator[R]:
+        """A pass over all that is in memory."""
+        return (record for record in self.objects.values() if isinstance(record, cls))
+
+    def workload(self, key: Key) -> Workload | None:
+        return self.get(Workload, key)
+
+    def setting(self, cls: type[M], name: str, namespace: str = "") -> M | None:
+        found: M | None = self._settings[cls].get(key_of(cls, name, namespace))
+        return found
+
+    def settings(self, cls: type[M]) -> Iterable[M]:
+        return self._settings[cls].values()
+
+    def table(self, cls: type[T]) -> dict[str, T]:
+        """State that a kind keeps for itself, by id. That of a `SideRow` is filled from the store."""
+        return self.tables[cls]
+
+    def owner(self, attempt: Attempt) -> Workload | None:
+        found = self.objects.get(attempt.launch.workload)
+        return found if isinstance(found, Workload) and found.uid == attempt.owner else None
+
+    def attempts_of(self, workload: Stored) -> list[Attempt]:
+        return list(self.attempts.by_owner.get(workload.uid, {}).values())
+
+    def live(self, workload: Stored) -> list[Attempt]:
+        return [attempt for attempt in self.attempts_of(workload) if attempt.phase not in SETTLED]
+
+    def current(self, workload: Workload) -> list[Attempt]:
+        """Its live attempts that are of the generation that they should be."""
+        return [attempt for attempt in self.live(workload) if attempt.generation == workload.version]
+
+    def shares_store(self, node: Node) -> bool:
+        return node.record.info.snapshot_folder == self.store_id
+
+    # Changing.
+
+    def save(self, row: Row) -> None:
+        self.outcome.rows[row.row_id] = row
+        if isinstance(row, _SIZING):
+            self.pools.sizes.clear()
+        if isinstance(row, Stored):
+            self.mark_dirty(self._put(row))
+
+    def _put(self, record: Stored) -> Key:
+        self.objects[key := record.key] = record
+        if not isinstance(record, Workload):
+            self._settings[type(record.manifest)][key] = record.manifest
+        return key
+
+    def erase(self, row: Row) -> None:
+        self.outcome.rows[row.row_id] = None
+        if isinstance(row, _SIZING):
+            self.pools.sizes.clear()
+        if isinstance(row, Stored):
+            del self.objects[row.key]
+            self._settings[type(row.manifest)].pop(row.key, None)
+            self.mark_dirty(row.key)
+
+    def mark_dirty(self, key: Key) -> None:
+        """Something has happened to this object: plan it again, and those whose plans wait on it."""
+        for each in (key, *self.dirty.watchers.referring_to(key)):
+            self.dirty.workloads[each] = self.outcome.changed[each] = None
+
+    def mark_changed(self, key: Key) -> None:
+        """Its status may read differently now."""
+        self.outcome.changed[key] = None
+
+    def mark_node_changed(self, node: Node) -> None:
+        self.mark_changed(node.key)
+        if node.cpus.source:
+            self.mark_changed(Key.of(Kind.CPU_POOLS, node.cpus.source))
+
+    def review_node(self, node: Node) -> None:
+        """It may have begun or ceased to take work."""
+        if node.takes_work:
+            self.nodes.working[node.name] = node
+        else:
+            self.nodes.working.pop(node.name, None)
+        self.mark_node_changed(node)
+        self.dirty.schedule = True
+
+    def add(self, attempt: Attempt) -> None:
+        self._count(attempt, +1)
+        self._moved(attempt)
+
+    def move(self, attempt: Attempt, phase: Phase) -> None:
+        # On its way up to running, an attempt counts the same in every index.
+        recount = attempt.phase not in (Phase.ASSIGNED, Phase.STARTING) or phase not in (Phase.STARTING, Phase.RUNNING)
+        if recount:
+            self._count(attempt, -1)
+        attempt.phase, attempt.since = phase, self.now
+        if recount and phase is not Phase.ENDED:
+            self._count(attempt, +1)
+        self.ledger.mark_dirty(attempt.queue)
+        self._moved(attempt)
+
+    def _moved(self, attempt: Attempt) -> None:
+        (self.erase if attempt.phase is Phase.ENDED else self.save)(attempt)
+        self.mark_dirty(attempt.launch.workload)
+        self.mark_node_changed(self.nodes[attempt.node])
+        self.dirty.schedule = True
+        if attempt.queue:
+            self.mark_changed(Key.of(Kind.QUEUE, attempt.queue))
+        if attempt.pool:
+            self.mark_changed(Key.of(Kind.WORKER_POOL, attempt.pool))
+            self.mark_changed(Key.of(Kind.WORKER, worker_name(attempt.pool, attempt.worker)))
+
+    def _count(self, attempt: Attempt, sign: int) -> None:
+        """The one place from which usage is derived."""
+        self.attempts.count(node := self.nodes[attempt.node], attempt, sign)
+        self._count_quota(attempt, sign)
+        if attempt.pool and attempt.phase not in SETTLED:
+            self.pools.count(node, attempt.pool, attempt, sign)
+
+    def _count_quota(self, attempt: Attempt, sign: int) -> None:
+        if attempt.queue and attempt.phase not in SETTLED:
+            self.ledger.count(attempt, sign, stopping=attempt.phase in VACATING)
+
+    def set_priority(self, attempt: Attempt, priority: int) -> None:
+        if attempt.priority != priority:
+            self._count_quota(attempt, -1)
+            attempt.priority = priority
+            self._count_quota(attempt, +1)
+            self.save(attempt)
+            self.dirty.schedule = True
+
+    def disown(self, attempt: Attempt) -> None:
+        """Give up on a lost attempt for good: should its node return, it is to be removed."""
+        if attempt.phase is Phase.LOST and attempt.want is not Want.STOP:
+            attempt.want = Want.STOP
+            self.save(attempt)
+            self.order(attempt)
+
+    def discard(self, holder: str, leftover: Leftover) -> None:
+        """Have a node, or the server, delete a file. The tombstone stays until it has."""
+        node = self.nodes.get(holder)
+        tombstones = node.tombstones if node else self.files.tombstones
+        if leftover in tombstones or not (node or holder == SERVER):
+            return
+        tombstones[leftover] = Tombstone(node=holder, leftover=leftover, since=self.now)
+        self.save(tombstones[leftover])
+        if node:
+            self.nodes.news_for(node).discard.append(leftover)
+        else:
+            self.emit(DiscardStored([leftover]))
+
+    # Telling.
+
+    def order(self, attempt: Attempt) -> None:
+        """Send the attempt's node its order as it will stand at the end of this step."""
+        self.nodes.tell_of(self.nodes[attempt.node], attempt.id)
+
+    def send(self, node: Node, message: FromServer) -> None:
+        if (link := node.link) and link.hello_stamp is None:
+            self.emit(Send(link.connection, ServerFrame(link.numbering.stamp(), message)))
+
+    def emit(self, effect: Effect) -> None:
+        self.outcome.effects.append(effect)
+
+    def record_event(
+        self, key: Key, reason: str, message: str, attempt: str | None = None, by: str | None = None
+    ) -> None:
+        self.outcome.events.append(
+            Event(
+                seq=0,  # The store numbers them.
+                time=self.moment(self.now),
+                kind=key.kind,
+                namespace=key.namespace or None,
+                name=key.name,
+                reason=reason,
+                message=message[:MAX_MESSAGE_CHARS],
+                attempt=attempt,
+                by=by,
+            )
+        )

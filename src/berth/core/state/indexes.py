@@ -1,0 +1,91 @@
+"""The smaller parts of the server's memory: files, routes, and the work that a step has left to do."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from berth.core.records.cluster import SharedSnapshot, Tombstone
+from berth.core.records.objects import KindRow, RowId, SnapshotRef
+from berth.core.state.nodes import Node
+from berth.model.link.messages import Leftover
+from berth.model.names import Key
+
+
+class Unreplicated(NamedTuple):
+    """A snapshot that exists on one node alone. Its owner stays in memory until that is over."""
+
+    saved: SnapshotRef
+    owner: KindRow
+
+
+@dataclass
+class Files:
+    """Snapshots and logs, and what nodes must keep in order to restore the snapshots."""
+
+    shared: dict[str, SharedSnapshot] = field(default_factory=dict)
+    unreplicated: dict[str, Unreplicated] = field(default_factory=dict)
+    tombstones: dict[Leftover, Tombstone] = field(default_factory=dict)
+    """Those of the server's own snapshot store."""
+    outstanding: dict[Leftover, Tombstone] = field(default_factory=dict)
+    """Those of deleted nodes, for what they may yet write to the server's folder. They apply on a return."""
+    retained: dict[RowId, set[str]] = field(default_factory=dict)
+    retention_changed: bool = False
+
+    def retain(self, row: KindRow, *, gone: bool = False) -> None:
+        """Have nodes keep what this row needs now."""
+        needed = set() if gone else row.retained
+        self.retention_changed |= self.retained.pop(row.row_id, set()) != needed
+        if needed:
+            self.retained[row.row_id] = needed
+
+
+@dataclass
+class Routes:
+    subscribers: dict[str, dict[str, Node]] = field(default_factory=dict)
+    """For each host, the nodes that follow its endpoints."""
+    callers: dict[Key, dict[str, None]] = field(default_factory=dict)
+    """For each workload that is being woken, the nodes on which requests wait for it."""
+    tcp_ports: dict[int, str] = field(default_factory=dict)
+    tcp_ports_changed: bool = False
+
+    def set_tcp_port(self, host: str, port: int | None) -> None:
+        ports = {each: its for each, its in self.tcp_ports.items() if its != host} | ({port: host} if port else {})
+        self.tcp_ports_changed |= ports != self.tcp_ports
+        self.tcp_ports = ports
+
+
+class ReverseIndex:
+    """Many to many: the objects that each workload refers to, and the workloads that refer to each object."""
+
+    def __init__(self) -> None:
+        self._of: dict[Key, frozenset[Key]] = {}
+        self._in: dict[Key, dict[Key, None]] = {}
+
+    def set(self, workload: Key, objects: Iterable[Key]) -> list[Key]:
+        """Replace a workload's references, and return those that it has gained or lost."""
+        before, after = self._of.pop(workload, frozenset()), frozenset(objects)
+        if after:
+            self._of[workload] = after
+        changed = sorted(before ^ after)
+        for key in changed:
+            referrers = self._in.setdefault(key, {})
+            if key in after:
+                referrers[workload] = None
+            else:
+                del referrers[workload]
+            if not referrers:
+                del self._in[key]
+        return changed
+
+    def referring_to(self, key: Key) -> list[Key]:
+        return list(self._in.get(key, ()))
+
+
+@dataclass
+class Dirty:
+    workloads: dict[Key, None] = field(default_factory=dict)
+    """Those that must be planned again."""
+    schedule: bool = False
+    """Whether something that is pending might now fit."""
+    watchers: ReverseIndex = field(default_factory=ReverseIndex)
+    """Whose plans wait on which objects."""

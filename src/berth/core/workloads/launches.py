@@ -1,0 +1,197 @@
+"""From a template to an attempt: what it demands, which nodes it prefers, and its complete launch spec."""
+
+import dataclasses
+import re
+from collections import Counter
+
+from msgspec.structs import asdict, replace
+
+from berth.core.placement.room import ALONE, PORT, Preferring, Rank
+from berth.core.policy.plan import AttemptTemplate, Placement, Plan, SlotKey
+from berth.core.records.attempts import Attempt
+from berth.core.records.objects import SLOTS_PER_STAGE, Workload
+from berth.core.snapshots.releases import as_launched_on, release_needed
+from berth.core.state.cluster import Cluster
+from berth.core.state.cpus import fractions
+from berth.core.state.nodes import Node
+from berth.core.state.pending import Demand, SchedulingRequest
+from berth.core.workloads import dependencies
+from berth.model.attempts import Launch
+from berth.model.quantities import CPU, CPU_POOL, TASKS, amounts, is_gpu, seconds
+from berth.model.spec.settings import PriorityClass, QueueAlias
+from berth.model.spec.tasks import Task
+from berth.model.spec.workloads import Queued
+from berth.model.timeouts import stretched
+
+_LOCATION = re.compile(r"\$\((BERTH_(?:INDEX|ATTEMPT|NODE|HOST))\)")
+
+
+def queue_of(cluster: Cluster, namespace: str, spec: Queued | None) -> str | None:
+    if spec is None or spec.queue is None:
+        return None
+    alias = cluster.setting(QueueAlias, spec.queue, namespace)
+    return (alias.spec.queue if alias else spec.queue).lower()
+
+
+def priority_of(cluster: Cluster, spec: Queued) -> int:
+    named = spec.priority_class and cluster.setting(PriorityClass, spec.priority_class)
+    return named.spec.value if named else spec.priority
+
+
+def request_for(
+    cluster: Cluster, workload: Workload, plan: Plan, vacant: list[SlotKey]
+) -> tuple[SchedulingRequest, list[list[SlotKey]]]:
+    """What these slots ask for, and which of them each of its demands is for."""
+    alike: dict[int, list[SlotKey]] = {}
+    for slot_key in vacant:
+        alike.setdefault(id(plan.run[slot_key]), []).append(slot_key)
+    slots: dict[Demand, list[SlotKey]] = {}
+    for some in alike.values():
+        slots.setdefault(_demand(plan, plan.run[some[0]]), []).extend(some)
+    first = plan.run[vacant[0]]
+    request = SchedulingRequest(
+        demands=tuple(dataclasses.replace(demand, count=len(its)) for demand, its in slots.items()),
+        queue=(queue := queue_of(cluster, workload.key.namespace, first.queueing)),
+        priority=priority_of(cluster, first.queueing) if first.queueing else 0,
+        namespace=workload.key.namespace if queue else "",
+        min_count=plan.min_count,
+        closeness=plan.closeness,
+        urgent=plan.urgent,
+        evicts_idle=first.profile.evictable,
+        spread=plan.spread,
+    )
+    return request, [sorted(its) for its in slots.values()]
+
+
+def _demand(plan: Plan, template: AttemptTemplate) -> Demand:
+    task = template.program.task
+    assert task.runtime
+    claims = amounts(task.resources) | {TASKS: 1} | {f"{PORT}{port}": 1 for port in _host_ports(template)}
+    if template.alone_as:
+        claims[ALONE + template.alone_as] = 1
+    if task.cpu_pools:
+        claims.pop(CPU, None)
+        claims |= amounts({CPU_POOL + pool: text for pool, text in task.cpu_pools.items()})
+    return Demand(
+        runtime=task.runtime,
+        release=release_needed(template.profile),
+        claims=tuple(sorted(claims.items())),
+        cpu_pools=tuple(sorted(task.cpu_pools)),
+        fractions=tuple(sorted(fractions(task))) if task.cpu_pools else (),
+        one_numa_node=task.numa == "strict",
+        selector=tuple(sorted(template.selector.items())),
+        tolerations=template.tolerations,
+        pool=template.pool,
+        only_node=template.only_node,
+        group=template.group,
+        spread_by=template.spread_by if plan.spread else None,
+        closeness=template.closeness,
+        flavor=template.flavor,
+    )
+
+
+def _host_ports(template: AttemptTemplate) -> list[int]:
+    task = template.program.task
+    if task.ports:
+        return [mapping.host for mapping in task.ports]
+    # A replica's PORT is a claim only because it will be listened on.
+    on_host = template.profile.replicated and not task.has_own_network and "PORT" in task.env
+    return [int(task.env["PORT"])] if on_host else []
+
+
+def preference(cluster: Cluster, workload: Workload, slot_key: SlotKey, template: AttemptTemplate) -> Rank | None:
+    """Away from a node that has just failed it; then near its snapshot; then away from its other replicas."""
+    shunned = {slot.avoid for slot in workload.slots.values() if slot.avoid}
+    if not (shunned or template.near or template.profile.replicated):
+        return None
+    peers = (slot_key.generation, stage) if (stage := template.profile.stage) else (workload.version, None)
+    staying = [each for each in cluster.live(workload) if (each.generation, each.stage) == peers and not each.ending]
+
+    def domain(node: Node) -> str | None:
+        return node.record.info.labels.get(template.spread_by) if template.spread_by else None
+
+    on_node = Counter(attempt.node for attempt in staying)
+    in_domain = Counter(domain(cluster.nodes[attempt.node]) for attempt in staying)
+    near = [cluster.nodes[name] for name in set(template.near) - shunned if name in cluster.nodes]
+    return Preferring(
+        near,
+        lambda node: (
+            node.name in shunned,
+            node.name not in template.near,
+            in_domain[domain(node)],
+            on_node[node.name],
+        ),
+    )
+
+
+def new_attempt(
+    cluster: Cluster,
+    workload: Workload,
+    slot_key: SlotKey,
+    template: AttemptTemplate,
+    at: Placement,
+    request: SchedulingRequest,
+) -> Attempt:
+    node, demand = at.node, at.option.demand
+    attempt_id, task, gpus = cluster.new_id(), template.program.task, _free_gpus(node, demand)
+    if template.variables:
+        told = {
+            "BERTH_INDEX": str(slot_key.slot % SLOTS_PER_STAGE),
+            "BERTH_ATTEMPT": attempt_id,
+            "BERTH_NODE": node.name,
+        }
+        told |= template.variables(slot_key.slot, node)
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if node.record.info.gpus else {}
+        task = _with_location(task, {"BERTH_HOST": node.host} | told)
+        task = replace(task, env=told | task.env | visible)
+    return Attempt(
+        launch=Launch(
+            attempt=attempt_id,
+            workload=workload.key,
+            task=task,
+            start_timeout_s=stretched(seconds(template.recovery.start_timeout)),
+            **asdict(as_launched_on(node, template.profile)),
+            pinning=node.cpus.pinning(task, at.cores) if task.cpu_pools else None,
+            secrets=template.program.secrets,
+            after=dependencies.keys_after(cluster, workload),
+        ),
+        owner=workload.uid,
+        slot=slot_key.slot,
+        generation=slot_key.generation,
+        node=node.name,
+        recovery=template.recovery,
+        claims=dict(demand.claims),
+        pool=template.pool,
+        worker=cluster.pools.free_worker(template.pool) if template.pool else 0,
+        gpus=gpus,
+        withheld=template.withheld,
+        awake_until=template.awake_until,
+        queue=request.queue,
+        priority=request.priority,
+        queued_at=workload.created_at,
+        flavor=at.option.flavor,
+        flavors=dict(at.option.flavors),
+        began_at=cluster.now,
+        since=cluster.now,
+    )
+
+
+def _with_location(task: Task, told: dict[str, str]) -> Task:
+    """A variable's value may refer to where the attempt is, as `$(BERTH_INDEX)`."""
+
+    def filled(env: dict[str, str]) -> dict[str, str]:
+        return {name: _LOCATION.sub(lambda match: told[match[1]], value) for name, value in env.items()}
+
+    return replace(
+        task,
+        env=filled(task.env),
+        init=tuple(replace(each, env=filled(each.env)) for each in task.init),
+        companions=tuple(replace(each, env=filled(each.env)) for each in task.companions),
+    )
+
+
+def _free_gpus(node: Node, demand: Demand) -> tuple[str, ...]:
+    if not (wanted := sum(count for resource, count in demand.claims if is_gpu(resource))):
+        return ()
+    held = {gpu for attempt in node.attempts.values() for gpu in attempt.gpus}
+    return tuple(gpu for gpu in node.record.info.gpus if gpu not in held)[:wanted]

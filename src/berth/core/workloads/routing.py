@@ -1,0 +1,105 @@
+"""Tells routers where hosts are served on other nodes, and answers the requests that wait for one.
+
+A node follows a host once a request for it has waited there. It follows a service from the start if it runs a replica
+or a dependent, or has a TCP port for it, since it must get through while the server is away. What it is told may be
+out of date by the time it is used, which is safe: the last hop serves only the very attempt that was named.
+"""
+
+from berth.core.policy.base import policy_of
+from berth.core.records.objects import Workload
+from berth.core.state.cluster import Cluster
+from berth.core.state.nodes import Node
+from berth.model.api.status import Reason, State
+from berth.model.errors import NotFound
+from berth.model.link.messages import Endpoint, Guarded, WakeDelayed, WakeRefused
+from berth.model.names import DEPENDABLE, ROUTED, Key
+
+
+def keys_of(host: str) -> list[Key]:
+    """What a host may name. At most one of them exists."""
+    name, _, namespace = host.partition(".")
+    return [Key.of(kind, name, namespace) for kind in ROUTED]
+
+
+def find(cluster: Cluster, host: str) -> Workload | None:
+    return next(filter(None, map(cluster.workload, keys_of(host))), None)
+
+
+def take_request(cluster: Cluster, node: Node, host: str, *, vouched: bool) -> None:
+    """A request for `host` waits on this node."""
+    if (workload := find(cluster, host)) is None or workload.deleting:
+        name, _, namespace = host.partition(".")
+        words = f'There is no actor, service or stream "{name}" in the namespace "{namespace}". Ask for NAME.NAMESPACE.'
+        cluster.send(node, WakeRefused(host, 404, NotFound.code, words))
+        return
+    policy = policy_of(cluster, workload)
+    if not vouched and (guard := policy.guard(cluster, workload)).applies(exposed=node.record.info.router_exposed):
+        cluster.send(node, Guarded(host, guard))
+        return
+    follow(cluster, node, host)
+    if not policy.handlers.on_request(cluster, workload, node):
+        _explain_unready(cluster, node, workload)
+    publish(cluster, host, workload)
+
+
+def _explain_unready(cluster: Cluster, node: Node, workload: Workload) -> None:
+    if any(attempt.takes_requests for attempt in cluster.live(workload)):
+        return
+    status, wanted, host = (
+        policy_of(cluster, workload).status(cluster, workload),
+        workload.slot_count,
+        workload.key.host,
+    )
+    reason = status.reason or Reason.NOT_READY
+    message = f"{workload.key} is {status.state}, with no ready replica. {status.message or ''}".strip()
+    if status.state in (State.FAILED, State.SUCCEEDED, State.SUSPENDED) or not wanted:
+        is_over = wanted and status.state is not State.SUSPENDED
+        cluster.send(node, WakeRefused(host, 502 if is_over else 503, reason, message))
+    else:
+        cluster.send(node, WakeDelayed(host, reason, message))
+
+
+def tell_callers(cluster: Cluster, key: Key, message: WakeDelayed | WakeRefused) -> None:
+    for node in filter(None, map(cluster.nodes.get, cluster.routes.callers.get(key, ()))):
+        cluster.send(node, message)
+
+
+def follow(cluster: Cluster, node: Node, host: str, *, told_before: bool = False) -> None:
+    """Begin to follow, or ask again: a node that asks has lost, or may have lost, whatever it was told."""
+    if node.link:
+        node.link.endpoints[host] = None if told_before else []
+        cluster.routes.subscribers.setdefault(host, {})[node.name] = node
+
+
+def forget(cluster: Cluster, node: Node) -> None:
+    for host in node.link.endpoints if node.link else ():
+        del cluster.routes.subscribers[host][node.name]
+        if not cluster.routes.subscribers[host]:
+            del cluster.routes.subscribers[host]
+
+
+def publish(cluster: Cluster, host: str, workload: Workload | None) -> None:
+    """Bring those who follow a host up to date with the workload that has its name, if one has."""
+    live = cluster.live(workload) if workload else []
+    serving = [(attempt, cluster.nodes[attempt.node]) for attempt in live if attempt.takes_requests]
+    for node in _concerned(cluster, workload) if workload and workload.key.kind in DEPENDABLE else ():
+        if node.link and host not in node.link.endpoints:
+            follow(cluster, node, host)
+    endpoints = [Endpoint(each.id, node.name, node.record.info.peer, each.launch.guard) for each, node in serving]
+    over = workload is None or not (serving or workload.wanted)
+    for node in (
+        cluster.routes.subscribers.pop(host, {}) if over else cluster.routes.subscribers.get(host, {})
+    ).values():
+        assert node.link
+        elsewhere = [endpoint for endpoint in endpoints if endpoint.node != node.name]
+        if elsewhere != node.link.endpoints[host]:
+            node.link.endpoints[host] = cluster.nodes.news_for(node).endpoints[host] = elsewhere
+        if over:
+            del node.link.endpoints[host]
+
+
+def _concerned(cluster: Cluster, service: Workload) -> list[Node]:
+    if service.manifest.tcp_port:
+        return list(cluster.nodes.values())
+    dependents = filter(None, map(cluster.workload, cluster.dependents.referring_to(service.key)))
+    return [cluster.nodes[attempt.node] for workload in (service, *dependents) for attempt in cluster.live(workload)]

@@ -1,1 +1,0 @@
-"""What a manifest must obey beyond its types."""

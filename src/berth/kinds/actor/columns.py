@@ -1,0 +1,31 @@
+"""Actors, templates, pools and workers in the CLI's tables."""
+
+from berth.kinds.cells import Display, Json, field, node_names, size
+from berth.model.names import Kind
+
+
+def _snapshot(item: Json) -> str | None:
+    snapshot = item["status"].get("snapshot")
+    if not snapshot:
+        return None
+    return f"{size(snapshot['sizeBytes'])} ({'durable' if snapshot['stored'] else 'node only'})"
+
+
+DISPLAYS = {
+    Kind.ACTOR: Display(
+        {"TEMPLATE": field("spec", "template"), "WORKER": field("status", "worker"), "SNAPSHOT": _snapshot},
+        wide={"NODE": node_names, "ROLLBACKS": field("status", "rollbacks")},
+    ),
+    Kind.ACTOR_TEMPLATE: Display(
+        {
+            "RUNTIME": field("spec", "task", "runtime"),
+            "POOL": field("spec", "pool"),
+            "ACTORS": field("status", "actors"),
+        },
+        wide={"IMAGE": field("spec", "task", "image"), "START": field("spec", "start"), "SNAPSHOT": _snapshot},
+    ),
+    Kind.WORKER: Display({name.upper(): field("status", name) for name in ("pool", "actor", "node")}, wide={}),
+    Kind.WORKER_POOL: Display(
+        {name.upper(): field("status", name) for name in ("workers", "busy", "waiting")}, wide={}
+    ),
+}

@@ -1,0 +1,205 @@
+"""What users can ask of an actor. Most only record an intent, which its plan then follows.
+
+A fork or a named snapshot is one more holder of a snapshot, so it costs the same whatever its size.
+"""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from berth.core.events import Command
+from berth.core.records.objects import SnapshotRef
+from berth.core.snapshots import replication
+from berth.core.state.cluster import Cluster
+from berth.core.state.outcome import CompleteOperation
+from berth.kinds.actor import snapshots, wakes
+from berth.kinds.actor.handlers import ActorHandlers
+from berth.kinds.actor.record import ActorRecord, Source, WakeRequest
+from berth.kinds.actor.revisions import hold
+from berth.kinds.actor.wakes import Operation
+from berth.model.errors import Conflict, NotFound
+from berth.model.names import ROUTED, Key, suggestion
+
+MAX_NAMED_SNAPSHOTS = 32
+
+
+@dataclass(frozen=True)
+class ResumeAsked(Command):
+    operation = Operation.RESUME
+    source: Source = Source.LATEST
+
+    def execute(self, cluster: Cluster) -> None:
+        actor, key, source = require_actor(cluster, self.key), self.key, self.source
+        if source is not Source.LATEST and cluster.live(actor):
+            raise Conflict(f"{key} is awake, and this would throw its memory away. Suspend it first.")
+        if source is Source.PREVIOUS and actor.previous is None:
+            raise Conflict(f"{key} has no previous snapshot. Resume it with --fresh to start it anew.")
+        if wakes.is_running(cluster, actor):
+            cluster.emit(CompleteOperation(key, Operation.RESUME))
+        else:
+            actor.start_over()
+            actor.wake = WakeRequest(actor.source if cluster.live(actor) else source)
+            cluster.save(actor)
+        cluster.record_event(key, "ResumeAsked", f"It is to be resumed ({source}).", by=self.by)
+
+
+@dataclass(frozen=True)
+class SuspendAsked(Command):
+    operation = Operation.SUSPEND
+    briefly: bool = field(default=False, kw_only=True)
+    """Only its snapshot is wanted, so it wakes again."""
+
+    def execute(self, cluster: Cluster) -> None:
+        _suspend(cluster, require_actor(cluster, self.key), briefly=self.briefly)
+        cluster.record_event(self.key, "SuspendAsked", "It is to be suspended.", by=self.by)
+
+
+@dataclass(frozen=True)
+class KeepAwakeAsked(Command):
+    """For so long it is not idle, and is woken again if it is drained, preempted or dies."""
+
+    seconds: float
+
+    def execute(self, cluster: Cluster) -> None:
+        if (actor := require_actor(cluster, self.key)).failure and self.seconds:
+            raise Conflict(f"{self.key} has crashed ({actor.failure.reason}). Resume it first.")
+        _keep_awake(cluster, actor, self.seconds)
+
+
+@dataclass(frozen=True)
+class RollBackAsked(Command):
+    """One that is awake is suspended first, so that what it leaves is its previous snapshot, and not lost."""
+
+    operation = Operation.SUSPEND
+    snapshot: str
+
+    def execute(self, cluster: Cluster) -> None:
+        _named(actor := require_actor(cluster, self.key), self.snapshot)
+        if cluster.live(actor):
+            _suspend(cluster, actor)
+        actor.roll_to = name = self.snapshot.lower()
+        cluster.record_event(self.key, "RollBackAsked", f'It is to go back to its snapshot "{name}".', by=self.by)
+        if not cluster.live(actor):
+            snapshots.go_back(cluster, actor)
+            cluster.emit(CompleteOperation(self.key, Operation.SUSPEND))
+        cluster.save(actor)
+
+
+@dataclass(frozen=True)
+class ForkAsked(Command):
+    name: str
+    snapshot: str | None = None
+    """None is its latest."""
+
+    @property
+    def needs(self) -> list[Key]:
+        return [self.key, self.key._replace(name=self.name.lower())]
+
+    def execute(self, cluster: Cluster) -> None:
+        source = require_actor(cluster, self.key)
+        require_vacant(cluster, self.key, self.name)
+        origin = _latest(source) if self.snapshot is None else _named(source, self.snapshot)
+        fork = ActorRecord(
+            manifest=replace(source.manifest, metadata=replace(source.manifest.metadata, name=self.name)),
+            uid=cluster.new_id(),
+            created_at=cluster.now,
+            revision=origin.revision if origin else source.revision,
+            latest=replication.share(cluster, origin) if origin else None,
+            forked_from=source.manifest.metadata.name,
+        )
+        cluster.save(fork)
+        ActorHandlers().on_applied(cluster, fork, None)
+        cluster.record_event(fork.key, "Created", f"As a fork of {self.key}.", by=self.by)
+
+
+@dataclass(frozen=True)
+class NameAsked(Command):
+    """Keep an actor's latest snapshot under this name. A name that is in use moves to it."""
+
+    name: str
+
+    def execute(self, cluster: Cluster) -> None:
+        require_room(actor := require_actor(cluster, self.key), name := self.name.lower())
+        if (latest := _latest(actor)) is None:
+            raise Conflict(f"{self.key} has no snapshot. Resume it, and try again.")
+        before, actor.named[name] = actor.named.get(name), replication.share(cluster, latest)
+        _drop(cluster, actor, before)
+        cluster.record_event(self.key, "SnapshotNamed", f'Its latest snapshot is kept as "{name}".', by=self.by)
+
+
+@dataclass(frozen=True)
+class UnnameAsked(Command):
+    name: str
+
+    def execute(self, cluster: Cluster) -> None:
+        _named(actor := require_actor(cluster, self.key), self.name)
+        if actor.roll_to == (name := self.name.lower()):
+            raise Conflict(f"{self.key} is being rolled back to that snapshot.")
+        _drop(cluster, actor, actor.named.pop(name))
+        cluster.record_event(self.key, "SnapshotDeleted", f'The snapshot "{name}" is deleted.', by=self.by)
+
+
+def require_actor(cluster: Cluster, key: Key) -> ActorRecord:
+    if (actor := cluster.require(ActorRecord, key)).deleting:
+        raise Conflict(f"{key} is being deleted.")
+    return actor
+
+
+def require_vacant(cluster: Cluster, beside: Key, name: str) -> None:
+    for taken in (Key.of(kind, name, beside.namespace) for kind in ROUTED):
+        if taken in cluster.objects:
+            raise Conflict(f"{taken} already exists. Choose another name, or delete it first.")
+
+
+def require_room(actor: ActorRecord, text: str) -> None:
+    if text.lower() not in actor.named and len(actor.named) >= MAX_NAMED_SNAPSHOTS:
+        raise Conflict(f"{actor.key} has {MAX_NAMED_SNAPSHOTS} named snapshots, which is the most. Delete one first.")
+
+
+def _suspend(cluster: Cluster, actor: ActorRecord, *, briefly: bool = False) -> None:
+    key = actor.key
+    if actor.failure:
+        raise Conflict(f"{key} has crashed ({actor.failure.reason}), so there is nothing to suspend.")
+    if not briefly:
+        _keep_awake(cluster, actor, 0)
+    if actor.wake and not briefly:
+        wakes.clear_wake(cluster, actor)
+        cluster.emit(CompleteOperation(key, Operation.RESUME, Conflict(f"{key} was suspended before it could run.")))
+    if cluster.live(actor):
+        actor.suspend_asked, actor.wake = True, (actor.wake or WakeRequest()) if briefly else None
+        cluster.save(actor)
+    elif lost := [attempt for attempt in cluster.attempts_of(actor) if attempt.recoverable]:
+        error = Conflict(f'{key} was running on node "{lost[0].node}", which is lost: nothing can be saved.')
+        cluster.emit(CompleteOperation(key, Operation.SUSPEND, error))
+    else:
+        cluster.emit(CompleteOperation(key, Operation.SUSPEND))
+
+
+def _keep_awake(cluster: Cluster, actor: ActorRecord, seconds: float) -> None:
+    if seconds or actor.awake_until:
+        actor.awake_until = cluster.now + seconds if seconds else None
+        cluster.save(actor)
+        for attempt in cluster.attempts_of(actor):
+            attempt.awake_until = actor.awake_until or 0
+            cluster.save(attempt)
+            cluster.order(attempt)
+
+
+def _named(actor: ActorRecord, text: str) -> SnapshotRef:
+    if (saved := actor.named.get(text.lower())) is None:
+        hint = suggestion(text, list(actor.named)) if actor.named else "It has none."
+        raise NotFound(f'{actor.key} has no snapshot "{text[:80]}". {hint}')
+    return saved
+
+
+def _latest(actor: ActorRecord) -> SnapshotRef | None:
+    if actor.latest and not actor.latest.stored:
+        raise Conflict(f"The latest snapshot of {actor.key} has not reached the server yet. Try again.")
+    return actor.latest
+
+
+def _drop(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef | None) -> None:
+    if saved:
+        replication.discard(cluster, saved)
+    hold(cluster, actor)
+    cluster.save(actor)

@@ -1,0 +1,165 @@
+"""An actor's plan and its status, in each of its states."""
+
+from dataclasses import replace
+from datetime import datetime
+
+from msgspec import structs
+
+from berth.core.policy.base import Notes, WorkloadPolicy
+from berth.core.policy.plan import AttemptTemplate, Plan, SlotKey
+from berth.core.policy.proposal import Proposal
+from berth.core.snapshots import replication
+from berth.core.snapshots.releases import is_outdated
+from berth.core.state.cluster import Cluster
+from berth.core.state.usage import worker_name
+from berth.core.workloads.status import NOT_ANSWERING, fill_in, snapshot_view, state_of
+from berth.kinds.actor import snapshots, wakes
+from berth.kinds.actor.handlers import ActorHandlers
+from berth.kinds.actor.pool import PoolPolicy, WorkerPolicy
+from berth.kinds.actor.record import ActorRecord, ActorState
+from berth.kinds.actor.revisions import attempt_template, revision_to_run, revisions
+from berth.kinds.actor.spec import Actor, python_template
+from berth.kinds.actor.template import TemplatePolicy
+from berth.model.api.status import Action, Object, Reason, SnapshotView, State, Status
+from berth.model.attempts import ActorLaunch, Guard, Profile
+from berth.model.names import PYTHON_TEMPLATE, Key, Kind
+from berth.model.quantities import seconds_or_never
+from berth.model.releases import release_of
+
+_WITHOUT_ATTEMPT = {
+    ActorState.SUSPENDED: State.SUSPENDED,
+    ActorState.WAKING: State.PENDING,
+    ActorState.CRASHED: State.CRASHED,
+}
+
+
+class ActorStatus(Status, kw_only=True):
+    worker: str | None = None
+    template_generation: int = 0
+    snapshot: SnapshotView | None = None
+    previous_snapshot: SnapshotView | None = None
+    rollbacks: int = 0
+    snapshots: dict[str, SnapshotView] = {}
+    """Those that have names."""
+    forked_from: str | None = None
+    awake_until: datetime | None = None
+    expires_at: datetime | None = None
+
+
+class ActorPolicy(WorkloadPolicy[ActorRecord]):
+    record, status_type, handlers = ActorRecord, ActorStatus, ActorHandlers()
+    actions = (Action.SUSPEND, Action.RESUME, Action.DELETE)
+    stateful = settles_with_others = True
+
+    def validate(self, proposal: Proposal, actor: Actor, /) -> None:
+        key, path, old = actor.key, ("spec", "template"), proposal.old(actor.key)
+        if isinstance(old, Actor) and old.spec.template.lower() != actor.spec.template.lower():
+            cause = f'it was made from "{old.spec.template}" and its memory belongs to that program.'
+            proposal.refuse(key, path, f"{cause} Delete it first, or choose another name.")
+        template = Key.of(Kind.ACTOR_TEMPLATE, actor.spec.template, key.namespace)
+        if template.name == PYTHON_TEMPLATE and not (proposal.old(template) or template in proposal.coming):
+            proposal.implied.append(proposal.coming.setdefault(template, python_template(key.namespace)))
+        proposal.require(key, path, template)
+
+    def plan(self, cluster: Cluster, actor: ActorRecord, /) -> Plan:
+        keep, state = frozenset(map(SlotKey.of, cluster.attempts_of(actor))), actor.state(cluster.live(actor))
+        if state is not ActorState.WAKING:
+            return Plan(keep=keep, suspend=state is ActorState.SUSPENDING)
+        until = actor.wake.until if actor.wake else None
+        if not revision_to_run(cluster, actor).proven:
+            return Plan(keep=keep, revisit_at=until, revisit_after=(actor.template_key,))
+        template = _template(cluster, actor, self.guard(cluster, actor))
+        return Plan(run={SlotKey(0, actor.version): template}, keep=keep, revisit_at=until)
+
+    def guard(self, cluster: Cluster, actor: ActorRecord, /) -> Guard:
+        if live := cluster.live(actor):
+            return live[0].launch.guard
+        access = actor.manifest.spec.access or revision_to_run(cluster, actor).spec.access
+        return Guard(access, cluster.token_digest(actor.uid))
+
+    def status(self, cluster: Cluster, actor: ActorRecord, /) -> ActorStatus:
+        live = cluster.live(actor)
+        status = ActorStatus(
+            state=_WITHOUT_ATTEMPT.get(actor.state(live)) or state_of(cluster, live[0]),
+            worker=worker_name(live[0].pool or "", live[0].worker) if live else None,
+            template_generation=revisions(cluster)[actor.revision].generation,
+            snapshot=snapshot_view(cluster, actor.latest),
+            previous_snapshot=snapshot_view(cluster, actor.previous),
+            rollbacks=actor.rollbacks,
+            snapshots={name: view for name, saved in actor.named.items() if (view := snapshot_view(cluster, saved))},
+            forked_from=actor.forked_from,
+            awake_until=cluster.moment(until) if (until := actor.awake_until or 0) > cluster.now else None,
+            expires_at=cluster.moment(expires_at) if (expires_at := actor.expires_at) else None,
+        )
+        cause = actor.failure or wakes.delay(cluster, actor) or actor.note
+        if status.state is State.UNRESPONSIVE and not (cause and cause.reason is Reason.SUSPEND_FAILED):
+            cause = NOT_ANSWERING
+        return fill_in(status, cluster, actor, cause)
+
+    def explain(self, cluster: Cluster, actor: ActorRecord, status: Status, target: str, /) -> Notes:
+        lines = []
+        if status.state is State.SUSPENDED and status.reason is None:
+            lines.append("It holds no worker. A request wakes it.")
+        if actor.latest and is_outdated(cluster, actor.latest.snapshot):
+            release = f"gVisor {release_of(actor.latest.snapshot.needs.runtime_version)}"
+            lines.append(f"It stays on {release}, which its nodes have moved on from, until it is resumed --fresh.")
+        return Notes(after=lines, advice=_advice(status, actor, target))
+
+    def is_settled(self, shown: Object, /) -> bool:
+        template_unready = shown.status.reason in (Reason.WAITING_FOR_TEMPLATE, Reason.TEMPLATE_FAILED)
+        return shown.status.state is not State.CRASHED and not template_unready
+
+    def population(self, cluster: Cluster, namespace: str | None, /) -> int:
+        return sum(each.actors for each in revisions(cluster).values() if namespace in (None, each.template.namespace))
+
+
+def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemplate:
+    revision, origin = revision_to_run(cluster, actor), snapshots.origin_of(cluster, actor)
+    launch = ActorLaunch(
+        name=actor.manifest.metadata.name,
+        revision=revision.id,
+        image=origin.snapshot.needs.image if origin and not revision.spec.task.durable else revision.image,
+        restore=origin.snapshot if origin else None,
+        golden=origin is not None and origin is revision.golden,
+        # Its own outbound rule must hold from its program's first step, which a warm instance has already taken.
+        warm=0 if actor.chosen or actor.manifest.spec.outbound else revision.spec.warm_instances,
+        freeze_after_s=seconds_or_never(revision.spec.idle.freeze_after),
+        suspend_after_s=seconds_or_never(revision.spec.idle.suspend_after),
+        awaited=actor.key in cluster.routes.callers,
+        guard=guard,
+    )
+    program = revision.resolved
+    if outbound := actor.manifest.spec.outbound:
+        program = structs.replace(program, task=structs.replace(program.task, outbound=outbound))
+    return replace(
+        attempt_template(cluster, revision, Profile(routed=True, actor=launch)),
+        program=program,
+        recovery=actor.manifest.spec.recovery or revision.spec.recovery,
+        pool=revision.spec.pool.lower(),
+        only_node=origin.nodes[0] if origin and not origin.stored else None,
+        near=tuple(replication.holders(cluster, origin)) if origin and origin is not revision.golden else (),
+        queueing=revision.spec,
+        awake_until=actor.awake_until or 0,
+    )
+
+
+def _advice(status: Status, actor: ActorRecord, target: str) -> str | None:
+    awake = status.state is State.UNRESPONSIVE
+    can_go_back = actor.previous or (awake and actor.latest)
+    ways = f"{'--previous to go back one snapshot, or ' if can_go_back else ''}--fresh to start anew"
+    resume = f"`berth actor resume {target}`"
+    if awake:
+        return f"Wait if it is at work. If not, run `berth actor suspend {target}`, and then {resume} with {ways}."
+    if status.state is State.CRASHED:
+        return f"Run {resume} to try again. Add {ways}."
+    if status.state is State.SUSPENDED and status.reason is Reason.NOT_ANSWERING:
+        return f"A request wakes it where it left off. If it is hung, run {resume} with {ways}."
+    return None
+
+
+POLICIES = {
+    Kind.ACTOR: ActorPolicy(),
+    Kind.ACTOR_TEMPLATE: TemplatePolicy(),
+    Kind.WORKER_POOL: PoolPolicy(),
+    Kind.WORKER: WorkerPolicy(),
+}

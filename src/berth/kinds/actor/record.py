@@ -1,0 +1,158 @@
+"""What is stored of actors, templates and their revisions, and the states of an actor that follow from it."""
+
+from collections.abc import Sequence
+from enum import Enum, StrEnum, auto
+
+from msgspec import Struct, field
+
+from berth.core.records.attempts import Attempt
+from berth.core.records.objects import ResolvedTask, SideRow, SnapshotRef, Workload
+from berth.kinds.actor.spec import Actor, ActorTemplate, ActorTemplateSpec
+from berth.model.api.status import Reason, show_moment
+from berth.model.attempts import Ending
+from berth.model.names import Key
+from berth.model.spec.manifests import key_of
+
+
+class ActorState(Enum):
+    SUSPENDED = auto()
+    """It has no attempt, and nobody waits for one."""
+    WAKING = auto()
+    """Someone waits for it, and it waits for a worker or for its template."""
+    AWAKE = auto()
+    """It has an attempt, whose phase says the rest. Its node may suspend it unasked, and the scheduler may evict it."""
+    SUSPENDING = auto()
+    """It has an attempt, and a user waits for that to be saved."""
+    CRASHED = auto()
+    """Its wakes have spent their budget. Only a resume or a rollback leads on."""
+
+
+TRANSITIONS = {
+    ActorState.SUSPENDED: {ActorState.WAKING, ActorState.AWAKE},  # The second when a lost node returns with it.
+    ActorState.WAKING: {ActorState.AWAKE, ActorState.SUSPENDED},
+    ActorState.AWAKE: {ActorState.SUSPENDING, ActorState.SUSPENDED, ActorState.WAKING, ActorState.CRASHED},
+    ActorState.SUSPENDING: {ActorState.AWAKE, ActorState.SUSPENDED, ActorState.WAKING, ActorState.CRASHED},
+    ActorState.CRASHED: {ActorState.WAKING, ActorState.SUSPENDED},
+}
+
+
+class Source(StrEnum):
+    """What an actor's next attempt starts from."""
+
+    LATEST = "latest"
+    PREVIOUS = "previous"
+    FRESH = "fresh"
+
+
+class WakeRequest(Struct, frozen=True, omit_defaults=True):
+    """Someone is waiting for an actor to run. Once it does, it needs no further reason to go on."""
+
+    source: Source = Source.LATEST
+    until: float | None = None
+
+
+class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
+    manifest: Actor
+    revision: str = ""
+    """The one that it last ran, or was made from."""
+    held: list[str] = []
+    """The revisions that count it among their holders, its own first."""
+    latest: SnapshotRef | None = None
+    previous: SnapshotRef | None = None
+    fallback: SnapshotRef | None = None
+    """The one that a suspect snapshot would have pushed out. It is kept until there is a sound one."""
+    failed_wakes: int = 0
+    """Those in a row that exited soon or hung, which `maxFailures` bounds."""
+    wake: WakeRequest | None = field(default=None, name="wish")
+    suspend_asked: bool = False
+    rollbacks: int = 0
+    note: Ending | None = None
+    """A rollback, a hang or a failed suspend, shown until the next suspend succeeds."""
+    named: dict[str, SnapshotRef] = {}
+    roll_to: str | None = None
+    """The named snapshot that it goes back to once it is suspended."""
+    forked_from: str | None = None
+    awake_until: float | None = None
+    rested_at: float | None = None
+    lifetime_s: float | None = None
+    idle_life_s: float | None = None
+
+    def state(self, live: Sequence[Attempt]) -> ActorState:
+        if live:
+            return ActorState.SUSPENDING if self.suspend_asked else ActorState.AWAKE
+        if self.failure:
+            return ActorState.CRASHED
+        return ActorState.WAKING if self.wake else ActorState.SUSPENDED
+
+    @property
+    def wanted(self) -> bool:
+        return self.wake is not None
+
+    @property
+    def at_rest(self) -> bool:
+        return self.wake is None and self.awake_until is None and all(saved.stored for saved in self.snapshots)
+
+    @property
+    def template_key(self) -> Key:
+        return key_of(ActorTemplate, self.manifest.spec.template, self.key.namespace)
+
+    @property
+    def expires_at(self) -> float | None:
+        resting_since = None if self.wake else self.rested_at
+        spans = ((self.created_at, self.lifetime_s), (resting_since, self.idle_life_s))
+        return min((since + span for since, span in spans if since is not None and span), default=None)
+
+    @property
+    def source(self) -> Source:
+        return self.wake.source if self.wake else Source.LATEST
+
+    @property
+    def chosen(self) -> SnapshotRef | None:
+        """The snapshot of its own that its next attempt is to restore."""
+        return {Source.LATEST: self.latest, Source.PREVIOUS: self.previous, Source.FRESH: None}[self.source]
+
+    @property
+    def snapshots(self) -> list[SnapshotRef]:
+        return [saved for saved in (self.latest, self.previous, self.fallback, *self.named.values()) if saved]
+
+    def mark_restored(self, backup_at: float, incarnation: str) -> bool:
+        """One that was awake needs no note: it is found still running, or is rolled back as after any loss."""
+        if self.rested_at is not None:
+            words = f"It is as the backup of {show_moment(backup_at)} has it, without later work."
+            self.note = Ending(Reason.ROLLED_BACK, words)
+        return self.rested_at is not None
+
+
+class TemplateRecord(Workload, kw_only=True, tag="TemplateRecord"):
+    manifest: ActorTemplate
+    revision: str = ""
+
+
+class TemplateRevision(SideRow, kw_only=True, tag="Revision"):
+    """One generation of a template. It lives for as long as it is current or an actor was made from it."""
+
+    template: Key
+    generation: int
+    spec: ActorTemplateSpec
+    resolved: ResolvedTask
+    actors: int = 0
+    holders: int = 0
+    """Its actors, and those that have moved on but keep a snapshot of it. Counted, as most are not in memory."""
+    proven: bool = False
+    """It has once become ready. From then on its actors can start with or without the golden snapshot."""
+    golden: SnapshotRef | None = None
+    image: str = ""
+    assets: set[str] = field(default_factory=set)
+    """The images and runtime versions that its actors' snapshots need."""
+
+    @property
+    def snapshots(self) -> list[SnapshotRef]:
+        return [self.golden] if self.golden else []
+
+    @property
+    def key(self) -> Key:
+        return self.template
+
+    @property
+    def retained(self) -> set[str]:
+        return {self.id, *self.assets}

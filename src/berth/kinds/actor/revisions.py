@@ -1,0 +1,88 @@
+"""Template revisions: which one an actor runs, and how long each is kept.
+
+A snapshot makes sense only under the revision that it was taken with, so an actor holds the revision of each of
+its snapshots and attempts. A revision goes when it is no template's current one and no actor holds it.
+"""
+
+from berth.core.policy.plan import AttemptTemplate
+from berth.core.snapshots import replication
+from berth.core.state.cluster import Cluster
+from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, TemplateRevision
+from berth.model.api.status import Reason
+from berth.model.attempts import Ending, Profile, Snapshot
+from berth.model.spec.settings import WorkerPool, WorkerPoolSpec
+
+
+def revisions(cluster: Cluster) -> dict[str, TemplateRevision]:
+    return cluster.table(TemplateRevision)
+
+
+def revision_to_run(cluster: Cluster, actor: ActorRecord) -> TemplateRevision:
+    """Its snapshot's, or its own. But it takes the newest if it has no memory to lose by that."""
+    own = revisions(cluster)[actor.chosen.revision if actor.chosen else actor.revision]
+    template = cluster.get(TemplateRecord, actor.template_key)
+    newest = revisions(cluster)[template.revision] if template else own
+    if own.spec.task.durable and newest.spec.task.durable and newest.proven:
+        return newest
+    return newest if not actor.chosen and (actor.source is Source.FRESH or not own.proven) else own
+
+
+def hold(cluster: Cluster, actor: ActorRecord, *starting: str, gone: bool = False) -> None:
+    """Bring the revisions' counts up to date with what an actor refers to now, or is about to start."""
+    launched = (attempt.launch.actor.revision for attempt in cluster.live(actor) if attempt.launch.actor)
+    in_use = (actor.revision, *(each.revision for each in actor.snapshots), *launched, *starting)
+    before, held = actor.held, [] if gone else list(dict.fromkeys(in_use))
+    if before == held:
+        return
+    actor.held = held
+    for revision in map(revisions(cluster).__getitem__, dict.fromkeys((*held, *before))):
+        revision.holders += (revision.id in held) - (revision.id in before)
+        revision.actors += (revision.id in held[:1]) - (revision.id in before[:1])
+        cluster.save(revision)
+        cluster.mark_changed(revision.template)
+        collect(cluster, revision)
+
+
+def attempt_template(cluster: Cluster, revision: TemplateRevision, profile: Profile) -> AttemptTemplate:
+    where = pool.spec if (pool := cluster.setting(WorkerPool, revision.spec.pool)) else WorkerPoolSpec()
+    return AttemptTemplate(
+        program=revision.resolved,
+        recovery=revision.spec.recovery,
+        profile=profile,
+        variables=None,  # Its program outlives the attempt, and may have started before it.
+        selector=where.node_selector,
+        tolerations=where.tolerations,
+    )
+
+
+def missing_pool(cluster: Cluster, revision: TemplateRevision) -> Ending | None:
+    if cluster.setting(WorkerPool, revision.spec.pool):
+        return None
+    return Ending(Reason.NO_CAPACITY, f'WorkerPool "{revision.spec.pool}" does not exist, so no actor of it can wake.')
+
+
+def retain(cluster: Cluster, revision: TemplateRevision, snapshot: Snapshot) -> None:
+    """Have nodes keep what this snapshot needs for as long as the revision lives."""
+    if needed := {snapshot.needs.image, snapshot.needs.runtime_version} - {""} - revision.assets:
+        revision.assets |= needed
+        cluster.files.retain(revision)
+        cluster.save(revision)
+
+
+def drop_golden(cluster: Cluster, revision: TemplateRevision) -> None:
+    """Do without the golden snapshot. Its template takes another, if this is still its revision."""
+    if revision.golden:
+        replication.discard(cluster, revision.golden)
+        revision.golden = None
+        cluster.save(revision)
+        cluster.mark_dirty(revision.template)
+
+
+def collect(cluster: Cluster, revision: TemplateRevision) -> None:
+    template = cluster.get(TemplateRecord, revision.template)
+    if revision.holders or (template and template.revision == revision.id):
+        return
+    drop_golden(cluster, revision)
+    del revisions(cluster)[revision.id]
+    cluster.erase(revision)
+    cluster.files.retain(revision, gone=True)

@@ -1,0 +1,78 @@
+"""Which of its own snapshots an actor keeps, and going back to one.
+
+It keeps two: the latest, and the one that the latest was grown from. The second has restored at least once, which no
+checksum can promise of the first. A suspect snapshot may hold a program that is hung, so it is kept beside those two,
+and pushes out only other suspect ones.
+"""
+
+from berth.core.records.objects import SnapshotRef
+from berth.core.snapshots import replication
+from berth.core.state.cluster import Cluster
+from berth.kinds.actor.record import ActorRecord, WakeRequest
+from berth.kinds.actor.revisions import hold, revision_to_run
+from berth.model.api.status import Reason, show_moment
+from berth.model.attempts import Ending
+
+_TELLING_CAUSES = (Reason.NODE_LOST, Reason.OUT_OF_MEMORY, Reason.OUT_OF_DISK, Reason.TOO_MANY_PROCESSES)
+"""Of a rollback. The status names these in place of `RolledBack`."""
+
+
+def push(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef | None, *, origin_answered: bool = True) -> None:
+    """Make this the latest. None is a fresh start."""
+    held = [each for each in (actor.latest, actor.previous, actor.fallback) if each]
+    sound = [each for each in held if not each.suspect]
+    if saved and saved.suspect and sound:
+        if actor.previous and actor.previous.suspect and not origin_answered:
+            sound.reverse()  # Going back one has not helped, so the next try goes further.
+        kept = sound[:2]
+    else:
+        kept = held[:1] + (sound[:1] if held and held[0].suspect else [])
+    for each in held:
+        if not any(each is other for other in kept):
+            replication.discard(cluster, each)
+    actor.latest, actor.previous, actor.fallback = (saved, *kept, None, None)[:3]
+
+
+def drop(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef) -> None:
+    """One of them is lost. The older ones move up."""
+    replication.discard(cluster, saved)
+    if saved is actor.latest:
+        actor.latest = actor.previous
+    if saved is not actor.fallback:
+        actor.previous = actor.fallback
+    actor.fallback = None
+
+
+def go_back(cluster: Cluster, actor: ActorRecord) -> None:
+    """Make the named snapshot that was asked for its latest. It has no live attempt."""
+    assert actor.roll_to
+    saved = replication.share(cluster, actor.named[actor.roll_to])
+    cluster.record_event(actor.key, "WentBack", f'It is at its snapshot "{actor.roll_to}", as asked.')
+    push(cluster, actor, saved)
+    actor.failed_wakes = 0
+    actor.revision, actor.roll_to, actor.note, actor.wake = saved.revision, None, None, actor.wake and WakeRequest()
+    actor.start_over()
+    for lost in cluster.attempts_of(actor):
+        cluster.disown(lost)
+    hold(cluster, actor)
+
+
+def roll_back(cluster: Cluster, actor: ActorRecord, ending: Ending, attempt: str) -> None:
+    if actor.deleting:
+        return
+    target = "a fresh start, as it had no snapshot"
+    if actor.latest:
+        target = f"its snapshot of {show_moment(actor.latest.taken_at + cluster.clock_offset_s)}"
+    reason = ending.reason if ending.reason in _TELLING_CAUSES else Reason.ROLLED_BACK
+    actor.note = Ending(reason, f"Rolled back to {target}. The cause of the rollback: {ending.message}")
+    actor.rollbacks += 1
+    cluster.record_event(actor.key, Reason.ROLLED_BACK, actor.note.message, attempt)
+
+
+def origin_of(cluster: Cluster, actor: ActorRecord) -> SnapshotRef | None:
+    """What its next attempt restores. Its own snapshot is worth waiting for, but a golden one is not."""
+    if actor.chosen:
+        return actor.chosen
+    revision = revision_to_run(cluster, actor)
+    golden = revision.golden if revision.spec.has_golden_snapshot else None
+    return golden if golden and golden.stored else None

@@ -1,0 +1,89 @@
+"""An Actor and an ActorTemplate as users write them, and the template that needs no applying."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta
+
+from berth.model.errors import FieldPath
+from berth.model.names import DEFAULT_POOL, PYTHON_TEMPLATE
+from berth.model.spec.fields import DurationOrNever, Name, Priority, Spec
+from berth.model.spec.manifests import Manifest, Metadata
+from berth.model.spec.tasks import HOST_IMAGE, Bounds, Outbound, RuntimeName, TaskSpec
+from berth.model.spec.workloads import Access, Recovery
+
+DEFAULT_WARM, MAX_WARM = 2, 64
+
+
+class Idle(Spec, frozen=True, kw_only=True):
+    freeze_after: DurationOrNever = "10s"
+    suspend_after: DurationOrNever = "5m"
+
+
+class Start(StrEnum):
+    """How a new actor's program comes to run."""
+
+    BOOT = "boot"
+    """It is started for that actor alone."""
+    CLONE = "clone"
+    """It is restored from the template's golden snapshot, and shares its random state with every other clone."""
+
+
+class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
+    task: TaskSpec
+    start: Start = Start.BOOT
+    warm: Annotated[int, Meta(ge=0, le=MAX_WARM)] | None = None
+    """How many started instances a node keeps for new actors, while the template is in use."""
+    pool: Name = DEFAULT_POOL
+    idle: Idle = Idle()
+    access: Access = Access.AUTO
+    lifetime: DurationOrNever = "never"
+    """An actor is deleted this long after it was created."""
+    delete_after_idle: DurationOrNever = "never"
+    """Or when it has been suspended this long."""
+    queue: Name | None = None
+    priority: Priority = 0
+    priority_class: Name | None = None
+    recovery: Recovery = Recovery()
+
+    @property
+    def has_golden_snapshot(self) -> bool:
+        """A passive task has no program whose state its clones could share, and a restore is quicker than a boot."""
+        return self.start is Start.CLONE or (self.task.passive and not self.task.others)
+
+    @property
+    def warm_instances(self) -> int:
+        """A task with CPU pools must have its cores before its first step, and they come with its attempt."""
+        if self.task.runtime is not RuntimeName.GVISOR or self.task.cpu_pools:
+            return 0
+        return DEFAULT_WARM if self.warm is None else self.warm
+
+
+class ActorTemplate(Manifest, frozen=True, kw_only=True):
+    spec: ActorTemplateSpec
+
+    @property
+    def tasks(self) -> dict[FieldPath, TaskSpec]:
+        return {("spec", "task"): self.spec.task}
+
+
+class ActorSpec(Spec, frozen=True, kw_only=True):
+    template: Name
+    recovery: Recovery | None = None
+    access: Access | None = None
+    outbound: Outbound | None = None
+    lifetime: DurationOrNever | None = None
+    delete_after_idle: DurationOrNever | None = None
+    """For each of these, None takes the template's. A change to the first three counts from its next wake."""
+
+
+class Actor(Manifest, frozen=True, kw_only=True):
+    spec: ActorSpec
+
+
+def python_template(namespace: str) -> ActorTemplate:
+    """A sandbox with the host's Python, which runs the commands that it is given."""
+    limits, resources = Bounds(memory="4Gi", processes=1024), {"memory": "256Mi"}
+    task = TaskSpec(runtime=RuntimeName.GVISOR, image=HOST_IMAGE, passive=True, resources=resources, limits=limits)
+    metadata = Metadata(name=PYTHON_TEMPLATE, namespace=namespace)
+    return ActorTemplate(metadata=metadata, spec=ActorTemplateSpec(task=task))

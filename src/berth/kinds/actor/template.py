@@ -1,0 +1,135 @@
+"""Actor templates: a workload whose one slot is a trial run, which shows that the task starts and can be saved.
+
+The trial's snapshot is kept, as the golden snapshot, only if new actors are to be clones of it.
+
+Each generation is a `TemplateRevision`, and an actor stays with the one that it was made from. That is how changing or
+deleting a template leaves existing actors alone.
+"""
+
+from berth.core.policy.base import WorkloadPolicy
+from berth.core.policy.handlers import WorkloadHandlers
+from berth.core.policy.plan import Plan, SlotKey
+from berth.core.policy.proposal import Proposal
+from berth.core.records.attempts import Attempt
+from berth.core.records.objects import SnapshotRef
+from berth.core.snapshots import replication
+from berth.core.snapshots.releases import is_outdated
+from berth.core.state.cluster import Cluster
+from berth.core.workloads.references import resolve
+from berth.core.workloads.status import fill_in, snapshot_view, why_not_running
+from berth.kinds.actor.record import TemplateRecord, TemplateRevision
+from berth.kinds.actor.revisions import attempt_template, collect, drop_golden, missing_pool, retain, revisions
+from berth.kinds.actor.spec import ActorTemplate
+from berth.model.api.status import Reason, SnapshotView, State, Status
+from berth.model.attempts import ActorLaunch, Ending, Profile, Snapshot
+from berth.model.link.messages import SNAPSHOT, Leftover
+from berth.model.names import Key, Kind
+from berth.model.spec.manifests import Manifest
+
+TRIAL_NAME = "golden"
+COPYING = "Its golden snapshot is being copied to the server. Until that is done, new actors start cold."
+
+
+class TemplateStatus(Status, kw_only=True):
+    actors: int = 0
+    snapshot: SnapshotView | None = None
+
+
+class TemplateHandlers(WorkloadHandlers[TemplateRecord]):
+    def on_resumed(self, cluster: Cluster) -> None:
+        """Release 0.1.0 stored a golden snapshot for every revision."""
+        for revision in revisions(cluster).values():
+            if not revision.spec.has_golden_snapshot:
+                drop_golden(cluster, revision)
+
+    def on_nodes_changed(self, cluster: Cluster) -> None:
+        """Drop the golden snapshots that no node would restore. Their templates take new ones."""
+        for revision in revisions(cluster).values():
+            if revision.golden and is_outdated(cluster, revision.golden.snapshot):
+                cluster.record_event(revision.key, "Outdated", "Golden snapshot dropped: no node runs its release.")
+                drop_golden(cluster, revision)
+
+    def on_applied(self, cluster: Cluster, template: TemplateRecord, before: Manifest | None, /) -> None:
+        super().on_applied(cluster, template, before)
+        outgoing = revisions(cluster).get(template.revision)
+        revision = TemplateRevision(
+            id=cluster.new_id(),
+            template=template.key,
+            generation=template.generation,
+            spec=template.manifest.spec,
+            resolved=resolve(cluster, template.key.namespace, template.manifest.spec.task),
+        )
+        revisions(cluster)[revision.id], template.revision = revision, revision.id
+        cluster.files.retain(revision)
+        cluster.save(revision)
+        if outgoing:
+            collect(cluster, outgoing)
+
+    def on_checkpointed(self, cluster: Cluster, template: TemplateRecord, trial: Attempt, snapshot: Snapshot) -> None:
+        revision = revisions(cluster)[template.revision]
+        if revision.spec.has_golden_snapshot:
+            revision.golden = replication.commit(cluster, revision, trial, snapshot, revision.id)
+        else:
+            cluster.discard(trial.node, Leftover(SNAPSHOT, snapshot.id))
+        revision.proven, revision.image = True, snapshot.needs.image
+        retain(cluster, revision, snapshot)
+        cluster.save(revision)
+        template.start_over()
+        words = "The golden snapshot is taken." if revision.golden else "Its trial run started, and could be saved."
+        cluster.record_event(template.key, "Ready", words, trial.id)
+
+    def on_not_saved(self, cluster: Cluster, template: TemplateRecord, trial: Attempt, error: str | None, /) -> Ending:
+        return Ending(Reason.SUSPEND_FAILED, f"Its trial run could not be saved: {error}")
+
+    def on_snapshot_lost(self, cluster: Cluster, key: Key, saved: SnapshotRef, cause: Ending, /) -> None:
+        for revision in revisions(cluster).values():
+            if revision.golden is saved:
+                drop_golden(cluster, revision)
+
+    def on_removed(self, cluster: Cluster, template: TemplateRecord, /) -> None:
+        collect(cluster, revisions(cluster)[template.revision])
+
+
+class TemplatePolicy(WorkloadPolicy[TemplateRecord]):
+    record, status_type, handlers = TemplateRecord, TemplateStatus, TemplateHandlers()
+    side_rows = (TemplateRevision,)
+
+    def validate(self, proposal: Proposal, template: ActorTemplate, /) -> None:
+        proposal.require(template.key, ("spec", "pool"), Key.of(Kind.WORKER_POOL, template.spec.pool))
+        proposal.check_queueing(template.key, template.spec)
+
+    def plan(self, cluster: Cluster, template: TemplateRecord, /) -> Plan:
+        revision = revisions(cluster)[template.revision]
+        if _is_ready(revision):
+            return Plan(revisit_at=replication.awaited_until(cluster, revision.snapshots))
+        # It takes no worker, so a template never waits behind a busy pool.
+        golden, warm = revision.spec.has_golden_snapshot, revision.spec.warm_instances
+        launch = ActorLaunch(name=TRIAL_NAME, revision=revision.id, image=revision.image, golden=golden, warm=warm)
+        trial = attempt_template(cluster, revision, Profile(actor=launch))
+        return Plan(run={SlotKey(0, template.version): trial}, suspend=True)
+
+    def status(self, cluster: Cluster, template: TemplateRecord, /) -> TemplateStatus:
+        revision, live = revisions(cluster)[template.revision], cluster.live(template)
+        golden = revision.golden
+        if template.failure:
+            state = State.STOPPING if live else State.FAILED
+        elif live or (golden and _copy_is_awaited(cluster, golden)):
+            state = State.STARTING
+        else:
+            state = State.READY if _is_ready(revision) else State.PENDING
+        status = TemplateStatus(
+            state=state,
+            message=COPYING if golden and not golden.stored else None,
+            actors=sum(each.actors for each in revisions(cluster).values() if each.template == template.key),
+            snapshot=snapshot_view(cluster, golden),
+        )
+        cause = template.failure or why_not_running(cluster, template) or missing_pool(cluster, revision)
+        return fill_in(status, cluster, template, cause)
+
+
+def _is_ready(revision: TemplateRevision) -> bool:
+    return revision.golden is not None if revision.spec.has_golden_snapshot else revision.proven
+
+
+def _copy_is_awaited(cluster: Cluster, golden: SnapshotRef) -> bool:
+    return replication.awaited_until(cluster, [golden]) is not None and cluster.nodes[golden.nodes[0]].takes_work

@@ -1,0 +1,32 @@
+"""What an actor and a template must obey."""
+
+from msgspec.structs import replace
+
+from berth.kinds.actor.spec import Actor, ActorSpec, ActorTemplate, ActorTemplateSpec
+from berth.model.errors import Invalid
+from berth.model.quantities import NEVER
+from berth.model.spec.settings import WorkerPool
+from berth.validation.rules import Rules
+from berth.validation.tasks import check_above_zero, check_task
+
+
+def _check_expiry(spec: ActorSpec | ActorTemplateSpec) -> None:
+    periods = {"lifetime": spec.lifetime, "deleteAfterIdle": spec.delete_after_idle}
+    check_above_zero({field: text for field, text in periods.items() if text != NEVER})
+
+
+def _actor(spec: ActorSpec) -> ActorSpec:
+    _check_expiry(spec)
+    return spec
+
+
+def _template(spec: ActorTemplateSpec) -> ActorTemplateSpec:
+    _check_expiry(spec)
+    spec = replace(spec, task=check_task(spec.task, suspends=True))
+    if spec.warm and not spec.warm_instances:
+        raise Invalid("only a task on gVisor that has no cpuPools can be started ahead. Remove this.", path=("warm",))
+    return spec
+
+
+MANIFESTS = (WorkerPool, ActorTemplate, Actor)
+RULES: Rules = {ActorSpec: _actor, ActorTemplateSpec: _template}

@@ -1,0 +1,62 @@
+"""A Service as users write it."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from berth.model.errors import FieldPath
+from berth.model.spec.fields import Labels, Name, Port, Priority, Spec, Tolerations
+from berth.model.spec.manifests import Manifest
+from berth.model.spec.tasks import TaskSpec
+from berth.model.spec.workloads import Condition, Dependencies, Recovery, Restart
+
+
+class Update(StrEnum):
+    REPLACE = "replace"
+    ROLLING = "rolling"
+
+
+class ServiceSpec(Spec, frozen=True, kw_only=True):
+    task: TaskSpec
+    replicas: Annotated[int, Meta(ge=0, le=1000)] = 1
+    node: Name | None = None
+    node_selector: Labels = {}
+    tolerations: Tolerations = ()
+    spread_by: str | None = None
+    """A node label. Replicas are spread over its values first, and over nodes in any case."""
+    restart: Restart = Restart.ALWAYS
+    depends_on: Dependencies = {}
+    update: Update = Update.REPLACE
+    tcp_port: Port | None = None
+    """A port at which every router passes plain TCP to a ready replica."""
+    queue: Name | None = None
+    priority: Priority = 0
+    priority_class: Name | None = None
+    recovery: Recovery = Recovery()
+
+
+class Service(Manifest, frozen=True, kw_only=True):
+    spec: ServiceSpec
+
+    @property
+    def tasks(self) -> dict[FieldPath, TaskSpec]:
+        return {("spec", "task"): self.spec.task}
+
+    @property
+    def depends_on(self) -> dict[str, Condition]:
+        return self.spec.depends_on
+
+    @property
+    def tcp_port(self) -> int | None:
+        return self.spec.tcp_port
+
+
+def runs_alike(one: ServiceSpec, other: ServiceSpec) -> bool:
+    """Whether a replica of one is as good as a replica of the other, given the same Configs and Secrets."""
+
+    def essence(spec: ServiceSpec) -> ServiceSpec:
+        return replace(spec, replicas=0, update=Update.REPLACE, spread_by=None, tcp_port=None, recovery=Recovery())
+
+    return essence(one) == essence(other)

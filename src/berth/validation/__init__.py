@@ -1,0 +1,1 @@
+"""What the parts of a manifest that several kinds share must obey, beyond their types."""
