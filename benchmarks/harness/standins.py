@@ -22,7 +22,7 @@ from berth.client import Json
 from berth.client.location import local_address
 from berth.model.api.access import Joined, JoinRequest
 from berth.model.api.status import Reason
-from berth.model.attempts import Ending, Launch, Needs, Phase, Snapshot
+from berth.model.attempts import Ending, Launch, Phase, RestoreNeeds, Snapshot
 from berth.model.data_folder import NODE_FOLDER
 from berth.model.link import messages
 from berth.model.quantities import CPU, MEMORY, TASKS, amount
@@ -42,7 +42,7 @@ _VERSIONS = {"protocol": str(messages.PROTOCOL)}
 _COMPLETED = Ending(Reason.COMPLETED, "It exited with 0.", exit_code=0)
 _STOPPED = Ending(Reason.STOPPED, "It was stopped.")
 _SUSPENDED = Ending(Reason.SUSPENDED, "It was suspended.")
-_NEEDS = Needs(runtime=RuntimeName.PROCESS)
+_NEEDS = RestoreNeeds(runtime=RuntimeName.PROCESS)
 
 _decode = msgspec.msgpack.Decoder(messages.ServerFrame).decode
 
@@ -102,7 +102,7 @@ class StandIn:
         self._actors: dict[str, tuple[Launch, Phase]] = {}
         self._waking: dict[str, asyncio.Event] = {}
         self._suspending: dict[str, asyncio.Event] = {}
-        self._outbox, self._numbering = Outbox(), messages.Numbering()
+        self._outbox, self._numbering = Outbox(), messages.Sequencer()
         self._running: dict[str, tuple[Launch, asyncio.TimerHandle]] = {}
         self._completed: dict[str, Launch] = {}
         self._free_cpu = _CAPACITY[CPU]

@@ -51,7 +51,9 @@ async def test_port_forwards_pass_a_firewall_for_as_long_as_the_agent_redirects_
         )
 
         async def calling():
-            attempt = await gvisor.start(gvisor.launch("python3", "-S", "-c", call).completed({}, doors=(port,)))
+            attempt = await gvisor.start(
+                gvisor.launch("python3", "-S", "-c", call).completed({}, forwarded_ports=(port,))
+            )
             await gvisor.runtime.wait(attempt)
             return gvisor.log(attempt)
 

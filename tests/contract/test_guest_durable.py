@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from berth.agent.host import HostError
 from berth.model.api.status import Reason
-from berth.model.attempts import ActorLaunch, Needs, Secrets
+from berth.model.attempts import ActorLaunch, RestoreNeeds, Secrets
 from berth.model.spec.tasks import ApiAccess, Bounds, RuntimeName
 from tests.contract.guest import Guest, passive, serving
 from tests.contract.node import small_disk
@@ -21,7 +21,7 @@ async def test_only_the_folder_comes_back_with_its_owners_modes_and_links(gvisor
     (outside := tmp_path / "outside").mkdir()
     (outside / "private").write_text("the host's")
     golden = await gvisor.suspend((await serving(gvisor, durable="/app")).attempt)
-    assert golden.needs == Needs(runtime=RuntimeName.GVISOR)
+    assert golden.needs == RestoreNeeds(runtime=RuntimeName.GVISOR)
     spares = await full_pool(gvisor)
 
     guest = await serving(gvisor, golden, durable="/app")
@@ -86,7 +86,7 @@ async def test_each_attempt_finds_its_own_token_in_a_file_and_still_gets_a_spare
         actor, secrets = ActorLaunch(name="a", revision="r", restore=restore), Secrets(env={"BERTH_TOKEN": token})
         env = {"BERTH_SERVER": "https://127.0.0.1:20001"}
         launch = gvisor.launch(actor=actor, passive=True, api=ApiAccess(), secrets=secrets, env=env)
-        return Guest(gvisor, await gvisor.start(replace(launch, doors=(20001,))))
+        return Guest(gvisor, await gvisor.start(replace(launch, forwarded_ports=(20001,))))
 
     golden = await gvisor.suspend((await start("golden-token")).attempt)
     assert not any(b"golden-token" in file.read_bytes() for file in gvisor.snapshots.folder(golden.id).iterdir())

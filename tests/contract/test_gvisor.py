@@ -104,7 +104,7 @@ async def test_a_sandbox_reaches_its_port_forwards_and_no_other_port_whatever_it
         env = {"DB_HOST": "127.0.0.1", "DB_PORT": str(ports[1]), "DB_ADDR": f"127.0.0.1:{ports[1]}"}
         after = (Key.of(Kind.SERVICE, "db"),)
         launch = gvisor.launch("python3", "-S", "-c", CALLER, *map(str, ports), env=env, after=after)
-        attempt = await gvisor.start(launch.completed({}, doors=(ports[0],)))
+        attempt = await gvisor.start(launch.completed({}, forwarded_ports=(ports[0],)))
         await gvisor.runtime.wait(attempt)
     assert gvisor.log(attempt).splitlines() == ["hello", "[Errno 111] Connection refused"]
 

@@ -9,7 +9,7 @@ from berth.agent.machine.task.slot import ActionSlot
 from berth.core.state.cluster import Cluster
 from berth.core.workloads import attempts
 from berth.kinds.actor import snapshots
-from berth.model.link.messages import Arrival, Numbering
+from berth.model.link.messages import Arrival, Sequencer
 from tests.sim import chaos
 from tests.sim.harness.cluster import Berth
 
@@ -37,7 +37,7 @@ def do_nothing(*_):
 
 
 GUARDS = {
-    "frame numbers": (Numbering, "admit", lambda self, seq: Arrival.NEXT),
+    "frame numbers": (Sequencer, "admit", lambda self, seq: Arrival.NEXT),
     "the server's deadlines": (attempts, "_period_s", lambda attempt: None),
     "the node's deadlines": (ActionSlot, "_deadline_for", lambda self, action: math.inf),
     "the sweep": (machine.Machine, "_sweep", do_nothing),

@@ -204,7 +204,7 @@ class Runner:
             case effects.Watch():
                 self.executor.monitors.watch(effect.launch)
             case effects.Discard():
-                self.executor.storage.discard(effect.leftovers)
+                self.executor.storage.discard(effect.artifacts)
             case effects.Retain():
                 self.executor.storage.retain(effect.wanted)
             case effects.HangUp():

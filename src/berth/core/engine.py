@@ -131,7 +131,7 @@ class Engine:
             case CacheReported():
                 replication.note_cache(cluster.nodes[event.node], event.report)
             case StoreDiscarded():
-                for tombstone in filter(None, (cluster.files.tombstones.pop(each, None) for each in event.leftovers)):
+                for tombstone in filter(None, (cluster.files.tombstones.pop(each, None) for each in event.artifacts)):
                     cluster.erase(tombstone)
             case TimePassed():
                 self._fire_timers()

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from berth.core.state.cluster import Cluster
 from berth.model.link.caches import CacheReport
-from berth.model.link.messages import Leftover, NodeFrame
+from berth.model.link.messages import Artifact, NodeFrame
 from berth.model.names import Key
 from berth.model.spec.manifests import Manifest
 
@@ -87,7 +87,7 @@ class DrainAsked(Asked):
 class ConfirmAsked(Asked):
     """Put a restored database in force."""
 
-    strays: Mapping[str, Sequence[Leftover]]
+    strays: Mapping[str, Sequence[Artifact]]
     """By holder, the files that it does not know."""
 
 
@@ -104,7 +104,7 @@ class CacheReported:
 
 @dataclass(frozen=True)
 class StoreDiscarded:
-    leftovers: list[Leftover]
+    artifacts: list[Artifact]
 
 
 @dataclass(frozen=True)

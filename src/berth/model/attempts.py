@@ -2,7 +2,7 @@
 
 from enum import IntEnum, StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from berth.model.api.status import Reason
@@ -12,7 +12,9 @@ from berth.model.spec.tasks import OWN_FIELDS, Companion, Probe, RuntimeName, Ta
 from berth.model.spec.workloads import Access, Heartbeat, Restart
 
 MAX_MESSAGE_CHARS = 2000
-DRAIN_S, WORKER_DRAIN_S = 5.0, 1.0
+DRAIN_S = 5.0
+WORKER_DRAIN_S = 1.0
+"""A stream worker's subscribers never finish, and the stages before wait for it to be told."""
 
 _GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _USUAL_PROBE = Probe(tcp=True)
@@ -28,7 +30,7 @@ class Phase(StrEnum):
     ENDED = "ended"
 
 
-class Needs(Struct, frozen=True, kw_only=True):
+class RestoreNeeds(Struct, frozen=True, kw_only=True):
     """What must be as it was for a snapshot to restore. An empty field asks for nothing."""
 
     runtime: RuntimeName
@@ -44,7 +46,7 @@ class Needs(Struct, frozen=True, kw_only=True):
 class Snapshot(Struct, frozen=True, kw_only=True):
     id: str
     size_bytes: int
-    needs: Needs
+    needs: RestoreNeeds
 
 
 class Guard(Struct, frozen=True, array_like=True):
@@ -66,7 +68,7 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
     revision: str
     """The template revision. Launches of one revision differ only in `name` and the snapshot restored."""
     image: str = ""
-    """What the revision's image resolved to when it first ran, as in `Needs.image`; empty until then."""
+    """What the revision's image resolved to when it first ran, as in `RestoreNeeds.image`; empty until then."""
     restore: Snapshot | None = None
     golden: bool = False
     """What it restores, or what it leaves if it is a template's trial run, is the golden snapshot."""
@@ -148,7 +150,7 @@ class Profile(Struct, frozen=True, kw_only=True):
         return bool(self.actor or self.resumable)
 
     @property
-    def lasting(self) -> bool:
+    def long_running(self) -> bool:
         """Whether it is meant to run until it is stopped."""
         return bool(self.actor or self.service)
 
@@ -164,7 +166,7 @@ class Profile(Struct, frozen=True, kw_only=True):
 
     @property
     def drain_s(self) -> float:
-        """How long a stop waits for requests in flight. A stream worker's subscribers would never finish."""
+        """How long a suspend or a stop waits for requests in flight."""
         return WORKER_DRAIN_S if self.worker else DRAIN_S
 
     @property
@@ -203,7 +205,7 @@ class Launch(Profile, frozen=True, kw_only=True):
     secrets: Secrets = Secrets()
     after: tuple[Key, ...] = ()
     """What it depends on. It is told a TCP address for each service among them."""
-    doors: tuple[int, ...] = ()
+    forwarded_ports: tuple[int, ...] = field(default=(), name="doors")
     """The ports on its node's loopback that it may call. Only `completed` sets them: a task's `env` opens none."""
 
     @property
@@ -234,7 +236,7 @@ class Launch(Profile, frozen=True, kw_only=True):
         words += [word for each in self.task.others for word in (*each.command, *each.args)]
         return sum(map(len, (*texts, *words, *self.secrets.texts)))
 
-    def completed(self, env: dict[str, str], doors: tuple[int, ...] = ()) -> "Launch":
+    def completed(self, env: dict[str, str], forwarded_ports: tuple[int, ...] = ()) -> "Launch":
         """As a runtime takes it: with its secrets, and with variables that only its node knows, in the task."""
         task = replace(
             self.task, env=env | self.task.env | self.secrets.env, files=self.task.files | self.secrets.files
@@ -248,7 +250,7 @@ class Launch(Profile, frozen=True, kw_only=True):
                 return replace(each, env=told | each.env | own.env | gpus, files=each.files | own.files)
 
             task = replace(task, init=tuple(map(complete, task.init)), companions=tuple(map(complete, task.companions)))
-        return replace(self, task=task, doors=doors)
+        return replace(self, task=task, forwarded_ports=forwarded_ports)
 
     def of_companion(self, companion: Companion) -> "Launch":
         """What a completed launch would be if this program were all of its task."""

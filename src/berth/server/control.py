@@ -23,7 +23,7 @@ from berth.core.state.outcome import CompleteOperation, DiscardStored, HangUp, O
 from berth.kinds.catalog import policies
 from berth.model.errors import BerthError, Unavailable
 from berth.model.link.calls import Question
-from berth.model.link.messages import Leftover
+from berth.model.link.messages import Artifact
 from berth.model.names import Key, Kind
 from berth.server.event_log import narrate
 from berth.server.feed import Feed
@@ -61,7 +61,7 @@ class Control:
     ) -> None:
         self.store, self.peers, self.feed = store, peers, Feed()
         self.meters = Meters()
-        self.on_discard: Callable[[list[Leftover]], None] = lambda _: None
+        self.on_discard: Callable[[list[Artifact]], None] = lambda _: None
         self._lease_s, self._term = lease_s, store.term
         self._new_engine = partial(
             Engine, policies=policies(), lease_s=lease_s, new_id=new_id, store_id=store_id, token_digest=token_digest
@@ -291,7 +291,7 @@ class Control:
             elif isinstance(effect, HangUp):
                 self.peers.hang_up(effect.connection)
             elif isinstance(effect, DiscardStored):
-                self.on_discard(effect.leftovers)
+                self.on_discard(effect.artifacts)
         _resolve([*group.verdicts, (group.done, None)])
         self.feed.publish(outcome.changed, self._event_seq)
         self._unload([key for key in outcome.rows if isinstance(key, Key)])

@@ -18,7 +18,7 @@ from types import MappingProxyType
 import msgspec
 import xxhash
 
-from berth.model.attempts import Needs, Snapshot
+from berth.model.attempts import RestoreNeeds, Snapshot
 from berth.system.files import remove_tree, sync
 
 FORMAT = 1
@@ -86,7 +86,7 @@ class SnapshotFolder:
         partial.mkdir(mode=0o700)
         return partial
 
-    def commit(self, snapshot: str, needs: Needs, linked: Mapping[str, File] = _NO_FILES) -> Snapshot:
+    def commit(self, snapshot: str, needs: RestoreNeeds, linked: Mapping[str, File] = _NO_FILES) -> Snapshot:
         """Make what was written since `begin` durable, and only then visible.
 
         `linked` describes those of its files that are hard links to synced ones, which are left as they are.

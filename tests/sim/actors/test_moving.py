@@ -6,7 +6,7 @@ from berth.agent.machine.actions import Checkpoint
 from berth.agent.machine.events import LeaveAsked, ProblemsSeen
 from berth.model.api.status import Reason, State
 from berth.model.errors import BerthError, Conflict
-from berth.model.link.messages import Trouble
+from berth.model.link.messages import NodeProblem
 from berth.model.names import Kind
 
 
@@ -103,7 +103,7 @@ def test_a_drain_fails_for_a_snapshot_that_can_never_be_copied(berth, node, acto
     berth.suspend(actor)
     snapshot = actor.status.snapshot.id
     berth.server.take_copy = lambda *_: True
-    node.tell(ProblemsSeen([Trouble(snapshot, "It is damaged.", hopeless=True)]))
+    node.tell(ProblemsSeen([NodeProblem(snapshot, "It is damaged.", hopeless=True)]))
 
     with pytest.raises(BerthError, match="It is damaged"):
         berth.drain(node)
@@ -116,7 +116,7 @@ def test_a_shutdown_does_not_wait_for_a_snapshot_that_can_never_be_copied(berth,
     berth.wait(5)
     assert node.machine
 
-    node.tell(ProblemsSeen([Trouble(actor.status.snapshot.id, "It is missing.", hopeless=True)]))
+    node.tell(ProblemsSeen([NodeProblem(actor.status.snapshot.id, "It is missing.", hopeless=True)]))
     berth.wait(1)
 
     assert node.machine is None

@@ -10,7 +10,7 @@ from berth.core.records.objects import Stored
 from berth.core.snapshots.gc import files_of, files_of_live_work
 from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Unavailable
-from berth.model.link.messages import SNAPSHOT, Leftover
+from berth.model.link.messages import SNAPSHOT, Artifact
 from berth.model.names import Key, Kind
 from tests.sim.harness.cluster import LEASE_S
 
@@ -39,7 +39,7 @@ def confirm(berth):
     kept = [*files_of_live_work(cluster), *(each for record in records for each in files_of(record))]
     nodes = [node for node in berth.nodes.values() if not node.cut_off]
     found = {node.name: restoring.Found(set(node.machine.tasks), node.host.files()) for node in nodes}
-    found[SERVER] = restoring.Found(set(), {Leftover(SNAPSHOT, each) for each in server.snapshots})
+    found[SERVER] = restoring.Found(set(), {Artifact(SNAPSHOT, each) for each in server.snapshots})
     strays = restoring.unknown(cluster, found, kept)
     server.step(ConfirmAsked({holder: sorted(each.files) for holder, each in strays.items()}))
     return strays

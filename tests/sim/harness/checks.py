@@ -62,7 +62,7 @@ class Referee:
             if isinstance(row, ActorRecord) and (stored := self._berth.server.stored(row_id)):
                 for kept in files_of(stored):
                     holder = self._berth.server if kept.node == SERVER else self._berth.nodes[kept.node].host
-                    assert not kept.needed or kept.leftover.id in holder.snapshots, f"{kept} does not exist"
+                    assert not kept.needed or kept.artifact.id in holder.snapshots, f"{kept} does not exist"
 
     def after_step(self):
         berth = self._berth
@@ -134,14 +134,14 @@ def unsettled(berth):
             found.append(f"{name}: records {set(attempts)}, host {node.host.processes}, journal {set(node.journal)}")
         found += [f"{each} is still to be deleted" for each in cluster.nodes[name].tombstones]
         holders = (name, SERVER) if node.host.snapshots is server.snapshots else (name,)
-        if stray := node.host.files() - {each.leftover for each in kept if each.node in holders}:
+        if stray := node.host.files() - {each.artifact for each in kept if each.node in holders}:
             found.append(f"{name} has files that nothing refers to: {stray}")
         if node.host.layout != cluster.nodes[name].cpus.now.layout:
             found.append(f"{name} has the layout {node.host.layout}, which is not what is shown")
         frozen = {attempt for attempt, process in node.host.processes.items() if process.frozen}
         if frozen != cluster.attempts.frozen & set(attempts):
             found.append(f"{name} has {frozen} frozen, which is not what is shown")
-    if stray := set(server.snapshots) - {each.leftover.id for each in kept if each.node == SERVER}:
+    if stray := set(server.snapshots) - {each.artifact.id for each in kept if each.node == SERVER}:
         found.append(f"the server has snapshots that nothing refers to: {stray}")
     found += [f"snapshot {each} is not copied" for each in cluster.files.unreplicated]
     found += [f"{group.head} waits though it fits" for group in cluster.pending.all() if _could_start(cluster, group)]

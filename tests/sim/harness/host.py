@@ -10,9 +10,9 @@ from typing import NamedTuple
 from berth.agent.host import HostError
 from berth.agent.machine.actions import AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
 from berth.model.api.status import Reason
-from berth.model.attempts import Address, Launch, Needs, Snapshot
+from berth.model.attempts import Address, Launch, RestoreNeeds, Snapshot
 from berth.model.cpus import CpuLayout
-from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Leftover
+from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Artifact
 from berth.model.releases import release_of
 
 ADDRESS = Address("sim", 80)
@@ -72,7 +72,7 @@ class Host:
         self._failures += [(action, HostError(message, reason) if reason else None)] * times
 
     def files(self):
-        return {Leftover(SNAPSHOT, each) for each in self.snapshots} | {Leftover(LOG, each) for each in self.logs}
+        return {Artifact(SNAPSHOT, each) for each in self.snapshots} | {Artifact(LOG, each) for each in self.logs}
 
     def snapshot(self, attempt):
         return self.snapshots[attempt][0] if attempt in self.snapshots else None
@@ -121,10 +121,10 @@ class Host:
                 self.processes.pop(attempt, None)
         return None
 
-    def discard(self, leftover):
+    def discard(self, artifact):
         self._maybe_fail("discard")
-        older = [each for each in self.files() if each.sort == OLDER.get(leftover.sort) and each.id < leftover.id]
-        for sort, name in ((each.sort, each.id) for each in (older if leftover.sort in OLDER else [leftover])):
+        older = [each for each in self.files() if each.sort == OLDER.get(artifact.sort) and each.id < artifact.id]
+        for sort, name in ((each.sort, each.id) for each in (older if artifact.sort in OLDER else [artifact])):
             if sort == SNAPSHOT:
                 self.snapshots.pop(name, None)
             else:
@@ -167,7 +167,7 @@ class Host:
         if not process.alive:
             raise HostError("the sandbox has died")
         launch = process.launch
-        needs = Needs(runtime=launch.runtime, runtime_version=process.version, image="image")
+        needs = RestoreNeeds(runtime=launch.runtime, runtime_version=process.version, image="image")
         snapshot = Snapshot(id=launch.attempt, size_bytes=1, needs=needs)
         self.snapshots[snapshot.id] = (snapshot, process.memory, process.condition)
         return snapshot

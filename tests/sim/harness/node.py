@@ -189,8 +189,8 @@ class Node:
                     self._exited(launch.attempt)
             case effects.SetFrozen(launch, frozen):
                 self.host.processes[launch.attempt].frozen = frozen
-            case effects.Discard(leftovers):
-                self.world.soon(0.3, self._discard, self.machine, leftovers)
+            case effects.Discard(artifacts):
+                self.world.soon(0.3, self._discard, self.machine, artifacts)
             case effects.Monitor(launch, _, ready):
                 self._monitored.add(launch.attempt)
                 if launch.worker:
@@ -266,14 +266,14 @@ class Node:
             event = events.Exited(attempt, self.host.processes[attempt].code)
             self.world.soon(0.002, self._tell_if_still, self.machine, event)
 
-    def _discard(self, machine, leftovers):
+    def _discard(self, machine, artifacts):
         outcome = events.DiscardEnded([], [])
-        for leftover in leftovers if machine is self.machine else ():
+        for artifact in artifacts if machine is self.machine else ():
             try:
-                self.host.discard(leftover)
-                outcome.gone.append(leftover)
+                self.host.discard(artifact)
+                outcome.gone.append(artifact)
             except HostError:
-                outcome.failed.append(leftover)
+                outcome.failed.append(artifact)
         self._tell_if_still(machine, outcome)
 
     def _tell_if_still(self, machine, event):

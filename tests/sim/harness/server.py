@@ -100,11 +100,11 @@ class Server:
             self.step(SnapshotCopied(snapshot))
         return self.engine is not None
 
-    def _discard(self, engine, leftovers):
+    def _discard(self, engine, artifacts):
         if engine is self.engine:
-            for leftover in leftovers:
-                self.snapshots.pop(leftover.id, None)
-            self.step(StoreDiscarded(leftovers))
+            for artifact in artifacts:
+                self.snapshots.pop(artifact.id, None)
+            self.step(StoreDiscarded(artifacts))
 
     def is_durable(self):
         return not self.engine.unsettled and not any(outcome.rows for outcome in (*self._gathering, *self._writing))
@@ -186,6 +186,6 @@ class Server:
                 self._wires[effect.connection].close()
                 self.wire_closed(self._wires[effect.connection])
             case DiscardStored():
-                self.world.soon(0.1, self._discard, self.engine, effect.leftovers)
+                self.world.soon(0.1, self._discard, self.engine, effect.artifacts)
             case CompleteOperation():
                 self.conclusions.append(effect)

@@ -8,7 +8,7 @@ from types import SimpleNamespace as Stub
 
 import pytest
 
-from berth.model.attempts import Needs
+from berth.model.attempts import RestoreNeeds
 from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.spec.tasks import RuntimeName
 from berth.server.nodes.snapshot_store import Vault
@@ -34,7 +34,7 @@ def world(tmp_path, monkeypatch):
     folder, store = SnapshotFolder(tmp_path / "a"), obstore.store.MemoryStore()
     (folder.begin("s") / "pages").write_bytes(PAGES)
     return Stub(
-        snapshot=folder.commit("s", Needs(runtime=RuntimeName.GVISOR)),
+        snapshot=folder.commit("s", RestoreNeeds(runtime=RuntimeName.GVISOR)),
         source=open_archive(folder.path, bytes),
         bucket=bucket.BucketArchive(store, "s3://bucket", b"key"),
         store=store,

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.model.attempts import Needs
+from berth.model.attempts import RestoreNeeds
 from berth.model.spec.tasks import RuntimeName
 from berth.snapshots import local
 from berth.snapshots.local import MANIFEST, Damaged, SnapshotFolder
 
-NEEDS = Needs(runtime=RuntimeName.GVISOR, runtime_version="1")
+NEEDS = RestoreNeeds(runtime=RuntimeName.GVISOR, runtime_version="1")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from berth.agent.executor.executor import Executor
 from berth.agent.host import HostError
 from berth.agent.link.tunnels import Tunnels
 from berth.agent.storage import logs
-from berth.model.link.calls import Call, FindTail, LogChunk, OpenTunnel, Question, ReadLog, Reply, TakeCensus
+from berth.model.link.calls import Call, FindTail, ListInventory, LogChunk, OpenTunnel, Question, ReadLog, Reply
 from berth.system.clock import uptime
 
 FOLLOW_POLL_S = 0.05
@@ -28,7 +28,7 @@ async def _answer(question: Question, executor: Executor, tunnels: Tunnels) -> m
         case FindTail():
             path = executor.home.log(question.attempt)
             return await asyncio.to_thread(logs.find_tail, path, question.lines, question.within_s)
-        case TakeCensus():
+        case ListInventory():
             return await executor.inventory()
         case OpenTunnel():
             return await tunnels.open(question)

@@ -22,8 +22,8 @@ from berth.agent.storage import logs
 from berth.model.api.status import Reason
 from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Snapshot
 from berth.model.cpus import CpuLayout
-from berth.model.link.calls import Census
-from berth.model.link.messages import Trouble
+from berth.model.link.calls import Inventory
+from berth.model.link.messages import NodeProblem
 from berth.model.quantities import seconds
 from berth.model.spec.tasks import RuntimeName
 from berth.net.addresses import LOOPBACK, ServerAddress
@@ -200,11 +200,11 @@ class Executor:
         for attempt in self._launches:
             logs.cap(self.home.log(attempt))
 
-    def _problems(self) -> list[Trouble]:
+    def _problems(self) -> list[NodeProblem]:
         parts = (self._port_forwards, self.storage.transfers, self._assigner)
         return [problem for part in parts for problem in part.problems.values()]
 
-    async def inventory(self) -> Census:
+    async def inventory(self) -> Inventory:
         attempts: dict[str, list[str]] = {}
         for runtime in self._runtimes.values():
             for attempt, things in (await runtime.inventory()).items():
@@ -212,7 +212,9 @@ class Executor:
         unowned, folder = attempts.pop("", []), self.storage.snapshots
         snapshots = await asyncio.to_thread(lambda: [*folder.ids(), *folder.partial_ids()])
         logged = await asyncio.to_thread(self.storage.logged_attempts)
-        return Census(unowned=unowned, attempts=attempts, snapshots=snapshots, logs=logged, troubles=self._problems())
+        return Inventory(
+            unowned=unowned, attempts=attempts, snapshots=snapshots, logs=logged, troubles=self._problems()
+        )
 
     async def close(self) -> None:
         """Stop acting. Tasks run on, and the next agent settles whatever is left half done."""

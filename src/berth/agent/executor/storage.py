@@ -10,7 +10,7 @@ from berth.agent.storage import logs
 from berth.agent.storage.cache import SnapshotCache
 from berth.agent.storage.transfers import Request, Transfers
 from berth.model.attempts import Snapshot
-from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Leftover
+from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Artifact
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import TaskSet
 
@@ -37,14 +37,14 @@ class Storage:
     def logged_attempts(self) -> list[str]:
         return [path.stem for path in self._home.logs.glob("*.log")]
 
-    def discard(self, leftovers: list[Leftover]) -> None:
+    def discard(self, artifacts: list[Artifact]) -> None:
         async def later() -> None:
             await asyncio.sleep(DISCARD_DELAY_S)
-            for leftover in leftovers:
-                if leftover.sort == SNAPSHOT:
-                    await self.transfers.forget(leftover.id)
+            for artifact in artifacts:
+                if artifact.sort == SNAPSHOT:
+                    await self.transfers.forget(artifact.id)
             async with self._deleting:
-                self._tell(await asyncio.to_thread(self._remove_all, leftovers))
+                self._tell(await asyncio.to_thread(self._remove_all, artifacts))
             self.cache.mark_dirty()
 
         self._deletions.start(later())
@@ -62,24 +62,24 @@ class Storage:
         await self._deletions.close()
         await self.transfers.close()
 
-    def _remove_all(self, leftovers: list[Leftover]) -> DiscardEnded:
+    def _remove_all(self, artifacts: list[Artifact]) -> DiscardEnded:
         outcome = DiscardEnded([], [])
-        for leftover in leftovers:
+        for artifact in artifacts:
             try:
-                self._remove(leftover)
-                outcome.gone.append(leftover)
+                self._remove(artifact)
+                outcome.gone.append(artifact)
             except OSError as error:
-                log.warning("Cannot delete the %s %s yet: %s", leftover.sort, leftover.id, error)
-                outcome.failed.append(leftover)
+                log.warning("Cannot delete the %s %s yet: %s", artifact.sort, artifact.id, error)
+                outcome.failed.append(artifact)
         return outcome
 
-    def _remove(self, leftover: Leftover) -> None:
-        if leftover.sort == SNAPSHOT:
-            self.snapshots.remove(leftover.id)
-        elif leftover.sort == LOG:
-            logs.remove(self._home.log(leftover.id))
+    def _remove(self, artifact: Artifact) -> None:
+        if artifact.sort == SNAPSHOT:
+            self.snapshots.remove(artifact.id)
+        elif artifact.sort == LOG:
+            logs.remove(self._home.log(artifact.id))
         else:
-            sort = OLDER[leftover.sort]
+            sort = OLDER[artifact.sort]
             for each in list(self.snapshots.ids()) if sort == SNAPSHOT else self.logged_attempts():
-                if each < leftover.id:
-                    self._remove(Leftover(sort, each))
+                if each < artifact.id:
+                    self._remove(Artifact(sort, each))

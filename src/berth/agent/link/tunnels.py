@@ -15,7 +15,7 @@ import msgspec
 
 from berth.model.errors import Unavailable
 from berth.model.link import calls
-from berth.model.link.calls import Beat, Dialled, Ended, Granted, OpenTunnel, Refused, Word
+from berth.model.link.calls import Ended, Granted, KeepAlive, OpenTunnel, Refused, TunnelMessage, TunnelOpened
 from berth.router.downstream.guest import GuestConnection
 from berth.router.errors import HttpError
 from berth.router.routing.table import RouteTable
@@ -36,20 +36,20 @@ class Tunnels:
         self._by_host: Counter[str] = Counter()
         self._keep_awakes: WeakValueDictionary[tuple[str, bytes], asyncio.Task[None]] = WeakValueDictionary()
 
-    async def open(self, order: OpenTunnel) -> Dialled:
+    async def open(self, order: OpenTunnel) -> TunnelOpened:
         """The tunnel outlives this call, and the link that brought it."""
         if len(self._tasks) >= calls.MAX_TUNNELS:
-            return Dialled(f"it already has {calls.MAX_TUNNELS} open")
+            return TunnelOpened(f"it already has {calls.MAX_TUNNELS} open")
         if self._by_host[order.host] >= calls.MAX_TUNNELS_PER_ACTOR:
-            return Dialled(f"that actor already has {calls.MAX_TUNNELS_PER_ACTOR} open")
-        dialled: asyncio.Future[Dialled] = asyncio.Future()
+            return TunnelOpened(f"that actor already has {calls.MAX_TUNNELS_PER_ACTOR} open")
+        dialled: asyncio.Future[TunnelOpened] = asyncio.Future()
 
         def forget(_: object) -> None:
             self._by_host[order.host] -= 1
             if not self._by_host[order.host]:
                 del self._by_host[order.host]
             if not dialled.done():
-                dialled.set_result(Dialled("it is stopping"))
+                dialled.set_result(TunnelOpened("it is stopping"))
 
         self._by_host[order.host] += 1
         self._tasks.start(self._serve(order, dialled)).add_done_callback(forget)
@@ -58,7 +58,7 @@ class Tunnels:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _serve(self, order: OpenTunnel, dialled: asyncio.Future[Dialled]) -> None:
+    async def _serve(self, order: OpenTunnel, dialled: asyncio.Future[TunnelOpened]) -> None:
         async with asyncio.TaskGroup() as keep_awakes:
 
             def succeeded() -> None:
@@ -76,9 +76,9 @@ class Tunnels:
                 try:
                     server = await self._dial(order.ticket)
                 except Unavailable as error:
-                    dialled.set_result(Dialled(error.message))
+                    dialled.set_result(TunnelOpened(error.message))
                     return
-                dialled.set_result(Dialled())
+                dialled.set_result(TunnelOpened())
                 await _Relay(server, guest, succeeded if order.vigil else None).run()
 
 
@@ -121,9 +121,9 @@ class _Relay:
     async def _send_beats(self) -> None:
         while True:
             await asyncio.sleep(calls.TUNNEL_BEAT_S)
-            await self._send_control(Beat())
+            await self._send_control(KeepAlive())
 
-    async def _send_control(self, word: Word) -> None:
+    async def _send_control(self, word: TunnelMessage) -> None:
         await self._server.send_str(msgspec.json.encode(word).decode())
 
 

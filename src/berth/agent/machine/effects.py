@@ -6,7 +6,7 @@ from berth.agent.machine.actions import Action
 from berth.agent.machine.entries import Entry, Membership
 from berth.model.attempts import Address, Guard, Launch
 from berth.model.cpus import CpuLayout
-from berth.model.link.messages import Endpoint, Guarded, Leftover, NodeFrame, WakeDelayed, WakeRefused
+from berth.model.link.messages import Artifact, Endpoint, Guarded, NodeFrame, WakeDelayed, WakeRefused
 
 
 class Begin(Struct, frozen=True):
@@ -105,7 +105,7 @@ class Upload(Struct, frozen=True):
 
 
 class Discard(Struct, frozen=True):
-    leftovers: list[Leftover]
+    artifacts: list[Artifact]
 
 
 class Retain(Struct, frozen=True):

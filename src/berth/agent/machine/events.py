@@ -8,7 +8,7 @@ from berth.agent.machine.entries import Entry
 from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
 from berth.model.attempts import Address, Ending, Progress, Snapshot
-from berth.model.link.messages import Leftover, ServerFrame, Trouble
+from berth.model.link.messages import Artifact, NodeProblem, ServerFrame
 from berth.model.releases import RuntimeReleases
 from berth.model.spec.tasks import RuntimeName
 
@@ -125,7 +125,7 @@ class Sampled(Struct, frozen=True):
 
 
 class ProblemsSeen(Struct, frozen=True):
-    problems: list[Trouble]
+    problems: list[NodeProblem]
 
 
 class ReleasesSeen(Struct, frozen=True):
@@ -140,8 +140,8 @@ class DriftCorrected(Struct, frozen=True):
 
 
 class DiscardEnded(Struct, frozen=True):
-    gone: list[Leftover]
-    failed: list[Leftover]
+    gone: list[Artifact]
+    failed: list[Artifact]
 
 
 ActionEnded = ActionSucceeded | ActionFailed | ActionCancelled

@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 from berth.agent.machine.context import Context, Timer
 from berth.agent.machine.effects import Send
-from berth.model.link.messages import FromNode, Hello, NodeFrame, Numbering
+from berth.model.link.messages import FromNode, Hello, NodeFrame, Sequencer
 from berth.model.timeouts import stretched
 
 LEASE_SHARE = 0.9
@@ -23,12 +23,12 @@ class Link:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.state = LinkState.DOWN
-        self.numbering = Numbering()
+        self.sequencer = Sequencer()
         self._lease_s = 0.0
 
     def opened(self, hello: Hello) -> None:
-        self.state, self.numbering = LinkState.AWAITING_WELCOME, Numbering()
-        self._context.emit(Send(NodeFrame(self.numbering.stamp(), hello)))
+        self.state, self.sequencer = LinkState.AWAITING_WELCOME, Sequencer()
+        self._context.emit(Send(NodeFrame(self.sequencer.stamp(), hello)))
         self._context.set_timer(Timer.HANG_UP, WELCOME_TIMEOUT_S)
 
     def welcomed(self, lease_s: float) -> None:
@@ -42,7 +42,7 @@ class Link:
     def send(self, message: FromNode) -> None:
         """Dropped unless the node has joined."""
         if self.state is LinkState.JOINED:
-            self._context.emit(Send(NodeFrame(self.numbering.stamp(), message)))
+            self._context.emit(Send(NodeFrame(self.sequencer.stamp(), message)))
 
     def renew_lease(self, stamp: float) -> float:
         """Returns when the node must fence itself. `stamp` is when it sent the frame that the server has answered."""

@@ -16,7 +16,7 @@ from berth.agent.machine.table import TaskTable
 from berth.agent.machine.wakes import WakeRequests
 from berth.model.attempts import Phase
 from berth.model.link import messages
-from berth.model.link.messages import SNAPSHOT, Arrival, Leftover, NodeInfo, Order, Want
+from berth.model.link.messages import SNAPSHOT, Arrival, Artifact, NodeInfo, Order, Want
 from berth.model.timeouts import stretched
 
 DISCARD_RETRY_S = 5.0
@@ -37,8 +37,8 @@ class Machine:
         self._remote_hosts: dict[str, None] = {}
         """The hosts that have routes to other nodes. Those outlive a link, as services must."""
         self._pending_uploads: set[str] = set()
-        self._failed_discards: list[Leftover] = []
-        self._problems: list[messages.Trouble] = []
+        self._failed_discards: list[Artifact] = []
+        self._problems: list[messages.NodeProblem] = []
 
     @property
     def joined(self) -> bool:
@@ -109,7 +109,7 @@ class Machine:
             case events.Sampled():
                 self._reporter.note_sample(event.sample)
             case events.DriftCorrected():
-                self._link.send(messages.Drifted(event.attempt, event.message))
+                self._link.send(messages.CpusDrifted(event.attempt, event.message))
             case events.Booted():
                 self._remote_hosts = dict.fromkeys(event.remote_hosts)
                 for found in event.recovered:
@@ -157,7 +157,7 @@ class Machine:
         """A change between hello and welcome could not be sent. It will be seen again."""
         if event.releases != self.info.releases and self._link.state is not LinkState.AWAITING_WELCOME:
             self.info = replace(self.info, releases=event.releases)
-            self._link.send(messages.Equipped(event.releases))
+            self._link.send(messages.ReleasesChanged(event.releases))
 
     def _discard_ended(self, event: events.DiscardEnded) -> None:
         if event.gone:
@@ -196,7 +196,7 @@ class Machine:
     def _receive(self, frame: messages.ServerFrame) -> None:
         if self._link.state is LinkState.DOWN:
             return
-        match self._link.numbering.admit(frame.seq), frame.message:
+        match self._link.sequencer.admit(frame.seq), frame.message:
             case Arrival.REPEAT, _:
                 pass
             case Arrival.GAP, _:
@@ -252,7 +252,7 @@ class Machine:
             emit(effects.ForbidHosts(orders.cluster_hosts))
         if orders.layout is not None:
             emit(effects.SetCpuLayout(orders.layout))
-            self._link.send(messages.Arranged(orders.layout))
+            self._link.send(messages.LayoutApplied(orders.layout))
         self._apply_to_tasks(orders)
         if orders.discard:
             emit(effects.Discard(orders.discard))

@@ -2,7 +2,7 @@
 
 from berth.agent.host import NodeHome
 from berth.model.attempts import Launch
-from berth.model.link.metrics import Histogram, Tier, Traffic, Vitals
+from berth.model.link.metrics import Histogram, NodeMetrics, Tier, Traffic
 from berth.router.routing.table import RouteTable
 from berth.system.process_stats import free_bytes, memory_bytes
 
@@ -26,9 +26,9 @@ class AgentMetrics:
         """What an actor's attempt was started from. Only the first call returns it."""
         return self._waking.pop(attempt, None)
 
-    def take_vitals(self) -> Vitals:
+    def take_vitals(self) -> NodeMetrics:
         traffic, self._routes.traffic = self._routes.traffic, Traffic()
-        return Vitals(
+        return NodeMetrics(
             traffic=traffic,
             loop_lag=self.loop_lag,
             memory_bytes=memory_bytes(),

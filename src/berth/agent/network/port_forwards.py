@@ -19,7 +19,7 @@ import msgspec
 
 from berth.agent.network.api_relay import ApiRelay
 from berth.agent.runtimes.gvisor.network.redirect import LoopbackRedirect
-from berth.model.link.messages import Endpoint, Trouble
+from berth.model.link.messages import Endpoint, NodeProblem
 from berth.model.names import Key, variable_prefix
 from berth.net.addresses import LOOPBACK
 from berth.net.sockets import cause_of
@@ -79,7 +79,7 @@ class PortForwards:
         self._redirect = redirect
         self._plan = _Plan()
         self._listeners: dict[_Forward, asyncio.Server] = {}
-        self.problems: dict[_Forward, Trouble] = {}
+        self.problems: dict[_Forward, NodeProblem] = {}
         self._opening = asyncio.Lock()
         self._closed = False
         self._changed = asyncio.Event()
@@ -228,7 +228,7 @@ class PortForwards:
                 words = f'Cannot listen on {forward.bind_host}:{forward.port} for "{forward.host}": {cause_of(error)}.'
                 if forward not in self.problems:
                     log.warning("%s Trying until it is free.", words)
-                self.problems[forward] = Trouble(forward.host, words)
+                self.problems[forward] = NodeProblem(forward.host, words)
             else:
                 self.problems.pop(forward, None)
         self._close_unplanned()  # The plan may have changed meanwhile.

@@ -123,7 +123,7 @@ class Runtime(ABC):
     async def retain(self, wanted: Set[str]) -> None:  # noqa: B027
         """Drop the spare sandboxes, images and programs that neither a live attempt nor `wanted` needs.
 
-        `wanted` holds template revisions, and the `image` and `runtime_version` of their snapshots' `Needs`.
+        `wanted` holds template revisions, and the `image` and `runtime_version` of their snapshots' `RestoreNeeds`.
         """
 
     def releases(self) -> RuntimeReleases | None:

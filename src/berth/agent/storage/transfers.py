@@ -18,7 +18,7 @@ from berth.model.api.status import Reason
 from berth.model.attempts import Progress, Snapshot
 from berth.model.backoff import back_off_s
 from berth.model.errors import BerthError, Conflict, Invalid, NotFound, Unavailable
-from berth.model.link.messages import Trouble
+from berth.model.link.messages import NodeProblem
 from berth.snapshots import transfer_format
 from berth.snapshots.local import Damaged, Manifest, SnapshotFolder
 from berth.system.cancellation import in_thread, uninterrupted
@@ -55,7 +55,7 @@ class Transfers:
         self._uploads: dict[str, asyncio.Task[None]] = {}
         self._downloads: dict[str, _Download] = {}
         self._upload_slots = asyncio.Semaphore(MAX_UPLOADS)
-        self.problems: dict[str, Trouble] = {}
+        self.problems: dict[str, NodeProblem] = {}
         """The snapshots that cannot be copied. A hopeless one is damaged or missing, so nothing waits for it."""
         self._suspect: set[str] = set()
 
@@ -118,7 +118,7 @@ class Transfers:
                 except (*_TRANSIENT_ERRORS, Damaged) as error:
                     if failures >= 3:
                         message = f"Snapshot {snapshot} cannot be copied to the server yet: {_describe(error)}"
-                        self._report_problem(Trouble(snapshot, message, hopeless=isinstance(error, Damaged)))
+                        self._report_problem(NodeProblem(snapshot, message, hopeless=isinstance(error, Damaged)))
                 await asyncio.sleep(min(pause_s, MAX_SLOT_PAUSE_S))
             await asyncio.sleep(pause_s - MAX_SLOT_PAUSE_S)
 
@@ -146,11 +146,11 @@ class Transfers:
                 await in_thread(lambda: self._snapshots.check_contents(snapshot))
             except Damaged as damage:
                 message = f"Snapshot {snapshot} is damaged, and will not be copied to the server: {damage}."
-                self._report_problem(Trouble(snapshot, message, hopeless=True))
+                self._report_problem(NodeProblem(snapshot, message, hopeless=True))
                 return
         raise Unavailable(message)
 
-    def _report_problem(self, problem: Trouble) -> None:
+    def _report_problem(self, problem: NodeProblem) -> None:
         known = self.problems.get(problem.subject)
         if known is None or known.hopeless != problem.hopeless:
             log.warning("%s", problem.message)

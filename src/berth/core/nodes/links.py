@@ -19,27 +19,27 @@ from berth.model.link.messages import (
     LAUNCH_CHARS_PER_FRAME,
     OLDER,
     SNAPSHOT,
-    Arranged,
     Arrival,
+    Artifact,
+    CpusDrifted,
     Discarded,
-    Drifted,
-    Equipped,
     FromNode,
     Heartbeat,
     Hello,
+    LayoutApplied,
     Leaving,
-    Leftover,
     NodeFrame,
-    Numbering,
+    NodeProblem,
     Order,
     Orders,
     Rejected,
+    ReleasesChanged,
     Renewed,
     Report,
     Reports,
     Samples,
+    Sequencer,
     ServerFrame,
-    Trouble,
     Usage,
     Wake,
     Welcome,
@@ -61,7 +61,7 @@ def receive(cluster: Cluster, connection: int, frame: NodeFrame) -> None:
         else:
             cluster.emit(HangUp(connection))
         return
-    match node.link.numbering.admit(frame.seq):
+    match node.link.sequencer.admit(frame.seq):
         case Arrival.NEXT:
             node.record.heard_at = cluster.now
             _handle(cluster, node, frame.message)
@@ -85,17 +85,17 @@ def _handle(cluster: Cluster, node: Node, message: FromNode) -> None:
         case Wake():
             routing.take_request(cluster, node, message.host, vouched=message.vouched)
         case Discarded():
-            for leftover in message.leftovers:
-                if tombstone := node.tombstones.pop(leftover, None):
+            for artifact in message.artifacts:
+                if tombstone := node.tombstones.pop(artifact, None):
                     cluster.erase(tombstone)
-        case Arranged():
+        case LayoutApplied():
             assert node.link
             node.link.layout_in_force = message.layout
             cluster.mark_node_changed(node)
-        case Equipped():
+        case ReleasesChanged():
             node.record.info = replace(node.record.info, releases=message.releases)
             _save(cluster, node)
-        case Drifted():
+        case CpusDrifted():
             if attempt := node.attempts.get(message.attempt):
                 cluster.record_event(attempt.launch.workload, "CpuDrift", message.message, attempt.id)
         case Samples():
@@ -138,7 +138,7 @@ def _greet(cluster: Cluster, connection: int, hello: Hello) -> None:
         cluster.mark_dirty(attempt.launch.workload)
     _take_reports(cluster, node, restoring.catch_up(cluster, node, hello))
 
-    node.link = Link(connection, Numbering(received=1), hello_stamp=hello.stamp)
+    node.link = Link(connection, Sequencer(received=1), hello_stamp=hello.stamp)
     node.link.overruled = restoring.overrules(cluster, hello)
     node.link.orphans = restoring.orphans(cluster, node, hello)
     cluster.nodes.connections[connection] = node
@@ -154,11 +154,11 @@ def _register(cluster: Cluster, hello: Hello) -> Node:
     """It may have been deleted before, and must bring nothing along."""
     record = NodeRecord(info=hello.node, uid=cluster.new_id(), created_at=cluster.now, heard_at=cluster.now)
     node = cluster.nodes[hello.node.name.lower()] = Node(record)
-    for leftover in [each for each, its in cluster.files.outstanding.items() if its.node == node.name]:
-        node.tombstones[leftover] = cluster.files.outstanding.pop(leftover)
+    for artifact in [each for each, its in cluster.files.outstanding.items() if its.node == node.name]:
+        node.tombstones[artifact] = cluster.files.outstanding.pop(artifact)
     for older, sort in OLDER.items():
         if sort != SNAPSHOT or not cluster.shares_store(node):
-            cluster.discard(node.name, Leftover(older, record.uid))
+            cluster.discard(node.name, Artifact(older, record.uid))
     return node
 
 
@@ -187,7 +187,7 @@ def _take_reports(cluster: Cluster, node: Node, reports: list[Report]) -> None:
                 cluster.review_node(node)
 
 
-def _take_troubles(cluster: Cluster, node: Node, troubles: list[Trouble]) -> None:
+def _take_troubles(cluster: Cluster, node: Node, troubles: list[NodeProblem]) -> None:
     if node.link and troubles != node.link.troubles:
         for trouble in troubles:
             if trouble not in node.link.troubles:

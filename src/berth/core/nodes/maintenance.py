@@ -109,13 +109,13 @@ def remove(cluster: Cluster, key: Key, force: bool, by: str | None) -> None:
 
 def _take_over_tombstones(cluster: Cluster, node: Node) -> None:
     for tombstone in node.tombstones.values():
-        if tombstone.leftover.sort == SNAPSHOT and cluster.shares_store(node):
-            cluster.discard(SERVER, tombstone.leftover)
-            cluster.files.outstanding[tombstone.leftover] = tombstone  # A node that is only cut off may write it later.
+        if tombstone.artifact.sort == SNAPSHOT and cluster.shares_store(node):
+            cluster.discard(SERVER, tombstone.artifact)
+            cluster.files.outstanding[tombstone.artifact] = tombstone  # A node that is only cut off may write it later.
         else:
             cluster.erase(tombstone)
     for oldest in sorted(cluster.files.outstanding.values(), key=lambda each: each.since)[:-MAX_OUTSTANDING]:
-        cluster.erase(cluster.files.outstanding.pop(oldest.leftover))
+        cluster.erase(cluster.files.outstanding.pop(oldest.artifact))
 
 
 def _at_risk(cluster: Cluster, node: Node) -> list[Key]:

@@ -16,7 +16,7 @@ from berth.core.state.outcome import HangUp
 from berth.model.api.status import show_moment
 from berth.model.attempts import Phase
 from berth.model.errors import Conflict, Unavailable
-from berth.model.link.messages import LOG, SNAPSHOT, Hello, Leftover, Report
+from berth.model.link.messages import LOG, SNAPSHOT, Artifact, Hello, Report
 from berth.model.names import Key, Kind
 
 
@@ -24,7 +24,7 @@ class Found(NamedTuple):
     """What a node, or the server's snapshot store, has."""
 
     attempts: set[str]
-    files: set[Leftover]
+    files: set[Artifact]
 
 
 def notice(cluster: Cluster) -> str | None:
@@ -44,7 +44,7 @@ def opens_at(cluster: Cluster) -> float:
 
 def unknown(cluster: Cluster, found: Mapping[str, Found], kept: Iterable[FileRef]) -> dict[str, Found]:
     """Of what each holder has, that which dates from before the confirmation and is in no record."""
-    restored, known = require_restored(cluster), {(each.node, each.leftover) for each in kept}
+    restored, known = require_restored(cluster), {(each.node, each.artifact) for each in kept}
 
     def may_go_on(name: str) -> bool:
         """One that its node has forgotten will commit no snapshot, though it may have left one."""
@@ -61,7 +61,7 @@ def unknown(cluster: Cluster, found: Mapping[str, Found], kept: Iterable[FileRef
         node = cluster.nodes.get(holder)
         keeper = SERVER if node and cluster.shares_store(node) else holder
         attempts = set(filter(is_stray, has.attempts))
-        files = has.files | {Leftover(LOG, attempt) for attempt in attempts}
+        files = has.files | {Artifact(LOG, attempt) for attempt in attempts}
         strays[holder] = Found(
             attempts,
             {
@@ -79,7 +79,7 @@ def require_restored(cluster: Cluster) -> Restoration:
     return cluster.identity.restored
 
 
-def confirm(cluster: Cluster, strays: Mapping[str, Iterable[Leftover]], by: str | None) -> None:
+def confirm(cluster: Cluster, strays: Mapping[str, Iterable[Artifact]], by: str | None) -> None:
     """It may be repeated, to remove the files of a node that was away the first time."""
     restored = require_restored(cluster)
     if cluster.on_hold:
@@ -93,9 +93,9 @@ def confirm(cluster: Cluster, strays: Mapping[str, Iterable[Leftover]], by: str 
             words = f"The backup of {show_moment(restored.backup_at)} is in force. What it does not know is removed."
             cluster.record_event(Key.of(Kind.NODE, hello.node.name), "RestoreConfirmed", words, by=by)
         cluster.nodes.waiting = {}
-    for holder, leftovers in strays.items():
-        for leftover in leftovers:
-            cluster.discard(holder, leftover)
+    for holder, artifacts in strays.items():
+        for artifact in artifacts:
+            cluster.discard(holder, artifact)
 
 
 def overrules(cluster: Cluster, hello: Hello) -> bool:

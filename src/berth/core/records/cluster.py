@@ -1,10 +1,10 @@
 """The rows that belong to no workload: nodes, files that are shared or to be deleted, and the database's identity."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from berth.core.records.objects import Row
 from berth.model.attempts import Ending
-from berth.model.link.messages import Leftover, NodeInfo
+from berth.model.link.messages import Artifact, NodeInfo
 
 MAX_ERAS = 32
 SERVER = ""
@@ -32,12 +32,12 @@ class Tombstone(Row, kw_only=True, tag="Garbage"):
     """A file whose deletion its node has yet to confirm."""
 
     node: str
-    leftover: Leftover
+    artifact: Artifact = field(name="leftover")
     since: float
 
     @property
     def row_id(self) -> str:
-        return f"Garbage/{self.node}/{self.leftover.sort}/{self.leftover.id}"
+        return f"Garbage/{self.node}/{self.artifact.sort}/{self.artifact.id}"
 
 
 class SharedSnapshot(Row, kw_only=True, tag="Share"):

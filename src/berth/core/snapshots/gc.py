@@ -6,13 +6,13 @@ from typing import NamedTuple
 from berth.core.records.cluster import SERVER
 from berth.core.records.objects import KindRow, SideRow, Stored, Workload
 from berth.core.state.cluster import Cluster
-from berth.model.link.messages import LOG, SNAPSHOT, Leftover
+from berth.model.link.messages import LOG, SNAPSHOT, Artifact
 from berth.model.names import Key
 
 
 class FileRef(NamedTuple):
     node: str
-    leftover: Leftover
+    artifact: Artifact
     owner: Key | None
     needed: bool = False
     """The records count on this very copy being there."""
@@ -21,7 +21,7 @@ class FileRef(NamedTuple):
 def files_of(record: Stored) -> Iterator[FileRef]:
     if isinstance(record, Workload):
         for slot in record.slots.values():
-            yield from (FileRef(summary.node, Leftover(LOG, summary.attempt), record.key) for summary in slot.history)
+            yield from (FileRef(summary.node, Artifact(LOG, summary.attempt), record.key) for summary in slot.history)
     yield from _snapshots(record)
 
 
@@ -29,13 +29,13 @@ def files_of_live_work(cluster: Cluster) -> Iterator[FileRef]:
     for table in (its for cls, its in cluster.tables.items() if issubclass(cls, SideRow)):
         yield from (file for row in table.values() for file in _snapshots(row))
     for shared in cluster.files.shared.values():
-        yield from (FileRef(node, Leftover(SNAPSHOT, shared.id), None) for node in shared.nodes)
+        yield from (FileRef(node, Artifact(SNAPSHOT, shared.id), None) for node in shared.nodes)
     for attempt in cluster.attempts.values():
-        yield FileRef(attempt.node, Leftover(LOG, attempt.id), attempt.launch.workload)
+        yield FileRef(attempt.node, Artifact(LOG, attempt.id), attempt.launch.workload)
 
 
 def _snapshots(row: KindRow) -> Iterator[FileRef]:
     for saved in row.snapshots:
-        owner, leftover = row.key, Leftover(SNAPSHOT, saved.snapshot.id)
-        yield FileRef(SERVER, leftover, owner, needed=saved.stored)
-        yield from (FileRef(node, leftover, owner, needed=not saved.stored) for node in saved.nodes)
+        owner, artifact = row.key, Artifact(SNAPSHOT, saved.snapshot.id)
+        yield FileRef(SERVER, artifact, owner, needed=saved.stored)
+        yield from (FileRef(node, artifact, owner, needed=not saved.stored) for node in saved.nodes)

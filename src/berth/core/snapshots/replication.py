@@ -12,7 +12,7 @@ from berth.core.state.indexes import Unreplicated
 from berth.core.state.nodes import Node
 from berth.model.attempts import Snapshot
 from berth.model.link.caches import CacheReport
-from berth.model.link.messages import SNAPSHOT, Leftover
+from berth.model.link.messages import SNAPSHOT, Artifact
 from berth.model.timeouts import stretched
 
 COPY_TIMEOUT_S = stretched(30.0)
@@ -89,7 +89,7 @@ def discard(cluster: Cluster, saved: SnapshotRef) -> None:
             node.cached.discard(saved.snapshot.id)
     keepers = [node.name for node in nodes] + ([] if any(map(cluster.shares_store, nodes)) else [SERVER])
     for holder in keepers:
-        cluster.discard(holder, Leftover(SNAPSHOT, saved.snapshot.id))
+        cluster.discard(holder, Artifact(SNAPSHOT, saved.snapshot.id))
     if nodes and not saved.stored:
         cluster.mark_changed(nodes[0].key)
 

@@ -24,7 +24,7 @@ from berth.core.timers import Timers
 from berth.model.api.status import Event, moment
 from berth.model.attempts import MAX_MESSAGE_CHARS, Phase
 from berth.model.errors import NotFound
-from berth.model.link.messages import FromServer, Leftover, ServerFrame, Want
+from berth.model.link.messages import Artifact, FromServer, ServerFrame, Want
 from berth.model.names import Key, Kind
 from berth.model.spec.manifests import Manifest, key_of
 from berth.model.spec.settings import Queue
@@ -101,10 +101,10 @@ class Cluster:
                 case Attempt():
                     self._count(row, +1)
                 case Tombstone() if row.node == SERVER:
-                    self.files.tombstones[row.leftover] = row
+                    self.files.tombstones[row.artifact] = row
                 case Tombstone():
                     node = self.nodes.get(row.node)
-                    (node.tombstones if node else self.files.outstanding)[row.leftover] = row
+                    (node.tombstones if node else self.files.outstanding)[row.artifact] = row
         self.rebuild_ledger()
 
     def _restore(self, row: KindRow) -> None:
@@ -273,18 +273,18 @@ class Cluster:
             self.save(attempt)
             self.order(attempt)
 
-    def discard(self, holder: str, leftover: Leftover) -> None:
+    def discard(self, holder: str, artifact: Artifact) -> None:
         """Have a node, or the server, delete a file. The tombstone stays until it has."""
         node = self.nodes.get(holder)
         tombstones = node.tombstones if node else self.files.tombstones
-        if leftover in tombstones or not (node or holder == SERVER):
+        if artifact in tombstones or not (node or holder == SERVER):
             return
-        tombstones[leftover] = Tombstone(node=holder, leftover=leftover, since=self.now)
-        self.save(tombstones[leftover])
+        tombstones[artifact] = Tombstone(node=holder, artifact=artifact, since=self.now)
+        self.save(tombstones[artifact])
         if node:
-            self.nodes.news_for(node).discard.append(leftover)
+            self.nodes.news_for(node).discard.append(artifact)
         else:
-            self.emit(DiscardStored([leftover]))
+            self.emit(DiscardStored([artifact]))
 
     # Telling.
 
@@ -294,7 +294,7 @@ class Cluster:
 
     def send(self, node: Node, message: FromServer) -> None:
         if (link := node.link) and link.hello_stamp is None:
-            self.emit(Send(link.connection, ServerFrame(link.numbering.stamp(), message)))
+            self.emit(Send(link.connection, ServerFrame(link.sequencer.stamp(), message)))
 
     def emit(self, effect: Effect) -> None:
         self.outcome.effects.append(effect)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from berth.core.records.cluster import SharedSnapshot, Tombstone
 from berth.core.records.objects import KindRow, RowId, SnapshotRef
 from berth.core.state.nodes import Node
-from berth.model.link.messages import Leftover
+from berth.model.link.messages import Artifact
 from berth.model.names import Key
 
 
@@ -24,9 +24,9 @@ class Files:
 
     shared: dict[str, SharedSnapshot] = field(default_factory=dict)
     unreplicated: dict[str, Unreplicated] = field(default_factory=dict)
-    tombstones: dict[Leftover, Tombstone] = field(default_factory=dict)
+    tombstones: dict[Artifact, Tombstone] = field(default_factory=dict)
     """Those of the server's own snapshot store."""
-    outstanding: dict[Leftover, Tombstone] = field(default_factory=dict)
+    outstanding: dict[Artifact, Tombstone] = field(default_factory=dict)
     """Those of deleted nodes, for what they may yet write to the server's folder. They apply on a return."""
     retained: dict[RowId, set[str]] = field(default_factory=dict)
     retention_changed: bool = False

@@ -10,7 +10,7 @@ from berth.core.records.cluster import NodeRecord, Tombstone
 from berth.core.records.objects import AttemptSummary
 from berth.core.state.cpus import NodeCpus
 from berth.model.cpus import CpuLayout
-from berth.model.link.messages import Endpoint, Hello, Leftover, Numbering, Orders, Trouble
+from berth.model.link.messages import Artifact, Endpoint, Hello, NodeProblem, Orders, Sequencer
 from berth.model.names import Key, Kind
 
 
@@ -19,7 +19,7 @@ class Link:
     """A node's current connection, and the news that this step has for it."""
 
     connection: int
-    numbering: Numbering
+    sequencer: Sequencer
     hello_stamp: float | None = None
     """Set until the node has been welcomed, which is the first thing that it hears."""
     ordered: dict[str, None] = field(default_factory=dict)
@@ -27,7 +27,7 @@ class Link:
     """The rest of what is to be sent. Its lists are filled in place."""
     endpoints: dict[str, list[Endpoint] | None] = field(default_factory=dict)
     """What the node has been told of each host that it follows; None if it must be told again."""
-    troubles: list[Trouble] = field(default_factory=list)
+    troubles: list[NodeProblem] = field(default_factory=list)
     layout_sent: CpuLayout | None = None
     layout_in_force: CpuLayout | None = None
     hosts_sent: frozenset[str] | None = None
@@ -46,7 +46,7 @@ class Node:
     used: Counter[str] = field(default_factory=Counter)
     workers: Counter[str] = field(default_factory=Counter)
     cpus: NodeCpus = field(default_factory=NodeCpus)
-    tombstones: dict[Leftover, Tombstone] = field(default_factory=dict)
+    tombstones: dict[Artifact, Tombstone] = field(default_factory=dict)
     standby: dict[str, None] = field(default_factory=dict)
     failed_starts: dict[str, float] = field(default_factory=dict)
     """By workload, since its last good one."""
@@ -68,7 +68,7 @@ class Node:
         return self.record.info.peer.host if self.record.info.peer else self.name
 
     @property
-    def troubles(self) -> list[Trouble]:
+    def troubles(self) -> list[NodeProblem]:
         return self.link.troubles if self.link else []
 
     @property

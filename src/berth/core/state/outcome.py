@@ -8,7 +8,7 @@ from berth.core.records.objects import Row, RowId
 from berth.model.api.status import Event, Reason
 from berth.model.attempts import Ending, Phase
 from berth.model.errors import BerthError
-from berth.model.link.messages import Leftover, ServerFrame
+from berth.model.link.messages import Artifact, ServerFrame
 from berth.model.names import Key, Kind
 
 
@@ -27,7 +27,7 @@ class HangUp:
 class DiscardStored:
     """Delete the server's copies, and answer with `StoreDiscarded`."""
 
-    leftovers: list[Leftover]
+    artifacts: list[Artifact]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from berth.core.workloads.status import NOT_ANSWERING
 from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
 from berth.model.attempts import Ending, Phase, Progress, Silence
-from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, LOG, SNAPSHOT, Leftover, Report, Want
+from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, LOG, SNAPSHOT, Artifact, Report, Want
 from berth.model.quantities import seconds, show_seconds
 from berth.model.timeouts import stretched
 
@@ -124,7 +124,7 @@ def recover(cluster: Cluster, attempt: Attempt, *, ended: bool) -> None:
     ]
     slot.consecutive_failures, slot.retry_at, slot.avoid, attempt.ending = 0, 0, None, None
     if attempt.pool:
-        # This may overfill the pool for a moment. Eviction mends that, and unlike a refusal it loses no memory.
+        # This may overfill the pool for a moment. Eviction fixes that, and unlike a refusal it loses no memory.
         attempt.worker = cluster.pools.free_worker(attempt.pool)
     _advance(cluster, attempt, Cause.FOUND_STARTING if attempt.started_at is None else Cause.FOUND_RUNNING)
     cluster.save(workload)
@@ -301,14 +301,14 @@ def _remember(cluster: Cluster, workload: Workload, attempt: Attempt, ending: En
 def forget(cluster: Cluster, summary: AttemptSummary) -> None:
     """Drop an attempt from history. A lost one may still be writing its log, which then goes when it ends."""
     if summary.attempt not in cluster.attempts:
-        cluster.discard(summary.node, Leftover(LOG, summary.attempt))
+        cluster.discard(summary.node, Artifact(LOG, summary.attempt))
 
 
 def _release_files(cluster: Cluster, attempt: Attempt) -> None:
     """Discard what an ended attempt may have left that no record refers to."""
     if attempt.launch.can_checkpoint and not (attempt.ending and attempt.ending.reason is Reason.SUSPENDED):
-        cluster.discard(attempt.node, Leftover(SNAPSHOT, attempt.id))
+        cluster.discard(attempt.node, Artifact(SNAPSHOT, attempt.id))
     workload = cluster.owner(attempt)
     slot = workload.slots.get(attempt.slot) if workload else None
     if not (slot and any(summary.attempt == attempt.id for summary in slot.history)):
-        cluster.discard(attempt.node, Leftover(LOG, attempt.id))
+        cluster.discard(attempt.node, Artifact(LOG, attempt.id))

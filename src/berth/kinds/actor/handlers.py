@@ -26,6 +26,7 @@ from berth.model.spec.manifests import Manifest
 MAX_RESTORE_FAILURES = 2
 SOUND_AFTER_S = 600.0
 """A program that exits this soon after its memory was restored may have been saved on its way out."""
+
 _SAVED_UNRESPONSIVE = Ending(Reason.NOT_ANSWERING, "It had stopped answering, and was saved as it was.")
 
 

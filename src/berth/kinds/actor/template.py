@@ -22,7 +22,7 @@ from berth.kinds.actor.revisions import attempt_template, collect, drop_golden, 
 from berth.kinds.actor.spec import ActorTemplate
 from berth.model.api.status import Reason, SnapshotView, State, Status
 from berth.model.attempts import ActorLaunch, Ending, Profile, Snapshot
-from berth.model.link.messages import SNAPSHOT, Leftover
+from berth.model.link.messages import SNAPSHOT, Artifact
 from berth.model.names import Key, Kind
 from berth.model.spec.manifests import Manifest
 
@@ -70,7 +70,7 @@ class TemplateHandlers(WorkloadHandlers[TemplateRecord]):
         if revision.spec.has_golden_snapshot:
             revision.golden = replication.commit(cluster, revision, trial, snapshot, revision.id)
         else:
-            cluster.discard(trial.node, Leftover(SNAPSHOT, snapshot.id))
+            cluster.discard(trial.node, Artifact(SNAPSHOT, snapshot.id))
         revision.proven, revision.image = True, snapshot.needs.image
         retain(cluster, revision, snapshot)
         cluster.save(revision)

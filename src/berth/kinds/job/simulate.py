@@ -31,6 +31,7 @@ from berth.model.spec.tasks import RuntimeName
 
 MAX_ROUNDS = 10_000
 """Of stopping victims and scheduling again, after one apply."""
+
 _LEASE_S = 3600.0
 _TICK_S = 1e-9  # Enough to tell which of two jobs came first.
 _STOPPED = Ending(Reason.STOPPED, "It was stopped.")

@@ -2,7 +2,7 @@
 
 from msgspec import Raw, Struct
 
-from berth.model.link.messages import Trouble
+from berth.model.link.messages import NodeProblem
 
 MAX_FOLLOWED_SLOTS = 100
 MAX_LOG_CHUNK_BYTES = 256 * 1024
@@ -38,25 +38,25 @@ class Tail(Struct, frozen=True):
     """How many lines follow `offset`: fewer than were asked for if the log is short, and 0 if not asked."""
 
 
-class TakeCensus(Struct, frozen=True, tag=True):
+class ListInventory(Struct, frozen=True, tag="TakeCensus"):
     pass
 
 
-class Census(Struct, frozen=True):
+class Inventory(Struct, frozen=True):
     """What is really on a host, read from the host and not from the agent's memory."""
 
     attempts: dict[str, list[str]]
     unowned: list[str]
     snapshots: list[str]
     logs: list[str]
-    troubles: list[Trouble] = []
+    troubles: list[NodeProblem] = []
 
 
 class OpenTunnel(Struct, frozen=True, tag=True):
     """Dial the server back, and join that WebSocket to an actor's guest.
 
-    Its binary messages are the bytes of one request and its response. Its text messages are the node's `Word`s. The
-    server sends nothing before `Granted`, and it is the server that hangs up.
+    Its binary messages are the bytes of one request and its response. Its text messages are the node's, each a
+    `TunnelMessage`. The server sends nothing before `Granted`, and it is the server that hangs up.
     """
 
     ticket: str
@@ -65,7 +65,7 @@ class OpenTunnel(Struct, frozen=True, tag=True):
     """A request that the node is to keep open by itself, if the guest answers the tunnel's with 200."""
 
 
-class Dialled(Struct, frozen=True):
+class TunnelOpened(Struct, frozen=True):
     refusal: str | None = None
 
 
@@ -85,12 +85,12 @@ class Ended(Struct, frozen=True, tag=True):
     """The guest has hung up."""
 
 
-class Beat(Struct, frozen=True, tag=True):
+class KeepAlive(Struct, frozen=True, tag="Beat"):
     """An end that is not reading, since its reader is slow, finds that the other has gone only by sending."""
 
 
-Word = Granted | Refused | Ended | Beat
-Question = ReadLog | FindTail | TakeCensus | OpenTunnel
+TunnelMessage = Granted | Refused | Ended | KeepAlive
+Question = ReadLog | FindTail | ListInventory | OpenTunnel
 
 
 class Call(Struct, frozen=True, tag=True):

@@ -8,12 +8,12 @@ Within a connection frames are numbered: a repeat is ignored, and a gap ends the
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from berth.model.api.streams import Sample
 from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Progress, Silence, Snapshot
 from berth.model.cpus import Core, CpuLayout
-from berth.model.link.metrics import Vitals
+from berth.model.link.metrics import NodeMetrics
 from berth.model.releases import RuntimeReleases
 from berth.model.spec.tasks import RuntimeName
 from berth.model.timeouts import stretched
@@ -72,8 +72,8 @@ class Report(Struct, frozen=True, omit_defaults=True):
     """UNANSWERED comes and goes with every slow request, so it is told only of a snapshot."""
 
 
-class Leftover(Struct, frozen=True, order=True, array_like=True):
-    """A file on a node that outlives its attempt, and goes when the server says so."""
+class Artifact(Struct, frozen=True, order=True, array_like=True):
+    """A snapshot or a log: a file on a node that outlives its attempt, and goes when the server says so."""
 
     sort: str
     id: str
@@ -120,7 +120,7 @@ class Endpoint(Struct, frozen=True, array_like=True):
     guard: Guard = Guard()
 
 
-class Trouble(Struct, frozen=True):
+class NodeProblem(Struct, frozen=True):
     """Something that a node keeps failing to do."""
 
     subject: str
@@ -150,8 +150,8 @@ class Hello(Message, frozen=True):
 class Heartbeat(Message, frozen=True):
     stamp: float
     """The node's own clock. It counts its lease from here, so it runs out there before it does at the server."""
-    troubles: list[Trouble] = []
-    vitals: Vitals | None = None
+    troubles: list[NodeProblem] = []
+    vitals: NodeMetrics | None = None
     """The shells add and take these. Neither core reads them."""
 
 
@@ -173,22 +173,22 @@ class Wake(Message, frozen=True):
 
 
 class Discarded(Message, frozen=True):
-    leftovers: list[Leftover]
+    artifacts: list[Artifact] = field(name="leftovers")
 
 
-class Arranged(Message, frozen=True):
+class LayoutApplied(Message, frozen=True, tag="Arranged"):
     """This layout is in force."""
 
     layout: CpuLayout
 
 
-class Equipped(Message, frozen=True):
+class ReleasesChanged(Message, frozen=True, tag="Equipped"):
     """Its releases have changed since its hello."""
 
     releases: dict[RuntimeName, RuntimeReleases]
 
 
-class Drifted(Message, frozen=True):
+class CpusDrifted(Message, frozen=True, tag="Drifted"):
     """An attempt was found off its CPUs, and has been put back."""
 
     attempt: str
@@ -217,7 +217,7 @@ class Orders(Message, frozen=True, omit_defaults=True):
     """Attempts whose end is on record, which the node may forget."""
     standby: list[str] = []
     """Likewise, but each is the last of a fixed-node replica, to be run again if the server goes out of reach."""
-    discard: list[Leftover] = []
+    discard: list[Artifact] = []
     retain: frozenset[str] | None = None
     """The template revisions, images and runtime versions that are still needed, if that has changed."""
     upload: list[str] = []
@@ -273,7 +273,19 @@ class Rejected(Message, frozen=True):
     message: str
 
 
-FromNode = Hello | Heartbeat | Reports | Usage | Wake | Discarded | Arranged | Equipped | Drifted | Samples | Leaving
+FromNode = (
+    Hello
+    | Heartbeat
+    | Reports
+    | Usage
+    | Wake
+    | Discarded
+    | LayoutApplied
+    | ReleasesChanged
+    | CpusDrifted
+    | Samples
+    | Leaving
+)
 FromServer = Welcome | Orders | Renewed | WakeDelayed | WakeRefused | Guarded | Rejected
 
 
@@ -294,7 +306,7 @@ class Arrival(Enum):
 
 
 @dataclass
-class Numbering:
+class Sequencer:
     """One end's count of a connection's frames."""
 
     sent: int = 0

@@ -54,7 +54,7 @@ class Traffic(Struct, omit_defaults=True):
     """By status and reason."""
 
 
-class Vitals(Struct, frozen=True, kw_only=True):
+class NodeMetrics(Struct, frozen=True, kw_only=True):
     traffic: Traffic
     """Since the heartbeat before."""
     loop_lag: Histogram

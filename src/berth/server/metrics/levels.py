@@ -13,7 +13,7 @@ from berth.kinds.stream.record import StreamRecord
 from berth.kinds.stream.status import stream_status
 from berth.model.api.status import Reason
 from berth.model.attempts import Phase
-from berth.model.link.metrics import Vitals
+from berth.model.link.metrics import NodeMetrics
 from berth.model.quantities import amount, is_cpu
 from berth.model.spec.settings import WorkerPool
 from berth.server.metrics.meters import WORKLOADS
@@ -24,7 +24,7 @@ NODE_STATES = ("ready", "cordoned", "set_aside", "left", "unknown")
 OVERDUE_AFTER_S = 5.0
 
 
-def of_cluster(cluster: Cluster, vitals: Mapping[int, Vitals]) -> Page:
+def of_cluster(cluster: Cluster, vitals: Mapping[int, NodeMetrics]) -> Page:
     """`vitals` are the latest on each open link."""
     page = Page()
     _of_nodes(page, cluster)
@@ -67,7 +67,7 @@ def _of_nodes(page: Page, cluster: Cluster) -> None:
     page.gauge("berth_node_used", "node resource", "What attempts have claimed of that.", used)
 
 
-def _of_agents(page: Page, vitals: Mapping[Labels, Vitals]) -> None:
+def _of_agents(page: Page, vitals: Mapping[Labels, NodeMetrics]) -> None:
     lag = {node: each.loop_lag for node, each in vitals.items()}
     page.histogram("berth_node_loop_lag_seconds", "node", "How late an agent's event loop ran.", LAG_BOUNDS_S, lag)
     memory = {node: each.memory_bytes for node, each in vitals.items()}

@@ -14,7 +14,7 @@ from berth.model.attempts import Launch
 from berth.model.errors import BerthError, Unavailable
 from berth.model.link.calls import Call, Question, Reply
 from berth.model.link.messages import Order, Orders, ServerFrame, Welcome
-from berth.model.link.metrics import Vitals
+from berth.model.link.metrics import NodeMetrics
 from berth.model.timeouts import stretched
 from berth.net.outbox import Outbox
 from berth.system.logs import about
@@ -42,7 +42,7 @@ class Peers:
         self._reveal = reveal
         self._open: dict[int, Peer] = {}
         self._ids = count(1)
-        self.vitals: dict[int, Vitals] = {}
+        self.vitals: dict[int, NodeMetrics] = {}
         """The latest that came on each open link."""
 
     @contextmanager

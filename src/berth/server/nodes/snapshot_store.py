@@ -11,7 +11,7 @@ from berth.core.events import SnapshotCopied, StoreDiscarded
 from berth.model.attempts import Snapshot
 from berth.model.backoff import back_off_s
 from berth.model.errors import Invalid, NotFound, Unavailable
-from berth.model.link.messages import Leftover
+from berth.model.link.messages import Artifact
 from berth.server.control import Control
 from berth.server.feed import rung
 from berth.snapshots import transfer_format
@@ -32,7 +32,7 @@ class Vault:
         self._damage: dict[str, str] = {}
         """What was found too late in a reply to be told, and is the answer to the next request."""
         self._uploads: dict[str, set[asyncio.Task[None]]] = {}
-        self._unwanted: set[Leftover] = set()
+        self._unwanted: set[Artifact] = set()
         self._work = asyncio.Event()
 
     # In and out.
@@ -109,8 +109,8 @@ class Vault:
 
     # Deleting.
 
-    def discard(self, leftovers: list[Leftover]) -> None:
-        self._unwanted.update(leftovers)
+    def discard(self, artifacts: list[Artifact]) -> None:
+        self._unwanted.update(artifacts)
         self._work.set()
 
     async def run(self, control: Control) -> None:
@@ -124,7 +124,7 @@ class Vault:
             )
             self._work.clear()
             batch = sorted(self._unwanted)
-            await _end({upload for leftover in batch for upload in self._uploads.get(leftover.id, ())})
+            await _end({upload for artifact in batch for upload in self._uploads.get(artifact.id, ())})
             gone = await self._remove(batch)
             self._unwanted.difference_update(gone)
             consecutive_failures = 0 if len(gone) == len(batch) else consecutive_failures + 1
@@ -132,18 +132,18 @@ class Vault:
                 with suppress(Unavailable):  # The core asks again when it has read its state afresh.
                     control.step(StoreDiscarded(gone))
 
-    async def _remove(self, leftovers: list[Leftover]) -> list[Leftover]:
+    async def _remove(self, artifacts: list[Artifact]) -> list[Artifact]:
         gone, failures = [], 0
-        for leftover in random.sample(leftovers, len(leftovers)):  # Or the same few could end every round.
+        for artifact in random.sample(artifacts, len(artifacts)):  # Or the same few could end every round.
             try:
-                await self.archive.remove(leftover.id)
+                await self.archive.remove(artifact.id)
             except OSError as error:
-                log.warning("Cannot delete the server's copy of snapshot %s yet: %s", leftover.id, error)
+                log.warning("Cannot delete the server's copy of snapshot %s yet: %s", artifact.id, error)
                 if (failures := failures + 1) == MAX_FAILURES_IN_A_ROW:
                     break
             else:
-                self._damage.pop(leftover.id, None)
-                gone.append(leftover)
+                self._damage.pop(artifact.id, None)
+                gone.append(artifact)
                 failures = 0
         return sorted(gone)
 

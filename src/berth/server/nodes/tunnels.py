@@ -19,7 +19,7 @@ from aiohttp import WSMsgType, web
 from berth.model.attempts import MAX_MESSAGE_CHARS
 from berth.model.errors import BerthError, Conflict, Invalid, NotFound, Unavailable
 from berth.model.link import calls
-from berth.model.link.calls import Beat, Dialled, Ended, Granted, OpenTunnel, Refused, Word
+from berth.model.link.calls import Ended, Granted, KeepAlive, OpenTunnel, Refused, TunnelMessage, TunnelOpened
 from berth.model.names import Key
 from berth.router.errors import ParseError
 from berth.router.http.bodies import Body, UntilClose
@@ -32,7 +32,7 @@ MAX_ERROR_BYTES = 64 * 1024
 
 _GUEST_ERRORS = {error.http_status: error for error in (Invalid, NotFound, Conflict)}
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-_decode = msgspec.json.Decoder(Word).decode
+_decode = msgspec.json.Decoder(TunnelMessage).decode
 
 
 @dataclass
@@ -44,7 +44,7 @@ class _Ticket:
 
 
 class Tunnels:
-    def __init__(self, ask: Callable[[str, OpenTunnel, type[Dialled]], Awaitable[Dialled]]) -> None:
+    def __init__(self, ask: Callable[[str, OpenTunnel, type[TunnelOpened]], Awaitable[TunnelOpened]]) -> None:
         self._ask = ask
         self._tickets: dict[str, _Ticket] = {}
         self._vigils: dict[tuple[Key, str], None] = {}
@@ -74,7 +74,7 @@ class Tunnels:
             raise Unavailable(f"The server already has {calls.MAX_TUNNELS} connections into actors. Try again shortly.")
         order = OpenTunnel(secrets.token_hex(16), actor.host, vigil)
         ticket = self._tickets[order.ticket] = _Ticket(node)
-        asking = asyncio.ensure_future(self._ask(node, order, Dialled))
+        asking = asyncio.ensure_future(self._ask(node, order, TunnelOpened))
         try:
             # The node's call comes before its answer.
             either: list[asyncio.Future[Any]] = [asking, ticket.socket]
@@ -167,7 +167,7 @@ class Tunnel:
             except (TimeoutError, RuntimeError, msgspec.DecodeError):  # The second is aiohttp's for a closed socket.
                 word = None
             match word:
-                case Beat():
+                case KeepAlive():
                     self._on_beat()
                 case Refused():
                     raise self._refusal(word)

@@ -15,8 +15,8 @@ from berth.formats.native import applied_kinds
 from berth.model.api.status import Problem
 from berth.model.attempts import Phase
 from berth.model.errors import Unavailable
-from berth.model.link.calls import Census, TakeCensus
-from berth.model.link.messages import LOG, SNAPSHOT, Leftover
+from berth.model.link.calls import Inventory, ListInventory
+from berth.model.link.messages import LOG, SNAPSHOT, Artifact
 from berth.model.names import Key
 from berth.server.control import Control
 from berth.server.nodes.snapshot_store import Vault
@@ -53,35 +53,35 @@ async def audit(control: Control, vault: Vault) -> Findings:
 
 async def _look(control: Control, vault: Vault) -> dict[tuple[str, str], Problem]:
     names = [node.name for node in control.cluster.nodes.values() if node.link]
-    censuses = await asyncio.gather(*(control.ask(name, TakeCensus(), Census) for name in names))
+    inventories = await asyncio.gather(*(control.ask(name, ListInventory(), Inventory) for name in names))
     try:
-        stored = {Leftover(SNAPSHOT, each) for each in await vault.archive.ids()}
+        stored = {Artifact(SNAPSHOT, each) for each in await vault.archive.ids()}
     except OSError as error:
         raise Unavailable(f"{vault.archive.title} cannot be checked: {error}.") from None
     kept, cluster = await kept_files(control), control.cluster
     problems = list(violations(cluster))
-    for name, census in zip(names, censuses, strict=True):
+    for name, inventory in zip(names, inventories, strict=True):
         if node := cluster.nodes.get(name):
-            problems += _compare_attempts(node, census)
-            present = {Leftover(LOG, each) for each in census.logs}
-            snapshots = {Leftover(SNAPSHOT, each) for each in census.snapshots}
+            problems += _compare_attempts(node, inventory)
+            present = {Artifact(LOG, each) for each in inventory.logs}
+            snapshots = {Artifact(SNAPSHOT, each) for each in inventory.snapshots}
             (stored if cluster.shares_store(node) else present).update(snapshots)
             problems += _compare_files(cluster, str(node.key), present, kept[name], node.tombstones)
     # A node that shares the server's folder keeps its own snapshots there too.
     sharing = [node for node in cluster.nodes.values() if cluster.shares_store(node)]
-    garbage = {*cluster.files.tombstones, *(leftover for node in sharing for leftover in node.tombstones)}
+    garbage = {*cluster.files.tombstones, *(artifact for node in sharing for artifact in node.tombstones)}
     problems += _compare_files(cluster, vault.archive.title, stored, kept[SERVER], garbage)
     return {(problem.subject, problem.message): problem for problem in problems}
 
 
-async def kept_files(control: Control) -> defaultdict[str, dict[Leftover, Key | None]]:
+async def kept_files(control: Control) -> defaultdict[str, dict[Artifact, Key | None]]:
     """For each holder, the files that it may have, and for those that it must have, whose they are."""
-    by_holder: defaultdict[str, dict[Leftover, Key | None]] = defaultdict(dict)
+    by_holder: defaultdict[str, dict[Artifact, Key | None]] = defaultdict(dict)
 
     def note(files: Iterator[FileRef]) -> None:
         for file in files:
             known = by_holder[file.node]
-            known[file.leftover] = file.owner if file.needed else known.get(file.leftover)
+            known[file.artifact] = file.owner if file.needed else known.get(file.artifact)
 
     for kind in applied_kinds():
         after = None
@@ -95,19 +95,19 @@ async def kept_files(control: Control) -> defaultdict[str, dict[Leftover, Key | 
     return by_holder
 
 
-def _compare_attempts(node: Node, census: Census) -> Iterator[Problem]:
+def _compare_attempts(node: Node, inventory: Inventory) -> Iterator[Problem]:
     subject = str(node.key)
-    for trouble in census.troubles:
+    for trouble in inventory.troubles:
         if trouble.hopeless:
             yield Problem(promise="stuck", subject=subject, message=trouble.message)
-    for thing in census.unowned:
+    for thing in inventory.unowned:
         yield Problem(promise="leaked", subject=subject, message=f"{thing} belongs to no attempt.")
-    for attempt_id in census.attempts.keys() - node.attempts.keys():
-        holds = ", ".join(census.attempts[attempt_id])
+    for attempt_id in inventory.attempts.keys() - node.attempts.keys():
+        holds = ", ".join(inventory.attempts[attempt_id])
         yield Problem(promise="leaked", subject=subject, message=f"Attempt {attempt_id} is over, but has {holds}.")
     for attempt in node.attempts.values():
         subject = str(attempt.launch.workload)
-        if attempt.phase is Phase.RUNNING and attempt.id not in census.attempts:
+        if attempt.phase is Phase.RUNNING and attempt.id not in inventory.attempts:
             message = f'Attempt {attempt.id} is shown as running, but is not on node "{node.name}".'
             yield Problem(promise="stale", subject=subject, message=message)
         if attempt.phase is Phase.RUNNING and attempt.unresponsive:
@@ -121,15 +121,15 @@ def _compare_attempts(node: Node, census: Census) -> Iterator[Problem]:
 def _compare_files(
     cluster: Cluster,
     holder: str,
-    present: set[Leftover],
-    kept: dict[Leftover, Key | None],
-    garbage: Container[Leftover],
+    present: set[Artifact],
+    kept: dict[Artifact, Key | None],
+    garbage: Container[Artifact],
 ) -> Iterator[Problem]:
-    for leftover in sorted(present - kept.keys()):
-        if leftover.id not in cluster.attempts:
-            fate = "could not be deleted yet" if leftover in garbage else "belongs to nothing"
-            yield Problem(promise="leaked", subject=holder, message=f"The {leftover.sort} {leftover.id} {fate}.")
-    for leftover in sorted(kept.keys() - present):
-        if owner := kept[leftover]:
-            message = f"Its snapshot {leftover.id} is on record, but is missing. {holder} should have it."
+    for artifact in sorted(present - kept.keys()):
+        if artifact.id not in cluster.attempts:
+            fate = "could not be deleted yet" if artifact in garbage else "belongs to nothing"
+            yield Problem(promise="leaked", subject=holder, message=f"The {artifact.sort} {artifact.id} {fate}.")
+    for artifact in sorted(kept.keys() - present):
+        if owner := kept[artifact]:
+            message = f"Its snapshot {artifact.id} is on record, but is missing. {holder} should have it."
             yield Problem(promise="stale", subject=str(owner), message=message)

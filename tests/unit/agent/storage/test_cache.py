@@ -9,7 +9,7 @@ import pytest
 
 from berth.agent.storage.cache import SnapshotCache
 from berth.core.snapshots import replication
-from berth.model.attempts import Needs
+from berth.model.attempts import RestoreNeeds
 from berth.model.spec.tasks import RuntimeName
 from berth.server.api.routes import snapshots as routes
 from berth.server.nodes.snapshot_store import Vault
@@ -25,7 +25,7 @@ class World:
         self.folder, self.in_use, self.shared = SnapshotFolder(path / "node"), set(), False
         for used_at, name in enumerate("abcd"):
             (self.folder.begin(name) / "pages").write_bytes(bytes(100))
-            self.folder.commit(name, Needs(runtime=RuntimeName.GVISOR))
+            self.folder.commit(name, RestoreNeeds(runtime=RuntimeName.GVISOR))
             os.utime(self.folder.folder(name), (used_at, used_at))
         self.vault = Vault(FolderArchive(shutil.copytree(self.folder.path, path / "server")))
         self.node = Stub(name="n", link=object(), cached=None)

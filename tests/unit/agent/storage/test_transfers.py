@@ -19,8 +19,8 @@ from berth.agent.monitoring import progress
 from berth.agent.storage import transfers
 from berth.core.events import SnapshotCopied, StoreDiscarded
 from berth.model.api.status import Reason
-from berth.model.attempts import Needs
-from berth.model.link.messages import SNAPSHOT, Leftover
+from berth.model.attempts import RestoreNeeds
+from berth.model.link.messages import SNAPSHOT, Artifact
 from berth.model.spec.tasks import RuntimeName
 from berth.server.api.routes import snapshots as routes
 from berth.server.nodes import snapshot_store
@@ -84,7 +84,7 @@ class Node:
         partial = self.folder.begin(name)
         (partial / "pages").write_bytes(pages)
         (partial / "empty").touch()
-        snapshot = self.folder.commit(name, Needs(runtime=RuntimeName.GVISOR))
+        snapshot = self.folder.commit(name, RestoreNeeds(runtime=RuntimeName.GVISOR))
         self.world.control.cluster.files.unreplicated[name] = Stub(saved=Stub(snapshot=snapshot, nodes=[self.name]))
         return snapshot
 
@@ -285,9 +285,9 @@ async def test_a_second_upload_takes_over_from_one_that_hangs(world):
 async def test_a_snapshot_discarded_on_its_way_leaves_nothing(world):
     world.a.takes("s")
     hanging = await world.a.stalls_half_way("s")
-    world.vault.discard([Leftover(SNAPSHOT, "s")])
+    world.vault.discard([Artifact(SNAPSHOT, "s")])
     await eventually(lambda: world.control.steps)
-    assert (world.control.steps, files_in(world.stored)) == ([StoreDiscarded([Leftover(SNAPSHOT, "s")])], set())
+    assert (world.control.steps, files_in(world.stored)) == ([StoreDiscarded([Artifact(SNAPSHOT, "s")])], set())
     assert (await hanging)[0] == 503
 
 
@@ -300,8 +300,8 @@ async def test_a_deletion_that_fails_is_tried_again(world, copied, monkeypatch):
         rmtree(path)
 
     monkeypatch.setattr(shutil, "rmtree", stubborn)
-    world.vault.discard([Leftover(SNAPSHOT, "s")])
-    await eventually(lambda: StoreDiscarded([Leftover(SNAPSHOT, "s")]) in world.control.steps)
+    world.vault.discard([Artifact(SNAPSHOT, "s")])
+    await eventually(lambda: StoreDiscarded([Artifact(SNAPSHOT, "s")]) in world.control.steps)
     assert (failures, files_in(world.stored)) == ([], set())
 
 

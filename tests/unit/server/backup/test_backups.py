@@ -11,7 +11,7 @@ from berth.core.records.cluster import Identity, SharedSnapshot
 from berth.core.records.objects import SnapshotRef
 from berth.formats.native import read_documents
 from berth.kinds.actor.record import ActorRecord
-from berth.model.attempts import Needs
+from berth.model.attempts import RestoreNeeds
 from berth.model.errors import Conflict, Invalid, Unavailable
 from berth.model.spec.tasks import RuntimeName
 from berth.server.auth.authority import Authority
@@ -44,7 +44,7 @@ class Source:
     def actor(self, name, saved=None, stored=True):
         if saved is None:
             (self.snapshots.begin(name) / "memory").write_bytes(name.encode() * 1000)
-            snapshot = self.snapshots.commit(name, Needs(runtime=RuntimeName.PROCESS, image=""))
+            snapshot = self.snapshots.commit(name, RestoreNeeds(runtime=RuntimeName.PROCESS, image=""))
             saved = SnapshotRef(snapshot=snapshot, revision="r", nodes=["n1"], stored=stored, taken_at=0)
         spec = {"apiVersion": "berth/v1", "kind": "Actor", "metadata": {"name": name}, "spec": {"template": "t"}}
         (manifest,) = read_documents([spec])

@@ -4,7 +4,7 @@ import shutil
 from types import SimpleNamespace as Stub
 from unittest.mock import AsyncMock
 
-from berth.model.attempts import Needs
+from berth.model.attempts import RestoreNeeds
 from berth.model.spec.tasks import RuntimeName
 from berth.server.nodes.snapshot_store import Vault
 from berth.snapshots.archive import FolderArchive
@@ -18,7 +18,7 @@ async def test_a_copy_in_a_folder_that_a_node_has_made_anew_is_not_taken_for_a_s
 
     async def evictable(snapshot):
         (folder.begin(snapshot) / "pages").write_bytes(b"memory")
-        folder.commit(snapshot, Needs(runtime=RuntimeName.GVISOR))
+        folder.commit(snapshot, RestoreNeeds(runtime=RuntimeName.GVISOR))
         return await vault.safely_kept(control, [snapshot])
 
     assert await evictable("a") == ["a"]

@@ -22,16 +22,12 @@ from berth.agent.machine.task.route import Route
 from berth.agent.machine.task.slot import ActionSlot
 from berth.core.lifecycle import TRANSITIONS, Cause
 from berth.model.api.status import Reason
-from berth.model.attempts import Address, Ending, Launch, Phase, Silence, Snapshot
+from berth.model.attempts import DRAIN_S, Address, Ending, Launch, Phase, Silence, Snapshot
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, Order, Report, Want
 from berth.model.quantities import show_seconds
 
 EVICTION_DRAIN_S = 1.0
 """An actor whose requests take longer than this to finish is not idle, and declines to be evicted."""
-DRAIN_S = 5.0
-"""How long a suspend or a stop waits for requests in flight."""
-WORKER_DRAIN_S = 1.0
-"""The same for a stream's worker. Its subscribers never finish, and the stages before wait for it to be told."""
 MAX_TURN_WAIT_S = 60.0
 
 
@@ -335,10 +331,9 @@ class Task:
         return shutting_down or self._orders.asks(Want.SUSPEND)
 
     def _drain_ends_at(self) -> float:
-        if self.entry.launch and self.entry.launch.worker:
-            return self._phase_since + WORKER_DRAIN_S
         forced = self.phase is Phase.STOPPING or self._must_suspend()
-        return self._phase_since + (DRAIN_S if forced else EVICTION_DRAIN_S)
+        drain_s = self.entry.launch.drain_s if self.entry.launch else DRAIN_S
+        return self._phase_since + (drain_s if forced else EVICTION_DRAIN_S)
 
     def _drain_is_over(self) -> bool:
         return self._context.now >= self._drain_ends_at()

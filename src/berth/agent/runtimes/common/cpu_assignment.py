@@ -17,7 +17,7 @@ from berth.agent.linux.affinity import masks_of, own_numa_nodes, set_mask
 from berth.agent.linux.cgroups import CPUSET, Cgroup
 from berth.model.attempts import Launch
 from berth.model.cpus import VARIABLES, CpuLayout, Cpus, Pin, show_cpus
-from berth.model.link.messages import Trouble
+from berth.model.link.messages import NodeProblem
 from berth.model.spec.tasks import RuntimeName
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class CpuAssigner:
         self._own = Assignment(None, UNPINNED, lambda: {os.getpid()}, None, self.allowed)
         self._assignments: dict[str, list[Assignment]] = {}
         self._unchecked: list[str] = []
-        self.problems: dict[Assignment, Trouble] = {}
+        self.problems: dict[Assignment, NodeProblem] = {}
 
     def cpus_of(self, pin: Pin) -> frozenset[int]:
         if pin.shared_millis:
@@ -189,7 +189,7 @@ class CpuAssigner:
             message = f"Could not keep {whose} on CPU {show_cpus(self.cpus_of(assignment.pin))}: {error.strerror}."
             if assignment not in self.problems:
                 log.warning("%s", message)
-            self.problems[assignment] = Trouble(assignment.attempt or "", message)
+            self.problems[assignment] = NodeProblem(assignment.attempt or "", message)
             return None
         self.problems.pop(assignment, None)
         return found

@@ -62,7 +62,7 @@ def require_success(init: str, ended: Exit) -> None:
         raise NotStarted(f'The init program "{init}" {how}.')
 
 
-async def combined_exit(exits: Sequence[tuple[Role, Awaitable[Exit]]], *, lasting: bool) -> Exit:
+async def combined_exit(exits: Sequence[tuple[Role, Awaitable[Exit]]], *, long_running: bool) -> Exit:
     """The first failure; or the first exit, if the task is meant to last; or else success once only sidecars run."""
     if len(exits) == 1:
         return await exits[0][1]
@@ -73,7 +73,7 @@ async def combined_exit(exits: Sequence[tuple[Role, Awaitable[Exit]]], *, lastin
             done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
             if failures := [each.result() for each in roles if each in done and each.result().code != 0]:
                 return failures[0]
-            if lasting:
+            if long_running:
                 break
         return Exit(0)
     finally:

@@ -169,7 +169,7 @@ class PodmanRuntime(Runtime):
         if not (working := self._working(attempt)):
             return Exit(None)
         exits = [(program.role, container.wait()) for program, container in working]
-        return await combined_exit(exits, lasting=working[0][0].launch.lasting)
+        return await combined_exit(exits, long_running=working[0][0].launch.long_running)
 
     async def probe(self, attempt: str, command: Sequence[str]) -> bool:
         with host_action("run the probe"):

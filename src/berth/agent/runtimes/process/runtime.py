@@ -154,7 +154,7 @@ class ProcessRuntime(Runtime):
         if not (task := self._tasks.get(attempt)) or not task.supervisors:
             return Exit(None)
         exits = [(task.programs[index].role, self._exit_of(task, index)) for index in task.past_init]
-        return await combined_exit(exits, lasting=task.launch.lasting)
+        return await combined_exit(exits, long_running=task.launch.long_running)
 
     async def _exit_of(self, task: ProcessTask, index: int) -> Exit:
         seen = await supervisor.wait() if (supervisor := task.supervisors[index]) else None

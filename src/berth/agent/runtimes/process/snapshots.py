@@ -6,7 +6,7 @@ from berth.agent.host import HostError, host_action
 from berth.agent.linux.spawn import run
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.process.task import ProcessTask
-from berth.model.attempts import Needs, Snapshot
+from berth.model.attempts import RestoreNeeds, Snapshot
 from berth.model.spec.tasks import RuntimeName
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread
@@ -28,7 +28,7 @@ async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str) -> S
                 raise HostError(f"Could not write the snapshot: {outcome.summary}")
             if not task.alive:
                 raise HostError(EXITED)
-            needs = Needs(runtime=RuntimeName.PROCESS)
+            needs = RestoreNeeds(runtime=RuntimeName.PROCESS)
             return await in_thread(lambda: snapshots.commit(snapshot, needs))
         except BaseException:
             group.thaw()

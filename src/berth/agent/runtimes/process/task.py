@@ -58,7 +58,7 @@ class ProcessTask:
     def alive(self) -> bool:
         """A job's task goes on when some of its processes have finished."""
         supervisors = (self.supervisors[index] for index in self.past_init)
-        return (all if self.launch.lasting else any)(each and each.alive for each in supervisors)
+        return (all if self.launch.long_running else any)(each and each.alive for each in supervisors)
 
     @property
     def past_init(self) -> list[int]:

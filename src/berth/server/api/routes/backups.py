@@ -10,8 +10,8 @@ from berth.core.snapshots.gc import FileRef
 from berth.model.api.access import Role
 from berth.model.api.backups import MAX_NAMED, Strays, Survey
 from berth.model.errors import Unavailable
-from berth.model.link.calls import Census, TakeCensus
-from berth.model.link.messages import LOG, SNAPSHOT, Leftover
+from berth.model.link.calls import Inventory, ListInventory
+from berth.model.link.messages import LOG, SNAPSHOT, Artifact
 from berth.server.api.table import BYTES, Query, Request, Services, Stream, route
 from berth.server.backup import create
 from berth.server.backup.file_format import Keys
@@ -58,7 +58,7 @@ async def confirm_restore(request: Request) -> Survey:
     return survey
 
 
-async def _survey(services: Services) -> tuple[Survey, dict[str, list[Leftover]]]:
+async def _survey(services: Services) -> tuple[Survey, dict[str, list[Artifact]]]:
     control, archive = services.control, services.vault.archive
     restoring.require_restored(control.cluster)
     if control.cluster.on_hold:
@@ -67,7 +67,7 @@ async def _survey(services: Services) -> tuple[Survey, dict[str, list[Leftover]]
     unsettled = set() if control.cluster.on_hold else {*control.cluster.attempts, *control.cluster.files.shared}
     found = await _ask_nodes(services)
     try:
-        found[SERVER] = restoring.Found(set(), {Leftover(SNAPSHOT, each) for each in await archive.ids()})
+        found[SERVER] = restoring.Found(set(), {Artifact(SNAPSHOT, each) for each in await archive.ids()})
     except OSError as error:
         raise Unavailable(f"{archive.title} cannot be listed: {error}.") from None
     kept, cluster = await kept_files(control), control.cluster
@@ -92,11 +92,11 @@ async def _ask_nodes(services: Services) -> dict[str, restoring.Found]:
 
     async def ask(connection: int, name: str, folder: str, reported: list[str]) -> None:
         with suppress(Unavailable):
-            census = await control.peers.ask(name, connection, TakeCensus(), Census)
-            files = {Leftover(LOG, each) for each in census.logs}
+            inventory = await control.peers.ask(name, connection, ListInventory(), Inventory)
+            files = {Artifact(LOG, each) for each in inventory.logs}
             if folder != cluster.store_id:
-                files |= {Leftover(SNAPSHOT, each) for each in census.snapshots}
-            found[name] = restoring.Found({*census.attempts, *reported}, files)
+                files |= {Artifact(SNAPSHOT, each) for each in inventory.snapshots}
+            found[name] = restoring.Found({*inventory.attempts, *reported}, files)
 
     await asyncio.gather(
         *(ask(at, node.name, node.record.info.snapshot_folder, []) for at, node in cluster.nodes.connections.items()),

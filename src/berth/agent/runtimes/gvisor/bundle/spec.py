@@ -47,7 +47,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
         for_actor, secrets = launch.actor is not None, tasks.secret_names(launch)
         task = replace(launch.task, init=(), companions=())
         task = replace(task, outbound=Outbound())  # That is applied from outside, so a spare suits any.
-        if ports := launch.doors:
+        if ports := launch.forwarded_ports:
             task = replace(task, env=task.env | tasks.addresses_through(HOST_FROM_INSIDE, launch))
         if for_actor and task.api:  # They would outlive the attempt that they are for. See `write_identity`.
             task = replace(task, env={name: value for name, value in task.env.items() if name not in API_FILES})

@@ -16,20 +16,20 @@ from berth.agent.linux.disk import read_record
 from berth.agent.runtimes.common.tasks import unfit
 from berth.agent.runtimes.gvisor.bundle.spec import MAIN_KEY
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Record
-from berth.model.attempts import Needs, Snapshot
+from berth.model.attempts import RestoreNeeds, Snapshot
 from berth.model.spec.tasks import RuntimeName
 
 _Stamps = dict[str, tuple[int, int]]
 _STAMPS = "host-files.json"
 
 
-def needs_of(record: Record) -> Needs:
+def needs_of(record: Record) -> RestoreNeeds:
     image = " ".join((record.image_digest, *(f"{key}={digest}" for key, digest in record.other_images.items())))
-    return Needs(runtime=RuntimeName.GVISOR, runtime_version=record.runsc_version, image=image, cpu=cpu())
+    return RestoreNeeds(runtime=RuntimeName.GVISOR, runtime_version=record.runsc_version, image=image, cpu=cpu())
 
 
 def images_in(needed: str) -> dict[str, str]:
-    """What `Needs.image` names, by the key of each container."""
+    """What `RestoreNeeds.image` names, by the key of each container."""
     own, *others = needed.split(" ")
     return {MAIN_KEY: own} | dict(each.partition("=")[::2] for each in others)
 

@@ -15,7 +15,7 @@ from berth.agent.runtimes.gvisor.checkpoint.open_files import OpenFiles
 from berth.agent.runtimes.gvisor.images.host_files import HostFilePool
 from berth.agent.runtimes.gvisor.sandbox.containers import Pod
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
-from berth.model.attempts import Launch, Needs, Snapshot
+from berth.model.attempts import Launch, RestoreNeeds, Snapshot
 from berth.model.spec.tasks import RuntimeName
 from berth.model.timeouts import stretched
 from berth.snapshots.local import SnapshotFolder
@@ -50,7 +50,7 @@ class Saver:
     async def _save_folder(self, sandbox: Sandbox, snapshot: str) -> Snapshot:
         try:
             await durable.pack(sandbox, self._snapshots.begin(snapshot))
-            return await in_thread(lambda: self._snapshots.commit(snapshot, Needs(runtime=RuntimeName.GVISOR)))
+            return await in_thread(lambda: self._snapshots.commit(snapshot, RestoreNeeds(runtime=RuntimeName.GVISOR)))
         except BaseException:
             sandbox.thaw()
             raise

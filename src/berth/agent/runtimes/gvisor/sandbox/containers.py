@@ -62,7 +62,7 @@ class SingleContainer:
 
 class Pod:
     def __init__(self, control: Control, launch: Launch) -> None:
-        self._control, self._folder, self._lasting = control, control.folder, launch.lasting
+        self._control, self._folder, self._long_running = control, control.folder, launch.long_running
         self._programs = {key_of(program): program for program in programs_of(launch)}
         # As in bootstrap.sh. The key is first, since runsc refuses an id with which another begins.
         self.ids = {key: f"{key}.{control.name}" for key, its in self._programs.items() if its.role is not Role.INIT}
@@ -96,7 +96,7 @@ class Pod:
     async def wait(self) -> int | None:
         """The task's exit code. None if a container was lost, after which the sandbox is of no use."""
         exits = [(self._programs[key].role, self._exit_of(key)) for key in self.ids]
-        return (await combined_exit(exits, lasting=self._lasting)).code
+        return (await combined_exit(exits, long_running=self._long_running)).code
 
     async def all_exited(self) -> None:
         for key in self.ids:

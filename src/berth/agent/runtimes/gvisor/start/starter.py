@@ -139,4 +139,4 @@ async def _refresh_listings(sandbox: Sandbox, key: str, folders: Sequence[str]) 
 def _changes_nothing_outside(launch: Launch) -> bool:
     """Restored in the background, a program runs before its checksum is known, and so perhaps on damaged memory."""
     task = launch.task
-    return not (task.outbound.allow or launch.doors) and all(mount.read_only for mount in task.lasting_mounts)
+    return not (task.outbound.allow or launch.forwarded_ports) and all(mount.read_only for mount in task.lasting_mounts)
