@@ -294,10 +294,10 @@ async def test_a_snapshot_discarded_on_its_way_leaves_nothing(world):
 async def test_a_deletion_that_fails_is_tried_again(world, copied, monkeypatch):
     failures, rmtree = [OSError("busy")] * 3, shutil.rmtree
 
-    def stubborn(path):
+    def stubborn(path, **options):
         if failures:
             raise failures.pop()
-        rmtree(path)
+        rmtree(path, **options)
 
     monkeypatch.setattr(shutil, "rmtree", stubborn)
     world.vault.discard([Artifact(SNAPSHOT, "s")])
