@@ -67,9 +67,9 @@ class Tunnels:
                 held = entered.enter_context(GuestConnection(self._table, order.host))
                 keep_awake = keep_awakes.create_task(_keep_awake(held, order))
                 keep_awake.add_done_callback(lambda _: entered.close())
-                if superseded := self._keep_awakes.get((order.host, order.vigil)):
+                if superseded := self._keep_awakes.get((order.host, order.keep_awake)):
                     superseded.cancel()  # It has outlived a checkpoint that failed.
-                self._keep_awakes[order.host, order.vigil] = keep_awake
+                self._keep_awakes[order.host, order.keep_awake] = keep_awake
 
             # The actor is woken, and its guest is called, while the server is being dialled.
             with GuestConnection(self._table, order.host) as guest:
@@ -79,7 +79,7 @@ class Tunnels:
                     dialled.set_result(TunnelOpened(error.message))
                     return
                 dialled.set_result(TunnelOpened())
-                await _Relay(server, guest, succeeded if order.vigil else None).run()
+                await _Relay(server, guest, succeeded if order.keep_awake else None).run()
 
 
 class _Relay:
@@ -131,7 +131,7 @@ async def _keep_awake(guest: GuestConnection, order: OpenTunnel) -> None:
     """Until the guest has answered, or the actor is stopped. It is not begun again, which would undo a suspend."""
     with suppress(HttpError):
         await guest.granted()
-        await guest.write(order.vigil)
+        await guest.write(order.keep_awake)
         received = 0
         while received < MAX_KEEP_AWAKE_BYTES and (data := await guest.read()):
             received += len(data)

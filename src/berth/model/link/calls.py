@@ -1,6 +1,6 @@
 """Questions that the server puts to a node over its link. They change no record, so no core sees them."""
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from berth.model.link.messages import NodeProblem
 
@@ -61,7 +61,7 @@ class OpenTunnel(Struct, frozen=True, tag=True):
 
     ticket: str
     host: str
-    vigil: bytes = b""
+    keep_awake: bytes = field(default=b"", name="vigil")
     """A request that the node is to keep open by itself, if the guest answers the tunnel's with 200."""
 
 
