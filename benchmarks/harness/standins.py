@@ -26,7 +26,7 @@ from berth.model.attempts import Ending, Launch, Phase, RestoreNeeds, Snapshot
 from berth.model.data_folder import NODE_FOLDER
 from berth.model.link import messages
 from berth.model.quantities import CPU, MEMORY, TASKS, amount
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.net import certificates
 from berth.net.outbox import Outbox
 from berth.snapshots.local import SnapshotFolder

@@ -23,7 +23,8 @@ from berth.agent.runtimes.process.runtime import ProcessRuntime
 from berth.agent.runtimes.registry import open_runtimes
 from berth.model.attempts import ActorLaunch, Launch, Secrets, ServiceLaunch
 from berth.model.names import Key, Kind
-from berth.model.spec.tasks import Mount, RuntimeName, Task
+from berth.model.runtimes import RuntimeName
+from berth.model.spec.tasks import Mount, Task
 from berth.model.spec.workloads import Restart
 from berth.snapshots.local import SnapshotFolder
 from tests import hosts

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from berth.agent.host import HostError
 from berth.agent.runtimes.gvisor.images.host_files import is_essential
 from berth.model.api.status import Reason
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from tests.contract.node import small_disk
 
 

@@ -11,7 +11,8 @@ from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.gvisor.images.host_image import host_image
 from berth.model.api.status import Reason
 from berth.model.attempts import Resumable, Secrets
-from berth.model.spec.tasks import Bounds, Companion, Mount, PortMapping, RuntimeName
+from berth.model.runtimes import RuntimeName
+from berth.model.spec.tasks import Bounds, Companion, Mount, PortMapping
 from tests.contract.conftest import GVISOR, PODMAN
 from tests.contract.node import eventually, free_port
 

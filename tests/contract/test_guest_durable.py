@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from berth.agent.host import HostError
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch, RestoreNeeds, Secrets
-from berth.model.spec.tasks import ApiAccess, Bounds, RuntimeName
+from berth.model.runtimes import RuntimeName
+from berth.model.spec.tasks import ApiAccess, Bounds
 from tests.contract.guest import Guest, passive, serving
 from tests.contract.node import small_disk
 from tests.contract.test_gvisor import full_pool

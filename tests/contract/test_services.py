@@ -14,7 +14,8 @@ import pytest
 from berth.agent.runtimes.base import Exit
 from berth.model.api.status import Reason
 from berth.model.attempts import Secrets
-from berth.model.spec.tasks import Mount, RuntimeName
+from berth.model.runtimes import RuntimeName
+from berth.model.spec.tasks import Mount
 from tests.contract.node import eventually, free_port
 
 FOREVER = "echo ready; exec sleep 600"

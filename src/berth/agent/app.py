@@ -18,7 +18,6 @@ from berth.agent.journal import Journal
 from berth.agent.link.credentials import Credentials, NodeTls
 from berth.agent.link.uplink import JoinSettings
 from berth.agent.linux.delegation import cgroup_for_tasks
-from berth.agent.linux.disk import names_in
 from berth.agent.machine.entries import Membership
 from berth.agent.machine.events import ReleasesSeen
 from berth.agent.network.health_port import serving_health
@@ -26,8 +25,7 @@ from berth.agent.runner import Runner
 from berth.agent.runtimes.base import Runtime
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.runtimes.doctor import unenforced_limits
-from berth.agent.runtimes.gvisor.sandbox.sandbox import sandboxes_folder
-from berth.agent.runtimes.registry import open_runtimes
+from berth.agent.runtimes.registry import has_spares, open_runtimes
 from berth.agent.shutdown import saving_at_shutdown, without_hook
 from berth.agent.storage import cache
 from berth.model.attempts import Address
@@ -37,7 +35,7 @@ from berth.model.link.messages import NodeInfo
 from berth.model.names import HOSTNAME_LABEL
 from berth.model.quantities import Amounts
 from berth.model.releases import RuntimeReleases
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.model.version import VERSION
 from berth.net.addresses import LOOPBACK, ServerAddress, host_and_port, is_loopback, reachable_host
 from berth.net.health import has_free_space
@@ -79,12 +77,12 @@ def usual_name(folder: Path) -> str:
 
 
 def has_tasks(folder: Path) -> bool:
-    """Whether a node that is not running has left anything alive. Spare sandboxes are in no journal, but count."""
+    """Whether a node that is not running has left anything alive."""
     journal = Journal(folder / NODE_FOLDER)
     if (identity := journal.identity()) is None:
         return False
     home = NodeHome(identity.installation, folder / NODE_FOLDER)
-    return journal.has_live_entries() or bool(names_in(sandboxes_folder(home)))
+    return journal.has_live_entries() or has_spares(home)
 
 
 @asynccontextmanager

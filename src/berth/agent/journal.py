@@ -110,7 +110,7 @@ class Journal:
         return self._path(attempt).exists()
 
     def record(self, entry: Entry) -> None:
-        pinned = bool(entry.launch and entry.launch.service and entry.launch.service.pinned)
+        pinned = bool(entry.launch and entry.launch.fixed_to_node)
         path, data = self._path(entry.attempt), msgspec.json.encode(entry)
         if pinned or not _overwrite(path, data):
             replace_file(path, data, durable=pinned)

@@ -22,12 +22,10 @@ from berth.agent.monitoring.metrics import AgentMetrics
 from berth.agent.network.api_relay import ApiRelay
 from berth.agent.network.port_forwards import PortForwards
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
-from berth.agent.runtimes.gvisor.network.redirect import LoopbackRedirect
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Launch
 from berth.model.errors import BerthError
 from berth.model.link.messages import Guarded, Heartbeat, NodeFrame, NodeInfo, WakeRefused
-from berth.model.spec.tasks import RuntimeName
 from berth.router.routing.table import RouteTable
 from berth.router.server import Router
 from berth.system.clock import AlarmClock, uptime
@@ -44,7 +42,7 @@ class Runner:
         self.uplink: Uplink = Uplink(settings, self.tell, lambda call: reply_to(call, self.executor, self.tunnels))
         self.routes = RouteTable(self)
         self.router = Router(self.routes)
-        redirect = LoopbackRedirect(home.installation) if RuntimeName.GVISOR in launches.runtimes else None
+        redirect = next(filter(None, (runtime.redirect for runtime in launches.runtimes.values())), None)
         api = ApiRelay(lambda: self.uplink.server)
         self.port_forwards = PortForwards(self.router, api, home.folder, bind_host, redirect)
         self.executor: Executor = Executor(launches, assigner, self.port_forwards, self.uplink, self.tell)

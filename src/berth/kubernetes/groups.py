@@ -8,7 +8,7 @@ from berth.kubernetes.sizing import UNKNOWN, Group
 from berth.model.errors import Invalid
 from berth.model.names import check_name, suggestion
 from berth.model.quantities import CPU, DEFAULT_TASKS, MEMORY, TASKS, amounts, is_gpu, seconds, show_amounts
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.validation.labels import check_capacity, check_labels
 
 Json = dict[str, Any]

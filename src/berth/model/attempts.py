@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from berth.model.api.status import Reason
 from berth.model.cpus import Pinning
 from berth.model.names import Key
-from berth.model.spec.tasks import OWN_FIELDS, Companion, Probe, RuntimeName, Task
+from berth.model.runtimes import RuntimeName
+from berth.model.spec.tasks import OWN_FIELDS, Companion, Probe, Task
 from berth.model.spec.workloads import Access, Heartbeat, Restart
 
 MAX_MESSAGE_CHARS = 2000
@@ -86,7 +87,6 @@ class ServiceLaunch(Struct, frozen=True, kw_only=True):
 
     restart: Restart
     pinned: bool = False
-    """It can run on this node alone, so nothing has replaced it when the node comes back from a reboot."""
 
 
 class WorkerLaunch(Struct, frozen=True, kw_only=True):
@@ -165,6 +165,16 @@ class Profile(Struct, frozen=True, kw_only=True):
         return self.service is not None
 
     @property
+    def fixed_to_node(self) -> bool:
+        """It can run on this node alone, so nothing has replaced it when the node comes back from a reboot."""
+        return bool(self.service and self.service.pinned)
+
+    @property
+    def sampled(self) -> bool:
+        """Its node keeps reporting what it uses, and the figures that its heartbeats carry."""
+        return self.worker is not None
+
+    @property
     def drain_s(self) -> float:
         """How long a suspend or a stop waits for requests in flight."""
         return WORKER_DRAIN_S if self.worker else DRAIN_S
@@ -210,7 +220,7 @@ class Launch(Profile, frozen=True, kw_only=True):
 
     @property
     def saves_memory(self) -> bool:
-        return self.runtime is RuntimeName.GVISOR and self.task.durable is None
+        return self.task.runtime_can.saves_memory and self.task.durable is None
 
     @property
     def restores_memory(self) -> bool:

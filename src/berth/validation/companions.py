@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from berth.model.errors import Invalid
-from berth.model.spec.tasks import OWN_FIELDS, CompanionSpec, RuntimeName, TaskSpec
+from berth.model.spec.tasks import OWN_FIELDS, CompanionSpec, TaskSpec
 from berth.validation.cpus import check_companions_parts, refuse_options
 from berth.validation.paths import check_paths
 from berth.validation.wording import quoted, within
@@ -27,7 +27,7 @@ def check_companions(task: TaskSpec, check_one: Callable[[TaskSpec], TaskSpec]) 
         with within(path):
             checked.append(_companion(task, companion, check_one))
     task = replace(task, init=tuple(checked[: len(task.init)]), companions=tuple(checked[len(task.init) :]))
-    if task.runtime is RuntimeName.PROCESS:
+    if not task.runtime_can.own_root:
         _check_one_folder_holds_all(task)
     return task
 
@@ -48,7 +48,7 @@ def _check_lists(task: TaskSpec) -> None:
 
 def _check_can_have_company(task: TaskSpec) -> None:
     field = "init" if task.init else "companions"
-    processes = task.processes and task.runtime is not RuntimeName.PODMAN
+    processes = task.processes and not task.runtime_can.container_engine
     for other, given in {"processes": processes, "passive": task.passive, "durable": task.durable}.items():
         if given:
             raise Invalid(f'a task cannot have both "{field}" and "{other}". Remove one.', path=(field,))
@@ -59,7 +59,7 @@ def _check_can_have_company(task: TaskSpec) -> None:
 def _companion(task: TaskSpec, companion: CompanionSpec, check_one: Callable[[TaskSpec], TaskSpec]) -> CompanionSpec:
     if companion.image is None:
         companion = replace(companion, image=task.image)
-    if task.runtime is RuntimeName.PROCESS:
+    if not task.runtime_can.own_root:
         if companion.user not in (None, task.user):
             cause = "plain processes share one private folder, and so the task's user"
             raise Invalid(f"{cause}. Remove this, or use gVisor or Podman.", path=("user",))
@@ -89,6 +89,6 @@ def _check_one_folder_holds_all(task: TaskSpec) -> None:
             scratch={str(index): place for index, place in enumerate(scratch)},
         )
         try:
-            check_paths(whole, RuntimeName.PROCESS)
+            check_paths(whole)
         except Invalid as error:
             raise Invalid(f"{cause}, in which {error.message}", path=path) from None

@@ -12,7 +12,7 @@ from berth.model.cpus import VARIABLES, read_cpus, show_cpus
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import check_name, suggestion
 from berth.model.quantities import CPU, amount, show_amount
-from berth.model.spec.tasks import Process, RuntimeName, TaskSpec
+from berth.model.spec.tasks import Process, TaskSpec
 from berth.validation.labels import checked_amount
 from berth.validation.wording import excerpt, quoted, within
 
@@ -63,7 +63,7 @@ def check_companions_parts(task: TaskSpec) -> None:
         if not each.pinned_apart:
             continue
         here = (*path, "cpuPools" if each.cpu_pools else "onDefaultPool")
-        if task.runtime is not RuntimeName.PODMAN or path[0] == "init":
+        if not task.runtime_can.container_engine or path[0] == "init":
             raise Invalid("only a companion on Podman can be pinned apart from its task. Remove this.", path=here)
         if each.cpu_pools and each.on_default_pool:
             raise Invalid('"onDefaultPool" already says where it runs. Remove one of the two.', path=here)
@@ -106,7 +106,7 @@ def _check_can_be_split(task: TaskSpec) -> None:
     if len(task.processes) > _MAX_PROCESSES:
         hint = f"Use {_MAX_PROCESSES} at most."
         raise Invalid(f"there are {len(task.processes)} processes. {hint}", path=("processes",))
-    if task.runtime is RuntimeName.GVISOR:
+    if not task.runtime_can.pins_processes:
         cause = "gVisor's kernel runs any guest thread on any host thread, so a part of a task cannot be pinned"
         raise Invalid(f'{cause}. Use "command", or another runtime.', path=("processes",))
     if task.ports:

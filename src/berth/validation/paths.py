@@ -8,7 +8,7 @@ from posixpath import basename
 from msgspec.structs import replace
 
 from berth.model.errors import FieldPath, Invalid
-from berth.model.spec.tasks import SCRATCH_STORE, SHARED_MEMORY, Mount, RuntimeName, TaskSpec
+from berth.model.spec.tasks import SCRATCH_STORE, SHARED_MEMORY, Mount, TaskSpec
 from berth.validation.wording import quoted
 
 _RESERVED_FOLDERS = ("/dev/", "/proc/", "/sys/", "/run/berth/")
@@ -21,17 +21,18 @@ _MAX_SCRATCH = 64
 _SCRATCH_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 
 
-def check_paths(task: TaskSpec, runtime: RuntimeName) -> TaskSpec:
+def check_paths(task: TaskSpec) -> TaskSpec:
+    own_root = task.runtime_can.own_root
     written: list[FieldPath] = [("files", name) for name in task.files]
     written += [("binaryFiles", name) for name in task.binary_files]
-    files = {field: _file_path(str(field[-1]), runtime, field) for field in written}
+    files = {field: _file_path(str(field[-1]), own_root, field) for field in written}
     if task.actor_file is not None:
-        files["actorFile",] = _file_path(task.actor_file, runtime, ("actorFile",))
+        files["actorFile",] = _file_path(task.actor_file, own_root, ("actorFile",))
     _check_files_apart(files)
-    mounts = tuple(_mount(mount, runtime, ("mounts", index)) for index, mount in enumerate(task.mounts))
-    scratch = _scratch(task.scratch, runtime)
+    mounts = tuple(_mount(mount, own_root, ("mounts", index)) for index, mount in enumerate(task.mounts))
+    scratch = _scratch(task.scratch, own_root)
     points: dict[FieldPath, str] = {("mounts", index, "path"): mount.path for index, mount in enumerate(mounts)}
-    _check_mounts_apart(points | {("scratch", name): path for name, path in scratch.items()}, files, runtime)
+    _check_mounts_apart(points | {("scratch", name): path for name, path in scratch.items()}, files, own_root)
     return replace(
         task,
         files={files["files", name]: text for name, text in task.files.items()},
@@ -39,7 +40,7 @@ def check_paths(task: TaskSpec, runtime: RuntimeName) -> TaskSpec:
         actor_file=files.get(("actorFile",)),
         mounts=mounts,
         scratch=scratch,
-        working_folder=None if task.working_folder is None else _working_folder(task.working_folder, runtime),
+        working_folder=None if task.working_folder is None else _working_folder(task.working_folder, own_root),
     )
 
 
@@ -51,13 +52,13 @@ def _base64(name: str, text: str) -> str:
         raise Invalid(f"this is not Base64. {hint}", path=("binaryFiles", name)) from None
 
 
-def _working_folder(written: str, runtime: RuntimeName) -> str | None:
+def _working_folder(written: str, own_root: bool) -> str | None:
     field = ("workingFolder",)
     path = _plain(written, field)
-    return (path if runtime is RuntimeName.PROCESS or not path else _absolute(written, path, field)) or None
+    return (_absolute(written, path, field) if own_root and path else path) or None
 
 
-def _scratch(folders: dict[str, str], runtime: RuntimeName) -> dict[str, str]:
+def _scratch(folders: dict[str, str], own_root: bool) -> dict[str, str]:
     if len(folders) > _MAX_SCRATCH:
         raise Invalid(f"there are {len(folders)} folders. Use {_MAX_SCRATCH} at most.", path=("scratch",))
     paths = {}
@@ -66,12 +67,12 @@ def _scratch(folders: dict[str, str], runtime: RuntimeName) -> dict[str, str]:
         if not _SCRATCH_NAME.fullmatch(name):
             hint = 'Use up to 63 small letters, digits, "-" and "_".'
             raise Invalid(f"{quoted(name)} cannot name a scratch folder. {hint}", path=field)
-        if runtime is RuntimeName.PROCESS:
-            paths[name] = _inner_path(written, runtime, field)
+        if not own_root:
+            paths[name] = _inner_path(written, own_root, field)
         elif _plain(written, field) == SHARED_MEMORY:
             paths[name] = SHARED_MEMORY
         else:
-            paths[name] = _absolute(written, _inner_path(written, runtime, field), field)
+            paths[name] = _absolute(written, _inner_path(written, own_root, field), field)
     return paths
 
 
@@ -83,7 +84,7 @@ def _absolute(written: str, path: str, field: FieldPath) -> str:
 
 def durable_path(written: str) -> str:
     field = ("durable",)
-    path = _absolute(written, _inner_path(written, RuntimeName.GVISOR, field), field)
+    path = _absolute(written, _inner_path(written, True, field), field)
     if any(reserved.startswith(f"{path}/") for reserved in _RESERVED_FOLDERS):
         hint = "Choose another, such as /workspace."
         raise Invalid(f"{quoted(written)} holds a folder that the sandbox provides. {hint}", path=field)
@@ -104,14 +105,14 @@ def _plain(written: str, field: FieldPath) -> str:
     raise Invalid(f"{quoted(written)} {problem}", path=field)
 
 
-def _inner_path(written: str, runtime: RuntimeName, field: FieldPath) -> str:
+def _inner_path(written: str, own_root: bool, field: FieldPath) -> str:
     """A path as the task sees it."""
     path = _plain(written, field)
     if path in ("", "/"):
         problem = "is all that the task has. Name something in it."
-    elif runtime is RuntimeName.PROCESS and path.startswith("/"):
+    elif not own_root and path.startswith("/"):
         problem = f"is absolute, but a process has only its working folder. Write {quoted(basename(path))}."
-    elif runtime is RuntimeName.PROCESS and path.partition("/")[0] == SCRATCH_STORE:
+    elif not own_root and path.partition("/")[0] == SCRATCH_STORE:
         problem = "is where Berth keeps scratch folders. Choose another."
     elif f"{path}/".startswith(_RESERVED_FOLDERS):
         problem = "is in a folder that the sandbox provides. Choose another, such as /app."
@@ -120,18 +121,18 @@ def _inner_path(written: str, runtime: RuntimeName, field: FieldPath) -> str:
     raise Invalid(f"{quoted(written)} {problem}", path=field)
 
 
-def _file_path(written: str, runtime: RuntimeName, field: FieldPath) -> str:
+def _file_path(written: str, own_root: bool, field: FieldPath) -> str:
     if written.rpartition("/")[2] in ("", "."):
         raise Invalid(f"{quoted(written)} names no file. End it with the file's name.", path=field)
-    return _inner_path(written, runtime, field)
+    return _inner_path(written, own_root, field)
 
 
-def _mount(mount: Mount, runtime: RuntimeName, field: FieldPath) -> Mount:
+def _mount(mount: Mount, own_root: bool, field: FieldPath) -> Mount:
     host = _plain(mount.host, (*field, "host"))
     if not host.startswith("/"):
         raise Invalid(f"{quoted(mount.host)} is not absolute. Write the whole path on the node.", path=(*field, "host"))
-    path = _inner_path(mount.path, runtime, (*field, "path"))
-    if runtime is not RuntimeName.PROCESS:
+    path = _inner_path(mount.path, own_root, (*field, "path"))
+    if own_root:
         _absolute(mount.path, path, (*field, "path"))
     elif mount.read_only:
         cause = "a process gets a link to the host's path, and a link cannot be read-only"
@@ -148,7 +149,7 @@ def _check_files_apart(paths: dict[FieldPath, str]) -> None:
             raise Invalid(f"{_as_written(field, paths)} {clash} {_as_written(before, paths)}. Rename one.", path=field)
 
 
-def _check_mounts_apart(points: dict[FieldPath, str], files: dict[FieldPath, str], runtime: RuntimeName) -> None:
+def _check_mounts_apart(points: dict[FieldPath, str], files: dict[FieldPath, str], own_root: bool) -> None:
     """Whatever Berth created below a mount would land on the host, and stay there after the task."""
     if not points:
         return
@@ -156,7 +157,7 @@ def _check_mounts_apart(points: dict[FieldPath, str], files: dict[FieldPath, str
     file_paths = set(files.values())
     for field, path in points.items():
         above = _lineage(path)[1:]
-        nested = runtime is RuntimeName.PROCESS and not mounted.keys().isdisjoint(above)
+        nested = not own_root and not mounted.keys().isdisjoint(above)
         if mounted[path] != field or nested or not file_paths.isdisjoint(above):
             raise Invalid(f"{quoted(path)} overlaps another mount or a file. Move one.", path=field)
     for field, path in files.items():

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from berth.model.errors import FieldPath, Invalid
 from berth.model.quantities import MEMORY, amount
-from berth.model.spec.tasks import Bounds, Outbound, RuntimeName, TaskSpec
+from berth.model.spec.tasks import Bounds, Outbound, TaskSpec
 from berth.validation.paths import durable_path
 from berth.validation.wording import described, quoted, within
 
@@ -66,9 +66,12 @@ def check_sandbox_fields(task: TaskSpec, suspends: bool) -> TaskSpec:
     if limit and set_aside and amount(MEMORY, limit) < amount(MEMORY, set_aside):
         cause = f"{quoted(limit)} is less than the {set_aside} that resources.memory sets aside"
         raise Invalid(f"{cause}. Raise this, or lower that.", path=("limits", "memory"))
-    for_sandboxes = {"outbound": task.outbound != Outbound(), "limits": replace(task.limits, memory=None) != Bounds()}
-    for field, asked in (for_actors | for_sandboxes).items():
-        if asked and task.runtime is not RuntimeName.GVISOR:
+    can = task.runtime_can
+    unmet = {field: asked and not can.isolated for field, asked in for_actors.items()}
+    unmet["outbound"] = task.outbound != Outbound() and not can.own_network
+    unmet["limits"] = replace(task.limits, memory=None) != Bounds() and not can.enforces_limits
+    for field, is_unmet in unmet.items():
+        if is_unmet:
             hint = "Write `runtime: gvisor`, or remove it."
             raise Invalid(f'the {task.runtime} runtime cannot honour "{field}". {hint}', path=(field,))
     for field, given in {"command": task.command, "processes": task.processes, "ready": task.ready}.items():

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from berth.model.errors import FieldPath, Invalid
 from berth.model.quantities import seconds
-from berth.model.spec.tasks import HOST_IMAGE, Probe, Reference, RuntimeName, TaskSpec
+from berth.model.runtimes import default_runtime
+from berth.model.spec.tasks import HOST_IMAGE, Probe, Reference, TaskSpec
 from berth.validation.companions import check_companions
 from berth.validation.cpus import check_pinning
 from berth.validation.paths import check_paths
@@ -32,22 +33,25 @@ def check_task(task: TaskSpec, *, suspends: bool = False, probed: bool = False) 
     with within(("task",)):
         if task.live and not probed:
             raise Invalid("only a Service or a Stream has a liveness probe. Remove it.", path=("live",))
-        check_one = partial(_check_one, suspends=suspends, runtime=task.runtime or _default_runtime(task, suspends))
-        return check_companions(check_one(task), check_one)
+        usual = default_runtime(
+            saved=suspends, on_host_image=task.image == HOST_IMAGE, has_image=task.image is not None
+        )
+        check_one = partial(_check_one, suspends=suspends)
+        return check_companions(check_one(replace(task, runtime=task.runtime or usual)), check_one)
 
 
-def _check_one(task: TaskSpec, suspends: bool, runtime: RuntimeName) -> TaskSpec:
+def _check_one(task: TaskSpec, suspends: bool) -> TaskSpec:
     """The rules for a task's own program, which hold for each of its companions too."""
     if suspends:
         _check_can_suspend(task)
     elif task.actor_file is not None:
         raise Invalid('only an ActorTemplate has "actorFile". Remove it.', path=("actorFile",))
-    task = check_sandbox_fields(replace(task, runtime=runtime, image=_image(task, runtime)), suspends)
+    task = check_sandbox_fields(replace(task, image=_image(task)), suspends)
     _check_program(task)
     _check_environment(task.env)
     _check_secrets_stay_off_commands(task)
     _check_podman_fields(task)
-    return check_paths(check_pinning(task), runtime)
+    return check_paths(check_pinning(task))
 
 
 def check_probe(probe: Probe) -> Probe:
@@ -72,33 +76,28 @@ def check_above_zero(durations: dict[str, str | None]) -> None:
             raise Invalid(f'"{text}" leaves no time. Write a duration above zero.', path=(field,))
 
 
-def _default_runtime(task: TaskSpec, suspends: bool) -> RuntimeName:
-    if suspends or task.image == HOST_IMAGE:
-        return RuntimeName.GVISOR
-    return RuntimeName.PROCESS if task.image is None else RuntimeName.PODMAN
-
-
 def _check_can_suspend(task: TaskSpec) -> None:
-    if task.runtime is RuntimeName.PODMAN:
+    if not task.runtime_can.saves_files:
         hint = "Write `runtime: gvisor`, which runs the same images."
-        raise Invalid(f"Podman cannot suspend an actor. {hint}", path=("runtime",))
+        raise Invalid(f"{str(task.runtime).title()} cannot suspend an actor. {hint}", path=("runtime",))
     if task.mounts:
         hint = 'Use "files", or put the data in the image.'
         raise Invalid(f"an actor's snapshot cannot hold a folder of the host. {hint}", path=("mounts",))
-    if task.api and task.runtime is RuntimeName.PROCESS:
+    if task.api and not task.runtime_can.isolated:
         cause = "a token ends with its attempt, and only a sandbox is handed a new one when it wakes"
         raise Invalid(f"{cause}. Remove it, or write `runtime: gvisor`.", path=("api",))
 
 
-def _image(task: TaskSpec, runtime: RuntimeName) -> str | None:
-    if runtime is RuntimeName.PODMAN and task.image in (None, HOST_IMAGE):
+def _image(task: TaskSpec) -> str | None:
+    can = task.runtime_can
+    if can.own_root and not can.host_image and task.image in (None, HOST_IMAGE):
         hint = f"Name one such as registry.example/app:1, or write `runtime: gvisor` for `image: {HOST_IMAGE}`."
-        raise Invalid(f"Podman needs an OCI image. {hint}", path=("image",))
+        raise Invalid(f"{str(task.runtime).title()} needs an OCI image. {hint}", path=("image",))
     if task.image is None:
-        return HOST_IMAGE if runtime is RuntimeName.GVISOR else None
-    if runtime is RuntimeName.PROCESS:
+        return HOST_IMAGE if can.host_image else None
+    if not can.own_root:
         hint = "Write `runtime: gvisor` or `runtime: podman`, or remove the image."
-        raise Invalid(f"the process runtime takes no image. {hint}", path=("image",))
+        raise Invalid(f"the {task.runtime} runtime takes no image. {hint}", path=("image",))
     if not (_IMAGE.fullmatch(task.image) and task.image.isprintable()):
         hint = f"Write {HOST_IMAGE}, a reference such as registry.example/app:1, or oci:/absolute/folder."
         raise Invalid(f"{quoted(task.image)} is not an image. {hint}", path=("image",))
@@ -175,7 +174,7 @@ def _check_secrets_stay_off_commands(task: TaskSpec) -> None:
 
 
 def _check_podman_fields(task: TaskSpec) -> None:
-    if task.runtime is not RuntimeName.PODMAN:
+    if not task.runtime_can.container_engine:
         if task.ports:
             hint = "Listen on $PORT, which the router reaches, or write `runtime: podman`."
             raise Invalid(f"only Podman maps ports. {hint}", path=("ports",))

@@ -8,7 +8,7 @@ from berth.core.status.explain import explain
 from berth.model.api.status import Reason, State
 from berth.model.names import Kind
 from berth.model.releases import RuntimeReleases, release_of
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from tests.sim.harness.cluster import AWAKE, document, task
 
 DEBIANS, OLD, NEW = "0.0~20240729.0", "release-20240729.0", "release-20260817.0"

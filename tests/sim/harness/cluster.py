@@ -11,7 +11,7 @@ from berth.model.cpus import Core
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, NodeInfo
 from berth.model.names import HOSTNAME_LABEL, Key, Kind
 from berth.model.quantities import amounts
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from tests.sim.harness import checks
 from tests.sim.harness.node import Node
 from tests.sim.harness.server import STORE_ID, Server

@@ -10,7 +10,7 @@ import pytest
 
 from berth.model.attempts import RestoreNeeds
 from berth.model.errors import Invalid, NotFound, Unavailable
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.server.nodes.snapshot_store import Vault
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import open_archive

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from berth.model.attempts import RestoreNeeds
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.snapshots import local
 from berth.snapshots.local import MANIFEST, Damaged, SnapshotFolder
 

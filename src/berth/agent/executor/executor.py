@@ -25,7 +25,6 @@ from berth.model.cpus import CpuLayout
 from berth.model.link.calls import Inventory
 from berth.model.link.messages import NodeProblem
 from berth.model.quantities import seconds
-from berth.model.spec.tasks import RuntimeName
 from berth.net.addresses import LOOPBACK, ServerAddress
 from berth.router.errors import HttpError
 from berth.router.upstream.guest import GUEST_FAILED
@@ -112,7 +111,7 @@ class Executor:
         if launch.restore:
             await self.storage.fetch(launch.restore)
         runtime, complete = self._launches.runtime_of(launch), await self._complete(launch)
-        async with nullcontext() if launch.actor or launch.task.image or launch.task.init else self._starting:
+        async with nullcontext() if launch.can_checkpoint or launch.task.image or launch.task.init else self._starting:
             return await runtime.start(complete)
 
     async def _complete(self, launch: Launch) -> Launch:
@@ -229,5 +228,5 @@ class Executor:
 
 def _forwarded_hosts(launch: Launch) -> list[str]:
     """Only a sandbox has no way of its own to the server."""
-    to_api = [API] if launch.task.api and launch.runtime is RuntimeName.GVISOR else []
+    to_api = [API] if launch.task.api and launch.task.runtime_can.own_network else []
     return [key.host for key in launch.services_needed] + to_api

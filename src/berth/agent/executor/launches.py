@@ -5,7 +5,7 @@ from berth.agent.runtimes.base import Runtime
 from berth.agent.storage import logs
 from berth.model.api.streams import KEY_VARIABLE
 from berth.model.attempts import Launch
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 
 _ISSUED_BY_BERTH = {"BERTH_TOKEN", KEY_VARIABLE}
 

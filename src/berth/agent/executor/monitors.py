@@ -71,7 +71,7 @@ class Monitors:
 
         wanted = ((readiness, launch.task.ready), (liveness, launch.task.live))
         self._probing[attempt] = [self._all.start(follow(probe)) for follow, probe in wanted if probe]
-        if launch.worker:
+        if launch.sampled:
             self._probing[attempt].append(self._all.start(heartbeats()))
 
     def stop_probing(self, attempt: str) -> list[asyncio.Task[None]]:

@@ -10,7 +10,7 @@ from berth.model.api.streams import Sample
 from berth.model.attempts import Address, Ending, Progress, Snapshot
 from berth.model.link.messages import Artifact, NodeProblem, ServerFrame
 from berth.model.releases import RuntimeReleases
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 
 
 class Recovered(Struct, frozen=True):

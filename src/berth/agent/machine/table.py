@@ -74,7 +74,7 @@ class TaskTable:
         others = (other for other in self.tasks.values() if other is not task and other.entry.launch)
         if self._context.leaving:
             return task.phase is Phase.RUNNING and any(_stops_before(other, task) for other in others)
-        return task.launch.service is not None and any(_goes_before(other, task) for other in others)
+        return task.launch.restarts_on_node and any(_goes_before(other, task) for other in others)
 
 
 def _stops_before(other: Task, task: Task) -> bool:
@@ -82,10 +82,10 @@ def _stops_before(other: Task, task: Task) -> bool:
 
 
 def _goes_before(other: Task, task: Task) -> bool:
-    service, key = task.launch.service, other.launch.workload
+    key = other.launch.workload
     if key == task.launch.workload:
         # The server gave this one up while the node was away, and it may still hold the service's files or ports.
-        return bool(service and service.pinned) and other.phase is Phase.STOPPING and task.entry.restarts == 0
+        return task.launch.fixed_to_node and other.phase is Phase.STOPPING and task.entry.restarts == 0
     if task.entry.restarts and key in task.launch.after:
         return other.phase in (Phase.STARTING, Phase.STOPPING) or other.restart_at is not None
     return False

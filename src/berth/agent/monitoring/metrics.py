@@ -14,7 +14,7 @@ class AgentMetrics:
         self._waking: dict[str, Tier] = {}
 
     def starting(self, launch: Launch) -> None:
-        if not (launch.actor and launch.routed):
+        if not launch.wakes_on_request:
             return
         if launch.restore is None:
             self._waking[launch.attempt] = Tier.FRESH

@@ -33,7 +33,7 @@ class Target(Struct, frozen=True):
             return  # Its start has waited for its guest, and nothing else need listen.
         while not await self.passes(probe or Probe(tcp=True)):
             waited_s = uptime() - began
-            if probe is None and waited_s > (ACTOR_GRACE_S if self.launch.actor else SERVICE_GRACE_S):
+            if probe is None and waited_s > (ACTOR_GRACE_S if self.launch.evictable else SERVICE_GRACE_S):
                 return
             # A twentieth of the time so far: quick for a quick program, and cheap for a slow one.
             await asyncio.sleep(min(MAX_PAUSE_S, max(0.002, waited_s / 20)))

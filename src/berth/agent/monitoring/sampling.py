@@ -30,7 +30,7 @@ _PROPORTIONAL_KB = re.compile(rb"^Pss: +([0-9]+)", re.MULTILINE)
 
 async def samples(launch: Launch, address: Address, pids: Callable[[], Set[int]]) -> AsyncIterator[Sample]:
     """One for each heartbeat. They end when the worker is hung."""
-    heartbeat = launch.worker.heartbeat if launch.worker else None
+    heartbeat = launch.heartbeat
     port = address.port if address.host == LOOPBACK else 0  # A sandbox's port is not one of its node's.
     before: tuple[float, float, Figures] | None = None
     while figures := await _next_heartbeat(heartbeat, address) if heartbeat else Figures():

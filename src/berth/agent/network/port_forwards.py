@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from berth.agent.network.api_relay import ApiRelay
-from berth.agent.runtimes.gvisor.network.redirect import LoopbackRedirect
+from berth.agent.runtimes.base import Redirect
 from berth.model.link.messages import Endpoint, NodeProblem
 from berth.model.names import Key, variable_prefix
 from berth.net.addresses import LOOPBACK
@@ -67,7 +67,7 @@ def variables_for(service: Key, port: int) -> dict[str, str]:
 
 class PortForwards:
     def __init__(
-        self, router: Router, api: ApiRelay, folder: Path, bind_host: str, redirect: LoopbackRedirect | None = None
+        self, router: Router, api: ApiRelay, folder: Path, bind_host: str, redirect: Redirect | None = None
     ) -> None:
         """`redirect` is for a node that runs sandboxes."""
         self.remote: dict[str, list[Endpoint]] = {}

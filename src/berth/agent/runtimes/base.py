@@ -11,6 +11,7 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Sequence, Set
 from contextlib import suppress
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -28,9 +29,18 @@ class Exit(Struct, frozen=True):
     """The limit that it was killed for exceeding: OUT_OF_MEMORY, TOO_MANY_PROCESSES or OUT_OF_DISK."""
 
 
+class Redirect(Protocol):
+    """Firewall rules by which tasks in a network of their own reach the node's port forwards."""
+
+    async def ensure(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Runtime(ABC):
     noun: str
     """What it runs a task as, for messages: "sandbox"."""
+    redirect: Redirect | None = None
 
     @abstractmethod
     async def start(self, launch: Launch) -> Address:

@@ -5,6 +5,7 @@ from pathlib import Path
 from berth.agent.host import NodeHome
 from berth.agent.linux import cgroups
 from berth.agent.linux.delegation import own_cgroup_for_tasks
+from berth.agent.linux.disk import names_in
 from berth.agent.linux.processes import become_reaper
 from berth.agent.linux.spawn import set_close_on_exec
 from berth.agent.runtimes.base import Runtime
@@ -12,9 +13,10 @@ from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.runtimes.common.ports import Ports
 from berth.agent.runtimes.doctor import examine
 from berth.agent.runtimes.gvisor.runtime import GvisorRuntime
+from berth.agent.runtimes.gvisor.sandbox.sandbox import sandboxes_folder
 from berth.agent.runtimes.podman.runtime import PodmanRuntime
 from berth.agent.runtimes.process.runtime import ProcessRuntime
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 
 
 def open_runtimes(
@@ -37,3 +39,8 @@ def open_runtimes(
         runtimes[RuntimeName.PODMAN] = PodmanRuntime(home, parent, ports, assigner)
     reasons = {RuntimeName.GVISOR: findings.why_not_gvisor, RuntimeName.PODMAN: findings.why_not_podman}
     return runtimes, {name: reason for name, reason in reasons.items() if reason}
+
+
+def has_spares(home: NodeHome) -> bool:
+    """Whether a runtime has left anything on the host that it made ahead of need, and so is in no journal."""
+    return bool(names_in(sandboxes_folder(home)))

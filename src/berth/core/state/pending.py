@@ -12,7 +12,7 @@ from typing import NamedTuple
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending
 from berth.model.names import Key
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.model.spec.workloads import Closeness
 
 

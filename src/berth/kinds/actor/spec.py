@@ -7,9 +7,10 @@ from msgspec import Meta
 
 from berth.model.errors import FieldPath
 from berth.model.names import DEFAULT_POOL, PYTHON_TEMPLATE
+from berth.model.runtimes import RuntimeName
 from berth.model.spec.fields import DurationOrNever, Name, Priority, Spec
 from berth.model.spec.manifests import Manifest, Metadata
-from berth.model.spec.tasks import HOST_IMAGE, Bounds, Outbound, RuntimeName, TaskSpec
+from berth.model.spec.tasks import HOST_IMAGE, Bounds, Outbound, TaskSpec
 from berth.model.spec.workloads import Access, Recovery
 
 DEFAULT_WARM, MAX_WARM = 2, 64
@@ -54,7 +55,7 @@ class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
     @property
     def warm_instances(self) -> int:
         """A task with CPU pools must have its cores before its first step, and they come with its attempt."""
-        if self.task.runtime is not RuntimeName.GVISOR or self.task.cpu_pools:
+        if not self.task.runtime_can.saves_memory or self.task.cpu_pools:
             return 0
         return DEFAULT_WARM if self.warm is None else self.warm
 

@@ -26,8 +26,8 @@ from berth.model.errors import Invalid
 from berth.model.link.messages import FromNode, Hello, NodeFrame, NodeInfo, Orders, Report, Reports, Want
 from berth.model.names import DEPENDABLE, HOSTNAME_LABEL
 from berth.model.quantities import CPU, DEFAULT_TASKS, TASKS, amounts
+from berth.model.runtimes import RuntimeName
 from berth.model.spec.manifests import Manifest
-from berth.model.spec.tasks import RuntimeName
 
 MAX_ROUNDS = 10_000
 """Of stopping victims and scheduling again, after one apply."""

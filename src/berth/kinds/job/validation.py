@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from berth.kinds.job.spec import CronJob, CronJobSpec, Group, Job, JobSpec
 from berth.model.errors import Invalid
-from berth.model.spec.tasks import RuntimeName
 from berth.model.spec.workloads import Closeness
 from berth.validation.labels import check_key
 from berth.validation.rules import Rules, check_dependencies
@@ -48,7 +47,7 @@ def check_job(spec: JobSpec) -> JobSpec:
         raise Invalid('this field is missing. Add it, or "groups" if the members differ.', path=("task",))
     check_above_zero({"timeLimit": spec.time_limit})
     for path, task in spec.tasks.items():
-        if spec.on_preemption == "checkpoint" and task.runtime is not RuntimeName.GVISOR:
+        if spec.on_preemption == "checkpoint" and not task.runtime_can.saves_memory:
             hint = "Write `runtime: gvisor`, or `onPreemption: restart`."
             raise Invalid(f"the {task.runtime} runtime cannot checkpoint a job. {hint}", path=(*path, "runtime"))
         if spec.on_preemption == "checkpoint" and task.api:

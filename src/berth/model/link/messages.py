@@ -15,7 +15,7 @@ from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Progress
 from berth.model.cpus import Core, CpuLayout
 from berth.model.link.metrics import NodeMetrics
 from berth.model.releases import RuntimeReleases
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.model.timeouts import stretched
 
 PROTOCOL = 3

@@ -1,10 +1,10 @@
 """The task, which every workload runs: as a user writes it, and as a node is given it."""
 
-from enum import StrEnum
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from berth.model.runtimes import CAPABILITIES, Capabilities, RuntimeName
 from berth.model.spec.fields import Duration, Name, Port, Resources, Spec
 
 HOST_IMAGE = "host"
@@ -12,12 +12,6 @@ OWN_NETWORK = "--network=slirp4netns"
 SHARED_MEMORY = "/dev/shm"
 SCRATCH_STORE = ".berth-scratch"
 """In a plain process's working folder."""
-
-
-class RuntimeName(StrEnum):
-    PROCESS = "process"
-    GVISOR = "gvisor"
-    PODMAN = "podman"
 
 
 class Probe(Spec, frozen=True, kw_only=True):
@@ -124,13 +118,18 @@ class Program(Spec, frozen=True, kw_only=True):
     """A folder. An actor that has one keeps just that when it is suspended, and starts anew when it wakes."""
 
     @property
+    def runtime_can(self) -> Capabilities:
+        """Until the manifest reader has named a runtime, only what a plain process can."""
+        return CAPABILITIES[self.runtime or RuntimeName.PROCESS]
+
+    @property
     def memory_limit(self) -> str | None:
         return self.limits.memory or self.resources.get("memory")
 
     @property
     def has_own_network(self) -> bool:
         """If so, its `PORT` is none of the node's."""
-        return self.runtime is RuntimeName.GVISOR or OWN_NETWORK in self.podman_options
+        return self.runtime_can.own_network or OWN_NETWORK in self.podman_options
 
     @property
     def commands(self) -> tuple[tuple[str, ...], ...]:

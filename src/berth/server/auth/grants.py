@@ -9,7 +9,7 @@ from berth.model.api.status import HELD_BY_ANOTHER, NodeStatus, Object, moment
 from berth.model.errors import Forbidden
 from berth.model.names import Key, Kind, Trait
 from berth.model.spec.manifests import Manifest
-from berth.model.spec.tasks import CompanionSpec, RuntimeName, TaskSpec
+from berth.model.spec.tasks import CompanionSpec, TaskSpec
 
 # The ways in which Podman and skopeo name an image that is on the host, and not in a registry.
 _HOST_TRANSPORTS = tuple(
@@ -117,11 +117,9 @@ def _powers_used(manifest: Manifest) -> Iterator[tuple[Power, str]]:
 
 
 def _powers_of_task(task: TaskSpec) -> Iterator[tuple[Power, str]]:
-    if task.runtime is RuntimeName.PODMAN:
-        yield Power.PODMAN, "the podman runtime"
-    elif task.runtime is not RuntimeName.GVISOR:
-        yield Power.PROCESS, "the process runtime"
-    if task.podman_options and task.runtime is not RuntimeName.PODMAN:
+    if power := task.runtime_can.power:
+        yield power, f"the {task.runtime} runtime"
+    if task.podman_options and power is not Power.PODMAN:
         yield Power.PODMAN, "podmanOptions"
     programs: list[TaskSpec | CompanionSpec] = [task, *task.init, *task.companions]
     if any(each.mounts for each in programs):

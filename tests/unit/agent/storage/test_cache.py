@@ -10,7 +10,7 @@ import pytest
 from berth.agent.storage.cache import SnapshotCache
 from berth.core.snapshots import replication
 from berth.model.attempts import RestoreNeeds
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.server.api.routes import snapshots as routes
 from berth.server.nodes.snapshot_store import Vault
 from berth.snapshots.archive import FolderArchive

@@ -21,7 +21,7 @@ from berth.core.events import SnapshotCopied, StoreDiscarded
 from berth.model.api.status import Reason
 from berth.model.attempts import RestoreNeeds
 from berth.model.link.messages import SNAPSHOT, Artifact
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.server.api.routes import snapshots as routes
 from berth.server.nodes import snapshot_store
 from berth.snapshots import archive, transfer_format

@@ -12,7 +12,7 @@ from berth.formats.native import read_documents
 from berth.kinds.actor.record import ActorRecord
 from berth.model.api.access import Role
 from berth.model.link import calls
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.router.errors import HttpError
 from berth.server.api.routes import guests
 from berth.server.auth.grants import Grant

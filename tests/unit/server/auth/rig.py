@@ -14,7 +14,7 @@ from berth.agent.machine.events import FrameArrived, LinkOpened
 from berth.client import Client
 from berth.model.attempts import Address
 from berth.model.link.messages import Hello, NodeFrame, NodeInfo, Orders, Welcome
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.net.addresses import ServerAddress
 from berth.server.app import ServerSettings, running_server
 

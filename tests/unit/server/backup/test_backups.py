@@ -13,7 +13,7 @@ from berth.formats.native import read_documents
 from berth.kinds.actor.record import ActorRecord
 from berth.model.attempts import RestoreNeeds
 from berth.model.errors import Conflict, Invalid, Unavailable
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.server.auth.authority import Authority
 from berth.server.backup import create, file_format
 from berth.server.backup.file_format import Keys

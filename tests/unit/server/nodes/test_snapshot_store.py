@@ -5,7 +5,7 @@ from types import SimpleNamespace as Stub
 from unittest.mock import AsyncMock
 
 from berth.model.attempts import RestoreNeeds
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.server.nodes.snapshot_store import Vault
 from berth.snapshots.archive import FolderArchive
 from berth.snapshots.local import SnapshotFolder

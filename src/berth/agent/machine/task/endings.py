@@ -22,7 +22,7 @@ def exited(entry: Entry, event: Exited) -> Ending:
         return Ending(Reason.OUT_OF_MEMORY, _with_output(text, event.output), event.code)
     if event.code is None:
         return Ending(Reason.HOST_ERROR, "It was killed from outside, or its machine restarted.")
-    if event.code == 0 and entry.launch.actor is None:
+    if event.code == 0 and not entry.launch.evictable:
         return Ending(Reason.COMPLETED, "It exited with code 0.", 0)
     text = f"It exited with code {event.code}"
     if 128 < event.code < 192:
@@ -51,8 +51,8 @@ def start_timed_out(launch: Launch, address: Address | None, event: ActionCancel
 
 
 def unhealthy(launch: Launch, event: LivenessFailed) -> Ending:
-    if event.heartbeat and launch.worker and launch.worker.heartbeat:
-        text = f"It is hung: it gave no heartbeat for {launch.worker.heartbeat.timeout}."
+    if event.heartbeat and launch.heartbeat:
+        text = f"It is hung: it gave no heartbeat for {launch.heartbeat.timeout}."
     else:
         assert launch.task.live
         text = f"Its liveness probe failed {launch.task.live.failures} times."

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from berth.agent.machine.context import Context
 from berth.agent.machine.effects import CloseRoute, HoldRoute, OpenRoute
 from berth.agent.machine.entries import Entry
-from berth.model.attempts import Address, Guard, Launch, Phase
+from berth.model.attempts import Address, Launch, Phase
 
 
 class RouteState(Enum):
@@ -19,7 +19,7 @@ class Route:
     def __init__(self, context: Context, launch: Launch | None) -> None:
         self._context = context
         self.host = launch.workload.host if launch and launch.routed else None
-        self._exclusive = bool(launch and launch.actor)
+        self._exclusive = bool(launch and launch.single_writer)
         self._state = RouteState.CLOSED
 
     def update(self, entry: Entry, address: Address | None, *, gone: bool) -> None:
@@ -29,9 +29,8 @@ class Route:
         self._state, launch = state, entry.launch
         match state:
             case RouteState.OPEN:
-                guard = launch.actor.guard if launch.actor else Guard()
                 booting = self._exclusive and not (launch.restores_memory or launch.task.ready or launch.task.passive)
-                self._context.emit(OpenRoute(self.host, entry.attempt, address, self._exclusive, guard, booting))
+                self._context.emit(OpenRoute(self.host, entry.attempt, address, self._exclusive, launch.guard, booting))
             case RouteState.HELD:
                 self._context.emit(HoldRoute(self.host, entry.attempt))
             case RouteState.CLOSED:

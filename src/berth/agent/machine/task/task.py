@@ -356,7 +356,7 @@ class Task:
                 self._context.emit(effects.SetFrozen(self.launch, frozen))
 
     def _start_monitoring(self) -> None:
-        wanted = self.phase is Phase.RUNNING and (self.launch.service or self.launch.worker)
+        wanted = self.phase is Phase.RUNNING and self.launch.replicated
         if wanted and self.execution.address and not self.execution.monitored:
             self.execution.monitored = True
             self._context.emit(effects.Monitor(self.launch, self.execution.address, ready=not self.entry.unready))
@@ -375,4 +375,4 @@ class Task:
 
 def _must_prove_ready(launch: Launch) -> bool:
     """Memory that was ready when it was saved is ready when it is restored."""
-    return not launch.restores_memory and bool(launch.actor or launch.service or launch.worker or launch.task.ready)
+    return not launch.restores_memory and bool(launch.long_running or launch.replicated or launch.task.ready)

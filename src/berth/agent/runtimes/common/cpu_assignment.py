@@ -18,7 +18,6 @@ from berth.agent.linux.cgroups import CPUSET, Cgroup
 from berth.model.attempts import Launch
 from berth.model.cpus import VARIABLES, CpuLayout, Cpus, Pin, show_cpus
 from berth.model.link.messages import NodeProblem
-from berth.model.spec.tasks import RuntimeName
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ class CpuAssigner:
         return frozenset(pin.exclusive) or self._default
 
     def variables(self, launch: Launch, part: int | None = None) -> dict[str, str]:
-        if launch.pinning is None or (launch.actor and launch.runtime is RuntimeName.GVISOR):
+        if launch.pinning is None or (launch.evictable and launch.task.runtime_can.saves_memory):
             return {}
         pin = launch.pinning.whole if part is None else launch.pinning.parts[part]
         parts = {"exclusive": show_cpus(pin.exclusive), "shared": show_cpus(self._shared if pin.shared_millis else ())}

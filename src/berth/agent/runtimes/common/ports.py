@@ -30,7 +30,7 @@ class Ports:
 
 async def require_unused(launch: Launch, port: int) -> None:
     """Whoever already listens at a service's own port would pass its probes and take its requests."""
-    if not launch.service or port != chosen_port(launch.task):
+    if not launch.restarts_on_node or port != chosen_port(launch.task):
         return
     # A trial bind would also be refused for the closed connections of the replica before, which harm nothing.
     try:

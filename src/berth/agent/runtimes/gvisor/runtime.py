@@ -19,6 +19,7 @@ from berth.agent.runtimes.gvisor.images.host_files import UNUSED_AFTER_S, HostFi
 from berth.agent.runtimes.gvisor.images.store import OciImages
 from berth.agent.runtimes.gvisor.network.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.network.namespace import numbers_in_use
+from berth.agent.runtimes.gvisor.network.redirect import LoopbackRedirect
 from berth.agent.runtimes.gvisor.releases import risks
 from berth.agent.runtimes.gvisor.releases.runsc import Releases
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox, Shared
@@ -27,7 +28,7 @@ from berth.agent.runtimes.gvisor.start.planner import Planner
 from berth.agent.runtimes.gvisor.start.starter import Starter
 from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.releases import RuntimeReleases
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread, uninterrupted
 
@@ -38,6 +39,7 @@ class GvisorRuntime(Runtime):
     def __init__(self, home: NodeHome, cgroups: Cgroup, runsc: Path, assigner: CpuAssigner) -> None:
         self._home = home = replace(home, folder=home.folder.resolve())
         self._cgroups = cgroups
+        self.redirect = LoopbackRedirect(home.installation)
         self._folder = home.folder / RuntimeName.GVISOR
         self._snapshots = SnapshotFolder(home.snapshots)
         self._images = OciImages(self._folder / "images")

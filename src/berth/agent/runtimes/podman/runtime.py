@@ -24,7 +24,7 @@ from berth.agent.runtimes.podman.network import Network, inside_addresses, needs
 from berth.agent.runtimes.podman.tool import ATTEMPT_LABEL, INSTALLATION_LABEL, Podman, has_slirp, ulimit_options
 from berth.model.attempts import Address, Launch
 from berth.model.cpus import VARIABLES
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.net.addresses import LOOPBACK
 
 

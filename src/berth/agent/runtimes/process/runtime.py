@@ -31,7 +31,7 @@ from berth.agent.runtimes.process.supervisor import let_run, signal_group, spawn
 from berth.agent.runtimes.process.task import HELPERS, ProcessTask, Record, account_for
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, Snapshot
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.net.addresses import LOOPBACK
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread, uninterrupted

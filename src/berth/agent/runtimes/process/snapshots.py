@@ -7,7 +7,7 @@ from berth.agent.linux.spawn import run
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.process.task import ProcessTask
 from berth.model.attempts import RestoreNeeds, Snapshot
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread
 

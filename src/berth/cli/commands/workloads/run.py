@@ -18,7 +18,7 @@ from berth.formats.native import read_documents, write_document
 from berth.model.errors import BerthError, NotFound
 from berth.model.names import API_VERSION, Key, Kind
 from berth.model.quantities import CPU, MEMORY, NVIDIA_GPU
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.validation.wording import quoted
 
 

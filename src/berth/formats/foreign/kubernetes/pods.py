@@ -11,7 +11,8 @@ from berth.formats.foreign.kubernetes.resources import pools_in, read_amount, re
 from berth.formats.foreign.view import View
 from berth.model.errors import FieldPath
 from berth.model.quantities import MEMORY
-from berth.model.spec.tasks import OWN_NETWORK, RuntimeName
+from berth.model.runtimes import RuntimeName
+from berth.model.spec.tasks import OWN_NETWORK
 from berth.validation.wording import quoted
 
 _RUNTIMES = {

@@ -21,7 +21,7 @@ from berth.model.api.access import Power, Role
 from berth.model.api.status import Reason
 from berth.model.errors import BerthError, Forbidden, Invalid, NotFound, Unavailable
 from berth.model.names import Key, Kind
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.model.timeouts import stretched
 from berth.net.sockets import keep_alive
 from berth.server.api.table import BYTES, JSON, Count, Query, Request, Stream, route

@@ -27,7 +27,7 @@ from berth.agent.runtimes.registry import open_runtimes
 from berth.cli.commands.cluster.host import setup
 from berth.model.errors import BerthError
 from berth.model.releases import how_to_get, release_of
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 
 PINNED, DEBIANS = f"release-{runsc.PINNED_RELEASE}", "0.0~20240729.0"
 

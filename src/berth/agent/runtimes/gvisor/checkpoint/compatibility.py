@@ -17,7 +17,7 @@ from berth.agent.runtimes.common.tasks import unfit
 from berth.agent.runtimes.gvisor.bundle.spec import MAIN_KEY
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Record
 from berth.model.attempts import RestoreNeeds, Snapshot
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 
 _Stamps = dict[str, tuple[int, int]]
 _STAMPS = "host-files.json"

@@ -16,7 +16,7 @@ from berth.agent.runtimes.gvisor.images.host_files import HostFilePool
 from berth.agent.runtimes.gvisor.sandbox.containers import Pod
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.model.attempts import Launch, RestoreNeeds, Snapshot
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.model.timeouts import stretched
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread, uninterrupted

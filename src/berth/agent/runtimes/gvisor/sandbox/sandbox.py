@@ -37,7 +37,7 @@ from berth.agent.runtimes.gvisor.sandbox.kernel import Kernel
 from berth.agent.runtimes.gvisor.sandbox.limit_monitor import LimitMonitor
 from berth.agent.runtimes.gvisor.sandbox.resources import Resources
 from berth.model.attempts import Launch
-from berth.model.spec.tasks import RuntimeName
+from berth.model.runtimes import RuntimeName
 from berth.system.cancellation import in_thread
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap.sh")

@@ -16,7 +16,8 @@ from berth.agent.runtimes.gvisor.images.store import Image, OciImages
 from berth.agent.runtimes.gvisor.releases.runsc import Releases, Runsc
 from berth.model.attempts import Launch, Snapshot
 from berth.model.errors import BerthError
-from berth.model.spec.tasks import HOST_IMAGE, RuntimeName
+from berth.model.runtimes import RuntimeName
+from berth.model.spec.tasks import HOST_IMAGE
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread
 
