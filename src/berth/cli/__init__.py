@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from berth.cli.render.output import complain
+from berth.cli.render.output import print_error
 from berth.model.errors import BerthError
 from berth.model.names import suggestion
 from berth.model.version import VERSION
@@ -91,7 +91,7 @@ def run(arguments: list[str]) -> int:
         return error.exit_code
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
-        complain(error.format_message() + (f" See `{context.command_path} --help`." if context else ""))
+        print_error(error.format_message() + (f" See `{context.command_path} --help`." if context else ""))
         return error.exit_code
     except Exception as error:
         if os.environ.get("BERTH_DEBUG") == "1":
@@ -101,8 +101,8 @@ def run(arguments: list[str]) -> int:
 
 def _report(error: Exception) -> int:
     if isinstance(error, BerthError):
-        complain(error.message)
+        print_error(error.message)
         return error.exit_code
     what = str(error) if isinstance(error, OSError) else f"Berth has a bug: {error!r}"
-    complain(f"{what}. BERTH_DEBUG=1 shows where it happened.")
+    print_error(f"{what}. BERTH_DEBUG=1 shows where it happened.")
     return 1

@@ -19,7 +19,7 @@ import uvloop
 from berth.agent.app import AgentSettings, running_agent, usual_name
 from berth.agent.linux.systemd import is_shutting_down
 from berth.agent.runner import Runner
-from berth.cli.daemon.systemd import Supervisor
+from berth.cli.daemon.systemd import SystemdNotifier
 from berth.cli.render.output import note
 from berth.model.api.access import Role
 from berth.model.errors import BerthError, Unavailable
@@ -75,14 +75,14 @@ async def _serve(
     leave_at_once: bool,
     tell: Callable[[str], None],
 ) -> None:
-    supervisor = Supervisor()
+    notifier = SystemdNotifier()
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with asyncio.TaskGroup() as tasks, AsyncExitStack() as stack:
-        for chore in (heap.keep_trimmed(), heap.keep_collected()):
-            stack.callback(tasks.create_task(chore).cancel)
+        for upkeep in (heap.keep_trimmed(), heap.keep_collected()):
+            stack.callback(tasks.create_task(upkeep).cancel)
         if server and isinstance(server.database, str):
             address = await stack.enter_async_context(running_replica(server, tasks))
             tell(f"The API is at {address}. State is in {describe(server.database)}.")
@@ -91,11 +91,11 @@ async def _serve(
             servers, token = [services.local_address], services.tokens.lend(Role.AGENT)
             tell(f"The API is at {services.address}. State is in {server.folder}.")
         if agent is None:
-            stack.callback(tasks.create_task(supervisor.attend()).cancel)
+            stack.callback(tasks.create_task(notifier.run()).cancel)
             await signals.get()
             return
         runner, node = await stack.enter_async_context(running_agent(agent, servers, token, tasks))
-        for work in (_greet(runner, node, tell), supervisor.attend()):
+        for work in (_announce_ready(runner, node, tell), notifier.run()):
             stack.callback(tasks.create_task(work).cancel)
         if leave_at_once or await _unless_finished(runner, _is_told_to_leave(signals)):
             if server and _is_on_hold(services.control):
@@ -106,14 +106,14 @@ async def _serve(
                 # Its own server is moments away, and should hear how each task ended.
                 await _unless_finished(runner, runner.joined.wait())
             runner.leave()
-            await _unless_finished(runner, _impatience(signals))
+            await _unless_finished(runner, _second_signal(signals))
 
 
 async def _is_told_to_leave(signals: asyncio.Queue[signal.Signals]) -> bool:
     return await signals.get() is signal.SIGINT or await in_thread(is_shutting_down)
 
 
-async def _impatience(signals: asyncio.Queue[signal.Signals]) -> None:
+async def _second_signal(signals: asyncio.Queue[signal.Signals]) -> None:
     """Returns at a signal that is not the machine's own, as it shuts down."""
     await signals.get()
     while await in_thread(is_shutting_down):
@@ -140,7 +140,7 @@ async def _unless_finished(runner: Runner, work: Awaitable[T]) -> T | None:
         task.cancel()
 
 
-async def _greet(runner: Runner, node: NodeInfo, tell: Callable[[str], None]) -> None:
+async def _announce_ready(runner: Runner, node: NodeInfo, tell: Callable[[str], None]) -> None:
     await runner.joined.wait()
     tell(f'Node "{node.name}" is ready, with {", ".join(sorted(node.runtimes))}. The router is at {node.router}.')
     for runtime, why in node.missing_runtimes.items():

@@ -5,10 +5,10 @@ import os
 import socket
 from contextlib import suppress
 
-BEATS_PER_WATCH = 4
+PINGS_PER_PERIOD = 4
 
 
-class Supervisor:
+class SystemdNotifier:
     def __init__(self) -> None:
         # Out of the environment, or Podman and tasks would speak in this process's name.
         self._address = os.environ.pop("NOTIFY_SOCKET", "")
@@ -16,14 +16,14 @@ class Supervisor:
         os.environ.pop("WATCHDOG_PID", None)
         self._watch_s = int(watch_us) / 1e6 if watch_us.isdecimal() else 0
 
-    async def attend(self) -> None:
+    async def run(self) -> None:
         """From the end of the start, until cancelled."""
-        self._say(b"READY=1")
+        self._notify(b"READY=1")
         while self._watch_s:
-            await asyncio.sleep(self._watch_s / BEATS_PER_WATCH)
-            self._say(b"WATCHDOG=1")
+            await asyncio.sleep(self._watch_s / PINGS_PER_PERIOD)
+            self._notify(b"WATCHDOG=1")
 
-    def _say(self, state: bytes) -> None:
+    def _notify(self, state: bytes) -> None:
         if self._address:
             address = "\0" + self._address[1:] if self._address.startswith("@") else self._address
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as notices:

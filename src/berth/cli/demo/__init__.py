@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
+from berth.cli.demo.cluster import demo_cluster
 from berth.cli.demo.manifests import example_documents
-from berth.cli.demo.stage import staged
 from berth.cli.demo.tour import Tour
 from berth.cli.render.output import as_yaml, say
 
@@ -40,8 +40,8 @@ def demo(actors: int, manifest: bool) -> None:
                 say(f"   {check.name}: {check.detail} {check.mend or ''}".rstrip())
         say("What is lost: the sandbox, and a sleeping actor's memory. It keeps only its working folder.")
         say(f"To get gVisor, run `{_berth()} setup` and then this demo as root, on Linux.")
-    with staged() as stage:
-        Tour(stage, actors=actors, gvisor=host.gvisor).run()
+    with demo_cluster() as cluster:
+        Tour(cluster, actors=actors, gvisor=host.gvisor).run()
     _show_steps(gvisor=host.gvisor)
 
 

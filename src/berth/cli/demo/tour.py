@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 
 import click
 
+from berth.cli.demo.cluster import DemoCluster
 from berth.cli.demo.manifests import POOL, TEMPLATE, TICKER, counter_documents, ticker_documents
 from berth.cli.demo.memory import task_sizes
-from berth.cli.demo.stage import Stage
 from berth.cli.render.output import Table, say
 from berth.client import Json
 from berth.kinds.cells import size
@@ -35,18 +35,26 @@ _TICKS_TO_NOTICE = 50
 
 
 class Tour:
-    def __init__(self, stage: Stage, *, actors: int, gvisor: bool) -> None:
-        self._stage = stage
+    def __init__(self, cluster: DemoCluster, *, actors: int, gvisor: bool) -> None:
+        self._cluster = cluster
         self._actors = [f"c{number}" for number in range(1, actors + 1)]
         self._gvisor = gvisor
-        self._client = stage.connect()
+        self._client = cluster.connect()
         self._router = urlsplit(self._client.status()["router"]).netloc
         self._counts: Counter[str] = Counter()
         self._evicting_s: list[float] = []
 
     def run(self) -> None:
         needing_memory = [self._interrupt] if self._gvisor else []
-        scenes = (self._create, self._share, self._time, self._weigh, self._crash, *needing_memory, self._clear)
+        scenes = (
+            self._create,
+            self._share,
+            self._time,
+            self._measure_memory,
+            self._crash,
+            *needing_memory,
+            self._clear,
+        )
         with self._client:
             for number, scene in enumerate(scenes, 1):
                 click.echo(f"\n{number}. ", nl=False)
@@ -91,9 +99,9 @@ class Tour:
             for case, times in samples.items()
         )
 
-    def _weigh(self) -> None:
+    def _measure_memory(self) -> None:
         say(f"Measure the memory (PSS). Now: {self._states()}.")
-        sizes = task_sizes(self._stage.process.pid)
+        sizes = task_sizes(self._cluster.process.pid)
         awake = len(self._busy_workers())
         if not 0 < awake <= len(sizes):
             say("   This host does not show the tasks' memory in /proc.")
@@ -160,7 +168,7 @@ class Tour:
         say("   Nothing is stuck, leaked or stale.")
 
     def _files_of(self, snapshot: str) -> list[Path]:
-        return [path for path in (self._stage.folder / "node" / "snapshots" / snapshot).rglob("*") if path.is_file()]
+        return [path for path in (self._cluster.folder / "node" / "snapshots" / snapshot).rglob("*") if path.is_file()]
 
     def _damage(self, snapshot: str) -> None:
         own = [path for path in self._files_of(snapshot) if path.stat().st_nlink == 1 and path.stem != "manifest"]

@@ -1,1 +1,1 @@
-"""Staying with work while it runs: progress, logs and terminals."""
+"""Following work while it runs: progress, logs and terminals."""

@@ -1,11 +1,11 @@
-"""Stays with one job until it ends: its output goes to stdout, and the reasons why it waits to stderr."""
+"""Follows one job until it ends: its output goes to stdout, and the reasons why it waits to stderr."""
 
 import threading
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
 from berth.cli.render.columns import reference, standing
-from berth.cli.render.output import complain, note, print_log
+from berth.cli.render.output import note, print_error, print_log
 from berth.client import Json, connect
 from berth.client.watch import RETRY_PAUSE_S, ObjectWatcher
 from berth.model.api.status import Reason, State
@@ -14,7 +14,7 @@ from berth.model.link.calls import MAX_FOLLOWED_SLOTS
 from berth.model.names import Key
 
 
-def attend(key: Key, members: int) -> int:
+def follow_job(key: Key, members: int) -> int:
     """Returns the job's exit code. It outlasts a restart of the server, as a watch does."""
     ending: Future[Json] = Future()
     threading.Thread(target=_watch, args=(key, ending), daemon=True).start()
@@ -44,7 +44,7 @@ def _watch(key: Key, ending: Future[Json]) -> None:
 
 
 def _final_status(key: Key) -> Json:
-    told = None
+    reported = None
     for batch in ObjectWatcher(connect, key.kind, namespace=key.namespace, name=key.name):
         for job in batch:
             if job.get("deleted"):
@@ -52,11 +52,11 @@ def _final_status(key: Key) -> Json:
             status: Json = job["status"]
             if status["state"] in (State.SUCCEEDED, State.FAILED):
                 return status
-            if status["state"] in (State.PENDING, State.SUSPENDED, State.UNKNOWN) and standing(job) != told:
-                told = standing(job)
-                note(f"{reference(key.kind, key.name)} is {told}")
-            elif status["state"] == State.RUNNING and told:
-                told = None
+            if status["state"] in (State.PENDING, State.SUSPENDED, State.UNKNOWN) and standing(job) != reported:
+                reported = standing(job)
+                note(f"{reference(key.kind, key.name)} is {reported}")
+            elif status["state"] == State.RUNNING and reported:
+                reported = None
                 note(f"{reference(key.kind, key.name)} is Running")
     raise AssertionError("A watcher ends only by raising.")
 
@@ -66,6 +66,6 @@ def _exit_code(key: Key, status: Json) -> int:
         return 0
     # A program that exits by itself has had its say, and the message would only repeat its last lines.
     if status["reason"] != Reason.EXITED:
-        complain(f"{key} is Failed ({status['reason']}): {status['message']}")
+        print_error(f"{key} is Failed ({status['reason']}): {status['message']}")
     code: int = status["exitCode"] or 1
     return code if code > 0 else 128 - code

@@ -45,18 +45,18 @@ def ended_by_signals() -> Iterator[None]:
         yield
 
 
-def attend(command: "Command", *, stdin: bool, tty: bool, owned: bool) -> None:
+def attach(command: "Command", *, stdin: bool, tty: bool, owned: bool) -> None:
     """Until it exits. Ctrl-C is passed on to one that is `owned`; from any other it only detaches."""
     with ExitStack() as restore:
         restore.enter_context(_handling(signal.SIGINT, _interrupter(command) if owned else _detach))
         if tty and (owned or stdin):
-            restore.enter_context(_handling(signal.SIGWINCH, lambda _: _aside(lambda: command.resize(*size()))))
-            _aside(lambda: command.resize(*size()))
+            restore.enter_context(_handling(signal.SIGWINCH, lambda _: _in_background(lambda: command.resize(*size()))))
+            _in_background(lambda: command.resize(*size()))
         if stdin and tty and os.isatty(_STDIN):
             restore.enter_context(_raw())
-            _aside(lambda: _type(command, detachable=not owned))
+            _in_background(lambda: _forward_keys(command, detachable=not owned))
         elif stdin:
-            _aside(lambda: command.feed(_input()) if owned else command.write(_input(), close=True))
+            _in_background(lambda: command.feed(_input()) if owned else command.write(_input(), close=True))
         for piece in command:
             stream = sys.stdout if piece.stream == "stdout" else sys.stderr
             stream.buffer.write(piece.data)
@@ -73,12 +73,12 @@ def _interrupter(command: "Command") -> Callable[[int], None]:
     def interrupt(_: int) -> None:
         if next(presses):
             raise KeyboardInterrupt
-        _aside(lambda: command.kill("INT"))
+        _in_background(lambda: command.kill("INT"))
 
     return interrupt
 
 
-def _type(command: "Command", *, detachable: bool) -> None:
+def _forward_keys(command: "Command", *, detachable: bool) -> None:
     for keys in _input():
         typed, detached, _ = keys.partition(DETACH_KEY) if detachable else (keys, b"", b"")
         with suppress(BerthError):  # A key that a suspend has cost is no reason to end a shell.
@@ -95,7 +95,7 @@ def _input() -> Iterator[bytes]:
         yield data
 
 
-def _aside(work: Callable[[], object]) -> None:
+def _in_background(work: Callable[[], object]) -> None:
     """On a thread of its own. What keeps it from the command also ends the output, and is reported there."""
 
     def quietly() -> None:
@@ -109,7 +109,7 @@ def _aside(work: Callable[[], object]) -> None:
 
 @contextmanager
 def _handling(number: signal.Signals, handle: Callable[[int], object]) -> Iterator[None]:
-    # That is nohup's wish. A script's `&` has SIGINT ignored too, but means nothing by it.
+    # Under nohup it stays ignored. A script's `&` has SIGINT ignored too, but means nothing by it.
     if number is signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
         yield
         return

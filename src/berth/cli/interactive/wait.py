@@ -1,7 +1,7 @@
-"""Waits until objects have settled after a change, and tells what happens to each of them meanwhile.
+"""Waits until objects have settled after a change, and reports what happens to each of them meanwhile.
 
-Only the server judges whether an object has settled. Watches merely say which one is worth a look, and all looks
-are taken by one thread, so no state is told after a later one.
+Only the server judges whether an object has settled. Watches merely say which one to check, and one thread does all
+the checks, so no state is reported after a later one.
 """
 
 import queue
@@ -13,21 +13,21 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from berth.cli.render.columns import condition, display_of, reference, standing
-from berth.cli.render.output import complain, note, say, tell
+from berth.cli.render.output import note, print_error, say, tell
 from berth.client import Client, Json
 from berth.model.errors import BerthError, NotFound, TimedOut, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind
 from berth.model.quantities import show_seconds
 
-# Now and then everything gets a look: a watch may have broken, and an actor settles when its template does.
+# Now and then everything is checked: a watch may have broken, and an actor settles when its template does.
 _SWEEP_PERIOD_S = 1.0
 _SWEEP_PERIOD_PER_OBJECT_S = 0.02
 _MAX_WATCHES = 16
 _COUNTDOWN = re.compile(r"(?<=Trying again) in \w+")
 
 
-class _Story:
-    """What has been told about one object."""
+class _Reporter:
+    """Prints the changes of one object, each once."""
 
     def __init__(self, key: Key) -> None:
         self.summarize = display_of(key.kind).progress
@@ -40,7 +40,7 @@ class _Story:
     def begin(self, status: Json) -> None:
         self._instances = {instance["attempt"]: instance for instance in status["instances"]}
 
-    def tell_instances(self, status: Json) -> None:
+    def report_instances(self, status: Json) -> None:
         if not self.summarize:
             return
         live = {each["attempt"]: each for each in status["instances"] if each["attempt"] not in self._removed}
@@ -54,7 +54,7 @@ class _Story:
                 report(f"{self._describe(instance)} is {instance['state']} on {instance['node']}")
         self._instances = live
 
-    def tell_progress(self, status: Json) -> None:
+    def report_progress(self, status: Json) -> None:
         progress = condition(status).rstrip(".")
         if self.summarize and (summary := self.summarize(status)):
             progress += f" [{summary}]"
@@ -68,64 +68,64 @@ class _Story:
         return f"{self._subject}: {role}{instance['index']} ({which})"
 
 
-class Settling:
+class Waiter:
     """Make it before the change, so that it knows the instances that the change replaces."""
 
     def __init__(self, client: Client, keys: Iterable[Key]) -> None:
         self._client = client
-        self._pending = {key: _Story(key) for key in keys}
+        self._pending = {key: _Reporter(key) for key in keys}
         self._moved: queue.SimpleQueue[Key] = queue.SimpleQueue()
         self._failed = False
-        for key, story in self._pending.items():
-            if story.summarize:
+        for key, reporter in self._pending.items():
+            if reporter.summarize:
                 with suppress(NotFound):
-                    story.begin(self._status(key))
+                    reporter.begin(self._status(key))
 
     def include(self, keys: Iterable[Key]) -> None:
         """Also wait for these, which only the change itself has shown to be concerned."""
         for key in keys:
-            self._pending.setdefault(key, _Story(key))
+            self._pending.setdefault(key, _Reporter(key))
 
     def wait(self, timeout_s: float) -> int:
         """Report every object that fails or is late. Returns the exit code."""
         deadline = time.monotonic() + timeout_s
         for key in list(self._pending):
             if not self._pending[key].summarize:
-                self._look(key, quietly=True)
+                self._check(key, quietly=True)
         self._start_watches()
         while self._pending:
             last = time.monotonic() >= deadline
             for key in list(self._pending):
-                self._look(key)
+                self._check(key)
             if last:
                 break
             period_s = max(_SWEEP_PERIOD_S, _SWEEP_PERIOD_PER_OBJECT_S * len(self._pending))
             self._follow_watches(min(deadline, time.monotonic() + period_s))
-        for key, story in self._pending.items():
+        for key, reporter in self._pending.items():
             flag = "" if _namespace(key) == DEFAULT_NAMESPACE else f" -n {key.namespace}"
             mend = f"It stays applied; see `berth why {key.kind.lower()} {key.name}{flag}`."
-            complain(f"After {show_seconds(timeout_s)}, {key} is still {story.progress}. {mend}")
+            print_error(f"After {show_seconds(timeout_s)}, {key} is still {reporter.progress}. {mend}")
         return 1 if self._failed or self._pending else 0
 
-    def _look(self, key: Key, *, quietly: bool = False) -> None:
-        story, status = self._pending[key], None
+    def _check(self, key: Key, *, quietly: bool = False) -> None:
+        reporter, status = self._pending[key], None
         try:
             # The status is read before the verdict, so what is told as progress is never the settled state.
             if not quietly:
                 status = self._status(key)
-                story.tell_instances(status)
+                reporter.report_instances(status)
             item = self._client.wait(key.kind, key.name, "settled", namespace=_namespace(key), timeout_s=0)
         except TimedOut:
             if status:
-                story.tell_progress(status)
+                reporter.report_progress(status)
             return
         except Unavailable:
             raise
         except BerthError as error:
-            complain(error.message)
+            print_error(error.message)
             self._failed = True
         else:
-            story.tell_instances(item["status"])
+            reporter.report_instances(item["status"])
             outcome = standing(item) if item["status"]["state"] == "Pending" else item["status"]["state"]
             say(f"{reference(key.kind, item['metadata']['name'])} is {outcome}")
         del self._pending[key]
@@ -156,7 +156,7 @@ class Settling:
                 moved = [self._moved.get(timeout=left_s), *(self._moved.get() for _ in range(self._moved.qsize()))]
                 for key in dict.fromkeys(moved):
                     if key in self._pending:
-                        self._look(key)
+                        self._check(key)
 
 
 def _namespace(key: Key) -> str:

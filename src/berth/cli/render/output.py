@@ -35,7 +35,7 @@ def tell(message: str, *, aside: bool = False) -> None:
     click.echo("\n  ".join(map(printable, message.rstrip().split("\n"))), err=aside)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     tell(message, aside=True)
 
 

@@ -64,7 +64,7 @@ def execute(
             terminal.ended_by_signals(),
             box.stream(words, stdin=stdin, env=env, cwd=workdir, timeout_s=limit_s, tty=size) as command,
         ):
-            terminal.attend(command, stdin=stdin, tty=tty, owned=True)
+            terminal.attach(command, stdin=stdin, tty=tty, owned=True)
     return _ending(command)
 
 
@@ -84,7 +84,7 @@ def attach(name: str, command_id: str, namespace: str, stdin: bool) -> int:
         if (found := next((each for each in box.commands() if each.id == command_id), None)) is None:
             raise NotFound(f'Actor "{name}" has no command "{command_id}". See `berth actor ps {name} --all`.')
         with terminal.ended_by_signals():
-            terminal.attend(command, stdin=stdin, tty=found.tty, owned=False)
+            terminal.attach(command, stdin=stdin, tty=found.tty, owned=False)
     return _ending(command)
 
 

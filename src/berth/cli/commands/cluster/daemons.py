@@ -42,7 +42,7 @@ DOWN_TIMEOUT_S = stretched(600)
 MAX_TOKEN_CHARS = 1024
 
 
-def _reading(read: Callable[..., object]) -> Callable[[click.Context, click.Parameter, object], object]:
+def _parsed_by(read: Callable[..., object]) -> Callable[[click.Context, click.Parameter, object], object]:
     def callback(ctx: click.Context, param: click.Parameter, value: object) -> object:
         try:
             return None if value is None else read(value)
@@ -103,7 +103,7 @@ def _database(url: str) -> Path | str:
 
 
 def _host_option(name: str, text: str) -> Callable[[F], F]:
-    check = _reading(check_host)
+    check = _parsed_by(check_host)
     return click.option(name, default=LOOPBACK, show_default=True, metavar="HOST", callback=check, help=text)
 
 
@@ -111,7 +111,7 @@ def _file_option(name: str, text: str) -> Callable[[F], F]:
     return click.option(name, type=click.Path(exists=True, dir_okay=False, path_type=Path), help=text)
 
 
-def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+def _combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for option in reversed(options):
             command = option(command)
@@ -125,7 +125,7 @@ def _port_option(name: str, default: int, what: str) -> Callable[[F], F]:
     return click.option(name, type=click.IntRange(0, 65535), default=default, show_default=True, metavar="N", help=text)
 
 
-server_options = _together(
+server_options = _combined(
     _host_option("--host", "Where the API listens. Off loopback it takes only TLS."),
     _port_option("--port", API_PORT, "API"),
     _file_option("--tls-cert", "A certificate of your own, for clients other than Berth's."),
@@ -134,7 +134,7 @@ server_options = _together(
     click.option(
         "--snapshots",
         metavar="FOLDER|URL",
-        callback=_reading(parse_location),
+        callback=_parsed_by(parse_location),
         help="Where copies of snapshots are kept: a folder, or s3://bucket/prefix.  [default: in the data folder]",
     ),
     click.option(
@@ -143,12 +143,12 @@ server_options = _together(
         default=f"{NODE_TIMEOUT_S:g}s",
         show_default=True,
         metavar="DURATION",
-        callback=_reading(_node_timeout),
+        callback=_parsed_by(_node_timeout),
         help="How long a node may be silent before its work is given up.",
     ),
 )
 # These are named after the fields of `AgentSettings`, which they are passed on to.
-node_options = _together(
+node_options = _combined(
     _host_option("--router-host", "Where the router listens. It has no TLS. Off loopback, actors need their tokens."),
     _port_option("--router-port", ROUTER_PORT, "router"),
     _port_option("--peer-port", 0, "peer listener"),
@@ -156,7 +156,7 @@ node_options = _together(
         "--capacity",
         multiple=True,
         metavar="cpu=8,memory=16Gi",
-        callback=_reading(_capacity),
+        callback=_parsed_by(_capacity),
         help="What the node offers, in place of what the host has.",
     ),
     click.option(
@@ -165,7 +165,7 @@ node_options = _together(
         default="10Gi",
         show_default=True,
         metavar="SIZE",
-        callback=_reading(lambda text: amount("memory", text)),
+        callback=_parsed_by(lambda text: amount("memory", text)),
         help="Beyond this, the node evicts snapshots that are durable and not in use.",
     ),
     _file_option("--cpu-topology", "The node's cores as `lscpu -p` prints them, in place of what sysfs says."),
@@ -174,7 +174,7 @@ node_options = _together(
         "labels",
         multiple=True,
         metavar="KEY=VALUE",
-        callback=_reading(_labels),
+        callback=_parsed_by(_labels),
         help="A label for the node.",
     ),
     click.option(
@@ -182,11 +182,11 @@ node_options = _together(
         "taints",
         multiple=True,
         metavar="KEY[=VALUE]",
-        callback=_reading(_taints),
+        callback=_parsed_by(_taints),
         help="Keep off the node all work that does not tolerate this.",
     ),
 )
-log_options = _together(
+log_options = _combined(
     click.option(
         "--log-format",
         type=click.Choice(FORMATS, case_sensitive=False),
@@ -205,7 +205,7 @@ log_options = _together(
 advertise_option = click.option(
     "--advertise",
     metavar="HOST",
-    callback=_reading(_advertised),
+    callback=_parsed_by(_advertised),
     help="The address at which other machines reach this one.  [default: found from its routes]",
 )
 
@@ -217,7 +217,7 @@ def _take_server_settings(options: dict[str, Any], **more: Any) -> "ServerSettin
     certificate, key, issuers = (options.pop(name) for name in ("tls_cert", "tls_key", "tls_ca"))
     if (certificate or key or issuers) and not (certificate and key):
         raise Invalid("A certificate of your own takes both --tls-cert and --tls-key.")
-    _remember_place(_made(data_folder()), options["snapshots"])
+    _save_snapshot_location(_created(data_folder()), options["snapshots"])
     return ServerSettings(
         folder=data_folder(),
         certificate=UserCertificate(certificate, key, issuers) if certificate else None,
@@ -226,7 +226,7 @@ def _take_server_settings(options: dict[str, Any], **more: Any) -> "ServerSettin
     )
 
 
-def _remember_place(folder: Path, place: Path | str | None) -> None:
+def _save_snapshot_location(folder: Path, place: Path | str | None) -> None:
     """For `down`, which may have to start the server again, and must not take the node's folder for the server's."""
     if lock_holder(folder / SERVER_LOCK) is not None:
         return
@@ -237,14 +237,14 @@ def _remember_place(folder: Path, place: Path | str | None) -> None:
             replace_file(folder / SNAPSHOT_PLACE_FILE, os.fsencode(place))
 
 
-def _last_place(folder: Path) -> Path | str | None:
+def _saved_snapshot_location(folder: Path) -> Path | str | None:
     with suppress(FileNotFoundError):
         return parse_location(os.fsdecode((folder / SNAPSHOT_PLACE_FILE).read_bytes()))
     return None
 
 
 @click.command()
-@click.option("--node-name", callback=_reading(check_name), help="This machine's node.  [default: the host's name]")
+@click.option("--node-name", callback=_parsed_by(check_name), help="This machine's node.  [default: the host's name]")
 @server_options
 @node_options
 @advertise_option
@@ -265,7 +265,7 @@ def up(node_name: str | None, advertise: str | None, log_format: str, log_level:
 @click.option(
     "--database",
     metavar="URL",
-    callback=_reading(_database),
+    callback=_parsed_by(_database),
     help="A SQLite file, or postgresql://USER@HOST/NAME for several servers.  [default: SQLite in the data folder]",
 )
 @log_options
@@ -278,7 +278,7 @@ def server(advertise: str | None, database: Path | str | None, log_format: str, 
 
 
 @click.command()
-@click.option("--name", callback=_reading(check_name), help="This machine's node.  [default: the host's name]")
+@click.option("--name", callback=_parsed_by(check_name), help="This machine's node.  [default: the host's name]")
 @click.option("--server", "address", metavar="HOST:PORT", envvar="BERTH_SERVER", help="[default: BERTH_SERVER]")
 @click.option("--token-file", type=click.File(errors="replace"), help="The join token.  [default: BERTH_TOKEN]")
 @node_options
@@ -302,7 +302,7 @@ def agent(
     """Run a node. The first start takes the server's address and a join token; later ones need neither."""
     from berth.cli.daemon.foreground import AgentSettings, run, usual_name
 
-    folder, servers = _made(data_folder()), split_servers(address or "")
+    folder, servers = _created(data_folder()), split_servers(address or "")
     # Out of the environment, so that no program that the agent runs inherits it.
     token = os.environ.pop("BERTH_TOKEN", "")
     token = (token_file.read(MAX_TOKEN_CHARS) if token_file else token).strip()
@@ -339,7 +339,9 @@ def down() -> None:
         from berth.cli.daemon.foreground import AgentSettings, ServerSettings, run, usual_name
 
         agent = AgentSettings(folder=folder, name=usual_name(folder), router_port=0)
-        server = ServerSettings(folder=folder, port=0, lease_s=NODE_TIMEOUT_S, snapshots=_last_place(folder))
+        server = ServerSettings(
+            folder=folder, port=0, lease_s=NODE_TIMEOUT_S, snapshots=_saved_snapshot_location(folder)
+        )
         run(server if has_server else None, agent, leave_at_once=True)
         ended[0] = True
     if has_tasks(folder):
@@ -365,6 +367,6 @@ def _interrupt(lock: Path) -> bool:
     return True
 
 
-def _made(folder: Path) -> Path:
+def _created(folder: Path) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder

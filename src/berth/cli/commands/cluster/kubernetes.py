@@ -66,7 +66,7 @@ def run(
 
     logs.configure(log_format, log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    cluster, told = Kubernetes(pod_namespace), list[str]()
+    cluster, reported = Kubernetes(pod_namespace), list[str]()
     log.info('It runs the groups in the namespace "%s".', cluster.namespace)
     with connect(patience_s=0) as client:
         while True:
@@ -76,9 +76,9 @@ def run(
             except BerthError as error:
                 this.problems.append(error.message)
             for problem in this.problems:
-                if problem not in told:
+                if problem not in reported:
                     log.warning("%s", problem)
-            told = this.problems
+            reported = this.problems
             time.sleep(interval_s)
 
 

@@ -3,7 +3,7 @@
 import click
 
 from berth.cli import manifest_files, options
-from berth.cli.interactive.wait import Settling
+from berth.cli.interactive.wait import Waiter
 from berth.cli.render.columns import reference
 from berth.cli.render.differences import difference_lines
 from berth.cli.render.output import as_yaml, note, print_items, say
@@ -38,11 +38,11 @@ def apply(files: manifest_files.Files, namespace: str | None, no_wait: bool, tim
         if len(workloads) < len(manifests):
             # The instances that a Config or a Secret replaces must be known before they go.
             workloads += _restarted(client.apply(documents, dry_run=True))
-        settling = Settling(client, workloads)
+        waiter = Waiter(client, workloads)
         applied = client.apply(documents)
         _report(applied, dry_run=False)
-        settling.include(_restarted(applied))
-        return settling.wait(timeout_s)
+        waiter.include(_restarted(applied))
+        return waiter.wait(timeout_s)
 
 
 def _report(applied: list[Json], *, dry_run: bool) -> None:

@@ -9,7 +9,7 @@ import click
 
 from berth.cli import manifest_files, options
 from berth.cli.render.columns import reference
-from berth.cli.render.output import complain, say
+from berth.cli.render.output import print_error, say
 from berth.client import Client, connect
 from berth.formats.files import Document
 from berth.formats.foreign.converting import checked_if_whole
@@ -62,9 +62,9 @@ def delete(
                     going.append(key)
                 except (NotFound, Conflict, Invalid) as error:
                     if not (ignore_not_found and isinstance(error, NotFound)):
-                        complain(error.message)
+                        print_error(error.message)
                         code = max(code, error.exit_code)
-            _see_off(client, going, deadline)
+            _await_removal(client, going, deadline)
     return code
 
 
@@ -115,7 +115,7 @@ def _depths(needs: Needs) -> dict[Key, int]:
     return depths
 
 
-def _see_off(client: Client, keys: list[Key], deadline: float | None) -> None:
+def _await_removal(client: Client, keys: list[Key], deadline: float | None) -> None:
     for key in keys:
         if deadline is not None:
             left_s = max(deadline - time.monotonic(), 0)

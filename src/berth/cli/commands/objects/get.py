@@ -6,7 +6,7 @@ import click
 
 from berth.cli import options
 from berth.cli.render.columns import AGES, columns, row
-from berth.cli.render.output import Table, complain, note, print_data, print_items, say
+from berth.cli.render.output import Table, note, print_data, print_error, print_items, say
 from berth.client import ALL_NAMESPACES, Client, Json, connect
 from berth.client.watch import MAX_OUTAGE_S, Identity, ObjectWatcher, identity
 from berth.kinds.cells import Columns
@@ -119,7 +119,7 @@ def _each_named(client: Client, kind: Kind, names: list[str], namespace: str) ->
         except NotFound as error:
             if len(names) == 1:
                 raise
-            complain(error.message)
+            print_error(error.message)
 
 
 def _note_outage(_: Unavailable) -> None:

@@ -3,7 +3,7 @@
 import click
 
 from berth.cli import options
-from berth.cli.interactive.wait import Settling
+from berth.cli.interactive.wait import Waiter
 from berth.cli.render.columns import reference
 from berth.cli.render.output import say
 from berth.client import connect
@@ -37,4 +37,4 @@ def resume(name: str, namespace: str, timeout_s: float) -> int:
     """Let a suspended job run again, and wait until it runs or is queued."""
     with connect() as client:
         client.resume_job(name, namespace=namespace)
-        return Settling(client, [Key.of(Kind.JOB, name, namespace)]).wait(timeout_s)
+        return Waiter(client, [Key.of(Kind.JOB, name, namespace)]).wait(timeout_s)

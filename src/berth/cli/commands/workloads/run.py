@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from berth.cli import options
-from berth.cli.interactive.follow import attend
+from berth.cli.interactive.follow import follow_job
 from berth.cli.render.columns import reference
-from berth.cli.render.output import complain, note
+from berth.cli.render.output import note, print_error
 from berth.client import Json, connect
 from berth.formats.native import read_documents, write_document
 from berth.model.errors import BerthError, NotFound
@@ -63,7 +63,7 @@ def run(name: str | None, namespace: str, keep: bool, **flags: Any) -> int:
         with _interruptible():
             if keep:
                 note(f"{reference(job.kind, job.key.name)} created")
-            return attend(job.key, flags["count"])
+            return follow_job(job.key, flags["count"])
     except KeyboardInterrupt:
         keep = False
         raise
@@ -108,4 +108,4 @@ def _delete(key: Key) -> None:
             client.delete(key.kind, key.name, namespace=key.namespace)
             client.wait(key.kind, key.name, "deleted", namespace=key.namespace)
     except BerthError as error:
-        complain(f"{key} may be left; `berth delete job {key.name} -n {key.namespace}` removes it. {error.message}")
+        print_error(f"{key} may be left; `berth delete job {key.name} -n {key.namespace}` removes it. {error.message}")

@@ -3,7 +3,7 @@
 import click
 
 from berth.cli import options
-from berth.cli.interactive.wait import Settling
+from berth.cli.interactive.wait import Waiter
 from berth.cli.render.columns import display_of, reference
 from berth.cli.render.output import Table, print_items, say
 from berth.client import connect
@@ -49,13 +49,13 @@ def scale(
     if stage is not None and key.kind is not Kind.STREAM:
         raise Invalid(f"A service has no stages. For a stream, write `berth scale stream {key.name}`.")
     with connect() as client:
-        settling = Settling(client, [] if no_wait else [key])
+        waiter = Waiter(client, [] if no_wait else [key])
         if key.kind is Kind.STREAM:
             client.scale_stage(key.name, count, stage=stage, namespace=namespace)
         else:
             client.scale(key.name, count, namespace=namespace)
         say(f"{reference(key.kind, key.name)}{f': stage {stage}' if stage else ''} scaled to {count}")
-        return settling.wait(timeout_s)
+        return waiter.wait(timeout_s)
 
 
 @click.group()
@@ -71,7 +71,7 @@ def status(word: str, name: str | None, namespace: str, timeout_s: float) -> int
     """Show progress until all replicas or workers run the current spec and the old ones are gone."""
     key = _subject(word, name, namespace)
     with connect() as client:
-        return Settling(client, [key]).wait(timeout_s)
+        return Waiter(client, [key]).wait(timeout_s)
 
 
 @rollout.command()
@@ -91,10 +91,10 @@ def undo(word: str, name: str | None, generation: int | None, namespace: str, no
     """Go back to an earlier version, and wait until it runs."""
     key = _subject(word, name, namespace)
     with connect() as client:
-        settling = Settling(client, [] if no_wait else [key])
+        waiter = Waiter(client, [] if no_wait else [key])
         item = client.undo(key.name, kind=key.kind, namespace=namespace, generation=generation)
         say(f"{reference(key.kind, key.name)} rolled back, as generation {item['metadata']['generation']}")
-        return settling.wait(timeout_s)
+        return waiter.wait(timeout_s)
 
 
 @rollout.command()

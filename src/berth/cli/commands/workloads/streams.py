@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from berth.cli import options
-from berth.cli.interactive.wait import Settling
+from berth.cli.interactive.wait import Waiter
 from berth.cli.render.columns import reference
 from berth.cli.render.output import Table, as_yaml, note, print_data, say
 from berth.client import Json, connect
@@ -96,10 +96,10 @@ def _submit(document: Json, *, dry_run: bool, no_wait: bool, timeout_s: float) -
         click.echo(as_yaml(write_document(manifest)), nl=False)
         return 0
     with connect() as client:
-        settling = Settling(client, [] if no_wait else [manifest.key])
+        waiter = Waiter(client, [] if no_wait else [manifest.key])
         (applied,) = client.apply([write_document(manifest)])
         say(f"{reference(applied['kind'], applied['name'])} {applied['outcome']}")
-        return settling.wait(timeout_s)
+        return waiter.wait(timeout_s)
 
 
 @stream.command()
@@ -113,10 +113,10 @@ def resubmit(name: str, stage: str | None, index: int, namespace: str, no_wait: 
     """Replace one worker, and wait until its successor runs. It counts as no failure."""
     key = stream_key(name, namespace)
     with connect() as client:
-        settling = Settling(client, [] if no_wait else [key])
+        waiter = Waiter(client, [] if no_wait else [key])
         client.resubmit(key.name, index, stage=stage, namespace=namespace)
         say(f"{reference(key.kind, key.name)}: worker {f'{stage}/' if stage else ''}{index} resubmitted")
-        return settling.wait(timeout_s)
+        return waiter.wait(timeout_s)
 
 
 @stream.command()

@@ -92,14 +92,14 @@ class _Subscription:
         self._given = router
         self._routers = [router] if router else []
         self._found = False
-        self._told: str | None = None
+        self._reported: str | None = None
 
     def __iter__(self) -> Iterator[list[Message]]:
         misses, reached_at = 0, time.monotonic()
-        while self._lives():
+        while self._is_alive():
             try:
                 for messages in self._listen():
-                    misses, self._told = 0, None
+                    misses, self._reported = 0, None
                     yield messages
                 reached_at = time.monotonic()
             except (OSError, HTTPException) as error:
@@ -107,11 +107,11 @@ class _Subscription:
                 cause = f"The router at {host_and_port(*router)} does not answer ({error})."
                 if time.monotonic() - reached_at > MAX_OUTAGE_S or (self._given and not self._found):
                     raise Unavailable(f"{cause} Name another with --router.") from None
-                self._tell(f"{cause} Trying again.")
+                self._report(f"{cause} Trying again.")
             time.sleep(_PAUSES_S[min(misses, len(_PAUSES_S) - 1)])
             misses += 1
 
-    def _lives(self) -> bool:
+    def _is_alive(self) -> bool:
         """A router goes on without the server, and so does a subscription that knows of one."""
         try:
             with connect() as client:
@@ -134,7 +134,7 @@ class _Subscription:
             note(f"{self._key} has ended.")
             return False
         if status.get("servingGeneration") is None:
-            self._tell(f"{self._key} is {condition(status).rstrip('.')}. Waiting for it.")
+            self._report(f"{self._key} is {condition(status).rstrip('.')}. Waiting for it.")
         return True
 
     def _learn_routers(self, nodes: list[Json]) -> None:
@@ -145,25 +145,25 @@ class _Subscription:
 
     def _listen(self) -> Iterator[list[Message]]:
         if not self._routers:
-            self._tell("No node is ready, so there is no router. Waiting for one.")
+            self._report("No node is ready, so there is no router. Waiting for one.")
             return
         target = "/" if self._query is None else f"/?{urlencode({'query': self._query}, errors='replace')}"
         with closing(HTTPConnection(*self._routers[0], timeout=CONNECT_TIMEOUT_S)) as connection:
             connection.connect()
-            _watch_over(connection.sock)
+            _enable_keepalive(connection.sock)
             connection.request("GET", target, headers={"Host": self._key.host, "Accept": "text/event-stream"})
             with connection.getresponse() as response:
                 if response.status != 200:
-                    self._take_refusal(response.status, _fields(response.read(_CHUNK_BYTES)))
+                    self._handle_error(response.status, _fields(response.read(_CHUNK_BYTES)))
                     return
                 if response.headers.get_content_type() != "text/event-stream":
                     raise BerthError(f"The last stage of {self._key} does not answer with events. See `berth logs`.")
                 self._found = True
                 with suppress(OSError, HTTPException):  # The router resets a response whose worker has died.
                     yield from _messages(response)
-        self._tell("The connection ended. Events are missed until there is a new one.")
+        self._report("The connection ended. Events are missed until there is a new one.")
 
-    def _take_refusal(self, status: int, refusal: Json) -> None:
+    def _handle_error(self, status: int, refusal: Json) -> None:
         message = str(refusal.get("message", f"{self._key} answers with HTTP {status}."))
         if status == 400:
             raise Invalid(message + _pointer(self._query or "", refusal.get("position")))
@@ -171,16 +171,16 @@ class _Subscription:
         if status < 500 and not (status == 404 and refusal.get("reason") == "NotFound" and not self._given):
             raise BerthError(message)
         self._found = True
-        self._tell(f"{message} Trying again.")
+        self._report(f"{message} Trying again.")
 
-    def _tell(self, text: str) -> None:
+    def _report(self, text: str) -> None:
         """Once for each time that events stop coming."""
-        if self._told is None:
+        if self._reported is None:
             note(text)
-        self._told = text
+        self._reported = text
 
 
-def _watch_over(connection: socket.socket) -> None:
+def _enable_keepalive(connection: socket.socket) -> None:
     """A stream may be silent for any length of time, so only TCP can find that a router's machine has gone."""
     connection.settimeout(None)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

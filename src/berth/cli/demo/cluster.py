@@ -22,7 +22,7 @@ _LOG_LINES_SHOWN = 10
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class Stage:
+class DemoCluster:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._log = folder / "up.log"
@@ -53,7 +53,7 @@ class Stage:
             time.sleep(_POLL_PERIOD_S)
         raise self._failure("did not become ready")
 
-    def strike(self) -> None:
+    def remove(self) -> None:
         """Stop every task and remove the folder."""
         # Tasks outlive an `up` that dies. The next one adopts them, and can then stop them.
         if not self._stop() and self._may_have_tasks():
@@ -83,26 +83,26 @@ class Stage:
 
 
 @contextmanager
-def staged() -> Iterator[Stage]:
+def demo_cluster() -> Iterator[DemoCluster]:
     handlers = {number: signal.signal(number, _interrupt) for number in _ENDING_SIGNALS}
-    stage = Stage(Path(tempfile.mkdtemp(prefix="berth-demo-")))
+    cluster = DemoCluster(Path(tempfile.mkdtemp(prefix="berth-demo-")))
     try:
-        yield stage
+        yield cluster
     finally:
-        _bear_signals()
+        _ignore_signals()
         try:
-            stage.strike()
+            cluster.remove()
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
 
 def _interrupt(*_: object) -> None:
-    _bear_signals()
+    _ignore_signals()
     raise KeyboardInterrupt
 
 
-def _bear_signals() -> None:
+def _ignore_signals() -> None:
     """A second Ctrl-C must not cut the clean-up short. SIG_IGN would be passed on to children."""
     for number in _ENDING_SIGNALS:
         signal.signal(number, lambda *_: None)
