@@ -1,12 +1,19 @@
 """The generated pages of the manual are up to date, and explain every field of a manifest."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.manual import ROOT
+
+SELF_EXPLANATORY = {
+    *("name", "labels", "nodeSelector", "tolerations", "taints", "capacity", "ready", "restart", "role", "type"),
+    *("host", "container", "readOnly", "timeout", "timeZone"),
+}
+"""Fields that a reader who knows Kubernetes understands from their names and types."""
 
 
 @pytest.fixture(scope="module")
@@ -21,3 +28,15 @@ def generated(tmp_path_factory):
 @pytest.mark.parametrize("page", ["api.md", "cli.md", "manifests.md"])
 def test_a_generated_page_is_up_to_date(generated, page):
     assert (ROOT / "docs/reference" / page).read_text() == (generated / page).read_text(), "Run `make docs`."
+
+
+def undescribed(page):
+    """Each field that has no meaning in its row, and that its section mentions nowhere else."""
+    for section in page.split("\n### "):
+        for field in re.findall(r"^\| `(\w+)` \|.*\| +\|$", section, re.MULTILINE):
+            if section.count(f"`{field}`") == 1:
+                yield field
+
+
+def test_every_field_has_a_description_unless_its_name_explains_it(generated):
+    assert set(undescribed((generated / "manifests.md").read_text())) == SELF_EXPLANATORY

@@ -1,4 +1,4 @@
-"""The guest: the program beside an actor that runs commands and handles files. docs/guest.md has its protocol.
+"""The guest: the program beside an actor that runs commands and handles files. See docs/reference/guest.md.
 
 This folder is copied into sandboxes, and runs on whatever Python is there. So it keeps to Python 3.8, the standard
 library and relative imports. What it imports at its start is restored at every wake, so that is little: no asyncio,

@@ -17,33 +17,38 @@ DEFAULT_WARM, MAX_WARM = 2, 64
 
 
 class Idle(Spec, frozen=True, kw_only=True):
+    """An actor is idle while it has no request in flight."""
+
     freeze_after: DurationOrNever = "10s"
+    """How long it may be idle before it is frozen."""
     suspend_after: DurationOrNever = "5m"
+    """How long it may be idle before it is suspended."""
 
 
 class Start(StrEnum):
-    """How a new actor's program comes to run."""
+    """How a new actor starts. `clone` restores one golden snapshot, so all its actors share their random state."""
 
     BOOT = "boot"
-    """It is started for that actor alone."""
     CLONE = "clone"
-    """It is restored from the template's golden snapshot, and shares its random state with every other clone."""
 
 
 class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
     task: TaskSpec
     start: Start = Start.BOOT
     warm: Annotated[int, Meta(ge=0, le=MAX_WARM)] | None = None
-    """How many started instances a node keeps for new actors, while the template is in use."""
+    """How many started instances each node keeps for new actors. On gVisor the default is 2."""
     pool: Name = DEFAULT_POOL
+    """The WorkerPool in which its actors wake."""
     idle: Idle = Idle()
     access: Access = Access.AUTO
     lifetime: DurationOrNever = "never"
     """An actor is deleted this long after it was created."""
     delete_after_idle: DurationOrNever = "never"
-    """Or when it has been suspended this long."""
+    """An actor is deleted once it has been suspended this long."""
     queue: Name | None = None
+    """The Queue whose quota it uses. Without one, it has no quota."""
     priority: Priority = 0
+    """Higher goes first. `priorityClass` can name a PriorityClass in its place."""
     priority_class: Name | None = None
     recovery: Recovery = Recovery()
 
@@ -69,13 +74,17 @@ class ActorTemplate(Manifest, frozen=True, kw_only=True):
 
 
 class ActorSpec(Spec, frozen=True, kw_only=True):
+    """Unset fields take the template's values. `recovery`, `access` and `outbound` change at the next wake."""
+
     template: Name
+    """An ActorTemplate in the same namespace."""
     recovery: Recovery | None = None
     access: Access | None = None
     outbound: Outbound | None = None
     lifetime: DurationOrNever | None = None
+    """It is deleted this long after it was created."""
     delete_after_idle: DurationOrNever | None = None
-    """For each of these, None takes the template's. A change to the first three counts from its next wake."""
+    """It is deleted once it has been suspended this long."""
 
 
 class Actor(Manifest, frozen=True, kw_only=True):

@@ -12,38 +12,48 @@ from berth.model.spec.workloads import Closeness, Condition, Dependencies, Recov
 
 
 class Group(Spec, frozen=True, kw_only=True):
-    """Members with a task of their own. Its selector and tolerations add to the job's."""
+    """Members with their own task. The node selector and tolerations are added to the job's."""
 
     name: Name
     task: TaskSpec
     count: Members = 1
+    """How many members the group has."""
     node_selector: Labels = {}
     tolerations: Tolerations = ()
     topology: Closeness | None = None
 
 
 class JobSpec(Spec, frozen=True, kw_only=True):
-    """It has either `task` or `groups`. `count`, `minCount` and `completions` go with `task`."""
+    """A job has either `task` or `groups`. `count`, `minCount` and `completions` need `task`."""
 
     task: TaskSpec | None = None
     count: Members = 1
+    """How many members start together, or not at all."""
     min_count: Members | None = None
+    """The fewest members that the job may start with. The default is `count`."""
     completions: Members | None = None
-    """Run this many indexes, `count` at a time."""
+    """How many indexes must succeed, `count` at a time. The default is `count`."""
     groups: tuple[Group, ...] = ()
+    """Up to 16 groups with distinct names, and 10,000 members in all."""
     queue: Name | None = None
+    """The Queue whose quota it uses. Without one, it has no quota."""
     priority: Priority = 0
+    """Higher goes first. `priorityClass` can name a PriorityClass in its place."""
     priority_class: Name | None = None
     node_selector: Labels = {}
     tolerations: Tolerations = ()
     topology: Closeness | None = None
     depends_on: Dependencies = {}
     repair: Literal["members", "gang"] = "members"
-    """What starts again when a member fails or is lost."""
+    """What starts again when a member fails or is lost: only the affected members, or the whole gang."""
     on_preemption: Literal["restart", "checkpoint"] = "restart"
+    """With `checkpoint`, a preempted job continues where it was. Every task must run on gVisor."""
     suspend: bool = False
+    """While true, the job runs nothing and holds no quota."""
     time_limit: Duration | None = None
+    """The job fails once it has run this long."""
     delete_after: Duration | None = None
+    """How long a finished job is kept."""
     recovery: Recovery = Recovery()
 
     @property
@@ -72,13 +82,17 @@ class Job(Manifest, frozen=True, kw_only=True):
 
 class CronJobSpec(Spec, frozen=True, kw_only=True):
     schedule: str
-    """Five cron fields."""
+    """Five cron fields: minute, hour, day of month, month and day of week. One that never occurs is refused."""
     time_zone: str = "UTC"
+    """An IANA name, such as `Europe/Paris`."""
     overlap: Literal["skip", "replace", "allow"] = "skip"
+    """If an earlier job is unfinished: skip this run, replace that job, or allow both."""
     suspend: bool = False
+    """While true, no job is created."""
     keep: Annotated[int, Meta(ge=0, le=100)] = 3
-    """How many finished jobs stay."""
+    """How many finished jobs are kept."""
     job: JobSpec
+    """Each job is named after the CronJob with a suffix, so the CronJob's name has at most 52 characters."""
 
 
 class CronJob(Manifest, frozen=True, kw_only=True):

@@ -23,7 +23,7 @@ class NodeSpec(Spec, frozen=True, kw_only=True):
 
 
 class Node(Manifest, frozen=True, kw_only=True):
-    """A node on paper, for `berth plan`. Real ones join by themselves, so this cannot be applied."""
+    """A node for `berth plan` only, with every runtime and one core for each whole `cpu`. It cannot be applied."""
 
     spec: NodeSpec
 

@@ -21,7 +21,9 @@ class Update(StrEnum):
 class ServiceSpec(Spec, frozen=True, kw_only=True):
     task: TaskSpec
     replicas: Annotated[int, Meta(ge=0, le=1000)] = 1
+    """Several replicas on one `node` cannot have a fixed host port."""
     node: Name | None = None
+    """The one node to run on. It cannot be combined with `nodeSelector`."""
     node_selector: Labels = {}
     tolerations: Tolerations = ()
     spread_by: str | None = None
@@ -29,10 +31,13 @@ class ServiceSpec(Spec, frozen=True, kw_only=True):
     restart: Restart = Restart.ALWAYS
     depends_on: Dependencies = {}
     update: Update = Update.REPLACE
+    """`replace` stops the old replicas first. `rolling` stops each one once its successor is ready."""
     tcp_port: Port | None = None
-    """A port at which every router passes plain TCP to a ready replica."""
+    """A port at which every router passes plain TCP to a ready replica. The task itself cannot take it."""
     queue: Name | None = None
+    """The Queue whose quota it uses. Without one, it has no quota."""
     priority: Priority = 0
+    """Higher goes first. `priorityClass` can name a PriorityClass in its place."""
     priority_class: Name | None = None
     recovery: Recovery = Recovery()
 

@@ -16,69 +16,85 @@ Workers = Annotated[int, Meta(ge=1, le=1000)]
 
 
 class ScalingRule(Spec, frozen=True, kw_only=True):
-    """Thresholds, as decimal numbers, for the mean over a stage's workers."""
+    """Thresholds for the mean of one metric over a stage's workers."""
 
     metric: Literal["cpu", "memory", "rate", "dropRate", "custom"]
-    """`rate` is in events a second. The others but `custom` are per cent: of the request, or of the events."""
+    """`cpu` and `memory` are per cent of the request, `dropRate` per cent of events, and `rate` events a second."""
     name: str | None = None
-    """Of a `custom` metric."""
+    """The name of a `custom` metric."""
     above: str | None = None
+    """A decimal number above which workers are added. A rule needs `above`, `below` or both."""
     below: str | None = None
+    """A smaller decimal number, below which workers are removed."""
     count: Annotated[int, Meta(ge=1, le=1000)] = 3
     of: Annotated[int, Meta(ge=1, le=1000)] = 5
-    """It fires when `count` of the last `of` readings are past a threshold."""
+    """The rule fires when `count` of the last `of` readings are past a threshold."""
 
 
 class Autoscale(Spec, frozen=True, kw_only=True):
+    """Adds `stepUp` or removes `stepDown` workers at a time, between `min` and `max`."""
+
     min: Workers = 1
     max: Workers
     step_up: Workers = 1
     step_down: Workers = 1
     every: Duration = "5s"
+    """The time between readings, at least 100 ms."""
     cool_down: Duration = "1m"
+    """The least time between changes."""
     rules: tuple[ScalingRule, ...]
-    """Any one adds workers. To remove some, all that have `below` must agree."""
+    """1 to 16 rules. Any one can add workers. To remove some, all that have `below` must agree."""
 
 
 class Stage(Spec, frozen=True, kw_only=True):
-    """Its selector and tolerations add to the stream's."""
+    """Workers that run one task. The node selector and tolerations add to the stream's, and cannot contradict them."""
 
     name: Name
     workers: Workers = 1
+    """It must be within the bounds in `autoscale`."""
     task: TaskSpec
     node_selector: Labels = {}
     tolerations: Tolerations = ()
     one_per_node: bool = False
+    """Keeps the workers on different nodes."""
     spread_by: str | None = None
+    """A node label, over whose values the workers are spread."""
     heartbeat: Heartbeat | None = None
     autoscale: Autoscale | None = None
 
 
 class Pace(Spec, frozen=True, kw_only=True):
+    """`workers` leave a drained node at a time, once in `every`."""
+
     workers: str = "25%"
-    """A number, or a share of the stream's, which is rounded up."""
+    """A number, or a percentage of the stream's workers, which is rounded up."""
     every: Duration = "2s"
 
 
 class StreamSpec(Spec, frozen=True, kw_only=True):
     stages: tuple[Stage, ...]
-    """The router sends the stream's requests to the last."""
+    """1 to 16 stages with distinct names in any letter case, and at most 1,000 workers in all, counting each
+    `autoscale.max`. Requests go to the last stage."""
     parameters: dict[str, str] = {}
+    """Up to 256 values for the workers, and 16 KiB in all. No two names may give the same variable."""
     node_selector: Labels = {}
     tolerations: Tolerations = ()
     queue: Name | None = None
+    """The Queue whose quota it uses. Without one, it has no quota."""
     priority: Priority = 0
+    """Higher goes first. `priorityClass` can name a PriorityClass in its place."""
     priority_class: Name | None = None
     recovery: Recovery = Recovery()
     drain: Pace = Pace()
-    """How fast workers leave a node that is drained."""
     schedule: str | None = None
-    """Five cron fields. It then runs from each tick until it ends."""
+    """As in a CronJob. The stream then runs from each scheduled time until it ends."""
     time_zone: str = "UTC"
     overlap: Literal["skip", "replace"] = "skip"
+    """If the last run has not ended: skip this run, or replace that one."""
     time_limit: Duration | None = None
+    """The stream succeeds once it has served this long."""
     end_when_unwatched: Duration | None = None
-    """It ends when it has had no subscriber for this long."""
+    """The stream succeeds once it has had no subscriber for this long."""
 
 
 class Stream(Manifest, frozen=True, kw_only=True):

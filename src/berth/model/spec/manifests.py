@@ -15,6 +15,7 @@ from berth.model.spec.workloads import Condition
 class Metadata(Spec, frozen=True, kw_only=True):
     name: Name
     namespace: Name = DEFAULT_NAMESPACE
+    """A namespace does not need to be created."""
     labels: Labels = field(default_factory=dict)
 
 

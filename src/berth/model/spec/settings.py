@@ -11,6 +11,7 @@ from berth.model.spec.manifests import Manifest
 
 class DataSpec(Spec, frozen=True, kw_only=True):
     data: Data = {}
+    """Keys and their text, required in a Secret. A key is 1 to 253 letters, digits, `.`, `-` or `_`."""
 
 
 class Config(Manifest, frozen=True, kw_only=True):
@@ -18,7 +19,7 @@ class Config(Manifest, frozen=True, kw_only=True):
 
 
 class Secret(Manifest, frozen=True, kw_only=True):
-    """The server seals each value as it arrives, so the core and the store hold only ciphertext."""
+    """The server encrypts each value as it arrives, so only ciphertext is stored."""
 
     spec: DataSpec
     confidential = True
@@ -30,7 +31,7 @@ class Secret(Manifest, frozen=True, kw_only=True):
 
 class WorkerPoolSpec(Spec, frozen=True, kw_only=True):
     workers: Annotated[int, Meta(ge=0, le=100_000)] | None = None
-    """None sizes the pool from its nodes' memory."""
+    """How many of the pool's actors can be awake. By default it follows from the nodes' memory."""
     node_selector: Labels = {}
     tolerations: Tolerations = ()
 
@@ -40,36 +41,46 @@ class WorkerPool(Manifest, frozen=True, kw_only=True):
 
 
 class Limits(Spec, frozen=True, kw_only=True):
-    """Quantities of one resource. A limit that is not given is none."""
+    """A queue's quota of one resource, in quantities. The two limits need a `parent`, and are unlimited by default."""
 
     nominal: str = "0"
+    """What the queue owns."""
     borrowing_limit: str | None = None
+    """How far above `nominal` the queue may go."""
     lending_limit: str | None = None
+    """How much of `nominal` other queues may borrow."""
 
 
 class Quota(Spec, frozen=True, kw_only=True):
     flavor: Name | None = None
+    """The Flavor that this quota is for. It may be left out."""
     resources: dict[str, Limits]
+    """`tasks` limits the number of tasks, and `cpupool/NAME` the use of a CPU pool."""
 
 
 class Preemption(Spec, frozen=True, kw_only=True):
-    """Whom this queue's waiting work may evict: in the queue itself, and in others of its tree that borrow."""
+    """Which running work this queue's pending work may evict."""
 
     within_queue: Literal["never", "lowerPriority", "lowerOrNewerEqualPriority"] = "never"
+    """Which work it may evict in this queue."""
     reclaim: Literal["never", "lowerPriority", "any", "fairShare"] = "never"
+    """Which work it may evict in the queues of its tree that are borrowing."""
 
 
 class QueueSpec(Spec, frozen=True, kw_only=True):
     parent: Name | None = None
-    """It need not be applied: a parent exists, with no quota of its own, by being named."""
+    """Queues of one tree lend each other their idle quota. A parent need not be applied."""
     order: Literal["bestEffort", "strict"] = "bestEffort"
+    """With `strict`, work that does not fit blocks all work behind it."""
     quota: tuple[Quota, ...] = ()
+    """One entry for each flavor, tried in order. There can be 64 flavors and 64 resources."""
     preemption: Preemption = Preemption()
     weight: str = "1"
-    """A decimal number, zero or more."""
+    """The queue's weight in fair sharing: a decimal number, zero or more."""
     namespaces: tuple[Name, ...] | None = None
-    """None lets all submit."""
+    """The namespaces that may submit work. The default is all, and an empty list is refused."""
     stop: Literal["none", "hold", "drain"] = "none"
+    """`hold` admits nothing new, and `drain` also evicts what runs."""
 
 
 class Queue(Manifest, frozen=True, kw_only=True):
@@ -78,7 +89,7 @@ class Queue(Manifest, frozen=True, kw_only=True):
 
 class QueueAliasSpec(Spec, frozen=True, kw_only=True):
     queue: Name
-    """Where work of this namespace goes that names the alias as its queue."""
+    """The Queue that this alias stands for in its namespace."""
 
 
 class QueueAlias(Manifest, frozen=True, kw_only=True):
@@ -87,7 +98,7 @@ class QueueAlias(Manifest, frozen=True, kw_only=True):
 
 class PriorityClassSpec(Spec, frozen=True, kw_only=True):
     value: Priority
-    """It takes the place of `priority` in the workloads that name the class."""
+    """The priority of the workloads that name this class."""
 
 
 class PriorityClass(Manifest, frozen=True, kw_only=True):
@@ -96,11 +107,13 @@ class PriorityClass(Manifest, frozen=True, kw_only=True):
 
 class FlavorSpec(Spec, frozen=True, kw_only=True):
     node_labels: Labels = {}
+    """The labels that its nodes have."""
     taints: Labels = {}
     """Work must tolerate these to get the flavor."""
     tolerations: Tolerations = ()
-    """Added to the work that gets it."""
+    """These are added to the work that gets the flavor."""
     topology: Name | None = None
+    """The Topology of its nodes."""
 
 
 class Flavor(Manifest, frozen=True, kw_only=True):
@@ -109,7 +122,7 @@ class Flavor(Manifest, frozen=True, kw_only=True):
 
 class TopologySpec(Spec, frozen=True, kw_only=True):
     levels: tuple[str, ...]
-    """Node labels, widest first."""
+    """1 to 16 distinct node labels, widest first. `kubernetes.io/hostname` can only be the last."""
 
 
 class Topology(Manifest, frozen=True, kw_only=True):
@@ -125,14 +138,15 @@ class CpuPoolType(StrEnum):
 class CpuPool(Spec, frozen=True, kw_only=True):
     type: CpuPoolType
     cpus: Annotated[str, Meta(title="CPU list")]
+    """A Linux CPU list, such as `2-5,8`."""
     policy: Literal["singleThreaded", "multiThreaded"] = "singleThreaded"
-    """Of an exclusive pool: whether a task gets one thread of each core, with the others left idle, or all."""
+    """For an exclusive pool: whether a task gets one thread of each core, with the others idle, or all of them."""
 
 
 class CpuPoolsSpec(Spec, frozen=True, kw_only=True):
     node_selector: Labels = {}
     pools: dict[str, CpuPool]
-    """By their names, in lower case."""
+    """1 to 64 pools by lower-case name. At most one is shared and one the default, and no CPU is in two."""
 
 
 class CpuPools(Manifest, frozen=True, kw_only=True):

@@ -15,16 +15,19 @@ SCRATCH_STORE = ".berth-scratch"
 
 
 class Probe(Spec, frozen=True, kw_only=True):
-    """Asks a task whether it is well, in exactly one of three ways."""
+    """A health check. Set exactly one of `http`, `tcp` and `exec`."""
 
     http: str | None = None
+    """A path to request at the task's port."""
     tcp: bool = False
+    """Whether to connect to the task's port."""
     exec: tuple[str, ...] = ()
+    """A command that must exit with 0."""
     every: Duration = "5s"
-    """Once a service runs. Until then it is asked as often as is cheap."""
+    """The period once a service is running. Until then, it is probed more often."""
     timeout: Duration = "2s"
     failures: Annotated[int, Meta(ge=1, le=1000)] = 3
-    """So many in a row make a service unready or, for `live`, end it."""
+    """This many in a row make a service unready or an actor `Unresponsive`. For `live`, they end the task."""
 
 
 class PortMapping(Spec, frozen=True, kw_only=True):
@@ -33,19 +36,21 @@ class PortMapping(Spec, frozen=True, kw_only=True):
 
 
 class Mount(Spec, frozen=True, kw_only=True):
+    """Shows the node's absolute path `host` at `path` in the task. None of `files` may be below it."""
+
     host: str
     path: str
     read_only: bool = False
 
 
 class ApiAccess(Spec, frozen=True, kw_only=True):
-    """Asks for `BERTH_SERVER`, and a `BERTH_TOKEN` that is good in the workload's namespace while the attempt lives."""
+    """Gives the task `BERTH_SERVER` and a `BERTH_TOKEN` for its namespace. An actor finds them in `/run/berth`."""
 
     role: Literal["viewer", "editor"] = "viewer"
 
 
 class Reference(Spec, frozen=True, kw_only=True):
-    """One value of a Config or of a Secret in the workload's namespace."""
+    """The value of `key` in a Config or a Secret in the workload's namespace. Set `config` or `secret`."""
 
     config: Name | None = None
     secret: Name | None = None
@@ -53,69 +58,83 @@ class Reference(Spec, frozen=True, kw_only=True):
 
 
 class Outbound(Spec, frozen=True, kw_only=True):
-    """What a sandbox may call. Never another sandbox, a node, the server or a link-local address."""
+    """What a sandbox may connect to. It can also be written as `deny`, the default, `allow` or a list of CIDRs."""
 
     allow: tuple[str, ...] = ()
-    """CIDRs. A manifest may write the whole as `deny`, `allow` or a list of them."""
+    """CIDRs. Other sandboxes, nodes, the server and link-local addresses are always blocked."""
     dns: bool = True
-    """Whether it may resolve names, if it may call anything."""
+    """Whether the sandbox may resolve names, if anything is allowed."""
 
 
 class Bounds(Spec, frozen=True, kw_only=True):
-    """A task that passes one is stopped."""
+    """A sandbox that exceeds one of these limits is killed."""
 
     memory: str | None = None
-    """By default `resources.memory`, which is what is set aside for it. More lets a node be overcommitted."""
+    """The default is `resources.memory`, which is what is reserved. A higher limit overcommits the node."""
     processes: Annotated[int, Meta(ge=4, le=1_000_000)] | None = None
+    """The number of processes, not counting threads."""
     disk: str | None = None
-    """A quantity of bytes, for all that it has written."""
+    """A quantity of bytes, for all the files that it has written."""
 
 
 class Process(Spec, frozen=True, kw_only=True):
-    """One of a task's several programs, on a part of what the task has of one CPU pool."""
+    """A `command` that is pinned to a part of what its task has of the CPU pool `pool`."""
 
     command: tuple[str, ...]
     pool: Name
     cpus: str | None = None
-    """A quantity. None is all that the task has of the pool."""
+    """A quantity. The default is all that the task has of the pool."""
 
 
 class Program(Spec, frozen=True, kw_only=True):
     """What a task's spec and its launch share. The manifest reader fills in `runtime`, and gVisor's `image`."""
 
     runtime: RuntimeName | None = None
+    """The default is `gvisor` in a template or with `image: host`, `podman` with any other image, and otherwise
+    `process`. A template cannot use `podman`."""
     image: str | None = None
+    """An OCI reference or `oci:/folder`. On gVisor the default is `host`. Podman needs one, and a process has none."""
     command: tuple[str, ...] = ()
+    """It replaces the image's entrypoint and arguments. No shell runs it, but `$(VAR)` is expanded."""
     args: tuple[str, ...] = ()
-    """They follow `command` or, without one, the image's entrypoint."""
+    """Arguments that follow `command` or, without one, the image's entrypoint."""
     working_folder: str | None = None
+    """Where the program starts. On gVisor and Podman it must be absolute."""
     binary_files: dict[str, str] = {}
-    """As `files`, in base64."""
+    """The same as `files`, but in Base64."""
     scratch: dict[str, str] = {}
-    """By name, the paths of folders that begin empty, and that a task shares with those beside it that name them."""
+    """Names and paths of folders that start empty. Programs that use the same name share the folder."""
     actor_file: str | None = None
-    """A second path at which an actor finds its name."""
+    """In a template, a link to `$BERTH_ACTOR_FILE`, which holds the actor's name. For a process it is relative."""
     resources: Resources = {}
+    """Quantities of `cpu` and `memory`, and counts of anything else. `tasks` and `cpupool/...` are reserved."""
     cpu_pools: Annotated[dict[str, str], Meta(title="CPU pool requests")] = {}
-    """A quantity of each pool, by its name in lower case. They take the place of `resources.cpu`."""
+    """By pool name: whole cores of an exclusive pool, or a share of the shared one. It replaces `resources.cpu`."""
     numa: Literal["preferred", "strict"] = "preferred"
-    """`strict` waits rather than have its exclusive cores span NUMA nodes."""
+    """With `strict`, the task waits until its exclusive cores fit in one NUMA node. It needs `cpuPools`."""
     processes: tuple[Process, ...] = ()
-    """In place of `command`."""
+    """Up to 32 pinned commands, in place of `command`. Not on gVisor."""
     ready: Probe | None = None
+    """The task is `Running`, and takes traffic, once this passes."""
     live: Probe | None = None
+    """The task is stopped when this fails. Only for services and streams."""
     stop_grace: Duration = "10s"
+    """The time from SIGTERM to SIGKILL."""
     user: str | None = None
+    """A name or a number, with an optional group: `www-data`, `1000` or `1000:1000`."""
     ports: tuple[PortMapping, ...] = ()
+    """Ports to publish, each host port once. The router and probes use the first. Only on Podman."""
     mounts: tuple[Mount, ...] = ()
+    """Folders of the node. Not in a template."""
     podman_options: tuple[str, ...] = ()
+    """Further options for `podman run`."""
     api: ApiAccess | None = None
     passive: bool = False
-    """An actor with no program of its own, which only runs the commands that it is given."""
+    """The actor has no program of its own, and only runs the commands that it is given."""
     outbound: Outbound = Outbound()
     limits: Bounds = Bounds()
     durable: str | None = None
-    """A folder. An actor that has one keeps just that when it is suspended, and starts anew when it wakes."""
+    """The one folder that an actor keeps when it is suspended. Its program then starts again at each wake."""
 
     @property
     def runtime_can(self) -> Capabilities:
@@ -137,16 +156,18 @@ class Program(Spec, frozen=True, kw_only=True):
 
 
 class TaskSpec(Program, frozen=True, kw_only=True):
-    """A task as a user writes it."""
+    """The program to run."""
 
     env: dict[str, str | Reference] = {}
+    """The task listens on `$PORT`. This may set it as text, except for an actor on the process runtime."""
     files: dict[str, str | Reference] = {}
+    """Paths, without `..`, and contents. Relative paths, the only sort for a process, are in the working folder."""
     registry_secret: Name | None = None
     """A Secret with the keys `username` and `password`, for the image's registry."""
     init: tuple["CompanionSpec", ...] = ()
-    """Each runs to its end, in order, before the task starts."""
+    """Up to 16 programs that run to completion, in order, before the task's own."""
     companions: tuple["CompanionSpec", ...] = ()
-    """They run beside the task, and share its slot, its network and its fate."""
+    """Up to 16 programs that run beside the task's own, and share its network and lifetime."""
 
     @property
     def others(self) -> dict[tuple[str | int, ...], "CompanionSpec"]:
@@ -160,7 +181,7 @@ class CompanionProgram(Spec, frozen=True, kw_only=True):
 
     name: Name
     image: str | None = None
-    """By default its task's."""
+    """The default is the task's image."""
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
     working_folder: str | None = None
@@ -169,11 +190,11 @@ class CompanionProgram(Spec, frozen=True, kw_only=True):
     scratch: dict[str, str] = {}
     mounts: tuple[Mount, ...] = ()
     sidecar: bool = False
-    """It starts before the others, and a job does not wait for it to end."""
+    """It starts before the task's own program, and a job does not wait for it to end."""
     cpu_pools: Annotated[dict[str, str], Meta(title="CPU pool requests")] = {}
-    """The part of its task's that it has to itself."""
+    """On Podman, the part of the task's CPUs that it has to itself."""
     on_default_pool: bool = False
-    """It stays off its task's CPU pools."""
+    """On Podman, it stays off the task's CPU pools."""
 
     @property
     def pinned_apart(self) -> bool:
@@ -181,10 +202,13 @@ class CompanionProgram(Spec, frozen=True, kw_only=True):
 
 
 class CompanionSpec(CompanionProgram, frozen=True, kw_only=True):
-    """A program that runs before its task or beside it, as a user writes it."""
+    """An init program or a companion. Its `name` is unique in the task. `command`, `args`, `workingFolder`, `user`,
+    `binaryFiles` and `scratch` are as in a task."""
 
     env: dict[str, str | Reference] = {}
+    """Its own variables. It does not get the task's."""
     files: dict[str, str | Reference] = {}
+    """Its own files, written as in a task."""
 
 
 class Companion(CompanionProgram, frozen=True, kw_only=True):

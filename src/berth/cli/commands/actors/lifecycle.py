@@ -46,7 +46,7 @@ def create(name: str, outbound: str | None, **choices: Any) -> None:
 @click.option("--durable", is_flag=True, help="Also wait until the snapshot would survive the loss of its node.")
 @options.timeout_option
 def suspend(name: str, namespace: str, durable: bool, timeout_s: float) -> None:
-    """Take a snapshot of an actor and free its worker, and wait for that."""
+    """Take a snapshot of an actor and free its worker, and wait for that. Exits 1 if the actor crashes."""
     with connect() as client:
         _report(client.suspend(name, namespace=namespace, durable=durable, timeout_s=timeout_s))
 
@@ -58,7 +58,7 @@ def suspend(name: str, namespace: str, durable: bool, timeout_s: float) -> None:
 @click.option("--fresh", is_flag=True, help="From its template, giving up its state.")
 @options.timeout_option
 def resume(name: str, namespace: str, previous: bool, fresh: bool, timeout_s: float) -> None:
-    """Wake an actor, also a crashed one, and wait until it runs."""
+    """Wake an actor, even a crashed one, and wait until it runs. Exits 1 if it crashes."""
     if previous and fresh:
         raise Invalid("An actor resumes from one place. Give --previous or --fresh, not both.")
     source: Literal["latest", "previous", "fresh"] = "previous" if previous else "fresh" if fresh else "latest"

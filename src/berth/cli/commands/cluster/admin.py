@@ -12,7 +12,10 @@ from berth.model.names import suggestion
 @click.command()
 @options.output_option("json", "yaml")
 def status(output: str | None) -> int:
-    """Show where the API and the router are. Exits 0 once Berth can take work."""
+    """Show where the API and the router are. Exits 0 once Berth can take work.
+
+    A `server` is ready with no nodes, while `up` waits for its own node.
+    """
     with connect() as client:
         reply = client.status()
     if output:
@@ -32,7 +35,7 @@ def status(output: str | None) -> int:
 @click.command()
 @options.output_option("json", "yaml")
 def check(output: str | None) -> int:
-    """Compare the records with the hosts. Exits 0 if nothing is stuck, leaked or stale."""
+    """Compare the records with the hosts, and name unreachable nodes. Exits 0 if nothing is stuck, leaked or stale."""
     with connect() as client:
         report = client.check_report()
     problems, unchecked = report["problems"], report.get("unchecked")

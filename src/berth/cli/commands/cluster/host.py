@@ -38,7 +38,7 @@ def setup(release: str | None, site: str | None) -> None:
 @click.command()
 @options.output_option("json", "yaml")
 def doctor(output: str | None) -> None:
-    """Show what this host can do, and how to mend the rest."""
+    """Show what this host can do, and how to fix the rest."""
     from msgspec import to_builtins
 
     from berth.agent.runtimes.doctor import examine

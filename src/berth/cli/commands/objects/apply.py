@@ -24,6 +24,10 @@ def apply(files: manifest_files.Files, namespace: str | None, no_wait: bool, tim
     """Create or update objects, all or none, and wait until they run, are queued or are ready.
 
     The files may be Berth's, or those of Agent Substrate, Ankaios, Kueue, CPU-Pooler or Mantis, in any mix.
+
+    It also waits for the workloads that a changed Config or Secret restarts. A job that is queued counts as done.
+    `--dry-run` marks added, removed and changed fields with `+`, `-` and `~`, shows text as a unified diff, and hides a
+    Secret's values.
     """
     bundle = files.read("apply", namespace)
     if not (manifests := bundle.manifests(namespace)):

@@ -40,7 +40,7 @@ def delete(
     ignore_not_found: bool,
     force: bool,
 ) -> int:
-    """Delete objects, by name or by file, and wait until they are gone."""
+    """Delete objects, by name or by file, and wait until they are gone. Each goes before whatever it uses."""
     if bool(word) == bool(files.names):
         raise Invalid("Say what to delete in one way: `berth delete KIND NAME`, or `berth delete -f FILE`.")
     bundle = files.read("delete", namespace) if files.names else None

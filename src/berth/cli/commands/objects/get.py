@@ -47,6 +47,12 @@ def get(
     """List the objects of a kind, such as services, actors or nodes, or show those that are named.
 
     `berth get cpus [NODE]` draws each node's cores, with their pools and holders.
+
+    It exits 1 if a named object is missing. For queues, `USED` is used/nominal and includes the queues below. For
+    streams, `WORKERS` is running/desired and `SERVING` is the generation that serves.
+
+    `--watch` reconnects for up to 5 minutes, and then prints what changed meanwhile. In JSON, an object that is gone
+    has `"deleted": true`.
     """
     if word.lower() in _CPUS:
         if watch:

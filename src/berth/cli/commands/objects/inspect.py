@@ -129,7 +129,11 @@ def logs(
     stage: str | None,
     previous: bool,
 ) -> None:
-    """Print what a task wrote to stdout and stderr: as text on a terminal, and elsewhere byte for byte."""
+    """Print what a task wrote to stdout and stderr: as text on a terminal, and elsewhere byte for byte.
+
+    `--since` never loses a newer line, but may add older ones: a second's worth, 2% of the time asked for in a long
+    log, or all since the agent stopped if it was down. `--previous` exits 1 if there is no earlier attempt.
+    """
     kind, name = options.named_subject(word, name)
     if stage is not None and kind is not Kind.STREAM:
         raise Invalid("Only a Stream has stages. Leave out --stage.")
@@ -202,7 +206,10 @@ def events(
     limit: int | None,
     output: str | None,
 ) -> None:
-    """Print what has happened, oldest first: to everything, to a kind, or to one object."""
+    """Print what has happened, oldest first: to everything, to a kind, or to one object.
+
+    It covers every namespace, unless a namespace or a name is given. `BY` is the token that asked for a change.
+    """
     kind, name = options.subject(word, name) if word else (None, None)
     where = options.scope(namespace or DEFAULT_NAMESPACE, all_namespaces or not (namespace or name))
     with connect() as client:

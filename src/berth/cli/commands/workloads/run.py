@@ -54,7 +54,13 @@ def _read_mounts(ctx: click.Context, param: click.Parameter, texts: tuple[str, .
 @click.option("--keep", is_flag=True, help="Keep the job and its logs once it has ended.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(name: str | None, namespace: str, keep: bool, **flags: Any) -> int:
-    """Run a command as a job, print its output and exit with its code. Ctrl-C deletes the job."""
+    """Run a command as a job, print its output and exit with its code. Ctrl-C deletes the job.
+
+    The members' stdout and stderr go to stdout, and the reasons for waiting go to stderr. Of more than 100 members,
+    only the first is shown. The job has no standard input. The exit code is the failed member's, or 1 if it has none.
+    SIGTERM deletes the job too, even with `--keep`. A broken connection is retried for 5 minutes, and the output from
+    that time is not shown.
+    """
     metadata = {"name": f"run-{secrets.token_hex(4)}" if name is None else name, "namespace": namespace}
     [job] = read_documents([{"apiVersion": API_VERSION, "kind": Kind.JOB, "metadata": metadata, "spec": _spec(flags)}])
     with connect() as client:

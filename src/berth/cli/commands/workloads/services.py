@@ -68,7 +68,7 @@ def rollout() -> None:
 @options.namespace_option()
 @options.timeout_option
 def status(word: str, name: str | None, namespace: str, timeout_s: float) -> int:
-    """Show progress until all replicas or workers run the current spec and the old ones are gone."""
+    """Show progress until all replicas or workers run the current revision. Exits 1 on a failure or a timeout."""
     key = _subject(word, name, namespace)
     with connect() as client:
         return Waiter(client, [key]).wait(timeout_s)
@@ -88,7 +88,7 @@ def status(word: str, name: str | None, namespace: str, timeout_s: float) -> int
 @options.no_wait_option
 @options.timeout_option
 def undo(word: str, name: str | None, generation: int | None, namespace: str, no_wait: bool, timeout_s: float) -> int:
-    """Go back to an earlier version, and wait until it runs."""
+    """Go back to an earlier revision, and wait until it runs."""
     key = _subject(word, name, namespace)
     with connect() as client:
         waiter = Waiter(client, [] if no_wait else [key])
@@ -102,7 +102,7 @@ def undo(word: str, name: str | None, generation: int | None, namespace: str, no
 @options.namespace_option()
 @options.output_option("json", "yaml")
 def history(word: str, name: str | None, namespace: str, output: str | None) -> None:
-    """List the versions that are kept. One is proven once it has been ready."""
+    """List the revisions that are kept. One is proven once it has been ready."""
     key = _subject(word, name, namespace)
     with connect() as client:
         versions = client.versions(key.name, kind=key.kind, namespace=namespace)

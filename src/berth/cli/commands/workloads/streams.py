@@ -69,7 +69,7 @@ def run(
     no_wait: bool,
     timeout_s: float,
 ) -> int:
-    """Run the pipeline in a Python file as a stream, or as a new version of one, and wait until it runs."""
+    """Run the pipeline in a Python file as a stream, or as a new revision of one, and wait until it runs."""
     if local and (name or workers or dry_run or no_wait):
         raise Invalid("--local makes no stream. Leave out --name, --workers, --dry-run and --no-wait.")
     try:
