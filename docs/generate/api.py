@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from berth.model.errors import ERRORS_BY_CODE
-from berth.server.api import catalog  # noqa: F401 (It enters the routes in the table.)
 from berth.server.api.openapi import document
 
 from .markdown import bounded, choices, link, one_line, table

@@ -12,9 +12,9 @@ from berth.core.events import TimePassed
 from berth.model.data_folder import SEALING_KEY_FILE
 from berth.model.errors import BerthError, Unavailable
 from berth.server.auth.authority import Authority
-from berth.server.control import Control
+from berth.server.control.loop import ControlLoop
 from berth.server.ha.shared_keys import share_keys
-from berth.server.nodes.links import Peers
+from berth.server.nodes.links import NodeLinks
 from berth.store import leadership, schema
 from berth.store.batch import Batch
 from berth.store.database import open_database
@@ -119,7 +119,7 @@ async def test_a_restart_of_the_database_within_the_lease_fails_no_write(server,
 
 async def test_past_its_lease_a_leader_neither_shows_nor_steps(engine, a):
     with closing(Store(engine, term := a.claim())) as store:
-        control = Control(store, Peers(), 15, "store", str)
+        control = ControlLoop(store, NodeLinks(), 15, "store", str)
         await control.load()
         term.until = 0
 

@@ -14,7 +14,7 @@ from berth.cli import berth
 from berth.formats.native import applied_kinds, manifest_type, read_documents
 from berth.model.api.status import Reason, State
 from berth.model.errors import Invalid
-from berth.server.api.catalog import ROUTES
+from berth.server.api.routes import ROUTES
 from tests.manual import PAGES, README, ROOT
 
 COMMANDS, MANIFESTS, CONVENTIONS, API = (

@@ -44,7 +44,7 @@ class Archive(Protocol):
 
 
 def open_archive(location: str | Path, key_for: Callable[[str], bytes]) -> Archive:
-    """`location` is as `--snapshots` takes it, and `key_for` is the sealer's. An object store is not called yet."""
+    """`location` is as `--snapshots` takes it, and `key_for` is the keyring's. An object store is not called yet."""
     if isinstance(location := parse_location(location) if isinstance(location, str) else location, Path):
         return FolderArchive(location)
     try:

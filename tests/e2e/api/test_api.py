@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from berth.model.errors import Expired, Forbidden, Invalid, NotFound
-from berth.server.api.table import MAX_BODY_BYTES
+from berth.server.api.route import MAX_BODY_BYTES
 from tests.e2e.harness import manifests
 from tests.e2e.harness.manifests import actor, job, pool
 

@@ -16,7 +16,7 @@ from unittest.mock import patch
 from obstore.store import LocalStore
 
 from berth.model.version import VERSION
-from berth.server.auth.sealing import Sealer
+from berth.server.auth.keyring import Keyring
 from berth.snapshots import bucket, transfer_format
 from berth.snapshots.archive import open_archive
 from berth.snapshots.local import SnapshotFolder
@@ -62,9 +62,9 @@ def keep(folder, release):
 
 def bucket_of(release):
     """Its object store, with each object as a file."""
-    sealer = Sealer((release / "data/secrets.key").read_bytes())
+    keyring = Keyring((release / "data/secrets.key").read_bytes())
     with patch.object(bucket, "from_url", return_value=LocalStore(release / "bucket", mkdir=True)):
-        return open_archive("s3://stored", sealer.key_for)
+        return open_archive("s3://stored", keyring.key_for)
 
 
 async def fill_bucket(release):

@@ -11,7 +11,7 @@ from berth.server.metrics.meters import Meters
 @pytest.fixture
 def meters(berth):
     meters, referee = Meters(), berth.server.on_commit
-    berth.server.on_commit = lambda outcome: (referee(outcome), meters.take_outcome(outcome))
+    berth.server.on_commit = lambda outcome: (referee(outcome), meters.record_outcome(outcome))
     return meters
 
 

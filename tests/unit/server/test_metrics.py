@@ -22,21 +22,21 @@ from berth.model.errors import Unavailable
 from berth.model.link.metrics import BOUNDS_S, Histogram, Tier, Traffic
 from berth.server.metrics.meters import MAX_REFUSAL_CAUSES, Meters
 from tests.e2e.harness.scraping import Scrape
-from tests.unit.server.auth.rig import job, rig  # noqa: F401 (a fixture)
+from tests.unit.server.rig import job
 
 ROOT = Path(__file__).parents[3]
 PROMETHEUS = ROOT / "deploy" / "prometheus"
 METRIC = re.compile(r"\b(?:berth|process)_[a-z_]+\b")
 
 
-async def get(rig, path):  # noqa: F811
+async def get(rig, path):
     headers = {"Authorization": f"Bearer {rig.admin_token}"}
     async with aiohttp.ClientSession() as session, session.get(f"http://{rig.address}{path}", headers=headers) as reply:
         return reply.status, await reply.text()
 
 
 @pytest.fixture
-async def page(rig):  # noqa: F811
+async def page(rig):
     return (await get(rig, "/metrics"))[1]
 
 
@@ -58,7 +58,7 @@ def test_histograms_that_are_sent_and_added_count_as_one(batches):
 
 def test_no_node_can_make_series_without_end_or_take_a_count_back():
     meters, odd = Meters(), Histogram({-1: 1, 0: -5, 10**6: 1}, float("nan"))
-    meters.take_traffic(Traffic({Tier.LOCAL: odd}, {(503, f"R{n}"): 1 for n in range(1000)} | {(503, "R0"): -1}))
+    meters.record_traffic(Traffic({Tier.LOCAL: odd}, {(503, f"R{n}"): 1 for n in range(1000)} | {(503, "R0"): -1}))
     assert (len(meters.refusals), meters.refusals.total()) == (MAX_REFUSAL_CAUSES + 1, 999)
     assert meters.wakes[Tier.LOCAL] == Histogram()
 
@@ -97,10 +97,10 @@ def test_promtool_accepts_the_page_and_the_examples(page):
         subprocess.run(["promtool", *command.split()], input=page, text=True, cwd=PROMETHEUS, check=True)
 
 
-async def test_a_scrape_reads_nothing_from_the_store_and_names_no_job(rig, monkeypatch):  # noqa: F811
+async def test_a_scrape_reads_nothing_from_the_store_and_names_no_job(rig, monkeypatch):
     web = job("web") | {"kind": "Service", "spec": job()["spec"] | {"replicas": 2}}
     await rig.admin.apply([web, *(job(f"private{n}") for n in range(3))])
-    monkeypatch.setattr(rig.services.control.store, "_run", None)
+    monkeypatch.setattr(rig.context.control.store, "_run", None)
     status, text = await get(rig, "/metrics")
     shown = Scrape(text)
     assert (status, shown("berth_queue_waiting"), "private" in text) == (200, 4, False)
@@ -108,7 +108,7 @@ async def test_a_scrape_reads_nothing_from_the_store_and_names_no_job(rig, monke
     assert shown("berth_attempts_ended_total", kind="Job", reason="NodeLost", fault="platform") == 0
 
 
-async def test_berth_up_is_not_ready_without_its_node_its_state_or_a_confirmation(rig, monkeypatch):  # noqa: F811
+async def test_berth_up_is_not_ready_without_its_node_its_state_or_a_confirmation(rig, monkeypatch):
     async def failing():
         status, text = await get(rig, "/readyz")
         failed = {check for check, ok in msgspec.json.decode(text)["checks"].items() if not ok}
@@ -120,11 +120,11 @@ async def test_berth_up_is_not_ready_without_its_node_its_state_or_a_confirmatio
     await rig.joined("n1")
     assert await failing() == set()
     with monkeypatch.context() as restored:
-        restored.setattr(rig.services.control.cluster.identity, "restored", Restoration(incarnation="", backup_at=0))
+        restored.setattr(rig.context.control.cluster.identity, "restored", Restoration(incarnation="", backup_at=0))
         assert await failing() == {"restore"}
 
-    monkeypatch.setattr(rig.services.control.engine, "step", None)
-    monkeypatch.setattr(rig.services.control, "load", asyncio.Event().wait)
+    monkeypatch.setattr(rig.context.control.engine, "step", None)
+    monkeypatch.setattr(rig.context.control, "load", asyncio.Event().wait)
     with pytest.raises(Unavailable, match="internal error"):
         await rig.admin.apply([job()])
     assert await failing() == {"store", "node"}

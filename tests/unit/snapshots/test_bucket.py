@@ -11,7 +11,7 @@ import pytest
 from berth.model.attempts import RestoreNeeds
 from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.runtimes import RuntimeName
-from berth.server.nodes.snapshot_store import Vault
+from berth.server.snapshot_store import SnapshotStore
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import open_archive
 from berth.snapshots.local import Damaged, Missing, SnapshotFolder
@@ -83,13 +83,13 @@ async def test_a_cancelled_upload_leaves_nothing(world):
 async def test_damage_that_is_found_too_late_for_one_reply_is_told_in_the_next(world):
     await copy(world.snapshot, world.source, world.bucket)
     world.store.delete(next(path for path in world.paths() if path.endswith("-2")))
-    vault = Vault(world.bucket)
+    snapshots = SnapshotStore(world.bucket)
 
-    await anext(reply := vault.send("s"))
+    await anext(reply := snapshots.send("s"))
     with pytest.raises(NotFound):
         [chunk async for chunk in reply]
     with pytest.raises(NotFound, match="damaged: a part of it is missing"):
-        await anext(vault.send("s"))
+        await anext(snapshots.send("s"))
 
 
 @pytest.mark.parametrize("text", ["s3://me:hunter2@bucket", "s3://bucket?key=hunter2", "ftp://hunter2@x", "s3://"])

@@ -12,7 +12,7 @@ from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 
 from berth.model.names import Key, Kind
-from berth.server.auth.actor_tokens import ActorTokens
+from berth.server.auth.derived_tokens import ActorTokens
 from berth.system import logs
 from berth.system.logs import MAX_TEXT_CHARS, JsonLines, TextLines, about
 

@@ -26,8 +26,8 @@ from berth.model.errors import BerthError, Unavailable
 from berth.model.link.messages import NodeInfo
 from berth.server.app import ServerSettings, running_server
 from berth.server.auth.tls import UserCertificate
-from berth.server.control import Control
-from berth.server.ha.replica import running_replica
+from berth.server.control.loop import ControlLoop
+from berth.server.ha.server import running_ha_server
 from berth.store.database import describe
 from berth.system import heap, logs
 from berth.system.cancellation import in_thread
@@ -84,12 +84,12 @@ async def _serve(
         for upkeep in (heap.keep_trimmed(), heap.keep_collected()):
             stack.callback(tasks.create_task(upkeep).cancel)
         if server and isinstance(server.database, str):
-            address = await stack.enter_async_context(running_replica(server, tasks))
+            address = await stack.enter_async_context(running_ha_server(server, tasks))
             tell(f"The API is at {address}. State is in {describe(server.database)}.")
         elif server:
-            services = await stack.enter_async_context(running_server(server, tasks))
-            servers, token = [services.local_address], services.tokens.lend(Role.AGENT)
-            tell(f"The API is at {services.address}. State is in {server.folder}.")
+            context = await stack.enter_async_context(running_server(server, tasks))
+            servers, token = [context.local_address], context.tokens.create_ephemeral(Role.AGENT)
+            tell(f"The API is at {context.address}. State is in {server.folder}.")
         if agent is None:
             stack.callback(tasks.create_task(notifier.run()).cancel)
             await signals.get()
@@ -98,7 +98,7 @@ async def _serve(
         for work in (_announce_ready(runner, node, tell), notifier.run()):
             stack.callback(tasks.create_task(work).cancel)
         if leave_at_once or await _unless_finished(runner, _is_told_to_leave(signals)):
-            if server and _is_on_hold(services.control):
+            if server and _is_on_hold(context.control):
                 tell("The restore has not been confirmed, so tasks are left as they are.")
                 return
             tell("Suspending actors and stopping tasks.")
@@ -120,7 +120,7 @@ async def _second_signal(signals: asyncio.Queue[signal.Signals]) -> None:
         await signals.get()
 
 
-def _is_on_hold(control: Control) -> bool:
+def _is_on_hold(control: ControlLoop) -> bool:
     with suppress(Unavailable):
         return control.cluster.on_hold
     return False

@@ -16,8 +16,8 @@ from berth.system.cancellation import uninterrupted
 log = logging.getLogger(__name__)
 
 BACKLOG = 1024
-GREETING_TIMEOUT_S = stretched(10.0)
-MAX_GREETINGS = 1024
+HANDSHAKE_TIMEOUT_S = stretched(10.0)
+MAX_HANDSHAKES = 1024
 """Connections that have yet to finish their handshake. Beyond this the oldest is dropped."""
 ACCEPT_PAUSE_S = 0.5
 
@@ -34,8 +34,8 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
-        mend = "Choose another with --host or --port."
-        raise Unavailable(f"The API cannot listen on {host_and_port(host, port)}: {cause}. {mend}") from None
+        hint = "Choose another with --host or --port."
+        raise Unavailable(f"The API cannot listen on {host_and_port(host, port)}: {cause}. {hint}") from None
     listener.setblocking(False)
     return listener
 
@@ -45,7 +45,7 @@ async def accept(
 ) -> None:
     """Hand connections to `protocol` until cancelled."""
     loop = asyncio.get_running_loop()
-    greetings: dict[asyncio.Task[None], None] = {}
+    handshakes: dict[asyncio.Task[None], None] = {}
     try:
         while True:
             try:
@@ -54,29 +54,29 @@ async def accept(
                 log.warning("The API cannot accept a connection: %s", error)
                 await asyncio.sleep(ACCEPT_PAUSE_S)
                 continue
-            if len(greetings) >= MAX_GREETINGS:
-                next(iter(greetings)).cancel()
-            task = asyncio.create_task(_greet(connection, protocol, tls, plain_too))
-            greetings[task] = None
-            task.add_done_callback(greetings.pop)
+            if len(handshakes) >= MAX_HANDSHAKES:
+                next(iter(handshakes)).cancel()
+            task = asyncio.create_task(_handshake(connection, protocol, tls, plain_too))
+            handshakes[task] = None
+            task.add_done_callback(handshakes.pop)
     finally:
-        for task in greetings:
+        for task in handshakes:
             task.cancel()
 
 
-async def _greet(
+async def _handshake(
     connection: socket.socket, protocol: Callable[[], asyncio.BaseProtocol], tls: ServerTls, plain_too: bool
 ) -> None:
     loop = asyncio.get_running_loop()
     with connection, suppress(OSError):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # On loopback a client may connect long before it has anything to ask.
-        async with asyncio.timeout(None if plain_too else GREETING_TIMEOUT_S):
+        async with asyncio.timeout(None if plain_too else HANDSHAKE_TIMEOUT_S):
             first = await _first_byte(connection)
         if first == _TLS_HANDSHAKE:
             secured = socket.socket(fileno=connection.detach())
             await loop.connect_accepted_socket(
-                protocol, secured, ssl=tls.context, ssl_handshake_timeout=GREETING_TIMEOUT_S
+                protocol, secured, ssl=tls.context, ssl_handshake_timeout=HANDSHAKE_TIMEOUT_S
             )
         elif plain_too:
             # If this were cancelled, uvloop would close the connection and not tell a protocol that already has it.

@@ -18,7 +18,9 @@ from berth.model.names import Kind
 from berth.model.version import VERSION
 from berth.net.health import LIVE_PATH, READY_PATH, Health
 from berth.net.trust import AUTHORITY_PATH
-from berth.server.api.table import JSON, ROUTES, ErrorReply, Route, Stream
+from berth.server.api.responses import JSON, ErrorReply
+from berth.server.api.route import Route
+from berth.server.api.routes import ROUTES, SUMMARIES
 
 Json = dict[str, Any]
 
@@ -36,7 +38,7 @@ _STATUSES = {kind: its.status_type for kind, its in sorted(policies().items()) i
 
 @cache
 def document() -> Json:
-    typed = [each for route in ROUTES for each in (route.body, route.query, route.reply) if _is_json(each)]
+    typed = [each for route in ROUTES for each in (route.body, route.query, _json_reply(route)) if each]
     shapes = [ErrorReply, Health, _ANY_MANIFEST, *_SPECS.values(), *_STATUSES.values()]
     types = list(dict.fromkeys([*shapes, *(choice for each in typed for choice in _choices(each))]))
     references, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
@@ -52,15 +54,15 @@ def document() -> Json:
         "paths": paths,
         "components": {
             "schemas": components,
-            "responses": _refusals(schemas[ErrorReply]),
+            "responses": _error_responses(schemas[ErrorReply]),
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
         "security": [{"token": []}],
     }
 
 
-def _is_json(annotation: Any) -> bool:
-    return annotation not in (None, Stream, web.WebSocketResponse, web.StreamResponse, web.Response)
+def _json_reply(route: Route) -> Any:
+    return None if route.sends or route.reply is web.WebSocketResponse else route.reply
 
 
 def _choices(annotation: Any) -> tuple[Any, ...]:
@@ -77,16 +79,16 @@ def _reply(description: str, content_type: str, schema: Json | None = None) -> J
     return {"description": description, "content": {content_type: {"schema": schema} if schema else {}}}
 
 
-def _refusals(schema: Json) -> Json:
+def _error_responses(schema: Json) -> Json:
     codes: dict[int, list[str]] = {}
     for code, error in ERRORS_BY_CODE.items():
         codes.setdefault(error.http_status, []).append(code)
-    words = {number: f"The error's code is {' or '.join(its)}." for number, its in codes.items()}
-    words[HTTPStatus.INTERNAL_SERVER_ERROR.value] = "The server has a bug."
-    return {str(number): _reply(text, JSON, schema) for number, text in sorted(words.items())}
+    texts = {number: f"The error's code is {' or '.join(its)}." for number, its in codes.items()}
+    texts[HTTPStatus.INTERNAL_SERVER_ERROR.value] = "The server has a bug."
+    return {str(number): _reply(text, JSON, schema) for number, text in sorted(texts.items())}
 
 
-def _refused(*numbers: int) -> Json:
+def _errors(*numbers: int) -> Json:
     return {str(number): {"$ref": f"#/components/responses/{number}"} for number in numbers}
 
 
@@ -97,14 +99,14 @@ def _open_paths(health: Json) -> Json:
         operation = {"operationId": name, "summary": summary, "security": [], "parameters": list(parameters)}
         return {"get": operation | {"responses": responses}}
 
-    verdicts = {"200": _reply("Yes.", JSON, health), "503": _reply("No.", JSON, health)}
+    outcomes = {"200": _reply("Yes.", JSON, health), "503": _reply("No.", JSON, health)}
     one = _in_path("check", {"enum": ["leader", "store", "disk", "restore", "node"]})
     return {
-        DOCUMENT_PATH: get("openapi", "This document.", {"200": _reply("Done.", JSON)} | _refused(503)),
-        AUTHORITY_PATH: get("authority", "The cluster's CA.", {"200": _reply("Done.", PEM)} | _refused(503)),
-        LIVE_PATH: get("live", "Whether this process answers.", {"200": verdicts["200"]}),
-        READY_PATH: get("ready", "Whether this server can take work.", verdicts),
-        READY_PATH + "/{check}": get("ready_by", "Whether one check passes.", verdicts | _refused(404), one),
+        DOCUMENT_PATH: get("openapi", "This document.", {"200": _reply("Done.", JSON)} | _errors(503)),
+        AUTHORITY_PATH: get("authority", "The cluster's CA.", {"200": _reply("Done.", PEM)} | _errors(503)),
+        LIVE_PATH: get("live", "Whether this process answers.", {"200": outcomes["200"]}),
+        READY_PATH: get("ready", "Whether this server can take work.", outcomes),
+        READY_PATH + "/{check}": get("ready_by", "Whether one check passes.", outcomes | _errors(404), one),
     }
 
 
@@ -126,16 +128,14 @@ def _operation(route: Route, schemas: dict[Any, Json], components: Json) -> Json
         ]
     if route.reply is web.WebSocketResponse:
         done: Json = {"101": {"description": "It is a WebSocket from here on."}}
-    elif _is_json(route.reply):
-        done = {"200": _reply("Done.", JSON, schema_of(route.reply))}
     else:
-        done = {"200": _reply("Done.", route.sends)}
+        done = {"200": _reply("Done.", route.sends) if route.sends else _reply("Done.", JSON, schema_of(route.reply))}
     operation = {
-        "operationId": route.handler.__name__,
-        "summary": route.handler.__doc__,
-        "description": f"Needs the role {route.role}.",
+        "operationId": route.operation.__name__,
+        "summary": SUMMARIES.get(route.operation, route.summary),
+        "description": f"Needs the role {route.access.role}.",
         "parameters": parameters,
-        "responses": done | _refused(*map(int, _refusals({}))),
+        "responses": done | _errors(*map(int, _error_responses({}))),
     }
     if route.body:
         operation["requestBody"] = {"required": True, "content": {JSON: {"schema": schema_of(route.body)}}}

@@ -7,15 +7,8 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import (
-    Encoding,
-    NoEncryption,
-    PrivateFormat,
-    load_pem_private_key,
-    load_pem_public_key,
-)
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from berth.model.api.access import node_hostname
@@ -25,6 +18,7 @@ from berth.net import certificates
 from berth.net.trust import SERVER_NAME, pin_of_authority
 from berth.system.files import replace_file
 
+AUTHORITY_KEY_FILE = f"{TLS_FOLDER}/ca.pem"
 LIFETIME = timedelta(days=30)
 CLOCK_SKEW = timedelta(days=1)
 
@@ -34,7 +28,7 @@ _ALWAYS = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, 23, 59, 59, t
 
 class Authority:
     def __init__(self, folder: Path) -> None:
-        path = folder / TLS_FOLDER / "ca.pem"
+        path = folder / AUTHORITY_KEY_FILE
         if not path.exists():
             path.parent.mkdir(mode=0o700, exist_ok=True)
             certificates.save(path, key := certificates.new_key(), _self_signed(key))
@@ -46,7 +40,12 @@ class Authority:
 
     def export(self) -> bytes:
         """The key and the certificate as their file holds them, for a backup."""
-        return self._key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) + self.certificate.encode()
+        return (
+            self._key.private_bytes(
+                serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+            )
+            + self.certificate.encode()
+        )
 
     def certify_server(self, key: ec.EllipticCurvePublicKey, hosts: Iterable[str]) -> str:
         """Berth's own clients check only `SERVER_NAME`. The hosts are for others, such as curl."""
@@ -54,7 +53,7 @@ class Authority:
 
     def certify_node(self, public_key: str, node: str) -> str:
         try:
-            key = load_pem_public_key(public_key.encode())
+            key = serialization.load_pem_public_key(public_key.encode())
         except (ValueError, UnsupportedAlgorithm):
             key = None
         if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
@@ -64,20 +63,20 @@ class Authority:
 
     def _sign(self, key: ec.EllipticCurvePublicKey, hosts: list[str], uses: list[x509.ObjectIdentifier]) -> str:
         now = certificates.now()
-        draft = (
-            _draft(hosts[0], key, now - CLOCK_SKEW, now + LIFETIME)
+        builder = (
+            _builder(hosts[0], key, now - CLOCK_SKEW, now + LIFETIME)
             .issuer_name(self._certificate.subject)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
             .add_extension(x509.SubjectAlternativeName(map(_alternative_name, hosts)), critical=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False)
         )
-        return _as_text(draft.sign(self._key, hashes.SHA256()))
+        return _as_text(builder.sign(self._key, hashes.SHA256()))
 
 
 def _read(path: Path) -> tuple[certificates.PrivateKey, x509.Certificate]:
     try:
-        key = load_pem_private_key(both := path.read_bytes(), password=None)
+        key = serialization.load_pem_private_key(both := path.read_bytes(), password=None)
         if isinstance(key, certificates.PrivateKey):
             return key, x509.load_pem_x509_certificate(both)
     except (ValueError, TypeError):
@@ -91,16 +90,16 @@ def _self_signed(key: certificates.PrivateKey) -> str:
     usage = x509.KeyUsage(
         key_cert_sign=True, crl_sign=True, encipher_only=False, decipher_only=False, **dict.fromkeys(other_uses, False)
     )
-    draft = (
-        _draft(name, key.public_key(), *_ALWAYS)
+    builder = (
+        _builder(name, key.public_key(), *_ALWAYS)
         .issuer_name(_subject(name))
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(usage, critical=True)
     )
-    return _as_text(draft.sign(key, hashes.SHA256()))
+    return _as_text(builder.sign(key, hashes.SHA256()))
 
 
-def _draft(name: str, key: ec.EllipticCurvePublicKey, begins: datetime, ends: datetime) -> x509.CertificateBuilder:
+def _builder(name: str, key: ec.EllipticCurvePublicKey, begins: datetime, ends: datetime) -> x509.CertificateBuilder:
     return (
         x509.CertificateBuilder()
         .subject_name(_subject(name))
@@ -124,4 +123,4 @@ def _alternative_name(host: str) -> x509.GeneralName:
 
 
 def _as_text(certificate: x509.Certificate) -> str:
-    return certificate.public_bytes(Encoding.PEM).decode()
+    return certificate.public_bytes(serialization.Encoding.PEM).decode()

@@ -19,7 +19,7 @@ _HOST_TRANSPORTS = tuple(
 
 
 class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """This is a token's row in the store."""
+    """An authenticated caller, and what it may do. It is also a token's row in the store."""
 
     id: str
     digest: str
@@ -33,8 +33,10 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     node: str = ""
     """In a node's own credential, its name in lower case."""
     installation: str = ""
-    dismissed: bool = False
-    """Its node was deleted. The credential stays, so that the node can be told so."""
+    node_deleted: bool = msgspec.field(default=False, name="dismissed")
+    """The credential stays, so that the node can be told that it was deleted."""
+    attempt: str = ""
+    """In a workload's token, which is never stored, the attempt that it ends with."""
 
     @property
     def who(self) -> str:
@@ -64,12 +66,12 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.namespace not in (None, namespace):
             raise Forbidden(f'This token is for the namespace "{self.namespace}" only.')
 
-    def require_read(self, kind: Kind, namespace: str | None) -> None:
-        # Nodes and pools are everyone's surroundings, but a worker names an actor of any namespace.
-        if kind.namespaced or Trait.CROSS_NAMESPACE in kind.traits:
+    def require_read(self, kind: Kind | None, namespace: str | None) -> None:
+        # Every namespace may see nodes and pools, but a worker names an actor of any namespace.
+        if kind is None or kind.namespaced or Trait.CROSS_NAMESPACE in kind.traits:
             self.require_namespace(namespace or None)
 
-    def screen(self, shown: Object) -> Object:
+    def redact(self, shown: Object) -> Object:
         """Takes out of a fresh view what is not for this token: which work of other namespaces holds a node's cores."""
         if self.namespace and isinstance(shown.status, NodeStatus) and shown.status.cpus:
             for core in shown.status.cpus.cores:
@@ -88,7 +90,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 f"lacks. Use plain `runtime: gvisor`, or ask an admin for a token with `--allow {','.join(lacking)}`."
             )
 
-    def require_no_more(self, request: TokenRequest) -> None:
+    def require_no_escalation(self, request: TokenRequest) -> None:
         """Nobody makes a token that can do what their own cannot."""
         self.require_namespace(request.namespace and request.namespace.lower())
         if beyond := request.allow - self.powers:
@@ -102,7 +104,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             namespace=self.namespace,
             allow=sorted(self.powers),
             node=self.node or None,
-            node_deleted=self.dismissed,
+            node_deleted=self.node_deleted,
             created_at=moment(self.created_at),
             created_by=self.created_by,
         )

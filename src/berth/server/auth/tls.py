@@ -33,23 +33,23 @@ class ServerTls:
     def __init__(self, folder: Path, authority: Authority, hosts: Sequence[str], user: UserCertificate | None) -> None:
         self._folder, self._authority, self._hosts, self._user = folder, authority, hosts, user
         self._own_file = folder / "server.pem"
-        self._own = self._certify()
-        self._users: ssl.SSLContext | None = None
-        self._users_files: list[bytes] = []
-        self._read_users()
+        self._own_context = self._certify()
+        self._user_context: ssl.SSLContext | None = None
+        self._user_files: list[bytes] = []
+        self._load_user_certificate()
 
     @property
     def context(self) -> ssl.SSLContext:
         """For the next connection."""
-        return self._users or self._own
+        return self._user_context or self._own_context
 
-    async def keep_fresh(self) -> None:
+    async def keep_renewed(self) -> None:
         while True:
             await asyncio.sleep(certificates.CHECK_PERIOD_S)
             try:
                 if certificates.needs_renewal(self._own_file):
-                    self._own = self._certify()
-                self._read_users()
+                    self._own_context = self._certify()
+                self._load_user_certificate()
             except (OSError, Invalid) as error:
                 log.warning("The server keeps the certificate that it has: %s", error)
 
@@ -60,13 +60,13 @@ class ServerTls:
         context.load_cert_chain(self._own_file)
         return context
 
-    def _read_users(self) -> None:
+    def _load_user_certificate(self) -> None:
         if (user := self._user) is None:
             return
         context, chain = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._folder / "chain.pem"
         try:
             files = [path.read_bytes() for path in (user.key, user.certificate, user.issuers) if path]
-            if files == self._users_files:
+            if files == self._user_files:
                 return
             if user.issuers:
                 ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(user.issuers)
@@ -80,9 +80,9 @@ class ServerTls:
             ) from None
         except OSError as error:
             raise Invalid(f"Cannot use {error.filename}: {error.strerror}.") from None
-        context.sni_callback = self._choose
-        self._users, self._users_files = context, files
+        context.sni_callback = self._select_by_sni
+        self._user_context, self._user_files = context, files
 
-    def _choose(self, connection: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> None:
+    def _select_by_sni(self, connection: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> None:
         if name == SERVER_NAME:
-            connection.context = self._own
+            connection.context = self._own_context

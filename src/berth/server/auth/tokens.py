@@ -27,13 +27,13 @@ from berth.system.files import replace_file
 log = logging.getLogger(__name__)
 
 MAX_TOKENS = 10_000
-MAX_DISMISSED = 1000
-"""Deleted nodes' credentials that are kept. A node whose has gone is refused, and keeps its tasks."""
+MAX_DELETED_NODES = 1000
+"""Deleted nodes' credentials that are kept. A node whose credential has gone is refused, and keeps its tasks."""
 NAME_HELD_S = 60.0
 """How long a node that has joined has its name to itself before it first connects."""
 
 _NAME = re.compile(r"[A-Za-z0-9@._-]{1,63}")
-_BEARER = re.compile(r"(?i:bearer) +(berth_([0-9a-f]{12})_\S+) *")
+_TOKEN = re.compile(r"berth_([0-9a-f]{12})_\S+")
 _decode = msgspec.json.Decoder(Grant).decode
 
 
@@ -41,7 +41,7 @@ class Tokens:
     def __init__(self, store: Store, pin: str, admin_file: Path, of_task: Callable[[str], Grant | None]) -> None:
         self._store, self._pin, self._admin_file, self._of_task = store, pin, admin_file, of_task
         self._by_digest: dict[str, Grant] = {}
-        self._lent: dict[str, Grant] = {}
+        self._ephemeral: dict[str, Grant] = {}
         self._local_admin = ""
         self._in_use: dict[str, dict[object, Callable[[], None]]] = {}
         self._changing = asyncio.Lock()
@@ -62,36 +62,33 @@ class Tokens:
 
     # Checking.
 
-    async def look_up(self, authorization: str) -> None:
+    async def look_up(self, token: str) -> None:
         """Learn of a token that another server has stored since `load`: the admin's of its own data folder."""
-        if not (match := _BEARER.fullmatch(authorization)):
+        if not (match := _TOKEN.fullmatch(token)):
             return
-        digest = _digest(match[1])
+        digest = _digest(token)
         while digest not in self._by_digest:
-            dropped, grant = self._dropped, await self._store.token(match[2], _decode)
+            dropped, grant = self._dropped, await self._store.token(match[1], _decode)
             if grant is None or grant.digest != digest:
                 return
             if dropped == self._dropped:  # Or else it may have been revoked since it was read.
                 self._by_digest.setdefault(digest, grant)
 
-    def check(self, authorization: str) -> Grant:
-        scheme, _, token = authorization.partition(" ")
-        if scheme.lower() != "bearer":
-            raise Unauthorized("This needs a token, sent as `Authorization: Bearer TOKEN`.")
-        digest = _digest(token := token.strip())
-        grant = self._by_digest.get(digest) or self._lent.get(digest) or self._of_task(token)
+    def authenticate(self, token: str) -> Grant:
+        digest = _digest(token)
+        grant = self._by_digest.get(digest) or self._ephemeral.get(digest) or self._of_task(token)
         if grant is None:
-            mend = "Make one with `berth token create`."
-            raise Unauthorized(f"The server does not know this token, or it has been revoked. {mend}")
-        if grant.dismissed:
+            hint = "Make one with `berth token create`."
+            raise Unauthorized(f"The server does not know this token, or it has been revoked. {hint}")
+        if grant.node_deleted:
             raise NodeDeleted(f'Node "{grant.node}" was deleted.')
         return grant
 
     @contextmanager
-    def in_use(self, grant: Grant, cut: Callable[[], None]) -> Iterator[None]:
-        """Spans a request. `cut` ends it if its token is withdrawn meanwhile, other than by the request itself."""
+    def in_use(self, grant: Grant, abort: Callable[[], None]) -> Iterator[None]:
+        """Spans a request. `abort` ends it if its token is withdrawn meanwhile, other than by the request itself."""
         requests, request = self._in_use.setdefault(grant.id, {}), asyncio.current_task()
-        requests[request] = cut
+        requests[request] = abort
         try:
             yield
         finally:
@@ -110,10 +107,10 @@ class Tokens:
         await self._change(put=[grant], by=admin)
         return NewToken(grant.id, token)
 
-    def lend(self, role: Role) -> str:
+    def create_ephemeral(self, role: Role) -> str:
         """A token for a part of this same process. It is never stored, and ends with it."""
         token, grant = self._mint(TokenRequest(role=role))
-        self._lent[grant.digest] = grant
+        self._ephemeral[grant.digest] = grant
         return token
 
     async def revoke(self, token_id: str, admin: Grant) -> None:
@@ -137,7 +134,7 @@ class Tokens:
         """A credential that replaces the node's earlier ones. `holder` gives the installation known by that name."""
         async with self._changing:
             earlier = [grant for grant in self._by_digest.values() if grant.node == name.lower()]
-            recent = (each for each in earlier if not each.dismissed and each.created_at > epoch_now() - NAME_HELD_S)
+            recent = (each for each in earlier if not each.node_deleted and each.created_at > epoch_now() - NAME_HELD_S)
             if {holder(), *(grant.installation for grant in recent)} - {None, installation}:
                 raise Conflict(
                     f'The name "{name}" belongs to another node. Choose another, with --node-name for `berth up` '
@@ -146,19 +143,21 @@ class Tokens:
                 )
             token, grant = self._mint(TokenRequest(role=Role.AGENT), by)
             grant = replace(grant, name=f"node/{name}", node=name.lower(), installation=installation)
-            replaced = [each for each in earlier if each.installation == installation or not each.dismissed]
+            replaced = [each for each in earlier if each.installation == installation or not each.node_deleted]
             await self._change(put=[grant], drop=replaced, by=by)
             return token
 
-    async def dismiss_node(self, name: str) -> None:
+    async def mark_node_deleted(self, name: str) -> None:
         """This holds from the call on, and not only from its commit: the node is dialling again already."""
         grants = self._by_digest.values()
-        marked = [replace(each, dismissed=True) for each in grants if each.node == name.lower() and not each.dismissed]
-        kept = sorted((each for each in grants if each.dismissed), key=lambda each: -each.created_at)
+        marked = [
+            replace(each, node_deleted=True) for each in grants if each.node == name.lower() and not each.node_deleted
+        ]
+        kept = sorted((each for each in grants if each.node_deleted), key=lambda each: -each.created_at)
         for grant in marked:
             self._by_digest[grant.digest] = grant
-            self._cut(grant)
-        await self._change(put=marked, drop=kept[MAX_DISMISSED - 1 :])
+            self._abort_requests(grant)
+        await self._change(put=marked, drop=kept[MAX_DELETED_NODES - 1 :])
 
     # Both.
 
@@ -181,7 +180,7 @@ class Tokens:
 
     async def _change(self, put: Sequence[Grant] = (), drop: Sequence[Grant] = (), by: Grant | None = None) -> None:
         """What was asked for `by` a token is logged."""
-        batch, asker = Batch(), asyncio.current_task()
+        batch, caller = Batch(), asyncio.current_task()
         for grant in put:
             batch.put(schema.tokens, grant.id, encode(grant))
         for grant in drop:
@@ -193,7 +192,7 @@ class Tokens:
             self._dropped += len(drop)
             for grant in drop:
                 self._by_digest.pop(grant.digest, None)
-                self._cut(grant, sparing=asker)
+                self._abort_requests(grant, sparing=caller)
             if by:
                 for verb, grants in (("made", put), ("revoked", drop)):
                     for grant in grants:
@@ -202,10 +201,10 @@ class Tokens:
         # A client that goes away must not leave the store changed and memory not.
         await shielded(commit())
 
-    def _cut(self, grant: Grant, sparing: object = None) -> None:
-        for request, cut in list(self._in_use.get(grant.id, {}).items()):
+    def _abort_requests(self, grant: Grant, sparing: object = None) -> None:
+        for request, abort in list(self._in_use.get(grant.id, {}).items()):
             if request is not sparing:
-                cut()
+                abort()
 
 
 def _check(request: TokenRequest) -> None:

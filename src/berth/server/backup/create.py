@@ -5,7 +5,6 @@ follow, as the server has them by then: each is in the backup whole, or is count
 """
 
 import asyncio
-import hashlib
 import tempfile
 import threading
 from collections.abc import AsyncGenerator, Iterator
@@ -21,7 +20,7 @@ from berth.core.records.objects import KindRow, SnapshotRef
 from berth.model.api.backups import MAX_NAMED, Contents
 from berth.model.errors import Unavailable
 from berth.model.version import VERSION
-from berth.server.backup.file_format import Head, Keys, Rows, Sort, Writer
+from berth.server.backup.file_format import FrameType, Head, Keys, Rows, Writer
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import Archive
 from berth.snapshots.local import Damaged, Missing
@@ -33,45 +32,39 @@ from berth.system.clock import epoch_now
 CHUNK_BYTES = 2**20
 
 
-def fingerprint(keys: Keys) -> str:
-    """Only the authority's certificate counts, as it is what tokens pin, and it names its one key."""
-    certificate = keys.authority.partition(b"-----BEGIN CERTIFICATE-----")[2]
-    return hashlib.sha256(keys.sealing + b"".join(certificate.split())).hexdigest()
-
-
 async def stream(
     engine: Engine, archive: Archive, keys: Keys, *, with_keys: bool, with_snapshots: bool
 ) -> AsyncGenerator[bytes, None]:
-    writer, contents, unwanted = Writer(), Contents(store=archive.title), threading.Event()
+    writer, contents, cancelled = Writer(), Contents(store=archive.title), threading.Event()
     head = Head(
         version=VERSION,
         schema=HEAD,
         taken_at=epoch_now(),
-        fingerprint=fingerprint(keys),
+        fingerprint=keys.fingerprint(),
         keys=keys if with_keys else None,
     )
     with tempfile.TemporaryFile() as frames, tempfile.TemporaryFile() as snapshots:
-        frames.write(writer.frame(Sort.HEAD, head))
-        reading = asyncio.create_task(asyncio.to_thread(_spool, engine, writer, contents, frames, snapshots, unwanted))
+        frames.write(writer.frame(FrameType.HEAD, head))
+        reading = asyncio.create_task(asyncio.to_thread(_spool, engine, writer, contents, frames, snapshots, cancelled))
         try:
             await asyncio.wait([reading])
         finally:
-            unwanted.set()
+            cancelled.set()
             await asyncio.gather(reading, return_exceptions=True)  # The files must outlast the thread.
         reading.result()
         while chunk := await asyncio.to_thread(frames.read, CHUNK_BYTES):
             yield chunk
-        for saved in (msgspec.json.decode(line, type=SnapshotRef) for line in snapshots):
-            if not saved.stored:
-                contents.on_nodes[saved.nodes[0]] = contents.on_nodes.get(saved.nodes[0], 0) + 1
+        for ref in (msgspec.json.decode(line, type=SnapshotRef) for line in snapshots):
+            if not ref.stored:
+                contents.on_nodes[ref.nodes[0]] = contents.on_nodes.get(ref.nodes[0], 0) + 1
             elif not with_snapshots:
                 contents.left_out += 1
             else:
-                async with aclosing(_snapshot(archive, saved, writer, contents)) as parcel:
-                    async for chunk in parcel:
+                async with aclosing(_snapshot(archive, ref, writer, contents)) as snapshot:
+                    async for chunk in snapshot:
                         yield chunk
             await asyncio.sleep(0)
-    yield writer.frame(Sort.CONTENTS, contents)
+    yield writer.frame(FrameType.CONTENTS, contents)
 
 
 def _spool(
@@ -80,18 +73,18 @@ def _spool(
     contents: Contents,
     frames: IO[bytes],
     snapshots: IO[bytes],
-    unwanted: threading.Event,
+    cancelled: threading.Event,
 ) -> None:
     shared: dict[str, bool] = {}
     try:
         with closing(dump.pages(engine)) as pages:
             for table, page in pages:
-                if unwanted.is_set():
+                if cancelled.is_set():
                     return
-                frames.write(writer.frame(Sort.ROWS, Rows(table, page)))
+                frames.write(writer.frame(FrameType.ROWS, Rows(table, page)))
                 contents.rows[table] = contents.rows.get(table, 0) + len(page)
                 if table in (schema.records.name, schema.objects.name):
-                    snapshots.writelines(msgspec.json.encode(saved) + b"\n" for saved in _saved_in(page, shared))
+                    snapshots.writelines(msgspec.json.encode(ref) + b"\n" for ref in _snapshots_in(page, shared))
         frames.seek(0)
         snapshots.seek(0)
     except DBAPIError as error:
@@ -102,27 +95,27 @@ def _spool(
         ) from None
 
 
-def _saved_in(page: dump.Page, shared: dict[str, bool]) -> Iterator[SnapshotRef]:
+def _snapshots_in(page: dump.Page, shared: dict[str, bool]) -> Iterator[SnapshotRef]:
     """Each once. Only a snapshot with a `SharedSnapshot` can come twice, and those rows come before any actor's."""
     for row in (decode_row(each["body"]) for each in page):
         if isinstance(row, SharedSnapshot):
             shared[row.id] = False
         elif isinstance(row, KindRow):
-            for saved in row.snapshots:
-                if not shared.get(saved.snapshot.id):
-                    yield saved
-                if saved.snapshot.id in shared:
-                    shared[saved.snapshot.id] = True
+            for ref in row.snapshots:
+                if not shared.get(ref.snapshot.id):
+                    yield ref
+                if ref.snapshot.id in shared:
+                    shared[ref.snapshot.id] = True
 
 
 async def _snapshot(
-    archive: Archive, saved: SnapshotRef, writer: Writer, contents: Contents
+    archive: Archive, ref: SnapshotRef, writer: Writer, contents: Contents
 ) -> AsyncGenerator[bytes, None]:
-    yield writer.frame(Sort.SNAPSHOT, saved.snapshot)
+    yield writer.frame(FrameType.SNAPSHOT, ref.snapshot)
     try:
-        async with aclosing(archive.get(saved.snapshot.id)) as chunks:
-            async for chunk in transfer_format.verified(saved.snapshot, transfer_format.reader(chunks)):
-                yield writer.frame(Sort.CHUNK, bytes(chunk))
+        async with aclosing(archive.get(ref.snapshot.id)) as chunks:
+            async for chunk in transfer_format.verified(ref.snapshot, transfer_format.reader(chunks)):
+                yield writer.frame(FrameType.CHUNK, bytes(chunk))
     except (Missing, FileNotFoundError):
         cause = "was deleted during the backup, or is missing"
     except (Damaged, EOFError) as damage:
@@ -131,9 +124,9 @@ async def _snapshot(
         raise Unavailable(f"{archive.title} cannot be read: {error}.") from None
     else:
         contents.snapshots += 1
-        yield writer.frame(Sort.WHOLE)
+        yield writer.frame(FrameType.SNAPSHOT_END)
         return
     contents.missed += 1
     if contents.missed <= MAX_NAMED:
-        contents.missed_named.append(f"{saved.snapshot.id} {cause}")
-    yield writer.frame(Sort.ABANDONED)
+        contents.missed_named.append(f"{ref.snapshot.id} {cause}")
+    yield writer.frame(FrameType.SNAPSHOT_ABORTED)

@@ -1,8 +1,8 @@
 """A backup's format: a line that names it, a version, and then frames. It is written and read as a stream.
 
-A frame is its sort, its length, its payload, and a SHA-256 of all the file up to there. So nothing is used before
+A frame is its type, its length, its payload, and a SHA-256 of all the file up to there. So nothing is used before
 it has been checked, and frames can be neither dropped nor swapped. The head comes first, then rows, then each
-snapshot's parcel in chunks, and the contents last. Rows are JSON, by column name, and belong to no one database.
+snapshot in chunks, and the contents last. Rows are JSON, by column name, and belong to no one database.
 """
 
 import hashlib
@@ -13,7 +13,9 @@ from typing import Any, BinaryIO, TypeVar
 import msgspec
 
 from berth.model.api.backups import Contents
+from berth.model.data_folder import SEALING_KEY_FILE
 from berth.model.errors import Invalid
+from berth.server.auth.authority import AUTHORITY_KEY_FILE
 
 T = TypeVar("T")
 
@@ -21,17 +23,22 @@ MAGIC = b"Berth backup\n"
 FORMAT = 1
 MAX_FRAME_BYTES = 256 * 2**20
 
+KEY_FILES = (SEALING_KEY_FILE, AUTHORITY_KEY_FILE)
+"""Where a data folder has its `Keys`, in the order of their fields."""
+FINGERPRINT_ROW = "fingerprint"
+"""A restore into PostgreSQL leaves the keys in one data folder, and says in this row which they are."""
+
 _DIGEST_BYTES = 32
 
 
-class Sort(IntEnum):
+class FrameType(IntEnum):
     HEAD = 1
     ROWS = 2
     SNAPSHOT = 3
     CHUNK = 4
-    WHOLE = 5
+    SNAPSHOT_END = 5
     """The snapshot's chunks are all there."""
-    ABANDONED = 6
+    SNAPSHOT_ABORTED = 6
     """They are not, as it was deleted or found damaged on the way."""
     CONTENTS = 7
 
@@ -39,6 +46,11 @@ class Sort(IntEnum):
 class Keys(msgspec.Struct, frozen=True):
     sealing: bytes
     authority: bytes
+
+    def fingerprint(self) -> str:
+        """Only the authority's certificate counts, as it is what tokens pin, and it names its one key."""
+        certificate = self.authority.partition(b"-----BEGIN CERTIFICATE-----")[2]
+        return hashlib.sha256(self.sealing + b"".join(certificate.split())).hexdigest()
 
 
 class Head(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,9 +72,9 @@ class Writer:
         self._digest = hashlib.sha256()
         self._opening = MAGIC + FORMAT.to_bytes(2)
 
-    def frame(self, sort: Sort, value: object = b"") -> bytes:
+    def frame(self, frame_type: FrameType, value: object = b"") -> bytes:
         payload = value if isinstance(value, bytes) else msgspec.json.encode(value)
-        data, self._opening = self._opening + bytes([sort]) + len(payload).to_bytes(4) + payload, b""
+        data, self._opening = self._opening + bytes([frame_type]) + len(payload).to_bytes(4) + payload, b""
         self._digest.update(data)
         return data + self._digest.digest()
 
@@ -77,8 +89,8 @@ class Reader:
         self._digest = hashlib.sha256(magic)
         if (found := int.from_bytes(self._take(2))) > FORMAT:
             raise Invalid(f"{name} has format {found}, from a newer Berth; this one reads {FORMAT}. Upgrade Berth.")
-        sort, payload = self._next()
-        if sort != Sort.HEAD:
+        frame_type, payload = self._next()
+        if frame_type != FrameType.HEAD:
             raise self.damaged("it has no head")
         self.head = self.decode(payload, Head)
         self.contents = Contents()
@@ -86,7 +98,7 @@ class Reader:
 
     def frames(self) -> Iterator[tuple[int, bytes]]:
         """Those between the head and the contents."""
-        while (frame := self._next())[0] != Sort.CONTENTS:
+        while (frame := self._next())[0] != FrameType.CONTENTS:
             yield frame
         self.contents = self.decode(frame[1], Contents)
         if self._file.read(1):

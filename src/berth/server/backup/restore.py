@@ -17,10 +17,8 @@ from berth.model.api.backups import Contents
 from berth.model.attempts import Snapshot
 from berth.model.data_folder import DATABASE_FILE, NODE_FOLDER, SEALING_KEY_FILE, SERVER_LOCK, TLS_FOLDER
 from berth.model.errors import Conflict, Invalid, Unavailable
-from berth.server.auth.sealing import Sealer
-from berth.server.backup.create import fingerprint
-from berth.server.backup.file_format import Head, Keys, Reader, Rows, Sort
-from berth.server.ha.shared_keys import FINGERPRINT_ROW
+from berth.server.auth.keyring import Keyring
+from berth.server.backup.file_format import FINGERPRINT_ROW, KEY_FILES, FrameType, Head, Keys, Reader, Rows
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import Archive, open_archive
 from berth.snapshots.local import Damaged
@@ -31,11 +29,8 @@ from berth.store.store import decode_row
 from berth.system.clock import new_id
 from berth.system.files import exclusive_lock, replace_file
 
-_AUTHORITY_FILE = f"{TLS_FOLDER}/ca.pem"
-_KEY_FILES = (SEALING_KEY_FILE, _AUTHORITY_FILE)
 
-
-class _Abandoned(Exception):
+class _Aborted(Exception):
     """The backup has only a part of this snapshot, and says so."""
 
 
@@ -71,14 +66,14 @@ def _require_empty(folder: Path, database: str | Path) -> None:
 
 
 def _keys(head: Head, folder: Path, path: Path) -> Keys:
-    files = [folder / name for name in _KEY_FILES]
+    files = [folder / name for name in KEY_FILES]
     if head.keys is None and (absent := [file for file in files if not file.exists()]):
         raise Invalid(f"{path} was made without keys. Put the cluster's own at {' and '.join(map(str, absent))}.")
     brought = msgspec.structs.astuple(head.keys) if head.keys else (b"", b"")
     keys = Keys(*(file.read_bytes() if file.exists() else key for file, key in zip(files, brought, strict=True)))
-    if fingerprint(keys) != head.fingerprint:
-        mend = "Move them away." if head.keys else "Put the right ones there."
-        raise Conflict(f"{' and '.join(_KEY_FILES)} in {folder} are not the keys of the cluster in {path}. {mend}")
+    if keys.fingerprint() != head.fingerprint:
+        hint = "Move them away." if head.keys else "Put the right ones there."
+        raise Conflict(f"{' and '.join(KEY_FILES)} in {folder} are not the keys of the cluster in {path}. {hint}")
     return keys
 
 
@@ -92,16 +87,16 @@ async def _fill(reader: Reader, keys: Keys, folder: Path, database: str | Path, 
             with engine.connect() as connection:
                 if not dump.is_empty(connection):
                     raise Conflict(f"The database {describe(database)} is not empty. Restore into a new one.")
-                archive = open_archive(snapshots or folder / NODE_FOLDER / "snapshots", Sealer(keys.sealing).key_for)
-                for name, key in zip(_KEY_FILES, msgspec.structs.astuple(keys), strict=True):
+                archive = open_archive(snapshots or folder / NODE_FOLDER / "snapshots", Keyring(keys.sealing).key_for)
+                for name, key in zip(KEY_FILES, msgspec.structs.astuple(keys), strict=True):
                     if not (file := folder / name).exists():
                         file.parent.mkdir(mode=0o700, exist_ok=True)
                         replace_file(file, key, durable=True)
                         undo.callback(file.unlink)
-                undo.push_async_callback(_take_back, archive, added := list[str]())
+                undo.push_async_callback(_remove, archive, added := list[str]())
                 await _read_into(reader, connection, archive, added)
                 if is_url(database):
-                    connection.execute(schema.shared_keys.insert().values(id=FINGERPRINT_ROW, body=fingerprint(keys)))
+                    connection.execute(schema.shared_keys.insert().values(id=FINGERPRINT_ROW, body=keys.fingerprint()))
                 # A commit whose answer is lost may have been made, and then its keys and snapshots must be there.
                 undo.pop_all()
                 connection.commit()
@@ -111,24 +106,24 @@ async def _fill(reader: Reader, keys: Keys, folder: Path, database: str | Path, 
 
 async def _read_into(reader: Reader, connection: Connection, archive: Archive, added: list[str]) -> None:
     frames, incarnation = reader.frames(), new_id()
-    for sort, payload in frames:
-        if sort == Sort.ROWS:
+    for frame_type, payload in frames:
+        if frame_type == FrameType.ROWS:
             rows = reader.decode(payload, Rows)
             if rows.table in (schema.records.name, schema.objects.name):
                 for each in rows.rows:
                     if (row := decode_row(each["body"])).mark_restored(reader.head.taken_at, incarnation):
                         each["body"] = encode(row)
             dump.insert(connection, rows.table, rows.rows)
-        elif sort == Sort.SNAPSHOT:
-            snapshot, chunks = reader.decode(payload, Snapshot), _parcel(frames)
+        elif frame_type == FrameType.SNAPSHOT:
+            snapshot, chunks = reader.decode(payload, Snapshot), _chunks(frames)
             try:
-                with suppress(_Abandoned):
+                with suppress(_Aborted):
                     if not await archive.has(snapshot.id):
                         added.append(snapshot.id)
                     try:
                         await archive.put(snapshot, transfer_format.reader(chunks))
                     finally:
-                        async for _ in chunks:  # Damage is no news if the backup goes on to say so.
+                        async for _ in chunks:  # Damage is expected if the backup goes on to abort this snapshot.
                             pass
             except (Damaged, EOFError) as damage:
                 raise reader.damaged(f"snapshot {snapshot.id} is not whole ({damage})") from None
@@ -136,16 +131,16 @@ async def _read_into(reader: Reader, connection: Connection, archive: Archive, a
                 raise Unavailable(f"{archive.title} cannot take snapshot {snapshot.id}: {error}.") from None
 
 
-async def _parcel(frames: Iterator[tuple[int, bytes]]) -> AsyncGenerator[bytes, None]:
-    for sort, payload in frames:
-        if sort == Sort.ABANDONED:
-            raise _Abandoned
-        if sort != Sort.CHUNK:
+async def _chunks(frames: Iterator[tuple[int, bytes]]) -> AsyncGenerator[bytes, None]:
+    for frame_type, payload in frames:
+        if frame_type == FrameType.SNAPSHOT_ABORTED:
+            raise _Aborted
+        if frame_type != FrameType.CHUNK:
             return
         yield payload
 
 
-async def _take_back(archive: Archive, added: list[str]) -> None:
+async def _remove(archive: Archive, added: list[str]) -> None:
     with suppress(OSError):  # What stays is the backup's own, which the next try finds in place.
         for snapshot in added:
             await archive.remove(snapshot)

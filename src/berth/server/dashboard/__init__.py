@@ -5,17 +5,13 @@ ignore ports, so the browser would send it to actors too, which are served on th
 """
 
 import hashlib
-from collections.abc import Iterator
 from functools import cache
-from importlib.resources import files
-from importlib.resources.abc import Traversable
-from typing import NamedTuple
+from pathlib import Path
 
 from aiohttp import web
 
 from berth.model.errors import NotFound
-from berth.server.api.table import Services, json_response
-from berth.server.dashboard.codes import CODES, Codes
+from berth.server.operations.base import Context
 
 HOME = "/ui/"
 
@@ -33,53 +29,37 @@ _HEADERS = {
 }
 
 
-class Asset(NamedTuple):
-    body: bytes
-    content_type: str
-    etag: str
-
-
-def mount(application: web.Application, services: Services) -> None:
+def mount(application: web.Application, context: Context) -> None:
     """Add the pages to the server's routes."""
-    codes = application[CODES] = Codes()
 
     async def sign_in(request: web.Request) -> web.Response:
         """Whoever calls this has no token yet, so it reads no body."""
-        token = codes.redeem(request.headers.get("Berth-Code", ""))
-        services.tokens.check(f"Bearer {token}")
-        response = json_response({"token": token})
-        response.headers["Cache-Control"] = "no-store"
-        return response
+        token = context.sign_in_codes.redeem(request.headers.get("Berth-Code", ""))
+        context.tokens.authenticate(token)
+        return web.json_response({"token": token}, headers={"Cache-Control": "no-store"})
 
     for path in ("/", HOME.rstrip("/")):
-        application.router.add_get(path, _lead_home)
+        application.router.add_get(path, _redirect_home)
     application.router.add_post(f"{HOME}sign-in", sign_in)
     application.router.add_get(f"{HOME}{{path:.*}}", _serve)
 
 
-async def _lead_home(_: web.Request) -> web.Response:
+async def _redirect_home(_: web.Request) -> web.Response:
     return web.Response(status=302, headers={"Location": HOME})
 
 
 async def _serve(request: web.Request) -> web.Response:
-    if (asset := _assets().get(request.match_info["path"] or "index.html")) is None:
+    name = request.match_info["path"] or "index.html"
+    if (body := _files().get(name)) is None:
         raise NotFound(f"The dashboard has no such file. It is at {HOME}.")
-    headers = _HEADERS | {"ETag": asset.etag}
-    if request.headers.get("If-None-Match") == asset.etag:
+    headers = _HEADERS | {"ETag": f'"{hashlib.sha256(body).hexdigest()[:32]}"'}
+    if request.headers.get("If-None-Match") == headers["ETag"]:
         return web.Response(status=304, headers=headers)
-    return web.Response(body=asset.body, content_type=asset.content_type, charset="utf-8", headers=headers)
+    return web.Response(body=body, content_type=_TYPES[name.rpartition(".")[2]], charset="utf-8", headers=headers)
 
 
 @cache
-def _assets() -> dict[str, Asset]:
+def _files() -> dict[str, bytes]:
     """Read whole and once, so that no request's path ever reaches the file system."""
-    return dict(_read(files(__name__) / "static", ""))
-
-
-def _read(folder: Traversable, prefix: str) -> Iterator[tuple[str, Asset]]:
-    for entry in folder.iterdir():
-        if entry.is_dir():
-            yield from _read(entry, f"{prefix}{entry.name}/")
-        elif content_type := _TYPES.get(entry.name.rpartition(".")[2]):
-            body = entry.read_bytes()
-            yield prefix + entry.name, Asset(body, content_type, f'"{hashlib.sha256(body).hexdigest()[:32]}"')
+    static = Path(__file__).parent / "static"
+    return {str(path.relative_to(static)): path.read_bytes() for path in static.rglob("*") if path.suffix[1:] in _TYPES}

@@ -1,4 +1,4 @@
-"""Standing for leader, and knowing who leads.
+"""Leader election: campaigning, renewing the lease, and knowing who leads.
 
 The lease is kept from a thread of its own, so that neither a long step nor a queue of writes costs it.
 """
@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from sqlalchemy.exc import DBAPIError
 
-from berth.server.feed import rung
+from berth.server.control.feed import wait_and_clear
 from berth.store.database import cause_of
 from berth.store.leadership import LEASE_S, Candidate, Leader, Term
 from berth.system.clock import uptime
@@ -18,9 +18,9 @@ from berth.system.clock import uptime
 log = logging.getLogger(__name__)
 
 POLL_S = 0.2
-ATTEND_EVERY_S = 1.0
+REGISTER_EVERY_S = 1.0
 STALL_S = 20.0
-"""A server whose event loop has not turned for this long neither keeps the lead nor takes it."""
+"""A server whose event loop has not run for this long neither keeps the lead nor takes it."""
 LEAVE_TIMEOUT_S = 2.0
 
 
@@ -28,12 +28,12 @@ class Election:
     def __init__(self, candidate: Candidate) -> None:
         self._candidate = candidate
         self.term: Term | None = None
-        """This server's. It does not stand again until `stand_down` has cleared it."""
+        """This server's. It does not campaign again until `step_down` has cleared it."""
         self.servers: dict[str, str] = {}
         self._seen: tuple[Leader | None, float] = None, 0.0
-        self._turned_at = uptime()
-        self._attend_at = self._stand_at = 0.0
-        self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
+        self._loop_alive_at = uptime()
+        self._register_at = self._campaign_at = 0.0
+        self._loop, self._elected = asyncio.get_running_loop(), asyncio.Event()
         self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._run, name="election", daemon=True)
 
@@ -49,13 +49,13 @@ class Election:
 
     async def tick(self) -> None:
         """Return when a term has begun, or after a moment. It must be called all the time."""
-        await rung(self._news, POLL_S / 2)
-        self._turned_at = uptime()
+        await wait_and_clear(self._elected, POLL_S / 2)
+        self._loop_alive_at = uptime()
 
-    def stand_down(self, pause_s: float = 0) -> None:
+    def step_down(self, pause_s: float = 0) -> None:
         if self.term:
             self.term.end()
-        self._stand_at, self.term = uptime() + pause_s, None
+        self._campaign_at, self.term = uptime() + pause_s, None
 
     async def leave(self) -> None:
         self._leaving.set()
@@ -76,15 +76,15 @@ class Election:
             except Exception:
                 log.exception("The election failed, and goes on")
             self._leaving.wait(POLL_S)
-        self.stand_down()
+        self.step_down()
         with suppress(DBAPIError):
             self._candidate.leave()
 
     def _poll(self) -> None:
         candidate, now = self._candidate, uptime()
-        responsive = now < self._turned_at + STALL_S
-        if now >= self._attend_at:
-            self.servers, self._attend_at = candidate.attend(), now + ATTEND_EVERY_S
+        responsive = now < self._loop_alive_at + STALL_S
+        if now >= self._register_at:
+            self.servers, self._register_at = candidate.attend(), now + REGISTER_EVERY_S
         if (term := self.term) and not term.over:
             if responsive:
                 candidate.renew(term)
@@ -93,7 +93,7 @@ class Election:
             candidate.release()
             leader = None
         self._seen = leader, now
-        if responsive and not (leader or term) and now >= self._stand_at and (won := candidate.claim()):
+        if responsive and not (leader or term) and now >= self._campaign_at and (won := candidate.claim()):
             self.term = won
             with suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._news.set)
+                self._loop.call_soon_threadsafe(self._elected.set)

@@ -9,6 +9,7 @@ from berth.model.api.status import Reason
 from berth.model.attempts import Phase
 from berth.model.link.metrics import Histogram, Tier, Traffic
 from berth.model.names import Kind
+from berth.server.metrics.scrape import Scrape, buckets
 
 MAX_REFUSAL_CAUSES = 100
 MAX_REASON_CHARS = 40
@@ -30,7 +31,7 @@ class Meters:
         self.failures = Counter(dict.fromkeys(WORKLOADS, 0))
         self.queue_waits: defaultdict[str, Histogram] = defaultdict(Histogram)
 
-    def take_outcome(self, outcome: Outcome) -> None:
+    def record_outcome(self, outcome: Outcome) -> None:
         for seen in outcome.observations:
             match seen:
                 case Moved():
@@ -48,9 +49,51 @@ class Meters:
             elif event.kind is Kind.QUEUE and event.reason == "Deleted":
                 self.queue_waits.pop(event.name, None)
 
-    def take_traffic(self, traffic: Traffic) -> None:
+    def record_traffic(self, traffic: Traffic) -> None:
         for tier, wakes in traffic.wakes.items():
             self.wakes[tier].add(wakes)
         for cause, count in traffic.refusals.items():
             has_room = len(self.refusals) < MAX_REFUSAL_CAUSES and len(cause[1]) <= MAX_REASON_CHARS
             self.refusals[cause if cause in self.refusals or has_room else OTHER_CAUSE] += max(count, 0)
+
+    def collect(self, scrape: Scrape) -> None:
+        scrape.histogram("berth_commit_seconds", "Commits to the database.", buckets(0, 10), self.commits)
+        scrape.counter(
+            "berth_reloads_total",
+            "Failed commits and internal errors, after which the server read its state again.",
+            self.reloads,
+        )
+        scrape.histogram(
+            "berth_wake_seconds{tier}",
+            "From the arrival of the request that woke an actor until the actor was handed it.",
+            buckets(0, 30),
+            self.wakes,
+        )
+        scrape.counter(
+            "berth_router_refusals_total{status,reason}", "Requests that a router refused or cut short.", self.refusals
+        )
+        scrape.histogram(
+            "berth_phase_seconds{kind,phase}",
+            "How long attempts stayed in a phase, counted as they left it.",
+            buckets(0.005, 86400),
+            self.phases,
+        )
+        scrape.histogram(
+            "berth_queue_wait_seconds{queue}",
+            "From a job's creation, or the end of its last attempt, until it was placed.",
+            buckets(0.1, 86400),
+            self.queue_waits,
+        )
+        scrape.counter(
+            "berth_attempts_ended_total{kind,reason,fault}",
+            "Attempts that ended or were lost.",
+            {(kind, reason, fault_of(reason).name.lower()): count for (kind, reason), count in self.endings.items()},
+        )
+        scrape.counter(
+            "berth_resubmits_total{kind,cause}",
+            "Attempts that took the place of one that was cut short.",
+            self.resubmits,
+        )
+        scrape.counter(
+            "berth_workloads_failed_total{kind}", "Workloads that Berth gave up on: Failed, or Crashed.", self.failures
+        )

@@ -1,1 +1,1 @@
-"""The server's end of its connections to nodes: links, tunnels and snapshot transfers."""
+"""The server's end of its connections to nodes: the node links, and the tunnels to actors' guests."""

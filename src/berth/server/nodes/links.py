@@ -25,80 +25,80 @@ log = logging.getLogger(__name__)
 CALL_TIMEOUT_S = stretched(60.0)
 
 
-class Peer:
+class NodeLink:
     def __init__(self, connection: int) -> None:
         self.connection = connection
         self.outbox = Outbox()
         self.calls: dict[int, asyncio.Future[Reply]] = {}
 
-    def take(self, reply: Reply) -> None:
+    def resolve(self, reply: Reply) -> None:
         if (call := self.calls.get(reply.id)) and not call.done():
             call.set_result(reply)
 
 
-class Peers:
-    def __init__(self, reveal: Callable[[Launch], Launch] = lambda launch: launch) -> None:
-        """`reveal` fills in what only a node may see. Its results go on the wire, and nowhere else."""
-        self._reveal = reveal
-        self._open: dict[int, Peer] = {}
+class NodeLinks:
+    def __init__(self, add_secrets: Callable[[Launch], Launch] = lambda launch: launch) -> None:
+        """`add_secrets` fills in what only a node may see. Its results go on the wire, and nowhere else."""
+        self._add_secrets = add_secrets
+        self._open: dict[int, NodeLink] = {}
         self._ids = count(1)
-        self.vitals: dict[int, NodeMetrics] = {}
+        self.node_metrics: dict[int, NodeMetrics] = {}
         """The latest that came on each open link."""
 
     @contextmanager
-    def admit(self) -> Iterator[Peer]:
-        peer = Peer(next(self._ids))
-        self._open[peer.connection] = peer
+    def open(self) -> Iterator[NodeLink]:
+        link = NodeLink(next(self._ids))
+        self._open[link.connection] = link
         try:
-            yield peer
+            yield link
         finally:
-            del self._open[peer.connection]
-            self.vitals.pop(peer.connection, None)
-            for call_id in list(peer.calls):
-                peer.take(Reply(call_id, error="its link closed"))
+            del self._open[link.connection]
+            self.node_metrics.pop(link.connection, None)
+            for call_id in list(link.calls):
+                link.resolve(Reply(call_id, error="its link closed"))
 
     def send(self, connection: int, frame: ServerFrame) -> None:
-        if peer := self._open.get(connection):
+        if link := self._open.get(connection):
             match frame.message:
                 case Orders() as orders:
-                    frame = replace(frame, message=self._revealed(orders))
+                    frame = replace(frame, message=self._with_secrets(orders))
                 case Welcome() as welcome:
-                    frame = replace(frame, message=replace(welcome, everything=self._revealed(welcome.everything)))
-            peer.outbox.put(frame)
+                    frame = replace(frame, message=replace(welcome, everything=self._with_secrets(welcome.everything)))
+            link.outbox.put(frame)
 
-    def _revealed(self, orders: Orders) -> Orders:
-        def revealed(order: Order) -> Order:
+    def _with_secrets(self, orders: Orders) -> Orders:
+        def filled(order: Order) -> Order:
             try:
-                return replace(order, launch=self._reveal(order.launch)) if order.launch else order
+                return replace(order, launch=self._add_secrets(order.launch)) if order.launch else order
             except BerthError as error:
                 # The attempt is never accepted, and the node's other orders go through.
                 fields = about(order.launch.workload if order.launch else None, attempt=order.attempt)
                 log.error("Attempt %s cannot be sent to its node: %s", order.attempt, error, extra=fields)
                 return replace(order, launch=None)
 
-        return replace(orders, orders=[revealed(order) for order in orders.orders])
+        return replace(orders, orders=[filled(order) for order in orders.orders])
 
-    def hang_up(self, connection: int) -> None:
-        if peer := self._open.get(connection):
-            peer.outbox.close()
+    def close(self, connection: int) -> None:
+        if link := self._open.get(connection):
+            link.outbox.close()
 
-    def hang_up_all(self) -> None:
-        for peer in self._open.values():
-            peer.outbox.close()
+    def close_all(self) -> None:
+        for link in self._open.values():
+            link.outbox.close()
 
     async def ask(self, node: str, connection: int | None, question: Question, answer: type[T]) -> T:
-        if (peer := self._open.get(connection or 0)) is None:
+        if (link := self._open.get(connection or 0)) is None:
             raise Unavailable(f'Node "{node}" is not connected.')
         call = Call(next(self._ids), question)
-        peer.calls[call.id] = asyncio.Future()
-        peer.outbox.put(call)
+        link.calls[call.id] = asyncio.Future()
+        link.outbox.put(call)
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S):
-                reply = await peer.calls[call.id]
+                reply = await link.calls[call.id]
         except TimeoutError:
             reply = Reply(call.id, error="it took too long")
         finally:
-            del peer.calls[call.id]
+            del link.calls[call.id]
         if reply.error:
             raise Unavailable(f'Node "{node}" did not answer: {reply.error}.')
         return msgspec.msgpack.decode(reply.answer, type=answer)

@@ -8,7 +8,7 @@ import asyncio
 import json
 import re
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +26,7 @@ from berth.router.http.bodies import Body, UntilClose
 from berth.router.http.heads import ResponseHead, head_length
 from berth.router.upstream.guest import GUEST_FAILED
 
-SILENT_BEATS = 15
+MAX_MISSED_BEATS = 15
 MAX_HEAD_BYTES = 16 * 1024
 MAX_ERROR_BYTES = 64 * 1024
 
@@ -36,44 +36,49 @@ _decode = msgspec.json.Decoder(TunnelMessage).decode
 
 
 @dataclass
-class _Ticket:
+class Ticket:
+    """A tunnel that a node has been asked to dial."""
+
     node: str
     socket: asyncio.Future[web.WebSocketResponse] = field(default_factory=asyncio.Future)
-    taken: bool = False
-    spent: asyncio.Event = field(default_factory=asyncio.Event)
+    claimed: bool = False
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class KeepAwakeCommands:
+    """The commands that keep their actors awake. Nodes do not report when one ends, so the oldest make room."""
+
+    def __init__(self) -> None:
+        self._commands: dict[tuple[Key, str], None] = {}
+        self.renewals: set[asyncio.Task[None]] = set()
+        """Held here since they run to their end, whatever becomes of the request that began them."""
+
+    def add(self, actor: Key, command: str) -> None:
+        self._commands[actor, command] = None
+        if len(self._commands) > calls.MAX_TUNNELS:
+            del self._commands[next(iter(self._commands))]
+
+    def of(self, actor: Key) -> list[str]:
+        return [command for key, command in self._commands if key == actor]
+
+    def discard(self, actor: Key, command: str) -> None:
+        self._commands.pop((actor, command), None)
 
 
 class Tunnels:
     def __init__(self, ask: Callable[[str, OpenTunnel, type[TunnelOpened]], Awaitable[TunnelOpened]]) -> None:
         self._ask = ask
-        self._tickets: dict[str, _Ticket] = {}
-        self._vigils: dict[tuple[Key, str], None] = {}
-        self._renewals: set[asyncio.Task[None]] = set()
-
-    def note_vigil(self, actor: Key, command: str) -> None:
-        """Remember that a command keeps its actor awake. Nodes do not tell when that ends, so the oldest make room."""
-        self._vigils[actor, command] = None
-        if len(self._vigils) > calls.MAX_TUNNELS:
-            del self._vigils[next(iter(self._vigils))]
-
-    def vigils(self, actor: Key) -> list[str]:
-        return [command for key, command in self._vigils if key == actor]
-
-    def forget_vigil(self, actor: Key, command: str) -> None:
-        self._vigils.pop((actor, command), None)
-
-    def renew_vigils(self, renewal: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run this to its end, whatever becomes of the request that has made it necessary."""
-        self._renewals.add(task := asyncio.create_task(renewal))
-        task.add_done_callback(self._renewals.remove)
-        return task
+        self._tickets: dict[str, Ticket] = {}
 
     @asynccontextmanager
-    async def open(self, node: str, actor: Key, vigil: bytes, on_beat: Callable[[], None]) -> AsyncIterator["Tunnel"]:
+    async def open(
+        self, node: str, actor: Key, keep_awake: bytes, on_beat: Callable[[], None]
+    ) -> AsyncIterator["Tunnel"]:
+        """`keep_awake` is a request that the node is to keep open afterwards, which keeps the actor awake."""
         if len(self._tickets) >= calls.MAX_TUNNELS:
             raise Unavailable(f"The server already has {calls.MAX_TUNNELS} connections into actors. Try again shortly.")
-        order = OpenTunnel(secrets.token_hex(16), actor.host, vigil)
-        ticket = self._tickets[order.ticket] = _Ticket(node)
+        order = OpenTunnel(secrets.token_hex(16), actor.host, keep_awake)
+        ticket = self._tickets[order.ticket] = Ticket(node)
         asking = asyncio.ensure_future(self._ask(node, order, TunnelOpened))
         try:
             # The node's call comes before its answer.
@@ -87,22 +92,21 @@ class Tunnels:
             yield Tunnel(ticket.socket.result(), node, actor, on_beat)
         finally:
             del self._tickets[order.ticket]
-            ticket.spent.set()
+            ticket.closed.set()
             if not asking.cancel() and not asking.cancelled():
                 asking.exception()
 
-    async def join(self, ticket_id: str, node: str, http: web.Request) -> web.WebSocketResponse:
-        """Take a node's call, and keep it for as long as its tunnel is in use."""
+    def claim(self, ticket_id: str, node: str) -> Ticket:
+        """For the node that calls back. The caller sets its `socket`, and keeps that open until it is `closed`."""
         ticket = self._tickets.get(ticket_id)
-        if ticket is None or ticket.node != node or ticket.taken:
+        if ticket is None or ticket.node != node or ticket.claimed:
             raise NotFound("The server is not waiting for that tunnel from this node.")
-        ticket.taken, socket, transport = True, web.WebSocketResponse(compress=False, timeout=0), http.transport
-        await socket.prepare(http)
-        ticket.socket.set_result(socket)
-        await ticket.spent.wait()
-        if transport:
-            transport.abort()  # A goodbye would queue behind whatever the guest has not read.
-        return socket
+        ticket.claimed = True
+        return ticket
+
+
+def request_head(method: str, target: str, framing: str = "") -> bytes:
+    return f"{method} {target} HTTP/1.1\r\nHost: guest\r\nConnection: close\r\n{framing}\r\n".encode()
 
 
 class Tunnel:
@@ -112,34 +116,45 @@ class Tunnel:
 
     async def granted(self) -> str:
         """The attempt that the node has reached. Up to here nothing has been asked of it."""
-        if not isinstance(word := await self._receive(), Granted):
+        if not isinstance(notice := await self._receive(), Granted):
             raise self._lost()
         self._granted = True
-        return word.attempt
+        return notice.attempt
 
-    async def send(self, data: bytes) -> None:
-        """Returns when there is room for more. If the node has gone, `answer` tells of that."""
+    async def request(self, method: str, target: str, body: bytes | AsyncIterable[bytes]) -> None:
+        """If `body` raises, the guest never sees the end of it. Run this beside `response`, which may come early."""
+        if isinstance(body, bytes):
+            await self._send(request_head(method, target, f"Content-Length: {len(body)}\r\n") + body)
+            return
+        await self._send(request_head(method, target, "Transfer-Encoding: chunked\r\n"))
+        async for chunk in body:
+            if chunk:  # An empty one would end the body.
+                await self._send(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        await self._send(b"0\r\n\r\n")
+
+    async def _send(self, data: bytes) -> None:
+        """Returns when there is room for more. If the node has gone, `response` raises."""
         with suppress(ConnectionError):
             await self._socket.send_bytes(data)
 
-    async def answer(self) -> AsyncGenerator[bytes, None]:
+    async def response(self) -> AsyncGenerator[bytes, None]:
         """The body of a successful response, from a first piece that may be empty. It ends only if it is whole."""
         try:
             status, body, data = await self._head()
-            said = b""
+            error_body = b""
             while True:
                 payload, _ = body.read(data)
                 if status < 300:
                     yield payload
                 else:
-                    said += payload
-                if body.done or len(said) > MAX_ERROR_BYTES:
+                    error_body += payload
+                if body.done or len(error_body) > MAX_ERROR_BYTES:
                     break
                 data = await self._read()
         except ParseError as error:
             raise BerthError(f"The guest of {self._actor} did not answer in HTTP/1.1: {error}.") from None
         if status >= 300:
-            raise self._guest_error(status, said)
+            raise self._guest_error(status, error_body)
 
     async def _head(self) -> tuple[int, Body, bytes]:
         data = b""
@@ -160,19 +175,19 @@ class Tunnel:
     async def _receive(self) -> bytes | Granted | Ended:
         while True:
             try:
-                message = await self._socket.receive(SILENT_BEATS * calls.TUNNEL_BEAT_S)
+                message = await self._socket.receive(MAX_MISSED_BEATS * calls.TUNNEL_BEAT_S)
                 if message.type is WSMsgType.BINARY:
                     return bytes(message.data)
-                word = _decode(message.data) if message.type is WSMsgType.TEXT else None
+                notice = _decode(message.data) if message.type is WSMsgType.TEXT else None
             except (TimeoutError, RuntimeError, msgspec.DecodeError):  # The second is aiohttp's for a closed socket.
-                word = None
-            match word:
+                notice = None
+            match notice:
                 case KeepAlive():
                     self._on_beat()
                 case Refused():
-                    raise self._refusal(word)
+                    raise self._refusal(notice)
                 case Granted() | Ended():
-                    return word
+                    return notice
                 case None:
                     raise self._lost()
 

@@ -11,8 +11,7 @@ from berth.agent.storage.cache import SnapshotCache
 from berth.core.snapshots import replication
 from berth.model.attempts import RestoreNeeds
 from berth.model.runtimes import RuntimeName
-from berth.server.api.routes import snapshots as routes
-from berth.server.nodes.snapshot_store import Vault
+from berth.server.snapshot_store import SnapshotStore
 from berth.snapshots.archive import FolderArchive
 from berth.snapshots.local import SnapshotFolder
 from tests.unit.served import served
@@ -27,7 +26,7 @@ class World:
             (self.folder.begin(name) / "pages").write_bytes(bytes(100))
             self.folder.commit(name, RestoreNeeds(runtime=RuntimeName.GVISOR))
             os.utime(self.folder.folder(name), (used_at, used_at))
-        self.vault = Vault(FolderArchive(shutil.copytree(self.folder.path, path / "server")))
+        self.snapshots = SnapshotStore(FolderArchive(shutil.copytree(self.folder.path, path / "server")))
         self.node = Stub(name="n", link=object(), cached=None)
         self.cluster = Stub(
             nodes={"n": self.node}, files=Stub(unreplicated={}), attempts={}, shares_store=lambda _: self.shared
@@ -53,7 +52,7 @@ class World:
 @pytest.fixture
 async def world(tmp_path):
     world = World(tmp_path)
-    async with served(routes, control=world, vault=world.vault) as world.session:
+    async with served(control=world, snapshots=world.snapshots) as world.session:
         world.start_agent()
         yield world
 
@@ -68,7 +67,7 @@ async def test_the_least_recently_used_go_first_also_after_a_restart(world):
 
 async def test_an_only_copy_and_one_in_use_are_kept_whatever_the_limit(world):
     world.cluster.files.unreplicated["a"] = None
-    await world.vault.archive.remove("b")  # On record as durable, and yet not there.
+    await world.snapshots.archive.remove("b")  # On record as durable, and yet not there.
     world.in_use.add("c")
     assert await world.left_after_trimming_to(0) == "abc"
 

@@ -1,4 +1,4 @@
-"""Nodes' transfers against the server's vault, over HTTP."""
+"""Nodes' transfers against the server's snapshot store, over HTTP."""
 
 import asyncio
 import errno
@@ -22,8 +22,7 @@ from berth.model.api.status import Reason
 from berth.model.attempts import RestoreNeeds
 from berth.model.link.messages import SNAPSHOT, Artifact
 from berth.model.runtimes import RuntimeName
-from berth.server.api.routes import snapshots as routes
-from berth.server.nodes import snapshot_store
+from berth.server import snapshot_store
 from berth.snapshots import archive, transfer_format
 from berth.snapshots.local import File, SnapshotFolder
 from tests.unit.served import served
@@ -118,13 +117,15 @@ async def world(tmp_path, monkeypatch):
     for module in (transfers, snapshot_store):
         monkeypatch.setattr(module, "MAX_RETRY_PAUSE_S", 0.01)
     world = Stub(
-        path=tmp_path, control=Control(), vault=snapshot_store.Vault(archive.FolderArchive(tmp_path / "server"))
+        path=tmp_path,
+        control=Control(),
+        snapshots=snapshot_store.SnapshotStore(archive.FolderArchive(tmp_path / "server")),
     )
     world.stored, world.a, world.b = SnapshotFolder(tmp_path / "server"), Node(world, "a"), Node(world, "b")
-    deleting = asyncio.create_task(world.vault.run(world.control))
-    async with served(routes, control=world.control, vault=world.vault) as world.session:
+    deleting = asyncio.create_task(world.snapshots.run(world.control))
+    async with served(control=world.control, snapshots=world.snapshots) as world.session:
         yield world
-        for each in (world.a.transfers, world.b.transfers, world.vault):
+        for each in (world.a.transfers, world.b.transfers, world.snapshots):
             await each.close()
     deleting.cancel()
 
@@ -285,7 +286,7 @@ async def test_a_second_upload_takes_over_from_one_that_hangs(world):
 async def test_a_snapshot_discarded_on_its_way_leaves_nothing(world):
     world.a.takes("s")
     hanging = await world.a.stalls_half_way("s")
-    world.vault.discard([Artifact(SNAPSHOT, "s")])
+    world.snapshots.discard([Artifact(SNAPSHOT, "s")])
     await eventually(lambda: world.control.steps)
     assert (world.control.steps, files_in(world.stored)) == ([StoreDiscarded([Artifact(SNAPSHOT, "s")])], set())
     assert (await hanging)[0] == 503
@@ -300,7 +301,7 @@ async def test_a_deletion_that_fails_is_tried_again(world, copied, monkeypatch):
         rmtree(path, **options)
 
     monkeypatch.setattr(shutil, "rmtree", stubborn)
-    world.vault.discard([Artifact(SNAPSHOT, "s")])
+    world.snapshots.discard([Artifact(SNAPSHOT, "s")])
     await eventually(lambda: StoreDiscarded([Artifact(SNAPSHOT, "s")]) in world.control.steps)
     assert (failures, files_in(world.stored)) == ([], set())
 
@@ -334,7 +335,7 @@ async def test_a_server_out_of_reach_is_the_platforms_fault(world, copied):
 
 @pytest.mark.parametrize(("good_chunks", "hangs"), [(0, False), (2, False), (2, True)])
 async def test_a_store_that_fails_is_not_the_nodes_fault(world, copied, monkeypatch, good_chunks, hangs):
-    chunks = [chunk async for chunk in world.vault.archive.get("s")]
+    chunks = [chunk async for chunk in world.snapshots.archive.get("s")]
 
     async def failing(snapshot):
         for chunk in chunks[:good_chunks]:
@@ -344,7 +345,7 @@ async def test_a_store_that_fails_is_not_the_nodes_fault(world, copied, monkeypa
             await asyncio.Future()
         raise OSError("the store is down")
 
-    monkeypatch.setattr(world.vault.archive, "get", failing)
+    monkeypatch.setattr(world.snapshots.archive, "get", failing)
     with pytest.raises(HostError, match="could not be fetched") as failure:
         await world.b.transfers.fetch(copied)
     assert failure.value.reason is Reason.SNAPSHOT_UNAVAILABLE

@@ -14,9 +14,10 @@ from berth.model.api.access import Role
 from berth.model.link import calls
 from berth.model.runtimes import RuntimeName
 from berth.router.errors import HttpError
-from berth.server.api.routes import guests
 from berth.server.auth.grants import Grant
-from berth.server.nodes.tunnels import Tunnels
+from berth.server.control.feed import ChangeFeed
+from berth.server.nodes.tunnels import KeepAwakeCommands, Tunnels
+from berth.server.operations.actors import files
 from tests.unit.router.rig import HOST, limits, request, until
 from tests.unit.served import Anyone, served
 
@@ -38,6 +39,7 @@ class Api:
         nodes = {"near": SimpleNamespace(takes_work=True, link=True)}
         self.cluster = SimpleNamespace(attempts={"a1": attempt}, live=lambda _: [attempt], nodes=nodes, objects={})
         self.rig, self.node, self.tunnels = rig, NodeTunnels(rig.table, self.dial), Tunnels(self.ask)
+        self.feed = ChangeFeed()
         self.clients = []  # One that is collected hangs up.
 
     async def fetch(self, keys):
@@ -62,7 +64,7 @@ class Api:
 @pytest.fixture
 async def api(rig):
     api = Api(rig)
-    async with served(guests, control=api, tunnels=api.tunnels) as api.session:
+    async with served(control=api, tunnels=api.tunnels, keep_awake=KeepAwakeCommands()) as api.session:
         yield api
         await api.node.close()
 
@@ -81,16 +83,70 @@ async def error_of(client):
     return answer.status, *json.loads(answer.body)["error"].values()
 
 
-async def test_a_request_goes_in_as_it_was_spelt_and_none_of_the_guests_headers_come_out(api, home):
+async def test_a_path_goes_in_byte_for_byte_and_none_of_the_guests_headers_come_out(api, home):
     target = "files?namespace=default&path=/a%FF%2f+b%25&mode=644&other=1"
     client = await api.call(f"PUT {target}", "Content-Length: 2", "Cookie: c", body=b"hi")
     seen = await (await home.inside.accept()).answer(DONE)
-    assert (seen.line, seen.body) == ("PUT /files?path=/a%FF%2f+b%25&mode=644 HTTP/1.1", b"hi")
+    assert (seen.line, seen.body) == ("PUT /files?path=/a%FF/+b%25&mode=644 HTTP/1.1", b"hi")
     assert seen.fields.keys() == {"host", "connection", "transfer-encoding"}
     answer = await client.message()
     assert (answer.body, answer.fields["content-type"]) == (b"{}", "application/json")
     assert "set-cookie" not in answer.fields
     await until(lambda: home.agent.calls == ["busy a1", "idle a1"] and not api.node._tasks)
+
+
+def success(body):
+    return CHUNKED + b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+
+
+async def test_a_listing_keeps_a_name_that_is_not_utf8(api, home):
+    entry = {"name": "a\udcff", "type": "file", "size": 1, "mode": 0o644, "modified": 1.5, "target": None}
+    listing = {"items": [entry], "continue": entry["name"]}
+    client = await api.call("GET folders?after=%FE")
+    seen = await (await home.inside.accept()).answer(success(json.dumps(listing).encode()))
+    assert (seen.line, json.loads((await client.message()).body)) == ("GET /folders?after=%FE HTTP/1.1", listing)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"), [(b"{", "its protocol"), (b'{"items":3}', "its protocol"), (b" " * 101, "more than")]
+)
+async def test_a_listing_that_is_malformed_or_endless_is_an_error(api, rig, monkeypatch, body, words):
+    monkeypatch.setattr("berth.server.operations.actors.guest.MAX_JSON_BYTES", 100)
+    guest = await rig.guest()
+    await rig.program()
+    client = await api.call("GET commands")
+    await (await guest.accept()).answer(success(body))
+    status, _, message = await error_of(client)
+    assert (status, words in message) == (422, True)
+
+
+async def test_an_upload_whose_source_fails_raises_and_never_passes_for_complete(api, home):
+    failing = asyncio.Event()
+
+    async def source():
+        yield b"ab"
+        yield b""
+        await failing.wait()
+        raise EOFError
+
+    context, grant = SimpleNamespace(control=api, tunnels=api.tunnels), Anyone().authenticate("")
+    writing = asyncio.create_task(files.write_file(context, grant, api.actor.key, source(), path="a"))
+    inside = await home.inside.accept()
+    await inside.through(b"ab\r\n")
+    failing.set()
+    with pytest.raises(EOFError):
+        await writing
+    assert await inside.rest() == b""
+
+
+async def test_a_request_ends_with_the_attempt_whose_token_it_has(api, rig, monkeypatch):
+    def authenticate(_, node):
+        role, attempt = (Role.AGENT, "") if node else (Role.EDITOR, "ended")
+        return Grant(id="t", digest="", created_at=0, role=role, node=node, attempt=attempt)
+
+    monkeypatch.setattr(Anyone, "authenticate", authenticate)
+    monkeypatch.setattr(calls, "TUNNEL_BEAT_S", 0.1)
+    assert await error_of(await api.call(FILE)) == (401, "Unauthorized", "This token ended with its attempt, ended.")
 
 
 async def test_a_tunnel_wakes_the_actor(api, rig):
@@ -221,16 +277,16 @@ async def test_the_node_keeps_the_actor_awake_until_a_background_command_exits(a
     assert (await (await home.inside.accept()).answer(DONE)).line == "POST /commands HTTP/1.1"
     await client.message()
     client.close()
-    vigil = await home.inside.accept()
-    assert (await vigil.head()).line == "GET /commands/a%20b/wait HTTP/1.1"
+    hold = await home.inside.accept()
+    assert (await hold.head()).line == "GET /commands/a%20b/wait HTTP/1.1"
     await until(lambda: not api.tunnels._tickets)
     assert home.agent.attempts == {"a1"}
-    vigil.send(DONE)
-    vigil.close()
+    hold.send(DONE)
+    hold.close()
     await until(lambda: not (home.agent.attempts or api.node._tasks))
 
 
-async def test_a_suspend_ends_the_vigil_for_good(api, home):
+async def test_a_suspend_ends_keeping_awake_for_good(api, home):
     await api.start("?keepAwake=true")
     await (await home.inside.accept()).answer(DONE)
     await (await home.inside.accept()).head()
@@ -239,7 +295,7 @@ async def test_a_suspend_ends_the_vigil_for_good(api, home):
     assert not api.rig.agent.hosts
 
 
-async def test_a_command_that_did_not_start_gets_no_vigil(api, home):
+async def test_a_command_that_did_not_start_keeps_nothing_awake(api, home):
     client = await api.start("?keepAwake=true")
     await (await home.inside.accept()).answer(failure(409, b'{"message":"Taken."}'))
     assert await error_of(client) == (409, "Conflict", "Taken.")
@@ -281,7 +337,7 @@ async def test_only_the_node_that_was_asked_may_call_back_and_only_once(api):
     ],
 )
 async def test_a_token_that_may_not_enter_wakes_nothing(api, rig, monkeypatch, runtime, grant):
-    monkeypatch.setattr(Anyone, "check", lambda *_: Grant(id="t", digest="", created_at=0, **grant))
+    monkeypatch.setattr(Anyone, "authenticate", lambda *_: Grant(id="t", digest="", created_at=0, **grant))
     api.launch.runtime = runtime
     assert ((await error_of(await api.call(FILE)))[0], rig.agent.calls) == (403, [])
 
@@ -290,7 +346,7 @@ async def test_the_power_is_judged_again_by_the_attempt_that_is_reached(api, rig
     def check(_, node):
         return Grant(id="t", digest="", created_at=0, role=Role.AGENT if node else Role.EDITOR, node=node)
 
-    monkeypatch.setattr(Anyone, "check", check)
+    monkeypatch.setattr(Anyone, "authenticate", check)
     guest, client = await rig.guest(), await api.call(FILE)
     await until(lambda: rig.agent.hosts)
     api.launch.runtime = RuntimeName.PROCESS

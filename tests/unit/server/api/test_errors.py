@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
-from berth.server.api.table import errors_as_json
+from berth.server.api.responses import errors_as_json
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from berth.cli import run
-from tests.unit.server.auth.rig import until
+from tests.unit.server.rig import until
 
 
 @asynccontextmanager
@@ -35,7 +35,7 @@ async def ending(process):
 @pytest.mark.slow
 async def test_a_node_from_its_first_start_to_its_deletion_and_back(rig, tmp_path):
     joining = {"BERTH_SERVER": rig.address, "BERTH_TOKEN": await rig.token("agent")}
-    folder, nodes = tmp_path / "edge", rig.services.control.cluster.nodes
+    folder, nodes = tmp_path / "edge", rig.context.control.cluster.nodes
     await rig.joined("taken")
 
     def linked():

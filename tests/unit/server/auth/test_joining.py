@@ -7,7 +7,7 @@ from berth.agent.machine.events import LinkClosed, NodeRemoved
 from berth.model.attempts import Address
 from berth.model.errors import Conflict, Forbidden, Unauthorized
 from berth.model.link.messages import Rejected
-from tests.unit.server.auth.rig import until
+from tests.unit.server.rig import until
 
 
 def was_dismissed(node):
@@ -29,7 +29,7 @@ async def test_a_node_needs_its_join_token_only_once(rig):
 
 async def test_a_node_is_advertised_at_its_end_of_the_link(rig):
     await rig.joined("a")
-    assert rig.services.control.cluster.nodes["a"].record.info.peer == Address("127.0.0.1", 4000)
+    assert rig.context.control.cluster.nodes["a"].record.info.peer == Address("127.0.0.1", 4000)
 
 
 async def test_a_node_joins_once_its_server_comes_up(rig, caplog):
@@ -51,7 +51,7 @@ async def test_a_name_that_is_taken_is_refused_and_its_holder_is_untouched(rig):
 async def test_a_credential_is_good_for_its_own_node_only(rig):
     node = rig.node("a", await rig.token("agent"), claiming={"name": "b"})
     assert "another node's" in (await until(lambda: node.heard(Rejected)))[0].message
-    assert not rig.services.control.cluster.nodes
+    assert not rig.context.control.cluster.nodes
     with pytest.raises(Forbidden, match="no join token"):
         await rig.node("b", node.credentials.held.token).welcomed()
     with pytest.raises(Forbidden):
@@ -88,7 +88,7 @@ async def test_a_deleted_node_is_told_so_however_long_it_was_away(rig):
     present, absent = await rig.joined("a"), await rig.joined("b")
     await absent.stop()
     for name in ("a", "B"):
-        await rig.services.tokens.dismiss_node(name)
+        await rig.context.tokens.mark_node_deleted(name)
     await present.running
     await rig.start()
     returned = rig.node("b", await rig.token("agent"))
@@ -107,7 +107,7 @@ async def test_an_empty_database_dismisses_nobody(rig, tmp_path, caplog):
 
 
 async def test_a_join_token_of_another_cluster_costs_a_node_nothing(rig, tmp_path):
-    node, cluster = await rig.joined("a"), rig.services.control.cluster.identity.cluster
+    node, cluster = await rig.joined("a"), rig.context.control.cluster.identity.cluster
     await node.stop()
     await rig.start(folder=tmp_path / "another")
     strayed = rig.node("a", await rig.token("agent"), cluster=cluster)

@@ -8,7 +8,7 @@ from berth.formats.native import read_documents
 from berth.model.api.access import Power, Role
 from berth.model.errors import Forbidden, Invalid, NotFound, Unauthorized, Unavailable
 from berth.server.auth.grants import Grant
-from tests.unit.server.auth.rig import job, until
+from tests.unit.server.rig import job, until
 
 SERVICE = {"kind": "Service", "spec": {**job()["spec"], "tcpPort": 5432}}
 PLAIN, MOUNTING = job()["spec"]["task"], job(mounts=[{"host": "/srv", "path": "/srv"}])["spec"]["task"]
@@ -72,7 +72,7 @@ async def test_revoking_a_token_cuts_its_watch_and_outlasts_a_restart(rig):
     made = await rig.admin.create_token("viewer")
     viewer = rig.user(made["token"])
     watch = asyncio.ensure_future(asyncio.to_thread(list, viewer.blocking.events(watch=True)))
-    await until(lambda: made["id"] in rig.services.tokens._in_use)
+    await until(lambda: made["id"] in rig.context.tokens._in_use)
     await rig.admin.revoke_token(made["id"])
     with pytest.raises(Unavailable, match="broke the connection"):
         await watch

@@ -10,24 +10,24 @@ from berth.model.errors import BerthError, Forbidden, Unauthorized
 from berth.model.link.messages import NodeFrame, Report, Reports
 from berth.model.spec.manifests import Metadata
 from berth.model.spec.settings import DataSpec, Secret
-from berth.server.auth.sealing import Sealer, Unsealable
-from tests.unit.server.auth.rig import job, secret, until
+from berth.server.auth.keyring import DecryptionFailed, Keyring
+from tests.unit.server.rig import job, secret, until
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.text())
 def test_a_value_seals_the_same_each_time_and_opens_only_where_it_belongs(value):
-    sealer, plain = (
-        Sealer(b"a" * 32),
+    keyring, plain = (
+        Keyring(b"a" * 32),
         Secret(metadata=Metadata(name="db"), spec=DataSpec(data={"a": value, "b": value})),
     )
-    sealed = sealer.seal_manifest(plain).spec.data
-    assert sealer.seal_manifest(plain).spec.data == sealed
+    sealed = keyring.encrypt_manifest(plain).spec.data
+    assert keyring.encrypt_manifest(plain).spec.data == sealed
     assert sealed["a"] != sealed["b"]
-    assert sealer.open("default", sealed["a"]) == value
-    for opener, namespace in ((sealer, "other"), (Sealer(b"b" * 32), "default")):
-        with pytest.raises(Unsealable):
-            opener.open(namespace, sealed["a"])
+    assert keyring.decrypt("default", sealed["a"]) == value
+    for other, namespace in ((keyring, "other"), (Keyring(b"b" * 32), "default")):
+        with pytest.raises(DecryptionFailed):
+            other.decrypt(namespace, sealed["a"])
 
 
 async def test_a_secret_reaches_its_node_in_clear_and_the_store_sealed(rig):

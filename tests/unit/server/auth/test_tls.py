@@ -14,7 +14,7 @@ from berth.net import certificates, trust
 from berth.net.addresses import ServerAddress, is_loopback
 from berth.server.auth.authority import Authority
 from berth.server.auth.tls import UserCertificate
-from tests.unit.server.auth.rig import exchange, listening, trusting, until
+from tests.unit.server.rig import exchange, listening, trusting, until
 
 REQUEST = b"GET /v1/ca HTTP/1.1\r\nHost: a\r\n\r\n"
 
@@ -80,7 +80,7 @@ async def test_a_server_that_does_not_match_the_pin_never_sees_the_token(rig, tm
 async def test_a_node_cannot_pass_for_the_server(rig):
     node, context = await rig.joined("server"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(node.folder / "certificate.pem")
-    async with listening(context, http_reply(rig.services.authority.certificate)) as (port, received):
+    async with listening(context, http_reply(rig.context.authority.certificate)) as (port, received):
         with pytest.raises(Unavailable, match="certificate is refused: Hostname mismatch"):
             await rig.user(rig.admin_token, f"127.0.0.1:{port}").status()
     assert not any(b"berth_" in request for request in received)

@@ -19,7 +19,7 @@ const STATES = [
   ...["Running", "Ready", "Frozen", "Starting", "Resuming", "Suspending", "Stopping", "Pending"],
   ...["Unknown", "Unresponsive", "Failed", "Crashed", "Succeeded", "Suspended"],
 ];
-const STANDINGS = {
+const SEVERITIES = {
   failing: { title: "Failing", tone: "bad", only: "failed", none: "Nothing is failing" },
   waiting: { title: "Waiting", tone: "waiting", only: "waiting", none: "Nothing is waiting" },
 };
@@ -44,7 +44,7 @@ export function overviewView({ scope, session }) {
       ),
       h(
         "div.pair",
-        Object.keys(STANDINGS).map((standing) => concerns(standing, overview)),
+        Object.keys(SEVERITIES).map((severity) => concerns(severity, overview)),
       ),
       pools
         .filter(
@@ -77,11 +77,11 @@ function tile({ kind, states }) {
   );
 }
 
-function concerns(standing, overview) {
-  const { title, tone, none, only } = STANDINGS[standing];
-  const groups = overview[standing];
-  const total = overview.tallies.reduce((sum, tally) => sum + tally[standing], 0);
-  const unnamed = overview.tallies.map(({ kind, [standing]: all }) => {
+function concerns(severity, overview) {
+  const { title, tone, none, only } = SEVERITIES[severity];
+  const groups = overview[severity];
+  const total = overview.tallies.reduce((sum, tally) => sum + tally[severity], 0);
+  const unnamed = overview.tallies.map(({ kind, [severity]: all }) => {
     const rest = groups.reduce((left, group) => left - (group.kind === kind ? group.count : 0), all);
     return rest > 0 && h("li", { key: kind }, listLink(kind, only, `${count(rest)} more in ${KINDS[kind].title}`));
   });

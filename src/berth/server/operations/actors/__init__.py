@@ -1,0 +1,1 @@
+"""Operations on actors: their lifecycle, and the commands and files inside them."""

@@ -1,0 +1,160 @@
+"""What nodes' agents call: joining, the node link, tunnels and snapshot transfers.
+
+A snapshot holds a program's memory, so a node may touch only those that it took or is to restore.
+"""
+
+import logging
+import re
+from collections.abc import AsyncIterable, Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from berth.core.events import CacheReported, FrameArrived, LinkClosed
+from berth.core.nodes.links import ANOTHER_CLUSTER
+from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest, Role
+from berth.model.errors import Conflict, Forbidden, Invalid, Unavailable
+from berth.model.link.caches import CacheAnswer, CacheReport
+from berth.model.link.calls import Reply
+from berth.model.link.messages import PROTOCOL, Heartbeat, Hello, NodeFrame, Rejected, ServerFrame
+from berth.model.names import check_name
+from berth.model.version import VERSION
+from berth.server.auth.grants import Grant
+from berth.server.control.loop import ControlLoop
+from berth.server.nodes.links import NodeLink
+from berth.server.nodes.tunnels import Ticket
+from berth.server.operations.base import Chunks, Context, requires
+from berth.snapshots.transfer_format import ReadExactly
+from berth.system.logs import about
+
+log = logging.getLogger(__name__)
+
+_INSTALLATION = re.compile(r"[0-9a-z]{1,64}")
+_decode = msgspec.msgpack.Decoder(NodeFrame | Reply).decode
+
+Send = Callable[[bytes], Awaitable[None]]
+
+
+@requires(Role.AGENT)
+async def join(
+    context: Context, grant: Grant, request: JoinRequest, *, protocol: int, version: str = "unknown"
+) -> Joined:
+    """Trade a join token for a credential and a certificate that are good for one node."""
+    _require_compatible(protocol, version)
+    grant.require_namespace(None)
+    if grant.node:
+        raise Forbidden("A node's credential is no join token. Make one with `berth token create --role agent`.")
+    if not _INSTALLATION.fullmatch(request.installation):
+        raise Invalid("installation is not 1 to 64 digits and small letters.")
+    if request.cluster not in (None, context.control.cluster.identity.cluster):
+        raise Conflict(ANOTHER_CLUSTER)
+
+    def holder() -> str | None:
+        node = context.control.cluster.nodes.get(request.name.lower())
+        return node.record.info.installation if node else None
+
+    authority = context.authority
+    certificate = authority.certify_node(request.public_key, check_name(request.name))
+    token = await context.tokens.enrol_node(request.name, request.installation, grant, holder)
+    return Joined(token=token, authority=authority.certificate, certificate=certificate)
+
+
+@requires(Role.AGENT, node_only=True)
+async def renew_certificate(context: Context, grant: Grant, request: CertificateRequest) -> Certified:
+    """A new certificate for the node that asks."""
+    return Certified(certificate=context.authority.certify_node(request.public_key, grant.node))
+
+
+@requires(Role.AGENT, node_only=True)
+def join_tunnel(context: Context, grant: Grant, ticket: str) -> Ticket:
+    """Claim the tunnel that the node was asked to dial."""
+    return context.tunnels.claim(ticket, grant.node)
+
+
+@requires(Role.AGENT)
+def link(
+    context: Context, grant: Grant, *, protocol: int, version: str = "unknown"
+) -> Callable[[Send, AsyncIterable[bytes]], Awaitable[None]]:
+    """Accept a node's link. The result serves it, given a way to send frames and those that arrive."""
+    # In this order, since an agent that is too old to have joined should hear that it is too old.
+    _require_compatible(protocol, version)
+    grant.require_node()
+    return partial(_serve_link, context.control, grant)
+
+
+def _require_compatible(protocol: int, version: str) -> None:
+    if protocol != PROTOCOL:
+        raise Conflict(
+            f"The agent (Berth {version[:40]}, link protocol {protocol}) and the server (Berth {VERSION}, link "
+            f"protocol {PROTOCOL}) cannot work together. Upgrade the {'agent' if protocol < PROTOCOL else 'server'}."
+        )
+
+
+async def _serve_link(control: ControlLoop, grant: Grant, send: Send, frames: AsyncIterable[bytes]) -> None:
+    with control.links.open() as link:
+        try:
+            with suppress(ConnectionError, Unavailable):
+                await link.outbox.serve(send, _receive(control, grant, link, frames))
+        except msgspec.DecodeError as error:
+            log.warning("Closing a node link that sent an unreadable frame: %s", error, extra=about(node=grant.node))
+        finally:
+            with suppress(Unavailable):
+                control.step(LinkClosed(link.connection))
+
+
+async def _receive(control: ControlLoop, grant: Grant, link: NodeLink, frames: AsyncIterable[bytes]) -> None:
+    async for data in frames:
+        if link.outbox.closed.is_set():
+            return
+        frame = _decode(data)
+        if isinstance(frame, Reply):
+            link.resolve(frame)
+        elif isinstance(frame.message, Hello) and not _is_credential_of(grant, frame.message):
+            refusal = f'The credential is another node\'s: that of "{grant.node}". Join with a join token.'
+            link.outbox.put(ServerFrame(1, Rejected(refusal)))
+            link.outbox.close()
+        else:
+            if isinstance(frame.message, Heartbeat) and (vitals := frame.message.vitals):
+                control.links.node_metrics[link.connection] = vitals
+                control.meters.record_traffic(vitals.traffic)
+            await control.submit(FrameArrived(link.connection, frame))
+
+
+def _is_credential_of(grant: Grant, hello: Hello) -> bool:
+    return (hello.node.name.lower(), hello.node.installation) == (grant.node, grant.installation)
+
+
+@requires(Role.AGENT, node_only=True)
+async def put_snapshot(context: Context, grant: Grant, snapshot: str, read: ReadExactly) -> None:
+    """Copy a snapshot from the node that took it. A conflict means that the copy is not wanted."""
+    control = context.control
+    unreplicated = control.cluster.files.unreplicated.get(snapshot)
+    if not unreplicated or unreplicated.saved.nodes[0] != grant.node:
+        await control.committed()  # The node will not ask again, so this must not be taken back.
+        raise Conflict(f"The server is not waiting for snapshot {snapshot[:80]} from this node.")
+    await context.snapshots.receive(control, unreplicated.saved.snapshot, read)
+
+
+@requires(Role.AGENT, node_only=True)
+def get_snapshot(context: Context, grant: Grant, snapshot: str) -> Chunks:
+    """The server's copy of a snapshot, for a node that is to restore it."""
+    node = context.control.cluster.nodes.get(grant.node)
+    restores = (attempt.launch.restore for attempt in (node.attempts.values() if node else ()))
+    if not any(restore and restore.id == snapshot for restore in restores):
+        raise Forbidden(f"Nothing on this node is to be restored from snapshot {snapshot[:80]}.")
+    return context.snapshots.send(snapshot)
+
+
+@requires(Role.AGENT, node_only=True)
+async def report_cache(context: Context, grant: Grant, report: CacheReport) -> CacheAnswer:
+    """Tell which snapshots a node has, and ask which of them it may evict."""
+    control = context.control
+    if (node := control.cluster.nodes.get(grant.node)) is None or node.link is None:
+        raise Unavailable("This node is not connected.")
+    if control.cluster.shares_store(node):
+        return CacheAnswer(shared=True)
+    if report.whole or report.added or report.removed:
+        control.step(CacheReported(node.name, report))
+    evictable = await context.snapshots.evictable(control, report.unwanted)
+    return CacheAnswer(known=node.cached is not None, evictable=evictable)

@@ -1,0 +1,104 @@
+"""Backing the cluster up, and putting a restored database in force."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+from berth.core.events import ConfirmAsked
+from berth.core.nodes import restoring
+from berth.core.records.cluster import SERVER
+from berth.core.snapshots.gc import FileRef
+from berth.model.api.access import Role
+from berth.model.api.backups import MAX_NAMED, Strays, Survey
+from berth.model.errors import Unavailable
+from berth.model.link.calls import Inventory, ListInventory
+from berth.model.link.messages import LOG, SNAPSHOT, Artifact
+from berth.server.auth.grants import Grant
+from berth.server.backup import create
+from berth.server.backup.file_format import Keys
+from berth.server.operations.base import Chunks, Context, requires
+from berth.server.operations.cluster.consistency import kept_files
+
+_TIMER_SLACK_S = 0.01
+
+
+@requires(Role.ADMIN, cluster_wide=True)
+async def get_backup(
+    context: Context, grant: Grant, *, without_keys: bool = False, without_snapshots: bool = False
+) -> Chunks:
+    """A backup of the whole cluster, for `berth restore`. Whoever has one with its keys has the cluster."""
+    await context.control.committed()
+    chunks = create.stream(
+        context.control.store.engine,
+        context.snapshots.archive,
+        Keys(context.keyring.export(), context.authority.export()),
+        with_keys=not without_keys,
+        with_snapshots=not without_snapshots,
+    )
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            yield chunk
+
+
+@requires(Role.ADMIN, cluster_wide=True)
+async def survey_restore(context: Context, grant: Grant) -> Survey:
+    """What confirming a restore would remove. It first waits out the leases that the earlier server gave."""
+    return (await _survey(context))[0]
+
+
+@requires(Role.ADMIN, cluster_wide=True)
+async def confirm_restore(context: Context, grant: Grant) -> Survey:
+    """Put a restored database in force, and remove from nodes what it does not know."""
+    survey, files = await _survey(context)
+    await context.control.submit(ConfirmAsked(files, by=grant.who))
+    await context.control.committed()
+    return survey
+
+
+async def _survey(context: Context) -> tuple[Survey, dict[str, list[Artifact]]]:
+    control, archive = context.control, context.snapshots.archive
+    restoring.require_restored(control.cluster)
+    if control.cluster.on_hold:
+        await asyncio.sleep(max(0, restoring.opens_at(control.cluster) - control.cluster.now) + _TIMER_SLACK_S)
+    # Records are read a page at a time, and could miss the snapshot of an attempt that ends meanwhile.
+    unsettled = set() if control.cluster.on_hold else {*control.cluster.attempts, *control.cluster.files.shared}
+    found = await _ask_nodes(context)
+    try:
+        found[SERVER] = restoring.Found(set(), {Artifact(SNAPSHOT, each) for each in await archive.ids()})
+    except OSError as error:
+        raise Unavailable(f"{archive.title} cannot be listed: {error}.") from None
+    kept, cluster = await kept_files(control), control.cluster
+    strays = restoring.unknown(
+        cluster, found, (FileRef(holder, each, None) for holder in kept for each in kept[holder])
+    )
+    files = {holder: sorted(each for each in has.files if each.id not in unsettled) for holder, has in strays.items()}
+    shown = []
+    for holder, has in strays.items():
+        ids = {sort: [each.id for each in files[holder] if each.sort == sort] for sort in (SNAPSHOT, LOG)}
+        if ids := {sort: some for sort, some in ({"task": sorted(has.attempts)} | ids).items() if some}:
+            counts, named = {sort: len(ids[sort]) for sort in ids}, {sort: ids[sort][:MAX_NAMED] for sort in ids}
+            shown.append(Strays(holder=f'Node "{holder}"' if holder else archive.title, counts=counts, named=named))
+    asked = (each for each in cluster.attempts.values() if cluster.on_hold and each.node in found)
+    gone = {str(each.launch.workload) for each in asked if each.id not in found[each.node].attempts}
+    away = sorted(cluster.nodes.keys() - found.keys())
+    return Survey(on_hold=cluster.on_hold, strays=shown, away=away, gone=sorted(gone)[:MAX_NAMED]), files
+
+
+async def _ask_nodes(context: Context) -> dict[str, restoring.Found]:
+    control, cluster, found = context.control, context.control.cluster, {}
+
+    async def ask(connection: int, name: str, folder: str, reported: list[str]) -> None:
+        with suppress(Unavailable):
+            inventory = await control.links.ask(name, connection, ListInventory(), Inventory)
+            files = {Artifact(LOG, each) for each in inventory.logs}
+            if folder != cluster.store_id:
+                files |= {Artifact(SNAPSHOT, each) for each in inventory.snapshots}
+            found[name] = restoring.Found({*inventory.attempts, *reported}, files)
+
+    await asyncio.gather(
+        *(ask(at, node.name, node.record.info.snapshot_folder, []) for at, node in cluster.nodes.connections.items()),
+        *(
+            ask(at, hello.node.name.lower(), hello.node.snapshot_folder, [each.attempt for each in hello.reports])
+            for at, hello in cluster.nodes.waiting.items()
+        ),
+    )
+    return found

@@ -1,0 +1,109 @@
+"""Changing objects. Each operation records an intent and returns once that is on disk."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from berth.core.admission.differences import differences
+from berth.core.admission.review import Review
+from berth.core.engine import Engine
+from berth.core.events import ApplyAsked, DeleteAsked
+from berth.core.records.objects import Stored
+from berth.core.state.cluster import Cluster
+from berth.formats.native import read_documents, write_document
+from berth.model.api.access import Role
+from berth.model.api.status import Applied, Object
+from berth.model.errors import Conflict
+from berth.model.names import Key, Kind
+from berth.model.spec.manifests import Manifest
+from berth.server.auth.grants import Grant
+from berth.server.operations.base import Context, requires, writes
+from berth.server.operations.objects.reading import get_object
+from berth.system.cancellation import shielded
+
+DOCUMENTS_READ_AT_ONCE = 10
+
+
+@requires(Role.EDITOR)
+async def apply(
+    context: Context, grant: Grant, documents: list[Any], *, dry_run: bool = False, create_only: bool = False
+) -> list[Applied]:
+    """Create or change objects: all of them, or none."""
+
+    def read() -> list[Manifest]:
+        return [context.keyring.encrypt_manifest(manifest) for manifest in read_documents(documents)]
+
+    # Thousands of documents take long enough to check that heartbeats and requests must go on meanwhile.
+    manifests = await asyncio.to_thread(read) if len(documents) > DOCUMENTS_READ_AT_ONCE else read()
+
+    def precondition(cluster: Cluster) -> None:
+        if create_only and (taken := [each.key for each in manifests if each.key in cluster.objects]):
+            raise Conflict(f"{taken[0]} already exists.")
+
+    return await _apply(context, grant, manifests, precondition, dry_run)
+
+
+async def _apply(
+    context: Context, grant: Grant, manifests: list[Manifest], precondition: Callable[[Cluster], None], dry_run: bool
+) -> list[Applied]:
+    for manifest in manifests:
+        grant.require_write(manifest.key)
+        grant.require_powers(manifest)
+    event, results = ApplyAsked(manifests, by=grant.who), []
+
+    def review(cluster: Cluster) -> None:
+        precondition(cluster)
+        reviewed = Review(cluster, manifests)
+        # Whoever can change a task's files or environment can do whatever that task can.
+        for key in reviewed.restarted:
+            grant.require_powers(cluster.objects[key].manifest)
+        for manifest, result in zip(manifests, reviewed.results, strict=True):
+            if dry_run and (old := cluster.objects.get(manifest.key)):
+                result.differences = differences(old.manifest, manifest)
+            results.append(result)
+
+    if dry_run:
+        await context.control.read(Engine.needs(event), review)
+    else:
+        await context.control.submit(event, review)
+        await context.control.committed()
+    return results
+
+
+async def respecify(context: Context, grant: Grant, key: Key, fields: Callable[[Cluster], dict[str, Any]]) -> Object:
+    """Apply an object again with some fields of its spec changed, unless someone else changes it meanwhile.
+
+    It takes what an apply takes: the right to write the object, and every power that its spec uses.
+    """
+    before, changes = await context.control.read(
+        [key], lambda cluster: (cluster.require(Stored, key).manifest, fields(cluster))
+    )
+    after: Any = replace(before, spec=replace(before.spec, **changes))
+
+    def unchanged_meanwhile(cluster: Cluster) -> None:
+        if cluster.require(Stored, key).manifest != before:
+            raise Conflict(f"{key} was changed at the same moment. Look at it, and try again.")
+
+    await _apply(context, grant, read_documents([write_document(after)]), unchanged_meanwhile, dry_run=False)
+    return await get_object(context, key)
+
+
+@writes()
+async def delete(context: Context, grant: Grant, key: Key, *, force: bool = False) -> None:
+    """Begin deleting an object. Wait for `deleted` to know that it is gone."""
+    if key.kind is Kind.NODE and key.name == context.own_node:
+        raise Conflict(f"{key} is part of this `berth up`. Cordon it, or run `berth server` in its place.")
+    # Even if the client goes away, a deleted node must lose its credential.
+    await shielded(_delete(context, DeleteAsked(key, force, by=grant.who)))
+
+
+async def _delete(context: Context, event: DeleteAsked) -> None:
+    await context.control.submit(event)
+    await context.control.committed()
+    if event.key.kind is Kind.NODE:
+        await context.tokens.mark_node_deleted(event.key.name)
+        if node := context.control.cluster.nodes.get(event.key.name):
+            # It was quick enough to connect again before its credential had gone.
+            await context.control.submit(DeleteAsked(node.key, force=True, by=event.by))

@@ -1,0 +1,1 @@
+from tests.unit.server.rig import rig  # noqa: F401 (a fixture)
