@@ -1,4 +1,4 @@
-"""The manual as data: the code, links and headings of README.md and of each page below docs/."""
+"""The manual as data: the code, links and headings of README.md, CONTRIBUTING.md and each page below docs/."""
 
 import re
 from pathlib import Path
@@ -35,4 +35,4 @@ class Page:
 
 
 README = Page(ROOT / "README.md")
-PAGES = {page.path: page for page in (README, *map(Page, sorted((ROOT / "docs").rglob("*.md"))))}
+PAGES = {page.path: page for page in (README, Page(ROOT / "CONTRIBUTING.md"), *map(Page, sorted((ROOT / "docs").rglob("*.md"))))}

@@ -100,6 +100,6 @@ def test_the_wheel_is_the_whole_package_and_the_sdist_the_whole_project(release)
     with tarfile.open(release.sdist) as sdist:
         packed = {name.partition("/")[2] for name in sdist.getnames()}
     in_folders = {name for name in release.files if "/" in name and not name.startswith(".")}
-    at_the_top = {"CHANGELOG.md", "LICENSE", "README.md", "PKG-INFO"}
+    at_the_top = {"CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", "README.md", "PKG-INFO"}
     at_the_top |= {".gitignore", "Makefile", "pyproject.toml", "requirements.lock"}
     assert packed == in_folders | at_the_top

@@ -5,8 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import aiohttp
 import msgspec
@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from berth.agent.host import NodeHome
 from berth.agent.monitoring.metrics import AgentMetrics
 from berth.core.records.cluster import Restoration
+from berth.model.attempts import ActorLaunch, Launch
 from berth.model.errors import Unavailable
 from berth.model.link.metrics import BOUNDS_S, Histogram, Tier, Traffic
 from berth.server.metrics.meters import MAX_REFUSAL_CAUSES, Meters
@@ -65,9 +66,11 @@ def test_no_node_can_make_series_without_end_or_take_a_count_back():
 
 def test_an_actor_with_no_snapshot_starts_fresh_and_nothing_else_has_a_tier(tmp_path):
     agent_metrics = AgentMetrics(NodeHome("aa", tmp_path), None)
-    agent_metrics.starting(SimpleNamespace(attempt="actor", actor=True, routed=True, restore=None))
-    agent_metrics.starting(SimpleNamespace(attempt="template", actor=True, routed=False, restore=None))
-    agent_metrics.starting(SimpleNamespace(attempt="service", actor=None, routed=True, restore=None))
+    launch = partial(Launch, workload=None, task=None, start_timeout_s=1)
+    actor = ActorLaunch(name="a", revision="r")
+    agent_metrics.starting(launch(attempt="actor", actor=actor, routed=True))
+    agent_metrics.starting(launch(attempt="template", actor=actor, routed=False))
+    agent_metrics.starting(launch(attempt="service", routed=True))
     tiers = [agent_metrics.take_tier(attempt) for attempt in ("actor", "actor", "template", "service")]
     assert tiers == [Tier.FRESH, None, None, None]
 
