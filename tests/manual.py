@@ -35,4 +35,7 @@ class Page:
 
 
 README = Page(ROOT / "README.md")
-PAGES = {page.path: page for page in (README, Page(ROOT / "CONTRIBUTING.md"), *map(Page, sorted((ROOT / "docs").rglob("*.md"))))}
+PAGES = {
+    page.path: page
+    for page in (README, Page(ROOT / "CONTRIBUTING.md"), *map(Page, sorted((ROOT / "docs").rglob("*.md"))))
+}
