@@ -13,14 +13,14 @@ from tests.fuzz.running import fuzz
 
 with atheris.instrument_imports(include=["berth.formats.foreign"]):
     from berth.formats.foreign import read_data
-    from berth.formats.foreign.context import Context
+    from berth.formats.foreign.context import ReadContext
     from berth.formats.foreign.converting import convert
     from berth.model.errors import Invalid
     from tests.unit.formats.foreign.samples import OWN_SAMPLES
 
     SEEDS = [path.read_bytes() for path in OWN_SAMPLES]
     for seed in SEEDS:  # Readers are imported on demand, and must be here to be instrumented.
-        read_data("seed", seed, Context())
+        read_data("seed", seed, ReadContext())
 
 VALUE = re.compile(rb'(?<=: )(?:"[^"\n]*"|[^\s,{\[][^,}\n]*)|\[[^\[\]\n]*\]|\{[^{}\n]*\}')
 ODD_VALUES = b'null [] {} "" -1 0 1e99 0.0001 true [[]] [{}] [null] {"a":null} "a/b" "${A}" "{{a}}" "\\u0000"'.split()
@@ -38,13 +38,13 @@ def mutate(data, max_size, seed):
 
 def check(data):
     try:
-        bundle = read_data("file", data, Context())
+        bundle = read_data("file", data, ReadContext())
         converted = convert(bundle, None)
     except Invalid:
         return
     text = json.dumps(converted).encode()
     if not any(source.unfinished for source in bundle.sources):
-        assert read_data("converted", text, Context()).manifests() == bundle.manifests()
+        assert read_data("converted", text, ReadContext()).manifests() == bundle.manifests()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from berth.cli import options
 from berth.cli.render.output import note
 from berth.formats.files import Bundle
 from berth.formats.foreign import read_files
-from berth.formats.foreign.context import Context, Verb
+from berth.formats.foreign.context import ReadContext, Verb
 
 Command = Callable[..., object]
 
@@ -27,7 +27,7 @@ class Files:
     commands: tuple[str, ...]
 
     def read(self, verb: Verb, namespace: str | None) -> Bundle:
-        context = Context(verb, namespace, self.node, self.images, self.commands, os.environ)
+        context = ReadContext(verb, namespace, self.node, self.images, self.commands, os.environ)
         bundle = read_files(self.names, context)
         if verb != "delete":  # What a field does is of no concern to its deletion.
             for warning in dict.fromkeys([*context.warnings, *_relative_paths(self.commands)]):

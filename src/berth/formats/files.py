@@ -31,7 +31,7 @@ class Document:
     value: Any
     origin: Callable[[FieldPath], str] | None = None
     """For a document that was made from a foreign one: the place there that a field came from."""
-    unfinished: bool = False
+    incomplete: bool = False
     """It has a gap that the user must fill in, so it may not pass Berth's checks yet."""
 
     def place(self, path: FieldPath) -> str:

@@ -25,8 +25,8 @@ _QUOTE_IT = "If it is text, put it in quotes."
 _SECRET = re.compile("secret", re.IGNORECASE)
 _UNPRINTABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
 
-# Slips that the parser's own words do not explain, by the start of the line that has them.
-_HABITS = {
+# Mistakes that the parser's own words do not explain, by the start of the line that has them.
+_COMMON_MISTAKES = {
     r" *\t": "Indent with spaces, not tabs.",
     r"```": "Remove the ``` lines around it.",
     r"\s*//": 'Remove the "//" comment; a comment starts with "#".',
@@ -40,12 +40,12 @@ _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]]|\n\s*|[^\s,:{}\[\]"]+')
 
 
 class Malformed(Exception):
-    """The text is not sound YAML or JSON, or is out of bounds. A message that quotes the text has a `discreet` twin."""
+    """The text is not sound YAML or JSON, or is out of bounds. A message that quotes the text has a `redacted` twin."""
 
-    def __init__(self, line: int, message: str, *, discreet: str | None = None) -> None:
+    def __init__(self, line: int, message: str, *, redacted: str | None = None) -> None:
         super().__init__(message)
         self.line = line
-        self.discreet = discreet or message
+        self.redacted = redacted or message
 
 
 class Map(dict[str, Any]):
@@ -72,7 +72,7 @@ def parse_text(text: str, size: InputSize, *, lines_above: int = 0) -> List:
         return _parse("\n" * lines_above + text, size)
     except Malformed as error:
         # Broken text has no structure to go by, so all of a file that may hold a Secret counts as one.
-        raise Malformed(error.line, error.discreet if _SECRET.search(text) else str(error)) from None
+        raise Malformed(error.line, error.redacted if _SECRET.search(text) else str(error)) from None
 
 
 def _parse(text: str, size: InputSize) -> List:
@@ -144,8 +144,8 @@ class _Builder:
     def alias(self, anchor: str, line: int) -> None:
         if not (found := self._anchors.get(anchor)):
             name = excerpt(anchor)
-            discreet = f"An alias here has no anchor before it. {_QUOTE_IT}"
-            raise Malformed(line, f"*{name} needs a whole &{name} before it. {_QUOTE_IT}", discreet=discreet)
+            redacted = f"An alias here has no anchor before it. {_QUOTE_IT}"
+            raise Malformed(line, f"*{name} needs a whole &{name} before it. {_QUOTE_IT}", redacted=redacted)
         self._count(found.size.values, found.size.chars, line)
         self._check_depth(found.height, line)
         self._add(found.value, line, found.height)
@@ -202,7 +202,7 @@ def _new_key(entries: Map, key: object, line: int) -> str:
     if key in entries.lines:
         hint = 'Remove one, or put "---" between two documents.'
         rest = f"it is also on line {entries.lines[key]}. {hint}"
-        raise Malformed(line, f"Duplicate key {quoted(key)}: {rest}", discreet=f"Duplicate key: {rest}")
+        raise Malformed(line, f"Duplicate key {quoted(key)}: {rest}", redacted=f"Duplicate key: {rest}")
     entries.lines[key] = line
     return key
 
@@ -219,14 +219,14 @@ def _parse_yaml(text: str, builder: _Builder) -> List:
     if found := _UNPRINTABLE.search(text):
         line = text.count("\n", 0, found.start()) + 1
         message = f"YAML cannot hold the control character {quoted(found[0])}. Remove it."
-        raise Malformed(line, message, discreet="YAML cannot hold a control character. Remove it.")
+        raise Malformed(line, message, redacted="YAML cannot hold a control character. Remove it.")
     for event in yaml.parse(text, _Loader):
         line = event.start_mark.line + 1 if event.start_mark else 1
         tag = getattr(event, "tag", None)
         if tag is not None and tag not in _TAGS:
             shown = quoted(tag.replace("tag:yaml.org,2002:", "!!"))
-            discreet = f"Berth does not read tags. {_QUOTE_IT}"
-            raise Malformed(line, f"Berth does not read the tag {shown}. {_QUOTE_IT}", discreet=discreet)
+            redacted = f"Berth does not read tags. {_QUOTE_IT}"
+            raise Malformed(line, f"Berth does not read the tag {shown}. {_QUOTE_IT}", redacted=redacted)
         match event:
             case yaml.ScalarEvent():
                 bare = tag.endswith("null") if tag else not event.style
@@ -248,13 +248,13 @@ def _yaml_fault(error: yaml.MarkedYAMLError, text: str) -> Malformed:
     if "nesting depth" in str(error.problem):  # Some builds of libyaml look ahead and meet their own bound.
         return _too_deep(line)
     context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-    for habit, hint in _HABITS.items():
+    for pattern, hint in _COMMON_MISTAKES.items():
         for number in range(max(line - 1, 1), line + 1):  # The parser may notice a line late.
-            if re.match(habit, lines[number - 1]):
+            if re.match(pattern, lines[number - 1]):
                 return Malformed(number, f"This is not valid YAML. {hint}")
     hint = 'Check the indentation and the brackets, and put quotes around text with ": " or "#" in it.'
     message = f"This is not valid YAML: {error.problem}{context}. {hint}"
-    return Malformed(line, message, discreet=f"This is not valid YAML. {hint}")
+    return Malformed(line, message, redacted=f"This is not valid YAML. {hint}")
 
 
 def _json_fault(text: str) -> Malformed | None:
@@ -272,7 +272,7 @@ def _json_fault(text: str) -> Malformed | None:
             raise Malformed(error.lineno, "This is not valid JSON, which has no comments. Remove this one.") from None
         rest = f"(column {error.colno}). Check the commas, quotes and brackets."
         message = f"This is not valid JSON: {error.msg} {rest}"
-        return Malformed(error.lineno, message, discreet=f"This is not valid JSON {rest}")
+        return Malformed(error.lineno, message, redacted=f"This is not valid JSON {rest}")
     except RecursionError:
         return _too_deep(1)
     return None

@@ -1,13 +1,12 @@
 """What a reader is given besides its documents, and what it gives back."""
 
-import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from berth.formats.foreign.view import View
+from berth.formats.foreign.cursor import Cursor
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import API_VERSION
 from berth.validation.wording import quoted
@@ -17,12 +16,12 @@ Verb = Literal["apply", "convert", "delete", "plan"]
 COMMAND_MARK = "REPLACE-WITH-YOUR-COMMAND"
 """What `convert` writes where a program is still to be named."""
 
-_AIMED_COMMAND = re.compile(r"(?:([\w-]+(?:/[\w-]+)?)=)?(.*)", re.DOTALL)
-_SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
+_TARGETED_COMMAND = re.compile(r"(?:([\w-]+(?:/[\w-]+)?)=)?(.*)", re.DOTALL)
+_VARIABLE_REFERENCE = re.compile(r"\$\([A-Za-z_][A-Za-z0-9_.-]*\)")
 
 
 @dataclass
-class Context:
+class ReadContext:
     """One command's options, and all its documents."""
 
     verb: Verb = "convert"
@@ -33,30 +32,26 @@ class Context:
     commands: tuple[str, ...] = ()
     """Each `--command`, as it was typed."""
     environment: Mapping[str, str] = field(default_factory=dict)
-    bundle: list[View] = field(default_factory=list)
+    bundle: list[Cursor] = field(default_factory=list)
     """Every document of the command, Berth's own among them. It is empty while files are being prepared."""
     warnings: list[str] = field(default_factory=list)
     """Whole lines. A reader adds only those that are about no one field."""
-    swapped: set[str] = field(default_factory=set)
+    used_images: set[str] = field(default_factory=set)
     """The keys of `images` that have been used."""
     used_commands: set[str] = field(default_factory=set)
 
-    @property
-    def applying(self) -> bool:
-        return self.verb == "apply"
-
-    def unfinished(self, view: View, message: str) -> None:
+    def incomplete(self, cursor: Cursor, message: str) -> None:
         """`apply` refuses the field in these words. The other commands warn, and the reader leaves it as it is."""
-        if self.applying:
-            view.refuse(message)
-        view.leave_unfinished(message)
+        if self.verb == "apply":
+            cursor.refuse(message)
+        cursor.mark_incomplete(message)
 
     def command(self, stream: str, stage: str) -> list[str] | None:
         """The `--command` that names this stage most closely: `STREAM/N=`, `N=`, `STREAM=`, or nothing."""
-        aimed = {(match[1] or "").lower(): match for each in self.commands if (match := _AIMED_COMMAND.match(each))}
+        given = {(match[1] or "").lower(): match for each in self.commands if (match := _TARGETED_COMMAND.match(each))}
         number = stage.removeprefix("stage-")
-        aims = (f"{stream}/{number}", f"{stream}/{stage}", number, stage, stream, "")
-        if not (found := [aimed[aim.lower()] for aim in aims if aim.lower() in aimed]):
+        targets = (f"{stream}/{number}", f"{stream}/{stage}", number, stage, stream, "")
+        if not (found := [given[target.lower()] for target in targets if target.lower() in given]):
             return None
         self.used_commands.update(match[0] for match in found)
         try:
@@ -67,29 +62,23 @@ class Context:
             raise Invalid('--command is empty. Write one such as --command "python3 /srv/job.py".')
         return words
 
-    def swap(self, image: str) -> str:
+    def override_image(self, image: str) -> str:
         """The image after `--image`, whose OLD may leave out the tag or the digest."""
         undigested = image.partition("@")[0]
         head, colon, tag = undigested.rpartition(":")
         for old in (image, undigested, head if colon and "/" not in tag else image):
             if old in self.images:
-                self.swapped.add(old)
+                self.used_images.add(old)
                 return self.images[old]
         return image
 
-    def image(self, view: View, written: str | None = None) -> str:
+    def image(self, cursor: Cursor, written: str | None = None) -> str:
         """The image to run for this field, or for `written` if that was found inside it."""
-        image = self.swap(view.text() if written is None else written)
+        image = self.override_image(cursor.text() if written is None else written)
         if image.startswith("ko://"):
             hint = f"Build it, and add `--image {image}=IMAGE`."
-            self.unfinished(view, f"{quoted(image)} is Go source for ko to build, not an image. {hint}")
+            self.incomplete(cursor, f"{quoted(image)} is Go source for ko to build, not an image. {hint}")
         return image
-
-    def generated_name(self, view: View) -> str:
-        """A new name for a `generateName` field."""
-        if self.verb == "delete":
-            view.refuse("each apply made up a name from this. Find it with `berth get`, and delete it by name.")
-        return view.text()[:58] + "".join(_SUFFIX_LETTERS[byte % len(_SUFFIX_LETTERS)] for byte in os.urandom(5))
 
 
 @dataclass
@@ -97,14 +86,14 @@ class Converted:
     """A plain Berth document, and where it came from."""
 
     document: dict[str, Any]
-    origin: View
-    fields: dict[FieldPath, View] = field(default_factory=dict)
+    origin: Cursor
+    fields: dict[FieldPath, Cursor] = field(default_factory=dict)
     """Closer origins, by paths in `document`. A later refusal points at the longest one that leads to its field."""
 
     def place(self, path: FieldPath) -> str:
         for length in range(len(path), 0, -1):
-            if (view := self.fields.get(path[:length])) is not None:
-                return view.place
+            if (cursor := self.fields.get(path[:length])) is not None:
+                return cursor.place
         return self.origin.place
 
 
@@ -115,3 +104,8 @@ def manifest(
     metadata = {"name": name, "namespace": namespace, "labels": labels}
     metadata = {key: value for key, value in metadata.items() if value or key == "name"}
     return {"apiVersion": API_VERSION, "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def literal(words: Iterable[str]) -> list[str]:
+    """Escape `$(VAR)` in a command line from a system that, unlike Berth, does not expand it."""
+    return [_VARIABLE_REFERENCE.sub(r"$\g<0>", word) for word in words]

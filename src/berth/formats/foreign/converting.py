@@ -15,19 +15,19 @@ from berth.model.spec.manifests import Manifest
 def convert(bundle: Bundle, namespace: str | None) -> list[dict[str, Any]]:
     return [
         _unchecked(source.value, namespace) if manifest is None else _document(manifest, source.value, namespace)
-        for source, manifest in checked_if_whole(bundle, namespace)
+        for source, manifest in checked_if_complete(bundle, namespace)
     ]
 
 
-def checked_if_whole(bundle: Bundle, namespace: str | None) -> Iterator[tuple[Document, Manifest | None]]:
+def checked_if_complete(bundle: Bundle, namespace: str | None) -> Iterator[tuple[Document, Manifest | None]]:
     """Each document with its manifest, or with None if a `${VAR}` that was left in it keeps it from being checked."""
-    whole = [not _has_gap(source, namespace) for source in bundle.sources]
+    whole = [not _is_incomplete(source, namespace) for source in bundle.sources]
     manifests = iter(Bundle([each for each, ok in zip(bundle.sources, whole, strict=True) if ok]).manifests(namespace))
     return ((source, next(manifests) if ok else None) for source, ok in zip(bundle.sources, whole, strict=True))
 
 
-def _has_gap(source: Document, namespace: str | None) -> bool:
-    if not (source.unfinished and "$" in str(source.value)):
+def _is_incomplete(source: Document, namespace: str | None) -> bool:
+    if not (source.incomplete and "$" in str(source.value)):
         return False
     with suppress(Invalid):
         Bundle([source]).manifests(namespace)
@@ -36,23 +36,23 @@ def _has_gap(source: Document, namespace: str | None) -> bool:
 
 
 def _document(manifest: Manifest, written: Any, namespace: str | None) -> dict[str, Any]:
-    metadata = _brief(manifest.metadata, written["metadata"])
+    metadata = _without_defaults(manifest.metadata, written["metadata"])
     if not manifest.kind.namespaced:
         metadata.pop("namespace", None)
     elif namespace:
         metadata["namespace"] = manifest.metadata.namespace
-    spec = _brief(manifest.spec, written.get("spec"))
+    spec = _without_defaults(manifest.spec, written.get("spec"))
     return {"apiVersion": API_VERSION, "kind": manifest.kind.value, "metadata": metadata, "spec": spec}
 
 
-def _brief(value: object, written: Any) -> Any:
+def _without_defaults(value: object, written: Any) -> Any:
     """A number or a word that was written stays, even if it is the default."""
     if isinstance(value, tuple):
         alike = isinstance(written, list) and len(written) == len(value)
-        return [_brief(item, written[index] if alike else None) for index, item in enumerate(value)]
+        return [_without_defaults(item, written[index] if alike else None) for index, item in enumerate(value)]
     written = written if isinstance(written, dict) else {}
     if isinstance(value, dict):
-        return {key: _brief(item, written.get(key)) for key, item in value.items()}
+        return {key: _without_defaults(item, written.get(key)) for key, item in value.items()}
     if not isinstance(value, msgspec.Struct):
         return msgspec.to_builtins(value)
     brief = {}
@@ -60,7 +60,7 @@ def _brief(value: object, written: Any) -> Any:
         item, as_written = getattr(value, field.name), written.get(field.encode_name)
         default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
         if item != default or (as_written is not None and item and isinstance(item, str | int)):
-            brief[field.encode_name] = _brief(item, as_written)
+            brief[field.encode_name] = _without_defaults(item, as_written)
     return brief
 
 

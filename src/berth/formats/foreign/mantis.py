@@ -4,10 +4,10 @@ import math
 import re
 from typing import Any
 
-from berth.formats.foreign.context import COMMAND_MARK, Context, Converted, manifest
+from berth.formats.foreign.context import COMMAND_MARK, Converted, ReadContext, manifest
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.mantis_stages import USER_METRIC, read_stage
 from berth.formats.foreign.quartz import five_fields
-from berth.formats.foreign.view import View
 from berth.model.errors import FieldPath, Invalid
 from berth.validation.labels import check_labels
 from berth.validation.wording import quoted
@@ -19,7 +19,7 @@ _MARKS = (*_WRAPPERS, *_VERSIONS, "schedulingInfo", "jobJarFileLocation", "jobSl
 _BOOKKEEPING = ("lastJobCount", "cronActive", "isReadyForJobMaster", "readyForJobMaster")
 _UNWATCHED_S = 300
 
-Fields = dict[FieldPath, View]
+Fields = dict[FieldPath, Cursor]
 
 
 def owns(document: dict[str, Any]) -> bool:
@@ -30,38 +30,33 @@ def owns(document: dict[str, Any]) -> bool:
     return isinstance(first, dict) and any(mark in first for mark in _MARKS)
 
 
-def read(documents: list[View], context: Context) -> list[Converted]:
+def read(documents: list[Cursor], context: ReadContext) -> list[Converted]:
     converted = []
     for document in documents:
         if document["list"]:
-            document.call("Mantis job clusters")
+            document.set_subject("Mantis job clusters")
             document.skip("prev", "total")
             document["next"].warn("this is one page of several, and Berth does not fetch the others.")
             converted += [_stream(each, context) for each in document["list"]]
         else:
-            document.call("Mantis job cluster")
+            document.set_subject("Mantis job cluster")
             if isinstance(name := _definition(document)["name"].value, str):
-                document.call(f"Mantis job cluster {quoted(name)}")
+                document.set_subject(f"Mantis job cluster {quoted(name)}")
             converted.append(_stream(document, context))
     return converted
 
 
-def _definition(cluster: View) -> View:
-    return _first(cluster, _WRAPPERS) or cluster
+def _definition(cluster: Cursor) -> Cursor:
+    return cluster.first(*_WRAPPERS) or cluster
 
 
-def _first(view: View, keys: tuple[str, ...]) -> View:
-    """The first of these fields that is there, or else the first of all."""
-    return next((view[key] for key in keys if view[key]), view[keys[0]])
-
-
-def _stream(cluster: View, context: Context) -> Converted:
+def _stream(cluster: Cursor, context: ReadContext) -> Converted:
     if cluster["jobMetadata"]:
         cluster.refuse("this is the record of one job. Export its cluster, from /api/v1/jobClusters/NAME.")
     job = _definition(cluster)
-    for view in (cluster, job):
-        view.skip(*_BOOKKEEPING)
-        if (disabled := _first(view, ("disabled", "isDisabled"))).truth():
+    for cursor in (cluster, job):
+        cursor.skip(*_BOOKKEEPING)
+        if (disabled := cursor.first("disabled", "isDisabled")).boolean():
             disabled.refuse("Berth would start this disabled cluster. Write false to run it, or leave it out.")
     name, version = _name(job["name"]), _latest(job)
     fields: Fields = {("metadata", "name"): job["name"]}
@@ -69,26 +64,26 @@ def _stream(cluster: View, context: Context) -> Converted:
     spec = {
         "stages": _stages(name, version, parameters, context, fields),
         "parameters": parameters,
-        "drain": _drain(_first(job, ("migrationConfig", "workerMigrationConfig"))),
+        "drain": _drain(job.first("migrationConfig", "workerMigrationConfig")),
         **_schedule(job, fields),
         **_ends(job),
     }
     return Converted(manifest("Stream", name, spec, labels=_labels(job["labels"])), cluster, fields)
 
 
-def _name(view: View) -> str:
-    name = re.sub(r"[+=:;.]", "-", view.text())  # Mantis allows these too.
-    if name != view.text():
-        view.warn(f'a name in Berth has only letters, digits, "-" and "_", so the stream is {quoted(name)}.')
+def _name(cursor: Cursor) -> str:
+    name = re.sub(r"[+=:;.]", "-", cursor.text())  # Mantis allows these too.
+    if name != cursor.text():
+        cursor.warn(f'a name in Berth has only letters, digits, "-" and "_", so the stream is {quoted(name)}.')
     return name
 
 
-def _latest(job: View) -> View:
+def _latest(job: Cursor) -> Cursor:
     """The version that a new job would run. A request is its own only version."""
-    if not (versions := _first(job, _VERSIONS).items()):
+    if not (versions := job.first(*_VERSIONS).items()):
         return job
     wanted = job["latestVersion"].text(None)
-    latest = max(reversed(versions), key=lambda each: (each["version"].value == wanted, each["uploadedAt"].whole(0)))
+    latest = max(reversed(versions), key=lambda each: (each["version"].value == wanted, each["uploadedAt"].integer(0)))
     for each in versions:
         if each is not latest:
             each.warn("only the latest version is read.")
@@ -96,54 +91,54 @@ def _latest(job: View) -> View:
 
 
 def _stages(
-    name: str, version: View, parameters: dict[str, str], context: Context, fields: Fields
+    name: str, version: Cursor, parameters: dict[str, str], context: ReadContext, fields: Fields
 ) -> list[dict[str, Any]]:
     written = version["schedulingInfo"]["stages"]
     numbered = {}
-    for key, view in written.entries().items():
+    for key, cursor in written.entries().items():
         if not re.fullmatch(r"0|[1-9][0-9]{0,3}", key):
-            view.refuse("a stage is named by its number. Write 1 for the first.")
+            cursor.refuse("a stage is named by its number. Write 1 for the first.")
         if key == "0":
-            view.warn("stage 0 is Mantis's autoscaler. Berth's server does its work, so no worker runs for it.")
+            cursor.warn("stage 0 is Mantis's autoscaler. Berth's server does its work, so no worker runs for it.")
         else:
-            numbered[int(key)] = view
+            numbered[int(key)] = cursor
     if not numbered:
         written.refuse("there is no stage to run. Add stage 1, or use the JSON of the job's cluster.")
     stages = []
-    for index, (number, view) in enumerate(sorted(numbered.items())):
-        stage: dict[str, Any] = {"name": f"stage-{number}", **read_stage(view, parameters)}
+    for index, (number, cursor) in enumerate(sorted(numbered.items())):
+        stage: dict[str, Any] = {"name": f"stage-{number}", **read_stage(cursor, parameters)}
         stage["task"] |= _program(name, number, version, context)
         stages.append(stage)
         here = ("spec", "stages", index)
-        fields[here] = view
-        fields[*here, "workers"] = view["numberOfInstances"]
-        fields[*here, "task", "resources"] = view["machineDefinition"]
-        fields[*here, "autoscale"] = view["scalingPolicy"]
+        fields[here] = cursor
+        fields[*here, "workers"] = cursor["numberOfInstances"]
+        fields[*here, "task", "resources"] = cursor["machineDefinition"]
+        fields[*here, "autoscale"] = cursor["scalingPolicy"]
     fields["spec", "stages"] = written
     return stages
 
 
-def _program(name: str, number: int, version: View, context: Context) -> dict[str, Any]:
+def _program(name: str, number: int, version: Cursor, context: ReadContext) -> dict[str, Any]:
     """What runs in place of the artifact: `--command`, the image that `--image` swaps it for, or both."""
-    artifact = _first(version, _ARTIFACTS)
+    artifact = version.first(*_ARTIFACTS)
     version.skip(*_ARTIFACTS)
     location = artifact.text("")
     old = next((each for each in (location, location.rpartition("/")[2]) if each in context.images), None)
-    image = context.swap(old) if old else None
+    image = context.override_image(old) if old else None
     command = context.command(name, f"stage-{number}")
     if not (command or image):
         if context.verb in ("apply", "convert"):
-            left = "" if context.applying else f", or fill in {COMMAND_MARK}"
+            left = "" if context.verb == "apply" else f", or fill in {COMMAND_MARK}"
             which = f" for stage {number}" if context.commands else ""
             hint = f'Name the program{which} with --command "PROGRAM ARGUMENT..."{left}.'
-            context.unfinished(artifact, f"Berth cannot run a Java artifact. {hint}")
+            context.incomplete(artifact, f"Berth cannot run a Java artifact. {hint}")
         command = [COMMAND_MARK]
     return {"image": image, "command": command}
 
 
-def _parameters(view: View, fields: Fields) -> dict[str, str]:
+def _parameters(cursor: Cursor, fields: Fields) -> dict[str, str]:
     parameters: dict[str, str] = {}
-    for each in view:
+    for each in cursor:
         name = each["name"].text()
         if name in parameters:
             fields["spec", "parameters", name].warn(f"a later value of {quoted(name)} takes its place.")
@@ -154,9 +149,9 @@ def _parameters(view: View, fields: Fields) -> dict[str, str]:
     return parameters
 
 
-def _labels(view: View) -> dict[str, str]:
+def _labels(cursor: Cursor) -> dict[str, str]:
     labels: dict[str, str] = {}
-    for each in view:
+    for each in cursor:
         name, value = each["name"].text(), each["value"].text("")
         try:
             labels |= check_labels({name.lstrip("_"): value})
@@ -167,7 +162,7 @@ def _labels(view: View) -> dict[str, str]:
     return labels
 
 
-def _drain(migration: View) -> dict[str, str] | None:
+def _drain(migration: Cursor) -> dict[str, str] | None:
     if not migration:
         return None
     singly = migration["strategy"].choice({"ONE_WORKER": True, "PERCENTAGE": False}, False)
@@ -175,7 +170,7 @@ def _drain(migration: View) -> dict[str, str] | None:
     per_cent, interval_ms = 25, 60_000
     try:
         for config in text.embedded() if text.text("").strip() else ():
-            interval_ms = config["intervalMs"].whole(interval_ms)
+            interval_ms = config["intervalMs"].integer(interval_ms)
             per_cent = per_cent if singly else math.ceil(config["percentToMove"].number(per_cent))
     except Invalid:
         per_cent, interval_ms = 10, 60_000  # As Mantis does.
@@ -184,7 +179,7 @@ def _drain(migration: View) -> dict[str, str] | None:
     return {"workers": "1" if singly or per_cent < 1 else f"{min(per_cent, 100)}%", "every": every}
 
 
-def _schedule(job: View, fields: Fields) -> dict[str, Any]:
+def _schedule(job: Cursor, fields: Fields) -> dict[str, Any]:
     stored = job["sla"]
     sla = stored or job
     least, most = (stored["min"], stored["max"]) if stored else (job["slaMin"], job["slaMax"])
@@ -195,21 +190,21 @@ def _schedule(job: View, fields: Fields) -> dict[str, Any]:
             bound.skip()
         fields["spec", "schedule"] = cron
         return {"schedule": five_fields(cron), "overlap": overlap}
-    if least.whole(0) > 1:
+    if least.integer(0) > 1:
         least.refuse("a Stream is one job. Write 1, and add workers or apply a copy under another name.")
-    if most.whole(0) > 1:
+    if most.integer(0) > 1:
         most.warn("a Stream is one job, which a new version replaces once all its workers run.")
     return {}
 
 
-def _ends(job: View) -> dict[str, str | None]:
+def _ends(job: Cursor) -> dict[str, str | None]:
     sla = job["jobSla"]
     sla.skip("slaType")  # Its one value, Lossy, is what Berth gives.
     if not sla["userProvidedType"].value:
         sla.skip("userProvidedType")
-    if sla["minRuntimeSecs"].whole(0):
+    if sla["minRuntimeSecs"].integer(0):
         sla["minRuntimeSecs"].warn()
-    limit_s, unwatched_s = sla["runtimeLimitSecs"].whole(0), job["subscriptionTimeoutSecs"].whole(0)
+    limit_s, unwatched_s = sla["runtimeLimitSecs"].integer(0), job["subscriptionTimeoutSecs"].integer(0)
     transient = sla["durationType"].choice({"Perpetual": False, "Transient": True}, False)
     return {
         "timeLimit": f"{limit_s}s" if limit_s > 0 else None,

@@ -4,7 +4,7 @@ import math
 from decimal import Decimal
 from typing import Any
 
-from berth.formats.foreign.view import View
+from berth.formats.foreign.cursor import Cursor
 from berth.model.names import HOSTNAME_LABEL
 from berth.validation.wording import quoted
 
@@ -17,42 +17,42 @@ _REPORTED = {"rps": "rate", "datadrop": "dropRate"}
 _CUSTOM = ("userdefined", "kafkalag", "kafkaprocessed", "sourcejobdrop")
 
 
-def read_stage(view: View, parameters: dict[str, str]) -> dict[str, Any]:
+def read_stage(cursor: Cursor, parameters: dict[str, str]) -> dict[str, Any]:
     """All of a Berth stage but its name and its program."""
-    asked = view["numberOfInstances"].whole(1)
-    stage = {"workers": asked, "task": _task(view["machineDefinition"])}
-    stage |= _constraints(view)
-    if not view["containerAttributes"].value:
-        view.skip("containerAttributes")
-    policy = view["scalingPolicy"]
-    if not view["scalable"].truth(True):
-        view["scalable"].warn("`berth scale` can resize any stage.")
+    asked = cursor["numberOfInstances"].integer(1)
+    stage = {"workers": asked, "task": _task(cursor["machineDefinition"])}
+    stage |= _constraints(cursor)
+    if not cursor["containerAttributes"].value:
+        cursor.skip("containerAttributes")
+    policy = cursor["scalingPolicy"]
+    if not cursor["scalable"].boolean(True):
+        cursor["scalable"].warn("`berth scale` can resize any stage.")
         policy.warn('the stage is not "scalable", so it keeps its size.')
     elif policy and (autoscale := _autoscale(policy, parameters)):
         stage["autoscale"] = autoscale
         if (workers := min(max(asked, autoscale["min"]), autoscale["max"])) != asked:
-            view["numberOfInstances"].warn(f"this is outside the scaling policy, so the stage starts at {workers}.")
+            cursor["numberOfInstances"].warn(f"this is outside the scaling policy, so the stage starts at {workers}.")
             stage["workers"] = workers
         if any(rule["metric"] not in _MEASURED.values() for rule in autoscale["rules"]):
             stage["heartbeat"] = {}
     return stage
 
 
-def _task(machine: View) -> dict[str, Any]:
+def _task(machine: Cursor) -> dict[str, Any]:
     cores, megabytes = machine["cpuCores"].number(0), machine["memoryMB"].number(0)
     millicores = math.ceil(cores * 1000)
     resources = {
         "cpu": millicores and (f"{millicores}m" if millicores % 1000 else str(millicores // 1000)),
         "memory": megabytes and f"{math.ceil(megabytes)}Mi",
     }
-    if machine["numPorts"].whole(1) > 1:
+    if machine["numPorts"].integer(1) > 1:
         machine["numPorts"].warn("a worker is given one port, in $PORT.")
     return {"resources": {name: quantity for name, quantity in resources.items() if quantity}}
 
 
-def _constraints(view: View) -> dict[str, Any]:
+def _constraints(cursor: Cursor) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for hard, constraints in ((True, view["hardConstraints"]), (False, view["softConstraints"])):
+    for hard, constraints in ((True, cursor["hardConstraints"]), (False, cursor["softConstraints"])):
         for each in constraints:
             match each.text().strip().lower():
                 case "uniquehost" if hard:
@@ -73,30 +73,30 @@ def _constraints(view: View) -> dict[str, Any]:
     return fields
 
 
-def _autoscale(policy: View, parameters: dict[str, str]) -> dict[str, Any] | None:
-    least, most = policy["min"].whole(1), policy["max"].whole(0)
+def _autoscale(policy: Cursor, parameters: dict[str, str]) -> dict[str, Any] | None:
+    least, most = policy["min"].integer(1), policy["max"].integer(0)
     strategies = policy["strategies"].entries()
-    if least == most or not strategies or not policy["enabled"].truth(True):
+    if least == most or not strategies or not policy["enabled"].boolean(True):
         policy.warn("this policy is disabled, has no strategy or allows one size, so the stage keeps its size.")
         return None
     policy.skip("stage")
-    if policy["allowAutoScaleManager"].truth():
+    if policy["allowAutoScaleManager"].boolean():
         policy["allowAutoScaleManager"].warn()
     if least == 0:
         policy["min"].warn("a stage keeps at least one worker.")
     rules = [rule for reason, each in strategies.items() if (rule := _rule(reason, each, parameters))]
     autoscale = {
         "min": least or 1,
-        "max": policy["max"].whole(),
-        "stepUp": policy["increment"].whole(1) or 1,
-        "stepDown": policy["decrement"].whole(1) or 1,
-        "coolDown": f"{policy['coolDownSecs'].whole(0) or 1}s",
+        "max": policy["max"].integer(),
+        "stepUp": policy["increment"].integer(1) or 1,
+        "stepDown": policy["decrement"].integer(1) or 1,
+        "coolDown": f"{policy['coolDownSecs'].integer(0) or 1}s",
         "rules": rules,
     }
     return autoscale if rules else None
 
 
-def _rule(key: str, strategy: View, parameters: dict[str, str]) -> dict[str, Any] | None:
+def _rule(key: str, strategy: Cursor, parameters: dict[str, str]) -> dict[str, Any] | None:
     reason = strategy["reason"].text(key)
     folded = reason.lower()
     if folded == "autoscalermanagerevent":
@@ -117,7 +117,7 @@ def _rule(key: str, strategy: View, parameters: dict[str, str]) -> dict[str, Any
     return rule | _thresholds(strategy, in_per_cent=folded in _MEASURED)
 
 
-def _thresholds(strategy: View, *, in_per_cent: bool) -> dict[str, Any]:
+def _thresholds(strategy: Cursor, *, in_per_cent: bool) -> dict[str, Any]:
     up, down = strategy["scaleUpAbovePct"], strategy["scaleDownBelowPct"]
     below = down.number(Decimal(0))
     above = max(up.number(), below)  # As Mantis does.
@@ -129,6 +129,6 @@ def _thresholds(strategy: View, *, in_per_cent: bool) -> dict[str, Any]:
     return {
         "above": f"{above.normalize():f}",
         "below": f"{below.normalize():f}" if 0 < below < above else None,
-        "count": rolling["count"].whole(1),
-        "of": rolling["of"].whole(1),
+        "count": rolling["count"].integer(1),
+        "of": rolling["of"].integer(1),
     }

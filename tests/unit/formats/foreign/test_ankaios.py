@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from berth.formats.foreign import read_data
-from berth.formats.foreign.context import Context
+from berth.formats.foreign.context import ReadContext
 from berth.formats.native import read_documents, write_document
 from berth.model.errors import Invalid
 from berth.model.spec.tasks import PortMapping
@@ -21,7 +21,7 @@ def state(configs=None, **workloads):
 
 def read(*documents, verb="apply", encoding="utf-8", **options):
     """The manifests by name, which their conversion must give too, and the warnings."""
-    context = Context(verb=verb, **options)
+    context = ReadContext(verb=verb, **options)
     manifests = read_data("ank.yaml", yaml.safe_dump_all(documents).encode(encoding), context).manifests()
     assert read_documents([write_document(each) for each in manifests]) == manifests
     return {each.metadata.name: each for each in manifests}, context.warnings

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from berth.formats.foreign import read_data
-from berth.formats.foreign.context import Context
+from berth.formats.foreign.context import ReadContext
 from berth.model.errors import Invalid
 from berth.model.spec.tasks import OWN_NETWORK, Mount, Reference
 
@@ -52,7 +52,7 @@ def annotated(*processes, name="app"):
 
 
 def read(*documents):
-    context = Context("apply")
+    context = ReadContext("apply")
     return read_data("f.yaml", yaml.safe_dump_all(documents).encode(), context).manifests(), context.warnings
 
 

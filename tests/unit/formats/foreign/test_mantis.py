@@ -3,7 +3,7 @@ import json
 import pytest
 
 from berth.formats.foreign import read_data
-from berth.formats.foreign.context import COMMAND_MARK, Context
+from berth.formats.foreign.context import COMMAND_MARK, ReadContext
 from berth.formats.foreign.converting import convert
 from berth.model.errors import Invalid
 from tests.paths import EXAMPLES
@@ -25,7 +25,7 @@ def scaled_by(reason, **thresholds):
 
 def read(document, verb="apply", commands=("run",), **options):
     """The first stream, and the warnings."""
-    context = Context(verb, commands=commands, **options)
+    context = ReadContext(verb, commands=commands, **options)
     return convert(read_data("job.json", json.dumps(document, indent=1).encode(), context), None)[0], context.warnings
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from berth.cli.render.output import as_yaml
 from berth.formats.foreign import read_data
-from berth.formats.foreign.context import Context
+from berth.formats.foreign.context import ReadContext
 from berth.formats.foreign.converting import convert
 from berth.formats.native import write_document
 from berth.model.errors import Invalid
@@ -39,14 +39,14 @@ each_sound_file = each([*OWN_SAMPLES, *(path for path in PEERS if path not in WR
 
 @pytest.fixture(autouse=True)
 def _names_are_not_left_to_chance(monkeypatch):
-    monkeypatch.setattr(Context, "generated_name", lambda _, view: f"{view.text()}xxxxx")
+    monkeypatch.setattr(ReadContext, "generated_name", lambda _, view: f"{view.text()}xxxxx")
 
 
 def filled(verb, text):
     """A context with every variable set, and a stand-in for each ko:// image and Java artifact."""
     environment = dict.fromkeys(re.findall(r"\$\{(\w+)", text), "2")
     images = dict.fromkeys(re.findall(r"ko://[\w./-]+", text), "localhost/app:1")
-    return Context(verb, images=images, commands=("run",), environment=environment)
+    return ReadContext(verb, images=images, commands=("run",), environment=environment)
 
 
 def sent_by_apply(data, context):
@@ -62,23 +62,23 @@ def with_quoted_numbers(text):
 
 @each_sound_file
 def test_a_file_converts_with_no_options(path):
-    documents = convert(read_data("file", path.read_bytes(), Context()), None)
+    documents = convert(read_data("file", path.read_bytes(), ReadContext()), None)
     assert {tuple(document) for document in documents} == {("apiVersion", "kind", "metadata", "spec")}
 
 
 @each(TO_PORT)
 def test_a_file_that_uses_the_control_interface_converts_but_is_not_applied(path):
-    context = Context()
+    context = ReadContext()
     assert convert(read_data("file", path.read_bytes(), context), None)
     assert any("controlInterfaceAccess" in warning for warning in context.warnings)
     with pytest.raises(Invalid, match="controlInterfaceAccess"):
-        read_data("file", path.read_bytes(), Context("apply"))
+        read_data("file", path.read_bytes(), ReadContext("apply"))
 
 
 @each(WRONG)
 def test_a_file_that_cannot_run_is_refused_with_its_real_cause(path):
     with pytest.raises(Invalid, match=rf"^file:\d+: .*{REFUSED[path.name]}"):
-        convert(read_data("file", path.read_bytes(), Context()), None)
+        convert(read_data("file", path.read_bytes(), ReadContext()), None)
 
 
 @each_sound_file
@@ -86,7 +86,7 @@ def test_applying_a_conversion_sends_what_applying_the_file_does(path):
     data, text = path.read_bytes(), path.read_text()
     documents = convert(read_data("file", data, filled("convert", text)), None)
     for written in ("---\n".join(map(as_yaml, documents)), json.dumps({"items": documents})):
-        context = Context("apply")
+        context = ReadContext("apply")
         assert sent_by_apply(written.encode(), context) == sent_by_apply(data, filled("apply", text))
         assert not context.warnings
 

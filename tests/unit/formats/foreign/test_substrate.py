@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from berth.formats.foreign import read_data
-from berth.formats.foreign.context import Context
+from berth.formats.foreign.context import ReadContext
 from berth.formats.native import read_documents, write_document
 from berth.model.errors import Invalid
 from berth.model.spec.tasks import Reference
@@ -51,7 +51,7 @@ def template(*containers, **spec):
 
 def read(*documents, verb="apply", **options):
     """The manifests, which their conversion must give too, and the warnings."""
-    context = Context(verb=verb, **options)
+    context = ReadContext(verb=verb, **options)
     text = "---\n".join(each if isinstance(each, str) else yaml.safe_dump(each) for each in documents)
     manifests = read_data("ate.yaml", text.encode(), context).manifests()
     assert read_documents([write_document(each) for each in manifests]) == manifests
@@ -121,7 +121,7 @@ def test_a_pool_is_also_chosen_by_reference_or_by_expression(choice):
 
 def test_convert_leaves_a_variable_and_a_ko_image_that_apply_refuses():
     documents = pool(spec={"replicas": "${N}"}), template(container(image="ko://example.com/app"))
-    context = Context()
+    context = ReadContext()
     sources = read_data("ate.yaml", yaml.safe_dump_all(documents).encode(), context).sources
     assert (sources[0].value["spec"]["workers"], len(context.warnings)) == ("${N}", 2)
     with pytest.raises(Invalid, match=r"spec.replicas: \$\{N\} is not set"):

@@ -12,7 +12,7 @@ from berth.cli.render.columns import reference
 from berth.cli.render.output import print_error, say
 from berth.client import Client, connect
 from berth.formats.files import Document
-from berth.formats.foreign.converting import checked_if_whole
+from berth.formats.foreign.converting import checked_if_complete
 from berth.kinds import REGISTRY
 from berth.model.errors import Conflict, Invalid, NotFound
 from berth.model.names import DEFAULT_NAMESPACE, DEPENDABLE, Key, Kind, check_name
@@ -44,7 +44,7 @@ def delete(
     if bool(word) == bool(files.names):
         raise Invalid("Say what to delete in one way: `berth delete KIND NAME`, or `berth delete -f FILE`.")
     bundle = files.read("delete", namespace) if files.names else None
-    found = list(checked_if_whole(bundle, namespace)) if bundle else []
+    found = list(checked_if_complete(bundle, namespace)) if bundle else []
     manifests = [manifest for _, manifest in found if manifest]
     in_files = [manifest.key if manifest else _key_as_written(source, namespace) for source, manifest in found]
     keys = _named(word, names, namespace) if word else in_files

@@ -8,8 +8,8 @@ from typing import Any
 from berth.formats.foreign.ankaios.containers import read_container
 from berth.formats.foreign.ankaios.kube import read_pods
 from berth.formats.foreign.ankaios.templates import Budget, render
-from berth.formats.foreign.context import Context, Converted, manifest
-from berth.formats.foreign.view import View
+from berth.formats.foreign.context import Converted, ReadContext, manifest
+from berth.formats.foreign.cursor import Cursor
 from berth.model.errors import Invalid
 from berth.model.names import check_name
 from berth.validation.labels import check_labels
@@ -29,66 +29,62 @@ def owns(document: dict[str, Any]) -> bool:
     return not document.keys().isdisjoint(("workloads", "configs", "desiredState", "currentState"))
 
 
-def read(documents: list[View], context: Context) -> list[Converted]:
+def read(documents: list[Cursor], context: ReadContext) -> list[Converted]:
     states = [_desired_state(document) for document in documents]
     workloads, configs = _merged(states, "workloads"), _Configs(_merged(states, "configs"))
     _check_no_cycle(workloads)
-    converted = {name: _workload(name, view, configs, context) for name, view in workloads.items()}
+    converted = {name: _workload(name, cursor, configs, context) for name, cursor in workloads.items()}
     configs.warn_of_unused()
     # A workload with several pods is several services, and whoever waits for it waits for them all.
     parts = {name: [each.document["metadata"]["name"] for each in _services(its)] for name, its in converted.items()}
-    for name, view in workloads.items():
-        waits = {other: each.choice(_CONDITIONS) for other, each in view["dependencies"].entries().items()}
+    for name, cursor in workloads.items():
+        waits = {other: each.choice(_CONDITIONS) for other, each in cursor["dependencies"].entries().items()}
         for service in _services(converted[name]):
             depends_on = {part: state for other, state in waits.items() for part in parts.get(other, [other])}
             service.document["spec"]["dependsOn"] = depends_on
-            service.fields["spec", "dependsOn"] = view["dependencies"]
-    return _without_repeats([each for its in converted.values() for each in its])
-
-
-def _without_repeats(converted: list[Converted]) -> list[Converted]:
-    """Several workloads may bring the same ConfigMap. Berth's reader refuses those that only share a name."""
-    return list({repr(each.document): each for each in converted}.values())
+            service.fields["spec", "dependsOn"] = cursor["dependencies"]
+    # Several workloads may bring the same ConfigMap. Berth's reader refuses those that only share a name.
+    return list({repr(each.document): each for its in converted.values() for each in its}.values())
 
 
 def _services(converted: list[Converted]) -> list[Converted]:
     return [each for each in converted if each.document["kind"] == "Service"]
 
 
-def _desired_state(document: View) -> View:
-    document.call("Ankaios manifest")
+def _desired_state(document: Cursor) -> Cursor:
+    document.set_subject("Ankaios manifest")
     if document["currentState"]:
         document["currentState"].refuse('this is the format before Ankaios 0.3. Write "apiVersion" and "workloads".')
-    state = document["desiredState"] if document["desiredState"] else document
+    state = document["desiredState"] or document
     if (version := state["apiVersion"].text(None)) not in _VERSIONS:
         cause = "the version is missing" if version is None else f"Berth does not read the version {quoted(version)}"
         state["apiVersion"].refuse(f"{cause}. Write `apiVersion: v1`, or v0.1.")
     return state
 
 
-def _merged(states: list[View], section: str) -> dict[str, View]:
-    merged: dict[str, View] = {}
+def _merged(states: list[Cursor], section: str) -> dict[str, Cursor]:
+    merged: dict[str, Cursor] = {}
     for state in states:
-        for name, view in state[section].entries().items():
-            _check_name(name, view)
-            if (first := merged.setdefault(name, view)) is view:
+        for name, cursor in state[section].entries().items():
+            _check_name(name, cursor)
+            if (first := merged.setdefault(name, cursor)) is cursor:
                 continue
-            if section != "configs" or first.value != view.value:
-                view.refuse(f"this name is also at {first.place}. Rename or remove one.")
-            view.skip()
+            if section != "configs" or first.value != cursor.value:
+                cursor.refuse(f"this name is also at {first.place}. Rename or remove one.")
+            cursor.skip()
     return merged
 
 
-def _check_name(name: str, view: View) -> str:
+def _check_name(name: str, cursor: Cursor) -> str:
     try:
         return check_name(name)
     except Invalid:
-        view.refuse(f'{quoted(name)} is not a name. Use 1 to 63 letters, digits, "-" or "_".')
+        cursor.refuse(f'{quoted(name)} is not a name. Use 1 to 63 letters, digits, "-" or "_".')
 
 
-def _check_no_cycle(workloads: dict[str, View]) -> None:
+def _check_no_cycle(workloads: dict[str, Cursor]) -> None:
     try:
-        TopologicalSorter({name: view["dependencies"].entries() for name, view in workloads.items()}).prepare()
+        TopologicalSorter({name: cursor["dependencies"].entries() for name, cursor in workloads.items()}).prepare()
     except CycleError as error:
         cycle = error.args[1][::-1]
         chain = " -> ".join(cycle)
@@ -98,15 +94,15 @@ def _check_no_cycle(workloads: dict[str, View]) -> None:
 class _Configs:
     """Those of all the command's files."""
 
-    def __init__(self, views: dict[str, View]) -> None:
-        self._views, self._budget = views, Budget()
+    def __init__(self, cursors: dict[str, Cursor]) -> None:
+        self._cursors, self._budget = cursors, Budget()
         self._used: dict[str, Any] = {}
 
-    def renderer(self, aliases: View) -> Callable[[View], str]:
+    def renderer(self, aliases: Cursor) -> Callable[[Cursor], str]:
         """What gives the text of a templated field, for the workload with these aliases."""
-        values = {_check_name(alias, view): self._value(view) for alias, view in aliases.entries().items()}
+        values = {_check_name(alias, cursor): self._value(cursor) for alias, cursor in aliases.entries().items()}
 
-        def rendered(field: View) -> str:
+        def rendered(field: Cursor) -> str:
             template = field.text()
             try:
                 return render(template, values, self._budget) if values else template
@@ -116,16 +112,16 @@ class _Configs:
         return rendered
 
     def warn_of_unused(self) -> None:
-        for name, view in self._views.items():
+        for name, cursor in self._cursors.items():
             if name not in self._used:
-                view.warn("no workload in these files uses this config, and Berth does not store it.")
+                cursor.warn("no workload in these files uses this config, and Berth does not store it.")
 
-    def _value(self, reference: View) -> Any:
-        if (name := reference.text()) not in self._views:
+    def _value(self, reference: Cursor) -> Any:
+        if (name := reference.text()) not in self._cursors:
             hint = "Add it, or name its file with another -f: Berth keeps no Ankaios configs between applies."
             reference.refuse(f"there is no config {quoted(name)} in these files. {hint}")
         if name not in self._used:
-            self._used[name] = _plain(self._views[name].take())
+            self._used[name] = _plain(self._cursors[name].consume())
         return self._used[name]
 
 
@@ -136,7 +132,7 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list) else value or ""
 
 
-def _workload(name: str, workload: View, configs: _Configs, context: Context) -> list[Converted]:
+def _workload(name: str, workload: Cursor, configs: _Configs, context: ReadContext) -> list[Converted]:
     rendered = configs.renderer(workload["configs"])
     is_kube = workload["runtime"].choice(_RUNTIMES)
     spec = _placement(workload["agent"], rendered, context)
@@ -149,11 +145,11 @@ def _workload(name: str, workload: View, configs: _Configs, context: Context) ->
     spec["task"] = read_container(config, context) | files
     origins = {"image": config["image"], "files": workload["files"], "binaryFiles": workload["files"]}
     origins |= dict.fromkeys(("ports", "env", "podmanOptions"), config["commandOptions"])
-    fields: dict[Any, View] = {("spec", "task", key): view for key, view in origins.items()}
+    fields: dict[Any, Cursor] = {("spec", "task", key): cursor for key, cursor in origins.items()}
     return [Converted(manifest("Service", name, spec, labels=labels), workload, fields)]
 
 
-def _placement(agent: View, rendered: Callable[[View], str], context: Context) -> dict[str, Any]:
+def _placement(agent: Cursor, rendered: Callable[[Cursor], str], context: ReadContext) -> dict[str, Any]:
     if context.node or not agent:
         agent.skip()
         return {"node": context.node}
@@ -163,7 +159,7 @@ def _placement(agent: View, rendered: Callable[[View], str], context: Context) -
     return {"replicas": 0}
 
 
-def _runtime_config(field: View, rendered: Callable[[View], str]) -> View:
+def _runtime_config(field: Cursor, rendered: Callable[[Cursor], str]) -> Cursor:
     if isinstance(field.value, dict):
         field.refuse("this must be text that holds YAML. Write `runtimeConfig: |` above its lines.")
     documents = field.embedded(rendered(field))
@@ -172,10 +168,10 @@ def _runtime_config(field: View, rendered: Callable[[View], str]) -> View:
     return documents[0]
 
 
-def _check_control_interface(access: View, context: Context) -> None:
+def _check_control_interface(access: Cursor, context: ReadContext) -> None:
     granted = [rule for rule in access["allowRules"] if rule["operation"].value != "Nothing"]
     if granted and context.verb != "delete":
-        context.unfinished(
+        context.incomplete(
             access,
             "Berth has no Ankaios control interface, so a program that opens its pipes would fail. If this one does "
             "not, remove the field. If it does, convert the file, which leaves the field out, and port the program to "
@@ -185,7 +181,7 @@ def _check_control_interface(access: View, context: Context) -> None:
         access.warn("this has no effect, as Berth has no Ankaios control interface.")
 
 
-def _files(files: View, rendered: Callable[[View], str]) -> dict[str, dict[str, str]]:
+def _files(files: Cursor, rendered: Callable[[Cursor], str]) -> dict[str, dict[str, str]]:
     texts: dict[str, str] = {}
     binaries: dict[str, str] = {}
     for file in files:
@@ -201,7 +197,7 @@ def _files(files: View, rendered: Callable[[View], str]) -> dict[str, dict[str, 
     return {"files": texts, "binaryFiles": binaries}
 
 
-def _labels(tags: View) -> dict[str, str]:
+def _labels(tags: Cursor) -> dict[str, str]:
     if isinstance(tags.value, list):
         pairs = [(tag["key"].text(), tag["value"].text(""), tag) for tag in tags]
     else:

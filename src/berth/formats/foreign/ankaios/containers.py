@@ -8,9 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from berth.formats.foreign.context import Context
-from berth.formats.foreign.literal import literal
-from berth.formats.foreign.view import View
+from berth.formats.foreign.context import ReadContext, literal
+from berth.formats.foreign.cursor import Cursor
 from berth.model.spec.tasks import OWN_NETWORK
 from berth.validation.tasks import VARIABLE
 from berth.validation.wording import quoted
@@ -35,10 +34,10 @@ class _Option(NamedTuple):
     flag: str
     value: str
     words: list[str]
-    view: View
+    cursor: Cursor
 
 
-def read_container(config: View, context: Context) -> dict[str, Any]:
+def read_container(config: Cursor, context: ReadContext) -> dict[str, Any]:
     check_tool_options(config["generalOptions"])
     task: dict[str, Any] = {"runtime": "podman", "image": context.image(config["image"])}
     options = list(_options(config["commandOptions"], _VALUED | {*_NETWORKS, *_OWN_FILES}))
@@ -46,23 +45,23 @@ def read_container(config: View, context: Context) -> dict[str, Any]:
     ports: list[dict[str, int]] = []
     passed: list[str] = []
     entrypoint: list[str] | None = None
-    for flag, value, words, view in options:
+    for flag, value, words, cursor in options:
         name, equals, text = value.partition("=")
         if flag in ("-p", "--publish") and (mapping := _MAPPING.fullmatch(value)):
             ports.append({"host": int(mapping[1]), "container": int(mapping[2])})
         elif flag in ("-e", "--env") and not equals:
-            view.refuse(f"{quoted(name)} would come from the agent, whose variables no task gets. Write NAME=VALUE.")
+            cursor.refuse(f"{quoted(name)} would come from the agent, whose variables no task gets. Write NAME=VALUE.")
         # Berth gives PORT a meaning and a value of its own, which only an option overrides.
         elif flag in ("-e", "--env") and name != "PORT" and VARIABLE.fullmatch(name):
             env[name] = text
         elif flag == "--entrypoint":
             entrypoint = _entrypoint(value)
         elif flag in _NO_EFFECT:
-            view.warn(f"{flag} has no effect: {_NO_EFFECT[flag]}.")
+            cursor.warn(f"{flag} has no effect: {_NO_EFFECT[flag]}.")
         elif flag in _OWN_FILES:
-            view.refuse(f"Berth needs {flag} for itself, so your file would not be written. Remove it.")
+            cursor.refuse(f"Berth needs {flag} for itself, so your file would not be written. Remove it.")
         elif flag == "--restart" and value not in ("no", "never"):
-            view.refuse('Podman would restart the container unseen by Berth. Remove it, and set "restartPolicy".')
+            cursor.refuse('Podman would restart the container unseen by Berth. Remove it, and set "restartPolicy".')
         else:
             passed += words
     # Without ports, Berth would put a container on the host's network, and Ankaios does not.
@@ -73,17 +72,17 @@ def read_container(config: View, context: Context) -> dict[str, Any]:
     return task | program | {"env": env, "ports": ports, "podmanOptions": passed}
 
 
-def check_tool_options(options: View) -> None:
+def check_tool_options(options: Cursor) -> None:
     """Those for Podman itself, or for `kube play` and `kube down`, none of which Berth can pass on."""
     for option in _options(options, _HARMLESS):
         if option.flag not in _HARMLESS | _HARMLESS_SWITCHES:
             hint = "Remove it, or set it in the node's containers.conf."
-            option.view.refuse(f"Berth cannot pass {quoted(option.flag)} to Podman. {hint}")
+            option.cursor.refuse(f"Berth cannot pass {quoted(option.flag)} to Podman. {hint}")
     if options.value:
         options.warn("these options have no effect in Berth.")
 
 
-def _options(options: View, valued: set[str]) -> Iterator[_Option]:
+def _options(options: Cursor, valued: set[str]) -> Iterator[_Option]:
     """Only a flag in `valued` takes the next word with it. Any other's value follows as if it were a flag."""
     items = iter(options)
     for item in items:

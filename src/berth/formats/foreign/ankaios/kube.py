@@ -7,18 +7,18 @@ from typing import Any
 
 from berth.formats.foreign import kubernetes
 from berth.formats.foreign.ankaios.containers import check_tool_options
-from berth.formats.foreign.context import Context, Converted, manifest
+from berth.formats.foreign.context import Converted, ReadContext, manifest
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes.containers import Scope
 from berth.formats.foreign.kubernetes.metadata import Siblings, berth_name, labels_of
 from berth.formats.foreign.kubernetes.pods import read_pod
-from berth.formats.foreign.view import View
 
 _POD_KINDS = ("Pod", "Deployment", "DaemonSet", "Job")
 _RESTARTS = {"Never": "never", "OnFailure": "onFailure", "Always": "always"}
 
 
 def read_pods(
-    config: View, workload: View, outline: dict[str, Any], files: dict[str, dict[str, str]], context: Context
+    config: Cursor, workload: Cursor, outline: dict[str, Any], files: dict[str, dict[str, str]], context: ReadContext
 ) -> list[Converted]:
     """`outline` is the workload's Service, without a task."""
     for field in ("generalOptions", "playOptions", "downOptions"):
@@ -45,19 +45,17 @@ def read_pods(
     return converted
 
 
-def _service(document: View, name: str, outline: dict[str, Any], siblings: Siblings) -> Converted:
+def _service(document: Cursor, name: str, outline: dict[str, Any], siblings: Siblings) -> Converted:
     document.skip("apiVersion", "status")
     template = document
     if document["kind"].value != "Pod":
         template = document["spec"]["template"]
         document["spec"].skip("selector")
-        if document["spec"]["replicas"].whole(1) != 1:
+        if document["spec"]["replicas"].integer(1) != 1:
             document["spec"]["replicas"].warn("this has no effect: as under Podman, one Pod runs.")
     labels = labels_of(document["metadata"]) | labels_of(template["metadata"])
-    annotations = template["metadata"]["annotations"].entries()
-    scope = Scope(
-        siblings, document["metadata"]["name"].text(name), siblings.namespace_of(document), labels, annotations
-    )
+    annotations, namespace = template["metadata"]["annotations"].entries(), siblings.namespace_of(document)
+    scope = Scope(siblings, document["metadata"]["name"].text(name), namespace, labels, annotations)
     pod = read_pod(template["spec"], scope, serves=True)
     for field in ("nodeSelector", "affinity", "nodeName", "tolerations"):
         template["spec"][field].warn("this has no effect, since the workload's agent says where it runs.")
@@ -66,4 +64,4 @@ def _service(document: View, name: str, outline: dict[str, Any], siblings: Sibli
     restart = max(own, outline["spec"]["restart"], key=list(_RESTARTS.values()).index)
     spec = outline["spec"] | {"task": pod.task, "restart": restart, "recovery": {"startTimeout": pod.start_timeout}}
     service = manifest("Service", name, spec, labels=labels | outline["metadata"].get("labels", {}))
-    return Converted(service, document, {("spec", "task", *path): view for path, view in pod.origins.items()})
+    return Converted(service, document, {("spec", "task", *path): cursor for path, cursor in pod.origins.items()})

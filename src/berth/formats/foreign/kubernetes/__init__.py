@@ -7,10 +7,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from berth.formats.foreign.context import Context, Converted
+from berth.formats.foreign.context import Converted, ReadContext
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes import cpu_pooler, data, kueue, workloads
 from berth.formats.foreign.kubernetes.metadata import Siblings
-from berth.formats.foreign.view import View
 from berth.model.names import nearest
 from berth.validation.wording import quoted
 
@@ -19,7 +19,7 @@ _GROUPS = ("apps", "batch", "autoscaling", "policy", "extensions", "kueue.x-k8s.
 _MISSPELT = 0.85
 """A word that is less like a known kind is probably a real one, as `ReplicationController` is."""
 
-_READERS: dict[str, Callable[[View, Siblings], Converted | None]] = {
+_READERS: dict[str, Callable[[Cursor, Siblings], Converted | None]] = {
     "Pod": workloads.read_bare_pod,
     "Job": workloads.read_job,
     "CronJob": workloads.read_cron_job,
@@ -71,11 +71,11 @@ def owns(document: dict[str, Any]) -> bool:
     return group in _GROUPS or group.endswith(".k8s.io")
 
 
-def read(documents: list[View], context: Context) -> list[Converted]:
+def read(documents: list[Cursor], context: ReadContext) -> list[Converted]:
     siblings = Siblings(context, documents)
     converted: list[Converted] = []
-    pool_configs: list[tuple[str, View]] = []
-    pod_groups: dict[tuple[str, str], list[View]] = {}
+    pool_configs: list[tuple[str, Cursor]] = []
+    pod_groups: dict[tuple[str, str], list[Cursor]] = {}
     for document in documents:
         document.skip("apiVersion", "kind", "status")
         if configs := cpu_pooler.configs_in(document):
@@ -88,7 +88,7 @@ def read(documents: list[View], context: Context) -> list[Converted]:
     return converted + cpu_pooler.read_pool_configs(pool_configs)
 
 
-def _read_one(document: View, siblings: Siblings) -> Converted | None:
+def _read_one(document: Cursor, siblings: Siblings) -> Converted | None:
     field = document["kind"]
     if (kind := field.text()) in _READERS:
         return _READERS[kind](document, siblings)

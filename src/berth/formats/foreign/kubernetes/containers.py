@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes.data import contents
 from berth.formats.foreign.kubernetes.metadata import Siblings, berth_name, present
-from berth.formats.foreign.kubernetes.resources import asked, requests_of
-from berth.formats.foreign.view import View
+from berth.formats.foreign.kubernetes.resources import amounts_of, requests_of
 from berth.model.errors import Invalid
-from berth.model.names import DEFAULT_NAMESPACE
 from berth.model.quantities import CPU, MEMORY, amount
 from berth.model.spec.tasks import SHARED_MEMORY
 from berth.validation.wording import quoted
@@ -36,65 +35,64 @@ class Scope:
     siblings: Siblings
     name: str
     """The Pod's. Where there are several, it has `INDEX` in it."""
-    namespace: str = DEFAULT_NAMESPACE
-    labels: dict[str, str] = field(default_factory=dict)
-    annotations: dict[str, View] = field(default_factory=dict)
+    namespace: str
+    labels: dict[str, str]
+    annotations: dict[str, Cursor]
     env: dict[str, str] = field(default_factory=dict)
     """What its controller sets in every container."""
 
 
 class Container:
-    def __init__(self, view: View, pod: View, scope: Scope) -> None:
-        self._view, self._pod, self._scope = view, pod, scope
+    def __init__(self, cursor: Cursor, pod: Cursor, scope: Scope) -> None:
+        self._cursor, self._pod, self._scope = cursor, pod, scope
         self._env: dict[str, Value] = dict(scope.env)
         self._files: dict[str, Value] = {}
         self._binary_files: dict[str, str] = {}
         self._scratch: dict[str, str] = {}
         self._mounts: list[dict[str, Any]] = []
-        self.shared_memory: View | None = None
+        self.shared_memory: Cursor | None = None
         """The emptyDir that it has at /dev/shm, which every runtime provides by itself."""
 
     def read(self) -> dict[str, Any]:
         """The fields that a task and its companions have alike."""
-        view = self._view
-        view.skip("name", "terminationMessagePath", "terminationMessagePolicy")
-        if view["volumeDevices"].value:
-            view["volumeDevices"].refuse("Berth has no block volumes. Mount a hostPath.")
-        for hook in view["lifecycle"].entries().values():
+        cursor = self._cursor
+        cursor.skip("name", "terminationMessagePath", "terminationMessagePolicy")
+        cursor["volumeDevices"].forbid("Berth has no block volumes. Mount a hostPath.")
+        for hook in cursor["lifecycle"].entries().values():
             if hook.path[-1] == "postStart":
                 hook.refuse("Berth runs no hooks. Put this in the container's command, or in an init container.")
             hook.warn("Berth runs no hooks. A task gets 5 s to finish its requests, and then SIGTERM.")
-        for source in view["envFrom"]:
+        for source in cursor["envFrom"]:
             self._env_from(source)
-        for variable in view["env"]:
+        for variable in cursor["env"]:
             self._variable(variable)
-        for mount in view["volumeMounts"]:
+        for mount in cursor["volumeMounts"]:
             self._mount(mount)
         program = {
-            "image": self._scope.siblings.context.image(view["image"]),
-            "command": view["command"].texts(),
-            "args": view["args"].texts(),
-            "workingFolder": view["workingDir"].text(None),
+            "image": self._scope.siblings.context.image(cursor["image"]),
+            "command": cursor["command"].texts(),
+            "args": cursor["args"].texts(),
+            "workingFolder": cursor["workingDir"].text(None),
         }
         files = {"files": self._files, "binaryFiles": self._binary_files, "scratch": self._scratch}
         return present(program | {"env": self._env} | files | {"mounts": self._mounts})
 
-    def _keys(self, source: str, name: View, optional: View) -> dict[str, str | None]:
+    def _keys(self, source: str, name: Cursor, optional: Cursor) -> dict[str, str | None]:
         """Berth refers to one value at a time, so it takes the document to refer to all."""
-        needed = not optional.truth()
+        needed = not optional.boolean()
         if (found := self._contents(source, name)) is not None:
             return found
         cause = f"{quoted(name.text())} is not among these files, so its keys are not known"
         if needed:
-            self._scope.siblings.context.unfinished(name, f"{cause}. Add its file with -f, or name each key.")
+            self._scope.siblings.context.incomplete(name, f"{cause}. Add its file with -f, or name each key.")
         else:
             name.warn(f"{cause}, and it is left out.")
         return {}
 
-    def _contents(self, source: str, name: View) -> dict[str, str | None] | None:
+    def _contents(self, source: str, name: Cursor) -> dict[str, str | None] | None:
         return contents(self._scope.siblings, source, name.text(), self._scope.namespace)
 
-    def _env_from(self, entry: View) -> None:
+    def _env_from(self, entry: Cursor) -> None:
         prefix = entry["prefix"].text("")
         for kind, source in _SOURCES.items():
             if origin := entry[f"{kind}Ref"]:
@@ -102,17 +100,17 @@ class Container:
                     if binary is None:
                         self._set(prefix + key, source, origin["name"], key)
 
-    def _set(self, variable: str, source: str, name: View, key: str) -> None:
+    def _set(self, variable: str, source: str, name: Cursor, key: str) -> None:
         self._env[variable] = {source: berth_name(name.text()), "key": key}
         if variable == "PORT":  # Berth must know it to place the task.
             self._env[variable] = self._literal(variable) or self._env[variable]
 
-    def _variable(self, variable: View) -> None:
+    def _variable(self, variable: Cursor) -> None:
         name, origin = variable["name"].text(), variable["valueFrom"]
         for kind, source in _SOURCES.items():
             if chosen := origin[f"{kind}KeyRef"]:
                 key, known = chosen["key"].text(), self._contents(source, chosen["name"])
-                optional = chosen["optional"].truth()
+                optional = chosen["optional"].boolean()
                 if optional and known is None:
                     chosen["optional"].warn("its source is not among these files, so the variable is left out.")
                 elif not optional or key in (known or ()):
@@ -120,7 +118,7 @@ class Container:
                 return
         self._env[name] = self._downward(origin) if origin else self._expanded(variable["value"])
 
-    def _expanded(self, value: View) -> str:
+    def _expanded(self, value: Cursor) -> str:
         def replacement(match: re.Match[str]) -> str:
             if match[1] not in self._env:
                 return match[0] if match[1] else "$"
@@ -141,21 +139,19 @@ class Container:
                 return each["data"][value["key"]].text(None)
         return None
 
-    def _downward(self, origin: View) -> str:
+    def _downward(self, origin: Cursor) -> str:
         if origin["resourceFieldRef"]:
             return self._resource_field(origin["resourceFieldRef"])
         if not origin["fieldRef"]:
             origin.refuse("Berth has no such source. Use a ConfigMap, a Secret or a field of the Pod.")
         origin["fieldRef"].skip("apiVersion")
         path, scope = origin["fieldRef"]["fieldPath"], self._scope
-        maps = {
-            "labels": scope.labels,
-            "annotations": {key: str(each.value) for key, each in scope.annotations.items()},
-        }
+        annotations = {key: str(each.value) for key, each in scope.annotations.items()}
+        maps = {"labels": scope.labels, "annotations": annotations}
         if match := _SUBSCRIPT.fullmatch(path.text()):
             return INDEX if match[2] == _INDEX_KEY else maps[match[1]].get(match[2], "")
         address = _HOST
-        if path.text().startswith("status.podIP") and not self._pod["hostNetwork"].truth():
+        if path.text().startswith("status.podIP") and not self._pod["hostNetwork"].boolean():
             address = _OWN_ADDRESS
             path.warn("the Pod can listen on this address, but others reach it only through a router or a hostPort.")
         known = {
@@ -170,12 +166,12 @@ class Container:
         }
         return path.choice(known)
 
-    def _resource_field(self, chosen: View) -> str:
-        name = chosen["containerName"].text(self._view["name"].value)
-        container = next((each for each in self._pod["containers"] if each["name"].value == name), self._view)
+    def _resource_field(self, chosen: Cursor) -> str:
+        name = chosen["containerName"].text(self._cursor["name"].value)
+        container = next((each for each in self._pod["containers"] if each["name"].value == name), self._cursor)
         choices = {f"{side}.{each}": (side, each) for side in ("requests", "limits") for each in (CPU, MEMORY)}
         side, resource = chosen["resource"].choice(choices)
-        count = requests_of(container)[resource] if side == "requests" else asked(container, side).get(resource)
+        count = requests_of(container)[resource] if side == "requests" else amounts_of(container, side).get(resource)
         if count is None:
             chosen["resource"].refuse("the container has no such limit, and its node is not known yet. Set the limit.")
         try:
@@ -184,7 +180,7 @@ class Container:
             chosen["divisor"].refuse(error.message)
         return str(-(-count // divisor))
 
-    def _mount(self, mount: View) -> None:
+    def _mount(self, mount: Cursor) -> None:
         name, path, part = mount["name"].text(), mount["mountPath"].text(), mount["subPath"].text("")
         path = str(PurePosixPath("/", path))
         if mount["subPathExpr"]:
@@ -194,7 +190,7 @@ class Container:
             mount["name"].refuse(f'the Pod has no volume {quoted(name)}. Add it to "volumes".')
         volume.skip("name")
         sort = next((key for key in volume.entries() if key != "name"), "emptyDir")
-        source, read_only = volume[sort], mount["readOnly"].truth()
+        source, read_only = volume[sort], mount["readOnly"].boolean()
         if sort == "hostPath":
             if source["type"].text("").endswith("OrCreate"):
                 source["type"].warn("Berth does not create the path, so it must be on the node already.")
@@ -209,7 +205,7 @@ class Container:
         else:
             self._project(sort, source, path, part)
 
-    def _empty_folder(self, mount: View, source: View, path: str) -> None:
+    def _empty_folder(self, mount: Cursor, source: Cursor, path: str) -> None:
         source.entries()
         if path == SHARED_MEMORY:
             source.skip("medium")
@@ -219,12 +215,12 @@ class Container:
         if part := mount["subPath"].text(""):
             mount["subPath"].warn("this is a folder of its own, shared only with mounts of the same subPath.")
             name = berth_name(f"{name}_{re.sub(r'[^A-Za-z0-9-]', '_', part)}")
-        if mount["readOnly"].truth():
+        if mount["readOnly"].boolean():
             mount["readOnly"].warn("every container that has an emptyDir can write to it.")
         if self._scratch.setdefault(name, path) != path:
             mount.refuse("a container has an emptyDir at one path only. Use two volumes.")
 
-    def _project(self, sort: str, source: View, folder: str, part: str) -> None:
+    def _project(self, sort: str, source: Cursor, folder: str, part: str) -> None:
         """Add a volume's files, or only those at or below `part`."""
         for name, (value, binary) in self._projected(sort, source).items():
             if (inner := PurePosixPath(name)).is_relative_to(part):
@@ -234,7 +230,7 @@ class Container:
                 else:
                     self._binary_files[path] = binary
 
-    def _projected(self, sort: str, source: View) -> dict[str, tuple[Value, str | None]]:
+    def _projected(self, sort: str, source: Cursor) -> dict[str, tuple[Value, str | None]]:
         if source["defaultMode"].value in ("420", "0644"):
             source.skip("defaultMode")
         if sort == "downwardAPI":
@@ -246,7 +242,7 @@ class Container:
             source.refuse("Berth has no such volume. Use a hostPath, an emptyDir, a ConfigMap or a Secret.")
         origin, name = _SOURCES[sort], source["secretName"] or source["name"]
         paths = {item["path"].text(): item["key"].text() for item in source["items"]}
-        if paths and not source["optional"].truth():
+        if paths and not source["optional"].boolean():
             known = self._contents(origin, name) or {}
         else:
             known = self._keys(origin, name, source["optional"])

@@ -4,39 +4,33 @@ import base64
 import json
 from contextlib import suppress
 
-from berth.formats.foreign.context import Converted, manifest
+from berth.formats.foreign.context import Converted
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes.metadata import Siblings, identify
-from berth.formats.foreign.view import View
 from berth.validation.rules import DATA_KEY, DATA_KEY_RULE
 
 _LOGINS = ".dockerconfigjson"
 
 
-def read_config_map(document: View, siblings: Siblings) -> Converted:
-    identity = identify(document, siblings.context)
+def read_config_map(document: Cursor, siblings: Siblings) -> Converted:
+    identity = identify(document, siblings)
     document["binaryData"].warn("a Config holds only text, so these reach only Pods that are applied with it.")
-    spec = {"data": document["data"].text_map()}
-    return Converted(
-        manifest("Config", identity.name, spec, namespace=identity.namespace, labels=identity.labels), document
-    )
+    return identity.converted("Config", {"data": document["data"].text_map()})
 
 
-def read_secret(document: View, siblings: Siblings) -> Converted:
-    identity = identify(document, siblings.context)
+def read_secret(document: Cursor, siblings: Siblings) -> Converted:
+    identity = identify(document, siblings)
     if document["type"].text("") == "kubernetes.io/service-account-token":
         document["type"].refuse("Berth has no service accounts to fill this in. Make a token with `berth token`.")
     values = _secret_values(document)
     if _LOGINS in values:
         values = _login(values[_LOGINS], document["type"]) | values
-    spec = {"data": values}
-    return Converted(
-        manifest("Secret", identity.name, spec, namespace=identity.namespace, labels=identity.labels), document
-    )
+    return identity.converted("Secret", {"data": values})
 
 
-def read_namespace(document: View, siblings: Siblings) -> None:
+def read_namespace(document: Cursor, siblings: Siblings) -> None:
     """A namespace exists by being named. Its labels serve the queues' selectors."""
-    identify(document, siblings.context)
+    identify(document, siblings)
     document["spec"].skip()
     enforced = document["metadata"]["labels"]["pod-security.kubernetes.io/enforce"]
     enforced.warn("Berth does not screen Pods by namespace. What a token may ask for is set by `berth token`.")
@@ -51,7 +45,7 @@ def contents(siblings: Siblings, source: str, name: str, namespace: str) -> dict
     return None
 
 
-def _secret_values(document: View) -> dict[str, str]:
+def _secret_values(document: Cursor) -> dict[str, str]:
     values = {}
     for field in ("data", "stringData"):
         for key, entry in document[field].entries().items():
@@ -64,7 +58,7 @@ def _secret_values(document: View) -> dict[str, str]:
     return values
 
 
-def _decoded(entry: View) -> str:
+def _decoded(entry: Cursor) -> str:
     try:
         raw = base64.b64decode("".join(entry.text().split()), validate=True)
     except ValueError:
@@ -75,7 +69,7 @@ def _decoded(entry: View) -> str:
         entry.refuse('a Secret in Berth holds only text. Move the base64 to "stringData", for the program to decode.')
 
 
-def _login(text: str, field: View) -> dict[str, str]:
+def _login(text: str, field: Cursor) -> dict[str, str]:
     """The keys that `registrySecret` looks for."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         (login,) = json.loads(text)["auths"].values()

@@ -1,21 +1,12 @@
 """Kueue's queues, cohorts, flavors, topologies and priority classes."""
 
-from dataclasses import replace
 from typing import Any
 
 from berth.formats.foreign.context import Converted
-from berth.formats.foreign.kubernetes.metadata import (
-    Siblings,
-    berth_name,
-    identify,
-    meets,
-    present,
-    reference,
-    requirements,
-)
-from berth.formats.foreign.kubernetes.placement import read_tolerations
+from berth.formats.foreign.cursor import Cursor
+from berth.formats.foreign.kubernetes.metadata import Siblings, berth_name, identify, present, reference
+from berth.formats.foreign.kubernetes.placement import meets, read_tolerations, requirements
 from berth.formats.foreign.kubernetes.resources import POOL_PREFIX, STORAGE, read_amount
-from berth.formats.foreign.view import View
 from berth.model.errors import FieldPath
 from berth.model.quantities import CPU, MEMORY, TASKS, show_amount
 from berth.validation.wording import quoted
@@ -25,10 +16,11 @@ _LIMITS = {"nominalQuota": "nominal", "borrowingLimit": "borrowingLimit", "lendi
 _ORDERS = {"BestEffortFIFO": "bestEffort", "StrictFIFO": "strict"}
 _STOPS = {"None": "none", "Hold": "hold", "HoldAndDrain": "drain"}
 _LOWER = {"Never": "never", "LowerPriority": "lowerPriority"}
+_WITHIN_QUEUE = _LOWER | {"LowerOrNewerEqualPriority": "lowerOrNewerEqualPriority"}
 _USUAL_FUNGIBILITY = {"whenCanBorrow": ("Borrow", "MayStopSearch"), "whenCanPreempt": ("TryNextFlavor",)}
 
 
-def read_flavor(document: View, siblings: Siblings) -> Converted:
+def read_flavor(document: Cursor, siblings: Siblings) -> Converted:
     spec, taints = document["spec"], {}
     spec.entries()
     for taint in spec["nodeTaints"]:
@@ -42,46 +34,43 @@ def read_flavor(document: View, siblings: Siblings) -> Converted:
         "tolerations": read_tolerations(spec["tolerations"]),
         "topology": reference(spec["topologyName"]),
     }
-    return identify(document, siblings.context).converted("Flavor", flavor, document)
+    return identify(document, siblings).converted("Flavor", present(flavor))
 
 
-def read_topology(document: View, siblings: Siblings) -> Converted:
+def read_topology(document: Cursor, siblings: Siblings) -> Converted:
     levels = [level["nodeLabel"].text() for level in document["spec"]["levels"]]
-    return identify(document, siblings.context).converted("Topology", {"levels": levels}, document)
+    return identify(document, siblings).converted("Topology", present({"levels": levels}))
 
 
-def read_priority_class(document: View, siblings: Siblings) -> Converted:
+def read_priority_class(document: Cursor, siblings: Siblings) -> Converted:
     document.skip("description")
-    if document["globalDefault"].truth():
+    if document["globalDefault"].boolean():
         document["globalDefault"].warn("work that names no class has priority 0 in Berth.")
     if document["preemptionPolicy"].text("") == "Never":
         document["preemptionPolicy"].warn("in Berth a queue says whom its work may evict, whatever the class.")
-    return identify(document, siblings.context).converted(
-        "PriorityClass", {"value": document["value"].whole()}, document
-    )
+    return identify(document, siblings).converted("PriorityClass", {"value": document["value"].integer()})
 
 
-def read_local_queue(document: View, siblings: Siblings) -> Converted:
-    spec, identity = document["spec"], identify(document, siblings.context)
+def read_local_queue(document: Cursor, siblings: Siblings) -> Converted:
+    spec, identity = document["spec"], identify(document, siblings)
     if spec["stopPolicy"].choice(_STOPS, "none") != "none":
         spec["stopPolicy"].refuse("Berth stops a whole queue, not one way into it. Stop the ClusterQueue instead.")
     if identity.name == "default":
         document["metadata"]["name"].warn("work without a queue's label goes here only if it is applied with this.")
-    return identity.converted("QueueAlias", {"queue": berth_name(spec["clusterQueue"].text())}, document)
+    return identity.converted("QueueAlias", {"queue": berth_name(spec["clusterQueue"].text())})
 
 
-def read_configuration(document: View, siblings: Siblings) -> None:
-    if (transformations := document["resources"]["transformations"]).value:
-        transformations.refuse("Berth charges work for what it asks for. Request the resulting resources directly.")
+def read_configuration(document: Cursor, siblings: Siblings) -> None:
+    transformations = document["resources"]["transformations"]
+    transformations.forbid("Berth charges work for what it asks for. Request the resulting resources directly.")
     document.warn('of Kueue\'s settings only "fairSharing" has an effect, on the queues that are applied with it.')
 
 
-def read_cohort(document: View, siblings: Siblings) -> Converted:
-    spec = document["spec"]
-    return _queue(document, siblings, {"parent": reference(spec["parentName"] or spec["parent"])})
+def read_cohort(document: Cursor, siblings: Siblings) -> Converted:
+    return _queue(document, siblings, {"parent": reference(document["spec"].first("parentName", "parent"))})
 
 
-def read_cluster_queue(document: View, siblings: Siblings) -> Converted:
+def read_cluster_queue(document: Cursor, siblings: Siblings) -> Converted:
     spec = document["spec"]
     for checks in (spec["admissionChecks"], spec["admissionChecksStrategy"]["admissionChecks"]):
         if checks.items():
@@ -90,7 +79,7 @@ def read_cluster_queue(document: View, siblings: Siblings) -> Converted:
         if choice.text("") not in _USUAL_FUNGIBILITY.get(name, ()):
             choice.warn("Berth takes the first flavor that has room, even by borrowing, and evicts only if none has.")
     queue = {
-        "parent": reference(spec["cohortName"] or spec["cohort"]),
+        "parent": reference(spec.first("cohortName", "cohort")),
         "order": spec["queueingStrategy"].choice(_ORDERS, "bestEffort"),
         "preemption": _preemption(spec["preemption"], fair=bool(spec["fairSharing"]) or _shares_fairly(siblings)),
         "namespaces": _namespaces(spec["namespaceSelector"], siblings),
@@ -105,13 +94,11 @@ def read_cluster_queue(document: View, siblings: Siblings) -> Converted:
 
 def _shares_fairly(siblings: Siblings) -> bool:
     settings = (each["fairSharing"] for each in siblings.all("Configuration"))
-    return any(each and each["enable"].truth(default=True) for each in settings)
+    return any(each and each["enable"].boolean(default=True) for each in settings)
 
 
-def _preemption(policies: View, *, fair: bool) -> dict[str, Any]:
-    within = policies["withinClusterQueue"].choice(
-        _LOWER | {"LowerOrNewerEqualPriority": "lowerOrNewerEqualPriority"}, "never"
-    )
+def _preemption(policies: Cursor, *, fair: bool) -> dict[str, Any]:
+    within = policies["withinClusterQueue"].choice(_WITHIN_QUEUE, "never")
     reclaim = policies["reclaimWithinCohort"].choice(_LOWER | {"Any": "fairShare" if fair else "any"}, "never")
     borrowing = policies["borrowWithinCohort"]
     if borrowing["policy"].choice(_LOWER, "never") != "never":
@@ -121,7 +108,7 @@ def _preemption(policies: View, *, fair: bool) -> dict[str, Any]:
     return present({"withinQueue": within, "reclaim": reclaim})
 
 
-def _namespaces(selector: View, siblings: Siblings) -> list[str] | None:
+def _namespaces(selector: Cursor, siblings: Siblings) -> list[str] | None:
     """Berth's namespaces have no labels, so a selector becomes the list of those that it selects now."""
     if not (wanted := list(requirements(selector))):
         return None
@@ -138,14 +125,14 @@ def _namespaces(selector: View, siblings: Siblings) -> list[str] | None:
     return chosen
 
 
-def _queue(document: View, siblings: Siblings, queue: dict[str, Any]) -> Converted:
+def _queue(document: Cursor, siblings: Siblings, queue: dict[str, Any]) -> Converted:
     spec = document["spec"]
     spec.entries()
     spec["fairSharing"].entries()
     if weight := spec["fairSharing"]["weight"]:
         whole, thousandths = divmod(read_amount(CPU, weight)[1], 1000)
         queue["weight"] = f"{whole}.{thousandths:03}".rstrip("0").rstrip(".")
-    origins: dict[FieldPath, View] = {}
+    origins: dict[FieldPath, Cursor] = {}
     quota: list[dict[str, Any]] = []
     covered: set[str] = set()
     for group in spec["resourceGroups"]:
@@ -159,11 +146,10 @@ def _queue(document: View, siblings: Siblings, queue: dict[str, Any]) -> Convert
             origins["spec", "quota", len(quota)] = flavor
             limits = dict(_limits(each) for each in flavor["resources"])
             quota.append({"flavor": berth_name(flavor["name"].text()), "resources": limits})
-    converted = identify(document, siblings.context).converted("Queue", queue | {"quota": quota}, document)
-    return replace(converted, fields=origins)
+    return identify(document, siblings).converted("Queue", present(queue | {"quota": quota}), origins)
 
 
-def _limits(entry: View) -> tuple[str, dict[str, str]]:
+def _limits(entry: Cursor) -> tuple[str, dict[str, str]]:
     written = name = entry["name"].text()
     if name == STORAGE:
         entry["name"].warn("Berth sets no disk aside, so nothing is charged to this.")

@@ -1,29 +1,27 @@
-"""Where a Pod may run: selectors, affinity and tolerations."""
+"""Where a Pod may run: label selectors, affinity and tolerations."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes.metadata import present
-from berth.formats.foreign.view import View
 from berth.model.names import HOSTNAME_LABEL
 from berth.validation.wording import quoted
+
+OPERATORS = {word: word for word in ("In", "NotIn", "Exists", "DoesNotExist")}
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _SYSTEM_LABELS = ("kubernetes.io/os", "beta.kubernetes.io/os")
 
 
-def read_placement(pod: View) -> dict[str, Any]:
+def read_placement(pod: Cursor) -> dict[str, Any]:
     """`nodeSelector` and `tolerations`."""
-    if pod["schedulingGates"].value:
-        pod["schedulingGates"].refuse("nothing in Berth would lift these. Remove them, and use `berth job suspend`.")
-    if pod["resourceClaims"].value:
-        pod["resourceClaims"].refuse("Berth has no device claims. Ask for a resource such as nvidia.com/gpu.")
+    pod["schedulingGates"].forbid("nothing in Berth would lift these. Remove them, and use `berth job suspend`.")
+    pod["resourceClaims"].forbid("Berth has no device claims. Ask for a resource such as nvidia.com/gpu.")
+    hint = "Prefer it instead: replicas spread over nodes, and Kueue's topology annotations keep a job together."
     for sort in ("podAffinity", "podAntiAffinity"):
-        if (rule := pod["affinity"][sort][_REQUIRED]).value:
-            hint = (
-                "Prefer it instead: replicas spread over nodes, and Kueue's topology annotations keep a job together."
-            )
-            rule.refuse(f"Berth places no Pod by the labels of others. {hint}")
+        pod["affinity"][sort][_REQUIRED].forbid(f"Berth places no Pod by the labels of others. {hint}")
     wanted = [(key, value.text(""), value) for key, value in pod["nodeSelector"].entries().items()]
     wanted += _node_affinity(pod["affinity"]["nodeAffinity"][_REQUIRED]["nodeSelectorTerms"])
     if node := pod["nodeName"]:
@@ -40,7 +38,7 @@ def read_placement(pod: View) -> dict[str, Any]:
     return present({"nodeSelector": selector, "tolerations": read_tolerations(pod["tolerations"])})
 
 
-def _node_affinity(terms: View) -> list[tuple[str, str, View]]:
+def _node_affinity(terms: Cursor) -> list[tuple[str, str, Cursor]]:
     hint = "Give the nodes one label in common, and select that."
     if len(terms.items()) > 1:
         terms.refuse(f"Berth selects nodes by one set of labels, with no alternatives. {hint}")
@@ -54,7 +52,7 @@ def _node_affinity(terms: View) -> list[tuple[str, str, View]]:
     return wanted
 
 
-def read_tolerations(listed: View) -> list[str]:
+def read_tolerations(listed: Cursor) -> list[str]:
     tolerations = []
     for each in listed:
         each.skip("effect")
@@ -66,17 +64,32 @@ def read_tolerations(listed: View) -> list[str]:
     return tolerations
 
 
-def read_spread(pod: View) -> str | None:
+def read_spread(pod: Cursor) -> str | None:
     """The label over whose values replicas are spread. They are spread over nodes in any case."""
-    wishes = [(each, each) for each in pod["topologySpreadConstraints"]]
-    wishes += [(each, each["podAffinityTerm"]) for each in pod["affinity"]["podAntiAffinity"][_PREFERRED]]
+    preferences = [(each, each) for each in pod["topologySpreadConstraints"]]
+    preferences += [(each, each["podAffinityTerm"]) for each in pod["affinity"]["podAntiAffinity"][_PREFERRED]]
     chosen = None
-    for wish, term in wishes:
+    for preference, term in preferences:
         if (label := term["topologyKey"].text()) != HOSTNAME_LABEL:
             chosen = chosen or label
         if label not in (chosen, HOSTNAME_LABEL):
-            wish.warn("replicas are spread by one label only.")
+            preference.warn("replicas are spread by one label only.")
         elif term["whenUnsatisfiable"].value == "DoNotSchedule":
             term["whenUnsatisfiable"].warn("replicas are spread as far as there is room, and do not wait for more.")
-        wish.skip()
+        preference.skip()
     return chosen
+
+
+def requirements(selector: Cursor) -> Iterator[tuple[str, str, list[str]]]:
+    """Each key, operator and values of a label selector."""
+    selector.entries()
+    for key, value in selector["matchLabels"].text_map().items():
+        yield key, "In", [value]
+    for each in selector["matchExpressions"]:
+        operator = each["operator"].choice(OPERATORS)
+        yield each["key"].text(), operator, each["values"].texts()
+
+
+def meets(labels: dict[str, str], key: str, operator: str, values: list[str]) -> bool:
+    found = labels.get(key) in values if operator.endswith("In") else key in labels
+    return found == (operator in ("In", "Exists"))

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes import cpu_pooler, security
 from berth.formats.foreign.kubernetes.containers import Container, Scope
 from berth.formats.foreign.kubernetes.metadata import duration, present, reference
 from berth.formats.foreign.kubernetes.placement import read_placement
 from berth.formats.foreign.kubernetes.resources import pools_in, read_amount, read_resources, requests_of
-from berth.formats.foreign.view import View
 from berth.model.errors import FieldPath
 from berth.model.quantities import MEMORY
 from berth.model.runtimes import RuntimeName
@@ -21,7 +21,7 @@ _RUNTIMES = {
 }
 # `kubectl get -o yaml` spells these out.
 _DEFAULTS = {"dnsPolicy": "ClusterFirst", "schedulerName": "default-scheduler", "serviceAccountName": "default"}
-_USUAL_START_S = 120
+_DEFAULT_START_TIMEOUT_S = 120
 
 
 @dataclass
@@ -30,33 +30,34 @@ class Pod:
     placement: dict[str, Any]
     """`nodeSelector` and `tolerations`."""
     start_timeout: str | None
-    origins: dict[FieldPath, View]
+    origins: dict[FieldPath, Cursor]
     """By paths in the task."""
 
 
-def read_pod(spec: View, scope: Scope, *, serves: bool) -> Pod:
+def read_pod(spec: Cursor, scope: Scope, *, serves: bool) -> Pod:
     """`serves` is for a Service. `restartPolicy`, the deadline and the priority are left to the caller."""
     runtime = _runtime(spec["runtimeClassName"])
     sandboxed = runtime is RuntimeName.GVISOR
     containers = _by_name(spec)
-    processes = cpu_pooler.read_processes(_annotation(scope, spec), containers)
+    annotation = scope.annotations.get(cpu_pooler.ANNOTATION) or spec[cpu_pooler.ANNOTATION]
+    processes = cpu_pooler.read_processes(annotation, containers)
     if len(processes) > 1:
         cause = "Berth divides the CPUs of one container of a Pod between processes"
-        _annotation(scope, spec).refuse(f"{cause}. Give each of these containers a Pod of its own.")
+        annotation.refuse(f"{cause}. Give each of these containers a Pod of its own.")
     main = containers[next(iter(processes or containers))]
     sidecars = [each for each in spec["initContainers"] if each["restartPolicy"].choice({"Always": True}, False)]
     init = [each for each in spec["initContainers"] if not each["restartPolicy"]]
     lasting = [main, *sidecars, *(each for each in containers.values() if each is not main)]
 
-    readers = {view: Container(view, spec, scope) for view in lasting + init}
-    parts = {view: present(each.read() | {"user": security.user_of(view, spec)}) for view, each in readers.items()}
-    named = {view: {"name": view["name"].text(), **part} for view, part in parts.items() if view is not main}
+    readers = {cursor: Container(cursor, spec, scope) for cursor in lasting + init}
+    parts = {each: present(readers[each].read() | {"user": security.user_of(each, spec)}) for each in readers}
+    named = {cursor: {"name": cursor["name"].text(), **part} for cursor, part in parts.items() if cursor is not main}
     task = {"runtime": runtime.value, **parts[main], **read_resources(spec, lasting, init, sandboxed=sandboxed)}
     task["init"] = [named[each] for each in init]
     task["companions"] = [named[each] | ({"sidecar": True} if each in sidecars else {}) for each in lasting[1:]]
     if task["cpuPools"]:
-        _pin_apart(task["companions"], lasting[1:], sandboxed=sandboxed)
-    if len(lasting) > 1 and spec["shareProcessNamespace"].truth():
+        _pin_companions(task["companions"], lasting[1:], sandboxed=sandboxed)
+    if len(lasting) > 1 and spec["shareProcessNamespace"].boolean():
         hint = "Remove this, or run the programs that signal each other in one container."
         spec["shareProcessNamespace"].refuse(f"in Berth a container does not see another's processes. {hint}")
     if init and sidecars and sidecars[0].path < init[-1].path:
@@ -67,17 +68,17 @@ def read_pod(spec: View, scope: Scope, *, serves: bool) -> Pod:
     task["registrySecret"] = next((reference(each["name"]) for each in spec["imagePullSecrets"]), None)
 
     options = _options(spec, readers, sandboxed=sandboxed)
-    port = _connect(task, spec, lasting, serves=serves)
-    start_timeout = _probe(task, lasting, port, serves=serves)
+    port = _add_network(task, spec, lasting, serves=serves)
+    start_timeout = _add_probes(task, lasting, port, serves=serves)
     task["podmanOptions"] += options
     _skip_defaults(spec)
-    origins: dict[FieldPath, View] = {(): main, ("env",): main["env"], ("resources",): main["resources"]}
+    origins: dict[FieldPath, Cursor] = {(): main, ("env",): main["env"], ("resources",): main["resources"]}
     origins |= {("init", index): each for index, each in enumerate(init)}
     origins |= {("companions", index): each for index, each in enumerate(lasting[1:])}
     return Pod(present(task), read_placement(spec), start_timeout, origins)
 
 
-def _pin_apart(companions: list[dict[str, Any]], containers: list[View], *, sandboxed: bool) -> None:
+def _pin_companions(companions: list[dict[str, Any]], containers: list[Cursor], *, sandboxed: bool) -> None:
     """CPU-Pooler gives CPUs to a container, not to its Pod."""
     for companion, container in zip(companions, containers, strict=True):
         if sandboxed:
@@ -86,18 +87,14 @@ def _pin_apart(companions: list[dict[str, Any]], containers: list[View], *, sand
         companion |= {"cpuPools": pools} if pools else {"onDefaultPool": True}
 
 
-def _annotation(scope: Scope, spec: View) -> View:
-    return scope.annotations.get(cpu_pooler.ANNOTATION) or spec[cpu_pooler.ANNOTATION]
-
-
-def _runtime(field: View) -> RuntimeName:
+def _runtime(field: Cursor) -> RuntimeName:
     if (name := field.text("runc")) not in _RUNTIMES:
         field.refuse(f"Berth has no runtime {quoted(name)}. Write gvisor for a sandbox, or remove it for a container.")
     return _RUNTIMES[name]
 
 
-def _by_name(spec: View) -> dict[str, View]:
-    containers: dict[str, View] = {}
+def _by_name(spec: Cursor) -> dict[str, Cursor]:
+    containers: dict[str, Cursor] = {}
     for each in spec["containers"]:
         if containers.setdefault(each["name"].text(), each) is not each:
             each["name"].refuse("an earlier container has this name. Rename one.")
@@ -106,30 +103,30 @@ def _by_name(spec: View) -> dict[str, View]:
     return containers
 
 
-def _skip_defaults(spec: View) -> None:
+def _skip_defaults(spec: Cursor) -> None:
     for name, usual in _DEFAULTS.items():
         if spec[name].value == usual:
             spec.skip(name)
     for name in ("automountServiceAccountToken", "enableServiceLinks", "shareProcessNamespace"):
-        if spec[name].truth():
+        if spec[name].boolean():
             spec[name].warn()
 
 
-def _options(spec: View, containers: dict[View, Container], *, sandboxed: bool) -> list[str]:
+def _options(spec: Cursor, containers: dict[Cursor, Container], *, sandboxed: bool) -> list[str]:
     """Podman's options hold for all of a task's containers, so these must agree on what they may do."""
-    asked = [security.container_options(view, spec) for view in containers]
+    asked = [security.container_options(cursor, spec) for cursor in containers]
     options = {option: field for each in asked for option, field in each.items()}
     for option, field in options.items():
         if all(option in each for each in asked) or sandboxed:
             continue
-        if not security.is_restraint(option):
+        if not security.is_restriction(option):
             field.refuse(
                 "in Berth every container of the Pod would get this. Give it to all of them, or split the Pod."
             )
         field.warn("in Berth this holds for every container of the Pod.")
     options |= security.pod_options(spec) | _resolver_options(spec)
-    for view, container in containers.items():
-        policy = view["imagePullPolicy"]
+    for cursor, container in containers.items():
+        policy = cursor["imagePullPolicy"]
         if pull := policy.choice({"Always": "always", "Never": "never", "IfNotPresent": None}, None):
             policy.warn(f"an image is pulled if the node lacks it, rather than {pull}.")
         if container.shared_memory and (size := container.shared_memory["sizeLimit"]):
@@ -143,7 +140,7 @@ def _options(spec: View, containers: dict[View, Container], *, sandboxed: bool) 
     return []
 
 
-def _resolver_options(spec: View) -> dict[str, View]:
+def _resolver_options(spec: Cursor) -> dict[str, Cursor]:
     """Podman's replace the node's settings, as the policy None does. Under another they would have to be merged."""
     if spec["dnsPolicy"].value != "None":
         return {}
@@ -156,29 +153,29 @@ def _resolver_options(spec: View) -> dict[str, View]:
     return options
 
 
-def _connect(task: dict[str, Any], spec: View, containers: list[View], *, serves: bool) -> int | None:
+def _add_network(task: dict[str, Any], spec: Cursor, containers: list[Cursor], *, serves: bool) -> int | None:
     """Give the task its network, and return the one port that the router and the probes use."""
     declared = [port for container in containers for port in container["ports"]]
     tcp = [port for port in declared if port["protocol"].text("TCP").upper() == "TCP"]
     for port in declared:
         port.skip("name", "containerPort")
-    published = [port for port in tcp if port["hostPort"].whole(0)]
+    published = [port for port in tcp if port["hostPort"].integer(0)]
     env = task.get("env", {})
     candidates = [
-        *(port["containerPort"].whole() for port in published),
+        *(port["containerPort"].integer() for port in published),
         *([int(env["PORT"])] if str(env.get("PORT")).isdecimal() and len(env["PORT"]) < 6 else []),
         *(_port_of(each["readinessProbe"], each) for each in containers),
-        *(port["containerPort"].whole() for port in tcp),
+        *(port["containerPort"].integer() for port in tcp),
         *(_port_of(each[name], each) for each in containers for name in ("livenessProbe", "startupProbe")),
     ]
     served = next(filter(None, candidates), None)
     for port in declared:
         if port not in tcp:
             port["protocol"].warn("Berth passes on only TCP.")
-        elif serves and port not in published and port["containerPort"].whole() != served:
+        elif serves and port not in published and port["containerPort"].integer() != served:
             port.warn(f"the router passes requests to one port of a Pod, here {served}.")
 
-    on_host = spec["hostNetwork"].truth()
+    on_host = spec["hostNetwork"].boolean()
     if task["runtime"] == RuntimeName.GVISOR:
         if on_host or published:
             field = published[0]["hostPort"] if published else spec["hostNetwork"]
@@ -193,7 +190,7 @@ def _connect(task: dict[str, Any], spec: View, containers: list[View], *, serves
             if port["hostIP"].text("") not in ("", "0.0.0.0"):
                 port["hostIP"].refuse("Berth opens a hostPort on all of the node's addresses. Remove one of the two.")
         task["ports"] = [
-            {"host": each["hostPort"].whole(), "container": each["containerPort"].whole()} for each in published
+            {"host": each["hostPort"].integer(), "container": each["containerPort"].integer()} for each in published
         ]
         return served
     elif not on_host:
@@ -203,19 +200,19 @@ def _connect(task: dict[str, Any], spec: View, containers: list[View], *, serves
     return served
 
 
-def _port_of(probe: View, container: View) -> int | None:
+def _port_of(probe: Cursor, container: Cursor) -> int | None:
     if not (port := probe["httpGet"]["port"] or probe["tcpSocket"]["port"] or probe["grpc"]["port"]):
         return None
     named = (each["containerPort"] for each in container["ports"] if each["name"].value == port.text())
-    return next(named, port).whole()
+    return next(named, port).integer()
 
 
-def _probe(task: dict[str, Any], containers: list[View], port: int | None, *, serves: bool) -> str | None:
+def _add_probes(task: dict[str, Any], containers: list[Cursor], port: int | None, *, serves: bool) -> str | None:
     """Give the task its probes, and return how long it may take to start if that is longer than usual."""
 
-    def first(name: str) -> tuple[View, dict[str, Any]] | None:
+    def first(name: str) -> tuple[Cursor, dict[str, Any]] | None:
         read = ((each[name], _read_probe(each[name], each, port, own=each is containers[0])) for each in containers)
-        return next(((view, probe) for view, probe in read if probe), None)
+        return next(((cursor, probe) for cursor, probe in read if probe), None)
 
     ready, startup, live = first("readinessProbe"), first("startupProbe"), first("livenessProbe") if serves else None
     if live:
@@ -226,13 +223,13 @@ def _probe(task: dict[str, Any], containers: list[View], port: int | None, *, se
     if ready and startup:
         startup[0].warn("the readiness probe tells when the Pod has started, within the time that this one allows.")
     allowed_s = sum(
-        view["initialDelaySeconds"].whole(0) + view["periodSeconds"].whole(10) * view["failureThreshold"].whole(3)
-        for view, _ in filter(None, (startup, ready, live))
+        each["initialDelaySeconds"].integer(0) + each["periodSeconds"].integer(10) * each["failureThreshold"].integer(3)
+        for each, _ in filter(None, (startup, ready, live))
     )
-    return f"{allowed_s}s" if allowed_s > _USUAL_START_S else None
+    return f"{allowed_s}s" if allowed_s > _DEFAULT_START_TIMEOUT_S else None
 
 
-def _read_probe(probe: View, container: View, port: int | None, *, own: bool) -> dict[str, Any] | None:
+def _read_probe(probe: Cursor, container: Cursor, port: int | None, *, own: bool) -> dict[str, Any] | None:
     if not probe:
         return None
     way: dict[str, Any]
@@ -252,7 +249,7 @@ def _read_probe(probe: View, container: View, port: int | None, *, own: bool) ->
     if probe["successThreshold"].value == "1":
         probe.skip("successThreshold")
     return way | {
-        "every": f"{probe['periodSeconds'].whole(0) or 10}s",
-        "timeout": f"{probe['timeoutSeconds'].whole(0) or 1}s",
-        "failures": probe["failureThreshold"].whole(0) or 3,
+        "every": f"{probe['periodSeconds'].integer(0) or 10}s",
+        "timeout": f"{probe['timeoutSeconds'].integer(0) or 1}s",
+        "failures": probe["failureThreshold"].integer(0) or 3,
     }

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from berth.formats.foreign.view import View
+from berth.formats.foreign.cursor import Cursor
 from berth.model.errors import Invalid
 from berth.model.quantities import CPU, CPU_POOL, MEMORY, show_amount, show_amounts
 from berth.model.spec.settings import CpuPoolType
@@ -21,14 +21,14 @@ def pool_type(name: str) -> CpuPoolType:
     return next((each for each in CpuPoolType if name.startswith(each)), CpuPoolType.DEFAULT)
 
 
-def read_amount(resource: str, view: View) -> tuple[str, int]:
+def read_amount(resource: str, cursor: Cursor) -> tuple[str, int]:
     """Berth's name for a resource, and how much of it the field has."""
     if not resource.startswith(POOL_PREFIX):
-        return resource, _amount(resource, view)
+        return resource, _amount(resource, cursor)
     pool = resource.removeprefix(POOL_PREFIX)
     if pool_type(pool) is CpuPoolType.DEFAULT:
-        view.refuse(f"{quoted(pool)} is a default pool, which a container gets by asking for none. Remove this.")
-    return pool_resource(pool), _amount(resource, view) * pool_unit(pool)
+        cursor.refuse(f"{quoted(pool)} is a default pool, which a container gets by asking for none. Remove this.")
+    return pool_resource(pool), _amount(resource, cursor) * pool_unit(pool)
 
 
 def pool_resource(pool: str) -> str:
@@ -40,18 +40,17 @@ def pool_unit(pool: str) -> int:
     return 1000 if pool_type(pool) is CpuPoolType.EXCLUSIVE else 1
 
 
-def _amount(resource: str, view: View) -> int:
-    text = view.text().strip()
+def _amount(resource: str, cursor: Cursor) -> int:
+    text = cursor.text().strip()
     try:
         return checked_amount(resource, text, ())
     except Invalid as error:
-        view.refuse(error.message)
+        cursor.refuse(error.message)
 
 
-def asked(holder: View, field: str) -> dict[str, int]:
+def amounts_of(holder: Cursor, field: str) -> dict[str, int]:
     """The `requests` or the `limits` of a container, or of a whole Pod."""
-    if holder["resources"]["claims"].value:
-        holder["resources"]["claims"].refuse("Berth has no device claims. Ask for a resource such as nvidia.com/gpu.")
+    holder["resources"]["claims"].forbid("Berth has no device claims. Ask for a resource such as nvidia.com/gpu.")
     holder["resources"].entries()
     entries = holder["resources"][field].entries()
     if storage := entries.pop(STORAGE, None):
@@ -59,8 +58,8 @@ def asked(holder: View, field: str) -> dict[str, int]:
     return dict(read_amount(name, entry) for name, entry in entries.items())
 
 
-def requests_of(holder: View) -> Counter[str]:
-    return +Counter(asked(holder, "limits") | asked(holder, "requests"))
+def requests_of(holder: Cursor) -> Counter[str]:
+    return +Counter(amounts_of(holder, "limits") | amounts_of(holder, "requests"))
 
 
 def pools_in(amounts: Counter[str]) -> dict[str, str]:
@@ -68,7 +67,7 @@ def pools_in(amounts: Counter[str]) -> dict[str, str]:
     return {name.removeprefix(CPU_POOL): text for name, text in show_amounts(pools).items()}
 
 
-def read_resources(spec: View, lasting: list[View], init: list[View], *, sandboxed: bool) -> dict[str, Any]:
+def read_resources(spec: Cursor, lasting: list[Cursor], init: list[Cursor], *, sandboxed: bool) -> dict[str, Any]:
     """The task's `resources`, `cpuPools` and `limits`, and the `podmanOptions` for its CPU limit."""
     requests = sum(map(requests_of, lasting), Counter[str]())
     for container in init:
@@ -94,15 +93,15 @@ def read_resources(spec: View, lasting: list[View], init: list[View], *, sandbox
     return task
 
 
-def _limit(resource: str, spec: View, lasting: list[View], init: list[View]) -> int:
+def _limit(resource: str, spec: Cursor, lasting: list[Cursor], init: list[Cursor]) -> int:
     """Zero is none, as it is if any one container has none."""
-    if whole := asked(spec, "limits").get(resource):
+    if whole := amounts_of(spec, "limits").get(resource):
         return whole
-    limits = [asked(each, "limits").get(resource, 0) for each in lasting]
+    limits = [amounts_of(each, "limits").get(resource, 0) for each in lasting]
     if not all(limits):
         for container in lasting:
             container["resources"]["limits"][resource].warn(
                 "a limit holds for a whole Pod in Berth, so this one counts only if every container has one."
             )
         return 0
-    return max([sum(limits), *((requests_of(each) | Counter(asked(each, "limits")))[resource] for each in init)])
+    return max([sum(limits), *((requests_of(each) | Counter(amounts_of(each, "limits")))[resource] for each in init)])

@@ -5,22 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from berth.formats.foreign.context import Converted
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes.containers import INDEX, Scope
 from berth.formats.foreign.kubernetes.metadata import (
     KUEUE,
-    Identity,
-    Siblings,
     berth_name,
     duration,
-    identify,
     labels_of,
-    meets,
     present,
     reference,
 )
-from berth.formats.foreign.kubernetes.placement import read_spread
+from berth.formats.foreign.kubernetes.metadata import Identity, Siblings, identify
+from berth.formats.foreign.kubernetes.placement import meets, read_spread
 from berth.formats.foreign.kubernetes.pods import Pod, read_pod
-from berth.formats.foreign.view import View
 from berth.kinds.job.validation import MAX_CRON_NAME_CHARS
 from berth.model.errors import FieldPath
 
@@ -44,40 +41,39 @@ _ZONED = re.compile(r"(?:CRON_)?TZ=(\S+)\s+(.*)")
 class _Workload:
     """A Pod or a template of Pods, and the metadata around it, outermost first."""
 
-    def __init__(self, document: View, siblings: Siblings, identity: Identity, *holders: View) -> None:
-        self.document, self.siblings, self.identity = document, siblings, identity
+    def __init__(self, siblings: Siblings, identity: Identity, *holders: Cursor) -> None:
+        self.siblings, self.identity = siblings, identity
+        self.namespace = siblings.namespace_of(identity.document)
         self.template = holders[-1]
         self.spec = self.template["spec"]
         self._metadata = [each["metadata"] for each in holders]
         self.labels = labels_of(self.template["metadata"])
 
-    def label(self, name: str) -> View:
-        views = [each["labels"][KUEUE + name] for each in self._metadata]
-        chosen = next(filter(None, views), views[0])
-        for view in views:
-            if view.value == chosen.value:
-                view.skip()
+    def label(self, name: str) -> Cursor:
+        cursors = [each["labels"][KUEUE + name] for each in self._metadata]
+        chosen = next(filter(None, cursors), cursors[0])
+        for cursor in cursors:
+            if cursor.value == chosen.value:
+                cursor.skip()
         return chosen
 
     def pod(self, name: str, *, serves: bool, env: dict[str, str] | None = None) -> Pod:
         annotations = self.template["metadata"]["annotations"].entries()
-        scope = Scope(
-            self.siblings, name, self.siblings.namespace_of(self.document), self.labels, annotations, env or {}
-        )
+        scope = Scope(self.siblings, name, self.namespace, self.labels, annotations, env or {})
         return read_pod(self.spec, scope, serves=serves)
 
     def queueing(self) -> dict[str, Any]:
         """Its queue and its priority. Kueue's class beats the Pod's."""
         queue = reference(self.label("queue-name"))
-        if not queue and self.siblings.find("LocalQueue", "default", self.siblings.namespace_of(self.document)):
+        if not queue and self.siblings.find("LocalQueue", "default", self.namespace):
             queue = "default"
         name = reference(self.label("priority-class")) or reference(self.spec["priorityClassName"])
         if name in _BUILT_IN_PRIORITIES:
             return {"queue": queue, "priority": _BUILT_IN_PRIORITIES[name]}
-        return {"queue": queue, "priorityClass": name, "priority": self.spec["priority"].whole(None)}
+        return {"queue": queue, "priorityClass": name, "priority": self.spec["priority"].integer(None)}
 
-    def time_limit(self, deadline: View) -> str | None:
-        limits = [each.whole() for each in (deadline, self.label("max-exec-time-seconds")) if each]
+    def time_limit(self, deadline: Cursor) -> str | None:
+        limits = [each.integer() for each in (deadline, self.label("max-exec-time-seconds")) if each]
         return f"{min(limits)}s" if limits else None
 
     def topology(self) -> dict[str, Any] | None:
@@ -87,24 +83,21 @@ class _Workload:
         closeness: dict[str, Any] = {
             way: notes[f"{KUEUE}podset-{way}-topology"].text(None) for way in ("required", "preferred")
         }
-        closeness["unconstrained"] = notes[f"{KUEUE}podset-unconstrained-topology"].truth() or None
+        closeness["unconstrained"] = notes[f"{KUEUE}podset-unconstrained-topology"].boolean() or None
         if level := notes[f"{KUEUE}podset-slice-required-topology"]:
-            closeness["slices"] = {"label": level.text(), "size": notes[f"{KUEUE}podset-slice-size"].whole()}
+            closeness["slices"] = {"label": level.text(), "size": notes[f"{KUEUE}podset-slice-size"].integer()}
         return present(closeness) or None
 
     def converted(self, kind: str, spec: dict[str, Any], pod: Pod, within: FieldPath = ("spec",)) -> Converted:
-        converted = replace(self.identity, labels=self.labels | self.identity.labels).converted(
-            kind, spec, self.document
-        )
-        converted.fields = {(*within, "task", *path): view for path, view in pod.origins.items()}
-        converted.fields[(*within, "topology")] = self.template["metadata"]["annotations"]
-        converted.fields[(*within, "queue")] = self.label("queue-name")
-        return converted
+        fields = {(*within, "task", *path): cursor for path, cursor in pod.origins.items()}
+        fields[*within, "topology"] = self.template["metadata"]["annotations"]
+        fields[*within, "queue"] = self.label("queue-name")
+        return replace(self.identity, labels=self.labels | self.identity.labels).converted(kind, present(spec), fields)
 
 
-def read_bare_pod(document: View, siblings: Siblings) -> Converted:
+def read_bare_pod(document: Cursor, siblings: Siblings) -> Converted:
     """A Pod that is always restarted is a Service. One that may end is a Job."""
-    workload = _Workload(document, siblings, identify(document, siblings.context), document)
+    workload = _Workload(siblings, identify(document, siblings), document)
     restart = workload.spec["restartPolicy"].choice(_RESTARTS, "Always")
     pod = workload.pod(workload.identity.name, serves=restart == "Always")
     if restart == "Always":
@@ -118,20 +111,20 @@ def read_bare_pod(document: View, siblings: Siblings) -> Converted:
     return workload.converted("Job", spec, pod)
 
 
-def pod_group_of(document: View) -> str | None:
+def pod_group_of(document: Cursor) -> str | None:
     return reference(document["metadata"]["labels"][_GROUP_NAME]) if document["kind"].value == "Pod" else None
 
 
-def read_pod_group(documents: list[View], siblings: Siblings) -> Converted:
+def read_pod_group(documents: list[Cursor], siblings: Siblings) -> Converted:
     """Pods that Kueue admits together are one Job, in which those that are alike make a group."""
     name = berth_name(documents[0]["metadata"]["labels"][_GROUP_NAME].text())
     members, groups, restarts = [], list[dict[str, Any]](), set[str]()
     for document in documents:
         metadata = document["metadata"]
         metadata.skip("name", "generateName")
-        if (total := metadata["annotations"][f"{KUEUE}pod-group-total-count"]).whole() != len(documents):
+        if (total := metadata["annotations"][f"{KUEUE}pod-group-total-count"]).integer() != len(documents):
             total.refuse(f"these files have {len(documents)} of the group's Pods. Apply all of them together.")
-        member = _Workload(document, siblings, Identity(name, metadata["namespace"].text(None), {}), document)
+        member = _Workload(siblings, Identity(document, name, metadata["namespace"].text(None), {}), document)
         pod = member.pod(f"{name}-{INDEX}", serves=False)
         restarts.add(member.spec["restartPolicy"].choice(_RESTARTS, "Always"))
         if member.spec["restartPolicy"].value == "Always":
@@ -151,20 +144,20 @@ def read_pod_group(documents: list[View], siblings: Siblings) -> Converted:
     return first.converted("Job", spec, pod)
 
 
-def read_deployment(document: View, siblings: Siblings) -> Converted:
+def read_deployment(document: Cursor, siblings: Siblings) -> Converted:
     outer = document["spec"]
-    workload = _Workload(document, siblings, identify(document, siblings.context), document, outer["template"])
+    workload = _Workload(siblings, identify(document, siblings), document, outer["template"])
     outer.skip("selector")
     workload.spec["restartPolicy"].choice({"Always": None}, None)
-    if outer["paused"].truth():
+    if outer["paused"].boolean():
         outer["paused"].refuse("Berth cannot pause a rollout. Remove this, and apply the file when it is to start.")
     pod = workload.pod(f"{workload.identity.name}-{INDEX}", serves=True)
     update = outer["strategy"]["type"].choice({"RollingUpdate": "rolling", "Recreate": "replace"}, "rolling")
     outer["strategy"]["rollingUpdate"].warn("a rolling update adds one replica at a time.")
     # A new replica could not start beside an old one that has its port of the node.
-    if "ports" in pod.task or workload.spec["hostNetwork"].truth():
+    if "ports" in pod.task or workload.spec["hostNetwork"].boolean():
         update = "replace"
-    spec = {"replicas": outer["replicas"].whole(1), "update": update, "spreadBy": read_spread(workload.spec)}
+    spec = {"replicas": outer["replicas"].integer(1), "update": update, "spreadBy": read_spread(workload.spec)}
     return workload.converted("Service", _service(workload, pod) | spec, pod)
 
 
@@ -181,8 +174,8 @@ def _node_port(workload: _Workload) -> int | None:
         if not (isinstance(selector, dict) and selector and isinstance(ports, list) and len(ports) == 1):
             continue
         selects = all(meets(workload.labels, key, "In", [value]) for key, value in selector.items())
-        near = siblings.namespace_of(service) == siblings.namespace_of(workload.document)
-        if selects and near and (port := service["spec"]["ports"].items()[0]["nodePort"].whole(None)):
+        near = siblings.namespace_of(service) == workload.namespace
+        if selects and near and (port := service["spec"]["ports"].items()[0]["nodePort"].integer(None)):
             service.warn(f"only its nodePort has an effect in Berth: every router passes port {port} on.")
             return port
     return None
@@ -192,28 +185,26 @@ def _recovery(pod: Pod, max_failures: int | None) -> dict[str, Any]:
     return present({"maxFailures": max_failures, "startTimeout": pod.start_timeout})
 
 
-def read_job(document: View, siblings: Siblings) -> Converted:
-    workload = _Workload(
-        document, siblings, identify(document, siblings.context), document, document["spec"]["template"]
-    )
+def read_job(document: Cursor, siblings: Siblings) -> Converted:
+    workload = _Workload(siblings, identify(document, siblings), document, document["spec"]["template"])
     return workload.converted("Job", *_job(workload, document))
 
 
-def read_cron_job(document: View, siblings: Siblings) -> Converted:
-    outer, identity = document["spec"], identify(document, siblings.context, MAX_CRON_NAME_CHARS)
+def read_cron_job(document: Cursor, siblings: Siblings) -> Converted:
+    outer, identity = document["spec"], identify(document, siblings, MAX_CRON_NAME_CHARS)
     job = outer["jobTemplate"]
     identity = replace(identity, labels=labels_of(job["metadata"]) | identity.labels)
-    workload = _Workload(document, siblings, identity, job, document, job["spec"]["template"])
+    workload = _Workload(siblings, identity, job, document, job["spec"]["template"])
     schedule, zone = outer["schedule"].text().strip(), outer["timeZone"].text(None)
     if zoned := _ZONED.fullmatch(schedule):
         zone, schedule = zoned.groups()
     inner, pod = _job(workload, job)
-    kept = outer["successfulJobsHistoryLimit"].whole(3) + outer["failedJobsHistoryLimit"].whole(1)
+    kept = outer["successfulJobsHistoryLimit"].integer(3) + outer["failedJobsHistoryLimit"].integer(1)
     spec = {
         "schedule": _SCHEDULES.get(schedule, schedule.replace("?", "*")),
         "timeZone": zone,
         "overlap": outer["concurrencyPolicy"].choice(_OVERLAPS, "allow"),
-        "suspend": outer["suspend"].truth(),
+        "suspend": outer["suspend"].boolean(),
         "keep": min(kept, 100),
         "job": present(inner),
     }
@@ -222,11 +213,11 @@ def read_cron_job(document: View, siblings: Siblings) -> Converted:
     return converted
 
 
-def _job(workload: _Workload, job: View) -> tuple[dict[str, Any], Pod]:
+def _job(workload: _Workload, job: Cursor) -> tuple[dict[str, Any], Pod]:
     outer, queueing = job["spec"], workload.queueing()
+    hint = 'Remove it: a job succeeds when all its members have, and fails at "backoffLimit".'
     for name in ("podFailurePolicy", "successPolicy", "maxFailedIndexes"):
         if outer[name]:
-            hint = 'Remove it: a job succeeds when all its members have, and fails at "backoffLimit".'
             outer[name].refuse(f"Berth has no such rule for when a job ends. {hint}")
     if outer["managedBy"].text("kubernetes.io/job-controller") != "kubernetes.io/job-controller":
         outer["managedBy"].refuse("Berth runs every job itself, on its own nodes. Remove this.")
@@ -236,26 +227,26 @@ def _job(workload: _Workload, job: View) -> tuple[dict[str, Any], Pod]:
     env = {"JOB_COMPLETION_INDEX": INDEX} if indexed else {}
     pod = workload.pod(f"{workload.identity.name}-{INDEX}", serves=False, env=env)
     retries = outer["backoffLimitPerIndex"] or outer["backoffLimit"]
-    if retries.whole(0) < 0:
+    if retries.integer(0) < 0:
         retries.refuse("this is negative. Write zero or more.")
     # Kueue lifts `suspend` when it admits a job, so in a queue it means only that the job waits for its turn.
-    suspend = (outer["suspend"].truth() and not queueing["queue"]) or outer["parallelism"].whole(1) == 0
+    suspend = (outer["suspend"].boolean() and not queueing["queue"]) or outer["parallelism"].integer(1) == 0
     spec = {"task": pod.task, **_counts(job), **pod.placement, **queueing, "topology": workload.topology()}
     return spec | {
         "suspend": suspend or None,
         "timeLimit": workload.time_limit(outer["activeDeadlineSeconds"]),
         "deleteAfter": duration(outer["ttlSecondsAfterFinished"]),
-        "recovery": _recovery(pod, min(retries.whole(6) + 1, _MAX_FAILURES)),
+        "recovery": _recovery(pod, min(retries.integer(6) + 1, _MAX_FAILURES)),
     }, pod
 
 
-def _counts(job: View) -> dict[str, int | None]:
-    notes, parallelism = job["metadata"]["annotations"], job["spec"]["parallelism"].whole(1) or 1
-    completions = job["spec"]["completions"].whole(None)
+def _counts(job: Cursor) -> dict[str, int | None]:
+    notes, parallelism = job["metadata"]["annotations"], job["spec"]["parallelism"].integer(1) or 1
+    completions = job["spec"]["completions"].integer(None)
     count = parallelism if completions is None else min(parallelism, completions)
-    least = notes[f"{KUEUE}job-min-parallelism"].whole(None)
+    least = notes[f"{KUEUE}job-min-parallelism"].integer(None)
     # A job that is admitted in part still has all its completions to run, unless these shrink with it.
-    shrinks = notes[f"{KUEUE}job-completions-equal-parallelism"].truth()
+    shrinks = notes[f"{KUEUE}job-completions-equal-parallelism"].boolean()
     if completions == count and (shrinks or least is None):
         completions = None
     return {"count": count, "minCount": least and min(least, count), "completions": completions}

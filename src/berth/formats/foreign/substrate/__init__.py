@@ -5,15 +5,13 @@ The Namespaces, Secrets and roles beside them are the Kubernetes reader's.
 
 from typing import Any
 
-from berth.formats.foreign.context import Context, Converted
+from berth.formats.foreign.context import Converted, ReadContext
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.substrate.fields import check_class
 from berth.formats.foreign.substrate.pools import read_pools
 from berth.formats.foreign.substrate.templates import read_template
-from berth.formats.foreign.substrate.variables import is_unset, prepare
-from berth.formats.foreign.view import View
+from berth.formats.foreign.substrate.variables import is_unset
 from berth.validation.wording import quoted
-
-__all__ = ["owns", "prepare", "read"]
 
 _VERSION = "ate.dev/v1alpha1"
 _KINDS = ("SandboxConfig", "WorkerPool", "ActorTemplate")
@@ -25,8 +23,8 @@ def owns(document: dict[str, Any]) -> bool:
     return str(document.get("apiVersion")).startswith("ate.dev/")
 
 
-def read(documents: list[View], context: Context) -> list[Converted]:
-    by_kind: dict[str, list[View]] = {kind: [] for kind in _KINDS}
+def read(documents: list[Cursor], context: ReadContext) -> list[Converted]:
+    by_kind: dict[str, list[Cursor]] = {kind: [] for kind in _KINDS}
     for document in documents:
         by_kind[_kind(document)].append(document)
     for config in by_kind["SandboxConfig"]:
@@ -34,12 +32,11 @@ def read(documents: list[View], context: Context) -> list[Converted]:
         config.warn("this has no effect: Berth runs the gVisor that `berth setup` installs.")
     _check_data_beside({document.file for document in documents}, context)
     pools = read_pools(by_kind["WorkerPool"], context)
-    return [pool.converted for pool in pools] + [
-        read_template(each, pools, context) for each in by_kind["ActorTemplate"]
-    ]
+    templates = [read_template(each, pools, context) for each in by_kind["ActorTemplate"]]
+    return [pool.converted for pool in pools] + templates
 
 
-def _kind(document: View) -> str:
+def _kind(document: Cursor) -> str:
     if not document["apiVersion"]:
         return "ActorTemplate"
     if (version := document["apiVersion"].text()) != _VERSION:
@@ -50,7 +47,7 @@ def _kind(document: View) -> str:
     return kind
 
 
-def _check_data_beside(files: set[str], context: Context) -> None:
+def _check_data_beside(files: set[str], context: ReadContext) -> None:
     """Or a Secret would be stored with a placeholder for its value."""
     for document in context.bundle:
         match document.value:

@@ -2,22 +2,21 @@
 
 import re
 
-from berth.formats.foreign.context import Context
+from berth.formats.foreign.context import ReadContext
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes.metadata import berth_name
 from berth.formats.foreign.substrate.variables import is_unset, needed
-from berth.formats.foreign.view import View
 from berth.validation.wording import quoted
 
 _BOOKKEEPING = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "version")
 
 
-def at(view: View, *names: str) -> View:
+def at(cursor: Cursor, *names: str) -> Cursor:
     """The field by the first of these names that is there. Protobuf's JSON also takes each in snake case."""
-    spellings = (each for name in names for each in (name, re.sub("[A-Z]", r"_\g<0>", name).lower()))
-    return next((view[each] for each in spellings if view[each]), view[names[0]])
+    return cursor.first(*(each for name in names for each in (name, re.sub("[A-Z]", r"_\g<0>", name).lower())))
 
 
-def identity(document: View, context: Context) -> tuple[str, dict[str, str]]:
+def identity(document: Cursor, context: ReadContext) -> tuple[str, dict[str, str]]:
     """Its name and labels."""
     metadata = document["metadata"]
     metadata.skip(*_BOOKKEEPING, "createTime", "updateTime")
@@ -27,15 +26,14 @@ def identity(document: View, context: Context) -> tuple[str, dict[str, str]]:
     return name, needed_map(metadata["labels"], context)
 
 
-def needed_map(view: View, context: Context) -> dict[str, str]:
-    return {key: needed(each, context, "") for key, each in view.entries().items()}
+def needed_map(cursor: Cursor, context: ReadContext) -> dict[str, str]:
+    return {key: needed(each, context, "") for key, each in cursor.entries().items()}
 
 
-def check_class(view: View, context: Context) -> None:
-    if is_unset(view, context):
-        return
-    if (written := view.text("")).lower().removeprefix("sandbox_class_") not in ("", "gvisor", "unspecified"):
-        cause = (
-            f"Berth has no microVM or other sandbox class than gVisor, so {quoted(written)} would lose its isolation"
+def check_class(cursor: Cursor, context: ReadContext) -> None:
+    written = "" if is_unset(cursor, context) else cursor.text("")
+    if written.lower().removeprefix("sandbox_class_") not in ("", "gvisor", "unspecified"):
+        cursor.refuse(
+            f"Berth has no microVM or other sandbox class than gVisor, so {quoted(written)} would lose its isolation. "
+            "If gVisor is enough, write gvisor here, or remove the document."
         )
-        view.refuse(f"{cause}. If gVisor is enough, write gvisor here, or remove the document.")

@@ -3,16 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from berth.formats.foreign.context import Context, Converted, manifest
-from berth.formats.foreign.kubernetes.metadata import berth_name, meets
-from berth.formats.foreign.kubernetes.placement import read_tolerations
+from berth.formats.foreign.context import Converted, ReadContext, manifest
+from berth.formats.foreign.cursor import Cursor
+from berth.formats.foreign.kubernetes.metadata import berth_name
+from berth.formats.foreign.kubernetes.placement import OPERATORS, meets, read_tolerations
 from berth.formats.foreign.substrate.fields import at, check_class, identity, needed_map
 from berth.formats.foreign.substrate.variables import is_unset, needed
-from berth.formats.foreign.view import View
 from berth.model.names import DEFAULT_POOL
 from berth.validation.wording import quoted
-
-_OPERATORS = {word: word for word in ("In", "NotIn", "Exists", "DoesNotExist")}
 
 
 @dataclass(frozen=True)
@@ -25,12 +23,12 @@ class Pool:
     converted: Converted
 
 
-def read_pools(documents: list[View], context: Context) -> list[Pool]:
+def read_pools(documents: list[Cursor], context: ReadContext) -> list[Pool]:
     uses = Counter(str(document["metadata"]["name"].value).lower() for document in documents)
     return [_pool(document, uses, context) for document in documents]
 
 
-def _pool(document: View, uses: Counter[str], context: Context) -> Pool:
+def _pool(document: Cursor, uses: Counter[str], context: ReadContext) -> Pool:
     written, labels = identity(document, context)
     spec, namespace = document["spec"], document["metadata"]["namespace"]
     name = f"{namespace.value}-{written}" if namespace and uses[written.lower()] > 1 else written
@@ -38,7 +36,7 @@ def _pool(document: View, uses: Counter[str], context: Context) -> Pool:
     check_class(spec["sandboxClass"], context)
     template = spec["template"]
     native = {
-        "workers": spec["replicas"].text() if is_unset(spec["replicas"], context) else spec["replicas"].whole(),
+        "workers": spec["replicas"].text() if is_unset(spec["replicas"], context) else spec["replicas"].integer(),
         "nodeSelector": needed_map(template["nodeSelector"], context) | _affinity(template["nodeAffinity"]),
         "tolerations": read_tolerations(template["tolerations"]),
     }
@@ -47,7 +45,7 @@ def _pool(document: View, uses: Counter[str], context: Context) -> Pool:
     return Pool(name, written, namespace.text(""), labels, _memory_limit(template["resources"], context), converted)
 
 
-def _affinity(affinity: View) -> dict[str, str]:
+def _affinity(affinity: Cursor) -> dict[str, str]:
     terms = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"].items()
     selector: dict[str, str] = {}
     cause = "Berth selects nodes by one value for each label. Label the nodes, and write a nodeSelector."
@@ -61,7 +59,7 @@ def _affinity(affinity: View) -> dict[str, str]:
     return selector
 
 
-def _memory_limit(resources: View, context: Context) -> str | None:
+def _memory_limit(resources: Cursor, context: ReadContext) -> str | None:
     """An actor has its worker to itself, so the worker's limit is the actor's."""
     for amounts in (resources["requests"], resources["limits"]):
         for name, amount in amounts.entries().items():
@@ -70,7 +68,7 @@ def _memory_limit(resources: View, context: Context) -> str | None:
     return needed(resources["limits"]["memory"], context, "") or None
 
 
-def choose_pool(spec: View, namespace: str | None, pools: list[Pool], context: Context) -> Pool | None:
+def choose_pool(spec: Cursor, namespace: str | None, pools: list[Pool], context: ReadContext) -> Pool | None:
     """None is the default pool."""
     reference, selector = at(spec, "workerPoolRef"), at(spec, "workerSelector")
     if reference:
@@ -79,7 +77,7 @@ def choose_pool(spec: View, namespace: str | None, pools: list[Pool], context: C
     else:
         rules = [(key, "In", [value]) for key, value in needed_map(at(selector, "matchLabels"), context).items()]
         for each in at(selector, "matchExpressions"):
-            rules.append((each["key"].text(), each["operator"].choice(_OPERATORS), each["values"].texts()))
+            rules.append((each["key"].text(), each["operator"].choice(OPERATORS), each["values"].texts()))
         fitting = [pool for pool in pools if all(meets(pool.labels, *rule) for rule in rules)]
     asked = reference or selector
     if not fitting:

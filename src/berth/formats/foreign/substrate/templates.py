@@ -3,13 +3,12 @@
 import re
 from typing import Any
 
-from berth.formats.foreign.context import Context, Converted, manifest
+from berth.formats.foreign.context import Converted, ReadContext, literal, manifest
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes.metadata import berth_name
-from berth.formats.foreign.literal import literal
 from berth.formats.foreign.substrate.fields import at, check_class, identity
 from berth.formats.foreign.substrate.pools import Pool, choose_pool
 from berth.formats.foreign.substrate.variables import PLACEHOLDER, is_unset, needed
-from berth.formats.foreign.view import View
 from berth.model.errors import FieldPath
 from berth.model.names import DEFAULT_NAMESPACE
 from berth.validation.wording import quoted
@@ -22,25 +21,23 @@ _DATA = ("data", "volumes")
 _NETWORK_RULES = re.compile("egress|network", re.IGNORECASE)
 
 
-def read_template(document: View, pools: list[Pool], context: Context) -> Converted:
+def read_template(document: Cursor, pools: list[Pool], context: ReadContext) -> Converted:
     spec = document["spec"] if document["kind"] else document
     if not document["kind"]:
-        document.call(f"ActorTemplate {quoted(str(document['metadata']['name'].value or ''))}")
+        document.set_subject(f"ActorTemplate {quoted(str(document['metadata']['name'].value or ''))}")
     name, labels = identity(document, context)
     namespace = needed(at(document["metadata"], "namespace", "atespace"), context, "") or None
     _check_isolation(spec, context)
-    containers = _main_first(spec["containers"])
+    main, *rest = containers = _main_first(spec["containers"])
     volumes = _Volumes(spec["volumes"], namespace or context.namespace or DEFAULT_NAMESPACE, context)
     task, *others = (_container(each, context) | volumes.mounted_in(each) for each in containers)
-    task["companions"] = [
-        {"name": view["name"].text(), **other} for view, other in zip(containers[1:], others, strict=True)
-    ]
+    task["companions"] = [{"name": each["name"].text(), **other} for each, other in zip(rest, others, strict=True)]
     task |= {"runtime": "gvisor", "outbound": "allow", "actorFile": volumes.actor_file or ACTOR_FILE}
     task["env"].setdefault("PORT", PORT)
     if task["env"]["PORT"] != PORT:
-        variable = next(each for each in containers[0]["env"] if each["name"].value == "PORT")
+        variable = next(each for each in main["env"] if each["name"].value == "PORT")
         variable.warn(f"the router sends requests to this port, where Substrate's sends them to {PORT}.")
-    task["resources"] = _resources(spec["resources"] or (spec if others else containers[0])["resources"], context)
+    task["resources"] = _resources(spec["resources"] or (spec if others else main)["resources"], context)
     _keep(at(spec, "snapshotsConfig", "snapshotConfig"), task, context)
     # Substrate never suspends an actor by itself, so one may work without being asked.
     native: dict[str, Any] = {"task": task, "idle": {"freezeAfter": "never", "suspendAfter": "never"}}
@@ -49,42 +46,40 @@ def read_template(document: View, pools: list[Pool], context: Context) -> Conver
         native["pool"] = pool.name
         if pool.memory_limit and "memory" not in task["resources"]:
             task["limits"] = {"memory": pool.memory_limit}
-    fields: dict[FieldPath, View] = {("spec", "task"): containers[0], ("spec", "task", "resources"): spec["resources"]}
-    fields |= {("spec", "task", "companions", index): view for index, view in enumerate(containers[1:])}
+    fields: dict[FieldPath, Cursor] = {("spec", "task"): main, ("spec", "task", "resources"): spec["resources"]}
+    fields |= {("spec", "task", "companions", index): cursor for index, cursor in enumerate(rest)}
     return Converted(manifest("ActorTemplate", name, native, namespace=namespace, labels=labels), document, fields)
 
 
-def _check_isolation(spec: View, context: Context) -> None:
+def _check_isolation(spec: Cursor, context: ReadContext) -> None:
     check_class(at(spec, "sandboxClass"), context)
     check_class(at(at(spec, "sandboxConfig"), "sandboxClass"), context)
-    for key, view in spec.entries().items():
-        if view and _NETWORK_RULES.search(key):
-            view.refuse('Berth does not read these rules. Remove them, convert the file, and set "outbound".')
+    for key, cursor in spec.entries().items():
+        if cursor and _NETWORK_RULES.search(key):
+            cursor.refuse('Berth does not read these rules. Remove them, convert the file, and set "outbound".')
 
 
-def _probe(container: View) -> View:
+def _probe(container: Cursor) -> Cursor:
     return at(container, "readyz", "wakeupProbe")
 
 
-def _main_first(containers: View) -> list[View]:
+def _main_first(containers: Cursor) -> list[Cursor]:
     """The task's own program is the one that the router's requests are most likely for."""
 
-    def rank(container: View) -> tuple[bool, bool]:
+    def rank(container: Cursor) -> tuple[bool, bool]:
         named = any((each["name"].value, each["value"].value) == ("PORT", PORT) for each in container["env"])
         return at(_probe(container), "httpGet")["port"].value != PORT, not named
 
-    if not (views := containers.items()):
+    if not (cursors := containers.items()):
         containers.refuse("a template needs a container. Add one.")
-    main = min(views, key=rank)
-    return [main, *(view for view in views if view is not main)]
+    main = min(cursors, key=rank)
+    return [main, *(cursor for cursor in cursors if cursor is not main)]
 
 
-def _container(container: View, context: Context) -> dict[str, Any]:
+def _container(container: Cursor, context: ReadContext) -> dict[str, Any]:
     container.skip("name")
-    if at(container, "securityContext").value:
-        at(container, "securityContext").refuse("Berth cannot change a sandbox's privileges. Remove this.")
-    if container["envFrom"].value:
-        container["envFrom"].refuse('Berth takes variables one at a time. List them in "env".')
+    at(container, "securityContext").forbid("Berth cannot change a sandbox's privileges. Remove this.")
+    container["envFrom"].forbid('Berth takes variables one at a time. List them in "env".')
     image = context.image(container["image"])
     if PLACEHOLDER.search(image):
         is_unset(container["image"], context)
@@ -93,19 +88,19 @@ def _container(container: View, context: Context) -> dict[str, Any]:
     return {"image": image, "user": "0", "env": env, **words}
 
 
-def _variable(variable: View, context: Context) -> str | dict[str, str]:
+def _variable(variable: Cursor, context: ReadContext) -> str | dict[str, str]:
     if not (source := at(variable, "valueFrom")):
         return needed(variable["value"], context, "")
     secret = at(source, "secretKeyRef")
     if not (reference := secret or at(source, "configMapKeyRef")):
         source.refuse('Berth has no such source. Write "value", or a secretKeyRef.')
-    if reference["optional"].truth():
+    if reference["optional"].boolean():
         reference["optional"].warn("this has no effect: in Berth the value must exist when it is applied.")
     name = berth_name(needed(reference["name"], context))
     return {"secret" if secret else "config": name, "key": needed(reference["key"], context)}
 
 
-def _readiness(containers: list[View], task: dict[str, Any], context: Context) -> dict[str, Any]:
+def _readiness(containers: list[Cursor], task: dict[str, Any], context: ReadContext) -> dict[str, Any]:
     """Gives the task its probe, and returns what that adds to the template."""
     for other in containers[1:]:
         _probe(other).warn("only the container that takes requests is probed, so this has no effect.")
@@ -117,14 +112,11 @@ def _readiness(containers: list[View], task: dict[str, Any], context: Context) -
         return {}
     task["ready"] = {"http": needed(request["path"], context, "") or "/readyz"}
     timeout = needed(at(probe, "timeoutSeconds"), context, "0")
-    return {} if timeout == "0" else {"recovery": {"startTimeout": f"{max(_seconds(timeout), 120)}s"}}
+    timeout_s = int(timeout) if re.fullmatch("[0-9]{1,9}", timeout) else 0
+    return {} if timeout == "0" else {"recovery": {"startTimeout": f"{max(timeout_s, 120)}s"}}
 
 
-def _seconds(text: str) -> int:
-    return int(text) if re.fullmatch("[0-9]{1,9}", text) else 0
-
-
-def _resources(resources: View, context: Context) -> dict[str, str]:
+def _resources(resources: Cursor, context: ReadContext) -> dict[str, str]:
     limits = resources["limits"]
     if isinstance(limits.value, list):
         amounts = {each["name"].text(): each["quantity"] for each in limits}
@@ -144,11 +136,11 @@ def _resources(resources: View, context: Context) -> dict[str, str]:
     return {name: amount for name, amount in found.items() if amount not in ("0", "0m")}
 
 
-def _scope(view: View) -> str:
-    return view.text("").lower().rpartition("_")[2]
+def _scope(cursor: Cursor) -> str:
+    return cursor.text("").lower().rpartition("_")[2]
 
 
-def _keep(snapshots: View, task: dict[str, Any], context: Context) -> None:
+def _keep(snapshots: Cursor, task: dict[str, Any], context: ReadContext) -> None:
     """A suspend in Berth is Substrate's, whose scope is `onCommit`. Berth has no pause."""
     commit, pause = at(snapshots, "onCommit", "preferredFidelity"), at(snapshots, "onPause")
     scope = "" if is_unset(commit, context) else _scope(commit)
@@ -167,31 +159,31 @@ def _keep(snapshots: View, task: dict[str, Any], context: Context) -> None:
 class _Volumes:
     """Under the scope Full every file is kept, so a durableDir is just a folder that containers share."""
 
-    def __init__(self, volumes: View, namespace: str, context: Context) -> None:
-        self._views = {volume["name"].text(): volume for volume in volumes}
+    def __init__(self, volumes: Cursor, namespace: str, context: ReadContext) -> None:
+        self._cursors = {volume["name"].text(): volume for volume in volumes}
         self._namespace, self._context = namespace, context
         self.actor_file: str | None = None
 
-    def mounted_in(self, container: View) -> dict[str, Any]:
+    def mounted_in(self, container: Cursor) -> dict[str, Any]:
         scratch: dict[str, str] = {}
         files: dict[str, str] = {}
         for mount in at(container, "volumeMounts"):
             name, path = mount["name"].text(), needed(at(mount, "mountPath"), self._context)
-            if (volume := self._views.get(name)) is None:
+            if (volume := self._cursors.get(name)) is None:
                 mount["name"].refuse(f'there is no volume {quoted(name)}. Add it to "volumes".')
             written_type = volume["type"].text("")
             if information := at(volume, "systemInfo"):
                 files |= self._information(information, path)
             elif not (at(volume, "durableDir") or "durable" in written_type.lower() or "durableDir" in volume.value):
                 volume.refuse("Berth gives an actor no external or image volume. Use a durableDir, or the image.")
-            elif name in scratch or at(mount, "subPath") or at(mount, "readOnly").truth():
+            elif name in scratch or at(mount, "subPath") or at(mount, "readOnly").boolean():
                 mount.refuse("Berth mounts a durableDir once in a container, whole and writable. Mount it so.")
             else:
                 at(volume, "durableDir").skip()
                 scratch[name] = path
         return {"scratch": scratch, "files": files}
 
-    def _information(self, information: View, folder: str) -> dict[str, str]:
+    def _information(self, information: Cursor, folder: str) -> dict[str, str]:
         files = {}
         for source in at(information, "dataSources"):
             if not at(source, "actorMetadata"):

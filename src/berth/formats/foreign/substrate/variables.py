@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import yaml
 
-from berth.formats.foreign.context import Context
-from berth.formats.foreign.view import View
+from berth.formats.foreign.context import ReadContext
+from berth.formats.foreign.cursor import Cursor
 from berth.formats.limits import MAX_BYTES, MAX_DEPTH
 from berth.model.errors import Invalid
 
@@ -19,7 +19,7 @@ _OTHERS = re.compile(r"""\bapiVersion["']?: *+["']?(?!ate\.dev/)[A-Za-z]""")
 _MAX_SCANNED = 256 << 10
 
 
-def prepare(file: str, text: str, context: Context) -> str:
+def prepare(file: str, text: str, context: ReadContext) -> str:
     """Documents of other systems in the same file are left alone: their `${VAR}` is for a shell."""
     documents = _SEPARATOR.split(text)
     own = [bool(_OWN.search(each) and not _OTHERS.search(each)) for each in documents]
@@ -75,15 +75,15 @@ def _quote_unset(document: str) -> str:
     return "".join(parts) + document[done:]
 
 
-def is_unset(view: View, context: Context) -> bool:
+def is_unset(cursor: Cursor, context: ReadContext) -> bool:
     """Whether this field, which is needed, still has a placeholder. If so, `apply` refuses it."""
-    if not (found := PLACEHOLDER.search(view.value) if isinstance(view.value, str) else None):
+    if not (found := PLACEHOLDER.search(cursor.value) if isinstance(cursor.value, str) else None):
         return False
     hint = f"Set {found[1]} in the environment or, if it is meant for a shell, write ${found[1]}."
-    context.unfinished(view, f"{found[0]} is not set. {hint}")
+    context.incomplete(cursor, f"{found[0]} is not set. {hint}")
     return True
 
 
-def needed(view: View, context: Context, default: str | None = None) -> str:
-    is_unset(view, context)
-    return view.text() if default is None else view.text(default)
+def needed(cursor: Cursor, context: ReadContext, default: str | None = None) -> str:
+    is_unset(cursor, context)
+    return cursor.text() if default is None else cursor.text(default)
