@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -56,7 +57,7 @@ def file_options(*, required: bool) -> Callable[[Command], Command]:
             "images",
             multiple=True,
             metavar="OLD=NEW",
-            callback=_read_swaps,
+            callback=_read_image_overrides,
             help="Run NEW wherever a file has the image OLD. May be repeated.",
         )
         @click.option(
@@ -67,14 +68,9 @@ def file_options(*, required: bool) -> Callable[[Command], Command]:
             help="What a Mantis job runs in place of its Java artifact. N= picks a stage. May be repeated.",
         )
         @wraps(command)
-        def gathered(
-            paths: tuple[str, ...],
-            node: str | None,
-            images: dict[str, str],
-            commands: tuple[str, ...],
-            **others: object,
-        ) -> object:
-            return command(files=Files(paths, node, images, commands), **others)
+        def gathered(**given: Any) -> object:
+            files = Files(*map(given.pop, ("paths", "node", "images", "commands")))
+            return command(files=files, **given)
 
         return gathered
 
@@ -84,12 +80,12 @@ def file_options(*, required: bool) -> Callable[[Command], Command]:
 namespace_option = options.namespace_option(None, "The namespace of documents that name none.")
 
 
-def _read_swaps(ctx: click.Context, param: click.Parameter, swaps: tuple[str, ...]) -> dict[str, str]:
+def _read_image_overrides(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     images = {}
-    for swap in swaps:
-        old, _, new = swap.rpartition("=")  # An artifact's URL may have one too; an image has none.
+    for pair in pairs:
+        old, _, new = pair.rpartition("=")  # An artifact's URL may have one too; an image has none.
         if not (old and new):
-            raise click.BadParameter(f'"{swap}" is not OLD=NEW.')
+            raise click.BadParameter(f'"{pair}" is not OLD=NEW.')
         images[old] = new
     return images
 

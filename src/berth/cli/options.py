@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from berth.client import ALL_NAMESPACES, connect
+from berth.client import connect
 from berth.model.errors import BerthError, Invalid
 from berth.model.names import DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name
 from berth.model.quantities import seconds
@@ -16,6 +16,29 @@ F = TypeVar("F", bound=Callable[..., Any])
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 _MAX_NAMES_SEARCHED = 2000
+
+
+def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Several click decorators as one, in this order."""
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def parsed_by(parse: Callable[..., object]) -> Callable[[click.Context, click.Parameter, object], object]:
+    """A click callback that reports `Invalid` as a usage error of its option."""
+
+    def callback(ctx: click.Context, param: click.Parameter, value: object) -> object:
+        try:
+            return None if value is None else parse(value)
+        except Invalid as error:
+            raise click.BadParameter(error.message) from None
+
+    return callback
 
 
 def subject(word: str, name: str | None) -> tuple[Kind, str | None]:
@@ -37,10 +60,6 @@ def named_subjects(word: str, names: tuple[str, ...]) -> list[tuple[Kind, str]]:
     if "/" in word:
         return [named_subject(each, None) for each in (word, *names)]
     return [named_subject(word, name) for name in names or [None]]
-
-
-def scope(namespace: str, all_namespaces: bool) -> str:
-    return ALL_NAMESPACES if all_namespaces else namespace
 
 
 def complete_kinds(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
@@ -73,6 +92,10 @@ def name_argument(kind: Kind) -> Callable[[F], F]:
     return click.argument("name", shell_complete=complete_names(kind))
 
 
+def name_and_namespace(kind: Kind) -> Callable[[F], F]:
+    return combined(name_argument(kind), namespace_option())
+
+
 def template_option(text: str) -> Callable[[F], F]:
     complete = complete_names(Kind.ACTOR_TEMPLATE)
     return click.option(
@@ -103,16 +126,7 @@ def read_pairs(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
     return dict(pair.split("=", 1) for pair in pairs)
 
 
-def _read_timeout(ctx: click.Context, param: click.Parameter, value: str) -> float:
-    try:
-        return seconds(value)
-    except Invalid as error:
-        raise click.BadParameter(error.message) from None
-
-
 all_namespaces_option = click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
-
-no_wait_option = click.option("--no-wait", is_flag=True, help="Return once the change is stored.")
 
 stage_option = click.option("--stage", metavar="STAGE", help="Of a stream. It may be left out if there is only one.")
 
@@ -122,6 +136,9 @@ timeout_option = click.option(
     default=f"{stretched(60):g}s",
     show_default=True,
     metavar="DURATION",
-    callback=_read_timeout,
+    callback=parsed_by(seconds),
     help="How long to wait.",
 )
+
+_no_wait_option = click.option("--no-wait", is_flag=True, help="Return once the change is stored.")
+wait_options = combined(_no_wait_option, timeout_option)

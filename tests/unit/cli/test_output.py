@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from berth.cli.render.output import Table, print_data, print_log, say, tell
+from berth.cli.render.output import Table, echo, echo_lines, print_data, print_log
 
 AWKWARD = "a é\t\n\r\0\a\b\x1b\x7f\x85\x9b\u200b\u202e\u2028\u2066\ufeff\U000e0001:#'\"\\"
 
@@ -16,8 +16,8 @@ def test_no_control_character_is_printed_and_data_reads_back_whole(capsys):
     chance = random.Random(0)
     for _ in range(300):
         text = "".join(chance.choices(AWKWARD, k=chance.randint(1, 6)))
-        say(text)
-        tell(text)
+        echo(text)
+        echo_lines(text)
         Table(["A", "B"]).print([[text, [text, text]]])
         shown = capsys.readouterr().out
         for form, read in (("json", json.loads), ("yaml", yaml.safe_load)):

@@ -73,7 +73,7 @@ async def _serve(
     servers: Sequence[str],
     token: str,
     leave_at_once: bool,
-    tell: Callable[[str], None],
+    report: Callable[[str], None],
 ) -> None:
     notifier = SystemdNotifier()
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
@@ -85,23 +85,23 @@ async def _serve(
             stack.callback(tasks.create_task(upkeep).cancel)
         if server and isinstance(server.database, str):
             address = await stack.enter_async_context(running_ha_server(server, tasks))
-            tell(f"The API is at {address}. State is in {describe(server.database)}.")
+            report(f"The API is at {address}. State is in {describe(server.database)}.")
         elif server:
             context = await stack.enter_async_context(running_server(server, tasks))
             servers, token = [context.local_address], context.tokens.create_ephemeral(Role.AGENT)
-            tell(f"The API is at {context.address}. State is in {server.folder}.")
+            report(f"The API is at {context.address}. State is in {server.folder}.")
         if agent is None:
             stack.callback(tasks.create_task(notifier.run()).cancel)
             await signals.get()
             return
         runner, node = await stack.enter_async_context(running_agent(agent, servers, token, tasks))
-        for work in (_announce_ready(runner, node, tell), notifier.run()):
+        for work in (_announce_ready(runner, node, report), notifier.run()):
             stack.callback(tasks.create_task(work).cancel)
         if leave_at_once or await _unless_finished(runner, _is_told_to_leave(signals)):
             if server and _is_on_hold(context.control):
-                tell("The restore has not been confirmed, so tasks are left as they are.")
+                report("The restore has not been confirmed, so tasks are left as they are.")
                 return
-            tell("Suspending actors and stopping tasks.")
+            report("Suspending actors and stopping tasks.")
             if server:
                 # Its own server is moments away, and should hear how each task ended.
                 await _unless_finished(runner, runner.joined.wait())
@@ -140,11 +140,11 @@ async def _unless_finished(runner: Runner, work: Awaitable[T]) -> T | None:
         task.cancel()
 
 
-async def _announce_ready(runner: Runner, node: NodeInfo, tell: Callable[[str], None]) -> None:
+async def _announce_ready(runner: Runner, node: NodeInfo, report: Callable[[str], None]) -> None:
     await runner.joined.wait()
-    tell(f'Node "{node.name}" is ready, with {", ".join(sorted(node.runtimes))}. The router is at {node.router}.')
+    report(f'Node "{node.name}" is ready, with {", ".join(sorted(node.runtimes))}. The router is at {node.router}.')
     for runtime, why in node.missing_runtimes.items():
-        tell(f"No {runtime} here: {why}")
+        report(f"No {runtime} here: {why}")
 
 
 def _note(text: str) -> None:

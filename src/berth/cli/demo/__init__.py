@@ -10,7 +10,7 @@ import click
 from berth.cli.demo.cluster import demo_cluster
 from berth.cli.demo.manifests import example_documents
 from berth.cli.demo.tour import Tour
-from berth.cli.render.output import as_yaml, say
+from berth.cli.render.output import as_yaml, echo
 
 
 @click.command()
@@ -32,14 +32,14 @@ def demo(actors: int, manifest: bool) -> None:
         click.echo("---\n".join(map(as_yaml, example_documents(gvisor=host.gvisor))), nl=False)
         return
     if host.gvisor:
-        say("Berth's demo, on gVisor: a sleeping actor keeps its memory and its files.")
+        echo("Berth's demo, on gVisor: a sleeping actor keeps its memory and its files.")
     else:
-        say("Berth's demo, on plain processes, because gVisor cannot run here:")
+        echo("Berth's demo, on plain processes, because gVisor cannot run here:")
         for check in host.checks:
             if not check.ok:
-                say(f"   {check.name}: {check.detail} {check.mend or ''}".rstrip())
-        say("What is lost: the sandbox, and a sleeping actor's memory. It keeps only its working folder.")
-        say(f"To get gVisor, run `{_berth()} setup` and then this demo as root, on Linux.")
+                echo(f"   {check.name}: {check.detail} {check.mend or ''}".rstrip())
+        echo("What is lost: the sandbox, and a sleeping actor's memory. It keeps only its working folder.")
+        echo(f"To get gVisor, run `{_berth()} setup` and then this demo as root, on Linux.")
     with demo_cluster() as cluster:
         Tour(cluster, actors=actors, gvisor=host.gvisor).run()
     _show_steps(gvisor=host.gvisor)
@@ -49,13 +49,13 @@ def _show_steps(*, gvisor: bool) -> None:
     berth = _berth()
     example = Path("examples", "counter.yaml" if gvisor else "counter-process.yaml")
     curl = "curl -H 'Host: c1.default.localhost' http://127.0.0.1:7401/"
-    say()
-    say("The demo has stopped and removed its data. To do the same by hand, leave this running:")
-    say(f"   {berth} up")
-    say("and in another terminal:")
-    say(f"   {berth} apply -f {example}" if example.is_file() else f"   {berth} demo --manifest | {berth} apply -f -")
+    echo()
+    echo("The demo has stopped and removed its data. To do the same by hand, leave this running:")
+    echo(f"   {berth} up")
+    echo("and in another terminal:")
+    echo(f"   {berth} apply -f {example}" if example.is_file() else f"   {berth} demo --manifest | {berth} apply -f -")
     for step in (curl, f"{berth} actor suspend c1", curl, f"{berth} get actors", f"{berth} down"):
-        say(f"   {step}")
+        echo(f"   {step}")
 
 
 def _berth() -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from berth.cli.interactive.terminal import handling
 from berth.client import Client
 from berth.client.location import local_address, local_token
 from berth.model.errors import BerthError
@@ -44,10 +45,7 @@ class DemoCluster:
         """Wait until it can take work."""
         deadline = time.monotonic() + _START_TIMEOUT_S
         while self.process.poll() is None and time.monotonic() < deadline:
-            with (
-                suppress(BerthError),
-                Client([local_address(self.folder)], local_token(self.folder)) as client,
-            ):
+            with suppress(BerthError), Client([local_address(self.folder)], local_token(self.folder)) as client:
                 if client.status()["ready"]:
                     return client
             time.sleep(_POLL_PERIOD_S)
@@ -56,7 +54,7 @@ class DemoCluster:
     def remove(self) -> None:
         """Stop every task and remove the folder."""
         # Tasks outlive an `up` that dies. The next one adopts them, and can then stop them.
-        if not self._stop() and self._may_have_tasks():
+        if not self._stop() and any(self.folder.glob("node/logs/*")):
             self.process = self._spawn()
             with suppress(BerthError):
                 self.connect()
@@ -74,9 +72,6 @@ class DemoCluster:
             self.process.wait()
             return False
 
-    def _may_have_tasks(self) -> bool:
-        return any(self.folder.glob("node/logs/*"))
-
     def _failure(self, what: str) -> BerthError:
         words = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
         return BerthError("\n".join([f"The demo's `berth up` {what}. Its last words:", *words]))
@@ -84,17 +79,13 @@ class DemoCluster:
 
 @contextmanager
 def demo_cluster() -> Iterator[DemoCluster]:
-    handlers = {number: signal.signal(number, _interrupt) for number in _ENDING_SIGNALS}
-    cluster = DemoCluster(Path(tempfile.mkdtemp(prefix="berth-demo-")))
-    try:
-        yield cluster
-    finally:
-        _ignore_signals()
+    with handling(_interrupt, *_ENDING_SIGNALS):
+        cluster = DemoCluster(Path(tempfile.mkdtemp(prefix="berth-demo-")))
         try:
-            cluster.remove()
+            yield cluster
         finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+            _ignore_signals()
+            cluster.remove()
 
 
 def _interrupt(*_: object) -> None:

@@ -18,7 +18,7 @@ import click
 from berth.cli.demo.cluster import DemoCluster
 from berth.cli.demo.manifests import POOL, TEMPLATE, TICKER, counter_documents, ticker_documents
 from berth.cli.demo.memory import task_sizes
-from berth.cli.render.output import Table, say
+from berth.cli.render.output import Table, echo
 from berth.client import Json
 from berth.kinds.cells import size
 from berth.model.errors import BerthError
@@ -45,32 +45,25 @@ class Tour:
         self._evicting_s: list[float] = []
 
     def run(self) -> None:
-        needing_memory = [self._interrupt] if self._gvisor else []
-        scenes = (
-            self._create,
-            self._share,
-            self._time,
-            self._measure_memory,
-            self._crash,
-            *needing_memory,
-            self._clear,
-        )
+        scenes = [self._create, self._share, self._time, self._measure_memory, self._crash]
+        if self._gvisor:  # Only there does a suspend keep memory.
+            scenes.append(self._interrupt)
         with self._client:
-            for number, scene in enumerate(scenes, 1):
+            for number, scene in enumerate([*scenes, self._clear], 1):
                 click.echo(f"\n{number}. ", nl=False)
                 scene()
 
     def _create(self) -> None:
         where = "memory" if self._gvisor else "a file"
-        say(f"Make {len(self._actors)} actors from an ordinary HTTP program that keeps a count in {where}.")
+        echo(f"Make {len(self._actors)} actors from an ordinary HTTP program that keeps a count in {where}.")
         began = time.monotonic()
         self._client.apply(counter_documents(self._actors, workers=WORKERS, gvisor=self._gvisor))
         self._client.wait(Kind.ACTOR_TEMPLATE, TEMPLATE, "settled", timeout_s=_TIMEOUT_S)
         took_s = time.monotonic() - began
-        say(f"   Ready in {took_s:.1f} s. They share {WORKERS} workers. Now: {self._states()}.")
+        echo(f"   Ready in {took_s:.1f} s. They share {WORKERS} workers. Now: {self._states()}.")
 
     def _share(self) -> None:
-        say("Send each actor one, two or three requests; then go round again. A request wakes its actor.")
+        echo("Send each actor one, two or three requests; then go round again. A request wakes its actor.")
         rounds = [(name, 1 + index % 3) for index, name in enumerate(self._actors)]
         rounds += [(name, 1) for name in self._actors]
         for done, (name, requests) in enumerate(rounds):
@@ -80,10 +73,10 @@ class Tour:
                 self._evicting_s.append(first_s)
         _progress("")
         shown = ", ".join(f"{name} said {self._counts[name]}" for name in self._actors[:3])
-        say(f"   {shown}, and so on: all {len(self._actors)} kept their own count while they slept.")
+        echo(f"   {shown}, and so on: all {len(self._actors)} kept their own count while they slept.")
 
     def _time(self) -> None:
-        say("Time a request through the router.")
+        echo("Time a request through the router.")
         name, quiet_s = self._actors[-1], []
         for _ in range(_QUIET_WAKES):
             self._client.suspend(name)
@@ -100,40 +93,40 @@ class Tour:
         )
 
     def _measure_memory(self) -> None:
-        say(f"Measure the memory (PSS). Now: {self._states()}.")
+        echo(f"Measure the memory (PSS). Now: {self._states()}.")
         sizes = task_sizes(self._cluster.process.pid)
         awake = len(self._busy_workers())
         if not 0 < awake <= len(sizes):
-            say("   This host does not show the tasks' memory in /proc.")
+            echo("   This host does not show the tasks' memory in /proc.")
             return
         # Any beyond the largest are warm instances and spare sandboxes: they count as used, but hold no actor.
         each, used = statistics.mean(sizes[:awake]), sum(sizes)
         spares = ", with those kept ready for the next actors" if len(sizes) > awake else ""
         all_awake = each * len(self._actors)
-        say(f"   An awake actor takes {size(each)}, so all {len(self._actors)} would take about {size(all_awake)}.")
-        say(f"   In use{spares}: {size(used)}. Memory saved: about {size(all_awake - used)}.")
+        echo(f"   An awake actor takes {size(each)}, so all {len(self._actors)} would take about {size(all_awake)}.")
+        echo(f"   In use{spares}: {size(used)}. Memory saved: about {size(all_awake - used)}.")
         snapshots = (actor["status"]["snapshot"] for actor in self._client.objects(Kind.ACTOR))
         files = (path.stat() for snapshot in snapshots if snapshot for path in self._files_of(snapshot["id"]))
         once_each = {file.st_ino: file.st_size for file in files}  # Snapshots share the host's files, by hard links.
-        say(f"   Their latest snapshots take {size(sum(once_each.values()))} of disk.")
+        echo(f"   Their latest snapshots take {size(sum(once_each.values()))} of disk.")
 
     def _crash(self) -> None:
         victim, other = self._actors[:2]
-        say(f"Damage the snapshot of {victim}, then send it a request, so that the restore really fails.")
+        echo(f"Damage the snapshot of {victim}, then send it a request, so that the restore really fails.")
         self._damage(self._client.get(Kind.ACTOR, victim)["status"]["snapshot"]["id"])
         code, _, took_s = self._request(victim)
         status = self._client.wait(Kind.ACTOR, victim, "Crashed")["status"]
-        say(f"   HTTP {code} after {_milliseconds(took_s)}. {victim} is Crashed ({status['reason']}):")
-        say(f"     {textwrap.shorten(status['message'] or '', _MAX_CAUSE_CHARS, placeholder=' ...')}")
+        echo(f"   HTTP {code} after {_milliseconds(took_s)}. {victim} is Crashed ({status['reason']}):")
+        echo(f"     {textwrap.shorten(status['message'] or '', _MAX_CAUSE_CHARS, placeholder=' ...')}")
         busy = self._busy_workers()
         if victim in busy or len(busy) >= WORKERS:
             raise BerthError(f"{victim} has crashed, but the workers are still held by {', '.join(busy)}.")
-        say(f"   Its worker is free: {len(busy)} of {WORKERS} are in use, by {', '.join(busy)}.")
+        echo(f"   Its worker is free: {len(busy)} of {WORKERS} are in use, by {', '.join(busy)}.")
         self._count(other)
-        say(f"   {other} wakes on it, and counts on to {self._counts[other]}.")
+        echo(f"   {other} wakes on it, and counts on to {self._counts[other]}.")
 
     def _interrupt(self) -> None:
-        say("Suspend an asyncio server in the middle of an endless response. Open requests get 5 s to end.")
+        echo("Suspend an asyncio server in the middle of an endless response. Open requests get 5 s to end.")
         self._client.apply(ticker_documents())
         with self._response(TICKER, "/events") as events:
             ticks = [_next_tick(events)]
@@ -141,17 +134,17 @@ class Tour:
             with suppress(OSError, HTTPException):  # The stream is cut, as by any network.
                 while tick := _next_tick(events):
                     ticks.append(tick)
-        say(f"   The client heard ticks {ticks[0]} to {ticks[-1]}, and then its connection ended. Now: Suspended.")
+        echo(f"   The client heard ticks {ticks[0]} to {ticks[-1]}, and then its connection ended. Now: Suspended.")
         with self._response(TICKER, "/events") as events:
             resumed_at = _next_tick(events)
             states = (self._request(TICKER)[1] for _ in range(_TICKS_TO_NOTICE) if _next_tick(events))
             noticed = any((state["open"], state["closed"]) == (1, 1) for state in states)
         if resumed_at <= ticks[-1] or not noticed:
             raise BerthError(f"{TICKER} should have gone on after tick {ticks[-1]}, with its new stream alone.")
-        say(f"   A new request wakes it. It has seen the old connection close, and goes on from tick {resumed_at}.")
+        echo(f"   A new request wakes it. It has seen the old connection close, and goes on from tick {resumed_at}.")
 
     def _clear(self) -> None:
-        say("Delete everything, and compare the records with the host.")
+        echo("Delete everything, and compare the records with the host.")
         ticker = [TICKER] if self._gvisor else []
         for kind, names in (
             (Kind.ACTOR, [*self._actors, *ticker]),
@@ -165,7 +158,7 @@ class Tour:
         if problems := self._client.check():
             lines = (f"{each['subject']}: {each['message']}" for each in problems)
             raise BerthError("\n".join(["`berth check` found problems:", *lines]))
-        say("   Nothing is stuck, leaked or stale.")
+        echo("   Nothing is stuck, leaked or stale.")
 
     def _files_of(self, snapshot: str) -> list[Path]:
         return [path for path in (self._cluster.folder / "node" / "snapshots" / snapshot).rglob("*") if path.is_file()]

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
-from berth.cli.render.columns import reference, standing
+from berth.cli.render.columns import queue_condition, reference
 from berth.cli.render.output import note, print_error, print_log
 from berth.client import Json, connect
 from berth.client.watch import RETRY_PAUSE_S, ObjectWatcher
@@ -52,8 +52,8 @@ def _final_status(key: Key) -> Json:
             status: Json = job["status"]
             if status["state"] in (State.SUCCEEDED, State.FAILED):
                 return status
-            if status["state"] in (State.PENDING, State.SUSPENDED, State.UNKNOWN) and standing(job) != reported:
-                reported = standing(job)
+            if status["state"] in (State.PENDING, State.SUSPENDED, State.UNKNOWN) and queue_condition(job) != reported:
+                reported = queue_condition(job)
                 note(f"{reference(key.kind, key.name)} is {reported}")
             elif status["state"] == State.RUNNING and reported:
                 reported = None

@@ -7,10 +7,10 @@ import sys
 import termios
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count
 from tty import setraw
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from berth.model.errors import BerthError
 
@@ -35,23 +35,32 @@ def size() -> tuple[int, int]:
 
 
 @contextmanager
-def ended_by_signals() -> Iterator[None]:
-    """SIGTERM and SIGHUP unwind, so that the terminal is put back and a foreground command is killed."""
-
-    def leave(number: int) -> NoReturn:
-        sys.exit(128 + number)
-
-    with _handling(signal.SIGTERM, leave), _handling(signal.SIGHUP, leave):
+def handling(handler: Callable[[int, Any], object], *numbers: signal.Signals) -> Iterator[None]:
+    """Install a signal handler for the length of a block."""
+    with ExitStack() as restore:
+        for number in numbers:
+            restore.callback(signal.signal, number, signal.signal(number, handler))
         yield
+
+
+def ended_by_signals() -> AbstractContextManager[None]:
+    """SIGTERM and SIGHUP unwind, so that the terminal is put back and a foreground command is killed."""
+    # Under nohup it stays ignored. A script's `&` has SIGINT ignored too, but means nothing by it.
+    hangup = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)
+    return handling(lambda number, _: sys.exit(128 + number), signal.SIGTERM, *hangup)
 
 
 def attach(command: "Command", *, stdin: bool, tty: bool, owned: bool) -> None:
     """Until it exits. Ctrl-C is passed on to one that is `owned`; from any other it only detaches."""
+
+    def resize(*_: object) -> None:
+        _in_background(lambda: command.resize(*size()))
+
     with ExitStack() as restore:
-        restore.enter_context(_handling(signal.SIGINT, _interrupter(command) if owned else _detach))
+        restore.enter_context(handling(_interrupter(command) if owned else signal.default_int_handler, signal.SIGINT))
         if tty and (owned or stdin):
-            restore.enter_context(_handling(signal.SIGWINCH, lambda _: _in_background(lambda: command.resize(*size()))))
-            _in_background(lambda: command.resize(*size()))
+            restore.enter_context(handling(resize, signal.SIGWINCH))
+            resize()
         if stdin and tty and os.isatty(_STDIN):
             restore.enter_context(_raw())
             _in_background(lambda: _forward_keys(command, detachable=not owned))
@@ -63,14 +72,10 @@ def attach(command: "Command", *, stdin: bool, tty: bool, owned: bool) -> None:
             stream.buffer.flush()
 
 
-def _detach(_: int) -> NoReturn:
-    raise KeyboardInterrupt
-
-
-def _interrupter(command: "Command") -> Callable[[int], None]:
+def _interrupter(command: "Command") -> Callable[..., None]:
     presses = count()
 
-    def interrupt(_: int) -> None:
+    def interrupt(*_: object) -> None:
         if next(presses):
             raise KeyboardInterrupt
         _in_background(lambda: command.kill("INT"))
@@ -105,19 +110,6 @@ def _in_background(work: Callable[[], object]) -> None:
             work()
 
     threading.Thread(target=quietly, daemon=True).start()
-
-
-@contextmanager
-def _handling(number: signal.Signals, handle: Callable[[int], object]) -> Iterator[None]:
-    # Under nohup it stays ignored. A script's `&` has SIGINT ignored too, but means nothing by it.
-    if number is signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
-        yield
-        return
-    before = signal.signal(number, lambda received, _: handle(received))
-    try:
-        yield
-    finally:
-        signal.signal(number, before)
 
 
 @contextmanager

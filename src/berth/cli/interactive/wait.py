@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
-from berth.cli.render.columns import condition, display_of, reference, standing
-from berth.cli.render.output import note, print_error, say, tell
+from berth.cli.render.columns import condition, display_of, queue_condition, reference
+from berth.cli.render.output import echo, echo_lines, note, print_error
 from berth.client import Client, Json
 from berth.model.errors import BerthError, NotFound, TimedOut, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind
@@ -31,7 +31,7 @@ class _Reporter:
 
     def __init__(self, key: Key) -> None:
         self.summarize = display_of(key.kind).progress
-        """Set for the kinds that are told of instance by instance."""
+        """Set for the kinds whose progress is reported for each instance."""
         self._subject = reference(key.kind, key.name)
         self._instances: dict[str, Json] = {}
         self._removed: set[str] = set()
@@ -47,10 +47,10 @@ class _Reporter:
         for attempt, instance in self._instances.items():
             if attempt not in live:
                 self._removed.add(attempt)
-                say(f"{self._describe(instance)} removed")
+                echo(f"{self._describe(instance)} removed")
         for attempt, instance in live.items():
             if instance["state"] != self._instances.get(attempt, {}).get("state"):
-                report = say if instance["state"] == "Running" else note
+                report = echo if instance["state"] == "Running" else note
                 report(f"{self._describe(instance)} is {instance['state']} on {instance['node']}")
         self._instances = live
 
@@ -59,7 +59,7 @@ class _Reporter:
         if self.summarize and (summary := self.summarize(status)):
             progress += f" [{summary}]"
         if _COUNTDOWN.sub("", progress) != _COUNTDOWN.sub("", self.progress):
-            tell(f"{self._subject} is {progress}", aside=True)
+            echo_lines(f"{self._subject} is {progress}", err=True)
         self.progress = progress
 
     def _describe(self, instance: Json) -> str:
@@ -74,7 +74,7 @@ class Waiter:
     def __init__(self, client: Client, keys: Iterable[Key]) -> None:
         self._client = client
         self._pending = {key: _Reporter(key) for key in keys}
-        self._moved: queue.SimpleQueue[Key] = queue.SimpleQueue()
+        self._changed: queue.SimpleQueue[Key] = queue.SimpleQueue()
         self._failed = False
         for key, reporter in self._pending.items():
             if reporter.summarize:
@@ -110,7 +110,7 @@ class Waiter:
     def _check(self, key: Key, *, quietly: bool = False) -> None:
         reporter, status = self._pending[key], None
         try:
-            # The status is read before the verdict, so what is told as progress is never the settled state.
+            # The status is read before the verdict, so what is reported as progress is never the settled state.
             if not quietly:
                 status = self._status(key)
                 reporter.report_instances(status)
@@ -126,8 +126,8 @@ class Waiter:
             self._failed = True
         else:
             reporter.report_instances(item["status"])
-            outcome = standing(item) if item["status"]["state"] == "Pending" else item["status"]["state"]
-            say(f"{reference(key.kind, item['metadata']['name'])} is {outcome}")
+            outcome = queue_condition(item) if item["status"]["state"] == "Pending" else item["status"]["state"]
+            echo(f"{reference(key.kind, item['metadata']['name'])} is {outcome}")
         del self._pending[key]
 
     def _status(self, key: Key) -> Json:
@@ -148,13 +148,16 @@ class Waiter:
         with suppress(BerthError):
             for change in self._client.watch(kind, revision, namespace=namespace, name=only):
                 if (key := Key.of(kind, change["object"]["metadata"]["name"], namespace)).name in names:
-                    self._moved.put(key)
+                    self._changed.put(key)
 
     def _follow_watches(self, until: float) -> None:
         with suppress(queue.Empty):
             while self._pending and (left_s := until - time.monotonic()) > 0:
-                moved = [self._moved.get(timeout=left_s), *(self._moved.get() for _ in range(self._moved.qsize()))]
-                for key in dict.fromkeys(moved):
+                changed = [
+                    self._changed.get(timeout=left_s),
+                    *(self._changed.get() for _ in range(self._changed.qsize())),
+                ]
+                for key in dict.fromkeys(changed):
                     if key in self._pending:
                         self._check(key)
 

@@ -20,7 +20,7 @@ def condition(status: Json) -> str:
     return f"{status['state']}{reason}{message}"
 
 
-def standing(item: Json) -> str:
+def queue_condition(item: Json) -> str:
     """As `condition`, but what is pending in a queue reads `queued (WaitingForQuota): ...`."""
     status = item["status"]
     queued = status["state"] == "Pending" and item["spec"].get("queue")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from berth.cli.render.columns import condition, reference
-from berth.cli.render.output import Table, say, tell
+from berth.cli.render.output import Table, echo, echo_lines
 from berth.client import Json
 from berth.model.cpus import read_cpus, show_cpus
 from berth.model.names import Kind
@@ -19,34 +19,34 @@ def draw(nodes: Iterator[Json]) -> bool:
     drawn = marked = False
     for node in nodes:
         if drawn:
-            say()
+            echo()
         _draw_node(node)
         drawn, marked = True, marked or bool(node["status"].get("cpus"))
     if marked:
-        say()
-        say(_LEGEND)
+        echo()
+        echo(_LEGEND)
     return drawn
 
 
 def _draw_node(node: Json) -> None:
     name, status = reference(Kind.NODE, node["metadata"]["name"]), node["status"]
     if not (view := status.get("cpus")):
-        say(f"{name} has not described its CPUs.")
+        echo(f"{name} has not described its CPUs.")
         return
-    say(f"{name} follows {reference(Kind.CPU_POOLS, view['source']) if view['source'] else 'no CpuPools'}.")
+    echo(f"{name} follows {reference(Kind.CPU_POOLS, view['source']) if view['source'] else 'no CpuPools'}.")
     if status["state"] != "Ready":
-        tell(f"  It is {condition(status)}")
+        echo_lines(f"  It is {condition(status)}")
     if view["shared"]:
-        say(f"  Shared tasks run on {view['shared']}.")
-    say(f"  What asks for no pool {'runs on ' + view['default'] if view['default'] else 'is not confined'}.")
+        echo(f"  Shared tasks run on {view['shared']}.")
+    echo(f"  What asks for no pool {'runs on ' + view['default'] if view['default'] else 'is not confined'}.")
     if not view["enforced"] and (view["source"] or view["default"]):
-        say("  Not enforced: without cpusets the node pins by affinity, which a task can undo, and binds no memory.")
+        echo("  Not enforced: without cpusets the node pins by affinity, which a task can undo, and binds no memory.")
     cores = sorted(view["cores"], key=lambda core: (core["numa"], core["cache"], read_cpus(core["cpus"])))
     if lent := [cpu for core in cores if _is_lent(core, view) for cpu in read_cpus(core["cpus"])]:
-        say(f"  CPU {show_cpus(lent)} is lent to the default pool until held cores are released.")
+        echo(f"  CPU {show_cpus(lent)} is lent to the default pool until held cores are released.")
     for numa, neighbours in groupby(cores, lambda core: core["numa"]):
         caches = groupby(neighbours, lambda core: core["cache"])
-        say(f"  NUMA {numa}   {' '.join(''.join(_mark(core, view) for core in each) for _, each in caches)}")
+        echo(f"  NUMA {numa}   {' '.join(''.join(_mark(core, view) for core in each) for _, each in caches)}")
     _print_table(cores, view)
 
 

@@ -21,22 +21,22 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def say(text: str = "") -> None:
+def echo(text: str = "") -> None:
     click.echo(printable(text))
 
 
 def note(text: str) -> None:
-    """A remark that is no part of the result."""
+    """One line to standard error, for what is no part of the result."""
     click.echo(printable(text), err=True)
 
 
-def tell(message: str, *, aside: bool = False) -> None:
+def echo_lines(message: str, *, err: bool = False) -> None:
     """Later lines, such as a runtime's own words, are indented: none can pass for a message of Berth's."""
-    click.echo("\n  ".join(map(printable, message.rstrip().split("\n"))), err=aside)
+    click.echo("\n  ".join(map(printable, message.rstrip().split("\n"))), err=err)
 
 
 def print_error(message: str) -> None:
-    tell(message, aside=True)
+    echo_lines(message, err=True)
 
 
 def print_log(chunks: Iterable[bytes]) -> None:

@@ -39,7 +39,7 @@ each_sound_file = each([*OWN_SAMPLES, *(path for path in PEERS if path not in WR
 
 @pytest.fixture(autouse=True)
 def _names_are_not_left_to_chance(monkeypatch):
-    monkeypatch.setattr(ReadContext, "generated_name", lambda _, view: f"{view.text()}xxxxx")
+    monkeypatch.setattr("berth.formats.foreign.kubernetes.metadata._SUFFIX_LETTERS", "x")
 
 
 def filled(verb, text):

@@ -2,28 +2,24 @@
 
 import os
 import shlex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from berth.cli import options
+from berth.cli.commands.actors import pass_actor
 from berth.cli.interactive import terminal
-from berth.cli.render.output import Table, note, print_data, say
-from berth.client import connect
+from berth.cli.render.output import Table, echo, note, print_data
 from berth.model.errors import Invalid, NotFound
-from berth.model.names import Kind
 from berth.model.quantities import seconds
 
 if TYPE_CHECKING:
-    from berth import Command, CommandInfo
-
-_name_argument = options.name_argument(Kind.ACTOR)
+    from berth import Actor, Command, CommandInfo
 
 
 @click.command("exec")
-@_name_argument
+@pass_actor
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-@options.namespace_option()
 @click.option("-i", "--stdin", is_flag=True, help="Pass it this standard input. With -d, keep one open for `attach`.")
 @click.option("-t", "--tty", is_flag=True, help="Give it a terminal.")
 @click.option("-d", "--detach", is_flag=True, help="Leave it in the background, and print its id.")
@@ -31,90 +27,64 @@ _name_argument = options.name_argument(Kind.ACTOR)
 @click.option(
     "-e", "--env", multiple=True, metavar="K=V", callback=options.read_pairs, help="A variable. May be repeated."
 )
-@click.option("-w", "--workdir", metavar="FOLDER", help="Where it runs.")
+@click.option("-w", "--workdir", "cwd", metavar="FOLDER", help="Where it runs.")
 @click.option("--timeout", metavar="DURATION", help="Then kill it, with all that it has started.  [default: none]")
-def execute(
-    name: str,
-    words: tuple[str, ...],
-    namespace: str,
-    stdin: bool,
-    tty: bool,
-    detach: bool,
-    keep_awake: bool,
-    env: dict[str, str],
-    workdir: str | None,
-    timeout: str | None,
-) -> int:
+def execute(box: "Actor", words: tuple[str, ...], tty: bool, detach: bool, keep_awake: bool, **launch: Any) -> int:
     """Run a command in an actor, and exit with its code. Ctrl-C interrupts it, and a second one kills it."""
     if keep_awake and not detach:
         raise Invalid("--keep-awake goes with -d. A command in the foreground keeps its actor awake anyway.")
-    limit_s = None if timeout is None else seconds(timeout)
-    size = terminal.size() if tty else None
+    timeout = launch.pop("timeout")
+    launch |= {"timeout_s": None if timeout is None else seconds(timeout), "tty": terminal.size() if tty else None}
     if tty:
-        env = {"TERM": os.environ.get("TERM", "xterm"), **env}
-    with connect() as client:
-        box = client.actors.named(name, namespace=namespace)
-        if detach:
-            started = box.start(
-                words, stdin=stdin, env=env, cwd=workdir, timeout_s=limit_s, tty=size, keep_awake=keep_awake
-            )
-            say(started.id)
-            return 0
-        with (
-            terminal.ended_by_signals(),
-            box.stream(words, stdin=stdin, env=env, cwd=workdir, timeout_s=limit_s, tty=size) as command,
-        ):
-            terminal.attach(command, stdin=stdin, tty=tty, owned=True)
+        launch["env"] = {"TERM": os.environ.get("TERM", "xterm"), **launch["env"]}
+    if detach:
+        echo(box.start(words, keep_awake=keep_awake, **launch).id)
+        return 0
+    with terminal.ended_by_signals(), box.stream(words, **launch) as command:
+        terminal.attach(command, stdin=launch["stdin"], tty=tty, owned=True)
     return _ending(command)
 
 
 @click.command()
-@_name_argument
+@pass_actor
 @click.argument("command_id", metavar="ID")
-@options.namespace_option()
 @click.option("-i", "--stdin", is_flag=True, help="Pass it this standard input, if it was started with -i.")
-def attach(name: str, command_id: str, namespace: str, stdin: bool) -> int:
+def attach(box: "Actor", command_id: str, stdin: bool) -> int:
     """Show a command's kept output, follow it, and exit with its code.
 
     Ctrl-C leaves it running. In its terminal, with -i, Ctrl-] does that.
     """
-    with connect() as client:
-        box = client.actors.named(name, namespace=namespace)
-        command = box.attach(command_id)
-        if (found := next((each for each in box.commands() if each.id == command_id), None)) is None:
-            raise NotFound(f'Actor "{name}" has no command "{command_id}". See `berth actor ps {name} --all`.')
-        with terminal.ended_by_signals():
-            terminal.attach(command, stdin=stdin, tty=found.tty, owned=False)
+    command = box.attach(command_id)
+    if (found := next((each for each in box.commands() if each.id == command_id), None)) is None:
+        raise NotFound(f'Actor "{box.name}" has no command "{command_id}". See `berth actor ps {box.name} --all`.')
+    with terminal.ended_by_signals():
+        terminal.attach(command, stdin=stdin, tty=found.tty, owned=False)
     return _ending(command)
 
 
 @click.command()
-@_name_argument
-@options.namespace_option()
+@pass_actor
 @click.option("-a", "--all", "ended_too", is_flag=True, help="Also those that have lately ended.")
 @options.output_option("json", "yaml")
-def ps(name: str, namespace: str, ended_too: bool, output: str | None) -> None:
+def ps(box: "Actor", ended_too: bool, output: str | None) -> None:
     """List the commands that run in an actor."""
-    with connect() as client:
-        found = [c for c in client.actors.named(name, namespace=namespace).commands() if c.running or ended_too]
+    found = [c for c in box.commands() if c.running or ended_too]
     if output:
         print_data({"items": [_as_data(each) for each in found]}, output)
     elif found:
         rows = ((each.id, each.pid, _state(each), shlex.join(each.command)[:120]) for each in found)
         Table(["ID", "PID", "STATE", "COMMAND"]).print(rows)
     else:
-        note(f'No command is running in actor "{name}".')
+        note(f'No command is running in actor "{box.name}".')
 
 
 @click.command()
-@_name_argument
+@pass_actor
 @click.argument("command_id", metavar="ID")
-@options.namespace_option()
 @click.option("-s", "--signal", default="TERM", show_default=True, metavar="NAME", help="Such as INT or KILL.")
-def kill(name: str, command_id: str, namespace: str, signal: str) -> None:
+def kill(box: "Actor", command_id: str, signal: str) -> None:
     """Send a signal to a command in an actor, and to its process group."""
-    with connect() as client:
-        client.actors.named(name, namespace=namespace).attach(command_id).kill(signal)
+    box.attach(command_id).kill(signal)
 
 
 COMMANDS = (execute, attach, ps, kill)

@@ -7,6 +7,7 @@ import stat
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,20 +26,20 @@ _MAX_NAMED = 20
 _TYPE_BITS = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK}
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     actor: str | None
     path: str
 
 
-def _place(text: str) -> Place:
+def _location(text: str) -> Location:
     if found := re.fullmatch(r"([A-Za-z0-9_-]+):(.*)", text, re.DOTALL):
-        return Place(found[1], found[2] or ".")
-    return Place(None, text)
+        return Location(found[1], found[2] or ".")
+    return Location(None, text)
 
 
 def _in_actor(target: str, path: str | None) -> tuple[str, str | None]:
     """Read `NAME:PATH`, or `NAME [PATH]`."""
-    if (place := _place(target)).actor is None:
+    if (place := _location(target)).actor is None:
         return target, path
     if path is not None:
         raise Invalid("There are two paths. Write NAME:PATH, or NAME PATH.")
@@ -54,7 +55,7 @@ def cp(source: str, destination: str, namespace: str) -> None:
 
     As with `cp -r`, the copy goes inside DST if that is a folder, and SRC/. copies what is in SRC.
     """
-    origin, goal = _place(source), _place(destination)
+    origin, goal = _location(source), _location(destination)
     if not (origin.actor or goal.actor):
         raise Invalid("Neither side is in an actor. Write one as NAME:PATH.")
     if not (source and destination):
@@ -62,31 +63,32 @@ def cp(source: str, destination: str, namespace: str) -> None:
     name = posixpath.basename(origin.path.rstrip("/"))
     name = "" if name in (".", "..") else name
     with connect() as client:
-        giver, taker = (client.actors.named(s.actor, namespace=namespace) if s.actor else None for s in (origin, goal))
-        if taker and source == _STREAM:
-            taker.write_file(goal.path, sys.stdin.buffer)
-        elif taker:
-            inside = goal.path.endswith("/") or _is_folder(taker, goal.path)
-            _copy_in(giver, origin.path, taker, posixpath.join(goal.path, name) if inside else goal.path)
-        elif giver and destination == _STREAM:
-            with giver.open(origin.path) as file:
+        named = partial(client.actors.named, namespace=namespace)
+        sender, receiver = (named(side.actor) if side.actor else None for side in (origin, goal))
+        if receiver and source == _STREAM:
+            receiver.write_file(goal.path, sys.stdin.buffer)
+        elif receiver:
+            inside = goal.path.endswith("/") or _is_folder(receiver, goal.path)
+            _copy_in(sender, origin.path, receiver, posixpath.join(goal.path, name) if inside else goal.path)
+        elif sender and destination == _STREAM:
+            with sender.open(origin.path) as file:
                 shutil.copyfileobj(file, sys.stdout.buffer)
-        elif giver:
+        elif sender:
             inside = destination.endswith("/") or Path(destination).is_dir()
-            _copy_out(giver, origin.path, Path(destination, name if inside else ""))
+            _copy_out(sender, origin.path, Path(destination, name if inside else ""))
 
 
-def _copy_in(giver: "Actor | None", source: str, taker: "Actor", destination: str) -> None:
-    if giver is None:
-        taker.upload(source, destination)
+def _copy_in(sender: "Actor | None", source: str, receiver: "Actor", destination: str) -> None:
+    if sender is None:
+        receiver.upload(source, destination)
         return
     with tempfile.TemporaryDirectory() as folder:
-        _copy_out(giver, source, Path(folder, "copy"))
-        taker.upload(Path(folder, "copy"), destination)
+        _copy_out(sender, source, Path(folder, "copy"))
+        receiver.upload(Path(folder, "copy"), destination)
 
 
-def _copy_out(giver: "Actor", source: str, destination: Path) -> None:
-    left_out = giver.download(source, destination)
+def _copy_out(sender: "Actor", source: str, destination: Path) -> None:
+    left_out = sender.download(source, destination)
     for name in left_out[:_MAX_NAMED]:
         note(f"Left out {name[:200]}: it is a device, or a link that leads out of the copy.")
     if left_out[_MAX_NAMED:]:

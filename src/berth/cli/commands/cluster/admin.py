@@ -3,7 +3,7 @@
 import click
 
 from berth.cli import options
-from berth.cli.render.output import Table, print_data, say
+from berth.cli.render.output import Table, echo, print_data
 from berth.client import Json, connect
 from berth.model.errors import Invalid
 from berth.model.names import suggestion
@@ -22,13 +22,13 @@ def status(output: str | None) -> int:
         print_data(reply, output)
     else:
         verdict = f"Berth {reply['version']} is {'ready' if reply['ready'] else 'not ready'}."
-        say(f"{verdict} {reply.get('message') or ''}".rstrip())
+        echo(f"{verdict} {reply.get('message') or ''}".rstrip())
         standbys = reply.get("standbys")
-        say(f"API:     {reply['api']}{'' if standbys is None else ' (leader)'}")
+        echo(f"API:     {reply['api']}{'' if standbys is None else ' (leader)'}")
         for standby in standbys or ():
-            say(f"         {standby} (standby)")
-        say(f"Router:  {reply['router'] or '-'}")
-        say(f"Nodes:   {reply['readyNodes']} of {reply['nodes']} ready")
+            echo(f"         {standby} (standby)")
+        echo(f"Router:  {reply['router'] or '-'}")
+        echo(f"Nodes:   {reply['readyNodes']} of {reply['nodes']} ready")
     return 0 if reply["ready"] else 1
 
 
@@ -45,9 +45,9 @@ def check(output: str | None) -> int:
         table = Table(["PROBLEM", "SUBJECT", "MESSAGE"])
         table.print([each["promise"], each["subject"], each["message"]] for each in problems)
     else:
-        say(f"Nothing is stuck, leaked or stale{' on the nodes that were checked' if unchecked else ''}.")
+        echo(f"Nothing is stuck, leaked or stale{' on the nodes that were checked' if unchecked else ''}.")
     if unchecked and not output:
-        say(f"Out of reach, and so not checked: {', '.join(unchecked)}.")
+        echo(f"Out of reach, and so not checked: {', '.join(unchecked)}.")
     return 1 if problems else 0
 
 
@@ -79,7 +79,7 @@ def create(role: str, namespace: str | None, name: str | None, allow: tuple[str,
     if unknown := [word for word in powers if word not in list(Power)]:
         raise Invalid(f'"{unknown[0]}" is nothing that can be allowed. {suggestion(unknown[0], list(Power))}')
     with connect() as client:
-        say(client.create_token(role, namespace=namespace, name=name, allow=powers)["token"])
+        echo(client.create_token(role, namespace=namespace, name=name, allow=powers)["token"])
 
 
 @token.command("list")
@@ -106,4 +106,4 @@ def revoke(token_id: str) -> None:
     """Revoke a token, and cut off its watches. The one in the server's data folder is replaced by a new one."""
     with connect() as client:
         client.revoke_token(token_id)
-    say(f"Token {token_id} is revoked.")
+    echo(f"Token {token_id} is revoked.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from berth.cli.render.output import say
+from berth.cli.render.output import echo
 from berth.client import Json, connect
 from berth.client.location import data_folder
 from berth.model.errors import Conflict, Invalid
@@ -40,12 +40,12 @@ def backup(file: Path, without_keys: bool, without_snapshots: bool) -> None:
     finally:
         Path(name).unlink(missing_ok=True)
     sync(file.parent)
-    say(f"Backed up to {file}: {_totals(contents)}.")
-    _account(contents)
+    echo(f"Backed up to {file}: {_totals(contents)}.")
+    _print_omissions(contents)
     if without_keys:
-        say("Not in it: the keys. To restore it takes secrets.key and tls/ca.pem from the server's data folder.")
+        echo("Not in it: the keys. To restore it takes secrets.key and tls/ca.pem from the server's data folder.")
     else:
-        say("It holds the cluster's keys, so guard it as you do the server.")
+        echo("It holds the cluster's keys, so guard it as you do the server.")
 
 
 @click.command()
@@ -65,11 +65,11 @@ def restore(file: Path | None, database: str | None, snapshots: str | None, conf
     if database and (database.startswith("sqlite://") or ":" not in database):
         database = str(Path(database.removeprefix("sqlite:///")).absolute())
     contents = offline.restore(file, data_folder(), database, snapshots)
-    say(f"Restored {_totals(contents)}.")
-    _account(contents)
+    echo(f"Restored {_totals(contents)}.")
+    _print_omissions(contents)
     flags = " and ".join(flag for flag, given in (("--database", database), ("--snapshots", snapshots)) if given)
     same = f", with the same {flags}" if flags else ""
-    say(f"See that the earlier server has stopped, start this one{same}, and run `berth restore --confirm`.")
+    echo(f"See that the earlier server has stopped, start this one{same}, and run `berth restore --confirm`.")
     return 0
 
 
@@ -78,45 +78,45 @@ def _totals(contents: "Contents") -> str:
     return f"{_count(objects, 'object')}, {_count(tokens, 'token')} and {_count(contents.snapshots, 'snapshot')}"
 
 
-def _account(contents: "Contents") -> None:
+def _print_omissions(contents: "Contents") -> None:
     if contents.left_out:
         place = contents.store[:1].lower() + contents.store[1:]
-        say(f"Not in the backup: {_count(contents.left_out, 'snapshot')} in {place}.")
+        echo(f"Not in the backup: {_count(contents.left_out, 'snapshot')} in {place}.")
     for node, count in sorted(contents.on_nodes.items()):
-        say(f'Not in the backup: {_count(count, "snapshot")} on node "{node}" only.')
+        echo(f'Not in the backup: {_count(count, "snapshot")} on node "{node}" only.')
     if contents.missed:
-        say(f"Not in the backup: {_count(contents.missed, 'snapshot')} that could not be read.")
+        echo(f"Not in the backup: {_count(contents.missed, 'snapshot')} that could not be read.")
         for words in contents.missed_named:
-            say(f"  {words}.")
+            echo(f"  {words}.")
 
 
 def _confirm(yes: bool) -> int:
     with connect() as client:
-        _show(survey := client.survey_restore())
+        _print_survey(survey := client.survey_restore())
         if not (survey["onHold"] or survey["strays"]):
-            say("The restore has been confirmed already.")
+            echo("The restore has been confirmed already.")
             return 0
         if not (yes or sys.stdin.isatty()):
             raise Conflict("Nothing was changed. To go ahead without a terminal, add --yes.")
         if not (yes or click.confirm("Go ahead?")):
             return 1
         client.confirm_restore()
-    say("The restore is confirmed.")
+    echo("The restore is confirmed.")
     return 0
 
 
-def _show(survey: Json) -> None:
+def _print_survey(survey: Json) -> None:
     for strays in survey["strays"]:
-        say(f"{strays['holder']} has what the database does not know. This will be removed:")
+        echo(f"{strays['holder']} has what the database does not know. This will be removed:")
         for sort, count in strays["counts"].items():
             named = strays["named"][sort]
-            say(f"  {_count(count, sort)}: {', '.join(named)}{', ...' if count > len(named) else ''}")
+            echo(f"  {_count(count, sort)}: {', '.join(named)}{', ...' if count > len(named) else ''}")
     if not survey["strays"]:
-        say("Nothing was found that the database does not know.")
+        echo("Nothing was found that the database does not know.")
     if survey["gone"]:
-        say(f"Running in the backup but not now, so to be started again or rolled back: {', '.join(survey['gone'])}.")
+        echo(f"Running in the backup but not now, so to be started again or rolled back: {', '.join(survey['gone'])}.")
     if survey["away"]:
-        say(f"Out of reach, and to lose their unknown tasks when they return: {', '.join(survey['away'])}.")
+        echo(f"Out of reach, and to lose their unknown tasks when they return: {', '.join(survey['away'])}.")
 
 
 def _count(count: int, noun: str) -> str:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from berth.cli.options import F
-from berth.cli.render.output import say
+from berth.cli.options import F, combined, parsed_by
+from berth.cli.render.output import echo
 from berth.client.location import data_folder, local_address, local_public_host, local_token
 from berth.model.data_folder import (
     AGENT_LOCK,
@@ -40,16 +40,6 @@ NODE_TIMEOUT_S = stretched(15)
 MIN_NODE_TIMEOUT_S = 0.5
 DOWN_TIMEOUT_S = stretched(600)
 MAX_TOKEN_CHARS = 1024
-
-
-def _parsed_by(read: Callable[..., object]) -> Callable[[click.Context, click.Parameter, object], object]:
-    def callback(ctx: click.Context, param: click.Parameter, value: object) -> object:
-        try:
-            return None if value is None else read(value)
-        except Invalid as error:
-            raise click.BadParameter(error.message) from None
-
-    return callback
 
 
 def _pairs(texts: tuple[str, ...]) -> dict[str, str]:
@@ -103,7 +93,7 @@ def _database(url: str) -> Path | str:
 
 
 def _host_option(name: str, text: str) -> Callable[[F], F]:
-    check = _parsed_by(check_host)
+    check = parsed_by(check_host)
     return click.option(name, default=LOOPBACK, show_default=True, metavar="HOST", callback=check, help=text)
 
 
@@ -111,21 +101,12 @@ def _file_option(name: str, text: str) -> Callable[[F], F]:
     return click.option(name, type=click.Path(exists=True, dir_okay=False, path_type=Path), help=text)
 
 
-def _combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
-
 def _port_option(name: str, default: int, what: str) -> Callable[[F], F]:
     text = f"The {what}'s port; 0 picks a free one."
     return click.option(name, type=click.IntRange(0, 65535), default=default, show_default=True, metavar="N", help=text)
 
 
-server_options = _combined(
+server_options = combined(
     _host_option("--host", "Where the API listens. Off loopback it takes only TLS."),
     _port_option("--port", API_PORT, "API"),
     _file_option("--tls-cert", "A certificate of your own, for clients other than Berth's."),
@@ -134,7 +115,7 @@ server_options = _combined(
     click.option(
         "--snapshots",
         metavar="FOLDER|URL",
-        callback=_parsed_by(parse_location),
+        callback=parsed_by(parse_location),
         help="Where copies of snapshots are kept: a folder, or s3://bucket/prefix.  [default: in the data folder]",
     ),
     click.option(
@@ -143,12 +124,12 @@ server_options = _combined(
         default=f"{NODE_TIMEOUT_S:g}s",
         show_default=True,
         metavar="DURATION",
-        callback=_parsed_by(_node_timeout),
+        callback=parsed_by(_node_timeout),
         help="How long a node may be silent before its work is given up.",
     ),
 )
 # These are named after the fields of `AgentSettings`, which they are passed on to.
-node_options = _combined(
+node_options = combined(
     _host_option("--router-host", "Where the router listens. It has no TLS. Off loopback, actors need their tokens."),
     _port_option("--router-port", ROUTER_PORT, "router"),
     _port_option("--peer-port", 0, "peer listener"),
@@ -156,7 +137,7 @@ node_options = _combined(
         "--capacity",
         multiple=True,
         metavar="cpu=8,memory=16Gi",
-        callback=_parsed_by(_capacity),
+        callback=parsed_by(_capacity),
         help="What the node offers, in place of what the host has.",
     ),
     click.option(
@@ -165,7 +146,7 @@ node_options = _combined(
         default="10Gi",
         show_default=True,
         metavar="SIZE",
-        callback=_parsed_by(lambda text: amount("memory", text)),
+        callback=parsed_by(lambda text: amount("memory", text)),
         help="Beyond this, the node evicts snapshots that are durable and not in use.",
     ),
     _file_option("--cpu-topology", "The node's cores as `lscpu -p` prints them, in place of what sysfs says."),
@@ -174,7 +155,7 @@ node_options = _combined(
         "labels",
         multiple=True,
         metavar="KEY=VALUE",
-        callback=_parsed_by(_labels),
+        callback=parsed_by(_labels),
         help="A label for the node.",
     ),
     click.option(
@@ -182,11 +163,11 @@ node_options = _combined(
         "taints",
         multiple=True,
         metavar="KEY[=VALUE]",
-        callback=_parsed_by(_taints),
+        callback=parsed_by(_taints),
         help="Keep off the node all work that does not tolerate this.",
     ),
 )
-log_options = _combined(
+log_options = combined(
     click.option(
         "--log-format",
         type=click.Choice(FORMATS, case_sensitive=False),
@@ -205,7 +186,7 @@ log_options = _combined(
 advertise_option = click.option(
     "--advertise",
     metavar="HOST",
-    callback=_parsed_by(_advertised),
+    callback=parsed_by(_advertised),
     help="The address at which other machines reach this one.  [default: found from its routes]",
 )
 
@@ -217,7 +198,7 @@ def _take_server_settings(options: dict[str, Any], **more: Any) -> "ServerSettin
     certificate, key, issuers = (options.pop(name) for name in ("tls_cert", "tls_key", "tls_ca"))
     if (certificate or key or issuers) and not (certificate and key):
         raise Invalid("A certificate of your own takes both --tls-cert and --tls-key.")
-    _save_snapshot_location(_created(data_folder()), options["snapshots"])
+    _save_snapshot_location(_created_data_folder(), options["snapshots"])
     return ServerSettings(
         folder=data_folder(),
         certificate=UserCertificate(certificate, key, issuers) if certificate else None,
@@ -244,7 +225,7 @@ def _saved_snapshot_location(folder: Path) -> Path | str | None:
 
 
 @click.command()
-@click.option("--node-name", callback=_parsed_by(check_name), help="This machine's node.  [default: the host's name]")
+@click.option("--node-name", callback=parsed_by(check_name), help="This machine's node.  [default: the host's name]")
 @server_options
 @node_options
 @advertise_option
@@ -265,7 +246,7 @@ def up(node_name: str | None, advertise: str | None, log_format: str, log_level:
 @click.option(
     "--database",
     metavar="URL",
-    callback=_parsed_by(_database),
+    callback=parsed_by(_database),
     help="A SQLite file, or postgresql://USER@HOST/NAME for several servers.  [default: SQLite in the data folder]",
 )
 @log_options
@@ -278,7 +259,7 @@ def server(advertise: str | None, database: Path | str | None, log_format: str, 
 
 
 @click.command()
-@click.option("--name", callback=_parsed_by(check_name), help="This machine's node.  [default: the host's name]")
+@click.option("--name", callback=parsed_by(check_name), help="This machine's node.  [default: the host's name]")
 @click.option("--server", "address", metavar="HOST:PORT", envvar="BERTH_SERVER", help="[default: BERTH_SERVER]")
 @click.option("--token-file", type=click.File(errors="replace"), help="The join token.  [default: BERTH_TOKEN]")
 @node_options
@@ -302,7 +283,7 @@ def agent(
     """Run a node. The first start takes the server's address and a join token; later ones need neither."""
     from berth.cli.daemon.foreground import AgentSettings, run, usual_name
 
-    folder, servers = _created(data_folder()), split_servers(address or "")
+    folder, servers = _created_data_folder(), split_servers(address or "")
     # Out of the environment, so that no program that the agent runs inherits it.
     token = os.environ.pop("BERTH_TOKEN", "")
     token = (token_file.read(MAX_TOKEN_CHARS) if token_file else token).strip()
@@ -339,14 +320,13 @@ def down() -> None:
         from berth.cli.daemon.foreground import AgentSettings, ServerSettings, run, usual_name
 
         agent = AgentSettings(folder=folder, name=usual_name(folder), router_port=0)
-        server = ServerSettings(
-            folder=folder, port=0, lease_s=NODE_TIMEOUT_S, snapshots=_saved_snapshot_location(folder)
-        )
+        snapshots = _saved_snapshot_location(folder)
+        server = ServerSettings(folder=folder, port=0, lease_s=NODE_TIMEOUT_S, snapshots=snapshots)
         run(server if has_server else None, agent, leave_at_once=True)
         ended[0] = True
     if has_tasks(folder):
         raise BerthError("Some tasks are still alive. Start Berth again, and see `berth events` for why.")
-    say("Berth is down." if any(ended) else f"Berth is not running in {folder}.")
+    echo("Berth is down." if any(ended) else f"Berth is not running in {folder}.")
 
 
 def _interrupt(lock: Path) -> bool:
@@ -367,6 +347,6 @@ def _interrupt(lock: Path) -> bool:
     return True
 
 
-def _created(folder: Path) -> Path:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+def _created_data_folder() -> Path:
+    (folder := data_folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder

@@ -7,7 +7,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from berth.cli import options
-from berth.cli.render.output import print_data, say
+from berth.cli.render.output import echo, print_data
 from berth.model.errors import Invalid
 
 
@@ -23,16 +23,16 @@ def setup(release: str | None, site: str | None) -> None:
         raise Invalid(f'"{release}" is not a release of gVisor. Write it as in {runsc.PINNED_RELEASE}.')
     if site and not site.startswith(("https://", "http://", "file:///")):
         raise Invalid(f'"{site}" is not the URL of a mirror. Begin it with https://, http:// or file:///.')
-    packages.install_packages(say)
+    packages.install_packages(echo)
     if release:
-        install.install_release(release, say, site or downloads.SITE)
+        install.install_release(release, echo, site or downloads.SITE)
     else:
-        install.install_runsc(say, site or downloads.SITE)
+        install.install_runsc(echo, site or downloads.SITE)
     in_use = runsc.find_runsc()
-    say(f"Agents that start from now on use runsc {in_use.version}, at {in_use.path}.")
+    echo(f"Agents that start from now on use runsc {in_use.version}, at {in_use.path}.")
     if found := risks.risks_of(in_use, date.today()):
-        say(" ".join((*found.values(), risks.mend_for(in_use))))
-    say("`berth doctor` shows whether this host can run gVisor and Podman.")
+        echo(" ".join((*found.values(), risks.mend_for(in_use))))
+    echo("`berth doctor` shows whether this host can run gVisor and Podman.")
 
 
 @click.command()
@@ -49,13 +49,13 @@ def doctor(output: str | None) -> None:
         return
     width = max(len(check.name) for check in report.checks)
     for check in report.checks:
-        say(f"{'ok' if check.ok else 'NO'}  {check.name:{width}}  {check.detail}")
+        echo(f"{'ok' if check.ok else 'NO'}  {check.name:{width}}  {check.detail}")
         if check.mend and not check.ok:
-            say(f"    {'':{width}}  {check.mend}")
-    say()
+            echo(f"    {'':{width}}  {check.mend}")
+    echo()
     others = [name for name, usable in (("gVisor", report.gvisor), ("Podman", report.podman)) if usable]
     runtimes = f"{', '.join(['processes', *others[:-1]])} and {others[-1]}" if others else "processes only"
-    say(f"This host can run {runtimes}.")
+    echo(f"This host can run {runtimes}.")
 
 
 @click.command()

@@ -4,11 +4,9 @@ import click
 
 from berth.cli import options
 from berth.cli.render.columns import reference
-from berth.cli.render.output import say
+from berth.cli.render.output import echo
 from berth.client import connect
 from berth.model.names import Kind
-
-_name_argument = options.name_argument(Kind.NODE)
 
 
 @click.group()
@@ -17,28 +15,28 @@ def node() -> None:
 
 
 @node.command()
-@_name_argument
+@options.name_argument(Kind.NODE)
 def cordon(name: str) -> None:
     """Place nothing new on a node. What runs there goes on."""
     with connect() as client:
         client.cordon(name)
-    say(f"{reference(Kind.NODE, name)} cordoned")
+    echo(f"{reference(Kind.NODE, name)} cordoned")
 
 
 @node.command()
-@_name_argument
+@options.name_argument(Kind.NODE)
 def uncordon(name: str) -> None:
     """Let a node take work again, after a cordon or a drain."""
     with connect() as client:
         client.uncordon(name)
-    say(f"{reference(Kind.NODE, name)} uncordoned")
+    echo(f"{reference(Kind.NODE, name)} uncordoned")
 
 
 @node.command()
-@_name_argument
+@options.name_argument(Kind.NODE)
 @options.timeout_option
 def drain(name: str, timeout_s: float) -> None:
     """Cordon a node, and wait until it is empty and the server has copies of its snapshots."""
     with connect() as client:
         client.drain(name, timeout_s=timeout_s)
-    say(f"{reference(Kind.NODE, name)} drained")
+    echo(f"{reference(Kind.NODE, name)} drained")

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import click
 
 from berth.cli import options
-from berth.cli.render.output import note, say
+from berth.cli.render.output import echo, note
 from berth.client import Json
 from berth.client.location import Location, locator
 from berth.client.transport.io import BlockingIo, run
@@ -34,9 +34,9 @@ def ui(word: str | None, name: str | None, namespace: str | None, only_print: bo
     address, reply = _ask_for_code(locator(None, None)())
     link = f"{address.url}/ui/#{page}{'&' if '?' in page else '?'}code={quote(reply['code'])}"
     if not only_print and _open_browser(link):
-        say(f"Opened {address.url}/ui/ in your browser.")
+        echo(f"Opened {address.url}/ui/ in your browser.")
     else:
-        say(link)
+        echo(link)
         note(f"The link signs in once, within {show_seconds(reply['expiresInSeconds'])}.")
     if address.tls:
         note("Unless the server has --tls-cert, have the browser trust `ca.crt` from its data folder.")

@@ -6,7 +6,7 @@ from berth.cli import manifest_files, options
 from berth.cli.interactive.wait import Waiter
 from berth.cli.render.columns import reference
 from berth.cli.render.differences import difference_lines
-from berth.cli.render.output import as_yaml, note, print_items, say
+from berth.cli.render.output import as_yaml, echo, note, print_items
 from berth.client import Json, connect
 from berth.formats.foreign import converting
 from berth.formats.native import write_document
@@ -51,12 +51,12 @@ def apply(files: manifest_files.Files, namespace: str | None, no_wait: bool, tim
 
 def _report(applied: list[Json], *, dry_run: bool) -> None:
     for item in applied:
-        say(f"{reference(item['kind'], item['name'])} {item['outcome']}{' (dry run)' if dry_run else ''}")
+        echo(f"{reference(item['kind'], item['name'])} {item['outcome']}{' (dry run)' if dry_run else ''}")
         for difference in item.get("differences", ()):
             for line in difference_lines(difference):
-                say(f"  {line}")
+                echo(f"  {line}")
         if restarts := item.get("restarts"):
-            say(f"  {'would restart' if dry_run else 'restarts'} {', '.join(restarts)}")
+            echo(f"  {'would restart' if dry_run else 'restarts'} {', '.join(restarts)}")
 
 
 def _restarted(applied: list[Json]) -> list[Key]:

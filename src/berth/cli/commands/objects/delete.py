@@ -9,7 +9,7 @@ import click
 
 from berth.cli import manifest_files, options
 from berth.cli.render.columns import reference
-from berth.cli.render.output import print_error, say
+from berth.cli.render.output import echo, print_error
 from berth.client import Client, connect
 from berth.formats.files import Document
 from berth.formats.foreign.converting import checked_if_complete
@@ -120,4 +120,4 @@ def _await_removal(client: Client, keys: list[Key], deadline: float | None) -> N
         if deadline is not None:
             left_s = max(deadline - time.monotonic(), 0)
             client.wait(key.kind, key.name, "deleted", namespace=key.namespace or DEFAULT_NAMESPACE, timeout_s=left_s)
-        say(f"{reference(key.kind, key.name)} {'is being deleted' if deadline is None else 'deleted'}")
+        echo(f"{reference(key.kind, key.name)} {'is being deleted' if deadline is None else 'deleted'}")

@@ -6,7 +6,7 @@ import click
 
 from berth.cli import options
 from berth.cli.render.columns import AGES, columns, row
-from berth.cli.render.output import Table, note, print_data, print_error, print_items, say
+from berth.cli.render.output import Table, echo, note, print_data, print_error, print_items
 from berth.client import ALL_NAMESPACES, Client, Json, connect
 from berth.client.watch import MAX_OUTAGE_S, Identity, ObjectWatcher, identity
 from berth.kinds.cells import Columns
@@ -54,14 +54,15 @@ def get(
     `--watch` reconnects for up to 5 minutes, and then prints what changed meanwhile. In JSON, an object that is gone
     has `"deleted": true`.
     """
+    labels = ",".join(selector) or None
     if word.lower() in _CPUS:
         if watch:
             raise Invalid("CPUs cannot be watched. Leave out -w, or use `berth get nodes -w -o json`.")
-        return _get_cpus(list(dict.fromkeys(names)), ",".join(selector) or None, output)
+        return _get_cpus(list(dict.fromkeys(names)), labels, output)
     kind, wanted = _wanted(word, names)
     if wanted and (selector or (all_namespaces and kind.namespaced)):
         raise Invalid("A name picks one object in one namespace. Leave out the name, or -l and -A.")
-    where, labels = options.scope(namespace, all_namespaces), ",".join(selector) or None
+    where = ALL_NAMESPACES if all_namespaces else namespace
     chosen = columns(kind, wide=output == "wide", namespaces=all_namespaces)
     if watch:
         if len(wanted) > 1:
@@ -161,5 +162,5 @@ def _print_each(batches: Iterable[list[Json]], output: str) -> None:
     for batch in batches:
         for item in batch:
             if output == "yaml":
-                say("---")
+                echo("---")
             print_data(item, "line" if output == "json" else output)

@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
+from typing import Any
 
 import click
 
 from berth.cli import options
 from berth.cli.render.columns import condition, reference
-from berth.cli.render.output import Table, as_yaml, note, print_data, print_log, say, tell
-from berth.client import Json, connect
+from berth.cli.render.output import Table, as_yaml, echo, echo_lines, note, print_data, print_log
+from berth.client import ALL_NAMESPACES, Json, connect
 from berth.kinds.cells import age
 from berth.kinds.stream.columns import STAGE
 from berth.model.errors import Invalid, Unavailable
@@ -36,7 +37,7 @@ def describe(word: str, name: str | None, namespace: str, output: str | None) ->
     item = description["object"]
     status = item["status"]
     seen = f" (seen {age(status['observedAt'])} ago)" if status.get("observedAt") else ""
-    tell(f"{reference(kind, item['metadata']['name'])} is {condition(status)}{seen}")
+    echo_lines(f"{reference(kind, item['metadata']['name'])} is {condition(status)}{seen}")
     _print_fields("Metadata", item["metadata"])
     _print_fields("Spec", item["spec"])
     _print_fields("Status", {key: value for key, value in status.items() if key not in _SHOWN_ELSEWHERE})
@@ -51,18 +52,18 @@ def describe(word: str, name: str | None, namespace: str, output: str | None) ->
 
 def _print_stages(stages: list[Json]) -> None:
     if stages:
-        say("Stages:")
+        echo("Stages:")
         Table(list(STAGE), indent="  ").print([cell(stage) for cell in STAGE.values()] for stage in stages)
     for stage in stages:
         if stage.get("lastError"):
-            tell(f"Last error in {stage['name']}:\n{stage['lastError']}")
+            echo_lines(f"Last error in {stage['name']}:\n{stage['lastError']}")
 
 
 def _print_fields(title: str, fields: Json | None) -> None:
     if shown := _without_blanks(fields or {}):
-        say(f"{title}:")
+        echo(f"{title}:")
         for line in as_yaml(shown).splitlines():
-            say(f"  {line}")
+            echo(f"  {line}")
 
 
 def _without_blanks(fields: Json) -> Json:
@@ -72,7 +73,7 @@ def _without_blanks(fields: Json) -> Json:
 
 def _print_rows(title: str, items: list[Json], fields: str, ages: dict[str, str]) -> None:
     if items:
-        say(f"{title}:")
+        echo(f"{title}:")
         table = Table([*ages, *re.sub("(?=[A-Z])", "-", fields).upper().split()], indent="  ")
         table.print([*(age(item[key]) for key in ages.values()), *map(item.get, fields.split())] for item in items)
 
@@ -89,11 +90,11 @@ def why(word: str, name: str | None, namespace: str, output: str | None) -> None
     if output:
         print_data(explanation, output)
         return
-    tell(f"{Key.of(kind, name, namespace)} is {condition(explanation)}.")
+    echo_lines(f"{Key.of(kind, name, namespace)} is {condition(explanation)}.")
     for line in "\n".join(explanation["lines"]).splitlines():
-        say(f"  {line}")
+        echo(f"  {line}")
     if explanation["advice"]:
-        say(explanation["advice"])
+        echo(explanation["advice"])
 
 
 def _read_since(ctx: click.Context, param: click.Parameter, value: str | None) -> float | None:
@@ -118,39 +119,18 @@ def _read_since(ctx: click.Context, param: click.Parameter, value: str | None) -
 @click.option("--index", type=click.IntRange(min=0), metavar="N", help="Only this task, replica or worker.")
 @click.option("--stage", metavar="STAGE", help="Only this stage of a stream.")
 @click.option("-p", "--previous", is_flag=True, help="The attempt before the latest.")
-def logs(
-    word: str,
-    name: str | None,
-    namespace: str,
-    follow: bool,
-    tail: int | None,
-    since_s: float | None,
-    index: int | None,
-    stage: str | None,
-    previous: bool,
-) -> None:
+def logs(word: str, name: str | None, tail: int | None, **query: Any) -> None:
     """Print what a task wrote to stdout and stderr: as text on a terminal, and elsewhere byte for byte.
 
     `--since` never loses a newer line, but may add older ones: a second's worth, 2% of the time asked for in a long
     log, or all since the agent stopped if it was down. `--previous` exits 1 if there is no earlier attempt.
     """
     kind, name = options.named_subject(word, name)
-    if stage is not None and kind is not Kind.STREAM:
+    if query["stage"] is not None and kind is not Kind.STREAM:
         raise Invalid("Only a Stream has stages. Leave out --stage.")
     tail = None if tail == -1 else tail  # kubectl's way to ask for everything.
     with connect() as client:
-        chunks = client.logs(
-            kind,
-            name,
-            namespace=namespace,
-            follow=follow,
-            tail=tail,
-            index=index,
-            stage=stage,
-            previous=previous,
-            since_s=since_s,
-        )
-        print_log(chunks)
+        print_log(client.logs(kind, name, tail=tail, **query))
 
 
 def _goals() -> list[str]:
@@ -186,7 +166,7 @@ def wait(word: str, name: str | None, namespace: str, goal: str, timeout_s: floa
     kind, name = options.named_subject(word, name)
     with connect() as client:
         client.wait(kind, name, goal, namespace=namespace, timeout_s=timeout_s)
-    say(f"{reference(kind, name)} is {goal}")
+    echo(f"{reference(kind, name)} is {goal}")
 
 
 @click.command()
@@ -211,7 +191,7 @@ def events(
     It covers every namespace, unless a namespace or a name is given. `BY` is the token that asked for a change.
     """
     kind, name = options.subject(word, name) if word else (None, None)
-    where = options.scope(namespace or DEFAULT_NAMESPACE, all_namespaces or not (namespace or name))
+    where = ALL_NAMESPACES if all_namespaces or not (namespace or name) else namespace or DEFAULT_NAMESPACE
     with connect() as client:
         found = client.events(namespace=where, kind=kind, name=name, limit=limit, watch=watch)
         if output:
@@ -226,16 +206,12 @@ def events(
 def _print_events(batches: Iterable[list[Json]]) -> None:
     table = Table(["TIME", "NAMESPACE", "OBJECT", "REASON", "BY", "MESSAGE"])
     for batch in batches:
-        table.print(
-            [
-                f"{datetime.fromisoformat(event['time']).astimezone():%b %d %H:%M:%S}",
-                event["namespace"],
-                reference(event["kind"], event["name"]),
-                event["reason"],
-                event.get("by"),
-                event["message"],
-            ]
-            for event in batch
-        )
+        table.print(map(_event_row, batch))
     if table.empty:
         note("No events found.")
+
+
+def _event_row(event: Json) -> list[object]:
+    when = f"{datetime.fromisoformat(event['time']).astimezone():%b %d %H:%M:%S}"
+    subject = reference(event["kind"], event["name"])
+    return [when, event["namespace"], subject, event["reason"], event.get("by"), event["message"]]

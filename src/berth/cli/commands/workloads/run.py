@@ -2,8 +2,7 @@
 
 import secrets
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import click
 
 from berth.cli import options
 from berth.cli.interactive.follow import follow_job
+from berth.cli.interactive.terminal import handling
 from berth.cli.render.columns import reference
 from berth.cli.render.output import note, print_error
 from berth.client import Json, connect
@@ -66,7 +66,9 @@ def run(name: str | None, namespace: str, keep: bool, **flags: Any) -> int:
     with connect() as client:
         client.apply([write_document(job)], create_only=True)
     try:
-        with _interruptible():
+        # However the command is asked to end, its job must not go on holding quota.
+        # `timeout` and CI systems send SIGTERM, and a script's `&` starts a command with SIGINT ignored.
+        with handling(signal.default_int_handler, signal.SIGINT, signal.SIGTERM):
             if keep:
                 note(f"{reference(job.kind, job.key.name)} created")
             return follow_job(job.key, flags["count"])
@@ -91,20 +93,6 @@ def _spec(flags: dict[str, Any]) -> Json:
             "resources": {resource: text for resource, text in resources.items() if text is not None},
         },
     }
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """However the command is asked to end, its job must not go on holding quota.
-
-    `timeout` and CI systems send SIGTERM, and a script's `&` starts a command with SIGINT ignored.
-    """
-    before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _delete(key: Key) -> None:

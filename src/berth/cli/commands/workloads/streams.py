@@ -8,7 +8,7 @@ import click
 from berth.cli import options
 from berth.cli.interactive.wait import Waiter
 from berth.cli.render.columns import reference
-from berth.cli.render.output import Table, as_yaml, note, print_data, say
+from berth.cli.render.output import Table, as_yaml, echo, note, print_data
 from berth.client import Json, connect
 from berth.model.errors import BerthError, Invalid, NotFound, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, check_name
@@ -16,8 +16,6 @@ from berth.net.addresses import host_and_port
 
 _EXTRA_MODULES = ("lark", "re2", "zmq")
 _INSTALL = "Run `pip install 'berth-orchestrator[stream]'`"
-
-name_argument = options.name_argument(Kind.STREAM)
 
 
 def stream_key(name: str, namespace: str) -> Key:
@@ -56,8 +54,7 @@ def _read_sizes(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ..
 @click.option("--workers", multiple=True, metavar="STAGE=N", callback=_read_sizes, help="May be repeated.")
 @click.option("--local", is_flag=True, help="Run it in this process, and print its events. Needs no server.")
 @click.option("--dry-run", is_flag=True, help="Print the manifest, and change nothing. Needs no server.")
-@options.no_wait_option
-@options.timeout_option
+@options.wait_options
 def run(
     file: Path,
     name: str | None,
@@ -98,30 +95,28 @@ def _submit(document: Json, *, dry_run: bool, no_wait: bool, timeout_s: float) -
     with connect() as client:
         waiter = Waiter(client, [] if no_wait else [manifest.key])
         (applied,) = client.apply([write_document(manifest)])
-        say(f"{reference(applied['kind'], applied['name'])} {applied['outcome']}")
+        echo(f"{reference(applied['kind'], applied['name'])} {applied['outcome']}")
         return waiter.wait(timeout_s)
 
 
 @stream.command()
-@name_argument
+@options.name_argument(Kind.STREAM)
 @options.stage_option
 @click.option("--index", required=True, type=click.IntRange(min=0), metavar="N", help="The worker's index.")
 @options.namespace_option()
-@options.no_wait_option
-@options.timeout_option
+@options.wait_options
 def resubmit(name: str, stage: str | None, index: int, namespace: str, no_wait: bool, timeout_s: float) -> int:
     """Replace one worker, and wait until its successor runs. It counts as no failure."""
     key = stream_key(name, namespace)
     with connect() as client:
         waiter = Waiter(client, [] if no_wait else [key])
         client.resubmit(key.name, index, stage=stage, namespace=namespace)
-        say(f"{reference(key.kind, key.name)}: worker {f'{stage}/' if stage else ''}{index} resubmitted")
+        echo(f"{reference(key.kind, key.name)}: worker {f'{stage}/' if stage else ''}{index} resubmitted")
         return waiter.wait(timeout_s)
 
 
 @stream.command()
-@name_argument
-@options.namespace_option()
+@options.name_and_namespace(Kind.STREAM)
 @click.option("-w", "--watch", is_flag=True, help="Print them again at each change. JSON is then one object a line.")
 @options.output_option("json")
 def workers(name: str, namespace: str, watch: bool, output: str | None) -> None:
@@ -133,7 +128,7 @@ def workers(name: str, namespace: str, watch: bool, output: str | None) -> None:
                 print_data(discovery, "line" if watch else output)
                 continue
             if turn:
-                say()
+                echo()
             _print_workers(discovery)
         if not watch:
             return

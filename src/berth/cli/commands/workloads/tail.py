@@ -15,7 +15,7 @@ from urllib.parse import urlencode, urlsplit
 import click
 
 from berth.cli import options
-from berth.cli.commands.workloads.streams import name_argument, stream_key
+from berth.cli.commands.workloads.streams import stream_key
 from berth.cli.render.columns import condition
 from berth.cli.render.output import note, printable
 from berth.client import Json, connect
@@ -37,10 +37,6 @@ class Message(NamedTuple):
     data: str
 
 
-def _read_router(ctx: click.Context, param: click.Parameter, value: str | None) -> Address | None:
-    return None if value is None else _address(value)
-
-
 def _address(text: str) -> Address:
     with suppress(ValueError):
         url = urlsplit(text if "://" in text else f"http://{text}")
@@ -50,15 +46,16 @@ def _address(text: str) -> Address:
 
 
 @click.command()
-@name_argument
+@options.name_argument(Kind.STREAM)
 @click.option("-q", "--query", metavar="MQL", help="Such as 'select path where status >= 500'.")
-@click.option("--router", metavar="URL", callback=_read_router, help="Ask this router.  [default: a ready node's]")
+@click.option("--router", metavar="URL", help="Ask this router.  [default: a ready node's]")
 @click.option("--count", type=click.IntRange(min=1), metavar="N", help="End after N events.")
 @options.namespace_option()
-def tail(name: str, query: str | None, router: Address | None, count: int | None, namespace: str) -> None:
+def tail(name: str, query: str | None, router: str | None, count: int | None, namespace: str) -> None:
     """Print a stream's events as they come, one a line, until it ends."""
+    address = None if router is None else _address(router)
     printed = 0
-    for messages in _Subscription(stream_key(name, namespace), query, router):
+    for messages in _Subscription(stream_key(name, namespace), query, address):
         lines = [_one_line(each.data) for each in messages if each.event == "message"]
         if lines := lines[: count and count - printed]:
             click.echo("\n".join(lines))

@@ -9,13 +9,15 @@ from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes.containers import INDEX, Scope
 from berth.formats.foreign.kubernetes.metadata import (
     KUEUE,
+    Identity,
+    Siblings,
     berth_name,
     duration,
+    identify,
     labels_of,
     present,
     reference,
 )
-from berth.formats.foreign.kubernetes.metadata import Identity, Siblings, identify
 from berth.formats.foreign.kubernetes.placement import meets, read_spread
 from berth.formats.foreign.kubernetes.pods import Pod, read_pod
 from berth.kinds.job.validation import MAX_CRON_NAME_CHARS
