@@ -153,10 +153,8 @@ class Waiter:
     def _follow_watches(self, until: float) -> None:
         with suppress(queue.Empty):
             while self._pending and (left_s := until - time.monotonic()) > 0:
-                changed = [
-                    self._changed.get(timeout=left_s),
-                    *(self._changed.get() for _ in range(self._changed.qsize())),
-                ]
+                changed = [self._changed.get(timeout=left_s)]
+                changed += (self._changed.get() for _ in range(self._changed.qsize()))
                 for key in dict.fromkeys(changed):
                     if key in self._pending:
                         self._check(key)

@@ -120,9 +120,8 @@ def _options(spec: Cursor, containers: dict[Cursor, Container], *, sandboxed: bo
         if all(option in each for each in asked) or sandboxed:
             continue
         if not security.is_restriction(option):
-            field.refuse(
-                "in Berth every container of the Pod would get this. Give it to all of them, or split the Pod."
-            )
+            hint = "Give it to all of them, or split the Pod."
+            field.refuse(f"in Berth every container of the Pod would get this. {hint}")
         field.warn("in Berth this holds for every container of the Pod.")
     options |= security.pod_options(spec) | _resolver_options(spec)
     for cursor, container in containers.items():

@@ -7,6 +7,7 @@ import { h } from "./dom.js";
 import { counted } from "./format.js";
 import { apiPath, KINDS } from "./kinds.js";
 import { notify } from "./notices.js";
+import { select } from "./parts/widgets.js";
 import { here, href } from "./place.js";
 
 const WAIT_S = 20;
@@ -104,9 +105,9 @@ function sizeFields({ kind, spec }) {
     h("label.field", label, h("input", { name, type: "number", min, max: MAX_SIZE, required: true, value }));
   if (kind === "Service") return size("Replicas", "replicas", 0, spec.replicas);
   const choose = ({ target }) => (target.form.workers.value = spec.stages[target.selectedIndex].workers);
-  const option = ({ name, workers }) => h("option", { value: name }, `${name} (${counted(workers, "worker")})`);
+  const stages = spec.stages.map(({ name, workers }) => [name, `${name} (${counted(workers, "worker")})`]);
   return [
-    h("label.field", "Stage", h("select", { name: "stage", onchange: choose }, spec.stages.map(option))),
+    h("label.field", "Stage", select({ name: "stage", onchange: choose }, stages)),
     size("Workers", "workers", 1, spec.stages[0].workers),
   ];
 }

@@ -17,21 +17,18 @@ export function get(path, query) {
 }
 
 export async function call(method, path, query, timeoutMs = TIMEOUT_MS) {
-  return JSON.parse(await whole(target(path, query), { method, headers: authorized() }, timeoutMs));
+  return JSON.parse(await whole(target(path, query), { method }, timeoutMs));
 }
 
 /** A reply of one JSON value a line. */
 export async function getLines(path, query) {
-  const text = await whole(target(path, query), { headers: authorized() }, TIMEOUT_MS);
-  return text
-    .split("\n")
-    .filter(Boolean)
-    .map((line) => JSON.parse(line));
+  const lines = (await whole(target(path, query), {}, TIMEOUT_MS)).split("\n");
+  return lines.filter(Boolean).map((line) => JSON.parse(line));
 }
 
 /** A reply's text as it comes. The first piece is empty, and says that the reply has begun. */
 export async function* stream(path, query, signal) {
-  const response = await open(target(path, query), { headers: authorized(), signal });
+  const response = await open(target(path, query), { signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   yield "";
   for (;;) {
@@ -47,10 +44,6 @@ export async function redeem(code) {
   return JSON.parse(await whole("sign-in", { method: "POST", headers }, TIMEOUT_MS)).token;
 }
 
-function authorized() {
-  return { Authorization: `Bearer ${token()}` };
-}
-
 function target(path, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value !== null && value !== undefined && value !== "");
   return `/v1/${path}?${new URLSearchParams(given)}`;
@@ -61,8 +54,10 @@ async function whole(url, options, timeoutMs) {
   return response.text().catch(unreachable);
 }
 
+/** With this tab's token, unless `options` has other headers. */
 async function open(url, options) {
-  const response = await fetch(url, { cache: "no-store", ...options }).catch(unreachable);
+  const headers = { Authorization: `Bearer ${token()}` };
+  const response = await fetch(url, { cache: "no-store", headers, ...options }).catch(unreachable);
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   throw new ApiError(error?.code ?? "Unreachable", error?.message ?? `The server answers with ${response.status}.`);

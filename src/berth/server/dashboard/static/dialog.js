@@ -12,22 +12,14 @@ export function ask({ title, body, confirm, danger = false }) {
       resolve(Object.fromEntries(new FormData(event.target)));
       dialog.close();
     };
-    render(dialog);
-    render(
-      dialog,
-      h(
-        "form",
-        { onsubmit: submit },
-        h("h2", { id: "dialog-title" }, title),
-        body,
-        h(
-          "div.buttons",
-          // It comes first, so that a stray Enter destroys nothing.
-          h("button", { type: "button", onclick: closeDialog }, confirm ? "Cancel" : "Close"),
-          confirm && h("button", { class: danger ? "danger solid" : "solid" }, confirm),
-        ),
-      ),
+    const buttons = h(
+      "div.buttons",
+      // It comes first, so that a stray Enter destroys nothing.
+      h("button", { type: "button", onclick: closeDialog }, confirm ? "Cancel" : "Close"),
+      confirm && h("button", { class: danger ? "danger solid" : "solid" }, confirm),
     );
+    render(dialog);
+    render(dialog, h("form", { onsubmit: submit }, h("h2", { id: "dialog-title" }, title), body, buttons));
     dialog.onclose = () => dialog.open || resolve(null);
     dialog.showModal();
   });

@@ -19,7 +19,7 @@ export function h(selector, ...rest) {
 }
 
 /** With control characters spelt out, as in the terminal, and those that would reorder the text around them. */
-export function printable(text) {
+function printable(text) {
   return String(text).replace(UNPRINTABLE, (character) => {
     const code = character.charCodeAt(0).toString(16);
     return code.length <= 2 ? `\\x${code.padStart(2, "0")}` : `\\u${code.padStart(4, "0")}`;

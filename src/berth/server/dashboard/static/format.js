@@ -1,7 +1,5 @@
 // Numbers, quantities and times as people read them.
 
-import { now } from "./clock.js";
-
 const SPANS = [
   ["d", 86400],
   ["h", 3600],
@@ -12,6 +10,17 @@ const PREFIXES = "kMGTPE";
 
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const SHORT = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+
+let offsetMs = 0;
+
+export function setClock(serverTime) {
+  offsetMs = Date.parse(serverTime) - Date.now();
+}
+
+/** The server's time. Ages are measured against it, so a browser whose clock is wrong still shows them right. */
+export function now() {
+  return Date.now() + offsetMs;
+}
 
 export function count(number) {
   return WHOLE.format(number);
@@ -73,3 +82,10 @@ export function showAmount(resource, number) {
 export function percent(part, whole) {
   return `${(whole > 0 ? 100 * Math.min(Math.max(part / whole, 0), 1) : 0).toFixed(2)}%`;
 }
+
+export function slotName({ stage, index }) {
+  return stage ? `${stage}/${index}` : `${index}`;
+}
+
+/** For sorting, with `rack-2` before `rack-10`. */
+export const naturalOrder = new Intl.Collator("en", { numeric: true }).compare;

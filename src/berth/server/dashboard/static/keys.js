@@ -2,8 +2,7 @@
 
 import { ask } from "./dialog.js";
 import { h } from "./dom.js";
-import { href } from "./place.js";
-import { SECTIONS } from "./sections.js";
+import { href, SECTIONS } from "./place.js";
 
 const ACTS = {
   "/": () => document.querySelector("main input[type=search]")?.focus(),
@@ -29,13 +28,8 @@ export function listenForKeys() {
 }
 
 export function showKeys() {
-  const line = (keys, meaning) => [
-    h(
-      "dt",
-      keys.map((key) => h("kbd", key)),
-    ),
-    h("dd", meaning),
-  ];
+  const kbd = (key) => h("kbd", key);
+  const line = (keys, meaning) => [h("dt", keys.map(kbd)), h("dd", meaning)];
   const lines = [
     line(["j", "k"], "Next and previous item"),
     line(["Enter"], "Open it"),

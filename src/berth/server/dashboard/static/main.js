@@ -1,9 +1,9 @@
 // Starts the page, and holds all that changes: who is signed in, which view is open, and its data.
 
 import { get, redeem } from "./api.js";
-import { setClock } from "./clock.js";
 import { closeDialog } from "./dialog.js";
 import { render } from "./dom.js";
+import { setClock } from "./format.js";
 import { listenForKeys } from "./keys.js";
 import { Poll } from "./live.js";
 import { clearNotices } from "./notices.js";
@@ -108,10 +108,8 @@ function draw() {
     render(root, shell({ session: session.data, view: open.view, poll: open.poll, signOut, redraw }));
   } else {
     const submit = (value) => (signIn(value), arrive());
-    render(
-      root,
-      signInPage({ problem: session ? session.error?.message : refusal, waiting: session !== null, submit }),
-    );
+    const problem = session ? session.error?.message : refusal;
+    render(root, signInPage({ problem, waiting: session !== null, submit }));
   }
 }
 

@@ -4,9 +4,8 @@ import { h } from "./dom.js";
 import { duration } from "./format.js";
 import { showKeys } from "./keys.js";
 import { icon } from "./parts/icons.js";
-import { empty } from "./parts/widgets.js";
-import { href } from "./place.js";
-import { SECTIONS } from "./sections.js";
+import { empty, select } from "./parts/widgets.js";
+import { href, SECTIONS } from "./place.js";
 import { chooseTheme, theme, THEMES } from "./theme.js";
 
 const REFUSALS = { NotFound: "Not found", Forbidden: "Not for this token", Invalid: "Not a valid address" };
@@ -15,17 +14,15 @@ export function shell({ session, view, poll, signOut, redraw }) {
   // A refusal is a fresh answer, and what was shown before it is no longer so.
   const refusal = REFUSALS[poll.error?.code];
   const stale = poll.stale && !refusal;
+  const link = ({ id, path, title }) =>
+    h("a", { href: href(path), "aria-current": view.section === id && "page" }, icon(id), title);
   return h(
     "div.shell",
     h("button.skip", { onclick: () => document.getElementById("main").focus() }, "Skip to the content"),
     h(
       "header.side",
       h("a.brand", { href: href([]) }, h("img", { src: "icon.svg", alt: "" }), "Berth"),
-      h(
-        "nav",
-        { "aria-label": "Sections" },
-        SECTIONS.map((section) => sectionLink(section, view)),
-      ),
+      h("nav", { "aria-label": "Sections" }, SECTIONS.map(link)),
       account(session, signOut, redraw),
     ),
     h(
@@ -41,27 +38,17 @@ export function shell({ session, view, poll, signOut, redraw }) {
   );
 }
 
-function sectionLink({ id, path, title }, view) {
-  return h("a", { href: href(path), "aria-current": view.section === id && "page" }, icon(id), title);
-}
-
 function heading({ title, trail = [] }) {
-  return h(
-    "div.heading",
-    trail.map((crumb) => h("a.crumb", { href: crumb.href }, crumb.title)),
-    h("h1", title),
-  );
+  const crumbs = trail.map((crumb) => h("a.crumb", { href: crumb.href }, crumb.title));
+  return h("div.heading", crumbs, h("h1", title));
 }
 
 function namespaces(session, { scope, rescoped }) {
   if (session.namespace) return h("span.muted", `Namespace ${session.namespace}`);
   const choices = [...new Set(["*", ...session.namespaces, scope])];
   const choose = ({ target }) => (location.hash = rescoped(target.value === "*" ? null : target.value));
-  return h(
-    "select",
-    { "aria-label": "Namespace", value: scope, onchange: choose },
-    choices.map((name) => h("option", { key: name, value: name }, name === "*" ? "All namespaces" : name)),
-  );
+  const choice = (name) => [name, name === "*" ? "All namespaces" : name];
+  return select({ "aria-label": "Namespace", value: scope, onchange: choose }, choices.map(choice));
 }
 
 function freshness(poll, stale) {
@@ -81,18 +68,11 @@ function staleBanner(poll) {
 
 function account(session, signOut, redraw) {
   const choose = ({ target }) => (chooseTheme(target.value), redraw());
+  const role = `${session.role} of ${session.namespace ?? "the cluster"}`;
   return h(
     "div.account",
-    h(
-      "div.who",
-      h("strong", session.name),
-      h("span.muted", `${session.role} of ${session.namespace ?? "the cluster"}`),
-    ),
-    h(
-      "select",
-      { "aria-label": "Theme", value: theme(), onchange: choose },
-      Object.entries(THEMES).map(([value, title]) => h("option", { value }, title)),
-    ),
+    h("div.who", h("strong", session.name), h("span.muted", role)),
+    select({ "aria-label": "Theme", value: theme(), onchange: choose }, Object.entries(THEMES)),
     h("button.plain", { onclick: showKeys }, "Keys", h("kbd", { "aria-hidden": "true" }, "?")),
     h("button.plain", { onclick: signOut }, "Sign out"),
     h("span.version.muted", `Version ${session.version}`),

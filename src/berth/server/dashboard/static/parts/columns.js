@@ -6,11 +6,8 @@ import { ago, objectLink } from "./widgets.js";
 
 const MAX_NODES = 3;
 
-const figure = (header, field) => [
-  header,
-  ({ status }) => (status[field] === null ? null : count(status[field])),
-  "number",
-];
+const countOrNull = (number) => (number === null ? null : count(number));
+const figure = (header, field) => [header, ({ status }) => countOrNull(status[field]), "number"];
 const queue = ["Queue", ({ spec }) => spec.queue, "tight"];
 const placed = ["Nodes", nodes, "tight"];
 

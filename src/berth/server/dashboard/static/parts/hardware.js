@@ -19,17 +19,9 @@ export function resources({ capacity, used }) {
 
 export function cores({ cpus }) {
   const groups = [...Map.groupBy(cpus?.cores ?? [], ({ numa }) => numa)];
-  const group = ([numa, own]) =>
-    h(
-      "div.numa",
-      { key: numa },
-      h("span.muted", groups.length > 1 ? `NUMA ${numa}` : "cores"),
-      h(
-        "span.cores",
-        own.map((each) => core(each, cpus.types[each.pool] ?? "none", holderOf(each))),
-      ),
-    );
-  return groups.map(group);
+  const mark = (each) => core(each, cpus.types[each.pool] ?? "none", holderOf(each));
+  const title = (numa) => h("span.muted", groups.length > 1 ? `NUMA ${numa}` : "cores");
+  return groups.map(([numa, own]) => h("div.numa", { key: numa }, title(numa), h("span.cores", own.map(mark))));
 }
 
 export function coreLegend() {

@@ -1,9 +1,8 @@
 // A pool's workers, each as a lane along which the actors that it has held move off into the past.
 
 import { get, stream } from "../api.js";
-import { now } from "../clock.js";
 import { h } from "../dom.js";
-import { count, duration, percent } from "../format.js";
+import { count, duration, now, percent } from "../format.js";
 import { follow } from "../live.js";
 import { badge, objectLink } from "./widgets.js";
 
@@ -11,7 +10,16 @@ const MIN_WINDOW_MS = 1000;
 const WINDOW_MS = 30_000;
 const MAX_STAYS = 200;
 const MAX_LANES = 100;
-const HUES = 8;
+const COLOURS = [
+  "oklch(0.62 0.13 255)",
+  "oklch(0.62 0.11 185)",
+  "oklch(0.62 0.14 305)",
+  "oklch(0.68 0.13 85)",
+  "oklch(0.62 0.12 220)",
+  "oklch(0.62 0.14 345)",
+  "oklch(0.62 0.13 140)",
+  "oklch(0.62 0.14 280)",
+];
 
 /** Who has been on which worker since this was made. It watches, since most stays are shorter than a poll. */
 export class Stays {
@@ -64,10 +72,8 @@ export class Stays {
 /** The workers in use, lately or now, and free ones up to `atLeast`. */
 export function lanes({ pool, busy }, stays, { atLeast, atMost = MAX_LANES }) {
   const taken = new Map(busy.map((worker) => [worker.metadata.name, worker.status]));
-  const first = Array.from(
-    { length: Math.min(pool.status.workers, MAX_LANES) },
-    (_, index) => `${pool.metadata.name.toLowerCase()}-${index}`,
-  );
+  const workerName = (_, index) => `${pool.metadata.name.toLowerCase()}-${index}`;
+  const first = Array.from({ length: Math.min(pool.status.workers, MAX_LANES) }, workerName);
   const worthy = first.filter((name, index) => index < atLeast || taken.has(name) || stays.of(name).length);
   const shown = [...new Set([...worthy, ...taken.keys()])].slice(0, atMost);
   const hidden = pool.status.workers - shown.length;
@@ -87,36 +93,27 @@ function lane(name, status, stays) {
   const [end, span, held] = [now(), stays.windowMs, stays.of(name)];
   const bar = ({ actor, from, to }) => {
     const start = Math.max(from, end - span);
-    const style = { left: percent(start - end + span, span), width: percent((to ?? end) - start, span) };
-    return h(
-      "span.bar",
-      { key: from, class: `hue-${hue(actor)}`, title: actor, style },
-      h("span", actor.split("/")[1]),
-    );
+    const [left, width] = [percent(start - end + span, span), percent((to ?? end) - start, span)];
+    const style = { left, width, color: colourOf(actor) };
+    return h("span.bar", { key: from, title: actor, style }, h("span", actor.split("/")[1]));
   };
-  const lately = held.length
-    ? `Lately: ${held
-        .slice(-10)
-        .map(({ actor }) => actor)
-        .join(", ")}`
-    : "No actor lately";
-  return h(
-    "div.lane",
-    { key: name },
-    h("span.name", name),
-    h("span.track", { role: "img", "aria-label": lately }, held.map(bar)),
-    status
-      ? h(
-          "span.tenant",
-          objectLink("Actor", ...status.actor.split("/"), { item: true }),
-          badge(status.state),
-          h("span.muted.where", status.node),
-        )
-      : h("span.tenant.muted", "free"),
-  );
+  const actors = held.slice(-10).map(({ actor }) => actor);
+  const lately = held.length ? `Lately: ${actors.join(", ")}` : "No actor lately";
+  return track(name, lately, held.map(bar), status ? tenant(status) : h("span.tenant.muted", "free"));
+}
+
+/** One row of a chart over time. `spoken` says what its bars show. */
+export function track(name, spoken, bars, after) {
+  const drawn = h("span.track", { role: "img", "aria-label": spoken }, bars);
+  return h("div.lane", { key: name }, h("span.name", name), drawn, after);
+}
+
+function tenant({ actor, state, node }) {
+  const link = objectLink("Actor", ...actor.split("/"), { item: true });
+  return h("span.tenant", link, badge(state), h("span.muted", node));
 }
 
 /** An actor keeps its colour as it moves. */
-function hue(actor) {
-  return [...actor].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) % 9973, 0) % HUES;
+function colourOf(actor) {
+  return COLOURS[[...actor].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) % 9973, 0) % COLOURS.length];
 }

@@ -4,7 +4,7 @@ import { stream } from "../api.js";
 import { h } from "../dom.js";
 import { apiPath } from "../kinds.js";
 import { follow } from "../live.js";
-import { card, empty, prose } from "./widgets.js";
+import { card, empty, prose, select } from "./widgets.js";
 
 const TAIL_LINES = 200;
 const MAX_LINES = 1000;
@@ -43,40 +43,25 @@ export class LogPane {
       onscroll: this.#scrolled,
       rendered: this.#keepAtEnd,
     };
+    const row = (line) => h("div.message", { key: line.key }, line.text);
     return card(
       "Logs",
       h("div.buttons", h("span.muted", text), slots.length > 1 && this.#slotPicker(slots, slot), this.#previousBox()),
       problem && h("p.remark", prose(problem)),
-      lines.length
-        ? h(
-            "div.log",
-            props,
-            lines.map((line) => h("div", { key: line.key }, line.text)),
-          )
-        : !problem && empty("It has written nothing"),
+      lines.length ? h("div.log", props, lines.map(row)) : !problem && empty("It has written nothing"),
     );
   }
 
   #slotPicker(slots, chosen) {
-    const props = {
-      "aria-label": "Whose log",
-      value: chosen.id,
-      onchange: ({ target }) => this.#choose({ slot: target.value }),
-    };
-    return h(
-      "select",
-      props,
-      slots.map(({ id }) => h("option", { key: id, value: id }, id)),
-    );
+    const onchange = ({ target }) => this.#choose({ slot: target.value });
+    const choices = slots.map(({ id }) => [id, id]);
+    return select({ "aria-label": "Whose log", value: chosen.id, onchange }, choices);
   }
 
   #previousBox() {
     const onchange = ({ target }) => this.#choose({ previous: target.checked });
-    return h(
-      "label.check",
-      h("input", { type: "checkbox", checked: this.#choice.previous, onchange }),
-      "Previous attempt",
-    );
+    const box = h("input", { type: "checkbox", checked: this.#choice.previous, onchange });
+    return h("label.check", box, "Previous attempt");
   }
 
   #choose(change) {
@@ -119,11 +104,8 @@ export class LogPane {
   }
 
   #append(piece) {
-    const texts = (this.#rest + piece)
-      .replace(COLOUR, "")
-      .split(/\r?\n/)
-      .slice(-MAX_LINES - 1)
-      .map(shortened);
+    const plain = (this.#rest + piece).replace(COLOUR, "").split(/\r?\n/);
+    const texts = plain.slice(-MAX_LINES - 1).map(shortened);
     this.#rest = texts.pop();
     this.#lines = [...this.#lines, ...texts.map((text) => ({ key: this.#serial++, text }))].slice(-MAX_LINES);
   }

@@ -1,7 +1,8 @@
 // A queue's use of one resource: what is its own, and what it borrows beyond that.
 
 import { h } from "../dom.js";
-import { amount, percent, showAmount } from "../format.js";
+import { amount, showAmount } from "../format.js";
+import { meter } from "./widgets.js";
 
 export function quotas(usage) {
   return usage.length ? h("div.quotas", usage.map(quota)) : null;
@@ -13,20 +14,13 @@ export function quotaLegend() {
 }
 
 function quota({ flavor, resource, ...quantities }) {
-  const [nominal, used, borrowed] = [quantities.nominal, quantities.used, quantities.borrowed].map((each) =>
-    amount(each),
-  );
-  const [scale, show] = [Math.max(nominal, used), (number) => showAmount(resource, number)];
+  const [nominal, used, borrowed] = ["nominal", "used", "borrowed"].map((name) => amount(quantities[name]));
+  const show = (number) => showAmount(resource, number);
   return h(
     "div",
     { key: `${flavor}/${resource}` },
     h("span.muted", flavor ? `${flavor} ${resource}` : resource),
-    h(
-      "span.meter",
-      { "aria-hidden": "true" },
-      h("span.fill", { style: { width: percent(used - borrowed, scale) } }),
-      h("span.borrowed", { style: { width: percent(borrowed, scale) } }),
-    ),
+    meter(used, Math.max(nominal, used), borrowed),
     h("span", `${show(used)} of ${show(nominal)}`, borrowed > 0 && h("span.waiting", `, ${show(borrowed)} borrowed`)),
   );
 }

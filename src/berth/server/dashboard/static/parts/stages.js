@@ -37,13 +37,11 @@ export function pipeline({ metadata, status }, rates) {
 
 function stageBox(stage, readings) {
   const { counters } = stage;
-  const workers = badge(
-    `${stage.running}/${stage.workers} workers`,
-    stage.running === stage.workers ? "good" : "waiting",
-  );
+  const tone = stage.running === stage.workers ? "good" : "waiting";
+  const metrics = Object.entries(stage.metrics).map(([name, value]) => [name, brief(value)]);
   return h(
     "div.stage",
-    h("header", h("h3", stage.name), workers),
+    h("header", h("h3", stage.name), badge(`${stage.running}/${stage.workers} workers`, tone)),
     h("div.rate", h("strong", rate(stage.rate) ?? dash()), sparkline(readings)),
     drops(stage),
     facts([
@@ -53,8 +51,7 @@ function stageBox(stage, readings) {
       ["CPU", stage.cpu !== null && brief(stage.cpu)],
       ["Memory", stage.memoryBytes !== null && bytes(stage.memoryBytes)],
     ]),
-    Object.keys(stage.metrics).length > 0 &&
-      facts(Object.entries(stage.metrics).map(([name, value]) => [name, brief(value)])),
+    metrics.length > 0 && facts(metrics),
     stage.lastError && h("p.message.error", stage.lastError),
   );
 }

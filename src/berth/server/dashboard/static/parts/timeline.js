@@ -1,24 +1,18 @@
 // A workload's attempts, past and live: along one line of time for each slot, and as a table.
 
-import { now } from "../clock.js";
 import { h } from "../dom.js";
-import { count, duration, percent, timeOfDay } from "../format.js";
+import { count, duration, naturalOrder, now, percent, slotName, timeOfDay } from "../format.js";
+import { track } from "./lanes.js";
 import { ago, badge, card, empty, objectLink, table, toneOf } from "./widgets.js";
 
 const MAX_SLOTS = 30;
 const MAX_ROWS = 30;
 
 /** An ending that is not here is a fault. */
-const ENDING_TONES = {
-  Completed: "done",
-  Suspended: "resting",
-  Stopped: "resting",
-  Drained: "resting",
-  NodeLeft: "resting",
-  Resubmitted: "resting",
-  Unwatched: "resting",
-  Preempted: "waiting",
-  Requeued: "waiting",
+const ENDINGS_BY_TONE = {
+  done: ["Completed"],
+  resting: ["Suspended", "Stopped", "Drained", "NodeLeft", "Resubmitted", "Unwatched"],
+  waiting: ["Preempted", "Requeued"],
 };
 
 const COLUMNS = [
@@ -37,12 +31,8 @@ export function attemptsCard(history, instances) {
   if (!attempts.length) return card("Attempts", null, empty("It has not run yet"));
   const latest = attempts.toSorted((one, other) => other.to - one.to || one.from - other.from).slice(0, MAX_ROWS);
   const note = latest.length < attempts.length && `The latest ${MAX_ROWS} of ${count(attempts.length)}`;
-  return card(
-    "Attempts",
-    h("span.muted", note),
-    chart(attempts),
-    table(COLUMNS, latest, ({ attempt }) => attempt),
-  );
+  const rows = table(COLUMNS, latest, ({ attempt }) => attempt);
+  return card("Attempts", h("span.muted", note), chart(attempts), rows);
 }
 
 function merged(history, instances) {
@@ -52,7 +42,7 @@ function merged(history, instances) {
     from: Date.parse(each.beganAt),
     to: Date.parse(each.endedAt),
     outcome: each.reason,
-    tone: ENDING_TONES[each.reason] ?? "bad",
+    tone: toneOf(each.reason, ENDINGS_BY_TONE, "bad"),
   }));
   const live = instances.map((each) => ({
     ...each,
@@ -64,7 +54,7 @@ function merged(history, instances) {
   }));
   // A lost attempt may be among both, and its live side is the newer.
   const byId = new Map([...past, ...live].map((each) => [each.attempt, each]));
-  return [...byId.values()].map((each) => ({ ...each, slot: `${each.stage ? `${each.stage}/` : ""}${each.index}` }));
+  return [...byId.values()].map((each) => ({ ...each, slot: slotName(each) }));
 }
 
 function chart(attempts) {
@@ -75,17 +65,8 @@ function chart(attempts) {
     const title = `${outcome} on ${node}, ${length(to - from)}`;
     return h("span.bar", { key: attempt, class: tone, style, title }, h("span", `${outcome} on ${node}`));
   };
-  const lane = ([slot, own]) => {
-    const said = own.map(({ outcome }) => outcome).join(", ");
-    return h(
-      "div.lane",
-      { key: slot },
-      h("span.name", slot),
-      h("span.track", { role: "img", "aria-label": said }, own.map(bar)),
-    );
-  };
-  const slots = [...Map.groupBy(attempts, ({ slot }) => slot)];
-  slots.sort(([one], [other]) => one.localeCompare(other, "en", { numeric: true }));
+  const lane = ([slot, own]) => track(slot, own.map(({ outcome }) => outcome).join(", "), own.map(bar));
+  const slots = [...Map.groupBy(attempts, ({ slot }) => slot)].sort(([one], [other]) => naturalOrder(one, other));
   const tick = (time) => h("span", now() - time < 1000 ? "now" : timeOfDay(time));
   const more = slots.length > MAX_SLOTS && `${count(slots.length - MAX_SLOTS)} more`;
   return h(

@@ -2,28 +2,21 @@
 
 import { h } from "../dom.js";
 import { age, percent } from "../format.js";
-import { objectHref } from "../place.js";
+import { amended, objectHref } from "../place.js";
 import { icon } from "./icons.js";
 
-const TONES = {
-  Running: "good",
-  Ready: "good",
-  Succeeded: "done",
-  Starting: "busy",
-  Stopping: "busy",
-  Resuming: "busy",
-  Suspending: "busy",
-  Pending: "waiting",
-  Failed: "bad",
-  Crashed: "bad",
-  Unresponsive: "bad",
-  Unknown: "unknown",
-  Frozen: "frozen",
-  Suspended: "resting",
+const STATES_BY_TONE = {
+  good: ["Running", "Ready"],
+  done: ["Succeeded"],
+  busy: ["Starting", "Stopping", "Resuming", "Suspending"],
+  waiting: ["Pending"],
+  bad: ["Failed", "Crashed", "Unresponsive"],
+  frozen: ["Frozen"],
+  resting: ["Suspended"],
 };
 
-export function toneOf(state) {
-  return TONES[state] ?? "unknown";
+export function toneOf(word, wordsByTone = STATES_BY_TONE, otherwise = "unknown") {
+  return Object.keys(wordsByTone).find((tone) => wordsByTone[tone].includes(word)) ?? otherwise;
 }
 
 export function badge(text, tone = toneOf(text)) {
@@ -43,6 +36,11 @@ export function objectLink(kind, namespace, name, { item = false } = {}) {
 
 export function itemLink({ kind, metadata }) {
   return objectLink(kind, metadata.namespace, metadata.name, { item: true });
+}
+
+/** An item's link, after its kind. */
+export function kindAndLink({ kind, namespace, name }) {
+  return [h("span.muted", `${kind} `), objectLink(kind, namespace, name, { item: true })];
 }
 
 export function identity({ metadata }) {
@@ -69,23 +67,9 @@ export function empty(title, hint) {
 /** Each column is `[header, cell, classes]`. */
 export function table(columns, rows, keyOf) {
   const cells = (row) => columns.map(([, cell, classes]) => h("td", { class: classes }, cell(row) ?? dash()));
-  return h(
-    "div.scroller",
-    h(
-      "table",
-      h(
-        "thead",
-        h(
-          "tr",
-          columns.map(([header, , classes]) => h("th", { scope: "col", class: classes }, header)),
-        ),
-      ),
-      h(
-        "tbody",
-        rows.map((row) => h("tr", { key: keyOf(row) }, cells(row))),
-      ),
-    ),
-  );
+  const headers = columns.map(([header, , classes]) => h("th", { scope: "col", class: classes }, header));
+  const body = rows.map((row) => h("tr", { key: keyOf(row) }, cells(row)));
+  return h("div.scroller", h("table", h("thead", h("tr", headers)), h("tbody", body)));
 }
 
 export function dash() {
@@ -95,10 +79,8 @@ export function dash() {
 /** Pairs of a name and a value. Those with no value are left out. */
 export function facts(pairs) {
   const known = pairs.filter(([, value]) => value || value === 0);
-  return h(
-    "dl.facts",
-    known.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))),
-  );
+  const fact = ([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value));
+  return h("dl.facts", known.map(fact));
 }
 
 export function labels(pairs) {
@@ -108,11 +90,26 @@ export function labels(pairs) {
 }
 
 /** The figures that it stands for must be in text beside it. */
-export function meter(used, total) {
-  return h("span.meter", { "aria-hidden": "true" }, h("span.fill", { style: { width: percent(used, total) } }));
+export function meter(used, total, borrowed = 0) {
+  const part = (name, amount) => h("span", { class: name, style: { width: percent(amount, total) } });
+  return h("span.meter", { "aria-hidden": "true" }, part("fill", used - borrowed), part("borrowed", borrowed));
 }
 
+/** Each choice is `[value, text]`. */
+export function select(props, choices) {
+  const option = ([value, text]) => h("option", { key: value, value }, text);
+  return h("select", props, choices.map(option));
+}
+
+export function pager(after, next) {
+  if (!after && !next) return null;
+  const link = (start, text) => h("a.button", { href: amended({ after: start }) }, text);
+  const links = [after && link(null, "First page"), next && link(next, "Next page")];
+  return h("nav.buttons", { "aria-label": "Pages" }, links);
+}
+
+/** Each choice is `[title, href, isCurrent]`. */
 export function tabs(label, choices) {
-  const tab = ({ title, href, current }) => h("a", { href, "aria-current": current && "true" }, title);
+  const tab = ([title, href, current]) => h("a", { href, "aria-current": current && "true" }, title);
   return h("nav.tabs", { "aria-label": label }, choices.map(tab));
 }

@@ -6,7 +6,7 @@ import { h } from "../dom.js";
 import { KINDS } from "../kinds.js";
 import { columnsOf } from "../parts/columns.js";
 import { pipeline, Rates } from "../parts/stages.js";
-import { ago, condition, empty, identity, itemLink, table, tabs } from "../parts/widgets.js";
+import { ago, condition, empty, identity, itemLink, pager, table, tabs } from "../parts/widgets.js";
 import { amended, href } from "../place.js";
 
 const TYPING_PAUSE_MS = 150;
@@ -43,16 +43,8 @@ export function listView(kind, context) {
 
   function controls() {
     const field = { type: "search", "aria-label": `Search ${title.toLowerCase()}`, placeholder: "Name begins with…" };
-    const sibling = (other) => ({
-      title: KINDS[other].title,
-      href: href([KINDS[other].plural]),
-      current: other === kind,
-    });
-    const filter = ([value, name]) => ({
-      title: name,
-      href: amended({ only: value, after: null }),
-      current: value === only,
-    });
+    const sibling = (other) => [KINDS[other].title, href([KINDS[other].plural]), other === kind];
+    const filter = ([value, name]) => [name, amended({ only: value, after: null }), value === only];
     return h(
       "div.controls",
       { key: kind },
@@ -66,17 +58,15 @@ export function listView(kind, context) {
     const narrowed = prefix || only || after;
     const hint = HINTS[kind] ?? "Apply a manifest with `berth apply -f FILE`.";
     const none = narrowed ? empty("Nothing matches") : empty(`No ${title.toLowerCase()} yet`, hint);
-    const found =
-      kind === "Stream"
-        ? page.items.map((match) => streamCard(match, rates, context))
-        : rows(kind, page.items, context);
+    const streamCards = () => page.items.map((match) => streamCard(match, rates, context));
+    const found = kind === "Stream" ? streamCards() : h("div.card", matchTable(kind, page.items, context));
     return [page.items.length ? found : h("div.card", none), pager(after, page.continue)];
   }
 
   return { title, section, scope: namespaced && context.scope, load, controls, render };
 }
 
-function rows(kind, matches, context) {
+function matchTable(kind, matches, context) {
   const ofObject = [
     ["Name", itemLink, "tight"],
     ["State", ({ status }) => condition(status), "tight"],
@@ -86,39 +76,19 @@ function rows(kind, matches, context) {
     ["Age", ({ metadata }) => ago(metadata.createdAt), "number"],
   ];
   const columns = ofObject.map(([header, cell, classes]) => [header, ({ object }) => cell(object), classes]);
-  if (matches.some(({ actions }) => actions.length)) {
-    columns.push([
-      "Actions",
-      ({ object, actions }) => h("div.buttons", actionButtons(object, actions, context)),
-      "actions",
-    ]);
-  }
-  return h(
-    "div.card",
-    table(columns, matches, ({ object }) => identity(object)),
-  );
+  const buttons = ({ object, actions }) => h("div.buttons", actionButtons(object, actions, context));
+  if (matches.some(({ actions }) => actions.length)) columns.push(["Actions", buttons, "actions"]);
+  return table(columns, matches, ({ object }) => identity(object));
 }
 
 function streamCard({ object, actions }, rates, context) {
   const { message } = object.status;
+  const buttons = h("div.buttons.apart", actionButtons(object, actions, context));
   return h(
     "section.card",
     { key: identity(object), "aria-label": object.metadata.name },
-    h(
-      "header",
-      h("h2", itemLink(object)),
-      condition(object.status),
-      h("div.buttons.apart", actionButtons(object, actions, context)),
-    ),
+    h("header", h("h2", itemLink(object)), condition(object.status), buttons),
     message && h("p.remark.message", message),
     pipeline(object, rates),
-  );
-}
-
-function pager(after, next) {
-  const link = (start, text) => h("a.button", { href: amended({ after: start }) }, text);
-  return (
-    (after || next) &&
-    h("nav.buttons", { "aria-label": "Pages" }, after && link(null, "First page"), next && link(next, "Next page"))
   );
 }

@@ -2,9 +2,9 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { counted } from "../format.js";
+import { counted, naturalOrder } from "../format.js";
 import { coreLegend, cores, resources } from "../parts/hardware.js";
-import { ago, condition, empty, itemLink, tabs } from "../parts/widgets.js";
+import { ago, condition, empty, itemLink, pager, tabs } from "../parts/widgets.js";
 import { amended } from "../place.js";
 
 const NODES_PER_PAGE = 200;
@@ -21,12 +21,7 @@ export function nodesView({ query }) {
       const named = (name) => topologies.find(({ metadata }) => metadata.name === name);
       const topology = named(query.topology) ?? named("default") ?? topologies[0];
       const isUsed = (level) => level !== HOSTNAME && page.items.some((node) => valueAt(node, level) !== null);
-      const choice = (each) => ({
-        title: each.metadata.name,
-        href: amended({ topology: each.metadata.name }),
-        current: each === topology,
-      });
-      const link = (after, text) => h("a.button", { href: amended({ after }) }, text);
+      const choice = ({ metadata: { name } }) => [name, amended({ topology: name }), name === topology.metadata.name];
       return [
         h(
           "div.controls",
@@ -36,12 +31,7 @@ export function nodesView({ query }) {
         page.items.length
           ? domains(page.items, (topology?.spec.levels ?? USUAL_LEVELS).filter(isUsed))
           : h("div.card", empty("No nodes yet", "Join one with `berth agent --name NAME`.")),
-        h(
-          "nav.buttons",
-          { "aria-label": "Pages" },
-          query.after && link(null, "First page"),
-          page.continue && link(page.continue, "Next page"),
-        ),
+        pager(query.after, page.continue),
       ];
     },
   };
@@ -52,46 +42,30 @@ function valueAt({ metadata: { labels } }, level) {
 }
 
 function domains(nodes, [level, ...narrower]) {
-  if (!level)
-    return h(
-      "div.nodes",
-      nodes.map(nodeCard),
-    );
+  if (!level) return h("div.nodes", nodes.map(nodeCard));
   const groups = [...Map.groupBy(nodes, (node) => valueAt(node, level))];
-  groups.sort(
-    ([one], [other]) => (one === null) - (other === null) || one.localeCompare(other, "en", { numeric: true }),
-  );
+  groups.sort(([one], [other]) => (one === null) - (other === null) || naturalOrder(one, other));
   const word = level.split("/").at(-1);
-  const domain = ([value, members]) =>
-    h(
+  const domain = ([value, members]) => {
+    const title = value ?? "not set";
+    const size = h("span.muted.apart", counted(members.length, "node"));
+    return h(
       "section.domain",
-      {
-        key: JSON.stringify(value),
-        "aria-label": `${word} ${value ?? "not set"}`,
-        style: { "--nodes": members.length },
-      },
-      h(
-        "header",
-        h("span.muted", word),
-        h("h2", value ?? "not set"),
-        h("span.muted.apart", counted(members.length, "node")),
-      ),
+      { key: JSON.stringify(value), "aria-label": `${word} ${title}`, style: { "--nodes": members.length } },
+      h("header", h("span.muted", word), h("h2", title), size),
       domains(members, narrower),
     );
+  };
   return h("div.domains", groups.map(domain));
 }
 
 function nodeCard(node) {
   const { status } = node;
+  const seen = h("span.muted.apart", "seen ", ago(status.observedAt), " ago");
   return h(
     "article.card.node",
     { key: node.metadata.name, "aria-label": node.metadata.name },
-    h(
-      "header",
-      h("h3", itemLink(node)),
-      condition(status),
-      h("span.muted.apart", "seen ", ago(status.observedAt), " ago"),
-    ),
+    h("header", h("h3", itemLink(node)), condition(status), seen),
     status.message && h("p.message.clamped", status.message),
     resources(status),
     cores(status),

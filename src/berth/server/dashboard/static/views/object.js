@@ -3,7 +3,7 @@
 import { actionButtons } from "../actions.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { count } from "../format.js";
+import { count, slotName } from "../format.js";
 import { apiPath, KINDS } from "../kinds.js";
 import { columnsOf } from "../parts/columns.js";
 import { eventTable } from "../parts/events.js";
@@ -12,16 +12,12 @@ import { LogPane } from "../parts/logs.js";
 import { quotaLegend, quotas } from "../parts/quota.js";
 import { pipeline, Rates } from "../parts/stages.js";
 import { attemptsCard } from "../parts/timeline.js";
-import { ago, badge, card, condition, empty, facts, labels, objectLink, prose, table } from "../parts/widgets.js";
+import { ago, badge, card, condition, empty, facts, kindAndLink, labels, prose, table } from "../parts/widgets.js";
 import { href } from "../place.js";
 
 const TASK_COLUMNS = [
-  [
-    "Workload",
-    (task) => [h("span.muted", `${task.kind} `), objectLink(task.kind, task.namespace, task.name, { item: true })],
-    "tight",
-  ],
-  ["Slot", (task) => `${task.stage ? `${task.stage}/` : ""}${task.index}`, "tight"],
+  ["Workload", kindAndLink, "tight"],
+  ["Slot", slotName, "tight"],
   ["State", (task) => badge(task.state), "tight"],
   ["Claims", (task) => labels(task.claims), "wide"],
   ["Age", (task) => ago(task.since), "number"],
@@ -34,12 +30,8 @@ export function objectView(kind, namespace, name, context) {
 
   async function load() {
     const tasks = kind === "Node" && part("tasks", { namespace: context.session.namespace ?? "*" });
-    const [description, why, allowed, held] = await Promise.all([
-      part("describe"),
-      part("why"),
-      part("actions"),
-      tasks,
-    ]);
+    const parts = [part("describe"), part("why"), part("actions"), tasks];
+    const [description, why, allowed, held] = await Promise.all(parts);
     if (kind === "Stream") rates.note([description.object]);
     return { ...description, why, allowed: allowed.items, held };
   }

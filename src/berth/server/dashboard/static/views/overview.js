@@ -26,6 +26,9 @@ const SEVERITIES = {
 
 export function overviewView({ scope, session }) {
   const stays = session.namespace ? null : new Stays();
+  const tiles = ({ tallies }) => TILES.map((kind) => tile(tallies.find((tally) => tally.kind === kind)));
+  const isActive = ({ pool: { metadata, status } }) =>
+    status.busy || status.waiting || stays?.of(`${metadata.name.toLowerCase()}-0`).length;
   return {
     title: "Overview",
     section: "overview",
@@ -38,19 +41,10 @@ export function overviewView({ scope, session }) {
         getLines("events", { namespace: scope, limit: EVENTS }),
       ]),
     render: ([overview, { pools }, events]) => [
-      h(
-        "div.tiles",
-        TILES.map((kind) => tile(overview.tallies.find((tally) => tally.kind === kind))),
-      ),
-      h(
-        "div.pair",
-        Object.keys(SEVERITIES).map((severity) => concerns(severity, overview)),
-      ),
+      h("div.tiles", tiles(overview)),
+      h("div.pair", concerns("failing", overview), concerns("waiting", overview)),
       pools
-        .filter(
-          ({ pool }) =>
-            pool.status.busy || pool.status.waiting || stays?.of(`${pool.metadata.name.toLowerCase()}-0`).length,
-        )
+        .filter(isActive)
         .slice(0, POOLS)
         .map((use) => poolCard(use, stays, { atLeast: 1, atMost: LANES })),
       card(
@@ -85,36 +79,19 @@ function concerns(severity, overview) {
     const rest = groups.reduce((left, group) => left - (group.kind === kind ? group.count : 0), all);
     return rest > 0 && h("li", { key: kind }, listLink(kind, only, `${count(rest)} more in ${KINDS[kind].title}`));
   });
-  return card(
-    title,
-    total > 0 && badge(count(total), tone),
-    total
-      ? h(
-          "ul.concerns",
-          groups.map((group) => concern(group, only)),
-          unnamed,
-        )
-      : empty(none),
-  );
+  const named = groups.map((group) => concern(group, only));
+  return card(title, total > 0 && badge(count(total), tone), total ? h("ul.concerns", named, unnamed) : empty(none));
 }
 
 function concern(group, only) {
   const { kind, namespace, names, message } = group;
   const named = names.map((name, index) => [index > 0 && ", ", objectLink(kind, namespace, name, { item: true })]);
   const others = group.count - names.length;
+  const more = others > 0 && [" and ", listLink(kind, only, `${count(others)} more`)];
   return h(
     "li",
     { key: `${kind}/${namespace}/${names[0]}` },
-    h(
-      "div.subject",
-      h(
-        "span",
-        h("span.muted", `${kind} `),
-        named,
-        others > 0 && [" and ", listLink(kind, only, `${count(others)} more`)],
-      ),
-      condition(group),
-    ),
+    h("div.subject", h("span", h("span.muted", `${kind} `), named, more), condition(group)),
     h("p.message.clamped", message ?? "This is taking longer than is usual."),
   );
 }

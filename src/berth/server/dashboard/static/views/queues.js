@@ -7,21 +7,16 @@ import { quotaLegend, quotas } from "../parts/quota.js";
 import { badge, card, empty, itemLink, table } from "../parts/widgets.js";
 
 const MAX_QUEUES = 1000;
+const NO_QUOTA = "It exists by being named, and has none of its own.";
+const HINT = "Without one, work has no quota. Apply a Queue with `berth apply -f FILE`.";
+
+const waiting = (number) => (number ? badge(count(number), "waiting") : 0);
 
 const COLUMNS = [
   ["Queue", label, "tight"],
-  [
-    "Quota",
-    ({ queue }) =>
-      queue ? quotas(queue.status.usage) : h("span.muted", "It exists by being named, and has none of its own."),
-    "wide",
-  ],
+  ["Quota", ({ queue }) => (queue ? quotas(queue.status.usage) : h("span.muted", NO_QUOTA)), "wide"],
   ["Running", ({ queue }) => queue && count(queue.status.running), "number"],
-  [
-    "Waiting",
-    ({ queue }) => queue && (queue.status.waiting ? badge(count(queue.status.waiting), "waiting") : 0),
-    "number",
-  ],
+  ["Waiting", ({ queue }) => queue && waiting(queue.status.waiting), "number"],
   ["Weight", ({ queue }) => queue?.spec.weight, "number"],
 ];
 
@@ -30,20 +25,12 @@ export function queuesView() {
     title: "Queues",
     section: "queues",
     load: () => get("queues", { limit: MAX_QUEUES }),
-    render: (page) =>
-      page.items.length
-        ? [
-            card(
-              "Queue tree",
-              quotaLegend(),
-              table(COLUMNS, inTreeOrder(page.items), ({ name }) => name),
-            ),
-            page.continue && h("p.muted", `These are the first ${count(MAX_QUEUES)} queues.`),
-          ]
-        : h(
-            "div.card",
-            empty("No queues yet", "Without one, work has no quota. Apply a Queue with `berth apply -f FILE`."),
-          ),
+    render(page) {
+      if (!page.items.length) return h("div.card", empty("No queues yet", HINT));
+      const tree = table(COLUMNS, inTreeOrder(page.items), ({ name }) => name);
+      const note = page.continue && h("p.muted", `These are the first ${count(MAX_QUEUES)} queues.`);
+      return [card("Queue tree", quotaLegend(), tree), note];
+    },
   };
 }
 
