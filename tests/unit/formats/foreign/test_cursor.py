@@ -68,4 +68,4 @@ def test_a_refusal_has_the_line_and_the_path(cursor, read, words):
 def test_an_image_is_swapped_by_its_whole_name_or_without_its_tag():
     context = ReadContext(images={"host:5000/app": "a", "host:5000/app:2": "b"})
     images = ["host:5000/app:1", "host:5000/app:2", "host:5000/app:2@sha256:0", "host:5000/apple"]
-    assert list(map(context.swap, images)) == ["a", "b", "b", "host:5000/apple"]
+    assert list(map(context.override_image, images)) == ["a", "b", "b", "host:5000/apple"]
