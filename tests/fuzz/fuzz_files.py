@@ -43,7 +43,7 @@ def check(data):
     except Invalid:
         return
     text = json.dumps(converted).encode()
-    if not any(source.unfinished for source in bundle.sources):
+    if not any(source.incomplete for source in bundle.sources):
         assert read_data("converted", text, ReadContext()).manifests() == bundle.manifests()
 
 

@@ -3,7 +3,7 @@
 import json
 
 from berth.formats.foreign import read_files
-from berth.formats.foreign.context import Context
+from berth.formats.foreign.context import ReadContext
 from berth.formats.foreign.converting import convert
 from tests.e2e.harness.streams import Stream
 from tests.e2e.harness.waiting import eventually
@@ -16,7 +16,7 @@ SINE = f"python3 -S {EXAMPLE / 'sine.py'}"
 
 def impatient(name, command=SINE, **recovery):
     """The example's conversion, with timeouts that a test can outlast."""
-    [document] = convert(read_files([CLUSTER], Context(commands=(command,))), None)
+    [document] = convert(read_files([CLUSTER], ReadContext(commands=(command,))), None)
     document["metadata"]["name"] = name
     document["spec"]["recovery"] = recovery
     return document
