@@ -7,26 +7,8 @@ commit, it lets go of those that are `dormant`.
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, assert_never
 
+from berth.core import events
 from berth.core.admission import apply
-from berth.core.events import (
-    ApplyAsked,
-    Asked,
-    CacheReported,
-    ClockSet,
-    Command,
-    ConfirmAsked,
-    CordonAsked,
-    DeleteAsked,
-    DrainAsked,
-    FrameArrived,
-    Input,
-    LinkClosed,
-    ObjectsDue,
-    ServerResumed,
-    SnapshotCopied,
-    StoreDiscarded,
-    TimePassed,
-)
 from berth.core.nodes import links, maintenance, restoring
 from berth.core.policy.base import Policy, policy_for
 from berth.core.reconcile import reconcile, replan
@@ -69,7 +51,7 @@ class Engine:
     def unsettled(self) -> bool:
         return bool(self.cluster.dirty.workloads) or self.cluster.dirty.schedule
 
-    def step(self, event: Input, now: float, *, lazily: bool = False) -> Outcome:
+    def step(self, event: events.Input, now: float, *, lazily: bool = False) -> Outcome:
         """A `BerthError` is a refusal: nothing has changed.
 
         A lazy step leaves scheduling, and planning after reports, for a step that is not. A busy server thus does
@@ -82,7 +64,7 @@ class Engine:
             cluster.dirty.workloads, cluster.dirty.schedule = {}, False
         elif not lazily:
             reconcile(cluster)
-        elif not (isinstance(event, FrameArrived) and isinstance(event.frame.message, Reports | Heartbeat)):
+        elif not (isinstance(event, events.FrameArrived) and isinstance(event.frame.message, Reports | Heartbeat)):
             replan(cluster)
         for key in cluster.outcome.changed:
             # Its last attempt may have ended without touching its row, which must still be marked dormant.
@@ -95,50 +77,50 @@ class Engine:
         outcome, cluster.outcome = cluster.outcome, Outcome()
         return outcome
 
-    def _handle(self, event: Input) -> None:
+    def _handle(self, event: events.Input) -> None:
         cluster = self.cluster
         match event:
-            case ConfirmAsked():
+            case events.ConfirmAsked():
                 was_on_hold = cluster.on_hold
                 restoring.confirm(cluster, event.strays, event.by)
                 if was_on_hold:
                     self._start_periods_afresh()
-            case Asked() | ObjectsDue() if cluster.on_hold:
-                raise (Conflict if isinstance(event, Asked) else Unavailable)(restoring.notice(cluster))
-            case FrameArrived():
+            case events.Asked() | events.ObjectsDue() if cluster.on_hold:
+                raise (Conflict if isinstance(event, events.Asked) else Unavailable)(restoring.notice(cluster))
+            case events.FrameArrived():
                 links.receive(cluster, event.connection, event.frame)
-            case LinkClosed():
+            case events.LinkClosed():
                 cluster.nodes.waiting.pop(event.connection, None)
                 if node := cluster.nodes.connections.get(event.connection):
                     links.disconnect(cluster, node)
-            case ApplyAsked():
+            case events.ApplyAsked():
                 apply.apply(cluster, event.manifests, event.by)
-            case DeleteAsked() if event.key.kind is Kind.NODE:
+            case events.DeleteAsked() if event.key.kind is Kind.NODE:
                 maintenance.remove(cluster, event.key, event.force, event.by)
-            case DeleteAsked():
+            case events.DeleteAsked():
                 apply.delete(cluster, event.key, event.by)
-            case Command():
+            case events.Command():
                 event.execute(cluster)
-            case ObjectsDue():
+            case events.ObjectsDue():
                 for key in event.keys:
                     cluster.mark_dirty(key)
-            case CordonAsked():
+            case events.CordonAsked():
                 maintenance.cordon(cluster, event.node, event.cordoned, event.by)
-            case DrainAsked():
+            case events.DrainAsked():
                 maintenance.drain(cluster, event.node, event.by)
-            case SnapshotCopied():
+            case events.SnapshotCopied():
                 replication.copied(cluster, event.snapshot)
-            case CacheReported():
+            case events.CacheReported():
                 replication.note_cache(cluster.nodes[event.node], event.report)
-            case StoreDiscarded():
+            case events.StoreDiscarded():
                 for tombstone in filter(None, (cluster.files.tombstones.pop(each, None) for each in event.artifacts)):
                     cluster.erase(tombstone)
-            case TimePassed():
+            case events.TimePassed():
                 self._fire_timers()
-            case ClockSet():
+            case events.ClockSet():
                 cluster.clock_offset_s = event.offset_s
                 cluster.dirty.workloads |= dict.fromkeys(cluster.objects)
-            case ServerResumed():
+            case events.ServerResumed():
                 self._start_periods_afresh()
             case _:
                 assert_never(event)
@@ -176,18 +158,18 @@ class Engine:
         return self.cluster.timers.earliest()
 
     @staticmethod
-    def needs(event: Input) -> list[Key]:
+    def needs(event: events.Input) -> list[Key]:
         """The objects that must be in memory for this event, if they exist."""
         match event:
-            case ApplyAsked():
+            case events.ApplyAsked():
                 return [key for manifest in event.manifests for key in apply.concerned(manifest)]
-            case DeleteAsked() if not event.key.kind.derived:
+            case events.DeleteAsked() if not event.key.kind.derived:
                 return [event.key]
-            case Command():
+            case events.Command():
                 return event.needs
-            case ObjectsDue():
+            case events.ObjectsDue():
                 return event.keys
-            case FrameArrived(frame=NodeFrame(message=Wake() as wake)):
+            case events.FrameArrived(frame=NodeFrame(message=Wake() as wake)):
                 return [key for key in routing.keys_of(wake.host) if key.kind.dormant]
             case _:
                 return []

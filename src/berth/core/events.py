@@ -1,10 +1,10 @@
 """What goes into the engine, as facts."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import ClassVar
+
+from msgspec import Struct
 
 from berth.core.state.cluster import Cluster
 from berth.model.link.caches import CacheReport
@@ -13,43 +13,36 @@ from berth.model.names import Key
 from berth.model.spec.manifests import Manifest
 
 
-@dataclass(frozen=True)
-class ServerResumed:
+class ServerResumed(Struct, frozen=True):
     """The server has started, or has woken from a pause of its own. No node is to blame for the silence."""
 
 
-@dataclass(frozen=True)
-class ClockSet:
+class ClockSet(Struct, frozen=True):
     """The time of day has been set. The core's own clock goes on as it was, so no lease or deadline moves."""
 
     offset_s: float
     """How far the time of day is now ahead of that clock."""
 
 
-@dataclass(frozen=True)
-class TimePassed:
+class TimePassed(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Asked:
-    by: str | None = field(default=None, kw_only=True)
+class Asked(Struct, frozen=True, kw_only=True):
+    by: str | None = None
     """Who asked, for the record."""
 
 
-@dataclass(frozen=True)
-class ApplyAsked(Asked):
+class ApplyAsked(Asked, frozen=True):
     manifests: Sequence[Manifest]
 
 
-@dataclass(frozen=True)
-class DeleteAsked(Asked):
+class DeleteAsked(Asked, frozen=True):
     key: Key
     force: bool = False
 
 
-@dataclass(frozen=True)
-class Command(Asked, ABC):
+class Command(Asked, frozen=True):
     """A request that only one kind understands, such as a fork. That kind defines it, and what it does."""
 
     key: Key
@@ -61,77 +54,55 @@ class Command(Asked, ABC):
         """The objects that must be in memory for it, if they exist."""
         return [self.key]
 
-    @abstractmethod
-    def execute(self, cluster: Cluster) -> None: ...
+    def execute(self, cluster: Cluster) -> None:
+        raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class ObjectsDue:
+class ObjectsDue(Struct, frozen=True):
     """The store says that these dormant objects are due."""
 
     keys: list[Key]
 
 
-@dataclass(frozen=True)
-class CordonAsked(Asked):
+class CordonAsked(Asked, frozen=True):
     node: Key
     cordoned: bool
 
 
-@dataclass(frozen=True)
-class DrainAsked(Asked):
+class DrainAsked(Asked, frozen=True):
     node: Key
 
 
-@dataclass(frozen=True)
-class ConfirmAsked(Asked):
+class ConfirmAsked(Asked, frozen=True):
     """Put a restored database in force."""
 
     strays: Mapping[str, Sequence[Artifact]]
     """By holder, the files that it does not know."""
 
 
-@dataclass(frozen=True)
-class SnapshotCopied:
+class SnapshotCopied(Struct, frozen=True):
     snapshot: str
 
 
-@dataclass(frozen=True)
-class CacheReported:
+class CacheReported(Struct, frozen=True):
     node: str
     report: CacheReport
 
 
-@dataclass(frozen=True)
-class StoreDiscarded:
+class StoreDiscarded(Struct, frozen=True):
     artifacts: list[Artifact]
 
 
-@dataclass(frozen=True)
-class FrameArrived:
+class FrameArrived(Struct, frozen=True):
     connection: int
     frame: NodeFrame
 
 
-@dataclass(frozen=True)
-class LinkClosed:
+class LinkClosed(Struct, frozen=True):
     connection: int
 
 
-Input = (
-    ServerResumed
-    | ClockSet
-    | TimePassed
-    | ApplyAsked
-    | DeleteAsked
-    | Command
-    | ObjectsDue
-    | CordonAsked
-    | DrainAsked
-    | ConfirmAsked
-    | SnapshotCopied
-    | CacheReported
-    | StoreDiscarded
-    | FrameArrived
-    | LinkClosed
-)
+UserInput = ApplyAsked | DeleteAsked | Command | CordonAsked | DrainAsked | ConfirmAsked
+NodeInput = FrameArrived | LinkClosed | CacheReported
+StoreInput = ObjectsDue | SnapshotCopied | StoreDiscarded
+Input = ServerResumed | ClockSet | TimePassed | UserInput | NodeInput | StoreInput

@@ -16,7 +16,7 @@ class Display(NamedTuple):
     """How the CLI shows a kind, beyond the columns that all kinds have."""
 
     columns: Columns
-    wide: Columns
+    wide: Columns = {}
     hidden: tuple[str, ...] = ()
     """Those of the common columns that would always be empty."""
     progress: Callable[[Json], str] | None = None
@@ -58,6 +58,11 @@ def pairs(*path: str) -> Cell:
 
 def joined(*path: str) -> Cell:
     return lambda item: ",".join(field(*path)(item) or ())
+
+
+def each(name: str, cell: Cell) -> Cell:
+    """A line for each entry of a list in the status."""
+    return lambda item: [cell(entry) for entry in item["status"].get(name, ())]
 
 
 def node_names(item: Json) -> str:

@@ -1,6 +1,7 @@
 """When a CronJob or a stream is next due. Schedules alone go by the time of day, and so follow it when it is set."""
 
 from datetime import datetime
+from typing import Any
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim
@@ -10,24 +11,20 @@ from berth.core.state.cluster import Cluster
 
 
 class Scheduled(Workload, kw_only=True):
+    manifest: Any
+    """Its spec has a `schedule`, which may be None, and a `time_zone`."""
     next_at: float | None = None
     last_at: float | None = None
     """The ticks of its schedule, as times of day."""
 
-    @property
-    def schedule(self) -> tuple[str | None, str]:
-        """Its five cron fields, if it has any, and their time zone."""
-        raise NotImplementedError
-
 
 def next_tick(cluster: Cluster, workload: Scheduled) -> float | None:
     """As a time of day. A clock that was set back across the last tick does not bring that one again."""
-    schedule, zone_name = workload.schedule
-    if not schedule:
+    if not (spec := workload.manifest.spec).schedule:
         return None
-    after, zone = cluster.time_of_day, ZoneInfo(zone_name)
+    after, zone = cluster.time_of_day, ZoneInfo(spec.time_zone)
     # In the hour that is repeated when summer time ends, the first tick that it offers may be one that has passed.
-    ticks = map(datetime.timestamp, CronSim(schedule, datetime.fromtimestamp(after, zone)))
+    ticks = map(datetime.timestamp, CronSim(spec.schedule, datetime.fromtimestamp(after, zone)))
     return next((tick for tick in ticks if tick > after and tick != workload.last_at), None)
 
 

@@ -1,11 +1,11 @@
 """A batch: rows and events frozen as text, to be written in one transaction on another thread."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain
 
 import msgspec
+from msgspec import Struct
 from sqlalchemy import Connection, Table
 
 from berth.core.records.objects import Row, RowId, Stored
@@ -19,10 +19,9 @@ ROWS_PER_STATEMENT = 128
 Values = tuple[object, ...]
 
 
-@dataclass
-class Batch:
-    puts: dict[Table, list[Values]] = field(default_factory=dict)
-    deletes: dict[Table, list[Values]] = field(default_factory=dict)
+class Batch(Struct):
+    puts: dict[Table, list[Values]] = {}
+    deletes: dict[Table, list[Values]] = {}
     events_kept_from: int | None = None
 
     def put(self, table: Table, *values: object) -> None:

@@ -1,16 +1,14 @@
 """What a task must obey, which depends on its runtime and on what its workload does with it."""
 
 import re
-from functools import partial
 
 from msgspec.structs import replace
 
 from berth.model.errors import FieldPath, Invalid
 from berth.model.quantities import seconds
 from berth.model.runtimes import default_runtime
-from berth.model.spec.tasks import HOST_IMAGE, Probe, Reference, TaskSpec
-from berth.validation.companions import check_companions
-from berth.validation.cpus import check_pinning
+from berth.model.spec.tasks import HOST_IMAGE, OWN_FIELDS, CompanionSpec, Probe, Reference, TaskSpec
+from berth.validation.cpus import check_companions_parts, check_pinning, refuse_options
 from berth.validation.paths import check_paths
 from berth.validation.sandboxes import check_sandbox_fields
 from berth.validation.wording import quoted, within
@@ -23,6 +21,8 @@ _ACCOUNT = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,31}"
 _USER = re.compile(rf"{_ACCOUNT}(?::{_ACCOUNT})?")
 
 _MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # Linux's own bound.
+MAX_PER_LIST = 16
+_SINGLE_CONTAINER_OPTIONS = ("--name", "--pod", "--entrypoint")
 
 
 def check_task(task: TaskSpec, *, suspends: bool = False, probed: bool = False) -> TaskSpec:
@@ -36,8 +36,7 @@ def check_task(task: TaskSpec, *, suspends: bool = False, probed: bool = False) 
         usual = default_runtime(
             saved=suspends, on_host_image=task.image == HOST_IMAGE, has_image=task.image is not None
         )
-        check_one = partial(_check_one, suspends=suspends)
-        return check_companions(check_one(replace(task, runtime=task.runtime or usual)), check_one)
+        return _check_companions(_check_one(replace(task, runtime=task.runtime or usual), suspends), suspends)
 
 
 def _check_one(task: TaskSpec, suspends: bool) -> TaskSpec:
@@ -188,3 +187,85 @@ def _check_podman_fields(task: TaskSpec) -> None:
         taken.add(mapping.host)
     for index, option in enumerate(task.podman_options):
         _check_argument(option, ("podmanOptions", index))
+
+
+# Init programs and companions.
+
+
+def _check_companions(task: TaskSpec, suspends: bool) -> TaskSpec:
+    """The task, which `_check_one` has passed, with its other programs' images and paths filled in."""
+    if not (task.init or task.companions):
+        return task
+    _check_lists(task)
+    _check_can_have_company(task)
+    check_companions_parts(task)
+    checked = []
+    for path, companion in task.others.items():
+        with within(path):
+            checked.append(_companion(task, companion, suspends))
+    task = replace(task, init=tuple(checked[: len(task.init)]), companions=tuple(checked[len(task.init) :]))
+    if not task.runtime_can.own_root:
+        _check_one_folder_holds_all(task)
+    return task
+
+
+def _check_lists(task: TaskSpec) -> None:
+    for field, listed in {"init": task.init, "companions": task.companions}.items():
+        if len(listed) > MAX_PER_LIST:
+            raise Invalid(f"there are {len(listed)} programs. Use {MAX_PER_LIST} at most.", path=(field,))
+    names: set[str] = set()
+    for path, companion in task.others.items():
+        if companion.name.lower() in names:
+            raise Invalid(f"two programs are named {quoted(companion.name)}. Rename one.", path=(*path, "name"))
+        names.add(companion.name.lower())
+        if companion.sidecar and path[0] == "init":
+            cause = "an init program must end before the task starts, and a sidecar runs on"
+            raise Invalid(f'{cause}. Move it to "companions".', path=(*path, "sidecar"))
+
+
+def _check_can_have_company(task: TaskSpec) -> None:
+    field = "init" if task.init else "companions"
+    processes = task.processes and not task.runtime_can.container_engine
+    for other, given in {"processes": processes, "passive": task.passive, "durable": task.durable}.items():
+        if given:
+            raise Invalid(f'a task cannot have both "{field}" and "{other}". Remove one.', path=(field,))
+    cause = f'cannot be used with "{field}", since the options go to every container'
+    refuse_options(task, _SINGLE_CONTAINER_OPTIONS, cause)
+
+
+def _companion(task: TaskSpec, companion: CompanionSpec, suspends: bool) -> CompanionSpec:
+    if companion.image is None:
+        companion = replace(companion, image=task.image)
+    if not task.runtime_can.own_root:
+        if companion.user not in (None, task.user):
+            cause = "plain processes share one private folder, and so the task's user"
+            raise Invalid(f"{cause}. Remove this, or use gVisor or Podman.", path=("user",))
+        companion = replace(companion, user=task.user)
+    own = {name: getattr(companion, name) for name in OWN_FIELDS}
+    alone = _check_one(replace(task, ready=None, live=None, registry_secret=None, processes=(), **own), suspends)
+    return replace(companion, name=companion.name.lower(), **{name: getattr(alone, name) for name in OWN_FIELDS})
+
+
+def _check_one_folder_holds_all(task: TaskSpec) -> None:
+    """Plain processes may each ask for the same thing at a path, but not for different things."""
+    whole, scratch = replace(task, scratch={}), {path: name for name, path in task.scratch.items()}
+    for path, each in task.others.items():
+        its_scratch = {place: name for name, place in each.scratch.items()}
+        clashes = [place for place, text in each.files.items() if whole.files.get(place, text) != text]
+        clashes += [place for place, text in each.binary_files.items() if whole.binary_files.get(place, text) != text]
+        clashes += [place for place, name in its_scratch.items() if scratch.get(place, name) != name]
+        cause = "plain processes share one working folder"
+        if clashes:
+            raise Invalid(f"{cause}, and another has something else at {quoted(clashes[0])}. Move one.", path=path)
+        scratch |= its_scratch
+        whole = replace(
+            whole,
+            files=whole.files | each.files,
+            binary_files=whole.binary_files | each.binary_files,
+            mounts=tuple(dict.fromkeys((*whole.mounts, *each.mounts))),
+            scratch={str(index): place for index, place in enumerate(scratch)},
+        )
+        try:
+            check_paths(whole)
+        except Invalid as error:
+            raise Invalid(f"{cause}, in which {error.message}", path=path) from None

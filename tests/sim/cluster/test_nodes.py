@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from berth.core.nodes import links
 from berth.model.api.status import State
+from berth.model.link import messages
 from berth.model.link.messages import Orders, Welcome
 from tests.sim.harness.cluster import Berth
 from tests.sim.harness.node import Node
@@ -70,7 +70,7 @@ def test_a_node_that_merely_reconnects_costs_no_write(berth, node):
 
 
 def test_large_launches_come_in_several_frames_and_all_start(berth, node, monkeypatch):
-    monkeypatch.setattr(links, "LAUNCH_CHARS_PER_FRAME", 1500)
+    monkeypatch.setattr(messages, "LAUNCH_CHARS_PER_FRAME", 1500)
     node.cut_off = True
     service = berth.service(replicas=10, env={"LARGE": "x" * 1000})
     berth.wait(1)

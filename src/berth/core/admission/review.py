@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from berth.core.nodes import cpu_pools
-from berth.core.policy.base import policy_for
-from berth.core.policy.proposal import Proposal
+from berth.core.policy.base import Proposal, policy_for
 from berth.core.state.cluster import Cluster
 from berth.core.workloads.dependencies import refuse_cycles
 from berth.core.workloads.references import Use, users_of, uses
 from berth.model.api.status import Applied
 from berth.model.errors import Conflict
-from berth.model.names import ROUTED, Key, suggestion
+from berth.model.names import ROUTED, Key, Kind, suggestion
 from berth.model.spec.manifests import Manifest
-from berth.model.spec.settings import Config, Secret
+from berth.model.spec.settings import Config, Queue, QueueAlias, Secret
+from berth.model.spec.workloads import Queued
 
 MAX_VARIABLE_BYTES = 127 * 1024
 """Linux passes a program no variable of 128 KiB or more."""
@@ -31,6 +31,8 @@ class Review(Proposal):
             if (old := self.old(manifest.key)) is None or old.spec != manifest.spec:
                 self._check_references(manifest)
                 policy_for(cluster, manifest.kind).validate(self, manifest)
+                if isinstance(manifest.spec, Queued):
+                    self._check_queueing(manifest.key, manifest.spec)
         self._check_values_in_use()
         self._check_tcp_ports()
         cpu_pools.validate(self)
@@ -70,6 +72,15 @@ class Review(Proposal):
                 path = (*task_path, *use.path)
                 if problem := _unusable(use, _data(self.require(manifest.key, path, use.source))):
                     self.refuse(manifest.key, path, f"{use.source} {problem}")
+
+    def _check_queueing(self, key: Key, spec: Queued) -> None:
+        if spec.queue:
+            alias = self.new(Key.of(Kind.QUEUE_ALIAS, spec.queue, key.namespace))
+            queue = self.new(Key.of(Kind.QUEUE, alias.spec.queue if isinstance(alias, QueueAlias) else spec.queue))
+            if isinstance(queue, Queue) and queue.spec.namespaces and key.namespace not in queue.spec.namespaces:
+                self.refuse(key, ("spec", "queue"), f'{queue.key} takes no work from the namespace "{key.namespace}".')
+        if spec.priority_class:
+            self.require(key, ("spec", "priorityClass"), Key.of(Kind.PRIORITY_CLASS, spec.priority_class))
 
     def _check_values_in_use(self) -> None:
         sources = {key for key, new in self.coming.items() if isinstance(new, Config | Secret) and self.old(key)}

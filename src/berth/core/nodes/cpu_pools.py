@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from berth.core.placement.room import matches
-from berth.core.policy.proposal import Proposal
+from berth.core.policy.base import Proposal
 from berth.core.records.objects import Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.cpus import divide, fractions

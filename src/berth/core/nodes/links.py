@@ -15,35 +15,7 @@ from berth.core.state.outcome import HangUp, Send
 from berth.core.workloads import attempts, routing
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
-from berth.model.link.messages import (
-    LAUNCH_CHARS_PER_FRAME,
-    OLDER,
-    SNAPSHOT,
-    Arrival,
-    Artifact,
-    CpusDrifted,
-    Discarded,
-    FromNode,
-    Heartbeat,
-    Hello,
-    LayoutApplied,
-    Leaving,
-    NodeFrame,
-    NodeProblem,
-    Order,
-    Orders,
-    Rejected,
-    ReleasesChanged,
-    Renewed,
-    Report,
-    Reports,
-    Samples,
-    Sequencer,
-    ServerFrame,
-    Usage,
-    Wake,
-    Welcome,
-)
+from berth.model.link import messages
 from berth.model.quantities import show_seconds
 
 ANOTHER_CLUSTER = (
@@ -52,68 +24,68 @@ ANOTHER_CLUSTER = (
 )
 
 
-def receive(cluster: Cluster, connection: int, frame: NodeFrame) -> None:
+def receive(cluster: Cluster, connection: int, frame: messages.NodeFrame) -> None:
     """Only the next frame of a node's current connection counts for anything."""
     node = cluster.nodes.connections.get(connection)
     if node is None or node.link is None:
-        if isinstance(frame.message, Hello):
+        if isinstance(frame.message, messages.Hello):
             _greet(cluster, connection, frame.message)
         else:
             cluster.emit(HangUp(connection))
         return
     match node.link.sequencer.admit(frame.seq):
-        case Arrival.NEXT:
+        case messages.Arrival.NEXT:
             node.record.heard_at = cluster.now
             _handle(cluster, node, frame.message)
-        case Arrival.GAP:
+        case messages.Arrival.GAP:
             disconnect(cluster, node)
 
 
-def _handle(cluster: Cluster, node: Node, message: FromNode) -> None:
+def _handle(cluster: Cluster, node: Node, message: messages.FromNode) -> None:
     match message:
-        case Heartbeat():
+        case messages.Heartbeat():
             _record_lease(cluster, node, cluster.lease_s)  # It has been welcomed, so it knows today's.
             renew(cluster, node)
-            cluster.send(node, Renewed(message.stamp))
+            cluster.send(node, messages.Renewed(message.stamp))
             _take_troubles(cluster, node, message.troubles)
             if node.link and node.link.hosts_sent is not _hosts(cluster):
                 cluster.nodes.news_for(node)  # Not at each join, or a thousand nodes would cost a million frames.
-        case Reports():
+        case messages.Reports():
             _take_reports(cluster, node, message.reports)
-        case Usage():
+        case messages.Usage():
             _take_usage(cluster, node, message)
-        case Wake():
+        case messages.Wake():
             routing.take_request(cluster, node, message.host, vouched=message.vouched)
-        case Discarded():
+        case messages.Discarded():
             for artifact in message.artifacts:
                 if tombstone := node.tombstones.pop(artifact, None):
                     cluster.erase(tombstone)
-        case LayoutApplied():
+        case messages.LayoutApplied():
             assert node.link
             node.link.layout_in_force = message.layout
             cluster.mark_node_changed(node)
-        case ReleasesChanged():
+        case messages.ReleasesChanged():
             node.record.info = replace(node.record.info, releases=message.releases)
             _save(cluster, node)
-        case CpusDrifted():
+        case messages.CpusDrifted():
             if attempt := node.attempts.get(message.attempt):
                 cluster.record_event(attempt.launch.workload, "CpuDrift", message.message, attempt.id)
-        case Samples():
+        case messages.Samples():
             for sample in message.samples:
                 if attempt := node.attempts.get(sample.attempt):
                     attempts.take_sample(cluster, attempt, sample)
-        case Leaving():
+        case messages.Leaving():
             _set_absence(cluster, node, Ending(Reason.NODE_LEFT, f'Node "{node.name}" was shut down.'))
-        case Hello():
+        case messages.Hello():
             disconnect(cluster, node)
         case _:
             assert_never(message)
 
 
-def _greet(cluster: Cluster, connection: int, hello: Hello) -> None:
+def _greet(cluster: Cluster, connection: int, hello: messages.Hello) -> None:
     node = cluster.nodes.get(hello.node.name.lower())
     if objection := _objection(cluster, node, hello):
-        cluster.emit(Send(connection, ServerFrame(1, Rejected(objection))))
+        cluster.emit(Send(connection, messages.ServerFrame(1, messages.Rejected(objection))))
         cluster.emit(HangUp(connection))
         return
     if cluster.on_hold:
@@ -138,7 +110,7 @@ def _greet(cluster: Cluster, connection: int, hello: Hello) -> None:
         cluster.mark_dirty(attempt.launch.workload)
     _take_reports(cluster, node, restoring.catch_up(cluster, node, hello))
 
-    node.link = Link(connection, Sequencer(received=1), hello_stamp=hello.stamp)
+    node.link = Link(connection, messages.Sequencer(received=1), hello_stamp=hello.stamp)
     node.link.overruled = restoring.overrules(cluster, hello)
     node.link.orphans = restoring.orphans(cluster, node, hello)
     cluster.nodes.connections[connection] = node
@@ -150,19 +122,19 @@ def _greet(cluster: Cluster, connection: int, hello: Hello) -> None:
         routing.publish(cluster, host, routing.find(cluster, host))
 
 
-def _register(cluster: Cluster, hello: Hello) -> Node:
+def _register(cluster: Cluster, hello: messages.Hello) -> Node:
     """It may have been deleted before, and must bring nothing along."""
     record = NodeRecord(info=hello.node, uid=cluster.new_id(), created_at=cluster.now, heard_at=cluster.now)
     node = cluster.nodes[hello.node.name.lower()] = Node(record)
     for artifact in [each for each, its in cluster.files.outstanding.items() if its.node == node.name]:
         node.tombstones[artifact] = cluster.files.outstanding.pop(artifact)
-    for older, sort in OLDER.items():
-        if sort != SNAPSHOT or not cluster.shares_store(node):
-            cluster.discard(node.name, Artifact(older, record.uid))
+    for older, sort in messages.OLDER.items():
+        if sort != messages.SNAPSHOT or not cluster.shares_store(node):
+            cluster.discard(node.name, messages.Artifact(older, record.uid))
     return node
 
 
-def _objection(cluster: Cluster, node: Node | None, hello: Hello) -> str | None:
+def _objection(cluster: Cluster, node: Node | None, hello: messages.Hello) -> str | None:
     if hello.cluster not in (None, cluster.identity.cluster):
         return ANOTHER_CLUSTER
     excused = cluster.on_hold or restoring.overrules(cluster, hello)
@@ -176,7 +148,7 @@ def _objection(cluster: Cluster, node: Node | None, hello: Hello) -> str | None:
     return None
 
 
-def _take_reports(cluster: Cluster, node: Node, reports: list[Report]) -> None:
+def _take_reports(cluster: Cluster, node: Node, reports: list[messages.Report]) -> None:
     for report in reports:
         if attempt := node.attempts.get(report.attempt):
             attempts.take_report(cluster, attempt, report)
@@ -187,7 +159,7 @@ def _take_reports(cluster: Cluster, node: Node, reports: list[Report]) -> None:
                 cluster.review_node(node)
 
 
-def _take_troubles(cluster: Cluster, node: Node, troubles: list[NodeProblem]) -> None:
+def _take_troubles(cluster: Cluster, node: Node, troubles: list[messages.NodeProblem]) -> None:
     if node.link and troubles != node.link.troubles:
         for trouble in troubles:
             if trouble not in node.link.troubles:
@@ -196,7 +168,7 @@ def _take_troubles(cluster: Cluster, node: Node, troubles: list[NodeProblem]) ->
         cluster.mark_changed(node.key)
 
 
-def _take_usage(cluster: Cluster, node: Node, usage: Usage) -> None:
+def _take_usage(cluster: Cluster, node: Node, usage: messages.Usage) -> None:
     idle = set(usage.idle)
     for attempt_id in (*usage.busy, *usage.idle):
         attempt = node.attempts.get(attempt_id)
@@ -274,26 +246,28 @@ def send_orders(cluster: Cluster) -> None:
         if hello_stamp is None:
             cluster.send(node, first)
         else:
-            cluster.send(node, Welcome(cluster.identity.cluster, cluster.lease_s, hello_stamp, first, link.overruled))
+            cluster.send(
+                node, messages.Welcome(cluster.identity.cluster, cluster.lease_s, hello_stamp, first, link.overruled)
+            )
         for part in rest:
             cluster.send(node, part)
-        link.ordered, link.news = {}, Orders(0)
+        link.ordered, link.news = {}, messages.Orders(0)
     cluster.nodes.to_tell, cluster.files.retention_changed, cluster.routes.tcp_ports_changed = {}, False, False
 
 
-def _in_parts(news: Orders) -> list[Orders]:
-    parts: list[list[Order]] = [[]]
+def _in_parts(news: messages.Orders) -> list[messages.Orders]:
+    parts: list[list[messages.Order]] = [[]]
     size_chars = 0
     for order in sorted(news.orders, key=lambda order: order.launch is not None):
-        if size_chars > LAUNCH_CHARS_PER_FRAME:
+        if size_chars > messages.LAUNCH_CHARS_PER_FRAME:
             parts, size_chars = [*parts, []], 0
         parts[-1].append(order)
         size_chars += order.launch.size_chars if order.launch else 0
     first = replace(news, orders=parts[0], coming=[order.attempt for part in parts[1:] for order in part])
-    return [first, *(Orders(news.revision, news.era, part) for part in parts[1:])]
+    return [first, *(messages.Orders(news.revision, news.era, part) for part in parts[1:])]
 
 
-def _changes(cluster: Cluster, node: Node, link: Link) -> Orders:
+def _changes(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
     return replace(
         link.news,
         revision=cluster.identity.revision,
@@ -306,8 +280,8 @@ def _changes(cluster: Cluster, node: Node, link: Link) -> Orders:
     )
 
 
-def _everything(cluster: Cluster, node: Node, link: Link) -> Orders:
-    return Orders(
+def _everything(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
+    return messages.Orders(
         revision=cluster.identity.revision,
         era=next(reversed(cluster.identity.eras)),
         orders=[_order(cluster, attempt) for attempt in node.attempts.values()],
@@ -320,9 +294,9 @@ def _everything(cluster: Cluster, node: Node, link: Link) -> Orders:
     )
 
 
-def _order(cluster: Cluster, attempt: Attempt) -> Order:
+def _order(cluster: Cluster, attempt: Attempt) -> messages.Order:
     launch = attempt.launch if attempt.phase is Phase.ASSIGNED else None
-    return Order(
+    return messages.Order(
         attempt.id, attempt.want, attempt.ticket, launch, attempt.withheld, max(0, attempt.awake_until - cluster.now)
     )
 

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from berth.core.placement import topology
 from berth.core.placement.room import Room
@@ -16,8 +17,7 @@ from berth.model.spec.workloads import Closeness
 Domain = tuple[tuple[str, str], ...]
 
 
-@dataclass(frozen=True)
-class TopologyRule:
+class TopologyRule(Struct, frozen=True):
     """A closeness, read against the levels of a topology."""
 
     closeness: Closeness

@@ -1,8 +1,10 @@
 """The ways in which a queue could meet a demand: one for each flavor that suits it, in the queue's order."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from itertools import islice
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from berth.core.placement.room import SINGULAR, untolerated
 from berth.core.state.cluster import Cluster
@@ -13,8 +15,7 @@ from berth.model.spec.settings import Flavor
 _MAX_OPTIONS = 256
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(Struct, frozen=True):
     demand: Demand
     """Narrowed to the flavor's nodes."""
     flavor: str = ""
@@ -48,10 +49,8 @@ def _unlisted(account: Account, names: tuple[str, ...], wanted: set[str]) -> lis
 
 def _completed(account: Account, names: tuple[str, ...], wanted: set[str]) -> Iterator[tuple[str, ...]]:
     """Flavors that list no resource in common go together, such as one for CPUs and one for licences."""
-    missing, taken = (
-        _unlisted(account, names, wanted),
-        {each for name in names for each in account.listed.get(name, ())},
-    )
+    missing = _unlisted(account, names, wanted)
+    taken = {each for name in names for each in account.listed.get(name, ())}
     more = [name for name, its in account.listed.items() if missing and missing[0] in its and taken.isdisjoint(its)]
     if not (more and all(names)):
         yield names

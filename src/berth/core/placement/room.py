@@ -2,9 +2,11 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, zip_longest
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from berth.core.placement import cores
 from berth.core.records.attempts import Attempt
@@ -29,10 +31,11 @@ SINGULAR = (PORT, ALONE)
 
 Rank = Callable[[Node], tuple[int, ...]]
 """Orders the nodes that have room: lower is better."""
+_Choice = tuple[tuple[int, ...], int, str, int, Node]
+"""A node, after its rank, its load, its name and how many attempts it has room for."""
 
 
-@dataclass(frozen=True)
-class Preferring:
+class Preferring(Struct, frozen=True):
     """A rank that puts a few known nodes before all others. If those have room, no other needs a look."""
 
     preferred: list[Node]
@@ -88,6 +91,14 @@ class Room:
         self._pool_workers: Counter[str] = Counter()
         self._cpus: Counter[tuple[str, int]] = Counter()
 
+    @classmethod
+    def later(cls, cluster: Cluster) -> "Room":
+        """Once all that is stopping has stopped."""
+        room = cls(cluster)
+        for attempt in cluster.attempts.vacating.values():
+            room.suppose_ended(attempt)
+        return room
+
     def _suppose(
         self, node: str, claims: Iterable[tuple[str, int]], pool: str | None, held: Iterable[int], sign: int
     ) -> None:
@@ -137,10 +148,8 @@ class Room:
 
     def _exclusive(self, node: Node, demand: Demand) -> tuple[ByPool, dict[str, int]]:
         """Of each exclusive pool that it asks for: the free cores, and how many it wants."""
-        claims, pools = (
-            dict(demand.claims),
-            [each for each in demand.cpu_pools if each in self._arrangement(node).exclusive],
-        )
+        claims = dict(demand.claims)
+        pools = [each for each in demand.cpu_pools if each in self._arrangement(node).exclusive]
         wanted = {pool: max(1, claims[CPU_POOL + pool] // CORE_MILLIS) for pool in pools}
         return {pool: self._free_cores(node, pool) for pool in pools}, wanted
 
@@ -192,30 +201,26 @@ class Room:
         if sum(choice[3] for choice in choices) < demand.count:
             return None
         if demand.spread_by and demand.count > 1:
-            return _spread(choices, demand.spread_by, demand.count)
-        heapq.heapify(choices)
-        chosen = []
-        for _ in range(demand.count):
-            its_rank, load, name, room, node = heapq.heappop(choices)
-            chosen.append(node)
-            if room > 1:
-                heapq.heappush(choices, (its_rank, -1 if demand.packed else load + 1, name, room - 1, node))
-        return chosen
+            return list(islice(_spread(choices, demand.spread_by), demand.count))
+        return list(islice(_best_first(choices, packed=demand.packed), demand.count))
 
 
-def _spread(choices: list[tuple[tuple[int, ...], int, str, int, Node]], label: str, count: int) -> list[Node]:
+def _best_first(choices: list[_Choice], *, packed: bool = False) -> Iterator[Node]:
+    """Each node as often as it has room, and counted as busier each time unless the work is packed."""
+    heapq.heapify(choices)
+    while choices:
+        its_rank, load, name, room, node = heapq.heappop(choices)
+        yield node
+        if room > 1:
+            heapq.heappush(choices, (its_rank, -1 if packed else load + 1, name, room - 1, node))
+
+
+def _spread(choices: list[_Choice], label: str) -> Iterator[Node]:
     """The label's values take turns, and within each the best node goes next."""
-    heaps = defaultdict(list)
+    by_value = defaultdict(list)
     for choice in sorted(choices):
-        heaps[choice[-1].record.info.labels.get(label)].append(choice)
-    chosen: list[Node] = []
-    while len(chosen) < count:
-        for heap in filter(None, heaps.values()):
-            its_rank, load, name, room, node = heapq.heappop(heap)
-            chosen.append(node)
-            if room > 1:
-                heapq.heappush(heap, (its_rank, load + 1, name, room - 1, node))
-    return chosen[:count]
+        by_value[choice[-1].record.info.labels.get(label)].append(choice)
+    return filter(None, chain.from_iterable(zip_longest(*map(_best_first, by_value.values()))))
 
 
 def _candidates(cluster: Cluster, demand: Demand) -> list[Node]:

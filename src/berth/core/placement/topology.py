@@ -10,16 +10,16 @@ Each level is sorted at most a few times, so the cost is O(n log n) in the numbe
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 Path = tuple[str, ...]
 """A domain: the values of its level's label and of each wider one's, widest first."""
 Room = Mapping[Path, Mapping[str, int]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
+class Request(Struct, frozen=True, kw_only=True):
     """A depth is the length of a domain's path, so 1 is the widest level."""
 
     count: int
@@ -30,8 +30,7 @@ class Request:
     slice_size: int = 1
 
 
-@dataclass(frozen=True)
-class Miss:
+class Miss(Struct, frozen=True):
     """The domain that comes nearest to holding a gang, and how many members it holds. An empty path is all nodes."""
 
     nearest: Path

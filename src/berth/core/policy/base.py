@@ -2,20 +2,51 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 
 from berth.core.policy.handlers import Handlers, WorkloadHandlers
 from berth.core.policy.plan import Plan
-from berth.core.policy.proposal import Proposal
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import KindRow, SideRow, Stored, Workload
 from berth.core.state.cluster import Cluster
 from berth.model.api.status import Action, Object, State, Status
 from berth.model.attempts import Guard
-from berth.model.names import Key, Kind
+from berth.model.errors import FieldPath, Invalid
+from berth.model.names import Key, Kind, suggestion
+from berth.model.spec.manifests import Manifest
 
 R = TypeVar("R")
 W = TypeVar("W", bound=Workload)
+
+
+class Proposal:
+    """The cluster as it would be after an apply, against which a kind validates a manifest."""
+
+    def __init__(self, cluster: Cluster, manifests: Sequence[Manifest]) -> None:
+        self.cluster = cluster
+        self.coming = {manifest.key: manifest for manifest in manifests}
+        self.implied: list[Manifest] = []
+        """What is built in, and needed for the first time."""
+
+    def old(self, key: Key) -> Manifest | None:
+        record = self.cluster.objects.get(key)
+        return record.manifest if record else None
+
+    def new(self, key: Key) -> Manifest | None:
+        deleting = (workload := self.cluster.workload(key)) and workload.deleting
+        return self.coming.get(key) or (None if deleting else self.old(key))
+
+    def refuse(self, key: Key, path: FieldPath, message: str) -> NoReturn:
+        where = ".".join(map(str, path))
+        raise Invalid(f"{key}: {where}: {message}", document=list(self.coming).index(key), path=path)
+
+    def require(self, key: Key, path: FieldPath, needed: Key) -> Manifest:
+        if (found := self.new(needed)) is None:
+            known = (*self.cluster.objects, *self.coming)
+            peers = sorted({each.name for each in known if each[:2] == needed[:2] and each != needed})
+            hint = suggestion(needed.name, peers[:50]) if peers else "Apply it first, or together with this."
+            self.refuse(key, path, f"{needed} does not exist. {hint}")
+        return found
 
 
 class Notes(NamedTuple):
@@ -45,7 +76,7 @@ class Policy(Generic[R]):
     """It may settle through a change to another object, which does not name it."""
 
     def validate(self, proposal: Proposal, manifest: Any, /) -> None:
-        """Refuse a new spec for what only other objects can tell. Its tasks' references have been checked."""
+        """Refuse a new spec for what only other objects can tell. The core checks its references and its queue."""
 
     def validate_delete(self, key: Key, /) -> None:
         """Raise if it may not be deleted."""

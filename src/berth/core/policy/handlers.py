@@ -1,34 +1,22 @@
-"""How a kind records what happens. Besides its commands, only these change its records."""
+"""How a kind records what happens, and what a failure costs. Besides its commands, only these change its records."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
-from berth.core.lifecycle import Cause
+from berth.core.lifecycle import Cause, Fault, fault_of
 from berth.core.policy.plan import Placement, SlotKey
-from berth.core.policy.retries import count_failure
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import SnapshotRef, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
+from berth.core.timers import STEADY_AFTER_S
+from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
 from berth.model.attempts import Ending, Snapshot
+from berth.model.backoff import back_off_s
 from berth.model.names import Key
 from berth.model.spec.manifests import Manifest
 
 W = TypeVar("W", bound=Workload)
-
-
-class Answered:
-    """Its program has given its first answer."""
-
-
-class Restarted(NamedTuple):
-    """Its node has restarted it so many times more, while the server was out of reach."""
-
-    ending: Ending
-    times: int
-
-
-News = Answered | Restarted | Sample
 
 
 class Handlers:
@@ -80,8 +68,14 @@ class WorkloadHandlers(Handlers, Generic[W]):
     def on_transition(self, cluster: Cluster, workload: W, attempt: Attempt, cause: Cause, /) -> None:
         """An attempt has moved through the lifecycle table."""
 
-    def on_news(self, cluster: Cluster, workload: W, attempt: Attempt, news: News, /) -> None:
-        """An attempt's node has told something that changes no phase."""
+    def on_answered(self, cluster: Cluster, workload: W, attempt: Attempt, /) -> None:
+        """An attempt's program has given its first answer."""
+
+    def on_restarted(self, cluster: Cluster, workload: W, ending: Ending, times: int, /) -> None:
+        """A node has restarted an attempt so many times more, while the server was out of reach."""
+
+    def on_sample(self, cluster: Cluster, workload: W, attempt: Attempt, sample: Sample, /) -> None:
+        """A node has measured an attempt."""
 
     def on_settled(self, cluster: Cluster, workload: W, attempt: Attempt, ending: Ending, /) -> None:
         """An attempt has ended or is lost, so its slot is free."""
@@ -110,3 +104,27 @@ def give_up(cluster: Cluster, workload: Workload, failure: Ending) -> bool:
     workload.failure = failure
     cluster.save(workload)
     return True
+
+
+def count_failure(cluster: Cluster, workload: Workload, attempt: Attempt, ending: Ending, budget: int) -> bool:
+    """Count an ended attempt against its slot, and set the pause before the next. True if none is to come."""
+    slot, fault = workload.slot(attempt.slot), fault_of(ending.reason)
+    if fault is Fault.NONE:
+        displaced = ending.reason in (Reason.NODE_LEFT, Reason.DRAINED) and not attempt.launch.evictable
+        return displaced and not attempt.recovery.resubmit
+    back_off(cluster, workload, attempt)
+    if fault is Fault.WORKLOAD:
+        slot.failures += 1
+    else:
+        slot.avoid = attempt.node
+    return slot.failures >= budget or (fault is Fault.PLATFORM and not attempt.recovery.resubmit)
+
+
+def ran_steadily(cluster: Cluster, attempt: Attempt) -> bool:
+    return attempt.started_at is not None and cluster.now - attempt.started_at > STEADY_AFTER_S
+
+
+def back_off(cluster: Cluster, workload: Workload, attempt: Attempt) -> None:
+    slot = workload.slot(attempt.slot)
+    slot.consecutive_failures = 1 if ran_steadily(cluster, attempt) else slot.consecutive_failures + 1
+    slot.retry_at = cluster.now + back_off_s(slot.consecutive_failures)

@@ -1,8 +1,9 @@
 """A plan: which slots a kind wants filled now, and with what. The core works out how to get there."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from berth.core.placement.flavors import Option
 from berth.core.records.attempts import Attempt
@@ -25,8 +26,7 @@ class SlotKey(NamedTuple):
         return cls(attempt.slot, attempt.generation)
 
 
-@dataclass(frozen=True, kw_only=True)
-class AttemptTemplate:
+class AttemptTemplate(Struct, frozen=True, kw_only=True):
     """How to make an attempt for a slot."""
 
     program: ResolvedTask
@@ -35,7 +35,7 @@ class AttemptTemplate:
     variables: Callable[[int, Node], dict[str, str]] | None = lambda _slot, _node: {}
     """More for its environment, once it is placed. With None it is not even told where it runs."""
     queueing: Queued | None = None
-    selector: dict[str, str] = field(default_factory=dict)
+    selector: dict[str, str] = {}
     tolerations: tuple[str, ...] = ()
     pool: str | None = None
     """The WorkerPool of which it takes a worker."""
@@ -62,11 +62,10 @@ class Placement(NamedTuple):
     cores: ByPool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Struct, frozen=True, kw_only=True):
     """An attempt in a slot that is neither in `run` nor in `keep` is stopped."""
 
-    run: dict[SlotKey, AttemptTemplate] = field(default_factory=dict)
+    run: dict[SlotKey, AttemptTemplate] = {}
     keep: frozenset[SlotKey] = frozenset()
     """Slots that may stay filled, but are not filled again."""
     together: bool = False

@@ -7,18 +7,8 @@ from msgspec import Struct, field
 from berth.model.attempts import Ending, Secrets, Snapshot
 from berth.model.errors import Invalid
 from berth.model.names import Key
+from berth.model.spec import settings
 from berth.model.spec.manifests import Manifest
-from berth.model.spec.settings import (
-    Config,
-    CpuPools,
-    Flavor,
-    PriorityClass,
-    Queue,
-    QueueAlias,
-    Secret,
-    Topology,
-    WorkerPool,
-)
 from berth.model.spec.tasks import Task
 from berth.model.spec.workloads import Condition
 
@@ -140,15 +130,22 @@ class Stored(KindRow, kw_only=True):
 
 
 class PoolRecord(Stored, kw_only=True, tag="PoolRecord"):
-    manifest: WorkerPool
+    manifest: settings.WorkerPool
 
 
 class SchedulingRecord(Stored, kw_only=True, tag="SchedulingRecord"):
-    manifest: Queue | QueueAlias | PriorityClass | Flavor | Topology | CpuPools
+    manifest: (
+        settings.Queue
+        | settings.QueueAlias
+        | settings.PriorityClass
+        | settings.Flavor
+        | settings.Topology
+        | settings.CpuPools
+    )
 
 
 class DataRecord(Stored, kw_only=True, tag="DataRecord"):
-    manifest: Config | Secret
+    manifest: settings.Config | settings.Secret
 
 
 class ResolvedTask(Struct, frozen=True):

@@ -10,14 +10,11 @@ from berth.core.state.pending import Demand, PendingGroup
 
 def choose_victims(cluster: Cluster, blocked: list[PendingGroup]) -> list[Attempt]:
     """Room that is already on its way back is counted first, so asking twice evicts nobody new."""
-    room, victims = Room(cluster), {}
-    pools = [pool for pool, idle in cluster.pools.idle.items() if idle]
+    room, pools = Room(cluster), [pool for pool, idle in cluster.pools.idle.items() if idle]
     if not (pools and (blocked or any((room.free_workers(pool) or 0) < 0 for pool in pools))):
         return []
-    for attempt in cluster.attempts.vacating.values():
-        room.suppose_ended(attempt)
-    for attempt in _excess(cluster, room):
-        victims[attempt.id] = attempt
+    room = Room.later(cluster)
+    victims = {attempt.id: attempt for attempt in _excess(cluster, room)}
     for group in blocked:
         if group.request.evicts_idle:
             for _ in group.waiters:

@@ -1,7 +1,8 @@
 """The waiting work that more nodes could start: that which has its quota, its workers and an open queue."""
 
 from collections import Counter
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from berth.core.nodes import restoring
 from berth.core.placement.fitting import closed
@@ -20,9 +21,7 @@ def needs(cluster: Cluster) -> Needs:
     if notice := restoring.notice(cluster):
         # Its nodes may hold work that it does not know of, and so must not be taken for idle.
         raise Unavailable(notice)
-    room = Room(cluster)
-    for attempt in cluster.attempts.vacating.values():
-        room.suppose_ended(attempt)
+    room = Room.later(cluster)
     allowance, waiting, held_up = _Allowance(cluster, room), list[Need](), set[str]()
     try:
         for group in sorted(cluster.pending.all(), key=lambda group: group.order):

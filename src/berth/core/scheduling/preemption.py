@@ -1,6 +1,6 @@
 """Whom to evict so that a request fits: as few as will do, and nobody unless that is enough.
 
-Three claims are tried in turn. A queue may *reclaim* what it has lent, if the ask then stays within its own quota.
+Three claims are tried in turn. A queue may *reclaim* what it has lent, if the request keeps it within its own quota.
 It may take its *fair share* from a queue whose share is greater than its own will be. And it may evict its own work
 of lower priority.
 """
@@ -8,9 +8,11 @@ of lower priority.
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, filterfalse, islice, product, takewhile
+
+from msgspec.structs import replace
 
 from berth.core.placement.fitting import Blocker, Fit, Fitter, charges_of_fit
 from berth.core.placement.flavors import options
@@ -52,7 +54,7 @@ class Preemptor:
         if request.min_count:
             # Nobody is evicted for members that it can do without.
             request = replace(request, demands=(replace(request.demands[0], count=request.min_count),), min_count=None)
-        self._later, self._account, self._ask, self._arrival = later, account, request, waiter
+        self._later, self._account, self._request, self._waiter = later, account, request, waiter
         self._policy = account.spec.preemption
         choices = product(*(options(later.cluster, account, demand)[0] for demand in request.demands))
         self._needs = [
@@ -70,7 +72,7 @@ class Preemptor:
         """Those that arithmetic alone does not rule out, each with the queue that must not end up borrowing."""
         account, yielding = self._account, self._yielding()
         net_needs = [(need, {pair: wanted - yielding[pair] for pair, wanted in need.items()}) for need in self._needs]
-        may_reclaim = self._policy.reclaim != "never" and self._arrival.uid not in account.tree.barred
+        may_reclaim = self._policy.reclaim != "never" and self._waiter.uid not in account.tree.barred
         for need, net in net_needs if may_reclaim and account.parent else ():
             entitled = (each for each in account.lineage() if each.parent and not each.borrows(net, When.LATER))
             if branch := next(entitled, None):
@@ -83,7 +85,7 @@ class Preemptor:
 
     def _search(self, candidates: Candidates, entitled: Account | None) -> tuple[list[Victim], Fit] | None:
         def fits() -> Fit | None:
-            if isinstance(fit := self._later.fit(self._ask), Blocker):
+            if isinstance(fit := self._later.fit(self._request), Blocker):
                 return None
             return None if entitled and entitled.borrows(charges_of_fit(fit), When.LATER) else fit
 
@@ -136,7 +138,7 @@ class Preemptor:
 
         Such a request would be withdrawn, and whatever it had evicted would return, only to be evicted again.
         """
-        cluster, ours = self._later.cluster, self._ask
+        cluster, ours = self._later.cluster, self._request
         dependents = cluster.dependents.referring_to(victim.attempts[0].launch.workload)
         groups = list(filter(None, map(cluster.pending.of, dependents)))
         if any(group.preempting and group.request.queue != ours.queue for group in groups):
@@ -148,23 +150,25 @@ class Preemptor:
         """At most this much is held by work in its own queue that it may evict."""
         bound = {"never": None, "lowerPriority": 0, "lowerOrNewerEqualPriority": 1}[self._policy.within_queue]
         held = self._account.held_at.items()
-        lower = [charges for priority, charges in held if bound is not None and priority < self._ask.priority + bound]
-        idle = filter(self._is_idle, self._account.holders.values()) if self._ask.evicts_idle else ()
+        lower = [
+            charges for priority, charges in held if bound is not None and priority < self._request.priority + bound
+        ]
+        idle = filter(self._is_idle, self._account.holders.values()) if self._request.evicts_idle else ()
         return sum(lower, charges_of(idle))
 
     def _is_idle(self, attempt: Attempt) -> bool:
-        return self._ask.evicts_idle and attempt.id in self._later.cluster.pools.idle.get(attempt.pool or "", ())
+        return self._request.evicts_idle and attempt.id in self._later.cluster.pools.idle.get(attempt.pool or "", ())
 
     def _own(self, need: Counter[FlavorResource]) -> Iterator[Victim]:
         def yields(victim: Victim) -> bool:
             first, policy = victim.attempts[0], self._policy.within_queue
-            if first.owner == self._arrival.uid:
+            if first.owner == self._waiter.uid:
                 return False
-            if victim.priority == self._ask.priority and policy == "lowerOrNewerEqualPriority":
+            if victim.priority == self._request.priority and policy == "lowerOrNewerEqualPriority":
                 return (
-                    not first.launch.evictable and (first.queued_at, first.owner) > self._arrival[:2]
+                    not first.launch.evictable and (first.queued_at, first.owner) > self._waiter[:2]
                 ) or self._is_idle(first)
-            return self._is_idle(first) or (policy != "never" and victim.priority < self._ask.priority)
+            return self._is_idle(first) or (policy != "never" and victim.priority < self._request.priority)
 
         return filter(yields, self._victims(self._account, self._contested(need)))
 
@@ -182,7 +186,7 @@ class Preemptor:
         accounts = [each for each in branch.tree.accounts if each.holders and each not in inside and borrows(each)]
         ranked = (self._victims(each, contested) for each in accounts)
         for victim in heapq.merge(*ranked, key=lambda each: each.priority):
-            outranked = self._policy.reclaim != "lowerPriority" or victim.priority < self._ask.priority
+            outranked = self._policy.reclaim != "lowerPriority" or victim.priority < self._request.priority
             if outranked and borrows(victim.account) and any(victim.charges[pair] for pair in contested):
                 yield victim
 

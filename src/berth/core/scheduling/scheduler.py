@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import count
 
-from berth.core.placement.explain import never_on_nodes
-from berth.core.placement.fitting import Blocker, Fit, Fitter
+from berth.core.placement.fitting import Blocker, Fit, Fitter, never_on_nodes
 from berth.core.placement.flavors import options
 from berth.core.placement.room import Room
 from berth.core.policy.base import policy_of
@@ -21,7 +20,7 @@ from berth.core.scheduling.preemption import Preemptor, victims_in
 from berth.core.state.cluster import Cluster
 from berth.core.state.ledger import Account, When
 from berth.core.state.pending import PendingGroup
-from berth.core.workloads import attempts, observations, routing
+from berth.core.workloads import attempts, routing
 from berth.core.workloads.launches import new_attempt, preference, request_for
 from berth.core.workloads.plans import isolating_errors, plan_of, vacancies
 from berth.core.workloads.status import why_not_running
@@ -44,10 +43,7 @@ class Round:
 
     @cached_property
     def _later(self) -> Fitter:
-        room = Room(self._cluster)
-        for attempt in self._cluster.attempts.vacating.values():
-            room.suppose_ended(attempt)
-        later = Fitter(self._cluster, room, When.LATER)
+        later = Fitter(self._cluster, Room.later(self._cluster), When.LATER)
         later.to_retry = self._now.to_retry
         return later
 
@@ -194,9 +190,6 @@ class Round:
                 cluster.disown(lost)
         for slot_key, placement in placements.items():
             attempt = new_attempt(cluster, workload, slot_key, plan.run[slot_key], placement, group.request)
-            cluster.add(attempt)
-            observations.placed(cluster, workload, attempt)
-            attempts.arm(cluster, attempt)
-            cluster.order(attempt)
+            attempts.start(cluster, workload, attempt)
         for needed in attempt.launch.services_needed:
             routing.publish(cluster, needed.host, cluster.workload(needed))

@@ -8,7 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from berth.core.lifecycle import SETTLED
 from berth.core.records.attempts import Attempt
@@ -36,19 +38,16 @@ M = TypeVar("M", bound=Manifest)
 _SIZING = (NodeRecord, PoolRecord)
 
 
-class LeaseOf(NamedTuple):
+class LeaseOf(Struct, frozen=True):
     node: str
-    of: str = "lease"
 
 
-class DeadlineOf(NamedTuple):
+class DeadlineOf(Struct, frozen=True):
     attempt: str
-    of: str = "deadline"
 
 
-class QuarantineOf(NamedTuple):
+class QuarantineOf(Struct, frozen=True):
     node: str
-    of: str = "quarantine"
 
 
 Alarm = LeaseOf | QuarantineOf | DeadlineOf | Key

@@ -6,7 +6,8 @@ stored. It all follows from the manifest, the node's cores and the attempts on i
 """
 
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from berth.model.cpus import Core, CpuLayout, Cpus, Pin, Pinning, read_cpus, show_cpus
 from berth.model.errors import Invalid
@@ -20,8 +21,7 @@ CORE_MILLIS = 1000
 IMPLIED_DEFAULT = "default"
 
 
-@dataclass(frozen=True)
-class Division:
+class Division(Struct, frozen=True):
     types: dict[str, CpuPoolType]
     pool_of: dict[Core, str]
     threads: dict[Core, Cpus]
@@ -61,13 +61,12 @@ def divide(spec: CpuPoolsSpec, cores: tuple[Core, ...]) -> Division:
     return division
 
 
-@dataclass(frozen=True)
-class Arrangement:
+class Arrangement(Struct, frozen=True):
     layout: CpuLayout = field(default_factory=CpuLayout)
-    exclusive: ByPool = field(default_factory=dict)
+    exclusive: ByPool = {}
     """The cores that each exclusive pool may hand out, whether or not it has."""
-    capacity: dict[str, int] = field(default_factory=dict)
-    rivals: dict[str, str] = field(default_factory=dict)
+    capacity: dict[str, int] = {}
+    rivals: dict[str, str] = {}
     """Where other tasks run on the shared pool, each of the two resources draws on the other."""
     takes_others: bool = True
     """Whether a task that asks for no pool has anywhere to run."""

@@ -1,8 +1,9 @@
 """The smaller parts of the server's memory: files, routes, and the work that a step has left to do."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from berth.core.records.cluster import SharedSnapshot, Tombstone
 from berth.core.records.objects import KindRow, RowId, SnapshotRef
@@ -18,17 +19,16 @@ class Unreplicated(NamedTuple):
     owner: KindRow
 
 
-@dataclass
-class Files:
+class Files(Struct):
     """Snapshots and logs, and what nodes must keep in order to restore the snapshots."""
 
-    shared: dict[str, SharedSnapshot] = field(default_factory=dict)
-    unreplicated: dict[str, Unreplicated] = field(default_factory=dict)
-    tombstones: dict[Artifact, Tombstone] = field(default_factory=dict)
+    shared: dict[str, SharedSnapshot] = {}
+    unreplicated: dict[str, Unreplicated] = {}
+    tombstones: dict[Artifact, Tombstone] = {}
     """Those of the server's own snapshot store."""
-    outstanding: dict[Artifact, Tombstone] = field(default_factory=dict)
+    outstanding: dict[Artifact, Tombstone] = {}
     """Those of deleted nodes, for what they may yet write to the server's folder. They apply on a return."""
-    retained: dict[RowId, set[str]] = field(default_factory=dict)
+    retained: dict[RowId, set[str]] = {}
     retention_changed: bool = False
 
     def retain(self, row: KindRow, *, gone: bool = False) -> None:
@@ -39,13 +39,12 @@ class Files:
             self.retained[row.row_id] = needed
 
 
-@dataclass
-class Routes:
-    subscribers: dict[str, dict[str, Node]] = field(default_factory=dict)
+class Routes(Struct):
+    subscribers: dict[str, dict[str, Node]] = {}
     """For each host, the nodes that follow its endpoints."""
-    callers: dict[Key, dict[str, None]] = field(default_factory=dict)
+    callers: dict[Key, dict[str, None]] = {}
     """For each workload that is being woken, the nodes on which requests wait for it."""
-    tcp_ports: dict[int, str] = field(default_factory=dict)
+    tcp_ports: dict[int, str] = {}
     tcp_ports_changed: bool = False
 
     def set_tcp_port(self, host: str, port: int | None) -> None:
@@ -81,9 +80,8 @@ class ReverseIndex:
         return list(self._in.get(key, ()))
 
 
-@dataclass
-class Dirty:
-    workloads: dict[Key, None] = field(default_factory=dict)
+class Dirty(Struct):
+    workloads: dict[Key, None] = {}
     """Those that must be planned again."""
     schedule: bool = False
     """Whether something that is pending might now fit."""

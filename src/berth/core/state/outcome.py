@@ -1,8 +1,9 @@
 """What comes out of a step: rows and events to commit, effects to carry out, and observations for metrics."""
 
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from berth.core.records.objects import Row, RowId
 from berth.model.api.status import Event, Reason
@@ -12,26 +13,22 @@ from berth.model.link.messages import Artifact, ServerFrame
 from berth.model.names import Key, Kind
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(Struct, frozen=True):
     connection: int
     frame: ServerFrame
 
 
-@dataclass(frozen=True)
-class HangUp:
+class HangUp(Struct, frozen=True):
     connection: int
 
 
-@dataclass(frozen=True)
-class DiscardStored:
+class DiscardStored(Struct, frozen=True):
     """Delete the server's copies, and answer with `StoreDiscarded`."""
 
     artifacts: list[Artifact]
 
 
-@dataclass(frozen=True)
-class CompleteOperation:
+class CompleteOperation(Struct, frozen=True):
     """Answer whoever is waiting for this operation."""
 
     key: Key
@@ -70,15 +67,15 @@ class Admitted(NamedTuple):
 
 
 Observation = Moved | Resubmitted | Admitted
+"""For metrics and logs. None is stored, or read by a decision."""
 
 
-@dataclass
-class Outcome:
+class Outcome(Struct):
     """What one step did. Nothing in it may be shown or carried out before `rows` and `events` are committed."""
 
-    rows: dict[RowId, Row | None] = field(default_factory=dict)
-    events: list[Event] = field(default_factory=list)
-    effects: list[Effect] = field(default_factory=list)
-    changed: dict[Key, None] = field(default_factory=dict)
+    rows: dict[RowId, Row | None] = {}
+    events: list[Event] = []
+    effects: list[Effect] = []
+    changed: dict[Key, None] = {}
     """The objects whose status may read differently now."""
-    observations: list[Observation] = field(default_factory=list)
+    observations: list[Observation] = []

@@ -6,8 +6,9 @@ group, however much work waits.
 
 from bisect import bisect_left, insort
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending
@@ -16,8 +17,7 @@ from berth.model.runtimes import RuntimeName
 from berth.model.spec.workloads import Closeness
 
 
-@dataclass(frozen=True, kw_only=True)
-class Demand:
+class Demand(Struct, frozen=True, kw_only=True):
     """What `count` identical attempts need."""
 
     runtime: RuntimeName
@@ -44,8 +44,7 @@ class Demand:
     """Set for members that must have the flavor of the gang that they rejoin."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class SchedulingRequest:
+class SchedulingRequest(Struct, frozen=True, kw_only=True):
     """Demands that are met all at once, or not at all."""
 
     demands: tuple[Demand, ...]
@@ -69,10 +68,9 @@ class Waiter(NamedTuple):
     key: Key
 
 
-@dataclass(eq=False)
-class PendingGroup:
+class PendingGroup(Struct, eq=False):
     request: SchedulingRequest
-    waiters: list[Waiter] = field(default_factory=list)
+    waiters: list[Waiter] = []
     blocked: Reason | None = None
     preempting: bool = False
     """Victims are stopping for it. It goes first until they have, so that they cannot get back in before it."""
@@ -107,9 +105,9 @@ class PendingWork:
         self._by_pool[request.demands[0].pool] += 1
         return True
 
-    def leave(self, key: Key) -> PendingGroup | None:
+    def leave(self, key: Key) -> None:
         if key not in self._by_key:
-            return None
+            return
         group, waiter = self._by_key.pop(key)
         self._by_pool[pool := group.request.demands[0].pool] -= 1
         if not self._by_pool[pool]:
@@ -119,7 +117,6 @@ class PendingWork:
             del self._by_queue[group.request.queue][group.request]
             if not self._by_queue[group.request.queue]:
                 del self._by_queue[group.request.queue]
-        return group
 
     def of(self, key: Key) -> PendingGroup | None:
         return self._by_key[key][0] if key in self._by_key else None

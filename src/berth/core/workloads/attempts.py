@@ -2,12 +2,12 @@
 
 from berth.core.lifecycle import SETTLED, TRANSITIONS, Cause, allows
 from berth.core.policy.base import policy_of
-from berth.core.policy.handlers import Answered, Restarted
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import HISTORY_PER_SLOT, AttemptSummary, Workload
 from berth.core.state.cluster import Cluster, DeadlineOf
 from berth.core.state.ledger import When, charges_of
-from berth.core.workloads import observations, quarantine
+from berth.core.state.outcome import Moved, Resubmitted
+from berth.core.workloads import quarantine
 from berth.core.workloads.status import NOT_ANSWERING
 from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
@@ -18,6 +18,7 @@ from berth.model.timeouts import stretched
 
 NODE_FIRST_S = stretched(5.0)
 """A node times its own actions and knows more about why one failed, so the server's deadline comes later."""
+_AS_PLANNED = (Reason.COMPLETED, Reason.SUSPENDED, Reason.STOPPED)
 
 
 def arm(cluster: Cluster, attempt: Attempt) -> None:
@@ -42,15 +43,17 @@ def _period_s(attempt: Attempt) -> float | None:
 
 
 def _advance(cluster: Cluster, attempt: Attempt, cause: Cause, ending: Ending | None = None) -> None:
-    was = attempt.phase
+    was, phase = attempt.phase, TRANSITIONS[attempt.phase][cause]
+    settles, lasted_s = phase in SETTLED and was not in SETTLED, cluster.now - attempt.since
     # The first cause stands: a program that was asked to stop has not failed, whatever it exits with.
     attempt.ending = attempt.ending or ending
-    observations.moving(cluster, attempt, phase := TRANSITIONS[was][cause])
+    key, settled_by = attempt.launch.workload, attempt.ending if settles else None
+    cluster.outcome.observations.append(Moved(key, attempt.id, attempt.node, was, phase, lasted_s, settled_by))
     cluster.move(attempt, phase)
     arm(cluster, attempt)
     if attempt.phase is Phase.STOPPING:
         attempt.want = Want.STOP
-    if attempt.phase in SETTLED and was not in SETTLED:
+    if settles:
         _settle(cluster, attempt)
     if workload := cluster.owner(attempt):
         policy_of(cluster, workload).handlers.on_transition(cluster, workload, attempt, cause)
@@ -60,6 +63,17 @@ def _advance(cluster: Cluster, attempt: Attempt, cause: Cause, ending: Ending | 
 
 
 # The server's own decisions.
+
+
+def start(cluster: Cluster, workload: Workload, attempt: Attempt) -> None:
+    cluster.add(attempt)
+    observe, slot = cluster.outcome.observations.append, workload.slots.get(attempt.slot)
+    observe(Moved(workload.key, attempt.id, attempt.node, None, attempt.phase, 0, None))
+    last = slot.history[-1] if slot and slot.history else None
+    if last and last.generation == attempt.generation and last.ending.reason not in _AS_PLANNED:
+        observe(Resubmitted(workload.key.kind, last.ending.reason))
+    arm(cluster, attempt)
+    cluster.order(attempt)
 
 
 def stop(cluster: Cluster, attempt: Attempt, ending: Ending) -> None:
@@ -174,7 +188,7 @@ def take_report(cluster: Cluster, attempt: Attempt, report: Report) -> None:
 
 def take_sample(cluster: Cluster, attempt: Attempt, sample: Sample) -> None:
     if workload := cluster.owner(attempt):
-        policy_of(cluster, workload).handlers.on_news(cluster, workload, attempt, sample)
+        policy_of(cluster, workload).handlers.on_sample(cluster, workload, attempt, sample)
         cluster.mark_changed(workload.key)
 
 
@@ -190,7 +204,7 @@ def _take_health(cluster: Cluster, attempt: Attempt, report: Report) -> None:
     was, attempt.silence = attempt.silence, report.silence
     if report.answered and not attempt.answered:
         attempt.answered = True
-        policy_of(cluster, workload).handlers.on_news(cluster, workload, attempt, Answered())
+        policy_of(cluster, workload).handlers.on_answered(cluster, workload, attempt)
     if attempt.unresponsive != (was >= Silence.UNRESPONSIVE):
         cluster.save(attempt)
         cluster.mark_changed(workload.key)
@@ -221,7 +235,7 @@ def _restarted(cluster: Cluster, attempt: Attempt, ending: Ending, restarts: int
         workload = _owner_of_live(cluster, attempt)
         words = f"{ending.message}\nIts node restarted it, as the server was out of reach (restarts: {times})."
         _remember(cluster, workload, attempt, Ending(ending.reason, words, ending.exit_code))
-        policy_of(cluster, workload).handlers.on_news(cluster, workload, attempt, Restarted(ending, times))
+        policy_of(cluster, workload).handlers.on_restarted(cluster, workload, ending, times)
         cluster.save(workload)
 
 

@@ -5,7 +5,8 @@ none. Stop order holds among workloads that are deleted together, so it always h
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from berth.core.policy.base import policy_of
 from berth.core.policy.plan import Plan, SlotKey

@@ -1,6 +1,5 @@
 """From a template to an attempt: what it demands, which nodes it prefers, and its complete launch spec."""
 
-import dataclasses
 import re
 from collections import Counter
 
@@ -50,7 +49,7 @@ def request_for(
         slots.setdefault(_demand(plan, plan.run[some[0]]), []).extend(some)
     first = plan.run[vacant[0]]
     request = SchedulingRequest(
-        demands=tuple(dataclasses.replace(demand, count=len(its)) for demand, its in slots.items()),
+        demands=tuple(replace(demand, count=len(its)) for demand, its in slots.items()),
         queue=(queue := queue_of(cluster, workload.key.namespace, first.queueing)),
         priority=priority_of(cluster, first.queueing) if first.queueing else 0,
         namespace=workload.key.namespace if queue else "",

@@ -45,11 +45,8 @@ def take_request(cluster: Cluster, node: Node, host: str, *, vouched: bool) -> N
 def _explain_unready(cluster: Cluster, node: Node, workload: Workload) -> None:
     if any(attempt.takes_requests for attempt in cluster.live(workload)):
         return
-    status, wanted, host = (
-        policy_of(cluster, workload).status(cluster, workload),
-        workload.slot_count,
-        workload.key.host,
-    )
+    status = policy_of(cluster, workload).status(cluster, workload)
+    wanted, host = workload.slot_count, workload.key.host
     reason = status.reason or Reason.NOT_READY
     message = f"{workload.key} is {status.state}, with no ready replica. {status.message or ''}".strip()
     if status.state in (State.FAILED, State.SUCCEEDED, State.SUSPENDED) or not wanted:

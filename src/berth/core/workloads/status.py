@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from berth.core.lifecycle import Fault, fault_of
-from berth.core.placement.explain import why_waiting
+from berth.core.placement.fitting import why_waiting
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import SnapshotRef, Workload
 from berth.core.snapshots.replication import holders

@@ -24,8 +24,6 @@ DISPLAYS = {
         },
         wide={"IMAGE": field("spec", "task", "image"), "START": field("spec", "start"), "SNAPSHOT": _snapshot},
     ),
-    Kind.WORKER: Display({name.upper(): field("status", name) for name in ("pool", "actor", "node")}, wide={}),
-    Kind.WORKER_POOL: Display(
-        {name.upper(): field("status", name) for name in ("workers", "busy", "waiting")}, wide={}
-    ),
+    Kind.WORKER: Display({name.upper(): field("status", name) for name in ("pool", "actor", "node")}),
+    Kind.WORKER_POOL: Display({name.upper(): field("status", name) for name in ("workers", "busy", "waiting")}),
 }

@@ -3,8 +3,6 @@
 A fork or a named snapshot is one more holder of a snapshot, so it costs the same whatever its size.
 """
 
-from dataclasses import dataclass, field
-
 from msgspec.structs import replace
 
 from berth.core.events import Command
@@ -23,8 +21,7 @@ from berth.model.names import ROUTED, Key, suggestion
 MAX_NAMED_SNAPSHOTS = 32
 
 
-@dataclass(frozen=True)
-class ResumeAsked(Command):
+class ResumeAsked(Command, frozen=True):
     operation = Operation.RESUME
     source: Source = Source.LATEST
 
@@ -43,10 +40,9 @@ class ResumeAsked(Command):
         cluster.record_event(key, "ResumeAsked", f"It is to be resumed ({source}).", by=self.by)
 
 
-@dataclass(frozen=True)
-class SuspendAsked(Command):
+class SuspendAsked(Command, frozen=True, kw_only=True):
     operation = Operation.SUSPEND
-    briefly: bool = field(default=False, kw_only=True)
+    briefly: bool = False
     """Only its snapshot is wanted, so it wakes again."""
 
     def execute(self, cluster: Cluster) -> None:
@@ -54,8 +50,7 @@ class SuspendAsked(Command):
         cluster.record_event(self.key, "SuspendAsked", "It is to be suspended.", by=self.by)
 
 
-@dataclass(frozen=True)
-class KeepAwakeAsked(Command):
+class KeepAwakeAsked(Command, frozen=True):
     """For so long it is not idle, and is woken again if it is drained, preempted or dies."""
 
     seconds: float
@@ -66,8 +61,7 @@ class KeepAwakeAsked(Command):
         _keep_awake(cluster, actor, self.seconds)
 
 
-@dataclass(frozen=True)
-class RollBackAsked(Command):
+class RollBackAsked(Command, frozen=True):
     """One that is awake is suspended first, so that what it leaves is its previous snapshot, and not lost."""
 
     operation = Operation.SUSPEND
@@ -85,8 +79,7 @@ class RollBackAsked(Command):
         cluster.save(actor)
 
 
-@dataclass(frozen=True)
-class ForkAsked(Command):
+class ForkAsked(Command, frozen=True):
     name: str
     snapshot: str | None = None
     """None is its latest."""
@@ -112,8 +105,7 @@ class ForkAsked(Command):
         cluster.record_event(fork.key, "Created", f"As a fork of {self.key}.", by=self.by)
 
 
-@dataclass(frozen=True)
-class NameAsked(Command):
+class NameAsked(Command, frozen=True):
     """Keep an actor's latest snapshot under this name. A name that is in use moves to it."""
 
     name: str
@@ -127,8 +119,7 @@ class NameAsked(Command):
         cluster.record_event(self.key, "SnapshotNamed", f'Its latest snapshot is kept as "{name}".', by=self.by)
 
 
-@dataclass(frozen=True)
-class UnnameAsked(Command):
+class UnnameAsked(Command, frozen=True):
     name: str
 
     def execute(self, cluster: Cluster) -> None:

@@ -1,9 +1,8 @@
 """Moves an actor between its states as its attempts come and go, and judges which of their endings count against it."""
 
 from berth.core.lifecycle import Cause, Fault, fault_of
-from berth.core.policy.handlers import Answered, News, WorkloadHandlers, give_up
+from berth.core.policy.handlers import WorkloadHandlers, back_off, count_failure, give_up
 from berth.core.policy.plan import Placement, SlotKey
-from berth.core.policy.retries import back_off, count_failure
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
@@ -73,11 +72,11 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             actor.rollbacks, actor.note, actor.rested_at = actor.rollbacks - 1, None, None
             wakes.complete_resume(cluster, actor)
 
-    def on_news(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, news: News, /) -> None:
-        if isinstance(news, Answered) and actor.latest and actor.latest.suspect:
+    def on_answered(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, /) -> None:
+        if actor.latest and actor.latest.suspect:
             actor.latest.suspect, actor.failed_wakes = False, 0
             cluster.save(actor)
-        if isinstance(news, Answered) and actor.note and actor.note.reason is Reason.NOT_ANSWERING:
+        if actor.note and actor.note.reason is Reason.NOT_ANSWERING:
             actor.note = None
             cluster.save(actor)
 

@@ -1,13 +1,11 @@
 """An actor's plan and its status, in each of its states."""
 
-from dataclasses import replace
 from datetime import datetime
 
-from msgspec import structs
+from msgspec.structs import replace
 
-from berth.core.policy.base import Notes, WorkloadPolicy
+from berth.core.policy.base import Notes, Proposal, WorkloadPolicy
 from berth.core.policy.plan import AttemptTemplate, Plan, SlotKey
-from berth.core.policy.proposal import Proposal
 from berth.core.snapshots import replication
 from berth.core.snapshots.releases import is_outdated
 from berth.core.state.cluster import Cluster
@@ -130,7 +128,7 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
     )
     program = revision.resolved
     if outbound := actor.manifest.spec.outbound:
-        program = structs.replace(program, task=structs.replace(program.task, outbound=outbound))
+        program = replace(program, task=replace(program.task, outbound=outbound))
     return replace(
         attempt_template(cluster, revision, Profile(routed=True, actor=launch)),
         program=program,

@@ -6,10 +6,9 @@ Each generation is a `TemplateRevision`, and an actor stays with the one that it
 deleting a template leaves existing actors alone.
 """
 
-from berth.core.policy.base import WorkloadPolicy
+from berth.core.policy.base import Proposal, WorkloadPolicy
 from berth.core.policy.handlers import WorkloadHandlers
 from berth.core.policy.plan import Plan, SlotKey
-from berth.core.policy.proposal import Proposal
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
@@ -96,7 +95,6 @@ class TemplatePolicy(WorkloadPolicy[TemplateRecord]):
 
     def validate(self, proposal: Proposal, template: ActorTemplate, /) -> None:
         proposal.require(template.key, ("spec", "pool"), Key.of(Kind.WORKER_POOL, template.spec.pool))
-        proposal.check_queueing(template.key, template.spec)
 
     def plan(self, cluster: Cluster, template: TemplateRecord, /) -> Plan:
         revision = revisions(cluster)[template.revision]

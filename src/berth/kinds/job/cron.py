@@ -2,10 +2,9 @@
 
 from datetime import datetime
 
-from berth.core.policy.base import WorkloadPolicy
+from berth.core.policy.base import Proposal, WorkloadPolicy
 from berth.core.policy.handlers import WorkloadHandlers
 from berth.core.policy.plan import Plan
-from berth.core.policy.proposal import Proposal
 from berth.core.state.cluster import Cluster
 from berth.core.workloads.status import fill_in
 from berth.kinds import schedules
@@ -22,10 +21,6 @@ SCHEDULE_LABEL = "berth/cronjob"
 class CronRecord(schedules.Scheduled, kw_only=True, tag="CronRecord"):
     manifest: CronJob
     jobs: list[str] = []
-
-    @property
-    def schedule(self) -> tuple[str, str]:
-        return self.manifest.spec.schedule, self.manifest.spec.time_zone
 
 
 class CronJobStatus(Status, kw_only=True):

@@ -1,8 +1,9 @@
 """A job's members: which there are, what each asks for, where they were placed, and what they are told."""
 
 import zlib
-from dataclasses import replace
 from itertools import accumulate
+
+from msgspec.structs import replace
 
 from berth.core.policy.plan import AttemptTemplate, Placement, Plan, SlotKey
 from berth.core.records.attempts import Attempt

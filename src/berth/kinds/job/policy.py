@@ -2,7 +2,6 @@
 
 from berth.core.policy.base import Notes, WorkloadPolicy
 from berth.core.policy.plan import Plan, SlotKey
-from berth.core.policy.proposal import Proposal
 from berth.core.records.attempts import Attempt
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
@@ -11,7 +10,6 @@ from berth.kinds.job import gang
 from berth.kinds.job.cron import CronPolicy
 from berth.kinds.job.handlers import JobHandlers
 from berth.kinds.job.record import JobRecord, JobState
-from berth.kinds.job.spec import Job
 from berth.model.api.status import Action, Object, Reason, State, Status
 from berth.model.attempts import Ending, Phase
 from berth.model.names import Kind
@@ -39,9 +37,6 @@ class JobPolicy(WorkloadPolicy[JobRecord]):
     actions = (Action.SUSPEND, Action.RESUME, Action.DELETE)
     preempted_whole = True
     steady_s = 1.0  # One that fails at once is Running for a moment each time, which must not pass for success.
-
-    def validate(self, proposal: Proposal, job: Job, /) -> None:
-        proposal.check_queueing(job.key, job.spec)
 
     def plan(self, cluster: Cluster, job: JobRecord, /) -> Plan:
         match job.state(members := cluster.current(job)):

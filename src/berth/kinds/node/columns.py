@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from berth.kinds.cells import Display, Json, field, joined, pairs
+from berth.kinds.cells import Cell, Display, Json, field, joined, pairs
 from berth.model.names import Kind
 
 
@@ -15,7 +15,7 @@ def _risks(node: Json) -> str:
     return ",".join(f"{runtime}:{'+'.join(each['risks'])}" for runtime, each in releases.items() if each["risks"])
 
 
-def _pools(cell: Callable[[str, Json], object]) -> Callable[[Json], object]:
+def _pools(cell: Callable[[str, Json], object]) -> Cell:
     """A line for each pool of a CpuPools."""
     return lambda item: [cell(name, pool) for name, pool in item["spec"]["pools"].items()]
 

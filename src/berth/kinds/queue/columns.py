@@ -1,14 +1,7 @@
 """Queues, flavors and topologies in the CLI's tables."""
 
-from collections.abc import Callable
-
-from berth.kinds.cells import Display, Json, field, joined, pairs
+from berth.kinds.cells import Display, Json, each, field, joined, pairs
 from berth.model.names import Kind
-
-
-def _usage(cell: Callable[[Json], object]) -> Callable[[Json], object]:
-    """A line for each flavor and resource of a queue."""
-    return lambda queue: [cell(use) for use in queue["status"]["usage"]]
 
 
 def _share(queue: Json) -> str:
@@ -22,10 +15,10 @@ DISPLAYS = {
             "PARENT": field("spec", "parent"),
             "RUNNING": field("status", "running"),
             "WAITING": field("status", "waiting"),
-            "FLAVOR": _usage(field("flavor")),
-            "RESOURCE": _usage(field("resource")),
-            "USED": _usage(lambda use: f"{use['used']}/{use['nominal']}"),
-            "BORROWED": _usage(field("borrowed")),
+            "FLAVOR": each("usage", field("flavor")),
+            "RESOURCE": each("usage", field("resource")),
+            "USED": each("usage", lambda use: f"{use['used']}/{use['nominal']}"),
+            "BORROWED": each("usage", field("borrowed")),
         },
         wide={"ORDER": field("spec", "order"), "WEIGHT": field("spec", "weight"), "SHARE": _share},
         hidden=("SEEN",),
@@ -39,6 +32,6 @@ DISPLAYS = {
         wide={"TOLERATIONS": joined("spec", "tolerations")},
         hidden=("REASON", "SEEN"),
     ),
-    Kind.TOPOLOGY: Display({"LEVELS": joined("spec", "levels")}, wide={}, hidden=("REASON", "SEEN")),
-    **dict.fromkeys((Kind.QUEUE_ALIAS, Kind.PRIORITY_CLASS), Display({}, wide={})),
+    Kind.TOPOLOGY: Display({"LEVELS": joined("spec", "levels")}, hidden=("REASON", "SEEN")),
+    **dict.fromkeys((Kind.QUEUE_ALIAS, Kind.PRIORITY_CLASS), Display({})),
 }

@@ -3,10 +3,9 @@
 import math
 from collections import Counter
 
-from berth.core.placement.explain import why_waiting
-from berth.core.policy.base import Notes, Policy
+from berth.core.placement.fitting import why_waiting
+from berth.core.policy.base import Notes, Policy, Proposal
 from berth.core.policy.handlers import Handlers
-from berth.core.policy.proposal import Proposal
 from berth.core.records.objects import SchedulingRecord, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.ledger import Account, FlavorResource, When

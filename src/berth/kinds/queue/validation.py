@@ -7,16 +7,7 @@ from msgspec.structs import replace
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import HOSTNAME_LABEL, check_name
 from berth.model.quantities import CPU_POOL
-from berth.model.spec.settings import (
-    Flavor,
-    Limits,
-    PriorityClass,
-    Queue,
-    QueueAlias,
-    QueueSpec,
-    Topology,
-    TopologySpec,
-)
+from berth.model.spec import settings
 from berth.validation.labels import check_key, check_not_negative, check_resource_name, checked_amount, names_a_pool
 from berth.validation.rules import Rules
 from berth.validation.wording import quoted
@@ -27,14 +18,14 @@ _MAX_LEVELS = 16
 _WEIGHT = re.compile(r"[0-9]{1,9}(\.[0-9]{0,9})?|\.[0-9]{1,9}")
 
 
-def check_queue(queue: Queue) -> Queue:
+def check_queue(queue: settings.Queue) -> settings.Queue:
     spec = queue.spec
     if spec.parent and spec.parent.lower() == queue.key.name:
         raise Invalid("a queue cannot be its own parent. Name another, or remove this.", path=("spec", "parent"))
     return queue
 
 
-def check_queue_spec(spec: QueueSpec) -> QueueSpec:
+def check_queue_spec(spec: settings.QueueSpec) -> settings.QueueSpec:
     check_not_negative(spec.weight, ("weight",))
     if not _WEIGHT.fullmatch(spec.weight):
         raise Invalid(f"{quoted(spec.weight)} is not a weight. Write a number such as 2 or 0.5.", path=("weight",))
@@ -52,7 +43,7 @@ def check_queue_spec(spec: QueueSpec) -> QueueSpec:
     return replace(spec, namespaces=tuple(sorted({namespace.lower() for namespace in spec.namespaces})))
 
 
-def _check_flavors(spec: QueueSpec) -> None:
+def _check_flavors(spec: settings.QueueSpec) -> None:
     if len(spec.quota) > _MAX_FLAVORS:
         raise Invalid(f"there are {len(spec.quota)} flavors. Use {_MAX_FLAVORS} at most.", path=("quota",))
     if (resources := len({resource for quota in spec.quota for resource in quota.resources})) > _MAX_RESOURCES:
@@ -64,9 +55,11 @@ def _check_flavors(spec: QueueSpec) -> None:
             raise Invalid(f"an earlier entry {cause} too. Merge the two.", path=("quota", index, "flavor"))
 
 
-def _checked_resources(resources: dict[str, Limits], parent: str | None, path: FieldPath) -> dict[str, Limits]:
+def _checked_resources(
+    resources: dict[str, settings.Limits], parent: str | None, path: FieldPath
+) -> dict[str, settings.Limits]:
     """With the names of CPU pools folded."""
-    checked: dict[str, Limits] = {}
+    checked: dict[str, settings.Limits] = {}
     for written, limits in resources.items():
         here = (*path, written)
         check_resource_name(written, here)
@@ -85,7 +78,7 @@ def _pool_resource(written: str, path: FieldPath) -> str:
         raise Invalid(f"{error.message} A CPU pool's quota is written {CPU_POOL}NAME.", path=path) from None
 
 
-def _check_limits(resource: str, limits: Limits, parent: str | None, path: FieldPath) -> None:
+def _check_limits(resource: str, limits: settings.Limits, parent: str | None, path: FieldPath) -> None:
     nominal = checked_amount(resource, limits.nominal, (*path, "nominal"))
     for field, text in {"borrowingLimit": limits.borrowing_limit, "lendingLimit": limits.lending_limit}.items():
         if text is None:
@@ -100,7 +93,7 @@ def _check_limits(resource: str, limits: Limits, parent: str | None, path: Field
             raise Invalid(f"{cause}. Write {limits.nominal} or less.", path=(*path, field))
 
 
-def check_topology(spec: TopologySpec) -> TopologySpec:
+def check_topology(spec: settings.TopologySpec) -> settings.TopologySpec:
     if not 1 <= len(spec.levels) <= _MAX_LEVELS:
         hint = f"List 1 to {_MAX_LEVELS} node labels, widest first."
         raise Invalid(f"there are {len(spec.levels)} levels. {hint}", path=("levels",))
@@ -114,5 +107,9 @@ def check_topology(spec: TopologySpec) -> TopologySpec:
     return spec
 
 
-MANIFESTS = (Queue, QueueAlias, PriorityClass, Flavor, Topology)
-RULES: Rules = {Queue: check_queue, QueueSpec: check_queue_spec, TopologySpec: check_topology}
+MANIFESTS = (settings.Queue, settings.QueueAlias, settings.PriorityClass, settings.Flavor, settings.Topology)
+RULES: Rules = {
+    settings.Queue: check_queue,
+    settings.QueueSpec: check_queue_spec,
+    settings.TopologySpec: check_topology,
+}

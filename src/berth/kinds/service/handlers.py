@@ -1,8 +1,7 @@
 """Moves a service through its rollout, and counts its replicas' exits."""
 
 from berth.core.lifecycle import Cause, Fault, fault_of
-from berth.core.policy.handlers import News, Restarted, WorkloadHandlers
-from berth.core.policy.retries import back_off, count_failure
+from berth.core.policy.handlers import WorkloadHandlers, back_off, count_failure
 from berth.core.records.attempts import Attempt
 from berth.core.state.cluster import Cluster
 from berth.core.workloads.references import resolve
@@ -49,9 +48,8 @@ class ServiceHandlers(WorkloadHandlers[ServiceRecord]):
             service.revisions[-1].proven = True
             cluster.save(service)
 
-    def on_news(self, cluster: Cluster, service: ServiceRecord, attempt: Attempt, news: News, /) -> None:
-        if isinstance(news, Restarted):
-            service.restarts, service.exit_code = service.restarts + news.times, news.ending.exit_code
+    def on_restarted(self, cluster: Cluster, service: ServiceRecord, ending: Ending, times: int, /) -> None:
+        service.restarts, service.exit_code = service.restarts + times, ending.exit_code
 
     def on_settled(self, cluster: Cluster, service: ServiceRecord, attempt: Attempt, ending: Ending, /) -> None:
         fault = fault_of(ending.reason)

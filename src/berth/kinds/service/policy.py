@@ -6,7 +6,6 @@ from berth.core.lifecycle import Fault, fault_of
 from berth.core.placement.fitting import fits_now
 from berth.core.policy.base import Notes, WorkloadPolicy
 from berth.core.policy.plan import AttemptTemplate, Plan, SlotKey
-from berth.core.policy.proposal import Proposal
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import AttemptSummary
 from berth.core.state.cluster import Cluster
@@ -15,7 +14,6 @@ from berth.kinds import rollouts
 from berth.kinds.rollouts import Rollout
 from berth.kinds.service.handlers import ServiceHandlers
 from berth.kinds.service.record import ServiceRecord
-from berth.kinds.service.spec import Service
 from berth.model.api.status import Action, Reason, State, Status
 from berth.model.attempts import Ending, Phase, Profile, ServiceLaunch
 from berth.model.names import Kind
@@ -35,9 +33,6 @@ class ServiceStatus(Status, kw_only=True):
 class ServicePolicy(WorkloadPolicy[ServiceRecord]):
     record, status_type, handlers = ServiceRecord, ServiceStatus, ServiceHandlers()
     actions = (Action.SCALE, Action.DELETE)
-
-    def validate(self, proposal: Proposal, service: Service, /) -> None:
-        proposal.check_queueing(service.key, service.spec)
 
     def plan(self, cluster: Cluster, service: ServiceRecord, /) -> Plan:
         if service.rollout is not Rollout.STEADY:

@@ -1,9 +1,8 @@
 """Streams and their stages in the CLI's tables."""
 
 import shlex
-from collections.abc import Callable
 
-from berth.kinds.cells import Columns, Display, Json, field, node_names, size, time_until
+from berth.kinds.cells import Cell, Columns, Display, each, field, node_names, size, time_until
 from berth.model.names import Kind
 
 
@@ -11,12 +10,7 @@ def _rate(value: float | None) -> str | None:
     return None if value is None else f"{value:.{1 if 0 < value < 10 else 0}f}/s"
 
 
-def _stages(cell: Callable[[Json], object]) -> Callable[[Json], object]:
-    """A line for each stage of a stream."""
-    return lambda stream: [cell(stage) for stage in stream["status"].get("stages", ())]
-
-
-def _counter(name: str) -> Callable[[Json], object]:
+def _counter(name: str) -> Cell:
     """A stage whose workers count nothing shows no zeros."""
     return lambda stage: stage["counters"].get(name, 0) if stage.get("counters") else None
 
@@ -38,13 +32,15 @@ STAGE: Columns = {
 DISPLAYS = {
     Kind.STREAM: Display(
         {
-            **{header: _stages(STAGE[header]) for header in ("STAGE", "WORKERS", "RATE", "DROPPED")},
+            **{name: each("stages", STAGE[name]) for name in ("STAGE", "WORKERS", "RATE", "DROPPED")},
             "SUBSCRIBERS": field("status", "subscribers"),
             "RESUBMITS": field("status", "resubmits"),
             "SERVING": field("status", "servingGeneration"),
         },
         wide={
-            **{header: _stages(STAGE[header]) for header in ("CPU", "MEMORY", "UNSENT", "MALFORMED", "LATE", "ERRORS")},
+            **{
+                name: each("stages", STAGE[name]) for name in ("CPU", "MEMORY", "UNSENT", "MALFORMED", "LATE", "ERRORS")
+            },
             "GENERATION": field("metadata", "generation"),
             "NODES": node_names,
             "NEXT": lambda stream: time_until(stream["status"].get("nextAt")),

@@ -1,14 +1,11 @@
 """Moves a stream through its rollouts and its schedule, and counts what its workers do."""
 
-from dataclasses import dataclass
-
 from msgspec.structs import replace
 
 from berth.core.events import Command
 from berth.core.lifecycle import Cause, Fault, fault_of
-from berth.core.policy.handlers import News, WorkloadHandlers
+from berth.core.policy.handlers import WorkloadHandlers, count_failure, ran_steadily
 from berth.core.policy.plan import Placement, SlotKey
-from berth.core.policy.retries import count_failure, ran_steadily
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import ResolvedTask
 from berth.core.state.cluster import Cluster
@@ -79,9 +76,8 @@ class StreamHandlers(WorkloadHandlers[StreamRecord]):
                     run.counters[stage] = run.counters.get(stage, Counters()) + last.sample.figures.counters
                     cluster.save(stream)
 
-    def on_news(self, cluster: Cluster, stream: StreamRecord, attempt: Attempt, news: News, /) -> None:
-        if isinstance(news, Sample):
-            Readings.kept_for(cluster, stream).take(attempt, news, cluster.now)
+    def on_sample(self, cluster: Cluster, stream: StreamRecord, attempt: Attempt, sample: Sample, /) -> None:
+        Readings.kept_for(cluster, stream).take(attempt, sample, cluster.now)
 
     def on_settled(self, cluster: Cluster, stream: StreamRecord, attempt: Attempt, ending: Ending, /) -> None:
         if (run := next((run for run in stream.runs if SlotKey.of(attempt) in run.slots), None)) is None:
@@ -106,8 +102,7 @@ class StreamHandlers(WorkloadHandlers[StreamRecord]):
         cluster.table(Readings).pop(stream.uid, None)
 
 
-@dataclass(frozen=True)
-class ResubmitAsked(Command):
+class ResubmitAsked(Command, frozen=True):
     stage: str | None
     index: int
 

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from berth.core.policy.base import Notes, WorkloadPolicy
 from berth.core.policy.plan import AttemptTemplate, Plan, SlotKey
-from berth.core.policy.proposal import Proposal
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import ResolvedTask
 from berth.core.state.cluster import Cluster
@@ -15,7 +14,7 @@ from berth.kinds import rollouts, schedules
 from berth.kinds.stream.handlers import StreamHandlers
 from berth.kinds.stream.readings import Readings, deadlines
 from berth.kinds.stream.record import Run, StreamRecord
-from berth.kinds.stream.spec import Stage, Stream
+from berth.kinds.stream.spec import Stage
 from berth.kinds.stream.status import StreamStatus, stream_status
 from berth.model.api.status import Action, Reason, Status
 from berth.model.api.streams import parameter_variable
@@ -27,9 +26,6 @@ from berth.model.spec.tasks import Probe
 class StreamPolicy(WorkloadPolicy[StreamRecord]):
     record, status_type, handlers = StreamRecord, StreamStatus, StreamHandlers()
     actions = (Action.SCALE, Action.DELETE)
-
-    def validate(self, proposal: Proposal, stream: Stream, /) -> None:
-        proposal.check_queueing(stream.key, stream.spec)
 
     def plan(self, cluster: Cluster, stream: StreamRecord, /) -> Plan:
         run = _templates(stream, stream.serving) if stream.serving else {}

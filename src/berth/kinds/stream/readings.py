@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from berth.core.records.attempts import Attempt
 from berth.core.state.cluster import Cluster
@@ -19,21 +20,19 @@ class Reading(NamedTuple):
     fresh_until: float
 
 
-@dataclass
-class Trend:
+class Trend(Struct):
     """One stage's recent past, as its scaling rules see it."""
 
     next_at: float
-    values: dict[int, deque[float]] = field(default_factory=dict)
+    values: dict[int, deque[float]] = {}
     """By the rule's place in the list."""
 
 
-@dataclass
-class Readings:
-    latest: dict[str, Reading] = field(default_factory=dict)
+class Readings(Struct):
+    latest: dict[str, Reading] = {}
     """By attempt."""
     watched_at: float = 0
-    trends: dict[str, Trend] = field(default_factory=dict)
+    trends: dict[str, Trend] = {}
 
     @classmethod
     def of(cls, cluster: Cluster, stream: StreamRecord) -> "Readings":

@@ -76,10 +76,6 @@ class StreamRecord(Scheduled, kw_only=True, tag="StreamRecord"):
         return Rollout.STALLED if self.stalled else (Rollout.OVER, Rollout.STEADY, Rollout.ROLLING)[len(self.runs)]
 
     @property
-    def schedule(self) -> tuple[str | None, str]:
-        return self.manifest.spec.schedule, self.manifest.spec.time_zone
-
-    @property
     def round_ends_at(self) -> float:
         """That of the latest round of a drain."""
         return self.moved_at + seconds(self.manifest.spec.drain.every)

@@ -1,7 +1,7 @@
 """The parts of a spec that several kinds of workload have, or that reach the scheduler or a node."""
 
 from enum import StrEnum
-from typing import Annotated, Protocol
+from typing import Annotated, Protocol, runtime_checkable
 
 from msgspec import Meta
 
@@ -84,6 +84,7 @@ class Heartbeat(Spec, frozen=True, kw_only=True):
     """A worker that does not answer for this long is replaced. It must be longer than `every`."""
 
 
+@runtime_checkable
 class Queued(Protocol):
     """The fields by which a spec names its queue and its priority."""
 
