@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.host import HostError
-from berth.agent.linux.affinity import masks_of, set_mask
+from berth.agent.linux.processes import masks_of, set_mask
 from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.process import runtime
 from berth.agent.runtimes.process.supervisor import let_run

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from aiohttp import web
+
 from berth.agent.executor.launches import Launches
 from berth.agent.fingerprint.capacity import find_gpus, host_capacity, own_limits
 from berth.agent.fingerprint.cores import described_cores, host_cores
@@ -20,7 +22,6 @@ from berth.agent.link.uplink import JoinSettings
 from berth.agent.linux.delegation import cgroup_for_tasks
 from berth.agent.machine.entries import Membership
 from berth.agent.machine.events import ReleasesSeen
-from berth.agent.network.health_port import serving_health
 from berth.agent.runner import Runner
 from berth.agent.runtimes.base import Runtime
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
@@ -37,8 +38,9 @@ from berth.model.quantities import Amounts
 from berth.model.releases import RuntimeReleases
 from berth.model.runtimes import RuntimeName
 from berth.model.version import VERSION
+from berth.net import health
 from berth.net.addresses import LOOPBACK, ServerAddress, host_and_port, is_loopback, reachable_host
-from berth.net.health import has_free_space
+from berth.net.sockets import cause_of
 from berth.router.server import Router
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread
@@ -109,9 +111,8 @@ async def running_agent(
         runner = Runner(Launches(home, runtimes), assigner, journal, joining, settings.router_host)
         stack.push_async_callback(runner.executor.close)
         if settings.health_port is not None:
-            checks = partial(_health_checks, runner, settings.folder)
-            port = await stack.enter_async_context(serving_health(checks, settings.router_host, settings.health_port))
-            log.info("Health checks are answered at http://%s/readyz", host_and_port(settings.router_host, port))
+            serving = _serving_health(runner, settings.folder, settings.router_host, settings.health_port)
+            await stack.enter_async_context(serving)
 
         port = await runner.router.listen(settings.router_host, settings.router_port)
         for part in (runner.router, runner.tunnels, runner.port_forwards):
@@ -199,10 +200,29 @@ async def _listen_for_peers(
     return port
 
 
+@asynccontextmanager
+async def _serving_health(runner: Runner, folder: Path, host: str, port: int) -> AsyncIterator[None]:
+    health.mount(application := web.Application(), partial(_health_checks, runner, folder))
+    served = web.AppRunner(application, access_log=None, shutdown_timeout=0.1, keepalive_timeout=10)
+    await served.setup()
+    try:
+        try:
+            await web.TCPSite(served, host, port).start()
+        except OSError as error:
+            raise Unavailable(
+                f"The agent cannot answer health checks on {host_and_port(host, port)}: {cause_of(error)}. "
+                "Choose another port with --health-port."
+            ) from None
+        log.info("Health checks are answered at http://%s/readyz", host_and_port(host, served.addresses[0][1]))
+        yield
+    finally:
+        await served.cleanup()
+
+
 async def _health_checks(runner: Runner, folder: Path) -> dict[str, bool]:
     # Services run on without a server, so a router that has once had its routes is still worth sending to.
     serving = runner.joined.is_set() and not runner.leaving
-    return {"router": serving, "link": runner.linked, "disk": has_free_space(folder)}
+    return {"router": serving, "link": runner.linked, "disk": health.has_free_space(folder)}
 
 
 async def _housekeep(runner: Runner) -> None:

@@ -15,7 +15,7 @@ from berth.agent.host import HostError
 from berth.agent.journal import Journal
 from berth.agent.link.tunnels import Tunnels
 from berth.agent.link.uplink import JoinSettings, Uplink
-from berth.agent.machine import actions, effects, events
+from berth.agent.machine import effects, events
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.machine import Machine
 from berth.agent.monitoring.metrics import AgentMetrics
@@ -218,13 +218,13 @@ class Runner:
         self.uplink.send(frame)
 
     def _begin(self, effect: effects.Begin) -> None:
-        if isinstance(effect.action, actions.Start):
+        if isinstance(effect.action, effects.Start):
             self.metrics.starting(effect.action.launch)
-        elif isinstance(effect.action, actions.Destroy):
+        elif isinstance(effect.action, effects.Destroy):
             self.metrics.take_tier(effect.attempt)
-        elif isinstance(effect.action, actions.Checkpoint):
+        elif isinstance(effect.action, effects.Checkpoint):
             self._report_traffic(effect.action.launch.workload.host)
-        if isinstance(effect.action, actions.Start) and not self._journal.holds(effect.attempt):
+        if isinstance(effect.action, effects.Start) and not self._journal.holds(effect.attempt):
             ending = Ending(Reason.HOST_ERROR, "Its node cannot write its journal. Is the disk full?")
             self.tell(events.ActionFailed(effect.attempt, ending))
         else:

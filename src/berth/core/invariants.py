@@ -76,7 +76,6 @@ def _recount_quota(cluster: Cluster) -> Iterator[Problem]:
 def _recount_cores(node: Node) -> Iterator[Problem]:
     held = Counter(cpu for each in node.attempts.values() if each.launch.pinning for cpu in each.launch.pinning.held)
     if held != Counter(node.cpus.holders.keys()):
-        message = (
-            f"It counts CPUs {sorted(node.cpus.holders)} as held, but its attempts hold {sorted(held.elements())}."
-        )
+        counted, really = sorted(node.cpus.holders), sorted(held.elements())
+        message = f"It counts CPUs {counted} as held, but its attempts hold {really}."
         yield Problem(promise="leaked", subject=str(node.key), message=message)

@@ -239,18 +239,16 @@ class Launch(Profile, frozen=True, kw_only=True):
     def size_chars(self) -> int:
         """Roughly: the parts of it that a user can make large."""
         programs: tuple[Task | Companion, ...] = (self.task, *self.task.others)
-        texts = [
-            text for each in programs for part in (each.env, each.files, each.binary_files) for text in part.values()
-        ]
+        maps = (part for each in programs for part in (each.env, each.files, each.binary_files))
+        texts = [text for part in maps for text in part.values()]
         words = [word for command in self.task.commands for word in command]
         words += [word for each in self.task.others for word in (*each.command, *each.args)]
         return sum(map(len, (*texts, *words, *self.secrets.texts)))
 
     def completed(self, env: dict[str, str], forwarded_ports: tuple[int, ...] = ()) -> "Launch":
         """As a runtime takes it: with its secrets, and with variables that only its node knows, in the task."""
-        task = replace(
-            self.task, env=env | self.task.env | self.secrets.env, files=self.task.files | self.secrets.files
-        )
+        files = self.task.files | self.secrets.files
+        task = replace(self.task, env=env | self.task.env | self.secrets.env, files=files)
         if task.others:
             gpus = {name: value for name, value in self.task.env.items() if name == _GPUS_VARIABLE}
             told = env | self._for_all(task.env)
@@ -265,9 +263,8 @@ class Launch(Profile, frozen=True, kw_only=True):
     def of_companion(self, companion: Companion) -> "Launch":
         """What a completed launch would be if this program were all of its task."""
         own = self.secrets.companions.get(companion.name, Secrets())
-        task = replace(
-            self.task, init=(), companions=(), processes=(), **{name: getattr(companion, name) for name in OWN_FIELDS}
-        )
+        fields = {name: getattr(companion, name) for name in OWN_FIELDS}
+        task = replace(self.task, init=(), companions=(), processes=(), **fields)
         return replace(self, task=task, secrets=replace(own, env=self._for_all(self.secrets.env) | own.env))
 
     def _for_all(self, env: dict[str, str]) -> dict[str, str]:

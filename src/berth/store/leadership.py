@@ -8,9 +8,9 @@ own clock its term is over before the database lets another begin.
 never a renewal. Everything else here is one statement to a transaction, so a stopped server holds no lock.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from sqlalchemy import Connection, CursorResult, Engine, text
 from sqlalchemy.exc import DBAPIError
 
@@ -36,8 +36,7 @@ _FENCE = (
 )
 
 
-@dataclass(eq=False)
-class Term:
+class Term(Struct, eq=False):
     """One server's time as the leader. Once over, it stays so."""
 
     epoch: int

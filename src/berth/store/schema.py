@@ -14,6 +14,11 @@ _HAS_DUE_DATE = text("due_at IS NOT NULL")
 HAS_FAILED = text("""body LIKE '%"failure":{"reason":%'""")
 """Of a workload that Berth has stopped trying. No user's text can match, since JSON escapes its quotes."""
 
+
+def _bodies_by_id(name: str) -> Table:
+    return Table(name, metadata, Column("id", _NAME, primary_key=True), Column("body", Text, nullable=False))
+
+
 objects = Table(
     "objects",
     metadata,
@@ -29,12 +34,7 @@ objects = Table(
     Index("failed_objects", "kind", "namespace", "name", sqlite_where=HAS_FAILED, postgresql_where=HAS_FAILED),
 )
 
-records = Table(
-    "records",
-    metadata,
-    Column("id", _NAME, primary_key=True),
-    Column("body", Text, nullable=False),
-)
+records = _bodies_by_id("records")
 
 events = Table(
     "events",
@@ -46,21 +46,11 @@ events = Table(
     Column("body", Text, nullable=False),
 )
 
-tokens = Table(
-    "tokens",
-    metadata,
-    Column("id", _NAME, primary_key=True),
-    Column("body", Text, nullable=False),
-)
+tokens = _bodies_by_id("tokens")
 
 # The rest are used only on PostgreSQL, where several servers share the database.
 
-shared_keys = Table(
-    "shared_keys",
-    metadata,
-    Column("id", _NAME, primary_key=True),
-    Column("body", Text, nullable=False),
-)
+shared_keys = _bodies_by_id("shared_keys")
 
 leader = Table(
     "leader",

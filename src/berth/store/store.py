@@ -146,9 +146,8 @@ class Store:
         query = select(events.c.body)
         if namespaces is not None:
             query = query.where(events.c.namespace.in_(namespaces))
-        query = query.where(
-            *(column == value for column, value in ((events.c.kind, kind), (events.c.name, name)) if value)
-        )
+        query = query.where(events.c.kind == kind) if kind else query
+        query = query.where(events.c.name == name) if name else query
         if after is not None:
             query = query.where(events.c.seq > after)
             return await self._bodies(query.order_by(events.c.seq).limit(limit), _decode_event)

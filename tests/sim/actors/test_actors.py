@@ -2,7 +2,7 @@
 
 import pytest
 
-from berth.agent.machine.actions import Checkpoint, Destroy, Start
+from berth.agent.machine.effects import Checkpoint, Destroy, Start
 from berth.agent.machine.events import LeaveAsked
 from berth.kinds.actor import wakes
 from berth.kinds.actor.commands import ResumeAsked

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from berth.agent.machine.actions import Checkpoint
+from berth.agent.machine.effects import Checkpoint
 from berth.agent.machine.events import LeaveAsked
 from berth.agent.machine.task.health import BUSY_FACTOR
 from berth.core.status.explain import explain

@@ -2,7 +2,7 @@
 
 import pytest
 
-from berth.agent.machine.actions import Checkpoint
+from berth.agent.machine.effects import Checkpoint
 from berth.agent.machine.events import LeaveAsked, ProblemsSeen
 from berth.model.api.status import Reason, State
 from berth.model.errors import BerthError, Conflict

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from berth.agent.host import HostError
-from berth.agent.machine.actions import AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
+from berth.agent.machine.effects import AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, RestoreNeeds, Snapshot
 from berth.model.cpus import CpuLayout

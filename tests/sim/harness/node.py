@@ -8,7 +8,7 @@ import msgspec
 
 from berth.agent.host import HostError
 from berth.agent.machine import effects, events
-from berth.agent.machine.actions import Checkpoint, Destroy, Start
+from berth.agent.machine.effects import Checkpoint, Destroy, Start
 from berth.agent.machine.entries import Entry, Membership
 from berth.agent.machine.machine import Machine
 from berth.model.api.status import Reason

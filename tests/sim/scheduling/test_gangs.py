@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from berth.agent.machine.actions import AwaitReady
+from berth.agent.machine.effects import AwaitReady
 from berth.model.api.status import Reason, State
 from berth.model.names import HOSTNAME_LABEL, Kind
 from tests.sim.harness.cluster import Berth, document, task

@@ -2,7 +2,7 @@
 
 import pytest
 
-from berth.agent.machine.actions import Checkpoint
+from berth.agent.machine.effects import Checkpoint
 from berth.model.api.status import Reason, State
 from berth.model.errors import Invalid
 from berth.model.names import Kind

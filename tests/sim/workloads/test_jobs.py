@@ -1,6 +1,6 @@
 """Jobs' stories, on the real cores and fake hosts."""
 
-from berth.agent.machine.actions import Start
+from berth.agent.machine.effects import Start
 from berth.agent.machine.events import LeaveAsked
 from berth.kinds.job.policy import JobPolicy
 from berth.model.api.status import Reason, State

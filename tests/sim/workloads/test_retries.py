@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from berth.agent.machine.actions import Start
+from berth.agent.machine.effects import Start
 from berth.core.snapshots.replication import COPY_TIMEOUT_S
 from berth.core.workloads import quarantine
 from berth.kinds.actor import wakes

@@ -2,7 +2,7 @@
 
 import pytest
 
-from berth.agent.machine.actions import AwaitReady, Start
+from berth.agent.machine.effects import AwaitReady, Start
 from berth.agent.machine.events import LeaveAsked
 from berth.core.events import DeleteAsked
 from berth.model.api.status import Reason, State

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from berth.agent.machine.actions import AwaitReady, Start
+from berth.agent.machine.effects import AwaitReady, Start
 from berth.agent.machine.events import LeaveAsked, LivenessFailed, Sampled
 from berth.core.events import DrainAsked
 from berth.core.workloads import quarantine

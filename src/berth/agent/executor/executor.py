@@ -12,7 +12,7 @@ from berth.agent.executor.storage import Storage
 from berth.agent.host import HostError, NotStarted
 from berth.agent.link.uplink import Uplink
 from berth.agent.machine import events
-from berth.agent.machine.actions import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
+from berth.agent.machine.effects import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import Recovered, Tell
 from berth.agent.monitoring import progress

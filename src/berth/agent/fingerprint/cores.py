@@ -62,15 +62,11 @@ def read_lscpu(text: str) -> tuple[Core, ...]:
         if line.startswith("#"):
             names = fields if "cpu" in fields else names
         elif line:
-            row = {
-                name: int(value)
-                for name, value in zip(names, fields, strict=False)
-                if re.fullmatch(r"[0-9]{1,9}", value)
-            }
+            columns = zip(names, fields, strict=False)
+            row = {name: int(value) for name, value in columns if re.fullmatch(r"[0-9]{1,9}", value)}
             if "cpu" not in row or row["cpu"] in threads:
-                raise Invalid(
-                    f'line {number} names no new CPU. Give what `lscpu -p` prints, with its "# CPU,Core" line.'
-                )
+                hint = 'Give what `lscpu -p` prints, with its "# CPU,Core" line.'
+                raise Invalid(f"line {number} names no new CPU. {hint}")
             cpu, last_level = row["cpu"], row.get("l3", row.get("l2", 0))
             threads[cpu] = cpu, (row.get("socket"), row.get("core", cpu)), row.get("node", 0), last_level
     if not threads:

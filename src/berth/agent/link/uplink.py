@@ -217,9 +217,8 @@ class Uplink:
 
     async def _join(self, server: ServerAddress) -> None:
         me, key = self._settings, certificates.new_key()
-        request = JoinRequest(
-            name=me.name, installation=me.installation, cluster=me.cluster(), public_key=certificates.public_pem(key)
-        )
+        public_key = certificates.public_pem(key)
+        request = JoinRequest(name=me.name, installation=me.installation, cluster=me.cluster(), public_key=public_key)
         joined = await self._client.post(server, me.join_token, "/v1/join", request, Joined)
         self._credentials.take(joined, key, [each.url for each in me.servers])
 

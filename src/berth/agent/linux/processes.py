@@ -1,4 +1,4 @@
-"""Handles on processes, safe from the reuse of pids, and the reaping of orphans.
+"""Handles on processes, safe from the reuse of pids; their affinity; and the reaping of orphans.
 
 The agent is a child subreaper: what its tasks orphan becomes its own child, so it learns how a detached
 sandbox exited and no zombie waits for a slow init. But `waitpid(-1)` would also take the exit statuses that
@@ -13,6 +13,7 @@ import os
 import resource
 import signal
 import threading
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,8 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
+from berth.agent.linux.disk import names_in
+from berth.model.cpus import read_cpus
 from berth.system import pidfds
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -187,3 +190,24 @@ def is_alive(pid: int) -> bool:
 @cache
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def masks_of(pids: Iterable[int]) -> dict[int, set[int]]:
+    """The CPUs on which each of their threads may run, whatever has set them."""
+    masks = {}
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            for thread in map(int, names_in(Path(f"/proc/{pid}/task"))):
+                with suppress(ProcessLookupError):
+                    masks[thread] = os.sched_getaffinity(thread)
+    return masks
+
+
+def set_mask(thread: int, cpus: Set[int]) -> None:
+    with suppress(ProcessLookupError):
+        os.sched_setaffinity(thread, cpus)
+
+
+def own_numa_nodes() -> set[int]:
+    """Those whose memory this process may use. A NUMA node may have CPUs and none."""
+    return set(read_cpus(own_status().get("Mems_allowed_list", "0")))

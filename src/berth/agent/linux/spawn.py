@@ -18,6 +18,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from berth.agent.host import HostError
 from berth.agent.linux.processes import Process, is_alive, mark
 from berth.system.cancellation import uninterrupted
 
@@ -48,6 +49,11 @@ class Outcome(Struct, frozen=True):
     def summary(self) -> str:
         """The end of its output, on one line, for a message."""
         return " ".join(self.output.split())[-1000:] or f"exit status {self.code}"
+
+    def require(self, otherwise: str) -> None:
+        """Unless it succeeded, raise a `HostError` of these words and its output."""
+        if self.code != 0:
+            raise HostError(f"{otherwise} {self.summary}")
 
 
 class Child(Process):

@@ -2,11 +2,43 @@
 
 from msgspec import Struct
 
-from berth.agent.machine.actions import Action
 from berth.agent.machine.entries import Entry, Membership
 from berth.model.attempts import Address, Guard, Launch
 from berth.model.cpus import CpuLayout
 from berth.model.link.messages import Artifact, Endpoint, Guarded, NodeFrame, WakeDelayed, WakeRefused
+
+
+class Start(Struct, frozen=True):
+    launch: Launch
+
+
+class AwaitReady(Struct, frozen=True):
+    launch: Launch
+    address: Address
+
+
+class CheckReady(Struct, frozen=True):
+    """Probe a running actor once. It is an action, so that no probe is ever caught in a snapshot."""
+
+    launch: Launch
+    address: Address
+
+
+class Checkpoint(Struct, frozen=True):
+    launch: Launch
+
+
+class Stop(Struct, frozen=True):
+    launch: Launch
+
+
+class Destroy(Struct, frozen=True):
+    launch: Launch | None
+    """None for an attempt that is known by its id alone."""
+
+
+Action = Start | AwaitReady | CheckReady | Checkpoint | Stop | Destroy
+"""A host operation that takes time. An attempt runs one at a time, and each ends with exactly one `ActionEnded`."""
 
 
 class Begin(Struct, frozen=True):

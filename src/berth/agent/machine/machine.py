@@ -11,9 +11,8 @@ from berth.agent.machine import effects, events
 from berth.agent.machine.context import Context, RepeatWake, Timer, TimerKey
 from berth.agent.machine.entries import Entry, Membership
 from berth.agent.machine.link import Link, LinkState
-from berth.agent.machine.reporter import Reporter
+from berth.agent.machine.reporter import Reporter, WakeRequests
 from berth.agent.machine.table import TaskTable
-from berth.agent.machine.wakes import WakeRequests
 from berth.model.attempts import Phase
 from berth.model.link import messages
 from berth.model.link.messages import SNAPSHOT, Arrival, Artifact, NodeInfo, Order, Want

@@ -1,4 +1,4 @@
-"""Keeps the server up to date on tasks: their reports, which actors are idle, and stream workers' samples.
+"""Keeps the server up to date: tasks' reports, which actors are idle or wanted, and stream workers' samples.
 
 It remembers what has been sent on the current connection, and sends only what has changed.
 """
@@ -7,18 +7,50 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from berth.agent.machine.context import Context, Timer
+from berth.agent.machine.context import Context, RepeatWake, Timer
+from berth.agent.machine.events import DemandChanged
 from berth.agent.machine.link import Link, LinkState
 from berth.agent.machine.task.task import Task
-from berth.agent.machine.wakes import WakeRequests
 from berth.model.api.streams import Sample
 from berth.model.attempts import Phase
-from berth.model.link.messages import Report, Reports, Samples, Usage
+from berth.model.link.messages import WAKE_REPEAT_S, Report, Reports, Samples, Usage, Wake
 
 REPORT_PAUSE_PER_TASK_S = 0.0001
 """A node with many tasks batches its reports, since each costs the server a plan of the whole workload."""
 SAMPLES_PAUSE_S = 0.25
 """Samples are batched for this long, except a worker's first, for which its peers wait."""
+
+
+class WakeRequests:
+    """Asks the server to wake the hosts that requests wait for, and repeats that for as long as they wait."""
+
+    def __init__(self, context: Context, link: Link) -> None:
+        self._context, self._link = context, link
+        self._wanted: dict[str, bool] = {}
+        """For each host, whether a waiting request has passed its guard."""
+        self.due: dict[str, None] = {}
+
+    def demand_changed(self, event: DemandChanged) -> None:
+        if event.wanted:
+            self._wanted[event.host] = event.authorized
+            self.due[event.host] = None
+        else:
+            self._wanted.pop(event.host, None)
+            self.due.pop(event.host, None)
+            self._context.timers.set(RepeatWake(event.host), None)
+
+    def repeat(self, host: str) -> None:
+        if host in self._wanted:
+            self.due[host] = None
+
+    def repeat_all(self) -> None:
+        self.due |= dict.fromkeys(sorted(self._wanted))
+
+    def send_due(self) -> None:
+        for host in self.due:
+            self._link.send(Wake(host, self._wanted[host]))
+            self._context.set_timer(RepeatWake(host), WAKE_REPEAT_S)
+        self.due = {}
 
 
 class Reporter:

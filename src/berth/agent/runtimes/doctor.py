@@ -43,13 +43,8 @@ def examine() -> Findings:
     own = delegation.expected_cgroup()
     runsc, runsc_check = _runsc()
     rights, cgroup_check, podman_check = _rights(), _cgroups(own), _podman(own)
-    for_gvisor = [
-        _kernel(),
-        rights,
-        runsc_check,
-        cgroup_check,
-        _tools("network tools", (*namespace.TOOLS, "mount"), "gVisor"),
-    ]
+    network_tools = _tools("network tools", (*namespace.TOOLS, "mount"), "gVisor")
+    for_gvisor = [_kernel(), rights, runsc_check, cgroup_check, network_tools]
     why_not_gvisor, why_not_podman = _obstacle(for_gvisor), _obstacle([rights, cgroup_check, podman_check])
     return Findings(
         runsc=str(runsc.path) if runsc else None,

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass
 from http import HTTPStatus
 from itertools import count
 
@@ -38,8 +37,7 @@ _MAX_ERROR_BYTES = 4096
 Request = Callable[..., AbstractAsyncContextManager[aiohttp.ClientResponse]]
 
 
-@dataclass
-class _Download:
+class _Download(msgspec.Struct):
     task: asyncio.Task[None]
     waiters: int = 0
     body: aiohttp.StreamReader | None = None
@@ -162,9 +160,8 @@ class Transfers:
         try:
             async with self._request("GET", f"/v1/snapshots/{snapshot.id}") as reply:
                 if reply.status != HTTPStatus.OK:
-                    raise (NotFound if reply.status == NotFound.http_status else Unavailable)(
-                        await _error_message(reply)
-                    )
+                    message = await _error_message(reply)
+                    raise NotFound(message) if reply.status == NotFound.http_status else Unavailable(message)
                 self._downloads[snapshot.id].body = reply.content
                 await transfer_format.unpack(self._snapshots, snapshot, reply.content.readexactly)
         except (NotFound, Damaged) as error:

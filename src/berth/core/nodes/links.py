@@ -246,9 +246,8 @@ def send_orders(cluster: Cluster) -> None:
         if hello_stamp is None:
             cluster.send(node, first)
         else:
-            cluster.send(
-                node, messages.Welcome(cluster.identity.cluster, cluster.lease_s, hello_stamp, first, link.overruled)
-            )
+            welcome = messages.Welcome(cluster.identity.cluster, cluster.lease_s, hello_stamp, first, link.overruled)
+            cluster.send(node, welcome)
         for part in rest:
             cluster.send(node, part)
         link.ordered, link.news = {}, messages.Orders(0)
@@ -296,9 +295,8 @@ def _everything(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
 
 def _order(cluster: Cluster, attempt: Attempt) -> messages.Order:
     launch = attempt.launch if attempt.phase is Phase.ASSIGNED else None
-    return messages.Order(
-        attempt.id, attempt.want, attempt.ticket, launch, attempt.withheld, max(0, attempt.awake_until - cluster.now)
-    )
+    awake_s = max(0, attempt.awake_until - cluster.now)
+    return messages.Order(attempt.id, attempt.want, attempt.ticket, launch, attempt.withheld, awake_s)
 
 
 def _hosts(cluster: Cluster) -> frozenset[str]:

@@ -69,12 +69,10 @@ def left_to_drain(cluster: Cluster, key: Key) -> str | None:
         waited_for = {each.saved.snapshot.id for each in only_here}
         troubles = [trouble for trouble in node.troubles if trouble.subject in waited_for]
         if hopeless := [trouble for trouble in troubles if trouble.hopeless]:
-            raise BerthError(
-                f"{hopeless[0].message} Resume its actor with --previous, or delete the node with --force."
-            )
-        return (
-            f"{len(only_here)} snapshots have not reached the server. {troubles[0].message if troubles else ''}".strip()
-        )
+            advice = "Resume its actor with --previous, or delete the node with --force."
+            raise BerthError(f"{hopeless[0].message} {advice}")
+        waiting = f"{len(only_here)} snapshots have not reached the server."
+        return f"{waiting} {troubles[0].message}".strip() if troubles else waiting
     return None
 
 

@@ -62,14 +62,8 @@ def unknown(cluster: Cluster, found: Mapping[str, Found], kept: Iterable[FileRef
         keeper = SERVER if node and cluster.shares_store(node) else holder
         attempts = set(filter(is_stray, has.attempts))
         files = has.files | {Artifact(LOG, attempt) for attempt in attempts}
-        strays[holder] = Found(
-            attempts,
-            {
-                each
-                for each in files
-                if is_stray(each.id) and (keeper if each.sort == SNAPSHOT else holder, each) not in known
-            },
-        )
+        unrecorded = (each for each in files if (keeper if each.sort == SNAPSHOT else holder, each) not in known)
+        strays[holder] = Found(attempts, {each for each in unrecorded if is_stray(each.id)})
     return strays
 
 

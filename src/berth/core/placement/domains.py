@@ -64,10 +64,8 @@ class TopologyRule(Struct, frozen=True):
         if not (miss.nearest and self.closeness.required):
             return f"All {count} members must start together, and there is room for {miss.holds}{whole}."
         nearest = ",".join(f"{level}={value}" for level, value in zip(self.levels, miss.nearest, strict=False))
-        return (
-            f"All {count} members must share one {self.closeness.required}. "
-            f"The nearest, {nearest}, has room for {miss.holds}{whole}."
-        )
+        rule = f"All {count} members must share one {self.closeness.required}."
+        return f"{rule} The nearest, {nearest}, has room for {miss.holds}{whole}."
 
 
 def topology_rule(cluster: Cluster, closeness: Closeness, name: str | None) -> TopologyRule | str:

@@ -70,9 +70,8 @@ class Fitter:
             return refusal
         if request.closeness:
             return self._fit_together(request, request.closeness, account, rank)
-        if request.spread and isinstance(
-            found := self._fit_each(request.demands, account, rank, None, packed=False), list
-        ):
+        found = self._fit_each(request.demands, account, rank, None, packed=False) if request.spread else None
+        if isinstance(found, list):
             return found
         found = self._fit_each(request.demands, account, rank, None)
         if isinstance(found, Blocker) and request.min_count:
@@ -116,10 +115,9 @@ class Fitter:
         if closeness.preferred:
             return anywhere
         words = f"All its groups must share one {closeness.required}."
-        hint = (
-            f' The nearest, {nearest[1]}, has room for {nearest[0]} of "{largest.group}" alone.' if nearest[1] else ""
-        )
-        return Blocker.saying(Reason.NO_CAPACITY, words + hint)
+        if nearest[1]:
+            words += f' The nearest, {nearest[1]}, has room for {nearest[0]} of "{largest.group}" alone.'
+        return Blocker.saying(Reason.NO_CAPACITY, words)
 
     def _domains_to_try(self, rule: TopologyRule, largest: Demand) -> Iterator[tuple[int, tuple[str, ...], list[Node]]]:
         depth = rule.depth(rule.closeness.required or rule.closeness.preferred) or 0
@@ -201,9 +199,8 @@ class Fitter:
         demand, cluster = option.demand, self.cluster
         in_gang = demand.group and demand.flavor is None and demand.spread_by is None
         packed = Closeness(unconstrained=True) if in_gang and option.topology else None
-        if (closeness := demand.closeness or packed) is None or not (
-            nodes := eligible(among or cluster.nodes.values(), demand)
-        ):
+        closeness = demand.closeness or packed
+        if closeness is None or not (nodes := eligible(among or cluster.nodes.values(), demand)):
             if found := self.room.find(demand, rank, among):
                 return Assignment(option, found, self.room.cores_for(demand, found))
             return Blocker(Reason.NO_CAPACITY, lambda: shortfall(self.room, demand))
@@ -244,9 +241,8 @@ def _explain(cluster: Cluster, group: PendingGroup) -> Ending:
         # Groups are placed one after another, which proves nothing about other packings.
         verdict = "No place was found for its groups" if group.request.demands[1:] else "It can never fit"
         cause = never if found.reason is Reason.WAITING_FOR_QUOTA else words
-        return Ending(
-            Reason.NO_CAPACITY, f"{cause} {verdict} on the nodes that there are now, even if they were empty."
-        )
+        words = f"{cause} {verdict} on the nodes that there are now, even if they were empty."
+        return Ending(Reason.NO_CAPACITY, words)
     return Ending(found.reason, words)
 
 
@@ -260,7 +256,6 @@ def never_on_nodes(cluster: Cluster, group: PendingGroup) -> str | None:
 def _behind(cluster: Cluster, group: PendingGroup) -> Ending:
     first = min(cluster.pending.in_queue(group.request.queue), key=lambda each: each.order)
     if group.request.queue and first is not group:
-        return Ending(
-            Reason.WAITING_FOR_QUOTA, f'It would fit, but {first.head} is ahead in Queue "{group.request.queue}".'
-        )
+        words = f'It would fit, but {first.head} is ahead in Queue "{group.request.queue}".'
+        return Ending(Reason.WAITING_FOR_QUOTA, words)
     return Ending(Reason.NO_CAPACITY, "The room that is free is promised to work that has evicted others for it.")

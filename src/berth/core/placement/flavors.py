@@ -76,10 +76,7 @@ def _option(
             return f'has the flavor "{name}", whose nodes the selector rules out'
         if taint := untolerated(spec.taints, demand.tolerations):
             return f'has the flavor "{name}", whose taint {taint} is not tolerated'
-        narrowed = replace(
-            narrowed,
-            selector=tuple(sorted((selector | spec.node_labels).items())),
-            tolerations=narrowed.tolerations + spec.tolerations,
-        )
+        labels = tuple(sorted((selector | spec.node_labels).items()))
+        narrowed = replace(narrowed, selector=labels, tolerations=narrowed.tolerations + spec.tolerations)
         topology = topology or spec.topology
     return Option(narrowed, first, flavors, topology)

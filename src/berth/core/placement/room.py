@@ -195,9 +195,8 @@ class Room:
             for node in among or _candidates(self.cluster, demand)
             if (room := self.holds(node, demand)) and _objection(node, demand) is None
         )
-        choices = list(
-            islice(roomy, demand.count + NODES_COMPARED if rank is no_preference and not demand.spread_by else None)
-        )
+        enough = demand.count + NODES_COMPARED if rank is no_preference and not demand.spread_by else None
+        choices = list(islice(roomy, enough))
         if sum(choice[3] for choice in choices) < demand.count:
             return None
         if demand.spread_by and demand.count > 1:

@@ -79,9 +79,8 @@ class _Allowance:
                 self._charged.append((account, charges))
             choices = [Choice(selector=dict(o.demand.selector), tolerations=o.demand.tolerations) for o in usable]
             within = demand.closeness.required if demand.closeness else None
-            parts.append(
-                Part(count=demand.count, claims=claims, runtime=demand.runtime, choices=choices, within=within)
-            )
+            part = Part(count=demand.count, claims=claims, runtime=demand.runtime, choices=choices, within=within)
+            parts.append(part)
         self._workers += workers
         return Need(parts=parts, within=request.closeness.required if request.closeness else None)
 
@@ -93,9 +92,8 @@ def _room_on(node: Node, room: Room, resources: set[str]) -> NodeRoom:
         if not resource.startswith(WORKER):
             return room.free(node, resource)
         pool = resource.removeprefix(WORKER)
-        leaving = sum(
-            each.pool == pool and each.id in room.cluster.attempts.vacating for each in node.attempts.values()
-        )
+        vacating = room.cluster.attempts.vacating
+        leaving = sum(each.pool == pool and each.id in vacating for each in node.attempts.values())
         return node_share(node) - node.workers[pool] + leaving
 
     return NodeRoom(

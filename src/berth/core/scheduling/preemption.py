@@ -2,7 +2,7 @@
 
 Three claims are tried in turn. A queue may *reclaim* what it has lent, if the request keeps it within its own quota.
 It may take its *fair share* from a queue whose share is greater than its own will be. And it may evict its own work
-of lower priority.
+of lower priority. Work that is short of nodes, in a queue or not, may also have idle evictable attempts suspended.
 """
 
 import heapq
@@ -16,11 +16,12 @@ from msgspec.structs import replace
 
 from berth.core.placement.fitting import Blocker, Fit, Fitter, charges_of_fit
 from berth.core.placement.flavors import options
+from berth.core.placement.room import Room
 from berth.core.policy.base import policy_of
 from berth.core.records.attempts import Attempt
 from berth.core.state.cluster import Cluster
 from berth.core.state.ledger import Account, FlavorResource, When, charges_of
-from berth.core.state.pending import SchedulingRequest, Waiter
+from berth.core.state.pending import Demand, PendingGroup, SchedulingRequest, Waiter
 from berth.model.attempts import Phase
 
 MAX_FLAVOR_COMBINATIONS = 16
@@ -150,9 +151,7 @@ class Preemptor:
         """At most this much is held by work in its own queue that it may evict."""
         bound = {"never": None, "lowerPriority": 0, "lowerOrNewerEqualPriority": 1}[self._policy.within_queue]
         held = self._account.held_at.items()
-        lower = [
-            charges for priority, charges in held if bound is not None and priority < self._request.priority + bound
-        ]
+        lower = [charges for its, charges in held if bound is not None and its < self._request.priority + bound]
         idle = filter(self._is_idle, self._account.holders.values()) if self._request.evicts_idle else ()
         return sum(lower, charges_of(idle))
 
@@ -165,9 +164,8 @@ class Preemptor:
             if first.owner == self._waiter.uid:
                 return False
             if victim.priority == self._request.priority and policy == "lowerOrNewerEqualPriority":
-                return (
-                    not first.launch.evictable and (first.queued_at, first.owner) > self._waiter[:2]
-                ) or self._is_idle(first)
+                newer = (first.queued_at, first.owner) > self._waiter[:2]
+                return (newer and not first.launch.evictable) or self._is_idle(first)
             return self._is_idle(first) or (policy != "never" and victim.priority < self._request.priority)
 
         return filter(yields, self._victims(self._account, self._contested(need)))
@@ -205,9 +203,8 @@ class Preemptor:
             account = max(rivals, key=lambda each: (rivals[each][0].share(When.LATER), each.share(When.LATER)))
             theirs, ours = rivals[account]
             if account not in queued:
-                queued[account] = (
-                    each for each in self._victims(account, contested) if contested & each.charges.keys()
-                )
+                victims = self._victims(account, contested)
+                queued[account] = (each for each in victims if contested & each.charges.keys())
             borrows = account.borrows(dict.fromkeys(contested, 0), When.LATER)
             unfair = borrows and ours.share(When.LATER, need) < theirs.share(When.LATER)
             if unfair and (victim := next(queued[account], None)):
@@ -236,3 +233,60 @@ def victims_in(cluster: Cluster, account: Account, contested: set[FlavorResource
         return victim.priority, -size, -victim.attempts[0].began_at
 
     return sorted((Victim(account, attempts) for attempts in units.values()), key=order)
+
+
+def idle_victims(cluster: Cluster, blocked: list[PendingGroup]) -> list[Attempt]:
+    """Least recently used first. Room that is on its way back is counted first, so asking twice evicts nobody new."""
+    room, pools = Room(cluster), [pool for pool, idle in cluster.pools.idle.items() if idle]
+    if not (pools and (blocked or any((room.free_workers(pool) or 0) < 0 for pool in pools))):
+        return []
+    room = Room.later(cluster)
+    victims = {attempt.id: attempt for attempt in _excess(cluster, room)}
+    for group in blocked:
+        if group.request.evicts_idle:
+            for _ in group.waiters:
+                if not _make_room(cluster, room, group.request.demands[0], victims):
+                    break
+    return list(victims.values())
+
+
+def _excess(cluster: Cluster, room: Room) -> Iterator[Attempt]:
+    """The idle ones in pools that have shrunk or gone."""
+    for pool, idle in cluster.pools.idle.items():
+        for attempt in idle.values():
+            if (room.free_workers(pool) or 0) >= 0:
+                break
+            room.suppose_ended(attempt)
+            yield attempt
+
+
+def _make_room(cluster: Cluster, room: Room, demand: Demand, victims: dict[str, Attempt]) -> bool:
+    taken: list[Attempt] = []
+    candidates = (attempt for attempt in _least_recently_used(cluster, room, demand) if attempt.id not in victims)
+    while (nodes := room.find(demand)) is None:
+        if (attempt := next(candidates, None)) is None:
+            for attempt in taken:
+                room.suppose_ended(attempt, False)
+            return False
+        room.suppose_ended(attempt)
+        taken.append(attempt)
+    for attempt in reversed(taken):
+        room.suppose_ended(attempt, False)
+        if without := room.find(demand):
+            nodes = without
+        else:
+            room.suppose_ended(attempt)
+            victims[attempt.id] = attempt
+    room.suppose_placed(demand, nodes, room.cores_for(demand, nodes), +1)
+    return True
+
+
+def _least_recently_used(cluster: Cluster, room: Room, demand: Demand) -> Iterator[Attempt]:
+    """The pool's own idle attempts; then, if it is not workers that are short, those of other pools."""
+    if demand.pool:
+        yield from cluster.pools.idle.get(demand.pool, {}).values()
+        if (free := room.free_workers(demand.pool)) is not None and free <= 0:
+            return
+    for pool, idle in cluster.pools.idle.items():
+        if pool != demand.pool:
+            yield from idle.values()

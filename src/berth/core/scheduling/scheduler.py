@@ -15,8 +15,7 @@ from berth.core.policy.base import policy_of
 from berth.core.policy.plan import Placement
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import Workload
-from berth.core.scheduling.eviction import choose_victims
-from berth.core.scheduling.preemption import Preemptor, victims_in
+from berth.core.scheduling.preemption import Preemptor, idle_victims, victims_in
 from berth.core.state.cluster import Cluster
 from berth.core.state.ledger import Account, When
 from berth.core.state.pending import PendingGroup
@@ -60,7 +59,7 @@ class Round:
             for fit, account in self._promised:
                 for fitter in (self._now, self._later):
                     fitter.suppose(fit, account, -1)
-        for idle in choose_victims(cluster, self._short_of_nodes):
+        for idle in idle_victims(cluster, self._short_of_nodes):
             attempts.checkpoint(cluster, idle, Want.EVICT)
         # A tree whose work lacks only quota can sleep until its own usage changes.
         cluster.ledger.dirty.clear()
@@ -127,9 +126,8 @@ class Round:
 
     def _preempt(self, account: Account, group: PendingGroup) -> bool:
         policy, promised, evicted = account.spec.preemption, False, False
-        if group.request.urgent or not (
-            group.request.evicts_idle or (policy.within_queue, policy.reclaim) != ("never", "never")
-        ):
+        may_evict = group.request.evicts_idle or (policy.within_queue, policy.reclaim) != ("never", "never")
+        if group.request.urgent or not may_evict:
             return False
         for waiter in group.waiters[: 1 if account.spec.order == "strict" else MAX_PREEMPTORS_PER_GROUP]:
             fit = self._later.fit(group.request) if group.preempting else None

@@ -44,9 +44,8 @@ def divide(spec: CpuPoolsSpec, cores: tuple[Core, ...]) -> Division:
             raise Invalid(f"lacks CPU {show_cpus(lacking)}. It has {show_cpus(core_of) or 'none'}.", path=path)
         for core in sorted({core_of[cpu] for cpu in listed}):
             if (other := division.pool_of.setdefault(core, name)) != name:
-                cause = (
-                    f'has CPUs {show_cpus(core.threads)} as siblings, which are split between "{other}" and "{name}"'
-                )
+                siblings = show_cpus(core.threads)
+                cause = f'has CPUs {siblings} as siblings, which are split between "{other}" and "{name}"'
                 raise Invalid(f"{cause}. Give a core to one pool.", path=path)
             used = tuple(cpu for cpu in core.threads if cpu in listed)
             if pool.type is CpuPoolType.EXCLUSIVE:

@@ -135,7 +135,6 @@ class PendingWork:
         own, waiter = self._by_key[key]
         groups = self.in_queue(own.request.queue) if own.request.queue else [own]
         ahead = sum(len(group.waiters) for group in groups if group.request.priority > own.request.priority)
-        ahead += sum(
-            bisect_left(group.waiters, waiter) for group in groups if group.request.priority == own.request.priority
-        )
+        peers = (group for group in groups if group.request.priority == own.request.priority)
+        ahead += sum(bisect_left(group.waiters, waiter) for group in peers)
         return ahead + 1, sum(len(group.waiters) for group in groups)

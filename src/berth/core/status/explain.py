@@ -35,10 +35,8 @@ def explain(cluster: Cluster, shown: Object, record: Stored | None) -> Explanati
 
 def _progress(cluster: Cluster, attempt: Attempt) -> str:
     place = f'stage "{attempt.stage}", index {attempt.index}' if attempt.stage else f"index {attempt.index}"
-    text = (
-        f'Attempt {attempt.id} ({place}) on node "{attempt.node}" has been {attempt.phase} for '
-        f"{show_seconds(cluster.now - attempt.since)}"
-    )
+    lasted = show_seconds(cluster.now - attempt.since)
+    text = f'Attempt {attempt.id} ({place}) on node "{attempt.node}" has been {attempt.phase} for {lasted}'
     if attempt.deadline is not None:
         return f"{text}; its deadline is in {show_seconds(attempt.deadline - cluster.now)}."
     return f"{text}; it goes on if the node returns before it is replaced." if attempt.recoverable else f"{text}."

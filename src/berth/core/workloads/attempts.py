@@ -133,9 +133,7 @@ def recover(cluster: Cluster, attempt: Attempt, *, ended: bool) -> None:
             return
         attempt.draining = True
     slot = workload.slot(attempt.slot)
-    slot.history = [
-        summary for summary in slot.history if (summary.attempt, summary.ending) != (attempt.id, attempt.ending)
-    ]
+    slot.history = [each for each in slot.history if (each.attempt, each.ending) != (attempt.id, attempt.ending)]
     slot.consecutive_failures, slot.retry_at, slot.avoid, attempt.ending = 0, 0, None, None
     if attempt.pool:
         # This may overfill the pool for a moment. Eviction fixes that, and unlike a refusal it loses no memory.

@@ -87,9 +87,8 @@ def _unmet(cluster: Cluster, dependent: Key, name: str, wanted: Condition) -> En
 def deletion_plan(cluster: Cluster, workload: Workload) -> Plan:
     """A deleted workload's plan: to stop, once those of its dependents that are being deleted too have."""
     dependents = filter(None, map(cluster.workload, cluster.dependents.referring_to(workload.key)))
-    ahead = tuple(
-        each.key for each in dependents if each.deleting and find(cluster, each.key, workload.key.name) is workload
-    )
+    deleted = (each.key for each in dependents if each.deleting)
+    ahead = tuple(key for key in deleted if find(cluster, key, workload.key.name) is workload)
     return Plan(keep=frozenset(map(SlotKey.of, cluster.live(workload))), revisit_after=ahead) if ahead else Plan()
 
 

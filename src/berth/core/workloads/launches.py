@@ -112,15 +112,11 @@ def preference(cluster: Cluster, workload: Workload, slot_key: SlotKey, template
     on_node = Counter(attempt.node for attempt in staying)
     in_domain = Counter(domain(cluster.nodes[attempt.node]) for attempt in staying)
     near = [cluster.nodes[name] for name in set(template.near) - shunned if name in cluster.nodes]
-    return Preferring(
-        near,
-        lambda node: (
-            node.name in shunned,
-            node.name not in template.near,
-            in_domain[domain(node)],
-            on_node[node.name],
-        ),
-    )
+
+    def rank(node: Node) -> tuple[int, ...]:
+        return node.name in shunned, node.name not in template.near, in_domain[domain(node)], on_node[node.name]
+
+    return Preferring(near, rank)
 
 
 def new_attempt(
@@ -134,11 +130,8 @@ def new_attempt(
     node, demand = at.node, at.option.demand
     attempt_id, task, gpus = cluster.new_id(), template.program.task, _free_gpus(node, demand)
     if template.variables:
-        told = {
-            "BERTH_INDEX": str(slot_key.slot % SLOTS_PER_STAGE),
-            "BERTH_ATTEMPT": attempt_id,
-            "BERTH_NODE": node.name,
-        }
+        index = slot_key.slot % SLOTS_PER_STAGE
+        told = {"BERTH_INDEX": str(index), "BERTH_ATTEMPT": attempt_id, "BERTH_NODE": node.name}
         told |= template.variables(slot_key.slot, node)
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if node.record.info.gpus else {}
         task = _with_location(task, {"BERTH_HOST": node.host} | told)

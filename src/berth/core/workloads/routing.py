@@ -84,9 +84,8 @@ def publish(cluster: Cluster, host: str, workload: Workload | None) -> None:
             follow(cluster, node, host)
     endpoints = [Endpoint(each.id, node.name, node.record.info.peer, each.launch.guard) for each, node in serving]
     over = workload is None or not (serving or workload.wanted)
-    for node in (
-        cluster.routes.subscribers.pop(host, {}) if over else cluster.routes.subscribers.get(host, {})
-    ).values():
+    subscribers = cluster.routes.subscribers.pop(host, {}) if over else cluster.routes.subscribers.get(host, {})
+    for node in subscribers.values():
         assert node.link
         elsewhere = [endpoint for endpoint in endpoints if endpoint.node != node.name]
         if elsewhere != node.link.endpoints[host]:

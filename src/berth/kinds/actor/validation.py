@@ -10,13 +10,9 @@ from berth.validation.rules import Rules
 from berth.validation.tasks import check_above_zero, check_task
 
 
-def _check_expiry(spec: ActorSpec | ActorTemplateSpec) -> None:
+def _check_expiry(spec: ActorSpec | ActorTemplateSpec) -> ActorSpec | ActorTemplateSpec:
     periods = {"lifetime": spec.lifetime, "deleteAfterIdle": spec.delete_after_idle}
     check_above_zero({field: text for field, text in periods.items() if text != NEVER})
-
-
-def _actor(spec: ActorSpec) -> ActorSpec:
-    _check_expiry(spec)
     return spec
 
 
@@ -29,4 +25,4 @@ def _template(spec: ActorTemplateSpec) -> ActorTemplateSpec:
 
 
 MANIFESTS = (WorkerPool, ActorTemplate, Actor)
-RULES: Rules = {ActorSpec: _actor, ActorTemplateSpec: _template}
+RULES: Rules = {ActorSpec: _check_expiry, ActorTemplateSpec: _template}

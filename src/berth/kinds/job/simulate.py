@@ -123,9 +123,8 @@ class _PaperCluster:
         cluster = self._engine.cluster
         status = view_record(cluster, cluster.objects[job.key]).status
         nodes = dict(Counter(instance.node for instance in status.instances))
-        return Forecast(
-            name=job.metadata.name, fits=bool(nodes), nodes=nodes, message=None if nodes else status.message
-        )
+        why_not = None if nodes else status.message
+        return Forecast(name=job.metadata.name, fits=bool(nodes), nodes=nodes, message=why_not)
 
     def _say(self, link: int, message: FromNode) -> None:
         self._step(FrameArrived(link, NodeFrame(next(self._frame_numbers[link]), message)))

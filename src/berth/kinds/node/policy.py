@@ -73,9 +73,8 @@ def _view(cluster: Cluster, node: Node) -> Object:
         status.message = f'CpuPools "{node.cpus.source}" does not suit it, as it {node.cpus.problem}'
     elif node.troubles:
         status.reason, status.message = Reason.HOST_ERROR, "\n".join(trouble.message for trouble in node.troubles)
-    metadata = ObjectMetadata(
-        name=info.name, labels=info.labels, uid=record.uid, created_at=cluster.moment(record.created_at)
-    )
+    created_at = cluster.moment(record.created_at)
+    metadata = ObjectMetadata(name=info.name, labels=info.labels, uid=record.uid, created_at=created_at)
     return Object(kind=Kind.NODE, metadata=metadata, spec={}, status=status)
 
 

@@ -99,9 +99,8 @@ def queue_status(cluster: Cluster, account: Account, generation: int) -> QueueSt
     for each in subtree:
         # What a child uses of its kept quota is not passed up to its parent.
         used += each.used[When.NOW] if each is account else each.used[When.NOW] & Counter(each.kept)
-    pairs = dict.fromkeys(
-        (*account.nominal, *(pair for pair in (*account.pool, *used) if pair[1] in account.tree.limited))
-    )
+    limited = (pair for pair in (*account.pool, *used) if pair[1] in account.tree.limited)
+    pairs = dict.fromkeys((*account.nominal, *limited))
     share = account.share(When.NOW) if account.parent else 0
     status = QueueStatus(
         state=State.READY,

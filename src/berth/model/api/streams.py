@@ -38,9 +38,8 @@ class Counters(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The user's code raised."""
 
     def __add__(self, other: "Counters") -> "Counters":
-        return Counters(
-            **{name: min(getattr(self, name) + getattr(other, name), 2**53) for name in self.__struct_fields__}
-        )
+        sums = {name: min(getattr(self, name) + getattr(other, name), 2**53) for name in self.__struct_fields__}
+        return Counters(**sums)
 
 
 class Figures(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):

@@ -5,7 +5,6 @@ each is doing, and a connection opens with the whole of both, so a broken link n
 Within a connection frames are numbered: a repeat is ignored, and a gap ends the connection.
 """
 
-from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
 from msgspec import Struct, field
@@ -273,19 +272,9 @@ class Rejected(Message, frozen=True):
     message: str
 
 
-FromNode = (
-    Hello
-    | Heartbeat
-    | Reports
-    | Usage
-    | Wake
-    | Discarded
-    | LayoutApplied
-    | ReleasesChanged
-    | CpusDrifted
-    | Samples
-    | Leaving
-)
+_OfNode = Hello | Heartbeat | Discarded | LayoutApplied | ReleasesChanged | Leaving
+_OfTasks = Reports | Usage | Wake | CpusDrifted | Samples
+FromNode = _OfNode | _OfTasks
 FromServer = Welcome | Orders | Renewed | WakeDelayed | WakeRefused | Guarded | Rejected
 
 
@@ -305,8 +294,7 @@ class Arrival(Enum):
     GAP = auto()
 
 
-@dataclass
-class Sequencer:
+class Sequencer(Struct):
     """One end's count of a connection's frames."""
 
     sent: int = 0

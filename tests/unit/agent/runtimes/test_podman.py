@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from berth.agent.host import HostError
 from berth.agent.linux.cgroups import CgroupV1, CgroupV2
 from berth.agent.runtimes.common import oci
-from berth.agent.runtimes.podman import selinux, tool
+from berth.agent.runtimes.podman import tool
 from berth.agent.runtimes.podman.images import local_names
 from berth.agent.runtimes.podman.network import PUBLISH, Flag, split_off_network
+from berth.agent.runtimes.podman.options import may_relabel
 from berth.agent.runtimes.podman.slirp import MAX_FORWARDS, Forward, forwards_in
 
 V1, V2 = CgroupV1({"freezer": "/nowhere"}), CgroupV2({"freezer": "/nowhere"})
@@ -91,4 +92,4 @@ def test_only_folders_of_data_may_be_relabelled(tmp_path):
     (link := tmp_path / "link").symlink_to("/etc")
     data = ("/srv/data", "/data", "/home/me/project", "/mnt/disk", "/opt/app")
     others = ("/", "/etc/localtime", "/var/log/app", "/home/me", "/home/me/.ssh", "/srv/", "/srv/../usr", str(link))
-    assert [each for each in (*data, *others) if selinux.may_relabel(each)] == list(data)
+    assert [each for each in (*data, *others) if may_relabel(each)] == list(data)

@@ -1,8 +1,7 @@
 """The one host action that an attempt may have under way: its deadline, and the back-off after it has failed."""
 
-from berth.agent.machine.actions import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
 from berth.agent.machine.context import Context
-from berth.agent.machine.effects import Begin, Cancel
+from berth.agent.machine.effects import Action, AwaitReady, Begin, Cancel, Checkpoint, CheckReady, Destroy, Start, Stop
 from berth.model.attempts import Progress
 from berth.model.backoff import back_off_s
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S

@@ -5,13 +5,13 @@ it is safe to call at any time, and a restarted agent recovers by the path that 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from berth.agent.machine import effects, events
-from berth.agent.machine.actions import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
 from berth.agent.machine.context import Context
+from berth.agent.machine.effects import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import ActionCancelled, ActionFailed, ActionSucceeded
 from berth.agent.machine.task import endings
@@ -31,8 +31,7 @@ EVICTION_DRAIN_S = 1.0
 MAX_TURN_WAIT_S = 60.0
 
 
-@dataclass
-class Execution:
+class Execution(Struct):
     """What is known of the task's program on the host."""
 
     address: Address | None = None
@@ -43,8 +42,7 @@ class Execution:
     signalled: bool = False
 
 
-@dataclass
-class Orders:
+class Orders(Struct):
     latest: Order
     answered_ticket: int = 0
     """That of the last checkpoint order that was declined, or failed with `checkpoint_error`."""
@@ -54,8 +52,7 @@ class Orders:
         return self.latest.want is want and self.latest.ticket > self.answered_ticket
 
 
-@dataclass
-class Turn:
+class Turn(Struct):
     """A bounded wait for another task of the node to start or stop first."""
 
     waiting: bool = False

@@ -9,12 +9,13 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Set
-from dataclasses import dataclass
 from itertools import chain
 
+from msgspec import Struct
+
 from berth.agent.host import HostError
-from berth.agent.linux.affinity import masks_of, own_numa_nodes, set_mask
 from berth.agent.linux.cgroups import CPUSET, Cgroup
+from berth.agent.linux.processes import masks_of, own_numa_nodes, set_mask
 from berth.model.attempts import Launch
 from berth.model.cpus import VARIABLES, CpuLayout, Cpus, Pin, show_cpus
 from berth.model.link.messages import NodeProblem
@@ -29,8 +30,7 @@ _PASS_CPU_S = 0.02
 """What one call of `correct_drift` may take from the event loop."""
 
 
-@dataclass(eq=False)
-class Assignment:
+class Assignment(Struct, eq=False):
     attempt: str | None
     """None for Berth's own processes, whose drift is corrected but not reported."""
     pin: Pin
@@ -92,9 +92,8 @@ class CpuAssigner:
         if self._layout is None:
             return
         reserved = frozenset().union(*self._reserved.values())
-        default, shared = (
-            self.allowed & set(each) or self.allowed for each in (self._layout.default, self._layout.shared)
-        )
+        default = self.allowed & set(self._layout.default) or self.allowed
+        shared = self.allowed & set(self._layout.shared) or self.allowed
         self._default = default - reserved or self.allowed - reserved or self.allowed
         self._shared = shared - reserved or self._default
         for assignment in chain([self._own], *self._assignments.values()):
@@ -144,9 +143,8 @@ class CpuAssigner:
         return assignment.cpus | self._default if assignment.cpuset else assignment.cpus
 
     def _verify(self, assignment: Assignment, masks: list[str]) -> None:
-        if wrong := {*masks, *([assignment.cpuset.granted()] if assignment.cpuset else ())} - {
-            show_cpus(assignment.cpus)
-        }:
+        granted = [assignment.cpuset.granted()] if assignment.cpuset else []
+        if wrong := {*masks, *granted} - {show_cpus(assignment.cpus)}:
             raise HostError(f"It was to run on CPU {show_cpus(assignment.cpus)}, but the kernel gave it {min(wrong)}.")
 
     def resync(self, owner: str, *, if_moved: bool = False) -> None:

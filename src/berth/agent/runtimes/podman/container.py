@@ -16,11 +16,10 @@ import msgspec
 from msgspec import Struct
 
 from berth.agent.host import HostError, TaskFault
-from berth.agent.linux.affinity import set_mask
 from berth.agent.linux.cgroups import CPUSET, Cgroup, CgroupV1
 from berth.agent.linux.disk import read_record, remove_tree, write_record
 from berth.agent.linux.groups import identity_in, kill_session, poll_until
-from berth.agent.linux.processes import Identity, Process, boot_id
+from berth.agent.linux.processes import Identity, Process, boot_id, set_mask
 from berth.agent.linux.spawn import EXEC, Outcome, spawn
 from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common import oci, tasks
@@ -115,8 +114,7 @@ class Container:
             draft.write_bytes(value.encode())
             outcome = await uninterrupted(self._podman.run("secret", "create", secret, draft, join=self.join_files))
             draft.unlink()
-            if outcome.code != 0:
-                raise HostError(f"Could not give the container {variable}. Podman says: {outcome.summary}")
+            outcome.require(f"Could not give the container {variable}. Podman says:")
             options.append(f"--secret={secret},type=env,target={variable}")
         return options
 

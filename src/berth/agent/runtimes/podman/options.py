@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -10,10 +11,33 @@ from berth.agent.host import TaskFault
 from berth.agent.linux.cgroups import Limits
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.pause_container import write_pause_program
-from berth.agent.runtimes.podman import selinux
 from berth.model.spec.tasks import SHARED_MEMORY, Task
 
 _PAUSE_PROGRAM = PurePosixPath("/.berth-idler")
+
+
+_SYSTEM_TREES = (
+    *("/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr"),
+    *("/var/cache", "/var/lib", "/var/log", "/var/spool", "/var/www"),
+)
+_SHARED_FOLDERS = ("/", "/home", "/media", "/mnt", "/opt", "/root", "/srv", "/tmp", "/var", "/var/home", "/var/tmp")
+_HOMES = ("/home", "/var/home")
+
+
+def may_relabel(host_path: str) -> bool:
+    """For SELinux. Not a system's files, a home, a folder such as `.ssh`, or one that many programs share.
+
+    A folder of data is labelled for all containers, as by `:z`. The host's own files keep their labels, on which its
+    services depend, and a container that mounts one runs without SELinux's separation, as Podman's manual advises.
+    Where SELinux is off, Podman labels nothing.
+    """
+    path = PurePosixPath(os.path.realpath(host_path))
+    return not (
+        str(path) in _SHARED_FOLDERS
+        or str(path.parent) in _HOMES
+        or any(path.is_relative_to(tree) for tree in _SYSTEM_TREES)
+        or any(part.startswith(".") for part in path.parts)
+    )
 
 
 def values_of(options: Sequence[str], *names: str) -> list[str]:
@@ -42,10 +66,10 @@ def mount_options(task: Task, image_folder: str, store: Path) -> list[str]:
     options, paths = [], {working_folder / name: name for name in files}
     for mount in task.mounts:
         tasks.check_mount(mount)
-        settings = {"ro=true": mount.read_only, "relabel=shared": selinux.may_relabel(mount.host)}
+        settings = {"ro=true": mount.read_only, "relabel=shared": may_relabel(mount.host)}
         options.append(_bind(mount.host, working_folder / mount.path, *(each for each in settings if settings[each])))
     labels = [value for value in values_of(task.podman_options, "--security-opt") if value.startswith("label")]
-    if not (labels or all(selinux.may_relabel(mount.host) for mount in task.mounts)):
+    if not (labels or all(may_relabel(mount.host) for mount in task.mounts)):
         options.append("--security-opt=label=disable")
     store.mkdir()
     for index, (path, name) in enumerate(paths.items()):
@@ -71,14 +95,8 @@ def pause_options(store: Path) -> list[str]:
     """For a container, of any image, that does nothing but hold a network."""
     write_pause_program(store / "idler")
     program = _bind(store / "idler", _PAUSE_PROGRAM, "ro=true", "relabel=private")
-    return [
-        program,
-        f"--entrypoint={_PAUSE_PROGRAM}",
-        "--user=65534:65534",
-        "--workdir=/",
-        "--cap-drop=all",
-        "--no-healthcheck",
-    ]
+    unprivileged = ("--user=65534:65534", "--workdir=/", "--cap-drop=all")
+    return [program, f"--entrypoint={_PAUSE_PROGRAM}", *unprivileged, "--no-healthcheck"]
 
 
 def _bind(source: str | Path, target: PurePosixPath, *more: str) -> str:

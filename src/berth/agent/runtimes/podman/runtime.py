@@ -88,12 +88,8 @@ class PodmanRuntime(Runtime):
         store = container.folder / "image"
         store.mkdir()
         image = await images.fetch(self._podman, launch, store, container.join_files)
-        arguments = [
-            *self._defaults(launch, container),
-            *options.pause_options(container.folder),
-            *map(str, network.flags),
-            "--pull=never",
-        ]
+        pause = options.pause_options(container.folder)
+        arguments = [*self._defaults(launch, container), *pause, *map(str, network.flags), "--pull=never"]
         cpus = self._assigner.launch_mask(self._assign_cpus(launch, container, 0))
         await container.launch(arguments, [image.id], self._home.log(launch.attempt).absolute(), cpus)
         container.mark_started({})

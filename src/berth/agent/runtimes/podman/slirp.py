@@ -51,8 +51,7 @@ async def start(flags: Sequence[Flag], folder: Path, join: Sequence[Path]) -> li
     closed = [] if _allows_host_loopback(flags) else ["--disable-host-loopback"]
     command = (*OWN_MOUNTS, SLIRP, *_OPTIONS, *closed, f"--api-socket={_SOCKET}")
     outcome = await run(*command, script=_START, folder=folder, join=join)
-    if outcome.code != 0:
-        raise HostError(f"Could not make the container's network. {SLIRP} says: {outcome.summary}")
+    outcome.require(f"Could not make the container's network. {SLIRP} says:")
     for forward in forwards:
         await _add(forward, folder)
     others = [flag for flag in flags if flag.name not in (NETWORK, PUBLISH)]

@@ -25,7 +25,7 @@ from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Assignment, CpuAssigner
 from berth.agent.runtimes.common.ports import Ports, require_unused
 from berth.agent.runtimes.common.programs import Role, combined_exit, programs_of, require_success
-from berth.agent.runtimes.process import snapshots, workspace
+from berth.agent.runtimes.process import workspace
 from berth.agent.runtimes.process.guest import ProcessGuest, terminate
 from berth.agent.runtimes.process.supervisor import let_run, signal_group, spawn_supervisor
 from berth.agent.runtimes.process.task import HELPERS, ProcessTask, Record, account_for
@@ -77,7 +77,7 @@ class ProcessRuntime(Runtime):
         if launch.actor:
             tasks.write_task_file(task.work.with_name("actor"), launch.actor.name)
         if launch.actor and launch.actor.restore:
-            await snapshots.unpack(self._snapshots, launch.actor.restore, task.work)
+            await workspace.unpack(self._snapshots, launch.actor.restore, task.work)
         else:
             workspace.populate(task.work, [program.launch for program in task.programs])
         if account:
@@ -189,9 +189,9 @@ class ProcessRuntime(Runtime):
 
     async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
         if not ((task := self._tasks.get(attempt)) and task.record.group and task.alive):
-            raise HostError(snapshots.EXITED)
+            raise HostError(workspace.EXITED)
         async with task.guest.starts_blocked() if task.guest else nullcontext():
-            return await snapshots.save(self._snapshots, task, snapshot)
+            return await workspace.save(self._snapshots, task, snapshot)
 
     async def _terminate(self, attempt: str) -> None:
         supervisors = task.watched if (task := self._tasks.get(attempt)) else []

@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec import Struct
@@ -38,15 +37,14 @@ class Record(Struct, kw_only=True):
         return self.cgroup or (ProcessGroup(*leaders) if leaders else None)
 
 
-@dataclass
-class ProcessTask:
+class ProcessTask(Struct):
     launch: Launch
     record: Record
     work: Path
     programs: list[Program]
-    supervisors: list[Process | None] = field(default_factory=list)
+    supervisors: list[Process | None] = []
     """One for each program. None if it had gone when the task was adopted."""
-    assignments: dict[int, Assignment] = field(default_factory=dict)
+    assignments: dict[int, Assignment] = {}
     """By the part of its pinning."""
     guest: ProcessGuest | None = None
 

@@ -1,18 +1,25 @@
-"""A process task's working folder: where it is, whose it is, and the files and links that it starts with."""
+"""A process task's working folder: whose it is, what it starts with, and the archive of it that is a snapshot."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from berth.agent.host import TaskFault
+from berth.agent.host import HostError, TaskFault, host_action
+from berth.agent.linux.spawn import run
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.accounts import Account
-from berth.model.attempts import Launch
+from berth.agent.runtimes.process.task import ProcessTask
+from berth.model.attempts import Launch, RestoreNeeds, Snapshot
+from berth.model.runtimes import RuntimeName
 from berth.model.spec.tasks import SCRATCH_STORE
+from berth.snapshots.local import SnapshotFolder
+from berth.system.cancellation import in_thread
 
 USER_FOLDERS = Path("/var/lib/berth-tasks")
 """Where the tasks of other users work, since they may not pass through the data folder. Nobody can list it."""
 
+ARCHIVE = "work.tar"
+EXITED = "Could not write the snapshot: the task has exited."
 _PASSABLE = 0o711
 
 
@@ -67,3 +74,32 @@ def _make_room(work: Path, name: str) -> Path:
         raise TaskFault(f'"{name}" is outside the working folder. Give it a relative path that is not within a mount.')
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
+
+
+async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str) -> Snapshot:
+    group = task.record.group
+    assert group
+    with host_action("write the snapshot"):
+        try:
+            group.freeze()
+            await tasks.await_frozen(group, "task")
+            archive = snapshots.begin(snapshot) / ARCHIVE
+            outcome = await run("tar", "-cf", archive, ".", folder=task.work)
+            outcome.require("Could not write the snapshot:")
+            if not task.alive:
+                raise HostError(EXITED)
+            needs = RestoreNeeds(runtime=RuntimeName.PROCESS)
+            return await in_thread(lambda: snapshots.commit(snapshot, needs))
+        except BaseException:
+            group.thaw()
+            await in_thread(lambda: snapshots.remove(snapshot))
+            raise
+
+
+async def unpack(snapshots: SnapshotFolder, snapshot: Snapshot, work: Path) -> None:
+    tasks.check_runtime(snapshot, RuntimeName.PROCESS)
+    with tasks.reading(snapshot):
+        await in_thread(lambda: snapshots.check_contents(snapshot.id))
+    outcome = await run("tar", "-xpf", snapshots.folder(snapshot.id) / ARCHIVE, folder=work)
+    # The archive is as it was written, so the fault is the host's.
+    outcome.require(f"Could not unpack snapshot {snapshot.id}:")

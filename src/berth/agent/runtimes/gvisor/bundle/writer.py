@@ -241,9 +241,8 @@ def _image_mounts(sandbox: Path, folder: Path, spec: SandboxSpec, private: Path)
             # Short links replace paths that could hold the commas and colons that separate the options.
             (folder / f"over{index}").symlink_to(point)
             (folder / f"under{index}").symlink_to(source)
-            mounts.append(
-                ("overlay", str(point), "overlay", f"ro,lowerdir={place / 'over'}{index}:{place / 'under'}{index}")
-            )
+            layers = f"{place / 'over'}{index}:{place / 'under'}{index}"
+            mounts.append(("overlay", str(point), "overlay", f"ro,lowerdir={layers}"))
         else:
             mounts.append((source, str(point), "none", "bind,ro"))
     mounts += [(str(copy), f"{folder}/root{path}", "none", "bind,ro") for path, copy in spec.substitutes.files]

@@ -46,6 +46,5 @@ async def pack(sandbox: Sandbox, snapshot_folder: Path) -> None:
 
 async def _run(purpose: str, sandbox: Sandbox, *command: str | Path) -> str:
     outcome = await run(*command, folder=sandbox.folder / DURABLE)
-    if outcome.code != 0:
-        raise HostError(f"Could not {purpose}: {outcome.summary}")
+    outcome.require(f"Could not {purpose}:")
     return outcome.output

@@ -18,7 +18,7 @@ from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, MAIN_KEY
 from berth.agent.runtimes.gvisor.bundle.writer import root_folder
 from berth.agent.runtimes.gvisor.images.host_files import Dependencies, HostFile, listing_digest
 from berth.agent.runtimes.gvisor.images.host_image import host_image
-from berth.agent.runtimes.gvisor.sandbox.kernel import OpenFile
+from berth.agent.runtimes.gvisor.sandbox.control import OpenFile
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.model.api.status import Reason
 from berth.model.attempts import Snapshot
@@ -71,9 +71,8 @@ class OpenFiles(Struct, frozen=True):
                 for each in held
                 if stat.S_ISREG(each.status.st_mode) and not is_placed(root, each.path, each.status)
             }
-            folders = {
-                each.path for each in held if stat.S_ISDIR(each.status.st_mode) and f"{each.path}/".startswith(shown)
-            }
+            open_folders = (each.path for each in held if stat.S_ISDIR(each.status.st_mode))
+            folders = {path for path in open_folders if f"{path}/".startswith(shown)}
             listings = {path: listing_digest(path, built_at_ns) for path in sorted(folders)}
             dependencies[key] = Dependencies(tuple(sorted(files, key=lambda file: file.path)), listings)
             contents |= files

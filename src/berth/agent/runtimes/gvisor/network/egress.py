@@ -120,8 +120,7 @@ class Egress:
         (self._folder / "outlet.nft").write_text(outbound.HOOK_TAP + rules if first_time else rules)
         command = ("sh", "-c", _FIRST_TIME, "sh", outbound.ADD_TAP) if first_time else ("nft", "--file", "outlet.nft")
         outcome = await run("nsenter", f"--net={self._namespace_path}", *command, folder=self._folder)
-        if outcome.code != 0:
-            raise HostError(f"Could not set the sandbox's outbound rules: {outcome.summary}")
+        outcome.require("Could not set the sandbox's outbound rules:")
         self._enforced = addresses
         self._rules_applied.set()
 

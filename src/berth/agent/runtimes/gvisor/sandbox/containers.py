@@ -17,8 +17,7 @@ from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common.programs import Role, combined_exit, programs_of, require_success
 from berth.agent.runtimes.gvisor.bundle.spec import MAIN_KEY, key_of
 from berth.agent.runtimes.gvisor.bundle.writer import container_folder
-from berth.agent.runtimes.gvisor.sandbox.control import Control
-from berth.agent.runtimes.gvisor.sandbox.kernel import WIND_DOWN_TIMEOUT_S, Kernel
+from berth.agent.runtimes.gvisor.sandbox.control import WIND_DOWN_TIMEOUT_S, Control, Kernel
 from berth.model.api.status import Reason
 from berth.model.attempts import Launch
 from berth.model.timeouts import stretched

@@ -1,12 +1,13 @@
-"""runsc's commands about one sandbox, which run in its folder and its cgroup, and what runsc records of it."""
+"""The handles on one sandbox: runsc's commands, which run in its folder and its cgroup, and gVisor's processes."""
 
 import asyncio
+import os
 import re
 import signal
 from collections.abc import Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -14,14 +15,15 @@ from berth.agent.host import HostError
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import read_record
 from berth.agent.linux.groups import identity_in, poll_until
-from berth.agent.linux.processes import Process
+from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import EXEC, Child, Outcome, run, spawn
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.gvisor.images.store import RuntimeConfig
 from berth.agent.runtimes.gvisor.releases.runsc import Releases, Runsc
 from berth.model.timeouts import stretched
-from berth.system.cancellation import uninterrupted
+from berth.system.cancellation import race, uninterrupted
 
+WIND_DOWN_TIMEOUT_S = stretched(2)
 _ABANDON_TIMEOUT_S = stretched(3)
 _INTO_FILE = 'exec </dev/null >"$1" 2>/dev/null; shift; exec "$@"'
 
@@ -31,8 +33,7 @@ class ContainerState(Struct, rename="camel"):
     status: str = ""
 
 
-@dataclass
-class Control:
+class Control(Struct):
     name: str
     folder: Path
     cgroup: Cgroup
@@ -113,3 +114,55 @@ class Control:
         for pid in victims:
             victims += [each for each, parent in parents.items() if parent == pid]
             await self.run("kill", f"--pid={pid}", container, "KILL")
+
+
+class OpenFile(NamedTuple):
+    path: str
+    status: os.stat_result
+    descriptor: Path
+    """In /proc, where it can be read even if it has been deleted."""
+
+
+class Kernel:
+    """gVisor's two processes: the sentry, which is the kernel, and the gofer, which serves it the host's files."""
+
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self.sentry: Process | None = None
+        self.gofer: Process | None = None
+
+    @property
+    def pid(self) -> int | None:
+        """The sentry's, while both are alive. Neither is of any use without the other."""
+        return self.sentry.pid if self.sentry and self.sentry.alive and self.gofer and self.gofer.alive else None
+
+    def find(self, sentry: Identity | None) -> None:
+        self.sentry, self.gofer = Process.find(sentry), self._control.gofer_of(self._control.name)
+
+    def kill(self) -> None:
+        if self.sentry:
+            self.sentry.signal(signal.SIGKILL)
+
+    async def died(self) -> None:
+        if self.sentry and self.gofer:
+            await race(self.sentry.wait(), self.gofer.wait())
+
+    async def reap(self) -> int | None:
+        """The sentry's exit code. The gofer goes first when a task ends by itself, so the sentry is given a moment."""
+        if not self.sentry:
+            return None
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self.sentry.wait(), WIND_DOWN_TIMEOUT_S)
+        self.kill()
+        with suppress(OSError):
+            self._control.cgroup.thaw()  # Under cgroup v1 a frozen process cannot die.
+        return await self.sentry.wait()
+
+    def open_files(self) -> list[OpenFile]:
+        """The host's files that the sentry has open. Several containers may each have one at a path."""
+        files = []
+        for descriptor in Path(f"/proc/{self.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                path = str(descriptor.readlink()).removesuffix(" (deleted)").removesuffix("//deleted")
+                files.append(OpenFile(path, descriptor.stat(), descriptor))
+        return files

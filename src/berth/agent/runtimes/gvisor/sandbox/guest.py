@@ -16,8 +16,7 @@ from berth.agent.runtimes.gvisor.bundle.root import Root
 from berth.agent.runtimes.gvisor.bundle.writer import KEY_FILE, shared_file
 from berth.agent.runtimes.gvisor.images.store import Image, RuntimeConfig
 from berth.agent.runtimes.gvisor.network.namespace import GUEST_PORT
-from berth.agent.runtimes.gvisor.sandbox.control import Control
-from berth.agent.runtimes.gvisor.sandbox.kernel import Kernel
+from berth.agent.runtimes.gvisor.sandbox.control import Control, Kernel
 from berth.model.attempts import Address
 from berth.system.cancellation import in_thread, uninterrupted
 

@@ -23,8 +23,7 @@ from berth.agent.linux.cgroups import CPUSET
 from berth.agent.linux.disk import read_link
 from berth.agent.linux.spawn import run
 from berth.agent.runtimes.gvisor.bundle.writer import DURABLE
-from berth.agent.runtimes.gvisor.sandbox.control import Control
-from berth.agent.runtimes.gvisor.sandbox.kernel import Kernel
+from berth.agent.runtimes.gvisor.sandbox.control import Control, Kernel
 from berth.model.api.status import Reason
 from berth.model.quantities import MEMORY, amount
 from berth.model.spec.tasks import Bounds, Task

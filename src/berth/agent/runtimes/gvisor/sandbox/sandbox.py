@@ -15,11 +15,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from berth.agent.host import HostError, NodeHome, TaskFault
-from berth.agent.linux.affinity import set_mask
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import read_link, read_record, remove_tree, write_record
 from berth.agent.linux.groups import identity_in
-from berth.agent.linux.processes import Identity, Process
+from berth.agent.linux.processes import Identity, Process, set_mask
 from berth.agent.linux.spawn import EXEC, Child, Outcome, run, spawn
 from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
@@ -31,9 +30,8 @@ from berth.agent.runtimes.gvisor.network.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.network.namespace import Network
 from berth.agent.runtimes.gvisor.releases.runsc import Releases
 from berth.agent.runtimes.gvisor.sandbox.containers import Pod, SingleContainer
-from berth.agent.runtimes.gvisor.sandbox.control import Control
+from berth.agent.runtimes.gvisor.sandbox.control import Control, Kernel
 from berth.agent.runtimes.gvisor.sandbox.guest import SandboxGuest
-from berth.agent.runtimes.gvisor.sandbox.kernel import Kernel
 from berth.agent.runtimes.gvisor.sandbox.limit_monitor import LimitMonitor
 from berth.agent.runtimes.gvisor.sandbox.resources import Resources
 from berth.model.attempts import Launch

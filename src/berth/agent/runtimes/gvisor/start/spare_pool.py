@@ -8,7 +8,8 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Set
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from berth.agent.host import HostError
 from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
@@ -23,10 +24,9 @@ REFILL_DELAY_S = 0.12
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class _Pool:
+class _Pool(Struct):
     spec: SandboxSpec
-    sandboxes: list[Sandbox] = field(default_factory=list)
+    sandboxes: list[Sandbox] = []
     """The oldest first. The last may still be under construction."""
     refill: asyncio.Task[None] | None = None
 

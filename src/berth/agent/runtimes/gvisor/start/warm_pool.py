@@ -8,8 +8,9 @@ away, and its revision gets no more.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Set
-from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec import Struct
 
 from berth.agent.host import HostError
 from berth.agent.linux.inotify import ReadWatcher, Watch
@@ -33,21 +34,19 @@ MAX_FAILURES = 3
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class _Instance:
+class _Instance(Struct):
     sandbox: Sandbox
     identity: Watch
     """On the files from which it will learn which actor it is."""
     warming: asyncio.Task[None] | None = None
 
 
-@dataclass
-class _Revision:
+class _Revision(Struct):
     launch: Launch
     """That of its latest new actor. Every instance is started with it."""
     spec: SandboxSpec
     expiry: asyncio.TimerHandle
-    instances: list[_Instance] = field(default_factory=list)
+    instances: list[_Instance] = []
     """The oldest first. The last may not be ready yet."""
     instance_bytes: int = OVERHEAD_BYTES
     failures: int = 0
