@@ -42,18 +42,14 @@ _BY_NAME = select(objects.c.body).where(
 class Store:
     def __init__(self, engine: Engine, term: Term | None = None) -> None:
         """With a term it works only for as long as that lasts, and the engine remains the caller's."""
-        self._engine, self.term = engine, term
+        self.term, self.engine = term, engine
+        """A long read uses the engine directly, so as to hold up neither thread."""
         self._commits = count(1)
         self._wanted: dict[Key, None] = {}
         self._next_lookup: asyncio.Task[dict[Key, Stored]] | None = None
         self._looking = asyncio.Lock()
         self._writer = ThreadPoolExecutor(1, "store-writer")
         self._reader = ThreadPoolExecutor(1, "store-reader")
-
-    @property
-    def engine(self) -> Engine:
-        """For a long read, which must hold up neither thread."""
-        return self._engine
 
     def close(self) -> None:
         # A term's last query may hang on a database that is gone. Its epoch keeps it from doing harm.
@@ -62,13 +58,13 @@ class Store:
         if self.term:
             self.term.end()
         else:
-            self._engine.dispose()
+            self.engine.dispose()
 
     async def commit(self, batch: Batch) -> None:
         """All of it is on disk when this returns, and none of it if this raises, unless the error says otherwise."""
         await self._run(self._writer, batch.write)
         if next(self._commits) % COMMITS_PER_UPKEEP == 0:
-            self._writer.submit(keep_spare_pages, self._engine)
+            self._writer.submit(keep_spare_pages, self.engine)
 
     async def live_rows(self) -> list[Row]:
         """Everything that a starting server keeps in memory."""
@@ -182,14 +178,14 @@ class Store:
     def _transact(self, work: Callable[[Connection], T], writing: bool, retries: int = 1) -> T:
         committing = False
         try:
-            with self._engine.begin() as connection:
+            with self.engine.begin() as connection:
                 if writing and self.term:
                     self.term.fence(connection)
                 result = work(connection)
                 committing = writing
         except DBAPIError as error:
             failure = f"The store failed: {cause_of(error)}."
-            if committing and self._engine.dialect.name != "sqlite":
+            if committing and self.engine.dialect.name != "sqlite":
                 # It may even commit later. Only a new epoch, which waits for it, can read what became of it.
                 if self.term:
                     self.term.end()

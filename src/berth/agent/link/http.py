@@ -52,9 +52,6 @@ class ServerClient:
                 raise await _error_in(got)
             return msgspec.json.decode(await got.read(), type=reply)
 
-    async def open_link(self, server: ServerAddress, token: str) -> aiohttp.ClientWebSocketResponse:
-        return await self.open_socket(server, token, "/v1/link")
-
     async def open_socket(self, server: ServerAddress, token: str, path: str) -> aiohttp.ClientWebSocketResponse:
         closing = aiohttp.ClientWSTimeout(ws_close=1)
         access = await self._access(server, token, {})

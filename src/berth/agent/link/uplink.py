@@ -202,12 +202,12 @@ class Uplink:
             await self._join(server)
         try:
             try:
-                return await self._client.open_link(server, self._token)
+                return await self._client.open_socket(server, self._token, "/v1/link")
             except Unauthorized:
                 if not self._settings.join_token:
                     raise
             await self._join(server)
-            return await self._client.open_link(server, self._token)
+            return await self._client.open_socket(server, self._token, "/v1/link")
         except Unauthorized:
             # Its database may be on its way back from a backup. Meanwhile this node has work to keep going.
             raise Unavailable(

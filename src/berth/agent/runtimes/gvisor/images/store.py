@@ -118,9 +118,6 @@ class OciImages:
             return replace(image, entrypoint=description.config.entrypoint or ())
         return image
 
-    def root_of(self, digest: str) -> Path:
-        return self._folder / _name(digest) / "rootfs"
-
     async def recover(self) -> None:
         for name in names_in(self._folder):
             if name.startswith(_SCRATCH):
@@ -168,7 +165,7 @@ class OciImages:
         process = unpacked.process
         return Image(
             digest=digest,
-            host_paths={"/": str(self.root_of(digest))},
+            host_paths={"/": str(bundle / "rootfs")},
             environment=process.environment,
             working_folder=os.path.normpath(Path("/", process.cwd)),
             command=process.args,
