@@ -63,7 +63,7 @@ async def test_only_a_nodes_credential_opens_a_link_or_gets_a_certificate(rig):
     server = node.uplink.server
     for token in (rig.admin_token, await rig.token("agent")):
         with pytest.raises(Forbidden, match="node's own credential"):
-            await caller.open_link(server, token)
+            await caller.open_socket(server, token, "/v1/link")
         async with caller.request(server, token, "POST", "/v1/certificate") as reply:
             assert reply.status == 403
     await caller.close()
