@@ -6,6 +6,7 @@ dies instead, the shell reads the end of the pipe and exits. Scripts are constan
 """
 
 import asyncio
+import operator
 import os
 import re
 import shutil
@@ -121,6 +122,7 @@ def spawn(
     environment: Mapping[str, str] = TOOL_ENVIRONMENT,
     join: Sequence[Path] = (),
     append_to: Sequence[Path] = (),
+    through: Callable[[Callable[[], int]], int] = operator.call,
 ) -> Child:
     """Start `script` in its own session, in the cgroups of `join`, with `append_to` open from 3 up."""
     with ExitStack() as childs_ends, ExitStack() as our_ends:
@@ -136,7 +138,7 @@ def spawn(
         for target, path in enumerate(append_to, _FIRST_FILE):
             actions.append((os.POSIX_SPAWN_OPEN, target, path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
         words = ("-c", _PROLOGUE + script, "berth", folder, *join, "--", *arguments)
-        pid = _start_shell(words, environment, actions)
+        pid = through(partial(_start_shell, words, environment, actions))
         mark(pid)
         child = Child(pid, to_child, from_child)
         our_ends.pop_all()

@@ -15,6 +15,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from berth.agent.host import HostError, NodeHome, TaskFault
+from berth.agent.linux import seccomp
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import read_link, read_record, remove_tree, write_record
 from berth.agent.linux.groups import identity_in
@@ -100,6 +101,7 @@ class Sandbox:
             script=f"{EXEC} {_HOST_NETWORK_FD}</proc/self/ns/net",
             folder=self.folder,
             join=self.resources.sandbox_join,
+            through=seccomp.without_notifications,
         )
         if launch and launch.pinning:
             # gVisor counts its CPUs as it boots.
