@@ -8,18 +8,18 @@ if TYPE_CHECKING:
     from berth.client import Client as Client
     from berth.client import connect as connect
     from berth.client import connect_async as connect_async
-    from berth.client.sandbox.actors import AsyncActor as AsyncActor
-    from berth.client.sandbox.blocking import Actor as Actor
-    from berth.client.sandbox.blocking import Command as Command
-    from berth.client.sandbox.commands import AsyncCommand as AsyncCommand
-    from berth.client.sandbox.results import ActorInfo as ActorInfo
-    from berth.client.sandbox.results import CommandFailed as CommandFailed
-    from berth.client.sandbox.results import CommandInfo as CommandInfo
-    from berth.client.sandbox.results import Endpoint as Endpoint
-    from berth.client.sandbox.results import Entry as Entry
-    from berth.client.sandbox.results import Output as Output
-    from berth.client.sandbox.results import Result as Result
-    from berth.client.sandbox.results import Snapshot as Snapshot
+    from berth.client.actors.actors import AsyncActor as AsyncActor
+    from berth.client.actors.blocking import Actor as Actor
+    from berth.client.actors.blocking import Command as Command
+    from berth.client.actors.commands import AsyncCommand as AsyncCommand
+    from berth.client.actors.results import ActorInfo as ActorInfo
+    from berth.client.actors.results import CommandFailed as CommandFailed
+    from berth.client.actors.results import CommandInfo as CommandInfo
+    from berth.client.actors.results import Endpoint as Endpoint
+    from berth.client.actors.results import Entry as Entry
+    from berth.client.actors.results import Output as Output
+    from berth.client.actors.results import Result as Result
+    from berth.client.actors.results import Snapshot as Snapshot
     from berth.model.errors import BerthError as BerthError
     from berth.model.errors import Conflict as Conflict
     from berth.model.errors import Expired as Expired
@@ -33,10 +33,10 @@ else:
     # Each name is imported at its first use: every part of Berth imports this package, and most need no client.
     _EXPORTS = {
         "client": "AsyncClient Client connect connect_async",
-        "client.sandbox.actors": "AsyncActor",
-        "client.sandbox.blocking": "Actor Command",
-        "client.sandbox.commands": "AsyncCommand",
-        "client.sandbox.results": "ActorInfo CommandFailed CommandInfo Endpoint Entry Output Result Snapshot",
+        "client.actors.actors": "AsyncActor",
+        "client.actors.blocking": "Actor Command",
+        "client.actors.commands": "AsyncCommand",
+        "client.actors.results": "ActorInfo CommandFailed CommandInfo Endpoint Entry Output Result Snapshot",
         "model.errors": "BerthError Conflict Expired Forbidden Invalid NotFound TimedOut Unauthorized Unavailable",
     }
     _MODULE_OF = {name: f"berth.{module}" for module, names in _EXPORTS.items() for name in names.split()}

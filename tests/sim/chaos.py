@@ -11,7 +11,8 @@ from contextlib import suppress
 
 from berth.agent.machine.events import LeaveAsked
 from berth.core.events import CordonAsked, DeleteAsked, DrainAsked
-from berth.kinds.actor.commands import (
+from berth.kinds.actor.record import Source
+from berth.kinds.actor.requests import (
     ForkAsked,
     KeepAwakeAsked,
     NameAsked,
@@ -20,12 +21,11 @@ from berth.kinds.actor.commands import (
     SuspendAsked,
     UnnameAsked,
 )
-from berth.kinds.actor.record import Source
 from berth.kinds.stream.handlers import ResubmitAsked
 from berth.model.api.status import Reason, State
 from berth.model.errors import BerthError
 from berth.model.names import HOSTNAME_LABEL, Key, Kind
-from berth.model.spec.settings import CpuPools
+from berth.model.spec.cluster_objects import CpuPools
 from tests.sim.harness.cluster import CONVERGENCE_S, Berth, document, task
 from tests.sim.harness.host import Condition, Pull
 from tests.sim.harness.world import Odds

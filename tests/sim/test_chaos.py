@@ -5,7 +5,7 @@ import math
 import pytest
 
 from berth.agent.machine import link, machine
-from berth.agent.machine.task.slot import ActionSlot
+from berth.agent.machine.task.current_action import CurrentAction
 from berth.core.state.cluster import Cluster
 from berth.core.workloads import attempts
 from berth.kinds.actor import snapshots
@@ -39,7 +39,7 @@ def do_nothing(*_):
 GUARDS = {
     "frame numbers": (Sequencer, "admit", lambda self, seq: Arrival.NEXT),
     "the server's deadlines": (attempts, "_period_s", lambda attempt: None),
-    "the node's deadlines": (ActionSlot, "_deadline_for", lambda self, action: math.inf),
+    "the node's deadlines": (CurrentAction, "_deadline_for", lambda self, action: math.inf),
     "the sweep": (machine.Machine, "_sweep", do_nothing),
     "collection of files": (Cluster, "discard", do_nothing),
     "the fence around a replaced attempt": (Cluster, "disown", do_nothing),

@@ -1,7 +1,7 @@
 """The client of Berth's HTTP API.
 
     clients    `Client` and `AsyncClient`: the API's routes, and `actors`
-    sandbox/   actors: commands, files, ports and snapshots
+    actors/    commands, files, ports and snapshots
     api        one method for each route
     transport/ connections, fail-over and retries
 

@@ -13,8 +13,8 @@ from berth.client.transport.io import BlockingIo
 from berth.client.transport.requests import Transport
 
 if TYPE_CHECKING:
-    from berth.client.sandbox.actors import AsyncActors
-    from berth.client.sandbox.blocking import Actors
+    from berth.client.actors.actors import AsyncActors
+    from berth.client.actors.blocking import Actors
 
 RETRY_BUDGET_S = 30.0
 """How long a call that is safe to repeat is retried."""
@@ -41,7 +41,7 @@ def connect_async(
 class AsyncClient(AsyncApi):
     @property
     def actors(self) -> "AsyncActors":
-        from berth.client.sandbox.actors import AsyncActors
+        from berth.client.actors.actors import AsyncActors
 
         return AsyncActors(self, self._transport)
 
@@ -61,7 +61,7 @@ class Client(Blocking[AsyncClient]):
 
     @property
     def actors(self) -> "Actors":
-        from berth.client.sandbox.blocking import Actors
+        from berth.client.actors.blocking import Actors
 
         return Actors(self._wrapped.actors)
 

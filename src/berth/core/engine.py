@@ -99,7 +99,7 @@ class Engine:
                 maintenance.remove(cluster, event.key, event.force, event.by)
             case events.DeleteAsked():
                 apply.delete(cluster, event.key, event.by)
-            case events.Command():
+            case events.KindRequest():
                 event.execute(cluster)
             case events.ObjectsDue():
                 for key in event.keys:
@@ -165,7 +165,7 @@ class Engine:
                 return [key for manifest in event.manifests for key in apply.concerned(manifest)]
             case events.DeleteAsked() if not event.key.kind.derived:
                 return [event.key]
-            case events.Command():
+            case events.KindRequest():
                 return event.needs
             case events.ObjectsDue():
                 return event.keys

@@ -42,7 +42,7 @@ class DeleteAsked(Asked, frozen=True):
     force: bool = False
 
 
-class Command(Asked, frozen=True):
+class KindRequest(Asked, frozen=True):
     """A request that only one kind understands, such as a fork. That kind defines it, and what it does."""
 
     key: Key
@@ -102,7 +102,7 @@ class LinkClosed(Struct, frozen=True):
     connection: int
 
 
-UserInput = ApplyAsked | DeleteAsked | Command | CordonAsked | DrainAsked | ConfirmAsked
+UserInput = ApplyAsked | DeleteAsked | KindRequest | CordonAsked | DrainAsked | ConfirmAsked
 NodeInput = FrameArrived | LinkClosed | CacheReported
 StoreInput = ObjectsDue | SnapshotCopied | StoreDiscarded
 Input = ServerResumed | ClockSet | TimePassed | UserInput | NodeInput | StoreInput

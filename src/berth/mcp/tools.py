@@ -16,8 +16,8 @@ from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field
 
 from berth.client import connect_async
-from berth.client.sandbox.actors import AsyncActor, AsyncActors
-from berth.client.sandbox.commands import AsyncCommand
+from berth.client.actors.actors import AsyncActor, AsyncActors
+from berth.client.actors.commands import AsyncCommand
 from berth.model.errors import BerthError, Invalid, TimedOut
 from berth.model.version import VERSION
 

@@ -5,8 +5,8 @@ import pytest
 from berth.agent.machine.effects import Checkpoint, Destroy, Start
 from berth.agent.machine.events import LeaveAsked
 from berth.kinds.actor import wakes
-from berth.kinds.actor.commands import ResumeAsked
 from berth.kinds.actor.record import Source
+from berth.kinds.actor.requests import ResumeAsked
 from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Invalid
 from berth.model.names import Kind

@@ -1,6 +1,7 @@
 import pytest
 
-from berth.kinds.actor.commands import (
+from berth.kinds.actor.record import Source
+from berth.kinds.actor.requests import (
     MAX_NAMED_SNAPSHOTS,
     ForkAsked,
     KeepAwakeAsked,
@@ -9,7 +10,6 @@ from berth.kinds.actor.commands import (
     SuspendAsked,
     UnnameAsked,
 )
-from berth.kinds.actor.record import Source
 from berth.kinds.actor.wakes import Operation
 from berth.model.api.status import State
 from berth.model.errors import Conflict, NotFound

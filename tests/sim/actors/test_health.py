@@ -8,9 +8,9 @@ from berth.agent.machine.effects import Checkpoint
 from berth.agent.machine.events import LeaveAsked
 from berth.agent.machine.task.health import BUSY_FACTOR
 from berth.core.status.explain import explain
-from berth.kinds.actor.commands import KeepAwakeAsked, SuspendAsked
 from berth.kinds.actor.handlers import SOUND_AFTER_S
 from berth.kinds.actor.record import Source
+from berth.kinds.actor.requests import KeepAwakeAsked, SuspendAsked
 from berth.kinds.actor.wakes import Operation
 from berth.model.api.status import Reason, State
 from tests.sim.harness.cluster import AWAKE, document

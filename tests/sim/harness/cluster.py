@@ -3,8 +3,8 @@
 from berth.core.events import ApplyAsked, CordonAsked, DeleteAsked, DrainAsked
 from berth.core.nodes.maintenance import left_to_drain
 from berth.formats.native import read_documents
-from berth.kinds.actor.commands import ResumeAsked, SuspendAsked
 from berth.kinds.actor.record import Source
+from berth.kinds.actor.requests import ResumeAsked, SuspendAsked
 from berth.kinds.actor.wakes import Operation
 from berth.model.api.status import State
 from berth.model.cpus import Core

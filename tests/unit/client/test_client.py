@@ -13,9 +13,9 @@ import pytest
 
 import berth
 from berth.client import location
+from berth.client.actors.actors import AsyncActors
+from berth.client.actors.blocking import Actors
 from berth.client.location import data_folder
-from berth.client.sandbox.actors import AsyncActors
-from berth.client.sandbox.blocking import Actors
 from berth.model.errors import ERRORS_BY_CODE, Invalid, Unauthorized, Unavailable
 
 

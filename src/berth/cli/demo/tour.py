@@ -20,7 +20,7 @@ from berth.cli.demo.manifests import POOL, TEMPLATE, TICKER, counter_documents, 
 from berth.cli.demo.memory import task_sizes
 from berth.cli.render.output import Table, echo
 from berth.client import Json
-from berth.kinds.cells import size
+from berth.kinds.table_cells import size
 from berth.model.errors import BerthError
 from berth.model.names import Kind
 

@@ -1,7 +1,7 @@
 """How objects read in a table or a sentence. Each kind has its own columns, in `berth.kinds`."""
 
 from berth.kinds import module_of
-from berth.kinds.cells import Columns, Display, Json, age, field, pairs
+from berth.kinds.table_cells import Columns, Display, Json, age, field, pairs
 from berth.model.names import Kind
 
 AGES = ("SEEN", "AGE", "LAST", "NEXT")

@@ -10,8 +10,8 @@ from berth.core.workloads.references import Use, users_of, uses
 from berth.model.api.status import Applied
 from berth.model.errors import Conflict
 from berth.model.names import ROUTED, Key, Kind, suggestion
+from berth.model.spec.cluster_objects import Config, Queue, QueueAlias, Secret
 from berth.model.spec.manifests import Manifest
-from berth.model.spec.settings import Config, Queue, QueueAlias, Secret
 from berth.model.spec.workloads import Queued
 
 MAX_VARIABLE_BYTES = 127 * 1024

@@ -10,8 +10,8 @@ from berth.core.state.cpus import divide, fractions
 from berth.core.state.nodes import Node
 from berth.model.errors import FieldPath, Invalid
 from berth.model.quantities import CPU
+from berth.model.spec.cluster_objects import CpuPools, CpuPoolType
 from berth.model.spec.manifests import Manifest
-from berth.model.spec.settings import CpuPools, CpuPoolType
 
 
 def redivide(cluster: Cluster, nodes: Iterable[Node]) -> None:

@@ -11,7 +11,7 @@ from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
 from berth.core.state.pending import Demand
 from berth.model.names import DEFAULT_TOPOLOGY, HOSTNAME_LABEL
-from berth.model.spec.settings import Topology
+from berth.model.spec.cluster_objects import Topology
 from berth.model.spec.workloads import Closeness
 
 Domain = tuple[tuple[str, str], ...]

@@ -10,7 +10,7 @@ from berth.core.placement.room import SINGULAR, untolerated
 from berth.core.state.cluster import Cluster
 from berth.core.state.ledger import Account, FlavorResource
 from berth.core.state.pending import Demand
-from berth.model.spec.settings import Flavor
+from berth.model.spec.cluster_objects import Flavor
 
 _MAX_OPTIONS = 256
 

@@ -17,7 +17,7 @@ from berth.core.state.pending import Demand
 from berth.model.cpus import Core
 from berth.model.quantities import CPU_POOL, MEMORY, TASKS, show_amount
 from berth.model.releases import how_to_get
-from berth.model.spec.settings import CpuPoolType, WorkerPool
+from berth.model.spec.cluster_objects import CpuPoolType, WorkerPool
 
 MEMORY_PER_WORKER_BYTES = 256 * 2**20
 """A pool that names no size has one worker for this much of each node's memory."""

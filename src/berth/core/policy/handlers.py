@@ -1,4 +1,4 @@
-"""How a kind records what happens, and what a failure costs. Besides its commands, only these change its records."""
+"""How a kind records what happens, and what a failure costs. Besides its requests, only these change its records."""
 
 from typing import Generic, TypeVar
 

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from berth.model.attempts import Ending, Secrets, Snapshot
 from berth.model.errors import Invalid
 from berth.model.names import Key
-from berth.model.spec import settings
+from berth.model.spec import cluster_objects
 from berth.model.spec.manifests import Manifest
 from berth.model.spec.tasks import Task
 from berth.model.spec.workloads import Condition
@@ -130,22 +130,22 @@ class Stored(KindRow, kw_only=True):
 
 
 class PoolRecord(Stored, kw_only=True, tag="PoolRecord"):
-    manifest: settings.WorkerPool
+    manifest: cluster_objects.WorkerPool
 
 
 class SchedulingRecord(Stored, kw_only=True, tag="SchedulingRecord"):
     manifest: (
-        settings.Queue
-        | settings.QueueAlias
-        | settings.PriorityClass
-        | settings.Flavor
-        | settings.Topology
-        | settings.CpuPools
+        cluster_objects.Queue
+        | cluster_objects.QueueAlias
+        | cluster_objects.PriorityClass
+        | cluster_objects.Flavor
+        | cluster_objects.Topology
+        | cluster_objects.CpuPools
     )
 
 
 class DataRecord(Stored, kw_only=True, tag="DataRecord"):
-    manifest: settings.Config | settings.Secret
+    manifest: cluster_objects.Config | cluster_objects.Secret
 
 
 class ResolvedTask(Struct, frozen=True):

@@ -28,8 +28,8 @@ from berth.model.attempts import MAX_MESSAGE_CHARS, Phase
 from berth.model.errors import NotFound
 from berth.model.link.messages import Artifact, FromServer, ServerFrame, Want
 from berth.model.names import Key, Kind
+from berth.model.spec.cluster_objects import Queue
 from berth.model.spec.manifests import Manifest, key_of
-from berth.model.spec.settings import Queue
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Stored)

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from berth.model.cpus import Core, CpuLayout, Cpus, Pin, Pinning, read_cpus, show_cpus
 from berth.model.errors import Invalid
 from berth.model.quantities import CPU, CPU_POOL, amount
-from berth.model.spec.settings import CpuPoolsSpec, CpuPoolType
+from berth.model.spec.cluster_objects import CpuPoolsSpec, CpuPoolType
 from berth.model.spec.tasks import Task, TaskSpec
 
 ByPool = dict[str, list[Core]]

@@ -11,7 +11,7 @@ from enum import IntEnum
 
 from berth.core.records.attempts import Attempt
 from berth.model.quantities import amount
-from berth.model.spec.settings import QueueSpec
+from berth.model.spec.cluster_objects import QueueSpec
 
 FlavorResource = tuple[str, str]
 """A flavor, empty for none, and a resource."""

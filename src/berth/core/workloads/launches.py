@@ -17,7 +17,7 @@ from berth.core.state.pending import Demand, SchedulingRequest
 from berth.core.workloads import dependencies
 from berth.model.attempts import Launch
 from berth.model.quantities import CPU, CPU_POOL, TASKS, amounts, is_gpu, seconds
-from berth.model.spec.settings import PriorityClass, QueueAlias
+from berth.model.spec.cluster_objects import PriorityClass, QueueAlias
 from berth.model.spec.tasks import Task
 from berth.model.spec.workloads import Queued
 from berth.model.timeouts import stretched

@@ -1,6 +1,6 @@
 """Actors, templates, pools and workers in the CLI's tables."""
 
-from berth.kinds.cells import Display, Json, field, node_names, size
+from berth.kinds.table_cells import Display, Json, field, node_names, size
 from berth.model.names import Kind
 
 

@@ -13,8 +13,8 @@ from berth.core.workloads.status import state_of
 from berth.model.api.status import Object, ObjectMetadata, State, Status
 from berth.model.errors import Invalid
 from berth.model.names import DEFAULT_POOL, Key, Kind
+from berth.model.spec.cluster_objects import WorkerPool
 from berth.model.spec.manifests import Metadata
-from berth.model.spec.settings import WorkerPool
 
 
 class PoolStatus(Status, kw_only=True):

@@ -10,7 +10,7 @@ from berth.core.state.cluster import Cluster
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, TemplateRevision
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Profile, Snapshot
-from berth.model.spec.settings import WorkerPool, WorkerPoolSpec
+from berth.model.spec.cluster_objects import WorkerPool, WorkerPoolSpec
 
 
 def revisions(cluster: Cluster) -> dict[str, TemplateRevision]:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from berth.kinds.actor.spec import Actor, ActorSpec, ActorTemplate, ActorTemplateSpec
 from berth.model.errors import Invalid
 from berth.model.quantities import NEVER
-from berth.model.spec.settings import WorkerPool
+from berth.model.spec.cluster_objects import WorkerPool
 from berth.validation.rules import Rules
 from berth.validation.tasks import check_above_zero, check_task
 

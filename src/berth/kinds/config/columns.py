@@ -1,6 +1,6 @@
 """Configs and Secrets in the CLI's tables."""
 
-from berth.kinds.cells import Display, Json, field
+from berth.kinds.table_cells import Display, Json, field
 from berth.model.names import Kind
 
 

@@ -5,7 +5,7 @@ at fault is named by its position, from which the file reader finds its line.
 """
 
 from berth.model.errors import FieldPath, Invalid
-from berth.model.spec.settings import Config, Secret
+from berth.model.spec.cluster_objects import Config, Secret
 from berth.validation.rules import DATA_KEY, DATA_KEY_RULE, Raw, Rules
 from berth.validation.wording import NOT_TEXT
 

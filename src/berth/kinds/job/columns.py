@@ -1,6 +1,6 @@
 """Jobs and CronJobs in the CLI's tables."""
 
-from berth.kinds.cells import Display, Json, age, field, joined, node_names, time_until
+from berth.kinds.table_cells import Display, Json, age, field, joined, node_names, time_until
 from berth.model.names import Kind
 
 

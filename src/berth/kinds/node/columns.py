@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from berth.kinds.cells import Cell, Display, Json, field, joined, pairs
+from berth.kinds.table_cells import Cell, Display, Json, field, joined, pairs
 from berth.model.names import Kind
 
 

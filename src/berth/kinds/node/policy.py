@@ -18,7 +18,7 @@ from berth.model.attempts import Phase
 from berth.model.cpus import Core, show_cpus
 from berth.model.names import Key, Kind
 from berth.model.quantities import show_amounts
-from berth.model.spec.settings import CpuPools, CpuPoolType
+from berth.model.spec.cluster_objects import CpuPools, CpuPoolType
 
 
 class NodePolicy(DerivedPolicy):

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from berth.model.cpus import read_cpus, show_cpus
 from berth.model.errors import Invalid
+from berth.model.spec.cluster_objects import CpuPool, CpuPools, CpuPoolsSpec, CpuPoolType
 from berth.model.spec.fields import Labels, Spec
 from berth.model.spec.manifests import Manifest
-from berth.model.spec.settings import CpuPool, CpuPools, CpuPoolsSpec, CpuPoolType
 from berth.validation.cpus import by_folded_name
 from berth.validation.rules import Rules
 from berth.validation.wording import excerpt

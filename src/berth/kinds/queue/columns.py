@@ -1,6 +1,6 @@
 """Queues, flavors and topologies in the CLI's tables."""
 
-from berth.kinds.cells import Display, Json, each, field, joined, pairs
+from berth.kinds.table_cells import Display, Json, each, field, joined, pairs
 from berth.model.names import Kind
 
 

@@ -13,7 +13,7 @@ from berth.core.status.explain import MAX_ATTEMPTS_SHOWN
 from berth.model.api.status import Reason, State, Status, View
 from berth.model.names import Key, Kind
 from berth.model.quantities import amount, show_amount
-from berth.model.spec.settings import Flavor, Queue
+from berth.model.spec.cluster_objects import Flavor, Queue
 
 MAX_QUEUE_DEPTH = 16
 

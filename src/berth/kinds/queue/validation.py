@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import HOSTNAME_LABEL, check_name
 from berth.model.quantities import CPU_POOL
-from berth.model.spec import settings
+from berth.model.spec import cluster_objects
 from berth.validation.labels import check_key, check_not_negative, check_resource_name, checked_amount, names_a_pool
 from berth.validation.rules import Rules
 from berth.validation.wording import quoted
@@ -18,14 +18,14 @@ _MAX_LEVELS = 16
 _WEIGHT = re.compile(r"[0-9]{1,9}(\.[0-9]{0,9})?|\.[0-9]{1,9}")
 
 
-def check_queue(queue: settings.Queue) -> settings.Queue:
+def check_queue(queue: cluster_objects.Queue) -> cluster_objects.Queue:
     spec = queue.spec
     if spec.parent and spec.parent.lower() == queue.key.name:
         raise Invalid("a queue cannot be its own parent. Name another, or remove this.", path=("spec", "parent"))
     return queue
 
 
-def check_queue_spec(spec: settings.QueueSpec) -> settings.QueueSpec:
+def check_queue_spec(spec: cluster_objects.QueueSpec) -> cluster_objects.QueueSpec:
     check_not_negative(spec.weight, ("weight",))
     if not _WEIGHT.fullmatch(spec.weight):
         raise Invalid(f"{quoted(spec.weight)} is not a weight. Write a number such as 2 or 0.5.", path=("weight",))
@@ -43,7 +43,7 @@ def check_queue_spec(spec: settings.QueueSpec) -> settings.QueueSpec:
     return replace(spec, namespaces=tuple(sorted({namespace.lower() for namespace in spec.namespaces})))
 
 
-def _check_flavors(spec: settings.QueueSpec) -> None:
+def _check_flavors(spec: cluster_objects.QueueSpec) -> None:
     if len(spec.quota) > _MAX_FLAVORS:
         raise Invalid(f"there are {len(spec.quota)} flavors. Use {_MAX_FLAVORS} at most.", path=("quota",))
     if (resources := len({resource for quota in spec.quota for resource in quota.resources})) > _MAX_RESOURCES:
@@ -56,10 +56,10 @@ def _check_flavors(spec: settings.QueueSpec) -> None:
 
 
 def _checked_resources(
-    resources: dict[str, settings.Limits], parent: str | None, path: FieldPath
-) -> dict[str, settings.Limits]:
+    resources: dict[str, cluster_objects.Limits], parent: str | None, path: FieldPath
+) -> dict[str, cluster_objects.Limits]:
     """With the names of CPU pools folded."""
-    checked: dict[str, settings.Limits] = {}
+    checked: dict[str, cluster_objects.Limits] = {}
     for written, limits in resources.items():
         here = (*path, written)
         check_resource_name(written, here)
@@ -78,7 +78,7 @@ def _pool_resource(written: str, path: FieldPath) -> str:
         raise Invalid(f"{error.message} A CPU pool's quota is written {CPU_POOL}NAME.", path=path) from None
 
 
-def _check_limits(resource: str, limits: settings.Limits, parent: str | None, path: FieldPath) -> None:
+def _check_limits(resource: str, limits: cluster_objects.Limits, parent: str | None, path: FieldPath) -> None:
     nominal = checked_amount(resource, limits.nominal, (*path, "nominal"))
     for field, text in {"borrowingLimit": limits.borrowing_limit, "lendingLimit": limits.lending_limit}.items():
         if text is None:
@@ -93,7 +93,7 @@ def _check_limits(resource: str, limits: settings.Limits, parent: str | None, pa
             raise Invalid(f"{cause}. Write {limits.nominal} or less.", path=(*path, field))
 
 
-def check_topology(spec: settings.TopologySpec) -> settings.TopologySpec:
+def check_topology(spec: cluster_objects.TopologySpec) -> cluster_objects.TopologySpec:
     if not 1 <= len(spec.levels) <= _MAX_LEVELS:
         hint = f"List 1 to {_MAX_LEVELS} node labels, widest first."
         raise Invalid(f"there are {len(spec.levels)} levels. {hint}", path=("levels",))
@@ -107,9 +107,15 @@ def check_topology(spec: settings.TopologySpec) -> settings.TopologySpec:
     return spec
 
 
-MANIFESTS = (settings.Queue, settings.QueueAlias, settings.PriorityClass, settings.Flavor, settings.Topology)
+MANIFESTS = (
+    cluster_objects.Queue,
+    cluster_objects.QueueAlias,
+    cluster_objects.PriorityClass,
+    cluster_objects.Flavor,
+    cluster_objects.Topology,
+)
 RULES: Rules = {
-    settings.Queue: check_queue,
-    settings.QueueSpec: check_queue_spec,
-    settings.TopologySpec: check_topology,
+    cluster_objects.Queue: check_queue,
+    cluster_objects.QueueSpec: check_queue_spec,
+    cluster_objects.TopologySpec: check_topology,
 }

@@ -2,7 +2,7 @@
 
 import shlex
 
-from berth.kinds.cells import Display, field, node_names
+from berth.kinds.table_cells import Display, field, node_names
 from berth.model.names import Kind
 
 DISPLAYS = {

@@ -2,7 +2,7 @@
 
 import shlex
 
-from berth.kinds.cells import Cell, Columns, Display, each, field, node_names, size, time_until
+from berth.kinds.table_cells import Cell, Columns, Display, each, field, node_names, size, time_until
 from berth.model.names import Kind
 
 

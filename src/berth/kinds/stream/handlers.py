@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from berth.core.events import Command
+from berth.core.events import KindRequest
 from berth.core.lifecycle import Cause, Fault, fault_of
 from berth.core.policy.handlers import WorkloadHandlers, count_failure, ran_steadily
 from berth.core.policy.plan import Placement, SlotKey
@@ -102,7 +102,7 @@ class StreamHandlers(WorkloadHandlers[StreamRecord]):
         cluster.table(Readings).pop(stream.uid, None)
 
 
-class ResubmitAsked(Command, frozen=True):
+class ResubmitAsked(KindRequest, frozen=True):
     stage: str | None
     index: int
 

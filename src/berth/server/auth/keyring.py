@@ -20,8 +20,8 @@ from msgspec.structs import replace
 from berth.model.attempts import Launch, Secrets
 from berth.model.errors import BerthError
 from berth.model.names import Key, Kind
+from berth.model.spec.cluster_objects import Secret
 from berth.model.spec.manifests import Manifest
-from berth.model.spec.settings import Secret
 from berth.store.store import Store
 from berth.system.files import replace_file
 

@@ -16,7 +16,7 @@ from functools import partial
 from typing import TypeVar
 
 from berth.core.engine import Engine
-from berth.core.events import ClockSet, Command, Input, ObjectsDue, ServerResumed, TimePassed
+from berth.core.events import ClockSet, Input, KindRequest, ObjectsDue, ServerResumed, TimePassed
 from berth.core.records.objects import Stored
 from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import CompleteOperation, DiscardStored, HangUp, Outcome, Send
@@ -126,7 +126,7 @@ class ControlLoop:
         finally:
             await self.committed()
 
-    async def submit_and_wait(self, event: Command, timeout_s: float) -> bool:
+    async def submit_and_wait(self, event: KindRequest, timeout_s: float) -> bool:
         """Take a step and wait for the operation that it begins. False if it is still under way, as it stays."""
         operation = (event.key, event.operation)
         result: _Result = asyncio.Future()

@@ -15,7 +15,7 @@ from berth.model.api.status import Reason
 from berth.model.attempts import Phase
 from berth.model.link.metrics import NodeMetrics
 from berth.model.quantities import amount, is_cpu
-from berth.model.spec.settings import WorkerPool
+from berth.model.spec.cluster_objects import WorkerPool
 from berth.server.metrics.meters import WORKLOADS
 from berth.server.metrics.scrape import LAG_BOUNDS_S, Labels, Scrape
 

@@ -11,7 +11,7 @@ from berth.core.placement.cores import choose, room_for
 from berth.core.state.cpus import NodeCpus, arrange, divide
 from berth.model.cpus import Core, Pin, show_cpus
 from berth.model.errors import Invalid
-from berth.model.spec.settings import CpuPool, CpuPoolsSpec, CpuPoolType
+from berth.model.spec.cluster_objects import CpuPool, CpuPoolsSpec, CpuPoolType
 from berth.model.spec.tasks import Process, Task
 from tests.paths import SHARED
 

@@ -8,8 +8,8 @@ from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
 from berth.model.errors import BerthError, Forbidden, Unauthorized
 from berth.model.link.messages import NodeFrame, Report, Reports
+from berth.model.spec.cluster_objects import DataSpec, Secret
 from berth.model.spec.manifests import Metadata
-from berth.model.spec.settings import DataSpec, Secret
 from berth.server.auth.keyring import DecryptionFailed, Keyring
 from tests.unit.server.rig import job, secret, until
 

@@ -16,10 +16,10 @@ from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import ActionCancelled, ActionFailed, ActionSucceeded
 from berth.agent.machine.task import endings
 from berth.agent.machine.task.activity import Activity
+from berth.agent.machine.task.current_action import CurrentAction
 from berth.agent.machine.task.health import Health
 from berth.agent.machine.task.restarts import LocalRestart
 from berth.agent.machine.task.route import Route
-from berth.agent.machine.task.slot import ActionSlot
 from berth.core.lifecycle import TRANSITIONS, Cause
 from berth.model.api.status import Reason
 from berth.model.attempts import DRAIN_S, Address, Ending, Launch, Phase, Silence, Snapshot
@@ -81,7 +81,7 @@ class Task:
         self.restart = LocalRestart(context)
         self.turn = Turn()
         self._orders = Orders(Order(entry.attempt, Want.RUN))
-        self._slot = ActionSlot(entry.attempt, context)
+        self._current = CurrentAction(entry.attempt, context)
         self._health = Health(self.launch) if actor and self.route.host and not self.launch.task.passive else None
 
     @property
@@ -95,12 +95,12 @@ class Task:
 
     @property
     def evictable(self) -> bool:
-        return self.suspendable and self.phase is Phase.RUNNING and not self.activity.in_use and self._slot.may_retry
+        return self.suspendable and self.phase is Phase.RUNNING and not self.activity.in_use and self._current.may_retry
 
     @property
     def left_unsaved(self) -> bool:
         """The node is leaving, but this actor's checkpoint failed. It is left alive for the next agent."""
-        return self._context.leaving and self.phase is Phase.RUNNING and self._slot.failures > 0
+        return self._context.leaving and self.phase is Phase.RUNNING and self._current.failures > 0
 
     @property
     def restart_at(self) -> float | None:
@@ -123,7 +123,7 @@ class Task:
             unready=self.entry.unready,
             restarts=self.entry.restarts,
             last_run=self.entry.last_run,
-            progress=self._slot.progress,
+            progress=self._current.progress,
             answered=bool(self._health and self._health.answered),
             silence=self.entry.silence,
         )
@@ -158,7 +158,7 @@ class Task:
 
     def node_leaves(self) -> None:
         """Whatever has failed before, a checkpoint is worth one more try."""
-        self._slot.failures, self._slot.retry_at = 0, 0
+        self._current.failures, self._current.retry_at = 0, 0
 
     def handle(self, event: events.TaskEvent) -> None:
         match event:
@@ -167,7 +167,7 @@ class Task:
             case events.TrafficSeen() if self._health:
                 self._health.traffic_seen(event, self._context.now)
             case events.StartProgressed():
-                self._slot.progressed(event.progress)
+                self._current.progressed(event.progress)
             case events.Exited():
                 self.execution.exit = event
             case events.ReadinessChanged() if self.phase is Phase.RUNNING:
@@ -176,8 +176,8 @@ class Task:
                 self.end(Cause.STOP_ASKED, endings.unhealthy(self.launch, event))
 
     def _action_ended(self, event: events.ActionEnded) -> None:
-        action, progress = self._slot.action, self._slot.progress
-        self._slot.clear()
+        action, progress = self._current.action, self._current.progress
+        self._current.clear()
         match action, event:
             case Start(), ActionSucceeded(result=Address() as address):
                 self._launched(address)
@@ -202,15 +202,15 @@ class Task:
             case Destroy(), ActionSucceeded():
                 self._advance(Cause.CLEANED_UP)
             case Destroy(), _:
-                self._slot.back_off_destroy()
+                self._current.back_off_destroy()
 
     def end(self, cause: Cause, ending: Ending) -> None:
         """Begin to stop. The first cause stands."""
         if self.entry.ending is None:
             self.restart.ran_s = self._context.now - self._phase_since if self.phase is Phase.RUNNING else 0
             self._advance(cause, ending)
-            self._slot.retry_at = 0
-            self._slot.cancel()
+            self._current.retry_at = 0
+            self._current.cancel()
 
     def _launched(self, address: Address) -> None:
         self.execution.address = address
@@ -235,7 +235,7 @@ class Task:
         self._advance(Cause.CHECKPOINT_FAILED)
         self._orders.answered_ticket, self._orders.checkpoint_error = self._orders.latest.ticket, error
         if error:
-            self._slot.back_off_checkpoint()
+            self._current.back_off_checkpoint()
 
     def _advance(self, cause: Cause, ending: Ending | None = None) -> None:
         self.entry = replace(self.entry, phase=TRANSITIONS[self.phase][cause], ending=self.entry.ending or ending)
@@ -247,21 +247,21 @@ class Task:
         """Do what the facts call for, and say when to look again. The journal is written before the host is touched."""
         self.turn.waiting = False
         self._follow_facts()
-        action = None if self._slot.action else self._next_action()
+        action = None if self._current.action else self._next_action()
         if self.entry != self._journaled:
             self._journaled = self.entry
             self._context.emit(effects.WriteEntry(self.entry))
         self._set_frozen(self._should_freeze())
-        gone = self.execution.exit is not None or isinstance(action or self._slot.action, Destroy)
+        gone = self.execution.exit is not None or isinstance(action or self._current.action, Destroy)
         self.route.update(self.entry, self.execution.address, gone=gone)
         self._start_monitoring()
         if action:
-            self._slot.begin(action)
+            self._current.begin(action)
         return min((at for at in self._alarms() if at and at > self._context.now), default=None)
 
     def _follow_facts(self) -> None:
         # A checkpoint may end the program on purpose, so an exit during one waits for its result.
-        if self.execution.exit and not isinstance(self._slot.action, Checkpoint) and self.entry.ending is None:
+        if self.execution.exit and not isinstance(self._current.action, Checkpoint) and self.entry.ending is None:
             if self.phase is Phase.STARTING and not _must_prove_ready(self.launch):
                 self._became_ready()
             self.end(Cause.EXITED, endings.exited(self.entry, self.execution.exit))
@@ -269,9 +269,9 @@ class Task:
             self.end(Cause.STOP_ASKED, Ending(Reason.STOPPED, "Stopped."))
         elif self._context.leaving and not (self.suspendable and self.entry.started) and not self._must_wait():
             self.end(Cause.STOP_ASKED, Ending(Reason.NODE_LEFT, "Stopped: its node was shut down."))
-        self._slot.cancel_if_late()
-        if isinstance(self._slot.action, CheckReady) and (self._context.fenced or self._must_checkpoint()):
-            self._slot.cancel()
+        self._current.cancel_if_late()
+        if isinstance(self._current.action, CheckReady) and (self._context.fenced or self._must_checkpoint()):
+            self._current.cancel()
         reported = self._silence if self._silence >= Silence.UNRESPONSIVE else Silence.NONE
         if self.phase is Phase.RUNNING and reported is not self.entry.silence:
             self.entry = replace(self.entry, silence=reported)
@@ -294,7 +294,7 @@ class Task:
                 return Checkpoint(self.launch)
             if self._drain_is_over():
                 self._checkpoint_failed(None)
-        if self.phase is Phase.STOPPING and self._slot.may_retry:
+        if self.phase is Phase.STOPPING and self._current.may_retry:
             if not self._deserves_grace():
                 return Destroy(self.entry.launch)
             if not busy or self._drain_is_over():
@@ -322,9 +322,9 @@ class Task:
 
     def _must_suspend(self) -> bool:
         """Unlike an eviction, a suspend goes ahead even if requests are still in flight after the drain."""
-        if self._silence is Silence.HUNG and self._slot.may_retry and not self._context.fenced:
+        if self._silence is Silence.HUNG and self._current.may_retry and not self._context.fenced:
             return True
-        shutting_down = self.suspendable and self._context.leaving and self._slot.failures == 0
+        shutting_down = self.suspendable and self._context.leaving and self._current.failures == 0
         return shutting_down or self._orders.asks(Want.SUSPEND)
 
     def _drain_ends_at(self) -> float:
@@ -340,7 +340,7 @@ class Task:
             return False
         if self.phase is Phase.RUNNING:
             suspect = self._health and self._health.needs_cpu(self._context.now)
-            probing = suspect or isinstance(self._slot.action, CheckReady)
+            probing = suspect or isinstance(self._current.action, CheckReady)
             return self._context.fenced or (self.activity.idle_for(self.activity.freeze_after_s) and not probing)
         return self.execution.frozen and self.phase is Phase.STOPPING
 
@@ -359,10 +359,10 @@ class Task:
             self._context.emit(effects.Monitor(self.launch, self.execution.address, ready=not self.entry.unready))
 
     def _alarms(self) -> list[float | None]:
-        if self._slot.action:
-            return [self._slot.deadline]
+        if self._current.action:
+            return [self._current.deadline]
         running = self.phase is Phase.RUNNING
-        alarms = [self._slot.retry_at, self.turn.deadline, self.restart_at, *self.activity.alarms(running=running)]
+        alarms = [self._current.retry_at, self.turn.deadline, self.restart_at, *self.activity.alarms(running=running)]
         if self.phase in (Phase.CHECKPOINTING, Phase.STOPPING):
             alarms.append(self._drain_ends_at())
         if running and self._health:

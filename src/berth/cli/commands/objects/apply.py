@@ -11,7 +11,7 @@ from berth.client import Json, connect
 from berth.formats.foreign import converting
 from berth.formats.native import write_document
 from berth.model.names import Key
-from berth.model.spec.settings import DataSpec
+from berth.model.spec.cluster_objects import DataSpec
 
 
 @click.command()

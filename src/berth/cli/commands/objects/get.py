@@ -9,7 +9,7 @@ from berth.cli.render.columns import AGES, columns, row
 from berth.cli.render.output import Table, echo, note, print_data, print_error, print_items
 from berth.client import ALL_NAMESPACES, Client, Json, connect
 from berth.client.watch import MAX_OUTAGE_S, Identity, ObjectWatcher, identity
-from berth.kinds.cells import Columns
+from berth.kinds.table_cells import Columns
 from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Kind
 from berth.model.quantities import show_seconds

@@ -13,8 +13,8 @@ from berth.cli import options
 from berth.cli.render.columns import condition, reference
 from berth.cli.render.output import Table, as_yaml, echo, echo_lines, note, print_data, print_log
 from berth.client import ALL_NAMESPACES, Json, connect
-from berth.kinds.cells import age
 from berth.kinds.stream.columns import STAGE
+from berth.kinds.table_cells import age
 from berth.model.errors import Invalid, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, suggestion
 from berth.model.quantities import seconds

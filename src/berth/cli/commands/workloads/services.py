@@ -10,7 +10,7 @@ from berth.cli.interactive.wait import Waiter
 from berth.cli.render.columns import display_of, reference
 from berth.cli.render.output import Table, echo, print_items
 from berth.client import connect
-from berth.kinds.cells import age
+from berth.kinds.table_cells import age
 from berth.model.errors import Invalid
 from berth.model.names import Key, Kind, check_name
 

@@ -12,7 +12,7 @@ from berth.formats.foreign.kubernetes import resources
 from berth.formats.foreign.kubernetes.metadata import berth_name, present
 from berth.model.errors import FieldPath
 from berth.model.quantities import CPU, CPU_POOL, show_amount
-from berth.model.spec.settings import CpuPoolType
+from berth.model.spec.cluster_objects import CpuPoolType
 from berth.validation.wording import quoted
 
 ANNOTATION = f"{resources.POOL_PREFIX}cpus"

@@ -6,7 +6,7 @@ from typing import Any
 from berth.formats.foreign.cursor import Cursor
 from berth.model.errors import Invalid
 from berth.model.quantities import CPU, CPU_POOL, MEMORY, show_amount, show_amounts
-from berth.model.spec.settings import CpuPoolType
+from berth.model.spec.cluster_objects import CpuPoolType
 from berth.validation.labels import checked_amount
 from berth.validation.wording import quoted
 

@@ -7,11 +7,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from berth.core.events import Command
+from berth.core.events import KindRequest
 from berth.core.state.cluster import Cluster
-from berth.kinds.actor import commands
-from berth.kinds.actor.commands import require_actor
+from berth.kinds.actor import requests
 from berth.kinds.actor.record import ActorRecord, Source
+from berth.kinds.actor.requests import require_actor
 from berth.model.api.status import Object
 from berth.model.errors import BerthError, Conflict, TimedOut
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S
@@ -42,7 +42,7 @@ async def suspend(
     With `durable`, reply only when the server has its copy too.
     """
     deadline = uptime() + timeout_s
-    suspended = await _transition(context, commands.SuspendAsked(key, by=grant.who), timeout_s)
+    suspended = await _transition(context, requests.SuspendAsked(key, by=grant.who), timeout_s)
     if not durable:
         return suspended
 
@@ -61,7 +61,7 @@ async def resume(
     context: Context, grant: Grant, key: Key, *, timeout_s: Seconds = 60, source: Source = Source.LATEST
 ) -> Object:
     """Wake an actor, a crashed one too, and reply when it runs."""
-    return await _transition(context, commands.ResumeAsked(key, source, by=grant.who), timeout_s)
+    return await _transition(context, requests.ResumeAsked(key, source, by=grant.who), timeout_s)
 
 
 @writes(Kind.ACTOR)
@@ -70,7 +70,7 @@ async def fork(
 ) -> Object:
     """Make a new actor from one's present state, or from a named snapshot. One that is awake pauses for a moment."""
     control = context.control
-    event = commands.ForkAsked(key, check_name(to), snapshot, by=grant.who)
+    event = requests.ForkAsked(key, check_name(to), snapshot, by=grant.who)
     target = Key.of(Kind.ACTOR, to, key.namespace)
     await control.read([target], lambda cluster: commands.require_vacant(cluster, key, to))
     async with _fresh_snapshot(context, grant, key, timeout_s) if snapshot is None else nullcontext():
@@ -88,23 +88,23 @@ async def name_snapshot(context: Context, grant: Grant, key: Key, name: str, *, 
         return actor.latest is None and not (cluster.live(actor) or actor.failure)
 
     if await control.read([key], has_never_run):
-        await _transition(context, commands.ResumeAsked(key, by=grant.who), timeout_s)
+        await _transition(context, requests.ResumeAsked(key, by=grant.who), timeout_s)
     async with _fresh_snapshot(context, grant, key, timeout_s):
-        await control.submit(commands.NameAsked(key, name, by=grant.who))
+        await control.submit(requests.NameAsked(key, name, by=grant.who))
     return await get_object(context, key)
 
 
 @writes(Kind.ACTOR)
 async def delete_snapshot(context: Context, grant: Grant, key: Key, name: str) -> Object:
     """Let go of a named snapshot. Forks that were made from it keep it."""
-    await context.control.submit(commands.UnnameAsked(key, name, by=grant.who))
+    await context.control.submit(requests.UnnameAsked(key, name, by=grant.who))
     return await get_object(context, key)
 
 
 @writes(Kind.ACTOR)
 async def rollback(context: Context, grant: Grant, key: Key, *, timeout_s: Seconds = 60, snapshot: str) -> Object:
     """Leave an actor suspended at a named snapshot. The state that it leaves becomes its previous snapshot."""
-    return await _transition(context, commands.RollBackAsked(key, snapshot, by=grant.who), timeout_s)
+    return await _transition(context, requests.RollBackAsked(key, snapshot, by=grant.who), timeout_s)
 
 
 @writes(Kind.ACTOR)
@@ -112,9 +112,9 @@ async def keep_awake(
     context: Context, grant: Grant, key: Key, *, timeout_s: Seconds = 60, seconds: AwakeSeconds
 ) -> Object:
     """Wake an actor, and have it count as busy for so many seconds from now. Zero, or a suspend, ends that."""
-    await context.control.submit(commands.KeepAwakeAsked(key, seconds, by=grant.who))
+    await context.control.submit(requests.KeepAwakeAsked(key, seconds, by=grant.who))
     if seconds:
-        return await _transition(context, commands.ResumeAsked(key, by=grant.who), timeout_s)
+        return await _transition(context, requests.ResumeAsked(key, by=grant.who), timeout_s)
     return await get_object(context, key)
 
 
@@ -131,7 +131,7 @@ async def actor_token(context: Context, grant: Grant, key: Key) -> ActorToken:
     return await context.control.read([key], read)
 
 
-async def _transition(context: Context, event: Command, timeout_s: float) -> Object:
+async def _transition(context: Context, event: KindRequest, timeout_s: float) -> Object:
     if not await context.control.submit_and_wait(event, timeout_s):
         raise await _timed_out(context, event.key, timeout_s)
     return await get_object(context, event.key)
@@ -169,7 +169,7 @@ async def _fresh_snapshot(context: Context, grant: Grant, key: Key, timeout_s: f
 
     renewal = None
     if await control.read([key], is_awake):
-        event = commands.SuspendAsked(key, briefly=True, by=grant.who)
+        event = requests.SuspendAsked(key, briefly=True, by=grant.who)
         suspend = asyncio.create_task(control.submit_and_wait(event, max(timeout_s, 2 * CHECKPOINT_TIMEOUT_S)))
         context.keep_awake.renewals.add(renewal := asyncio.create_task(_renew_after(suspend, context, key)))
         renewal.add_done_callback(context.keep_awake.renewals.remove)

@@ -14,7 +14,7 @@ from berth.model.api.status import Object, State, View
 from berth.model.errors import TimedOut
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind
 from berth.model.quantities import show_amounts, show_seconds
-from berth.model.spec.settings import WorkerPool
+from berth.model.spec.cluster_objects import WorkerPool
 from berth.server.auth.grants import Grant
 from berth.server.control.feed import wait_and_clear
 from berth.server.operations.base import Context, Seconds, require_scope, requires, writes

@@ -13,7 +13,7 @@ PROBE_MARGIN_S = 5.0
 """A probe has a timeout of its own, which comes first."""
 
 
-class ActionSlot:
+class CurrentAction:
     def __init__(self, attempt: str, context: Context) -> None:
         self._attempt, self._context = attempt, context
         self.action: Action | None = None

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Literal
 from urllib.parse import urlsplit
 
+from berth.client.actors.calls import WAKE_TIMEOUT_S, ActorCalls
+from berth.client.actors.commands import KEEP_BYTES, Argv, AsyncCommand, OnText, Size, command_spec, list_commands
+from berth.client.actors.files import AsyncFiles
+from berth.client.actors.results import ActorInfo, CommandInfo, Endpoint, Result
+from berth.client.actors.sources import Data
 from berth.client.api import DEFAULT_TIMEOUT_S, AsyncApi, Json
-from berth.client.sandbox.calls import WAKE_TIMEOUT_S, ActorCalls
-from berth.client.sandbox.commands import KEEP_BYTES, Argv, AsyncCommand, OnText, Size, command_spec, list_commands
-from berth.client.sandbox.files import AsyncFiles
-from berth.client.sandbox.results import ActorInfo, CommandInfo, Endpoint, Result
-from berth.client.sandbox.sources import Data
 from berth.client.transport.requests import Transport
 from berth.model.errors import Conflict, Invalid, NotFound, Unavailable
 from berth.model.names import API_VERSION, DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name

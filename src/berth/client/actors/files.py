@@ -7,10 +7,10 @@ from collections.abc import AsyncIterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from berth.client.sandbox import archives
-from berth.client.sandbox.calls import ActorCalls
-from berth.client.sandbox.results import Entry
-from berth.client.sandbox.sources import Data, pieces
+from berth.client.actors import archives
+from berth.client.actors.calls import ActorCalls
+from berth.client.actors.results import Entry
+from berth.client.actors.sources import Data, pieces
 from berth.client.transport.response import Response, Unsent
 from berth.model.errors import BerthError, Invalid, NotFound, Unavailable
 

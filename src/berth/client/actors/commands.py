@@ -13,10 +13,10 @@ from contextlib import aclosing, suppress
 from signal import Signals
 from typing import Literal, Self
 
+from berth.client.actors.calls import WAKE_TIMEOUT_S, ActorCalls
+from berth.client.actors.results import CommandInfo, Output, Result
+from berth.client.actors.sources import Data, pieces
 from berth.client.api import Json
-from berth.client.sandbox.calls import WAKE_TIMEOUT_S, ActorCalls
-from berth.client.sandbox.results import CommandInfo, Output, Result
-from berth.client.sandbox.sources import Data, pieces
 from berth.client.transport.requests import encode
 from berth.client.transport.response import Response
 from berth.model.errors import BerthError, Conflict, Invalid, NotFound, TimedOut, Unavailable

@@ -4,10 +4,10 @@ import io
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
+from berth.client.actors.actors import AsyncActor, AsyncActors
+from berth.client.actors.commands import AsyncCommand
+from berth.client.actors.results import Output
 from berth.client.blocking import Blocking, blocking, blocking_as, converted, forwarded, iterating
-from berth.client.sandbox.actors import AsyncActor, AsyncActors
-from berth.client.sandbox.commands import AsyncCommand
-from berth.client.sandbox.results import Output
 from berth.client.transport.io import CHUNK_BYTES, run
 from berth.client.transport.response import Response
 

@@ -10,7 +10,7 @@ import pytest
 import uvloop
 
 import berth
-from berth.client.sandbox.sources import pieces
+from berth.client.actors.sources import pieces
 from berth.client.transport.aio import AsyncioIo
 from tests.unit.scripted_api import STARTED, exited, frame
 

@@ -5,7 +5,7 @@ A fork or a named snapshot is one more holder of a snapshot, so it costs the sam
 
 from msgspec.structs import replace
 
-from berth.core.events import Command
+from berth.core.events import KindRequest
 from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
@@ -21,7 +21,7 @@ from berth.model.names import ROUTED, Key, suggestion
 MAX_NAMED_SNAPSHOTS = 32
 
 
-class ResumeAsked(Command, frozen=True):
+class ResumeAsked(KindRequest, frozen=True):
     operation = Operation.RESUME
     source: Source = Source.LATEST
 
@@ -40,7 +40,7 @@ class ResumeAsked(Command, frozen=True):
         cluster.record_event(key, "ResumeAsked", f"It is to be resumed ({source}).", by=self.by)
 
 
-class SuspendAsked(Command, frozen=True, kw_only=True):
+class SuspendAsked(KindRequest, frozen=True, kw_only=True):
     operation = Operation.SUSPEND
     briefly: bool = False
     """Only its snapshot is wanted, so it wakes again."""
@@ -50,7 +50,7 @@ class SuspendAsked(Command, frozen=True, kw_only=True):
         cluster.record_event(self.key, "SuspendAsked", "It is to be suspended.", by=self.by)
 
 
-class KeepAwakeAsked(Command, frozen=True):
+class KeepAwakeAsked(KindRequest, frozen=True):
     """For so long it is not idle, and is woken again if it is drained, preempted or dies."""
 
     seconds: float
@@ -61,7 +61,7 @@ class KeepAwakeAsked(Command, frozen=True):
         _keep_awake(cluster, actor, self.seconds)
 
 
-class RollBackAsked(Command, frozen=True):
+class RollBackAsked(KindRequest, frozen=True):
     """One that is awake is suspended first, so that what it leaves is its previous snapshot, and not lost."""
 
     operation = Operation.SUSPEND
@@ -79,7 +79,7 @@ class RollBackAsked(Command, frozen=True):
         cluster.save(actor)
 
 
-class ForkAsked(Command, frozen=True):
+class ForkAsked(KindRequest, frozen=True):
     name: str
     snapshot: str | None = None
     """None is its latest."""
@@ -105,7 +105,7 @@ class ForkAsked(Command, frozen=True):
         cluster.record_event(fork.key, "Created", f"As a fork of {self.key}.", by=self.by)
 
 
-class NameAsked(Command, frozen=True):
+class NameAsked(KindRequest, frozen=True):
     """Keep an actor's latest snapshot under this name. A name that is in use moves to it."""
 
     name: str
@@ -119,7 +119,7 @@ class NameAsked(Command, frozen=True):
         cluster.record_event(self.key, "SnapshotNamed", f'Its latest snapshot is kept as "{name}".', by=self.by)
 
 
-class UnnameAsked(Command, frozen=True):
+class UnnameAsked(KindRequest, frozen=True):
     name: str
 
     def execute(self, cluster: Cluster) -> None:

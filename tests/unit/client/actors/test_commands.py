@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import berth
-from berth.client.sandbox import commands
+from berth.client.actors import commands
 from tests.unit.scripted_api import STARTED, exited, frame
 
 START = "POST /v1/actors/box/commands"
