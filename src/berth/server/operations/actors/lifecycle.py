@@ -72,7 +72,7 @@ async def fork(
     control = context.control
     event = requests.ForkAsked(key, check_name(to), snapshot, by=grant.who)
     target = Key.of(Kind.ACTOR, to, key.namespace)
-    await control.read([target], lambda cluster: commands.require_vacant(cluster, key, to))
+    await control.read([target], lambda cluster: requests.require_vacant(cluster, key, to))
     async with _fresh_snapshot(context, grant, key, timeout_s) if snapshot is None else nullcontext():
         await control.submit(event)
     return await get_object(context, target)
@@ -84,7 +84,7 @@ async def name_snapshot(context: Context, grant: Grant, key: Key, name: str, *, 
     name, control = check_name(name), context.control
 
     def has_never_run(cluster: Cluster) -> bool:
-        commands.require_room(actor := require_actor(cluster, key), name)
+        requests.require_room(actor := require_actor(cluster, key), name)
         return actor.latest is None and not (cluster.live(actor) or actor.failure)
 
     if await control.read([key], has_never_run):
