@@ -5,7 +5,7 @@
 
 Each envelope has a key of its own, derived from the header and the snapshot's id, so a frame opens in no other.
 A frame's nonce is its number and whether it is the last, so none can be moved, dropped or repeated, and an envelope
-that is cut short has no last frame. Every method blocks.
+that is cut short has no last frame. The store still sees ids, times and compressed sizes. Every method blocks.
 """
 
 import hmac

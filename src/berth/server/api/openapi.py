@@ -121,7 +121,7 @@ def _operation(route: Route, schemas: dict[Any, Json], components: Json) -> Json
 
     parameters = [_in_path(name, _IN_PATH.get(name, {"type": "string"})) for name in re.findall(r"{(\w+)}", route.path)]
     if route.query:
-        query = components[schemas[route.query]["$ref"].rpartition("/")[2]]
+        query = components.pop(route.query.__name__)
         parameters += [
             {"name": name, "in": "query", "required": name in query["required"], "schema": _never_null(schema)}
             for name, schema in query["properties"].items()

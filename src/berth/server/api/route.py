@@ -49,8 +49,6 @@ class Route:
     method: str
     path: str
     operation: AnyOperation
-    query_name: str = "Query"
-    """Of its query's schema in the OpenAPI document."""
     _: KW_ONLY
     via: AnyOperation | None = None
     """Called in the operation's place, where the request or the response has another shape than its signature."""
@@ -72,7 +70,7 @@ class Route:
         self._keywords = {each.name: each for each in parameters if each.kind is Parameter.KEYWORD_ONLY}
         self._paths = [name for name, each in self._keywords.items() if each.annotation in _PATHS]
         own = (each for each in self._keywords.values() if each.name != "namespace")
-        self.query = _query_type(self.query_name, *own) if self._keywords or Key in self._positional else None
+        self.query = _query_type(self.operation, *own) if self._keywords or Key in self._positional else None
         self.body = next((each for each in self._positional if each not in _NOT_JSON), None)
 
     async def serve(self, context: Context, http: web.Request) -> web.StreamResponse:
@@ -131,14 +129,12 @@ def authenticate(tokens: Tokens, http: web.Request) -> Grant:
     return tokens.authenticate(token)
 
 
-@cache
-def _query_type(name: str, *parameters: Parameter) -> type[msgspec.Struct]:
+def _query_type(operation: AnyOperation, *parameters: Parameter) -> type[msgspec.Struct]:
     """Every query may name a namespace, since clients always send theirs."""
     fields: list[Any] = [("namespace", str, DEFAULT_NAMESPACE)]
     for each in parameters:
         fields.append((each.name, each.annotation, msgspec.NODEFAULT if each.default is each.empty else each.default))
-    doc = "A route's query string." if name == Route.query_name else None
-    return msgspec.defstruct(name, fields, kw_only=True, rename=_name_in_query, namespace={"__doc__": doc})
+    return msgspec.defstruct(f"{operation.__name__}_query", fields, kw_only=True, rename=_name_in_query)
 
 
 def _name_in_query(parameter: str) -> str:
