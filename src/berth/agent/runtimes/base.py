@@ -125,7 +125,7 @@ class Runtime(ABC):
         A sandbox takes no further step, and gets no signal from `stop`: what it did outside would be done twice.
         On failure no part of the snapshot remains, and the task runs on if it can.
         """
-        raise HostError(f"A {self.noun} cannot be saved in a snapshot.")
+        raise HostError(f"A {self.noun} has no snapshots.")
 
     def forbid(self, hosts: Set[str]) -> None:  # noqa: B027
         """Keep every task from connecting to these, from now on."""
