@@ -12,7 +12,6 @@ import platform
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -24,14 +23,10 @@ _NUMBER_AT, _FLAGS_AT, _FAIL_WITH, _ALLOW = 0, 24, 0x0005_0000, 0x7FFF_0000
 
 
 def without_notifications(start: Callable[[], T]) -> T:
-    return _filtered_thread().submit(start).result()
-
-
-@cache
-def _filtered_thread() -> ThreadPoolExecutor:
-    thread = ThreadPoolExecutor(1, "seccomp")
-    thread.submit(_install_filter).result()
-    return thread
+    """On a new thread each time, which has the caller's namespaces and CPUs as they are now."""
+    with ThreadPoolExecutor(1, "seccomp") as thread:
+        thread.submit(_install_filter).result()
+        return thread.submit(start).result()
 
 
 def _install_filter() -> None:
