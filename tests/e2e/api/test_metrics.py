@@ -44,7 +44,7 @@ def test_each_wake_counts_in_its_own_tier_wherever_its_request_entered(cluster):
         eventually(lambda: scrape(server).by("berth_wake_seconds_count", "tier") == woken)
         assert 0 < scrape(server)("berth_wake_seconds_sum", tier=tier) < waited_s[tier]
 
-    wake("local", home)  # From its template's snapshot.
+    wake("fresh", home)
     for entry in (home, other):
         a.wait("Frozen")
         shown = scrape(server)
