@@ -64,7 +64,8 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def require_namespace(self, namespace: str | None) -> None:
         """None stands for every namespace, and for what lies outside any."""
         if self.namespace not in (None, namespace):
-            raise Forbidden(f'This token is for the namespace "{self.namespace}" only.')
+            mend = f"Name it with `-n {self.namespace}`, or with `namespace=` in Python."
+            raise Forbidden(f'This token is for the namespace "{self.namespace}" only. {mend}')
 
     def require_read(self, kind: Kind | None, namespace: str | None) -> None:
         # Every namespace may see nodes and pools, but a worker names an actor of any namespace.

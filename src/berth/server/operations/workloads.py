@@ -52,6 +52,9 @@ async def undo(context: Context, grant: Grant, key: Key, *, generation: Count | 
         service = cluster.require(ServiceRecord, key)
         spec = service.manifest.spec
         others = [each for each in service.revisions if not runs_alike(each.spec, spec)]
+        if generation is None and others and service.revisions[-2] not in others:
+            mend = "Apply its old value again, or name a generation from `berth rollout history`."
+            raise Conflict(f"The last change to {key} was to a Config or a Secret, which has no undo. {mend}")
         return _spec_to_restore(service, others, generation) | {"replicas": spec.replicas}
 
     return await respecify(context, grant, key, earlier)
