@@ -98,9 +98,7 @@ def test_many_lifetimes_leave_the_host_as_it_was(berth, runtime, lifetimes):
         node = berth.node
         things = Counter(thing.split()[0] for thing in node.leftovers())
         files = [path for folder in ("snapshots", "logs", "journal") for path in node.node_folder.glob(f"{folder}/*")]
-        return things, {
-            path for path in files if path.name not in (".partial", ".host-files")
-        }  # The cache has its own tests.
+        return things, {path for path in files if path.name not in (".partial", ".host-files")}
 
     def descriptors():
         return len(list(Path(f"/proc/{berth.node.process.pid}/fd").iterdir()))
