@@ -65,6 +65,23 @@ async def test_a_finite_source_ends_every_stage_with_the_answer_of_one_process(r
     assert len(stream.done) == 5
 
 
+async def test_a_subscriber_gets_the_last_events_of_a_worker_that_the_server_already_calls_done(rig, gate):
+    def read(context):
+        (gate, late)[context.index].wait()
+        return [context.index]
+
+    rig.callback((late := threading.Event()).set)
+    stream = await rig.start(source(read, workers=2).sink())
+    subscriber, slow = await stream.last.subscribe(), stream["source", 1]
+    stream.done.add(("source", 1))
+    stream.unlist(slow)
+    gate.set()
+    [subscription] = stream.last.worker._subscribers._subscriptions
+    await eventually(lambda: stream.last.task.done() or any(feed.ended for feed in subscription.feeds))
+    late.set()
+    assert await subscriber.take() == [0, 1]
+
+
 async def test_a_stage_that_is_slow_to_connect_misses_nothing(rig, gate):
     seen = []
     stream = await rig.start(source(behind(gate, range(100))).stage("late").sink(seen.append))

@@ -91,7 +91,9 @@ class Subscribers:
             return all(feed.over for feed in subscription.feeds if feed.stopping)
         finished = {feed.index for feed in subscription.feeds if feed.ended and not feed.stopping}
         everyone = finished.union(self._stage.done).issuperset(range(self._stage.size))
-        return everyone and all(feed.over or feed.index in self._stage.done for feed in subscription.feeds)
+        # The news that a worker is done can overtake its last events, so one that has answered is read to its end.
+        unread = (feed for feed in subscription.feeds if not feed.over)
+        return everyone and all(feed.index in self._stage.done and not feed.answered for feed in unread)
 
 
 def _complete(subscription: Subscription) -> bool:
