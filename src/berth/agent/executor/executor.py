@@ -127,10 +127,12 @@ class Executor:
 
     async def _checkpoint(self, launch: Launch) -> Snapshot:
         try:
-            return await self._launches.runtime_of(launch).checkpoint(launch.attempt, launch.attempt)
+            snapshot = await self._launches.runtime_of(launch).checkpoint(launch.attempt, launch.attempt)
         except HostError:
             await asyncio.wait([self.monitors.exits[launch.attempt]], timeout=EXIT_WAIT_S)
             raise
+        self.storage.note_saved(launch, snapshot)
+        return snapshot
 
     async def _destroy(self, attempt: str, launch: Launch | None) -> None:
         await self.monitors.forget(attempt)

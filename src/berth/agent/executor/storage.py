@@ -9,7 +9,7 @@ from berth.agent.machine.events import DiscardEnded, Tell
 from berth.agent.storage import logs
 from berth.agent.storage.cache import SnapshotCache
 from berth.agent.storage.transfers import Request, Transfers
-from berth.model.attempts import Snapshot
+from berth.model.attempts import Launch, Snapshot
 from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Artifact
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import TaskSet
@@ -32,6 +32,9 @@ class Storage:
     async def fetch(self, snapshot: Snapshot) -> None:
         await self.cache.use(snapshot.id)
         await self.transfers.fetch(snapshot)
+        self.cache.mark_dirty()
+
+    def note_saved(self, launch: Launch, snapshot: Snapshot) -> None:
         self.cache.mark_dirty()
 
     def logged_attempts(self) -> list[str]:
