@@ -38,11 +38,11 @@ groups:
         annotations:
           summary: "{{ or $labels.node $labels.instance }} is behind for over a quarter of the time. Give it more CPU."
       - alert: BerthDiskLow
-        expr: berth_disk_free_bytes < 2^30 or berth_node_disk_free_bytes < 2^30
-        for: 5m
+        expr: berth_disk_pressure == 1 or berth_node_disk_pressure == 1
+        for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "{{ or $labels.node $labels.instance }} has under 1 GiB of disk left."
+          summary: "{{ or $labels.node $labels.instance }} is running out of disk at {{ $labels.path }}."
       - alert: BerthRunsOutOfFiles
         expr: process_open_fds{job="berth"} / process_max_fds > 0.8
         for: 5m

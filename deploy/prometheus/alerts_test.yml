@@ -26,8 +26,8 @@ tests:
       - {series: 'berth_commit_seconds_bucket{le="+Inf"}', values: 0+100x30}
       - {series: 'berth_loop_lag_seconds_sum', values: 0+1x30}
       - {series: 'berth_node_loop_lag_seconds_sum{node="n1"}', values: 0+30x30}
-      - {series: 'berth_disk_free_bytes', values: 2000000000x30}
-      - {series: 'berth_node_disk_free_bytes{node="n1"}', values: 1000x30}
+      - {series: 'berth_disk_pressure{path="/data"}', values: 0x30}
+      - {series: 'berth_node_disk_pressure{node="n1",path="/data"}', values: 1x30}
       - {series: 'process_open_fds{job="berth"}', values: 90x30}
       - {series: 'process_max_fds{job="berth"}', values: 100x30}
       - {series: 'berth_attempts_overdue', values: 1x30}

@@ -44,6 +44,7 @@ from berth.net.sockets import cause_of
 from berth.router.server import Router
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread
+from berth.system.disks import LOOK_EVERY_S
 from berth.system.files import exclusive_lock, replace_file
 from berth.system.process_stats import measure_lag
 
@@ -141,6 +142,7 @@ async def running_agent(
         for work in (
             runner.uplink.run(),
             _housekeep(runner),
+            _watch_disks(runner),
             _follow_releases(runner, runtimes),
             measure_lag(runner.metrics.loop_lag),
             runner.executor.storage.cache.run(settings.snapshot_cache_bytes),
@@ -229,6 +231,14 @@ async def _housekeep(runner: Runner) -> None:
     while True:
         await asyncio.sleep(HOUSEKEEPING_PERIOD_S)
         runner.housekeep()
+
+
+async def _watch_disks(runner: Runner) -> None:
+    """Apart from housekeeping, which a disk that hangs must not hold up."""
+    while True:
+        await runner.disks.look()
+        runner.review_vitals()
+        await asyncio.sleep(LOOK_EVERY_S)
 
 
 def _releases_of(runtimes: dict[RuntimeName, Runtime]) -> dict[RuntimeName, RuntimeReleases]:

@@ -9,6 +9,7 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from berth.agent.executor.calls import reply_to
+from berth.agent.executor.disks import NodeDisks
 from berth.agent.executor.executor import Executor
 from berth.agent.executor.launches import Launches
 from berth.agent.host import HostError
@@ -50,6 +51,8 @@ class Runner:
         self.routes.renew(0)
         self.tunnels: Tunnels = Tunnels(self.routes, self.uplink.open_tunnel)
         self.metrics = AgentMetrics(home, self.routes)
+        self.disks = NodeDisks(launches)
+        self._headline: object = None
         self.leaving = False
         self.joined = asyncio.Event()
         self.finished: asyncio.Future[None] = asyncio.Future()
@@ -129,6 +132,13 @@ class Runner:
     def housekeep(self) -> None:
         self.executor.housekeep()
         self._report_traffic()
+
+    def review_vitals(self) -> None:
+        """Have the server hear at once of a disk that fills or has room again."""
+        headline = self.linked, [(disk.path, disk.pressure) for disk in self.disks.latest]
+        if headline != self._headline:
+            self._headline = headline
+            self.tell(events.VitalsChanged())
 
     # Calls from the router.
 
@@ -214,7 +224,8 @@ class Runner:
 
     def _send(self, frame: NodeFrame) -> None:
         if isinstance(frame.message, Heartbeat):
-            frame = replace(frame, message=replace(frame.message, vitals=self.metrics.take_vitals()))
+            vitals = self.metrics.take_vitals(self.disks.latest, None)
+            frame = replace(frame, message=replace(frame.message, vitals=vitals))
         self.uplink.send(frame)
 
     def _begin(self, effect: effects.Begin) -> None:

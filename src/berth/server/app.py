@@ -19,6 +19,7 @@ from berth.server.auth.keyring import Keyring
 from berth.server.auth.tls import ServerTls, UserCertificate
 from berth.server.auth.tokens import Tokens
 from berth.server.control.loop import ControlLoop
+from berth.server.disks import ServerDisks
 from berth.server.nodes.links import NodeLinks
 from berth.server.nodes.tunnels import Tunnels
 from berth.server.operations.base import Context
@@ -89,6 +90,7 @@ async def leading(
         stack.callback(tasks.create_task(context.snapshots.run(context.control)).cancel)
         stack.push_async_callback(context.snapshots.close)
         stack.callback(tasks.create_task(context.control.run_expiry()).cancel)
+        stack.callback(tasks.create_task(context.disks.run(context.control)).cancel)
         yield context
 
 
@@ -136,7 +138,7 @@ async def _create_context(settings: ServerSettings, store: Store, port: int, lag
         tunnels=Tunnels(control.ask),
         address=settings.address(port),
         local_address=settings.local_address(port),
-        disks=(settings.folder, *database_folder),
+        disks=ServerDisks((settings.folder, *database_folder), place if isinstance(place, Path) else None),
         loop_lag=lag,
         own_node=settings.own_node,
     )

@@ -80,6 +80,9 @@ class SmallDisk:
             filler.unlink()
             assert self._resize(self._size)
 
+    def leave_free(self, free_bytes):
+        assert self._resize(shutil.disk_usage(self._path).used + free_bytes)
+
     def _resize(self, size):
         return subprocess.run(["mount", "-o", f"remount,size={size}", self._path]).returncode == 0
 

@@ -5,6 +5,7 @@ from collections import deque
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from berth.agent.host import HostError
 from berth.agent.machine import effects, events
@@ -14,7 +15,9 @@ from berth.agent.machine.machine import Machine
 from berth.model.api.status import Reason
 from berth.model.api.streams import Figures, Sample
 from berth.model.attempts import Ending, Phase, Progress
-from berth.model.link.messages import WakeRefused
+from berth.model.disks import Disk
+from berth.model.link.messages import Heartbeat, WakeRefused
+from berth.model.link.metrics import Histogram, NodeMetrics, Traffic
 from tests.sim.harness.host import ADDRESS, Host
 from tests.sim.harness.router import Request, Router
 from tests.sim.harness.server import STORE_ID
@@ -36,6 +39,7 @@ class Node:
         self.figures, self.cpu_millis = Figures(), 0.0
         """What each of its workers is found to have."""
         self.refusal = None
+        self.disks = []
         self.machine = self.router = self._wire = None
         self._alarm = Alarm(world, lambda: self.tell(events.TimePassed()))
         self.start()
@@ -134,7 +138,7 @@ class Node:
     def _carry_out(self, effect):
         match effect:
             case effects.Send():
-                self._wire.to_server(effect.frame)
+                self._wire.to_server(self._with_vitals(effect.frame))
             case effects.HangUp():
                 self._wire.close()
                 self.wire_closed(self._wire)
@@ -163,6 +167,18 @@ class Node:
                 self.router.explain(news.host, news.reason)
             case _:
                 self._act_on_host(effect)
+
+    def set_disk(self, *, pressure):
+        self.disks = [Disk(path="/data", device=1, size_bytes=2**30, free_bytes=0, needed_bytes=1, pressure=pressure)]
+        self.tell(events.VitalsChanged())
+
+    def _with_vitals(self, frame):
+        if not (self.disks and isinstance(frame.message, Heartbeat)):
+            return frame
+        vitals = NodeMetrics(
+            traffic=Traffic(), loop_lag=Histogram(), memory_bytes=0, disk_free_bytes=0, disks=self.disks
+        )
+        return replace(frame, message=replace(frame.message, vitals=vitals))
 
     def _act_on_host(self, effect):
         match effect:

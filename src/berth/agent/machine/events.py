@@ -128,6 +128,10 @@ class ProblemsSeen(Struct, frozen=True):
     problems: list[NodeProblem]
 
 
+class VitalsChanged(Struct, frozen=True):
+    """What the shell adds to a heartbeat has changed in a way that should not wait for the next."""
+
+
 class ReleasesSeen(Struct, frozen=True):
     releases: dict[RuntimeName, RuntimeReleases]
 
@@ -147,7 +151,7 @@ class DiscardEnded(Struct, frozen=True):
 ActionEnded = ActionSucceeded | ActionFailed | ActionCancelled
 TaskEvent = ActionEnded | StartProgressed | Exited | ReadinessChanged | LivenessFailed | TrafficSeen
 LinkEvent = LinkOpened | LinkClosed | FrameArrived
-HostEvent = Sampled | ProblemsSeen | ReleasesSeen | DriftCorrected | DiscardEnded
+HostEvent = Sampled | ProblemsSeen | VitalsChanged | ReleasesSeen | DriftCorrected | DiscardEnded
 Event = Booted | TimePassed | LeaveAsked | NodeRemoved | UseChanged | DemandChanged | TaskEvent | LinkEvent | HostEvent
 
 Tell = Callable[[Event], None]

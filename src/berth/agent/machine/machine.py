@@ -103,6 +103,8 @@ class Machine:
                 self._discard_ended(event)
             case events.ProblemsSeen():
                 self._problems = event.problems[: messages.MAX_TROUBLES]
+            case events.VitalsChanged():
+                self._link.send(messages.Heartbeat(self._context.now, self._problems))
             case events.ReleasesSeen():
                 self._note_releases(event)
             case events.Sampled():

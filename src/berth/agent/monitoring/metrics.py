@@ -2,7 +2,8 @@
 
 from berth.agent.host import NodeHome
 from berth.model.attempts import Launch
-from berth.model.link.metrics import Histogram, NodeMetrics, Tier, Traffic
+from berth.model.disks import Disk
+from berth.model.link.metrics import Histogram, NodeMetrics, PoolUsage, Tier, Traffic
 from berth.router.routing.table import RouteTable
 from berth.system.process_stats import free_bytes, memory_bytes
 
@@ -26,11 +27,13 @@ class AgentMetrics:
         """What an actor's attempt was started from. Only the first call returns it."""
         return self._waking.pop(attempt, None)
 
-    def take_vitals(self) -> NodeMetrics:
+    def take_vitals(self, disks: list[Disk], pools: PoolUsage | None) -> NodeMetrics:
         traffic, self._routes.traffic = self._routes.traffic, Traffic()
         return NodeMetrics(
             traffic=traffic,
             loop_lag=self.loop_lag,
             memory_bytes=memory_bytes(),
             disk_free_bytes=free_bytes(self._home.folder),
+            disks=disks,
+            pools=pools,
         )

@@ -11,6 +11,7 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Sequence, Set
 from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
@@ -126,6 +127,10 @@ class Runtime(ABC):
         On failure no part of the snapshot remains, and the task runs on if it can.
         """
         raise HostError(f"A {self.noun} has no snapshots.")
+
+    def snapshot_contents(self, attempt: str) -> int | Path | None:
+        """What a checkpoint would write now, if known: so many bytes of memory, or a folder. For another thread."""
+        return None
 
     def forbid(self, hosts: Set[str]) -> None:  # noqa: B027
         """Keep every task from connecting to these, from now on."""

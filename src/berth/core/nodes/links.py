@@ -4,7 +4,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from berth.core.nodes import cpu_pools, restoring
+from berth.core.nodes import cpu_pools, restoring, vitals
 from berth.core.policy.base import policy_for
 from berth.core.records.attempts import Attempt
 from berth.core.records.cluster import NodeRecord
@@ -48,6 +48,8 @@ def _handle(cluster: Cluster, node: Node, message: messages.FromNode) -> None:
             renew(cluster, node)
             cluster.send(node, messages.Renewed(message.stamp))
             _take_troubles(cluster, node, message.troubles)
+            if message.vitals:
+                vitals.take(cluster, node, message.vitals)
             if node.link and node.link.hosts_sent is not _hosts(cluster):
                 cluster.nodes.news_for(node)  # Not at each join, or a thousand nodes would cost a million frames.
         case messages.Reports():
@@ -210,6 +212,7 @@ def disconnect(cluster: Cluster, node: Node) -> None:
     del cluster.nodes.connections[node.link.connection]
     routing.forget(cluster, node)
     node.link = None
+    cluster.nodes.under_pressure.pop(node.name, None)
     cluster.review_node(node)
     for attempt in node.attempts.values():
         if attempt.pool:

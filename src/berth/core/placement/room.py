@@ -184,14 +184,19 @@ class Room:
         return max(0, min(limits))
 
     def find(self, demand: Demand, rank: Rank = no_preference, among: list[Node] | None = None) -> list[Node] | None:
-        """A node for each attempt, spread over the least busy, or None unless all of them fit."""
+        """A node for each attempt, spread over the least busy, or None unless all of them fit.
+
+        A node whose disk is nearly full comes last, whatever its rank.
+        """
         if demand.pool and (free := self.free_workers(demand.pool)) is not None and free < demand.count:
             return None
         preferred = rank.preferred if isinstance(rank, Preferring) and not (among or demand.spread_by) else None
+        full = self.cluster.nodes.under_pressure
+        preferred = [node for node in preferred or () if node.name not in full]
         if preferred and (found := self.find(demand, rank, preferred)):
             return found
         roomy = (
-            (rank(node), self._used(node, TASKS), node.name, room, node)
+            ((node.name in full, *rank(node)), self._used(node, TASKS), node.name, room, node)
             for node in among or _candidates(self.cluster, demand)
             if (room := self.holds(node, demand)) and _objection(node, demand) is None
         )
@@ -228,7 +233,8 @@ def _candidates(cluster: Cluster, demand: Demand) -> list[Node]:
     # Each commit begins somewhere else, so that no part of a large cluster fills up first.
     nodes = list(cluster.nodes.values())
     start = cluster.identity.revision * NODES_COMPARED % len(nodes) if len(nodes) > NODES_COMPARED else 0
-    return nodes[start:] + nodes[:start]
+    nodes, full = nodes[start:] + nodes[:start], cluster.nodes.under_pressure
+    return sorted(nodes, key=lambda node: node.name in full) if full else nodes
 
 
 def eligible(nodes: Iterable[Node], demand: Demand) -> list[Node]:

@@ -10,7 +10,9 @@ from berth.core.records.cluster import NodeRecord, Tombstone
 from berth.core.records.objects import AttemptSummary
 from berth.core.state.cpus import NodeCpus
 from berth.model.cpus import CpuLayout
+from berth.model.disks import Disk
 from berth.model.link.messages import Artifact, Endpoint, Hello, NodeProblem, Orders, Sequencer
+from berth.model.link.metrics import PoolUsage
 from berth.model.names import Key, Kind
 
 
@@ -28,6 +30,8 @@ class Link:
     endpoints: dict[str, list[Endpoint] | None] = field(default_factory=dict)
     """What the node has been told of each host that it follows; None if it must be told again."""
     troubles: list[NodeProblem] = field(default_factory=list)
+    disks: list[Disk] = field(default_factory=list)
+    pools: PoolUsage | None = None
     layout_sent: CpuLayout | None = None
     layout_in_force: CpuLayout | None = None
     hosts_sent: frozenset[str] | None = None
@@ -72,6 +76,15 @@ class Node:
         return self.link.troubles if self.link else []
 
     @property
+    def disks(self) -> list[Disk]:
+        return self.link.disks if self.link else []
+
+    @property
+    def full_disks(self) -> list[Disk]:
+        """Those under pressure."""
+        return [disk for disk in self.disks if disk.pressure]
+
+    @property
     def takes_work(self) -> bool:
         return self.link is not None and self.record.absence is None and not self.link.orphans
 
@@ -83,6 +96,8 @@ class Nodes(dict[str, Node]):
         self.connections: dict[int, Node] = {}
         self.working: dict[str, Node] = {}
         """Those that take work."""
+        self.under_pressure: dict[str, Node] = {}
+        """Those that have a disk which is nearly full."""
         self.waiting: dict[int, Hello] = {}
         """By connection, those that are given no answer while the cluster is on hold."""
         self.hosts: frozenset[str] | None = None

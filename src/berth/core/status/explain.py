@@ -1,18 +1,23 @@
 """`berth why`: an object's status in sentences, with what it waits for and what the user can do."""
 
+from collections.abc import Sequence
+
 from berth.core.policy.base import policy_for
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import Stored, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.status.views import history
-from berth.model.api.status import Explanation, Object, Reason, State
+from berth.core.workloads.disks import describe_disks, full_nodes_of
+from berth.model.api.status import Explanation, NodeStatus, Object, Reason, State, Status
 from berth.model.names import DEFAULT_NAMESPACE
 from berth.model.quantities import show_seconds
 
 MAX_ATTEMPTS_SHOWN = 10
+MAKE_ROOM = "Free some space on that disk, or delete actors, snapshots or jobs that you no longer need."
 
 
-def explain(cluster: Cluster, shown: Object, record: Stored | None) -> Explanation:
+def explain(cluster: Cluster, shown: Object, record: Stored | None, server_disks: Sequence[str] = ()) -> Explanation:
+    """`server_disks` are the warnings of the server's own, which concern all work and every node."""
     status, name, namespace = shown.status, shown.metadata.name, shown.metadata.namespace
     target = name if namespace in (None, DEFAULT_NAMESPACE) else f"{name} -n {namespace}"
     notes = policy_for(cluster, shown.kind).explain(cluster, record, status, target)
@@ -25,12 +30,23 @@ def explain(cluster: Cluster, shown: Object, record: Stored | None) -> Explanati
         lines += [*notes.before, *(_progress(cluster, its) for its in cluster.attempts_of(record)[:MAX_ATTEMPTS_SHOWN])]
         if not lines and (past := history(cluster, record)):
             lines.append(f'Its last attempt, on node "{past[-1].node}": {past[-1].message}')
+    disks = _full_disks(cluster, status, record, server_disks)
+    lines += [line for line in disks if line not in lines]
+    advice = notes.advice or _advice(shown, target)
     return Explanation(
         state=status.state,
         reason=status.reason,
         lines=[*lines, *notes.after] or ["Nothing is wrong, and nothing is waiting."],
-        advice=notes.advice or _advice(shown, target),
+        advice=f"{MAKE_ROOM} {advice or ''}".strip() if disks else advice,
     )
+
+
+def _full_disks(cluster: Cluster, status: Status, record: Stored | None, server_disks: Sequence[str]) -> list[str]:
+    if isinstance(status, NodeStatus):
+        return [*(disk.describe() for disk in status.disks if disk.pressure), *server_disks]
+    if isinstance(record, Workload):
+        return [*describe_disks(full_nodes_of(cluster, record, waits=status.state is State.PENDING)), *server_disks]
+    return []
 
 
 def _progress(cluster: Cluster, attempt: Attempt) -> str:

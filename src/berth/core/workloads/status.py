@@ -9,6 +9,7 @@ from berth.core.records.objects import SnapshotRef, Workload
 from berth.core.snapshots.replication import holders
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
+from berth.core.workloads.disks import blame_disks
 from berth.model.api.status import Instance, Reason, SnapshotView, State, Status
 from berth.model.attempts import Ending, Phase
 from berth.model.cpus import show_cpus
@@ -64,7 +65,7 @@ def why_not_running(cluster: Cluster, workload: Workload) -> Ending | None:
     if dependency := cluster.pending.on_dependencies.get(workload.key):
         return dependency
     if group := cluster.pending.of(workload.key):
-        return why_waiting(cluster, group)
+        return blame_disks(cluster, group, why_waiting(cluster, group))
     if slow := next((each for each in cluster.live(workload) if each.progress and each.phase is Phase.STARTING), None):
         return Ending(Reason.PREPARING, f'On node "{slow.node}": {slow.progress}')
     current = (each for each in cluster.live(workload) if each.generation == workload.version or each.stage)

@@ -15,6 +15,17 @@ def _risks(node: Json) -> str:
     return ",".join(f"{runtime}:{'+'.join(each['risks'])}" for runtime, each in releases.items() if each["risks"])
 
 
+def _warm(node: Json) -> str | None:
+    warm = node["status"].get("warm")
+    if not (warm and (warm["instances"] or warm["spares"])):
+        return None
+    return f"instances={warm['instances']},spares={warm['spares']},memory={warm['memory']}"
+
+
+def _disk_free(node: Json) -> str:
+    return ",".join(f"{disk['freeBytes'] / 2**30:.1f}Gi" for disk in node["status"].get("disks", ()))
+
+
 def _pools(cell: Callable[[str, Json], object]) -> Cell:
     """A line for each pool of a CpuPools."""
     return lambda item: [cell(name, pool) for name, pool in item["spec"]["pools"].items()]
@@ -30,6 +41,8 @@ DISPLAYS = {
             "RISKS": _risks,
         },
         wide={
+            "WARM": _warm,
+            "DISK-FREE": _disk_free,
             "VERSION": field("status", "version"),
             "GVISOR": field("status", "releases", "gvisor", "current"),
             "TAINTS": _taints,

@@ -13,11 +13,22 @@ from berth.core.state.cpus import IMPLIED_DEFAULT
 from berth.core.state.nodes import Node
 from berth.core.workloads import quarantine
 from berth.core.workloads.status import not_enforced
-from berth.model.api.status import Action, CoreView, CpusView, NodeStatus, Object, ObjectMetadata, Reason, State, Status
+from berth.model.api.status import (
+    Action,
+    CoreView,
+    CpusView,
+    NodeStatus,
+    Object,
+    ObjectMetadata,
+    Reason,
+    State,
+    Status,
+    WarmView,
+)
 from berth.model.attempts import Phase
 from berth.model.cpus import Core, show_cpus
 from berth.model.names import Key, Kind
-from berth.model.quantities import show_amounts
+from berth.model.quantities import MEMORY, show_amount, show_amounts
 from berth.model.spec.cluster_objects import CpuPools, CpuPoolType
 
 
@@ -46,6 +57,8 @@ def _view(cluster: Cluster, node: Node) -> Object:
         observed_at=cluster.moment(record.heard_at),
         capacity=show_amounts(capacity),
         used=show_amounts({resource: node.used[resource] for resource in capacity}),
+        warm=_warm_view(node),
+        disks=node.disks,
         runtimes=sorted(info.runtimes),
         releases={str(runtime): each for runtime, each in info.releases.items()},
         router=info.router,
@@ -73,9 +86,21 @@ def _view(cluster: Cluster, node: Node) -> Object:
         status.message = f'CpuPools "{node.cpus.source}" does not suit it, as it {node.cpus.problem}'
     elif node.troubles:
         status.reason, status.message = Reason.HOST_ERROR, "\n".join(trouble.message for trouble in node.troubles)
+    if node.full_disks:
+        # What an admin has asked for stays the reason. A full disk is the likely cause of the other two.
+        if status.reason in (None, Reason.HOST_ERROR, Reason.SET_ASIDE):
+            status.reason = Reason.DISK_PRESSURE
+        status.message = "\n".join(filter(None, (*(disk.describe() for disk in node.full_disks), status.message)))
     created_at = cluster.moment(record.created_at)
     metadata = ObjectMetadata(name=info.name, labels=info.labels, uid=record.uid, created_at=created_at)
     return Object(kind=Kind.NODE, metadata=metadata, spec={}, status=status)
+
+
+def _warm_view(node: Node) -> WarmView | None:
+    if not (node.link and (pools := node.link.pools)):
+        return None
+    memory = show_amount(MEMORY, -(-pools.memory_bytes >> 20) << 20)
+    return WarmView(instances=pools.instances, spares=pools.spares, memory=memory)
 
 
 def _cpus_view(node: Node) -> CpusView:

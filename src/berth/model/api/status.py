@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from berth.model.disks import Disk
 from berth.model.names import API_VERSION, Kind
 from berth.model.releases import RuntimeReleases
 
@@ -41,6 +42,7 @@ class Reason(StrEnum):
     PREPARING = "Preparing"
     DEPENDENCY_FAILED = "DependencyFailed"
     TEMPLATE_FAILED = "TemplateFailed"
+    DISK_PRESSURE = "DiskPressure"
     # How an attempt ends well.
     COMPLETED = "Completed"
     SUSPENDED = "Suspended"
@@ -167,9 +169,21 @@ class CpusView(View, kw_only=True):
     cores: list[CoreView]
 
 
+class WarmView(View, kw_only=True):
+    """What a node has made ahead of need. It is held out of what is not `used`, and gives way to any work."""
+
+    instances: int
+    """Started, and ready for new actors."""
+    spares: int
+    """Empty sandboxes, for wakes."""
+    memory: str
+
+
 class NodeStatus(Status, kw_only=True):
     capacity: dict[str, str] = {}
     used: dict[str, str] = {}
+    warm: WarmView | None = None
+    disks: list[Disk] = []
     runtimes: list[str] = []
     releases: dict[str, RuntimeReleases] = {}
     """By runtime."""

@@ -151,7 +151,7 @@ class Heartbeat(Message, frozen=True):
     """The node's own clock. It counts its lease from here, so it runs out there before it does at the server."""
     troubles: list[NodeProblem] = []
     vitals: NodeMetrics | None = None
-    """The shells add and take these. Neither core reads them."""
+    """The node's shell adds these. Its machine knows nothing of them."""
 
 
 class Reports(Message, frozen=True):

@@ -5,6 +5,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from berth.model.disks import Disk
+
 BOUNDS_S = (
     *(0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0),
     *(60.0, 120.0, 300.0, 900.0, 3600.0, 14400.0, 86400.0),
@@ -54,6 +56,19 @@ class Traffic(Struct, omit_defaults=True):
     """By status and reason."""
 
 
+class PoolUsage(Struct, frozen=True, kw_only=True):
+    """The sandboxes that a node has made ahead of need."""
+
+    instances: int = 0
+    """Warm instances that are ready for a new actor."""
+    spares: int = 0
+    memory_bytes: int = 0
+    """Of those, and of the ones that are being made."""
+    hits: int = 0
+    misses: int = 0
+    """Since the agent started: the new actors that took a warm instance, and those that found none."""
+
+
 class NodeMetrics(Struct, frozen=True, kw_only=True):
     traffic: Traffic
     """Since the heartbeat before."""
@@ -61,3 +76,6 @@ class NodeMetrics(Struct, frozen=True, kw_only=True):
     """Since the agent started."""
     memory_bytes: int
     disk_free_bytes: int
+    disks: list[Disk] = []
+    """Release 0.1.0 sends none."""
+    pools: PoolUsage | None = None

@@ -19,7 +19,7 @@ from berth.model.spec.cluster_objects import WorkerPool
 from berth.server.metrics.meters import WORKLOADS
 from berth.server.metrics.scrape import LAG_BOUNDS_S, Labels, Scrape
 
-NODE_STATES = ("ready", "cordoned", "set_aside", "left", "unknown")
+NODE_STATES = ("ready", "cordoned", "set_aside", "disk_pressure", "left", "unknown")
 OVERDUE_AFTER_S = 5.0
 
 
@@ -45,7 +45,9 @@ def _in_units(resource: str, value: int) -> float:
 def _state_of(node: Node) -> str:
     if not node.takes_work:
         return "left" if node.record.absence and node.record.absence.reason is Reason.NODE_LEFT else "unknown"
-    return "cordoned" if node.record.cordoned else "set_aside" if node.quarantined else "ready"
+    if node.record.cordoned:
+        return "cordoned"
+    return "disk_pressure" if node.full_disks else "set_aside" if node.quarantined else "ready"
 
 
 def _collect_nodes(scrape: Scrape, cluster: Cluster) -> None:
@@ -70,6 +72,19 @@ def _collect_agents(scrape: Scrape, reported: Mapping[str, NodeMetrics]) -> None
     scrape.gauge("berth_node_agent_memory_bytes{node}", "An agent's own resident memory.", memory)
     room = {node: each.disk_free_bytes for node, each in reported.items()}
     scrape.gauge("berth_node_disk_free_bytes{node}", "Room on the disk of a node's data folder.", room)
+    disks = {(node, disk.path): disk for node, each in reported.items() for disk in each.disks}
+    pressure = {labels: disk.pressure for labels, disk in disks.items()}
+    scrape.gauge("berth_node_disk_pressure{node,path}", "Whether a disk of a node's is nearly full.", pressure)
+    needed = {labels: disk.needed_bytes for labels, disk in disks.items()}
+    scrape.gauge("berth_node_disk_needed_bytes{node,path}", "The room that it must have, not to be.", needed)
+    pools = {node: each.pools for node, each in reported.items() if each.pools}
+    instances = {node: each.instances for node, each in pools.items()}
+    scrape.gauge("berth_node_warm_instances{node}", "Started sandboxes that are ready for new actors.", instances)
+    held = {node: each.memory_bytes for node, each in pools.items()}
+    scrape.gauge("berth_node_warm_memory_bytes{node}", "What warm instances and spare sandboxes hold.", held)
+    starts = {(node, "warm"): each.hits for node, each in pools.items()}
+    starts |= {(node, "cold"): each.misses for node, each in pools.items()}
+    scrape.counter("berth_node_new_actors_total{node,start}", "New actors of templates that are kept warm.", starts)
 
 
 def _collect_attempts(scrape: Scrape, cluster: Cluster) -> None:

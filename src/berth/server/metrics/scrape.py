@@ -10,6 +10,7 @@ from typing import Any
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from berth.model.disks import Disk
 from berth.model.link.metrics import BOUNDS_S, Histogram
 from berth.model.version import VERSION
 from berth.system.process_stats import free_bytes
@@ -56,6 +57,10 @@ class Scrape:
         self.gauge("berth_ready{check}", "Whether each check of /readyz passes.", checks)
         self.gauge("berth_disk_free_bytes", "Room on the data folder's disk.", free_bytes(folder))
         self.histogram("berth_loop_lag_seconds", "How late the server's event loop ran.", LAG_BOUNDS_S, lag)
+
+    def add_server_disks(self, disks: Sequence[Disk]) -> None:
+        pressure = {disk.path: disk.pressure for disk in disks}
+        self.gauge("berth_disk_pressure{path}", "Whether a disk of the leader's is nearly full.", pressure)
 
     def _add(self, family: Any, declaration: str, text: str, samples: Any, arguments: Callable[[Any], Any]) -> None:
         name, *labels = re.findall(r"\w+", declaration)

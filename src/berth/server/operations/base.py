@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from functools import wraps
-from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
 from msgspec import Meta
@@ -19,6 +18,7 @@ from berth.server.auth.keyring import Keyring
 from berth.server.auth.sign_in_codes import SignInCodes
 from berth.server.auth.tokens import Tokens
 from berth.server.control.loop import ControlLoop
+from berth.server.disks import ServerDisks
 from berth.server.nodes.tunnels import KeepAwakeCommands, Tunnels
 from berth.server.snapshot_store import SnapshotStore
 
@@ -52,8 +52,7 @@ class Context:
     address: str
     local_address: str
     """Where this machine reaches the API, which others may do at `address` only."""
-    disks: tuple[Path, ...]
-    """The data folder, and the folder of a SQLite file."""
+    disks: ServerDisks
     loop_lag: Histogram
     own_node: str | None = None
     """Under `berth up`, the node without which this server cannot take work."""

@@ -14,6 +14,7 @@ from berth.agent.linux.cgroups import Cgroup
 from berth.agent.runtimes.base import Exit, Runtime
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
+from berth.agent.runtimes.gvisor.bundle.writer import DURABLE
 from berth.agent.runtimes.gvisor.checkpoint import compatibility, save
 from berth.agent.runtimes.gvisor.images.host_files import UNUSED_AFTER_S, HostFilePool
 from berth.agent.runtimes.gvisor.images.store import OciImages
@@ -120,6 +121,11 @@ class GvisorRuntime(Runtime):
         if sandbox.spec:
             self._starter.note_saved(launch, sandbox.spec, saved)
         return saved
+
+    def snapshot_contents(self, attempt: str) -> int | Path | None:
+        if not ((sandbox := self._attempts.get(attempt)) and (launch := self._launches.get(attempt))):
+            return None
+        return sandbox.folder / DURABLE if launch.task.durable else sandbox.cgroup.shared_memory_bytes()
 
     async def _terminate(self, attempt: str) -> None:
         if (launch := self._launches.get(attempt)) and launch.task.passive:

@@ -193,6 +193,9 @@ class ProcessRuntime(Runtime):
         async with task.guest.starts_blocked() if task.guest else nullcontext():
             return await workspace.save(self._snapshots, task, snapshot)
 
+    def snapshot_contents(self, attempt: str) -> Path | None:
+        return task.work if (task := self._tasks.get(attempt)) else None
+
     async def _terminate(self, attempt: str) -> None:
         supervisors = task.watched if (task := self._tasks.get(attempt)) else []
         for supervisor in supervisors:

@@ -12,7 +12,7 @@ from berth.model.names import suggestion
 @click.command()
 @options.output_option("json", "yaml")
 def status(output: str | None) -> int:
-    """Show where the API and the router are. Exits 0 once Berth can take work.
+    """Show where the API and the router are, and any disk that is nearly full. Exits 0 once Berth can take work.
 
     A `server` is ready with no nodes, while `up` waits for its own node.
     """
@@ -29,6 +29,8 @@ def status(output: str | None) -> int:
             echo(f"         {standby} (standby)")
         echo(f"Router:  {reply['router'] or '-'}")
         echo(f"Nodes:   {reply['readyNodes']} of {reply['nodes']} ready")
+        for warning in reply.get("warnings", ()):
+            echo(f"Warning: {warning}")
     return 0 if reply["ready"] else 1
 
 

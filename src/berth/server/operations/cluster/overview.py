@@ -53,6 +53,7 @@ _FAULTS = {
     Reason.SET_ASIDE,
     Reason.POOLS_UNFIT,
     Reason.QUEUE_UNUSABLE,
+    Reason.DISK_PRESSURE,
 }
 _DELAYS = {
     Reason.NO_CAPACITY,
@@ -77,6 +78,8 @@ class Severity(StrEnum):
 def severity_of(status: Status, now: datetime, *, stateful: bool) -> Severity:
     if isinstance(status, NodeStatus) and status.reason is Reason.NODE_LEFT:
         return Severity.OK  # It was asked to.
+    if isinstance(status, NodeStatus) and any(disk.pressure for disk in status.disks):
+        return Severity.FAILING
     if status.state in (State.FAILED, State.CRASHED, State.UNRESPONSIVE, State.UNKNOWN):
         return Severity.FAILING
     # What is stateful keeps the reason for its last rollback, although it has recovered.
@@ -146,6 +149,8 @@ class Overview(View, kw_only=True):
     failing: list[Concern]
     waiting: list[Concern]
     """Both name only so many. `tallies` counts all."""
+    warnings: list[str]
+    """Of the server's own disks."""
 
 
 @requires(Role.VIEWER)
@@ -155,7 +160,7 @@ async def overview(context: Context, grant: Grant, *, namespace: str = DEFAULT_N
     await counts.count_in_memory()
     await context.control.committed()
     await counts.count_failed()
-    return counts.result()
+    return counts.result(context.disks.warnings(context.control.cluster, context.own_node))
 
 
 class _Counts:
@@ -192,7 +197,7 @@ class _Counts:
                     if shown and shown.status.state in (State.FAILED, State.CRASHED, State.STOPPING):
                         self._causes[Severity.FAILING].add(key, shown.metadata.name, shown.status)
 
-    def result(self) -> Overview:
+    def result(self, warnings: list[str]) -> Overview:
         for kind, states in self._states.items():
             states[State.SUSPENDED] += max(0, self._totals[kind] - states.total())
         tallies = [
@@ -205,7 +210,7 @@ class _Counts:
             for kind in COUNTED
         ]
         failing, waiting = ([each for kind in COUNTED for each in found.of(kind)] for found in self._causes.values())
-        return Overview(tallies=tallies, failing=failing, waiting=waiting)
+        return Overview(tallies=tallies, failing=failing, waiting=waiting, warnings=warnings)
 
     def _is_in_scope(self, key: Key) -> bool:
         return self._scope is None or key.namespace in ("", self._scope)

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from berth.core.nodes import restoring
 from berth.core.scheduling.needs import needs
+from berth.core.workloads.disks import describe_disks
 from berth.model.api.access import Role
 from berth.model.api.needs import Needs
 from berth.model.api.status import Event, View
@@ -20,6 +21,8 @@ from berth.server.metrics.cluster import cluster_gauges
 from berth.server.metrics.scrape import Scrape
 from berth.server.operations.base import HEARTBEAT_S, Batches, Context, Count, require_scope, requires
 
+MAX_NODES_WARNED_OF = 10
+
 
 class ServerStatus(View, kw_only=True):
     api: str
@@ -31,6 +34,8 @@ class ServerStatus(View, kw_only=True):
     message: str | None
     standbys: list[str] | None = None
     """On PostgreSQL, the other servers. `api` is the leader."""
+    warnings: list[str]
+    """Disks that are nearly full: the server's own, and those of the first few nodes."""
 
 
 @requires(Role.VIEWER)
@@ -40,6 +45,8 @@ async def status(context: Context, grant: Grant) -> ServerStatus:
     first = cluster.nodes.working.get(own or "") or next(iter(cluster.nodes.working.values()), None)
     notice, nodes, ready_nodes = restoring.notice(cluster), len(cluster.nodes), len(cluster.nodes.working)
     ready = notice is None and (own is None or (first is not None and first.name == own))
+    warnings = context.disks.warnings(cluster, own)
+    warnings += describe_disks(list(cluster.nodes.under_pressure.values()), MAX_NODES_WARNED_OF)
     await context.control.committed()
     return ServerStatus(
         api=context.address,
@@ -50,6 +57,7 @@ async def status(context: Context, grant: Grant) -> ServerStatus:
         ready_nodes=ready_nodes,
         message=None if ready else notice or f'Its own node, "{own}", is not taking work.',
         standbys=context.standbys(),
+        warnings=warnings,
     )
 
 
@@ -93,7 +101,8 @@ async def metrics(context: Context, grant: Grant) -> bytes:
     control, scrape = context.control, Scrape()
     with suppress(Unavailable):  # A server that has lost its state still reports on itself.
         scrape = await control.read([], lambda cluster: cluster_gauges(cluster, control.links.node_metrics))
-    scrape.add_server(context.disks[0], context.loop_lag, readiness(context), leads=not control.deposed)
+    scrape.add_server(context.disks.folders[0], context.loop_lag, readiness(context), leads=not control.deposed)
+    scrape.add_server_disks(context.disks.latest)
     control.meters.collect(scrape)
     return await scrape.render()
 
@@ -108,7 +117,7 @@ def readiness(context: Context) -> dict[str, bool]:
     checks = {
         "leader": not control.deposed,
         "store": cluster is not None,
-        "disk": has_free_space(*context.disks),
+        "disk": has_free_space(*context.disks.folders),
         "restore": not (cluster and cluster.on_hold),
     }
     if own:

@@ -119,9 +119,12 @@ async def describe(context: Context, grant: Grant, key: Key) -> Description:
 @reads()
 async def why(context: Context, grant: Grant, key: Key) -> Explanation:
     """Why an object is in its state, and what can be done."""
-    return await context.control.read(
-        [key], lambda cluster: explain(cluster, require_view(cluster, key), cluster.objects.get(key))
-    )
+
+    def read(cluster: Cluster) -> Explanation:
+        warnings = context.disks.warnings(cluster, context.own_node)
+        return explain(cluster, require_view(cluster, key), cluster.objects.get(key), warnings)
+
+    return await context.control.read([key], read)
 
 
 class Actions(View, kw_only=True):

@@ -1,20 +1,31 @@
 // What a node has and what is taken of it: its resources, and its cores by NUMA node.
 
 import { h } from "../dom.js";
-import { amount, showAmount } from "../format.js";
+import { amount, bytes, showAmount } from "../format.js";
 import { kindAt } from "../kinds.js";
 import { objectHref } from "../place.js";
 import { facts, meter, objectLink } from "./widgets.js";
 
 const MARKS = { exclusive: "E", shared: "S", default: "", none: "–" };
 
-export function resources({ capacity, used }) {
+export function resources({ capacity, used, warm, disks }) {
   const line = ([resource, quantity]) => {
     const [taken, total] = [amount(used[resource]), amount(quantity)];
     const figures = `${showAmount(resource, taken)} / ${showAmount(resource, total)}`;
     return h("div", { key: resource }, h("span.muted", resource), meter(taken, total), h("span.number", figures));
   };
-  return h("div.resources", Object.entries(capacity).map(line));
+  const row = (key, title, label, taken, total, figures) =>
+    h("div", { key, title }, h("span.muted", label), meter(taken, total), h("span.number", figures));
+  const disk = ({ path, sizeBytes, freeBytes }) =>
+    row(path, path, "disk", sizeBytes - freeBytes, sizeBytes, `${bytes(freeBytes)} free`);
+  const held = amount(warm?.memory ?? "0");
+  const kept = held > 0 && `Warm instances: ${warm.instances}. Spare sandboxes: ${warm.spares}.`;
+  return h(
+    "div.resources",
+    Object.entries(capacity).map(line),
+    kept && row("warm", kept, "warm", held, amount(capacity.memory), bytes(held)),
+    disks.map(disk),
+  );
 }
 
 export function cores({ cpus }) {

@@ -74,13 +74,19 @@ function tile({ kind, states }) {
 function concerns(severity, overview) {
   const { title, tone, none, only } = SEVERITIES[severity];
   const groups = overview[severity];
-  const total = overview.tallies.reduce((sum, tally) => sum + tally[severity], 0);
+  const warnings = severity === "failing" ? overview.warnings : [];
+  const total = overview.tallies.reduce((sum, tally) => sum + tally[severity], warnings.length);
   const unnamed = overview.tallies.map(({ kind, [severity]: all }) => {
     const rest = groups.reduce((left, group) => left - (group.kind === kind ? group.count : 0), all);
     return rest > 0 && h("li", { key: kind }, listLink(kind, only, `${count(rest)} more in ${KINDS[kind].title}`));
   });
-  const named = groups.map((group) => concern(group, only));
+  const named = [...warnings.map(serverWarning), ...groups.map((group) => concern(group, only))];
   return card(title, total > 0 && badge(count(total), tone), total ? h("ul.concerns", named, unnamed) : empty(none));
+}
+
+function serverWarning(message, index) {
+  const subject = h("div.subject", h("span", "Server"), h("span.condition", h("span.reason", "DiskPressure")));
+  return h("li", { key: `server/${index}` }, subject, h("p.message.clamped", message));
 }
 
 function concern(group, only) {
