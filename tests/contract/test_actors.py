@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.host import HostError
-from berth.agent.runtimes.gvisor.images.host_files import is_essential
 from berth.model.api.status import Reason
 from berth.model.runtimes import RuntimeName
+from berth.snapshots.local import is_essential
 from tests.contract.node import small_disk
 
 

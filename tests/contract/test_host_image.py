@@ -14,6 +14,7 @@ from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch
 from berth.model.spec.tasks import Bounds, Companion
+from berth.snapshots.directory import SnapshotDirectory
 from tests.contract.guest import passive
 
 pytestmark = pytest.mark.gvisor
@@ -120,6 +121,20 @@ async def test_a_snapshot_takes_the_files_to_a_node_that_never_had_them(new_node
     shutil.rmtree(second.snapshots.path / ".host-files")
     error = await second.refusal(second.actor_launch("a", snapshot))
     assert (error.reason, "does not match its checksum" in str(error)) == (Reason.RESTORE_FAILED, True)
+
+
+async def test_an_image_that_was_assembled_takes_from_its_packs_only_the_files_that_the_host_has_lost(gvisor, packages):
+    snapshot, directory = await gvisor.suspend(await using(gvisor, packages)), SnapshotDirectory(gvisor.snapshots.path)
+    directory.packed.begin(snapshot.id)
+    directory.pack(snapshot.id, "default")
+    every_copy = set(directory.images.folder(snapshot.id).glob("copy-*"))
+    directory.images.remove(snapshot.id)
+    shutil.rmtree(directory.path / ".host-files")
+    directory.assemble(snapshot.id)
+    upgrade(packages)
+
+    await assert_whole(gvisor, await gvisor.actor("a", snapshot), packages)
+    assert set() < set(directory.images.folder(snapshot.id).glob("copy-*")) < every_copy
 
 
 async def test_a_substitute_is_read_again_only_if_it_has_changed(gvisor, packages, monkeypatch):

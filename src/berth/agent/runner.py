@@ -195,7 +195,7 @@ class Runner:
             case effects.ForbidHosts():
                 self.executor.forbid(effect.hosts)
             case effects.Upload():
-                self.executor.storage.transfers.upload(effect.snapshots)
+                self.executor.storage.uploads.add(effect.snapshots)
             case effects.Monitor():
                 self.executor.monitors.start_probing(effect.launch, effect.address, effect.ready)
             case effects.RenewRoutes():

@@ -16,7 +16,7 @@ from berth.server.control.feed import wait_and_clear
 from berth.server.control.loop import ControlLoop
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import Archive
-from berth.snapshots.local import Damaged, Missing, SnapshotFolder
+from berth.snapshots.local import PACKED, Damaged, Manifest, Missing, SnapshotFolder
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +69,29 @@ class SnapshotStore:
     def _uploads_of(self, snapshots: set[str]) -> list[_Upload]:
         return [upload for upload, snapshot in self._uploads.items() if snapshot in snapshots]
 
-    async def send(self, snapshot: str) -> AsyncGenerator[bytes, None]:
+    async def packs_held(self, snapshot: Snapshot, manifest: Manifest) -> list[str]:
+        try:
+            transfer_format.check_manifest(snapshot, manifest)
+            return await self.archive.packs_held(manifest)
+        except Damaged as damage:
+            raise Invalid(f"Snapshot {snapshot.id} arrived damaged: {damage}.") from None
+        except OSError as error:
+            raise Unavailable(f"The server cannot store snapshot {snapshot.id}: {error}.") from None
+
+    async def send(self, snapshot: str, wanted: int | None) -> AsyncGenerator[bytes, None]:
+        """`wanted` has a bit for each of its packs, in order. None is from a node that cannot read packs."""
+
+        def omit(manifest: Manifest) -> set[str]:
+            if wanted is None and manifest.format == PACKED:
+                raise Unavailable(f"Snapshot {snapshot} is in a format that this node's agent cannot read. Upgrade it.")
+            packs = enumerate(transfer_format.packs_of(manifest))
+            return {name for place, name in packs if not (wanted or 0) >> place & 1}
+
         if message := self._damage.pop(snapshot, None):
             raise NotFound(message)
         begun = False
         try:
-            async with aclosing(self.archive.get(snapshot)) as chunks:
+            async with aclosing(self.archive.get(snapshot, omit)) as chunks:
                 async for chunk in chunks:
                     begun = True
                     yield chunk
@@ -91,7 +108,8 @@ class SnapshotStore:
     async def evictable(self, control: ControlLoop, snapshots: list[str]) -> list[str]:
         """Those that a node may evict. The records alone will not do: `--snapshots` may name another place now."""
         cluster = control.cluster
-        copied = [each for each in snapshots if each not in cluster.files.unreplicated and each not in cluster.attempts]
+        settled = (each for each in snapshots if each.partition("-")[0] not in cluster.attempts)
+        copied = [each for each in settled if each not in cluster.files.unreplicated]
         if not copied:
             return []
         await control.committed()
@@ -112,6 +130,8 @@ class SnapshotStore:
 
     async def run(self, control: ControlLoop) -> None:
         """Delete what has been discarded, until cancelled. One that will not go holds up no other."""
+        with suppress(OSError):  # `berth check` tells of what stays.
+            await self.archive.collect()
         failures = 0
         while True:
             await (

@@ -10,14 +10,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from msgspec import Struct
+
 from berth.model.attempts import Snapshot
 from berth.model.errors import Unavailable
 from berth.snapshots import transfer_format
-from berth.snapshots.local import Damaged, Missing, SnapshotFolder
+from berth.snapshots.directory import SnapshotDirectory
+from berth.snapshots.local import Damaged, Manifest, Missing
 from berth.snapshots.location import parse_location
+from berth.snapshots.transfer_format import Head, Omit, ReadExactly, omit_nothing, packs_of
 
 RESERVED_BYTES = 64 << 20
 """Left free, since the database is usually on the same disk."""
+
+
+class Audit(Struct, frozen=True):
+    unused_packs: list[str]
+    incomplete: list[str]
+    """The snapshots that lack a pack."""
 
 
 class Archive(Protocol):
@@ -33,14 +43,23 @@ class Archive(Protocol):
     async def has(self, snapshot: str) -> bool:
         """A cheap look, which does not read every byte."""
 
-    async def put(self, snapshot: Snapshot, read: transfer_format.ReadExactly) -> None:
-        """Check a stream and keep it, whole or not at all. Raises what `transfer_format.unpack` does."""
+    async def packs_held(self, manifest: Manifest) -> list[str]:
+        """Those that a stream of this snapshot may leave out."""
 
-    def get(self, snapshot: str) -> AsyncGenerator[bytes, None]:
+    async def put(self, snapshot: Snapshot, read: ReadExactly) -> None:
+        """Check a stream and keep it, whole or not at all. Raises what reading a stream does, and PackGone."""
+
+    def get(self, snapshot: str, omit: Omit = omit_nothing) -> AsyncGenerator[bytes, None]:
         """Its stream, in the transfer format. Raises Missing, or at any point Damaged."""
 
     async def remove(self, snapshot: str) -> None:
-        """One that is not there is no error."""
+        """With it go the packs that no other snapshot has. One that is not there is no error."""
+
+    async def collect(self) -> None:
+        """Finish the removals that a crash cut short, and that calling `remove` again would not."""
+
+    async def audit(self) -> Audit:
+        """It lists everything, and reads no pack."""
 
 
 def open_archive(location: str | Path, key_for: Callable[[str], bytes]) -> Archive:
@@ -48,7 +67,7 @@ def open_archive(location: str | Path, key_for: Callable[[str], bytes]) -> Archi
     if isinstance(location := parse_location(location) if isinstance(location, str) else location, Path):
         return FolderArchive(location)
     try:
-        from berth.snapshots.bucket import BucketArchive
+        from berth.snapshots.bucket.archive import BucketArchive
     except ModuleNotFoundError as error:
         raise Unavailable(
             f"Keeping snapshots in {location} takes the package {error.name}. Run: pip install 'berth-orchestrator[s3]'"
@@ -62,41 +81,59 @@ class FolderArchive:
     title = "The server's snapshot folder"
 
     def __init__(self, path: Path) -> None:
-        self._snapshots = SnapshotFolder(path, partial=".incoming")
+        self._directory = SnapshotDirectory(path, partial=".incoming")
         try:
-            self._snapshots.clear_partial()
-            self.identity = self._snapshots.identity()
+            self._directory.clear_partial()
+            self.identity = self._directory.images.identity()
         except OSError as error:
             raise Unavailable(
                 f"Snapshots cannot be kept in {path}: {error.strerror}. Choose another folder with --snapshots."
             ) from None
 
     async def ids(self) -> list[str]:
-        return await asyncio.to_thread(lambda: list(self._snapshots.ids()))
+        return list(await asyncio.to_thread(self._directory.ids))
 
     async def has(self, snapshot: str) -> bool:
         with suppress(Damaged):
-            await asyncio.to_thread(self._snapshots.check_sizes, snapshot)
+            await asyncio.to_thread(self._directory.smallest, snapshot)
             return True
         return False
 
-    async def put(self, snapshot: Snapshot, read: transfer_format.ReadExactly) -> None:
-        with suppress(Damaged):  # It is here already if only the answer was lost.
-            await asyncio.to_thread(self._snapshots.check_contents, snapshot.id)
-            return
-        if shutil.disk_usage(self._snapshots.path).free < snapshot.size_bytes + RESERVED_BYTES:
-            raise OSError("its disk has no room for it")
-        await transfer_format.unpack(self._snapshots, snapshot, read)
+    async def packs_held(self, manifest: Manifest) -> list[str]:
+        return await asyncio.to_thread(self._directory.packed.sound_packs, packs_of(manifest))
 
-    async def get(self, snapshot: str) -> AsyncGenerator[bytes, None]:
+    async def put(self, snapshot: Snapshot, read: ReadExactly) -> None:
+        head = await transfer_format.read_head(snapshot, read)
+        with suppress(Damaged):  # It is here already if only the answer was lost.
+            if await asyncio.to_thread(self._has_sound, head):
+                return
+        if shutil.disk_usage(self._directory.path).free < head.sent_bytes + RESERVED_BYTES:
+            raise OSError("its disk has no room for it")
+        await transfer_format.receive(self._directory, head, read)
+
+    async def get(self, snapshot: str, omit: Omit = omit_nothing) -> AsyncGenerator[bytes, None]:
         try:
-            manifest = await asyncio.to_thread(self._snapshots.check_sizes, snapshot)
+            manifest = await asyncio.to_thread(self._directory.smallest, snapshot)
         except Damaged:
-            if not self._snapshots.folder(snapshot).exists():
+            if not self._directory.has_trace_of(snapshot):
                 raise Missing("there is no copy of it") from None
             raise
-        async for chunk in transfer_format.pack(self._snapshots, manifest):
+        async for chunk in transfer_format.send(self._directory, Head.of(manifest, omit(manifest))):
             yield chunk
 
     async def remove(self, snapshot: str) -> None:
-        await asyncio.to_thread(self._snapshots.remove, snapshot)
+        await asyncio.to_thread(self._directory.remove, snapshot)
+
+    async def collect(self) -> None:
+        await asyncio.to_thread(self._directory.collect)
+
+    async def audit(self) -> Audit:
+        packed = self._directory.packed
+        return await asyncio.to_thread(lambda: Audit(packed.unused_packs(), packed.incomplete()))
+
+    def _has_sound(self, head: Head) -> bool:
+        """With its packs in the pool too, as the streams that follow it in a backup expect."""
+        snapshots, snapshot = self._directory.folder_for(head), head.snapshot.id
+        snapshots.check_contents(snapshot)
+        held = snapshots.manifest(snapshot)
+        return held == head.manifest and len(self._directory.packed.sound_packs(packs_of(held))) == len(packs_of(held))

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
+from typing import TypeVar
 
 import msgspec
 import xxhash
@@ -21,11 +22,14 @@ import xxhash
 from berth.model.attempts import RestoreNeeds, Snapshot
 from berth.system.files import remove_tree, sync
 
-FORMAT = 1
+IMAGE, PACKED = 1, 2
+"""The formats. A manifest lists a runtime's own files in the first, and a layout and its packs in the second."""
 MANIFEST = "manifest.json"
+COPY_PREFIX = "copy-"
 
 _ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,199}")
 _CHUNK_BYTES = 1 << 20
+_MAX_NAME_BYTES = 255
 
 
 class Damaged(Exception):
@@ -50,11 +54,25 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, File]
 
 
+M = TypeVar("M", bound=Manifest)
+
+
+def is_essential(name: str) -> bool:
+    """Whether every restore needs this file. A copy of a host's file is shared, and must not crash them all."""
+    return not name.startswith(COPY_PREFIX)
+
+
+def is_file_name(name: str) -> bool:
+    return name not in ("", ".", "..", MANIFEST) and not {"/", "\0"} & {*name} and len(name.encode()) <= _MAX_NAME_BYTES
+
+
 def _any_file(name: str) -> bool:
     return True
 
 
 class SnapshotFolder:
+    format = IMAGE
+
     def __init__(self, path: Path, *, partial: str = ".partial") -> None:
         """Two processes may share a folder, if each has a `partial` of its own."""
         self.path = path
@@ -79,10 +97,12 @@ class SnapshotFolder:
 
     def begin(self, snapshot: str) -> Path:
         """An empty folder for the snapshot's files, which `commit`, `abandon` or `remove` must follow."""
-        partial = self._partial_folder(snapshot)
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._partial.mkdir(mode=0o700, exist_ok=True)
-        remove_tree(partial)
+        partial = self.draft(snapshot)
+        if not self._partial.exists():
+            for folder in (self.path.parent, self.path, self._partial):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            sync(self.path.parent)
+        self.abandon(snapshot)
         partial.mkdir(mode=0o700)
         return partial
 
@@ -91,25 +111,25 @@ class SnapshotFolder:
 
         `linked` describes those of its files that are hard links to synced ones, which are left as they are.
         """
-        paths = [path for path in self._partial_folder(snapshot).iterdir() if path.name not in linked]
+        paths = [path for path in self.draft(snapshot).iterdir() if path.name not in linked]
         with ThreadPoolExecutor(1, "sync") as disk:
             # The disk works while the CPU does. A failed write is told of once, so these results count.
             syncs = disk.map(sync, paths)
             files = {path.name: describe(path) for path in paths} | dict(linked)
             list(syncs)
         whole = Snapshot(id=snapshot, size_bytes=sum(file.size_bytes for file in files.values()), needs=needs)
-        self.publish(Manifest(format=FORMAT, snapshot=whole, files=files), linked)
+        self.publish(Manifest(format=self.format, snapshot=whole, files=files), linked)
         return whole
 
-    def publish(self, manifest: Manifest, linked: Container[str] = ()) -> None:
+    def publish(self, manifest: Manifest, linked: Container[str] = (), *, durable: bool = True) -> None:
         """Commit files whose checksums are known already. They take the place of any earlier copy."""
         snapshot = manifest.snapshot.id
-        partial = self._partial_folder(snapshot)
+        partial = self.draft(snapshot)
         (partial / MANIFEST).write_bytes(msgspec.json.encode(manifest))
         paths = [path for path in partial.iterdir() if path.name not in linked]
         for path in paths:
             path.chmod(0o600)
-        for path in (*paths, partial):
+        for path in (*paths, partial) if durable else ():
             sync(path)
         try:
             partial.rename(self.folder(snapshot))
@@ -119,21 +139,22 @@ class SnapshotFolder:
                 raise
             remove_tree(self.folder(snapshot))
             partial.rename(self.folder(snapshot))
-        sync(self.path)
+        if durable:
+            sync(self.path)
 
     def abandon(self, snapshot: str) -> None:
         """Remove what was written since `begin`, and leave any earlier copy."""
-        remove_tree(self._partial_folder(snapshot))
+        remove_tree(self.draft(snapshot))
 
     def find(self, snapshot: str) -> Snapshot | None:
         try:
-            return self._manifest(snapshot).snapshot
+            return self.manifest(snapshot).snapshot
         except Damaged:
             return None
 
     def check_sizes(self, snapshot: str, needed: Callable[[str], bool] = _any_file) -> Manifest:
         """The check that costs next to nothing, and catches a lost or truncated file."""
-        manifest = self._manifest(snapshot)
+        manifest = self.manifest(snapshot)
         for name in filter(needed, manifest.files):
             file = manifest.files[name]
             try:
@@ -155,7 +176,7 @@ class SnapshotFolder:
                 raise Damaged(f"its file {name} does not match its checksum")
 
     def remove(self, snapshot: str) -> None:
-        partial = self._partial_folder(snapshot)
+        partial = self.draft(snapshot)
         remove_tree(partial)
         if not self.folder(snapshot).exists():
             return
@@ -182,28 +203,30 @@ class SnapshotFolder:
             return [path.name for path in self._partial.iterdir()]
         return []
 
-    def _partial_folder(self, snapshot: str) -> Path:
+    def draft(self, snapshot: str) -> Path:
         return self._partial / self.folder(snapshot).name
 
-    def _manifest(self, snapshot: str) -> Manifest:
+    def manifest(self, snapshot: str) -> Manifest:
         try:
-            manifest = decode_manifest((self.folder(snapshot) / MANIFEST).read_bytes())
+            manifest = decode_manifest((self.folder(snapshot) / MANIFEST).read_bytes(), Manifest)
         except FileNotFoundError as error:
             raise Damaged("it is not on this node, or has lost its manifest") from error
         except (OSError, ValueError) as error:
             raise Damaged(f"its manifest cannot be read ({error})") from error
+        if manifest.format != self.format:
+            raise Damaged(f"it has format {manifest.format}, where {self.format} belongs")
         if manifest.snapshot.id != snapshot:
             raise Damaged(f"its folder holds another snapshot, {manifest.snapshot.id}")
         return manifest
 
 
-def decode_manifest(data: bytes) -> Manifest:
+def decode_manifest(data: bytes, shape: type[M]) -> M:
     try:
-        manifest = msgspec.json.decode(data, type=Manifest)
+        manifest = msgspec.json.decode(data, type=shape)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise Damaged(f"its manifest cannot be read ({error})") from error
-    if manifest.format != FORMAT:
-        raise Damaged(f"it has format {manifest.format}, and this version of Berth reads format {FORMAT}")
+    if manifest.format not in (IMAGE, PACKED):
+        raise Damaged(f"it has format {manifest.format}, and this version of Berth reads formats up to {PACKED}")
     return manifest
 
 

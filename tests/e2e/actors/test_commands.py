@@ -126,11 +126,14 @@ def test_check_finds_what_belongs_to_nothing(berth):
 def test_check_finds_a_missing_snapshot(berth, tmp_path):
     (a,) = berth.actors("process", "a")
     a.count()
-    snapshot = berth.node.snapshot(a.suspend())
-    snapshot.rename(tmp_path / "aside")
-
+    image, packed = berth.node.forms(a.suspend())
+    image.rename(tmp_path / "image")
+    (packed / "layout").rename(tmp_path / "layout")
     ((message, promise),) = problems(berth).items()
+    assert (promise, f"chunks of snapshot {image.name} are missing" in message) == ("stale", True)
 
-    assert promise == "stale"
-    assert snapshot.name in message
-    (tmp_path / "aside").rename(snapshot)
+    packed.rename(tmp_path / "packed")
+    ((message, promise),) = problems(berth).items()
+    assert (promise, f"snapshot {image.name} is on record, but is missing" in message) == ("stale", True)
+    (tmp_path / "layout").rename(tmp_path / "packed/layout")
+    (tmp_path / "packed").rename(packed)

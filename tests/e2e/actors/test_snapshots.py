@@ -106,7 +106,7 @@ def test_a_damaged_snapshot_gives_way_to_the_previous_one(berth, runtime, damage
     a.count(2)
     a.suspend()
     a.count(2)
-    damage(berth.node.snapshot(a.suspend()))
+    berth.node.damage(a.suspend(), damage)
 
     refusal = a.request()
     assert (refusal.status, refusal.json["reason"]) == (502, "RestoreFailed")
@@ -118,10 +118,45 @@ def test_a_damaged_snapshot_gives_way_to_the_previous_one(berth, runtime, damage
     a.suspend()  # This replaces the damaged one, which `berth check` would report if it is missing.
 
 
+@pytest.mark.parametrize("damage", [faults.flip_a_bit, pytest.param(faults.truncate, marks=pytest.mark.slow)])
+def test_a_damaged_image_is_assembled_again_from_its_packs(berth, runtime, damage):
+    (a,) = berth.actors(runtime, "a")
+    a.count(2)
+    image, _ = berth.node.forms(a.suspend())
+    damage(image)
+    assert a.count() == 3
+
+
+@pytest.mark.gvisor
+def test_with_no_cache_an_actor_wakes_from_its_packs_and_never_from_damaged_ones(cluster):
+    def suspended_with_no_image():
+        image, packed = node.forms(a.suspend())
+        eventually(lambda: not image.exists())
+        return {pack.name: pack for pack in packed.glob("pack-*")}
+
+    node = cluster.up("--snapshot-cache", "0")
+    (a,) = cluster.actors("gvisor", "a")
+    a.count(2)
+    first = suspended_with_no_image()
+    assert a.count() == 3
+    second = suspended_with_no_image()
+    (new,) = (second[name] for name in second.keys() - first.keys())
+    assert new.stat().st_size < 1 << 20
+
+    data = bytearray(new.read_bytes())
+    data[-100] ^= 1
+    new.write_bytes(data)
+    refusal = a.request()
+    assert (refusal.status, refusal.json["reason"]) == (502, "RestoreFailed")
+    assert f"{new.name} does not match its checksum" in a.status["message"]
+    a.resume("previous")
+    assert a.count() == 3
+
+
 def test_a_fresh_start_is_the_way_out_for_an_actor_with_no_good_snapshot(berth, runtime):
     (a,) = berth.actors(runtime, "a")
     a.count(2)
-    faults.truncate(berth.node.snapshot(a.suspend()))
+    berth.node.damage(a.suspend(), faults.truncate)
 
     assert "RestoreFailed" in berth.cli("actor", "resume", "a", code=1).stderr
     assert "no previous snapshot" in berth.cli("actor", "resume", "a", "--previous", code=1).stderr
@@ -132,6 +167,6 @@ def test_a_fresh_start_is_the_way_out_for_an_actor_with_no_good_snapshot(berth, 
 @pytest.mark.gvisor
 def test_a_damaged_golden_snapshot_does_not_doom_new_actors(berth):
     (a,) = berth.actors("gvisor", "a", spec={"start": "clone"})
-    faults.truncate(berth.node.snapshot(berth.status("template", "counter")["snapshot"]["id"]))
+    berth.node.damage(berth.status("template", "counter")["snapshot"]["id"], faults.truncate)
     a.request()  # The first to try it finds it out.
     assert berth.actor("b").count() == 1

@@ -145,8 +145,19 @@ class Machine:
     def snapshot(self, snapshot_id):
         return self.node_folder / "snapshots" / snapshot_id
 
+    def forms(self, snapshot_id):
+        """The folders of its image and of its packs, once it has been packed."""
+        eventually(lambda: not (self.snapshot(snapshot_id) / "origin.json").exists())
+        return self.snapshot(snapshot_id), self.snapshot(f".packed/{snapshot_id}")
+
+    def damage(self, snapshot_id, fault):
+        for folder in self.forms(snapshot_id):
+            fault(folder)
+
     def snapshots(self):
-        return {path.name for path in self.node_folder.glob("snapshots/[!.]*")}
+        """In either form."""
+        patterns = ("snapshots/[!.]*", "snapshots/.packed/[!.]*")
+        return {path.name for pattern in patterns for path in self.node_folder.glob(pattern)}
 
     def sandboxes(self):
         """The number of each sandbox that has an attempt, by that attempt."""

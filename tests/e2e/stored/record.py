@@ -17,11 +17,13 @@ from obstore.store import LocalStore
 
 from berth.model.version import VERSION
 from berth.server.auth.keyring import Keyring
-from berth.snapshots import bucket, transfer_format
+from berth.snapshots import transfer_format
 from berth.snapshots.archive import open_archive
-from berth.snapshots.local import SnapshotFolder
+from berth.snapshots.bucket import archive as bucket
+from berth.snapshots.directory import SnapshotDirectory
 from tests.e2e.harness.actors import Actor
 from tests.e2e.harness.cluster import Cluster
+from tests.e2e.harness.waiting import eventually
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[2] / "examples"
@@ -30,7 +32,7 @@ MANIFESTS = (EXAMPLES / "counter-process.yaml", EXAMPLES / "job.yaml", HERE / "a
 SEALING_KEY = b"only for tests, and is no secret"
 KEY_NOTICE = "This key is only for tests, and is no secret.\n"
 KEPT = ("secrets.key", "tls/ca.pem", "node/node.json", "node/membership.json", "node/cpus.json", "node/credential.json")
-KEPT_BY_PATTERN = ("node/journal/*.json", "node/snapshots/[!.]*/*")
+KEPT_BY_PATTERN = ("node/journal/*.json", "node/snapshots/.packed/[!.]*/*")
 
 
 def work(cluster, release):
@@ -48,6 +50,7 @@ def work(cluster, release):
     cluster.cli("actor", "fork", "c1", "twin")
     token = cluster.client.create_token("viewer", namespace="shop", name="only-for-tests")["token"]
     (release / "only-for-tests.token").write_text(f"{token}\n")
+    eventually(lambda: not any(cluster.node.node_folder.glob("snapshots/*/origin.json")))  # All have been packed.
     cluster.cli("backup", release / "only-for-tests.backup")
 
 
@@ -68,10 +71,10 @@ def bucket_of(release):
 
 
 async def fill_bucket(release):
-    snapshots, archive = SnapshotFolder(release / "data/node/snapshots"), bucket_of(release)
+    snapshots, archive = SnapshotDirectory(release / "data/node/snapshots"), bucket_of(release)
     with patch.object(bucket, "PART_BYTES", 1):  # So that small snapshots have parts too.
-        for manifest in map(snapshots.check_sizes, snapshots.ids()):
-            async with aclosing(transfer_format.pack(snapshots, manifest)) as chunks:
+        for manifest in map(snapshots.smallest, snapshots.ids()):
+            async with aclosing(transfer_format.send(snapshots, transfer_format.Head.of(manifest, ()))) as chunks:
                 await archive.put(manifest.snapshot, transfer_format.reader(chunks))
 
 

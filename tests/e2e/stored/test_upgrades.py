@@ -17,7 +17,8 @@ from berth.agent.journal import Journal
 from berth.model.attempts import Phase
 from berth.model.names import Kind
 from berth.snapshots import transfer_format
-from berth.snapshots.local import SnapshotFolder
+from berth.snapshots.archive import open_archive
+from berth.snapshots.directory import SnapshotDirectory
 from tests.e2e.harness.actors import Actor
 from tests.e2e.harness.machine import Machine
 from tests.e2e.harness.waiting import eventually
@@ -92,22 +93,21 @@ def test_a_backup_of_an_earlier_release_restores(release, tmp_path):
     machine.run("restore", release / "only-for-tests.backup")
 
     assert objects_in(machine.folder) == objects_in(original)
-    assert machine.snapshots() == {path.name for path in original.glob("node/snapshots/*")}
+    assert machine.snapshots() == SnapshotDirectory(original / "node/snapshots").ids()
     assert (machine.folder / "secrets.key").read_bytes() == (original / "secrets.key").read_bytes()
 
 
 @each_release
 async def test_the_object_store_of_an_earlier_release_gives_back_every_snapshot(release, tmp_path):
-    archive, originals = bucket_of(release), SnapshotFolder(release / "data/node/snapshots")
+    archive, originals = bucket_of(release), SnapshotDirectory(release / "data/node/snapshots")
 
     for snapshot in await archive.ids():
-        manifest = originals.check_sizes(snapshot)
-        await transfer_format.unpack(
-            SnapshotFolder(tmp_path), manifest.snapshot, transfer_format.reader(archive.get(snapshot))
-        )
+        stream = transfer_format.reader(archive.get(snapshot))
+        await open_archive(tmp_path, bytes).put(originals.smallest(snapshot).snapshot, stream)
 
     fetched, stored = (
-        {each.relative_to(top): each.read_bytes() for each in top.glob("*/*")} for top in (tmp_path, originals.path)
+        {each.relative_to(top): each.read_bytes() for each in top.rglob("*") if each.is_file()}
+        for top in (tmp_path, originals.path)
     )
     assert fetched == stored != {}
 

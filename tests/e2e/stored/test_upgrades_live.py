@@ -11,6 +11,7 @@ import subprocess
 import pytest
 import yaml
 
+from berth.snapshots.directory import SnapshotDirectory
 from tests import servers
 from tests.e2e.harness import manifests
 from tests.e2e.harness.actors import fetch
@@ -172,7 +173,7 @@ def seaweed():
 def test_todays_code_opens_a_releases_postgresql_object_store_and_backup(database, seaweed, cluster, earlier, tmp_path):
     def lose_the_nodes_snapshots():
         for snapshot in node.snapshots():
-            shutil.rmtree(node.snapshot(snapshot))
+            SnapshotDirectory(node.node_folder / "snapshots").remove(snapshot)
 
     def check_the_work():
         assert cluster.client_with(left["token"]).get("actor", "box")["status"]["state"] == "Suspended"

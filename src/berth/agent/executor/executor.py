@@ -55,7 +55,7 @@ class Executor:
         """Match the journal with the host, at the agent's start."""
         self.home.logs.mkdir(mode=0o700, exist_ok=True)
         found = {attempt for runtime in self._runtimes.values() for attempt in await runtime.recover()}
-        self.storage.snapshots.clear_partial()
+        self.storage.recover()
         unknown = sorted(found - {entry.attempt for entry in entries})
         return [await self._adopt(entry) for entry in entries] + [Recovered(Entry(attempt=each)) for each in unknown]
 
@@ -165,7 +165,7 @@ class Executor:
             message = f"{message} Its last output:\n{output}"
         reason = error.reason if isinstance(error, HostError) else Reason.HOST_ERROR
         if reason is Reason.RESTORE_FAILED and (snapshot := self._launches[attempt].restore):
-            self.storage.transfers.mark_suspect(snapshot.id)
+            self.storage.fetches.mark_suspect(snapshot.id)
         return Ending(reason, message[:MAX_MESSAGE_CHARS])
 
     # What takes no action slot.
@@ -202,7 +202,7 @@ class Executor:
             logs.cap(self.home.log(attempt))
 
     def _problems(self) -> list[NodeProblem]:
-        parts = (self._port_forwards, self.storage.transfers, self._assigner)
+        parts = (self._port_forwards, self.storage.uploads, self._assigner)
         return [problem for part in parts for problem in part.problems.values()]
 
     async def inventory(self) -> Inventory:
@@ -210,8 +210,8 @@ class Executor:
         for runtime in self._runtimes.values():
             for attempt, things in (await runtime.inventory()).items():
                 attempts.setdefault(attempt, []).extend(things)
-        unowned, folder = attempts.pop("", []), self.storage.snapshots
-        snapshots = await asyncio.to_thread(lambda: [*folder.ids(), *folder.partial_ids()])
+        unowned = attempts.pop("", []) + await asyncio.to_thread(self.storage.unused_packs)
+        snapshots = await asyncio.to_thread(self.storage.snapshots_held)
         logged = await asyncio.to_thread(self.storage.logged_attempts)
         return Inventory(
             unowned=unowned, attempts=attempts, snapshots=snapshots, logs=logged, troubles=self._problems()

@@ -3,16 +3,20 @@
 import asyncio
 import logging
 from collections.abc import Set
+from contextlib import suppress
 
 from berth.agent.executor.launches import Launches
 from berth.agent.machine.events import DiscardEnded, Tell
 from berth.agent.storage import logs
 from berth.agent.storage.cache import SnapshotCache
-from berth.agent.storage.transfers import Request, Transfers
+from berth.agent.storage.fetches import Fetches
+from berth.agent.storage.packer import Packer
+from berth.agent.storage.remote import Request
+from berth.agent.storage.uploads import Uploads
 from berth.model.attempts import Launch, Snapshot
 from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Artifact
-from berth.snapshots.local import SnapshotFolder
-from berth.system.cancellation import TaskSet
+from berth.snapshots.directory import SnapshotDirectory
+from berth.system.cancellation import TaskSet, in_thread
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +28,41 @@ class Storage:
     def __init__(self, launches: Launches, request: Request, tell: Tell) -> None:
         self._home, self._runtimes, self._tell = launches.home, launches.runtimes, tell
         self._deleting = asyncio.Lock()
-        self._deletions = TaskSet(log)
-        self.snapshots = SnapshotFolder(self._home.snapshots)
-        self.transfers = Transfers(self.snapshots, request)
-        self.cache = SnapshotCache(self.snapshots, request, launches.snapshots_in_use, self._deleting)
+        self._background = TaskSet(log)
+        self._directory = directory = SnapshotDirectory(self._home.snapshots)
+        self._packer = packer = Packer(directory)
+        self.snapshots = directory.images
+        self.uploads, self.fetches = Uploads(directory, packer, request), Fetches(directory, packer, request)
+        self.cache = SnapshotCache(directory, packer, request, launches.snapshots_in_use, self._deleting)
+
+    def recover(self) -> None:
+        """At the agent's start. No snapshot may be being written."""
+
+        async def in_background() -> None:
+            with suppress(OSError):
+                await in_thread(self._directory.collect)
+                await self._packer.recover()
+
+        self._directory.clear_partial()
+        self._background.start(in_background())
 
     async def fetch(self, snapshot: Snapshot) -> None:
         await self.cache.use(snapshot.id)
-        await self.transfers.fetch(snapshot)
+        await self.fetches.fetch(snapshot)
         self.cache.mark_dirty()
 
     def note_saved(self, launch: Launch, snapshot: Snapshot) -> None:
+        restored = launch.restore.id if launch.restore else None
+        self._packer.add(snapshot.id, launch.workload.namespace, launch.attempt, restored)
         self.cache.mark_dirty()
+
+    def snapshots_held(self) -> list[str]:
+        """In any form, unfinished ones too."""
+        directory = self._directory
+        return list({*directory.ids(), *directory.images.partial_ids(), *directory.packed.partial_ids()})
+
+    def unused_packs(self) -> list[str]:
+        return [f"file {name}" for name in self._directory.packed.unused_packs()]
 
     def logged_attempts(self) -> list[str]:
         return [path.stem for path in self._home.logs.glob("*.log")]
@@ -45,12 +72,13 @@ class Storage:
             await asyncio.sleep(DISCARD_DELAY_S)
             for artifact in artifacts:
                 if artifact.sort == SNAPSHOT:
-                    await self.transfers.forget(artifact.id)
+                    for part in (self.uploads, self.fetches, self._packer):
+                        await part.forget(artifact.id)
             async with self._deleting:
                 self._tell(await asyncio.to_thread(self._remove_all, artifacts))
             self.cache.mark_dirty()
 
-        self._deletions.start(later())
+        self._background.start(later())
 
     def retain(self, wanted: Set[str]) -> None:
         async def in_turn() -> None:
@@ -58,12 +86,13 @@ class Storage:
                 for runtime in self._runtimes.values():
                     await runtime.retain(wanted)
 
-        self._deletions.start(in_turn())
+        self._background.start(in_turn())
         self.cache.reconnected()  # Every new link begins with this order.
 
     async def close(self) -> None:
-        await self._deletions.close()
-        await self.transfers.close()
+        await self._background.close()
+        for part in (self.uploads, self.fetches, self._packer):
+            await part.close()
 
     def _remove_all(self, artifacts: list[Artifact]) -> DiscardEnded:
         outcome = DiscardEnded([], [])
@@ -78,11 +107,11 @@ class Storage:
 
     def _remove(self, artifact: Artifact) -> None:
         if artifact.sort == SNAPSHOT:
-            self.snapshots.remove(artifact.id)
+            self._directory.remove(artifact.id)
         elif artifact.sort == LOG:
             logs.remove(self._home.log(artifact.id))
         else:
             sort = OLDER[artifact.sort]
-            for each in list(self.snapshots.ids()) if sort == SNAPSHOT else self.logged_attempts():
+            for each in self._directory.ids() if sort == SNAPSHOT else self.logged_attempts():
                 if each < artifact.id:
                     self._remove(Artifact(sort, each))

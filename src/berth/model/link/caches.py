@@ -1,4 +1,4 @@
-"""What a node tells the server of the snapshots on its disk, and asks before it evicts any."""
+"""What a node tells the server of the snapshots on its disk, and asks before it evicts or uploads any."""
 
 from typing import Annotated
 
@@ -25,3 +25,8 @@ class CacheAnswer(Struct, frozen=True, kw_only=True):
     """Whether the server has had a whole report."""
     evictable: list[str] = []
     """Those of `unwanted` of which it has just seen its own copy."""
+
+
+class PacksHeld(Struct, frozen=True):
+    packs: list[str]
+    """Those of a snapshot's that the server has, and that its upload may leave out."""

@@ -157,6 +157,7 @@ ROUTES = [
     Route("POST", "/v1/certificate", agents.renew_certificate),
     Route("GET", "/v1/link", agents.link, via=_link),
     Route("GET", "/v1/tunnels/{id}", agents.join_tunnel, via=_join_tunnel),
+    Route("POST", "/v1/snapshots/{id}/packs", agents.find_packs),
     Route("PUT", "/v1/snapshots/{id}", agents.put_snapshot, via=_put_snapshot, takes=_SNAPSHOT),
     Route("GET", "/v1/snapshots/{id}", agents.get_snapshot, sends=_SNAPSHOT),
     Route("POST", "/v1/snapshot-cache", agents.report_cache),

@@ -1,7 +1,8 @@
 """Making a backup while the cluster runs.
 
 The tables are first read into a nameless temporary file, so that a slow client keeps no transaction open. Snapshots
-follow, as the server has them by then: each is in the backup whole, or is counted as not being in it.
+follow, as the server has them by then: each is in the backup whole, or is counted as not being in it. A pack that
+several have is in the backup once, with the first of them.
 """
 
 import asyncio
@@ -30,6 +31,8 @@ from berth.store.store import decode_row
 from berth.system.clock import epoch_now
 
 CHUNK_BYTES = 2**20
+MAX_PACKS_REMEMBERED = 200_000
+"""Beyond these, a pack may be in the backup twice."""
 
 
 async def stream(
@@ -54,13 +57,14 @@ async def stream(
         reading.result()
         while chunk := await asyncio.to_thread(frames.read, CHUNK_BYTES):
             yield chunk
+        included: set[str] = set()
         for ref in (msgspec.json.decode(line, type=SnapshotRef) for line in snapshots):
             if not ref.stored:
                 contents.on_nodes[ref.nodes[0]] = contents.on_nodes.get(ref.nodes[0], 0) + 1
             elif not with_snapshots:
                 contents.left_out += 1
             else:
-                async with aclosing(_snapshot(archive, ref, writer, contents)) as snapshot:
+                async with aclosing(_snapshot(archive, ref, writer, contents, included)) as snapshot:
                     async for chunk in snapshot:
                         yield chunk
             await asyncio.sleep(0)
@@ -109,12 +113,13 @@ def _snapshots_in(page: dump.Page, shared: dict[str, bool]) -> Iterator[Snapshot
 
 
 async def _snapshot(
-    archive: Archive, ref: SnapshotRef, writer: Writer, contents: Contents
+    archive: Archive, ref: SnapshotRef, writer: Writer, contents: Contents, included: set[str]
 ) -> AsyncGenerator[bytes, None]:
     yield writer.frame(FrameType.SNAPSHOT, ref.snapshot)
     try:
-        async with aclosing(archive.get(ref.snapshot.id)) as chunks:
-            async for chunk in transfer_format.verified(ref.snapshot, transfer_format.reader(chunks)):
+        async with aclosing(archive.get(ref.snapshot.id, lambda _: included)) as chunks:
+            head = await transfer_format.read_head(ref.snapshot, read := transfer_format.reader(chunks))
+            async for chunk in transfer_format.verified(head, read):
                 yield writer.frame(FrameType.CHUNK, bytes(chunk))
     except (Missing, FileNotFoundError):
         cause = "was deleted during the backup, or is missing"
@@ -123,6 +128,8 @@ async def _snapshot(
     except OSError as error:
         raise Unavailable(f"{archive.title} cannot be read: {error}.") from None
     else:
+        if len(included) < MAX_PACKS_REMEMBERED:
+            included.update(transfer_format.packs_of(head))
         contents.snapshots += 1
         yield writer.frame(FrameType.SNAPSHOT_END)
         return

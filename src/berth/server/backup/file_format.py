@@ -20,7 +20,8 @@ from berth.server.auth.authority import AUTHORITY_KEY_FILE
 T = TypeVar("T")
 
 MAGIC = b"Berth backup\n"
-FORMAT = 1
+FORMAT = 2
+"""In the first, no snapshot was packed."""
 MAX_FRAME_BYTES = 256 * 2**20
 
 KEY_FILES = (SEALING_KEY_FILE, AUTHORITY_KEY_FILE)

@@ -8,14 +8,16 @@ import re
 from collections.abc import AsyncIterable, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Annotated
 
 import msgspec
 
 from berth.core.events import CacheReported, FrameArrived, LinkClosed
 from berth.core.nodes.links import ANOTHER_CLUSTER
 from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest, Role
+from berth.model.attempts import Snapshot
 from berth.model.errors import Conflict, Forbidden, Invalid, Unavailable
-from berth.model.link.caches import CacheAnswer, CacheReport
+from berth.model.link.caches import CacheAnswer, CacheReport, PacksHeld
 from berth.model.link.calls import Reply
 from berth.model.link.messages import PROTOCOL, Heartbeat, Hello, NodeFrame, Rejected, ServerFrame
 from berth.model.names import check_name
@@ -25,6 +27,7 @@ from berth.server.control.loop import ControlLoop
 from berth.server.nodes.links import NodeLink
 from berth.server.nodes.tunnels import Ticket
 from berth.server.operations.base import Chunks, Context, requires
+from berth.snapshots.local import Manifest
 from berth.snapshots.transfer_format import ReadExactly
 from berth.system.logs import about
 
@@ -33,6 +36,7 @@ log = logging.getLogger(__name__)
 _INSTALLATION = re.compile(r"[0-9a-z]{1,64}")
 _decode = msgspec.msgpack.Decoder(NodeFrame | Reply).decode
 
+_Hex = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]+$")]
 Send = Callable[[bytes], Awaitable[None]]
 
 
@@ -126,24 +130,33 @@ def _is_credential_of(grant: Grant, hello: Hello) -> bool:
 
 
 @requires(Role.AGENT, node_only=True)
+async def find_packs(context: Context, grant: Grant, snapshot: str, manifest: Manifest) -> PacksHeld:
+    """Which packs the upload of a snapshot may leave out. A conflict means that the copy is not wanted."""
+    return PacksHeld(await context.snapshots.packs_held(await _awaited(context.control, grant, snapshot), manifest))
+
+
+@requires(Role.AGENT, node_only=True)
 async def put_snapshot(context: Context, grant: Grant, snapshot: str, read: ReadExactly) -> None:
     """Copy a snapshot from the node that took it. A conflict means that the copy is not wanted."""
-    control = context.control
+    await context.snapshots.receive(context.control, await _awaited(context.control, grant, snapshot), read)
+
+
+async def _awaited(control: ControlLoop, grant: Grant, snapshot: str) -> Snapshot:
     unreplicated = control.cluster.files.unreplicated.get(snapshot)
     if not unreplicated or unreplicated.saved.nodes[0] != grant.node:
         await control.committed()  # The node will not ask again, so this must not be taken back.
         raise Conflict(f"The server is not waiting for snapshot {snapshot[:80]} from this node.")
-    await context.snapshots.receive(control, unreplicated.saved.snapshot, read)
+    return unreplicated.saved.snapshot
 
 
 @requires(Role.AGENT, node_only=True)
-def get_snapshot(context: Context, grant: Grant, snapshot: str) -> Chunks:
-    """The server's copy of a snapshot, for a node that is to restore it."""
+def get_snapshot(context: Context, grant: Grant, snapshot: str, *, packs: _Hex | None = None) -> Chunks:
+    """The server's copy of a snapshot, for a node that is to restore it. `packs` has a bit for each one to send."""
     node = context.control.cluster.nodes.get(grant.node)
     restores = (attempt.launch.restore for attempt in (node.attempts.values() if node else ()))
     if not any(restore and restore.id == snapshot for restore in restores):
         raise Forbidden(f"Nothing on this node is to be restored from snapshot {snapshot[:80]}.")
-    return context.snapshots.send(snapshot)
+    return context.snapshots.send(snapshot, None if packs is None else int(packs, 16))
 
 
 @requires(Role.AGENT, node_only=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 
 import msgspec
 import pytest
@@ -19,6 +20,7 @@ from berth.server.backup import create, file_format
 from berth.server.backup.file_format import Keys
 from berth.server.backup.restore import restore
 from berth.snapshots.archive import FolderArchive
+from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import SnapshotFolder
 from berth.store import dump, schema
 from berth.store.batch import Batch
@@ -41,9 +43,9 @@ class Source:
         with self.engine.begin() as connection:
             batch.write(connection)
 
-    def actor(self, name, saved=None, stored=True):
+    def actor(self, name, saved=None, stored=True, memory=None):
         if saved is None:
-            (self.snapshots.begin(name) / "memory").write_bytes(name.encode() * 1000)
+            (self.snapshots.begin(name) / "memory").write_bytes(memory or name.encode() * 1000)
             snapshot = self.snapshots.commit(name, RestoreNeeds(runtime=RuntimeName.PROCESS, image=""))
             saved = SnapshotRef(snapshot=snapshot, revision="r", nodes=["n1"], stored=stored, taken_at=0)
         spec = {"apiVersion": "berth/v1", "kind": "Actor", "metadata": {"name": name}, "spec": {"template": "t"}}
@@ -132,6 +134,26 @@ def test_every_snapshot_that_is_not_in_it_is_accounted_for(source, target):
     assert snapshots_in(target) == {"whole"}
 
 
+@pytest.mark.parametrize("first_is_damaged", [False, True])
+def test_a_pack_is_in_it_once_and_comes_back_for_every_snapshot_that_has_it(source, target, first_is_damaged):
+    directory, memory = SnapshotDirectory(source.snapshots.path), random.Random(0).randbytes(1 << 20)
+    for name in "abc":
+        source.actor(name, memory=memory + name.encode())
+        directory.packed.begin(name)
+        directory.packed.borrow(name, "a")
+        directory.pack(name, "default")
+        directory.images.remove(name)
+    if first_is_damaged:
+        (layout := directory.packed.folder("a") / "layout").write_bytes(layout.read_bytes()[::-1])
+
+    restore(backup := source.back_up(), target, None, None)
+
+    restored = SnapshotDirectory(target / "node" / "snapshots")
+    assert (backup.stat().st_size < 1.1 * len(memory), restored.ids()) == (True, {*"abc"[first_is_damaged:]})
+    restored.assemble("c")
+    assert (restored.images.folder("c") / "memory").read_bytes() == memory + b"c"
+
+
 def test_snapshots_that_are_left_out_are_counted(source, target):
     source.actor("a")
 
@@ -163,7 +185,7 @@ def test_without_keys_it_takes_the_right_ones(source, target):
         (lambda data: data[:-1], "is cut short"),
         (lambda data: data + b"\n", "is damaged"),
         (lambda data: data.replace(b"aaaa", b"aaab", 1), "is damaged"),
-        (lambda data: file_format.MAGIC + b"\0\2" + data[15:], "has format 2, from a newer Berth"),
+        (lambda data: file_format.MAGIC + b"\0\3" + data[15:], "has format 3, from a newer Berth"),
     ],
 )
 def test_a_bad_file_is_refused_by_name_and_nothing_is_made(source, target, spoil, words):

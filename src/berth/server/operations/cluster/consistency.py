@@ -61,7 +61,7 @@ async def _find_problems(control: ControlLoop, archive: Archive) -> dict[tuple[s
     names = [node.name for node in control.cluster.nodes.values() if node.link]
     inventories = await asyncio.gather(*(control.ask(name, ListInventory(), Inventory) for name in names))
     try:
-        stored = {Artifact(SNAPSHOT, each) for each in await archive.ids()}
+        stored, audit = {Artifact(SNAPSHOT, each) for each in await archive.ids()}, await archive.audit()
     except OSError as error:
         raise Unavailable(f"{archive.title} cannot be checked: {error}.") from None
     kept, cluster = await kept_files(control), control.cluster
@@ -77,6 +77,12 @@ async def _find_problems(control: ControlLoop, archive: Archive) -> dict[tuple[s
     sharing = [node for node in cluster.nodes.values() if cluster.shares_store(node)]
     garbage = {*cluster.files.tombstones, *(artifact for node in sharing for artifact in node.tombstones)}
     problems += _compare_files(cluster, archive.title, stored, kept[SERVER], garbage)
+    for pack in audit.unused_packs:
+        problems.append(Problem(promise="leaked", subject=archive.title, message=f"{pack} belongs to no snapshot."))
+    for snapshot in audit.incomplete:
+        owner = str(kept[SERVER].get(Artifact(SNAPSHOT, snapshot)) or archive.title)
+        message = f"Some chunks of snapshot {snapshot} are missing. {archive.title} should have them."
+        problems.append(Problem(promise="stale", subject=owner, message=message))
     return {(problem.subject, problem.message): problem for problem in problems}
 
 

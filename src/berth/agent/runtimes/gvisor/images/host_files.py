@@ -24,11 +24,12 @@ import xxhash
 
 from berth.agent.linux.disk import names_in, read_record, write_record
 from berth.agent.runtimes.gvisor.images.store import Image
-from berth.snapshots.local import Damaged, File, SnapshotFolder, describe
+from berth.snapshots.directory import SnapshotDirectory
+from berth.snapshots.local import COPY_PREFIX, Damaged, File, SnapshotFolder, describe, is_essential
 from berth.system.files import sync
 
 _LISTING = "host-copies.json"
-_COPY_PREFIX = "copy-"
+_STAND_IN = ".stand-in"
 _GONE = "gone"
 UNUSED_AFTER_S = 600.0
 """How long the pool keeps a copy that no snapshot has."""
@@ -50,7 +51,7 @@ class HostFile(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def copy_name(self) -> str:
-        return _COPY_PREFIX + xxhash.xxh3_128_hexdigest(msgspec.json.encode(self))
+        return COPY_PREFIX + xxhash.xxh3_128_hexdigest(msgspec.json.encode(self))
 
 
 class Dependencies(msgspec.Struct, frozen=True):
@@ -131,11 +132,6 @@ def _version_of(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def is_essential(name: str) -> bool:
-    """Whether every restore needs this file of a snapshot. A copy is shared, and its damage must not crash them all."""
-    return not name.startswith(_COPY_PREFIX)
-
-
 def dependencies_of(snapshot_folder: Path) -> dict[str, Dependencies]:
     """By the key of each container."""
     return read_record(snapshot_folder / _LISTING, dict[str, Dependencies]) or {}
@@ -165,9 +161,12 @@ class HostFilePool:
     def substitutes(self, snapshot: str, changes: HostChanges) -> Substitutes:
         """Raises `Damaged` if a copy is."""
         expected, folder = self._snapshots.check_sizes(snapshot, is_essential).files, self._snapshots.folder(snapshot)
+        found = {file: self._stand_in(file, expected.get(file.copy_name)) for file in changes.lost_files}
+        self._complete(snapshot, {file.copy_name: expected.get(file.copy_name) for file in found if not found[file]})
         copies = {
-            PurePosixPath(file.path): self._substitute(file, folder / file.copy_name, expected.get(file.copy_name))
-            for file in changes.lost_files
+            PurePosixPath(file.path): path
+            or self._substitute(file, folder / file.copy_name, expected.get(file.copy_name))
+            for file, path in found.items()
         }
         inodes = tuple(copy.stat().st_ino for copy in copies.values())
         return Substitutes(tuple(copies.items()), tuple(map(PurePosixPath, changes.lost_folders)), inodes)
@@ -195,13 +194,34 @@ class HostFilePool:
             return False
         return untouched
 
-    def _substitute(self, file: HostFile, copy: Path, expected: File | None) -> Path:
-        """Unlike the copy, which is private as all of a snapshot is, it has the owner and mode of the host's file."""
-        substitute = self._folder / f"{file.copy_name}.stand-in"
+    def _stand_in(self, file: HostFile, expected: File | None) -> Path | None:
+        substitute = self._folder / f"{file.copy_name}{_STAND_IN}"
         with suppress(FileNotFoundError):
             substitute.chmod(file.mode)  # This marks it as lately used.
             if self._describe(substitute) == expected:
                 return substitute
+        return None
+
+    def _complete(self, snapshot: str, copies: dict[str, File | None]) -> None:
+        """An image that was assembled from packs has no copies. Those, and any that are damaged, come from there."""
+        directory, folder = SnapshotDirectory(self._snapshots.path), self._snapshots.folder(snapshot)
+        if not directory.is_packed(snapshot):
+            return
+        sound = {name for name in copies if (folder / name).exists() and self._describe(folder / name) == copies[name]}
+        drafts = {name: folder / f"draft-{secrets.token_hex(8)}" for name in copies.keys() - sound if copies[name]}
+        if not drafts:
+            return
+        try:
+            directory.extract(snapshot, drafts)
+            for name, draft in drafts.items():
+                draft.replace(folder / name)
+        finally:
+            for draft in drafts.values():
+                draft.unlink(missing_ok=True)
+
+    def _substitute(self, file: HostFile, copy: Path, expected: File | None) -> Path:
+        """Unlike the copy, which is private as all of a snapshot is, it has the owner and mode of the host's file."""
+        substitute = self._folder / f"{file.copy_name}{_STAND_IN}"
         if not copy.exists():
             raise Damaged(f"it has no copy of {file.path}")
         with self._draft_of(file, copy) as draft:

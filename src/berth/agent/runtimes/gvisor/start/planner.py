@@ -10,7 +10,7 @@ from berth.agent.runtimes.common import accounts, tasks
 from berth.agent.runtimes.common.programs import Role, programs_of
 from berth.agent.runtimes.gvisor.bundle.spec import MAIN_KEY, SandboxSpec, key_of
 from berth.agent.runtimes.gvisor.checkpoint import compatibility, durable
-from berth.agent.runtimes.gvisor.images.host_files import HostChanges, HostFilePool, dependencies_of, is_essential
+from berth.agent.runtimes.gvisor.images.host_files import HostChanges, HostFilePool, dependencies_of
 from berth.agent.runtimes.gvisor.images.host_image import host_image, host_image_for
 from berth.agent.runtimes.gvisor.images.store import Image, OciImages
 from berth.agent.runtimes.gvisor.releases.runsc import Releases, Runsc
@@ -18,7 +18,7 @@ from berth.model.attempts import Launch, Snapshot
 from berth.model.errors import BerthError
 from berth.model.runtimes import RuntimeName
 from berth.model.spec.tasks import HOST_IMAGE
-from berth.snapshots.local import SnapshotFolder
+from berth.snapshots.local import SnapshotFolder, is_essential
 from berth.system.cancellation import in_thread
 
 

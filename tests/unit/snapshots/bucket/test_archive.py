@@ -14,11 +14,12 @@ from berth.model.runtimes import RuntimeName
 from berth.server.snapshot_store import SnapshotStore
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import open_archive
+from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged, Missing, SnapshotFolder
 from berth.snapshots.location import parse_location
 
 obstore = pytest.importorskip("obstore")
-bucket = pytest.importorskip("berth.snapshots.bucket", exc_type=ModuleNotFoundError)
+bucket = pytest.importorskip("berth.snapshots.bucket.archive", exc_type=ModuleNotFoundError)
 
 PAGES = random.Random(0).randbytes(3 * transfer_format.CHUNK_BYTES + 17)
 
@@ -36,7 +37,7 @@ def world(tmp_path, monkeypatch):
     return Stub(
         snapshot=folder.commit("s", RestoreNeeds(runtime=RuntimeName.GVISOR)),
         source=open_archive(folder.path, bytes),
-        bucket=bucket.BucketArchive(store, "s3://bucket", b"key"),
+        bucket=bucket.BucketArchive(bucket.Objects(store), "s3://bucket", b"key"),
         store=store,
         paths=lambda: sorted(each["path"] for each in store.list().collect()),
     )
@@ -85,11 +86,30 @@ async def test_damage_that_is_found_too_late_for_one_reply_is_told_in_the_next(w
     world.store.delete(next(path for path in world.paths() if path.endswith("-2")))
     snapshots = SnapshotStore(world.bucket)
 
-    await anext(reply := snapshots.send("s"))
+    await anext(reply := snapshots.send("s", 0))
     with pytest.raises(NotFound):
         [chunk async for chunk in reply]
     with pytest.raises(NotFound, match="damaged: a part of it is missing"):
-        await anext(snapshots.send("s"))
+        await anext(snapshots.send("s", 0))
+
+
+async def test_a_pack_shows_the_store_nothing_and_is_not_shared_once_it_is_found_damaged(world, tmp_path):
+    (directory := SnapshotDirectory(tmp_path / "a")).packed.begin("s")
+    directory.pack("s", "shop")
+    await copy(world.snapshot, world.source, world.bucket)
+    (name,) = await world.bucket.packs_held(manifest := directory.smallest("s"))
+    (data,) = [path for path in world.paths() if path.endswith("/data")]
+    stored = bytes(world.store.get(data).bytes())
+    assert name.removeprefix("pack-") not in data
+    assert PAGES[:64] not in stored
+
+    world.store.put(data, stored[:-1] + bytes([stored[-1] ^ 1]))
+    with pytest.raises(Damaged, match="is not as it was written"):
+        await copy(world.snapshot, world.bucket, open_archive(str(tmp_path / "b"), bytes))
+    assert await world.bucket.packs_held(manifest) == []
+
+    world.store.delete(data)
+    assert (await world.bucket.audit()).incomplete == ["s"]
 
 
 @pytest.mark.parametrize("text", ["s3://me:hunter2@bucket", "s3://bucket?key=hunter2", "ftp://hunter2@x", "s3://"])
@@ -100,7 +120,8 @@ def test_a_wrong_place_is_refused_without_being_repeated(text):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "berth.snapshots.bucket")
+    monkeypatch.delitem(sys.modules, "berth.snapshots.bucket.archive")
+    monkeypatch.setitem(sys.modules, "obstore.exceptions", None)
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(Unavailable, match=r"obstore.*berth-orchestrator\[s3\]"):
         open_archive("s3://bucket", bytes)

@@ -4,15 +4,15 @@ import random
 
 import pytest
 
-from berth.snapshots.local import Damaged
+from berth.snapshots.local import IMAGE, Damaged
 
-envelope = pytest.importorskip("berth.snapshots.envelope", exc_type=ModuleNotFoundError)
+envelope = pytest.importorskip("berth.snapshots.bucket.envelope", exc_type=ModuleNotFoundError)
 
 KEY = b"k" * 64
 
 
 def written(chunks, snapshot="s"):
-    writer = envelope.Writer(KEY, snapshot)
+    writer = envelope.Writer(KEY, snapshot, IMAGE)
     return [writer.header, *map(writer.frame, chunks), writer.frame(b"", last=True)]
 
 
@@ -57,8 +57,8 @@ def test_it_opens_only_under_its_own_id_key_and_version():
         read(pieces, snapshot="t")
     with pytest.raises(Damaged, match="another sealing key"):
         read(pieces, key=b"other")
-    with pytest.raises(Damaged, match="it has format 2"):
-        read([header[:8], b"\2", header[9:], *frames])
+    with pytest.raises(Damaged, match="it has format 3"):
+        read([header[:8], b"\3", header[9:], *frames])
 
 
 def test_it_is_compressed_and_shows_nothing():

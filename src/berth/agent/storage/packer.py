@@ -1,0 +1,200 @@
+"""Packs each new snapshot behind its commit, reusing the chunks of those that it is likely to resemble.
+
+Those are its task's last save, the snapshot that its task was restored from, and its namespace's latest. The work is
+done by a process of its own, which goes when there is none: a thread would take the interpreter's lock from the router
+at every page. Nothing depends on it. A snapshot that could not be packed stays whole, and is sent whole.
+"""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+
+from berth.agent.linux.disk import read_record, write_record
+from berth.agent.linux.spawn import Child, spawn
+from berth.snapshots import packing
+from berth.snapshots.directory import SnapshotDirectory
+from berth.snapshots.local import Damaged
+from berth.system.cancellation import in_thread, uninterrupted
+from berth.system.clock import uptime
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+DELAY_S = 0.3
+"""A wake often follows a suspend, and should have the machine to itself. Whoever waits for the packs ends this."""
+IDLE_S = 15.0
+SMALL_BYTES = 1 << 20
+"""Such a snapshot is packed in less time than a process takes to start."""
+MAX_NEIGHBOUR_PACKS = 8
+"""Of the namespace's latest. They begin with the host's files."""
+MAX_REMEMBERED = 10_000
+RETRY_S = 30.0
+"""A snapshot that could not be packed is not tried again sooner."""
+
+_ORIGIN = "origin.json"
+"""In an image that has yet to be packed, for the next agent."""
+
+
+class Origin(msgspec.Struct, frozen=True):
+    namespace: str
+    parents: tuple[str, ...] = ()
+
+
+class _Job(msgspec.Struct):
+    task: asyncio.Task[None]
+    awaited: asyncio.Event
+
+
+class Packer:
+    def __init__(self, directory: SnapshotDirectory) -> None:
+        self._directory = directory
+        self._jobs: dict[str, _Job] = {}
+        self._last_of_attempt: dict[str, str] = {}
+        self._last_of_namespace: dict[str, str] = {}
+        self._failed_at: dict[str, float] = {}
+        self._turn = asyncio.Lock()
+        self._process: Child | None = None
+        self._idle: asyncio.TimerHandle | None = None
+
+    def add(self, snapshot: str, namespace: str, attempt: str, restored: str | None) -> None:
+        origin = Origin(namespace, tuple(filter(None, (self._last_of_attempt.get(attempt), restored))))
+        _remember(self._last_of_attempt, attempt, snapshot)
+        with suppress(OSError):
+            write_record(self._directory.images.folder(snapshot) / _ORIGIN, origin)
+        self._begin(snapshot, origin)
+
+    async def recover(self) -> None:
+        """Take up what an earlier agent left."""
+        for path in sorted(await in_thread(lambda: list(self._directory.path.glob(f"[!.]*/{_ORIGIN}")))):
+            await self.packed(path.parent.name)
+
+    async def packed(self, snapshot: str) -> bool:
+        """Whether it is, once it has had the chance."""
+        if snapshot in self._jobs or not self._directory.is_packed(snapshot):
+            await self._pack_now(snapshot)
+        return self._directory.is_packed(snapshot)
+
+    async def mended(self, snapshot: str) -> bool:
+        """Whether every byte of its packs is sound. If not, they are first written again from its image."""
+        is_sound = partial(self._directory.is_sound_packed, snapshot)
+        if await in_thread(is_sound):
+            return True
+        await self._pack_now(snapshot)
+        return await in_thread(is_sound)
+
+    async def forget(self, snapshot: str) -> None:
+        """Once this returns, nothing here reads or writes the snapshot."""
+        if job := self._jobs.get(snapshot):
+            job.task.cancel()
+            await uninterrupted(asyncio.wait([job.task]))
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self.forget, list(self._jobs)))
+        await self._stop_process()
+
+    async def _pack_now(self, snapshot: str) -> None:
+        # One that names no namespace, as those of Berth 0.1.0 do not, shares its chunks with no other.
+        origin = read_record(self._directory.images.folder(snapshot) / _ORIGIN, Origin)
+        self._begin(snapshot, origin or Origin(f"snapshot:{snapshot}"))
+        if job := self._jobs.get(snapshot):
+            job.awaited.set()
+            await asyncio.wait([job.task])
+
+    def _begin(self, snapshot: str, origin: Origin) -> None:
+        resting = uptime() - self._failed_at.get(snapshot, -RETRY_S) < RETRY_S
+        if resting or snapshot in self._jobs or not self._directory.images.folder(snapshot).exists():
+            return
+        try:
+            self._directory.packed.begin(snapshot)
+        except OSError as error:
+            self._failed(snapshot, error)
+            return
+        # At once, since the commit of this snapshot may have its parents deleted.
+        self._borrow_from_parents(snapshot, origin)
+        awaited = asyncio.Event()
+        job = self._jobs[snapshot] = _Job(asyncio.create_task(self._pack(snapshot, origin, awaited)), awaited)
+        job.task.add_done_callback(partial(self._ended, snapshot))
+
+    def _ended(self, snapshot: str, task: asyncio.Task[None]) -> None:
+        del self._jobs[snapshot]
+        with suppress(OSError):
+            self._directory.packed.abandon(snapshot)
+        if not task.cancelled() and (error := task.exception()):
+            self._failed(snapshot, error)
+
+    def _failed(self, snapshot: str, error: BaseException) -> None:
+        if snapshot not in self._failed_at:
+            bug = None if isinstance(error, Damaged | OSError) else error
+            log.warning("Snapshot %s stays whole for now: %s", snapshot, error, exc_info=bug)
+        _remember(self._failed_at, snapshot, uptime())
+
+    def _borrow_from_parents(self, snapshot: str, origin: Origin) -> None:
+        for parent in origin.parents:
+            self._directory.packed.borrow(snapshot, parent)
+
+    async def _pack(self, snapshot: str, origin: Origin, awaited: asyncio.Event) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(awaited.wait(), DELAY_S)
+        image = self._directory.images.manifest(snapshot)
+        if image.snapshot.size_bytes < SMALL_BYTES:
+            self._borrow(snapshot, origin)
+            await in_thread(lambda: self._directory.pack(snapshot, origin.namespace))
+        else:
+            async with self._turn:
+                self._borrow(snapshot, origin)
+                await self._pack_in_process(snapshot, origin.namespace)
+        _remember(self._last_of_namespace, origin.namespace, snapshot)
+        (self._directory.images.folder(snapshot) / _ORIGIN).unlink(missing_ok=True)
+
+    def _borrow(self, snapshot: str, origin: Origin) -> None:
+        self._borrow_from_parents(snapshot, origin)  # One may have been packed since.
+        if neighbour := self._last_of_namespace.get(origin.namespace):
+            self._directory.packed.borrow(snapshot, neighbour, MAX_NEIGHBOUR_PACKS)
+
+    async def _pack_in_process(self, snapshot: str, namespace: str) -> None:
+        process = self._take_process()
+        try:
+            process.send_line(f"{snapshot} {namespace}")
+            if not await process.expect(packing.DONE):
+                outcome = await process.outcome()
+                raise (Damaged if outcome.code == packing.EXIT_DAMAGED else OSError)(outcome.summary)
+        except BaseException:
+            await uninterrupted(self._stop_process())
+            raise
+        self._idle = asyncio.get_running_loop().call_later(IDLE_S, self._dismiss)
+
+    def _take_process(self) -> Child:
+        if self._idle:
+            self._idle.cancel()
+        if not (self._process and self._process.alive):
+            command = (sys.executable, "-P", "-m", packing.__name__, self._directory.path.absolute())
+            self._process = spawn(command, environment=os.environ)
+            self._process.release()
+        return self._process
+
+    def _dismiss(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.signal(signal.SIGKILL)
+
+    async def _stop_process(self) -> None:
+        if self._idle:
+            self._idle.cancel()
+        if process := self._process:
+            self._dismiss()
+            await process.wait()
+
+
+def _remember(latest: dict[str, T], key: str, value: T) -> None:
+    latest.pop(key, None)
+    latest[key] = value
+    if len(latest) > MAX_REMEMBERED:
+        del latest[next(iter(latest))]

@@ -1,0 +1,1 @@
+"""Snapshots in an object store, such as S3."""

@@ -1,0 +1,78 @@
+"""Packing behind the commit, by the real program."""
+
+import asyncio
+import random
+import signal
+
+import pytest
+
+from berth.agent.storage import packer
+from berth.model.attempts import RestoreNeeds
+from berth.model.runtimes import RuntimeName
+from berth.snapshots.directory import SnapshotDirectory
+
+PAGES = random.Random(0).randbytes(2 * packer.SMALL_BYTES)
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return SnapshotDirectory(tmp_path / "snapshots")
+
+
+@pytest.fixture
+async def packing(directory):
+    yield (packing := packer.Packer(directory))
+    await packing.close()
+
+
+def save(directory, packing, name, pages=PAGES, restored=None):
+    (directory.images.begin(name) / "pages.img").write_bytes(pages)
+    directory.images.commit(name, RestoreNeeds(runtime=RuntimeName.GVISOR))
+    packing.add(name, "shop", name.partition("-")[0], restored)
+
+
+def packs_of(directory, name):
+    return directory.packed.manifest(name).files.keys() - {"layout"}
+
+
+async def test_a_save_keeps_the_chunks_of_earlier_ones_that_are_deleted_before_it_is_packed(directory, packing):
+    save(directory, packing, "a-1")
+    assert await packing.packed("a-1")
+    first = packs_of(directory, "a-1")
+    for before, name in (("a-1", "a-2"), ("a-2", "a-3")):
+        save(directory, packing, name, name.encode() + PAGES[3:])
+        await packing.forget(before)
+        directory.remove(before)
+    assert await packing.packed("a-3")
+    assert packs_of(directory, "a-3") > first
+
+
+async def test_the_next_agent_packs_what_the_last_one_left(directory, packing):
+    save(directory, packing, "a")
+    assert await packing.packed("a")
+    save(directory, packing, "b", b"!" + PAGES[1:], restored="a")
+    await packing.close()
+    assert (directory.is_packed("b"), directory.packed.partial_ids()) == (False, [])
+
+    await packing.recover()
+    assert packs_of(directory, "b") > packs_of(directory, "a")
+
+
+async def test_the_program_is_replaced_if_it_dies_and_ends_with_its_input(directory, packing):
+    save(directory, packing, "a")
+    assert await packing.packed("a")
+    packing._process.signal(signal.SIGKILL)
+    await packing._process.wait()
+    save(directory, packing, "b")
+    assert await packing.packed("b")
+
+    packing._process.close_pipes()
+    assert await asyncio.wait_for(packing._process.wait(), 30) == 0
+
+
+async def test_a_damaged_image_stays_as_it_is_and_is_named_once(directory, packing, caplog):
+    save(directory, packing, "a")
+    (directory.images.folder("a") / "pages.img").write_bytes(PAGES[::-1])
+    assert [await packing.packed("a"), await packing.packed("a")] == [False, False]
+    assert caplog.messages == ["Snapshot a stays whole for now: its file pages.img does not match its checksum"]
+    assert directory.packed.partial_ids() == []
