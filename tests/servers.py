@@ -120,12 +120,13 @@ class Postgres(_Server):
 
 
 class Seaweed(_Server):
-    def __init__(self, stack):
+    def __init__(self, stack, host):
         super().__init__(stack)
+        self._host = host
         parts = ("master", "volume", "filer", "s3")
         self._ports = {f"{part}.{port}": self._port() for part in parts for port in ("port", "port.grpc")}
         self._numbers = itertools.count()
-        self.endpoint = f"http://127.0.0.1:{self._ports['s3.port']}"
+        self.endpoint = f"http://{self._host}:{self._ports['s3.port']}"
         self.env = {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ALLOW_HTTP": "true",
@@ -135,7 +136,7 @@ class Seaweed(_Server):
         }
 
     def start(self):
-        options = ["-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3", "-master.telemetry=false"]
+        options = ["-dir=.", f"-ip={self._host}", f"-ip.bind={self._host}", "-s3", "-master.telemetry=false"]
         options += ["-master.peers=none"]
         options += ["-master.volumeSizeLimitMB=64", "-volume.max=200", "-volume.minFreeSpace=0"]
         options += ["-master.electionTimeout=100ms", "-master.heartbeatInterval=50ms", "-s3.port.iceberg=0"]
@@ -151,12 +152,12 @@ class Seaweed(_Server):
 
     def _is_ready(self):
         with suppress(OSError):
-            socket.create_connection(("127.0.0.1", self._ports["s3.port"])).close()
+            socket.create_connection((self._host, self._ports["s3.port"])).close()
             return self._to_filer("ready", b"yes")
         return False
 
     def _to_filer(self, path, body):
-        url = f"http://127.0.0.1:{self._ports['filer.port']}/{path}"
+        url = f"http://{self._host}:{self._ports['filer.port']}/{path}"
         request = urllib.request.Request(url, body, method="PUT" if body else "POST")
         return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30).status < 300
 
@@ -179,8 +180,8 @@ def postgres(host="127.0.0.1"):
     return _running(Postgres, host)
 
 
-def seaweed():
-    return _running(Seaweed)
+def seaweed(host="127.0.0.1"):
+    return _running(Seaweed, host)
 
 
 if __name__ == "__main__":

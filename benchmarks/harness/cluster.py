@@ -25,7 +25,9 @@ from berth.cli.demo.manifests import TEMPLATE, counter_documents
 from berth.client import Client, Json
 from berth.client.location import local_address, local_token
 from berth.model.attempts import Address
+from berth.model.data_folder import NODE_FOLDER
 from berth.model.errors import BerthError
+from berth.snapshots.directory import SnapshotDirectory
 
 BERTH = Path(sys.executable).with_name("berth")
 NEVER_IDLE = {"freezeAfter": "never", "suspendAfter": "never"}
@@ -80,6 +82,14 @@ class Cluster:
     def suspend(self, actor: str) -> None:
         self.client.suspend(actor)
 
+    @property
+    def snapshots(self) -> SnapshotDirectory:
+        return SnapshotDirectory(self.folder / NODE_FOLDER / "snapshots")
+
+    def await_packing(self) -> None:
+        """It goes on behind each snapshot, and should not be charged to the other side's turn."""
+        wait_until(lambda: not self.snapshots.packed.partial_ids(), "snapshots to be packed")
+
     def _connect(self) -> bool:
         assert self._process
         if self._process.poll() is not None:
@@ -94,8 +104,8 @@ class Cluster:
         return False
 
 
-def berth_up() -> AbstractContextManager[Cluster]:
-    return _berth("up", "--port", "0", "--router-port", "0")
+def berth_up(*options: str) -> AbstractContextManager[Cluster]:
+    return _berth("up", "--port", "0", "--router-port", "0", *options)
 
 
 def berth_server(*options: str) -> AbstractContextManager[Cluster]:

@@ -162,6 +162,8 @@ def test_a_fresh_start_is_the_way_out_for_an_actor_with_no_good_snapshot(berth, 
     assert "no previous snapshot" in berth.cli("actor", "resume", "a", "--previous", code=1).stderr
     berth.cli("actor", "resume", "a", "--fresh")
     assert a.count() == 1
+    assert "are missing" in berth.cli("check", code=1).stdout  # It is kept, as its previous snapshot.
+    a.delete()
 
 
 @pytest.mark.gvisor
