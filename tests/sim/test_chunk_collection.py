@@ -16,7 +16,8 @@ import pytest
 from berth.model.attempts import RestoreNeeds
 from berth.model.runtimes import RuntimeName
 from berth.snapshots import transfer_format
-from berth.snapshots.archive import Audit, FolderArchive
+from berth.snapshots.archive import FolderArchive
+from berth.snapshots.audit import Audit
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged, Missing
 from berth.snapshots.packed import PackedFolder

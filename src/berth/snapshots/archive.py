@@ -10,11 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from msgspec import Struct
-
 from berth.model.attempts import Snapshot
 from berth.model.errors import Unavailable
 from berth.snapshots import transfer_format
+from berth.snapshots.audit import Audit
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged, Manifest, Missing
 from berth.snapshots.location import parse_location
@@ -22,12 +21,6 @@ from berth.snapshots.transfer_format import Head, Omit, ReadExactly, omit_nothin
 
 RESERVED_BYTES = 64 << 20
 """Left free, since the database is usually on the same disk."""
-
-
-class Audit(Struct, frozen=True):
-    unused_packs: list[str]
-    incomplete: list[str]
-    """The snapshots that lack a pack."""
 
 
 class Archive(Protocol):

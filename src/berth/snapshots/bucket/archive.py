@@ -22,7 +22,7 @@ from obstore.store import from_url
 from berth.model.attempts import Snapshot
 from berth.model.errors import Invalid
 from berth.snapshots import transfer_format
-from berth.snapshots.archive import Audit
+from berth.snapshots.audit import Audit
 from berth.snapshots.bucket import claims, envelope
 from berth.snapshots.bucket.claims import DATA, Claims, Upload
 from berth.snapshots.bucket.objects import CLEAN_UP_S, Objects

@@ -18,7 +18,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, Self, TypeVar
 
-from berth.snapshots.archive import Audit
+from berth.snapshots.audit import Audit
 from berth.snapshots.bucket.objects import Objects
 from berth.snapshots.local import Missing
 from berth.snapshots.transfer_format import PackGone
