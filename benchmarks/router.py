@@ -1,10 +1,14 @@
-"""Requests a second through the router, against an nginx proxy. Behind both is one nginx, which runs as an actor."""
+"""Requests a second through the router, against an nginx proxy. Behind both is one nginx, which runs as an actor.
+
+As in real traffic, no head comes twice: every request and every response has an id of its own.
+"""
 
 import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 
 from benchmarks.harness.cluster import NEVER_IDLE, Cluster, berth_up, document
@@ -20,11 +24,21 @@ ACTOR = "backend"
 CONNECTIONS = 32
 PATH = "/small.txt"
 CONTENT = "0123456789abcdef" * 8
+FIELDS = (
+    f"Host: {ACTOR}.default",
+    "Connection: keep-alive",
+    "User-Agent: Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0",
+    "Accept: application/json, text/plain, */*",
+    "Accept-Language: en-US,en;q=0.5",
+    "Accept-Encoding: gzip, deflate, br",
+    "Cookie: session=6f1c0d5be2a94d7c8e3b5a1f09d4c7e2; theme=dark",
+)
 
 _LOOPBACK = "127.0.0.1"
 _NGINX_OPTIONS = ("-p", ".", "-e", "stderr", "-c", "nginx.conf")
 _TEMP_PATHS = " ".join(f"{use}_temp_path temp;" for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
 _NO_LIMIT = "keepalive_requests 1000000000;"
+_SCRIPT = Path(__file__).with_name("router.lua")
 
 
 @dataclass
@@ -41,13 +55,15 @@ def measure(quick: bool) -> list[Row]:
     rounds, duration_s = (2, 1) if quick else (4, 3)
     with berth_up() as berth, _nginx_proxy(nginx, _start_backend(berth, nginx)) as baseline:
         router = _Proxy("Berth", berth.router, berth.pid)
+        for proxy in (router, baseline):
+            _load(wrk, proxy, 1, "check")  # Not timed, because reading the responses slows wrk.
         for proxy in turns([router, baseline], rounds):
-            _load(wrk, proxy, duration_s)
+            _time(wrk, proxy, duration_s)
     for proxy in (router, baseline):
         spread = f"{min(proxy.rates):,.0f} to {max(proxy.rates):,.0f} a second"
         say(f"  {proxy.name}: {spread}; {median(proxy.cpu_us_per_request):.1f} µs of its own CPU time a request")
     rates = median(router.rates), median(baseline.rates)
-    return [Row("Requests through the router", "an nginx proxy", *rates, "a second", AtLeast(0.25))]
+    return [Row("Requests through the router, each with an id", "an nginx proxy", *rates, "a second", AtLeast(0.5))]
 
 
 def _configuration(http: str) -> str:
@@ -63,6 +79,7 @@ def _start_backend(berth: Cluster, nginx: str) -> int:
     """Returns the port that Berth gave it."""
     server = f"""server {{
         listen {_LOOPBACK}:@PORT@; root .; open_file_cache max=8;
+        add_header X-Request-Id $request_id; add_header X-Correlation-Id $http_x_request_id;
         location = /port {{ return 200 $server_port; }}
     }}"""
     task = {
@@ -102,15 +119,20 @@ def _nginx_proxy(nginx: str, backend_port: int) -> Iterator[_Proxy]:
             yield _Proxy("nginx", address, child.pid)
 
 
-def _load(wrk: str, proxy: _Proxy, duration_s: int) -> None:
+def _load(wrk: str, proxy: _Proxy, duration_s: int, mode: str) -> tuple[int, float]:
+    """Returns how many requests were answered, and how many a second."""
     options = ("--threads", "1", "--connections", str(CONNECTIONS), "--duration", f"{duration_s}s")
-    cpu_before_s = cpu_s(proxy.pid)
-    report = run([wrk, *options, "--header", f"Host: {ACTOR}.default", f"http://{proxy.address}{PATH}"])
-    used_s = cpu_s(proxy.pid) - cpu_before_s
+    report = run([wrk, *options, "--script", str(_SCRIPT), f"http://{proxy.address}{PATH}", "--", mode, *FIELDS])
     totals = re.search(r"([1-9]\d*) requests in .*Requests/sec: +([\d.]+)", report, re.DOTALL)
     if not totals or "Socket errors" in report or "Non-2xx" in report:
         raise Failure(f"Requests through {proxy.name} failed:\n{report}")
     if fetch(proxy.address, ACTOR, PATH) != CONTENT.encode():
         raise Failure(f"{PATH} came through {proxy.name} changed.")
-    proxy.rates.append(float(totals[2]))
-    proxy.cpu_us_per_request.append(used_s * 1e6 / int(totals[1]))
+    return int(totals[1]), float(totals[2])
+
+
+def _time(wrk: str, proxy: _Proxy, duration_s: int) -> None:
+    cpu_before_s = cpu_s(proxy.pid)
+    requests, rate = _load(wrk, proxy, duration_s, "send")
+    proxy.cpu_us_per_request.append((cpu_s(proxy.pid) - cpu_before_s) * 1e6 / requests)
+    proxy.rates.append(rate)
