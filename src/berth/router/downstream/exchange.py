@@ -12,7 +12,8 @@ from typing import Protocol
 from berth.router.downstream.base import RoutedRequest
 from berth.router.errors import HttpError, ParseError
 from berth.router.http.bodies import NO_BODY, Body, Sized, UntilClose
-from berth.router.http.heads import RequestHead, ResponseHead, head_length, response_head
+from berth.router.http.heads import RequestHead, ResponseHead
+from berth.router.http.syntax import head_length
 from berth.router.request import Channel, Disposition
 from berth.router.routing.table import RouteTable
 
@@ -31,12 +32,11 @@ class ClientSide(Protocol):
 
 
 class HttpExchange(RoutedRequest):
-    def __init__(self, client: ClientSide, table: RouteTable, request: RequestHead, forwarded: bytes) -> None:
+    def __init__(self, client: ClientSide, table: RouteTable, request: RequestHead) -> None:
         super().__init__(table, request.host)
         self.port = request.port
         self._client = client
         self._request = request
-        self._forwarded = forwarded
         self._sent_at = 0.0
         self._may_repeat = True
 
@@ -57,7 +57,7 @@ class HttpExchange(RoutedRequest):
 
     def deliver(self, channel: Channel) -> None:
         self._sent_at = monotonic()
-        channel.write(self._forwarded)
+        channel.write(self._request.forwarded)
         if self._upload is not NO_BODY:
             # Answered here, because an HTTP/1.0 program never would.
             if self._request.expects_continue:
@@ -104,7 +104,7 @@ class HttpExchange(RoutedRequest):
     def _receive_heads(self, data: bytes) -> None:
         limit = self._table.limits.head_bytes
         while length := head_length(data, limit):
-            response, data = response_head(data[:length]), data[length:]
+            response, data = ResponseHead(data[:length]), data[length:]
             if response.status >= 200:
                 self._relay(self._begin_response(response), data)
                 return
@@ -113,7 +113,7 @@ class HttpExchange(RoutedRequest):
                 self._client.advance()
                 return
             if self._request.http11:
-                self._send_head(response.plain)
+                self._send_head(response.forwarded())
         if len(data) >= limit:
             raise ParseError(f"the head exceeds {limit} bytes")
         self._partial_head = data
@@ -126,8 +126,6 @@ class HttpExchange(RoutedRequest):
         self._keep_client = request.keep_alive and self._upload.done and (sized or request.http11)
         # A program that refuses a request has often left its body unread, and would take it for the next.
         self._keep_upstream = response.keep_alive and (not request.has_body or response.status < 300)
-        if sized and request.http11 and self._keep_client:
-            return response.plain
         connection = request.connection_field(keep_alive=self._keep_client)
         return response.forwarded(chunked=self._send_chunks, connection=connection)
 
@@ -135,7 +133,7 @@ class HttpExchange(RoutedRequest):
         if not (self._request.upgrade and self._upload.done):
             raise ParseError("it switched protocols unasked, or before the request's end")
         self._tunnel, self._upload, self._download = True, UntilClose(), UntilClose()
-        return response.plain
+        return response.forwarded()
 
     def _relay(self, head: bytes, data: bytes) -> None:
         """Pass on a piece of the response's body. The first goes in one write with the head."""

@@ -13,7 +13,8 @@ from typing import cast
 from berth.net.sockets import reset
 from berth.router.downstream.exchange import HttpExchange
 from berth.router.errors import HttpError, ParseError
-from berth.router.http.heads import CLOSE, RequestHead, check_start, head_length
+from berth.router.http.heads import CLOSE, RequestHead
+from berth.router.http.syntax import check_start, head_length
 from berth.router.request import Disposition
 from berth.router.routing.table import RouteTable
 
@@ -45,7 +46,6 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._on_close = on_close
 
         self._unread = b""
-        self._head: RequestHead | None = None  # The latest, which the next is likely to repeat.
         self._exchange: HttpExchange | None = None
         self._deadline = monotonic() + self._limits.head_s  # Applies between exchanges.
         self._idle = False  # No byte of a next request has come.
@@ -110,18 +110,14 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._pause(len(self._unread) > self._limits.head_bytes)
 
     def _begin(self) -> None:
-        data, head, limit = self._unread.lstrip(b"\r\n"), self._head, self._limits.head_bytes
-        if head and (repeat := head.repeated(data, limit)):
-            forwarded, length = repeat
-        elif length := head_length(data, limit):
-            self._head = head = RequestHead(data[:length], self._address)
-            forwarded = head.forwarded
-        else:
+        data = self._unread.lstrip(b"\r\n")
+        if not (length := head_length(data, self._limits.head_bytes)):
             self._unread = data
             self._await_head()
             return
+        head = RequestHead(data[:length], self._address)
         self._unread = data[length:]
-        self._exchange = exchange = HttpExchange(self, self._table, head, forwarded)
+        self._exchange = exchange = HttpExchange(self, self._table, head)
         if exchange.host:
             self._table.submit(exchange)
         else:

@@ -23,7 +23,8 @@ from berth.model.link.calls import Ended, Granted, KeepAlive, OpenTunnel, Refuse
 from berth.model.names import Key
 from berth.router.errors import ParseError
 from berth.router.http.bodies import Body, UntilClose
-from berth.router.http.heads import ResponseHead, head_length
+from berth.router.http.heads import ResponseHead
+from berth.router.http.syntax import head_length
 from berth.router.upstream.guest import GUEST_FAILED
 
 MAX_MISSED_BEATS = 15

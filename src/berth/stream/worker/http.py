@@ -12,7 +12,8 @@ from http import HTTPStatus
 import msgspec
 
 from berth.router.errors import HttpError, ParseError, json_head
-from berth.router.http.heads import CLOSE, RequestHead, check_start, head_length
+from berth.router.http.heads import CLOSE, RequestHead
+from berth.router.http.syntax import check_start, head_length
 
 MAX_CONNECTIONS = 1024
 MAX_HEAD_BYTES = 64 * 1024

@@ -1,31 +1,122 @@
-"""A head that is recognised as a repeat comes out just as it would if it were parsed."""
+"""The patterns that spare most heads the parser change nothing, and no head gets a field past the rewriting."""
 
+import re
+from unittest.mock import patch
+
+import h11
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.router.http.heads import RequestHead, head_length
+from berth.router.errors import HttpError, ParseError
+from berth.router.http import syntax
+from berth.router.http.heads import RequestHead, ResponseHead
 
-LIMIT = 90
-TAIL = b" HTTP/1.1\r\nHost: a.b\r\nA: b\r\n\r\n"
-
-methods = st.sampled_from([b"GET ", b"GET ", b"POST ", b"GET  "])
-targets = st.text(st.characters(max_codepoint=255), max_size=70).map(lambda text: b"/" + text.encode("latin-1"))
-plain_targets = st.from_regex(rb"/[!-~]{0,70}", fullmatch=True)
-tails = st.sampled_from([TAIL, TAIL, TAIL + b"next", TAIL[:-1], TAIL[:-2] + b"Content-Length: 1\r\n\r\n"])
-
-
-@settings(derandomize=True, deadline=None, max_examples=400, database=None)
-@given(
-    st.sampled_from([b"GET /", b"GET  /", b"GET http://c.d/", b"OPTIONS *"]), methods, targets | plain_targets, tails
+REQUEST = (
+    b"POST /a?b HTTP/1.1\r\nHost: a.b\r\nA: b c\r\nConnection: keep-alive\r\nContent-Length: 12\r\n"
+    b"Authorization: Bearer berth_actor_1\r\n\r\n"
 )
-def test_repeat_is_what_a_parse_would_give(start, method, target, tail):
-    first, data = RequestHead(start + TAIL, b"client"), method + target + tail
-    if repeat := first.repeated(data, LIMIT):
-        length = head_length(data, LIMIT)
-        parsed = RequestHead(data[:length], b"client")
-        assert (repeat, first.host) == ((parsed.forwarded, length), parsed.host)
+RESPONSE = b"HTTP/1.1 200 OK\r\nA: b c\r\nTransfer-Encoding: chunked\r\nConnection: keep-alive\r\n\r\n"
+NOTHING = re.compile(b"(?!)")
+
+VALUES = {
+    "Content-Length": ["0", "12", "007", "+1", "1 1", "0x1", "9" * 19, "9" * 20, "0" * 30 + "1"],
+    "Transfer-Encoding": ["chunked", "Chunked", "gzip", "gzip, chunked", "chunked, gzip"],
+    "Connection": ["close", "keep-alive", "Keep-Alive", "upgrade", "A, close", "content-length, host", ","],
+    "Upgrade": ["websocket", "h2c"],
+    "Host": ["a.b", "c.d.p80:1"],
+    "Expect": ["100-continue"],
+    "Authorization": ["Bearer berth_actor_1", "bearer   berth_actor_2", "Basic x"],
+    "X-Berth-Token": ["berth_actor_3"],
+    "X-Forwarded-For": ["192.0.2.1"],
+    **{name: ["x"] for name in ("TE", "Keep-Alive", "Proxy-Authorization", "Proxy-Connection", "X-Forwarded-Host")},
+    **{name: ["b", "", "Host: c.d", "\xe9"] for name in ("A", "Tea", "Content-Lengths", "X-Host", "a.b")},
+}
 
 
-def test_same_fields_with_another_target_are_a_repeat():
-    forwarded, _ = RequestHead(b"GET /a" + TAIL, b"client").repeated(b"GET /b?c" + TAIL, LIMIT)
-    assert forwarded.startswith(b"GET /b?c HTTP/1.1\r\nHost: a.b\r\n")
+def mostly(usual, *others):
+    return st.sampled_from([usual] * (8 * len(others)) + list(others))
+
+
+@st.composite
+def fields(draw):
+    name = draw(st.sampled_from(list(VALUES)))
+    spelt = draw(st.sampled_from([name, name.lower(), name.upper()]))
+    colon, end = draw(mostly(": ", ":", ":  ", ":\t", " : ")), draw(mostly("\r\n", " \r\n", "\t\r\n", "\n", "\r\n "))
+    return spelt + colon + draw(st.sampled_from(VALUES[name])) + end
+
+
+def heads(*first_lines):
+    lines = st.tuples(st.sampled_from(first_lines), st.lists(fields(), max_size=5).map("".join))
+    return lines.map(lambda parts: f"{parts[0]}\r\n{parts[1]}\r\n".encode("latin-1"))
+
+
+requests = heads("GET / HTTP/1.1\r\nHost: a.b", "POST /a?b HTTP/1.1\r\nhost: a.b", "PUT / HTTP/1.0", "HEAD / HTTP/1.1")
+responses = heads("HTTP/1.1 200 OK", "HTTP/1.0 404 Not Found", "HTTP/1.1 204 ", "HTTP/1.1 101 X", "HTTP/1.1 304")
+examples = settings(derandomize=True, deadline=None, max_examples=400, database=None)
+
+
+def request(head):
+    return RequestHead(head, b"client")
+
+
+def outcome(read, head):
+    try:
+        return vars(read(head))
+    except (ParseError, HttpError) as error:
+        return type(error)
+
+
+def without_patterns():
+    return patch.multiple(syntax, _CANONICAL_REQUEST=NOTHING, _CANONICAL_RESPONSE=NOTHING)
+
+
+def assert_read_as_by_the_parser(read, some_heads):
+    with without_patterns():
+        parsed = {head: outcome(read, head) for head in some_heads}
+    assert [head for head in some_heads if outcome(read, head) != parsed[head]] == []
+
+
+def test_usual_heads_need_no_parser():
+    with patch.multiple(syntax, HttpRequestParser=None, HttpResponseParser=None):
+        assert (request(REQUEST).host, ResponseHead(RESPONSE).status) == ("a.b", 200)
+
+
+@pytest.mark.parametrize(("read", "head"), [(request, REQUEST), (ResponseHead, RESPONSE)], ids=["request", "response"])
+def test_any_byte_in_any_place_is_read_as_by_the_parser(read, head):
+    pieces = [b"", *(bytes([byte]) for byte in range(256))]
+    places = range(len(head) - len(b"\r\n\r\n") + 1)
+    changed = [head[:at] + piece + head[at + cut :] for at in places for cut in (0, 1) for piece in pieces]
+    assert_read_as_by_the_parser(read, changed)
+
+
+@examples
+@given(requests, responses)
+def test_any_fields_are_read_as_by_the_parser(request_head, response_head):
+    assert_read_as_by_the_parser(request, [request_head])
+    assert_read_as_by_the_parser(ResponseHead, [response_head])
+
+
+@examples
+@given(requests)
+def test_another_parser_finds_in_a_forwarded_request_just_what_the_router_meant(data):
+    try:
+        head = request(data)
+    except ParseError:
+        return
+    program = h11.Connection(h11.SERVER)
+    program.receive_data(head.forwarded)
+    seen = program.next_event().headers
+    expected = {b"x-forwarded-proto": b"http"}
+    if head.chunked:
+        expected[b"transfer-encoding"] = b"chunked"
+    if head.length is not None:
+        expected[b"content-length"] = b"%d" % head.length
+    if head.upgrade:
+        expected |= {b"connection": b"Upgrade", b"upgrade": head.upgrade}
+    passed = {b"a", b"tea", b"content-lengths", b"x-host", b"a.b", b"authorization"}
+    once = [b"host", b"x-forwarded-for", b"x-forwarded-host"]
+    assert [name for name, _ in seen if name in once] == once
+    assert sorted(field for field in seen if field[0] not in (*passed, *once)) == sorted(expected.items())
+    assert b"berth_actor_" not in head.forwarded
+    assert program.trailing_data[0] == b""
