@@ -1,52 +1,90 @@
-"""Wakes through the control plane on PostgreSQL, for each second of the server's own CPU time."""
+"""The server's own CPU time for wakes and suspends on PostgreSQL, against that of the first release's server."""
 
+import shutil
 import time
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import uvloop
 
 from benchmarks.harness.cluster import Cluster, berth_server
 from benchmarks.harness.crowd import Census, Crowd, server_cpu_s
-from benchmarks.harness.results import AtLeast, Row, Skipped, say
+from benchmarks.harness.processes import make_folder
+from benchmarks.harness.results import AtLeast, AtMost, Row, Skipped, say
 from benchmarks.harness.standins import stand_ins
+from benchmarks.harness.timing import turns
 
 NODES = 100
 AT_ONCE = 250
 GOAL_PER_S = 1000
 
 
+@dataclass
+class Side:
+    name: str
+    berth: Cluster
+    waking_s: float = 0
+    suspending_s: float = 0
+
+    @property
+    def total_s(self) -> float:
+        return self.waking_s + self.suspending_s
+
+
 def measure(quick: bool) -> list[Row]:
-    actors, rounds = (300, 1) if quick else (1000, 2)
+    actors, rounds = (300, 1) if quick else (1000, 4)
     postgres = import_module("tests.servers").postgres  # By name, since the tests are not typed.
     try:
-        with postgres() as database, berth_server("--database", database.new_database()) as berth:
-            waking_s, suspending_s = uvloop.run(_run(berth, actors, rounds))
+        with (
+            _first_release() as (version, source),
+            postgres() as database,
+            berth_server("--database", database.new_database()) as today,
+            berth_server("--database", database.new_database(), source=source) as released,
+        ):
+            ours, theirs = sides = Side("today", today), Side(f"release {version}", released)
+            uvloop.run(_run(sides, actors, rounds))
     except pytest.skip.Exception as reason:
         raise Skipped(str(reason)) from None
-    costs_s = {"Wakes": waking_s, "Wakes, each with its suspend": waking_s + suspending_s}
+    count = actors * rounds
+    ours_ms, theirs_ms = (1000 * side.total_s / count for side in sides)
     return [
-        Row(what, "the goal", actors * rounds / cost_s, GOAL_PER_S, "a CPU-second", AtLeast(1))
-        for what, cost_s in costs_s.items()
+        Row("Wakes", "the goal", count / ours.waking_s, GOAL_PER_S, "a CPU-second", AtLeast(1)),
+        Row("Server CPU for a wake and its suspend", theirs.name, ours_ms, theirs_ms, "ms", AtMost(0.5)),
     ]
 
 
-async def _run(berth: Cluster, actors: int, rounds: int) -> tuple[float, float]:
-    waking_s, suspending_s = [], []
-    async with stand_ins(berth, [{}] * NODES, Census()) as fleet:
-        crowd = Crowd(berth, fleet, actors, AT_ONCE)
-        await crowd.create()
-        # From its third snapshot on, each suspend also discards an old one, as it does for most of an actor's life.
-        await crowd.wake()
-        await crowd.suspend()
-        for _ in range(rounds):
+@contextmanager
+def _first_release() -> Iterator[tuple[str, Path]]:
+    """Its version, and its source out of the git history."""
+    releases, folder = import_module("tests.e2e.stored.releases"), make_folder()
+    try:
+        releases.unpack(release := releases.RELEASES[0], folder / "release")
+        yield release.version, folder / "release/src"
+    finally:
+        shutil.rmtree(folder)
+
+
+async def _run(sides: tuple[Side, Side], actors: int, rounds: int) -> None:
+    async with AsyncExitStack() as stack:
+        crowds = []
+        for side in sides:
+            fleet = await stack.enter_async_context(stand_ins(side.berth, [{}] * NODES, Census()))
+            crowds.append((side, crowd := Crowd(side.berth, fleet, actors, AT_ONCE)))
+            await crowd.create()
+            # From its third snapshot on, each suspend also discards an old one, as it does for most of an actor's life.
+            await crowd.wake()
+            await crowd.suspend()
+        for side, crowd in turns(crowds, rounds):
             began = time.monotonic()
-            waking_s.append(await server_cpu_s(berth, crowd.wake()))
-            suspending_s.append(await server_cpu_s(berth, crowd.suspend()))
+            side.waking_s += (waking_s := await server_cpu_s(side.berth, crowd.wake()))
+            side.suspending_s += (suspending_s := await server_cpu_s(side.berth, crowd.suspend()))
             say(
-                f"  {actors:,} actors in {time.monotonic() - began:.1f} s: "
-                f"{waking_s[-1]:.2f} s of CPU to wake them, {suspending_s[-1]:.2f} s to suspend them"
+                f"  {side.name}: {actors:,} actors in {time.monotonic() - began:.1f} s, "
+                f"{waking_s:.2f} s of CPU to wake them, {suspending_s:.2f} s to suspend them"
             )
-        await crowd.check()
-        say(f"  {fleet.pulse}")
-    return sum(waking_s), sum(suspending_s)
+        for _, crowd in crowds:
+            await crowd.check()

@@ -39,11 +39,15 @@ class Cluster:
     client: Client
     router: Address
 
-    def __init__(self, folder: Path, command: Sequence[str]) -> None:
+    def __init__(self, folder: Path, command: Sequence[str], source: Path | None = None) -> None:
+        """`source` has the package of another release, to run in place of today's."""
         self.folder, self._command = folder, command
         self._title = f"`berth {command[0]}`"
         self.environment = {name: value for name, value in os.environ.items() if name not in _ELSEWHERE}
         self.environment["BERTH_DATA_DIR"] = str(folder)
+        self._program: list[str | Path] = [BERTH]
+        if source:
+            self._program, self.environment["PYTHONPATH"] = [sys.executable, "-P", "-m", "berth"], str(source)
         self.tally = Tally()
         self._log = folder / "up.log"
         self._process: Child | None = None
@@ -55,7 +59,7 @@ class Cluster:
 
     def start(self) -> None:
         with uninterrupted(), self._log.open("ab") as log:
-            self._process = start([BERTH, *self._command], env=self.environment, stdout=log, stderr=log)
+            self._process = start([*self._program, *self._command], env=self.environment, stdout=log, stderr=log)
         wait_until(self._connect, f"{self._title} to become ready")
 
     def stop(self) -> None:
@@ -108,14 +112,14 @@ def berth_up(*options: str) -> AbstractContextManager[Cluster]:
     return _berth("up", "--port", "0", "--router-port", "0", *options)
 
 
-def berth_server(*options: str) -> AbstractContextManager[Cluster]:
+def berth_server(*options: str, source: Path | None = None) -> AbstractContextManager[Cluster]:
     """With no node, and so no router."""
-    return _berth("server", "--port", "0", *options)
+    return _berth("server", "--port", "0", *options, source=source)
 
 
 @contextmanager
-def _berth(*command: str) -> Iterator[Cluster]:
-    cluster = Cluster(make_folder(), command)
+def _berth(*command: str, source: Path | None = None) -> Iterator[Cluster]:
+    cluster = Cluster(make_folder(), command, source)
     try:
         cluster.start()
         yield cluster

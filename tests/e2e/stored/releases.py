@@ -42,7 +42,7 @@ class Installed:
         self.folder = folder
         self.env = {"PYTHONPATH": folder / "src", "BERTH_RUNSC": _runsc(release.gvisor)}
         """With these, `python -m berth` and `import berth` are that release."""
-        _unpack(release, folder)
+        unpack(release, folder)
         self.manifests = "---\n".join((folder / name).read_text() for name in MANIFESTS)
 
     def run(self, machine, *arguments):
@@ -59,12 +59,12 @@ class Installed:
 
 
 def stored_names(release, folder):
-    _unpack(release, folder)
+    unpack(release, folder)
     command = [sys.executable, "-P", Path(__file__).with_name("names.py"), *release.stored_types]
     return set(subprocess.check_output(command, env={"PYTHONPATH": folder / "src"}, text=True).splitlines())
 
 
-def _unpack(release, folder):
+def unpack(release, folder):
     folder.mkdir()
     subprocess.run(["tar", "--extract", "--directory", folder], input=_archive(release), check=True)
 
