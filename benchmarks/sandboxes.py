@@ -43,7 +43,7 @@ def _exec(berth: Cluster, bare: Bare, blocks: int, per_block: int) -> Row:
     box.delete()
     bare.suspend(_ACTOR)
     ours, theirs = (median(times_ms[side]) for side in sides)
-    return Row("Exec of `true` in a running actor, p50", "`runsc exec`", ours, theirs, "ms", AtMost(1.0))
+    return Row("Exec of `true` in a running actor, p50", "`runsc exec`", ours, theirs, "ms", AtMost(0.25))
 
 
 def _create(berth: Cluster, bare: Bare, blocks: int, per_block: int) -> Row:
@@ -64,7 +64,7 @@ def _create(berth: Cluster, bare: Bare, blocks: int, per_block: int) -> Row:
             else:
                 berth.client.actors.named(name).delete()
     ours, theirs = map(median, times_ms.values())
-    return Row("Create and first exec, p50", "`runsc restore`", ours, theirs, "ms", AtMost(1.2))
+    return Row("Create and first exec, p50", "`runsc restore`", ours, theirs, "ms", AtMost(0.2))
 
 
 def measure_sizes(quick: bool) -> list[Row]:

@@ -123,6 +123,8 @@ class Server:
                 request = Request(connection)
                 if self._admit(request):
                     self._answer(request)
+                    while following := request.following():
+                        self._answer(request := following)
                     request.linger()
         finally:
             self._connections.discard(connection)

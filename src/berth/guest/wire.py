@@ -1,4 +1,4 @@
-"""As much HTTP/1.1 as the guest needs: one request on a blocking connection, and a reply in chunks."""
+"""As much HTTP/1.1 as the guest needs: one request at a time on a blocking connection, and replies in chunks."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ MAX_HEADERS = 100
 MAX_JSON_BYTES = 1 << 20
 BLOCK_BYTES = 128 << 10
 LINGER_S = 5
+KEEP_ALIVE_S = 60
 
 _STATUSES = {"Invalid": 400, "NotFound": 404, "Conflict": 409, "Failed": 422}
 _PHRASES = {200: "OK", 400: "Bad Request", 404: "Not Found", 409: "Conflict", 422: "Unprocessable", 502: "Bad Gateway"}
@@ -58,6 +59,9 @@ class Request:
         self._chunks_to_come = False
         self._within_chunks = False
         self._understood = False
+        self._keep_alive = False
+        """Only if asked: an agent of release 0.1.0 waits for the guest to hang up."""
+        self._answered = False
         self._head = b""
         """The reply's, which goes out with its first chunk."""
 
@@ -90,7 +94,7 @@ class Request:
         self._chunks_to_come = headers.get(b"transfer-encoding") == b"chunked"
         if not self._chunks_to_come:
             self._left = _size(headers.get(b"content-length", b"0"), 10)
-        self._understood = True
+        self._understood, self._keep_alive = True, headers.get(b"connection") == b"keep-alive"
 
     def _read_headers(self) -> dict[bytes, bytes]:
         headers: dict[bytes, bytes] = {}
@@ -159,15 +163,18 @@ class Request:
     # The reply.
 
     def begin(self, content_type: str = "application/octet-stream", status: int = 200) -> None:
+        self._keep_alive = self._keep_alive and not (self._left or self._chunks_to_come)
+        connection = "keep-alive" if self._keep_alive else "close"
         self._head = (
             f"HTTP/1.1 {status} {_PHRASES[status]}\r\nContent-Type: {content_type}\r\n"
-            "Transfer-Encoding: chunked\r\nConnection: close\r\n\r\n"
+            f"Transfer-Encoding: chunked\r\nConnection: {connection}\r\n\r\n"
         ).encode()
 
     def write(self, data: bytes, *, last: bool = False) -> None:
         chunk = (b"%x\r\n" % len(data), data, b"\r\n") if data else ()
         head, self._head, self.replying = self._head, b"", True
         self.send(b"".join((head, *chunk, b"0\r\n\r\n" if last else b"")))
+        self._answered = last
 
     def send(self, data: bytes) -> None:
         try:
@@ -189,6 +196,17 @@ class Request:
         watch.register(self.connection, 0)
         if watch.poll(0):
             raise Disconnected
+
+    def following(self) -> Request | None:
+        """The connection's next request, if it is to have one. The caller first asks for an echo of a newline."""
+        if not (self._keep_alive and self._answered) or self._ahead:
+            return None
+        watch = select.poll()
+        watch.register(self.connection, select.POLLIN)
+        if not watch.poll(KEEP_ALIVE_S * 1000) or self._receive(1) != b"\n":
+            return None
+        self.send(b"\n")
+        return Request(self.connection)
 
     def linger(self) -> None:
         """To close with a request unread would reset the connection, and the reply could be lost with it."""

@@ -74,3 +74,26 @@ def test_a_websocket_reaches_another_port(berth):
     berth.actors("gvisor", "a")
     start(berth, "server", "PORT=3000 exec python3 -S program.py", background=True)
     assert talk_over_websocket(berth.node.router_url, "a.default.p3000", "one", "två") == ["one", "två"]
+
+
+def count_runs(cluster):
+    """By a command that must run exactly once for each call. The SDK would hide a failed call by trying again."""
+    return int(
+        start(cluster, os.urandom(4).hex(), "echo >>runs; echo runs=$(wc -l <runs).").split(b"=")[1].split(b".")[0]
+    )
+
+
+@pytest.mark.slow
+def test_calls_go_on_through_all_that_cuts_the_connections_kept_between_them(cluster, runtime):
+    server, node = cluster.server(), cluster.agent()
+    (a,) = cluster.actors(runtime, "a")
+
+    def restart(machine):
+        machine.kill()
+        machine.start()
+        eventually(lambda: cluster.api("GET", f"{ACTOR}/commands").status == 200)
+
+    cuts = [lambda: None, a.suspend, lambda: restart(node), lambda: restart(server)]
+    for number, cut in enumerate(cuts):
+        cut()
+        assert [count_runs(cluster) for _ in range(2)] == [2 * number + 1, 2 * number + 2]

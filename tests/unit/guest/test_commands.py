@@ -1,6 +1,7 @@
 import json
 import os
 import select
+from http.client import HTTPResponse
 
 import pytest
 
@@ -119,3 +120,27 @@ def test_tiny_writes_to_each_stream_in_turn_are_bounded_too():
     assert (output.start, output.end) == (0, MAX_PIECES + 1)
     assert len(output.take(reader)) == 6 * output.end
     assert not output.full
+
+
+def test_a_connection_takes_another_request_only_if_asked_to_and_after_an_echo(guest):
+    def ask(connection, target, header):
+        connection.sendall(b"GET %b HTTP/1.1\r\nConnection: %b\r\n\r\n" % (target, header))
+        (response := HTTPResponse(connection)).begin()
+        with response:
+            return response.status, response.getheader("Connection"), bool(response.read())
+
+    with guest.connect() as connection:
+        for target, status in ((b"/commands", 200), (b"/other", 404)):
+            assert ask(connection, target, b"keep-alive") == (status, "keep-alive", True)
+            connection.sendall(b"\n")
+            assert connection.recv(9) == b"\n"
+        assert ask(connection, b"/commands", b"close") == (200, "close", True)
+        assert connection.recv(9) == b""
+
+
+def test_a_connection_is_closed_if_its_request_was_left_unread_or_it_idles(new_guest):
+    guest = new_guest("import guest.wire; guest.wire.KEEP_ALIVE_S = 0.01")
+    for body, header in ((b"1\r\n\r\nx", b"close"), (b"0\r\n\r\n", b"keep-alive")):
+        with guest.connect() as connection, connection.makefile("rb") as replies:
+            connection.sendall(b"PUT /other HTTP/1.1\r\nConnection: keep-alive\r\nContent-Length: " + body)
+            assert b"Connection: %b\r\n" % header in replies.read()

@@ -7,9 +7,11 @@ from berth.model.link.messages import NodeProblem
 MAX_FOLLOWED_SLOTS = 100
 MAX_LOG_CHUNK_BYTES = 256 * 1024
 MAX_TUNNELS = 4096
-"""Through the server, and through one node."""
+"""In use, through the server and through one node."""
 MAX_TUNNELS_PER_ACTOR = 256
 TUNNEL_BEAT_S = 2.0
+TUNNEL_IDLE_S = 30.0
+"""How long the server keeps a tunnel that carries no call."""
 
 
 class ReadLog(Struct, frozen=True, tag=True):
@@ -55,8 +57,11 @@ class Inventory(Struct, frozen=True):
 class OpenTunnel(Struct, frozen=True, tag=True):
     """Dial the server back, and join that WebSocket to an actor's guest.
 
-    Its binary messages are the bytes of one request and its response. Its text messages are the node's, each a
-    `TunnelMessage`. The server sends nothing before `Granted`, and it is the server that hangs up.
+    Its binary messages are the bytes of one request and its response. The node's text messages are each a
+    `TunnelMessage`. The server sends no bytes before `Granted`, and ends the call by hanging up.
+
+    If the tunnel is `reusable`, the server may end the call with `Release` instead. After `Released`, it may begin
+    another with `Enter`.
     """
 
     ticket: str
@@ -69,8 +74,26 @@ class TunnelOpened(Struct, frozen=True):
     refusal: str | None = None
 
 
+class Enter(Struct, frozen=True, tag=True):
+    """As `OpenTunnel`, on a tunnel that is open and idle."""
+
+    host: str
+    keep_awake: bytes = b""
+
+
+class Release(Struct, frozen=True, tag=True):
+    keep_guest: bool
+    """The request and the response were whole, and the guest will take another on the same connection."""
+
+
+class Released(Struct, frozen=True, tag=True):
+    """The node has read all of the call, and sends no more of it."""
+
+
 class Granted(Struct, frozen=True, tag=True):
     attempt: str
+    reusable: bool = False
+    """An agent of release 0.1.0 knows neither `Release` nor `Enter`."""
 
 
 class Refused(Struct, frozen=True, tag=True):
@@ -89,7 +112,7 @@ class KeepAlive(Struct, frozen=True, tag="Beat"):
     """An end that is not reading, since its reader is slow, finds that the other has gone only by sending."""
 
 
-TunnelMessage = Granted | Refused | Ended | KeepAlive
+TunnelMessage = Granted | Refused | Ended | KeepAlive | Released
 Question = ReadLog | FindTail | ListInventory | OpenTunnel
 
 

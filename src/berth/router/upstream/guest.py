@@ -4,6 +4,8 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 
+from msgspec.structs import replace
+
 from berth.model.attempts import Address
 from berth.net.sockets import cause_of
 from berth.router.errors import HttpError
@@ -12,6 +14,10 @@ from berth.router.request import GUEST_PORT
 from berth.router.upstream.pool import Pool, Upstream
 
 GUEST_FAILED = "GuestFailed"
+MAX_KEPT = 4
+"""Idle connections to the guest itself. Each has a thread there."""
+KEPT_S = 30.0
+"""Half as long as the guest keeps them."""
 
 CallGuest = Callable[[str], Awaitable[socket.socket]]
 """A connection to an attempt's guest. Raises `HttpError` if another try would not help."""
@@ -28,7 +34,8 @@ class GuestPool(Pool):
     """The connections to one port of one actor."""
 
     def __init__(self, attempt: str, port: int, call_guest: CallGuest, limits: Limits) -> None:
-        super().__init__(Address("", port), limits)
+        own = replace(limits, pooled=MAX_KEPT, pooled_s=KEPT_S) if port == GUEST_PORT else limits
+        super().__init__(Address("", port), own)
         self._attempt, self._port, self._call_guest = attempt, port, call_guest
 
     @property

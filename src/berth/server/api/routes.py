@@ -86,11 +86,10 @@ async def _link(
 
 
 async def _join_tunnel(context: Context, grant: Grant, ticket_id: str, http: web.Request) -> web.WebSocketResponse:
-    """The WebSocket on which a node that was asked to carries one request to an actor's guest."""
+    """The WebSocket on which a node that was asked to carries requests to actors' guests, one at a time."""
     ticket, transport = agents.join_tunnel(context, grant, ticket_id), http.transport
     await (socket := web.WebSocketResponse(compress=False, timeout=0)).prepare(http)
-    ticket.socket.set_result(socket)
-    await ticket.closed.wait()
+    await context.tunnels.serve(ticket, socket)
     if transport:
         transport.abort()  # A close frame would queue behind whatever the guest has not read.
     return socket

@@ -113,14 +113,14 @@ class ControlLoop:
 
     async def submit(self, event: Input, before: Callable[[Cluster], None] = lambda _: None) -> None:
         """Take a step, without waiting for its commit. `before` sees what the step will, and may refuse it."""
-        with self._loaded(await self.fetch(Engine.needs(event))):
+        with self.loaded(await self.fetch(Engine.needs(event))):
             before(self.cluster)
             self.step(event)
 
     async def read(self, keys: Iterable[Key], reader: Callable[[Cluster], T]) -> T:
         """Call `reader` with these objects in memory, and return its result once all that it saw is committed."""
         try:
-            with self._loaded(await self.fetch(keys)):
+            with self.loaded(await self.fetch(keys)):
                 self.settle()
                 return reader(self.cluster)
         finally:
@@ -149,7 +149,8 @@ class ControlLoop:
         self._require_lead()
 
     @contextmanager
-    def _loaded(self, records: list[Stored]) -> Iterator[None]:
+    def loaded(self, records: list[Stored]) -> Iterator[None]:
+        """Have in memory what `fetch` has just given. Another's block may let go of a dormant object sooner."""
         for record in records:
             self.engine.load(record)
         try:

@@ -19,7 +19,8 @@ from berth.server.auth.sign_in_codes import SignInCodes
 from berth.server.auth.tokens import Tokens
 from berth.server.control.loop import ControlLoop
 from berth.server.disks import ServerDisks
-from berth.server.nodes.tunnels import KeepAwakeCommands, Tunnels
+from berth.server.nodes.keep_awake import KeepAwakeCommands
+from berth.server.nodes.tunnels import Tunnels
 from berth.server.snapshot_store import SnapshotStore
 
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import aiohttp
@@ -12,17 +13,21 @@ from berth.formats.native import read_documents
 from berth.kinds.actor.record import ActorRecord
 from berth.model.api.access import Role
 from berth.model.link import calls
+from berth.model.link.calls import Granted
 from berth.model.runtimes import RuntimeName
 from berth.router.errors import HttpError
 from berth.server.auth.grants import Grant
 from berth.server.control.feed import ChangeFeed
-from berth.server.nodes.tunnels import KeepAwakeCommands, Tunnels
+from berth.server.nodes import tunnels
+from berth.server.nodes.keep_awake import KeepAwakeCommands
+from berth.server.nodes.tunnels import Tunnels
 from berth.server.operations.actors import files
 from tests.unit.router.rig import HOST, limits, request, until
 from tests.unit.served import Anyone, served
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\nContent-Type: text/html\r\nSet-Cookie: a=b\r\n\r\n"
 DONE = CHUNKED + b"2\r\n{}\r\n0\r\n\r\n"
+DONE_AND_CLOSED = DONE.replace(b"Set-Cookie: a=b", b"Connection: close")
 FILE, UPLOAD = "GET files?path=a", ("PUT files?path=a", f"Content-Length: {2**40}")
 BUFFERS_BYTES = 64 * 2**20
 """More than all the sockets on the way can hold."""
@@ -37,9 +42,10 @@ class Api:
         self.launch = SimpleNamespace(runtime=RuntimeName.GVISOR, workload=self.actor.key)
         attempt = SimpleNamespace(node="near", launch=self.launch)
         nodes = {"near": SimpleNamespace(takes_work=True, link=True)}
-        self.cluster = SimpleNamespace(attempts={"a1": attempt}, live=lambda _: [attempt], nodes=nodes, objects={})
+        objects = {self.actor.key: self.actor}
+        self.cluster = SimpleNamespace(attempts={"a1": attempt}, live=lambda _: [attempt], nodes=nodes, objects=objects)
         self.rig, self.node, self.tunnels = rig, NodeTunnels(rig.table, self.dial), Tunnels(self.ask)
-        self.feed = ChangeFeed()
+        self.feed, self.loaded, self.sockets = ChangeFeed(), nullcontext, []
         self.clients = []  # One that is collected hangs up.
 
     async def fetch(self, keys):
@@ -49,7 +55,12 @@ class Api:
         return await self.node.open(question)
 
     async def dial(self, ticket, node="near"):
-        return await self.session.ws_connect(f"/v1/tunnels/{ticket}", headers={"Authorization": node})
+        self.sockets.append(await self.session.ws_connect(f"/v1/tunnels/{ticket}", headers={"Authorization": node}))
+        return self.sockets[-1]
+
+    @property
+    def at_rest(self):
+        return not (self.tunnels.in_use or self.node._guests._count)
 
     async def call(self, line, *fields, name="c1", **options):
         method, target = line.split()
@@ -92,7 +103,7 @@ async def test_a_path_goes_in_byte_for_byte_and_none_of_the_guests_headers_come_
     answer = await client.message()
     assert (answer.body, answer.fields["content-type"]) == (b"{}", "application/json")
     assert "set-cookie" not in answer.fields
-    await until(lambda: home.agent.calls == ["busy a1", "idle a1"] and not api.node._tasks)
+    await until(lambda: home.agent.calls == ["busy a1", "idle a1"] and api.at_rest)
 
 
 def success(body):
@@ -274,24 +285,24 @@ async def test_a_client_that_leaves_a_stalled_upload_does_not_keep_the_actor_awa
 
 async def test_the_node_keeps_the_actor_awake_until_a_background_command_exits(api, home):
     client = await api.start("?keepAwake=true")
-    assert (await (await home.inside.accept()).answer(DONE)).line == "POST /commands HTTP/1.1"
+    assert (await (await home.inside.accept()).answer(DONE_AND_CLOSED)).line == "POST /commands HTTP/1.1"
     await client.message()
     client.close()
     hold = await home.inside.accept()
     assert (await hold.head()).line == "GET /commands/a%20b/wait HTTP/1.1"
-    await until(lambda: not api.tunnels._tickets)
+    await until(lambda: api.tunnels.idle)
     assert home.agent.attempts == {"a1"}
     hold.send(DONE)
     hold.close()
-    await until(lambda: not (home.agent.attempts or api.node._tasks))
+    await until(lambda: not home.agent.attempts and api.at_rest)
 
 
 async def test_a_suspend_ends_keeping_awake_for_good(api, home):
     await api.start("?keepAwake=true")
-    await (await home.inside.accept()).answer(DONE)
+    await (await home.inside.accept()).answer(DONE_AND_CLOSED)
     await (await home.inside.accept()).head()
     home.table.close(HOST, "a1")
-    await until(lambda: not api.node._tasks)
+    await until(lambda: api.at_rest)
     assert not api.rig.agent.hosts
 
 
@@ -299,7 +310,7 @@ async def test_a_command_that_did_not_start_keeps_nothing_awake(api, home):
     client = await api.start("?keepAwake=true")
     await (await home.inside.accept()).answer(failure(409, b'{"message":"Taken."}'))
     assert await error_of(client) == (409, "Conflict", "Taken.")
-    await until(lambda: not api.node._tasks)
+    await until(lambda: api.at_rest)
     assert len(home.inside.peers) == 1
 
 
@@ -353,3 +364,131 @@ async def test_the_power_is_judged_again_by_the_attempt_that_is_reached(api, rig
     await rig.program()
     assert (await error_of(client))[0] == 403
     assert await (await guest.accept()).rest() == b""
+
+
+# What is kept between calls.
+
+
+async def first_call(api, home, response=DONE):
+    """Returns the guest's end of its connection, once the tunnel is idle."""
+    client, inside = await api.call(FILE), await home.inside.accept()
+    await inside.answer(response)
+    assert (await client.message()).body == b"{}"
+    await until(lambda: api.tunnels.idle and not home.agent.attempts)
+    return inside
+
+
+async def echo(inside):
+    inside.send(await inside.read(1))
+    return inside
+
+
+async def test_calls_share_a_tunnel_and_a_connection_to_the_guest_which_are_no_use_of_the_actor(api, home):
+    inside = await first_call(api, home)
+    for number in range(3):
+        client = await api.call(FILE)
+        await (await echo(inside)).answer(success(b"%d" % number))
+        assert (await client.message()).body == b"%d" % number
+        await until(lambda: api.tunnels.idle and not home.agent.attempts)
+    assert (len(api.sockets), len(home.inside.peers)) == (1, 1)
+
+
+async def test_a_guest_that_takes_one_request_is_called_anew_through_the_same_tunnel(api, home):
+    assert await (await first_call(api, home, DONE_AND_CLOSED)).rest() == b""
+    await first_call(api, home, DONE_AND_CLOSED)
+    assert len(api.sockets) == 1
+
+
+async def test_an_agent_that_keeps_no_tunnels_is_hung_up_on(api, home, monkeypatch):
+    monkeypatch.setattr("berth.agent.link.tunnels.Granted", lambda attempt, reusable: Granted(attempt))
+    client = await api.call(FILE)
+    assert (await (await home.inside.accept()).answer(DONE)).fields["connection"] == "close"
+    assert (await client.message()).body == b"{}"
+    await until(lambda: not api.node._tasks)
+
+
+@pytest.mark.parametrize("fault", ["hangs up", "is silent", "says something else", "is stopped"])
+async def test_a_kept_connection_that_is_not_sound_gets_no_request_and_fails_no_call(api, home, fault):
+    stale = await first_call(api, home)
+    client = await api.call("DELETE files?path=a")
+    assert await stale.read(1) == b"\n"
+    if fault == "hangs up":
+        stale.close()
+    elif fault == "says something else":
+        stale.send(DONE)
+    elif fault == "is stopped":
+        home.table.close(HOST, "a1")
+        await home.program()
+    await (await home.inside.accept()).answer(DONE)
+    assert ((await client.message()).status, await stale.rest()) == (200, b"")
+
+
+async def test_a_route_that_is_held_for_a_save_keeps_no_connection(api, home):
+    inside = await first_call(api, home)
+    home.table.hold(HOST, "a1")
+    assert await inside.rest() == b""
+
+
+@pytest.mark.parametrize("fault", ["closed", "silent"])
+async def test_a_tunnel_that_died_while_idle_fails_no_call(api, home, monkeypatch, fault):
+    inside = await first_call(api, home)
+    if fault == "closed":
+        await api.node.close()
+    else:
+        monkeypatch.setattr(calls, "TUNNEL_BEAT_S", 0.1)
+        api.sockets[0]._conn.transport.pause_reading()
+    client = await api.call("DELETE files?path=a")
+    await (await echo(inside)).answer(DONE)
+    assert ((await client.message()).status, len(api.sockets)) == (200, 2)
+
+
+async def test_what_a_guest_sends_after_its_answer_never_reaches_the_next_call(api, home):
+    client, inside = await api.call(FILE), await home.inside.accept()
+    await inside.answer(DONE + success(b"forged") * 20_000)
+    assert (await client.message()).body == b"{}"
+    await until(lambda: api.tunnels.idle)
+    await first_call(api, home)
+    assert len(api.sockets) == 1
+
+
+async def test_a_stalled_transfer_holds_up_no_other_call(api, home):
+    inside = await first_call(api, home)
+    stalled = await api.call(FILE)
+    await (await echo(inside)).answer(CHUNKED + b"ffffffffff\r\n")
+    assert await inside.flood() < BUFFERS_BYTES
+    client = await api.call(FILE)
+    await (await home.inside.accept()).answer(DONE)
+    assert (await client.message()).body == b"{}"
+    stalled.reset()
+    await until(lambda: api.at_rest)
+
+
+async def test_a_tunnel_with_an_unfinished_upload_is_not_kept(api, home):
+    client, inside = await api.call(*UPLOAD, body=b"ab"), await home.inside.accept()
+    await inside.through(b"ab\r\n")
+    inside.send(failure(422, b'{"message":"No."}'))
+    assert await error_of(client) == (422, "Failed", "No.")
+    await until(lambda: not api.node._tasks)
+    assert await inside.rest() == b""
+
+
+async def test_idle_tunnels_are_bounded(api, home, monkeypatch):
+    monkeypatch.setattr(tunnels, "MAX_IDLE_PER_NODE", 2)
+    clients = [await api.call(FILE) for _ in range(5)]
+    for inside in [await home.inside.accept() for _ in clients]:
+        await inside.answer(DONE)
+    await until(lambda: api.at_rest and api.tunnels.idle == len(api.node._tasks) == 2)
+
+
+async def test_an_idle_tunnel_is_closed_in_the_end(api, home, monkeypatch):
+    monkeypatch.setattr(calls, "TUNNEL_IDLE_S", 0.05)
+    await api.call(FILE)
+    await (await home.inside.accept()).answer(DONE)
+    await until(lambda: not (api.node._tasks or api.tunnels.idle))
+
+
+async def test_the_bound_for_an_actor_holds_on_a_kept_tunnel(api, home, monkeypatch):
+    await first_call(api, home)
+    monkeypatch.setattr(calls, "MAX_TUNNELS_PER_ACTOR", 0)
+    status, _, message = await error_of(await api.call(FILE))
+    assert (status, "already has 0" in message, len(api.sockets)) == (503, True, 1)

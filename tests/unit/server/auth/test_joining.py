@@ -1,12 +1,17 @@
 """How a node gets its credential, what that is good for, and how it ends."""
 
+import asyncio
+
 import pytest
+from aiohttp import WSMsgType
 
 from berth.agent.link import http
 from berth.agent.machine.events import LinkClosed, NodeRemoved
 from berth.model.attempts import Address
 from berth.model.errors import Conflict, Forbidden, Unauthorized
+from berth.model.link.calls import Release, TunnelOpened
 from berth.model.link.messages import Rejected
+from berth.model.names import Key, Kind
 from tests.unit.server.rig import until
 
 
@@ -95,6 +100,29 @@ async def test_a_deleted_node_is_told_so_however_long_it_was_away(rig):
     await returned.running
     assert was_dismissed(present)
     assert was_dismissed(returned)
+
+
+async def test_a_deleted_node_loses_its_idle_tunnels(rig, monkeypatch):
+    node, tunnels, sockets = await rig.joined("a"), rig.context.tunnels, []
+
+    async def call_back(_node, order, _answer):
+        sockets.append(asyncio.create_task(node.uplink.open_tunnel(order.ticket)))
+        return TunnelOpened()
+
+    monkeypatch.setattr(tunnels, "_ask", call_back)
+    monkeypatch.setattr("berth.model.link.calls.TUNNEL_IDLE_S", 3600)
+    monkeypatch.setattr(node.uplink._client, "close", lambda: asyncio.sleep(0))  # It would hang up by itself.
+    async with tunnels.open("a", Key.of(Kind.ACTOR, "x"), b"") as tunnel:
+        tunnel.release = Release(keep_guest=False)
+    socket = await sockets[0]
+    assert (await socket.receive_json())["type"] == "Release"
+    await socket.send_json({"type": "Released"})
+    await until(lambda: tunnels.idle)
+
+    await rig.context.tokens.mark_node_deleted("a")
+    await until(lambda: not tunnels.idle)
+    assert (await socket.receive()).type in (WSMsgType.CLOSED, WSMsgType.ERROR)
+    await node.uplink._client._session.close()
 
 
 async def test_an_empty_database_dismisses_nobody(rig, tmp_path, caplog):

@@ -13,7 +13,7 @@ from berth.model.errors import BerthError
 from berth.model.names import Key, Kind
 from berth.model.timeouts import stretched
 from berth.server.auth.grants import Grant
-from berth.server.nodes.tunnels import request_head
+from berth.server.nodes.exchanges import request_head
 from berth.server.operations.actors.guest import GuestRequest, call, connect, read_json, stream, target
 from berth.server.operations.base import Chunks, Context, Count, writes
 
@@ -112,9 +112,9 @@ async def renew_keep_awake(context: Context, key: Key) -> None:
 
 async def _running(context: Context, key: Key, keep_awake: bytes = b"") -> set[str]:
     request = GuestRequest("GET", "/commands", keep_awake=keep_awake)
-    async with connect(context, None, key, request) as tunnel, asyncio.timeout(LISTING_TIMEOUT_S):
-        await tunnel.request(request.method, request.target, request.body)
-        return {each.id for each in (await read_json(tunnel, key, Commands)).items if each.running}
+    async with connect(context, None, key, request) as exchange, asyncio.timeout(LISTING_TIMEOUT_S):
+        await exchange.request(request.method, request.target, request.body)
+        return {each.id for each in (await read_json(exchange, key, Commands)).items if each.running}
 
 
 def _wait_request(command: str) -> bytes:

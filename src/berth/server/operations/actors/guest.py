@@ -1,10 +1,10 @@
-"""One request to an actor's guest, through a tunnel of its own. `commands` and `files` are built on this."""
+"""One request to an actor's guest, through a tunnel. `commands` and `files` are built on this."""
 
 import asyncio
 import json
 import random
 from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlencode
@@ -12,6 +12,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from berth.core.state.cluster import Cluster
+from berth.kinds.actor.calls import CallArrived
 from berth.kinds.actor.record import ActorRecord
 from berth.kinds.actor.revisions import revision_to_run
 from berth.model.api.access import Power
@@ -24,13 +25,15 @@ from berth.server.auth.derived_tokens import require_attempt
 from berth.server.auth.grants import Grant
 from berth.server.control.feed import wait_and_clear
 from berth.server.control.loop import ControlLoop
-from berth.server.nodes.tunnels import Tunnel
+from berth.server.nodes.exchanges import Exchange
 from berth.server.operations.base import Chunks, Context
 from berth.system.clock import uptime
 
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 32 * 2**20
+SHORT_BODY_BYTES = 8 * 1024
+"""An idle tunnel takes this much without waiting for the guest to read."""
 RECONNECT_TIMEOUT_S = stretched(10.0)
 
 
@@ -49,22 +52,25 @@ def target(path: str, /, **query: str | int | None) -> str:
 
 async def stream(context: Context, grant: Grant, key: Key, request: GuestRequest) -> Chunks:
     """The response's body as it comes. The request's must be `bytes`."""
-    async with connect(context, grant, key, request) as tunnel:
-        sending = asyncio.create_task(tunnel.request(request.method, request.target, request.body))
-        try:
-            async with aclosing(tunnel.response()) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-        finally:
-            sending.cancel()
+    async with connect(context, grant, key, request) as exchange, AsyncExitStack() as stack:
+        sending = exchange.request(request.method, request.target, request.body)
+        if _is_short(request):
+            await sending
+        else:
+            stack.callback(asyncio.create_task(sending).cancel)
+        async for chunk in await stack.enter_async_context(aclosing(exchange.response())):
+            yield chunk
 
 
 async def call(context: Context, grant: Grant, key: Key, request: GuestRequest, shape: type[T]) -> T:
     """The response's JSON. If the request's body raises, so does this."""
     body = request.body if isinstance(request.body, bytes) else _while_valid(context, grant, request.body)
-    async with connect(context, grant, key, request) as tunnel:
-        sending = asyncio.create_task(tunnel.request(request.method, request.target, body))
-        receiving = asyncio.create_task(read_json(tunnel, key, shape))
+    async with connect(context, grant, key, request) as exchange:
+        if _is_short(request):
+            await exchange.request(request.method, request.target, body)
+            return await read_json(exchange, key, shape)
+        sending = asyncio.create_task(exchange.request(request.method, request.target, body))
+        receiving = asyncio.create_task(read_json(exchange, key, shape))
         try:
             await asyncio.wait([sending, receiving], return_when=asyncio.FIRST_COMPLETED)
             if sending.done():
@@ -76,9 +82,13 @@ async def call(context: Context, grant: Grant, key: Key, request: GuestRequest, 
                     task.exception()  # Marks it as seen.
 
 
-async def read_json(tunnel: Tunnel, key: Key, shape: type[T]) -> T:
+def _is_short(request: GuestRequest) -> bool:
+    return isinstance(request.body, bytes) and len(request.body) <= SHORT_BODY_BYTES
+
+
+async def read_json(exchange: Exchange, key: Key, shape: type[T]) -> T:
     data = bytearray()
-    async with aclosing(tunnel.response()) as chunks:
+    async with aclosing(exchange.response()) as chunks:
         async for chunk in chunks:
             data += chunk
             if len(data) > MAX_JSON_BYTES:
@@ -91,29 +101,42 @@ async def read_json(tunnel: Tunnel, key: Key, shape: type[T]) -> T:
 
 
 @asynccontextmanager
-async def connect(context: Context, grant: Grant | None, key: Key, request: GuestRequest) -> AsyncIterator[Tunnel]:
+async def connect(context: Context, grant: Grant | None, key: Key, request: GuestRequest) -> AsyncIterator[Exchange]:
     """Wake the actor and reach its guest, if the caller has the power to. No grant means the server itself."""
     control = context.control
     await _wait_for_any_node(control)
-    # Not `read`, which would wait for other requests' commits. What is read here is only acted on, and not shown.
-    actor = next(iter(await control.fetch([key])), None)
-    if not isinstance(actor, ActorRecord) or actor.deleting:
-        raise NotFound(f"{key} does not exist." if actor is None else f"{key} is being deleted.")
-    live = control.cluster.live(actor)
-    runtime = live[0].launch.runtime if live else revision_to_run(control.cluster, actor).spec.task.runtime
-    _require_power(grant, key, runtime)
-    node, on_beat = _choose_node(control.cluster, actor), partial(_require_valid, context, grant)
-    async with context.tunnels.open(node, key, request.keep_awake, on_beat) as tunnel:
+    async with AsyncExitStack() as stack:
+        # Not `read`, which would wait for other requests' commits. What is read here is only acted on, and not shown.
+        # It stays in memory for the node's own request for the actor, which would otherwise read it again.
+        with control.loaded(await control.fetch([key])):
+            node = _begin_wake(context, grant, key)
+            tunnel = await stack.enter_async_context(context.tunnels.open(node, key, request.keep_awake))
+            exchange = Exchange(tunnel, key, partial(_require_valid, context, grant))
+            reached = await exchange.granted()
         # The name may be another actor's by now.
-        reached = await tunnel.granted()
         if (attempt := control.cluster.attempts.get(reached)) is None or attempt.launch.workload != key:
             raise Unavailable(f"{key} stopped just now. Try again.")
         _require_power(grant, key, attempt.launch.runtime)
         try:
-            yield tunnel
+            yield exchange
         except NotFound as error:
             about_command = request.target.startswith("/commands/")
             raise _with_rollback(error, control.cluster, key) if about_command else error from None
+
+
+def _begin_wake(context: Context, grant: Grant | None, key: Key) -> str:
+    """Returns the node that is to carry the call. A call that is refused wakes nothing."""
+    cluster = context.control.cluster
+    actor = cluster.objects.get(key)
+    if not isinstance(actor, ActorRecord) or actor.deleting:
+        raise NotFound(f"{key} does not exist." if actor is None else f"{key} is being deleted.")
+    live = cluster.live(actor)
+    _require_power(grant, key, live[0].launch.runtime if live else revision_to_run(cluster, actor).spec.task.runtime)
+    node = _choose_node(cluster, actor)
+    context.tunnels.require_room()
+    if not live:
+        context.control.step(CallArrived(key, node))
+    return node
 
 
 def _require_valid(context: Context, grant: Grant | None) -> None:
