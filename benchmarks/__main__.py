@@ -13,6 +13,7 @@ from benchmarks import (
     extras,
     fleet,
     frozen,
+    full_pool,
     gang,
     new_actor,
     nomad,
@@ -32,6 +33,8 @@ from berth.model.errors import BerthError
 
 BENCHMARKS = {
     "wake": wake.measure,
+    "full-pool": full_pool.measure,
+    "full-pool-fastapi": full_pool.measure_fastapi,
     "new-actor": new_actor.measure,
     "sandboxes": sandboxes.measure,
     "sandbox-sizes": sandboxes.measure_sizes,

@@ -31,8 +31,8 @@ def measure(quick: bool) -> list[Row]:
         say(f"  {name}: {len(times_ms[side])} wakes; {spread} ms")
     against, baseline_ms = "median of `runsc restore` and a request", median(times_ms[bare])
     return [
-        Row("Wake from a snapshot, p50", against, median(times_ms[berth]), baseline_ms, "ms", AtMost(0.8)),
-        Row("Wake from a snapshot, p95", against, percentile(times_ms[berth], 95), baseline_ms, "ms", AtMost(1.0)),
+        Row("Wake from a snapshot, p50", against, median(times_ms[berth]), baseline_ms, "ms", AtMost(0.65)),
+        Row("Wake from a snapshot, p95", against, percentile(times_ms[berth], 95), baseline_ms, "ms", AtMost(0.8)),
     ]
 
 

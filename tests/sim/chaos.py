@@ -253,6 +253,7 @@ class Storm:
             {"freezeAfter": self.pick(["0s", "1s", "never"]), "suspendAfter": self.pick(["2s", "20s", "never"])},
             pool=self.pick(["default", "p"]),
             start=self.pick(["boot", "clone"]),
+            saveEvery=self.pick(["5s", "5s", "1m", "never"]),
             **self.pick([{}, {}, self._queueing()]),
             recovery=self._recovery(),
         )
@@ -324,12 +325,34 @@ class Storm:
             node.host.starts.remove(attempt)  # No trace of its run is left, so the node may be asked for it again.
 
 
+class SaveStorm(Storm):
+    """Actors have the cluster to themselves, and their programs work, so that they live to be saved."""
+
+    def users(self):
+        seldom = dict.fromkeys(
+            (self.suspend, self.resume, self.branch, self.change_pool, self.delete, self.cordon), 0.5
+        )
+        return seldom | {self.request: self.pick([8, 40]), self.create_actor: 6, self.call_out: 1}
+
+    def create_actor(self):
+        self.berth.apply(document("Actor", self._actor().name, template=self.pick(["t0", "t1"])))
+
+    def change_template(self, name=None):
+        idle = {"freezeAfter": self.pick(["0s", "4s", "never"]), "suspendAfter": self.pick(["5s", "never"])}
+        every = self.pick(["2s", "5s", "never"])
+        self.berth.template(name, "serve", {"memory": "256Mi"}, idle, pool="p", saveEvery=every)
+
+    def call_out(self):
+        if process := self.pick([*self._node().host.processes.values(), None]):
+            process.calls_out = not process.calls_out
+
+
 def run(seed, berth=None):
     berth = berth or Berth(seed)
-    storm = Storm(berth)
+    storm = SaveStorm(berth) if seed % 4 == 1 else Storm(berth)
     berth.server.lazy = storm.pick([False, True, True])
     for n in range(storm.pick([1, 2, 3])):
-        berth.add_node(
+        node = berth.add_node(
             f"n{n}",
             {"rack": f"r{n // 2}"},
             cpu="2",
@@ -338,6 +361,7 @@ def run(seed, berth=None):
             gpu="2",
             shares_store=n == 0 and storm.pick([False, True]),
         )
+        node.host.cuts_connections, node.host.save_takes_s = storm.pick([False, True]), storm.pick([0.01, 0.05, 1])
     storm.change_config()
     storm.change_pool()
     storm.change_flavor()

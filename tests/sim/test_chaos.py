@@ -6,9 +6,10 @@ import pytest
 
 from berth.agent.machine import link, machine
 from berth.agent.machine.task.current_action import CurrentAction
+from berth.agent.machine.task.saves import Saves
 from berth.core.state.cluster import Cluster
 from berth.core.workloads import attempts
-from berth.kinds.actor import snapshots
+from berth.kinds.actor import saves, snapshots
 from berth.model.link.messages import Arrival, Sequencer
 from tests.sim import chaos
 from tests.sim.harness.cluster import Berth
@@ -45,6 +46,8 @@ GUARDS = {
     "the fence around a replaced attempt": (Cluster, "disown", do_nothing),
     "the node's lease": (link, "LEASE_SHARE", 100),
     "reporting rollbacks": (snapshots, "roll_back", do_nothing),
+    "going back to the last save": (saves, "promote", lambda cluster, actor, **_: saves.forget(cluster, actor)),
+    "a thaw making an actor dirty": (Saves, "note_running", do_nothing),
 }
 SELDOM_NEEDED = {"frame numbers", "the node's deadlines", "the node's lease"}
 

@@ -233,7 +233,7 @@ class Runner:
             self.metrics.starting(effect.action.launch)
         elif isinstance(effect.action, effects.Destroy):
             self.metrics.take_tier(effect.attempt)
-        elif isinstance(effect.action, effects.Checkpoint):
+        elif isinstance(effect.action, effects.Checkpoint | effects.TakeSave):
             self._report_traffic(effect.action.launch.workload.host)
         if isinstance(effect.action, effects.Start) and not self._journal.holds(effect.attempt):
             ending = Ending(Reason.HOST_ERROR, "Its node cannot write its journal. Is the disk full?")

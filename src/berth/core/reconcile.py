@@ -4,6 +4,7 @@ from berth.core.policy.base import policy_of
 from berth.core.policy.plan import Plan, SlotKey
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import Workload
+from berth.core.scheduling import next_in_line
 from berth.core.scheduling.scheduler import Round
 from berth.core.state.cluster import Cluster
 from berth.core.state.pending import SchedulingRequest, Waiter
@@ -18,11 +19,14 @@ from berth.model.names import Key, Kind
 
 def reconcile(cluster: Cluster) -> None:
     replan(cluster)
+    if not cluster.dirty.schedule:
+        return
     while cluster.dirty.schedule:
         Round(cluster).run()
         # What a round places and evicts frees no room, so it is no reason for another.
         cluster.dirty.schedule = False
         replan(cluster)
+    next_in_line.update(cluster)
 
 
 def replan(cluster: Cluster) -> None:

@@ -50,6 +50,38 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     needs: RestoreNeeds
 
 
+class Save(Struct, frozen=True, kw_only=True):
+    """A snapshot that was taken unasked, of an attempt that ran on."""
+
+    snapshot: Snapshot
+    taken_at: float
+    """By the server's clock, and never late: all that the program had done by then is in it."""
+    suspect: bool = False
+    """The program owed an answer."""
+
+
+class SaveProblem(Struct, frozen=True):
+    """Why an attempt's last save was not made."""
+
+    message: str
+    failed: bool
+    """If not, it was put off."""
+
+
+def save_id(attempt: str, number: int) -> str:
+    """An attempt's saves count from 1. The snapshot of its checkpoint has its id alone."""
+    return f"{attempt}-{number}"
+
+
+def attempt_of(snapshot: str) -> str:
+    return snapshot.partition("-")[0]
+
+
+def save_number(snapshot: str) -> int:
+    """0 for a snapshot that is no save."""
+    return int(number) if (number := snapshot.partition("-")[2]).isdecimal() else 0
+
+
 class Guard(Struct, frozen=True, array_like=True):
     """What a router needs in order to judge a request for an actor."""
 
@@ -77,6 +109,7 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
     """If it begins as any new actor of its revision would: how many instances to keep started for the next."""
     freeze_after_s: float | None = None
     suspend_after_s: float | None = None
+    save_every_s: float | None = 60.0
     awaited: bool = False
     """A request is on its way, so the actor is not idle merely because none has come yet."""
     guard: Guard = Guard()
@@ -144,6 +177,11 @@ class Profile(Struct, frozen=True, kw_only=True):
     @property
     def wakes_on_request(self) -> bool:
         return self.routed and self.actor is not None
+
+    @property
+    def is_saved_unasked(self) -> bool:
+        """Its node saves it in the background, and it runs on."""
+        return self.wakes_on_request
 
     @property
     def can_checkpoint(self) -> bool:

@@ -46,18 +46,19 @@ def test_an_actor_wakes_where_its_snapshot_is_and_elsewhere_when_that_node_is_fu
 
 @pytest.mark.gvisor
 @pytest.mark.slow
-def test_an_actor_whose_node_dies_goes_on_elsewhere_from_its_snapshot_and_says_so(cluster):
+def test_an_actor_whose_node_dies_goes_on_elsewhere_from_its_last_save_and_says_so(cluster):
     cluster.server(node_timeout=SHORT_NODE_TIMEOUT)
     a, home, other = saved_at_five_and_now_at_seven(cluster, "gvisor")
     a.via(other).request("GET", "/")  # So that the other router has a route which is about to be stale.
+    a.until_saved()
 
     home.lose_power()
 
-    assert a.via(other).ask()["inMemory"] == 6
+    assert a.via(other).ask()["inMemory"] == 8
     assert (a.node, a.status["rollbacks"], "RolledBack" in a.events) == (other, 1, True)
     assert cluster.status("node", home.name)["state"] == "Unknown"
     home.start()
-    assert a.via(home).count() == 7
+    assert a.via(home).count() == 9
 
 
 @pytest.mark.gvisor
@@ -86,6 +87,8 @@ def test_a_node_with_an_only_copy_is_deleted_only_by_force_and_then_removes_its_
     cluster.server("--snapshots", cluster.folder / "copies")
     a, home, other = saved_at_five_and_now_at_seven(cluster, "process")
     assert "only copy" in cluster.cli("delete", "node", home.name, code=1).stderr
+    a.until_saved()
+    assert a.via(home).count() == 8
 
     with disk.full():
         with pytest.raises(TimedOut, match="still draining"):
@@ -102,5 +105,5 @@ def test_a_node_with_an_only_copy_is_deleted_only_by_force_and_then_removes_its_
     home.retired = True
     assert (home.process.wait(), home.leftovers()) == (1, [])
     assert "was deleted" in home.output
-    assert (a.via(other).count(), a.status["rollbacks"]) == (6, 1)
+    assert (a.via(other).count(), a.status["rollbacks"]) == (8, 1)
     assert cluster.names("node") == [other.name]

@@ -41,11 +41,12 @@ def test_an_actor_whose_task_is_killed_rolls_back_and_says_so(berth, runtime):
     (a,) = berth.actors(runtime, "a")
     a.count(5)
     a.suspend()
-    assert a.count(2) == 7
 
-    kill_each(berth.node.processes(a.attempt))
+    with a.listening():  # An idle one would soon be saved.
+        assert a.count(2) == 7
+        kill_each(berth.node.processes(a.attempt))
+        status = a.wait("Suspended")
 
-    status = a.wait("Suspended")
     assert (status["reason"], status["rollbacks"]) == ("RolledBack", 1)
     assert "RolledBack" in a.events
     assert a.count() == 6

@@ -134,9 +134,10 @@ def test_an_actor_whose_node_dies_rolls_back_and_says_so(cluster):
     (a,) = cluster.actors("process", "a")
     a.count(5)
     a.suspend()
-    assert a.count(2) == 7
 
-    node.lose_power()
+    with a.listening():  # An idle one would soon be saved.
+        assert a.count(2) == 7
+        node.lose_power()
     eventually(lambda: a.status["reason"] == "NodeLost")
     assert cluster.status("node", "n1")["state"] == "Unknown"
     assert "RolledBack" in a.events

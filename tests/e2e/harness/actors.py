@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import time
 from contextlib import closing, contextmanager
+from datetime import datetime
 from http.client import HTTPConnection
 from typing import NamedTuple
 
@@ -116,6 +118,15 @@ class Actor:
         snapshot = self.suspend()
         eventually(lambda: self.status["snapshot"]["stored"])
         return snapshot
+
+    @property
+    def saved_at(self):
+        return datetime.fromisoformat(shown).timestamp() if (shown := self.status.get("savedAt")) else 0
+
+    def until_saved(self):
+        """Wait for an automatic save that holds all that it has done so far."""
+        now = time.time()
+        eventually(lambda: self.saved_at >= now)
 
     def resume(self, source="latest"):
         self._cluster.client.resume(self.name, source=source)

@@ -204,7 +204,7 @@ def test_a_pool_that_shrinks_suspends_its_idle_actors(berth, node):
     berth.pool(workers=1)
     berth.settle()
 
-    assert [actor.state for actor in actors] == [State.SUSPENDED, State.SUSPENDED, State.RUNNING]
+    assert [actor.state for actor in actors] == [State.SUSPENDED, State.SUSPENDED, State.FROZEN]
 
 
 def test_an_idle_actor_freezes_then_suspends_and_thaws_without_the_server(berth, node):

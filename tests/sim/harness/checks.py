@@ -7,10 +7,10 @@ from berth.core.placement.fitting import fits_now
 from berth.core.records.cluster import SERVER, Identity, NodeRecord
 from berth.core.records.objects import PoolRecord, Stored
 from berth.core.snapshots.gc import files_of, files_of_live_work
-from berth.kinds.actor.record import ActorRecord
+from berth.kinds.actor.record import ActorRecord, Source
 from berth.kinds.actor.revisions import revisions
 from berth.model.api.status import Reason, State
-from berth.model.attempts import Phase
+from berth.model.attempts import Phase, attempt_of
 from berth.model.names import Key, Kind
 from berth.model.quantities import TASKS, amounts
 
@@ -24,6 +24,10 @@ class Referee:
         """By actor: the attempt and the count of its latest request."""
         self._excused = set()
         """Attempts whose work the user has been told is lost."""
+        self._promised = {}
+        """By actor: the count that it had reached by the `savedAt` that it last showed."""
+        self._counts = {}
+        """By attempt: when it reached each count."""
         self._checked = {}
         self.expects_bugs = False
         self.disowned_nodes = set()
@@ -42,11 +46,16 @@ class Referee:
             assert earlier is None or earlier in self._excused, (
                 f"{key} went from {count} to {process.memory} unreported"
             )
+        if attempt != earlier:
+            promised = self._promised.get(key, 0)
+            assert process.memory > promised, f"{key} went back to {process.memory - 1}, past its save at {promised}"
         self._last_served[key] = (attempt, process.memory)
+        self._counts.setdefault(attempt, []).append((self._berth.world.now, process.memory))
 
     def forgive(self, key):
         """The user has chosen to go back."""
         self._last_served.pop(key, None)
+        self._promised.pop(key, None)
 
     def committed(self, outcome):
         for event in outcome.events:
@@ -58,11 +67,23 @@ class Referee:
                 self._excused.discard(event.attempt)
             elif event.reason in ("Created", "Deleted", "WentBack"):
                 self.forgive(key)
+            elif event.reason == "StartedAfresh":
+                self._promised.pop(key, None)
         for row_id, row in outcome.rows.items():
             if isinstance(row, ActorRecord) and (stored := self._berth.server.stored(row_id)):
+                self._note_saved(stored)
                 for kept in files_of(stored):
                     holder = self._berth.server if kept.node == SERVER else self._berth.nodes[kept.node].host
                     assert not kept.needed or kept.artifact.id in holder.snapshots, f"{kept} does not exist"
+
+    def _note_saved(self, actor):
+        """It goes by the time that is shown, as a user would, and not by what the snapshot holds."""
+        if actor.source is not Source.LATEST:
+            self._promised.pop(actor.key, None)
+        elif saved := actor.last_stored:
+            counts = self._counts.get(attempt_of(saved.snapshot.id), ())
+            reached = max((count for at, count in counts if at <= saved.taken_at), default=0)
+            self._promised[actor.key] = max(reached, self._promised.get(actor.key, 0))
 
     def after_step(self):
         berth = self._berth
@@ -193,6 +214,7 @@ def remains(berth):
         *cluster.files.shared,
         *cluster.pools.taken,
         *cluster.pools.idle,
+        *cluster.pools.next_in_line,
         *(each for table in cluster.tables.values() for each in table),
     ]
     return [

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from berth.agent.host import HostError
-from berth.agent.machine.effects import AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
+from berth.agent.machine.effects import AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop, TakeSave
+from berth.agent.machine.events import PutOff
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, RestoreNeeds, Snapshot
 from berth.model.cpus import CpuLayout
@@ -49,6 +50,10 @@ class Process:
     memory: int = 0
     version: str = ""
     condition: Condition = WELL
+    paused: bool = False
+    still_since: str | None = None
+    """The save since which it has had no CPU."""
+    calls_out: bool = False
 
 
 class Host:
@@ -60,6 +65,11 @@ class Host:
         self.starts = []
         self.launches = 0
         self.probes = 0
+        self.saves = []
+        """The id of each that was written."""
+        self.cuts_connections = False
+        """As the 2024 release of gVisor would, to save."""
+        self.save_takes_s = 0.05
         self.pull = None
         self.layout = CpuLayout()
         self.versions = [""]
@@ -83,7 +93,9 @@ class Host:
             self.on_exit(attempt)
 
     def answers(self, process):
-        return process.alive and not process.frozen and process.condition.stuck_until <= self.world.now
+        return (
+            process.alive and not (process.frozen or process.paused) and process.condition.stuck_until <= self.world.now
+        )
 
     def reboot(self):
         for process in self.processes.values():
@@ -97,6 +109,8 @@ class Host:
             self.starts.append(attempt)
             self.processes[attempt] = Process(action.launch)
             self.logs.add(attempt)
+        if isinstance(action, TakeSave):
+            assert not self.processes[attempt].frozen, "a frozen sandbox cannot answer a save"
         if (type(action), None) in self._failures:
             self._failures.remove((type(action), None))
             return False
@@ -114,12 +128,33 @@ class Host:
                 self.probes += 1
                 return self.answers(self.processes[attempt])
             case Checkpoint():
-                return self._checkpoint(self.processes[attempt])
+                self.snapshots[attempt] = image = self._image(self.processes[attempt], attempt)
+                return image[0]
             case Stop():
                 self.kill(attempt, 143)
             case Destroy():
                 self.processes.pop(attempt, None)
         return None
+
+    def write_save(self, action, *, serving):
+        """The first half of a save: its image, or why it is put off."""
+        process = self.processes[action.launch.attempt]
+        if self.cuts_connections and (serving or process.calls_out):
+            return PutOff("a connection is open.")
+        self._maybe_fail(TakeSave)
+        image = self._image(process, action.snapshot)
+        process.still_since = action.snapshot
+        self.saves.append(action.snapshot)
+        return image
+
+    def sync_save(self, image):
+        self._maybe_fail("sync")
+        self.snapshots[image[0].id] = image
+        return image[0]
+
+    def set_frozen(self, attempt, frozen):
+        process = self.processes[attempt]
+        process.frozen, process.still_since = frozen, process.still_since if frozen else None
 
     def discard(self, artifact):
         self._maybe_fail("discard")
@@ -162,12 +197,10 @@ class Host:
             process.exited_unasked = process.alive
             self.kill(process.launch.attempt, code)
 
-    def _checkpoint(self, process):
+    def _image(self, process, name):
         assert not process.frozen, "a frozen sandbox cannot answer a checkpoint"
         if not process.alive:
             raise HostError("the sandbox has died")
         launch = process.launch
         needs = RestoreNeeds(runtime=launch.runtime, runtime_version=process.version, image="image")
-        snapshot = Snapshot(id=launch.attempt, size_bytes=1, needs=needs)
-        self.snapshots[snapshot.id] = (snapshot, process.memory, process.condition)
-        return snapshot
+        return Snapshot(id=name, size_bytes=1, needs=needs), process.memory, process.condition

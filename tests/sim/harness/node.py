@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from berth.agent.host import HostError
 from berth.agent.machine import effects, events
-from berth.agent.machine.effects import Checkpoint, Destroy, Start
+from berth.agent.machine.effects import Checkpoint, Destroy, Start, TakeSave
 from berth.agent.machine.entries import Entry, Membership
 from berth.agent.machine.machine import Machine
+from berth.agent.machine.save_slots import MAX_AT_ONCE
 from berth.model.api.status import Reason
 from berth.model.api.streams import Figures, Sample
-from berth.model.attempts import Ending, Phase, Progress
+from berth.model.attempts import Ending, Phase, Progress, save_number
 from berth.model.disks import Disk
 from berth.model.link.messages import Heartbeat, WakeRefused
 from berth.model.link.metrics import Histogram, NodeMetrics, Traffic
@@ -49,6 +50,7 @@ class Node:
             return
         self.machine, self.router = Machine(self.info, self.membership), Router(self)
         self._effects, self._actions, self._watched, self._monitored = deque(), {}, set(), set()
+        self._unsynced = {}
         entries = {attempt: Entry(attempt=attempt) for attempt in self.host.processes}
         entries |= {attempt: msgspec.json.decode(data, type=Entry) for attempt, data in self.journal.items()}
         machine = self.machine
@@ -58,8 +60,10 @@ class Node:
     def _find(self, entry):
         if entry.launch is None or entry.phase is Phase.ENDED:
             return events.Recovered(entry)
+        if entry.snapshot and save_number(entry.snapshot.id):
+            return events.Recovered(entry)
         if process := self.host.processes.get(entry.attempt):
-            process.frozen = False
+            self.host.set_frozen(entry.attempt, False)
         return events.Recovered(
             entry, ADDRESS if process and process.launched else None, self.host.snapshot(entry.attempt)
         )
@@ -72,8 +76,12 @@ class Node:
         self.machine = self.router = None
         self._alarm.set(None)
         for attempt, action in self._actions.items():
+            if isinstance(action, TakeSave):
+                self._end_pause(attempt)
             if self.world.chance(0.5):
                 with suppress(HostError):
+                    if image := self._unsynced.get(attempt):
+                        self.host.sync_save(image)
                     self.host.finish(attempt, action)
         if self._wire:
             self._wire.close()
@@ -146,6 +154,7 @@ class Node:
                 self.refusal = effect.message
                 self.crash()
             case effects.WriteEntry():
+                self._check_suspend(effect.entry)
                 self.journal[effect.entry.attempt] = msgspec.json.encode(effect.entry)
             case effects.DeleteEntry():
                 self.journal.pop(effect.attempt, None)
@@ -180,6 +189,11 @@ class Node:
         )
         return replace(frame, message=replace(frame.message, vitals=vitals))
 
+    def _check_suspend(self, entry):
+        process = self.host.processes.get(entry.attempt)
+        if entry.snapshot and save_number(entry.snapshot.id) and process and process.alive:
+            assert process.still_since == entry.snapshot.id, "a save stands as the suspend of an actor that ran on"
+
     def _act_on_host(self, effect):
         match effect:
             case effects.Begin(attempt, action):
@@ -189,10 +203,15 @@ class Node:
                 self._monitored.discard(attempt)
                 if isinstance(action, Destroy):
                     self._watched.discard(attempt)
-                if isinstance(action, Checkpoint):
+                if isinstance(action, Checkpoint | TakeSave):
                     self.router.tell_traffic(attempt)
                 if not self.host.begin(attempt, action):
                     pass
+                elif isinstance(action, TakeSave):
+                    assert len(self.saving) <= MAX_AT_ONCE, "too many saves run at once"
+                    assert attempt not in self.router.serving(), "requests are let in while a save is written"
+                    self.host.processes[attempt].paused = True
+                    self.world.soon(self.host.save_takes_s, self._write_save, self._actions, attempt, action)
                 elif isinstance(action, Start) and self.host.pull:
                     self.world.later(1, self._pull, self._actions, attempt, action, self.host.pull, 1)
                 else:
@@ -204,7 +223,7 @@ class Node:
                 if not self.host.processes[launch.attempt].alive:
                     self._exited(launch.attempt)
             case effects.SetFrozen(launch, frozen):
-                self.host.processes[launch.attempt].frozen = frozen
+                self.host.set_frozen(launch.attempt, frozen)
             case effects.Discard(artifacts):
                 self.world.soon(0.3, self._discard, self.machine, artifacts)
             case effects.Monitor(launch, _, ready):
@@ -248,6 +267,46 @@ class Node:
                 event = events.ActionFailed(attempt, Ending(error.reason, str(error)))
             self.tell(event)
 
+    @property
+    def saving(self):
+        return [attempt for attempt, action in self._actions.items() if isinstance(action, TakeSave)]
+
+    def _write_save(self, actions, attempt, action):
+        if not (self.machine and actions is self._actions and actions.get(attempt) is action):
+            return
+        try:
+            image = self.host.write_save(action, serving=self.router.has_requests(attempt))
+        except HostError as error:
+            self._end_save(actions, attempt, action, events.ActionFailed(attempt, Ending(error.reason, str(error))))
+            return
+        if isinstance(image, events.PutOff):
+            self._end_save(actions, attempt, action, events.ActionSucceeded(attempt, image))
+            return
+        self.tell(events.SaveWritten(attempt))
+        if self.machine and actions is self._actions:
+            self._end_pause(attempt)
+            self._unsynced[attempt] = image
+            self.world.soon(0.2, self._sync_save, actions, attempt, action, image)
+
+    def _sync_save(self, actions, attempt, action, image):
+        if self.machine and actions is self._actions and actions.get(attempt) is action:
+            try:
+                event = events.ActionSucceeded(attempt, self.host.sync_save(image))
+            except HostError as error:
+                event = events.ActionFailed(attempt, Ending(error.reason, str(error)))
+            self._end_save(actions, attempt, action, event)
+
+    def _end_save(self, actions, attempt, action, event):
+        if self._claim(actions, attempt, action):
+            self._end_pause(attempt)
+            self._unsynced.pop(attempt, None)
+            self.tell(event)
+
+    def _end_pause(self, attempt):
+        if process := self.host.processes.get(attempt):
+            process.paused = False
+            self.host.set_frozen(attempt, process.frozen)
+
     def _pull(self, actions, attempt, action, pull, spent_s):
         if not (self.machine and actions is self._actions and actions.get(attempt) is action):
             return
@@ -273,7 +332,9 @@ class Node:
             self.world.later(1, self._upload, machine, snapshot)
 
     def _cancel(self, actions, attempt, action):
-        if self._claim(actions, attempt, action):
+        if isinstance(action, TakeSave):
+            self._end_save(actions, attempt, action, events.ActionCancelled(attempt))
+        elif self._claim(actions, attempt, action):
             self.tell(events.ActionCancelled(attempt))
 
     def _exited(self, attempt):

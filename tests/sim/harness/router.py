@@ -42,6 +42,9 @@ class Router:
         leased = self._world.now < self.lease_until
         return {attempt: host for attempt, (host, exclusive) in self._open.items() if leased or not exclusive}
 
+    def has_requests(self, attempt):
+        return attempt in self._in_flight
+
     def request(self, request):
         self._world.later(WAIT_S, self._time_out, request)
         self._submit(request)
@@ -83,7 +86,7 @@ class Router:
         self._heard.discard(attempt)
         self._asked.discard(attempt)
         oldest_s = max((self._world.now - request.delivered_at for request in requests), default=None)
-        self._tell(TrafficSeen(attempt, heard, unanswered, oldest_s))
+        self._tell(TrafficSeen(attempt, heard, unanswered, oldest_s, oldest_s or 0))
 
     def _make_round(self, attempt):
         if attempt in self._in_flight and self._node.router is self:

@@ -12,15 +12,16 @@ from berth.agent.executor.storage import Storage
 from berth.agent.host import HostError, NotStarted
 from berth.agent.link.uplink import Uplink
 from berth.agent.machine import events
-from berth.agent.machine.effects import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
+from berth.agent.machine.effects import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop, TakeSave
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import Recovered, Tell
 from berth.agent.monitoring import progress
 from berth.agent.network.port_forwards import API, PortForwards, variables_for
+from berth.agent.runtimes.base import WouldCutConnection
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.storage import logs
 from berth.model.api.status import Reason
-from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Snapshot
+from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Snapshot, save_number
 from berth.model.cpus import CpuLayout
 from berth.model.link.calls import Inventory
 from berth.model.link.messages import NodeProblem
@@ -48,7 +49,8 @@ class Executor:
         self.storage = Storage(launches, uplink.request, tell)
         self._has_layout = asyncio.Event()
         self._starting = asyncio.Semaphore(MAX_STARTS_AT_ONCE)
-        self._actions: dict[str, asyncio.Task[Address | Snapshot | bool | None]] = {}
+        self._actions: dict[str, asyncio.Task[events.Result]] = {}
+        self._frozen: set[str] = set()
         self._closed = False
 
     async def recover(self, entries: list[Entry]) -> list[Recovered]:
@@ -71,6 +73,8 @@ class Executor:
         if launch.pinning:
             with suppress(HostError):  # It was refused at its start too, and is about to be removed.
                 self._assigner.reserve(launch.attempt, launch.pinning.held)
+        if entry.snapshot and save_number(entry.snapshot.id):
+            return Recovered(entry)  # Adopting would thaw it, and it must take no step beyond its suspend.
         address = await self._runtimes[launch.runtime].adopt(await self._complete(launch))
         return Recovered(entry, address, self.storage.snapshots.find(entry.attempt) if launch.can_checkpoint else None)
 
@@ -84,7 +88,7 @@ class Executor:
     def cancel(self, attempt: str) -> None:
         self._actions[attempt].cancel()
 
-    async def _perform(self, attempt: str, action: Action) -> Address | Snapshot | bool | None:
+    async def _perform(self, attempt: str, action: Action) -> events.Result:
         match action:
             case Start(launch):
                 return await self._start(launch)
@@ -95,6 +99,9 @@ class Executor:
             case Checkpoint(launch):
                 self.monitors.stop_probing(attempt)
                 return await self._checkpoint(launch)
+            case TakeSave(launch, snapshot):
+                self.monitors.stop_probing(attempt)
+                return await self._save(launch, snapshot)
             case Stop(launch):
                 self.monitors.stop_probing(attempt)
                 await self._launches.runtime_of(launch).stop(attempt, seconds(launch.task.stop_grace))
@@ -134,12 +141,34 @@ class Executor:
         self.storage.note_saved(launch, snapshot)
         return snapshot
 
+    async def _save(self, launch: Launch, name: str) -> Snapshot | events.PutOff:
+        attempt = launch.attempt
+
+        def written() -> bool:
+            self._tell(events.SaveWritten(attempt))
+            return attempt in self._frozen
+
+        self._launches.saves[attempt] = name
+        try:
+            snapshot = await self._launches.runtime_of(launch).save(attempt, name, written)
+        except WouldCutConnection as objection:
+            return events.PutOff(str(objection))
+        except BaseException:
+            if attempt in self._frozen:  # A save that fails leaves its task thawed.
+                with suppress(HostError):
+                    self.set_frozen(launch, True)
+            raise
+        self.storage.note_saved(launch, snapshot)
+        return snapshot
+
     async def _destroy(self, attempt: str, launch: Launch | None) -> None:
         await self.monitors.forget(attempt)
         for name, runtime in self._runtimes.items():
             if launch is None or launch.runtime is name:
                 await runtime.destroy(attempt)
         self._assigner.unreserve(attempt)
+        self._frozen.discard(attempt)
+        self._launches.saves.pop(attempt, None)
         if (gone := self._launches.pop(attempt, None)) and _forwarded_hosts(gone):
             self._port_forwards.retain({host for each in self._launches.values() for host in _forwarded_hosts(each)})
         if gone and (gone.can_checkpoint or gone.restore):
@@ -182,6 +211,7 @@ class Executor:
 
     def set_frozen(self, launch: Launch, frozen: bool) -> None:
         runtime = self._launches.runtime_of(launch)
+        (self._frozen.add if frozen else self._frozen.discard)(launch.attempt)
         (runtime.freeze if frozen else runtime.thaw)(launch.attempt)
 
     async def call_guest(self, attempt: str) -> socket.socket:

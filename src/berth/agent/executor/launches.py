@@ -15,6 +15,8 @@ class Launches(dict[str, Launch]):
 
     def __init__(self, home: NodeHome, runtimes: dict[RuntimeName, Runtime]) -> None:
         self.home, self.runtimes = home, runtimes
+        self.saves: dict[str, str] = {}
+        """By attempt, the save that is being taken, or else its last, which may yet become its suspend."""
 
     def runtime_of(self, launch: Launch) -> Runtime:
         if launch.runtime not in self.runtimes:
@@ -23,7 +25,7 @@ class Launches(dict[str, Launch]):
 
     def snapshots_in_use(self) -> set[str]:
         """A sandbox may read its snapshot long after its start. One that is being taken has its attempt's id."""
-        return {*self, *(launch.restore.id for launch in self.values() if launch.restore)}
+        return {*self, *self.saves.values(), *(launch.restore.id for launch in self.values() if launch.restore)}
 
     def last_output(self, attempt: str) -> str:
         return self.safe_output(attempt, logs.last_output(self.home.log(attempt)))

@@ -122,9 +122,10 @@ def spawn(
     environment: Mapping[str, str] = TOOL_ENVIRONMENT,
     join: Sequence[Path] = (),
     append_to: Sequence[Path] = (),
+    lend: int | None = None,
     through: Callable[[Callable[[], int]], int] = operator.call,
 ) -> Child:
-    """Start `script` in its own session, in the cgroups of `join`, with `append_to` open from 3 up."""
+    """Start `script` in its own session, in the cgroups of `join`, with `lend` as 3 or `append_to` open from 3 up."""
     with ExitStack() as childs_ends, ExitStack() as our_ends:
         stdin, to_child = os.pipe()
         childs_ends.callback(os.close, stdin)
@@ -135,6 +136,8 @@ def spawn(
         actions: list[tuple[object, ...]] = [
             (os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate((stdin, stdout, stdout))
         ]
+        if lend is not None:
+            actions.append((os.POSIX_SPAWN_DUP2, lend, _FIRST_FILE))
         for target, path in enumerate(append_to, _FIRST_FILE):
             actions.append((os.POSIX_SPAWN_OPEN, target, path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
         words = ("-c", _PROLOGUE + script, "berth", folder, *join, "--", *arguments)

@@ -4,6 +4,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from berth.agent.machine.effects import Effect
+from berth.agent.machine.save_slots import SaveSlots
 from berth.core.timers import Timers
 
 
@@ -33,6 +34,9 @@ class Context:
         self.leaving = False
         self.disconnected_at: float | None = None
         """When the node lost the server, if it had it and has not got it back."""
+        self.server_ahead_s: float | None = None
+        """The server's clock is at least this far ahead of `now`. Known while the node is joined."""
+        self.save_slots = SaveSlots()
         self.timers: Timers[TimerKey] = Timers()
         self.effects: list[Effect] = []
 

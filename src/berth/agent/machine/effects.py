@@ -28,6 +28,13 @@ class Checkpoint(Struct, frozen=True):
     launch: Launch
 
 
+class TakeSave(Struct, frozen=True):
+    """Write a snapshot of a task that runs on. `SaveWritten` comes before its end, unless it fails or is put off."""
+
+    launch: Launch
+    snapshot: str
+
+
 class Stop(Struct, frozen=True):
     launch: Launch
 
@@ -37,7 +44,7 @@ class Destroy(Struct, frozen=True):
     """None for an attempt that is known by its id alone."""
 
 
-Action = Start | AwaitReady | CheckReady | Checkpoint | Stop | Destroy
+Action = Start | AwaitReady | CheckReady | Checkpoint | TakeSave | Stop | Destroy
 """A host operation that takes time. An attempt runs one at a time, and each ends with exactly one `ActionEnded`."""
 
 

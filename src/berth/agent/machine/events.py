@@ -52,9 +52,18 @@ class FrameArrived(Struct, frozen=True):
     frame: ServerFrame
 
 
+class PutOff(Struct, frozen=True):
+    """The result of a save that would have harmed the task, and so was not made."""
+
+    why: str
+
+
+Result = Address | Snapshot | PutOff | bool | None
+
+
 class ActionSucceeded(Struct, frozen=True):
     attempt: str
-    result: Address | Snapshot | bool | None = None
+    result: Result = None
 
 
 class ActionFailed(Struct, frozen=True):
@@ -71,6 +80,12 @@ class StartProgressed(Struct, frozen=True):
     attempt: str
     progress: Progress | None
     """None when the slow step is done."""
+
+
+class SaveWritten(Struct, frozen=True):
+    """A save has all that it needs of the task. That goes on after this step, unless the step freezes it."""
+
+    attempt: str
 
 
 class Exited(Struct, frozen=True):
@@ -101,7 +116,9 @@ class TrafficSeen(Struct, frozen=True):
     answered: bool
     unanswered: bool
     oldest_s: float | None
-    """The age of the oldest request in flight."""
+    """The age of the oldest request in flight. A call to its guest counts as older than any."""
+    longest_s: float = 0
+    """The same, with such a call at its true age."""
 
 
 class UseChanged(Struct, frozen=True):
@@ -149,7 +166,7 @@ class DiscardEnded(Struct, frozen=True):
 
 
 ActionEnded = ActionSucceeded | ActionFailed | ActionCancelled
-TaskEvent = ActionEnded | StartProgressed | Exited | ReadinessChanged | LivenessFailed | TrafficSeen
+TaskEvent = ActionEnded | StartProgressed | SaveWritten | Exited | ReadinessChanged | LivenessFailed | TrafficSeen
 LinkEvent = LinkOpened | LinkClosed | FrameArrived
 HostEvent = Sampled | ProblemsSeen | VitalsChanged | ReleasesSeen | DriftCorrected | DiscardEnded
 Event = Booted | TimePassed | LeaveAsked | NodeRemoved | UseChanged | DemandChanged | TaskEvent | LinkEvent | HostEvent

@@ -37,7 +37,7 @@ class Link:
     def closed(self) -> None:
         if self.state is LinkState.JOINED:
             self._context.disconnected_at = self._context.now
-        self.state = LinkState.DOWN
+        self.state, self._context.server_ahead_s = LinkState.DOWN, None
 
     def send(self, message: FromNode) -> None:
         """Dropped unless the node has joined."""
@@ -50,6 +50,9 @@ class Link:
         self._context.set_timer(Timer.HANG_UP, self._lease_s)
         self._context.timers.set(Timer.FENCE, until)
         return until
+
+    def note_time(self, server_time: float | None) -> None:
+        self._context.server_ahead_s = None if server_time is None else server_time - self._context.now
 
     def schedule_heartbeat(self) -> None:
         self._context.set_timer(Timer.HEARTBEAT, self._lease_s / HEARTBEATS_PER_LEASE)

@@ -13,7 +13,7 @@ from berth.agent.machine.entries import Entry, Membership
 from berth.agent.machine.link import Link, LinkState
 from berth.agent.machine.reporter import Reporter, WakeRequests
 from berth.agent.machine.table import TaskTable
-from berth.model.attempts import Phase
+from berth.model.attempts import Phase, attempt_of
 from berth.model.link import messages
 from berth.model.link.messages import SNAPSHOT, Arrival, Artifact, NodeInfo, Order, Want
 from berth.model.timeouts import stretched
@@ -76,7 +76,10 @@ class Machine:
             return False
         task.activity.used(event.busy)
         newly_idle = task.suspendable and self._reporter.note_use(task)
-        if task.entry.phase is Phase.RUNNING and not (task.execution.frozen or newly_idle):
+        concerns_save = task.saves.note_use()
+        if concerns_save and task.saves.next_in_line:
+            self._reporter.send_usage()  # Another is next in line now, and should be saved.
+        if task.entry.phase is Phase.RUNNING and not (task.execution.frozen or newly_idle or concerns_save):
             return False
         self._table.mark_dirty(task)
         return True
@@ -102,7 +105,7 @@ class Machine:
             case events.DiscardEnded():
                 self._discard_ended(event)
             case events.ProblemsSeen():
-                self._problems = event.problems[: messages.MAX_TROUBLES]
+                self._note_problems(event.problems)
             case events.VitalsChanged():
                 self._link.send(messages.Heartbeat(self._context.now, self._problems))
             case events.ReleasesSeen():
@@ -153,6 +156,12 @@ class Machine:
                 self._table.timer_fired(key, self.info.capacity)
             case _:
                 assert_never(key)
+
+    def _note_problems(self, problems: list[messages.NodeProblem]) -> None:
+        self._problems = problems[: messages.MAX_TROUBLES]
+        for problem in problems:
+            if problem.hopeless and (task := self.tasks.get(attempt_of(problem.subject))):
+                self._table.mark_dirty(task).saves.found_damaged(problem.subject)
 
     def _note_releases(self, event: events.ReleasesSeen) -> None:
         """A change between hello and welcome could not be sent. It will be seen again."""
@@ -207,6 +216,7 @@ class Machine:
             case _, messages.Orders() as orders:
                 self._apply(orders)
             case _, messages.Renewed() as renewed:
+                self._link.note_time(renewed.server_time)
                 self._renew_lease(renewed.stamp)
             case _, messages.Rejected() as rejected:
                 self._context.emit(effects.GiveUp(rejected.message))
@@ -221,6 +231,7 @@ class Machine:
             self._context.emit(effects.GiveUp(message))
             return
         self._link.welcomed(welcome.lease_s)
+        self._link.note_time(welcome.server_time)
         self.membership = Membership(welcome.cluster)
         self._sweep({*everything.standby, *everything.coming, *(order.attempt for order in everything.orders)})
         self._apply(everything)

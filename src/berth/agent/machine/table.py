@@ -60,6 +60,9 @@ class TaskTable:
         while driven and (unblocked := [task for task in self._waiting.values() if not self._is_blocked(task)]):
             for task in unblocked:
                 self._drive(driven.setdefault(task.id, task))
+        while turns := self._context.save_slots.take_turns():
+            for attempt in turns:
+                self._drive(driven.setdefault(attempt, self.tasks[attempt]))
         return driven
 
     def _drive(self, task: Task) -> None:

@@ -1,7 +1,7 @@
 """The contract between the agent and a runtime. `tests/contract` holds every runtime to it.
 
-The agent calls one of `start`, `checkpoint`, `stop` and `destroy` at a time for an attempt. Any coroutine may
-be cancelled, and once the cancellation has been awaited, nothing that it began may create anything more.
+The agent calls one of `start`, `checkpoint`, `save`, `stop` and `destroy` at a time for an attempt. Any coroutine
+may be cancelled, and once the cancellation has been awaited, nothing that it began may create anything more.
 The agent itself may be killed between any two instructions: what a runtime needs afterwards is on disk before
 the thing that it describes exists.
 """
@@ -9,7 +9,7 @@ the thing that it describes exists.
 import asyncio
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -28,6 +28,14 @@ class Exit(Struct, frozen=True):
     """128 plus the signal for a killed task. None if it vanished and left no exit code, as after a reboot."""
     exceeded: Reason | None = None
     """The limit that it was killed for exceeding: OUT_OF_MEMORY, TOO_MANY_PROCESSES or OUT_OF_DISK."""
+
+
+Written = Callable[[], bool]
+"""Called when a save needs no more of its task, which has not moved yet. True if the caller has now frozen it."""
+
+
+class WouldCutConnection(HostError):
+    """A save was not made, since it would have cost the task a connection."""
 
 
 class Redirect(Protocol):
@@ -131,6 +139,14 @@ class Runtime(ABC):
     def snapshot_contents(self, attempt: str) -> int | Path | None:
         """What a checkpoint would write now, if known: so many bytes of memory, or a folder. For another thread."""
         return None
+
+    async def save(self, attempt: str, snapshot: str, written: Written) -> Snapshot:
+        """Write and sync a snapshot of a thawed task, which is paused only until `written`, and keeps its connections.
+
+        If `written` freezes it, it takes no step beyond the snapshot until it is thawed. On failure no part of the
+        snapshot remains, and the task is thawed. It runs on even if the agent is killed meanwhile.
+        """
+        raise HostError(f"A {self.noun} has no snapshots.")
 
     def forbid(self, hosts: Set[str]) -> None:  # noqa: B027
         """Keep every task from connecting to these, from now on."""

@@ -14,7 +14,7 @@ from berth.core.state.nodes import Link, Node
 from berth.core.state.outcome import HangUp, Send
 from berth.core.workloads import attempts, routing
 from berth.model.api.status import Reason
-from berth.model.attempts import Ending, Phase
+from berth.model.attempts import Ending, Phase, save_id
 from berth.model.link import messages
 from berth.model.quantities import show_seconds
 
@@ -46,7 +46,7 @@ def _handle(cluster: Cluster, node: Node, message: messages.FromNode) -> None:
         case messages.Heartbeat():
             _record_lease(cluster, node, cluster.lease_s)  # It has been welcomed, so it knows today's.
             renew(cluster, node)
-            cluster.send(node, messages.Renewed(message.stamp))
+            cluster.send(node, messages.Renewed(message.stamp, cluster.now))
             _take_troubles(cluster, node, message.troubles)
             if message.vitals:
                 vitals.take(cluster, node, message.vitals)
@@ -108,6 +108,7 @@ def _greet(cluster: Cluster, connection: int, hello: messages.Hello) -> None:
     renew(cluster, node)
     ended = {report.attempt for report in hello.reports if report.ending}
     for attempt in list(node.attempts.values()):
+        attempt.reconnected = True
         attempts.recover(cluster, attempt, ended=attempt.id in ended)
         cluster.mark_dirty(attempt.launch.workload)
     _take_reports(cluster, node, restoring.catch_up(cluster, node, hello))
@@ -249,8 +250,8 @@ def send_orders(cluster: Cluster) -> None:
         if hello_stamp is None:
             cluster.send(node, first)
         else:
-            welcome = messages.Welcome(cluster.identity.cluster, cluster.lease_s, hello_stamp, first, link.overruled)
-            cluster.send(node, welcome)
+            name, now = cluster.identity.cluster, cluster.now
+            cluster.send(node, messages.Welcome(name, cluster.lease_s, hello_stamp, first, link.overruled, now))
         for part in rest:
             cluster.send(node, part)
         link.ordered, link.news = {}, messages.Orders(0)
@@ -297,9 +298,17 @@ def _everything(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
 
 
 def _order(cluster: Cluster, attempt: Attempt) -> messages.Order:
-    launch = attempt.launch if attempt.phase is Phase.ASSIGNED else None
-    awake_s = max(0, attempt.awake_until - cluster.now)
-    return messages.Order(attempt.id, attempt.want, attempt.ticket, launch, attempt.withheld, awake_s)
+    return messages.Order(
+        attempt=attempt.id,
+        want=attempt.want,
+        ticket=attempt.ticket,
+        launch=attempt.launch if attempt.phase is Phase.ASSIGNED else None,
+        withheld=attempt.withheld,
+        awake_s=max(0, attempt.awake_until - cluster.now),
+        saves=attempt.saves,
+        copying=save_id(attempt.id, attempt.saves) in cluster.files.unreplicated,
+        next_in_line=attempt.id in cluster.pools.next_in_line,
+    )
 
 
 def _hosts(cluster: Cluster) -> frozenset[str]:

@@ -118,6 +118,6 @@ def _take_over_tombstones(cluster: Cluster, node: Node) -> None:
 
 def _at_risk(cluster: Cluster, node: Node) -> list[Key]:
     awake = [each for each in node.attempts.values() if each.pool and each.phase not in SETTLED and not each.ending]
-    owners = (each.owner.key for each in replication.only_on(cluster, node))
+    owners = (each.owner.key for each in replication.only_on(cluster, node) if not each.saved.automatic)
     asleep = (key for key in owners if policy_for(cluster, key.kind).stateful)
     return list(dict.fromkeys([*(attempt.launch.workload for attempt in awake), *asleep]))

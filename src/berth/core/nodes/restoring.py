@@ -14,7 +14,7 @@ from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
 from berth.core.state.outcome import HangUp
 from berth.model.api.status import show_moment
-from berth.model.attempts import Phase
+from berth.model.attempts import Phase, attempt_of, save_number
 from berth.model.errors import Conflict, Unavailable
 from berth.model.link.messages import LOG, SNAPSHOT, Artifact, Hello, Report
 from berth.model.names import Key, Kind
@@ -52,9 +52,18 @@ def unknown(cluster: Cluster, found: Mapping[str, Found], kept: Iterable[FileRef
             return False
         return not cluster.on_hold or attempt.node not in found or name in found[attempt.node].attempts
 
+    reports = {report.attempt: report for hello in cluster.nodes.waiting.values() for report in hello.reports}
+
+    def is_superseded(name: str) -> bool:
+        """Of the saves that an attempt has made since the backup, only the one that its node reports is of use."""
+        if not (save_number(name) and (report := reports.get(attempt_of(name)))):
+            return False
+        return name not in (report.save and report.save.snapshot.id, report.snapshot and report.snapshot.id)
+
     def is_stray(name: str) -> bool:
         predates = restored.confirmed is None or name < restored.confirmed
-        return predates and not may_go_on(name) and name not in cluster.files.shared
+        unwanted = is_superseded(name) or not may_go_on(attempt_of(name))
+        return predates and unwanted and name not in cluster.files.shared
 
     strays = {}
     for holder, has in found.items():

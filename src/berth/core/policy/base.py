@@ -93,6 +93,10 @@ class Policy(Generic[R]):
         """Whether `berth apply` has nothing more to wait for."""
         return shown.status.state in (State.RUNNING, State.SUCCEEDED, State.READY, State.SUSPENDED)
 
+    def pool_users(self, cluster: Cluster, pool: str, /) -> int:
+        """How many of its workloads take a worker of this pool when they run."""
+        return 0
+
     def population(self, cluster: Cluster, namespace: str | None, /) -> int:
         """How many there are, the dormant ones too, if the kind keeps count."""
         return 0

@@ -11,7 +11,7 @@ from berth.core.state.nodes import Node
 from berth.core.timers import STEADY_AFTER_S
 from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
-from berth.model.attempts import Ending, Snapshot
+from berth.model.attempts import Ending, Save, Snapshot
 from berth.model.backoff import back_off_s
 from berth.model.names import Key
 from berth.model.spec.manifests import Manifest
@@ -87,6 +87,10 @@ class WorkloadHandlers(Handlers, Generic[W]):
 
     def on_checkpointed(self, cluster: Cluster, workload: W, attempt: Attempt, snapshot: Snapshot, /) -> None:
         raise NotImplementedError(f"{workload.key} has no snapshots")
+
+    def on_saved(self, cluster: Cluster, workload: W, attempt: Attempt, save: Save, /) -> None:
+        """Its node has saved it unasked, and it runs on."""
+        raise NotImplementedError(f"{workload.key} has no saves")
 
     def on_not_saved(self, cluster: Cluster, workload: W, attempt: Attempt, error: str | None, /) -> Ending | None:
         """A checkpoint has failed or, with no error, it was too busy. It runs on, unless this returns an ending."""

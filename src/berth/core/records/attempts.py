@@ -3,7 +3,7 @@
 from msgspec import field
 
 from berth.core.records.objects import SLOTS_PER_STAGE, Row
-from berth.model.attempts import Ending, Launch, Phase, Progress, Silence
+from berth.model.attempts import Ending, Launch, Phase, Progress, SaveProblem, Silence
 from berth.model.link.messages import Want
 from berth.model.spec.workloads import Recovery
 
@@ -48,6 +48,15 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     """Its node is being drained."""
     fenced_at: float = 0
     """When a lost single writer is sure to have stopped serving, so that a successor may start."""
+    saves: int = 0
+    """How many of its saves are on record."""
+    reconnected: bool = False
+    """Its agent may have been restarted, and so have forgotten a save that it had yet to report."""
+    clean: bool = False
+    """It has not run since its last save. Like the next two, this is as last reported, and costs no commit."""
+    dirty_since: float = 0
+    """When it last ceased to be clean."""
+    save_problem: SaveProblem | None = None
 
     @property
     def id(self) -> str:

@@ -57,6 +57,8 @@ class SnapshotRef(Struct, kw_only=True):
     taken_at: float
     suspect: bool = False
     """Its program owed an answer when it was taken, and has given none since."""
+    automatic: bool = False
+    """It is a save, and no suspend."""
 
 
 class Slot(Struct, kw_only=True, omit_defaults=True):

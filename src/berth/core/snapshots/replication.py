@@ -10,7 +10,7 @@ from berth.core.records.objects import KindRow, SnapshotRef
 from berth.core.state.cluster import Cluster
 from berth.core.state.indexes import Unreplicated
 from berth.core.state.nodes import Node
-from berth.model.attempts import Snapshot
+from berth.model.attempts import Snapshot, attempt_of
 from berth.model.link.caches import CacheReport
 from berth.model.link.messages import SNAPSHOT, Artifact
 from berth.model.timeouts import stretched
@@ -47,6 +47,8 @@ def copied(cluster: Cluster, snapshot: str) -> None:
     node = cluster.nodes[saved.nodes[0]]
     cluster.nodes.news_for(node).copied.append(snapshot)
     cluster.mark_changed(node.key)
+    if saved.automatic and (attempt := cluster.attempts.get(attempt_of(snapshot))):
+        cluster.order(attempt)  # It may now be saved again.
 
 
 def note_cache(node: Node, report: CacheReport) -> None:
@@ -69,7 +71,7 @@ def share(cluster: Cluster, saved: SnapshotRef) -> SnapshotRef:
     shared = cluster.files.shared.setdefault(saved.snapshot.id, SharedSnapshot(id=saved.snapshot.id, holders=1))
     shared.holders += 1
     cluster.save(shared)
-    return replace(saved, nodes=list(saved.nodes))
+    return replace(saved, nodes=list(saved.nodes), automatic=False)
 
 
 def discard(cluster: Cluster, saved: SnapshotRef) -> None:

@@ -46,6 +46,8 @@ class WorkerPools:
         self.taken: defaultdict[str, dict[int, Attempt]] = defaultdict(dict)
         self.idle: defaultdict[str, dict[str, Attempt]] = defaultdict(dict)
         """The attempts that may be evicted, least recently used first."""
+        self.next_in_line: dict[str, Attempt] = {}
+        """By id, those of all full pools that the next wakes would evict."""
         self.sizes: dict[str, int] = {}
         """Those that have been summed over the nodes since a node or a pool last changed."""
         self._gaps: defaultdict[str, list[int]] = defaultdict(list)

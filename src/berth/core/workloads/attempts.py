@@ -7,11 +7,11 @@ from berth.core.records.objects import HISTORY_PER_SLOT, AttemptSummary, Workloa
 from berth.core.state.cluster import Cluster, DeadlineOf
 from berth.core.state.ledger import When, charges_of
 from berth.core.state.outcome import Moved, Resubmitted
-from berth.core.workloads import quarantine
+from berth.core.workloads import quarantine, saves
 from berth.core.workloads.status import NOT_ANSWERING
 from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
-from berth.model.attempts import Ending, Phase, Progress, Silence
+from berth.model.attempts import Ending, Phase, Progress, Silence, save_number
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S, LOG, SNAPSHOT, Artifact, Report, Want
 from berth.model.quantities import seconds, show_seconds
 from berth.model.timeouts import stretched
@@ -167,6 +167,7 @@ def take_report(cluster: Cluster, attempt: Attempt, report: Report) -> None:
         _started(cluster, attempt)
     if attempt.phase in (Phase.RUNNING, Phase.CHECKPOINTING):
         _take_health(cluster, attempt, report)
+        saves.take_report(cluster, _owner_of_live(cluster, attempt), attempt, report)
     if attempt.phase is Phase.RUNNING and (report.phase is Phase.CHECKPOINTING or report.snapshot):
         _advance(cluster, attempt, Cause.CHECKPOINT_ASKED)
     if attempt.phase is Phase.CHECKPOINTING:
@@ -251,6 +252,7 @@ def _started(cluster: Cluster, attempt: Attempt) -> None:
 def _checkpointed(cluster: Cluster, attempt: Attempt, report: Report) -> None:
     """Commit a snapshot. Only a live attempt gets here, which fences off one that has been replaced."""
     assert report.snapshot
+    attempt.saves = max(attempt.saves, save_number(report.snapshot.id))
     unasked = "as it did not answer" if attempt.silence is Silence.HUNG else "by its node"
     why = {Want.EVICT: "to make room", Want.SUSPEND: "on request"}.get(attempt.want, unasked)
     _advance(cluster, attempt, Cause.CHECKPOINTED, Ending(Reason.SUSPENDED, f"Suspended {why}."))
@@ -318,8 +320,11 @@ def forget(cluster: Cluster, summary: AttemptSummary) -> None:
 
 def _release_files(cluster: Cluster, attempt: Attempt) -> None:
     """Discard what an ended attempt may have left that no record refers to."""
-    if attempt.launch.can_checkpoint and not (attempt.ending and attempt.ending.reason is Reason.SUSPENDED):
+    suspended = attempt.ending and attempt.ending.reason is Reason.SUSPENDED
+    if attempt.launch.can_checkpoint and not suspended:
         cluster.discard(attempt.node, Artifact(SNAPSHOT, attempt.id))
+    if attempt.launch.is_saved_unasked and (attempt.reconnected or not suspended):
+        cluster.discard(attempt.node, saves.unreported(attempt))
     workload = cluster.owner(attempt)
     slot = workload.slots.get(attempt.slot) if workload else None
     if not (slot and any(summary.attempt == attempt.id for summary in slot.history)):

@@ -11,11 +11,11 @@ from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
 from berth.core.timers import STEADY_AFTER_S
 from berth.core.workloads.routing import tell_callers
-from berth.kinds.actor import snapshots, wakes
+from berth.kinds.actor import saves, snapshots, wakes
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, WakeRequest
 from berth.kinds.actor.revisions import drop_golden, hold, retain, revision_to_run, revisions
 from berth.model.api.status import Reason
-from berth.model.attempts import ActorLaunch, Ending, Phase, Silence, Snapshot
+from berth.model.attempts import ActorLaunch, Ending, Phase, Save, Silence, Snapshot, attempt_of
 from berth.model.errors import NotFound
 from berth.model.link.messages import WakeRefused
 from berth.model.names import Key
@@ -34,6 +34,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         if not actor.revision and (template := cluster.get(TemplateRecord, actor.template_key)):
             actor.revision = template.revision
         hold(cluster, actor)
+        cluster.dirty.schedule = True  # With one more who may want a worker, someone may be next in line.
         own, usual = actor.manifest.spec, revisions(cluster)[actor.revision].spec
         actor.lifetime_s = seconds_or_never(own.lifetime or usual.lifetime)
         actor.idle_life_s = seconds_or_never(own.delete_after_idle or usual.delete_after_idle)
@@ -41,6 +42,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             actor.rested_at = cluster.now
 
     def before_plan(self, cluster: Cluster, actor: ActorRecord, /) -> None:
+        saves.settle(cluster, actor)
         if cluster.live(actor):
             return
         if (until := actor.awake_until) is not None and actor.wake is None:
@@ -71,6 +73,8 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         elif cause in (Cause.FOUND_STARTING, Cause.FOUND_RUNNING):
             actor.rollbacks, actor.note, actor.rested_at = actor.rollbacks - 1, None, None
             wakes.complete_resume(cluster, actor)
+        elif attempt.phase is Phase.ENDED:
+            saves.settle(cluster, actor)
 
     def on_answered(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, /) -> None:
         if actor.latest and actor.latest.suspect:
@@ -81,15 +85,22 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             cluster.save(actor)
 
     def on_checkpointed(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, snapshot: Snapshot, /) -> None:
-        saved = replication.commit(cluster, actor, attempt, snapshot, _launch_of(attempt).revision)
-        saved.suspect = attempt.silence is not Silence.NONE or bool(actor.latest and actor.latest.suspect)
-        snapshots.push(cluster, actor, saved, origin_answered=attempt.answered)
+        suspect = attempt.silence is not Silence.NONE or bool(actor.latest and actor.latest.suspect)
+        saves.settle(cluster, actor)
+        saved = saves.take(actor, snapshot.id)
+        saved = saved or replication.commit(cluster, actor, attempt, snapshot, _launch_of(attempt).revision)
+        saved.suspect = suspect
+        snapshots.add_suspend(cluster, actor, saved, origin_answered=attempt.answered)
         retain(cluster, revisions(cluster)[actor.revision], snapshot)
         if attempt.unresponsive:
             actor.note = _SAVED_UNRESPONSIVE
         elif not (saved.suspect and actor.note == _SAVED_UNRESPONSIVE):
             actor.note, actor.failed_wakes = None, 0
         actor.start_over()
+
+    def on_saved(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, save: Save, /) -> None:
+        saves.add(cluster, actor, attempt, save, _launch_of(attempt).revision)
+        retain(cluster, revisions(cluster)[actor.revision], save.snapshot)
 
     def on_not_saved(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, error: str | None, /) -> None:
         if error:
@@ -122,9 +133,12 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             self._start_failed(cluster, actor, attempt, ending)
             wakes.complete_suspend(cluster, actor, actor.failure)
         else:
+            lasted = cluster.now - attempt.started_at > _probation_s(attempt)
+            if actor.save and attempt_of(actor.save.snapshot.id) == attempt.id:
+                saves.promote(cluster, actor, origin_lasted=lasted or fault_of(ending.reason) is not Fault.WORKLOAD)
             snapshots.roll_back(cluster, actor, ending, attempt.id)
             back_off(cluster, actor, attempt)
-            if cluster.now - attempt.started_at > _probation_s(attempt):
+            if lasted:
                 actor.failed_wakes = 0
             elif fault_of(ending.reason) is Fault.WORKLOAD:
                 self._wake_failed(cluster, actor, attempt, ending)
@@ -161,6 +175,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         for saved in actor.snapshots:
             replication.discard(cluster, saved)
         hold(cluster, actor, gone=True)
+        cluster.dirty.schedule = True
         gone = NotFound(f"{actor.key} was deleted.")
         tell_callers(cluster, actor.key, WakeRefused(actor.key.host, 404, gone.code, gone.message))
         cluster.routes.callers.pop(actor.key, None)
@@ -177,6 +192,7 @@ def _started(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> None:
     launch = _launch_of(attempt)
     if actor.previous and launch.restore == actor.previous.snapshot != (actor.latest and actor.latest.snapshot):
         actor.latest, actor.previous, actor.failed_wakes = actor.previous, actor.latest, 0
+        saves.forget(cluster, actor)
         cluster.record_event(actor.key, "WentBack", "It runs from its previous snapshot, as asked.", attempt.id)
     elif actor.latest and launch.restore != actor.latest.snapshot:
         snapshots.push(cluster, actor, None)

@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from berth.core.policy.base import Notes, Proposal, WorkloadPolicy
 from berth.core.policy.plan import AttemptTemplate, Plan, SlotKey
+from berth.core.records.attempts import Attempt
 from berth.core.snapshots import replication
 from berth.core.snapshots.releases import is_outdated
 from berth.core.state.cluster import Cluster
 from berth.core.state.usage import worker_name
 from berth.core.workloads.status import NOT_ANSWERING, fill_in, snapshot_view, state_of
-from berth.kinds.actor import snapshots, wakes
+from berth.kinds.actor import saves, snapshots, wakes
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.pool import PoolPolicy, WorkerPolicy
 from berth.kinds.actor.record import ActorRecord, ActorState
@@ -21,7 +22,7 @@ from berth.kinds.actor.template import TemplatePolicy
 from berth.model.api.status import Action, Object, Reason, SnapshotView, State, Status
 from berth.model.attempts import ActorLaunch, Guard, Profile
 from berth.model.names import PYTHON_TEMPLATE, Key, Kind
-from berth.model.quantities import seconds_or_never
+from berth.model.quantities import seconds_or_never, show_seconds
 from berth.model.releases import release_of
 
 _WITHOUT_ATTEMPT = {
@@ -36,6 +37,12 @@ class ActorStatus(Status, kw_only=True):
     template_generation: int = 0
     snapshot: SnapshotView | None = None
     previous_snapshot: SnapshotView | None = None
+    saved_at: datetime | None = None
+    """No crash takes it back further than this: the server has its state as it was then."""
+    unsaved_since: datetime | None = None
+    """A crash would lose what it has done since. Absent while there is no such work."""
+    save_problem: str | None = None
+    """Why its last automatic save failed, or was put off."""
     rollbacks: int = 0
     snapshots: dict[str, SnapshotView] = {}
     """Those that have names."""
@@ -77,12 +84,16 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
 
     def status(self, cluster: Cluster, actor: ActorRecord, /) -> ActorStatus:
         live = cluster.live(actor)
+        unsaved_since = saves.unsaved_since(actor, live[0]) if live else None
         status = ActorStatus(
             state=_WITHOUT_ATTEMPT.get(actor.state(live)) or state_of(cluster, live[0]),
             worker=worker_name(live[0].pool or "", live[0].worker) if live else None,
             template_generation=revisions(cluster)[actor.revision].generation,
             snapshot=snapshot_view(cluster, actor.latest),
             previous_snapshot=snapshot_view(cluster, actor.previous),
+            saved_at=cluster.moment(stored.taken_at) if (stored := actor.last_stored) else None,
+            unsaved_since=None if unsaved_since is None else cluster.moment(unsaved_since),
+            save_problem=None if unsaved_since is None else _save_problem(live[0]),
             rollbacks=actor.rollbacks,
             snapshots={name: view for name, saved in actor.named.items() if (view := snapshot_view(cluster, saved))},
             forked_from=actor.forked_from,
@@ -98,6 +109,8 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         lines = []
         if status.state is State.SUSPENDED and status.reason is None:
             lines.append("It holds no worker. A request wakes it.")
+        for attempt in cluster.live(actor):
+            lines += _explain_saves(cluster, actor, attempt)
         if actor.latest and is_outdated(cluster, actor.latest.snapshot):
             release = f"gVisor {release_of(actor.latest.snapshot.needs.runtime_version)}"
             lines.append(f"It stays on {release}, which its nodes have moved on from, until it is resumed --fresh.")
@@ -106,6 +119,9 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
     def is_settled(self, shown: Object, /) -> bool:
         template_unready = shown.status.reason in (Reason.WAITING_FOR_TEMPLATE, Reason.TEMPLATE_FAILED)
         return shown.status.state is not State.CRASHED and not template_unready
+
+    def pool_users(self, cluster: Cluster, pool: str, /) -> int:
+        return sum(each.actors for each in revisions(cluster).values() if each.spec.pool.lower() == pool)
 
     def population(self, cluster: Cluster, namespace: str | None, /) -> int:
         return sum(each.actors for each in revisions(cluster).values() if namespace in (None, each.template.namespace))
@@ -123,6 +139,7 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         warm=0 if actor.chosen or actor.manifest.spec.outbound else revision.spec.warm_instances,
         freeze_after_s=seconds_or_never(revision.spec.idle.freeze_after),
         suspend_after_s=seconds_or_never(revision.spec.idle.suspend_after),
+        save_every_s=seconds_or_never(revision.spec.save_every),
         awaited=actor.key in cluster.routes.callers,
         guard=guard,
     )
@@ -139,6 +156,27 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         queueing=revision.spec,
         awake_until=actor.awake_until or 0,
     )
+
+
+def _save_problem(attempt: Attempt) -> str | None:
+    if attempt.unresponsive:
+        return "Its next save is put off until it answers, since a hung program is no state to go back to."
+    if problem := attempt.save_problem:
+        return f"{'Its last save failed' if problem.failed else 'Its next save is put off'}: {problem.message}"
+    return None
+
+
+def _explain_saves(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> list[str]:
+    if attempt.started_at is None or attempt.ending:
+        return []
+    stored, since = actor.last_stored, saves.unsaved_since(actor, attempt)
+    saved = f"It was saved {show_seconds(cluster.now - stored.taken_at)} ago" if stored else "It has not been saved yet"
+    if since is None:
+        return [f"{saved}, and has not run since."]
+    lines = [f"{saved}. A crash would lose the last {show_seconds(cluster.now - since)} of its work."]
+    if actor.pending_save:
+        lines.append("A newer save counts once it has been copied to the server.")
+    return [*lines, *filter(None, [_save_problem(attempt)])]
 
 
 def _advice(status: Status, actor: ActorRecord, target: str) -> str | None:

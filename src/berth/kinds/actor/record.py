@@ -61,6 +61,10 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     previous: SnapshotRef | None = None
     fallback: SnapshotRef | None = None
     """The one that a suspect snapshot would have pushed out. It is kept until there is a sound one."""
+    save: SnapshotRef | None = None
+    """The newest state that the server has, if that is none of those three."""
+    pending_save: SnapshotRef | None = None
+    """One that is on its way to the server, and counts for nothing until it is there."""
     failed_wakes: int = 0
     """Those in a row that exited soon or hung, which `maxFailures` bounds."""
     wake: WakeRequest | None = field(default=None, name="wish")
@@ -113,7 +117,14 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
 
     @property
     def snapshots(self) -> list[SnapshotRef]:
-        return [saved for saved in (self.latest, self.previous, self.fallback, *self.named.values()) if saved]
+        own = (self.latest, self.previous, self.fallback, self.save, self.pending_save)
+        return [saved for saved in (*own, *self.named.values()) if saved]
+
+    @property
+    def last_stored(self) -> SnapshotRef | None:
+        """The furthest that any crash would take it back, the loss of a node's disk included."""
+        line = (self.save, self.latest, self.previous if self.latest else None)
+        return next((saved for saved in line if saved and saved.stored), None)
 
     def mark_restored(self, backup_at: float, incarnation: str) -> bool:
         """One that was awake needs no note: it is found still running, or is rolled back as after any loss."""

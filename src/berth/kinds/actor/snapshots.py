@@ -2,12 +2,13 @@
 
 It keeps two: the latest, and the one that the latest was grown from. The second has restored at least once, which no
 checksum can promise of the first. A suspect snapshot may hold a program that is hung, so it is kept beside those two,
-and pushes out only other suspect ones.
+and pushes out only other suspect ones. `saves` has the rules for those that are taken while the actor runs on.
 """
 
 from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
+from berth.kinds.actor import saves
 from berth.kinds.actor.record import ActorRecord, WakeRequest
 from berth.kinds.actor.revisions import hold, revision_to_run
 from berth.model.api.status import Reason, show_moment
@@ -17,9 +18,36 @@ _TELLING_CAUSES = (Reason.NODE_LOST, Reason.OUT_OF_MEMORY, Reason.OUT_OF_DISK, R
 """Of a rollback. The status names these in place of `RolledBack`."""
 
 
-def push(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef | None, *, origin_answered: bool = True) -> None:
-    """Make this the latest. None is a fresh start."""
-    held = [each for each in (actor.latest, actor.previous, actor.fallback) if each]
+def add_suspend(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef, *, origin_answered: bool) -> None:
+    """Until the server has this, the newest snapshot that it does have is kept too."""
+    held, last_stored = sorted(_held(actor), key=lambda each: each.automatic), actor.last_stored
+    for each in _rotate(actor, saved, held, origin_answered=origin_answered):
+        if each is last_stored:
+            actor.save = each
+        else:
+            replication.discard(cluster, each)
+    if saved.stored:
+        saves.forget(cluster, actor)
+    if actor.pending_save:
+        replication.discard(cluster, actor.pending_save)
+        actor.pending_save = None
+
+
+def push(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef | None) -> None:
+    """Make this the latest, as a user has asked. None is a fresh start."""
+    saves.forget(cluster, actor)
+    for each in _rotate(actor, saved, _held(actor), origin_answered=True):
+        replication.discard(cluster, each)
+
+
+def _held(actor: ActorRecord) -> list[SnapshotRef]:
+    return [each for each in (actor.latest, actor.previous, actor.fallback) if each]
+
+
+def _rotate(
+    actor: ActorRecord, saved: SnapshotRef | None, held: list[SnapshotRef], *, origin_answered: bool
+) -> list[SnapshotRef]:
+    """Returns those that are pushed out."""
     sound = [each for each in held if not each.suspect]
     if saved and saved.suspect and sound:
         if actor.previous and actor.previous.suspect and not origin_answered:
@@ -27,20 +55,20 @@ def push(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef | None, *, ori
         kept = sound[:2]
     else:
         kept = held[:1] + (sound[:1] if held and held[0].suspect else [])
-    for each in held:
-        if not any(each is other for other in kept):
-            replication.discard(cluster, each)
     actor.latest, actor.previous, actor.fallback = (saved, *kept, None, None)[:3]
+    return [each for each in held if not any(each is other for other in kept)]
 
 
 def drop(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef) -> None:
     """One of them is lost. The older ones move up."""
     replication.discard(cluster, saved)
-    if saved is actor.latest:
+    if was_latest := saved is actor.latest:
         actor.latest = actor.previous
     if saved is not actor.fallback:
         actor.previous = actor.fallback
     actor.fallback = None
+    if was_latest and actor.save and not (actor.latest and actor.latest.taken_at > actor.save.taken_at):
+        saves.promote(cluster, actor)
 
 
 def go_back(cluster: Cluster, actor: ActorRecord) -> None:
@@ -62,7 +90,8 @@ def roll_back(cluster: Cluster, actor: ActorRecord, ending: Ending, attempt: str
         return
     target = "a fresh start, as it had no snapshot"
     if actor.latest:
-        target = f"its snapshot of {show_moment(actor.latest.taken_at + cluster.clock_offset_s)}"
+        sort = "save" if actor.latest.automatic else "snapshot"
+        target = f"its {sort} of {show_moment(actor.latest.taken_at + cluster.clock_offset_s)}"
     reason = ending.reason if ending.reason in _TELLING_CAUSES else Reason.ROLLED_BACK
     actor.note = Ending(reason, f"Rolled back to {target}. The cause of the rollback: {ending.message}")
     actor.rollbacks += 1

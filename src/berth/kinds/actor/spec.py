@@ -40,6 +40,8 @@ class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
     pool: Name = DEFAULT_POOL
     """The WorkerPool in which its actors wake."""
     idle: Idle = Idle()
+    save_every: DurationOrNever = "1m"
+    """How long a busy actor's work may go unsaved. An idle one is saved whatever this says."""
     access: Access = Access.AUTO
     lifetime: DurationOrNever = "never"
     """An actor is deleted this long after it was created."""

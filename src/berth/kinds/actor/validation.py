@@ -18,6 +18,7 @@ def _check_expiry(spec: ActorSpec | ActorTemplateSpec) -> ActorSpec | ActorTempl
 
 def _template(spec: ActorTemplateSpec) -> ActorTemplateSpec:
     _check_expiry(spec)
+    check_above_zero({} if spec.save_every == NEVER else {"saveEvery": spec.save_every})
     spec = replace(spec, task=check_task(spec.task, suspends=True))
     if spec.warm and not spec.warm_instances:
         raise Invalid("only a task on gVisor that has no cpuPools can be started ahead. Remove this.", path=("warm",))

@@ -10,7 +10,7 @@ from enum import Enum, StrEnum, auto
 from msgspec import Struct, field
 
 from berth.model.api.streams import Sample
-from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Progress, Silence, Snapshot
+from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Progress, Save, SaveProblem, Silence, Snapshot
 from berth.model.cpus import Core, CpuLayout
 from berth.model.link.metrics import NodeMetrics
 from berth.model.releases import RuntimeReleases
@@ -47,6 +47,12 @@ class Order(Struct, frozen=True, omit_defaults=True):
     """It is to get no requests yet, however ready it is."""
     awake_s: float = 0
     """For this long from now, an actor is not to count as idle."""
+    saves: int = 0
+    """How many of its saves are on record. It may make one more, so the server can name one that is unreported."""
+    copying: bool = False
+    """The last of those has not reached the server, and the next must wait for that."""
+    next_in_line: bool = False
+    """The next wake would evict it, so it is to be saved and kept frozen."""
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
@@ -69,6 +75,11 @@ class Report(Struct, frozen=True, omit_defaults=True):
     """An actor's program has answered a request or a readiness check."""
     silence: Silence = Silence.NONE
     """UNANSWERED comes and goes with every slow request, so it is told only of a snapshot."""
+    save: Save | None = None
+    """The latest."""
+    clean: bool = False
+    """It has been kept frozen since that save."""
+    save_problem: SaveProblem | None = None
 
 
 class Artifact(Struct, frozen=True, order=True, array_like=True):
@@ -240,10 +251,13 @@ class Welcome(Message, frozen=True):
     """The node's whole desired set: it removes whatever of its own is not in it."""
     overrules: bool = False
     """An admin has confirmed a restored database, so this holds even if the node has had newer orders."""
+    server_time: float | None = None
 
 
 class Renewed(Message, frozen=True):
     stamp: float
+    server_time: float | None = None
+    """By which the node dates its saves. It is past by the time that it arrives, so they err on the early side."""
 
 
 class WakeDelayed(Message, frozen=True):

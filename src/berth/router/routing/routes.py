@@ -25,6 +25,8 @@ class Activity(NamedTuple):
     """A request has had no byte of an answer. Its client may have given up."""
     oldest_s: float | None
     """The age of the oldest request in flight. A call to its guest counts as older than any."""
+    longest_s: float
+    """The same, with such a call at its true age."""
 
 
 @dataclass(slots=True, eq=False)
@@ -75,7 +77,8 @@ class LocalRoute(Route):
     def take_activity(self) -> Activity:
         now = monotonic()
         ages = (now - request.routed_at if request.port is None else math.inf for request in self.in_flight)
-        return Activity(*self.pool.take_activity(), max(ages, default=None))
+        first_at = min((request.routed_at for request in self.in_flight), default=now)
+        return Activity(*self.pool.take_activity(), max(ages, default=None), now - first_at)
 
     def stop(self) -> None:
         self.pool.stop()

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from berth.core.placement.room import pool_size
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
+from berth.kinds.actor.record import ActorRecord
+from berth.kinds.actor.saves import unsaved_since
 from berth.kinds.queue.policy import queue_status
 from berth.kinds.service.record import ServiceRecord
 from berth.kinds.stream.readings import Readings
@@ -32,6 +34,7 @@ def cluster_gauges(cluster: Cluster, reported: Mapping[int, NodeMetrics]) -> Scr
     )
     _collect_attempts(scrape, cluster)
     _collect_pools(scrape, cluster)
+    _collect_saves(scrape, cluster)
     _collect_queues(scrape, cluster)
     _collect_services(scrape, cluster)
     _collect_streams(scrape, cluster)
@@ -111,6 +114,19 @@ def _collect_pools(scrape: Scrape, cluster: Cluster) -> None:
     scrape.gauge("berth_pool_busy_workers{pool}", "Those of its workers that hold an actor.", busy)
     waiting = {pool: cluster.pending.waiting_for(pool) for pool in pools}
     scrape.gauge("berth_pool_waiting{pool}", "Actors that wait for one of its workers.", waiting)
+
+
+def _collect_saves(scrape: Scrape, cluster: Cluster) -> None:
+    oldest = {pool.key.name: 0.0 for pool in cluster.settings(WorkerPool)}
+    failing = dict.fromkeys(oldest, 0)
+    for pool, workers in cluster.pools.taken.items():
+        for attempt in workers.values():
+            actor = cluster.get(ActorRecord, attempt.launch.workload)
+            if actor and (since := unsaved_since(actor, attempt)) is not None:
+                oldest[pool] = max(oldest.get(pool, 0), cluster.now - since)
+                failing[pool] = failing.get(pool, 0) + bool(attempt.save_problem and attempt.save_problem.failed)
+    scrape.gauge("berth_pool_unsaved_seconds{pool}", "The most work that a crash would cost one of its actors.", oldest)
+    scrape.gauge("berth_pool_saves_failing{pool}", "Those of its actors whose last automatic save failed.", failing)
 
 
 def _collect_queues(scrape: Scrape, cluster: Cluster) -> None:

@@ -49,4 +49,5 @@ async def test_a_call_to_the_guest_says_nothing_of_the_program(rig):
     await rig.program()
     with GuestConnection(rig.table, HOST) as connection:
         await connection.granted()
-        assert rig.table.take_activity(HOST) == {"a1": (False, False, math.inf)}
+        assert (activity := rig.table.take_activity(HOST)["a1"])[:3] == (False, False, math.inf)
+        assert 0 < activity.longest_s < math.inf

@@ -22,6 +22,15 @@ class Activity:
     def in_use(self) -> bool:
         return self.busy or self._context.now < max(self._reserved_until, self._awake_until)
 
+    @property
+    def idle_from(self) -> float:
+        """While it is busy, a moment from now. Alarms go by this, so the end of a request never touches a timer."""
+        return max(self._context.now + MIN_IDLE_CHECK_S if self.busy else self.last_used, self._awake_until)
+
+    @property
+    def unused_from(self) -> float:
+        return max(self.idle_from, self._reserved_until)
+
     def used(self, busy: bool) -> None:
         self.busy, self.last_used, self._reserved_until = busy, self._context.now, 0
 
@@ -34,13 +43,8 @@ class Activity:
         self._awake_until = self._context.now + for_s if for_s else 0
 
     def idle_for(self, period_s: float | None) -> bool:
-        return period_s is not None and not self.busy and self._context.now >= self._idle_from() + period_s
+        return period_s is not None and not self.busy and self._context.now >= self.idle_from + period_s
 
     def alarms(self, *, running: bool) -> list[float]:
-        # The idle alarms are set even while it is busy, so that the end of a request never has to touch a timer.
-        idle_from = self._context.now + MIN_IDLE_CHECK_S if self.busy else self._idle_from()
-        periods = (self.freeze_after_s, self.suspend_after_s) if running else ()
+        idle_from, periods = self.idle_from, (self.freeze_after_s, self.suspend_after_s) if running else ()
         return [self._reserved_until, self._awake_until, *(idle_from + each for each in periods if each is not None)]
-
-    def _idle_from(self) -> float:
-        return max(self.last_used, self._awake_until)

@@ -1,7 +1,18 @@
 """The one host action that an attempt may have under way: its deadline, and the back-off after it has failed."""
 
 from berth.agent.machine.context import Context
-from berth.agent.machine.effects import Action, AwaitReady, Begin, Cancel, Checkpoint, CheckReady, Destroy, Start, Stop
+from berth.agent.machine.effects import (
+    Action,
+    AwaitReady,
+    Begin,
+    Cancel,
+    Checkpoint,
+    CheckReady,
+    Destroy,
+    Start,
+    Stop,
+    TakeSave,
+)
 from berth.model.attempts import Progress
 from berth.model.backoff import back_off_s
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, CLEAN_UP_TIMEOUT_S
@@ -9,6 +20,8 @@ from berth.model.quantities import seconds
 from berth.model.timeouts import stretched
 
 CHECKPOINT_RETRY_S = 5.0
+SAVE_PAUSE_TIMEOUT_S = stretched(20.0)
+"""Requests wait while a save is written, and must not run out of time."""
 PROBE_MARGIN_S = 5.0
 """A probe has a timeout of its own, which comes first."""
 
@@ -36,6 +49,10 @@ class CurrentAction:
     def progressed(self, progress: Progress | None) -> None:
         if isinstance(self.action, Start) and self.deadline is not None:
             self.progress, self.deadline = progress, self._deadline_for(self.action)
+
+    def save_written(self) -> None:
+        if self.deadline is not None:
+            self.deadline = self._context.now + CHECKPOINT_TIMEOUT_S
 
     def cancel(self) -> None:
         if self.deadline is not None:
@@ -69,6 +86,8 @@ class CurrentAction:
                 return now + stretched(seconds(launch.actor_probe.timeout) + PROBE_MARGIN_S)
             case Checkpoint():
                 return now + CHECKPOINT_TIMEOUT_S
+            case TakeSave():
+                return now + SAVE_PAUSE_TIMEOUT_S
             case Stop(launch):
                 return now + seconds(launch.task.stop_grace) + 1
             case Destroy():

@@ -36,6 +36,10 @@ class Health:
         """A suspect actor must stay thawed, or it could neither answer nor be found hung."""
         return self.silence is not Silence.NONE and (self._failures > 0 or self.probe_is_due(now))
 
+    def may_be_hung(self, *, busy: bool) -> bool:
+        """A request in flight that is not yet answered is no sign of that."""
+        return self._failures > 0 or (self.silence is not Silence.NONE and not busy)
+
     def probe_is_due(self, now: float) -> bool:
         return self.probe_at is not None and self.probe_at <= now
 

@@ -22,9 +22,9 @@ class Route:
         self._exclusive = bool(launch and launch.single_writer)
         self._state = RouteState.CLOSED
 
-    def update(self, entry: Entry, address: Address | None, *, gone: bool) -> None:
-        """`gone`: the program has exited, or is being destroyed."""
-        if not (self.host and entry.launch and address) or (state := self._wanted(entry, gone)) is self._state:
+    def update(self, entry: Entry, address: Address | None, *, gone: bool, paused: bool) -> None:
+        """`gone`: the program has exited, or is being destroyed. `paused`: it is being saved."""
+        if not (self.host and entry.launch and address) or (state := self._wanted(entry, gone, paused)) is self._state:
             return
         self._state, launch = state, entry.launch
         match state:
@@ -36,10 +36,10 @@ class Route:
             case RouteState.CLOSED:
                 self._context.emit(CloseRoute(self.host, entry.attempt))
 
-    def _wanted(self, entry: Entry, gone: bool) -> RouteState:
+    def _wanted(self, entry: Entry, gone: bool, paused: bool) -> RouteState:
         if gone or entry.phase is Phase.ENDED:
             return RouteState.HELD if entry.phase is Phase.CHECKPOINTING else RouteState.CLOSED
         blocked = self._context.fenced if self._exclusive else entry.unready or entry.withheld
-        if entry.phase is Phase.RUNNING and not blocked:
+        if entry.phase is Phase.RUNNING and not (blocked or paused):
             return RouteState.OPEN
         return RouteState.CLOSED if self._state is RouteState.CLOSED else RouteState.HELD

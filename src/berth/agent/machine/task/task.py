@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from berth.agent.machine import effects, events
 from berth.agent.machine.context import Context
-from berth.agent.machine.effects import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop
+from berth.agent.machine.effects import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop, TakeSave
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import ActionCancelled, ActionFailed, ActionSucceeded
 from berth.agent.machine.task import endings
@@ -20,6 +20,7 @@ from berth.agent.machine.task.current_action import CurrentAction
 from berth.agent.machine.task.health import Health
 from berth.agent.machine.task.restarts import LocalRestart
 from berth.agent.machine.task.route import Route
+from berth.agent.machine.task.saves import Saves, Stage
 from berth.core.lifecycle import TRANSITIONS, Cause
 from berth.model.api.status import Reason
 from berth.model.attempts import DRAIN_S, Address, Ending, Launch, Phase, Silence, Snapshot
@@ -77,6 +78,7 @@ class Task:
         """It is suspended when idle, evicted or shut down, and frozen while its node is fenced."""
         self.execution = Execution()
         self.activity = Activity(context, actor)
+        self.saves = Saves(entry.attempt, entry.launch, context, self.activity)
         self.route = Route(context, entry.launch)
         self.restart = LocalRestart(context)
         self.turn = Turn()
@@ -115,7 +117,7 @@ class Task:
             attempt=self.id,
             phase=self.phase,
             started=self.entry.started,
-            frozen=self.execution.frozen,
+            frozen=self.execution.frozen or (self.saves.stage is Stage.WRITING and self.saves.was_frozen),
             ticket=self._orders.answered_ticket,
             checkpoint_error=self._orders.checkpoint_error,
             snapshot=self.entry.snapshot,
@@ -126,6 +128,9 @@ class Task:
             progress=self._current.progress,
             answered=bool(self._health and self._health.answered),
             silence=self.entry.silence,
+            save=self.saves.latest,
+            clean=self.saves.clean,
+            save_problem=self.saves.problem,
         )
 
     # Facts.
@@ -150,6 +155,7 @@ class Task:
     def ordered(self, order: Order) -> None:
         self._orders.latest = order
         self.activity.keep_awake(order.awake_s)
+        self.saves.ordered(order)
         if order.withheld != self.entry.withheld:
             self.entry = replace(self.entry, withheld=order.withheld)
 
@@ -164,8 +170,13 @@ class Task:
         match event:
             case ActionSucceeded() | ActionFailed() | ActionCancelled():
                 self._action_ended(event)
-            case events.TrafficSeen() if self._health:
-                self._health.traffic_seen(event, self._context.now)
+            case events.TrafficSeen():
+                self.saves.traffic_seen(event)
+                if self._health:
+                    self._health.traffic_seen(event, self._context.now)
+            case events.SaveWritten():
+                self._current.save_written()
+                self.saves.written(suspect=self._silence is not Silence.NONE)
             case events.StartProgressed():
                 self._current.progressed(event.progress)
             case events.Exited():
@@ -199,6 +210,8 @@ class Task:
                 self._checkpoint_failed(event.ending.message)
             case Checkpoint(), ActionCancelled():
                 self._checkpoint_failed(f"It took longer than {show_seconds(CHECKPOINT_TIMEOUT_S)}.")
+            case TakeSave(), _:
+                self.saves.ended(event)
             case Destroy(), ActionSucceeded():
                 self._advance(Cause.CLEANED_UP)
             case Destroy(), _:
@@ -220,6 +233,7 @@ class Task:
         self._advance(Cause.BECAME_READY)
         self.entry = replace(self.entry, started=True, unready=False)
         self.activity.became_ready()
+        self.saves.became_ready()
         if self._health and self.launch.restores_memory:
             self._health.restored(self._context.now)
 
@@ -253,8 +267,13 @@ class Task:
             self._context.emit(effects.WriteEntry(self.entry))
         self._set_frozen(self._should_freeze())
         gone = self.execution.exit is not None or isinstance(action or self._current.action, Destroy)
-        self.route.update(self.entry, self.execution.address, gone=gone)
+        self.route.update(self.entry, self.execution.address, gone=gone, paused=self.saves.holds_route)
         self._start_monitoring()
+        if self.suspendable:
+            awaited = self.phase in (Phase.STARTING, Phase.CHECKPOINTING) or isinstance(
+                self._current.action or action, Destroy
+            )
+            self._context.save_slots.set_foreground(self.id, awaited, self._context.now)
         if action:
             self._current.begin(action)
         return min((at for at in self._alarms() if at and at > self._context.now), default=None)
@@ -286,9 +305,14 @@ class Task:
             self._became_ready()
         if self.phase is Phase.RUNNING and self._must_checkpoint():
             self._advance(Cause.CHECKPOINT_ASKED)
+        if snapshot := self.saves.begin_if_due(allowed=self._may_save(), frozen=self.execution.frozen):
+            return TakeSave(self.launch, snapshot)
         if self.phase is Phase.RUNNING and self._health and address and self._may_probe(self._health):
             self._health.probe_began(self._context.now)
+            self._context.save_slots.leave(self.id)  # Or it would hold up the line while it cannot take its turn.
             return CheckReady(self.launch, address)
+        if self.phase is Phase.CHECKPOINTING and self.saves.clean and self.saves.latest and not busy:
+            self._checkpointed(self.saves.latest.snapshot)
         if self.phase is Phase.CHECKPOINTING:
             if not busy or (self._drain_is_over() and self._must_suspend()):
                 return Checkpoint(self.launch)
@@ -310,10 +334,16 @@ class Task:
         running = self.execution.address and not (self.execution.exit or self.execution.signalled)
         return bool(running) and not (self.suspendable or self.entry.snapshot)
 
+    def _may_save(self) -> bool:
+        if not self.suspendable or self.phase is not Phase.RUNNING or self._context.fenced or self._context.leaving:
+            return False
+        return self.saves.holds_route or not (self._health and self._health.may_be_hung(busy=self.activity.busy))
+
     def _may_probe(self, health: Health) -> bool:
         """An actor that is not suspect is neither thawed for the check of its restore, nor kept from freezing."""
         now, frozen = self._context.now, self.execution.frozen
-        return health.probe_is_due(now) and not self._should_freeze() and (health.needs_cpu(now) or not frozen)
+        due = health.probe_is_due(now) and not self.saves.holds_route
+        return due and not self._should_freeze() and (health.needs_cpu(now) or not frozen)
 
     def _must_checkpoint(self) -> bool:
         if self._must_suspend() or self._orders.asks(Want.EVICT):
@@ -336,15 +366,23 @@ class Task:
         return self._context.now >= self._drain_ends_at()
 
     def _should_freeze(self) -> bool:
-        if not self.suspendable or self.execution.exit:
+        if not self.suspendable or self.execution.exit or self.saves.stage is Stage.WRITING:
             return False
         if self.phase is Phase.RUNNING:
             suspect = self._health and self._health.needs_cpu(self._context.now)
             probing = suspect or isinstance(self._current.action, CheckReady)
-            return self._context.fenced or (self.activity.idle_for(self.activity.freeze_after_s) and not probing)
+            # One that could be evicted at any moment need not wait for `freezeAfter`.
+            giving_way = self.saves.still and (self.saves.next_in_line or self._must_checkpoint())
+            early = giving_way and not self.activity.in_use
+            idle = early or self.activity.idle_for(self.activity.freeze_after_s)
+            return self._context.fenced or (idle and not probing)
+        if self.phase is Phase.CHECKPOINTING:
+            return self.saves.still and not self.activity.busy
         return self.execution.frozen and self.phase is Phase.STOPPING
 
     def _set_frozen(self, frozen: bool) -> None:
+        if not frozen:
+            self.saves.note_running()
         if frozen != self.execution.frozen:
             self.execution.frozen = frozen
             if self._health and not frozen:
@@ -365,6 +403,8 @@ class Task:
         alarms = [self._current.retry_at, self.turn.deadline, self.restart_at, *self.activity.alarms(running=running)]
         if self.phase in (Phase.CHECKPOINTING, Phase.STOPPING):
             alarms.append(self._drain_ends_at())
+        if running:
+            alarms.append(self.saves.alarm)
         if running and self._health:
             alarms.append(self._health.probe_at)
         return alarms

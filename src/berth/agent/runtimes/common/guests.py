@@ -9,7 +9,7 @@ import shutil
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 
 import berth.guest
@@ -100,6 +100,10 @@ class Guest(ABC):
             self._blocked = False
             raise
 
+    def allow_starts(self) -> None:
+        """For a save, after which the task runs on."""
+        self._blocked = False
+
     async def close(self) -> None:
         """Start nothing more. A guest that runs is left running."""
         self._blocked = True
@@ -151,6 +155,19 @@ class Guest(ABC):
             self._publish(self._key_file)
             self._key = key
         return self._key
+
+
+@asynccontextmanager
+async def starts_held(guest: Guest | None, written: Callable[[], bool]) -> AsyncIterator[Callable[[], bool]]:
+    """Around a save. It gives what to call in place of `written`, from when on the guest may be started again."""
+
+    def release() -> bool:
+        if guest:
+            guest.allow_starts()
+        return written()
+
+    async with guest.starts_blocked() if guest else nullcontext():
+        yield release
 
 
 async def _expect_greeting(connection: socket.socket) -> None:

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from berth.agent.host import HostError, NodeHome, host_action
 from berth.agent.linux.cgroups import Cgroup
-from berth.agent.runtimes.base import Exit, Runtime
-from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.base import Exit, Runtime, Written
+from berth.agent.runtimes.common import guests, tasks
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.runtimes.gvisor.bundle.writer import DURABLE
 from berth.agent.runtimes.gvisor.checkpoint import compatibility, save
@@ -111,13 +111,11 @@ class GvisorRuntime(Runtime):
         return risks.summarize(self._releases)
 
     async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
-        sandbox = self._attempts.get(attempt)
-        if not (sandbox and sandbox.kernel.pid):
-            raise HostError("Could not write the snapshot: the sandbox has exited.")
+        sandbox = self._to_be_saved(attempt)
         launch, guest = self._launches[attempt], sandbox.guest
         with host_action("write the snapshot"):
             async with guest.starts_blocked() if guest else nullcontext():
-                saved = await self._saver.save(sandbox, launch, snapshot)
+                saved = await self._saver.checkpoint(sandbox, launch, snapshot)
         if sandbox.spec:
             self._starter.note_saved(launch, sandbox.spec, saved)
         return saved
@@ -126,6 +124,20 @@ class GvisorRuntime(Runtime):
         if not ((sandbox := self._attempts.get(attempt)) and (launch := self._launches.get(attempt))):
             return None
         return sandbox.folder / DURABLE if launch.task.durable else sandbox.cgroup.shared_memory_bytes()
+
+    async def save(self, attempt: str, snapshot: str, written: Written) -> Snapshot:
+        sandbox, launch = self._to_be_saved(attempt), self._launches[attempt]
+        with host_action("write the snapshot"):
+            async with guests.starts_held(sandbox.guest, written) as release:
+                saved = await self._saver.save(sandbox, launch, snapshot, release)
+        if sandbox.spec:
+            self._starter.note_saved(launch, sandbox.spec, saved)
+        return saved
+
+    def _to_be_saved(self, attempt: str) -> Sandbox:
+        if not ((sandbox := self._attempts.get(attempt)) and sandbox.kernel.pid):
+            raise HostError("Could not write the snapshot: the sandbox has exited.")
+        return sandbox
 
     async def _terminate(self, attempt: str) -> None:
         if (launch := self._launches.get(attempt)) and launch.task.passive:

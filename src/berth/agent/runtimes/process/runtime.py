@@ -20,8 +20,8 @@ from berth.agent.linux.disk import names_in, read_record, remove_if_bare, remove
 from berth.agent.linux.groups import Group, ProcessGroup
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import EXEC, Child, run, spawn
-from berth.agent.runtimes.base import Exit, Runtime
-from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.base import Exit, Runtime, Written
+from berth.agent.runtimes.common import guests, tasks
 from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Assignment, CpuAssigner
 from berth.agent.runtimes.common.ports import Ports, require_unused
 from berth.agent.runtimes.common.programs import Role, combined_exit, programs_of, require_success
@@ -188,10 +188,19 @@ class ProcessRuntime(Runtime):
         return child
 
     async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
+        task = self._to_be_saved(attempt)
+        async with task.guest.starts_blocked() if task.guest else nullcontext():
+            return await workspace.save(self._snapshots, task, snapshot, lambda: True)
+
+    async def save(self, attempt: str, snapshot: str, written: Written) -> Snapshot:
+        task = self._to_be_saved(attempt)
+        async with guests.starts_held(task.guest, written) as release:
+            return await workspace.save(self._snapshots, task, snapshot, release)
+
+    def _to_be_saved(self, attempt: str) -> ProcessTask:
         if not ((task := self._tasks.get(attempt)) and task.record.group and task.alive):
             raise HostError(workspace.EXITED)
-        async with task.guest.starts_blocked() if task.guest else nullcontext():
-            return await workspace.save(self._snapshots, task, snapshot)
+        return task
 
     def snapshot_contents(self, attempt: str) -> Path | None:
         return task.work if (task := self._tasks.get(attempt)) else None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from berth.agent.host import HostError, TaskFault, host_action
 from berth.agent.linux.spawn import run
+from berth.agent.runtimes.base import Written
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.accounts import Account
 from berth.agent.runtimes.process.task import ProcessTask
@@ -76,7 +77,8 @@ def _make_room(work: Path, name: str) -> Path:
     return path
 
 
-async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str) -> Snapshot:
+async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str, written: Written) -> Snapshot:
+    """If this fails, the task is left thawed."""
     group = task.record.group
     assert group
     with host_action("write the snapshot"):
@@ -88,6 +90,8 @@ async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str) -> S
             outcome.require("Could not write the snapshot:")
             if not task.alive:
                 raise HostError(EXITED)
+            if not written():
+                group.thaw()
             needs = RestoreNeeds(runtime=RuntimeName.PROCESS)
             return await in_thread(lambda: snapshots.commit(snapshot, needs))
         except BaseException:

@@ -11,10 +11,11 @@ from berth.core.records.cluster import SERVER
 from berth.core.snapshots.gc import FileRef, files_of, files_of_live_work
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
+from berth.core.workloads import saves
 from berth.formats.native import applied_kinds
 from berth.model.api.access import Role
 from berth.model.api.status import Problem
-from berth.model.attempts import Phase
+from berth.model.attempts import Phase, attempt_of
 from berth.model.errors import Unavailable
 from berth.model.link.calls import Inventory, ListInventory
 from berth.model.link.messages import LOG, SNAPSHOT, Artifact
@@ -138,7 +139,8 @@ def _compare_files(
     garbage: Container[Artifact],
 ) -> Iterator[Problem]:
     for artifact in sorted(present - kept.keys()):
-        if artifact.id not in cluster.attempts:
+        attempt = cluster.attempts.get(attempt_of(artifact.id))
+        if not (attempt and artifact.id in (attempt.id, saves.unreported(attempt).id)):
             fate = "could not be deleted yet" if artifact in garbage else "belongs to nothing"
             yield Problem(promise="leaked", subject=holder, message=f"The {artifact.sort} {artifact.id} {fate}.")
     for artifact in sorted(kept.keys() - present):

@@ -1,21 +1,21 @@
 """Writes a sandbox's snapshot: all of its memory and files, or else just its durable folder.
 
 The task is paused first, so that it does nothing that its snapshot would not know of. A checkpoint without
-`--leave-running` would stop it too, but one that failed would then end it. The link `held` is made before the pause.
+`--leave-running` would stop it too, but one that failed would then end it. The pause of a checkpoint outlasts the
+agent, and the link `held` is made before it. That of a save ends with the agent.
 """
 
 import asyncio
 import os
-import socket
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-
-import msgspec
 
 from berth.agent.host import HostError
 from berth.agent.linux.disk import read_link
-from berth.agent.runtimes.gvisor.checkpoint import compatibility, durable
+from berth.agent.linux.groups import poll_until
+from berth.agent.runtimes.base import Written
+from berth.agent.runtimes.gvisor.checkpoint import compatibility, connections, durable, rpc
 from berth.agent.runtimes.gvisor.checkpoint.deleted_epoll import silence_deleted_entries
 from berth.agent.runtimes.gvisor.checkpoint.open_files import OpenFiles
 from berth.agent.runtimes.gvisor.images.host_files import HostFilePool
@@ -26,27 +26,47 @@ from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.model.attempts import Launch, RestoreNeeds, Snapshot
 from berth.model.runtimes import RuntimeName
 from berth.model.timeouts import stretched
-from berth.snapshots.local import SnapshotFolder
+from berth.snapshots.local import File, SnapshotFolder
 from berth.system.cancellation import in_thread, uninterrupted
 
 _RESUME_TIMEOUT_S = stretched(30)
-_ARGUMENT = {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True}
-_REQUEST = msgspec.json.encode({"method": "containerManager.Checkpoint", "arg": _ARGUMENT})
+_FREEZE_TIMEOUT_S = stretched(5)
 _FILES = ("checkpoint.img", "pages_meta.img", "pages.img")
-_MAX_REPLY_BYTES = 1 << 20
+
+_Commit = Callable[[], Snapshot]
+"""The rest of a snapshot's work, for which the task need not hold still. It blocks."""
 
 
 class Saver:
+    """If either method fails, the task runs on, and nothing of the snapshot is left."""
+
     def __init__(self, snapshots: SnapshotFolder, host_files: HostFilePool) -> None:
         self._snapshots, self._host_files = snapshots, host_files
 
-    async def save(self, sandbox: Sandbox, launch: Launch, snapshot: str) -> Snapshot:
-        """Afterwards the task takes no step. If this fails, it runs on, and nothing of the snapshot is left."""
-        try:
+    async def checkpoint(self, sandbox: Sandbox, launch: Launch, snapshot: str) -> Snapshot:
+        """Afterwards the task takes no step."""
+        async with self._undone_on_failure(sandbox, snapshot):
             sandbox.resources.throttle(False)
             if launch.task.durable:
-                return await self._save_folder(sandbox, snapshot)
-            return await self._save_memory(sandbox, launch, snapshot)
+                return await in_thread(await self._write_folder(sandbox, snapshot))
+            _refuse_probe_output(sandbox)
+            await _pause(sandbox, snapshot)
+            return await in_thread(await self._write_image(sandbox, launch, snapshot))
+
+    async def save(self, sandbox: Sandbox, launch: Launch, snapshot: str, written: Written) -> Snapshot:
+        """See `Runtime.save`."""
+        async with self._undone_on_failure(sandbox, snapshot):
+            if not launch.task.durable:
+                return await in_thread(await self._write_and_go_on(sandbox, launch, snapshot, written))
+            commit = await self._write_folder(sandbox, snapshot)
+            if not written():
+                sandbox.thaw()
+            return await in_thread(commit)
+
+    @asynccontextmanager
+    async def _undone_on_failure(self, sandbox: Sandbox, snapshot: str) -> AsyncIterator[None]:
+        try:
+            yield
         except BaseException:
             await uninterrupted(self._abandon(sandbox, snapshot))
             raise
@@ -55,22 +75,33 @@ class Saver:
         try:
             await in_thread(lambda: self._snapshots.remove(snapshot))
         finally:
+            sandbox.thaw()
             if paused_for(sandbox):
                 await resume(sandbox)
             sandbox.resources.throttle(True)
 
-    async def _save_folder(self, sandbox: Sandbox, snapshot: str) -> Snapshot:
-        try:
-            await durable.pack(sandbox, self._snapshots.begin(snapshot))
-            return await in_thread(lambda: self._snapshots.commit(snapshot, RestoreNeeds(runtime=RuntimeName.GVISOR)))
-        except BaseException:
-            sandbox.thaw()
-            raise
+    async def _write_folder(self, sandbox: Sandbox, snapshot: str) -> _Commit:
+        await durable.pack(sandbox, self._snapshots.begin(snapshot))
+        return lambda: self._snapshots.commit(snapshot, RestoreNeeds(runtime=RuntimeName.GVISOR))
 
-    async def _save_memory(self, sandbox: Sandbox, launch: Launch, snapshot: str) -> Snapshot:
+    async def _write_and_go_on(self, sandbox: Sandbox, launch: Launch, snapshot: str, written: Written) -> _Commit:
         _refuse_probe_output(sandbox)
-        folder, mounts = self._snapshots.begin(snapshot), launch.task.lasting_mounts
-        await _pause(sandbox, snapshot)
+        cuts_connections = not sandbox.control.runsc.saves_open_connections
+        if cuts_connections:
+            await connections.refuse_if_open(sandbox, await_hang_ups=True)
+        async with rpc.paused(sandbox.control):
+            if cuts_connections and (launch.task.outbound.allow or launch.forwarded_ports):
+                await connections.refuse_if_open(sandbox, await_hang_ups=False)  # It may have called out meanwhile.
+            sandbox.resources.throttle(False)
+            commit = await self._write_image(sandbox, launch, snapshot)
+            sandbox.resources.throttle(True)
+            if written():
+                await _await_frozen(sandbox)
+        return commit
+
+    async def _write_image(self, sandbox: Sandbox, launch: Launch, snapshot: str) -> _Commit:
+        """Of a paused sandbox."""
+        folder, mounts, runsc = self._snapshots.begin(snapshot), launch.task.lasting_mounts, sandbox.control.runsc
         sandbox.monitor.pause()
         try:
             await _write_memory(sandbox.control, folder)
@@ -84,14 +115,25 @@ class Saver:
         finally:
             sandbox.monitor.resume()
 
-        def commit() -> Snapshot:
+        def copy_open_files() -> Mapping[str, File]:
             files = OpenFiles.of(sandbox, mounts)
             files.refuse_deleted()  # runsc has not noticed one that was deleted from outside.
             files.record_mounted(folder)
-            copies = self._host_files.save(folder, *files.of_the_host(sandbox))
+            return self._host_files.save(folder, *files.of_the_host(sandbox))
+
+        def commit() -> Snapshot:
+            if not runsc.restores_epoll_soundly:
+                silence_deleted_entries(folder)
             return self._snapshots.commit(snapshot, compatibility.needs_of(sandbox.record), copies)
 
-        return await in_thread(commit)
+        copies = await in_thread(copy_open_files)
+        return commit
+
+
+async def _await_frozen(sandbox: Sandbox) -> None:
+    """Until the freezer holds it, only the pause does. A request may thaw it first."""
+    if not await poll_until(lambda: not sandbox.frozen or sandbox.cgroup.is_frozen(), _FREEZE_TIMEOUT_S):
+        raise HostError("Could not write the snapshot: the sandbox would not hold still.")
 
 
 def paused_for(sandbox: Sandbox) -> str | None:
@@ -123,13 +165,8 @@ def _refuse_probe_output(sandbox: Sandbox) -> None:
         )
 
 
-class _Reply(msgspec.Struct):
-    success: bool
-    err: str
-
-
 async def _write_memory(control: Control, folder: Path) -> None:
-    """Have gVisor write a paused sandbox's memory and kernel state. Every workaround for an old release is here.
+    """Have gVisor write a paused sandbox's memory and kernel state.
 
     A release that cannot save an open connection resets each as it comes to it while it writes the kernel's state.
     That wakes epoll, whose ready list is then saved half changed, and Node or uvicorn spins for ever after the restore.
@@ -138,33 +175,10 @@ async def _write_memory(control: Control, folder: Path) -> None:
     """
     runsc = control.runsc
     if not runsc.saves_open_connections:
-        await _save_over_socket(control, [Path(os.devnull)] * len(_FILES))
+        await rpc.checkpoint(control, [Path(os.devnull)] * len(_FILES))
     if runsc.date == OLDEST_RELEASE:  # The request is known to be all that this one needs, and spares runsc's start.
-        await _save_over_socket(control, [folder / file for file in _FILES])
+        await rpc.checkpoint(control, [folder / file for file in _FILES])
     else:
         options = ("--leave-running", "--compression=none", f"--image-path={folder}")
         outcome = await control.run_to_completion("checkpoint", *options, control.name)
         outcome.require("Could not write the snapshot. runsc says:")
-    if not runsc.restores_epoll_soundly:
-        await in_thread(lambda: silence_deleted_entries(folder))
-
-
-async def _save_over_socket(control: Control, files: Sequence[Path]) -> None:
-    """runsc insists on creating the files of a checkpoint, so this goes straight to the sandbox's control socket."""
-    with socket.socket(socket.AF_UNIX) as connection:
-        with ExitStack() as stack:
-            # The whole path may be too long for a socket's.
-            stack.callback(os.close, folder := os.open(control.folder / "state", os.O_PATH))
-            connection.connect(f"/proc/self/fd/{folder}/runsc-{control.name}.sock")
-            socket.send_fds(connection, [_REQUEST], [stack.enter_context(file.open("wb")).fileno() for file in files])
-        connection.shutdown(socket.SHUT_WR)  # So that the connection ends with the reply.
-        connection.setblocking(False)
-        reply = b""
-        while data := await asyncio.get_running_loop().sock_recv(connection, _MAX_REPLY_BYTES - len(reply)):
-            reply += data
-    try:
-        outcome = msgspec.json.decode(reply, type=_Reply)
-    except msgspec.DecodeError:
-        raise HostError("Could not write the snapshot: the sandbox has exited.") from None
-    if not outcome.success:
-        raise HostError(f"Could not write the snapshot. gVisor says: {outcome.err}")

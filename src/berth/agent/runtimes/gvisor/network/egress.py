@@ -44,6 +44,10 @@ class Egress:
         self._opening: asyncio.Task[None] | None = None
         self._upkeep = TaskSet(logger)
 
+    @property
+    def relay_pid(self) -> int | None:
+        return self._relay.pid if self._relay and self._relay.alive else None
+
     def open(self, sentry: Process | None, then: Callable[[], None]) -> None:
         """Call `then` once the task may run, since its first step may be a connection. `opened` must follow."""
         if self.rule.allow:

@@ -4,10 +4,10 @@ import asyncio
 import os
 import re
 import signal
-from collections.abc import Sequence, Set
+from collections.abc import Coroutine, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -26,6 +26,21 @@ from berth.system.cancellation import race, uninterrupted
 WIND_DOWN_TIMEOUT_S = stretched(2)
 _ABANDON_TIMEOUT_S = stretched(3)
 _INTO_FILE = 'exec </dev/null >"$1" 2>/dev/null; shift; exec "$@"'
+
+
+T = TypeVar("T")
+
+
+async def to_completion(request: Coroutine[Any, Any, T]) -> T:
+    """Giving a request up would not stop the sandbox, which would go on to pause, or to reset the connections that
+    come next. So unless it hangs, it is left to finish."""
+    running = asyncio.create_task(request)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        with suppress(TimeoutError, OSError, HostError):
+            await uninterrupted(asyncio.wait_for(running, _ABANDON_TIMEOUT_S))
+        raise
 
 
 class ContainerState(Struct, rename="camel"):
@@ -63,15 +78,7 @@ class Control(Struct):
         return await run(*self.runsc.command, *arguments, folder=self.folder, join=self.join_files)
 
     async def run_to_completion(self, *arguments: str) -> Outcome:
-        running = asyncio.create_task(self.run(*arguments))
-        try:
-            return await asyncio.shield(running)
-        except asyncio.CancelledError:
-            # Killing runsc would not stop the sandbox, which would go on to pause, or to reset the connections
-            # that come next. So unless it hangs, it is left to finish.
-            with suppress(TimeoutError, OSError):
-                await uninterrupted(asyncio.wait_for(running, _ABANDON_TIMEOUT_S))
-            raise
+        return await to_completion(self.run(*arguments))
 
     def spawn_exit_recorder(self, container: str, exit_file: Path) -> Child:
         """A `runsc wait`, yet to be released, that outlives the agent to write down how a container exits."""

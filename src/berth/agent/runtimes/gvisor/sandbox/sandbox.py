@@ -82,6 +82,8 @@ class Sandbox:
         self.guest: SandboxGuest | None = None
         self.spec: SandboxSpec | None = None
         """Known only to the agent that built it."""
+        self.frozen = False
+        """As last asked. Its cgroup takes a moment to follow."""
         self._bootstrap: Child | None = None
 
     @property
@@ -204,11 +206,17 @@ class Sandbox:
     def pids(self) -> set[int]:
         return self.cgroup.pids()
 
+    @property
+    def relay_pid(self) -> int | None:
+        return self._egress.relay_pid
+
     def freeze(self) -> None:
         self.monitor.pause()
+        self.frozen = True
         self.cgroup.freeze()
 
     def thaw(self) -> None:
+        self.frozen = False
         self.cgroup.thaw()
         self.monitor.resume()
 

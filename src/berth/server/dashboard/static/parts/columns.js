@@ -17,6 +17,7 @@ const COLUMNS = {
     ["Worker", ({ status }) => status.worker, "tight"],
     ["Node", nodes, "tight"],
     ["Snapshot", snapshot, "number"],
+    ["Unsaved", unsaved, "number"],
   ],
   ActorTemplate: [
     ["Runtime", ({ spec }) => spec.task.runtime, "tight"],
@@ -59,6 +60,11 @@ function nodes({ status }) {
   const names = [...new Set(status.instances.map(({ node }) => node))].sort();
   const links = names.slice(0, MAX_NODES).map((name, index) => [index > 0 && ", ", objectLink("Node", null, name)]);
   return names.length ? [links, names.length > MAX_NODES && ` and ${names.length - MAX_NODES} more`] : null;
+}
+
+// How much work a crash would cost.
+function unsaved({ status: { unsavedSince, saveProblem } }) {
+  return unsavedSince && h("span", { title: saveProblem ?? "" }, ago(unsavedSince), saveProblem && " (not saving)");
 }
 
 function snapshot({ status: { snapshot: taken } }) {

@@ -71,6 +71,7 @@ function summary(object, why, buttons) {
       ),
       facts([
         ...columnsOf(object.kind).map(([header, cell]) => [header, cell(object)]),
+        ["Saved", status.savedAt && [ago(status.savedAt), " ago"]],
         ["Generation", object.kind !== "Node" && metadata.generation],
         ["Last seen", status.observedAt && [ago(status.observedAt), " ago"]],
         ["Age", ago(metadata.createdAt)],
