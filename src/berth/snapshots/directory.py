@@ -42,13 +42,11 @@ class SnapshotDirectory:
 
     def smallest(self, snapshot: str) -> Manifest:
         """That of the form to send: the packed one, unless it is absent or cut short."""
-        if self.is_packed(snapshot):
-            try:
-                return self.packed.check_sizes(snapshot)
-            except Damaged:
-                if not self.images.folder(snapshot).exists():
-                    raise
-        return self.images.check_sizes(snapshot)
+        for folder in (self.packed, self.images):
+            with suppress(Damaged):
+                return folder.check_sizes(snapshot)
+        # It may have been packed, and its image evicted, between those two.
+        return (self.packed if self.is_packed(snapshot) else self.images).check_sizes(snapshot)
 
     def remove(self, snapshot: str) -> None:
         self.images.remove(snapshot)  # First, since `pack` looks for it at its end.

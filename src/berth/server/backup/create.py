@@ -34,6 +34,8 @@ CHUNK_BYTES = 2**20
 MAX_PACKS_REMEMBERED = 200_000
 """Beyond these, a pack may be in the backup twice."""
 
+_GONE = "was deleted during the backup, or is missing"
+
 
 async def stream(
     engine: Engine, archive: Archive, keys: Keys, *, with_keys: bool, with_snapshots: bool
@@ -115,25 +117,28 @@ def _snapshots_in(page: dump.Page, shared: dict[str, bool]) -> Iterator[Snapshot
 async def _snapshot(
     archive: Archive, ref: SnapshotRef, writer: Writer, contents: Contents, included: set[str]
 ) -> AsyncGenerator[bytes, None]:
-    yield writer.frame(FrameType.SNAPSHOT, ref.snapshot)
-    try:
-        async with aclosing(archive.get(ref.snapshot.id, lambda _: included)) as chunks:
-            head = await transfer_format.read_head(ref.snapshot, read := transfer_format.reader(chunks))
-            async for chunk in transfer_format.verified(head, read):
-                yield writer.frame(FrameType.CHUNK, bytes(chunk))
-    except (Missing, FileNotFoundError):
-        cause = "was deleted during the backup, or is missing"
-    except (Damaged, EOFError) as damage:
-        cause = f"is damaged: {str(damage) or 'it is cut short'}"
-    except OSError as error:
-        raise Unavailable(f"{archive.title} cannot be read: {error}.") from None
-    else:
-        if len(included) < MAX_PACKS_REMEMBERED:
-            included.update(transfer_format.packs_of(head))
-        contents.snapshots += 1
-        yield writer.frame(FrameType.SNAPSHOT_END)
-        return
+    for _ in range(2):  # An image may be packed and evicted while it is being read.
+        yield writer.frame(FrameType.SNAPSHOT, ref.snapshot)
+        try:
+            async with aclosing(archive.get(ref.snapshot.id, lambda _: included)) as chunks:
+                head = await transfer_format.read_head(ref.snapshot, read := transfer_format.reader(chunks))
+                async for chunk in transfer_format.verified(head, read):
+                    yield writer.frame(FrameType.CHUNK, bytes(chunk))
+        except (Missing, FileNotFoundError):
+            cause = _GONE
+        except (Damaged, EOFError) as damage:
+            cause = f"is damaged: {str(damage) or 'it is cut short'}"
+        except OSError as error:
+            raise Unavailable(f"{archive.title} cannot be read: {error}.") from None
+        else:
+            if len(included) < MAX_PACKS_REMEMBERED:
+                included.update(transfer_format.packs_of(head))
+            contents.snapshots += 1
+            yield writer.frame(FrameType.SNAPSHOT_END)
+            return
+        yield writer.frame(FrameType.SNAPSHOT_ABORTED)
+        if cause != _GONE:
+            break
     contents.missed += 1
     if contents.missed <= MAX_NAMED:
         contents.missed_named.append(f"{ref.snapshot.id} {cause}")
-    yield writer.frame(FrameType.SNAPSHOT_ABORTED)

@@ -19,6 +19,7 @@ from berth.server.auth.authority import Authority
 from berth.server.backup import create, file_format
 from berth.server.backup.file_format import Keys
 from berth.server.backup.restore import restore
+from berth.snapshots import transfer_format
 from berth.snapshots.archive import FolderArchive
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import SnapshotFolder
@@ -152,6 +153,23 @@ def test_a_pack_is_in_it_once_and_comes_back_for_every_snapshot_that_has_it(sour
     assert (backup.stat().st_size < 1.1 * len(memory), restored.ids()) == (True, {*"abc"[first_is_damaged:]})
     restored.assemble("c")
     assert (restored.images.folder("c") / "memory").read_bytes() == memory + b"c"
+
+
+def test_an_image_that_is_evicted_while_it_is_being_read_is_taken_from_its_packs(source, target, monkeypatch):
+    directory, send = SnapshotDirectory(source.snapshots.path), transfer_format.send
+
+    def evicting(*arguments):
+        if not directory.is_packed("a"):
+            directory.packed.begin("a")
+            directory.pack("a", "default")
+            directory.images.remove("a")
+        return send(*arguments)
+
+    source.actor("a")
+    monkeypatch.setattr(transfer_format, "send", evicting)
+    contents = restore(source.back_up(), target, None, None)
+    assert (contents.snapshots, contents.missed) == (1, 0)
+    assert SnapshotDirectory(target / "node" / "snapshots").is_sound_packed("a")
 
 
 def test_snapshots_that_are_left_out_are_counted(source, target):

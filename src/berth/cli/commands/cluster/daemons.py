@@ -147,7 +147,7 @@ node_options = combined(
         show_default=True,
         metavar="SIZE",
         callback=parsed_by(lambda text: amount("memory", text)),
-        help="Beyond this, the node evicts snapshots that are durable and not in use.",
+        help="How much the node keeps for speed: whole images, and chunks that the server has.",
     ),
     _file_option("--cpu-topology", "The node's cores as `lscpu -p` prints them, in place of what sysfs says."),
     click.option(
