@@ -11,6 +11,7 @@ from benchmarks.harness.cluster import NEVER_IDLE, Cluster, berth_up, counter_ta
 from benchmarks.harness.machine import require_gvisor
 from benchmarks.harness.results import AtMost, Row, say
 from benchmarks.harness.timing import milliseconds, paced, settle, turns
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 from berth.client import Json
 
 CREATE_PERIOD_S = 0.4
@@ -91,10 +92,12 @@ def _suspend_and_wake(berth: Cluster, bare: Bare, size_mb: int, rounds: int) -> 
         if side is bare:
             bare.remove_old_snapshots()
             bare.prepare([_ACTOR])
+        berth.await_packing()
         settle()
         wakes_ms[side].append(milliseconds(side.visit, _ACTOR))
         settle()
         suspends_ms[side].append(milliseconds(side.suspend, _ACTOR))
+    in_background = size_mb == SIZES_MB[-1] and find_runsc().restores_in_background
     # The first round is of a new actor, which has no snapshot of its own.
     return [
         Row(
@@ -103,11 +106,11 @@ def _suspend_and_wake(berth: Cluster, bare: Bare, size_mb: int, rounds: int) -> 
             median(ms[berth][1:]),
             median(ms[bare][1:]),
             "ms",
-            AtMost(1.2),
+            AtMost(limit),
         )
-        for what, against, ms in (
-            ("Suspend", "`runsc checkpoint`, a sync and `runsc delete`", suspends_ms),
-            ("Wake", "`runsc restore` and a request", wakes_ms),
+        for what, against, ms, limit in (
+            ("Suspend", "`runsc checkpoint`, a sync and `runsc delete`", suspends_ms, 1.2),
+            ("Wake", "`runsc restore` and a request", wakes_ms, 0.6 if in_background else 1.2),
         )
     ]
 

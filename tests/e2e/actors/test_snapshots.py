@@ -94,13 +94,27 @@ def test_an_old_snapshot_that_cannot_be_deleted_goes_later(berth, stuck):
     eventually(lambda: not list(node.node_folder.glob(f"snapshots/**/{oldest}")))
 
 
+def test_packs_that_a_crash_left_without_a_snapshot_are_reported_and_go_at_the_next_start(cluster):
+    node = cluster.up()
+    (a,) = cluster.actors("process", "a")
+    a.count()
+    _, packed = node.forms(a.suspend())
+    shutil.rmtree(packed)
+    assert {each["promise"] for each in cluster.client.check()} == {"leaked"}
+
+    node.kill()
+    node.start()
+    eventually(lambda: not any(node.node_folder.glob("snapshots/.packed/.packs/*")))
+    assert a.count() == 2
+
+
 def test_only_the_last_two_snapshots_are_kept(berth):
     (a,) = berth.actors("process", "a")
     taken = [a.count() and a.suspend() for _ in range(5)]
     eventually(lambda: berth.node.snapshots() == set(taken[-2:]))
 
 
-@pytest.mark.parametrize("damage", [faults.truncate, faults.flip_a_bit, shutil.rmtree])
+@pytest.mark.parametrize("damage", [faults.truncate, faults.flip_a_bit, faults.remove])
 @pytest.mark.slow
 def test_a_damaged_snapshot_gives_way_to_the_previous_one(berth, runtime, damage):
     (a,) = berth.actors(runtime, "a", workers=1)

@@ -104,6 +104,14 @@ def largest_file(folder):
     return max(own, key=lambda path: (path.name != "manifest.json", path.stat().st_size))
 
 
+def remove(snapshot):
+    """An image or a packed one, with all that it alone has."""
+    for pack in snapshot.glob("pack-*"):
+        if pack.stat().st_nlink == 2:
+            (snapshot.parent / ".packs" / pack.name).unlink()
+    shutil.rmtree(snapshot)
+
+
 def truncate(snapshot):
     file = largest_file(snapshot)
     os.truncate(file, file.stat().st_size // 2)
