@@ -106,7 +106,7 @@ class HttpExchange(RoutedRequest):
         while length := head_length(data, limit):
             response, data = ResponseHead(data[:length]), data[length:]
             if response.status >= 200:
-                self._relay(self._begin_response(response), data)
+                self._respond(response, data)
                 return
             if response.status == 101:
                 self._relay(self._begin_tunnel(response), data)
@@ -118,14 +118,24 @@ class HttpExchange(RoutedRequest):
             raise ParseError(f"the head exceeds {limit} bytes")
         self._partial_head = data
 
+    def _respond(self, response: ResponseHead, data: bytes) -> None:
+        request = self._request
+        # A program that refuses a request has often left its body unread, and would take it for the next.
+        self._keep_upstream = response.keep_alive and (not request.has_body or response.status < 300)
+        if request.keep_alive and request.http11 and self._upload.done and response.is_whole_body(data, request.method):
+            # Most responses come in one read, and leave nothing to keep track of.
+            self._send_head(response.forwarded() + data)
+            self.finish(Disposition.REUSE if self._keep_upstream else Disposition.CLOSE)
+            self._client.answered(keep_alive=True)
+        else:
+            self._relay(self._begin_response(response), data)
+
     def _begin_response(self, response: ResponseHead) -> bytes:
         request = self._request
         self._download = response.body(request.method)
         sized = isinstance(self._download, Sized)
         self._send_chunks = not sized and request.http11
         self._keep_client = request.keep_alive and self._upload.done and (sized or request.http11)
-        # A program that refuses a request has often left its body unread, and would take it for the next.
-        self._keep_upstream = response.keep_alive and (not request.has_body or response.status < 300)
         connection = request.connection_field(keep_alive=self._keep_client)
         return response.forwarded(chunked=self._send_chunks, connection=connection)
 

@@ -16,9 +16,12 @@ CLOSE = b"Connection: close\r\n"
 MAX_LENGTH_DIGITS = 19
 """So that a Content-Length fits the next hop's 64 bits."""
 
+_LENGTH = b"Content-Length: %d\r\n"
 _CHUNKED = b"Transfer-Encoding: chunked\r\n"
 _UPGRADE = b"Connection: Upgrade\r\nUpgrade: %b\r\n"
+_BODILESS = (204, 304)
 _IDEMPOTENT = frozenset({b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE"})
+_COMMA = ord(",")  # `in` takes a number for one byte far more quickly than it takes bytes.
 _TOKEN_START = b"berth_actor_"
 _BEARER = re.compile(rb"\r\n(?i:authorization: bearer)[ \t]+(%b[^\r]*)" % _TOKEN_START)
 _ABSOLUTE_TARGET = re.compile(rb"(?i)https?://([^/?#@]+)(?:/|(?=\?)|$)(.*)")
@@ -26,9 +29,15 @@ _HOST = re.compile(rb"(?![\d.]+(?::|$))([\w-]{1,63}\.[\w-]{1,63})(?:\.[pP](\d{1,
 
 
 def _any_field(names: bytes) -> re.Pattern[bytes]:
-    """Captures the name and the value. Most other fields are passed over at their first letter."""
+    """Captures the name and the value. `re` passes over a choice at once if it begins with a set of letters."""
     initials = bytes(name[0] for name in names.split())
-    return re.compile(rb"\r\n(?=[%b])((?i:%b)): ([^\r]*)" % (initials + initials.upper(), b"|".join(names.split())))
+    choices = b"|".join(b"[%b%b](?i:%b)" % (name[:1], name[:1].upper(), name[1:]) for name in names.split())
+    return re.compile(rb"\r\n(?=[%b%b])(%b): ([^\r]*)" % (initials, initials.upper(), choices))
+
+
+def _without(fields: bytes, names: set[bytes]) -> bytes:
+    lines = fields.split(b"\r\n")[1:]
+    return b"".join([b"\r\n" + line for line in lines if line.partition(b":")[0].lower() not in names])
 
 
 _PER_HOP = (
@@ -46,23 +55,27 @@ class _Head:
 
     def _read_fields(self, version: bytes, fields: bytes, own_field: re.Pattern[bytes]) -> None:
         pieces = own_field.split(fields)  # Other fields, a name, its value, other fields, and so on.
-        self._passed = b"".join(pieces[::3])
+        passed = pieces.pop()
         own: dict[bytes, bytes] = {}
-        for at in range(1, len(pieces), 3):
-            name, value = pieces[at].lower(), pieces[at + 1]
-            own[name] = own[name] + b", " + value if name in own else value
-        self._own = own
+        while pieces:
+            value, name = pieces.pop(), pieces.pop().lower()
+            own[name] = value + b", " + own[name] if name in own else value
+            passed = pieces.pop() + passed
 
-        self.http11 = version == b"1.1"
-        connection = own.get(b"connection", b"").lower()
-        self._options = options = (
-            (connection,) if connection in (b"", b"keep-alive", b"close") else self._drop_options(connection)
-        )
-        self.keep_alive = b"close" not in options and (self.http11 or b"keep-alive" in options)
+        self.http11 = http11 = version == b"1.1"
+        connection = own.get(b"connection", b"keep-alive" if http11 else b"").lower()
+        if connection == b"keep-alive":
+            self.keep_alive, self._upgrading = True, False
+        else:
+            options = {word.strip() for word in connection.split(b",")}
+            self.keep_alive = b"close" not in options and (http11 or b"keep-alive" in options)
+            self._upgrading = b"upgrade" in options
+            if connection != b"close":
+                passed = _without(passed, options)  # The fields that it names are for this hop too.
 
-        length, coding = own.get(b"content-length"), own.get(b"transfer-encoding")
-        self.chunked = coding is not None
-        if coding is not None and (coding.lower() != b"chunked" or length is not None):
+        self.chunked = chunked = b"transfer-encoding" in own
+        length = own.get(b"content-length")
+        if chunked and (own[b"transfer-encoding"].lower() != b"chunked" or length is not None):
             raise ParseError('Transfer-Encoding must be just "chunked", with no Content-Length')
         if length is None:
             self.length = None
@@ -70,18 +83,7 @@ class _Head:
             self.length = int(digits or 0)
         else:
             raise ParseError(f"Content-Length must be one number, of at most {MAX_LENGTH_DIGITS} digits")
-
-    def _drop_options(self, connection: bytes) -> tuple[bytes, ...]:
-        """Returns the words of the Connection field. The fields that they name are for this hop, and are dropped."""
-        options = {word.strip() for word in connection.split(b",")}
-        lines = self._passed.split(b"\r\n")[1:]
-        self._passed = b"".join(b"\r\n" + line for line in lines if line.partition(b":")[0].lower() not in options)
-        return tuple(options)
-
-    def _framing(self, *, chunked: bool) -> bytes:
-        if self.length is not None:
-            return b"Content-Length: %d\r\n" % self.length
-        return _CHUNKED if chunked else b""
+        self._passed, self._own = passed, own
 
 
 class RequestHead(_Head):
@@ -104,7 +106,7 @@ class RequestHead(_Head):
         self.has_body = self.chunked or bool(self.length)
 
         # An upgrade to HTTP/2 is declined here: later requests would pass unread, and so unchecked.
-        offer = self._own.get(b"upgrade", b"") if self.http11 and b"upgrade" in self._options else b""
+        offer = self._own.get(b"upgrade", b"") if self._upgrading and self.http11 else b""
         self.upgrade = offer if offer and b"h2c" not in offer.lower() else b""
 
         self.forwarded = (
@@ -115,7 +117,7 @@ class RequestHead(_Head):
             self.target,
             authority,
             self._passed,
-            self._framing(chunked=self.chunked),
+            _CHUNKED if self.chunked else b"" if self.length is None else _LENGTH % self.length,
             _UPGRADE % self.upgrade if self.upgrade else b"",
             b"%b, %b" % (self.forwarded_for, sender) if self.forwarded_for else sender,
             authority,
@@ -133,7 +135,7 @@ class RequestHead(_Head):
 
     def _find_authority(self) -> bytes:
         authority = self._own.get(b"host", b"")
-        if ord(",") in authority or (self.http11 and b"host" not in self._own):
+        if _COMMA in authority or (self.http11 and b"host" not in self._own):
             raise ParseError("there must be exactly one Host")
         if self.target[:1] == b"/" or self.target == b"*":
             return authority
@@ -165,14 +167,18 @@ class ResponseHead(_Head):
         self.status = int(status)
 
     def body(self, method: bytes = b"GET") -> Body:
-        if method == b"HEAD" or self.status in (204, 304):
+        if method == b"HEAD" or self.status in _BODILESS:
             return NO_BODY
         if self.length is not None:
             return Sized(self.length)
         return Chunked() if self.chunked else UntilClose()
 
+    def is_whole_body(self, data: bytes, method: bytes) -> bool:
+        """Whether `data` is all of a body whose length is stated, and no more."""
+        return self.length == len(data) and method != b"HEAD" and self.status not in _BODILESS
+
     def forwarded(self, *, chunked: bool = False, connection: bytes = b"") -> bytes:
         if self.status == 101:
             connection = _UPGRADE % self._own.get(b"upgrade", b"")
-        framing = self._framing(chunked=chunked)
+        framing = _LENGTH % self.length if self.length is not None else _CHUNKED if chunked else b""
         return b"HTTP/1.1 %d %b%b\r\n%b%b\r\n" % (self.status, self._phrase, self._passed, framing, connection)
