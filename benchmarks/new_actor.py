@@ -1,15 +1,19 @@
-"""From creating an actor to its first answer, warm and cold, against a bare restore and a request."""
+"""From creating an actor to its first answer, warm, cold and in a stream, against a bare restore and a request."""
 
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from benchmarks.harness.bare import Bare, bare_runsc
 from benchmarks.harness.cluster import NEVER_IDLE, Cluster, berth_up, counter_task, document
 from benchmarks.harness.machine import require_gvisor
-from benchmarks.harness.results import AtMost, Row
+from benchmarks.harness.results import AtMost, Row, percentile, say
 from benchmarks.harness.timing import milliseconds, paced, settle, turns
 
 PERIOD_S = 1.0
 """Time enough for the node to start the next instance."""
+STREAM_PERIOD_S = 0.2
+"""Less than it takes to start one, so a pool that is refilled one at a time runs dry."""
+STREAM_LENGTH = 30
 TEMPLATES = {"usual": {}, "cold": {"warm": 0}}
 
 
@@ -24,12 +28,40 @@ def measure(quick: bool) -> list[Row]:
         for block, side in enumerate(turns(list(times_ms), blocks)):
             names = [f"new{block}-{number}" for number in range(per_block)]
             times_ms[side] += _restores(bare, names) if isinstance(side, Bare) else _creations(berth, side, names)
+        stream_ms = [each for _ in range(1 if quick else 3) for each in _stream(berth, 6 if quick else STREAM_LENGTH)]
     warm_ms, cold_ms, bare_ms = map(median, times_ms.values())
     against = "`runsc restore` and a request"
     return [
         Row("A new actor's first answer, p50", against, warm_ms, bare_ms, "ms", AtMost(0.5)),
         Row("The same with `warm: 0`, p50", against, cold_ms, bare_ms, "ms", None),
+        Row(
+            "Create and first exec, five a second, p50",
+            against,
+            median(stream_ms),
+            bare_ms,
+            "ms",
+            AtMost(0.5),
+        ),
+        Row("The same, p95", against, percentile(stream_ms, 95), bare_ms, "ms", None),
     ]
+
+
+def _stream(berth: Cluster, length: int) -> list[float]:
+    """Each comes when it is due, whether or not the one before has been served."""
+
+    def create_and_exec(name: str) -> None:
+        berth.client.actors.create(name).exec(["/usr/bin/true"], check=True)
+
+    create_and_exec("first")  # The built-in template has its trial run when it is first used.
+    settle()
+    names = [f"box{number}" for number in range(length)]
+    with ThreadPoolExecutor(length) as threads:
+        calls = [threads.submit(milliseconds, create_and_exec, name) for name in paced(names, STREAM_PERIOD_S)]
+    for name in ("first", *names):
+        berth.client.actors.named(name).delete()
+    times_ms = [call.result() for call in calls]
+    say(f"  A stream, in ms: {' '.join(f'{each:.0f}' for each in times_ms)}")
+    return times_ms
 
 
 def _creations(berth: Cluster, template: str, names: list[str]) -> list[float]:

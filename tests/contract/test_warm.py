@@ -5,8 +5,9 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.runtimes.gvisor.start import warm_pool
-from berth.model.attempts import ActorLaunch
+from berth.agent.runtimes.gvisor.sandbox.resources import OVERHEAD_BYTES
+from berth.agent.runtimes.gvisor.start import pool_size, pools, warm_pool
+from berth.model.attempts import ActorLaunch, current_mark
 from berth.model.spec.tasks import Companion, Probe
 from tests.contract.guest import Guest
 from tests.contract.node import ACTOR_PROGRAM, eventually, kill
@@ -19,7 +20,7 @@ NAMELESS = ACTOR_PROGRAM.replace("held_open.read()\n", 'import random\nprint("st
 
 def launch_of(node, name, program=NAMELESS, *, routed=True, actor=None, **task):
     command = () if task.get("passive") else ("python3", "-S", "actor.py")
-    actor = ActorLaunch(name=name, revision="r1", **{"warm": 1} | (actor or {}))
+    actor = ActorLaunch(name=name, **{"revision": "r1", "warm": 1} | (actor or {}))
     return replace(node.launch(*command, actor=actor, files={"actor.py": program}, **task), routed=routed)
 
 
@@ -101,7 +102,7 @@ async def test_warm_ups_that_keep_failing_are_given_up(gvisor, caplog):
 
     await eventually(lambda: caplog.text.count("It exited") == warm_pool.MAX_FAILURES and not unowned(gvisor))
 
-    assert gvisor.runtime._starter._warm._refill is None
+    assert not gvisor.runtime.pools.warm._refills
 
 
 async def test_a_dead_instance_is_not_the_actors_fault(gvisor):
@@ -117,23 +118,58 @@ async def test_a_dead_instance_is_not_the_actors_fault(gvisor):
     assert await gvisor.ask(actor, "NAME_FILE.read_text()") == "a"
 
 
-@pytest.mark.parametrize("cause", ["unused", "too large", "agent killed"])
+@pytest.mark.parametrize("cause", ["unused", "retired", "too large", "agent killed"])
 async def test_an_instance_goes_when_it_has_no_place(gvisor, monkeypatch, cause):
-    if cause == "too large":
-        monkeypatch.setattr(gvisor.runtime._starter._warm, "_budget_bytes", warm_pool.OVERHEAD_BYTES)
     await pass_trial(gvisor)
-    instance = await eventually(lambda: next((each for each in unowned(gvisor) if each.kernel.pid), None))
+    instance = await warm_instance(gvisor)
 
     if cause == "unused":
-        monkeypatch.setattr(warm_pool, "UNUSED_AFTER_S", 0)
-        gvisor.runtime._starter._warm.replenish(launch_of(gvisor, "a"), instance.spec)
-    elif cause == "agent killed":
-        await warm_instance(gvisor)
+        monkeypatch.setattr(pools, "UNUSED_AFTER_S", 0)
+        await eventually(lambda: not gvisor.leftovers())
+    elif cause == "retired":
+        await gvisor.runtime.retain({"r1", current_mark("r1")})
+        assert instance.folder.exists()
+        await gvisor.runtime.retain({"r1"})
+    elif cause == "too large":
+        gvisor.runtime.pools.offer({"memory": 2 * OVERHEAD_BYTES, "tasks": 9}, {})
+    else:
         dead = gvisor.runtime
         assert await gvisor.restart(cleanly=False) == set()
         await dead.close()
 
     await eventually(lambda: not instance.folder.exists())
+
+
+async def grown(node, actors, **options):
+    """Have more actors come at once than there are instances."""
+    await pass_trial(node, **options)
+    await warm_instance(node)
+    await asyncio.gather(*(node.start(launch_of(node, f"a{number}", **options)) for number in range(actors)))
+    await eventually(lambda: node.runtime.pools.usage().instances == actors)
+
+
+@pytest.mark.slow
+async def test_a_pool_that_has_grown_shrinks_back_to_its_floor(gvisor, monkeypatch):
+    await grown(gvisor, 4)
+
+    monkeypatch.setattr(pool_size, "SHRINK_EVERY_S", 0)
+
+    await eventually(lambda: len(unowned(gvisor)) == 1 + gvisor.runtime.pools.usage().spares)
+    await from_warm(gvisor, "b")
+
+
+@pytest.mark.slow
+async def test_one_templates_growth_gives_way_to_anothers_floor(gvisor, monkeypatch):
+    monkeypatch.setattr(pool_size, "SHRINK_EVERY_S", 3600)
+    await grown(gvisor, 4)
+    usage = gvisor.runtime.pools.usage
+    room = 4 + usage().spares
+    gvisor.runtime.pools.offer({"memory": 1 << 40, "tasks": room}, {})
+
+    await gvisor.start(launch_of(gvisor, "b", actor={"revision": "r2"}))
+
+    await eventually(lambda: gvisor.runtime.pools.warm._revisions["r2"].ready)
+    assert usage().instances + usage().spares == room
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Launch
 from berth.model.errors import BerthError
 from berth.model.link.messages import Guarded, Heartbeat, NodeFrame, NodeInfo, WakeRefused
+from berth.model.link.metrics import PoolUsage
 from berth.router.routing.table import RouteTable
 from berth.router.server import Router
 from berth.system.clock import AlarmClock, uptime
@@ -52,6 +53,7 @@ class Runner:
         self.tunnels: Tunnels = Tunnels(self.routes, self.uplink.open_tunnel)
         self.metrics = AgentMetrics(home, self.routes)
         self.disks = NodeDisks(launches)
+        self._launches = launches
         self._headline: object = None
         self.leaving = False
         self.joined = asyncio.Event()
@@ -65,6 +67,8 @@ class Runner:
 
     async def boot(self, info: NodeInfo) -> None:
         self.routes.exposed = info.router_exposed
+        if self._launches.pools:
+            self._launches.pools.offer(info.capacity, self._launches)
         membership = self._journal.membership()
         self.executor.set_layout(self._journal.layout())
         try:
@@ -134,11 +138,14 @@ class Runner:
         self._report_traffic()
 
     def review_vitals(self) -> None:
-        """Have the server hear at once of a disk that fills or has room again."""
-        headline = self.linked, [(disk.path, disk.pressure) for disk in self.disks.latest]
+        """Have the server hear at once of a disk that fills or has room again, and of a change in the pools."""
+        headline = self.linked, self._pool_usage(), [(disk.path, disk.pressure) for disk in self.disks.latest]
         if headline != self._headline:
             self._headline = headline
             self.tell(events.VitalsChanged())
+
+    def _pool_usage(self) -> PoolUsage | None:
+        return self._launches.pools.usage() if self._launches.pools else None
 
     # Calls from the router.
 
@@ -224,7 +231,7 @@ class Runner:
 
     def _send(self, frame: NodeFrame) -> None:
         if isinstance(frame.message, Heartbeat):
-            vitals = self.metrics.take_vitals(self.disks.latest, None)
+            vitals = self.metrics.take_vitals(self.disks.latest, self._pool_usage())
             frame = replace(frame, message=replace(frame.message, vitals=vitals))
         self.uplink.send(frame)
 

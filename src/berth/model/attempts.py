@@ -115,6 +115,11 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
     guard: Guard = Guard()
 
 
+def current_mark(revision: str) -> str:
+    """Among what nodes are told to retain, this says that new actors are still made from a revision."""
+    return f"current:{revision}"
+
+
 class ServiceLaunch(Struct, frozen=True, kw_only=True):
     """What a node needs in order to keep a replica going while the server is out of reach."""
 

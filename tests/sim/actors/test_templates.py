@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from berth.kinds.actor.revisions import revisions
 from berth.kinds.actor.spec import Start
 from berth.model.api.status import State
+from berth.model.attempts import current_mark
 from tests.sim.harness.cluster import AWAKE, document, task
 
 
@@ -61,3 +62,17 @@ def test_a_golden_snapshot_that_is_stored_for_a_template_that_boots_is_dropped(b
     berth.server.crash()
     berth.server.start()
     berth.until(lambda: not node.host.snapshots)
+
+
+def test_nodes_learn_which_revisions_still_get_new_actors(berth, node):
+    first = launch_of(berth, node, berth.actor()).revision
+    assert current_mark(first) in node.retained
+
+    template = berth.template(warm=3).becomes(State.READY)
+    second = launch_of(berth, node, berth.actor("b")).revision
+    assert node.retained >= {first, second, current_mark(second)}
+    assert current_mark(first) not in node.retained
+
+    berth.delete(template)
+    berth.until(lambda: current_mark(second) not in node.retained)
+    assert node.retained >= {first, second}

@@ -111,6 +111,8 @@ class Executor:
 
     async def _start(self, launch: Launch) -> Address:
         self._launches[launch.attempt] = launch
+        if self._launches.pools:
+            self._launches.pools.make_room()
         progress.listen(lambda made: self._tell(events.StartProgressed(launch.attempt, made)), launch.start_timeout_s)
         await self._has_layout.wait()
         if launch.pinning:

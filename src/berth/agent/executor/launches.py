@@ -17,6 +17,7 @@ class Launches(dict[str, Launch]):
         self.home, self.runtimes = home, runtimes
         self.saves: dict[str, str] = {}
         """By attempt, the save that is being taken, or else its last, which may yet become its suspend."""
+        self.pools = next(filter(None, (runtime.pools for runtime in runtimes.values())), None)
 
     def runtime_of(self, launch: Launch) -> Runtime:
         if launch.runtime not in self.runtimes:

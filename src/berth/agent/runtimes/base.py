@@ -9,7 +9,7 @@ the thing that it describes exists.
 import asyncio
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -20,6 +20,8 @@ from berth.agent.host import HostError, host_action
 from berth.agent.linux.groups import Freezable
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, Snapshot
+from berth.model.link.metrics import PoolUsage
+from berth.model.quantities import Amounts
 from berth.model.releases import RuntimeReleases
 
 
@@ -46,10 +48,23 @@ class Redirect(Protocol):
     def close(self) -> None: ...
 
 
+class Prestarted(Protocol):
+    """What a runtime makes ahead of need, out of what its node offers and no work has."""
+
+    def offer(self, capacity: Amounts, launches: Mapping[str, Launch]) -> None:
+        """`launches` are those of every runtime, and stay up to date."""
+
+    def make_room(self) -> None:
+        """Give up whatever no longer fits beside them. It does not wait for that to be gone."""
+
+    def usage(self) -> PoolUsage: ...
+
+
 class Runtime(ABC):
     noun: str
     """What it runs a task as, for messages: "sandbox"."""
     redirect: Redirect | None = None
+    pools: Prestarted | None = None
 
     @abstractmethod
     async def start(self, launch: Launch) -> Address:
@@ -155,6 +170,7 @@ class Runtime(ABC):
         """Drop the spare sandboxes, images and programs that neither a live attempt nor `wanted` needs.
 
         `wanted` holds template revisions, and the `image` and `runtime_version` of their snapshots' `RestoreNeeds`.
+        It also has the `current_mark` of each revision from which new actors are still made.
         """
 
     def releases(self) -> RuntimeReleases | None:

@@ -9,7 +9,7 @@ from berth.core.records.attempts import Attempt
 from berth.core.records.objects import ResolvedTask, SideRow, SnapshotRef, Workload
 from berth.kinds.actor.spec import Actor, ActorTemplate, ActorTemplateSpec
 from berth.model.api.status import Reason, show_moment
-from berth.model.attempts import Ending
+from berth.model.attempts import Ending, current_mark
 from berth.model.names import Key
 from berth.model.spec.manifests import key_of
 
@@ -137,6 +137,10 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
 class TemplateRecord(Workload, kw_only=True, tag="TemplateRecord"):
     manifest: ActorTemplate
     revision: str = ""
+
+    @property
+    def retained(self) -> set[str]:
+        return {current_mark(self.revision)}
 
 
 class TemplateRevision(SideRow, kw_only=True, tag="Revision"):

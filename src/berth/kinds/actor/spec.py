@@ -36,7 +36,7 @@ class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
     task: TaskSpec
     start: Start = Start.BOOT
     warm: Annotated[int, Meta(ge=0, le=MAX_WARM)] | None = None
-    """How many started instances each node keeps for new actors. On gVisor the default is 2."""
+    """How many started instances each node keeps for new actors, and more in a burst. On gVisor the default is 2."""
     pool: Name = DEFAULT_POOL
     """The WorkerPool in which its actors wake."""
     idle: Idle = Idle()

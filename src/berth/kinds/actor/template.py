@@ -60,6 +60,7 @@ class TemplateHandlers(WorkloadHandlers[TemplateRecord]):
         )
         revisions(cluster)[revision.id], template.revision = revision, revision.id
         cluster.files.retain(revision)
+        cluster.files.retain(template)
         cluster.save(revision)
         if outgoing:
             collect(cluster, outgoing)
@@ -86,6 +87,7 @@ class TemplateHandlers(WorkloadHandlers[TemplateRecord]):
                 drop_golden(cluster, revision)
 
     def on_removed(self, cluster: Cluster, template: TemplateRecord, /) -> None:
+        cluster.files.retain(template, gone=True)
         collect(cluster, revisions(cluster)[template.revision])
 
 

@@ -51,8 +51,9 @@ class GvisorRuntime(Runtime):
         self._forbidden = ForbiddenHosts(self._folder / "forbidden.json")
         planner = Planner(self._images, self._releases, self._snapshots, self._host_files)
         self._sandboxes = Sandboxes(Shared(home, assigner, self._forbidden, self._releases, planner.image), cgroups)
-        self._starter = Starter(home, self._sandboxes, planner)
         self._attempts: dict[str, Sandbox] = {}
+        self._starter = Starter(home, self._sandboxes, planner, self._attempts)
+        self.pools = self._starter.pools
         self._launches: dict[str, Launch] = {}
 
     async def start(self, launch: Launch) -> Address:

@@ -12,9 +12,13 @@ class Builder:
 
     def __init__(self):
         self.built, self.destroyed = 0, []
-        self.spares = spare_pool.SparePool(self.build, self.destroyed.append)
+        self.room = 100
+        self.spares = spare_pool.SparePool(self.build, self.destroyed.append, self.admit)
         self.free_to_build = asyncio.Event()
         self.free_to_build.set()
+
+    def admit(self, _size_bytes):
+        return self.spares.holding.sandboxes < self.room
 
     async def build(self, _spec):
         self.built = number = self.built + 1
@@ -67,3 +71,21 @@ async def test_dropping_a_revision_removes_the_spare_that_is_half_built(builder)
     await builder.spares.retain(set())
 
     assert sorted(builder.destroyed) == [2, 3]
+
+
+async def test_a_spare_that_gave_way_is_built_again_when_there_is_room(builder):
+    builder.room = 1
+    builder.spares.shed()
+    builder.spares.review(unused_after_s=3600)
+    assert (await builder.settled(), builder.destroyed) == (2, [2])
+
+    builder.room = 2
+    builder.spares.review(unused_after_s=3600)
+
+    assert await builder.settled() == 3
+
+
+async def test_the_spares_of_an_unused_revision_go(builder):
+    builder.spares.review(unused_after_s=0)
+
+    assert (await builder.settled(), builder.destroyed, builder.spares.in_use) == (2, [1, 2], False)

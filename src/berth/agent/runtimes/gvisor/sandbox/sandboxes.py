@@ -1,5 +1,6 @@
 """Every sandbox that the runtime answers for, by its number: spares, warm instances and the half built too."""
 
+import asyncio
 import logging
 from collections.abc import Iterator
 
@@ -60,11 +61,13 @@ class Sandboxes:
         await sandbox.destroy()
         self._all.pop(sandbox.number, None)
 
-    def discard(self, sandbox: Sandbox) -> None:
+    def discard(self, sandbox: Sandbox, after: asyncio.Task[None] | None = None) -> None:
         """Destroy a sandbox that has no attempt, in the background. If that fails, what is left counts as leaked."""
 
         async def destroy() -> None:
             try:
+                if after:
+                    await asyncio.wait([after])
                 await sandbox.destroy()
             except OSError as error:
                 logger.warning("The spare sandbox %s could not be removed: %s", sandbox.number, error)

@@ -8,12 +8,15 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Set
 from contextlib import contextmanager
+from time import monotonic
 
 from msgspec import Struct
 
 from berth.agent.host import HostError
 from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
+from berth.agent.runtimes.gvisor.sandbox.resources import OVERHEAD_BYTES
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
+from berth.agent.runtimes.gvisor.start.budget import Holding
 from berth.system.cancellation import TaskSet
 
 MAX_PER_REVISION = 2
@@ -29,16 +32,42 @@ class _Pool(Struct):
     sandboxes: list[Sandbox] = []
     """The oldest first. The last may still be under construction."""
     refill: asyncio.Task[None] | None = None
+    used_at: float = 0
+    has_failed: bool = False
+    """Since it was last used."""
+
+    @property
+    def is_refilling(self) -> bool:
+        return bool(self.refill and not self.refill.done() and not self.refill.cancelling())
+
+    @property
+    def count(self) -> int:
+        return len(self.sandboxes) + self.is_refilling
 
 
 class SparePool:
-    def __init__(self, build: Callable[[SandboxSpec], Awaitable[Sandbox]], discard: Callable[[Sandbox], None]) -> None:
-        self._build, self._discard = build, discard
+    def __init__(
+        self,
+        build: Callable[[SandboxSpec], Awaitable[Sandbox]],
+        discard: Callable[[Sandbox], None],
+        admit: Callable[[int], bool],
+    ) -> None:
+        """`admit` is asked for each spare, with its size."""
+        self._build, self._discard, self._admit = build, discard, admit
         self._pools: dict[str, _Pool] = {}
         """By revision, the least recently used first."""
         self._refills = TaskSet(logger)
         self._starts = 0
         self._refill_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._pools)
+
+    @property
+    def holding(self) -> Holding:
+        count = sum(pool.count for pool in self._pools.values())
+        return Holding(count, count * OVERHEAD_BYTES)
 
     def take(self, revision: str, spec: SandboxSpec) -> Sandbox | None:
         pool = self._pools.get(revision)
@@ -49,6 +78,7 @@ class SparePool:
         if revision in self._pools and self._pools[revision].spec != spec:
             self._drop(revision)
         pool = self._pools[revision] = self._pools.pop(revision, _Pool(spec))
+        pool.used_at, pool.has_failed = monotonic(), False
         if len(self._pools) > MAX_REVISIONS:
             self._drop(next(iter(self._pools)))
         if not (self._starts or self._refill_timer):
@@ -70,6 +100,27 @@ class SparePool:
             if not self._starts:
                 self._refill_timer = asyncio.get_running_loop().call_later(REFILL_DELAY_S, self._refill_all)
 
+    def note_use(self, revision: str) -> bool:
+        """Keep its spares as they are. False if it has lost them."""
+        if pool := self._pools.get(revision):
+            pool.used_at = monotonic()
+        return pool is not None
+
+    def review(self, unused_after_s: float) -> None:
+        """Drop the revisions that are no longer in use, and build what there is now room for."""
+        for revision in [name for name, pool in self._pools.items() if monotonic() - pool.used_at >= unused_after_s]:
+            self._drop(revision)
+        if not (self._starts or self._refill_timer):
+            self._refill_all()
+
+    def shed(self) -> None:
+        """Give up one spare, of the revision that was used longest ago among those that have most."""
+        pool = max(self._pools.values(), key=lambda each: each.count)
+        if pool.refill and pool.is_refilling:
+            pool.refill.cancel()
+        else:
+            self._discard(pool.sandboxes.pop())
+
     async def retain(self, revisions: Set[str]) -> None:
         for revision in self._pools.keys() - revisions:
             self._drop(revision)
@@ -82,15 +133,20 @@ class SparePool:
             self._begin_refill(pool)
 
     def _begin_refill(self, pool: _Pool) -> None:
-        if not pool.refill or pool.refill.done():
+        if pool.is_refilling or pool.has_failed or pool.count >= MAX_PER_REVISION:
+            return
+        if self._admit(OVERHEAD_BYTES):
             pool.refill = self._refills.start(self._refill(pool))
 
     async def _refill(self, pool: _Pool) -> None:
         try:
-            while len(pool.sandboxes) < MAX_PER_REVISION:
-                pool.sandboxes.append(await self._build(pool.spec))
+            pool.sandboxes.append(await self._build(pool.spec))
         except (OSError, HostError) as error:
+            pool.has_failed = True
             logger.warning("No spare sandbox could be built, so the next wake will be slower: %s", error)
+        else:
+            pool.refill = None
+            self._begin_refill(pool)
 
     def _drop(self, revision: str) -> None:
         pool = self._pools.pop(revision)

@@ -1,12 +1,11 @@
 """Gets a launch a running sandbox by the quickest way there is: a warm instance, a spare, or one built for it."""
 
 import asyncio
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import nullcontext
 
 from msgspec.structs import replace
 
-from berth.agent.fingerprint.capacity import host_capacity
 from berth.agent.host import HostError, NodeHome
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
@@ -16,37 +15,41 @@ from berth.agent.runtimes.gvisor.sandbox.containers import Pod
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
 from berth.agent.runtimes.gvisor.start.planner import Plan, Planner
-from berth.agent.runtimes.gvisor.start.spare_pool import SparePool
-from berth.agent.runtimes.gvisor.start.warm_pool import WarmPool
+from berth.agent.runtimes.gvisor.start.pools import Pools
 from berth.agent.storage import logs
 from berth.model.api.status import Reason
 from berth.model.attempts import Launch, Snapshot
-from berth.model.quantities import MEMORY
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread
 
 
 class Starter:
-    def __init__(self, home: NodeHome, sandboxes: Sandboxes, planner: Planner) -> None:
+    def __init__(self, home: NodeHome, sandboxes: Sandboxes, planner: Planner, attempts: Mapping[str, Sandbox]) -> None:
         self._home, self._sandboxes, self._planner = home, sandboxes, planner
         self._snapshots = SnapshotFolder(home.snapshots)
-        self._spares = SparePool(sandboxes.build_unclaimed, sandboxes.discard)
-        self._warm = WarmPool(host_capacity()[MEMORY], sandboxes, self._start_warm)
+        self.pools = Pools(sandboxes, attempts, self._start_warm)
+        self._warm, self._spares = self.pools.warm, self.pools.spares
 
     async def start(self, launch: Launch, own: Callable[[Sandbox], None]) -> Sandbox:
         """`own` is called when a sandbox becomes the attempt's. From then on it is the caller's to destroy."""
         plan = await self._planner.plan(launch)
+
+        def take_over(sandbox: Sandbox) -> None:
+            own(sandbox)
+            self.pools.make_room()
+            self.pools.keep_reviewed()
+
         with self._spares.starting():
             if sandbox := await self._warm.take(launch, plan.spec):
-                own(sandbox)
+                take_over(sandbox)
                 sandbox.claim(launch)
                 sandbox.resources.throttle(True)
                 sandbox.thaw()
             elif sandbox := await self._claim_spare(launch, plan.spec):
-                own(sandbox)
+                take_over(sandbox)
                 await self._bring_up(sandbox, launch, plan)
             else:
-                own(sandbox := self._sandboxes.new(plan.spec))
+                take_over(sandbox := self._sandboxes.new(plan.spec))
                 await sandbox.build(plan.spec, launch)
                 await sandbox.created()
                 await self._bring_up(sandbox, launch, plan)
@@ -54,11 +57,14 @@ class Starter:
             self._warm.replenish(launch, plan.spec)
         if launch.actor and launch.restore:
             self._spares.replenish(launch.actor.revision, plan.spec)
+        self.pools.keep_reviewed()
         return sandbox
 
     def note_saved(self, launch: Launch, spec: SandboxSpec, saved: Snapshot) -> None:
         """A revision that has been saved is about to be restored, and one that has passed its trial gets actors."""
-        if not launch.actor or launch.restore:
+        if not launch.actor:
+            return
+        if launch.restore and self._spares.note_use(launch.actor.revision):
             return
         self._spares.replenish(launch.actor.revision, spec.at_restore)
         if not launch.routed and launch.actor.golden:
@@ -66,10 +72,10 @@ class Starter:
             self._warm.replenish(prototype, spec if launch.task.durable else spec.at_restore)
         elif not launch.routed:
             self._warm.replenish(launch, spec)
+        self.pools.keep_reviewed()
 
     async def retain(self, revisions: Set[str]) -> None:
-        await self._warm.retain(revisions)
-        await self._spares.retain(revisions)
+        await self.pools.retain(revisions)
         await self._sandboxes.discards.wait()
 
     async def _claim_spare(self, launch: Launch, spec: SandboxSpec) -> Sandbox | None:
