@@ -94,3 +94,19 @@ def test_warm_0_keeps_none_even_after_a_burst(berth):
 
     eventually(lambda: warm(berth)["spares"] == 2 == len(unowned(berth.node)))
     assert (warm(berth)["instances"], scrape(berth.node)("berth_node_new_actors_total")) == (0, 0)
+
+
+@pytest.mark.slow
+def test_instances_are_refilled_although_the_node_caches_no_snapshots(cluster):
+    node = cluster.up("--snapshot-cache", "0")
+    create_and_exec(cluster, "first")
+    saved = cluster.client.suspend("first")["status"]["snapshot"]["id"]
+    eventually(lambda: not node.snapshot(saved).exists())
+
+    for name in ("a", "b", "c"):
+        eventually(lambda: warm(cluster)["instances"] >= 2)
+        create_and_exec(cluster, name)
+        cluster.delete("actor", name)
+
+    eventually(lambda: scrape(node)("berth_node_new_actors_total", start="warm") >= 3)
+    assert "A warm instance of" not in node.output

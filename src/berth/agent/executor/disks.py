@@ -7,7 +7,7 @@ from time import monotonic
 
 from berth.agent.executor.launches import Launches
 from berth.model.attempts import Launch
-from berth.model.disks import Disk, room_for_saves
+from berth.model.disks import CLEARING_FACTOR, Disk, room_for_saves
 from berth.system.disks import DiskWatch, archive_bytes
 
 MAX_MEASURING_SHARE = 0.02
@@ -25,6 +25,12 @@ class NodeDisks:
     @property
     def latest(self) -> list[Disk]:
         return self._watch.disks
+
+    @property
+    def room_wanted_bytes(self) -> int:
+        """On the snapshots' disk, so as to stay clear of pressure."""
+        disk = max(self.latest, key=lambda each: each.saves_bytes, default=None)
+        return int(disk.needed_bytes * CLEARING_FACTOR) if disk and disk.saves_bytes else 0
 
     async def look(self) -> None:
         await asyncio.to_thread(self._look, [each for each in self._launches.values() if each.can_checkpoint])

@@ -26,7 +26,8 @@ class Launches(dict[str, Launch]):
 
     def snapshots_in_use(self) -> set[str]:
         """A sandbox may read its snapshot long after its start. One that is being taken has its attempt's id."""
-        return {*self, *self.saves.values(), *(launch.restore.id for launch in self.values() if launch.restore)}
+        restored = (launch.restore.id for launch in self.values() if launch.restore)
+        return {*self, *self.saves.values(), *restored, *(self.pools.snapshots() if self.pools else ())}
 
     def last_output(self, attempt: str) -> str:
         return self.safe_output(attempt, logs.last_output(self.home.log(attempt)))

@@ -59,6 +59,9 @@ class Prestarted(Protocol):
 
     def usage(self) -> PoolUsage: ...
 
+    def snapshots(self) -> set[str]:
+        """Those that it restores by itself, and so needs on the node."""
+
 
 class Runtime(ABC):
     noun: str

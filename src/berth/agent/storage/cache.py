@@ -66,6 +66,8 @@ class SnapshotCache:
         self._shared: bool | None = None
         self._evicting: str | None = None
         self._dirty = asyncio.Event()
+        self.needed_bytes = 0
+        """What the node's tasks need free in order to be saved. The cache gives way to that too."""
 
     def mark_dirty(self) -> None:
         """What is in the folder, what is in use, or what the server knows may have changed."""
@@ -122,7 +124,7 @@ class SnapshotCache:
     def _shortfall_bytes(self) -> int:
         with suppress(OSError):
             disk = shutil.disk_usage(self._directory.path)
-            return max(0, min(FREE_BYTES, int(disk.total * FREE_SHARE)) - disk.free)
+            return max(0, max(min(FREE_BYTES, int(disk.total * FREE_SHARE)), self.needed_bytes) - disk.free)
         return 0
 
     async def _oldest_first(self, snapshots: set[str]) -> list[str]:

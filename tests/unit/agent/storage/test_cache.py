@@ -118,6 +118,9 @@ async def test_images_give_way_to_a_disk_that_is_filling(world, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", disk_usage)
     assert await world.left_after_trimming_to(100) == "abCD"
 
+    world.cache.needed_bytes = cache.FREE_BYTES + SIZE
+    assert await world.left_after_trimming_to(100) == "abcD"
+
 
 async def test_a_new_server_is_told_everything_again(world):
     await world.left_after_trimming_to(4)

@@ -53,6 +53,9 @@ class Pools:
             misses=self.warm.misses,
         )
 
+    def snapshots(self) -> set[str]:
+        return self.warm.snapshots
+
     def make_room(self) -> None:
         if not self._holding.sandboxes:
             return

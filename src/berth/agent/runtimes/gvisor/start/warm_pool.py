@@ -106,6 +106,10 @@ class WarmPool:
         return sum(each.ready for each in self._revisions.values())
 
     @property
+    def snapshots(self) -> set[str]:
+        return {each.launch.restore.id for each in self._revisions.values() if each.launch.restore}
+
+    @property
     def holding(self) -> Holding:
         return self._holding(lambda revision: revision.count)
 
