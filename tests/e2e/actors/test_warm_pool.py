@@ -103,10 +103,14 @@ def test_instances_are_refilled_although_the_node_caches_no_snapshots(cluster):
     saved = cluster.client.suspend("first")["status"]["snapshot"]["id"]
     eventually(lambda: not node.snapshot(saved).exists())
 
-    for name in ("a", "b", "c"):
-        eventually(lambda: warm(cluster)["instances"] >= 2)
-        create_and_exec(cluster, name)
-        cluster.delete("actor", name)
+    def is_refilled_after(actors):
+        metrics = scrape(node)
+        return (metrics("berth_node_new_actors_total"), metrics("berth_node_warm_instances")) == (actors, 2)
+
+    for actors in (1, 2, 3):
+        eventually(lambda actors=actors: is_refilled_after(actors))
+        before = unowned(node)
+        assert create_and_exec(cluster, f"a{actors}") in before
 
     eventually(lambda: scrape(node)("berth_node_new_actors_total", start="warm") >= 3)
     assert "A warm instance of" not in node.output
