@@ -105,8 +105,8 @@ class Commands:
     def pump(self, pipe: int, command: Command | None) -> None:
         with self._lock:
             if command:
-                self._take_output(command, pipe)
-                command.changed.notify_all()
+                if self._take_output(command, pipe):
+                    command.changed.notify_all()
             elif _read(pipe) == b"":
                 self._orphan_pipes.remove(pipe)
                 os.close(pipe)
@@ -153,7 +153,9 @@ class Commands:
         command.changed.notify_all()
         self._finished.append(command)
         if len(self._finished) > MAX_FINISHED:
-            del self._all[self._finished.pop(0).id]
+            oldest = self._finished.pop(0)
+            if self._all.get(oldest.id) is oldest:
+                del self._all[oldest.id]
         self._trim_finished()
 
     def _trim_finished(self) -> None:
@@ -165,10 +167,12 @@ class Commands:
 
     # Requests.
 
-    def run(self, request: Request) -> None:
+    def run(self, request: Request, *, forget: bool = False) -> None:
         spec = CommandSpec(request.read_json(), self._folder, self._environment)
         with self._lock:
             command = self._all.get(spec.id) or self._start(spec)
+            if forget:
+                self._all.pop(command.id)
             if command.words != _abridged(spec.words):
                 raise RequestError("Conflict", f'Another command has the id "{spec.id}". Choose a new one.')
             reader = None if command.background else self._attach(command, Reader(0))

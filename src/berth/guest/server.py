@@ -169,6 +169,8 @@ class Server:
             on_files(request, os.path.join(self._settings.folder, path))
         elif target == b"/commands" and method in ("GET", "POST"):
             (self._commands.run if method == "POST" else self._commands.listing)(request)
+        elif (method, target) == ("POST", b"/warm-up"):
+            self._commands.run(request, forget=True)
         elif len(parts) == 4 and parts[1] == b"commands" and (on_command := _ON_A_COMMAND.get((method, parts[3]))):
             on_command(self._commands, request, unquote(parts[2]).decode(errors="replace"))
         else:

@@ -144,3 +144,9 @@ def test_a_connection_is_closed_if_its_request_was_left_unread_or_it_idles(new_g
         with guest.connect() as connection, connection.makefile("rb") as replies:
             connection.sendall(b"PUT /other HTTP/1.1\r\nConnection: keep-alive\r\nContent-Length: " + body)
             assert b"Connection: %b\r\n" % header in replies.read()
+
+
+def test_a_warm_up_leaves_no_command_behind(guest):
+    assert b'"exitCode": 0' in guest.call("POST", "/warm-up", json.dumps({"id": "a", "command": ["true"]}))
+    assert guest.commands() == {}
+    assert guest.run("echo again", id="a").out == b"again\n"

@@ -19,12 +19,15 @@ from berth.system.cancellation import uninterrupted
 
 ANSWER_TIMEOUT_S = stretched(20)
 START_TIMEOUT_S = stretched(60)
+WARM_UP_TIMEOUT_S = stretched(5)
 CODE = Path(berth.guest.__file__).parent
 
 _GREETINGS = (b"berth-guest 1\n",)
 """Those of every version of the protocol that this agent speaks. They are all of one length."""
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from guest.starting import main; main()"
 _MAX_PAUSE_S = 0.05
+_NOTHING = b'{"id":"warm-up","command":["true"],"timeout":1}'
+_WARM_UP = b"POST /warm-up HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(_NOTHING), _NOTHING)
 
 
 def arguments(staged: object, role: str) -> list[str]:
@@ -87,6 +90,19 @@ class Guest(ABC):
                 raise HostError("The actor has stopped.")
             starting.result()
             return await self._greet()
+
+    async def warm_up(self) -> None:
+        """Have a guest that runs go through a command, of which it keeps no record. A failure costs only the gain.
+
+        A restored sandbox maps each page at its first use, which makes its first command several times as slow.
+        """
+        loop = asyncio.get_running_loop()
+        with suppress(HostError, OSError):
+            async with asyncio.timeout(WARM_UP_TIMEOUT_S):
+                with await self._greet() as connection:
+                    await loop.sock_sendall(connection, _WARM_UP)
+                    while await loop.sock_recv(connection, 4096):
+                        pass
 
     @asynccontextmanager
     async def starts_blocked(self) -> AsyncIterator[None]:

@@ -280,6 +280,8 @@ class WarmPool:
         try:
             async with asyncio.timeout(revision.launch.start_timeout_s):
                 await race(target.await_ready(), sandbox.kernel.died())
+            if sandbox.guest and revision.launch.task.passive:
+                await sandbox.guest.warm_up()
             if not sandbox.kernel.pid:
                 raise HostError("It exited.")
             sandbox.freeze()
