@@ -16,7 +16,7 @@ from berth.model.api.status import Event, moment
 from berth.model.errors import BerthError, Unavailable
 from berth.model.names import Kind
 from berth.model.spec.manifests import Metadata
-from berth.store import batch, database, schema
+from berth.store import batch, database, json_rows, schema
 from berth.store.store import Store
 from tests.servers import postgres
 
@@ -84,11 +84,13 @@ def test_no_message_shows_the_password(url, tmp_path):
 
 
 async def test_names_are_in_byte_order_and_any_text_survives(store):
-    names = ["a", "a\0", "a\0\1", "a\1", "a\1\1", "a\1\2", "a-c", "a0", "a_", "ab", "\u00e9"]
+    names = ["a", "a\0", "a\0\1", "a\1", "a\1\1", "a\1\2", "a-c", "a0", "a\\u0000", "a_", "ab", "\u00e9"]
     await store.commit(rows({each.key: each for each in map(actor, reversed(names))}))
 
     assert [each.uid for each in await store.page(Kind.ACTOR, "default", None, 20)] == names
     assert await store.objects([actor("a\0").key]) == [actor("a\0")]
+    await store.commit(rows({actor(name).key: None for name in names[1:]}))
+    assert await store.page(Kind.ACTOR, "default", None, 20) == [actor("a")]
 
 
 def test_a_newer_or_damaged_database_is_refused(tmp_path):
@@ -111,7 +113,8 @@ async def test_only_live_rows_are_read_at_start(store):
     assert await store.objects([asleep.key, actor("absent").key]) == [asleep]
 
 
-async def test_a_large_batch_writes_and_deletes_whole(store):
+async def test_a_large_batch_writes_and_deletes_whole(store, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_ARRAY_BYTES", 5000)
     actors = {each.key: each for each in (actor(f"a{n}") for n in range(700))}
 
     await store.commit(rows(actors))

@@ -1,7 +1,7 @@
 """A batch: rows and events frozen as text, to be written in one transaction on another thread."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain
 
 import msgspec
@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Table
 from berth.core.records.objects import Row, RowId, Stored
 from berth.model.api.status import Event
 from berth.model.names import Key
-from berth.store import schema
+from berth.store import json_rows, schema
 
 MAX_EVENTS = 20_000
 ROWS_PER_STATEMENT = 128
@@ -53,11 +53,15 @@ class Batch(Struct):
 
         The statements go to the driver as text, since SQLAlchemy takes longer over a parameter than SQLite does.
         """
-        mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
-        for make, changes in ((_delete, self.deletes), (_upsert, self.puts)):
+        for deleting, changes in ((True, self.deletes), (False, self.puts)):
             for table, rows in changes.items():
-                for chunk in _chunks(rows):
-                    connection.exec_driver_sql(make(table, len(chunk), mark), tuple(chain.from_iterable(chunk)))
+                if connection.dialect.name == "sqlite":
+                    for chunk in _chunks(rows):
+                        statement = (_delete if deleting else _upsert)(table, len(chunk))
+                        connection.exec_driver_sql(statement, tuple(chain.from_iterable(chunk)))
+                else:
+                    for array in json_rows.arrays(rows):
+                        connection.exec_driver_sql((_delete_each if deleting else _upsert_each)(table), (array,))
         if self.events_kept_from is not None:
             connection.execute(schema.events.delete().where(schema.events.c.seq < self.events_kept_from))
 
@@ -70,18 +74,38 @@ def _chunks(rows: Sequence[Values]) -> Iterator[Sequence[Values]]:
     return (rows[start : start + ROWS_PER_STATEMENT] for start in range(0, len(rows), ROWS_PER_STATEMENT))
 
 
-@lru_cache(maxsize=256)
-def _upsert(table: Table, count: int, mark: str) -> str:
+def _insert(table: Table, rows: str) -> str:
     columns, key = table.columns.keys(), table.primary_key.columns.keys()
-    rows = ", ".join([f"({', '.join([mark] * len(columns))})"] * count)
     updates = ", ".join(f"{column} = excluded.{column}" for column in columns if column not in key)
     return (
-        f"INSERT INTO {table.name} ({', '.join(columns)}) VALUES {rows} "
-        f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {updates}"
+        f"INSERT INTO {table.name} ({', '.join(columns)}) {rows} ON CONFLICT ({', '.join(key)}) DO UPDATE SET {updates}"
     )
 
 
+# For SQLite, with a parameter for each value.
+
+
 @lru_cache(maxsize=256)
-def _delete(table: Table, count: int, mark: str) -> str:
-    match = " AND ".join(f"{column.name} = {mark}" for column in table.primary_key.columns)
+def _upsert(table: Table, count: int) -> str:
+    return _insert(table, "VALUES " + ", ".join([f"({', '.join('?' * len(table.columns))})"] * count))
+
+
+@lru_cache(maxsize=256)
+def _delete(table: Table, count: int) -> str:
+    match = " AND ".join(f"{column.name} = ?" for column in table.primary_key.columns)
     return f"DELETE FROM {table.name} WHERE ({') OR ('.join([match] * count)})"
+
+
+# For PostgreSQL, with one parameter for all rows.
+
+
+@cache
+def _upsert_each(table: Table) -> str:
+    return _insert(table, f"SELECT {', '.join(json_rows.values(table.columns))} FROM {json_rows.SOURCE}")
+
+
+@cache
+def _delete_each(table: Table) -> str:
+    key = table.primary_key.columns
+    match = f"({', '.join(key.keys())}) = ({', '.join(json_rows.values(key))})"
+    return f"DELETE FROM {table.name} USING {json_rows.SOURCE} WHERE {match}"

@@ -7,6 +7,8 @@ from psycopg.abc import Buffer
 from psycopg.adapt import Dumper, Loader
 from sqlalchemy import URL, Engine, create_engine, event
 
+from berth.store.json_rows import escape, unescape
+
 _CONNECTION = {
     "application_name": "berth",
     "client_encoding": "UTF8",
@@ -36,12 +38,10 @@ def _configure(connection: psycopg.Connection[Any], _: object) -> None:
 
 
 class _TextDumper(Dumper):
-    """PostgreSQL's text cannot hold NUL. This escape keeps the order of bytes, and changes no JSON."""
-
     def dump(self, obj: str) -> bytes:
-        return obj.replace("\x01", "\x01\x02").replace("\x00", "\x01\x01").encode()
+        return escape(obj).encode()
 
 
 class _TextLoader(Loader):
     def load(self, data: Buffer) -> str:
-        return str(data, "utf-8").replace("\x01\x01", "\x00").replace("\x01\x02", "\x01")
+        return unescape(str(data, "utf-8"))

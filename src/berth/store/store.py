@@ -4,7 +4,8 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from functools import partial
+from itertools import chain, count, filterfalse
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,11 +17,11 @@ from berth.kinds.catalog import any_row
 from berth.model.api.status import Event
 from berth.model.errors import Unavailable
 from berth.model.names import Key, Kind
+from berth.store import json_rows
 from berth.store.batch import Batch
 from berth.store.database import cause_of, keep_spare_pages
 from berth.store.leadership import Term
 from berth.store.schema import HAS_FAILED, events, objects, records, shared_keys, tokens
-from berth.system.cancellation import shielded
 
 T = TypeVar("T")
 
@@ -37,6 +38,10 @@ _BY_NAME = select(objects.c.body).where(
     objects.c.namespace == bindparam("namespace"),
     objects.c.name.in_(bindparam("names", expanding=True)),
 )
+_BY_NAME_IN_ARRAY = (
+    "SELECT body FROM objects WHERE kind = %s AND namespace = %s "
+    f"AND name = ANY(ARRAY(SELECT given->>0 FROM {json_rows.SOURCE}))"
+)
 
 
 class Store:
@@ -45,9 +50,8 @@ class Store:
         self.term, self.engine = term, engine
         """A long read uses the engine directly, so as to hold up neither thread."""
         self._commits = count(1)
-        self._wanted: dict[Key, None] = {}
-        self._next_lookup: asyncio.Task[dict[Key, Stored]] | None = None
-        self._looking = asyncio.Lock()
+        self._wanted: dict[asyncio.Future[dict[Key, Stored]], list[Key]] = {}
+        self._looking: asyncio.Task[None] | None = None
         self._writer = ThreadPoolExecutor(1, "store-writer")
         self._reader = ThreadPoolExecutor(1, "store-reader")
 
@@ -73,27 +77,25 @@ class Store:
 
     async def objects(self, keys: Iterable[Key]) -> list[Stored]:
         """Callers that come while one query is under way share the next, so none gets an answer older than its call."""
-        keys = dict.fromkeys(keys)
-        self._wanted |= keys
-        self._next_lookup = self._next_lookup or asyncio.create_task(self._look_up())
-        found = await shielded(self._next_lookup)
+        answer: asyncio.Future[dict[Key, Stored]] = asyncio.Future()
+        keys = self._wanted[answer] = list(dict.fromkeys(keys))
+        if not self._looking or self._looking.done():
+            self._looking = asyncio.create_task(self._look_up())
+        found = await answer
         return [found[key] for key in keys if key in found]
 
-    async def _look_up(self) -> dict[Key, Stored]:
-        async with self._looking:
-            keys, self._wanted, self._next_lookup = self._wanted, {}, None
-            return {record.key: record for record in await self._objects(keys)}
-
-    async def _objects(self, keys: Iterable[Key]) -> list[Stored]:
-        names = defaultdict(list)
-        for key in keys:
-            names[key.kind, key.namespace].append(key.name)
-        found: list[Stored] = []
-        for (kind, namespace), wanted in names.items():
-            for start in range(0, len(wanted), NAMES_PER_QUERY):
-                some = wanted[start : start + NAMES_PER_QUERY]
-                found += await self._bodies(_BY_NAME, decode_row, kind=kind, namespace=namespace, names=some)
-        return found
+    async def _look_up(self) -> None:
+        while wanted := self._wanted:
+            self._wanted, keys = {}, dict.fromkeys(chain.from_iterable(wanted.values()))
+            try:
+                bodies = await self._run(self._reader, partial(_bodies_of, keys))
+                found = {record.key: record for record in map(decode_row, bodies)}
+            except Exception as error:
+                for answer in filterfalse(asyncio.Future.cancelled, wanted):
+                    answer.set_exception(error)
+            else:
+                for answer in filterfalse(asyncio.Future.cancelled, wanted):
+                    answer.set_result(found)
 
     async def page(self, kind: Kind, namespace: str | None, after: Key | None, limit: int) -> list[Stored]:
         """Objects in order of namespace and name. It costs the same at any depth, and at any size of the table."""
@@ -165,8 +167,8 @@ class Store:
             await self._run(self._writer, lambda connection: connection.execute(insert, {"name": name, "offer": offer}))
         return next(iter(await self._bodies(select(shared_keys.c.body).where(shared_keys.c.id == name), str)), None)
 
-    async def _bodies(self, query: Executable, decode: Callable[[str], T], **parameters: Any) -> list[T]:
-        bodies = await self._run(self._reader, lambda connection: connection.scalars(query, parameters).all())
+    async def _bodies(self, query: Executable, decode: Callable[[str], T]) -> list[T]:
+        bodies = await self._run(self._reader, lambda connection: connection.scalars(query).all())
         return [decode(body) for body in bodies]
 
     async def _run(self, thread: ThreadPoolExecutor, work: Callable[[Connection], T]) -> T:
@@ -197,6 +199,22 @@ class Store:
         if self.term and not writing:
             self.term.require()
         return result
+
+
+def _bodies_of(keys: Iterable[Key], connection: Connection) -> list[str]:
+    names = defaultdict(list)
+    for key in keys:
+        names[key.kind, key.namespace].append(key.name)
+    bodies: list[str] = []
+    for (kind, namespace), wanted in names.items():
+        if connection.dialect.name == "sqlite":
+            for start in range(0, len(wanted), NAMES_PER_QUERY):
+                some = wanted[start : start + NAMES_PER_QUERY]
+                bodies += connection.scalars(_BY_NAME, {"kind": kind, "namespace": namespace, "names": some}).all()
+        else:
+            for array in json_rows.arrays([(name,) for name in wanted]):
+                bodies += connection.exec_driver_sql(_BY_NAME_IN_ARRAY, (str(kind), namespace, array)).scalars().all()
+    return bodies
 
 
 def _in_order(kind: Kind, namespace: str | None, after: Key | None) -> Select[Any]:
