@@ -64,7 +64,7 @@ class Engine:
             cluster.dirty.workloads, cluster.dirty.schedule = {}, False
         elif not lazily:
             reconcile(cluster)
-        elif not (isinstance(event, events.FrameArrived) and isinstance(event.frame.message, Reports | Heartbeat)):
+        elif not _is_routine(event):
             replan(cluster)
         for key in cluster.outcome.changed:
             # Its last attempt may have ended without touching its row, which must still be marked dormant.
@@ -89,6 +89,9 @@ class Engine:
                 raise (Conflict if isinstance(event, events.Asked) else Unavailable)(restoring.notice(cluster))
             case events.FrameArrived():
                 links.receive(cluster, event.connection, event.frame)
+            case events.FramesArrived():
+                for each in event.frames:
+                    links.receive(cluster, each.connection, each.frame)
             case events.LinkClosed():
                 cluster.nodes.waiting.pop(event.connection, None)
                 if node := cluster.nodes.connections.get(event.connection):
@@ -191,3 +194,9 @@ class Engine:
         if (record := self.cluster.objects.get(key)) and self.dormant(record):
             del self.cluster.objects[key]
             self.cluster.timers.set(key, None)  # The store knows when it is due.
+
+
+def _is_routine(event: events.Input) -> bool:
+    if isinstance(event, events.FrameArrived):
+        return isinstance(event.frame.message, Reports | Heartbeat)
+    return isinstance(event, events.FramesArrived)

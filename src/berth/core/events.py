@@ -98,11 +98,17 @@ class FrameArrived(Struct, frozen=True):
     frame: NodeFrame
 
 
+class FramesArrived(Struct, frozen=True):
+    """Several, in the order of their arrival, of sorts that need nothing from the store."""
+
+    frames: list[FrameArrived]
+
+
 class LinkClosed(Struct, frozen=True):
     connection: int
 
 
 UserInput = ApplyAsked | DeleteAsked | KindRequest | CordonAsked | DrainAsked | ConfirmAsked
-NodeInput = FrameArrived | LinkClosed | CacheReported
+NodeInput = FrameArrived | FramesArrived | LinkClosed | CacheReported
 StoreInput = ObjectsDue | SnapshotCopied | StoreDiscarded
 Input = ServerResumed | ClockSet | TimePassed | UserInput | NodeInput | StoreInput

@@ -27,7 +27,7 @@ def clock_offset_s() -> float:
 def new_id() -> str:
     """A ULID: 48 bits of milliseconds and 80 random bits, so ids sort by age and are never used twice."""
     value = int(epoch_now() * 1000) << 80 | int.from_bytes(os.urandom(10))
-    return "".join(_CROCKFORD[value >> shift & 31] for shift in range(125, -1, -5))
+    return "".join([_CROCKFORD[value >> shift & 31] for shift in range(125, -1, -5)])
 
 
 class AlarmClock:
@@ -47,6 +47,11 @@ class AlarmClock:
         if at is not None:
             # uvloop rounds to milliseconds, and firing early would only mean firing again.
             self._handle = asyncio.get_running_loop().call_later(max(0, at - self._now()) + 0.001, self._fired)
+
+    def set_no_later_than(self, at: float) -> None:
+        """For a deadline that recedes at every step. To fire early now and then costs less than to follow it."""
+        if self._at is None or at < self._at:
+            self.set(at)
 
     def _fired(self) -> None:
         self._at = self._handle = None

@@ -17,6 +17,8 @@ TRIM_EVERY_S = 5.0
 COLLECT_EVERY_S = 60.0
 COLLECTING_SHARE = 0.001
 """A daemon with many objects collects less often, so that this is the most of its time that it takes."""
+YOUNG_OBJECTS = 10_000
+"""Python's default of 700 has a busy server spend a tenth of its time on objects that are about to be freed anyway."""
 
 _M_ARENA_MAX = -8
 _libc = ctypes.CDLL(None)
@@ -27,6 +29,10 @@ def use_one_arena() -> None:
     """Have all threads use one heap. Call it before there are any."""
     if _IS_GLIBC:
         _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def collect_less_often() -> None:
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 async def keep_trimmed() -> None:

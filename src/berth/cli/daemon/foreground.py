@@ -55,6 +55,7 @@ def run(
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
     # What the imports made lives for ever, and need not lengthen every full collection.
     gc.freeze()
+    heap.collect_less_often()
     heap.use_one_arena()
     try:
         uvloop.run(_serve(server, agent, servers, token, leave_at_once, _note if log_format == "text" else log.info))

@@ -259,6 +259,8 @@ def send_orders(cluster: Cluster) -> None:
 
 
 def _in_parts(news: messages.Orders) -> list[messages.Orders]:
+    if len(news.orders) < 2:
+        return [news]
     parts: list[list[messages.Order]] = [[]]
     size_chars = 0
     for order in sorted(news.orders, key=lambda order: order.launch is not None):

@@ -49,6 +49,11 @@ def no_preference(_: Node) -> tuple[int, ...]:
     return ()
 
 
+def first_found(_: Node) -> tuple[int, ...]:
+    """A rank for asking only whether there is room: no more nodes are looked at than that takes."""
+    return ()
+
+
 def untolerated(taints: dict[str, str], tolerations: tuple[str, ...]) -> str | None:
     for key, value in taints.items():
         if key not in tolerations and f"{key}={value}" not in tolerations:
@@ -200,7 +205,8 @@ class Room:
             for node in among or _candidates(self.cluster, demand)
             if (room := self.holds(node, demand)) and _objection(node, demand) is None
         )
-        enough = demand.count + NODES_COMPARED if rank is no_preference and not demand.spread_by else None
+        compared = NODES_COMPARED if rank is no_preference else 0 if rank is first_found else None
+        enough = None if compared is None or demand.spread_by else demand.count + compared
         choices = list(islice(roomy, enough))
         if sum(choice[3] for choice in choices) < demand.count:
             return None

@@ -1,6 +1,7 @@
 """The rows of what users apply: objects and workloads, with their slots and snapshots."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from msgspec import Struct, field
 
@@ -109,7 +110,7 @@ class SideRow(KindRow, kw_only=True):
         return f"{self.__struct_config__.tag}/{self.id}"
 
 
-class Stored(KindRow, kw_only=True):
+class Stored(KindRow, kw_only=True, dict=True):
     """An object that a user applied."""
 
     manifest: Manifest
@@ -117,13 +118,14 @@ class Stored(KindRow, kw_only=True):
     created_at: float
     generation: int = 1
 
-    @property
+    @cached_property
     def key(self) -> Key:
+        """A step asks for it dozens of times, and a new manifest never changes it."""
         return self.manifest.key
 
     @property
     def row_id(self) -> RowId:
-        return self.manifest.key
+        return self.key
 
     @property
     def expires_at(self) -> float | None:

@@ -10,7 +10,7 @@ from itertools import count
 
 from berth.core.placement.fitting import Blocker, Fit, Fitter, never_on_nodes
 from berth.core.placement.flavors import options
-from berth.core.placement.room import Room
+from berth.core.placement.room import Room, first_found, no_preference
 from berth.core.policy.base import policy_of
 from berth.core.policy.plan import Placement
 from berth.core.records.attempts import Attempt
@@ -30,6 +30,11 @@ from berth.model.link.messages import WakeDelayed, Want
 MAX_PREEMPTORS_PER_GROUP = 32
 
 _WORTH_EVICTING_FOR = (Reason.WAITING_FOR_QUOTA, Reason.NO_CAPACITY)
+
+
+def _is_placed_afresh(group: PendingGroup) -> bool:
+    """Work that sleeps and wakes nearly always has a node of its choice, so its first fit is only a test."""
+    return group.request.evicts_idle
 
 
 class Round:
@@ -107,7 +112,7 @@ class Round:
         cluster, workload = self._cluster, self._cluster.workload(group.head)
         assert workload
         with isolating_errors(cluster, workload):
-            found = self._now.fit(group.request)
+            found = self._now.fit(group.request, first_found if _is_placed_afresh(group) else no_preference)
             if not isinstance(found, Blocker):
                 self._place(workload, group, found)
                 return None
@@ -174,6 +179,7 @@ class Round:
         if request != group.request:
             return  # Its needs changed while it waited. It is planned again, and joins the right group.
         rank = preference(cluster, workload, vacant[0], plan.run[vacant[0]])
+        rank = rank or (no_preference if _is_placed_afresh(group) else None)
         if rank and isinstance(better := self._now.fit(group.request, rank), list):
             fit = better
         placements = {

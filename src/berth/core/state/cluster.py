@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -52,6 +53,11 @@ class QuarantineOf(Struct, frozen=True):
 
 Alarm = LeaseOf | QuarantineOf | DeadlineOf | Key
 """What a timer is for. A workload's key means: plan it again."""
+
+
+@lru_cache(maxsize=4096)
+def _pool_and_worker(pool: str, worker: int) -> Mapping[Key, None]:
+    return dict.fromkeys((Key.of(Kind.WORKER_POOL, pool), Key.of(Kind.WORKER, worker_name(pool, worker))))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -161,10 +167,11 @@ class Cluster:
         return found if isinstance(found, Workload) and found.uid == attempt.owner else None
 
     def attempts_of(self, workload: Stored) -> list[Attempt]:
-        return list(self.attempts.by_owner.get(workload.uid, {}).values())
+        return list(its.values()) if (its := self.attempts.by_owner.get(workload.uid)) else []
 
     def live(self, workload: Stored) -> list[Attempt]:
-        return [attempt for attempt in self.attempts_of(workload) if attempt.phase not in SETTLED]
+        its = self.attempts.by_owner.get(workload.uid)
+        return [attempt for attempt in its.values() if attempt.phase not in SETTLED] if its else []
 
     def current(self, workload: Workload) -> list[Attempt]:
         """Its live attempts that are of the generation that they should be."""
@@ -243,8 +250,7 @@ class Cluster:
         if attempt.queue:
             self.mark_changed(Key.of(Kind.QUEUE, attempt.queue))
         if attempt.pool:
-            self.mark_changed(Key.of(Kind.WORKER_POOL, attempt.pool))
-            self.mark_changed(Key.of(Kind.WORKER, worker_name(attempt.pool, attempt.worker)))
+            self.outcome.changed |= _pool_and_worker(attempt.pool, attempt.worker)
 
     def _count(self, attempt: Attempt, sign: int) -> None:
         """The one place from which usage is derived."""

@@ -1,6 +1,6 @@
 """The smaller parts of the server's memory: files, routes, and the work that a step has left to do."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -60,8 +60,10 @@ class ReverseIndex:
         self._of: dict[Key, frozenset[Key]] = {}
         self._in: dict[Key, dict[Key, None]] = {}
 
-    def set(self, workload: Key, objects: Iterable[Key]) -> list[Key]:
+    def set(self, workload: Key, objects: Collection[Key]) -> list[Key]:
         """Replace a workload's references, and return those that it has gained or lost."""
+        if not (objects or workload in self._of):
+            return []
         before, after = self._of.pop(workload, frozenset()), frozenset(objects)
         if after:
             self._of[workload] = after

@@ -119,6 +119,8 @@ class Nodes(dict[str, Node]):
 
     def set_standby(self, key: Key, ended: Sequence[AttemptSummary]) -> None:
         """Have nodes keep these ended attempts of a workload, and no others."""
+        if not (ended or key in self.standby):
+            return
         before = self.standby.pop(key, [])
         if ended:
             self.standby[key] = list(ended)

@@ -42,6 +42,8 @@ def plan_of(cluster: Cluster, workload: Workload) -> Plan:
 
 def vacancies(cluster: Cluster, workload: Workload, plan: Plan) -> tuple[list[SlotKey], float | None]:
     """The slots to fill next, and when the first of those that must wait may be."""
+    if not plan.run:
+        return [], None
 
     def occupancy(slot_key: SlotKey) -> SlotKey | int:
         return slot_key if plan.overlap else slot_key.slot

@@ -77,11 +77,13 @@ def forget(cluster: Cluster, node: Node) -> None:
 
 def publish(cluster: Cluster, host: str, workload: Workload | None) -> None:
     """Bring those who follow a host up to date with the workload that has its name, if one has."""
-    live = cluster.live(workload) if workload else []
-    serving = [(attempt, cluster.nodes[attempt.node]) for attempt in live if attempt.takes_requests]
     for node in _concerned(cluster, workload) if workload and workload.key.kind in DEPENDABLE else ():
         if node.link and host not in node.link.endpoints:
             follow(cluster, node, host)
+    if host not in cluster.routes.subscribers:
+        return
+    live = cluster.live(workload) if workload else []
+    serving = [(attempt, cluster.nodes[attempt.node]) for attempt in live if attempt.takes_requests]
     endpoints = [Endpoint(each.id, node.name, node.record.info.peer, each.launch.guard) for each, node in serving]
     over = workload is None or not (serving or workload.wanted)
     subscribers = cluster.routes.subscribers.pop(host, {}) if over else cluster.routes.subscribers.get(host, {})

@@ -102,6 +102,8 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
 
     @property
     def expires_at(self) -> float | None:
+        if not (self.lifetime_s or self.idle_life_s):
+            return None
         resting_since = None if self.wake else self.rested_at
         spans = ((self.created_at, self.lifetime_s), (resting_since, self.idle_life_s))
         return min((since + span for since, span in spans if since is not None and span), default=None)
@@ -113,7 +115,9 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     @property
     def chosen(self) -> SnapshotRef | None:
         """The snapshot of its own that its next attempt is to restore."""
-        return {Source.LATEST: self.latest, Source.PREVIOUS: self.previous, Source.FRESH: None}[self.source]
+        if (source := self.source) is Source.LATEST:
+            return self.latest
+        return self.previous if source is Source.PREVIOUS else None
 
     @property
     def snapshots(self) -> list[SnapshotRef]:

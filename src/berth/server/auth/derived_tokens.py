@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -15,6 +16,9 @@ from berth.model.errors import Unauthorized
 from berth.net.trust import with_pin, without_pin
 from berth.server.auth.grants import Grant
 
+DIGESTS_KEPT = 256
+"""A wake asks for its actor's several times."""
+
 _PREFIX = "berth_task_"
 
 
@@ -22,12 +26,14 @@ class ActorTokens:
     """Those that routers demand for actors. Each signs an actor's uid, and routers get its digest."""
 
     def __init__(self, key: bytes) -> None:
-        self._key = key
+        self._keyed = hmac.new(key, digestmod="sha256")  # To copy it costs a fraction of making it.
+        self.digest = lru_cache(DIGESTS_KEPT)(self._digest)
 
     def token(self, uid: str) -> str:
-        return f"berth_actor_{hmac.digest(self._key, uid.encode(), 'sha256')[:24].hex()}"
+        (signature := self._keyed.copy()).update(uid.encode())
+        return f"berth_actor_{signature.digest()[:24].hex()}"
 
-    def digest(self, uid: str) -> str:
+    def _digest(self, uid: str) -> str:
         return hashlib.sha256(self.token(uid).encode()).hexdigest()
 
 

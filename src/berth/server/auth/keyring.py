@@ -80,7 +80,7 @@ class Keyring:
                 companions={name: decrypted_all(each) for name, each in encrypted.companions.items()},
             )
 
-        return replace(launch, secrets=decrypted_all(launch.secrets))
+        return launch if launch.secrets == Secrets() else replace(launch, secrets=decrypted_all(launch.secrets))
 
     def decrypt(self, namespace: str, encrypted: str) -> str:
         try:

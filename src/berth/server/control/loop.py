@@ -16,14 +16,23 @@ from functools import partial
 from typing import TypeVar
 
 from berth.core.engine import Engine
-from berth.core.events import ClockSet, Input, KindRequest, ObjectsDue, ServerResumed, TimePassed
+from berth.core.events import (
+    ClockSet,
+    FrameArrived,
+    FramesArrived,
+    Input,
+    KindRequest,
+    ObjectsDue,
+    ServerResumed,
+    TimePassed,
+)
 from berth.core.records.objects import Stored
 from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import CompleteOperation, DiscardStored, HangUp, Outcome, Send
 from berth.kinds.catalog import policies
 from berth.model.errors import BerthError, Unavailable
 from berth.model.link.calls import Question
-from berth.model.link.messages import Artifact
+from berth.model.link.messages import Artifact, Discarded, Heartbeat, Reports, Usage
 from berth.model.names import Key, Kind
 from berth.server.control.event_log import log_outcome
 from berth.server.control.feed import ChangeFeed
@@ -44,7 +53,10 @@ EXPIRY_POLL_S = 1.0
 EXPIRY_BATCH = 200
 CLOCK_TOLERANCE_S = 0.5
 """The time of day has been set if it has moved by more than this against the core's clock."""
+MAX_FRAMES_PER_STEP = 256
 
+_ROUTINE = (Reports, Usage, Discarded, Heartbeat)
+"""Nearly all that nodes send. These need nothing from the store, and no plan before the next is read."""
 _Result = asyncio.Future[BerthError | None]
 
 
@@ -76,6 +88,7 @@ class ControlLoop:
         self._event_seq = 0
         self._alarm = AlarmClock(epoch_now, self._on_alarm)
         self._tick_at = 0.0
+        self._frames: list[FrameArrived] = []
         self._waiters: dict[tuple[Key, Enum | None], list[_Result]] = {}
         self._overlays: dict[object, list[_CommitGroup]] = {}
         """For each query under way, the groups that it may not have seen, oldest first."""
@@ -114,8 +127,26 @@ class ControlLoop:
     async def submit(self, event: Input, before: Callable[[Cluster], None] = lambda _: None) -> None:
         """Take a step, without waiting for its commit. `before` sees what the step will, and may refuse it."""
         with self.loaded(await self.fetch(Engine.needs(event))):
+            self._take_frames()  # Or they would come between `before` and the step.
             before(self.cluster)
             self.step(event)
+
+    async def receive(self, arrived: FrameArrived) -> None:
+        """As `submit`, but routine frames that come in one turn of the event loop share a step."""
+        if not isinstance(arrived.frame.message, _ROUTINE):
+            await self.submit(arrived)
+            return
+        self._frames.append(arrived)
+        if len(self._frames) == 1:
+            asyncio.get_running_loop().call_soon(self._take_frames)
+        elif len(self._frames) >= MAX_FRAMES_PER_STEP:
+            self._take_frames()
+
+    def _take_frames(self) -> None:
+        if frames := self._frames:
+            self._frames = []
+            with suppress(Unavailable):  # Every link has then been closed.
+                self.step(FramesArrived(frames))
 
     async def read(self, keys: Iterable[Key], reader: Callable[[Cluster], T]) -> T:
         """Call `reader` with these objects in memory, and return its result once all that it saw is committed."""
@@ -160,6 +191,7 @@ class ControlLoop:
 
     def step(self, event: Input) -> None:
         """For events that need nothing from the store."""
+        self._take_frames()
         engine, now = self.engine, epoch_now()
         tick_s = self._lease_s / TICKS_PER_LEASE
         paused, self._tick_at = now > self._tick_at + tick_s, now + tick_s
@@ -175,7 +207,7 @@ class ControlLoop:
             self._abandon(Unavailable(f"The server met an internal error and is recovering: {error!r}"))
             raise self._outage from error
         finally:
-            self._alarm.set(min(engine.next_alarm() or self._tick_at, self._tick_at))
+            self._alarm.set_no_later_than(min(engine.next_alarm() or self._tick_at, self._tick_at))
 
     def settle(self) -> None:
         """Do the planning and scheduling that steps have left, before anything is shown or committed."""
@@ -325,6 +357,7 @@ class ControlLoop:
             waiting += [group.done, *(result for result, _ in group.results)]
         _resolve((result, outage) for result in waiting)
         self._engine, self._outage, self._pending, self._writing = None, outage, None, None
+        self._frames = []
         self._alarm.set(None)
         self.links.close_all()
         self._work.set()

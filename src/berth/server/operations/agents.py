@@ -122,7 +122,7 @@ async def _receive(control: ControlLoop, grant: Grant, link: NodeLink, frames: A
             if isinstance(frame.message, Heartbeat) and (vitals := frame.message.vitals):
                 control.links.node_metrics[link.connection] = vitals
                 control.meters.record_traffic(vitals.traffic)
-            await control.submit(FrameArrived(link.connection, frame))
+            await control.receive(FrameArrived(link.connection, frame))
 
 
 def _is_credential_of(grant: Grant, hello: Hello) -> bool:
