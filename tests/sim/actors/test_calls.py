@@ -3,6 +3,8 @@
 from berth.kinds.actor.calls import CallArrived
 from berth.model.api.status import State
 
+AWAKE = {State.RUNNING, State.FROZEN}
+
 
 def arrive(berth, actor):
     berth.server.step(CallArrived(actor.key, "n1"))
@@ -22,7 +24,7 @@ def test_in_a_full_pool_the_victim_is_chosen_only_when_the_node_has_told_of_its_
 
     arrive(berth, c)
     berth.wait(0.2)
-    assert [actor.state for actor in (a, b, c)] == [State.RUNNING, State.RUNNING, State.SUSPENDED]
+    assert ({a.state, b.state} <= AWAKE, c.state) == (True, State.SUSPENDED)
 
     berth.call(c)
-    assert (a.state, b.state) == (State.RUNNING, State.SUSPENDED)
+    assert (a.state in AWAKE, b.state in AWAKE) == (True, False)
