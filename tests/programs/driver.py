@@ -7,9 +7,11 @@ import itertools
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from berth import connect_async
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 from berth.client.location import local_token
 from tests.e2e.harness import manifests
 from tests.e2e.harness.actors import Actor
+from tests.e2e.harness.machine import kill_each
 from tests.e2e.harness.waiting import PATIENCE_S
 from tests.programs import outside
 from tests.programs.activity import is_at_rest
@@ -70,11 +72,12 @@ class Connections:
 
         self._load.append(asyncio.create_task(repeat()))
 
-    async def rest(self):
+    async def rest(self, *, strictly=False):
+        """`strictly`: each request is seen to its end, and none may have failed."""
         load, self._load = self._load, []
-        for task in load:
+        for task in () if strictly else load:
             task.cancel()
-        await asyncio.gather(*load, return_exceptions=True)
+        await asyncio.gather(*load, return_exceptions=not strictly)
 
     async def close(self):
         await self.rest()
@@ -88,17 +91,18 @@ class Driver:
         self._name = next(self._names)
         self._ledger, self._connections = Ledger(), Connections(self._new_client)
         self._old_calls = set()
+        self._rollbacks = 0
         self._sdk = connect(cluster)
 
     @classmethod
     @asynccontextmanager
-    async def started(cls, cluster, site, program):
+    async def started(cls, cluster, site, program, **spec):
         with outside.serving(site, program.peer) as peer:
             async with program.library() as library:
                 driver = cls(cluster, program, library, peer)
                 try:
                     async with asyncio.timeout(CYCLE_TIMEOUT_S):
-                        await driver._start()
+                        await driver._start(spec)
                     yield driver
                 except BaseException:
                     driver._report()
@@ -107,9 +111,9 @@ class Driver:
                     await driver._connections.close()
                     await driver._sdk.close()
 
-    async def _start(self):
+    async def _start(self, spec):
         self._cluster.apply(manifests.pool("default", workers=1))
-        await create_actor(self._cluster, self._sdk, self._program, self._name)
+        await create_actor(self._cluster, self._sdk, self._program, self._name, **spec)
         self.client = await self._connections.open()
         await self.client.set_up()
         await self._check()
@@ -171,6 +175,20 @@ class Driver:
         self._sdk = connect(self._cluster)
         await self._check_asleep()
 
+    async def crash(self):
+        """Once all its writes are saved, which must have cost it no connection. An old gVisor cannot do that."""
+        await self._connections.rest(strictly=True)
+        if not find_runsc().saves_open_connections:
+            await until(lambda: "would cut" in (self._actor.status.get("saveProblem") or ""))
+            assert (await self.client.call_out(), self._peer.callers()) == (True, self._old_calls)
+            await self.suspend()
+            return
+        await asyncio.to_thread(self._actor.until_saved, 4 * PATIENCE_S)  # One long pause delays the next.
+        assert (await self.client.call_out(), self._peer.callers()) == (True, self._old_calls)
+        kill_each(self._cluster.node.processes(self._actor.attempt))
+        self._rollbacks += 1
+        await until(lambda: self._actor.state, "Suspended")
+
     # The checks.
 
     async def _check_asleep(self):
@@ -195,7 +213,7 @@ class Driver:
         await self._ledger.check(self.client)
         await until(self._is_at_rest)
         status = self._actor.status
-        assert (status["state"], status["rollbacks"]) == ("Running", 0), status
+        assert (status["state"], status["rollbacks"]) == ("Running", self._rollbacks), status
 
     def _has_called_again(self):
         calls = self._peer.callers()

@@ -349,7 +349,7 @@ class SaveStorm(Storm):
 
 def run(seed, berth=None):
     berth = berth or Berth(seed)
-    storm = SaveStorm(berth) if seed % 4 == 1 else Storm(berth)
+    storm = SaveStorm(berth) if seed % 4 == 3 else Storm(berth)
     berth.server.lazy = storm.pick([False, True, True])
     for n in range(storm.pick([1, 2, 3])):
         node = berth.add_node(

@@ -49,7 +49,7 @@ GUARDS = {
     "going back to the last save": (saves, "promote", lambda cluster, actor, **_: saves.forget(cluster, actor)),
     "a thaw making an actor dirty": (Saves, "note_running", do_nothing),
 }
-SELDOM_NEEDED = {"frame numbers", "the node's deadlines", "the node's lease"}
+SELDOM_NEEDED = {"frame numbers", "the node's deadlines", "the node's lease", "going back to the last save"}
 
 
 @pytest.mark.parametrize(

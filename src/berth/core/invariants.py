@@ -48,7 +48,7 @@ def _owners(cluster: Cluster) -> Iterator[Problem]:
         if filled[attempt.owner, attempt.slot, attempt.generation] > 1:
             yield Problem(promise="stale", subject=subject, message=f"Slot {attempt.slot} is filled twice.")
     holders = {attempt.id for workers in cluster.pools.taken.values() for attempt in workers.values()}
-    for attempt_id in holders ^ {attempt.id for attempt in live if attempt.pool}:
+    for attempt_id in holders ^ {attempt.id for attempt in live if attempt.held_pool}:
         yield Problem(promise="leaked", subject=attempt_id, message="Its worker and its phase disagree.")
 
 

@@ -123,10 +123,10 @@ class Actor:
     def saved_at(self):
         return datetime.fromisoformat(shown).timestamp() if (shown := self.status.get("savedAt")) else 0
 
-    def until_saved(self):
+    def until_saved(self, within_s=PATIENCE_S):
         """Wait for an automatic save that holds all that it has done so far."""
         now = time.time()
-        eventually(lambda: self.saved_at >= now)
+        eventually(lambda: self.saved_at >= now, within_s=within_s)
 
     def resume(self, source="latest"):
         self._cluster.client.resume(self.name, source=source)

@@ -8,6 +8,7 @@ import pytest
 from berth.agent.machine import events
 from berth.agent.machine.effects import Checkpoint, TakeSave
 from berth.agent.machine.events import LeaveAsked
+from berth.agent.machine.save_slots import LEISURELY
 from berth.agent.machine.task.saves import MAX_SHARE, SETTLE_S
 from berth.core.status.explain import explain
 from berth.kinds.actor.record import Source
@@ -94,7 +95,7 @@ def test_saves_take_a_bounded_share_of_a_busy_actors_time(berth, node):
     keep_calling(berth, actor, 300, takes_s=0.002, every_s=0.5)
 
     written = [at for at, _, what in berth.world.trace if isinstance(what, events.SaveWritten)]
-    assert len(written) > 3
+    assert (len(written) > 3, "saves get 2% of its time" in why(berth, actor)) == (True, True)
     assert (
         min(later - earlier for earlier, later in pairwise(written)) >= node.host.save_takes_s / 10 / MAX_SHARE * 0.98
     )
@@ -122,7 +123,7 @@ def test_saves_wait_for_a_wake_but_not_for_ever(berth, node):
 
     berth.wait(SETTLE_S + 1)
     assert node.host.saves == []
-    berth.wait(2)
+    berth.wait(LEISURELY.at_most_s)
     assert (len(node.host.saves), second.state) == (1, State.RESUMING)
     node.host.pull = None
 
@@ -196,6 +197,20 @@ def test_only_the_next_in_line_is_frozen_early_and_only_while_another_could_want
 
     berth.delete(c)
     b.becomes(State.RUNNING, within_s=1)
+
+
+@pytest.mark.parametrize("memory", ["1Mi", "3Gi"])
+def test_a_wake_waits_for_the_removal_of_its_victim_only_if_it_needs_the_room(berth, node, memory):
+    berth.pool(workers=1)
+    a, b = actor_of(berth, resources={"memory": memory}), berth.actor("b")
+    berth.call(a)
+    berth.until(lambda: is_clean(a))
+    victim = a.attempt
+
+    berth.send(b)
+    berth.until(lambda: len(node.host.starts) == 3)
+
+    assert (victim in node.host.processes, berth.busy_workers()) == (memory == "1Mi", 1)
 
 
 def test_an_eviction_in_mid_save_uses_that_save(berth, node):

@@ -26,6 +26,7 @@ class Referee:
         """Attempts whose work the user has been told is lost."""
         self._promised = {}
         """By actor: the count that it had reached by the `savedAt` that it last showed."""
+        self._released_at = {}
         self._counts = {}
         """By attempt: when it reached each count."""
         self._checked = {}
@@ -55,7 +56,12 @@ class Referee:
     def forgive(self, key):
         """The user has chosen to go back."""
         self._last_served.pop(key, None)
+        self._release(key)
+
+    def _release(self, key):
+        """The user has given up what was saved until now."""
         self._promised.pop(key, None)
+        self._released_at[key] = self._berth.world.now
 
     def committed(self, outcome):
         for event in outcome.events:
@@ -68,7 +74,7 @@ class Referee:
             elif event.reason in ("Created", "Deleted", "WentBack"):
                 self.forgive(key)
             elif event.reason == "StartedAfresh":
-                self._promised.pop(key, None)
+                self._release(key)
         for row_id, row in outcome.rows.items():
             if isinstance(row, ActorRecord) and (stored := self._berth.server.stored(row_id)):
                 self._note_saved(stored)
@@ -79,8 +85,8 @@ class Referee:
     def _note_saved(self, actor):
         """It goes by the time that is shown, as a user would, and not by what the snapshot holds."""
         if actor.source is not Source.LATEST:
-            self._promised.pop(actor.key, None)
-        elif saved := actor.last_stored:
+            self._release(actor.key)
+        elif (saved := actor.last_stored) and saved.taken_at > self._released_at.get(actor.key, 0):
             counts = self._counts.get(attempt_of(saved.snapshot.id), ())
             reached = max((count for at, count in counts if at <= saved.taken_at), default=0)
             self._promised[actor.key] = max(reached, self._promised.get(actor.key, 0))

@@ -51,6 +51,8 @@ class Executor:
         self._starting = asyncio.Semaphore(MAX_STARTS_AT_ONCE)
         self._actions: dict[str, asyncio.Task[events.Result]] = {}
         self._frozen: set[str] = set()
+        self._adopted: set[str] = set()
+        """Those that an earlier agent began, until this one first saves them."""
         self._closed = False
 
     async def recover(self, entries: list[Entry]) -> list[Recovered]:
@@ -70,6 +72,7 @@ class Executor:
                 "`berth doctor` says how to mend that."
             )
         self._launches[launch.attempt] = launch
+        self._adopted.add(launch.attempt)
         if launch.pinning:
             with suppress(HostError):  # It was refused at its start too, and is about to be removed.
                 self._assigner.reserve(launch.attempt, launch.pinning.held)
@@ -150,6 +153,9 @@ class Executor:
             self._tell(events.SaveWritten(attempt))
             return attempt in self._frozen
 
+        if attempt in self._adopted:
+            await self.storage.vacate(name)
+            self._adopted.remove(attempt)
         self._launches.saves[attempt] = name
         try:
             snapshot = await self._launches.runtime_of(launch).save(attempt, name, written)
@@ -170,6 +176,7 @@ class Executor:
                 await runtime.destroy(attempt)
         self._assigner.unreserve(attempt)
         self._frozen.discard(attempt)
+        self._adopted.discard(attempt)
         self._launches.saves.pop(attempt, None)
         if (gone := self._launches.pop(attempt, None)) and _forwarded_hosts(gone):
             self._port_forwards.retain({host for each in self._launches.values() for host in _forwarded_hosts(each)})

@@ -72,13 +72,21 @@ class Storage:
             await asyncio.sleep(DISCARD_DELAY_S)
             for artifact in artifacts:
                 if artifact.sort == SNAPSHOT:
-                    for part in (self.uploads, self.fetches, self._packer):
-                        await part.forget(artifact.id)
+                    await self._let_go(artifact.id)
             async with self._deleting:
                 self._tell(await asyncio.to_thread(self._remove_all, artifacts))
             self.cache.mark_dirty()
 
         self._background.start(later())
+
+    async def vacate(self, snapshot: str) -> None:
+        """Before a save. An earlier agent may have made one of this id, and died before it could report that."""
+        await self._let_go(snapshot)
+        await in_thread(lambda: self._directory.remove(snapshot))
+
+    async def _let_go(self, snapshot: str) -> None:
+        for part in (self.uploads, self.fetches, self._packer):
+            await part.forget(snapshot)
 
     def retain(self, wanted: Set[str]) -> None:
         async def in_turn() -> None:

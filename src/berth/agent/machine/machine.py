@@ -99,6 +99,7 @@ class Machine:
                     self._table.mark_dirty(task).handle(event)
             case events.DemandChanged():
                 self._wakes.demand_changed(event)
+                self._table.demand_changed(event)
             case events.TimePassed():
                 for key in self._context.timers.expire(self._context.now):
                     self._timer_fired(key)

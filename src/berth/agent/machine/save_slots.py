@@ -1,34 +1,48 @@
 """Whose turn it is to be saved. Nobody waits for a save, so few run at once, and they give way to wakes."""
 
+import math
 from itertools import chain, islice
+from typing import NamedTuple
+
+from berth.model.attempts import Phase
 
 MAX_AT_ONCE = 2
-QUIET_AFTER_S = 0.15
-"""After a wake: time for the request that caused it. After an eviction: for the wake that follows to begin."""
-MAX_YIELD_S = 2.0
-"""On a node that is never quiet, a save that has waited this long goes ahead."""
+
+
+class Patience(NamedTuple):
+    quiet_s: float
+    """How long after the node's last wake or suspend a save may begin."""
+    at_most_s: float
+    """On a node that is never that quiet, one that has waited this long goes ahead."""
+
+
+URGENT = Patience(0.15, 2.0)
+"""Time for the request that caused a wake, or for the wake that follows an eviction to begin."""
+LEISURELY = Patience(1.0, 5.0)
+"""Wakes come in runs, and a save that has begun cannot make way for the next."""
 
 
 class SaveSlots:
     def __init__(self) -> None:
         self._taken: set[str] = set()
         self._first: dict[str, None] = {}
-        """Those that wait and are next in line for eviction."""
+        """The urgent ones among those that wait."""
         self._others: dict[str, None] = {}
         self._foreground: set[str] = set()
-        self._quiet_at = 0.0
+        self._quiet_since = -math.inf
         self._changed = False
 
-    def opens_at(self, waiting_since: float) -> float | None:
+    def opens_at(self, waiting_since: float, *, urgent: bool) -> float | None:
         """None while all are taken."""
         if len(self._taken) >= MAX_AT_ONCE:
             return None
-        latest = waiting_since + MAX_YIELD_S
-        return latest if self._foreground else min(self._quiet_at, latest)
+        patience = URGENT if urgent else LEISURELY
+        latest = waiting_since + patience.at_most_s
+        return latest if self._foreground else min(self._quiet_since + patience.quiet_s, latest)
 
-    def wait(self, attempt: str, *, first: bool) -> None:
-        (self._others if first else self._first).pop(attempt, None)
-        (self._first if first else self._others)[attempt] = None
+    def wait(self, attempt: str, *, urgent: bool) -> None:
+        (self._others if urgent else self._first).pop(attempt, None)
+        (self._first if urgent else self._others)[attempt] = None
 
     def take(self, attempt: str) -> None:
         self.leave(attempt)
@@ -42,13 +56,13 @@ class SaveSlots:
             self._others.pop(attempt, None)
             self._changed = True
 
-    def set_foreground(self, attempt: str, active: bool, now: float) -> None:
-        """Whether it is being woken or suspended, which someone may be waiting for."""
-        if active:
+    def note_phase(self, attempt: str, phase: Phase, now: float) -> None:
+        """Someone may be waiting for an actor that is being woken or suspended."""
+        if phase in (Phase.STARTING, Phase.CHECKPOINTING):
             self._foreground.add(attempt)
         elif attempt in self._foreground:
             self._foreground.remove(attempt)
-            self._quiet_at, self._changed = now + QUIET_AFTER_S, True
+            self._quiet_since, self._changed = now, True
 
     def take_turns(self) -> list[str]:
         """Those at the head of the line, if they have cause to look again."""

@@ -7,6 +7,7 @@ Launches of different generations can depend on each other, so a wait here could
 from berth.agent.machine.context import Context
 from berth.agent.machine.effects import DeleteEntry
 from berth.agent.machine.entries import Entry
+from berth.agent.machine.events import DemandChanged
 from berth.agent.machine.task import endings, restarts
 from berth.agent.machine.task.task import Task
 from berth.core.lifecycle import Cause
@@ -21,6 +22,8 @@ class TaskTable:
         self._dirty: dict[str, Task] = {}
         self._waiting: dict[str, Task] = {}
         """Those that wait for another task to start or stop."""
+        self._stopping: dict[str, Task] = {}
+        """Actors, by host."""
 
     def add(self, entry: Entry, *, journaled: bool = False) -> Task:
         task = self.tasks[entry.attempt] = Task(entry, self._context, self._is_blocked, journaled=journaled)
@@ -41,6 +44,10 @@ class TaskTable:
 
     def mark_all_dirty(self) -> None:
         self._dirty |= self.tasks
+
+    def demand_changed(self, event: DemandChanged) -> None:
+        if event.wanted and (task := self._stopping.get(event.host)):
+            self.mark_dirty(task).wanted_again()
 
     def timer_fired(self, attempt: str, capacity: Amounts) -> None:
         task = self.mark_dirty(self.tasks[attempt])
@@ -67,6 +74,11 @@ class TaskTable:
 
     def _drive(self, task: Task) -> None:
         self._context.timers.set(task.id, task.drive())
+        if task.suspendable and (host := task.route.host):
+            if task.phase is Phase.STOPPING:
+                self._stopping[host] = task
+            elif self._stopping.get(host) is task:
+                del self._stopping[host]
         self._waiting.pop(task.id, None)
         if task.turn.waiting:
             self._waiting[task.id] = task

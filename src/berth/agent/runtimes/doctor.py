@@ -43,7 +43,7 @@ def examine() -> Findings:
     own = delegation.expected_cgroup()
     runsc, runsc_check = _runsc()
     rights, cgroup_check, podman_check = _rights(), _cgroups(own), _podman(own)
-    network_tools = _tools("network tools", (*namespace.TOOLS, "mount"), "gVisor")
+    network_tools = _tools("network tools", (*namespace.TOOLS, "mount", "flock"), "gVisor")
     for_gvisor = [_kernel(), rights, runsc_check, cgroup_check, network_tools]
     why_not_gvisor, why_not_podman = _obstacle(for_gvisor), _obstacle([rights, cgroup_check, podman_check])
     return Findings(

@@ -5,6 +5,7 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from berth.core.nodes import cpu_pools, restoring, vitals
+from berth.core.placement.room import Room
 from berth.core.policy.base import policy_for
 from berth.core.records.attempts import Attempt
 from berth.core.records.cluster import NodeRecord
@@ -310,7 +311,14 @@ def _order(cluster: Cluster, attempt: Attempt) -> messages.Order:
         saves=attempt.saves,
         copying=save_id(attempt.id, attempt.saves) in cluster.files.unreplicated,
         next_in_line=attempt.id in cluster.pools.next_in_line,
+        only_worker_wanted=attempt.want is messages.Want.EVICT and _frees_enough(cluster, attempt),
     )
+
+
+def _frees_enough(cluster: Cluster, victim: Attempt) -> bool:
+    """Whether its node has room for another like it even before it is removed. Quota also comes back only then."""
+    room, node = Room(cluster), cluster.nodes[victim.node]
+    return victim.queue is None and all(room.free(node, each) >= claimed for each, claimed in victim.claims.items())
 
 
 def _hosts(cluster: Cluster) -> frozenset[str]:

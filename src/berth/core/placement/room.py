@@ -122,7 +122,7 @@ class Room:
 
     def suppose_ended(self, attempt: Attempt, ended: bool = True) -> None:
         held = attempt.launch.pinning.held if attempt.launch.pinning else ()
-        self._suppose(attempt.node, attempt.claims.items(), attempt.pool, held, -1 if ended else +1)
+        self._suppose(attempt.node, attempt.claims.items(), attempt.held_pool, held, -1 if ended else +1)
 
     def capacity(self, node: Node, resource: str) -> int:
         if resource.startswith(SINGULAR):

@@ -3,6 +3,7 @@
 from msgspec import field
 
 from berth.core.records.objects import SLOTS_PER_STAGE, Row
+from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Launch, Phase, Progress, SaveProblem, Silence
 from berth.model.link.messages import Want
 from berth.model.spec.workloads import Recovery
@@ -48,6 +49,8 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     """Its node is being drained."""
     fenced_at: float = 0
     """When a lost single writer is sure to have stopped serving, so that a successor may start."""
+    evicted: bool = False
+    """It was suspended to make room."""
     saves: int = 0
     """How many of its saves are on record."""
     reconnected: bool = False
@@ -77,6 +80,13 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     @property
     def ready(self) -> bool:
         return self.phase is Phase.RUNNING and not self.unready
+
+    @property
+    def held_pool(self) -> str | None:
+        """The pool of which it takes a worker. Once it is suspended it never runs again, so no wake need wait for
+        its sandbox to be removed. What it claims of its node stays held until then."""
+        suspended = self.phase is Phase.STOPPING and self.ending and self.ending.reason is Reason.SUSPENDED
+        return None if suspended or self.phase in (Phase.LOST, Phase.ENDED) else self.pool
 
     @property
     def unresponsive(self) -> bool:

@@ -93,7 +93,7 @@ def _room_on(node: Node, room: Room, resources: set[str]) -> NodeRoom:
             return room.free(node, resource)
         pool = resource.removeprefix(WORKER)
         vacating = room.cluster.attempts.vacating
-        leaving = sum(each.pool == pool and each.id in vacating for each in node.attempts.values())
+        leaving = sum(each.held_pool == pool and each.id in vacating for each in node.attempts.values())
         return node_share(node) - node.workers[pool] + leaving
 
     return NodeRoom(

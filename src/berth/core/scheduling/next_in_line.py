@@ -10,8 +10,8 @@ from berth.core.state.pending import Demand
 from berth.model.attempts import Phase
 from berth.model.spec.cluster_objects import WorkerPool, WorkerPoolSpec
 
-WORKERS_PER_PLACE = 8
-"""The line has one place, and another for every so many workers, since a larger pool gets its wakes closer together."""
+WORKERS_PER_PLACE = 4
+"""The line has one place, and another for every so many workers: a save may take longer than the gap between wakes."""
 MAX_PLACES = 32
 
 

@@ -256,8 +256,8 @@ class Cluster:
         """The one place from which usage is derived."""
         self.attempts.count(node := self.nodes[attempt.node], attempt, sign)
         self._count_quota(attempt, sign)
-        if attempt.pool and attempt.phase not in SETTLED:
-            self.pools.count(node, attempt.pool, attempt, sign)
+        if pool := attempt.held_pool:
+            self.pools.count(node, pool, attempt, sign)
 
     def _count_quota(self, attempt: Attempt, sign: int) -> None:
         if attempt.queue and attempt.phase not in SETTLED:

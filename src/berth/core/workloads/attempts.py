@@ -252,6 +252,7 @@ def _started(cluster: Cluster, attempt: Attempt) -> None:
 def _checkpointed(cluster: Cluster, attempt: Attempt, report: Report) -> None:
     """Commit a snapshot. Only a live attempt gets here, which fences off one that has been replaced."""
     assert report.snapshot
+    attempt.evicted = attempt.want is Want.EVICT
     attempt.saves = max(attempt.saves, save_number(report.snapshot.id))
     unasked = "as it did not answer" if attempt.silence is Silence.HUNG else "by its node"
     why = {Want.EVICT: "to make room", Want.SUSPEND: "on request"}.get(attempt.want, unasked)

@@ -87,7 +87,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         unsaved_since = saves.unsaved_since(actor, live[0]) if live else None
         status = ActorStatus(
             state=_WITHOUT_ATTEMPT.get(actor.state(live)) or state_of(cluster, live[0]),
-            worker=worker_name(live[0].pool or "", live[0].worker) if live else None,
+            worker=worker_name(pool, live[0].worker) if live and (pool := live[0].held_pool) else None,
             template_generation=revisions(cluster)[actor.revision].generation,
             snapshot=snapshot_view(cluster, actor.latest),
             previous_snapshot=snapshot_view(cluster, actor.previous),
@@ -103,7 +103,11 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         cause = actor.failure or wakes.delay(cluster, actor) or actor.note
         if status.state is State.UNRESPONSIVE and not (cause and cause.reason is Reason.SUSPEND_FAILED):
             cause = NOT_ANSWERING
-        return fill_in(status, cluster, actor, cause)
+        fill_in(status, cluster, actor, cause)
+        if live and live[0].evicted and not (actor.wake or actor.deleting):
+            # Another may be answering from its worker already. What is left is its node's to tidy up.
+            status.state, status.instances = State.SUSPENDED, []
+        return status
 
     def explain(self, cluster: Cluster, actor: ActorRecord, status: Status, target: str, /) -> Notes:
         lines = []

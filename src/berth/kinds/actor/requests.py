@@ -27,7 +27,8 @@ class ResumeAsked(KindRequest, frozen=True):
 
     def execute(self, cluster: Cluster) -> None:
         actor, key, source = require_actor(cluster, self.key), self.key, self.source
-        if source is not Source.LATEST and cluster.live(actor):
+        awake = any(not attempt.evicted for attempt in cluster.live(actor))
+        if source is not Source.LATEST and awake:
             raise Conflict(f"{key} is awake, and this would throw its memory away. Suspend it first.")
         if source is Source.PREVIOUS and actor.previous is None:
             raise Conflict(f"{key} has no previous snapshot. Resume it with --fresh to start it anew.")
@@ -35,7 +36,7 @@ class ResumeAsked(KindRequest, frozen=True):
             cluster.emit(CompleteOperation(key, Operation.RESUME))
         else:
             actor.start_over()
-            actor.wake = WakeRequest(actor.source if cluster.live(actor) else source)
+            actor.wake = WakeRequest(actor.source if awake else source)
             cluster.save(actor)
         cluster.record_event(key, "ResumeAsked", f"It is to be resumed ({source}).", by=self.by)
 

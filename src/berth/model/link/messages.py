@@ -53,6 +53,8 @@ class Order(Struct, frozen=True, omit_defaults=True):
     """The last of those has not reached the server, and the next must wait for that."""
     next_in_line: bool = False
     """The next wake would evict it, so it is to be saved and kept frozen."""
+    only_worker_wanted: bool = False
+    """Of an eviction: the wake needs no more of it than its worker, and so will not wait for its removal."""
 
 
 class Report(Struct, frozen=True, omit_defaults=True):

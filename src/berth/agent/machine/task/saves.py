@@ -15,13 +15,16 @@ from berth.agent.machine.task.activity import Activity
 from berth.model.attempts import Launch, Save, SaveProblem, Snapshot, save_id, save_number
 from berth.model.backoff import back_off_s
 from berth.model.link.messages import Order, Want
+from berth.model.quantities import show_seconds
 
 SETTLE_S = 3.0
 NEXT_IN_LINE_SETTLE_S = 0.1
 MAX_SHARE = 0.02
 """Of its time, how much an actor may spend held or paused for saves."""
-DRAIN_S = 1.0
+DRAIN_S = 0.1
 """How long new requests are held so that those in flight can finish. One that is older already is not waited for."""
+LONG_DRAIN_S = 1.0
+"""The same, for an actor that has turned out not to be savable until they have."""
 RETRY_S = 5.0
 MAX_BACK_OFF_S = 300.0
 
@@ -51,15 +54,24 @@ class Saves:
         self._dirty_since = self._dirty_before = context.now
         self._used = True
         self._follow_up_is_free = False
-        self._longest_request_s = 0.0
+        self._longest_request_s, self._drain_s = 0.0, DRAIN_S
         self._waiting_since: float | None = None
         self._held_at = self._taken_at = self._paced_until = self._unheld_until = self._retry_at = 0.0
+        self._pause_s = 0.0
         self._suspect = self._was_paced = False
         self._failures = self._damaged = 0
 
     @property
     def clean(self) -> bool:
         return self.still and self.stage is Stage.NONE
+
+    @property
+    def hindrance(self) -> SaveProblem | None:
+        """Why it may go unsaved for longer than `saveEvery`."""
+        if self.problem or self._every_s is None or self._pause_s / MAX_SHARE <= self._every_s:
+            return self.problem
+        pause = show_seconds(self._pause_s)
+        return SaveProblem(f"the last one paused it for {pause}, and saves get {MAX_SHARE:.0%} of its time.", False)
 
     @property
     def next_in_line(self) -> bool:
@@ -109,6 +121,7 @@ class Saves:
             case events.ActionSucceeded(result=Snapshot() as snapshot):
                 self._made(snapshot)
             case events.ActionSucceeded(result=events.PutOff(why)):
+                self._drain_s = LONG_DRAIN_S
                 self._not_made(SaveProblem(why, failed=False), RETRY_S)
             case events.ActionFailed():
                 self._failed(event.ending.message)
@@ -136,8 +149,8 @@ class Saves:
 
     def _pay(self) -> None:
         """The debt adds up, so a save that was let ahead of its time puts off the next for both."""
-        now = self._context.now
-        self._paced_until = max(self._paced_until, self._held_at) + (now - self._held_at) / MAX_SHARE
+        self._pause_s = self._context.now - self._held_at
+        self._paced_until = max(self._paced_until, self._held_at) + self._pause_s / MAX_SHARE
 
     def _finish(self) -> None:
         self.stage = Stage.NONE
@@ -156,8 +169,8 @@ class Saves:
             return None
         if self.stage is Stage.NONE and not self._take_turn(frozen):
             return None
-        if self._activity.busy and self._longest_request_s < DRAIN_S and now < self._held_at + DRAIN_S:
-            self.alarm = self._held_at + DRAIN_S
+        if self._activity.busy and self._longest_request_s < self._drain_s and now < self._held_at + self._drain_s:
+            self.alarm = self._held_at + self._drain_s
             return None
         self.stage, self._taken_at, self.was_frozen = Stage.WRITING, now + ahead_s, frozen
         self._dirty_before = self._dirty_since
@@ -174,8 +187,9 @@ class Saves:
             self.alarm = due_at
             return False
         self._waiting_since = self._waiting_since or now
-        if (opens_at := slots.opens_at(self._waiting_since)) is None or opens_at > now:
-            slots.wait(self._attempt, first=self.next_in_line)
+        urgent = self.next_in_line or (self._every_s is not None and now >= self._dirty_since + self._every_s)
+        if (opens_at := slots.opens_at(self._waiting_since, urgent=urgent)) is None or opens_at > now:
+            slots.wait(self._attempt, urgent=urgent)
             self.alarm = opens_at
             return False
         slots.take(self._attempt)

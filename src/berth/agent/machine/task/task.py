@@ -6,7 +6,6 @@ it is safe to call at any time, and a restarted agent recovers by the path that 
 
 from collections.abc import Callable
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from berth.agent.machine import effects, events
@@ -17,6 +16,7 @@ from berth.agent.machine.events import ActionCancelled, ActionFailed, ActionSucc
 from berth.agent.machine.task import endings
 from berth.agent.machine.task.activity import Activity
 from berth.agent.machine.task.current_action import CurrentAction
+from berth.agent.machine.task.facts import Execution, Orders, Turn
 from berth.agent.machine.task.health import Health
 from berth.agent.machine.task.restarts import LocalRestart
 from berth.agent.machine.task.route import Route
@@ -29,41 +29,8 @@ from berth.model.quantities import show_seconds
 
 EVICTION_DRAIN_S = 1.0
 """An actor whose requests take longer than this to finish is not idle, and declines to be evicted."""
-MAX_TURN_WAIT_S = 60.0
-
-
-class Execution(Struct):
-    """What is known of the task's program on the host."""
-
-    address: Address | None = None
-    """None until it has been launched."""
-    exit: events.Exited | None = None
-    frozen: bool = False
-    monitored: bool = False
-    signalled: bool = False
-
-
-class Orders(Struct):
-    latest: Order
-    answered_ticket: int = 0
-    """That of the last checkpoint order that was declined, or failed with `checkpoint_error`."""
-    checkpoint_error: str | None = None
-
-    def asks(self, want: Want) -> bool:
-        return self.latest.want is want and self.latest.ticket > self.answered_ticket
-
-
-class Turn(Struct):
-    """A bounded wait for another task of the node to start or stop first."""
-
-    waiting: bool = False
-    deadline: float = 0.0
-
-    def must_wait(self, blocked: bool, now: float) -> bool:
-        deadline = self.deadline or now + MAX_TURN_WAIT_S
-        self.waiting = blocked and now < deadline
-        self.deadline = deadline if self.waiting else 0
-        return self.waiting
+REMOVAL_DELAY_S = 0.25
+"""Removing an evicted actor would slow the wake that has taken its worker, so it waits for about as long as that."""
 
 
 class Task:
@@ -130,7 +97,7 @@ class Task:
             silence=self.entry.silence,
             save=self.saves.latest,
             clean=self.saves.clean,
-            save_problem=self.saves.problem,
+            save_problem=self.saves.hindrance,
         )
 
     # Facts.
@@ -154,10 +121,17 @@ class Task:
 
     def ordered(self, order: Order) -> None:
         self._orders.latest = order
+        if order.want is Want.RUN:  # The server awaits no answer, perhaps because an earlier agent gave one.
+            self._orders.answered_ticket = max(self._orders.answered_ticket, order.ticket)
         self.activity.keep_awake(order.awake_s)
         self.saves.ordered(order)
         if order.withheld != self.entry.withheld:
             self.entry = replace(self.entry, withheld=order.withheld)
+
+    def wanted_again(self) -> None:
+        """A request waits for its successor, which cannot start until it is removed."""
+        if self.phase is Phase.STOPPING and self._current.retry_at <= self._phase_since + REMOVAL_DELAY_S:
+            self._current.retry_at = 0
 
     def stand_by(self) -> None:
         self.restart.on_standby, self._orders.latest = True, Order(self.id, Want.RUN)
@@ -241,6 +215,8 @@ class Task:
         if self.phase is Phase.CHECKPOINTING:
             self.entry = replace(self.entry, snapshot=snapshot, silence=self._silence)
             self.end(Cause.CHECKPOINTED, Ending(Reason.SUSPENDED, "Suspended."))
+            if self.saves.clean and self._orders.latest.only_worker_wanted:
+                self._current.retry_at = self._context.now + REMOVAL_DELAY_S
 
     def _checkpoint_failed(self, error: str | None) -> None:
         """With no error, the task has declined an eviction because it is busy."""
@@ -270,10 +246,7 @@ class Task:
         self.route.update(self.entry, self.execution.address, gone=gone, paused=self.saves.holds_route)
         self._start_monitoring()
         if self.suspendable:
-            awaited = self.phase in (Phase.STARTING, Phase.CHECKPOINTING) or isinstance(
-                self._current.action or action, Destroy
-            )
-            self._context.save_slots.set_foreground(self.id, awaited, self._context.now)
+            self._context.save_slots.note_phase(self.id, self.phase, self._context.now)
         if action:
             self._current.begin(action)
         return min((at for at in self._alarms() if at and at > self._context.now), default=None)

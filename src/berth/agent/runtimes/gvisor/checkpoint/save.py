@@ -11,6 +11,8 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from berth.agent.host import HostError
 from berth.agent.linux.disk import read_link
 from berth.agent.linux.groups import poll_until
@@ -31,6 +33,7 @@ from berth.system.cancellation import in_thread, uninterrupted
 
 _RESUME_TIMEOUT_S = stretched(30)
 _FREEZE_TIMEOUT_S = stretched(5)
+_MAX_CAUSE_CHARS = 1000
 _FILES = ("checkpoint.img", "pages_meta.img", "pages.img")
 
 _Commit = Callable[[], Snapshot]
@@ -181,4 +184,5 @@ async def _write_memory(control: Control, folder: Path) -> None:
     else:
         options = ("--leave-running", "--compression=none", f"--image-path={folder}")
         outcome = await control.run_to_completion("checkpoint", *options, control.name)
-        outcome.require("Could not write the snapshot. runsc says:")
+        cause = outcome.output.partition("\ngoroutine ")[0][:_MAX_CAUSE_CHARS]  # A stack trace may follow it.
+        replace(outcome, output=cause).require("Could not write the snapshot. runsc says:")

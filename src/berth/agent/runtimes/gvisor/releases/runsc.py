@@ -71,6 +71,11 @@ class Runsc(Struct, frozen=True):
         return (str(self.path), *self.flags)
 
     @property
+    def is_script(self) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(2) == b"#!"
+
+    @property
     def release(self) -> str:
         return release_of(self.version)
 

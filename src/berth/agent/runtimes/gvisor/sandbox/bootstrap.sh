@@ -56,9 +56,29 @@ if ! "$@" create --pid-file=pid "$container" </dev/null >>log 2>&1; then
     tail -c 2000 log
     exit 1
 fi
+
+# runsc takes a fifth of a restore just to start. So the one that is expected starts now, and waits for the lock on
+# the container's state, which is the first thing that it asks for.
+primed=
+if [ -e expected ] && read -r expected <expected; then
+    for lock in state/*.lock; do exec 7<"$lock"; done
+    flock 7
+    "$@" $expected --detach --image-path=snapshot "$container" 7<&- &
+    primed=$!
+fi
 echo created
 
 read -r order options
+if [ "$primed" ]; then
+    if [ "$order${options:+ $options}" = "$expected" ] && read -r _ _ state _ <"/proc/$primed/stat" && [ "$state" != Z ]; then
+        exec 7<&-
+        wait "$primed"
+        exit
+    fi
+    kill -KILL "$primed" || :
+    wait "$primed" || :
+    exec 7<&-
+fi 2>/dev/null
 case $order in
     start) exec "$@" start "$container" ;;
     restore) exec "$@" restore --detach $options --image-path=snapshot "$container" ;;

@@ -67,6 +67,10 @@ def sandboxes_folder(home: NodeHome) -> Path:
     return home.folder / RuntimeName.GVISOR / "sandboxes"
 
 
+def _restore_order(*, background: bool) -> str:
+    return "restore --background" if background else "restore"
+
+
 class Sandbox:
     def __init__(self, number: str, name: str, record: Record, shared: Shared) -> None:
         self.number, self.name, self.record, self.cgroup, self._shared = number, name, record, record.cgroup, shared
@@ -118,6 +122,9 @@ class Sandbox:
         if launch:
             (self.folder / "log").symlink_to(self._shared.home.log(launch.attempt))
         (self.folder / "log").touch(0o600)
+        # A wrapper script expects to be run when the restore is, and a pinned task's commands get their CPUs later.
+        if not (launch or spec.task.durable or spec.task.cpu_pools or spec.runsc.is_script):
+            (self.folder / "expected").write_text(f"{_restore_order(background=spec.may_restore_in_background)}\n")
         self.resources.create(background=not launch)
         if launch:
             self._name_after(launch)
@@ -171,7 +178,7 @@ class Sandbox:
     def begin_restore(self, snapshot_folder: Path, *, background: bool) -> None:
         assert self._bootstrap
         (self.folder / "snapshot").symlink_to(snapshot_folder)
-        order = "restore --background" if background else "restore"
+        order = _restore_order(background=background)
         self._egress.open(self.kernel.sentry, then=partial(self._bootstrap.send_line, order))
 
     async def restored(self) -> Outcome:

@@ -104,7 +104,7 @@ class Starter:
         sandbox.configure(launch)
         sandbox.resources.move_to_cpus()
         if snapshot and not task.durable:
-            background = spec.runsc.restores_in_background and _changes_nothing_outside(launch)
+            background = spec.may_restore_in_background and not task.outbound.allow
             await self._restore(sandbox, snapshot, background=background)
             for key, changes in plan.host_changes.items():
                 if changes.stale_folders:
@@ -140,9 +140,3 @@ async def _refresh_listings(sandbox: Sandbox, key: str, folders: Sequence[str]) 
     as_root = ("exec", "--user=0:0", "--cap=CAP_DAC_OVERRIDE", "--env=PATH=/usr/bin:/bin", "--cwd=/")
     touch = ("/bin/sh", "-c", 'mkdir "$@"; rmdir "$@"', "sh", *(f"{folder}/.{sandbox.name}" for folder in folders))
     await sandbox.control.run(*as_root, sandbox.containers.ids[key], *touch)
-
-
-def _changes_nothing_outside(launch: Launch) -> bool:
-    """Restored in the background, a program runs before its checksum is known, and so perhaps on damaged memory."""
-    task = launch.task
-    return not (task.outbound.allow or launch.forwarded_ports) and all(mount.read_only for mount in task.lasting_mounts)
