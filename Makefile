@@ -26,7 +26,7 @@ test-programs: real-programs
 	$(BIN)/pytest --numprocesses 4 --verbose --durations 8 $(CYCLES_FILE)
 
 # As in: make soak SOAK="--minutes 10 --seed 7 --postgres"
-soak: test-packages $(if $(findstring --postgres,$(SOAK)),test-servers)
+soak: test-packages test-servers
 	$(BIN)/python -m tests.soak $(SOAK)
 
 seeds: $(VENV)/installed

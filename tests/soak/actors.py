@@ -1,4 +1,4 @@
-"""Users of actors, who hold Berth to what it has acknowledged: a count, a suspend, a fork."""
+"""Users of actors, who hold Berth to what it has acknowledged: a count, a save, a suspend, a fork."""
 
 import time
 from collections import deque
@@ -16,7 +16,7 @@ IDLE = {"freezeAfter": "1s", "suspendAfter": "4s"}
 
 
 def users(fleet, chance):
-    spec = {"access": "public", "recovery": RECOVERY}
+    spec = {"access": "public", "recovery": RECOVERY, "saveEvery": "2s"}
     for runtime, workers in WORKERS.items():
         template = manifests.template(runtime, runtime, pool=runtime, idle=IDLE, spec=spec, stopGrace="2s")
         fleet.apply(manifests.pool(runtime, workers), template)
@@ -30,7 +30,10 @@ class Memory:
     def __init__(self):
         self.counted = 0
         self.saved = 0
-        """As of the last suspend that was acknowledged."""
+        """As of the last suspend that was acknowledged, or the last save that was reported."""
+        self.answers = deque(maxlen=100)
+        """When each came, and its count."""
+        self._rollbacks = 0
         self.unanswered = 0
         """Requests that may have counted, or may yet."""
 
@@ -43,7 +46,15 @@ class Memory:
             self.unanswered -= count - self.counted - 1
             assert self.unanswered >= 0, f"the count went from {self.counted} to {count}: a request came twice"
         self.counted = count
+        self.answers.append((time.time(), count))
         return went_back
+
+    def note_save(self, saved_at, rollbacks):
+        """A save has all that was answered before it, unless the actor went back in between."""
+        if rollbacks != self._rollbacks:
+            self.answers.clear()
+        self._rollbacks = rollbacks
+        self.saved = max([self.saved, *(count for at, count in self.answers if at < saved_at)])
 
 
 class ActorUser(User):
@@ -79,6 +90,12 @@ class ActorUser(User):
             self.memory.saved = self.memory.counted
             self.tally["suspends"] += 1
 
+    def look_at_saves(self):
+        status, before = self.fleet.status("actor", self.name), self.memory.saved
+        saved_at = datetime.fromisoformat(status["savedAt"]).timestamp() if status["savedAt"] else 0
+        self.memory.note_save(saved_at, status["rollbacks"])
+        self.tally["saves relied on"] += self.memory.saved > before
+
     def rolled_back(self):
         """Whether a rollback has been reported since its last answer."""
         events = patiently(lambda: list(self.client.events(kind="actor", name=self.name, limit=200)))
@@ -106,6 +123,7 @@ class Counting(ActorUser):
 
     def act(self):
         self.chance.choices([self.count, self.suspend, self.mend], [8, 1, 1])[0]()
+        self.look_at_saves()
 
     def count_one(self):
         router = self.chance.choice(self.fleet.routers)
@@ -136,6 +154,7 @@ class Forking(ActorUser):
 
     def act(self):
         self.chance.choices([self.count, self.suspend, self.fork, self.mend], [4, 1, 1, 1])[0]()
+        self.look_at_saves()
 
     def count_one(self):
         return self._count_in(self._box)

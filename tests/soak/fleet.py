@@ -1,9 +1,13 @@
 """What is soaked: the servers and three nodes, each with a network namespace and a small disk of its own."""
 
+import os
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from unittest.mock import patch
+
+from obstore.store import from_url
 
 from berth.cli.commands.cluster.daemons import ROUTER_PORT
 from berth.client import Client
@@ -14,12 +18,14 @@ from tests.e2e.harness import cpus
 from tests.e2e.harness.cluster import Cluster
 from tests.e2e.harness.faults import SmallDisk
 from tests.e2e.harness.network import USER, Network
-from tests.servers import postgres
+from tests.servers import postgres, seaweed
 from tests.soak.users import patiently
 
 NODE_TIMEOUT_S = 8
 RACKS = {"a": "left", "b": "left", "c": "right"}
 PINNING_NODE = "c"
+SNAPSHOT_CACHES = {"a": "10Gi", "b": "60Mi", "c": "0"}
+"""So that wakes come from images, from packs, and from the server."""
 
 
 class Fleet(Cluster):
@@ -27,17 +33,19 @@ class Fleet(Cluster):
         super().__init__(folder)
         self.network, self.disks = network, {}
         self.servers, self.nodes = [], []
+        self.store = self.bucket = None
         self._faults, self._disturbed_at = Counter(), time.monotonic()
 
-    def add_server(self, name, *flags):
+    def add_server(self, name, *flags, env):
         site = self._site(name, "256m")
-        options = {"name": name, "node_timeout": f"{NODE_TIMEOUT_S}s", "prefix": site.prefix}
+        options = {"name": name, "node_timeout": f"{NODE_TIMEOUT_S}s", "prefix": site.prefix, "env": env}
         self.servers.append(self.server("--host", site.address, "--port", API_PORT, *flags, **options))
 
     def add_node(self, name):
         site = self._site(name, "768m")
         flags = ("--router-host", site.address, "--router-port", ROUTER_PORT, "--label", f"rack={RACKS[name]}")
         flags += ("--capacity", "cpu=4,memory=4Gi", *cpus.described(self))
+        flags += ("--snapshot-cache", SNAPSHOT_CACHES[name])
         joining = {"BERTH_SERVER": ",".join(self._addresses)}
         self.nodes.append(self.agent(name, *flags, env=joining, prefix=site.prefix, wait=False))
 
@@ -94,6 +102,14 @@ class Fleet(Cluster):
         for machine in self.machines:
             machine.wait_until_ready()
 
+    def chunks_left(self):
+        """On any disk, or in the object store."""
+        left = [*self.folder.glob("*/node/snapshots/.packed/**/pack-*"), *self.folder.glob("snapshots/**/pack-*")]
+        if self.store:
+            with patch.dict(os.environ, self.store.env):
+                left += (each["path"] for each in from_url(self.bucket).list().collect())
+        return left
+
     def require_no_traceback(self):
         assert not [machine.name for machine in self.machines if "Traceback" in machine.output]
 
@@ -102,16 +118,16 @@ class Fleet(Cluster):
 
 
 @contextmanager
-def fleet_in(folder, on_postgres):
+def fleet_in(folder, on_postgres, in_folder):
     with ExitStack() as stack:
         network = stack.enter_context(Network())
         database = stack.enter_context(postgres(USER)).new_database() if on_postgres else None
+        store = None if in_folder else stack.enter_context(seaweed(USER))
         fleet = stack.enter_context(Fleet(folder, network))
-        if database:
-            for name in ("s1", "s2"):
-                fleet.add_server(name, "--database", database, "--snapshots", folder / "snapshots")
-        else:
-            fleet.add_server("server")
+        fleet.store, fleet.bucket = store, store.new_bucket() if store else None
+        flags = ("--snapshots", fleet.bucket or folder / "snapshots", *(("--database", database) if database else ()))
+        for name in ("s1", "s2") if database else ("server",):
+            fleet.add_server(name, *flags, env=store.env if store else {})
         for name in RACKS:
             fleet.add_node(name)
         fleet.wait_until_whole()

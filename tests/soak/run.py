@@ -8,19 +8,19 @@ from tests.soak import actors, workloads
 from tests.soak.fleet import fleet_in
 from tests.soak.footprints import Footprints
 from tests.soak.storm import Storm, deck
-from tests.soak.users import at_work
+from tests.soak.users import at_work, patiently
 from tests.soak.watchman import Watchman
 
 ROUND_S = 60
 
 
-def soak(folder, seed, duration_s, *, on_postgres=False, pace=1):
+def soak(folder, seed, duration_s, *, on_postgres=False, in_folder=False, pace=1):
     """The seed fixes the faults, their times and each user's choices. The scheduler adds its own chance.
 
     At a higher `pace`, faults come sooner and end sooner. Returns how many of each there were.
     """
     chance = random.Random(seed)
-    with fleet_in(folder, on_postgres) as fleet:
+    with fleet_in(folder, on_postgres, in_folder) as fleet:
         footprints = Footprints(fleet.machines)
         users = [*actors.users(fleet, chance), *workloads.users(fleet, chance)]
         storm, watchman, faults = Storm(fleet, chance, pace), Watchman(fleet), deck(chance)
@@ -36,6 +36,7 @@ def soak(folder, seed, duration_s, *, on_postgres=False, pace=1):
         for user in users:
             user.finish()
         fleet.clear()
+        patiently(lambda: not fleet.chunks_left())
         footprints.require_flat()
     _tell("Faults", storm.tally)
     _tell("Users", sum((user.tally for user in users), Counter()))

@@ -20,7 +20,8 @@ PACE = 2
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def test_the_promise_holds_through_one_of_each_fault(tmp_path, database):
-    struck = soak(tmp_path, 1, len(FAULTS) * FAULT_EVERY_S / PACE, on_postgres=database == "postgres", pace=PACE)
+    on_postgres, duration_s = database == "postgres", len(FAULTS) * FAULT_EVERY_S / PACE
+    struck = soak(tmp_path, 1, duration_s, on_postgres=on_postgres, in_folder=on_postgres, pace=PACE)
 
     assert set(struck) == set(map(str, FAULTS))
 
@@ -43,6 +44,15 @@ def test_a_count_that_cannot_be_right_is_noticed(count, reported, complaint):
 @pytest.mark.parametrize(("count", "went_back"), [(6, True), (8, False), (9, False)])
 def test_a_reported_rollback_and_an_unanswered_request_are_allowed_for(count, went_back):
     assert remembering(counted=7, saved=5, unanswered=1).observe(count, lambda: True) is went_back
+
+
+def test_a_save_vouches_for_what_was_answered_before_it_unless_a_rollback_came_between():
+    memory = Memory()
+    memory.answers += [(10, 1), (20, 2), (30, 3)]
+    memory.note_save(25, rollbacks=0)
+    assert memory.saved == 2
+    memory.note_save(35, rollbacks=1)
+    assert memory.saved == 2
 
 
 LONG_AGO = datetime.fromtimestamp(0, UTC).isoformat()
