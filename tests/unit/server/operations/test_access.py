@@ -26,7 +26,7 @@ NEEDS = {
     "scale undo scale_stage resubmit undo_stream suspend_job resume_job",
     Role.ADMIN: "cordon uncordon drain stop_queue get_backup survey_restore confirm_restore "
     "create_token list_tokens revoke_token",
-    Role.AGENT: "join link renew_certificate join_tunnel put_snapshot get_snapshot report_cache",
+    Role.AGENT: "join link renew_certificate join_tunnel find_packs put_snapshot get_snapshot report_cache",
 }
 ROLE_OF = {name: role for role, names in NEEDS.items() for name in names.split()}
 FOR_ANY_NAMESPACE = {"status", "occupancy", "session", "create_sign_in_code", "list_tokens", "revoke_token"}
