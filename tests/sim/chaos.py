@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from berth.agent.machine.events import LeaveAsked
 from berth.core.events import CordonAsked, DeleteAsked, DrainAsked
+from berth.kinds.actor.calls import CallArrived
 from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import (
     ForkAsked,
@@ -49,6 +50,7 @@ class Storm:
             self.create_actor: 6,
             self.suspend: 4,
             self.resume: 4,
+            self.call: 4,
             self.branch: 5,
             self.submit_job: 8,
             self.change_template: 1,
@@ -169,6 +171,11 @@ class Storm:
         self.server.step(ResumeAsked(key, source))
         if source is not Source.LATEST:
             self.berth.referee.forgive(key)
+
+    def call(self):
+        """As for a command, whose caller may then go away before its node has asked."""
+        if (node := self.server.cluster.nodes.get(self._node().name)) and node.link:
+            self.server.step(CallArrived(self._actor(), node.name))
 
     def branch(self):
         key, name = self._actor(), self.pick("xy")

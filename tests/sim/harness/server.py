@@ -5,6 +5,7 @@ import msgspec
 from berth.core.engine import Engine
 from berth.core.events import (
     FrameArrived,
+    FramesArrived,
     LinkClosed,
     ObjectsDue,
     ServerResumed,
@@ -16,6 +17,7 @@ from berth.core.records.objects import Stored
 from berth.core.state.outcome import CompleteOperation, DiscardStored, HangUp, Send
 from berth.core.status.views import view
 from berth.kinds.catalog import any_row, policies
+from berth.server.control.loop import ROUTINE
 from tests.sim.harness.world import Alarm
 
 STORE_ID = "store"
@@ -23,6 +25,7 @@ STORE_ID = "store"
 
 class Server:
     def __init__(self, world, lease_s):
+        self._frames = []
         self.world, self.lease_s = world, lease_s
         self._decode = msgspec.json.Decoder(any_row()).decode
         self.lazy = False
@@ -56,7 +59,7 @@ class Server:
         self._alarm.set(None)
         for wire in self._wires.values():
             wire.close()
-        self._wires = {}
+        self._wires, self._frames = {}, []
         if restart_after_s is not None:
             self.world.later(restart_after_s, self.start)
 
@@ -73,14 +76,23 @@ class Server:
         self._wires[wire.id] = wire
 
     def receive(self, wire, frame):
-        if wire.id in self._wires:
+        if wire.id in self._wires and self.lazy and isinstance(frame.message, ROUTINE):
+            self._frames.append(FrameArrived(wire.id, frame))
+            self.world.later(0.001, self._take_frames)
+        elif wire.id in self._wires:
             self.step(FrameArrived(wire.id, frame))
+
+    def _take_frames(self):
+        if frames := self._frames:
+            self._frames = []
+            self.step(FramesArrived(frames))
 
     def wire_closed(self, wire):
         if self._wires.pop(wire.id, None):
             self.step(LinkClosed(wire.id))
 
     def step(self, event):
+        self._take_frames()
         needed = Engine.needs(event)
         self._load(needed)
         try:

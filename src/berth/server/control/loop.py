@@ -55,7 +55,7 @@ CLOCK_TOLERANCE_S = 0.5
 """The time of day has been set if it has moved by more than this against the core's clock."""
 MAX_FRAMES_PER_STEP = 256
 
-_ROUTINE = (Reports, Usage, Discarded, Heartbeat)
+ROUTINE = (Reports, Usage, Discarded, Heartbeat)
 """Nearly all that nodes send. These need nothing from the store, and no plan before the next is read."""
 _Result = asyncio.Future[BerthError | None]
 
@@ -133,7 +133,7 @@ class ControlLoop:
 
     async def receive(self, arrived: FrameArrived) -> None:
         """As `submit`, but routine frames that come in one turn of the event loop share a step."""
-        if not isinstance(arrived.frame.message, _ROUTINE):
+        if not isinstance(arrived.frame.message, ROUTINE):
             await self.submit(arrived)
             return
         self._frames.append(arrived)
