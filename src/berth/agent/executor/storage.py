@@ -47,6 +47,7 @@ class Storage:
         self._background.start(in_background())
 
     async def fetch(self, snapshot: Snapshot) -> None:
+        self._packer.give_way()
         await self.cache.use(snapshot.id)
         await self.fetches.fetch(snapshot)
         self.cache.mark_dirty()

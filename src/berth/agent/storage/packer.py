@@ -10,7 +10,8 @@ import logging
 import os
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -28,8 +29,8 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-DELAY_S = 0.3
-"""A wake often follows a suspend, and should have the machine to itself. Whoever waits for the packs ends this."""
+QUIET_S, MAX_DELAY_S = 1.0, 30.0
+"""Unless someone waits for it, packing begins when the node has had no wake or save for the one, or after the other."""
 IDLE_S = 15.0
 SMALL_BYTES = 1 << 20
 """Such a snapshot is packed in less time than a process takes to start."""
@@ -60,11 +61,17 @@ class Packer:
         self._last_of_attempt: dict[str, str] = {}
         self._last_of_namespace: dict[str, str] = {}
         self._failed_at: dict[str, float] = {}
+        self._busy_at = 0.0
         self._turn = asyncio.Lock()
         self._process: Child | None = None
         self._idle: asyncio.TimerHandle | None = None
 
+    def give_way(self) -> None:
+        """Wakes come in runs, and should have the machine to themselves."""
+        self._busy_at = uptime()
+
     def add(self, snapshot: str, namespace: str, attempt: str, restored: str | None) -> None:
+        self.give_way()
         origin = Origin(namespace, tuple(filter(None, (self._last_of_attempt.get(attempt), restored))))
         _remember(self._last_of_attempt, attempt, snapshot)
         with suppress(OSError):
@@ -141,18 +148,33 @@ class Packer:
             self._directory.packed.borrow(snapshot, parent)
 
     async def _pack(self, snapshot: str, origin: Origin, awaited: asyncio.Event) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(awaited.wait(), DELAY_S)
-        image = self._directory.images.manifest(snapshot)
-        if image.snapshot.size_bytes < SMALL_BYTES:
+        is_small = self._directory.images.manifest(snapshot).snapshot.size_bytes < SMALL_BYTES
+        async with self._when_quiet(awaited, nullcontext() if is_small else self._turn):
             self._borrow(snapshot, origin)
-            await in_thread(lambda: self._directory.pack(snapshot, origin.namespace))
-        else:
-            async with self._turn:
-                self._borrow(snapshot, origin)
+            if is_small:
+                await in_thread(lambda: self._directory.pack(snapshot, origin.namespace))
+            else:
                 await self._pack_in_process(snapshot, origin.namespace)
         _remember(self._last_of_namespace, origin.namespace, snapshot)
         (self._directory.images.folder(snapshot) / _ORIGIN).unlink(missing_ok=True)
+
+    @asynccontextmanager
+    async def _when_quiet(
+        self, awaited: asyncio.Event, turn: AbstractAsyncContextManager[object]
+    ) -> AsyncIterator[None]:
+        """It holds the turn only while it may go ahead, so one that is awaited never waits behind one that rests."""
+        latest = uptime() + MAX_DELAY_S
+
+        def wait_s() -> float:
+            return 0 if awaited.is_set() else min(self._busy_at + QUIET_S, latest) - uptime()
+
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(awaited.wait(), max(0, wait_s()))
+            async with turn:
+                if wait_s() <= 0:
+                    yield
+                    return
 
     def _borrow(self, snapshot: str, origin: Origin) -> None:
         self._borrow_from_parents(snapshot, origin)  # One may have been packed since.

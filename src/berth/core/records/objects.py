@@ -94,6 +94,10 @@ class KindRow(Row, kw_only=True):
         """Those that it holds."""
         return []
 
+    def forget_save(self, saved: SnapshotRef) -> bool:
+        """An automatic save is lost. True if it can do without, by going back further."""
+        return False
+
     @property
     def retained(self) -> set[str]:
         """The revisions, images and runtime versions that nodes must keep for it."""

@@ -130,6 +130,11 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
         line = (self.save, self.latest, self.previous if self.latest else None)
         return next((saved for saved in line if saved and saved.stored), None)
 
+    def forget_save(self, saved: SnapshotRef) -> bool:
+        if is_spare := saved is self.save:
+            self.save = None
+        return is_spare
+
     def mark_restored(self, backup_at: float, incarnation: str) -> bool:
         """One that was awake needs no note: it is found still running, or is rolled back as after any loss."""
         if self.rested_at is not None:

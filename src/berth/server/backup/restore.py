@@ -13,8 +13,9 @@ import msgspec
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
+from berth.core.records.objects import KindRow, Row
 from berth.model.api.backups import Contents
-from berth.model.attempts import Snapshot
+from berth.model.attempts import Snapshot, attempt_of
 from berth.model.data_folder import DATABASE_FILE, NODE_FOLDER, SEALING_KEY_FILE, SERVER_LOCK, TLS_FOLDER
 from berth.model.errors import Conflict, Invalid, Unavailable
 from berth.server.auth.keyring import Keyring
@@ -39,7 +40,7 @@ def restore(path: Path, folder: Path, database: str | Path | None, snapshots: st
         reader = Reader(file, str(path))
         if (head := reader.head).schema > HEAD:
             raise Invalid(f"{path} is from Berth {head.version}, whose database is newer than this one's. Upgrade it.")
-        reader.check()
+        saves = _saves_in(reader)
         file.seek(0)
         database = database or folder / DATABASE_FILE
         _require_empty(folder, database)
@@ -47,10 +48,35 @@ def restore(path: Path, folder: Path, database: str | Path | None, snapshots: st
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             with exclusive_lock(folder / SERVER_LOCK, "server"):
-                asyncio.run(_fill(Reader(file, str(path)), keys, folder, database, snapshots))
+                asyncio.run(_fill(Reader(file, str(path)), saves, keys, folder, database, snapshots))
         except DBAPIError as error:
             raise Unavailable(f"The database {describe(database)} failed: {cause_of(error)}.") from None
     return reader.contents
+
+
+def _saves_in(reader: Reader) -> set[str]:
+    """Check the whole file, and name the automatic saves that are whole in it."""
+    whole, snapshot = set(), ""
+    for frame_type, payload in reader.frames():
+        if frame_type == FrameType.SNAPSHOT:
+            snapshot = reader.decode(payload, Snapshot).id
+        elif frame_type == FrameType.SNAPSHOT_END and snapshot != attempt_of(snapshot):
+            whole.add(snapshot)
+    return whole
+
+
+async def _forget_lost_saves(row: Row, saves: set[str], archive: Archive) -> bool:
+    """The next save deletes the last, often while the backup is made. The actor then goes back to its suspend."""
+    if not isinstance(row, KindRow):
+        return False
+    amended = False
+    for saved in row.snapshots:
+        if saved.automatic and saved.snapshot.id not in saves:
+            try:
+                amended |= not await archive.has(saved.snapshot.id) and row.forget_save(saved)
+            except OSError as error:
+                raise Unavailable(f"{archive.title} cannot be read: {error}.") from None
+    return amended
 
 
 def _require_empty(folder: Path, database: str | Path) -> None:
@@ -77,7 +103,9 @@ def _keys(head: Head, folder: Path, path: Path) -> Keys:
     return keys
 
 
-async def _fill(reader: Reader, keys: Keys, folder: Path, database: str | Path, snapshots: str | Path | None) -> None:
+async def _fill(
+    reader: Reader, saves: set[str], keys: Keys, folder: Path, database: str | Path, snapshots: str | Path | None
+) -> None:
     async with AsyncExitStack() as undo:
         if not (is_url(database) or Path(database).exists()):
             for suffix in ("", "-wal", "-shm"):
@@ -94,7 +122,7 @@ async def _fill(reader: Reader, keys: Keys, folder: Path, database: str | Path, 
                         replace_file(file, key, durable=True)
                         undo.callback(file.unlink)
                 undo.push_async_callback(_remove, archive, added := list[str]())
-                await _read_into(reader, connection, archive, added)
+                await _read_into(reader, saves, connection, archive, added)
                 if is_url(database):
                     connection.execute(schema.shared_keys.insert().values(id=FINGERPRINT_ROW, body=keys.fingerprint()))
                 # A commit whose answer is lost may have been made, and then its keys and snapshots must be there.
@@ -104,14 +132,17 @@ async def _fill(reader: Reader, keys: Keys, folder: Path, database: str | Path, 
             engine.dispose()
 
 
-async def _read_into(reader: Reader, connection: Connection, archive: Archive, added: list[str]) -> None:
+async def _read_into(
+    reader: Reader, saves: set[str], connection: Connection, archive: Archive, added: list[str]
+) -> None:
     frames, incarnation = reader.frames(), new_id()
     for frame_type, payload in frames:
         if frame_type == FrameType.ROWS:
             rows = reader.decode(payload, Rows)
             if rows.table in (schema.records.name, schema.objects.name):
                 for each in rows.rows:
-                    if (row := decode_row(each["body"])).mark_restored(reader.head.taken_at, incarnation):
+                    amended = await _forget_lost_saves(row := decode_row(each["body"]), saves, archive)
+                    if row.mark_restored(reader.head.taken_at, incarnation) or amended:
                         each["body"] = encode(row)
             dump.insert(connection, rows.table, rows.rows)
         elif frame_type == FrameType.SNAPSHOT:

@@ -58,6 +58,14 @@ async def test_the_next_agent_packs_what_the_last_one_left(directory, packing):
     assert packs_of(directory, "b") > packs_of(directory, "a")
 
 
+async def test_one_that_is_awaited_goes_ahead_of_those_that_wait_for_quiet(directory, packing, monkeypatch):
+    monkeypatch.setattr(packer, "QUIET_S", 3600)
+    monkeypatch.setattr(packer, "MAX_DELAY_S", 3600)
+    for name in "ab":
+        save(directory, packing, name)
+    assert (await packing.packed("b"), directory.is_packed("a")) == (True, False)
+
+
 async def test_the_program_is_replaced_if_it_dies_and_ends_with_its_input(directory, packing):
     save(directory, packing, "a")
     assert await packing.packed("a")

@@ -44,14 +44,14 @@ class Source:
         with self.engine.begin() as connection:
             batch.write(connection)
 
-    def actor(self, name, saved=None, stored=True, memory=None):
+    def actor(self, name, saved=None, stored=True, memory=None, **fields):
         if saved is None:
             (self.snapshots.begin(name) / "memory").write_bytes(memory or name.encode() * 1000)
             snapshot = self.snapshots.commit(name, RestoreNeeds(runtime=RuntimeName.PROCESS, image=""))
             saved = SnapshotRef(snapshot=snapshot, revision="r", nodes=["n1"], stored=stored, taken_at=0)
         spec = {"apiVersion": "berth/v1", "kind": "Actor", "metadata": {"name": name}, "spec": {"template": "t"}}
         (manifest,) = read_documents([spec])
-        self.put({manifest.key: ActorRecord(manifest=manifest, uid=name, created_at=0, latest=saved)})
+        self.put({manifest.key: ActorRecord(manifest=manifest, uid=name, created_at=0, latest=saved, **fields)})
         return saved
 
     def back_up(self, meanwhile=lambda: None, keys=True, snapshots=True):
@@ -170,6 +170,20 @@ def test_an_image_that_is_evicted_while_it_is_being_read_is_taken_from_its_packs
     contents = restore(source.back_up(), target, None, None)
     assert (contents.snapshots, contents.missed) == (1, 0)
     assert SnapshotDirectory(target / "node" / "snapshots").is_sound_packed("a")
+
+
+@pytest.mark.parametrize("superseded", [False, True])
+def test_an_actor_whose_save_was_superseded_during_the_backup_goes_back_to_its_suspend(source, target, superseded):
+    save = msgspec.structs.replace(source.actor("a-1"), automatic=True)
+    latest = source.actor("a")
+    source.actor("a-1", latest, save=save)
+
+    restore(source.back_up(lambda: superseded and source.snapshots.remove("a-1")), target, None, None)
+
+    with (engine := open_database(target / "berth.db")).connect() as connection:
+        body = connection.scalar(select(schema.objects.c.body).where(schema.objects.c.name == "a-1"))
+    engine.dispose()
+    assert msgspec.json.decode(body, type=ActorRecord).last_stored == (latest if superseded else save)
 
 
 def test_snapshots_that_are_left_out_are_counted(source, target):
