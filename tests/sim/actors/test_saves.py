@@ -9,7 +9,7 @@ from berth.agent.machine import events
 from berth.agent.machine.effects import Checkpoint, TakeSave
 from berth.agent.machine.events import LeaveAsked
 from berth.agent.machine.save_slots import LEISURELY
-from berth.agent.machine.task.saves import MAX_SHARE, SETTLE_S
+from berth.agent.machine.task.saves import MAX_SHARE, REST_S, SETTLE_S
 from berth.core.status.explain import explain
 from berth.kinds.actor.record import Source
 from berth.model.api.status import State
@@ -99,6 +99,15 @@ def test_saves_take_a_bounded_share_of_a_busy_actors_time(berth, node):
     assert (
         min(later - earlier for earlier, later in pairwise(written)) >= node.host.save_takes_s / 10 / MAX_SHARE * 0.98
     )
+
+
+@pytest.mark.parametrize("freeze_after", ["10s", "never"])
+def test_a_long_pause_does_not_put_off_the_save_of_an_actor_that_has_come_to_rest(berth, node, freeze_after):
+    node.host.save_takes_s = 10
+    actor = actor_of(berth, idle={"freezeAfter": freeze_after, "suspendAfter": "never"}, saveEvery="never")
+    for _ in range(3):
+        berth.call(actor)
+        until_saved(berth, actor, within_s=REST_S + 12)
 
 
 def test_a_frozen_actor_is_saved_as_it_freezes_and_then_left_alone(berth, node):

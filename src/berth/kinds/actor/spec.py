@@ -41,7 +41,7 @@ class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
     """The WorkerPool in which its actors wake."""
     idle: Idle = Idle()
     save_every: DurationOrNever = "1m"
-    """How long a busy actor's work may go unsaved. An idle one is saved whatever this says."""
+    """How often a busy actor is saved, if that takes under 2% of its time. An idle one is saved whatever this says."""
     access: Access = Access.AUTO
     lifetime: DurationOrNever = "never"
     """An actor is deleted this long after it was created."""

@@ -18,6 +18,8 @@ from berth.model.link.messages import Order, Want
 from berth.model.quantities import show_seconds
 
 SETTLE_S = 3.0
+REST_S = 10.0
+"""An actor that has been idle for so long is not busy, so `MAX_SHARE` does not apply to saving its last work."""
 NEXT_IN_LINE_SETTLE_S = 0.1
 MAX_SHARE = 0.02
 """Of its time, how much an actor may spend held or paused for saves."""
@@ -58,7 +60,7 @@ class Saves:
         self._waiting_since: float | None = None
         self._held_at = self._taken_at = self._paced_until = self._unheld_until = self._retry_at = 0.0
         self._pause_s = 0.0
-        self._suspect = self._was_paced = False
+        self._suspect = self._was_paced = self._was_at_rest = False
         self._failures = self._damaged = 0
 
     @property
@@ -150,7 +152,8 @@ class Saves:
     def _pay(self) -> None:
         """The debt adds up, so a save that was let ahead of its time puts off the next for both."""
         self._pause_s = self._context.now - self._held_at
-        self._paced_until = max(self._paced_until, self._held_at) + self._pause_s / MAX_SHARE
+        if not self._was_at_rest:
+            self._paced_until = max(self._paced_until, self._held_at) + self._pause_s / MAX_SHARE
 
     def _finish(self) -> None:
         self.stage = Stage.NONE
@@ -193,7 +196,8 @@ class Saves:
             self.alarm = opens_at
             return False
         slots.take(self._attempt)
-        self._was_paced = now >= self._paced_until
+        self._was_at_rest = self._used and self._activity.idle_for(REST_S)
+        self._was_paced = self._was_at_rest or now >= self._paced_until
         self.stage, self._held_at, self._waiting_since = Stage.DRAINING, now, None
         return True
 
@@ -214,7 +218,7 @@ class Saves:
         if self._every_s is not None:
             times.append(max(self._dirty_since + self._every_s, self._paced_until, self._unheld_until))
         if self._used:
-            times.append(max(activity.idle_from + SETTLE_S, self._paced_until))
+            times.append(max(activity.idle_from + SETTLE_S, min(self._paced_until, activity.idle_from + REST_S)))
         # The save that makes an idle actor clean delays no request, so it need not wait out the one before.
         paced_until = 0 if self._follow_up_is_free and not self._used else self._paced_until
         if activity.freeze_after_s is not None:
