@@ -21,8 +21,11 @@ from berth.cli.demo.memory import task_sizes
 from berth.cli.render.output import Table, echo
 from berth.client import Json
 from berth.kinds.table_cells import size
+from berth.model.data_folder import NODE_FOLDER
 from berth.model.errors import BerthError
 from berth.model.names import Kind
+from berth.model.timeouts import stretched
+from berth.snapshots.directory import SnapshotDirectory
 
 WORKERS = 4
 
@@ -30,12 +33,14 @@ _TIMEOUT_S = 120
 _AWAKE_REQUESTS = 50
 _QUIET_WAKES = 7
 _QUIET_PAUSE_S = 0.4
+_PACKING_TIMEOUT_S, _POLL_S = stretched(120), 0.05
 _MAX_CAUSE_CHARS = 200
 _TICKS_TO_NOTICE = 50
 
 
 class Tour:
     def __init__(self, cluster: DemoCluster, *, actors: int, gvisor: bool) -> None:
+        self._snapshots = SnapshotDirectory(cluster.folder / NODE_FOLDER / "snapshots")
         self._cluster = cluster
         self._actors = [f"c{number}" for number in range(1, actors + 1)]
         self._gvisor = gvisor
@@ -106,9 +111,10 @@ class Tour:
         echo(f"   An awake actor takes {size(each)}, so all {len(self._actors)} would take about {size(all_awake)}.")
         echo(f"   In use{spares}: {size(used)}. Memory saved: about {size(all_awake - used)}.")
         snapshots = (actor["status"]["snapshot"] for actor in self._client.objects(Kind.ACTOR))
-        files = (path.stat() for snapshot in snapshots if snapshot for path in self._files_of(snapshot["id"]))
-        once_each = {file.st_ino: file.st_size for file in files}  # Snapshots share the host's files, by hard links.
-        echo(f"   Their latest snapshots take {size(sum(once_each.values()))} of disk.")
+        packed = [self._packed(snapshot["id"]) for snapshot in snapshots if snapshot]
+        files = (path.stat() for folder in packed for path in folder.iterdir())
+        once_each = {file.st_ino: file.st_size for file in files}  # Snapshots share their packs, by hard links.
+        echo(f"   Their latest snapshots take {size(sum(once_each.values()))} of disk, as chunks.")
 
     def _crash(self) -> None:
         victim, other = self._actors[:2]
@@ -160,13 +166,21 @@ class Tour:
             raise BerthError("\n".join(["`berth check` found problems:", *lines]))
         echo("   Nothing is stuck, leaked or stale.")
 
-    def _files_of(self, snapshot: str) -> list[Path]:
-        return [path for path in (self._cluster.folder / "node" / "snapshots" / snapshot).rglob("*") if path.is_file()]
+    def _packed(self, snapshot: str) -> Path:
+        """Its folder, once the node has got round to cutting it into chunks."""
+        deadline = time.monotonic() + _PACKING_TIMEOUT_S
+        while not self._snapshots.is_packed(snapshot):
+            if time.monotonic() > deadline:
+                raise BerthError(f"Snapshot {snapshot} has not been cut into chunks. Is the disk full?")
+            time.sleep(_POLL_S)
+        return self._snapshots.packed.folder(snapshot)
 
     def _damage(self, snapshot: str) -> None:
-        own = [path for path in self._files_of(snapshot) if path.stat().st_nlink == 1 and path.stem != "manifest"]
-        largest = max(own, key=lambda path: path.stat().st_size)
-        os.truncate(largest, largest.stat().st_size // 2)
+        """In both its forms, or the node would mend one from the other."""
+        for folder in (self._packed(snapshot), self._snapshots.images.folder(snapshot)):
+            own = [path for path in folder.glob("*") if path.stat().st_nlink == 1 and path.suffix != ".json"]
+            if largest := max(own, key=lambda path: path.stat().st_size, default=None):
+                os.truncate(largest, largest.stat().st_size // 2)
 
     def _count(self, name: str) -> float:
         """Have an actor count one more, check its answer, and return how long that took."""
