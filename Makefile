@@ -13,7 +13,7 @@ test-all: export CYCLES ?= 10
 test test-all: $(VENV)/installed
 	$(MAKE) --jobs 3 --output-sync --no-print-directory lint real-programs test-servers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/soak --ignore $(CYCLES_FILE) $(SELECTION)
-	$(BIN)/pytest --numprocesses 8 $(CYCLES_FILE)
+	$(BIN)/pytest --numprocesses 3 $(CYCLES_FILE)
 	$(BIN)/pytest tests/soak $(SELECTION)
 
 # Boots Debian 12 and then 13 under QEMU's software emulation. As in: make test-vm VM="-k debian13"

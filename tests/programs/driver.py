@@ -19,9 +19,9 @@ from tests.programs.ledger import Ledger
 
 WRITERS = 2
 PAUSE_S = 0.02
-"""Between a busy client's requests, so that eight programs can share two cores."""
+"""Between a busy client's requests, so that several programs can share two cores."""
 START_TIMEOUT_S = 120
-"""As long as Berth gives a program to start. All eight do so at once."""
+"""As long as Berth gives a program to start. Several do so at once."""
 CYCLE_TIMEOUT_S = 5 * PATIENCE_S
 
 

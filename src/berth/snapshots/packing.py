@@ -7,6 +7,7 @@ It also exits at once when its input ends, so it never outlives the agent.
 import os
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -20,6 +21,8 @@ NICENESS = 10
 
 def main(folder: Path) -> None:
     os.nice(NICENESS)
+    with suppress(OSError):  # Where Linux shares the CPU among sessions, only the niceness of its own session counts.
+        Path("/proc/self/autogroup").write_text(str(NICENESS))
     directory, lines = SnapshotDirectory(folder), SimpleQueue[str]()
 
     def read_lines() -> None:
