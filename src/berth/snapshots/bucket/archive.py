@@ -8,6 +8,7 @@ can be listed, and goes when its snapshot does. The salt keeps two writers of on
 
 import asyncio
 import hmac
+import os
 import re
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
@@ -33,6 +34,8 @@ HEAD = "head"
 PART_BYTES = 8 << 20
 """An object ends with the frame that takes it past this."""
 
+_S3_POOL = {"AWS_POOL_MAX_IDLE_PER_HOST": "4", "AWS_POOL_IDLE_TIMEOUT": "15s"}
+"""As `client_options`, these would replace all else that the environment sets, such as AWS_ALLOW_HTTP."""
 _OWN = re.compile(rf"[^/]+/({HEAD}|(?P<salt>[0-9a-f]{{32}})-(\d+|(?P<list>{'|'.join(claims.LISTS)})))")
 
 
@@ -52,6 +55,8 @@ class BucketArchive:
 
     @classmethod
     def at(cls, url: str, key: bytes) -> Self:
+        for name, value in _S3_POOL.items():
+            os.environ.setdefault(name, value)
         try:
             # Few retries, since whoever asks tries again, and meanwhile can say what is wrong.
             store = from_url(url, retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)})
