@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 
 from berth.core.events import SnapshotCopied, StoreDiscarded
-from berth.model.attempts import Snapshot
+from berth.model.attempts import Snapshot, attempt_of
 from berth.model.backoff import back_off_s
 from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.link.messages import Artifact
@@ -108,7 +108,7 @@ class SnapshotStore:
     async def evictable(self, control: ControlLoop, snapshots: list[str]) -> list[str]:
         """Those that a node may evict. The records alone will not do: `--snapshots` may name another place now."""
         cluster = control.cluster
-        settled = (each for each in snapshots if each.partition("-")[0] not in cluster.attempts)
+        settled = (each for each in snapshots if attempt_of(each) not in cluster.attempts)
         copied = [each for each in settled if each not in cluster.files.unreplicated]
         if not copied:
             return []

@@ -138,7 +138,7 @@ class Fetches:
         while True:
             async with self._stream(fetch, wanted) as (head, read):
                 packs = transfer_format.packs_of(head)
-                held = set(await in_thread(partial(self._directory.packed.sound_packs, packs)))
+                held = set() if wanted else set(await in_thread(partial(self._directory.packed.sound_packs, packs)))
                 if wanted or held.issuperset(head.omitted):
                     fetch.begin(_FETCHING, head.sent_bytes)
                     await transfer_format.receive(self._directory, head, read)
