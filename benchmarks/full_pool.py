@@ -4,12 +4,13 @@ from collections.abc import Callable
 from itertools import cycle, islice
 from statistics import median
 
-from benchmarks.harness.bare import Bare, bare_runsc
+from benchmarks.harness.bare import bare_runsc
 from benchmarks.harness.cluster import Cluster, berth_up, counter_task, document
 from benchmarks.harness.fastapi_task import fastapi_task
 from benchmarks.harness.machine import require_gvisor
 from benchmarks.harness.results import AtMost, Failure, Row, percentile, say
 from benchmarks.harness.timing import milliseconds, paced, settle, turns
+from benchmarks.wake import wake_each
 from berth.client import Json
 
 ACTORS, WORKERS, PERIOD_S = 8, 4, 0.7
@@ -34,8 +35,8 @@ def _compare(program: str, task: Json, quick: bool) -> list[Row]:
         _add(berth, "free", task, _FREE, len(_FREE))
         sides: dict[str, Callable[[], list[float]]] = {
             "full": lambda: _evicting(berth),
-            "free": lambda: _unhindered(berth) + _unhindered(berth),
-            "bare": lambda: _unhindered(bare) + _unhindered(bare),
+            "free": lambda: wake_each(berth, _FREE, PERIOD_S) + wake_each(berth, _FREE, PERIOD_S),
+            "bare": lambda: wake_each(bare, _FREE, PERIOD_S) + wake_each(bare, _FREE, PERIOD_S),
         }
         times_ms: dict[str, list[float]] = {side: [] for side in sides}
         for side in turns(list(sides), blocks):
@@ -72,14 +73,3 @@ def _evicting(berth: Cluster) -> list[float]:
     for actor in awake:
         berth.suspend(actor)
     return times_ms[WORKERS:]
-
-
-def _unhindered(side: Cluster | Bare) -> list[float]:
-    if isinstance(side, Bare):
-        side.remove_old_snapshots()
-        side.prepare(_FREE)
-    settle()
-    times_ms = [milliseconds(side.visit, actor) for actor in paced(_FREE, PERIOD_S)]
-    for actor in _FREE:
-        side.suspend(actor)
-    return times_ms

@@ -23,9 +23,9 @@ def measure(quick: bool) -> list[Row]:
         berth.add_counters(actors, workers=len(actors))
         times_ms: dict[Cluster | Bare, list[float]] = {berth: [], bare: []}
         for side in times_ms:
-            _block(side, actors)  # Each actor now has a count and a snapshot of its own.
+            wake_each(side, actors, PERIOD_S)  # Each actor now has a count and a snapshot of its own.
         for side in turns(list(times_ms), blocks):
-            times_ms[side] += _block(side, actors)
+            times_ms[side] += wake_each(side, actors, PERIOD_S)
     for name, side in (("Berth", berth), ("bare", bare)):
         spread = ", ".join(f"p{percent} {percentile(times_ms[side], percent):.0f}" for percent in (5, 25, 75, 100))
         say(f"  {name}: {len(times_ms[side])} wakes; {spread} ms")
@@ -36,12 +36,12 @@ def measure(quick: bool) -> list[Row]:
     ]
 
 
-def _block(side: Cluster | Bare, actors: list[str]) -> list[float]:
+def wake_each(side: Cluster | Bare, actors: list[str], period_s: float) -> list[float]:
     if isinstance(side, Bare):
         side.remove_old_snapshots()
         side.prepare(actors)
     settle()
-    times_ms = [milliseconds(side.visit, actor) for actor in paced(actors, PERIOD_S)]
+    times_ms = [milliseconds(side.visit, actor) for actor in paced(actors, period_s)]
     for actor in actors:
         side.suspend(actor)
     return times_ms
