@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import random
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 
 from berth.core.events import SnapshotCopied, StoreDiscarded
@@ -57,26 +57,16 @@ class SnapshotStore:
 
     async def _store(self, snapshot: Snapshot, read: transfer_format.ReadExactly, earlier: list[_Upload]) -> None:
         await _cancel(earlier)  # A node that sends again has given up on them, perhaps over a link that is cut.
-        try:
+        with _storing(snapshot):
             await self.archive.put(snapshot, read)
-        except Damaged as damage:
-            raise Invalid(f"Snapshot {snapshot.id} arrived damaged: {damage}.") from None
-        except (EOFError, TimeoutError, ConnectionError):
-            raise Unavailable(f"Only a part of snapshot {snapshot.id} arrived. Send it again.") from None
-        except OSError as error:
-            raise Unavailable(f"The server cannot store snapshot {snapshot.id}: {error}.") from None
 
     def _uploads_of(self, snapshots: set[str]) -> list[_Upload]:
         return [upload for upload, snapshot in self._uploads.items() if snapshot in snapshots]
 
     async def packs_held(self, snapshot: Snapshot, manifest: Manifest) -> list[str]:
-        try:
+        with _storing(snapshot):
             transfer_format.check_manifest(snapshot, manifest)
             return await self.archive.packs_held(manifest)
-        except Damaged as damage:
-            raise Invalid(f"Snapshot {snapshot.id} arrived damaged: {damage}.") from None
-        except OSError as error:
-            raise Unavailable(f"The server cannot store snapshot {snapshot.id}: {error}.") from None
 
     async def send(self, snapshot: str, wanted: int | None) -> AsyncGenerator[bytes, None]:
         """`wanted` has a bit for each of its packs, in order. None is from a node that cannot read packs."""
@@ -166,6 +156,19 @@ class SnapshotStore:
 
     async def close(self) -> None:
         await _cancel(list(self._uploads))
+
+
+@contextmanager
+def _storing(snapshot: Snapshot) -> Iterator[None]:
+    """Words what goes wrong for the node that sends it."""
+    try:
+        yield
+    except Damaged as damage:
+        raise Invalid(f"Snapshot {snapshot.id} arrived damaged: {damage}.") from None
+    except (EOFError, TimeoutError, ConnectionError):
+        raise Unavailable(f"Only a part of snapshot {snapshot.id} arrived. Send it again.") from None
+    except OSError as error:
+        raise Unavailable(f"The server cannot store snapshot {snapshot.id}: {error}.") from None
 
 
 async def _cancel(uploads: list[_Upload]) -> None:
