@@ -4,7 +4,6 @@ Snapshots go in and come out in the transfer format, so what one archive gives, 
 """
 
 import asyncio
-import shutil
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged, Manifest, Missing
 from berth.snapshots.location import parse_location
 from berth.snapshots.transfer_format import Head, Omit, ReadExactly, omit_nothing, packs_of
+from berth.system.disks import space_at
 
 RESERVED_BYTES = 64 << 20
 """Left free, since the database is usually on the same disk."""
@@ -100,7 +100,7 @@ class FolderArchive:
         with suppress(Damaged):  # It is here already if only the answer was lost.
             if await asyncio.to_thread(self._has_sound, head):
                 return
-        if shutil.disk_usage(self._directory.path).free < head.sent_bytes + RESERVED_BYTES:
+        if space_at(self._directory.path).free_bytes < head.sent_bytes + RESERVED_BYTES:
             raise OSError("its disk has no room for it")
         await transfer_format.receive(self._directory, head, read)
 

@@ -9,7 +9,6 @@ which is that of the folder.
 import asyncio
 import logging
 import os
-import shutil
 from collections import Counter
 from collections.abc import Callable, Container
 from contextlib import suppress
@@ -29,6 +28,7 @@ from berth.snapshots.chunks.packs import is_pack
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged, SnapshotFolder, is_essential
 from berth.system.cancellation import in_thread
+from berth.system.disks import space_at
 
 log = logging.getLogger(__name__)
 
@@ -122,10 +122,8 @@ class SnapshotCache:
         return await self._report() and not refused
 
     def _shortfall_bytes(self) -> int:
-        with suppress(OSError):
-            disk = shutil.disk_usage(self._directory.path)
-            return max(0, max(min(FREE_BYTES, int(disk.total * FREE_SHARE)), self.needed_bytes) - disk.free)
-        return 0
+        space = space_at(self._directory.path)
+        return max(0, max(min(FREE_BYTES, int(space.size_bytes * FREE_SHARE)), self.needed_bytes) - space.free_bytes)
 
     async def _oldest_first(self, snapshots: set[str]) -> list[str]:
         """Of those that are not in use."""

@@ -57,7 +57,8 @@ class World:
 
 
 @pytest.fixture
-async def world(tmp_path):
+async def world(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "space_at", lambda _: Stub(size_bytes=1 << 40, free_bytes=1 << 39))
     world = World(tmp_path)
     async with served(control=world, snapshots=world.snapshots) as world.session:
         world.start_agent()
@@ -111,11 +112,12 @@ async def test_an_image_goes_only_once_its_packs_are_known_to_be_sound(world):
 
 
 async def test_images_give_way_to_a_disk_that_is_filling(world, monkeypatch):
-    def disk_usage(path):
-        return Stub(total=1 << 40, free=cache.FREE_BYTES + (2 - len(list(world.folder.images.ids()))) * SIZE)
+    def space_at(_folder):
+        images = len(list(world.folder.images.ids()))
+        return Stub(size_bytes=1 << 40, free_bytes=cache.FREE_BYTES + (2 - images) * SIZE)
 
     world.shared = True
-    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    monkeypatch.setattr(cache, "space_at", space_at)
     assert await world.left_after_trimming_to(100) == "abCD"
 
     world.cache.needed_bytes = cache.FREE_BYTES + SIZE
