@@ -9,8 +9,8 @@ from benchmarks.harness.cluster import NEVER_IDLE, Cluster, berth_up, counter_ta
 from benchmarks.harness.machine import require_gvisor
 from benchmarks.harness.processes import scratch_folder, wait_until
 from benchmarks.harness.results import AtMost, Row, say
-from benchmarks.harness.timing import milliseconds, paced, settle, turns
-from benchmarks.wake import PERIOD_S
+from benchmarks.harness.timing import settle, turns
+from benchmarks.wake import PERIOD_S, wake_each
 from berth.client import Json
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import is_essential
@@ -44,14 +44,8 @@ def _uncached_wake(quick: bool) -> Row:
         berth.add_counters(actors, workers=len(actors))
         times_ms: dict[Cluster | Bare, list[float]] = {berth: [], bare: []}
         for side in turns(list(times_ms), 1 + blocks):
-            if side is bare:
-                bare.remove_old_snapshots()
-                bare.prepare(actors)
             wait_until(lambda: not any(berth.snapshots.images.ids()), "every image to be evicted")
-            settle()
-            times_ms[side] += [milliseconds(side.visit, actor) for actor in paced(actors, PERIOD_S)]
-            for actor in actors:
-                side.suspend(actor)
+            times_ms[side] += wake_each(side, actors, PERIOD_S)
     ours, theirs = (median(each[wakes_per_block:]) for each in times_ms.values())  # The first block is of new actors.
     what = "Wake when no image is cached, p50"
     return Row(what, "median of `runsc restore` and a request", ours, theirs, "ms", AtMost(1.0))
