@@ -14,6 +14,7 @@ from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch
 from berth.model.spec.tasks import Bounds, Companion
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from tests.contract.guest import passive
 
@@ -126,7 +127,7 @@ async def test_a_snapshot_takes_the_files_to_a_node_that_never_had_them(new_node
 async def test_an_image_that_was_assembled_takes_from_its_packs_only_the_files_that_the_host_has_lost(gvisor, packages):
     snapshot, directory = await gvisor.suspend(await using(gvisor, packages)), SnapshotDirectory(gvisor.snapshots.path)
     directory.packed.begin(snapshot.id)
-    directory.pack(snapshot.id, "default")
+    directory.pack(snapshot.id, Owner("default", "actor"))
     every_copy = set(directory.images.folder(snapshot.id).glob("copy-*"))
     directory.images.remove(snapshot.id)
     shutil.rmtree(directory.path / ".host-files")

@@ -18,6 +18,7 @@ from berth.model.runtimes import RuntimeName
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import FolderArchive
 from berth.snapshots.audit import Audit
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged, Missing
 from berth.snapshots.packed import PackedFolder
@@ -41,8 +42,8 @@ def streams(tmp_path_factory):
         (directory.images.begin(name) / "pages.img").write_bytes(pages := pages[-2 * 4096 :] + dice.randbytes(4096))
         directory.images.commit(name, RestoreNeeds(runtime=RuntimeName.GVISOR))
         directory.packed.begin(name)
-        directory.packed.borrow(name, str(int(name) - 1))
-        directory.pack(name, "shop")
+        directory.packed.inherit(name, str(int(name) - 1), "actor")
+        directory.pack(name, Owner("shop", "actor"))
 
     def stream(name, omitted=()):
         head = transfer_format.Head.of(directory.smallest(name), omitted)

@@ -252,6 +252,8 @@ class Launch(Profile, frozen=True, kw_only=True):
 
     attempt: str
     workload: Key
+    owner: str = ""
+    """The workload's uid, since its name may be used again."""
     task: Task
     start_timeout_s: float
     pinning: Pinning | None = None

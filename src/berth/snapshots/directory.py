@@ -11,6 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from berth.snapshots.chunks import cutting, packs, reader, writer
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.local import IMAGE, PACKED, Damaged, File, Manifest, SnapshotFolder, is_essential, is_file_name
 from berth.snapshots.packed import PackedFolder
 
@@ -60,14 +61,14 @@ class SnapshotDirectory:
         """Finish the removals that a crash cut short."""
         self.packed.release(self.packed.unused_packs())
 
-    def pack(self, snapshot: str, namespace: str) -> None:
-        """Follows `packed.begin`, and any `packed.borrow`. The caller abandons the draft if this fails."""
+    def pack(self, snapshot: str, owner: Owner) -> None:
+        """Follows `packed.begin`, and any `inherit` or `borrow`. The caller abandons the draft if this fails."""
         image, draft = self.images.check_sizes(snapshot), self.packed.draft(snapshot)
         sources = {name: _source(self.images.folder(snapshot) / name, file) for name, file in image.files.items()}
         # Copies of the host's files are the same in many snapshots, and few restores read them.
         copies = {name: sources.pop(name) for name in sorted(sources) if not is_essential(name)}
-        offered = [path.name for path in draft.iterdir()]
-        files = writer.write(draft, namespace, (copies, sources))
+        offered = [path.name for path in draft.glob("pack-*")]
+        files = writer.write(draft, owner, self.packed.parents(snapshot, owner.id), (copies, sources))
         self.packed.release(offered)
         self.packed.publish(Manifest(format=PACKED, snapshot=image.snapshot, files=files))
         if not self.images.folder(snapshot).exists():  # Another process has removed the snapshot meanwhile.
@@ -102,7 +103,7 @@ class SnapshotDirectory:
     @contextmanager
     def _reading(self, snapshot: str) -> Iterator[packs.Layout]:
         try:
-            layout = packs.read_layout(self.packed.folder(snapshot))
+            layout = packs.read_layout(self.packed.folder(snapshot) / packs.LAYOUT)
             if not all(map(is_file_name, (*layout.files, *layout.packs))):
                 raise Damaged("its layout names a file outside its folder")
             yield layout

@@ -13,8 +13,11 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from berth.snapshots.chunks.packs import is_pack
+from berth.snapshots.chunks.packs import LAYOUT, Layout, is_pack, read_layout
 from berth.snapshots.local import PACKED, Damaged, File, Manifest, SnapshotFolder, describe
+
+_PARENT = "parent-of-"
+"""Begins the name of a link, in a draft, to a parent's layout."""
 
 
 class PackedFolder(SnapshotFolder):
@@ -37,18 +40,33 @@ class PackedFolder(SnapshotFolder):
                 raise
             shutil.copyfile(self._pool / name, self.draft(snapshot) / name)
 
-    def borrow(self, snapshot: str, base: str, limit: int | None = None) -> None:
-        """Offer a snapshot that is being written the first packs of another, or all that the other was offered."""
-        try:
-            folder, names = self.folder(base), list(filter(is_pack, self.manifest(base).files))
-        except Damaged:
-            folder, names = self.draft(base), _packs_in(self.draft(base))
-        for name in names[:limit]:
-            with suppress(OSError):  # Its chunks are then written again.
-                (self.draft(snapshot) / name).hardlink_to(folder / name)
+    def inherit(self, snapshot: str, parent: str, heir: str) -> None:
+        """Offer a snapshot that is being written the packs of one that its owner, `heir`, wrote or was restored from.
+
+        If that one is being written too, it passes on what it has so far, and the parents that `heir` has given it.
+        """
+        if names := self._packs_of(parent):
+            folder = self.folder(parent)
+        else:
+            folder = self.draft(parent)
+            names = [*_packs_in(folder), *(path.name for path in folder.glob(f"{_PARENT}{heir}@*"))]
+        self._offer(snapshot, {name: folder / name for name in names} | {f"{_PARENT}{heir}@{parent}": folder / LAYOUT})
+
+    def borrow(self, snapshot: str, neighbour: str, limit: int | None = None) -> None:
+        """Offer it the first packs of anybody's snapshot. It takes only those that hold nothing foreign to it."""
+        self._offer(snapshot, {name: self.folder(neighbour) / name for name in self._packs_of(neighbour)[:limit]})
+
+    def parents(self, snapshot: str, heir: str) -> list[Layout]:
+        layouts = []
+        for path in self.draft(snapshot).glob(f"{_PARENT}{heir}@*"):
+            with suppress(Damaged):
+                layouts.append(read_layout(path))
+        return layouts
 
     def publish(self, manifest: Manifest, linked: Container[str] = (), *, durable: bool = True) -> None:
         draft = self.draft(manifest.snapshot.id)
+        for path in list(draft.glob(f"{_PARENT}*")):
+            path.unlink()
         for name in filter(is_pack, manifest.files):
             self._share(draft / name, manifest.files[name])
         with self._releasing(self.folder(manifest.snapshot.id)):
@@ -82,6 +100,16 @@ class PackedFolder(SnapshotFolder):
         """Drop from the pool those of these packs that no snapshot has."""
         for name in filter(self._is_unused, names):
             (self._pool / name).unlink(missing_ok=True)
+
+    def _packs_of(self, snapshot: str) -> list[str]:
+        with suppress(Damaged):
+            return list(filter(is_pack, self.manifest(snapshot).files))
+        return []
+
+    def _offer(self, snapshot: str, links: Mapping[str, Path]) -> None:
+        for name, target in links.items():
+            with suppress(OSError):  # Its chunks are then written again.
+                (self.draft(snapshot) / name).hardlink_to(target)
 
     def _share(self, pack: Path, file: File) -> None:
         """Make a sound pack and the pool's entry one file, where the file system can."""

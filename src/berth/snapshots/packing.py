@@ -1,6 +1,6 @@
 """The program that packs a node's snapshots: `python -m berth.snapshots.packing FOLDER`.
 
-It reads a snapshot's id and its namespace from each line, and answers `packed`. At a failure it says why and exits.
+It reads a snapshot's id, namespace and owner from each line, and answers `packed`. At a failure it says why and exits.
 It also exits at once when its input ends, so it never outlives the agent.
 """
 
@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged
 
@@ -33,7 +34,8 @@ def main(folder: Path) -> None:
     threading.Thread(target=read_lines, daemon=True).start()
     try:
         while True:
-            directory.pack(*lines.get().split())
+            snapshot, *owner = lines.get().split()
+            directory.pack(snapshot, Owner(*owner))
             print(DONE, flush=True)
     except (Damaged, OSError) as error:
         print(error, flush=True)

@@ -20,6 +20,12 @@ def ready(berth, fields, **spec):
     return berth.apply(manifest).becomes(State.READY)
 
 
+def test_a_node_is_told_which_actor_owns_what_it_saves(berth, node):
+    berth.template().becomes(State.READY)
+    attempt = berth.call(berth.actor()).attempt
+    assert node.host.processes[attempt].launch.owner == berth.server.cluster.attempts[attempt].owner
+
+
 def test_by_default_each_actor_boots_and_the_trial_run_leaves_nothing(berth, node):
     template = berth.template().becomes(State.READY)
     berth.until(lambda: not node.host.snapshots)

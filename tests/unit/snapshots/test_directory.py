@@ -11,6 +11,7 @@ from berth.model.attempts import RestoreNeeds
 from berth.model.runtimes import RuntimeName
 from berth.snapshots.chunks import packs, writer
 from berth.snapshots.chunks.cutting import PAGE_BYTES
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged
 
@@ -28,8 +29,8 @@ def save(directory, name, files, *parents, namespace="shop"):
     directory.images.commit(name, RestoreNeeds(runtime=RuntimeName.GVISOR))
     directory.packed.begin(name)
     for parent in parents:
-        directory.packed.borrow(name, parent)
-    directory.pack(name, namespace)
+        directory.packed.inherit(name, parent, "actor")
+    directory.pack(name, Owner(namespace, "actor"))
     directory.images.remove(name)
 
 
@@ -137,7 +138,7 @@ def test_a_damaged_image_is_not_packed(directory):
     (directory.images.folder("s") / "pages.img").write_bytes(b"MEMORY")
     directory.packed.begin("s")
     with pytest.raises(Damaged, match=r"pages\.img does not match"):
-        directory.pack("s", "shop")
+        directory.pack("s", Owner("shop", "actor"))
 
 
 def test_an_image_is_assembled_without_the_hosts_files_which_can_be_had_apart(directory, tmp_path):

@@ -15,6 +15,7 @@ from berth.agent.storage.remote import Request
 from berth.agent.storage.uploads import Uploads
 from berth.model.attempts import Launch, Snapshot
 from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Artifact
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.system.cancellation import TaskSet, in_thread
 
@@ -54,7 +55,8 @@ class Storage:
 
     def note_saved(self, launch: Launch, snapshot: Snapshot) -> None:
         restored = launch.restore.id if launch.restore else None
-        self._packer.add(snapshot.id, launch.workload.namespace, launch.attempt, restored)
+        owner = Owner(launch.workload.namespace, launch.owner or launch.attempt)
+        self._packer.add(snapshot.id, owner, launch.attempt, restored)
         self.cache.mark_dirty()
 
     def snapshots_held(self) -> list[str]:

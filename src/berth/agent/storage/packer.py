@@ -20,6 +20,7 @@ import msgspec
 from berth.agent.linux.disk import read_record, write_record
 from berth.agent.linux.spawn import Child, spawn
 from berth.snapshots import packing
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged
 from berth.system.cancellation import in_thread, uninterrupted
@@ -45,7 +46,7 @@ _ORIGIN = "origin.json"
 
 
 class Origin(msgspec.Struct, frozen=True):
-    namespace: str
+    owner: Owner
     parents: tuple[str, ...] = ()
 
 
@@ -70,9 +71,9 @@ class Packer:
         """Wakes come in runs, and should have the machine to themselves."""
         self._busy_at = uptime()
 
-    def add(self, snapshot: str, namespace: str, attempt: str, restored: str | None) -> None:
+    def add(self, snapshot: str, owner: Owner, attempt: str, restored: str | None) -> None:
         self.give_way()
-        origin = Origin(namespace, tuple(filter(None, (self._last_of_attempt.get(attempt), restored))))
+        origin = Origin(owner, tuple(filter(None, (self._last_of_attempt.get(attempt), restored))))
         _remember(self._last_of_attempt, attempt, snapshot)
         with suppress(OSError):
             write_record(self._directory.images.folder(snapshot) / _ORIGIN, origin)
@@ -108,9 +109,9 @@ class Packer:
         await self._stop_process()
 
     async def _pack_now(self, snapshot: str) -> None:
-        # One that names no namespace, as those of Berth 0.1.0 do not, shares its chunks with no other.
+        # One that names no owner, as those of Berth 0.1.0 do not, shares its chunks with no other.
         origin = read_record(self._directory.images.folder(snapshot) / _ORIGIN, Origin)
-        self._begin(snapshot, origin or Origin(f"snapshot:{snapshot}"))
+        self._begin(snapshot, origin or Origin(Owner(f"snapshot:{snapshot}", snapshot)))
         if job := self._jobs.get(snapshot):
             job.awaited.set()
             await asyncio.wait([job.task])
@@ -125,7 +126,7 @@ class Packer:
             self._failed(snapshot, error)
             return
         # At once, since the commit of this snapshot may have its parents deleted.
-        self._borrow_from_parents(snapshot, origin)
+        self._inherit(snapshot, origin)
         awaited = asyncio.Event()
         job = self._jobs[snapshot] = _Job(asyncio.create_task(self._pack(snapshot, origin, awaited)), awaited)
         job.task.add_done_callback(partial(self._ended, snapshot))
@@ -143,19 +144,19 @@ class Packer:
             log.warning("Snapshot %s stays whole for now: %s", snapshot, error, exc_info=bug)
         _remember(self._failed_at, snapshot, uptime())
 
-    def _borrow_from_parents(self, snapshot: str, origin: Origin) -> None:
+    def _inherit(self, snapshot: str, origin: Origin) -> None:
         for parent in origin.parents:
-            self._directory.packed.borrow(snapshot, parent)
+            self._directory.packed.inherit(snapshot, parent, origin.owner.id)
 
     async def _pack(self, snapshot: str, origin: Origin, awaited: asyncio.Event) -> None:
         is_small = self._directory.images.manifest(snapshot).snapshot.size_bytes < SMALL_BYTES
         async with self._when_quiet(awaited, nullcontext() if is_small else self._turn):
             self._borrow(snapshot, origin)
             if is_small:
-                await in_thread(lambda: self._directory.pack(snapshot, origin.namespace))
+                await in_thread(lambda: self._directory.pack(snapshot, origin.owner))
             else:
-                await self._pack_in_process(snapshot, origin.namespace)
-        _remember(self._last_of_namespace, origin.namespace, snapshot)
+                await self._pack_in_process(snapshot, origin.owner)
+        _remember(self._last_of_namespace, origin.owner.namespace, snapshot)
         (self._directory.images.folder(snapshot) / _ORIGIN).unlink(missing_ok=True)
 
     @asynccontextmanager
@@ -177,14 +178,14 @@ class Packer:
                     return
 
     def _borrow(self, snapshot: str, origin: Origin) -> None:
-        self._borrow_from_parents(snapshot, origin)  # One may have been packed since.
-        if neighbour := self._last_of_namespace.get(origin.namespace):
+        self._inherit(snapshot, origin)  # One may have been packed since.
+        if neighbour := self._last_of_namespace.get(origin.owner.namespace):
             self._directory.packed.borrow(snapshot, neighbour, MAX_NEIGHBOUR_PACKS)
 
-    async def _pack_in_process(self, snapshot: str, namespace: str) -> None:
+    async def _pack_in_process(self, snapshot: str, owner: Owner) -> None:
         process = self._take_process()
         try:
-            process.send_line(f"{snapshot} {namespace}")
+            process.send_line(f"{snapshot} {owner.namespace} {owner.id}")
             if not await process.expect(packing.DONE):
                 outcome = await process.outcome()
                 raise (Damaged if outcome.code == packing.EXIT_DAMAGED else OSError)(outcome.summary)

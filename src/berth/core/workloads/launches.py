@@ -140,6 +140,7 @@ def new_attempt(
         launch=Launch(
             attempt=attempt_id,
             workload=workload.key,
+            owner=workload.uid,
             task=task,
             start_timeout_s=stretched(seconds(template.recovery.start_timeout)),
             **asdict(as_launched_on(node, template.profile)),

@@ -62,6 +62,8 @@ class LaidOut(msgspec.Struct, frozen=True):
 class Layout(msgspec.Struct, frozen=True):
     packs: list[str]
     files: dict[str, LaidOut]
+    owner: str = ""
+    """Who wrote it, and so has held every chunk of its packs."""
 
     def encode(self) -> bytes:
         return _compress(msgspec.msgpack.encode(self))
@@ -94,8 +96,8 @@ def read_chunks(path: Path) -> bytes:
         return _decompress(file.read(MAX_PACK_BYTES), MAX_PACK_BYTES, path)
 
 
-def read_layout(folder: Path) -> Layout:
-    return _decode((folder / LAYOUT).read_bytes(), Layout, folder / LAYOUT)
+def read_layout(path: Path) -> Layout:
+    return _decode(path.read_bytes(), Layout, path)
 
 
 def _index_frame(file: BinaryIO) -> bytes:

@@ -1,8 +1,11 @@
-"""Writes files as packs and a layout, taking what it can from packs that exist already.
+"""Writes files as packs and a layout, taking what it can from the packs that its owner may have.
 
 A pack is kept for as long as any layout names it, so reusing one for a few chunks would keep all its others too. It is
 reused only if a third of it is wanted, and otherwise those chunks are written again. That is all the compaction there
 is: the packs of a layout never hold more than three times its files, however long the chain of saves behind it.
+
+What it has in common with a neighbour's pack that it may not have goes into a pack of its own. The next owner can
+often take that one whole, and otherwise trims it again, so it shrinks to what they all have.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,12 +19,15 @@ import xxhash
 
 from berth.snapshots.chunks import packs
 from berth.snapshots.chunks.cutting import BATCH_CHUNKS, Cut, split
+from berth.snapshots.chunks.offers import Offer, Offers, Owner
 from berth.snapshots.chunks.packs import LAYOUT, LaidOut, Layout, Run
 from berth.snapshots.local import Damaged, File, describe
 
 MIN_SHARE_WANTED = 1 / 3
 MAX_SMALL_PACKS = 8
 """How many packs a layout may reuse beyond what its size calls for, since each save adds one."""
+MIN_COMMON_BYTES = 64 << 10
+"""Less than this in common with a neighbour is not worth a pack."""
 
 _PACK_SPAN = 1 << 32
 """A chunk's number is its pack's times this, plus its place in the pack."""
@@ -32,28 +38,30 @@ class Source(NamedTuple):
     cut: Cut
 
 
-def write(folder: Path, namespace: str, groups: Sequence[Mapping[str, Source]]) -> dict[str, File]:
+def write(
+    folder: Path, owner: Owner, parents: Sequence[Layout], groups: Sequence[Mapping[str, Source]]
+) -> dict[str, File]:
     """Fill a folder that may hold packs to reuse, and remove those that are of no use. Returns what it then holds.
 
     Each group of files begins a new pack, so those that change together, or are read together, stay together.
     """
     sources = {name: source for group in groups for name, source in group.items()}
-    writer = _Writer(folder, namespace)
-    writer.reuse([source.cut for source in sources.values()])
+    writer = _Writer(folder, owner)
+    writer.reuse([source.cut for source in sources.values()], parents)
     for group in groups:
         for source in group.values():
             writer.add(source)
         writer.end_pack()
     files = {name: LaidOut(sum(cut.sizes), cut.xxh3, list(writer.runs(cut))) for name, (_, cut) in sources.items()}
-    (folder / LAYOUT).write_bytes(Layout(list(writer.packs), files).encode())
+    (folder / LAYOUT).write_bytes(Layout(list(writer.packs), files, owner.id).encode())
     # In the order of the groups, whenever the packs were written.
     in_order = dict.fromkeys(run.pack for file in files.values() for run in file.runs)
     return {LAYOUT: describe(folder / LAYOUT)} | dict(map(list(writer.packs.items()).__getitem__, in_order))
 
 
 class _Writer:
-    def __init__(self, folder: Path, namespace: str) -> None:
-        self._folder, self._namespace = folder, namespace
+    def __init__(self, folder: Path, owner: Owner) -> None:
+        self._folder, self._owner = folder, owner
         self.packs: dict[str, File] = {}
         self._offsets: list[list[int]] = []
         """For each pack, where each of its chunks begins, and where the last one ends."""
@@ -61,27 +69,19 @@ class _Writer:
         self._pending: dict[bytes, bytes] = {}
         self._pending_bytes = 0
 
-    def reuse(self, cuts: Sequence[Cut]) -> None:
+    def reuse(self, cuts: Sequence[Cut], parents: Sequence[Layout]) -> None:
         """Take the packs that have the most to give first."""
         wanted = set[bytes]().union(*(cut.digests for cut in cuts))
         limit = MAX_SMALL_PACKS + sum(sum(cut.sizes) for cut in cuts) / (packs.PACK_BYTES * MIN_SHARE_WANTED)
-
-        def bytes_wanted(index: packs.Index) -> int:
-            return sum(compress(index.sizes, map(wanted.__contains__, index.digests)))
-
-        offered, indexes = sorted(self._folder.iterdir()), {}
-        for path in offered:
-            with suppress(Damaged):
-                if (index := packs.read_index(path)).namespace == self._namespace:
-                    indexes[path] = index
-        for path, index in sorted(indexes.items(), key=lambda each: bytes_wanted(each[1]), reverse=True):
-            if len(self.packs) < limit and bytes_wanted(index) >= sum(index.sizes) * MIN_SHARE_WANTED:
-                with suppress(Damaged):  # Damage must not pass from one snapshot to the next.
-                    packs.read_index(path, check_chunks=True)
-                    numbers = zip(index.digests, self._note_pack(path.name, describe(path), index.sizes), strict=False)
-                    self._numbers.update(compress(numbers, map(wanted.__contains__, index.digests)))
-                    wanted.difference_update(index.digests)
-        for path in offered:
+        paths = sorted(self._folder.glob("pack-*"))
+        offers = Offers(paths, self._owner, parents)
+        for offer in sorted(offers.allowed(wanted), key=lambda each: (each.bytes_among(wanted), each.whole))[::-1]:
+            if len(self.packs) < limit and offer.bytes_among(wanted) >= max(1, sum(offer.sizes) * MIN_SHARE_WANTED):
+                self._take(offer, wanted)
+        for offer in sorted(offers.of_neighbours(), key=lambda each: each.bytes_among(wanted), reverse=True):
+            if len(self.packs) < limit and offer.bytes_among(wanted) >= MIN_COMMON_BYTES:
+                self._take(offer.trimmed_to(wanted), wanted)
+        for path in paths:
             if path.name not in self.packs:
                 path.unlink()
 
@@ -103,10 +103,7 @@ class _Writer:
 
     def end_pack(self) -> None:
         if chunks := self._pending:
-            name, pack = packs.encode_pack(self._namespace, chunks)
-            (self._folder / name).write_bytes(pack)
-            file = File(len(pack), xxhash.xxh3_128_hexdigest(pack))
-            self._numbers.update(zip(chunks, self._note_pack(name, file, map(len, chunks.values())), strict=False))
+            self._numbers.update(zip(chunks, self._write_pack(chunks), strict=False))
             self._pending, self._pending_bytes = {}, 0
 
     def runs(self, cut: Cut) -> Iterator[Run]:
@@ -118,6 +115,25 @@ class _Writer:
             pack, first = divmod(number, _PACK_SPAN)
             offsets = self._offsets[pack]
             yield Run(pack, offsets[first], offsets[first + length] - offsets[first], len(list(repeats)))
+
+    def _take(self, offer: Offer, wanted: set[bytes]) -> None:
+        """Its chunks are then no longer wanted. Damage must not pass from one snapshot to the next."""
+        with suppress(Damaged):
+            index = packs.read_index(offer.path, check_chunks=True)
+            if offer.whole:
+                numbers = self._note_pack(offer.path.name, describe(offer.path), index.sizes)
+            else:
+                chunks = dict(zip(index.digests, split(packs.read_chunks(offer.path), index.sizes), strict=True))
+                numbers = self._write_pack(dict(zip(offer.digests, map(chunks.pop, offer.digests), strict=True)))
+            numbered = zip(offer.digests, numbers, strict=False)
+            self._numbers.update(compress(numbered, map(wanted.__contains__, offer.digests)))
+            wanted.difference_update(offer.digests)
+
+    def _write_pack(self, chunks: dict[bytes, bytes]) -> Iterator[int]:
+        name, pack = packs.encode_pack(self._owner.namespace, chunks)
+        (self._folder / name).unlink(missing_ok=True)  # It may be a link to another layout's.
+        (self._folder / name).write_bytes(pack)
+        return self._note_pack(name, File(len(pack), xxhash.xxh3_128_hexdigest(pack)), map(len, chunks.values()))
 
     def _note_pack(self, name: str, file: File, sizes: Iterable[int]) -> Iterator[int]:
         """Returns the numbers of its chunks."""

@@ -9,6 +9,7 @@ import pytest
 from berth.agent.storage import packer
 from berth.model.attempts import RestoreNeeds
 from berth.model.runtimes import RuntimeName
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 
 PAGES = random.Random(0).randbytes(2 * packer.SMALL_BYTES)
@@ -25,10 +26,10 @@ async def packing(directory):
     await packing.close()
 
 
-def save(directory, packing, name, pages=PAGES, restored=None):
+def save(directory, packing, name, pages=PAGES, restored=None, owner="actor"):
     (directory.images.begin(name) / "pages.img").write_bytes(pages)
     directory.images.commit(name, RestoreNeeds(runtime=RuntimeName.GVISOR))
-    packing.add(name, "shop", name.partition("-")[0], restored)
+    packing.add(name, Owner("shop", owner), name.partition("-")[0], restored)
 
 
 def packs_of(directory, name):
@@ -45,6 +46,15 @@ async def test_a_save_keeps_the_chunks_of_earlier_ones_that_are_deleted_before_i
         directory.remove(before)
     assert await packing.packed("a-3")
     assert packs_of(directory, "a-3") > first
+
+
+@pytest.mark.parametrize(("owner", "keeps_its_pack"), [("actor", True), ("another", False)])
+async def test_only_the_same_owner_keeps_a_pack_with_a_page_that_it_lacks(directory, packing, owner, keeps_its_pack):
+    save(directory, packing, "a")
+    assert await packing.packed("a")
+    save(directory, packing, "b", b"!" + PAGES[1:], owner=owner, restored="a" if keeps_its_pack else None)
+    assert await packing.packed("b")
+    assert (packs_of(directory, "a") <= packs_of(directory, "b")) == keeps_its_pack
 
 
 async def test_the_next_agent_packs_what_the_last_one_left(directory, packing):

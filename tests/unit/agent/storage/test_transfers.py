@@ -26,6 +26,7 @@ from berth.model.runtimes import RuntimeName
 from berth.server import snapshot_store
 from berth.snapshots import archive, transfer_format
 from berth.snapshots.chunks import packs, reader
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import File
 from tests.unit.served import served
@@ -104,7 +105,7 @@ class Node:
         (partial / "empty").touch()
         snapshot = self.folder.images.commit(name, RestoreNeeds(runtime=RuntimeName.GVISOR))
         if namespace:
-            self.packer.add(name, namespace, "attempt", None)
+            self.packer.add(name, Owner(namespace, "actor"), "attempt", None)
         self.world.control.cluster.files.unreplicated[name] = Stub(saved=Stub(snapshot=snapshot, nodes=[self.name]))
         return snapshot
 

@@ -21,6 +21,7 @@ from berth.server.backup.file_format import Keys
 from berth.server.backup.restore import restore
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import FolderArchive
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import SnapshotFolder
 from berth.store import dump, schema
@@ -141,8 +142,8 @@ def test_a_pack_is_in_it_once_and_comes_back_for_every_snapshot_that_has_it(sour
     for name in "abc":
         source.actor(name, memory=memory + name.encode())
         directory.packed.begin(name)
-        directory.packed.borrow(name, "a")
-        directory.pack(name, "default")
+        directory.packed.inherit(name, "a", "actor")
+        directory.pack(name, Owner("default", "actor"))
         directory.images.remove(name)
     if first_is_damaged:
         (layout := directory.packed.folder("a") / "layout").write_bytes(layout.read_bytes()[::-1])
@@ -161,7 +162,7 @@ def test_an_image_that_is_evicted_while_it_is_being_read_is_taken_from_its_packs
     def evicting(*arguments):
         if not directory.is_packed("a"):
             directory.packed.begin("a")
-            directory.pack("a", "default")
+            directory.pack("a", Owner("default", "actor"))
             directory.images.remove("a")
         return send(*arguments)
 

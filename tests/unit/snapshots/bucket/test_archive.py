@@ -14,6 +14,7 @@ from berth.model.runtimes import RuntimeName
 from berth.server.snapshot_store import SnapshotStore
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import open_archive
+from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged, Missing, SnapshotFolder
 from berth.snapshots.location import parse_location
@@ -95,7 +96,7 @@ async def test_damage_that_is_found_too_late_for_one_reply_is_told_in_the_next(w
 
 async def test_a_pack_shows_the_store_nothing_and_is_not_shared_once_it_is_found_damaged(world, tmp_path):
     (directory := SnapshotDirectory(tmp_path / "a")).packed.begin("s")
-    directory.pack("s", "shop")
+    directory.pack("s", Owner("shop", "actor"))
     await copy(world.snapshot, world.source, world.bucket)
     (name,) = await world.bucket.packs_held(manifest := directory.smallest("s"))
     (data,) = [path for path in world.paths() if path.endswith("/data")]
