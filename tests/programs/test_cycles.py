@@ -16,6 +16,7 @@ PROGRAMS = catalog.named(os.environ.get("PROGRAMS", "").split())
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:nats.aio.transport")
 @pytest.mark.timeout(240 + 60 * CYCLES)
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name())

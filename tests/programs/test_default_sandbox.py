@@ -81,7 +81,7 @@ def test_a_user_logs_in_by_ssh_and_has_sudo_before_and_after_a_suspend(berth):
         box.suspend()
 
 
-@pytest.mark.parametrize("moment", ["awake", "asleep"])
+@pytest.mark.parametrize("moment", [pytest.param("awake", marks=pytest.mark.slow), "asleep"])
 def test_a_program_runs_on_after_the_host_has_replaced_it(berth, moment):
     folder = Path(berth.clean_ups.enter_context(tempfile.TemporaryDirectory(dir=PREFIX)))
     program = shutil.copy("/usr/bin/tac", folder / "program")

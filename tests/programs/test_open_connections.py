@@ -54,7 +54,7 @@ async def test_node_sees_the_end_of_a_response_that_was_open_at_a_suspend(new_ac
         await response.read()
 
 
-@pytest.mark.parametrize("program", [Node, Uvicorn])
+@pytest.mark.parametrize("program", [pytest.param(Node, marks=pytest.mark.slow), Uvicorn])
 async def test_a_program_calls_again_after_an_idle_suspend(berth, new_actor, http, stack, peer, program):
     actor = await new_actor(program, idle={"freezeAfter": "500ms", "suspendAfter": "1s"})
     async with AsyncExitStack() as visit:
@@ -85,9 +85,10 @@ async def test_an_actor_with_a_websocket_open_and_its_fork_go_on_side_by_side(ne
     assert (await first.entries(0), await second.entries(0), len(peer.callers())) == ([1, 2], [1, 3], 2)
 
 
-async def test_a_dataframe_lasts_through_suspends_with_no_socket_open(new_actor, http):
+@pytest.mark.parametrize("visits", [3, pytest.param(5, marks=pytest.mark.slow)])
+async def test_a_dataframe_lasts_through_suspends_with_no_socket_open(new_actor, http, visits):
     actor = await new_actor(Jupyter)
-    for number in range(5):
+    for number in range(visits):
         async with AsyncExitStack() as visit:
             client = await Jupyter(actor, http).open(visit)
             if number == 0:

@@ -5,6 +5,8 @@ import pytest
 from tests.e2e.harness import manifests
 from tests.programs.catalog.websocket_servers import compiled
 
+pytestmark = pytest.mark.gvisor
+
 NODE = """
 const crypto = require("node:crypto");
 const draw = () => JSON.stringify({randomUUID: crypto.randomUUID(), randomBytes: crypto.randomBytes(16)});
@@ -31,17 +33,22 @@ TASKS = {
 }
 
 
-def first_draws(berth, template, spec):
+def first_draws(berth, program, **spec):
     """From each generator, what two new actors give first."""
-    berth.apply(manifests.document("ActorTemplate", template, spec))
-    berth.wait("template", template, "Ready")
-    first, second = (berth.actor(f"{template}-{name}", template).request("GET", "/").json for name in "ab")
+    task = TASKS[program]() | {"ready": {"tcp": True}}
+    berth.apply(manifests.document("ActorTemplate", program, {"task": task, **spec}))
+    berth.wait("template", program, "Ready")
+    first, second = (berth.actor(name, program).request("GET", "/").json for name in "ab")
     return [(first[generator], second[generator]) for generator in first]
 
 
-@pytest.mark.gvisor
-@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
-def test_actors_draw_different_numbers_unless_they_are_clones(berth, task):
-    spec = {"task": task() | {"ready": {"tcp": True}}}
-    assert {a == b for a, b in first_draws(berth, "plain", spec)} == {False}
-    assert {a == b for a, b in first_draws(berth, "cloned", spec | {"start": "clone"})} == {True}
+@pytest.mark.parametrize("program", TASKS)
+def test_actors_draw_different_numbers(berth, program):
+    assert {a == b for a, b in first_draws(berth, program)} == {False}
+
+
+@pytest.mark.parametrize(
+    "program", ["openssl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("node", "java"))]
+)
+def test_clones_draw_the_same_numbers(berth, program):
+    assert {a == b for a, b in first_draws(berth, program, start="clone")} == {True}

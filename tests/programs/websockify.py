@@ -7,9 +7,13 @@ import aiohttp
 
 from tests.programs.install import PYTHON
 
+# NumPy is optional to it, and would be most of its start and of every snapshot.
+WITHOUT_NUMPY = "import runpy, sys; sys.modules['numpy'] = None; runpy.run_module('websockify', run_name='__main__')"
+
 
 def companion(port):
-    return {"name": "websockify", "command": [f"{PYTHON}/bin/websockify", "$(PORT)", f"127.0.0.1:{port}"]}
+    command = [f"{PYTHON}/bin/python", "-c", WITHOUT_NUMPY, "$(PORT)", f"127.0.0.1:{port}"]
+    return {"name": "websockify", "command": command}
 
 
 async def local_port(client, stack):
