@@ -74,13 +74,14 @@ def test_from_the_wheel_the_demo_runs_on_gvisor(has_the_wheel, actors):
     assert "It has seen the old connection close" in output
 
 
-def test_from_a_git_url_the_demo_runs_without_root_and_says_what_is_lost(outside, release):
-    user = User(outside / "git", release, unprivileged=True)
+@pytest.mark.parametrize(("flags", "actors"), [(["--actors=10"], 10), pytest.param([], 50, marks=pytest.mark.slow)])
+def test_from_a_git_url_the_demo_runs_without_root_and_says_what_is_lost(outside, release, flags, actors):
+    user = User(outside / f"git-{actors}", release, unprivileged=True)
     user.install(f"git+{release.repository.as_uri()}")
 
-    output = run_demo(user)
+    output = run_demo(user, *flags)
 
-    assert "all 50 kept their own count" in output
+    assert f"all {actors} kept their own count" in output
     assert "Sandboxes and containers need root" in output
     assert "What is lost" in output
     assert "To get gVisor" in output

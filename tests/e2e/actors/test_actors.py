@@ -12,7 +12,7 @@ from berth.kinds.actor.wakes import MAX_WAITING_ACTORS
 from berth.router.limits import Limits
 from tests.e2e.harness import manifests
 from tests.e2e.harness.actors import Actor
-from tests.e2e.harness.cases import on_gvisor
+from tests.e2e.harness.cases import on_gvisor, slow_on_gvisor
 from tests.e2e.harness.machine import is_stopped
 from tests.e2e.harness.waiting import eventually
 
@@ -32,6 +32,7 @@ def test_a_request_wakes_an_actor_which_keeps_its_own_count(berth, runtime):
     assert answer["inMemory"] == (4 if runtime == "gvisor" else 1)
 
 
+@slow_on_gvisor
 def test_requests_that_arrive_together_share_one_wake(berth, runtime):
     (a,) = berth.actors(runtime, "a")
     requests = [berth.meanwhile(a.count) for _ in range(12)]
@@ -54,6 +55,7 @@ def test_an_idle_actor_is_frozen_and_a_request_thaws_it(berth, runtime):
     assert a.attempt == attempt
 
 
+@slow_on_gvisor
 def test_an_actor_that_stays_idle_is_suspended(berth, runtime):
     (a,) = berth.actors(runtime, "a", workers=1, idle={"freezeAfter": "100ms", "suspendAfter": "500ms"})
     a.count(2)
@@ -62,6 +64,7 @@ def test_an_actor_that_stays_idle_is_suspended(berth, runtime):
     assert a.count() == 3
 
 
+@slow_on_gvisor
 def test_the_least_recently_used_actor_makes_room(berth, runtime):
     a, b, c = berth.actors(runtime, "a", "b", "c", workers=2)
     for actor in (a, b, a, c):
@@ -81,7 +84,8 @@ def test_a_busy_actor_is_not_evicted(berth):
     assert waiting.result() == 1
 
 
-@pytest.mark.parametrize(("runtime", "rounds"), [pytest.param("process", 100, marks=pytest.mark.slow), on_gvisor(15)])
+@pytest.mark.parametrize(("runtime", "rounds"), [("process", 100), on_gvisor(15)])
+@pytest.mark.slow
 def test_three_actors_share_two_workers_round_after_round(berth, runtime, rounds):
     actors = berth.actors(runtime, "a", "b", "c", workers=2)
     for round_number in range(1, rounds + 1):
@@ -97,8 +101,9 @@ def test_many_lifetimes_leave_the_host_as_it_was(berth, runtime, lifetimes):
     def footprint():
         node = berth.node
         things = Counter(thing.split()[0] for thing in node.leftovers())
-        files = [path for folder in ("snapshots", "logs", "journal") for path in node.node_folder.glob(f"{folder}/*")]
-        return things, {path for path in files if path.name not in (".partial", ".host-files")}
+        folders = ("snapshots", "snapshots/.packed", "snapshots/.packed/.packs", "logs", "journal")
+        files = [path for folder in folders for path in node.node_folder.glob(f"{folder}/*")]
+        return things, {path for path in files if path.name not in (".partial", ".host-files", ".packed", ".packs")}
 
     def descriptors():
         return len(list(Path(f"/proc/{berth.node.process.pid}/fd").iterdir()))

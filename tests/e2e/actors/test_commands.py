@@ -7,6 +7,7 @@ import pytest
 
 from tests.e2e.harness import manifests
 from tests.e2e.harness.actors import Actor
+from tests.e2e.harness.cases import slow_on_gvisor
 from tests.e2e.harness.machine import Machine
 from tests.paths import EXAMPLES
 
@@ -26,6 +27,7 @@ spec:
 """
 
 
+@slow_on_gvisor
 def test_the_counter_example_from_apply_to_delete(berth, runtime):
     example = EXAMPLES / {"gvisor": "counter.yaml", "process": "counter-process.yaml"}[runtime]
     c1 = Actor(berth, "c1")

@@ -58,6 +58,7 @@ def block(cluster, actor):
 
 
 @pytest.mark.shares_berth
+@pytest.mark.slow
 def test_a_hung_actor_is_told_of_and_ends_with_its_memory_and_its_last_good_snapshot_kept(berth):
     actor = saved_at_one(berth, {"startTimeout": "8s", "maxFailures": 1})
     good = actor.status["snapshot"]["id"]
@@ -88,6 +89,7 @@ def test_a_program_that_is_busy_with_one_request_outlasts_its_timeout_and_answer
 
 
 @pytest.mark.shares_berth
+@pytest.mark.slow
 def test_a_snapshot_whose_every_wake_exits_ends_crashed_with_a_way_back(berth):
     actor = saved_at_one(berth, {"maxFailures": 2})
     count(actor, "/doom")
@@ -156,6 +158,7 @@ def test_a_pull_that_outlasts_the_start_timeout_goes_on_for_all_who_wait_for_it(
     assert {event["attempt"] for event in cluster.client.events(kind="job")} - {None} == attempts
 
 
+@pytest.mark.slow
 def test_a_command_keeps_its_actor_awake_through_forks_and_snapshots_that_fail(cluster, runsc):
     def stays_awake():
         clock.resume()

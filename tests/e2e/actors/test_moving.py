@@ -62,6 +62,7 @@ def test_an_actor_whose_node_dies_goes_on_elsewhere_from_its_last_save_and_says_
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_a_drain_moves_everything_and_loses_nothing(cluster):
     cluster.server()
     a, home, other = saved_at_five_and_now_at_seven(cluster, "gvisor")

@@ -159,6 +159,7 @@ def test_a_damaged_object_is_never_restored_and_a_lost_one_is_found_by_check(clu
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_an_actor_wakes_on_a_new_node_after_its_old_one_is_gone_for_good(cluster, seaweed, url, bucket):
     cluster.server("--snapshots", url, env=seaweed.env)
     old = cluster.agent("old")

@@ -30,6 +30,7 @@ def releases_of(cluster, node):
     return cluster.status("node", node.name)["releases"]["gvisor"]
 
 
+@pytest.mark.slow
 def test_an_actor_outlives_an_upgrade_and_without_its_release_waits_until_setup_adds_it(cluster, runsc, tmp_path):
     own, from_mirror = find_runsc().release, mirror_of(find_runsc(), tmp_path / "mirror")
     node = cluster.up(env=runsc.env | {"BERTH_LIB_DIR": tmp_path / "lib"})

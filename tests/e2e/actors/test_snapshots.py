@@ -6,6 +6,7 @@ import pytest
 
 from berth.model.errors import BerthError
 from tests.e2e.harness import faults
+from tests.e2e.harness.cases import slow_on_gvisor
 from tests.e2e.harness.machine import kill_each
 from tests.e2e.harness.waiting import eventually
 
@@ -143,6 +144,7 @@ def test_a_damaged_image_is_assembled_again_from_its_packs(berth, runtime, damag
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_with_no_cache_an_actor_wakes_from_its_packs_and_never_from_damaged_ones(cluster):
     def suspended_with_no_image():
         image, packed = node.forms(a.suspend())
@@ -168,6 +170,7 @@ def test_with_no_cache_an_actor_wakes_from_its_packs_and_never_from_damaged_ones
     assert a.count() == 3
 
 
+@slow_on_gvisor
 def test_a_fresh_start_is_the_way_out_for_an_actor_with_no_good_snapshot(berth, runtime):
     (a,) = berth.actors(runtime, "a")
     a.count(2)

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tests.e2e.harness.actors import talk_over_websocket
+from tests.e2e.harness.cases import slow_on_gvisor
 
 pytestmark = pytest.mark.shares_berth
 
@@ -32,6 +33,7 @@ def test_a_suspend_is_not_held_up_for_ever_by_an_open_stream(berth, runtime):
     assert a.count() == 3
 
 
+@slow_on_gvisor
 def test_a_large_body_goes_in_and_comes_out_whole(berth, runtime):
     (a,) = berth.actors(runtime, "a")
     body = random.Random(1).randbytes(48 << 20)

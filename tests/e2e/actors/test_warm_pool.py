@@ -32,6 +32,7 @@ def burst(cluster, prefix, count):
     return {call.result() for call in calls}
 
 
+@pytest.mark.slow
 def test_after_one_burst_the_next_is_all_warm_and_the_instances_go_with_their_template(berth):
     create_and_exec(berth, "first")
     eventually(lambda: warm(berth)["instances"] == 2)

@@ -5,6 +5,7 @@ import pytest
 from berth.model.errors import Unavailable
 from berth.store.database import WAL_RESERVE_BYTES
 from tests.e2e.harness import manifests
+from tests.e2e.harness.cases import slow_on_gvisor
 from tests.e2e.harness.faults import SmallDisk
 from tests.e2e.harness.waiting import eventually
 
@@ -16,6 +17,7 @@ def disk(cluster):
     return disk
 
 
+@slow_on_gvisor
 def test_a_full_disk_fails_the_suspend_and_the_actor_runs_on(cluster, disk, runtime):
     (a,) = cluster.actors(runtime, "a")
     a.count(2)

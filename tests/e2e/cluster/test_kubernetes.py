@@ -83,6 +83,7 @@ def site(server):
         yield Site(server, stack)
 
 
+@pytest.mark.slow
 def test_a_group_grows_for_waiting_work_and_an_actor_outlives_eviction_and_shrinking(server, site):
     server.apply(
         manifests.job("too-big", "true", resources={"cpu": "3"}),

@@ -38,6 +38,7 @@ def test_a_tcp_port_is_open_at_every_router(cluster):
         assert fetch((host, port), "GET", "/who").json["node"] == "n2"
 
 
+@pytest.mark.slow
 def test_labels_taints_and_gpus_decide_where_work_goes(cluster, tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     cluster.up("--label", "zone=west", "--capacity", "nvidia.com/gpu=0", name="plain")

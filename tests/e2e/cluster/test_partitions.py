@@ -102,6 +102,7 @@ def keep_counting(actor, answers, enough):
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_an_actor_is_never_served_from_both_sides_of_a_partition(cluster, network):
     nodes = join(cluster, network, "a", "b", "c")
     (actor,) = cluster.actors("gvisor", "x", spec={"access": "public"})

@@ -14,7 +14,9 @@ from tests.e2e.harness.waiting import eventually
 FOR_EVER = "trap 'exit 1' TERM; echo begun; sleep 600 & wait"
 
 
-@pytest.mark.parametrize(("runtime", "end"), [("process", Machine.terminate), on_gvisor(Machine.kill)])
+@pytest.mark.parametrize(
+    ("runtime", "end"), [pytest.param("process", Machine.terminate, marks=pytest.mark.slow), on_gvisor(Machine.kill)]
+)
 def test_tasks_run_on_without_berth_and_are_adopted(berth, runtime, end):
     (running,) = berth.actors(runtime, "running")
     (frozen,) = berth.actors(runtime, "frozen", template="drowsy", idle={"freezeAfter": "100ms"})
@@ -95,7 +97,8 @@ def test_down_after_a_kill_removes_the_spare_sandboxes(berth):
 
 
 @pytest.mark.gvisor
-@pytest.mark.parametrize("victim", [pytest.param("server", marks=pytest.mark.slow), "agent"])
+@pytest.mark.parametrize("victim", ["server", "agent"])
+@pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_resume_leaves_one_instance(cluster, runsc, victim):
     machines = {"server": cluster.server(), "agent": cluster.agent(env=runsc.env)}
     (a,) = cluster.actors("gvisor", "a")
@@ -128,6 +131,7 @@ def test_running_actors_answer_while_their_server_is_away(cluster):
     assert waiting.result() == 1
 
 
+@pytest.mark.slow
 def test_an_actor_whose_node_dies_rolls_back_and_says_so(cluster):
     cluster.server(node_timeout=SHORT_NODE_TIMEOUT)
     node = cluster.agent()

@@ -6,3 +6,7 @@ import pytest
 def on_gvisor(*values, marks=()):
     """A case whose first value is the runtime."""
     return pytest.param("gvisor", *values, marks=[pytest.mark.gvisor, *marks])
+
+
+slow_on_gvisor = pytest.mark.parametrize("runtime", ["process", on_gvisor(marks=[pytest.mark.slow])])
+"""In place of the fixture `runtime`, where another quick test has the sandbox's part."""

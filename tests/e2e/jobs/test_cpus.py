@@ -84,6 +84,7 @@ def test_an_actor_is_pinned_at_each_wake_and_holds_no_core_asleep(berth):
         berth.wait("job", f"between-{count}", "Succeeded")
 
 
+@pytest.mark.slow
 def test_members_get_cores_of_their_own_and_a_node_of_such_cores_takes_nothing_else(cluster):
     """CPU-Pooler's report 29, with one core each."""
     cluster.up(*described(cluster))
@@ -150,6 +151,7 @@ def test_a_command_may_name_its_cpus(berth):
     assert berth.logs("job", "told") == "--cores=1 --rest=0 exclusive&shared\n"
 
 
+@pytest.mark.slow
 def test_a_pool_counts_in_quota_and_placement_and_the_user_can_see_who_has_it(cluster):
     cluster.up(*described(cluster))
     divide(cluster, exclusive="0-1")

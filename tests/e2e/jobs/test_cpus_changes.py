@@ -55,6 +55,7 @@ def test_running_tasks_follow_their_pools_until_there_are_none(berth):
 
 
 @pytest.mark.parametrize("change", ["given to another pool", "deleted"])
+@pytest.mark.slow
 def test_a_held_core_stays_with_its_holder_until_it_is_released(berth, change):
     divide(berth, exclusive="1", shared="0")
     holder, plain = Sleeper(berth, "holder", EXCLUSIVE).running(), Sleeper(berth, "plain").running()
@@ -98,6 +99,7 @@ def test_bad_pools_are_refused_whole_and_the_last_good_ones_stay(berth):
     assert {name for name in node["capacity"] if "/" in name} == {"cpupool/exclusive", "cpupool/shared"}
 
 
+@pytest.mark.slow
 def test_the_threads_of_one_core_cannot_be_in_two_pools(cluster):
     cluster.up(*described(cluster, SIBLINGS))
     divide(cluster, shared="0-1")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.e2e.harness.cases import slow_on_gvisor
 from tests.e2e.harness.manifests import job, until_exists
 from tests.e2e.harness.waiting import eventually
 
@@ -17,6 +18,7 @@ def test_each_member_runs_once_and_knows_its_place(berth, runtime):
     assert [berth.logs("job", "trio", index=index) for index in range(3)] == ["0 of 3\n", "1 of 3\n", "2 of 3\n"]
 
 
+@pytest.mark.slow
 def test_members_start_together_or_not_at_all(cluster, tmp_path):
     cluster.up("--capacity", "cpu=3")
     cluster.apply(job("first", until_exists(tmp_path / "go"), resources={"cpu": "1"}))
@@ -43,6 +45,7 @@ def test_a_member_that_fails_is_tried_again(berth, tmp_path):
     assert berth.cli("logs", "job", "shaky", "--previous").stdout == "oops\n"
 
 
+@slow_on_gvisor
 def test_a_job_that_keeps_failing_is_failed_with_its_last_output(berth, runtime):
     berth.apply(job("doomed", "echo out of cheese >&2; exit 3", max_failures=2, runtime=runtime))
 
@@ -51,6 +54,7 @@ def test_a_job_that_keeps_failing_is_failed_with_its_last_output(berth, runtime)
     assert (status["state"], status["reason"], status["exitCode"], status["failures"]) == ("Failed", "Exited", 3, 2)
 
 
+@slow_on_gvisor
 def test_a_program_that_does_not_exist_fails_its_job_by_name(berth, runtime):
     missing = job("typo", "", runtime=runtime, command=["no-such-program"])
     assert "no-such-program" in berth.cli("apply", "-f", "-", stdin=json.dumps(missing), code=1).stderr

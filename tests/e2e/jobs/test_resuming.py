@@ -10,6 +10,7 @@ pytestmark = pytest.mark.gvisor
 COUNT = "n=0; until [ -e /results/enough ]; do n=$((n + 1)); echo $n; echo $n >&3; sleep 0.05; done 3>/results/counts"
 
 
+@pytest.mark.slow
 def test_a_preempted_job_goes_on_from_its_count(cluster, tmp_path):
     (results := tmp_path / "results").mkdir()
 

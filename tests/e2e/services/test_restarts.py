@@ -10,6 +10,7 @@ from tests.e2e.harness.puppets import Puppet, diary
 from tests.e2e.harness.waiting import eventually
 
 
+@pytest.mark.slow
 def test_a_restart_of_server_or_agent_restarts_no_task_and_loses_no_exit_code(cluster):
     server, agent = cluster.server(), cluster.agent()
     web = Puppet(cluster).start("v1").start("v2")

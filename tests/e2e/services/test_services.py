@@ -22,6 +22,7 @@ def exiting(name, code, restart):
 
 
 @pytest.mark.shares_berth
+@pytest.mark.slow
 def test_a_service_restarts_as_its_policy_says_and_ever_more_slowly(berth):
     endings = {"always": 0, "onFailure": 3}
     berth.apply(

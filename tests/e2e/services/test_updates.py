@@ -79,6 +79,7 @@ def test_a_rolling_update_and_scaling_fail_no_request(berth):
         assert (web.answering("version"), web.status["replicas"], web.status["restarts"]) == ({"v1"}, 1, 0)
 
 
+@pytest.mark.slow
 def test_a_version_that_never_becomes_ready_takes_no_traffic_and_is_undone(berth):
     web = Puppet(berth, replicas=2, update="rolling").start()
     good = web.attempts

@@ -26,6 +26,7 @@ def test_a_stream_waits_whole_for_room_past_every_timeout_and_then_starts_unaide
     assert (stream.wait("Running")["resubmits"], len(stream.workers), stream.history) == (0, 4, [])
 
 
+@pytest.mark.slow
 def test_a_worker_that_a_node_takes_and_never_starts_goes_elsewhere_or_fails_as_told(cluster):
     cluster.up(name="sound")
     stuck = cluster.agent("stuck")

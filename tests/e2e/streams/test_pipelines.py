@@ -74,6 +74,7 @@ def in_order(reports):
     return sorted(reports, key=lambda report: (report["service"], report["start"]))
 
 
+@pytest.mark.slow
 def test_the_example_gives_one_answer_in_a_process_and_on_three_nodes_and_outlives_its_workers(cluster, tmp_path):
     cluster.server()
     cluster.agents(n1=(), n2=(), n3=())

@@ -71,6 +71,7 @@ def test_a_subscriber_outlasts_a_death_an_upgrade_and_its_undoing(berth):
     assert subscriber.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_program_that_cannot_start_fails_with_its_output_and_no_node_is_blamed(berth):
     streams = [Stream(berth, name, spec={"recovery": {"maxFailures": 3}}).apply(**BROKEN) for name in "abc"]
     for stream in streams:
@@ -81,6 +82,7 @@ def test_a_program_that_cannot_start_fails_with_its_output_and_no_node_is_blamed
     eventually(lambda: not berth.node.leftovers())
 
 
+@pytest.mark.slow
 def test_a_late_first_heartbeat_is_waited_for_and_a_worker_that_gives_no_more_is_replaced(berth):
     stream = Stream(berth, main={"heartbeat": {"every": "100ms", "timeout": "1s"}})
     unmute = stream.flag("mute")
@@ -97,6 +99,7 @@ def test_a_late_first_heartbeat_is_waited_for_and_a_worker_that_gives_no_more_is
     assert stream.wait("Running")["resubmits"] == 1
 
 
+@pytest.mark.slow
 def test_twenty_bad_versions_leave_the_good_one_serving(berth):
     stream = Stream(berth, spec={"recovery": {"maxFailures": 2}}, main={"workers": 2}).start()
     good = set(stream.attempts.values())
