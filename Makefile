@@ -1,20 +1,35 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --durations 25 --durations-min 0
 CYCLES_FILE := tests/programs/test_cycles.py
+SELF_CONTAINED := tests/sim tests/fuzz
 
-.PHONY: demo test test-all test-vm test-programs soak seeds setup test-packages real-programs test-servers lint docs bench lock
+# With it, every daemon, command and sandbox of the tests would compile Berth anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all test-self-contained bytecode test-vm test-programs soak seeds setup test-packages real-programs test-servers lint docs bench lock
 
 demo: setup
 	$(BIN)/berth demo
 
-test: SELECTION := -m "not slow"
+test: export SELECTION := -m "not slow"
 test-all: export CYCLES ?= 10
 test test-all: $(VENV)/installed
-	$(MAKE) --jobs 3 --output-sync --no-print-directory lint real-programs test-servers
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/soak --ignore $(CYCLES_FILE) $(SELECTION)
-	$(BIN)/pytest --numprocesses 3 $(CYCLES_FILE)
-	$(BIN)/pytest tests/soak $(SELECTION)
+	$(MAKE) --jobs 3 --output-sync --no-print-directory real-programs test-servers lint bytecode test-self-contained
+	$(PYTEST) --numprocesses 3 --dist worksteal $(addprefix --ignore ,$(SELF_CONTAINED) $(CYCLES_FILE) tests/soak) $(SELECTION)
+	$(if $(SELECTION),,$(PYTEST) --numprocesses 3 $(CYCLES_FILE))
+	$(PYTEST) tests/soak $(SELECTION)
+
+# These need nothing of the host, so they run while its packages are installed.
+test-self-contained: $(VENV)/installed
+	$(PYTEST) $(SELF_CONTAINED) $(SELECTION)
+
+# A sandbox cannot cache its guest's code, and each of pytest's workers would compile the tests for itself.
+# An error in collecting is left for the tests to report.
+bytecode: $(VENV)/installed
+	$(BIN)/python -m compileall -q src
+	-$(BIN)/pytest --collect-only >/dev/null
 
 # Boots Debian 12 and then 13 under QEMU's software emulation. As in: make test-vm VM="-k debian13"
 test-vm: $(VENV)/installed
