@@ -17,6 +17,7 @@ def database():
         yield postgres.new_database()
 
 
+@pytest.mark.slow
 def test_a_backup_from_sqlite_comes_back_in_postgresql_and_destroys_nothing_unasked(database, cluster, tmp_path):
     server, file = cluster.server(node_timeout=SHORT_NODE_TIMEOUT), tmp_path / "cluster.backup"
     node, viewer = cluster.agent(), cluster.token("viewer")
