@@ -222,6 +222,22 @@ def test_a_wake_waits_for_the_removal_of_its_victim_only_if_it_needs_the_room(be
     assert (victim in node.host.processes, berth.busy_workers()) == (memory == "1Mi", 1)
 
 
+def test_a_wake_in_a_full_pool_has_its_node_to_itself(berth, node):
+    berth.pool(workers=2)
+    a, b, c = actor_of(berth), berth.actor("b"), berth.actor("c")
+    for actor in (a, b):
+        berth.call(actor)
+    berth.until(lambda: is_clean(a))
+    berth.wait(1)
+    victim, saves = a.attempt, list(node.host.saves)
+
+    request = berth.send(c)
+    berth.until(lambda: request.status or node.saving or victim not in node.host.processes)
+
+    assert (request.status, node.host.saves) == (200, saves)
+    berth.until(lambda: is_clean(b) and victim not in node.host.processes, within_s=1)
+
+
 def test_an_eviction_in_mid_save_uses_that_save(berth, node):
     berth.pool(workers=1)
     node.host.save_takes_s = 1

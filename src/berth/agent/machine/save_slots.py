@@ -4,8 +4,6 @@ import math
 from itertools import chain, islice
 from typing import NamedTuple
 
-from berth.model.attempts import Phase
-
 MAX_AT_ONCE = 2
 
 
@@ -16,7 +14,7 @@ class Patience(NamedTuple):
     """On a node that is never that quiet, one that has waited this long goes ahead."""
 
 
-URGENT = Patience(0.15, 2.0)
+URGENT = Patience(0.08, 2.0)
 """Time for the request that caused a wake, or for the wake that follows an eviction to begin."""
 LEISURELY = Patience(1.0, 5.0)
 """Wakes come in runs, and a save that has begun cannot make way for the next."""
@@ -31,6 +29,11 @@ class SaveSlots:
         self._foreground: set[str] = set()
         self._quiet_since = -math.inf
         self._changed = False
+
+    @property
+    def quiet_from(self) -> float | None:
+        """When the node's last wake or suspend will have been answered. None while one is under way."""
+        return None if self._foreground else self._quiet_since + URGENT.quiet_s
 
     def opens_at(self, waiting_since: float, *, urgent: bool) -> float | None:
         """None while all are taken."""
@@ -56,9 +59,9 @@ class SaveSlots:
             self._others.pop(attempt, None)
             self._changed = True
 
-    def note_phase(self, attempt: str, phase: Phase, now: float) -> None:
+    def note_foreground(self, attempt: str, awaited: bool, now: float) -> None:
         """Someone may be waiting for an actor that is being woken or suspended."""
-        if phase in (Phase.STARTING, Phase.CHECKPOINTING):
+        if awaited:
             self._foreground.add(attempt)
         elif attempt in self._foreground:
             self._foreground.remove(attempt)

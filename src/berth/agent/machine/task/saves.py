@@ -21,6 +21,7 @@ SETTLE_S = 3.0
 REST_S = 10.0
 """An actor that has been idle for so long is not busy, so `MAX_SHARE` does not apply to saving its last work."""
 NEXT_IN_LINE_SETTLE_S = 0.1
+"""After its last use, and after it has moved up. A wake moves the line up a moment before it is itself ordered."""
 MAX_SHARE = 0.02
 """Of its time, how much an actor may spend held or paused for saves."""
 DRAIN_S = 0.1
@@ -59,7 +60,7 @@ class Saves:
         self._longest_request_s, self._drain_s = 0.0, DRAIN_S
         self._waiting_since: float | None = None
         self._held_at = self._taken_at = self._paced_until = self._unheld_until = self._retry_at = 0.0
-        self._pause_s = 0.0
+        self._pause_s = self._in_line_since = 0.0
         self._suspect = self._was_paced = self._was_at_rest = False
         self._failures = self._damaged = 0
 
@@ -86,6 +87,8 @@ class Saves:
     # Facts.
 
     def ordered(self, order: Order) -> None:
+        if not self.next_in_line:
+            self._in_line_since = self._context.now
         self._order = order
         self._used |= order.awake_s > 0
 
@@ -224,5 +227,5 @@ class Saves:
         if activity.freeze_after_s is not None:
             times.append(max(activity.idle_from + max(SETTLE_S, activity.freeze_after_s), paced_until))
         if order.next_in_line:
-            times.append(max(activity.unused_from + NEXT_IN_LINE_SETTLE_S, paced_until))
+            times.append(max(max(activity.unused_from, self._in_line_since) + NEXT_IN_LINE_SETTLE_S, paced_until))
         return max(min(times), self._retry_at) if times else None

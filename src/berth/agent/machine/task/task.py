@@ -29,8 +29,8 @@ from berth.model.quantities import show_seconds
 
 EVICTION_DRAIN_S = 1.0
 """An actor whose requests take longer than this to finish is not idle, and declines to be evicted."""
-REMOVAL_DELAY_S = 0.25
-"""Removing an evicted actor would slow the wake that has taken its worker, so it waits for about as long as that."""
+REMOVAL_PAUSE_S, MAX_REMOVAL_DELAY_S = 0.1, 0.75
+"""Removing an evicted actor would slow the wake that has taken its worker, so it waits for that to end."""
 
 
 class Task:
@@ -49,6 +49,7 @@ class Task:
         self.route = Route(context, entry.launch)
         self.restart = LocalRestart(context)
         self.turn = Turn()
+        self._removal_waits_until = 0.0
         self._orders = Orders(Order(entry.attempt, Want.RUN))
         self._current = CurrentAction(entry.attempt, context)
         self._health = Health(self.launch) if actor and self.route.host and not self.launch.task.passive else None
@@ -130,8 +131,8 @@ class Task:
 
     def wanted_again(self) -> None:
         """A request waits for its successor, which cannot start until it is removed."""
-        if self.phase is Phase.STOPPING and self._current.retry_at <= self._phase_since + REMOVAL_DELAY_S:
-            self._current.retry_at = 0
+        if self._removal_waits_until:
+            self._current.retry_at = self._removal_waits_until = 0
 
     def stand_by(self) -> None:
         self.restart.on_standby, self._orders.latest = True, Order(self.id, Want.RUN)
@@ -216,7 +217,8 @@ class Task:
             self.entry = replace(self.entry, snapshot=snapshot, silence=self._silence)
             self.end(Cause.CHECKPOINTED, Ending(Reason.SUSPENDED, "Suspended."))
             if self.saves.clean and self._orders.latest.only_worker_wanted:
-                self._current.retry_at = self._context.now + REMOVAL_DELAY_S
+                self._current.retry_at = self._context.now + REMOVAL_PAUSE_S
+                self._removal_waits_until = self._context.now + MAX_REMOVAL_DELAY_S
 
     def _checkpoint_failed(self, error: str | None) -> None:
         """With no error, the task has declined an eviction because it is busy."""
@@ -246,7 +248,7 @@ class Task:
         self.route.update(self.entry, self.execution.address, gone=gone, paused=self.saves.holds_route)
         self._start_monitoring()
         if self.suspendable:
-            self._context.save_slots.note_phase(self.id, self.phase, self._context.now)
+            self._context.save_slots.note_foreground(self.id, self._is_awaited(), self._context.now)
         if action:
             self._current.begin(action)
         return min((at for at in self._alarms() if at and at > self._context.now), default=None)
@@ -291,6 +293,8 @@ class Task:
                 return Checkpoint(self.launch)
             if self._drain_is_over():
                 self._checkpoint_failed(None)
+        if self._removal_waits_until and self._current.may_retry:
+            self._put_off_removal()
         if self.phase is Phase.STOPPING and self._current.may_retry:
             if not self._deserves_grace():
                 return Destroy(self.entry.launch)
@@ -298,6 +302,17 @@ class Task:
                 self.execution.signalled = True
                 return Stop(self.launch)
         return None
+
+    def _put_off_removal(self) -> None:
+        quiet_from = self._context.save_slots.quiet_from or self._context.now + REMOVAL_PAUSE_S
+        self._current.retry_at = min(quiet_from, self._removal_waits_until)
+        if self._current.may_retry:
+            self._removal_waits_until = 0
+
+    def _is_awaited(self) -> bool:
+        if self.phase is Phase.RUNNING:  # An order to give way waits for the save that is under way.
+            return self._orders.asks(Want.EVICT) or self._orders.asks(Want.SUSPEND)
+        return self.phase in (Phase.STARTING, Phase.CHECKPOINTING)
 
     def _must_wait(self) -> bool:
         return self.turn.must_wait(self._blocked(self), self._context.now)
