@@ -38,6 +38,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     """Of all its processes together."""
     background: bool = False
     """Gives way to its neighbours when CPU time is short."""
+    idle: bool = False
+    """Since Linux 5.15: runs only on a CPU that nothing else wants, and leaves it at once. A busy node starves it."""
 
     @property
     def controllers(self) -> list[str]:
@@ -127,6 +129,11 @@ class _Cgroup(Struct, frozen=True):
         if not await poll_until(lambda: _try_removal(self._tree()), _REMOVAL_TIMEOUT_S):
             raise OSError(errno.EBUSY, "the cgroup is still in use", self.paths["freezer"])
 
+    def _weigh(self, limits: Limits, name: str, weight: int) -> None:
+        self._set("cpu", "cpu.idle", int(limits.idle))
+        if not limits.idle:  # The kernel refuses a weight for an idle cgroup.
+            self._set("cpu", name, weight)
+
     def _get(self, controller: str, name: str) -> str:
         return _read(f"{self.paths[controller]}/{name}") if controller in self.paths else ""
 
@@ -183,7 +190,7 @@ class CgroupV1(_Cgroup, frozen=True, tag="v1"):
             self._set("memory", "memory.memsw.limit_in_bytes", limits.memory_bytes)
         if limits.threads:
             self._set("pids", "pids.max", limits.threads)
-        self._set("cpu", "cpu.shares", BACKGROUND_SHARES if limits.background else 1024)
+        self._weigh(limits, "cpu.shares", BACKGROUND_SHARES if limits.background else 1024)
         try:
             self._set("cpu", "cpu.cfs_quota_us", limits.quota_us or -1)
         except OSError as error:
@@ -235,7 +242,7 @@ class CgroupV2(_Cgroup, frozen=True, tag="v2"):
             self._set("memory", "memory.swap.max", 0)
         if limits.threads:
             self._set("pids", "pids.max", limits.threads)
-        self._set("cpu", "cpu.weight", BACKGROUND_WEIGHT if limits.background else 100)
+        self._weigh(limits, "cpu.weight", BACKGROUND_WEIGHT if limits.background else 100)
         self._set("cpu", "cpu.max", f"{limits.quota_us or 'max'} {_PERIOD_US}")
 
     def freeze(self) -> None:

@@ -1,8 +1,12 @@
 """A sandbox's cgroup: its limits, and the CPUs that it runs on.
 
 A pinned sandbox's cgroup has two parts, so that runsc's commands stay off the task's cores. A sandbox that has no
-attempt yet runs on the default pool, at a low weight.
+attempt yet runs on the default pool, at a low weight, and for a moment after each start on the node only on a CPU
+that is idle.
 """
+
+import asyncio
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -17,6 +21,8 @@ OVERHEAD_BYTES = 64 << 20
 """Added to a task's memory limit for the sentry, the gofer and the runsc commands beside them."""
 CONTAINER_OVERHEAD_BYTES = 32 << 20
 """And for each container of a pod, which has a gofer and an exit recorder of its own."""
+GIVE_WAY_S = 0.3
+"""Time for a wake and its first request. It is short, since a process that is starved may hold a kernel's lock."""
 
 _SANDBOX, _COMMANDS = "0", "berth"
 
@@ -26,7 +32,8 @@ class Resources:
         self._number, self._cgroup, self._assigner, self._pinned = number, cgroup, assigner, pinned
         self.sandbox_join = cgroup.join_files_for(_SANDBOX) if pinned else cgroup.join_files
         self.commands_join = cgroup.join_files_for(_COMMANDS) if pinned else self.sandbox_join
-        self._limits = Limits()
+        self._limits = self._cpu_in_force = Limits()
+        self._giving_way: asyncio.TimerHandle | None = None
         self._assignment: Assignment | None = None
 
     def size_for(self, task: Task, pod_containers: int) -> None:
@@ -38,6 +45,7 @@ class Resources:
     def create(self, *, background: bool) -> None:
         self._cgroup.create()
         self._cgroup.limit(replace(self._limits, cpu_millis=None, background=background))
+        self._cpu_in_force = Limits(background=background)
         if self._pinned:
             self._cgroup.allow_parts()
             for part in (_SANDBOX, _COMMANDS):
@@ -67,4 +75,22 @@ class Resources:
     def throttle(self, on: bool) -> None:
         """The CPU limit is for the task. It would only drag out what runsc does to save and restore it."""
         background = not (self._assignment and self._assignment.attempt)
-        self._cgroup.limit(Limits(cpu_millis=self._limits.cpu_millis, background=background) if on else Limits())
+        self._cpu_in_force = Limits(cpu_millis=self._limits.cpu_millis, background=background) if on else Limits()
+        self._stop_giving_way()
+
+    def give_way(self) -> None:
+        """If it is nobody's yet. At a low weight it would still keep a CPU for a whole slice while a wake waits."""
+        if self._cpu_in_force.background and not self._giving_way:
+            self._giving_way = asyncio.get_running_loop().call_later(GIVE_WAY_S, self._gave_way)
+            with suppress(OSError):  # It is no reason for another's start to fail.
+                self._cgroup.limit(replace(self._cpu_in_force, idle=True))
+
+    def _gave_way(self) -> None:
+        with suppress(OSError):
+            self._stop_giving_way()
+
+    def _stop_giving_way(self) -> None:
+        if self._giving_way:
+            self._giving_way.cancel()
+        self._giving_way = None
+        self._cgroup.limit(self._cpu_in_force)

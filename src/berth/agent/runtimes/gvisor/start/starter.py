@@ -32,6 +32,9 @@ class Starter:
 
     async def start(self, launch: Launch, own: Callable[[Sandbox], None]) -> Sandbox:
         """`own` is called when a sandbox becomes the attempt's. From then on it is the caller's to destroy."""
+        for other in self._sandboxes:
+            if not other.frozen:
+                other.resources.give_way()
         plan = await self._planner.plan(launch)
 
         def take_over(sandbox: Sandbox) -> None:
