@@ -19,7 +19,7 @@ from berth.core.state.cluster import Cluster, DeadlineOf, LeaseOf, QuarantineOf
 from berth.core.state.outcome import DiscardStored, Outcome
 from berth.core.workloads import attempts, quarantine, routing
 from berth.model.errors import Conflict, Unavailable
-from berth.model.link.messages import Heartbeat, NodeFrame, Reports, Wake
+from berth.model.link.messages import NodeFrame, Wake
 from berth.model.names import Key, Kind
 
 
@@ -198,5 +198,5 @@ class Engine:
 
 def _is_routine(event: events.Input) -> bool:
     if isinstance(event, events.FrameArrived):
-        return isinstance(event.frame.message, Reports | Heartbeat)
+        return isinstance(event.frame.message, events.ROUTINE)
     return isinstance(event, events.FramesArrived)

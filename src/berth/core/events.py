@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from berth.core.state.cluster import Cluster
 from berth.model.link.caches import CacheReport
-from berth.model.link.messages import Artifact, NodeFrame
+from berth.model.link.messages import Artifact, Discarded, Heartbeat, NodeFrame, Reports, Usage
 from berth.model.names import Key
 from berth.model.spec.manifests import Manifest
 
@@ -98,8 +98,12 @@ class FrameArrived(Struct, frozen=True):
     frame: NodeFrame
 
 
+ROUTINE = (Reports, Usage, Discarded, Heartbeat)
+"""Nearly all that nodes send. These need nothing from the store, and no plan before the next is read."""
+
+
 class FramesArrived(Struct, frozen=True):
-    """Several, in the order of their arrival, of sorts that need nothing from the store."""
+    """Several routine ones, in the order of their arrival."""
 
     frames: list[FrameArrived]
 

@@ -4,6 +4,7 @@ import msgspec
 
 from berth.core.engine import Engine
 from berth.core.events import (
+    ROUTINE,
     FrameArrived,
     FramesArrived,
     LinkClosed,
@@ -17,7 +18,6 @@ from berth.core.records.objects import Stored
 from berth.core.state.outcome import CompleteOperation, DiscardStored, HangUp, Send
 from berth.core.status.views import view
 from berth.kinds.catalog import any_row, policies
-from berth.server.control.loop import ROUTINE
 from tests.sim.harness.world import Alarm
 
 STORE_ID = "store"

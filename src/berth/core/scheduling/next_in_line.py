@@ -2,11 +2,13 @@
 
 from itertools import islice
 
+from msgspec.structs import replace
+
 from berth.core.placement.room import Room
 from berth.core.policy.base import policy_for
 from berth.core.records.attempts import Attempt
 from berth.core.state.cluster import Cluster
-from berth.core.state.pending import Demand
+from berth.core.workloads.launches import demand_of
 from berth.model.attempts import Phase
 from berth.model.spec.cluster_objects import WorkerPool, WorkerPoolSpec
 
@@ -36,10 +38,8 @@ def _line_of(cluster: Cluster, pool: str) -> list[Attempt]:
 def _is_full(cluster: Cluster, pool: str, sample: Attempt) -> bool:
     """Whether one more like this would lack a worker or a node."""
     spec = setting.spec if (setting := cluster.setting(WorkerPool, pool)) else WorkerPoolSpec()
-    demand = Demand(
-        runtime=sample.launch.runtime,
-        claims=tuple(sample.claims.items()),
-        cpu_pools=tuple(sample.launch.task.cpu_pools),
+    demand = replace(
+        demand_of(sample.launch.task, sample.claims),
         selector=tuple(spec.node_selector.items()),
         tolerations=spec.tolerations,
         pool=pool,

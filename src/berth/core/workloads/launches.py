@@ -64,20 +64,15 @@ def request_for(
 
 def _demand(plan: Plan, template: AttemptTemplate) -> Demand:
     task = template.program.task
-    assert task.runtime
     claims = amounts(task.resources) | {TASKS: 1} | {f"{PORT}{port}": 1 for port in _host_ports(template)}
     if template.alone_as:
         claims[ALONE + template.alone_as] = 1
     if task.cpu_pools:
         claims.pop(CPU, None)
         claims |= amounts({CPU_POOL + pool: text for pool, text in task.cpu_pools.items()})
-    return Demand(
-        runtime=task.runtime,
+    return replace(
+        demand_of(task, claims),
         release=release_needed(template.profile),
-        claims=tuple(sorted(claims.items())),
-        cpu_pools=tuple(sorted(task.cpu_pools)),
-        fractions=tuple(sorted(fractions(task))) if task.cpu_pools else (),
-        one_numa_node=task.numa == "strict",
         selector=tuple(sorted(template.selector.items())),
         tolerations=template.tolerations,
         pool=template.pool,
@@ -86,6 +81,18 @@ def _demand(plan: Plan, template: AttemptTemplate) -> Demand:
         spread_by=template.spread_by if plan.spread else None,
         closeness=template.closeness,
         flavor=template.flavor,
+    )
+
+
+def demand_of(task: Task, claims: dict[str, int]) -> Demand:
+    """What a task needs of a node, wherever it is to run."""
+    assert task.runtime
+    return Demand(
+        runtime=task.runtime,
+        claims=tuple(sorted(claims.items())),
+        cpu_pools=tuple(sorted(task.cpu_pools)),
+        fractions=tuple(sorted(fractions(task))) if task.cpu_pools else (),
+        one_numa_node=task.numa == "strict",
     )
 
 

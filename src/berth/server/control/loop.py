@@ -17,6 +17,7 @@ from typing import TypeVar
 
 from berth.core.engine import Engine
 from berth.core.events import (
+    ROUTINE,
     ClockSet,
     FrameArrived,
     FramesArrived,
@@ -32,7 +33,7 @@ from berth.core.state.outcome import CompleteOperation, DiscardStored, HangUp, O
 from berth.kinds.catalog import policies
 from berth.model.errors import BerthError, Unavailable
 from berth.model.link.calls import Question
-from berth.model.link.messages import Artifact, Discarded, Heartbeat, Reports, Usage
+from berth.model.link.messages import Artifact
 from berth.model.names import Key, Kind
 from berth.server.control.event_log import log_outcome
 from berth.server.control.feed import ChangeFeed
@@ -55,8 +56,6 @@ CLOCK_TOLERANCE_S = 0.5
 """The time of day has been set if it has moved by more than this against the core's clock."""
 MAX_FRAMES_PER_STEP = 256
 
-ROUTINE = (Reports, Usage, Discarded, Heartbeat)
-"""Nearly all that nodes send. These need nothing from the store, and no plan before the next is read."""
 _Result = asyncio.Future[BerthError | None]
 
 
