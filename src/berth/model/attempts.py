@@ -66,6 +66,8 @@ class SaveProblem(Struct, frozen=True):
     message: str
     failed: bool
     """If not, it was put off."""
+    paced: bool = False
+    """Nothing is wrong: saves are made, but less often than `saveEvery`."""
 
 
 def save_id(attempt: str, number: int) -> str:

@@ -96,6 +96,7 @@ def test_saves_take_a_bounded_share_of_a_busy_actors_time(berth, node):
 
     written = [at for at, _, what in berth.world.trace if isinstance(what, events.SaveWritten)]
     assert (len(written) > 3, "saves get 2% of its time" in why(berth, actor)) == (True, True)
+    assert actor.status.save_problem is None
     assert (
         min(later - earlier for earlier, later in pairwise(written)) >= node.host.save_takes_s / 10 / MAX_SHARE * 0.98
     )
@@ -172,6 +173,19 @@ def test_an_actor_that_has_not_run_since_its_save_gives_way_with_no_checkpoint(b
     berth.wait(1)
     node.start()
     assert (berth.call(actor).count, actor.status.rollbacks) == (4, 0)
+
+
+def test_a_failed_suspend_does_not_make_an_actor_younger(berth, node):
+    actor = actor_of(berth, idle={"freezeAfter": "never", "suspendAfter": "20s"})
+    berth.call(actor)
+    berth.wait(1)
+    since = actor.status.instances[0].since
+    node.host.fail_next(Checkpoint)
+
+    actor.becomes(State.SUSPENDING, within_s=30)
+    actor.becomes(State.RUNNING)
+
+    assert actor.status.instances[0].since == since
 
 
 def test_a_request_after_the_save_is_in_the_suspend(berth, node):

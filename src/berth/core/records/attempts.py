@@ -78,6 +78,12 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
         return self.launch.stage
 
     @property
+    def shown_since(self) -> float:
+        """A suspend that fails, or is declined, leaves it running as it was."""
+        ran_on = self.phase is Phase.RUNNING and not self.launch.replicated
+        return self.started_at if ran_on and self.started_at is not None else self.since
+
+    @property
     def ready(self) -> bool:
         return self.phase is Phase.RUNNING and not self.unready
 

@@ -51,7 +51,7 @@ def _full_disks(cluster: Cluster, status: Status, record: Stored | None, server_
 
 def _progress(cluster: Cluster, attempt: Attempt) -> str:
     place = f'stage "{attempt.stage}", index {attempt.index}' if attempt.stage else f"index {attempt.index}"
-    lasted = show_seconds(cluster.now - attempt.since)
+    lasted = show_seconds(cluster.now - attempt.shown_since)
     text = f'Attempt {attempt.id} ({place}) on node "{attempt.node}" has been {attempt.phase} for {lasted}'
     if attempt.deadline is not None:
         return f"{text}; its deadline is in {show_seconds(attempt.deadline - cluster.now)}."

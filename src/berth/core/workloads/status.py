@@ -96,7 +96,7 @@ def fill_in(status: S, cluster: Cluster, workload: Workload, cause: Ending | Non
             generation=workload.generation if attempt.generation == workload.version else attempt.generation,
             node=cluster.nodes[attempt.node].record.info.name,
             state=state_of(cluster, attempt),
-            since=cluster.moment(attempt.since),
+            since=cluster.moment(attempt.shown_since),
             exclusive_cpus=_exclusive_cpus(attempt),
         )
         for attempt in sorted(shown, key=lambda attempt: attempt.slot)

@@ -165,7 +165,7 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
 def _save_problem(attempt: Attempt) -> str | None:
     if attempt.unresponsive:
         return "Its next save is put off until it answers, since a hung program is no state to go back to."
-    if problem := attempt.save_problem:
+    if (problem := attempt.save_problem) and not problem.paced:
         return f"{'Its last save failed' if problem.failed else 'Its next save is put off'}: {problem.message}"
     return None
 
@@ -180,6 +180,8 @@ def _explain_saves(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> li
     lines = [f"{saved}. A crash would lose the last {show_seconds(cluster.now - since)} of its work."]
     if actor.pending_save:
         lines.append("A newer save counts once it has been copied to the server.")
+    if attempt.save_problem and attempt.save_problem.paced:
+        lines.append(f"It is saved less often than `saveEvery`: {attempt.save_problem.message}")
     return [*lines, *filter(None, [_save_problem(attempt)])]
 
 

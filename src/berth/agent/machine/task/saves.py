@@ -74,7 +74,8 @@ class Saves:
         if self.problem or self._every_s is None or self._pause_s / MAX_SHARE <= self._every_s:
             return self.problem
         pause = show_seconds(self._pause_s)
-        return SaveProblem(f"the last one paused it for {pause}, and saves get {MAX_SHARE:.0%} of its time.", False)
+        why = f"the last one paused it for {pause}, and saves get {MAX_SHARE:.0%} of its time."
+        return SaveProblem(why, failed=False, paced=True)
 
     @property
     def next_in_line(self) -> bool:

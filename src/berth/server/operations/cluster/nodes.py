@@ -125,6 +125,6 @@ def _task(cluster: Cluster, attempt: Attempt) -> NodeTask:
         index=attempt.index,
         attempt=attempt.id,
         state=state_of(cluster, attempt),
-        since=cluster.moment(attempt.since),
+        since=cluster.moment(attempt.shown_since),
         claims=show_amounts(attempt.claims),
     )
