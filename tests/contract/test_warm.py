@@ -1,6 +1,7 @@
 """Warm instances: a new actor gets a program that has started for it alone, and none is left behind."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -179,3 +180,20 @@ async def test_a_revision_can_be_dropped_at_any_moment_of_a_warm_up(gvisor):
         await asyncio.sleep(delay_s)
         await gvisor.runtime.retain(set())
         assert gvisor.leftovers() == []
+
+
+async def test_an_instance_gives_way_for_a_moment_and_never_once_it_is_taken(gvisor):
+    await pass_trial(gvisor)
+    instance = await warm_instance(gvisor)
+    idle = Path(instance.cgroup.paths.get("cpu", "/nowhere"), "cpu.idle")
+    if not idle.exists():
+        pytest.skip("This host's cgroups cannot be idle.")
+
+    instance.resources.give_way()
+    assert idle.read_text() == "1\n"
+    await eventually(lambda: idle.read_text() == "0\n")
+
+    instance.resources.give_way()
+    await from_warm(gvisor, "a")
+    instance.resources.give_way()
+    assert idle.read_text() == "0\n"
