@@ -17,7 +17,7 @@ from berth.agent.host import HostError
 from berth.agent.linux.disk import read_link
 from berth.agent.linux.groups import poll_until
 from berth.agent.runtimes.base import Written
-from berth.agent.runtimes.gvisor.checkpoint import compatibility, connections, durable, rpc
+from berth.agent.runtimes.gvisor.checkpoint import compatibility, connections, durable, rpc, writeback
 from berth.agent.runtimes.gvisor.checkpoint.deleted_epoll import silence_deleted_entries
 from berth.agent.runtimes.gvisor.checkpoint.open_files import OpenFiles
 from berth.agent.runtimes.gvisor.images.host_files import HostFilePool
@@ -34,7 +34,8 @@ from berth.system.cancellation import in_thread, uninterrupted
 _RESUME_TIMEOUT_S = stretched(30)
 _FREEZE_TIMEOUT_S = stretched(5)
 _MAX_CAUSE_CHARS = 1000
-_FILES = ("checkpoint.img", "pages_meta.img", "pages.img")
+_PAGES = "pages.img"
+_FILES = ("checkpoint.img", "pages_meta.img", _PAGES)
 
 _Commit = Callable[[], Snapshot]
 """The rest of a snapshot's work, for which the task need not hold still. It blocks."""
@@ -54,7 +55,9 @@ class Saver:
                 return await in_thread(await self._write_folder(sandbox, snapshot))
             _refuse_probe_output(sandbox)
             await _pause(sandbox, snapshot)
-            return await in_thread(await self._write_image(sandbox, launch, snapshot))
+            async with writeback.following(self._snapshots.draft(snapshot) / _PAGES):
+                commit = await self._write_image(sandbox, launch, snapshot)
+            return await in_thread(commit)  # Only now, since it is visible at once, and an early sync may have failed.
 
     async def save(self, sandbox: Sandbox, launch: Launch, snapshot: str, written: Written) -> Snapshot:
         """See `Runtime.save`."""
