@@ -95,9 +95,11 @@ def fault_of(reason: Reason) -> Fault:
     match reason:
         case Reason.ACCEPT_TIMEOUT | Reason.HOST_ERROR | Reason.SNAPSHOT_UNAVAILABLE | Reason.NODE_LOST:
             return Fault.PLATFORM
+        case Reason.VOLUME_LOST:
+            return Fault.PLATFORM
         case Reason.COMPLETED | Reason.SUSPENDED | Reason.STOPPED | Reason.DRAINED | Reason.NODE_LEFT:
             return Fault.NONE
-        case Reason.PREEMPTED | Reason.REQUEUED | Reason.RESUBMITTED:
+        case Reason.PREEMPTED | Reason.REQUEUED | Reason.RESUBMITTED | Reason.VOLUME_CHANGED:
             return Fault.NONE
         case _:
             return Fault.WORKLOAD

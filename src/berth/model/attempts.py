@@ -158,6 +158,21 @@ class Secrets(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return own + [text for each in self.companions.values() for text in each.texts]
 
 
+class Attachment(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A volume, as an attempt is to have it."""
+
+    name: str
+    """The `key` of the entries in its task's `volumes` that show it."""
+    disk: str
+    size_bytes: int | None
+    """None is as much as the node has."""
+    read_only: bool = False
+    origin: Snapshot | None = None
+    """The copy from which a node that lacks the disk makes it. With none, it starts empty."""
+    required: bool = False
+    """The disk may hold writes that no copy has, so a node that lacks it must not make it."""
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     """What an attempt needs of the server and of its node.
 
@@ -264,6 +279,7 @@ class Launch(Profile, frozen=True, kw_only=True):
     """What it depends on. It is told a TCP address for each service among them."""
     forwarded_ports: tuple[int, ...] = field(default=(), name="doors")
     """The ports on its node's loopback that it may call. Only `completed` sets them: a task's `env` opens none."""
+    volumes: tuple[Attachment, ...] = ()
 
     @property
     def saves_memory(self) -> bool:

@@ -39,6 +39,7 @@ class Reason(StrEnum):
     QUEUE_STOPPED = "QueueStopped"
     QUEUE_UNUSABLE = "QueueUnusable"
     WAITING_FOR_SCHEDULE = "WaitingForSchedule"
+    WAITING_FOR_VOLUME = "WaitingForVolume"
     PREPARING = "Preparing"
     DEPENDENCY_FAILED = "DependencyFailed"
     TEMPLATE_FAILED = "TemplateFailed"
@@ -52,6 +53,7 @@ class Reason(StrEnum):
     REQUEUED = "Requeued"
     RESUBMITTED = "Resubmitted"
     UNWATCHED = "Unwatched"
+    VOLUME_CHANGED = "VolumeChanged"
     # The workload's own faults.
     EXITED = "Exited"
     OUT_OF_MEMORY = "OutOfMemory"
@@ -67,6 +69,7 @@ class Reason(StrEnum):
     ACCEPT_TIMEOUT = "AcceptTimeout"
     HOST_ERROR = "HostError"
     SNAPSHOT_UNAVAILABLE = "SnapshotUnavailable"
+    VOLUME_LOST = "VolumeLost"
     NODE_LOST = "NodeLost"
     NODE_LEFT = "NodeLeft"
     INTERNAL_ERROR = "InternalError"

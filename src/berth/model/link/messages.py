@@ -13,6 +13,7 @@ from berth.model.api.streams import Sample
 from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Progress, Save, SaveProblem, Silence, Snapshot
 from berth.model.cpus import Core, CpuLayout
 from berth.model.link.metrics import NodeMetrics
+from berth.model.link.volumes import CopyOrder, CopyReport
 from berth.model.releases import RuntimeReleases
 from berth.model.runtimes import RuntimeName
 from berth.model.timeouts import stretched
@@ -85,7 +86,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
 
 
 class Artifact(Struct, frozen=True, order=True, array_like=True):
-    """A snapshot or a log: a file on a node that outlives its attempt, and goes when the server says so."""
+    """A snapshot, a log or a disk: a file on a node that outlives its attempt, and goes when the server says so."""
 
     sort: str
     id: str
@@ -93,6 +94,7 @@ class Artifact(Struct, frozen=True, order=True, array_like=True):
 
 SNAPSHOT = "snapshot"
 LOG = "log"
+DISK = "disk"
 OLDER = {"older snapshots": SNAPSHOT, "older logs": LOG}
 """All of a sort with a lower id: what a node that was deleted brings along when it joins again."""
 
@@ -121,6 +123,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     snapshot_folder: str = ""
     """The id of its snapshot folder. If that is the server's too, there is nothing to copy."""
     version: str = ""
+    no_volumes: str | None = "its agent is too old."
+    """Why it cannot make a disk of a given size. None if it can."""
 
 
 class Endpoint(Struct, frozen=True, array_like=True):
@@ -211,6 +215,10 @@ class Samples(Message, frozen=True):
     samples: list[Sample]
 
 
+class VolumesCopied(Message, frozen=True):
+    reports: list[CopyReport]
+
+
 class Leaving(Message, frozen=True):
     """The node is suspending its actors and stopping its tasks, and takes no more."""
 
@@ -235,6 +243,7 @@ class Orders(Message, frozen=True, omit_defaults=True):
     upload: list[str] = []
     """Snapshots to copy to the server, until that succeeds or they are discarded."""
     copied: list[str] = []
+    copy_volumes: list[CopyOrder] = []
     endpoints: dict[str, list[Endpoint]] = {}
     """Where hosts are served now. A node is told of those that it has asked for, or runs a replica of."""
     tcp_ports: dict[int, str] | None = None

@@ -1,5 +1,6 @@
 """The task, which every workload runs: as a user writes it, and as a node is given it."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -41,6 +42,29 @@ class Mount(Spec, frozen=True, kw_only=True):
     host: str
     path: str
     read_only: bool = False
+    shared: bool = False
+    """The folder is the same on every node, so the work may move. Otherwise a service that may write stays put."""
+
+
+class VolumeMount(Spec, frozen=True, kw_only=True):
+    """A folder whose files outlive the task: with `size`, the slot's own volume, and with `volume`, a Volume."""
+
+    path: str
+    """Where the task finds it. For a process it is relative."""
+    size: str | None = None
+    """A quantity of bytes. It can be raised, but not lowered."""
+    name: Name | None = None
+    """Of the slot's own volume, which a companion names to share it. The default is made from `path`."""
+    volume: Name | None = None
+    """A Volume in the same namespace."""
+    read_only: bool = False
+
+    @property
+    def key(self) -> str:
+        """The same for all of a task's entries that show one volume."""
+        if self.volume:
+            return f"volume/{self.volume.lower()}"
+        return (self.name or "-".join(re.findall("[A-Za-z0-9_]+", self.path)) or "data").lower()
 
 
 class ApiAccess(Spec, frozen=True, kw_only=True):
@@ -126,6 +150,8 @@ class Program(Spec, frozen=True, kw_only=True):
     """Ports to publish, each host port once. The router and probes use the first. Only on Podman."""
     mounts: tuple[Mount, ...] = ()
     """Folders of the node. Not in a template."""
+    volumes: tuple[VolumeMount, ...] = ()
+    """Up to 16 folders whose files outlive the task."""
     podman_options: tuple[str, ...] = ()
     """Further options for `podman run`."""
     api: ApiAccess | None = None
@@ -189,6 +215,7 @@ class CompanionProgram(Spec, frozen=True, kw_only=True):
     binary_files: dict[str, str] = {}
     scratch: dict[str, str] = {}
     mounts: tuple[Mount, ...] = ()
+    volumes: tuple[VolumeMount, ...] = ()
     sidecar: bool = False
     """It starts before the task's own program, and a job does not wait for it to end."""
     cpu_pools: Annotated[dict[str, str], Meta(title="CPU pool requests")] = {}
