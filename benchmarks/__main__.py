@@ -23,6 +23,7 @@ from benchmarks import (
     scale,
     storage,
     streams,
+    volumes,
     wake,
     wakes,
 )
@@ -40,6 +41,9 @@ BENCHMARKS = {
     "sandbox-sizes": sandboxes.measure_sizes,
     "sandbox-extras": extras.measure,
     "storage": storage.measure,
+    "volume-sizes": volumes.measure_sizes,
+    "volume-suspend": volumes.measure_suspend,
+    "volume-build": volumes.measure_build,
     "eviction": eviction.measure,
     "frozen": frozen.measure,
     "router": router.measure,

@@ -38,7 +38,7 @@ from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, SandboxSpec
 from berth.agent.runtimes.gvisor.bundle.writer import shared_file, write_bundle
 from berth.agent.runtimes.gvisor.images.host_image import host_image
 from berth.agent.runtimes.gvisor.network.namespace import Network
-from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
+from berth.agent.runtimes.gvisor.releases.runsc import Runsc, find_runsc
 from berth.client import Json
 from berth.model.spec.tasks import Task
 
@@ -121,8 +121,8 @@ class Sandbox:
             return bool(fetch(self.address, _GOLDEN, "/healthz", _PROBE_TIMEOUT_S))
         return False
 
-    def execute(self, *command: str) -> None:
-        run((*self._spec.runsc.command, "exec", self._name, *command), cwd=self._folder, env=TOOL_ENVIRONMENT)
+    def execute(self, *command: str) -> str:
+        return run((*self._spec.runsc.command, "exec", self._name, *command), cwd=self._folder, env=TOOL_ENVIRONMENT)
 
     def _runsc(self, *arguments: str) -> None:
         run((*self._spec.runsc.command, *arguments, self._name), cwd=self._folder, env=TOOL_ENVIRONMENT)
@@ -134,10 +134,10 @@ class Sandbox:
 class Bare:
     """Counters by name, with the `visit` and `suspend` of a `Cluster`. All grow from one golden snapshot."""
 
-    def __init__(self, folder: Path, cgroup: Cgroup, installation: str, counter: Json) -> None:
+    def __init__(self, folder: Path, cgroup: Cgroup, installation: str, counter: Json, runsc: Runsc) -> None:
         self._folder, self._cgroup, self._installation = folder, cgroup, installation
         task = msgspec.convert(counter, Task)
-        self._spec = SandboxSpec(task=task, image=host_image(), runsc=find_runsc(), for_actor=True)
+        self._spec = SandboxSpec(task=task, image=host_image(), runsc=runsc, for_actor=True)
         self._tally = Tally()
         self._snapshots: dict[str, Path] = {}
         """Of each counter, the snapshot that its last prepared sandbox has written or is to write."""
@@ -182,8 +182,12 @@ class Bare:
 
 
 @contextmanager
-def bare_runsc(counter: Json | None = None) -> Iterator[Bare]:
+def bare_runsc(counter: Json | None = None, *, root_in_memory: bool = False) -> Iterator[Bare]:
     """`counter` is a task to run in place of the demo's, which answers as that does."""
+    runsc = find_runsc()
+    if root_in_memory:
+        others = (flag for flag in runsc.flags if not flag.startswith("--overlay2="))
+        runsc = msgspec.structs.replace(runsc, flags=(*others, "--overlay2=root:memory"))
     # Otherwise a detached sandbox is left for init to reap, and `runsc delete` waits on that.
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
@@ -194,7 +198,7 @@ def bare_runsc(counter: Json | None = None) -> Iterator[Bare]:
     with scratch_folder() as folder:
         try:
             cgroup.create()
-            bare = Bare(folder, cgroup, installation, counter or counter_task())
+            bare = Bare(folder, cgroup, installation, counter or counter_task(), runsc)
             bare.take_golden_snapshot()
             yield bare
         finally:

@@ -30,6 +30,6 @@ def turns(sides: Sequence[T], rounds: int) -> Iterator[T]:
         yield from reversed(sides) if number % 2 else sides
 
 
-def settle() -> None:
+def settle(for_s: float = _SETTLE_S) -> None:
     """Let what the last turn left to the background finish, so that it is not charged to the next."""
-    time.sleep(_SETTLE_S)
+    time.sleep(for_s)

@@ -1,12 +1,17 @@
 """The memory and CPU time of processes, as /proc tells them."""
 
 import os
+import sys
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import Event
 
 _PROC = Path("/proc")
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_SAMPLE_PERIOD_S = 0.1
 
 
 def family(root: int) -> dict[int, str]:
@@ -31,6 +36,30 @@ def pss_mib(*pids: int) -> float:
             lines = (_PROC / str(pid) / "smaps_rollup").read_text().splitlines()
             total_kib += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
     return total_kib / 1024
+
+
+@contextmanager
+def daemons_memory(root: int) -> Iterator[list[float]]:
+    """Gives a list that fills with samples of the PSS of a Berth's own processes. Sandboxes run another program."""
+
+    def sample() -> None:
+        while not over.wait(_SAMPLE_PERIOD_S):
+            samples_mib.append(pss_mib(*filter(_runs_python, family(root))))
+
+    over, samples_mib = Event(), list[float]()
+    with ThreadPoolExecutor(1) as thread:
+        sampling = thread.submit(sample)
+        try:
+            yield samples_mib
+        finally:
+            over.set()
+    sampling.result()
+
+
+def _runs_python(pid: int) -> bool:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return (_PROC / str(pid) / "exe").samefile(sys.executable)
+    return False
 
 
 def cpu_s(*pids: int) -> float:
