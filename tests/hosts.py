@@ -20,15 +20,17 @@ def leftovers(installation: str, folder: Path) -> list[str]:
     found = [f"process {pid}: {command}" for pid, command in processes(installation, folder).items()]
     found += [f"cgroup {path}" for path in cgroups(installation)]
     found += [f"mount {path}" for path in mounts() if _is_a_runtimes(path, folder)]
+    found += [f"mount {path}" for path in mounts() if path.is_relative_to(folder / "volumes")]
     found += [f"file {path}" for pattern in SCRATCH_FILES for path in folder.glob(pattern)]
     found += [f"file {path}" for path in Path("/var/lib/berth-tasks").glob(f"berth-{installation}-*")]
     if (folder / "podman").exists():  # Asking Podman is slow, and most installations never use it.
         found += [f"container {name}" for name in containers(installation)]
         found += [f"secret {name}" for name in _podman("secret", "ls", "--format={{.Name}}") if installation in name]
-    # The kernel removes a link a moment after the last process of its namespace.
+    # The kernel removes a link or a loop device a moment after the last process of a namespace.
     deadline = time.monotonic() + 10
-    while not found and links(installation) and time.monotonic() < deadline:
+    while not found and (links(installation) or loop_devices(folder)) and time.monotonic() < deadline:
         time.sleep(0.01)
+    found += [f"loop device {name}" for name in loop_devices(folder)]
     return found + [f"link {name}" for name in links(installation)]
 
 
@@ -70,6 +72,14 @@ def cgroups(installation: str) -> list[Path]:
 
 def links(installation: str) -> list[str]:
     return [name for _, name in socket.if_nameindex() if installation in name]
+
+
+def loop_devices(folder: Path) -> list[str]:
+    found = []
+    for path in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with suppress(OSError):
+            found += [path.parts[3]] if path.read_text().startswith(f"{folder}/") else []
+    return found
 
 
 def mounts() -> list[Path]:

@@ -21,6 +21,7 @@ from berth.agent.runtimes.common.ports import Ports
 from berth.agent.runtimes.gvisor.images.host_image import host_image
 from berth.agent.runtimes.process.runtime import ProcessRuntime
 from berth.agent.runtimes.registry import open_runtimes
+from berth.agent.volumes.disks import Disks
 from berth.model.attempts import ActorLaunch, Launch, Secrets, ServiceLaunch
 from berth.model.names import Key, Kind
 from berth.model.runtimes import RuntimeName
@@ -50,17 +51,19 @@ class Node:
         """Go on with a new runtime object, as a new agent would. Returns the attempts that it finds."""
         if self.runtime and cleanly:
             await self.runtime.close()
-        self.assigner = CpuAssigner()
-        self.runtime = open_runtimes(self.home, self.assigner)[0][self.name]
+            await self.disks.close()
+        self.assigner, self.disks = CpuAssigner(), Disks(self.home)
+        await self.disks.recover()
+        self.runtime = open_runtimes(self.home, self.assigner, self.disks)[0][self.name]
         if self.flavor == "process-no-cgroups":
-            self.runtime = ProcessRuntime(self.home, None, Ports(), self.assigner)
+            self.runtime = ProcessRuntime(self.home, None, Ports(), self.assigner, self.disks)
         if self.flavor == "process-v2":
             self.runtime = ProcessRuntime(
-                self.home, CgroupV2({"freezer": str(own_v2_folder())}), Ports(), self.assigner
+                self.home, CgroupV2({"freezer": str(own_v2_folder())}), Ports(), self.assigner, self.disks
             )
         return await self.runtime.recover()
 
-    def launch(self, *command, actor=None, service=False, resumable=None, secrets=None, after=(), **task):
+    def launch(self, *command, actor=None, service=False, resumable=None, secrets=None, after=(), disks=(), **task):
         if self.name is RuntimeName.GVISOR:
             task.setdefault("image", "host")
         if self.name is RuntimeName.PODMAN and "image" not in task:
@@ -78,6 +81,7 @@ class Node:
             service=ServiceLaunch(restart=Restart.ALWAYS) if service else None,
             secrets=secrets or Secrets(),
             after=after,
+            volumes=tuple(disks),
         ).completed({})
         return self.launches[attempt]
 
@@ -86,6 +90,7 @@ class Node:
         return self.launch("python3", "-S", "actor.py", actor=actor, files={"actor.py": ACTOR_PROGRAM}, **task)
 
     async def start(self, launch):
+        await self.disks.attach(launch)
         self.addresses[launch.attempt] = await self.runtime.start(launch)
         return launch.attempt
 
@@ -141,12 +146,17 @@ class Node:
 
     async def suspend(self, attempt):
         snapshot = await self.runtime.checkpoint(attempt, f"snapshot-of-{attempt}")
-        await self.runtime.destroy(attempt)
+        await self.disks.seal(self.launches[attempt], snapshot.id, final=True)
+        await self.destroy(attempt)
         return snapshot
+
+    async def destroy(self, attempt):
+        await self.runtime.destroy(attempt)
+        await self.disks.release(attempt)
 
     async def refusal(self, launch):
         with pytest.raises(HostError) as caught:
-            await self.runtime.start(launch)
+            await self.start(launch)
         return caught.value
 
     def log(self, attempt):
@@ -168,10 +178,11 @@ class Node:
 
     async def clean_up(self):
         for attempt in self.launches:
-            await self.runtime.destroy(attempt)
-        inventory = await self.runtime.inventory()
+            await self.destroy(attempt)
+        inventory, leaks = await self.runtime.inventory(), await self.disks.leaks()
         await self.runtime.close()
-        assert (inventory, self.leftovers()) == ({}, [])
+        await self.disks.close()
+        assert (inventory, leaks, self.leftovers()) == ({}, [], [])
 
 
 async def ask_over(connection, expression):

@@ -175,7 +175,7 @@ async def test_podmans_limit_on_processes_is_lifted_only_where_there_is_no_contr
     await podman.runtime.destroy("attempt0")
     await podman.runtime.close()
     cgroups = own_cgroup_for_tasks().without("pids")
-    podman.runtime = PodmanRuntime(podman.home, cgroups, Ports(), podman.assigner)
+    podman.runtime = PodmanRuntime(podman.home, cgroups, Ports(), podman.assigner, podman.disks)
     assert "--pids-limit=0" in await words_of(podman, podman.launch("true"))
 
 

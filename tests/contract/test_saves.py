@@ -37,7 +37,7 @@ async def node(request, new_node):
 
 
 async def save(node, actor, name, *, freeze=False):
-    def written():
+    async def written():
         if freeze:
             node.runtime.freeze(actor)
         return freeze
@@ -62,7 +62,7 @@ async def test_an_actor_that_is_frozen_as_its_save_is_written_takes_no_step_unti
     await eventually(lambda: "tick" in node.log(actor))
     seen = []
 
-    def written():
+    async def written():
         seen.append(node.log(actor))
         node.runtime.freeze(actor)
         return True

@@ -29,6 +29,7 @@ from berth.agent.runtimes.doctor import unenforced_limits
 from berth.agent.runtimes.registry import has_spares, open_runtimes
 from berth.agent.shutdown import saving_at_shutdown, without_hook
 from berth.agent.storage import cache
+from berth.agent.volumes.disks import Disks, has_mounts
 from berth.model.attempts import Address
 from berth.model.data_folder import AGENT_LOCK, NODE_FOLDER, PEER_PORT_FILE
 from berth.model.errors import Invalid, NodeDeleted, Unavailable
@@ -85,7 +86,7 @@ def has_tasks(folder: Path) -> bool:
     if (identity := journal.identity()) is None:
         return False
     home = NodeHome(identity.installation, folder / NODE_FOLDER)
-    return journal.has_live_entries() or has_spares(home)
+    return journal.has_live_entries() or has_spares(home) or has_mounts(home)
 
 
 @asynccontextmanager
@@ -108,8 +109,8 @@ async def running_agent(
             log.warning("%s", warning)
         still_has_tasks = partial(has_tasks, settings.folder)
         await stack.enter_async_context(saving_at_shutdown(settings.folder, home.installation, still_has_tasks))
-        runtimes, missing = open_runtimes(home, assigner, parent)
-        runner = Runner(Launches(home, runtimes), assigner, journal, joining, settings.router_host)
+        runtimes, missing = open_runtimes(home, assigner, disks := Disks(home), parent)
+        runner = Runner(Launches(home, runtimes, disks), assigner, journal, joining, settings.router_host)
         stack.push_async_callback(runner.executor.close)
         if settings.health_port is not None:
             serving = _serving_health(runner, settings.folder, settings.router_host, settings.health_port)
@@ -137,6 +138,7 @@ async def running_agent(
             peer=Address(settings.advertise, peer_port),
             snapshot_folder=SnapshotFolder(home.snapshots).identity(),
             version=VERSION,
+            no_volumes=disks.why_not,
         )
         await runner.boot(info)
         for work in (

@@ -171,6 +171,8 @@ class Attachment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The copy from which a node that lacks the disk makes it. With none, it starts empty."""
     required: bool = False
     """The disk may hold writes that no copy has, so a node that lacks it must not make it."""
+    implied: bool = False
+    """Nobody stated its size. So it takes room only as it fills, and a node with no disks of a size uses a folder."""
 
 
 class Profile(Struct, frozen=True, kw_only=True):

@@ -37,12 +37,12 @@ class Disk(Space, frozen=True, kw_only=True):
         disk = f"{whose} disk at {self.path}"
         if self.free_files is not None and self.free_files < MIN_FREE_FILES * CLEARING_FACTOR:
             return f"{disk} has room for only {self.free_files} more files."
-        free = f"{_show_bytes(self.free_bytes)} of {_show_bytes(self.size_bytes)} is free"
+        free = f"{show_bytes(self.free_bytes)} of {show_bytes(self.size_bytes)} is free"
         if self.free_bytes >= self.needed_bytes:
             return f"{disk} was nearly full a moment ago: {free}."
         state = "is full, or cannot be written" if self.free_bytes < 1 << 20 else "is nearly full"
-        purpose = f", {_show_bytes(self.saves_bytes)} of it for snapshots" if self.saves_bytes >= 1 << 20 else ""
-        return f"{disk} {state}: {free}, and it needs {_show_bytes(self.needed_bytes)}{purpose}."
+        purpose = f", {show_bytes(self.saves_bytes)} of it for snapshots" if self.saves_bytes >= 1 << 20 else ""
+        return f"{disk} {state}: {free}, and it needs {show_bytes(self.needed_bytes)}{purpose}."
 
 
 def room_for_saves(sizes_bytes: Sequence[int]) -> int:
@@ -89,5 +89,5 @@ class PressureGauge:
         return self._peaks[0][1]
 
 
-def _show_bytes(count: int) -> str:
+def show_bytes(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 10 << 30 else f"{count >> 20:,} MiB"

@@ -29,6 +29,7 @@ from berth.model.quantities import seconds
 from berth.net.addresses import LOOPBACK, ServerAddress
 from berth.router.errors import HttpError
 from berth.router.upstream.guest import GUEST_FAILED
+from berth.system.cancellation import uninterrupted
 from berth.system.logs import about
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Executor:
     ) -> None:
         self.home, self._runtimes, self._launches = launches.home, launches.runtimes, launches
         self._assigner, self._port_forwards, self._uplink, self._tell = assigner, port_forwards, uplink, tell
+        self._disks = launches.disks
         self.monitors = Monitors(launches, tell)
         self.storage = Storage(launches, uplink.request, tell)
         self._has_layout = asyncio.Event()
@@ -58,6 +60,7 @@ class Executor:
     async def recover(self, entries: list[Entry]) -> list[Recovered]:
         """Match the journal with the host, at the agent's start."""
         self.home.logs.mkdir(mode=0o700, exist_ok=True)
+        await self._disks.recover()
         found = {attempt for runtime in self._runtimes.values() for attempt in await runtime.recover()}
         self.storage.recover()
         unknown = sorted(found - {entry.attempt for entry in entries})
@@ -73,13 +76,18 @@ class Executor:
             )
         self._launches[launch.attempt] = launch
         self._adopted.add(launch.attempt)
+        self._disks.adopt(launch)
         if launch.pinning:
             with suppress(HostError):  # It was refused at its start too, and is about to be removed.
                 self._assigner.reserve(launch.attempt, launch.pinning.held)
         if entry.snapshot and save_number(entry.snapshot.id):
+            self._disks.note_still(launch.attempt, entry.snapshot.id)
             return Recovered(entry)  # Adopting would thaw it, and it must take no step beyond its suspend.
         address = await self._runtimes[launch.runtime].adopt(await self._complete(launch))
-        return Recovered(entry, address, self.storage.snapshots.find(entry.attempt) if launch.can_checkpoint else None)
+        snapshot = self.storage.snapshots.find(entry.attempt) if launch.can_checkpoint else None
+        if snapshot and launch.volumes and self._runtimes[launch.runtime].pids(launch.attempt):
+            await self._disks.seal(launch, snapshot.id, final=True)  # The agent before may have died short of this.
+        return Recovered(entry, address, snapshot)
 
     # Actions.
 
@@ -107,6 +115,7 @@ class Executor:
                 return await self._save(launch, snapshot)
             case Stop(launch):
                 self.monitors.stop_probing(attempt)
+                self._disks.note_still(attempt, None)
                 await self._launches.runtime_of(launch).stop(attempt, seconds(launch.task.stop_grace))
             case Destroy(launch):
                 await self._destroy(attempt, launch)
@@ -120,6 +129,7 @@ class Executor:
         await self._has_layout.wait()
         if launch.pinning:
             self._assigner.reserve(launch.attempt, launch.pinning.held)
+        await self._disks.attach(launch)
         if launch.restore:
             await self.storage.fetch(launch.restore)
         runtime, complete = self._launches.runtime_of(launch), await self._complete(launch)
@@ -143,25 +153,30 @@ class Executor:
         except HostError:
             await asyncio.wait([self.monitors.exits[launch.attempt]], timeout=EXIT_WAIT_S)
             raise
+        await uninterrupted(self._disks.seal(launch, snapshot.id, final=True))
         self.storage.note_saved(launch, snapshot)
         return snapshot
 
     async def _save(self, launch: Launch, name: str) -> Snapshot | events.PutOff:
         attempt = launch.attempt
 
-        def written() -> bool:
+        async def written() -> bool:
+            await self._disks.seal(launch, name, final=False)
             self._tell(events.SaveWritten(attempt))
+            self._disks.note_still(attempt, name if attempt in self._frozen else None)
             return attempt in self._frozen
 
         if attempt in self._adopted:
             await self.storage.vacate(name)
             self._adopted.remove(attempt)
         self._launches.saves[attempt] = name
+        self._disks.note_still(attempt, None)
         try:
             snapshot = await self._launches.runtime_of(launch).save(attempt, name, written)
         except WouldCutConnection as objection:
             return events.PutOff(str(objection))
         except BaseException:
+            self._disks.note_still(attempt, None)
             if attempt in self._frozen:  # A save that fails leaves its task thawed.
                 with suppress(HostError):
                     self.set_frozen(launch, True)
@@ -174,6 +189,7 @@ class Executor:
         for name, runtime in self._runtimes.items():
             if launch is None or launch.runtime is name:
                 await runtime.destroy(attempt)
+        await self._disks.release(attempt)
         self._assigner.unreserve(attempt)
         self._frozen.discard(attempt)
         self._adopted.discard(attempt)
@@ -221,6 +237,8 @@ class Executor:
     def set_frozen(self, launch: Launch, frozen: bool) -> None:
         runtime = self._launches.runtime_of(launch)
         (self._frozen.add if frozen else self._frozen.discard)(launch.attempt)
+        if not frozen:
+            self._disks.note_still(launch.attempt, None)
         (runtime.freeze if frozen else runtime.thaw)(launch.attempt)
 
     async def call_guest(self, attempt: str) -> socket.socket:
@@ -249,11 +267,16 @@ class Executor:
         for runtime in self._runtimes.values():
             for attempt, things in (await runtime.inventory()).items():
                 attempts.setdefault(attempt, []).extend(things)
-        unowned = attempts.pop("", []) + await asyncio.to_thread(self.storage.unused_packs)
+        unowned = attempts.pop("", []) + await asyncio.to_thread(self.storage.unused_packs) + await self._disks.leaks()
         snapshots = await asyncio.to_thread(self.storage.snapshots_held)
         logged = await asyncio.to_thread(self.storage.logged_attempts)
         return Inventory(
-            unowned=unowned, attempts=attempts, snapshots=snapshots, logs=logged, troubles=self._problems()
+            unowned=unowned,
+            attempts=attempts,
+            snapshots=snapshots,
+            logs=logged,
+            troubles=self._problems(),
+            disks=await asyncio.to_thread(self._disks.ids),
         )
 
     async def close(self) -> None:
@@ -265,6 +288,7 @@ class Executor:
         await self.storage.close()
         for runtime in self._runtimes.values():
             await runtime.close()
+        await self._disks.close()
 
 
 def _forwarded_hosts(launch: Launch) -> list[str]:

@@ -3,6 +3,7 @@
 from berth.agent.host import HostError, NodeHome
 from berth.agent.runtimes.base import Runtime
 from berth.agent.storage import logs
+from berth.agent.volumes.disks import Disks
 from berth.model.api.streams import KEY_VARIABLE
 from berth.model.attempts import Launch
 from berth.model.runtimes import RuntimeName
@@ -13,8 +14,8 @@ _ISSUED_BY_BERTH = {"BERTH_TOKEN", KEY_VARIABLE}
 class Launches(dict[str, Launch]):
     """By attempt, from its start or adoption until it has been destroyed."""
 
-    def __init__(self, home: NodeHome, runtimes: dict[RuntimeName, Runtime]) -> None:
-        self.home, self.runtimes = home, runtimes
+    def __init__(self, home: NodeHome, runtimes: dict[RuntimeName, Runtime], disks: Disks) -> None:
+        self.home, self.runtimes, self.disks = home, runtimes, disks
         self.saves: dict[str, str] = {}
         """By attempt, the save that is being taken, or else its last, which may yet become its suspend."""
         self.pools = next(filter(None, (runtime.pools for runtime in runtimes.values())), None)
@@ -27,7 +28,8 @@ class Launches(dict[str, Launch]):
     def snapshots_in_use(self) -> set[str]:
         """A sandbox may read its snapshot long after its start. One that is being taken has its attempt's id."""
         restored = (launch.restore.id for launch in self.values() if launch.restore)
-        return {*self, *self.saves.values(), *restored, *(self.pools.snapshots() if self.pools else ())}
+        origins = (each.origin.id for launch in self.values() for each in launch.volumes if each.origin)
+        return {*self, *self.saves.values(), *restored, *origins, *(self.pools.snapshots() if self.pools else ())}
 
     def last_output(self, attempt: str) -> str:
         return self.safe_output(attempt, logs.last_output(self.home.log(attempt)))

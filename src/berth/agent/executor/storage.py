@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Set
-from contextlib import suppress
+from collections.abc import Iterator, Set
+from contextlib import contextmanager, suppress
 
 from berth.agent.executor.launches import Launches
 from berth.agent.machine.events import DiscardEnded, Tell
@@ -14,7 +14,7 @@ from berth.agent.storage.packer import Packer
 from berth.agent.storage.remote import Request
 from berth.agent.storage.uploads import Uploads
 from berth.model.attempts import Launch, Snapshot
-from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Artifact
+from berth.model.link.messages import DISK, LOG, OLDER, SNAPSHOT, Artifact
 from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.system.cancellation import TaskSet, in_thread
@@ -28,6 +28,7 @@ DISCARD_DELAY_S = 0.2
 class Storage:
     def __init__(self, launches: Launches, request: Request, tell: Tell) -> None:
         self._home, self._runtimes, self._tell = launches.home, launches.runtimes, tell
+        self._disks = launches.disks
         self._deleting = asyncio.Lock()
         self._background = TaskSet(log)
         self._directory = directory = SnapshotDirectory(self._home.snapshots)
@@ -77,7 +78,11 @@ class Storage:
                 if artifact.sort == SNAPSHOT:
                     await self._let_go(artifact.id)
             async with self._deleting:
-                self._tell(await asyncio.to_thread(self._remove_all, artifacts))
+                outcome = await asyncio.to_thread(self._remove_all, [each for each in artifacts if each.sort != DISK])
+            for artifact in (each for each in artifacts if each.sort == DISK):
+                with _noting(artifact, outcome):
+                    await self._disks.remove(artifact.id)
+            self._tell(outcome)
             self.cache.mark_dirty()
 
         self._background.start(later())
@@ -108,12 +113,8 @@ class Storage:
     def _remove_all(self, artifacts: list[Artifact]) -> DiscardEnded:
         outcome = DiscardEnded([], [])
         for artifact in artifacts:
-            try:
+            with _noting(artifact, outcome):
                 self._remove(artifact)
-                outcome.gone.append(artifact)
-            except OSError as error:
-                log.warning("Cannot delete the %s %s yet: %s", artifact.sort, artifact.id, error)
-                outcome.failed.append(artifact)
         return outcome
 
     def _remove(self, artifact: Artifact) -> None:
@@ -126,3 +127,13 @@ class Storage:
             for each in self._directory.ids() if sort == SNAPSHOT else self.logged_attempts():
                 if each < artifact.id:
                     self._remove(Artifact(sort, each))
+
+
+@contextmanager
+def _noting(artifact: Artifact, outcome: DiscardEnded) -> Iterator[None]:
+    try:
+        yield
+        outcome.gone.append(artifact)
+    except OSError as error:
+        log.warning("Cannot delete the %s %s yet: %s", artifact.sort, artifact.id, error)
+        outcome.failed.append(artifact)

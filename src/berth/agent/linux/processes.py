@@ -10,6 +10,8 @@ import asyncio
 import ctypes
 import errno
 import os
+import platform
+import re
 import resource
 import signal
 import threading
@@ -109,6 +111,10 @@ class Process:
         self.close()
         self._exited.set()
         reap_orphans()
+
+
+def is_linux(*at_least: int) -> bool:
+    return tuple(map(int, re.findall(r"[0-9]+", platform.release())[:2])) >= at_least
 
 
 def become_reaper() -> None:

@@ -9,7 +9,7 @@ the thing that it describes exists.
 import asyncio
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -32,8 +32,8 @@ class Exit(Struct, frozen=True):
     """The limit that it was killed for exceeding: OUT_OF_MEMORY, TOO_MANY_PROCESSES or OUT_OF_DISK."""
 
 
-Written = Callable[[], bool]
-"""Called when a save needs no more of its task, which has not moved yet. True if the caller has now frozen it."""
+Written = Callable[[], Awaitable[bool]]
+"""Awaited when a save needs no more of its task, which has not moved yet. True if the caller has now frozen it."""
 
 
 class WouldCutConnection(HostError):
@@ -74,6 +74,7 @@ class Runtime(ABC):
         """Start the task, or restore `launch.restore`, which is left as it was. It need not be ready.
 
         Its init programs have ended by then, however long that takes: the agent cancels a start that is late.
+        Its volumes have been attached. The runtime gets them from `Disks.provide`, and seeds those that are new.
 
         Fails with START_FAILED (the task's own fault), RESTORE_FAILED, SNAPSHOT_UNFIT or HOST_ERROR.
         """

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from berth.agent.fingerprint.cores import isolated_cpus
 from berth.agent.linux import cgroups, delegation
-from berth.agent.linux.processes import NAMESPACE_CAPABILITIES, has_capabilities
+from berth.agent.linux.processes import NAMESPACE_CAPABILITIES, has_capabilities, is_linux
 from berth.agent.linux.spawn import missing_tools
 from berth.agent.linux.systemd import Systemd
 from berth.agent.runtimes.gvisor.images import store
@@ -17,6 +17,7 @@ from berth.agent.runtimes.gvisor.network import namespace, outbound
 from berth.agent.runtimes.gvisor.releases.risks import mend_for, risks_of
 from berth.agent.runtimes.gvisor.releases.runsc import SETUP, Runsc, UnsuitableRunsc, find_runsc
 from berth.agent.runtimes.podman import tool as podman
+from berth.agent.volumes import support as volumes
 from berth.model.cpus import show_cpus
 from berth.system import pidfds
 
@@ -63,6 +64,7 @@ def examine() -> Findings:
             _outbound(),
             _tools("image tools", store.TOOLS, "an OCI image"),
             podman_check,
+            _volumes(),
         ],
     )
 
@@ -164,11 +166,17 @@ def _overlay() -> Check:
 
 def _outbound() -> Check:
     name, user = "outbound", "a sandbox that may call out"
-    if not namespace.is_linux(5, 13):
+    if not is_linux(5, 13):
         return Check(name, False, f"This kernel is too old for {user}.", "Use Linux 5.13 or newer.")
     if not outbound.TUN.exists():
         return Check(name, False, f"There is no {outbound.TUN}, which {user} needs.", "Run `modprobe tun`.")
     return _tools(name, outbound.TOOLS, user)
+
+
+def _volumes() -> Check:
+    if obstacle := volumes.obstacle():
+        return Check("volumes", False, *obstacle)
+    return Check("volumes", True, "Each is a file system of its size, on a loop device.")
 
 
 def _tools(name: str, tools: tuple[str, ...], user: str) -> Check:

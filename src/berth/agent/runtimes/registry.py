@@ -16,11 +16,12 @@ from berth.agent.runtimes.gvisor.runtime import GvisorRuntime
 from berth.agent.runtimes.gvisor.sandbox.sandbox import sandboxes_folder
 from berth.agent.runtimes.podman.runtime import PodmanRuntime
 from berth.agent.runtimes.process.runtime import ProcessRuntime
+from berth.agent.volumes.disks import Disks
 from berth.model.runtimes import RuntimeName
 
 
 def open_runtimes(
-    home: NodeHome, assigner: CpuAssigner, parent: cgroups.Cgroup | None = None
+    home: NodeHome, assigner: CpuAssigner, disks: Disks, parent: cgroups.Cgroup | None = None
 ) -> tuple[dict[RuntimeName, Runtime], dict[RuntimeName, str]]:
     """The runtimes that work here, and for each of the others, why not and how to get it.
 
@@ -32,11 +33,11 @@ def open_runtimes(
     parent = parent or own_cgroup_for_tasks()
     ports = Ports()
     assigner.has_cpusets = parent is not None and cgroups.CPUSET in parent.paths
-    runtimes: dict[RuntimeName, Runtime] = {RuntimeName.PROCESS: ProcessRuntime(home, parent, ports, assigner)}
+    runtimes: dict[RuntimeName, Runtime] = {RuntimeName.PROCESS: ProcessRuntime(home, parent, ports, assigner, disks)}
     if parent and findings.runsc and findings.gvisor:
         runtimes[RuntimeName.GVISOR] = GvisorRuntime(home, parent, Path(findings.runsc), assigner)
     if parent and findings.podman:
-        runtimes[RuntimeName.PODMAN] = PodmanRuntime(home, parent, ports, assigner)
+        runtimes[RuntimeName.PODMAN] = PodmanRuntime(home, parent, ports, assigner, disks)
     reasons = {RuntimeName.GVISOR: findings.why_not_gvisor, RuntimeName.PODMAN: findings.why_not_podman}
     return runtimes, {name: reason for name, reason in reasons.items() if reason}
 

@@ -52,6 +52,7 @@ class Inventory(Struct, frozen=True):
     snapshots: list[str]
     logs: list[str]
     troubles: list[NodeProblem] = []
+    disks: list[str] = []
 
 
 class OpenTunnel(Struct, frozen=True, tag=True):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import berth.guest
 from berth.agent.host import HostError, TaskFault, host_action
+from berth.agent.runtimes.base import Written
 from berth.model.timeouts import stretched
 from berth.system.cancellation import uninterrupted
 
@@ -174,13 +175,13 @@ class Guest(ABC):
 
 
 @asynccontextmanager
-async def starts_held(guest: Guest | None, written: Callable[[], bool]) -> AsyncIterator[Callable[[], bool]]:
+async def starts_held(guest: Guest | None, written: Written) -> AsyncIterator[Written]:
     """Around a save. It gives what to call in place of `written`, from when on the guest may be started again."""
 
-    def release() -> bool:
+    async def release() -> bool:
         if guest:
             guest.allow_starts()
-        return written()
+        return await written()
 
     async with guest.starts_blocked() if guest else nullcontext():
         yield release

@@ -22,6 +22,7 @@ from berth.agent.runtimes.podman.container import Container, Record
 from berth.agent.runtimes.podman.images import Image
 from berth.agent.runtimes.podman.network import Network, inside_addresses, needs_pause, network_for, split_off_network
 from berth.agent.runtimes.podman.tool import ATTEMPT_LABEL, INSTALLATION_LABEL, Podman, has_slirp, ulimit_options
+from berth.agent.volumes.disks import Disks
 from berth.model.attempts import Address, Launch
 from berth.model.cpus import VARIABLES
 from berth.model.runtimes import RuntimeName
@@ -31,8 +32,8 @@ from berth.net.addresses import LOOPBACK
 class PodmanRuntime(Runtime):
     noun = "container"
 
-    def __init__(self, home: NodeHome, cgroups: Cgroup, ports: Ports, assigner: CpuAssigner) -> None:
-        self._home = home
+    def __init__(self, home: NodeHome, cgroups: Cgroup, ports: Ports, assigner: CpuAssigner, disks: Disks) -> None:
+        self._home, self._disks = home, disks
         self._folder = home.folder.resolve() / RuntimeName.PODMAN
         self._cgroups = cgroups
         self._hierarchies = in_every_hierarchy(cgroups)

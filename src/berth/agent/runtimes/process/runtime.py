@@ -29,6 +29,7 @@ from berth.agent.runtimes.process import workspace
 from berth.agent.runtimes.process.guest import ProcessGuest, terminate
 from berth.agent.runtimes.process.supervisor import let_run, signal_group, spawn_supervisor
 from berth.agent.runtimes.process.task import HELPERS, ProcessTask, Record, account_for
+from berth.agent.volumes.disks import Disks
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.runtimes import RuntimeName
@@ -40,8 +41,10 @@ from berth.system.cancellation import in_thread, uninterrupted
 class ProcessRuntime(Runtime):
     noun = "task"
 
-    def __init__(self, home: NodeHome, cgroups: Cgroup | None, ports: Ports, assigner: CpuAssigner) -> None:
-        self._home = home
+    def __init__(
+        self, home: NodeHome, cgroups: Cgroup | None, ports: Ports, assigner: CpuAssigner, disks: Disks
+    ) -> None:
+        self._home, self._disks = home, disks
         self._folder = home.folder.absolute() / RuntimeName.PROCESS
         self._snapshots = SnapshotFolder(home.snapshots.absolute())
         self._cgroups = cgroups
@@ -190,7 +193,7 @@ class ProcessRuntime(Runtime):
     async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
         task = self._to_be_saved(attempt)
         async with task.guest.starts_blocked() if task.guest else nullcontext():
-            return await workspace.save(self._snapshots, task, snapshot, lambda: True)
+            return await workspace.save(self._snapshots, task, snapshot, None)
 
     async def save(self, attempt: str, snapshot: str, written: Written) -> Snapshot:
         task = self._to_be_saved(attempt)

@@ -77,8 +77,8 @@ def _make_room(work: Path, name: str) -> Path:
     return path
 
 
-async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str, written: Written) -> Snapshot:
-    """If this fails, the task is left thawed."""
+async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str, written: Written | None) -> Snapshot:
+    """Without `written` it stays frozen. If this fails, the task is left thawed."""
     group = task.record.group
     assert group
     with host_action("write the snapshot"):
@@ -90,7 +90,7 @@ async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str, writ
             outcome.require("Could not write the snapshot:")
             if not task.alive:
                 raise HostError(EXITED)
-            if not written():
+            if written and not await written():
                 group.thaw()
             needs = RestoreNeeds(runtime=RuntimeName.PROCESS)
             return await in_thread(lambda: snapshots.commit(snapshot, needs))

@@ -24,6 +24,7 @@ from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.runtimes.doctor import examine
 from berth.agent.runtimes.gvisor.releases import apt, downloads, install, risks, runsc, trial
 from berth.agent.runtimes.registry import open_runtimes
+from berth.agent.volumes.disks import Disks
 from berth.cli.commands.cluster.host import setup
 from berth.model.errors import BerthError
 from berth.model.releases import how_to_get, release_of
@@ -303,6 +304,6 @@ def test_the_doctor_refuses_an_old_runsc_with_the_reason(lib):
 
 
 def test_without_runsc_there_is_the_process_runtime_and_a_reason(lib, tmp_path):
-    runtimes, reasons = open_runtimes(NodeHome("0123abcd", tmp_path), CpuAssigner())
+    runtimes, reasons = open_runtimes(home := NodeHome("0123abcd", tmp_path), CpuAssigner(), Disks(home))
     assert runtimes.keys() - {RuntimeName.PODMAN} == {RuntimeName.PROCESS}
     assert "root" in reasons[RuntimeName.GVISOR]

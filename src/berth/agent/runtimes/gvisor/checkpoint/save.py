@@ -65,7 +65,7 @@ class Saver:
             if not launch.task.durable:
                 return await in_thread(await self._write_and_go_on(sandbox, launch, snapshot, written))
             commit = await self._write_folder(sandbox, snapshot)
-            if not written():
+            if not await written():
                 sandbox.thaw()
             return await in_thread(commit)
 
@@ -101,7 +101,7 @@ class Saver:
             sandbox.resources.throttle(False)
             commit = await self._write_image(sandbox, launch, snapshot)
             sandbox.resources.throttle(True)
-            if written():
+            if await written():
                 await _await_frozen(sandbox)
         return commit
 

@@ -14,8 +14,6 @@ port forwards on the host's loopback. It rewrites their addresses. All else is r
 - The namespace has no name. When its last process dies the kernel removes all of this, in the background.
 """
 
-import platform
-import re
 import secrets
 import socket
 from collections.abc import Collection
@@ -25,6 +23,7 @@ from typing import Self
 
 from msgspec import Struct
 
+from berth.agent.linux.processes import is_linux
 from berth.model.attempts import Address
 
 TOOLS = ("ip", "nft", "nsenter", "unshare")
@@ -148,10 +147,6 @@ add rule netdev berth inward ip saddr {_HOST} ip daddr {self.address.host} tcp s
 """
             for port in forwarded_ports
         )
-
-
-def is_linux(*at_least: int) -> bool:
-    return tuple(map(int, re.findall(r"[0-9]+", platform.release())[:2])) >= at_least
 
 
 def forwarded_packets(installation: str) -> str:

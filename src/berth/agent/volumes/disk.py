@@ -1,0 +1,232 @@
+"""One disk, which is a folder with a name that never changes. All of it blocks.
+
+image          its file system, unless the node cannot mount one
+terms.json     how large that is
+seals.json
+root/          where it is mounted, or else a plain folder
+    files/     what tasks see
+    ballast    takes up what the file system has beyond the volume's size
+    new        there until it has its first contents, and `seeding` while it gets them
+"""
+
+import errno
+import logging
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from berth.agent.host import HostError
+from berth.agent.linux import mounts
+from berth.agent.linux.disk import read_record
+from berth.agent.linux.spawn import Outcome, run_blocking
+from berth.agent.volumes import ext4
+from berth.agent.volumes.seals import Seals
+from berth.model.disks import show_bytes
+from berth.model.timeouts import stretched
+from berth.system import files
+from berth.system.disks import space_at
+
+log = logging.getLogger(__name__)
+
+Owner = tuple[int, int]
+"""A uid and a gid."""
+
+MAX_UNSTATED_BYTES = 1 << 40
+KEPT_FREE_BYTES, KEPT_FREE_SHARE = 1 << 30, 0.05
+"""No disk is given the lesser of these, which the node needs for itself."""
+_SEED_TIMEOUT_S = stretched(600)
+
+_allocating = threading.Lock()
+
+
+class Terms(Struct, frozen=True):
+    size_bytes: int | None
+    """None is as much as the node has."""
+    sparse: bool
+    """It takes room on the node only as it is filled."""
+
+
+class Disk:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.root, self.files = folder, folder / "root", folder / "root/files"
+        self.seals = Seals(folder / "seals.json", self.files)
+        self.terms = read_record(folder / "terms.json", Terms) or Terms(None, sparse=True)
+        image = ext4.Image(folder / "image", self.root)
+        self.image = image if image.file.exists() else None
+        self._ballast, self._new, self._seeding = self.root / "ballast", self.root / "new", self.root / "seeding"
+
+    # Making it.
+
+    def make(self, terms: Terms, *, plain: bool) -> None:
+        """It is then mounted and empty. `finish` comes once it has been filled, if it is to be."""
+        self.folder.mkdir(mode=0o700)
+        self.terms = terms
+        (self.folder / "terms.json").write_bytes(msgspec.json.encode(terms))
+        self.seals.make_file()
+        if plain:
+            self.root.mkdir(mode=0o700)
+        else:
+            self.image = ext4.Image(self.folder / "image", self.root)
+            self.image.format(terms.size_bytes or min(space_at(self.folder).size_bytes, MAX_UNSTATED_BYTES))
+            self._allocate(self.image, terms)
+            self.image.mount(discard=terms.sparse)
+        self.files.mkdir()
+        self.files.chmod(0o755)
+
+    def finish(self, seals: list[str]) -> None:
+        """Afterwards it survives a power cut. A copy of a disk that was still new is new too."""
+        if not seals and _is_empty(self.files):
+            self._new.touch()
+        self._fit_ballast(self.terms)
+        self.sync()
+        self.seals.add(seals, intact=True)
+        for path in (self.folder / "terms.json", self.folder / "seals.json", self.folder, self.folder.parent):
+            files.sync(path)
+
+    def _allocate(self, image: ext4.Image, terms: Terms) -> None:
+        """Lengthen the image for these terms, and unless they are sparse, take all of its room now."""
+        if terms.size_bytes is None:
+            return
+        wanted_bytes = ext4.image_bytes(terms.size_bytes)
+        with _allocating, image.file.open("r+b") as file:
+            status, space = os.fstat(file.fileno()), space_at(self.folder)
+            if terms.sparse:
+                file.truncate(max(wanted_bytes, status.st_size))
+                return
+            room_bytes = max(0, space.free_bytes - min(KEPT_FREE_BYTES, int(space.size_bytes * KEPT_FREE_SHARE)))
+            if (needed_bytes := wanted_bytes - status.st_blocks * 512) > room_bytes:
+                raise HostError(
+                    f"This node has no room for a volume of {show_bytes(terms.size_bytes)}: that takes "
+                    f"{show_bytes(needed_bytes)} more of its disk at {self.folder.parent.parent}, which can spare "
+                    f"{show_bytes(room_bytes)}. Make room there, or ask for a smaller size."
+                )
+            try:
+                mounts.allocate(file.fileno(), wanted_bytes)
+            except OSError as error:
+                if error.errno != errno.EOPNOTSUPP:  # Some file systems can promise no room, as ZFS and NFS 3.
+                    raise
+                file.truncate(max(wanted_bytes, status.st_size))
+
+    def _fit_ballast(self, terms: Terms) -> None:
+        if not (self.image and terms.size_bytes):
+            return
+        with self._ballast.open("wb") as ballast:
+            os.fsync(ballast.fileno())  # Its old blocks are free once that is in the journal.
+            space = os.statvfs(self.root)
+            free_bytes = space.f_bavail * space.f_frsize
+            if (excess_bytes := min(free_bytes, free_bytes + self.used_bytes() - terms.size_bytes)) > 0:
+                with suppress(OSError):  # A full one may lack a block for the ballast's own extents.
+                    mounts.allocate(ballast.fileno(), excess_bytes)
+
+    # Using it.
+
+    def mount(self) -> None:
+        """Unless it is. After a power cut it is repaired first."""
+        if self.image is None or self.image.is_mounted or self.image.rejoin(discard=self.terms.sparse):
+            return
+        if self.image.needs_repair():
+            self.seals.forget(keep_intact=True)
+            if self.image.repair():
+                log.warning("The disk in %s was damaged, and has been repaired.", self.folder)
+                self.seals.forget(keep_intact=False)
+        self.image.mount(discard=self.terms.sparse)
+
+    def unmount(self) -> None:
+        if self.image:
+            self.image.unmount()
+
+    def has_failed(self) -> bool:
+        """ext4 stops writing at its first error, such as when the node's disk is full. Mounting it anew mends that."""
+        try:
+            os.utime(self.root)
+        except OSError as error:
+            if error.errno in (errno.EROFS, errno.EIO):
+                return True
+            raise
+        return False
+
+    def is_smaller_than(self, size_bytes: int | None) -> bool:
+        return bool(self.image and self.terms.size_bytes and size_bytes and self.terms.size_bytes < size_bytes)
+
+    def grow(self, terms: Terms, *, in_use: bool) -> None:
+        """The terms are written last, so that all is done again after a crash."""
+        assert self.image
+        self._allocate(self.image, terms)
+        if not in_use:
+            self.unmount()
+        try:
+            self.image.grow()
+        except HostError as error:
+            if not in_use:
+                raise
+            log.warning("The disk in %s keeps its size until its writer starts with no reader. %s", self.folder, error)
+            return
+        finally:
+            self.mount()
+        self._fit_ballast(terms)
+        self.sync()
+        files.replace_file(self.folder / "terms.json", msgspec.json.encode(terms), durable=True)
+        self.terms = terms
+
+    def sync(self) -> None:
+        mounts.sync_file_system(self.root)
+
+    def used_bytes(self) -> int:
+        """0 for a plain folder."""
+        if self.image is None:
+            return 0
+        space, ballast_bytes = os.statvfs(self.root), 0
+        with suppress(FileNotFoundError):
+            ballast_bytes = self._ballast.stat().st_blocks * 512
+        return max(0, (space.f_blocks - space.f_bfree) * space.f_frsize - ballast_bytes)
+
+    def remove(self) -> None:
+        self.unmount()
+        files.remove_tree(self.folder)
+
+    # Its first contents.
+
+    @property
+    def is_new(self) -> bool:
+        """No task has had it yet."""
+        return self._new.exists() or self._seeding.exists()
+
+    def seed(self, fill: Callable[[Path], None] | None, owner: Owner | None) -> None:
+        """Give a new disk its first contents, unless a user has copied some in, and give all of them to `owner`.
+
+        The markers are in the disk's own journal, so no write that a task syncs later can outlast them.
+        """
+        if not self.is_new:
+            return
+        if self._seeding.exists():
+            for path in self.files.iterdir():
+                files.remove_tree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            self._seeding.rename(self._new)
+        marker = self._new
+        if fill and _is_empty(self.files):
+            marker = self._new.rename(self._seeding)
+            fill(self.files)
+            self.sync()
+        if owner:
+            os.chown(self.files, *owner)
+            for _, folders, names, parent in os.fwalk(self.files):
+                for name in (*folders, *names):
+                    os.chown(name, *owner, dir_fd=parent, follow_symlinks=False)
+        marker.unlink()
+
+
+def copy_into(source: Path, target: Path) -> None:
+    """Copy a folder's contents, owner and mode, following no link within it. It ends if the agent does."""
+    command = ("setpriv", "--pdeathsig=KILL", "cp", "--archive", "--no-target-directory", "--", source, target)
+    result = run_blocking(*command, timeout_s=_SEED_TIMEOUT_S)
+    Outcome(result.returncode, result.stderr).require("Could not give the new volume its first contents:")
+
+
+def _is_empty(folder: Path) -> bool:
+    with os.scandir(folder) as entries:
+        return next(entries, None) is None

@@ -1,0 +1,123 @@
+"""Seals, which keep old memory from meeting newer files. All of it may block.
+
+A seal says that a disk's files were synced, at a known time, just as a snapshot's memory knew them. It is *intact* if
+nothing could write since. Otherwise it holds only if no file's ctime is later. That proves nothing after a power cut,
+since data may reach a disk before its ctime does, or once the clock has been set back.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from berth.agent.linux.processes import boot_id
+
+MAX_SEALS = 32
+"""The newest are kept."""
+FILE_BYTES = 8192
+
+_COARSE_CLOCK = 5
+"""CLOCK_REALTIME_COARSE, by which files are stamped. It is up to a tick behind."""
+_MAX_CLOCK_ERROR_NS = 1_000_000
+
+
+class _Seal(Struct, frozen=True, array_like=True):
+    snapshot: str
+    at_ns: int
+    intact: bool
+    boot: str
+    booted_at_ns: int
+    """By the same clock, so it changes when that is set."""
+
+    def holds(self, changed_at_ns: int) -> bool:
+        clock_is_sound = self.boot == boot_id() and _booted_at_ns() > self.booted_at_ns - _MAX_CLOCK_ERROR_NS
+        return self.intact or (clock_is_sound and changed_at_ns <= self.at_ns)
+
+
+class Seals:
+    """One disk's. Their file is overwritten in place, which is quick, and works on a full disk. A torn one has none."""
+
+    def __init__(self, file: Path, files: Path) -> None:
+        self._file, self._files = file, files
+        self._lock = threading.Lock()
+        self._seals: list[_Seal] = []
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            self._seals = msgspec.json.decode(file.read_bytes(), type=list[_Seal])
+
+    def make_file(self) -> None:
+        self._file.write_bytes(b"[]".ljust(FILE_BYTES))
+
+    def add(self, snapshots: Iterable[str], *, intact: bool) -> None:
+        """The disk has been synced, and nothing writes until this returns."""
+        now_ns = time.time_ns()
+        added = {each: _Seal(each, now_ns, intact, boot_id(), _booted_at_ns()) for each in snapshots}
+        with self._lock:
+            self._write([*(seal for seal in self._seals if seal.snapshot not in added), *added.values()][-MAX_SEALS:])
+        while not intact and time.clock_gettime_ns(_COARSE_CLOCK) <= now_ns <= time.time_ns():
+            time.sleep(0.001)
+
+    def confirm(self, snapshot: str) -> None:
+        """Nothing has written since this seal after all."""
+        with self._lock:
+            self._write([replace(seal, intact=True) if seal.snapshot == snapshot else seal for seal in self._seals])
+
+    def break_all(self) -> None:
+        """Before anything may write."""
+        with self._lock:
+            self._write([replace(seal, intact=False) for seal in self._seals])
+
+    def forget(self, *, keep_intact: bool) -> None:
+        with self._lock:
+            self._write([seal for seal in self._seals if seal.intact and keep_intact])
+
+    def holds(self, snapshot: str) -> bool:
+        """At once for an intact seal, and otherwise after a look at every file."""
+        seal = next((seal for seal in self._seals if seal.snapshot == snapshot), None)
+        return seal is not None and (seal.intact or seal.holds(last_change_ns(self._files)))
+
+    def holding(self, changed_at_ns: int | None = None) -> list[str]:
+        """The snapshots that the files suit, given their latest ctime. Without that, those with intact seals."""
+        if changed_at_ns is None:
+            return [seal.snapshot for seal in self._seals if seal.intact]
+        return [seal.snapshot for seal in self._seals if seal.holds(changed_at_ns)]
+
+    def _write(self, seals: list[_Seal]) -> None:
+        if seals == self._seals:
+            return
+        with self._file.open("r+b", buffering=0) as file:
+            file.write(msgspec.json.encode(seals).ljust(max(FILE_BYTES, os.fstat(file.fileno()).st_size)))
+            os.fdatasync(file.fileno())
+        self._seals = seals
+
+
+def last_change_ns(folder: Path) -> int:
+    """The latest ctime in a tree, in which it follows no link. What cannot be looked at counts as changed just now."""
+    try:
+        latest, levels = folder.lstat().st_ctime_ns, [os.scandir(folder)]
+    except OSError:
+        return time.time_ns()
+    try:
+        while levels:
+            if (entry := next(levels[-1], None)) is None:
+                levels.pop()
+                continue
+            latest = max(latest, entry.stat(follow_symlinks=False).st_ctime_ns)
+            if entry.is_dir(follow_symlinks=False):
+                levels.append(os.scandir(entry.path))
+    except OSError:
+        return time.time_ns()
+    finally:
+        for level in levels:
+            level.close()
+    return latest
+
+
+def _booted_at_ns() -> int:
+    """The best of a few readings, since the thread may lose the CPU between the two clocks."""
+    return max(time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) for _ in range(3))
