@@ -98,13 +98,18 @@ class SnapshotFolder:
     def begin(self, snapshot: str) -> Path:
         """An empty folder for the snapshot's files, which `commit`, `abandon` or `remove` must follow."""
         partial = self.draft(snapshot)
+        self.scratch()
+        self.abandon(snapshot)
+        partial.mkdir(mode=0o700)
+        return partial
+
+    def scratch(self) -> Path:
+        """The folder for unfinished work, which is cleared after a crash."""
         if not self._partial.exists():
             for folder in (self.path.parent, self.path, self._partial):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             sync(self.path.parent)
-        self.abandon(snapshot)
-        partial.mkdir(mode=0o700)
-        return partial
+        return self._partial
 
     def commit(self, snapshot: str, needs: RestoreNeeds, linked: Mapping[str, File] = _NO_FILES) -> Snapshot:
         """Make what was written since `begin` durable, and only then visible.

@@ -9,7 +9,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from berth.snapshots.local import PACKED, Damaged, File, Manifest, SnapshotFolde
 
 _PARENT = "parent-of-"
 """Begins the name of a link, in a draft, to a parent's layout."""
+_ELSEWHERE = "elsewhere"
+"""Lists the packs that a snapshot lacks here, because the server had them when it was written."""
 
 
 class PackedFolder(SnapshotFolder):
@@ -62,6 +64,16 @@ class PackedFolder(SnapshotFolder):
             with suppress(Damaged):
                 layouts.append(read_layout(path))
         return layouts
+
+    def note_elsewhere(self, snapshot: str, names: Set[str]) -> None:
+        """Of a snapshot that is being written. It can then be sent, but must be fetched before it is read."""
+        if names:
+            (self.draft(snapshot) / _ELSEWHERE).write_text("\n".join(sorted(names)))
+
+    def elsewhere(self, snapshot: str) -> set[str]:
+        with suppress(FileNotFoundError):
+            return set((self.folder(snapshot) / _ELSEWHERE).read_text().split())
+        return set()
 
     def publish(self, manifest: Manifest, linked: Container[str] = (), *, durable: bool = True) -> None:
         draft = self.draft(manifest.snapshot.id)

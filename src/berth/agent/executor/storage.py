@@ -54,6 +54,13 @@ class Storage:
         await self.fetches.fetch(snapshot)
         self.cache.mark_dirty()
 
+    async def fetch_copy(self, copy: Snapshot) -> None:
+        """Have all the packs of a volume's copy here, and sound."""
+        self._packer.give_way()
+        await self.cache.use(copy.id)
+        await self.fetches.fetch(copy, packs_only=True)
+        self.cache.mark_dirty()
+
     def note_saved(self, launch: Launch, snapshot: Snapshot) -> None:
         restored = launch.restore.id if launch.restore else None
         owner = Owner(launch.workload.namespace, launch.owner or launch.attempt)

@@ -27,6 +27,7 @@ from berth.model.timeouts import stretched
 from berth.snapshots.chunks.packs import is_pack
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged, SnapshotFolder, is_essential
+from berth.snapshots.packed import PackedFolder
 from berth.system.cancellation import in_thread
 from berth.system.disks import space_at
 
@@ -239,7 +240,9 @@ def _measure(folder: SnapshotFolder, known: dict[str, Files]) -> dict[str, Files
 
     def files(snapshot: str) -> Files:
         with suppress(Damaged):
-            own = ((name, file.size_bytes) for name, file in folder.manifest(snapshot).files.items())
+            listed = folder.manifest(snapshot).files
+            absent = folder.elsewhere(snapshot) if isinstance(folder, PackedFolder) else set()
+            own = ((name, file.size_bytes) for name, file in listed.items() if name not in absent)
             return {name if is_pack(name) else f"{snapshot}/{name}": size for name, size in own if is_essential(name)}
         return {}
 

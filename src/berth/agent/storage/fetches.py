@@ -1,8 +1,8 @@
 """Gets a snapshot's image ready for a restore: from the cache, from this node's packs, or with the server's help."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
 
@@ -54,16 +54,19 @@ class Fetches:
         """Its restore has failed, so the next `fetch` checks every byte, and replaces what is damaged."""
         self._suspect.add(snapshot)
 
-    async def fetch(self, snapshot: Snapshot) -> None:
-        """Make sure that its image is here. A damaged one that nothing can replace is left to the runtime."""
+    async def fetch(self, snapshot: Snapshot, *, packs_only: bool = False) -> None:
+        """Make sure that its image is here. A damaged one that nothing can replace is left to the runtime.
+
+        A volume's copy has no image, and is read from its packs.
+        """
         while (ending := self._task_for(snapshot.id)) and ending.cancelling():
             await asyncio.wait([ending])
-        if snapshot.id not in self._suspect and self._has_image(snapshot.id):
+        if snapshot.id not in self._suspect and not packs_only and self._has_image(snapshot.id):
             return
         if not (fetch := self._fetches.get(snapshot.id)):
             fetch = self._fetches[snapshot.id] = _Fetch(snapshot, snapshot.id in self._suspect)
             self._suspect.discard(snapshot.id)
-            fetch.task = asyncio.create_task(self._fetch(fetch))
+            fetch.task = asyncio.create_task(self._fetch_packs(fetch) if packs_only else self._fetch(fetch))
             fetch.task.add_done_callback(lambda _: self._fetches.pop(snapshot.id))
         assert fetch.task
         fetch.waiters += 1
@@ -111,12 +114,29 @@ class Fetches:
                 return
             except Damaged as error:
                 damage = error
-        try:
+        with self._failing(snapshot, damage):
             await self._packer.forget(snapshot)
             if await self._download(fetch) == PACKED:
                 await self._assemble(fetch)
+
+    async def _fetch_packs(self, fetch: _Fetch) -> None:
+        snapshot, damage = fetch.snapshot.id, None
+        if self._directory.is_packed(snapshot):
+            try:
+                await in_thread(lambda: self._directory.packed.check_contents(snapshot))
+                return
+            except Damaged as error:
+                damage = error
+        with self._failing(snapshot, damage):
+            await self._download(fetch)
+
+    @contextmanager
+    def _failing(self, snapshot: str, damage: Damaged | None) -> Iterator[None]:
+        """Words the failure of a download, which `damage` to this node's packs may have called for."""
+        try:
+            yield
         except (NotFound, Damaged) as error:
-            if not directory.images.folder(snapshot).exists():
+            if not self._directory.images.folder(snapshot).exists():
                 here = f"cannot be restored: {damage}" if damage else "is not on this node"
                 there = error if isinstance(error, NotFound) else f"The server's copy is damaged: {error}."
                 raise HostError(f"Snapshot {snapshot} {here}. {there}", Reason.RESTORE_FAILED) from None

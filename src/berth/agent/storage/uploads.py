@@ -60,7 +60,7 @@ class Uploads:
             async with self._slots:
                 try:
                     # Damage that shows in the sizes costs next to nothing to look for again, and may be mended.
-                    await self._send(await in_thread(lambda: self._directory.smallest(snapshot)))
+                    await self._send(await in_thread(lambda: self._sendable(snapshot)))
                     return
                 except (*TRANSIENT_ERRORS, Damaged) as error:
                     if failures >= 3:
@@ -69,11 +69,19 @@ class Uploads:
                 await asyncio.sleep(min(pause_s, MAX_SLOT_PAUSE_S))
             await asyncio.sleep(pause_s - MAX_SLOT_PAUSE_S)
 
+    def _sendable(self, snapshot: str) -> Manifest:
+        if elsewhere := self._directory.packed.elsewhere(snapshot):
+            return self._directory.packed.check_sizes(snapshot, lambda name: name not in elsewhere)
+        return self._directory.smallest(snapshot)
+
     async def _send(self, manifest: Manifest) -> None:
         """Raises if it is worth sending again."""
         snapshot = manifest.snapshot.id
         try:
-            await self._put(Head.of(manifest, await self._packs_held(manifest)))
+            held = await self.packs_held(manifest)
+            if not self._directory.packed.elsewhere(snapshot) <= held:
+                raise Damaged("the server has lost chunks that it shares with an earlier copy")
+            await self._put(Head.of(manifest, held))
         except Conflict:
             pass
         except Invalid:
@@ -84,7 +92,8 @@ class Uploads:
             return
         self.problems.pop(snapshot, None)
 
-    async def _packs_held(self, manifest: Manifest) -> set[str]:
+    async def packs_held(self, manifest: Manifest) -> set[str]:
+        """By the server."""
         if not transfer_format.packs_of(manifest):
             return set()
         path = f"/v1/snapshots/{manifest.snapshot.id}/packs"
@@ -114,8 +123,9 @@ class Uploads:
         snapshot, folder = manifest.snapshot.id, self._directory.folder_for(manifest)
         if manifest.format == PACKED and await self._packer.mended(snapshot):
             return None
+        elsewhere = self._directory.packed.elsewhere(snapshot)
         try:
-            await in_thread(lambda: folder.check_contents(snapshot))
+            await in_thread(lambda: folder.check_contents(snapshot, lambda name: name not in elsewhere))
         except Damaged as damage:
             return damage
         return None
