@@ -139,6 +139,7 @@ async def running_agent(
             snapshot_folder=SnapshotFolder(home.snapshots).identity(),
             version=VERSION,
             no_volumes=disks.why_not,
+            fires_alarms=True,
         )
         await runner.boot(info)
         for work in (

@@ -20,6 +20,7 @@ from berth.agent.machine import effects, events
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.machine import Machine
 from berth.agent.monitoring.metrics import AgentMetrics
+from berth.agent.network.alarm_relay import AlarmRelay
 from berth.agent.network.api_relay import ApiRelay
 from berth.agent.network.port_forwards import PortForwards
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
@@ -41,12 +42,15 @@ class Runner:
         self, launches: Launches, assigner: CpuAssigner, journal: Journal, settings: JoinSettings, bind_host: str
     ) -> None:
         home = launches.home
-        self.uplink: Uplink = Uplink(settings, self.tell, lambda call: reply_to(call, self.executor, self.tunnels))
-        self.routes = RouteTable(self)
+        self.uplink: Uplink = Uplink(
+            settings, self.tell, lambda call: reply_to(call, self.executor, self.tunnels, self.routes)
+        )
+        self.routes: RouteTable = RouteTable(self)
         self.router = Router(self.routes)
         redirect = next(filter(None, (runtime.redirect for runtime in launches.runtimes.values())), None)
         api = ApiRelay(lambda: self.uplink.server)
-        self.port_forwards = PortForwards(self.router, api, home.folder, bind_host, redirect)
+        alarms = AlarmRelay(home.folder, self.uplink, lambda attempt: self.executor.restored(attempt))
+        self.port_forwards = PortForwards(self.router, api, home.folder, bind_host, redirect, alarms)
         self.executor: Executor = Executor(launches, assigner, self.port_forwards, self.uplink, self.tell)
         self.routes.call_guest = self.executor.call_guest
         self.routes.renew(0)

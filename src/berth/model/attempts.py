@@ -282,6 +282,8 @@ class Launch(Profile, frozen=True, kw_only=True):
     forwarded_ports: tuple[int, ...] = field(default=(), name="doors")
     """The ports on its node's loopback that it may call. Only `completed` sets them: a task's `env` opens none."""
     volumes: tuple[Attachment, ...] = ()
+    alarm_url: str = ""
+    """Where on its node's loopback an actor sets its own alarms. Only that node knows it."""
 
     @property
     def saves_memory(self) -> bool:

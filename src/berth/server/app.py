@@ -18,6 +18,7 @@ from berth.server.auth.derived_tokens import ActorTokens, TaskTokens
 from berth.server.auth.keyring import Keyring
 from berth.server.auth.tls import ServerTls, UserCertificate
 from berth.server.auth.tokens import Tokens
+from berth.server.control.alarms import AlarmCourier
 from berth.server.control.loop import ControlLoop
 from berth.server.disks import ServerDisks
 from berth.server.nodes.links import NodeLinks
@@ -85,6 +86,8 @@ async def leading(
     """All that only the active server does."""
     async with AsyncExitStack() as stack:
         context = await _create_context(settings, store, port, lag)
+        stack.push_async_callback((courier := AlarmCourier(context.control)).close)
+        context.control.on_fire = courier.carry
         await context.control.load()
         stack.callback(tasks.create_task(context.control.run()).cancel)
         stack.callback(tasks.create_task(context.snapshots.run(context.control)).cancel)

@@ -34,7 +34,7 @@ class Batch(Struct):
         for row_id, row in rows.items():
             if isinstance(row, Stored):
                 live = not dormant(row)
-                self.put(schema.objects, *row.key, live, None if live else row.expires_at, encode(row))
+                self.put(schema.objects, *row.key, live, None if live else row.due_at, encode(row))
             elif isinstance(row_id, Key):
                 self.delete(schema.objects, *row_id)
             elif row:

@@ -13,6 +13,7 @@ from berth.model.names import HOSTNAME_LABEL, Key, Kind
 from berth.model.quantities import amounts
 from berth.model.runtimes import RuntimeName
 from tests.sim.harness import checks
+from tests.sim.harness.alarms import Courier
 from tests.sim.harness.node import Node
 from tests.sim.harness.server import STORE_ID, Server
 from tests.sim.harness.world import Odds, World
@@ -77,6 +78,7 @@ class Berth:
         self.nodes = {}
         self.referee = checks.Referee(self)
         self.server.on_commit = self.referee.committed
+        self.courier = Courier(self)
         self.world.after_each_step = self.referee.after_step
 
     def wait(self, duration_s):
@@ -106,6 +108,7 @@ class Berth:
             snapshot_folder=STORE_ID if shares_store else name,
             cores=cores or tuple(Core((cpu, cpu + 4), numa=cpu // 2) for cpu in range(4)),
             has_cpusets=True,
+            fires_alarms=True,
         )
         node = self.nodes[name] = Node(self.world, self.server, info, self.nodes)
         node.on_served = self.referee.served

@@ -15,7 +15,7 @@ from berth.core.events import (
     TimePassed,
 )
 from berth.core.records.objects import Stored
-from berth.core.state.outcome import CompleteOperation, DiscardStored, HangUp, Send
+from berth.core.state.outcome import CompleteOperation, DiscardStored, Fire, HangUp, Send
 from berth.core.status.views import view
 from berth.kinds.catalog import any_row, policies
 from tests.sim.harness.world import Alarm
@@ -36,6 +36,7 @@ class Server:
         self.events = []
         self.conclusions = []
         self.on_commit = lambda outcome: None
+        self.on_fire = lambda fire: None
         self.engine = None
         self._wires, self._expiring = {}, set()
         self._gathering, self._writing = [], []
@@ -165,7 +166,7 @@ class Server:
             self.events += outcome.events
             self.on_commit(outcome)
             for row in outcome.rows.values():
-                if isinstance(row, Stored) and row.expires_at and row.key not in self._expiring:
+                if isinstance(row, Stored) and row.due_at and row.key not in self._expiring:
                     self._expiring.add(row.key)
                     self.world.later(1, self._check_expiry, row.key)
         if batch and self._may_crash():
@@ -178,7 +179,7 @@ class Server:
 
     def _check_expiry(self, key):
         """As the server asks its store each second."""
-        if not (due_at := (row := self.stored(key)) and row.expires_at):
+        if not (due_at := (row := self.stored(key)) and row.due_at):
             self._expiring.remove(key)
             return
         self.world.later(1, self._check_expiry, key)
@@ -199,5 +200,7 @@ class Server:
                 self.wire_closed(self._wires[effect.connection])
             case DiscardStored():
                 self.world.soon(0.1, self._discard, self.engine, effect.artifacts)
+            case Fire():
+                self.on_fire(effect)
             case CompleteOperation():
                 self.conclusions.append(effect)

@@ -8,20 +8,33 @@ from berth.agent.executor.executor import Executor
 from berth.agent.host import HostError
 from berth.agent.link.tunnels import Tunnels
 from berth.agent.storage import logs
-from berth.model.link.calls import Call, FindTail, ListInventory, LogChunk, OpenTunnel, Question, ReadLog, Reply
+from berth.model.link.calls import (
+    Call,
+    FindTail,
+    FireAlarm,
+    ListInventory,
+    LogChunk,
+    OpenTunnel,
+    Question,
+    ReadLog,
+    Reply,
+)
+from berth.router.downstream import alarm
+from berth.router.routing.table import RouteTable
 from berth.system.clock import uptime
 
 FOLLOW_POLL_S = 0.05
 
 
-async def reply_to(call: Call, executor: Executor, tunnels: Tunnels) -> Reply:
+async def reply_to(call: Call, executor: Executor, tunnels: Tunnels, routes: RouteTable) -> Reply:
     try:
-        return Reply(call.id, msgspec.Raw(msgspec.msgpack.encode(await _answer(call.question, executor, tunnels))))
+        answer = await _answer(call.question, executor, tunnels, routes)
+        return Reply(call.id, msgspec.Raw(msgspec.msgpack.encode(answer)))
     except (OSError, HostError) as error:
         return Reply(call.id, error=str(error))
 
 
-async def _answer(question: Question, executor: Executor, tunnels: Tunnels) -> msgspec.Struct:
+async def _answer(question: Question, executor: Executor, tunnels: Tunnels, routes: RouteTable) -> msgspec.Struct:
     match question:
         case ReadLog():
             return await _read_log(question, executor)
@@ -32,6 +45,8 @@ async def _answer(question: Question, executor: Executor, tunnels: Tunnels) -> m
             return await executor.inventory()
         case OpenTunnel():
             return await tunnels.open(question)
+        case FireAlarm():
+            return await alarm.fire(routes, question)
 
 
 async def _read_log(question: ReadLog, executor: Executor) -> LogChunk:

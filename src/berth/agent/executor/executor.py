@@ -6,6 +6,8 @@ import socket
 from collections.abc import Set
 from contextlib import nullcontext, suppress
 
+from msgspec.structs import replace
+
 from berth.agent.executor.launches import Launches
 from berth.agent.executor.monitors import Monitors
 from berth.agent.executor.storage import Storage
@@ -23,6 +25,7 @@ from berth.agent.storage import logs
 from berth.model.api.status import Reason
 from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Snapshot, save_number
 from berth.model.cpus import CpuLayout
+from berth.model.errors import Unavailable
 from berth.model.link.calls import Inventory
 from berth.model.link.messages import NodeProblem
 from berth.model.quantities import seconds
@@ -52,6 +55,7 @@ class Executor:
         self._has_layout = asyncio.Event()
         self._starting = asyncio.Semaphore(MAX_STARTS_AT_ONCE)
         self._actions: dict[str, asyncio.Task[events.Result]] = {}
+        self._restores: dict[str, asyncio.Task[events.Result]] = {}
         self._frozen: set[str] = set()
         self._adopted: set[str] = set()
         """Those that an earlier agent began, until this one first saves them."""
@@ -93,6 +97,8 @@ class Executor:
 
     def begin(self, attempt: str, action: Action) -> None:
         task = self._actions[attempt] = asyncio.create_task(self._perform(attempt, action))
+        if isinstance(action, Start) and action.launch.restores_memory:
+            self._restores[attempt] = task
         # A callback, since a task that is cancelled before its first step runs none of its own code.
         task.add_done_callback(lambda _: self._report(attempt))
 
@@ -145,6 +151,8 @@ class Executor:
         if launch.task.api:
             server = ServerAddress(LOOPBACK, ports[API], tls=True) if API in ports else self._uplink.server
             variables["BERTH_SERVER"] = server.url
+        if launch.actor:
+            launch = replace(launch, alarm_url=await self._port_forwards.alarm_url(launch.attempt))
         return launch.completed(variables, tuple(ports.values()))
 
     async def _checkpoint(self, launch: Launch) -> Snapshot:
@@ -191,6 +199,7 @@ class Executor:
                 await runtime.destroy(attempt)
         await self._disks.release(attempt)
         self._assigner.unreserve(attempt)
+        self._restores.pop(attempt, None)
         self._frozen.discard(attempt)
         self._adopted.discard(attempt)
         self._launches.saves.pop(attempt, None)
@@ -223,6 +232,14 @@ class Executor:
         return Ending(reason, message[:MAX_MESSAGE_CHARS])
 
     # What takes no action slot.
+
+    async def restored(self, attempt: str) -> None:
+        """A restored program may run before its snapshot's checksum is known. Returns when that is, or raises."""
+        if (start := self._restores.get(attempt)) is None:
+            return
+        await asyncio.wait([start])
+        if start.cancelled() or start.exception():
+            raise Unavailable("This actor was not restored.")
 
     def set_layout(self, layout: CpuLayout | None) -> None:
         """Nothing starts until there is a layout, or it might run on another task's cores."""

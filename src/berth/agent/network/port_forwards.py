@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from berth.agent.network.alarm_relay import AlarmRelay
 from berth.agent.network.api_relay import ApiRelay
 from berth.agent.runtimes.base import Redirect
 from berth.model.link.messages import Endpoint, NodeProblem
@@ -32,6 +33,8 @@ T = TypeVar("T")
 
 API = "the API"
 """Stands for the host behind the port forward to the server. No service's host has a space in it."""
+ALARMS = "the alarms"
+"""Likewise, for the port at which actors set their alarms. Spares have it built in, so it is kept once it is open."""
 PORTS = range(20_000, 30_000)
 """Below the usual ephemeral ports, and below Kubernetes' node ports."""
 MAX_PORT_TRIES = 200
@@ -67,13 +70,19 @@ def variables_for(service: Key, port: int) -> dict[str, str]:
 
 class PortForwards:
     def __init__(
-        self, router: Router, api: ApiRelay, folder: Path, bind_host: str, redirect: Redirect | None = None
+        self,
+        router: Router,
+        api: ApiRelay,
+        folder: Path,
+        bind_host: str,
+        redirect: Redirect | None = None,
+        alarms: AlarmRelay | None = None,
     ) -> None:
         """`redirect` is for a node that runs sandboxes."""
         self.remote: dict[str, list[Endpoint]] = {}
         """Where hosts are on other nodes. After `start`, what the last agent knew of those that are forwarded."""
         self._remote_saved: dict[str, list[Endpoint]] = {}
-        self._router, self._api = router, api
+        self._router, self._api, self._alarms = router, api, alarms
         self._file, self._remote_file = folder / _FILE, folder / _REMOTE_FILE
         self._bind_host = bind_host
         self._redirect = redirect
@@ -102,6 +111,9 @@ class PortForwards:
         async with self._opening:
             return await self._port_of(host)
 
+    async def alarm_url(self, attempt: str) -> str:
+        return self._alarms.url(await self.open(ALARMS), attempt) if self._alarms else ""
+
     def note_remote(self, host: str, endpoints: Iterable[Endpoint]) -> None:
         """Keep up with where a host is on other nodes. It may be forwarded only later."""
         self.remote[host] = list(endpoints)
@@ -112,7 +124,7 @@ class PortForwards:
 
     def retain(self, hosts: Set[str]) -> None:
         """Close the port forwards to all other hosts. Connections that have passed through them go on."""
-        private = {port: host for port, host in self._plan.private.items() if host in hosts}
+        private = {port: host for port, host in self._plan.private.items() if host in hosts or host == ALARMS}
         self._follow(_Plan(private, self._plan.published))
 
     def publish(self, ports: dict[int, str]) -> None:
@@ -129,6 +141,8 @@ class PortForwards:
             if self._redirect:
                 self._redirect.close()
         await self._api.close()
+        if self._alarms:
+            await self._alarms.close()
 
     # Choosing a port.
 
@@ -203,6 +217,8 @@ class PortForwards:
     async def _listen(self, forward: _Forward) -> asyncio.Server:
         if forward.host == API:
             return await self._api.listen(forward.bind_host, forward.port)
+        if forward.host == ALARMS and self._alarms:
+            return await self._alarms.listen(forward.bind_host, forward.port)
         return await self._router.listen_tcp(*forward)
 
     def _close_unplanned(self) -> None:

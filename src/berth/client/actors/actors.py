@@ -183,6 +183,19 @@ class AsyncActor(AsyncFiles):
         """Wake it, and let it not count as idle for so long from now. 0 ends that."""
         await self._calls.repeatable("POST", "/keep-awake", {"seconds": f"{seconds:.3f}"})
 
+    async def wake_in(self, delay: Duration, *, path: str | None = None, name: str | None = None) -> str:
+        """Set an alarm, which wakes it and, with a `path`, makes a POST to its program. Returns the alarm's name.
+
+        It replaces an alarm of that name. It fires at least once, and a POST is repeated until it gets a 2xx.
+        """
+        name = os.urandom(5).hex() if name is None else check_name(name)
+        query = {"in": _duration(delay), "path": path, "name": name}
+        return str((await self._calls.repeatable("POST", "/alarms", query))["name"])
+
+    async def cancel_alarm(self, name: str) -> None:
+        """`info().alarms` has their names."""
+        await self._calls.once("DELETE", f"/alarms/{check_name(name)}", {})
+
     async def fork(
         self, name: str | None = None, *, snapshot: str | None = None, timeout_s: float = DEFAULT_TIMEOUT_S
     ) -> "AsyncActor":

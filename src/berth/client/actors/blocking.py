@@ -105,6 +105,8 @@ class Actor(Blocking[AsyncActor]):
     suspend = blocking(AsyncActor.suspend)
     resume = blocking(AsyncActor.resume)
     keep_awake = blocking(AsyncActor.keep_awake)
+    wake_in = blocking(AsyncActor.wake_in)
+    cancel_alarm = blocking(AsyncActor.cancel_alarm)
     fork = blocking_as(AsyncActor.fork, _actor)
     snapshot = blocking(AsyncActor.snapshot)
     delete_snapshot = blocking(AsyncActor.delete_snapshot)

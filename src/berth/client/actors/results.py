@@ -116,6 +116,20 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
+class Alarm:
+    at: datetime
+    path: str | None
+    failures: int
+    problem: str | None
+    failed: bool
+    """Berth has given up on it."""
+
+    @classmethod
+    def read(cls, item: Json) -> Self:
+        return cls(datetime.fromisoformat(item["at"]), item["path"], item["failures"], item["problem"], item["failed"])
+
+
+@dataclass(frozen=True)
 class ActorInfo:
     state: str
     reason: str | None
@@ -127,6 +141,7 @@ class ActorInfo:
     forked_from: str | None
     awake_until: datetime | None
     expires_at: datetime | None
+    alarms: dict[str, Alarm]
     raw: Json = field(repr=False)
     """The whole object, as `berth get -o json` prints it."""
 
@@ -146,6 +161,7 @@ class ActorInfo:
             forked_from=status.get("forkedFrom"),
             awake_until=_timestamp(status.get("awakeUntil")),
             expires_at=_timestamp(status.get("expiresAt")),
+            alarms={each["name"]: Alarm.read(each) for each in status.get("alarms", ())},
             raw=item,
         )
 

@@ -136,6 +136,11 @@ class Stored(KindRow, kw_only=True, dict=True):
         """When it is deleted unasked, even if it is dormant."""
         return None
 
+    @property
+    def due_at(self) -> float | None:
+        """When it must be planned again, even if it is dormant."""
+        return self.expires_at
+
 
 class PoolRecord(Stored, kw_only=True, tag="PoolRecord"):
     manifest: cluster_objects.WorkerPool

@@ -9,6 +9,7 @@ from berth.core.records.objects import Row, RowId
 from berth.model.api.status import Event, Reason
 from berth.model.attempts import Ending, Phase
 from berth.model.errors import BerthError
+from berth.model.link.calls import FireAlarm
 from berth.model.link.messages import Artifact, ServerFrame
 from berth.model.names import Key, Kind
 
@@ -36,7 +37,15 @@ class CompleteOperation(Struct, frozen=True):
     error: BerthError | None = None
 
 
-Effect = Send | HangUp | DiscardStored | CompleteOperation
+class Fire(Struct, frozen=True):
+    """Put this to a node, and tell the actor's kind what came of it."""
+
+    key: Key
+    node: str
+    alarm: FireAlarm
+
+
+Effect = Send | HangUp | DiscardStored | CompleteOperation | Fire
 
 
 class Moved(NamedTuple):

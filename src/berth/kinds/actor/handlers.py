@@ -11,7 +11,7 @@ from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
 from berth.core.timers import STEADY_AFTER_S
 from berth.core.workloads.routing import tell_callers
-from berth.kinds.actor import saves, snapshots, wakes
+from berth.kinds.actor import alarms, saves, snapshots, wakes
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, WakeRequest
 from berth.kinds.actor.revisions import drop_golden, hold, retain, revision_to_run, revisions
 from berth.model.api.status import Reason
@@ -43,15 +43,9 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
 
     def before_plan(self, cluster: Cluster, actor: ActorRecord, /) -> None:
         saves.settle(cluster, actor)
-        if cluster.live(actor):
-            return
-        if (until := actor.awake_until) is not None and actor.wake is None:
-            actor.wake, actor.awake_until = (WakeRequest(until=until), until) if until > cluster.now else (None, None)
-            cluster.save(actor)
-        if actor.wake and actor.wake.until is not None and actor.wake.until <= cluster.now:
-            wakes.clear_wake(cluster, actor)
-        elif actor.wake and (obstacle := wakes.template_failure(cluster, actor)):
-            wakes.refuse_callers(cluster, actor, obstacle)
+        if not cluster.live(actor):
+            _review_wake(cluster, actor)
+        alarms.follow(cluster, actor)
 
     def on_request(self, cluster: Cluster, actor: ActorRecord, node: Node, /) -> bool:
         wakes.wake(cluster, node, actor)
@@ -122,6 +116,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
 
     def on_settled(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, ending: Ending, /) -> None:
         actor.rested_at = cluster.now
+        alarms.attempt_settled(cluster, attempt)
         if ending.reason is Reason.SUSPENDED:
             if attempt.silence is Silence.HUNG:
                 self._wake_failed(cluster, actor, attempt, _SAVED_UNRESPONSIVE)
@@ -181,6 +176,16 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         cluster.routes.callers.pop(actor.key, None)
         for operation in wakes.Operation:
             cluster.emit(CompleteOperation(actor.key, operation, gone))
+
+
+def _review_wake(cluster: Cluster, actor: ActorRecord) -> None:
+    if (until := actor.awake_until) is not None and actor.wake is None:
+        actor.wake, actor.awake_until = (WakeRequest(until=until), until) if until > cluster.now else (None, None)
+        cluster.save(actor)
+    if actor.wake and actor.wake.until is not None and actor.wake.until <= cluster.now:
+        wakes.clear_wake(cluster, actor)
+    elif actor.wake and (obstacle := wakes.template_failure(cluster, actor)):
+        wakes.refuse_callers(cluster, actor, obstacle)
 
 
 def _launch_of(attempt: Attempt) -> ActorLaunch:

@@ -12,7 +12,8 @@ from berth.core.snapshots.releases import is_outdated
 from berth.core.state.cluster import Cluster
 from berth.core.state.usage import worker_name
 from berth.core.workloads.status import NOT_ANSWERING, fill_in, snapshot_view, state_of
-from berth.kinds.actor import saves, snapshots, wakes
+from berth.kinds.actor import alarms, saves, snapshots, wakes
+from berth.kinds.actor.alarms import AlarmView
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.pool import PoolPolicy, WorkerPolicy
 from berth.kinds.actor.record import ActorRecord, ActorState
@@ -49,6 +50,7 @@ class ActorStatus(Status, kw_only=True):
     forked_from: str | None = None
     awake_until: datetime | None = None
     expires_at: datetime | None = None
+    alarms: list[AlarmView] = []
 
 
 class ActorPolicy(WorkloadPolicy[ActorRecord]):
@@ -68,9 +70,10 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
 
     def plan(self, cluster: Cluster, actor: ActorRecord, /) -> Plan:
         keep, state = frozenset(map(SlotKey.of, cluster.attempts_of(actor))), actor.state(cluster.live(actor))
+        alarm_at = alarms.next_at(cluster, actor)
         if state is not ActorState.WAKING:
-            return Plan(keep=keep, suspend=state is ActorState.SUSPENDING)
-        until = actor.wake.until if actor.wake else None
+            return Plan(keep=keep, suspend=state is ActorState.SUSPENDING, revisit_at=alarm_at)
+        until = min(filter(None, (alarm_at, actor.wake.until if actor.wake else None)), default=None)
         if not revision_to_run(cluster, actor).proven:
             return Plan(keep=keep, revisit_at=until, revisit_after=(actor.template_key,))
         template = _template(cluster, actor, self.guard(cluster, actor))
@@ -99,6 +102,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             forked_from=actor.forked_from,
             awake_until=cluster.moment(until) if (until := actor.awake_until or 0) > cluster.now else None,
             expires_at=cluster.moment(expires_at) if (expires_at := actor.expires_at) else None,
+            alarms=alarms.views(cluster, actor),
         )
         cause = actor.failure or wakes.delay(cluster, actor) or actor.note
         if status.state is State.UNRESPONSIVE and not (cause and cause.reason is Reason.SUSPEND_FAILED):
@@ -118,6 +122,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         if actor.latest and is_outdated(cluster, actor.latest.snapshot):
             release = f"gVisor {release_of(actor.latest.snapshot.needs.runtime_version)}"
             lines.append(f"It stays on {release}, which its nodes have moved on from, until it is resumed --fresh.")
+        lines += alarms.explain(cluster, actor)
         return Notes(after=lines, advice=_advice(status, actor, target))
 
     def is_settled(self, shown: Object, /) -> bool:

@@ -51,6 +51,17 @@ class WakeRequest(Struct, frozen=True, omit_defaults=True):
     until: float | None = None
 
 
+class Alarm(Struct, kw_only=True, omit_defaults=True):
+    id: str
+    """An alarm that is set again under its name has a new one."""
+    at: float
+    due_at: float | None
+    """Of its next try. None once Berth has given up."""
+    path: str | None = None
+    failures: int = 0
+    problem: str | None = None
+
+
 class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     manifest: Actor
     revision: str = ""
@@ -80,6 +91,7 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     rested_at: float | None = None
     lifetime_s: float | None = None
     idle_life_s: float | None = None
+    alarms: dict[str, Alarm] = {}
 
     def state(self, live: Sequence[Attempt]) -> ActorState:
         if live:
@@ -107,6 +119,12 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
         resting_since = None if self.wake else self.rested_at
         spans = ((self.created_at, self.lifetime_s), (resting_since, self.idle_life_s))
         return min((since + span for since, span in spans if since is not None and span), default=None)
+
+    @property
+    def due_at(self) -> float | None:
+        """The alarms of one that has crashed wait until it is resumed."""
+        alarms = () if self.failure else (alarm.due_at for alarm in self.alarms.values())
+        return min(filter(None, (self.expires_at, *alarms)), default=None)
 
     @property
     def source(self) -> Source:

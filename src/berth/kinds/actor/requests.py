@@ -11,8 +11,9 @@ from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import CompleteOperation
 from berth.kinds.actor import snapshots, wakes
+from berth.kinds.actor.alarms import MAX_ALARMS
 from berth.kinds.actor.handlers import ActorHandlers
-from berth.kinds.actor.record import ActorRecord, Source, WakeRequest
+from berth.kinds.actor.record import ActorRecord, Alarm, Source, WakeRequest
 from berth.kinds.actor.revisions import hold
 from berth.kinds.actor.wakes import Operation
 from berth.model.errors import Conflict, NotFound
@@ -129,6 +130,33 @@ class UnnameAsked(KindRequest, frozen=True):
             raise Conflict(f"{self.key} is being rolled back to that snapshot.")
         _drop(cluster, actor, actor.named.pop(name))
         cluster.record_event(self.key, "SnapshotDeleted", f'The snapshot "{name}" is deleted.', by=self.by)
+
+
+class AlarmAsked(KindRequest, frozen=True):
+    """Set an alarm, in place of any that has this name."""
+
+    name: str
+    delay_s: float
+    path: str | None = None
+
+    def execute(self, cluster: Cluster) -> None:
+        actor, name, at = require_actor(cluster, self.key), self.name.lower(), cluster.now + self.delay_s
+        if name not in actor.alarms and len(actor.alarms) >= MAX_ALARMS:
+            if (given_up := next((its for its, each in actor.alarms.items() if each.due_at is None), None)) is None:
+                raise Conflict(f"{self.key} has {MAX_ALARMS} alarms, which is the most. Cancel one first.")
+            del actor.alarms[given_up]
+        actor.alarms[name] = Alarm(id=cluster.new_id(), at=at, due_at=at, path=self.path)
+        cluster.save(actor)
+
+
+class CancelAlarmAsked(KindRequest, frozen=True):
+    name: str
+
+    def execute(self, cluster: Cluster) -> None:
+        if (actor := require_actor(cluster, self.key)).alarms.pop(self.name.lower(), None) is None:
+            hint = suggestion(self.name, list(actor.alarms)) if actor.alarms else "It has none."
+            raise NotFound(f'{self.key} has no alarm "{self.name[:80]}". {hint}')
+        cluster.save(actor)
 
 
 def require_actor(cluster: Cluster, key: Key) -> ActorRecord:

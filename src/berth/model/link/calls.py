@@ -12,6 +12,8 @@ MAX_TUNNELS_PER_ACTOR = 256
 TUNNEL_BEAT_S = 2.0
 TUNNEL_IDLE_S = 30.0
 """How long the server keeps a tunnel that carries no call."""
+ALARM_TIMEOUT_S = 300.0
+"""How long a program may take over an alarm's request."""
 
 
 class ReadLog(Struct, frozen=True, tag=True):
@@ -75,6 +77,22 @@ class TunnelOpened(Struct, frozen=True):
     refusal: str | None = None
 
 
+class FireAlarm(Struct, frozen=True, tag=True):
+    """Make a POST to this very attempt's program or, with no path, let it run for a moment."""
+
+    host: str
+    attempt: str
+    id: str
+    name: str
+    path: str | None = None
+
+
+class AlarmFired(Struct, frozen=True):
+    error: str | None = None
+    missed: bool = False
+    """The attempt was not reached, which is no fault of its program."""
+
+
 class Enter(Struct, frozen=True, tag=True):
     """As `OpenTunnel`, on a tunnel that is open and idle."""
 
@@ -114,7 +132,7 @@ class KeepAlive(Struct, frozen=True, tag="Beat"):
 
 
 TunnelMessage = Granted | Refused | Ended | KeepAlive | Released
-Question = ReadLog | FindTail | ListInventory | OpenTunnel
+Question = ReadLog | FindTail | ListInventory | OpenTunnel | FireAlarm
 
 
 class Call(Struct, frozen=True, tag=True):

@@ -123,6 +123,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     snapshot_folder: str = ""
     """The id of its snapshot folder. If that is the server's too, there is nothing to copy."""
     version: str = ""
+    fires_alarms: bool = False
     no_volumes: str | None = "its agent is too old."
     """Why it cannot make a disk of a given size. None if it can."""
 

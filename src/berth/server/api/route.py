@@ -40,7 +40,7 @@ UPLOAD_CHUNK_BYTES = 256 * 1024
 
 _NOT_JSON = (Key, Kind, str, AsyncIterable[bytes], web.Request)
 _PATHS = (GuestPath, GuestPath | None)
-_QUERY_NAMES = {"goal": "for", "cursor": "continue"}
+_QUERY_NAMES = {"goal": "for", "cursor": "continue", "delay": "in"}
 _TCP_ESTABLISHED = 1
 
 

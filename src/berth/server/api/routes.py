@@ -18,7 +18,7 @@ from berth.server.api.route import Route, bearer_token
 from berth.server.auth.grants import Grant
 from berth.server.metrics import scrape
 from berth.server.operations import agents, workloads
-from berth.server.operations.actors import commands, files, lifecycle
+from berth.server.operations.actors import alarms, commands, files, lifecycle
 from berth.server.operations.base import Chunks, Context
 from berth.server.operations.cluster import backups, consistency, nodes, overview, status, tokens
 from berth.server.operations.objects import changes, logs, reading, waits, watches
@@ -104,6 +104,8 @@ ROUTES = [
     Route("DELETE", _ACTOR + "/snapshots/{snapshot}", lifecycle.delete_snapshot),
     Route("POST", _ACTOR + "/rollback", lifecycle.rollback),
     Route("POST", _ACTOR + "/keep-awake", lifecycle.keep_awake),
+    Route("POST", _ACTOR + "/alarms", alarms.set_alarm),
+    Route("DELETE", _ACTOR + "/alarms/{alarm}", alarms.cancel_alarm, reply=Done),
     Route("POST", _ACTOR + "/token", lifecycle.actor_token),
     _guest("POST", _ACTOR + "/commands", commands.start_command, via=_start_command, sends=BYTES),
     _guest("GET", _ACTOR + "/commands", commands.list_commands),
@@ -160,6 +162,9 @@ ROUTES = [
     Route("PUT", "/v1/snapshots/{id}", agents.put_snapshot, via=_put_snapshot, takes=_SNAPSHOT),
     Route("GET", "/v1/snapshots/{id}", agents.get_snapshot, sends=_SNAPSHOT),
     Route("POST", "/v1/snapshot-cache", agents.report_cache),
+    Route("GET", "/v1/attempts/{id}/alarms", alarms.own_alarms),
+    Route("POST", "/v1/attempts/{id}/alarms", alarms.set_own_alarm),
+    Route("DELETE", "/v1/attempts/{id}/alarms", alarms.cancel_own_alarm, reply=Done),
     # Objects of any kind. They come last, since `{kind}` matches any word.
     Route("POST", "/v1/apply", changes.apply, via=_apply),
     _lines("GET", "/v1/watch/{kind}", watches.watch),

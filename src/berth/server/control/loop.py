@@ -29,7 +29,7 @@ from berth.core.events import (
 )
 from berth.core.records.objects import Stored
 from berth.core.state.cluster import Cluster
-from berth.core.state.outcome import CompleteOperation, DiscardStored, HangUp, Outcome, Send
+from berth.core.state.outcome import CompleteOperation, DiscardStored, Fire, HangUp, Outcome, Send
 from berth.kinds.catalog import policies
 from berth.model.errors import BerthError, Unavailable
 from berth.model.link.calls import Question
@@ -75,6 +75,7 @@ class ControlLoop:
         self.store, self.links, self.feed = store, links, ChangeFeed()
         self.meters = Meters()
         self.on_discard: Callable[[list[Artifact]], None] = lambda _: None
+        self.on_fire: Callable[[Fire], None] = lambda _: None
         self._lease_s, self._term = lease_s, store.term
         self._new_engine = partial(
             Engine, policies=policies(), lease_s=lease_s, new_id=new_id, store_id=store_id, token_digest=token_digest
@@ -272,9 +273,9 @@ class ControlLoop:
         """Whether a step since it was read has removed it."""
         return self._pending is not None and self._pending.outcome.rows.get(record.key, record) is None
 
-    async def ask(self, node: str, question: Question, answer: type[T]) -> T:
+    async def ask(self, node: str, question: Question, answer: type[T], extra_s: float = 0) -> T:
         link = found.link if (found := self.cluster.nodes.get(node)) else None
-        return await self.links.ask(node, link.connection if link else None, question, answer)
+        return await self.links.ask(node, link.connection if link else None, question, answer, extra_s)
 
     # Committing.
 
@@ -337,6 +338,8 @@ class ControlLoop:
                 self.links.close(effect.connection)
             elif isinstance(effect, DiscardStored):
                 self.on_discard(effect.artifacts)
+            elif isinstance(effect, Fire):
+                self.on_fire(effect)
         _resolve([*group.results, (group.done, None)])
         self.feed.publish(outcome.changed, self._event_seq)
         self._unload([key for key in outcome.rows if isinstance(key, Key)])

@@ -86,14 +86,17 @@ class NodeLinks:
         for link in self._open.values():
             link.outbox.close()
 
-    async def ask(self, node: str, connection: int | None, question: Question, answer: type[T]) -> T:
+    async def ask(
+        self, node: str, connection: int | None, question: Question, answer: type[T], extra_s: float = 0
+    ) -> T:
+        """`extra_s` is for a question that takes time by its nature."""
         if (link := self._open.get(connection or 0)) is None:
             raise Unavailable(f'Node "{node}" is not connected.')
         call = Call(next(self._ids), question)
         link.calls[call.id] = asyncio.Future()
         link.outbox.put(call)
         try:
-            async with asyncio.timeout(CALL_TIMEOUT_S):
+            async with asyncio.timeout(CALL_TIMEOUT_S + extra_s):
                 reply = await link.calls[call.id]
         except TimeoutError:
             reply = Reply(call.id, error="it took too long")

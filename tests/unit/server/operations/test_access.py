@@ -23,10 +23,12 @@ NEEDS = {
     Role.EDITOR: "apply delete suspend resume fork name_snapshot delete_snapshot rollback keep_awake actor_token "
     "start_command list_commands command_output wait_for_command feed_command signal_command resize_terminal "
     "read_file read_range write_file remove_file list_folder read_archive write_archive "
+    "set_alarm cancel_alarm "
     "scale undo scale_stage resubmit undo_stream suspend_job resume_job",
     Role.ADMIN: "cordon uncordon drain stop_queue get_backup survey_restore confirm_restore "
     "create_token list_tokens revoke_token",
-    Role.AGENT: "join link renew_certificate join_tunnel find_packs put_snapshot get_snapshot report_cache",
+    Role.AGENT: "own_alarms set_own_alarm cancel_own_alarm "
+    "join link renew_certificate join_tunnel find_packs put_snapshot get_snapshot report_cache",
 }
 ROLE_OF = {name: role for role, names in NEEDS.items() for name in names.split()}
 FOR_ANY_NAMESPACE = {"status", "occupancy", "session", "create_sign_in_code", "list_tokens", "revoke_token"}

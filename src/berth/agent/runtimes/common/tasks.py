@@ -23,6 +23,8 @@ from berth.model.timeouts import stretched
 from berth.snapshots.local import Damaged
 
 ACTOR_FILE_VARIABLE = "BERTH_ACTOR_FILE"
+ALARMS_FILE = "alarms"
+"""Beside the file that has an actor's name. It holds the URL at which the actor sets its own alarms."""
 
 _FREEZE_TIMEOUT_S = stretched(10)
 _BAD_PATH = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)

@@ -79,6 +79,9 @@ class ProcessRuntime(Runtime):
         task.work.mkdir(mode=0o700)
         if launch.actor:
             tasks.write_task_file(task.work.with_name("actor"), launch.actor.name)
+            tasks.write_task_file(alarms := task.work.with_name(tasks.ALARMS_FILE), launch.alarm_url, private=True)
+            if account:
+                os.chown(alarms, account.uid, account.gid)
         if launch.actor and launch.actor.restore:
             await workspace.unpack(self._snapshots, launch.actor.restore, task.work)
         else:

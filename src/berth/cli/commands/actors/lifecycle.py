@@ -118,6 +118,32 @@ def keep_awake(box: "Actor", duration: str) -> None:
     echo(f"{reference(Kind.ACTOR, box.name)} {f'is kept awake for {duration}' if length_s else 'may sleep'}")
 
 
+@actor.command("wake-in")
+@pass_actor
+@click.argument("duration")
+@click.option("--path", metavar="/PATH", help="Also make a POST to its program, until that answers with a 2xx.")
+@click.option("--name", "alarm", metavar="ALARM", help="A name for the alarm. It replaces any that has this name.")
+def wake_in(box: "Actor", duration: str, path: str | None, alarm: str | None) -> None:
+    """Set an alarm that wakes an actor after so long, such as 30m. It fires at least once."""
+    alarm = box.wake_in(duration, path=path, name=alarm)
+    echo(f"{reference(Kind.ACTOR, box.name)} wakes in {duration}, by the alarm {alarm}")
+
+
+@actor.command()
+@pass_actor
+@click.option("--cancel", metavar="ALARM", help="Remove this alarm.")
+def alarms(box: "Actor", cancel: str | None) -> None:
+    """List an actor's alarms, or cancel one."""
+    if cancel is not None:
+        box.cancel_alarm(cancel)
+        echo(f"alarm {cancel} of {reference(Kind.ACTOR, box.name)} cancelled")
+        return
+    Table(["NAME", "AT", "PATH", "STATE", "FAILURES", "PROBLEM"]).print(
+        (name, f"{it.at:%Y-%m-%dT%H:%M:%SZ}", it.path, "Failed" if it.failed else "Pending", it.failures, it.problem)
+        for name, it in box.info().alarms.items()
+    )
+
+
 @actor.command()
 @pass_actor
 def token(box: "Actor") -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Self
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from berth.model.spec.tasks import Outbound, Task
 
 ACTOR_FILE = PurePosixPath("/run/berth/actor")
 API_FILES = {"BERTH_SERVER": ACTOR_FILE.with_name("server"), "BERTH_TOKEN": ACTOR_FILE.with_name("token")}
+ALARMS_FILE = ACTOR_FILE.with_name(tasks.ALARMS_FILE)
 DEFAULT_PORT = 8080
 MAIN_KEY = "task"
 """In a pod, the key of the container that runs the task's own program."""
@@ -34,6 +36,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     secrets: frozenset[str] = frozenset()
     """The names of the variables that must stay off command lines."""
     forwarded_ports: tuple[int, ...] = ()
+    alarm_port: int | None = None
     substitutes: Substitutes = Substitutes()
     key: str = MAIN_KEY
     role: Role = Role.MAIN
@@ -51,7 +54,15 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
             task = replace(task, env=task.env | tasks.addresses_through(HOST_FROM_INSIDE, launch))
         if for_actor and task.api:  # They would outlive the attempt that they are for. See `write_identity`.
             task = replace(task, env={name: value for name, value in task.env.items() if name not in API_FILES})
-        return cls(task=task, image=image, runsc=runsc, for_actor=for_actor, secrets=secrets, forwarded_ports=ports)
+        return cls(
+            task=task,
+            image=image,
+            runsc=runsc,
+            for_actor=for_actor,
+            secrets=secrets,
+            forwarded_ports=ports,
+            alarm_port=urlsplit(launch.alarm_url).port,
+        )
 
     def with_others(self, others: Iterable[tuple[Program, Image]]) -> "SandboxSpec":
         specs = []

@@ -19,16 +19,17 @@ from berth.agent.runtimes.common.pause_container import write_pause_program
 from berth.agent.runtimes.common.programs import Role
 from berth.agent.runtimes.gvisor.bundle import launcher
 from berth.agent.runtimes.gvisor.bundle.root import Root
-from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, API_FILES, MAIN_KEY, SandboxSpec
+from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, ALARMS_FILE, API_FILES, MAIN_KEY, SandboxSpec
 from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE, RESOLVER
 from berth.model.attempts import Launch
 from berth.model.spec.tasks import SHARED_MEMORY, Mount, Task
+from berth.net.addresses import LOOPBACK
 
 KEY_FILE = ACTOR_FILE.with_name("key")
 DURABLE = "durable"
 """In the sandbox's folder."""
 
-_IDENTITY = (ACTOR_FILE, *API_FILES.values())
+_IDENTITY = (ACTOR_FILE, ALARMS_FILE, *API_FILES.values())
 
 _FOR_OTHERS = "shared-with-others"
 """What companions see in /run/berth. The guest's key and settings would give them the task's secrets."""
@@ -186,6 +187,7 @@ def write_identity(folder: Path, launch: Launch) -> None:
     """Write an actor's name and, as files, what any other task would find in its environment."""
     assert launch.actor
     _write_shared(folder, ACTOR_FILE, launch.actor.name)
+    _write_shared(folder, ALARMS_FILE, launch.alarm_url.replace(LOOPBACK, HOST_FROM_INSIDE))
     if launch.task.api:
         variables = launch.task.env | tasks.addresses_through(HOST_FROM_INSIDE, launch)
         for name in API_FILES.keys() & variables:
@@ -195,7 +197,7 @@ def write_identity(folder: Path, launch: Launch) -> None:
 def _write_placeholders(folder: Path, task: Task) -> None:
     """These are filled in later. But a snapshot may have one open, and is restored only if it is there."""
     tasks.write_task_file(shared_file(folder, KEY_FILE), "")
-    for inside in _IDENTITY if task.api else (ACTOR_FILE,):
+    for inside in _IDENTITY if task.api else (ACTOR_FILE, ALARMS_FILE):
         _write_shared(folder, inside, "unknown")  # Not empty, or reading it would go unnoticed.
 
 

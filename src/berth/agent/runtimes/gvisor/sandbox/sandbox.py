@@ -118,7 +118,8 @@ class Sandbox:
         self.folder.mkdir(mode=0o700)
         write_record(self.folder / "record.json", self.record)
         write_bundle(self.folder, spec, private=self._shared.home.folder, name=self.name)
-        self.network.write_scripts(self.folder, spec.port, spec.forwarded_ports, f"/proc/self/fd/{_HOST_NETWORK_FD}")
+        callable_ports = list(filter(None, (*spec.forwarded_ports, spec.alarm_port)))
+        self.network.write_scripts(self.folder, spec.port, callable_ports, f"/proc/self/fd/{_HOST_NETWORK_FD}")
         if launch:
             (self.folder / "log").symlink_to(self._shared.home.log(launch.attempt))
         (self.folder / "log").touch(0o600)
