@@ -38,7 +38,7 @@ from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, SandboxSpec
 from berth.agent.runtimes.gvisor.bundle.writer import shared_file, write_bundle
 from berth.agent.runtimes.gvisor.images.host_image import host_image
 from berth.agent.runtimes.gvisor.network.namespace import Network
-from berth.agent.runtimes.gvisor.releases.runsc import Runsc, find_runsc
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 from berth.client import Json
 from berth.model.spec.tasks import Task
 
@@ -73,7 +73,7 @@ class Sandbox:
     def prepare(self, cgroup: Cgroup, origin: Path | None) -> None:
         """Leave a shell waiting inside the finished namespaces, so that `launch` costs one `exec` beyond runsc."""
         verb = ("restore", f"--image-path={origin}") if origin else ("run",)
-        runsc = (*self._spec.runsc.command, *verb, "--detach", self._name)
+        runsc = (*self._spec.runsc_command, *verb, "--detach", self._name)
         script = (*_UNSHARE, "sh", _SCRIPT, self._host_network, self._network.link, *runsc)
         self.snapshot.mkdir()
         with uninterrupted(), (self._folder / "log").open("ab") as log:
@@ -134,10 +134,12 @@ class Sandbox:
 class Bare:
     """Counters by name, with the `visit` and `suspend` of a `Cluster`. All grow from one golden snapshot."""
 
-    def __init__(self, folder: Path, cgroup: Cgroup, installation: str, counter: Json, runsc: Runsc) -> None:
+    def __init__(self, folder: Path, cgroup: Cgroup, installation: str, counter: Json, in_memory: bool) -> None:
         self._folder, self._cgroup, self._installation = folder, cgroup, installation
         task = msgspec.convert(counter, Task)
-        self._spec = SandboxSpec(task=task, image=host_image(), runsc=runsc, for_actor=True)
+        self._spec = SandboxSpec(
+            task=task, image=host_image(), runsc=find_runsc(), for_actor=True, layer_in_memory=in_memory
+        )
         self._tally = Tally()
         self._snapshots: dict[str, Path] = {}
         """Of each counter, the snapshot that its last prepared sandbox has written or is to write."""
@@ -184,10 +186,6 @@ class Bare:
 @contextmanager
 def bare_runsc(counter: Json | None = None, *, root_in_memory: bool = False) -> Iterator[Bare]:
     """`counter` is a task to run in place of the demo's, which answers as that does."""
-    runsc = find_runsc()
-    if root_in_memory:
-        others = (flag for flag in runsc.flags if not flag.startswith("--overlay2="))
-        runsc = msgspec.structs.replace(runsc, flags=(*others, "--overlay2=root:memory"))
     # Otherwise a detached sandbox is left for init to reap, and `runsc delete` waits on that.
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
@@ -198,7 +196,7 @@ def bare_runsc(counter: Json | None = None, *, root_in_memory: bool = False) -> 
     with scratch_folder() as folder:
         try:
             cgroup.create()
-            bare = Bare(folder, cgroup, installation, counter or counter_task(), runsc)
+            bare = Bare(folder, cgroup, installation, counter or counter_task(), root_in_memory)
             bare.take_golden_snapshot()
             yield bare
         finally:

@@ -1,6 +1,5 @@
 """Sandboxed actors that keep only a folder, and those that are given the API."""
 
-import asyncio
 import os
 
 import pytest
@@ -10,7 +9,7 @@ from berth.agent.host import HostError
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch, RestoreNeeds, Secrets
 from berth.model.runtimes import RuntimeName
-from berth.model.spec.tasks import ApiAccess, Bounds
+from berth.model.spec.tasks import ApiAccess
 from tests.contract.guest import Guest, passive, serving
 from tests.contract.node import small_disk
 from tests.contract.test_gvisor import full_pool
@@ -73,13 +72,6 @@ async def test_a_snapshot_of_the_other_sort_is_unfit(gvisor):
         snapshot = await gvisor.suspend((await passive(gvisor, durable=taken_with)).attempt)
         error = await gvisor.refusal(gvisor.actor_launch("a", snapshot, durable=woken_with))
         assert (error.reason, "durable folder" in str(error)) == (Reason.SNAPSHOT_UNFIT, True)
-
-
-@pytest.mark.slow
-async def test_the_folder_counts_against_the_limit_on_disk(gvisor):
-    guest = await passive(gvisor, durable="/app", limits=Bounds(disk="4Mi"))
-    await guest.run("head -c 8000000 /dev/zero >big", background=True)
-    assert (await asyncio.wait_for(gvisor.runtime.wait(guest.attempt), 60)).exceeded is Reason.OUT_OF_DISK
 
 
 async def test_each_attempt_finds_its_own_token_in_a_file_and_still_gets_a_spare(gvisor):

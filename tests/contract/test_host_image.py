@@ -10,7 +10,6 @@ import pytest
 from msgspec.structs import replace
 
 from berth.agent.runtimes.gvisor.images import host_files, host_image
-from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch
 from berth.model.spec.tasks import Bounds, Companion
@@ -228,11 +227,10 @@ async def test_a_sandbox_trusts_the_hosts_authorities_and_knows_its_own_limits(g
     box = await passive(gvisor, limits=Bounds(memory="1Gi"))
     box = await passive(gvisor, await gvisor.suspend(box.attempt), limits=Bounds(memory="1Gi"))
     authorities = "import ssl; print(len(ssl.create_default_context().get_ca_certs()))"
-    sized = ["/tmp", "/dev/shm", *(["/"] if find_runsc().can_size_root else [])]
 
     assert 0 < int(await box.says(f"python3 -c '{authorities}'")) <= len(ssl.create_default_context().get_ca_certs())
     assert (await box.says("free --bytes")).splitlines()[1].split()[1] == str(1 << 30)
-    assert (await box.says(f"df -B1 --output=size {' '.join(sized)}")).split()[1:] == [str(1 << 30)] * len(sized)
+    assert (await box.says("df -BG --output=size / /tmp /dev/shm")).split()[1:] == ["10G", "10G", "1G"]
     assert await box.says("chroot / echo inside") == "inside\n"
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from berth.agent.linux.processes import is_alive
+from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
 from berth.agent.runtimes.gvisor.sandbox import limit_monitor
 from berth.model.api.status import Reason
 from berth.model.spec.tasks import Bounds
@@ -16,7 +17,6 @@ pytestmark = pytest.mark.gvisor
 # Each ends by itself, well within what the machine can bear, if its limit should fail.
 FORK_BOMB = "bomb() { if [ $1 -gt 0 ]; then bomb $(($1 - 1)) & bomb $(($1 - 1)) & fi; exec sleep 30; }; bomb 8"
 MEMORY_HOG = "python3 -S -c \"b'x' * (400 << 20)\"; sleep 30"
-DISK_FILLER = "for i in $(seq 30); do head -c 4M /dev/zero >/$i; done; sleep 30"
 ROOMY = {"memory": "600Mi"}
 
 
@@ -44,7 +44,6 @@ async def test_each_offender_is_stopped_with_its_reason_beside_a_neighbour_that_
     offences = {
         Reason.TOO_MANY_PROCESSES: (FORK_BOMB, {"limits": Bounds(processes=16), "resources": ROOMY}),
         Reason.OUT_OF_MEMORY: (MEMORY_HOG, {"resources": {"memory": "32Mi"}}),
-        Reason.OUT_OF_DISK: (DISK_FILLER, {"limits": Bounds(disk="16Mi"), "resources": ROOMY}),
     }
     for reason, (script, task) in offences.items():
         offender = asyncio.create_task(gvisor.run("sh", "-c", script, **task))
@@ -66,29 +65,22 @@ async def test_the_limit_on_processes_is_exact_and_counts_neither_threads_nor_th
     assert (await gvisor.runtime.wait(actor)).exceeded is Reason.TOO_MANY_PROCESSES
 
 
-@pytest.mark.slow
-async def test_disk_counts_files_from_before_a_suspend_but_neither_memory_nor_what_was_deleted(gvisor, measurements):
-    limits = Bounds(disk="10Mi")
-    actor = await gvisor.actor(limits=limits)
+async def test_a_layer_in_memory_stays_there_through_suspends_and_keeps_its_limit(gvisor, measurements, monkeypatch):
+    limits, new = Bounds(disk="10Mi"), SandboxSpec.of
+    with monkeypatch.context() as released:
+        released.setattr(SandboxSpec, "of", lambda *parts: new(*parts).with_layer_in_memory())
+        actor = await gvisor.actor(limits=limits)
     await gvisor.ask(actor, "shell('for i in 1 2 3; do rm -f /a; head -c 6M /dev/zero >/a; done')")
-    await gvisor.ask(actor, "memory.append(b'x' * (30 << 20))")
+    await gvisor.ask(actor, "memory.append(b'x' * (12 << 20))")
     await eventually(lambda: measurements.count(6 << 20) > 1)
-    actor = await gvisor.actor("a", await gvisor.suspend(actor), limits=limits)
+    for _ in range(2):
+        actor = await gvisor.actor("a", await gvisor.suspend(actor), limits=limits)
     await gvisor.ask(actor, "memory.append(subprocess.Popen('sleep 0.1; head -c 6M /dev/zero >/tmp/b', shell=True))")
     assert (await gvisor.runtime.wait(actor)).exceeded is Reason.OUT_OF_DISK
 
 
-async def test_a_durable_folder_counts_towards_disk_with_files_that_are_deleted_but_open(gvisor, measurements):
-    actor = await gvisor.actor(limits=Bounds(disk="10Mi"), durable="/work")
-    await gvisor.ask(actor, "shell('head -c 4M /dev/zero >/a; head -c 4M /dev/zero >/work/b')")
-    await eventually(lambda: measurements and measurements[-1] >= 8 << 20)
-    script = "exec >/work/c; rm /work/c; sleep 0.1; head -c 4M /dev/zero; sleep 60"
-    await gvisor.ask(actor, f"memory.append(subprocess.Popen({script!r}, shell=True))")
-    assert (await gvisor.runtime.wait(actor)).exceeded is Reason.OUT_OF_DISK
-
-
 async def test_a_frozen_sandbox_is_not_watched_and_a_thawed_or_adopted_one_is(gvisor):
-    actor = await gvisor.actor(limits=Bounds(disk="64Mi"))
+    actor = await gvisor.actor(limits=Bounds(processes=6))
     watches = gvisor.runtime._attempts[actor].monitor.watches
     gvisor.runtime.freeze(actor)
     await eventually(lambda: not watches)
@@ -96,11 +88,11 @@ async def test_a_frozen_sandbox_is_not_watched_and_a_thawed_or_adopted_one_is(gv
     assert watches
 
     await gvisor.runtime.close()
-    await gvisor.ask(actor, "shell('head -c 65M /dev/zero >/a')")
+    await gvisor.ask(actor, "memory.extend(subprocess.Popen(['sleep', '60']) for _ in range(6))")
     for _ in ("the agent that stops it", "the next"):
         await gvisor.restart()
         await gvisor.runtime.adopt(gvisor.launches[actor])
-        assert (await gvisor.runtime.wait(actor)).exceeded is Reason.OUT_OF_DISK
+        assert (await gvisor.runtime.wait(actor)).exceeded is Reason.TOO_MANY_PROCESSES
 
 
 @pytest.mark.slow

@@ -36,6 +36,10 @@ class PortMapping(Spec, frozen=True, kw_only=True):
     container: Port
 
 
+DEFAULT_DISK = "10Gi"
+"""A sandbox's `limits.disk`."""
+
+
 class Mount(Spec, frozen=True, kw_only=True):
     """Shows the node's absolute path `host` at `path` in the task. None of `files` may be below it."""
 
@@ -57,6 +61,8 @@ class VolumeMount(Spec, frozen=True, kw_only=True):
     """Of the slot's own volume, which a companion names to share it. The default is made from `path`."""
     volume: Name | None = None
     """A Volume in the same namespace."""
+    sub_path: Name | None = None
+    """A folder at the top of the volume, to show in place of all of it. Only on gVisor."""
     read_only: bool = False
 
     @property
@@ -91,14 +97,14 @@ class Outbound(Spec, frozen=True, kw_only=True):
 
 
 class Bounds(Spec, frozen=True, kw_only=True):
-    """A sandbox that exceeds one of these limits is killed."""
+    """What a sandbox may use."""
 
     memory: str | None = None
     """The default is `resources.memory`, which is what is reserved. A higher limit overcommits the node."""
     processes: Annotated[int, Meta(ge=4, le=1_000_000)] | None = None
     """The number of processes, not counting threads."""
     disk: str | None = None
-    """A quantity of bytes, for all the files that it has written."""
+    """A quantity of bytes, for the files that it writes outside its volumes and mounts. The default is 10Gi."""
 
 
 class Process(Spec, frozen=True, kw_only=True):

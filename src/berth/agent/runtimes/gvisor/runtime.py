@@ -124,7 +124,7 @@ class GvisorRuntime(Runtime):
     def snapshot_contents(self, attempt: str) -> int | Path | None:
         if not ((sandbox := self._attempts.get(attempt)) and (launch := self._launches.get(attempt))):
             return None
-        return sandbox.folder / DURABLE if launch.task.durable else sandbox.cgroup.shared_memory_bytes()
+        return sandbox.folder / DURABLE if launch.task.durable else sandbox.saved_bytes()
 
     async def save(self, attempt: str, snapshot: str, written: Written) -> Snapshot:
         sandbox, launch = self._to_be_saved(attempt), self._launches[attempt]

@@ -69,9 +69,6 @@ class Root:
         for path, _ in substitutes.files:
             self.add_file(path, "")
 
-    def is_empty(self, path: PurePosixPath) -> bool:
-        return not any(any(layer.iterdir()) for layer in self.layers(path))
-
     def file(self, path: PurePosixPath) -> Path | None:
         """Where on the host the file is that a new sandbox sees at this path."""
         with suppress(OSError):
@@ -80,9 +77,14 @@ class Root:
         return None
 
     def program(self, name: str, search_path: str, working_folder: PurePosixPath) -> PurePosixPath | None:
-        folders = [""] if "/" in name else search_path.split(":")
-        candidates = (working_folder / folder / name for folder in folders)
-        return next((path for path in candidates if (file := self.file(path)) and file.stat().st_mode & 0o111), None)
+        return next(filter(self.is_program, self.candidates(name, search_path, working_folder)), None)
+
+    @staticmethod
+    def candidates(name: str, search_path: str, working_folder: PurePosixPath) -> list[PurePosixPath]:
+        return [working_folder / folder / name for folder in ([""] if "/" in name else search_path.split(":"))]
+
+    def is_program(self, path: PurePosixPath) -> bool:
+        return bool((file := self.file(path)) and file.stat().st_mode & 0o111)
 
     def layers(self, path: PurePosixPath) -> list[Path]:
         """The host's folders that make up this one, the lowest first. The host's own files are not among them."""

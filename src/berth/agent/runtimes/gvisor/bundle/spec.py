@@ -16,7 +16,8 @@ from berth.agent.runtimes.gvisor.images.store import Image
 from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE
 from berth.agent.runtimes.gvisor.releases.runsc import Runsc
 from berth.model.attempts import Launch
-from berth.model.spec.tasks import Outbound, Task
+from berth.model.quantities import MEMORY, amount
+from berth.model.spec.tasks import DEFAULT_DISK, Outbound, Task
 
 ACTOR_FILE = PurePosixPath("/run/berth/actor")
 API_FILES = {"BERTH_SERVER": ACTOR_FILE.with_name("server"), "BERTH_TOKEN": ACTOR_FILE.with_name("token")}
@@ -24,6 +25,25 @@ ALARMS_FILE = ACTOR_FILE.with_name(tasks.ALARMS_FILE)
 DEFAULT_PORT = 8080
 MAIN_KEY = "task"
 """In a pod, the key of the container that runs the task's own program."""
+TASK_CONFIG = "task.json"
+"""Beside a container's `config.json`: the same without a prelude, and so with the task's own user."""
+LAYERS = "layers"
+"""In the sandbox's folder. It has the files behind the writable layers."""
+CAPABILITIES = {
+    "CAP_CHOWN": 0,
+    "CAP_DAC_OVERRIDE": 1,
+    "CAP_FOWNER": 3,
+    "CAP_FSETID": 4,
+    "CAP_KILL": 5,
+    "CAP_SETGID": 6,
+    "CAP_SETUID": 7,
+    "CAP_SETPCAP": 8,
+    "CAP_NET_BIND_SERVICE": 10,
+    "CAP_SYS_CHROOT": 18,
+    "CAP_AUDIT_WRITE": 29,
+    "CAP_SETFCAP": 31,
+}
+"""Root's, with their numbers: those that Docker gives, but for making devices and raw sockets."""
 
 
 class SandboxSpec(Struct, frozen=True, kw_only=True):
@@ -38,6 +58,10 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     forwarded_ports: tuple[int, ...] = ()
     alarm_port: int | None = None
     substitutes: Substitutes = Substitutes()
+    layer_in_memory: bool = False
+    """As in a snapshot of release 0.1.0, which can be restored in no other way."""
+    disk_bytes: int = amount(MEMORY, DEFAULT_DISK)
+    """The size of its writable layer."""
     key: str = MAIN_KEY
     role: Role = Role.MAIN
     is_pod: bool = False
@@ -62,6 +86,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
             secrets=secrets,
             forwarded_ports=ports,
             alarm_port=urlsplit(launch.alarm_url).port,
+            disk_bytes=amount(MEMORY, task.limits.disk or DEFAULT_DISK),
         )
 
     def with_others(self, others: Iterable[tuple[Program, Image]]) -> "SandboxSpec":
@@ -69,8 +94,11 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
         for program, image in others:
             its = self.of(program.launch, image, self.runsc)
             task = replace(its.task, env={"PORT": str(self.port)} | its.task.env)
-            specs.append(replace(its, task=task, key=key_of(program), role=program.role))
+            specs.append(replace(its, task=task, key=key_of(program), role=program.role, disk_bytes=self.disk_bytes))
         return replace(self, is_pod=True, others=tuple(specs))
+
+    def with_layer_in_memory(self) -> "SandboxSpec":
+        return replace(self, layer_in_memory=True, others=tuple(each.with_layer_in_memory() for each in self.others))
 
     @property
     def at_restore(self) -> "SandboxSpec":
@@ -90,14 +118,17 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def memory_bytes(self) -> int | None:
-        """The memory that the sandbox reports. Its files count as memory, so its file systems have that size too."""
+        """The memory that the sandbox reports. Its file systems in memory have that size too."""
         limit = tasks.limits_of(self.task).memory_bytes
         return limit and min(limit, physical_memory_bytes())
 
     @property
     def runsc_command(self) -> tuple[str, ...]:
-        sized = self.memory_bytes and self.runsc.can_size_root
-        return (*self.runsc.command, *([f"--overlay2=root:memory,size={self.memory_bytes}"] if sized else []))
+        if self.layer_in_memory:
+            return self.runsc.command
+        # The folder's own path could hold the commas and colons that separate the options.
+        on_disk = f"root:dir=/proc/self/cwd/{LAYERS},size={self.disk_bytes}"
+        return (*self.runsc.command, f"--overlay2={on_disk if self.runsc.can_size_root else 'none'}")
 
     @property
     def port(self) -> int:

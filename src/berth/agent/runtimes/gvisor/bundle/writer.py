@@ -17,9 +17,17 @@ import msgspec
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.pause_container import write_pause_program
 from berth.agent.runtimes.common.programs import Role
-from berth.agent.runtimes.gvisor.bundle import launcher
+from berth.agent.runtimes.gvisor.bundle import launcher, layer
 from berth.agent.runtimes.gvisor.bundle.root import Root
-from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, ALARMS_FILE, API_FILES, MAIN_KEY, SandboxSpec
+from berth.agent.runtimes.gvisor.bundle.spec import (
+    ACTOR_FILE,
+    ALARMS_FILE,
+    API_FILES,
+    CAPABILITIES,
+    MAIN_KEY,
+    TASK_CONFIG,
+    SandboxSpec,
+)
 from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE, RESOLVER
 from berth.model.attempts import Launch
 from berth.model.spec.tasks import SHARED_MEMORY, Mount, Task
@@ -41,11 +49,6 @@ _HOSTNAME = "sandbox"
 _HOSTS = f"127.0.0.1 localhost {_HOSTNAME}\n::1 localhost\n"
 _RESOLV_CONF = f"nameserver {RESOLVER}\n"
 _MAX_OPEN_FILES = 65536
-_CAPABILITIES = (
-    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
-    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
-)
-"""Those that Docker gives, but for making devices and raw sockets."""
 
 
 def container_folder(folder: Path, key: str) -> Path:
@@ -72,15 +75,15 @@ def write_bundle(folder: Path, spec: SandboxSpec, private: Path, name: str = "")
     if spec.memory_bytes:  # What runsc reads here is what `free` shows inside.
         (folder / "meminfo").write_text(f"MemTotal: {spec.memory_bytes >> 10} kB\n")
         fstab.append((str(folder / "meminfo"), "/proc/meminfo", "none", "bind,ro"))
-    config = _lay_out(folder, spec, shared="shared")
-    _write_config(folder, config)
+    config = _lay_out(folder, folder, spec, shared="shared")
+    _write_config(folder, config | {"annotations": layer.hints(folder, spec)})
     fstab += _image_mounts(folder, folder, spec, private)
     if spec.is_pod:
         _write_pause_bundle(folder / "idler", spec)
         _write_container(folder, MAIN_KEY, name, _with_paths_from(folder, config))
         for other in spec.others:
             (place := container_folder(folder, other.key)).mkdir()
-            _write_container(folder, other.key, name, _lay_out(place, other, shared=str(folder / _FOR_OTHERS)))
+            _write_container(folder, other.key, name, _lay_out(folder, place, other, shared=str(folder / _FOR_OTHERS)))
             fstab += _image_mounts(folder, place, other, private)
         in_order = sorted(spec.containers, key=lambda each: each.role.value)
         (folder / "init").write_text("".join(f"{each.key}\n" for each in in_order if each.role is Role.INIT))
@@ -88,7 +91,7 @@ def write_bundle(folder: Path, spec: SandboxSpec, private: Path, name: str = "")
     (folder / "fstab").write_bytes(os.fsencode("".join(" ".join(map(_escape, mount)) + "\n" for mount in fstab)))
 
 
-def _lay_out(folder: Path, spec: SandboxSpec, shared: str) -> dict[str, Any]:
+def _lay_out(sandbox: Path, folder: Path, spec: SandboxSpec, shared: str) -> dict[str, Any]:
     """Write one container's root, and give its configuration."""
     root, task = Root(folder / "root", spec.image), spec.task
     root.create()
@@ -122,14 +125,16 @@ def _lay_out(folder: Path, spec: SandboxSpec, shared: str) -> dict[str, Any]:
             root.add_folder(PurePosixPath(task.durable))
         (folder / DURABLE).mkdir()
         mounts.append({"destination": task.durable, "type": "bind", "source": DURABLE, "options": ["bind", "rw"]})
-    if root.is_empty(_TMP) and str(_TMP) not in (mount["destination"] for mount in mounts):
-        mounts.append(_tmpfs(str(_TMP), "tmpfs", spec))  # gVisor's own would have only half the size.
-    return _config(spec, _command(spec, root), shared, mounts)
+    config = _config(spec, _command(spec, root), shared, mounts)
+    _write_config(folder, config, TASK_CONFIG)
+    if not spec.layer_in_memory:
+        layer.add_to(config, sandbox, root, spec)
+    return config
 
 
-def _write_config(folder: Path, config: dict[str, Any]) -> None:
-    (folder / "config.json").touch(0o600)
-    (folder / "config.json").write_bytes(msgspec.json.encode(config))
+def _write_config(folder: Path, config: dict[str, Any], name: str = "config.json") -> None:
+    (folder / name).touch(0o600)
+    (folder / name).write_bytes(msgspec.json.encode(config))
 
 
 def _with_paths_from(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
@@ -137,7 +142,7 @@ def _with_paths_from(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     mounts = [
         each | ({"source": str(folder / each["source"])} if each["type"] == "bind" else {}) for each in config["mounts"]
     ]
-    return config | {"root": {"path": str(folder / "root")}, "mounts": mounts}
+    return config | {"root": config["root"] | {"path": str(folder / "root")}, "mounts": mounts}
 
 
 def _write_container(folder: Path, key: str, sandbox: str, config: dict[str, Any]) -> None:
@@ -157,7 +162,9 @@ def _write_pause_bundle(folder: Path, spec: SandboxSpec) -> None:
         hint = {"source": source, "type": "tmpfs", "share": "pod", "options": ",".join(_tmpfs_options(spec))}
         notes |= {f"dev.gvisor.spec.mount.m{index}.{field}": value for field, value in hint.items()}
     process = {"args": ["/idler"], "cwd": "/", "user": {"uid": 0, "gid": 0}, "noNewPrivileges": True}
-    _write_config(folder, _frame() | {"process": process, "annotations": notes})
+    root = {"path": "root", "readonly": not spec.layer_in_memory}
+    notes |= layer.hints(folder.parent, spec)
+    _write_config(folder, _frame() | {"root": root, "process": process, "annotations": notes})
 
 
 def _scratch_source(name: str) -> str:
@@ -169,7 +176,8 @@ def _tmpfs(path: str, source: str, spec: SandboxSpec) -> dict[str, object]:
 
 
 def _tmpfs_options(spec: SandboxSpec) -> list[str]:
-    return ["mode=1777", *([f"size={spec.memory_bytes}"] if spec.memory_bytes else [])]
+    size_bytes = min(filter(None, (spec.memory_bytes, spec.task.limits.disk and spec.disk_bytes)), default=None)
+    return ["mode=1777", *([f"size={size_bytes}"] if size_bytes else [])]
 
 
 def shared_file(folder: Path, inside: PurePosixPath) -> Path:
@@ -269,7 +277,7 @@ def _frame() -> dict[str, Any]:
 
 def _config(spec: SandboxSpec, command: list[str], shared: str, mounts: list[dict[str, object]]) -> dict[str, Any]:
     image, environment = spec.image, spec.environment
-    capabilities = [] if image.uid else [f"CAP_{name}" for name in _CAPABILITIES]
+    capabilities = [] if image.uid else list(CAPABILITIES)
     return _frame() | {
         "process": {
             "args": command,

@@ -108,6 +108,8 @@ class Saver:
     async def _write_image(self, sandbox: Sandbox, launch: Launch, snapshot: str) -> _Commit:
         """Of a paused sandbox."""
         folder, mounts, runsc = self._snapshots.begin(snapshot), launch.task.lasting_mounts, sandbox.control.runsc
+        if not sandbox.record.layer_in_memory:
+            (folder / compatibility.LAYER_ON_DISK).touch()
         sandbox.monitor.pause()
         try:
             await _write_memory(sandbox.control, folder)

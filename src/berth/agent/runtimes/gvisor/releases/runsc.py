@@ -107,7 +107,7 @@ class Runsc(Struct, frozen=True):
 
     @property
     def can_size_root(self) -> bool:
-        """Whether it takes `--overlay2=root:memory,size=N`."""
+        """Whether it takes `size=N` in `--overlay2`."""
         return self.is_at_least("20250611")
 
 

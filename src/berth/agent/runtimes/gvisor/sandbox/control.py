@@ -18,6 +18,7 @@ from berth.agent.linux.groups import identity_in, poll_until
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import EXEC, Child, Outcome, run, spawn
 from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.gvisor.bundle.spec import CAPABILITIES, TASK_CONFIG
 from berth.agent.runtimes.gvisor.images.store import RuntimeConfig
 from berth.agent.runtimes.gvisor.releases.runsc import Releases, Runsc
 from berth.model.timeouts import stretched
@@ -72,7 +73,9 @@ class Control(Struct):
         return Process.find(identity_in(self.cgroup, self.state_of(container).gofer_pid))
 
     def config(self) -> RuntimeConfig | None:
-        return read_record(self.folder / "config.json", RuntimeConfig)
+        """A sandbox that release 0.1.0 started has only the second file."""
+        configs = (read_record(self.folder / name, RuntimeConfig) for name in (TASK_CONFIG, "config.json"))
+        return next(filter(None, configs), None)
 
     async def run(self, *arguments: str) -> Outcome:
         return await run(*self.runsc.command, *arguments, folder=self.folder, join=self.join_files)
@@ -94,6 +97,8 @@ class Control(Struct):
         if config := self.config():
             user = config.process.user  # Left to itself, runsc would make it root.
             options += [f"--user={user.uid}:{user.gid}", *(f"--additional-gids={gid}" for gid in user.additional_gids)]
+            # Or it would give those of the container's prelude. It takes no empty list, and this one allows nothing.
+            options += [f"--cap={name}" for name in (["CAP_AUDIT_WRITE"] if user.uid else CAPABILITIES)]
             command = tasks.expand(command, tasks.expandable(config.process.environment, secrets))
         words = (*self.runsc.command, "exec", *options, container, *command)
         child = spawn(words, script=f"{EXEC} >probe 2>&1 <probe", folder=self.folder, join=self.join_files)

@@ -21,8 +21,6 @@ import msgspec
 from berth.agent.host import HostError
 from berth.agent.linux.cgroups import CPUSET
 from berth.agent.linux.disk import read_link
-from berth.agent.linux.spawn import run
-from berth.agent.runtimes.gvisor.bundle.writer import DURABLE
 from berth.agent.runtimes.gvisor.sandbox.control import Control, Kernel
 from berth.model.api.status import Reason
 from berth.model.quantities import MEMORY, amount
@@ -69,10 +67,6 @@ class _Processes:
     def gauge(self) -> int:
         return len(self._members.pids())
 
-    def ceiling(self, gauge: int) -> int:
-        """What the figure cannot be above, if the gauge shows that."""
-        return gauge
-
     async def measure(self) -> int:
         total = 0
         for container in self._containers:
@@ -88,36 +82,19 @@ class _Usage(msgspec.Struct, rename="pascal"):
 
 
 class _Disk:
-    """Written files are in gVisor's memory, which the host counts as shared, or else in the durable folder."""
+    """Only for a layer in memory, which the host counts as shared. One on disk has a size, and refuses the write."""
 
     reason = Reason.OUT_OF_DISK
 
-    def __init__(self, control: Control, kernel: Kernel, durable: Path | None) -> None:
-        self._control, self._kernel, self._durable = control, kernel, durable
+    def __init__(self, control: Control) -> None:
+        self._control = control
 
     def gauge(self) -> int | None:
-        in_memory = self._control.cgroup.shared_memory_bytes()
-        if in_memory is None or not self._durable:
-            return in_memory
-        disk = os.statvfs(self._durable)
-        return in_memory + (disk.f_blocks - disk.f_bfree) * disk.f_frsize
-
-    def ceiling(self, gauge: int) -> int | None:
-        return None if self._durable else gauge
+        return self._control.cgroup.shared_memory_bytes()
 
     async def measure(self) -> int:
         usage = await self._control.run("usage", "--full", self._control.name)
-        in_memory = msgspec.json.decode(usage.output, type=_Usage).tmpfs
-        if not (durable := self._durable):
-            return in_memory
-        # du complains of each file that goes while it looks, and then gives its total all the same.
-        du = ("du", "--summarize", "--one-file-system", "--block-size=1")
-        listed = await run(*du, durable, join=self._control.join_files)
-        total = listed.output.removesuffix(f"\t{durable}\n").rpartition("\n")[2]
-        device = durable.stat().st_dev
-        held = (each.status for each in self._kernel.open_files())
-        unlinked = {each.st_ino: each.st_blocks * 512 for each in held if not each.st_nlink and each.st_dev == device}
-        return in_memory + int(total) + sum(unlinked.values())
+        return msgspec.json.decode(usage.output, type=_Usage).tmpfs
 
 
 class _Meter:
@@ -132,7 +109,7 @@ class _Meter:
         now, gauge = time.monotonic(), self.quantity.gauge()
         if gauge is not None:
             self._lowest_gauge = min(self._lowest_gauge, gauge)
-            if (ceiling := self.quantity.ceiling(gauge)) is not None and ceiling <= self._limit:
+            if gauge <= self._limit:
                 return False
         risen = 0 if gauge is None else gauge - self._lowest_gauge
         if now < (self._rested_at if self._measured + risen > self._limit else self._stale_at):
@@ -156,12 +133,11 @@ class LimitMonitor:
         self._killed_for: Reason | None = None
         self._has_warned = False
 
-    def configure(self, task: Task, containers: Sequence[str]) -> None:
+    def configure(self, task: Task, containers: Sequence[str], *, layer_in_memory: bool) -> None:
         if task.limits.processes:
             self.meters.append(_Meter(_Processes(self._control, containers), task.limits.processes))
-        if task.limits.disk:
-            disk = _Disk(self._control, self._kernel, self._control.folder / DURABLE if task.durable else None)
-            self.meters.append(_Meter(disk, amount(MEMORY, task.limits.disk)))
+        if task.limits.disk and layer_in_memory:
+            self.meters.append(_Meter(_Disk(self._control), amount(MEMORY, task.limits.disk)))
 
     def resume(self) -> None:
         paused, sentry = all(watch.cancelling() for watch in self.watches), self._kernel.sentry

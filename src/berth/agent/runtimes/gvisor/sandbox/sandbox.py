@@ -23,7 +23,7 @@ from berth.agent.linux.processes import Identity, Process, set_mask
 from berth.agent.linux.spawn import EXEC, Child, Outcome, run, spawn
 from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
-from berth.agent.runtimes.gvisor.bundle.spec import MAIN_KEY, SandboxSpec
+from berth.agent.runtimes.gvisor.bundle.spec import LAYERS, MAIN_KEY, SandboxSpec
 from berth.agent.runtimes.gvisor.bundle.writer import DURABLE, write_bundle, write_identity
 from berth.agent.runtimes.gvisor.images.store import Image
 from berth.agent.runtimes.gvisor.network.egress import Egress
@@ -51,6 +51,7 @@ class Record(Struct, frozen=True, kw_only=True):
     other_images: dict[str, str] = {}
     """The digests for its init programs and companions, by their keys."""
     pinned: bool = False
+    layer_in_memory: bool = True
 
 
 class Shared(Struct, frozen=True):
@@ -160,7 +161,7 @@ class Sandbox:
         if task.others:
             self.containers = Pod(self.control, launch)
         self._egress.rule = task.outbound
-        self.monitor.configure(task, list(self.containers.ids.values()))
+        self.monitor.configure(task, list(self.containers.ids.values()), layer_in_memory=self.record.layer_in_memory)
         if launch.actor:
             image = None if task.passive else partial(self._shared.image_of, launch, self.record.image_digest)
             main = self.containers.ids[MAIN_KEY]
@@ -213,6 +214,13 @@ class Sandbox:
 
     def pids(self) -> set[int]:
         return self.cgroup.pids()
+
+    def saved_bytes(self) -> int | None:
+        """What a snapshot would hold: its memory and its writable layers."""
+        if (memory_bytes := self.cgroup.shared_memory_bytes()) is None:
+            return None
+        layers = (each for each in self.kernel.open_files() if each.path.startswith(f"{self.folder / LAYERS}/"))
+        return memory_bytes + sum({each.status.st_ino: each.status.st_blocks * 512 for each in layers}.values())
 
     @property
     def relay_pid(self) -> int | None:

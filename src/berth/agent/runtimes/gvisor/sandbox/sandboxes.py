@@ -39,6 +39,7 @@ class Sandboxes:
             image_digest=spec.image.digest,
             other_images={each.key: each.image.digest for each in spec.others if each.image.digest},
             pinned=bool(spec.task.cpu_pools),
+            layer_in_memory=spec.layer_in_memory,
         )
         return self._add(number, record)
 

@@ -75,7 +75,7 @@ class Budget:
 
 
 def memory_of(sandbox: Sandbox) -> int:
-    """gVisor's own, and its programs' memory and files. The cgroup's total would count the page cache too."""
+    """gVisor's own, and its programs' memory. The cgroup's total would count the page cache too."""
     return OVERHEAD_BYTES + (sandbox.cgroup.shared_memory_bytes() or 0)
 
 

@@ -62,6 +62,8 @@ class Planner:
             spec = await self._spec(launch, needs.image, runsc)
         except TaskFault as error:
             raise tasks.unfit(snapshot, f"its image is gone. {str(error).rstrip('.')}") from error
+        if not (self._snapshots.folder(snapshot.id) / compatibility.LAYER_ON_DISK).exists():
+            spec = spec.with_layer_in_memory()
         if all(each.image.digest for each in spec.containers):
             return Plan(spec, {})
         try:
