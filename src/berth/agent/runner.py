@@ -207,6 +207,8 @@ class Runner:
                 self.executor.forbid(effect.hosts)
             case effects.Upload():
                 self.executor.storage.uploads.add(effect.snapshots)
+            case effects.CopyVolume() | effects.RetainCopies():
+                pass
             case effects.Monitor():
                 self.executor.monitors.start_probing(effect.launch, effect.address, effect.ready)
             case effects.RenewRoutes():

@@ -15,7 +15,7 @@ from berth.core.reconcile import reconcile, replan
 from berth.core.records.cluster import Identity
 from berth.core.records.objects import Row, Stored, Workload
 from berth.core.snapshots import replication
-from berth.core.state.cluster import Cluster, DeadlineOf, LeaseOf, QuarantineOf
+from berth.core.state.cluster import Cluster, CopiesOf, DeadlineOf, LeaseOf, QuarantineOf
 from berth.core.state.outcome import DiscardStored, Outcome
 from berth.core.workloads import attempts, quarantine, routing
 from berth.model.errors import Conflict, Unavailable
@@ -49,7 +49,8 @@ class Engine:
 
     @property
     def unsettled(self) -> bool:
-        return bool(self.cluster.dirty.workloads) or self.cluster.dirty.schedule
+        dirty = self.cluster.dirty
+        return bool(dirty.workloads or dirty.holders) or dirty.schedule
 
     def step(self, event: events.Input, now: float, *, lazily: bool = False) -> Outcome:
         """A `BerthError` is a refusal: nothing has changed.
@@ -61,7 +62,7 @@ class Engine:
         cluster.now = now
         self._handle(event)
         if cluster.on_hold:
-            cluster.dirty.workloads, cluster.dirty.schedule = {}, False
+            cluster.dirty.workloads, cluster.dirty.holders, cluster.dirty.schedule = {}, {}, False
         elif not lazily:
             reconcile(cluster)
         elif not _is_routine(event):
@@ -101,7 +102,7 @@ class Engine:
             case events.DeleteAsked() if event.key.kind is Kind.NODE:
                 maintenance.remove(cluster, event.key, event.force, event.by)
             case events.DeleteAsked():
-                apply.delete(cluster, event.key, event.by)
+                apply.delete(cluster, event.key, event.by, volumes=event.volumes)
             case events.KindRequest():
                 event.execute(cluster)
             case events.ObjectsDue():
@@ -138,6 +139,8 @@ class Engine:
                     quarantine.clear(cluster, cluster.nodes[alarm.node])
                 case DeadlineOf():
                     attempts.expire(cluster, cluster.attempts[alarm.attempt])
+                case CopiesOf():
+                    cluster.dirty.holders[alarm.holder] = None
                 case Key():
                     cluster.mark_dirty(alarm)
 
@@ -183,6 +186,7 @@ class Engine:
             and not record.deleting
             and record.uid not in self.cluster.attempts.by_owner
             and record.at_rest
+            and all(volume.current for volume in record.volumes)
             and not self.cluster.dependents.referring_to(record.key)
         )
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from berth.core.state.cluster import Cluster
 from berth.model.link.caches import CacheReport
-from berth.model.link.messages import Artifact, Discarded, Heartbeat, NodeFrame, Reports, Usage
+from berth.model.link.messages import Artifact, Discarded, Heartbeat, NodeFrame, Reports, Usage, VolumesCopied
 from berth.model.names import Key
 from berth.model.spec.manifests import Manifest
 
@@ -40,6 +40,8 @@ class ApplyAsked(Asked, frozen=True):
 class DeleteAsked(Asked, frozen=True):
     key: Key
     force: bool = False
+    volumes: bool = False
+    """Those that would outlive a workload go with it."""
 
 
 class KindRequest(Asked, frozen=True):
@@ -98,7 +100,7 @@ class FrameArrived(Struct, frozen=True):
     frame: NodeFrame
 
 
-ROUTINE = (Reports, Usage, Discarded, Heartbeat)
+ROUTINE = (Reports, Usage, Discarded, VolumesCopied, Heartbeat)
 """Nearly all that nodes send. These need nothing from the store, and no plan before the next is read."""
 
 

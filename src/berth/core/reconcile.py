@@ -8,6 +8,7 @@ from berth.core.scheduling import next_in_line
 from berth.core.scheduling.scheduler import Round
 from berth.core.state.cluster import Cluster
 from berth.core.state.pending import SchedulingRequest, Waiter
+from berth.core.volumes import admission, copies
 from berth.core.workloads import attempts, dependencies, routing
 from berth.core.workloads.launches import request_for
 from berth.core.workloads.plans import isolating_errors, plan_of, vacancies
@@ -18,6 +19,13 @@ from berth.model.names import Key, Kind
 
 
 def reconcile(cluster: Cluster) -> None:
+    _schedule(cluster)
+    while cluster.dirty.holders:
+        copies.tend(cluster)
+        _schedule(cluster)
+
+
+def _schedule(cluster: Cluster) -> None:
     replan(cluster)
     if not cluster.dirty.schedule:
         return
@@ -36,6 +44,8 @@ def replan(cluster: Cluster) -> None:
             if workload := cluster.workload(key):
                 with isolating_errors(cluster, workload):
                     _follow_plan(cluster, workload)
+            if key.kind is Kind.VOLUME or (workload and workload.own_volumes):
+                cluster.dirty.holders[key] = None
 
 
 def _follow_plan(cluster: Cluster, workload: Workload) -> None:
@@ -55,7 +65,8 @@ def _follow_plan(cluster: Cluster, workload: Workload) -> None:
     request = request_for(cluster, workload, plan, vacant)[0] if vacant else None
     _enqueue(cluster, workload, request)
     _drain(cluster, workload)
-    cluster.nodes.set_standby(workload.key, plan.standby)
+    for node in cluster.nodes.set_standby(workload.key, plan.standby):
+        cluster.dirty.holders |= dict.fromkeys(cluster.volumes.unsaved.referring_to(node.key))
     cluster.timers.set(workload.key, min(filter(None, (next_at, plan.revisit_at, expires_at)), default=None))
     cluster.dirty.watchers.set(workload.key, plan.revisit_after)
     if workload.deleting and not cluster.live(workload):
@@ -88,16 +99,24 @@ def _direct(cluster: Cluster, workload: Workload, plan: Plan, attempt: Attempt) 
             cluster.disown(attempt)
     elif not planned:
         attempts.stop(cluster, attempt, plan.ending or Ending(Reason.STOPPED, _why_stopped(workload, attempt)))
-    elif plan.suspend or (attempt.draining and attempt.launch.can_checkpoint):
+    elif plan.suspend or (attempt.launch.can_checkpoint and (attempt.draining or _must_reread(attempt))):
         attempts.checkpoint(cluster, attempt, Want.SUSPEND)
 
 
+def _must_reread(attempt: Attempt) -> bool:
+    """It reads an earlier copy of a Volume, and would not end by itself. A job keeps its copy, and its work."""
+    lasting = attempt.launch.long_running or attempt.launch.replicated
+    return attempt.outdated is not None and lasting and not attempt.unsavable
+
+
 def _drain(cluster: Cluster, workload: Workload) -> None:
-    """Stop the tasks on draining nodes that cannot be checkpointed, at the pace that their kind sets."""
+    """Stop the tasks that must move and cannot be checkpointed, at the pace that their kind sets."""
     for attempt in cluster.live(workload):
-        leaving = attempt.draining and not attempt.launch.can_checkpoint
+        leaving = (attempt.draining or _must_reread(attempt)) and not attempt.launch.can_checkpoint
         if leaving and policy_of(cluster, workload).may_drain(cluster, workload, attempt):
-            attempts.stop(cluster, attempt, Ending(Reason.DRAINED, "Stopped: its node was drained."))
+            drained = Ending(Reason.DRAINED, "Stopped: its node was drained.")
+            changed = Ending(Reason.VOLUME_CHANGED, f'Stopped, to read Volume "{attempt.outdated}" as it is now.')
+            attempts.stop(cluster, attempt, drained if attempt.draining else changed)
 
 
 def _why_stopped(workload: Workload, attempt: Attempt) -> str:
@@ -118,4 +137,5 @@ def _remove(cluster: Cluster, workload: Workload) -> None:
     if workload.manifest.tcp_port:
         cluster.routes.set_tcp_port(workload.key.host, None)
     policy_of(cluster, workload).handlers.on_removed(cluster, workload)
+    admission.on_removed(cluster, workload)
     cluster.record_event(workload.key, "Deleted", "It is gone.")

@@ -36,6 +36,7 @@ REGISTRY = {
     Kind.PRIORITY_CLASS: Registration(".queue", listed=None),
     Kind.CONFIG: Registration(".config", deleted=2, listed=None),
     Kind.SECRET: Registration(".config", deleted=2, listed=None),
+    Kind.VOLUME: Registration(".volume", deleted=2, listed=1),
     Kind.ACTOR_TEMPLATE: Registration(".actor", deleted=1, listed=3),
     Kind.ACTOR: Registration(".actor", listed=5),
     Kind.JOB: Registration(".job", listed=4),

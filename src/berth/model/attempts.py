@@ -282,6 +282,14 @@ class Launch(Profile, frozen=True, kw_only=True):
     forwarded_ports: tuple[int, ...] = field(default=(), name="doors")
     """The ports on its node's loopback that it may call. Only `completed` sets them: a task's `env` opens none."""
     volumes: tuple[Attachment, ...] = ()
+    folder_lock: str = ""
+    """Set if it writes to a folder of its node. No two attempts with the same word here run at once."""
+
+    @property
+    def locks(self) -> list[str]:
+        """What it must have to itself: the disks that it writes to, and its host folders."""
+        return [each.disk for each in self.volumes if not each.read_only] + [self.folder_lock] * bool(self.folder_lock)
+
     alarm_url: str = ""
     """Where on its node's loopback an actor sets its own alarms. Only that node knows it."""
 

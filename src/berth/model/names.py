@@ -52,6 +52,7 @@ class Kind(StrEnum):
     SERVICE = "Service", "services svc", Trait.ROUTED | Trait.DEPENDABLE
     STREAM = "Stream", "streams", Trait.ROUTED
     TOPOLOGY = "Topology", "topologies", Trait.CLUSTER_WIDE
+    VOLUME = "Volume", "volumes"
     WORKER = "Worker", "workers", Trait.CLUSTER_WIDE | Trait.DERIVED | Trait.CROSS_NAMESPACE
     WORKER_POOL = "WorkerPool", "workerpools pool", Trait.CLUSTER_WIDE
 

@@ -1,4 +1,4 @@
-"""Where a task's files and mounts may go. Each path is brought to its one spelling, and no two may clash."""
+"""Where a task's files, mounts and volumes may go. Each path is brought to its one spelling, and no two may clash."""
 
 import base64
 import re
@@ -8,7 +8,7 @@ from posixpath import basename
 from msgspec.structs import replace
 
 from berth.model.errors import FieldPath, Invalid
-from berth.model.spec.tasks import SCRATCH_STORE, SHARED_MEMORY, Mount, TaskSpec
+from berth.model.spec.tasks import SCRATCH_STORE, SHARED_MEMORY, Mount, TaskSpec, VolumeMount
 from berth.validation.wording import quoted
 
 _RESERVED_FOLDERS = ("/dev/", "/proc/", "/sys/", "/run/berth/")
@@ -32,13 +32,17 @@ def check_paths(task: TaskSpec) -> TaskSpec:
     mounts = tuple(_mount(mount, own_root, ("mounts", index)) for index, mount in enumerate(task.mounts))
     scratch = _scratch(task.scratch, own_root)
     points: dict[FieldPath, str] = {("mounts", index, "path"): mount.path for index, mount in enumerate(mounts)}
-    _check_mounts_apart(points | {("scratch", name): path for name, path in scratch.items()}, files, own_root)
+    points |= {("scratch", name): path for name, path in scratch.items()}
+    _check_mounts_apart(points, files, own_root)
+    volumes = tuple(_volume(mount, own_root, ("volumes", index)) for index, mount in enumerate(task.volumes))
+    _check_volumes_apart(volumes, points | ({("durable",): task.durable} if task.durable else {}), files)
     return replace(
         task,
         files={files["files", name]: text for name, text in task.files.items()},
         binary_files={files["binaryFiles", name]: _base64(name, text) for name, text in task.binary_files.items()},
         actor_file=files.get(("actorFile",)),
         mounts=mounts,
+        volumes=volumes,
         scratch=scratch,
         working_folder=None if task.working_folder is None else _working_folder(task.working_folder, own_root),
     )
@@ -82,8 +86,7 @@ def _absolute(written: str, path: str, field: FieldPath) -> str:
     return path
 
 
-def durable_path(written: str) -> str:
-    field = ("durable",)
+def durable_path(written: str, field: FieldPath = ("durable",)) -> str:
     path = _absolute(written, _inner_path(written, True, field), field)
     if any(reserved.startswith(f"{path}/") for reserved in _RESERVED_FOLDERS):
         hint = "Choose another, such as /workspace."
@@ -138,6 +141,33 @@ def _mount(mount: Mount, own_root: bool, field: FieldPath) -> Mount:
         cause = "a process gets a link to the host's path, and a link cannot be read-only"
         raise Invalid(f"{cause}. Remove this, or use gVisor or Podman.", path=(*field, "readOnly"))
     return replace(mount, host=host, path=path)
+
+
+def _volume(mount: VolumeMount, own_root: bool, field: FieldPath) -> VolumeMount:
+    if own_root:
+        return replace(mount, path=durable_path(mount.path, (*field, "path")))
+    if mount.read_only:
+        cause = "a process gets a link to the volume, and a link cannot be read-only"
+        raise Invalid(f"{cause}. Remove this, or use gVisor or Podman.", path=(*field, "readOnly"))
+    return replace(mount, path=_inner_path(mount.path, own_root, (*field, "path")))
+
+
+def _check_volumes_apart(
+    volumes: tuple[VolumeMount, ...], points: dict[FieldPath, str], files: dict[FieldPath, str]
+) -> None:
+    """Files may lie in a slot's own volume, as its first contents. Nothing else may, nor a volume in a mount."""
+    taken = list(points.values())
+    for index, mount in enumerate(volumes):
+        field, lineage = ("volumes", index, "path"), _lineage(mount.path)
+        nested = (each for each in taken if each in lineage or mount.path in _lineage(each))
+        if other := next(nested, None) or next((each for each in files.values() if each in lineage), None):
+            cause = f"{quoted(mount.path)} overlaps {quoted(other)}, which is another volume, a mount or a file"
+            raise Invalid(f"{cause}. Move one.", path=field)
+        for file, path in files.items() if mount.volume or mount.read_only else ():
+            if mount.path in _lineage(path):
+                cause = f"lies in {quoted(mount.path)}, whose files are not this task's to make"
+                raise Invalid(f"{_as_written(file, files)} {cause}. Move one.", path=file)
+        taken.append(mount.path)
 
 
 def _check_files_apart(paths: dict[FieldPath, str]) -> None:

@@ -11,6 +11,7 @@ from berth.model.spec.tasks import HOST_IMAGE, OWN_FIELDS, CompanionSpec, Probe,
 from berth.validation.cpus import check_companions_parts, check_pinning, refuse_options
 from berth.validation.paths import check_paths
 from berth.validation.sandboxes import check_sandbox_fields
+from berth.validation.volumes import check_volumes
 from berth.validation.wording import quoted, within
 
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
@@ -36,7 +37,9 @@ def check_task(task: TaskSpec, *, suspends: bool = False, probed: bool = False) 
         usual = default_runtime(
             saved=suspends, on_host_image=task.image == HOST_IMAGE, has_image=task.image is not None
         )
-        return _check_companions(_check_one(replace(task, runtime=task.runtime or usual), suspends), suspends)
+        task = _check_companions(_check_one(replace(task, runtime=task.runtime or usual), suspends), suspends)
+        check_volumes(task, lasting=probed)
+        return task
 
 
 def _check_one(task: TaskSpec, suspends: bool) -> TaskSpec:
@@ -80,7 +83,7 @@ def _check_can_suspend(task: TaskSpec) -> None:
         hint = "Write `runtime: gvisor`, which runs the same images."
         raise Invalid(f"{str(task.runtime).title()} cannot suspend an actor. {hint}", path=("runtime",))
     if task.mounts:
-        hint = 'Use "files", or put the data in the image.'
+        hint = 'Use "volumes" or "files", or put the data in the image.'
         raise Invalid(f"an actor's snapshot cannot hold a folder of the host. {hint}", path=("mounts",))
     if task.api and not task.runtime_can.isolated:
         cause = "a token ends with its attempt, and only a sandbox is handed a new one when it wakes"
@@ -263,6 +266,7 @@ def _check_one_folder_holds_all(task: TaskSpec) -> None:
             files=whole.files | each.files,
             binary_files=whole.binary_files | each.binary_files,
             mounts=tuple(dict.fromkeys((*whole.mounts, *each.mounts))),
+            volumes=tuple({(its.path, its.key): its for its in (*whole.volumes, *each.volumes)}.values()),
             scratch={str(index): place for index, place in enumerate(scratch)},
         )
         try:

@@ -6,6 +6,7 @@ from berth.agent.machine.entries import Entry, Membership
 from berth.model.attempts import Address, Guard, Launch
 from berth.model.cpus import CpuLayout
 from berth.model.link.messages import Artifact, Endpoint, Guarded, NodeFrame, WakeDelayed, WakeRefused
+from berth.model.link.volumes import CopyOrder
 
 
 class Start(Struct, frozen=True):
@@ -143,6 +144,18 @@ class Upload(Struct, frozen=True):
     snapshots: list[str]
 
 
+class CopyVolume(Struct, frozen=True):
+    """Answer with `VolumeCopied`, unless the copy or its disk is discarded first. It may be repeated."""
+
+    order: CopyOrder
+
+
+class RetainCopies(Struct, frozen=True):
+    """Only the orders for these copies still stand."""
+
+    snapshots: frozenset[str]
+
+
 class Discard(Struct, frozen=True):
     artifacts: list[Artifact]
 
@@ -170,5 +183,5 @@ class GiveUp(Struct, frozen=True):
 TaskEffect = Begin | Cancel | Watch | Monitor | SetFrozen
 JournalEffect = WriteEntry | DeleteEntry | WriteMembership
 RouterEffect = OpenRoute | HoldRoute | CloseRoute | SetRemoteRoutes | RenewRoutes | NotifyWaiters | PublishPorts
-HostEffect = SetCpuLayout | ForbidHosts | Upload | Discard | Retain
+HostEffect = SetCpuLayout | ForbidHosts | Upload | CopyVolume | RetainCopies | Discard | Retain
 Effect = TaskEffect | JournalEffect | RouterEffect | HostEffect | Send | HangUp | GiveUp

@@ -9,6 +9,7 @@ from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
 from berth.model.attempts import Address, Ending, Progress, Snapshot
 from berth.model.link.messages import Artifact, NodeProblem, ServerFrame
+from berth.model.link.volumes import CopyReport
 from berth.model.releases import RuntimeReleases
 from berth.model.runtimes import RuntimeName
 
@@ -160,6 +161,11 @@ class DriftCorrected(Struct, frozen=True):
     message: str
 
 
+class VolumeCopied(Struct, frozen=True):
+    report: CopyReport
+    """Its time is by the node's clock."""
+
+
 class DiscardEnded(Struct, frozen=True):
     gone: list[Artifact]
     failed: list[Artifact]
@@ -168,7 +174,7 @@ class DiscardEnded(Struct, frozen=True):
 ActionEnded = ActionSucceeded | ActionFailed | ActionCancelled
 TaskEvent = ActionEnded | StartProgressed | SaveWritten | Exited | ReadinessChanged | LivenessFailed | TrafficSeen
 LinkEvent = LinkOpened | LinkClosed | FrameArrived
-HostEvent = Sampled | ProblemsSeen | VitalsChanged | ReleasesSeen | DriftCorrected | DiscardEnded
+HostEvent = Sampled | ProblemsSeen | VitalsChanged | ReleasesSeen | DriftCorrected | VolumeCopied | DiscardEnded
 Event = Booted | TimePassed | LeaveAsked | NodeRemoved | UseChanged | DemandChanged | TaskEvent | LinkEvent | HostEvent
 
 Tell = Callable[[Event], None]

@@ -13,6 +13,7 @@ from berth.agent.machine.entries import Entry, Membership
 from berth.agent.machine.link import Link, LinkState
 from berth.agent.machine.reporter import Reporter, WakeRequests
 from berth.agent.machine.table import TaskTable
+from berth.agent.machine.volumes import Volumes
 from berth.model.attempts import Phase, attempt_of
 from berth.model.link import messages
 from berth.model.link.messages import SNAPSHOT, Arrival, Artifact, NodeInfo, Order, Want
@@ -20,7 +21,7 @@ from berth.model.timeouts import stretched
 
 DISCARD_RETRY_S = 5.0
 LAST_UPLOADS_TIMEOUT_S = stretched(120.0)
-"""How long a leaving node waits for its snapshots to reach the server."""
+"""How long a leaving node waits for its snapshots, and its volumes' copies, to reach the server."""
 
 
 class Machine:
@@ -31,6 +32,7 @@ class Machine:
         self._table = TaskTable(context)
         self.tasks = self._table.tasks
         self._link = Link(context)
+        self._volumes = Volumes(context, self._link, self._table)
         self._wakes = WakeRequests(context, self._link)
         self._reporter = Reporter(context, self._link, self._wakes, self.tasks)
         self._remote_hosts: dict[str, None] = {}
@@ -51,6 +53,8 @@ class Machine:
         if self._pending_uploads - {each.subject for each in self._problems if each.hopeless}:
             return False
         offline = self._link.state is LinkState.DOWN
+        if self._volumes.awaits_copies and not offline:
+            return False
         return all(
             task.left_unsaved or task.restart.on_standby or (task.phase is Phase.ENDED and offline)
             for task in self.tasks.values()
@@ -86,6 +90,7 @@ class Machine:
 
     def _drive_and_report(self) -> None:
         driven = self._table.drive()
+        self._volumes.drive()
         if self.joined:
             self._reporter.send_changes(driven)
             self._wakes.send_due()
@@ -105,6 +110,8 @@ class Machine:
                     self._timer_fired(key)
             case events.DiscardEnded():
                 self._discard_ended(event)
+            case events.VolumeCopied():
+                self._volumes.copied(event.report)
             case events.ProblemsSeen():
                 self._note_problems(event.problems)
             case events.VitalsChanged():
@@ -151,6 +158,7 @@ class Machine:
             case Timer.ABANDON_UPLOADS:
                 self._context.set_timer(key, LAST_UPLOADS_TIMEOUT_S)
                 self._pending_uploads.clear()
+                self._volumes.stop_awaiting()
             case RepeatWake():
                 self._wakes.repeat(key.host)
             case str():
@@ -235,6 +243,7 @@ class Machine:
         self._link.note_time(welcome.server_time)
         self.membership = Membership(welcome.cluster)
         self._sweep({*everything.standby, *everything.coming, *(order.attempt for order in everything.orders)})
+        self._volumes.welcomed(everything)
         self._apply(everything)
         self._renew_lease(welcome.stamp)
         self._link.schedule_heartbeat()
@@ -267,8 +276,8 @@ class Machine:
             emit(effects.SetCpuLayout(orders.layout))
             self._link.send(messages.LayoutApplied(orders.layout))
         self._apply_to_tasks(orders)
-        if orders.discard:
-            emit(effects.Discard(orders.discard))
+        if files := self._volumes.take(orders):
+            emit(effects.Discard(files))
         if orders.retain is not None:
             emit(effects.Retain(orders.retain))
         if orders.upload:

@@ -2,6 +2,7 @@
 
 The server usually keeps that order. The node keeps it when it restarts replicas itself, and when it shuts down.
 Launches of different generations can depend on each other, so a wait here could be circular: `Turn` bounds it.
+A wait for a disk or a host folder has no bound here, and is never circular: only a task that has begun holds one.
 """
 
 from berth.agent.machine.context import Context
@@ -14,6 +15,9 @@ from berth.core.lifecycle import Cause
 from berth.model.attempts import Phase
 from berth.model.quantities import Amounts
 
+_ANY = ""
+"""The lock of an attempt that is known by its id alone."""
+
 
 class TaskTable:
     def __init__(self, context: Context) -> None:
@@ -24,14 +28,24 @@ class TaskTable:
         """Those that wait for another task to start or stop."""
         self._stopping: dict[str, Task] = {}
         """Actors, by host."""
+        self._by_lock: dict[str, dict[str, Task]] = {}
+        self.has_had_volumes = False
 
     def add(self, entry: Entry, *, journaled: bool = False) -> Task:
-        task = self.tasks[entry.attempt] = Task(entry, self._context, self._is_blocked, journaled=journaled)
+        task = Task(entry, self._context, self._is_blocked, self._is_locked_out, journaled=journaled)
+        self.tasks[entry.attempt] = task
+        for lock in _locks(entry):
+            self._by_lock.setdefault(lock, {})[task.id] = task
+        self.has_had_volumes |= bool(entry.launch and entry.launch.volumes)
         if entry.launch is None:
             task.end(Cause.EXITED, endings.UNKNOWN_HERE)
         return self.mark_dirty(task)
 
     def remove(self, attempt: str) -> None:
+        for lock in _locks(self.tasks[attempt].entry):
+            del self._by_lock[lock][attempt]
+            if not self._by_lock[lock]:
+                del self._by_lock[lock]
         for table in (self.tasks, self._dirty, self._waiting):
             table.pop(attempt, None)
         self._dirty |= self._waiting
@@ -64,7 +78,7 @@ class TaskTable:
         driven, self._dirty = self._dirty, {}
         for task in driven.values():
             self._drive(task)
-        while driven and (unblocked := [task for task in self._waiting.values() if not self._is_blocked(task)]):
+        while driven and (unblocked := [task for task in self._waiting.values() if self._may_go(task)]):
             for task in unblocked:
                 self._drive(driven.setdefault(task.id, task))
         while turns := self._context.save_slots.take_turns():
@@ -83,6 +97,18 @@ class TaskTable:
         if task.turn.waiting:
             self._waiting[task.id] = task
 
+    def locking(self, lock: str) -> list[Task]:
+        """The tasks that write to a disk or a host folder when they run, or may, for all that is known."""
+        return [*self._by_lock.get(lock, {}).values(), *self._by_lock.get(_ANY, {}).values()]
+
+    def _may_go(self, task: Task) -> bool:
+        return not (self._is_blocked(task) or self._is_locked_out(task))
+
+    def _is_locked_out(self, task: Task) -> bool:
+        if task.phase is not Phase.STARTING or not self._by_lock:
+            return False
+        return any(other.has_begun and other is not task for lock in task.launch.locks for other in self.locking(lock))
+
     def _is_blocked(self, task: Task) -> bool:
         if task.entry.launch is None or task.entry.ending:
             return False
@@ -90,6 +116,10 @@ class TaskTable:
         if self._context.leaving:
             return task.phase is Phase.RUNNING and any(_stops_before(other, task) for other in others)
         return task.launch.restarts_on_node and any(_goes_before(other, task) for other in others)
+
+
+def _locks(entry: Entry) -> list[str]:
+    return entry.launch.locks if entry.launch else [_ANY]
 
 
 def _stops_before(other: Task, task: Task) -> bool:

@@ -5,8 +5,9 @@ from itertools import groupby
 
 from berth.core.admission.review import Review
 from berth.core.policy.base import policy_for, policy_of
-from berth.core.records.objects import Stored, Workload
+from berth.core.records.objects import Stored, VolumeRecord, Workload
 from berth.core.state.cluster import Cluster
+from berth.core.volumes import admission, holders
 from berth.core.workloads import dependencies
 from berth.core.workloads.references import users_of
 from berth.model.api.status import Applied
@@ -54,15 +55,18 @@ def _store(cluster: Cluster, manifest: Manifest, result: Applied, by: str | None
         policy_of(cluster, record).handlers.on_applied(cluster, record, None if restarted else before)
 
 
-def delete(cluster: Cluster, key: Key, by: str | None) -> None:
+def delete(cluster: Cluster, key: Key, by: str | None, *, volumes: bool = False) -> None:
     (policy := policy_for(cluster, key.kind)).validate_delete(key)
     if isinstance(record := cluster.require(Stored, key), Workload):
-        record.deleting = True
+        record.deleting, record.deleting_volumes = True, record.deleting_volumes or volumes
         cluster.save(record)
         cluster.record_event(key, "DeleteAsked", "It is to be deleted.", by=by)
         return
     if user := next(users_of(cluster, {key}), None):
         raise Conflict(f"{key} is used by {user[0].key}. Change or delete that first.")
+    if isinstance(record, VolumeRecord):
+        admission.validate_delete(cluster, record)
     cluster.erase(record)
+    holders.release_all(cluster, record)
     cluster.record_event(key, "Deleted", "It is gone.", by=by)
     policy.handlers.on_changed(cluster)

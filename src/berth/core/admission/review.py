@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from berth.core.nodes import cpu_pools
 from berth.core.policy.base import Proposal, policy_for
 from berth.core.state.cluster import Cluster
+from berth.core.volumes import admission
 from berth.core.workloads.dependencies import refuse_cycles
 from berth.core.workloads.references import Use, users_of, uses
 from berth.model.api.status import Applied
@@ -30,6 +31,7 @@ class Review(Proposal):
             self._check_identity(manifest)
             if (old := self.old(manifest.key)) is None or old.spec != manifest.spec:
                 self._check_references(manifest)
+                admission.validate(self, manifest)
                 policy_for(cluster, manifest.kind).validate(self, manifest)
                 if isinstance(manifest.spec, Queued):
                     self._check_queueing(manifest.key, manifest.spec)

@@ -13,6 +13,7 @@ from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster, LeaseOf
 from berth.core.state.nodes import Link, Node
 from berth.core.state.outcome import HangUp, Send
+from berth.core.volumes import copies
 from berth.core.workloads import attempts, routing
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase, save_id
@@ -79,6 +80,11 @@ def _handle(cluster: Cluster, node: Node, message: messages.FromNode) -> None:
                     attempts.take_sample(cluster, attempt, sample)
         case messages.Leaving():
             _set_absence(cluster, node, Ending(Reason.NODE_LEFT, f'Node "{node.name}" was shut down.'))
+            copies.ask_on(cluster, node)
+            cluster.nodes.news_for(node)
+        case messages.VolumesCopied():
+            for report in message.reports:
+                copies.take_report(cluster, node, report)
         case messages.Hello():
             disconnect(cluster, node)
         case _:
@@ -133,7 +139,8 @@ def _register(cluster: Cluster, hello: messages.Hello) -> Node:
     for artifact in [each for each, its in cluster.files.outstanding.items() if its.node == node.name]:
         node.tombstones[artifact] = cluster.files.outstanding.pop(artifact)
     for older, sort in messages.OLDER.items():
-        if sort != messages.SNAPSHOT or not cluster.shares_store(node):
+        unknown_to_it = sort == messages.DISK and hello.node.no_volumes == messages.PREDATES_VOLUMES
+        if not (unknown_to_it or (sort == messages.SNAPSHOT and cluster.shares_store(node))):
             cluster.discard(node.name, messages.Artifact(older, record.uid))
     return node
 
@@ -169,6 +176,7 @@ def _take_troubles(cluster: Cluster, node: Node, troubles: list[messages.NodePro
             if trouble not in node.link.troubles:
                 cluster.record_event(node.key, "Trouble", trouble.message)
         node.link.troubles = troubles
+        cluster.review_data_on(node)
         cluster.mark_changed(node.key)
 
 
@@ -270,7 +278,8 @@ def _in_parts(news: messages.Orders) -> list[messages.Orders]:
         parts[-1].append(order)
         size_chars += order.launch.size_chars if order.launch else 0
     first = replace(news, orders=parts[0], coming=[order.attempt for part in parts[1:] for order in part])
-    return [first, *(messages.Orders(news.revision, news.era, part) for part in parts[1:])]
+    rest = messages.Orders(news.revision, news.era, volumes_copied=news.volumes_copied)
+    return [first, *(replace(rest, orders=part) for part in parts[1:])]
 
 
 def _changes(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
@@ -283,6 +292,8 @@ def _changes(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
         standby=[each for each in link.ordered if each in node.standby],
         retain=_retention(cluster) if cluster.files.retention_changed else None,
         tcp_ports=dict(cluster.routes.tcp_ports) if cluster.routes.tcp_ports_changed else None,
+        # A copy in the server's own folder would go down with the disk that it is of.
+        volumes_copied=node.leaving and (cluster.shares_store(node) or not copies.awaited_on(cluster, node)),
     )
 
 
@@ -295,6 +306,7 @@ def _everything(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
         discard=list(node.tombstones),
         retain=_retention(cluster),
         upload=[each.saved.snapshot.id for each in replication.only_on(cluster, node)],
+        copy_volumes=copies.standing_orders(cluster, node),
         endpoints=link.news.endpoints,
         tcp_ports=dict(cluster.routes.tcp_ports),
     )

@@ -7,6 +7,7 @@ from berth.core.records.cluster import SERVER
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster, LeaseOf
 from berth.core.state.nodes import Node
+from berth.core.volumes import copies, holders, recovery, status
 from berth.core.workloads import attempts, quarantine
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending
@@ -27,7 +28,8 @@ def cordon(cluster: Cluster, key: Key, cordoned: bool, by: str | None) -> None:
     node = require_node(cluster, key)
     node.record.cordoned = cordoned
     cluster.save(node.record)
-    cluster.mark_changed(key)
+    cluster.review_data_on(node)
+    cluster.dirty.workloads |= dict.fromkeys(cluster.nodes.standby)
     cluster.dirty.schedule = True
     if cordoned:
         cluster.record_event(key, "Cordoned", "It takes no new work.", by=by)
@@ -40,6 +42,7 @@ def cordon(cluster: Cluster, key: Key, cordoned: bool, by: str | None) -> None:
 def drain(cluster: Cluster, key: Key, by: str | None) -> None:
     cordon(cluster, key, True, by)
     _set_draining(cluster, cluster.nodes[key.name], True)
+    copies.ask_on(cluster, cluster.nodes[key.name])
     cluster.record_event(key, "Draining", "Its actors are suspended and its tasks are moved.", by=by)
 
 
@@ -63,6 +66,12 @@ def left_to_drain(cluster: Cluster, key: Key) -> str | None:
     if node.attempts:
         unconfirmed = next(iter(node.attempts.values())).launch.workload
         raise BerthError(f"{key} has not confirmed that {unconfirmed} has stopped. Bring it back, or delete it.")
+    if unsaved := holders.unsaved_on(cluster, node):
+        for holder, volume in unsaved:
+            failure = status.copy_failure(holder, volume) if volume.stuck else None
+            if cause := status.out_of_reach(cluster, holder, volume) or failure:
+                raise BerthError(cause.message)
+        return f"{holders.title(*unsaved[0])} has not been copied to the server, of {len(unsaved)} volumes in all."
     if only_here := replication.only_on(cluster, node):
         if node.record.absence and node.link is None:
             raise BerthError(f"{key} is away, with the only copy of {len(only_here)} snapshots. Bring it back first.")
@@ -78,6 +87,12 @@ def left_to_drain(cluster: Cluster, key: Key) -> str | None:
 
 def remove(cluster: Cluster, key: Key, force: bool, by: str | None) -> None:
     node = require_node(cluster, key)
+    if not force and (unsaved := [each for each in holders.unsaved_on(cluster, node) if not each[1].restored]):
+        others = f", and the like of {len(unsaved) - 1} more volumes" if unsaved[1:] else ""
+        raise Conflict(
+            f"{key} alone has the latest data of {holders.title(*unsaved[0])}. Run `berth node drain {node.name}` "
+            f"first, or delete it with --force and lose {recovery.loss(cluster, unsaved[0][1])}{others}."
+        )
     if not force and (at_risk := _at_risk(cluster, node)):
         others = f" and {len(at_risk) - 1} more" if at_risk[1:] else ""
         raise Conflict(
@@ -91,6 +106,7 @@ def remove(cluster: Cluster, key: Key, force: bool, by: str | None) -> None:
     deleted = Ending(Reason.NODE_LOST, f"{key} was deleted.")
     for attempt in list(node.attempts.values()):
         attempts.write_off(cluster, attempt, deleted)
+    recovery.on_node_deleted(cluster, node, by)
     for saved, owner in replication.only_on(cluster, node):
         policy_of(cluster, owner).handlers.on_snapshot_lost(cluster, owner.key, saved, deleted)
     _take_over_tombstones(cluster, node)
@@ -100,6 +116,7 @@ def remove(cluster: Cluster, key: Key, force: bool, by: str | None) -> None:
     cluster.nodes.to_tell.pop(node.name, None)
     cluster.timers.set(LeaseOf(node.name), None)
     cluster.erase(node.record)
+    cluster.mark_dirty(key)
     cluster.mark_node_changed(node)
     cluster.dirty.schedule = True
     cluster.record_event(key, "Deleted", "It is gone.", by=by)

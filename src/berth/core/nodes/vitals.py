@@ -10,7 +10,8 @@ def take(cluster: Cluster, node: Node, vitals: NodeMetrics) -> None:
     assert node.link
     # A new link costs no write: the store's disk may be the full one, and a commit that fails ends every link.
     is_news, was_full, pools = bool(node.link.disks), {disk.path for disk in node.full_disks}, node.link.pools
-    node.link.disks, node.link.pools = vitals.disks, vitals.pools
+    node.link.disks, node.link.disks_seen_at, node.link.pools = vitals.disks, cluster.now, vitals.pools
+    cluster.dirty.schedule |= bool(cluster.pending.for_disks)
     if pools != vitals.pools:
         cluster.mark_changed(node.key)
     if was_full == {disk.path for disk in node.full_disks}:

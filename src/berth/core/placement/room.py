@@ -13,8 +13,9 @@ from berth.core.records.attempts import Attempt
 from berth.core.state.cluster import Cluster
 from berth.core.state.cpus import CORE_MILLIS, Arrangement, ByPool
 from berth.core.state.nodes import Node
-from berth.core.state.pending import Demand
+from berth.core.state.pending import Demand, DiskDemand
 from berth.model.cpus import Core
+from berth.model.link.messages import PREDATES_VOLUMES
 from berth.model.quantities import CPU_POOL, MEMORY, TASKS, show_amount
 from berth.model.releases import how_to_get
 from berth.model.spec.cluster_objects import CpuPoolType, WorkerPool
@@ -28,6 +29,7 @@ PORT = "port/"
 ALONE = "alone:"
 """And so is the right to be a stage's only worker on a node."""
 SINGULAR = (PORT, ALONE)
+_DISK = "disk:"
 
 Rank = Callable[[Node], tuple[int, ...]]
 """Orders the nodes that have room: lower is better."""
@@ -119,6 +121,8 @@ class Room:
         for node, its_cores in zip(nodes, given, strict=True):
             held = (cpu for each in its_cores.values() for core in each for cpu in core.threads)
             self._suppose(node.name, demand.claims, demand.pool, held, sign)
+            if demand.disks:
+                self._resources[node.name][_DISK] += sign * demand.disks.on(node.name)
 
     def suppose_ended(self, attempt: Attempt, ended: bool = True) -> None:
         held = attempt.launch.pinning.held if attempt.launch.pinning else ()
@@ -176,12 +180,26 @@ class Room:
         taken = 0 if self._emptied else len(self.cluster.pools.taken.get(name, ()))
         return None if size is None else size - taken - self._pool_workers[name]
 
+    def free_disk_bytes(self, node: Node) -> int | None:
+        """What new volumes may take without bringing its data folder's disk under pressure. None until it has said."""
+        if not (node.link and node.disks):
+            return None
+        disk, seen_at = node.disks[0], node.link.disks_seen_at
+        room_bytes = -disk.needed_bytes - self._resources[node.name][_DISK]
+        if self._emptied:
+            return room_bytes + disk.size_bytes
+        unseen = (each for each in node.attempts.values() if each.started_at is None or each.started_at >= seen_at)
+        return room_bytes + disk.free_bytes - sum(each.disk_bytes for each in unseen)
+
     def holds(self, node: Node, demand: Demand) -> int:
         """How many of the demand's attempts one node has room for."""
         limits = [self.free(node, resource) // claimed for resource, claimed in demand.claims if claimed]
         if demand.pool and self.free_workers(demand.pool) is None:
             taken = (0 if self._emptied else node.workers[demand.pool]) + self._node_workers[node.name, demand.pool]
             limits.append(node_share(node) - taken)
+        size_bytes = demand.disks.on(node.name) if demand.disks else 0
+        if size_bytes and (free_bytes := self.free_disk_bytes(node)) is not None:
+            limits.append(free_bytes // size_bytes)
         if demand.one_numa_node and (exclusive := self._exclusive(node, demand))[1]:
             limits.append(cores.room_for(*exclusive, strict=True))
         if not (demand.cpu_pools or self._arrangement(node).takes_others):
@@ -265,6 +283,8 @@ def _objection(node: Node, demand: Demand) -> str | None:
     if demand.runtime not in info.runtimes:
         why = info.missing_runtimes.get(demand.runtime)
         return f"has no {demand.runtime} runtime" + (f" ({why.rstrip('.')})" if why else "")
+    if demand.disks and info.no_volumes and (demand.disks.size_bytes or info.no_volumes == PREDATES_VOLUMES):
+        return f"cannot make volumes ({info.no_volumes.rstrip('.')})"
     if demand.release and (releases := info.releases.get(demand.runtime)) and not releases.can_restore(demand.release):
         return f"lacks {demand.runtime} {demand.release}, which its snapshot needs"
     return _pool_objection(node, demand) if demand.cpu_pools or node.cpus.division else None
@@ -291,6 +311,8 @@ def shortfall(room: Room, demand: Demand) -> str:
     if demand.pool and (free := room.free_workers(demand.pool)) is not None and free <= 0:
         size = pool_size(cluster, demand.pool)
         return f'WorkerPool "{demand.pool}" has no free worker: {size - free} of {size} are taken.'
+    if demand.disks and demand.disks.size_bytes and room.find(replace(demand, disks=None)):
+        return _disk_shortfall(room, demand.disks, demand.count, nodes)
     if fitting := sum(room.holds(node, demand) for node in nodes):
         resource, claimed = min(
             (claim for claim in demand.claims if claim[1]),
@@ -319,6 +341,15 @@ def shortfall(room: Room, demand: Demand) -> str:
     if not (demand.cpu_pools or any(node.cpus.now.takes_others for node in nodes)):
         return "Every core of the nodes that could take it is held."
     return "No node has a free worker and all of its resources at once."
+
+
+def _disk_shortfall(room: Room, disks: DiskDemand, count: int, nodes: list[Node]) -> str:
+    best = max(nodes, key=lambda node: (room.free_disk_bytes(node) or 0) - disks.on(node.name))
+    needed, free = show_amount(MEMORY, disks.on(best.name)), max(0, room.free_disk_bytes(best) or 0) >> 20
+    return (
+        f"Its volumes need {needed} of a node's disk{f' for each of {count} members' if count > 1 else ''}, and the "
+        f'most that one can spare is {free:,}Mi (on "{best.name}").'
+    )
 
 
 def _release_hint(cluster: Cluster, demand: Demand) -> str:

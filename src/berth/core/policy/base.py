@@ -108,6 +108,8 @@ class WorkloadPolicy(Policy[W], ABC):
     runs_tasks = True
     preempted_whole: ClassVar[bool] = False
     """Its attempts are evicted all together, or not at all."""
+    volumes_outlive: ClassVar[bool] = False
+    """Its slots' own volumes are Volumes, which are kept when it is deleted."""
 
     @abstractmethod
     def plan(self, cluster: Cluster, workload: W, /) -> Plan: ...

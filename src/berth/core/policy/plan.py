@@ -10,6 +10,7 @@ from berth.core.records.attempts import Attempt
 from berth.core.records.objects import AttemptSummary, ResolvedTask
 from berth.core.state.cpus import ByPool
 from berth.core.state.nodes import Node
+from berth.core.state.pending import DiskDemand
 from berth.model.attempts import Ending, Profile
 from berth.model.names import Key
 from berth.model.spec.workloads import Closeness, Queued, Recovery
@@ -42,6 +43,10 @@ class AttemptTemplate(Struct, frozen=True, kw_only=True):
     only_node: str | None = None
     near: tuple[str, ...] = ()
     """Nodes that already have what it needs."""
+    disks: DiskDemand | None = None
+    """The core sets this, and narrows the two above, by where its volumes are."""
+    throwaway_volumes: bool = False
+    """Its volumes start empty and go with the attempt, even those that name a Volume."""
     spread_by: str | None = None
     alone_as: str | None = None
     """No two attempts that have the same word here share a node."""

@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from berth.core.records.objects import SLOTS_PER_STAGE, Row
+from berth.core.records.objects import SLOTS_PER_STAGE, Row, position
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Launch, Phase, Progress, SaveProblem, Silence
 from berth.model.link.messages import Want
@@ -60,6 +60,15 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     dirty_since: float = 0
     """When it last ceased to be clean."""
     save_problem: SaveProblem | None = None
+    volumes: tuple[str, ...] = ()
+    """The Volumes that it has, by name."""
+    throwaway_volumes: bool = False
+    disk_bytes: int = 0
+    """What its start sets aside on its node's disk."""
+    outdated: str | None = None
+    """A Volume that has changed since the copy that it reads."""
+    folder_given_up: bool = False
+    """It is lost, and a user has let its successor start without its host folder."""
 
     @property
     def id(self) -> str:
@@ -76,6 +85,10 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     @property
     def stage(self) -> str | None:
         return self.launch.stage
+
+    @property
+    def position(self) -> str:
+        return position(self.slot, self.stage)
 
     @property
     def shown_since(self) -> float:

@@ -1,4 +1,4 @@
-"""The rows of what users apply: objects and workloads, with their slots and snapshots."""
+"""The rows of what users apply: objects and workloads, with their slots, snapshots and volumes."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -19,6 +19,11 @@ SLOTS_PER_STAGE = 10_000
 
 RowId = Key | str
 """Objects are found by key. Every other row is read only when the server starts."""
+
+
+def position(slot: int, stage: str | None) -> str:
+    """A slot as users know it. It stays the same across the revisions of a stream, whose slots' numbers do not."""
+    return f"{stage}/{slot % SLOTS_PER_STAGE}" if stage else str(slot)
 
 
 class Row(Struct, kw_only=True, omit_defaults=True):
@@ -62,6 +67,88 @@ class SnapshotRef(Struct, kw_only=True):
     """It is a save, and no suspend."""
 
 
+COPY_TRIES = 5
+"""Whatever waits for a volume's copy is told that it has failed after so many in a row."""
+
+
+class Copying(Struct, kw_only=True, omit_defaults=True):
+    """A copy of a volume, from its order until the server has it."""
+
+    snapshot: str
+    at: float
+    """All that was written until then is in it."""
+    final: bool = False
+    """Nothing could write when it was ordered, and nothing has been let in since."""
+    required: bool = False
+    """The disk was known to exist then."""
+    still_since: str | None = None
+    """The save since which the writer had been frozen."""
+    made: SnapshotRef | None = None
+
+
+class Replica(Struct, kw_only=True):
+    """A further disk of a volume, for readers on another node."""
+
+    node: str
+    disk: str
+    copy: str | None
+    """The one that it was made from. Empty if that is not known."""
+
+
+class VolumeState(Struct, kw_only=True, omit_defaults=True):
+    """Where a volume's files are. While it is not current, they are whole on its disk alone, and it cannot move."""
+
+    id: str
+    size_bytes: int | None = None
+    sparse: bool = False
+    used_bytes: int = 0
+    node: str | None = None
+    disk: str | None = None
+    written_since: float | None = None
+    """When a writer was first let in, if the copy has not caught up with the last."""
+    required: bool = False
+    """One of those writers has started, so a node that lacks the disk has lost data."""
+    writer: str | None = None
+    """The latest of them."""
+    restored: bool = False
+    """It was current in the backup that the database came from, and may have been written since."""
+    copy: SnapshotRef | None = None
+    """The server has it. With none, a current volume is empty."""
+    copied_at: float = 0
+    still_since: str | None = None
+    copying: Copying | None = None
+    asked_at: float = 0
+    """Someone waits for a copy that is no older."""
+    failures: int = 0
+    retry_at: float = 0
+    problem: str | None = None
+    missing: bool = False
+    """Its node has lost the disk."""
+    replicas: list[Replica] = []
+
+    @property
+    def current(self) -> bool:
+        """Its copy has all that was ever written to it."""
+        return self.written_since is None
+
+    @property
+    def unsaved_since(self) -> float | None:
+        return None if self.written_since is None else max(self.written_since, self.copied_at)
+
+    @property
+    def stuck(self) -> bool:
+        """No copy is worth waiting for, though more are tried."""
+        return self.missing or self.failures >= COPY_TRIES
+
+    @property
+    def copy_id(self) -> str | None:
+        return self.copy.snapshot.id if self.copy else None
+
+    @property
+    def copies(self) -> list[SnapshotRef]:
+        return [each for each in (self.copy, self.copying.made if self.copying else None) if each]
+
+
 class Slot(Struct, kw_only=True, omit_defaults=True):
     """A stable position in a workload, which attempts fill one after another."""
 
@@ -93,6 +180,16 @@ class KindRow(Row, kw_only=True):
     def snapshots(self) -> list[SnapshotRef]:
         """Those that it holds."""
         return []
+
+    @property
+    def volumes(self) -> list[VolumeState]:
+        """Those that it holds."""
+        return []
+
+    @property
+    def all_snapshots(self) -> list[SnapshotRef]:
+        """With its volumes' copies, which are stored as snapshots are."""
+        return [*self.snapshots, *(each for volume in self.volumes for each in volume.copies)]
 
     def forget_save(self, saved: SnapshotRef) -> bool:
         """An automatic save is lost. True if it can do without, by going back further."""
@@ -161,6 +258,19 @@ class DataRecord(Stored, kw_only=True, tag="DataRecord"):
     manifest: cluster_objects.Config | cluster_objects.Secret
 
 
+class VolumeRecord(Stored, kw_only=True, tag="VolumeRecord"):
+    manifest: cluster_objects.Volume
+    state: VolumeState | None = None
+    """None until it is first used."""
+    owner: Key | None = None
+    claim: str = ""
+    """If it was made as a workload's own: the slot's position and the volume's key, by which `owner` finds it."""
+
+    @property
+    def volumes(self) -> list[VolumeState]:
+        return [self.state] if self.state else []
+
+
 class ResolvedTask(Struct, frozen=True):
     """A task with the values that its references had at one moment."""
 
@@ -177,6 +287,20 @@ class Workload(Stored, kw_only=True):
     failure: Ending | None = None
     """Set once Berth has stopped trying."""
     slots: dict[int, Slot] = {}
+    own_volumes: dict[int, dict[str, VolumeState]] = {}
+    """By slot and key, unless its kind keeps them as Volumes."""
+    deleting_volumes: bool = False
+    """Those Volumes are deleted with it."""
+    homes: dict[str, str] = {}
+    """By position, the node whose folder it has written to. Empty is none, and absent is not on record."""
+
+    @property
+    def volumes(self) -> list[VolumeState]:
+        return [volume for its in self.own_volumes.values() for volume in its.values()]
+
+    def has_had(self, manifest: Manifest) -> bool:
+        """Whether applying this only goes back to an earlier revision."""
+        return False
 
     def slot(self, index: int) -> Slot:
         if index not in self.slots:
@@ -214,6 +338,11 @@ class Workload(Stored, kw_only=True):
     @property
     def slot_count(self) -> int:
         return 1
+
+    @property
+    def positions(self) -> list[str]:
+        """Those of its replicas, if it has any."""
+        return []
 
     @property
     def slots_with_logs(self) -> Iterable[int]:

@@ -1,4 +1,4 @@
-"""Which snapshots and logs the records still refer to. Any other on a node is garbage, or has leaked."""
+"""Which snapshots, disks and logs the records still refer to. Any other on a node is garbage, or has leaked."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from berth.core.records.cluster import SERVER
 from berth.core.records.objects import KindRow, SideRow, Stored, Workload
 from berth.core.state.cluster import Cluster
-from berth.model.link.messages import LOG, SNAPSHOT, Artifact
+from berth.model.link.messages import DISK, LOG, SNAPSHOT, Artifact
 from berth.model.names import Key
 
 
@@ -23,6 +23,13 @@ def files_of(record: Stored) -> Iterator[FileRef]:
         for slot in record.slots.values():
             yield from (FileRef(summary.node, Artifact(LOG, summary.attempt), record.key) for summary in slot.history)
     yield from _snapshots(record)
+    for volume in record.volumes:
+        yield from (FileRef(each.node, Artifact(DISK, each.disk), record.key) for each in volume.replicas)
+        if volume.node and volume.disk:
+            yield FileRef(volume.node, Artifact(DISK, volume.disk), record.key)
+        if volume.node and volume.copying:
+            ordered = Artifact(SNAPSHOT, volume.copying.snapshot)
+            yield from (FileRef(holder, ordered, record.key) for holder in (volume.node, SERVER))
 
 
 def files_of_live_work(cluster: Cluster) -> Iterator[FileRef]:
@@ -32,10 +39,11 @@ def files_of_live_work(cluster: Cluster) -> Iterator[FileRef]:
         yield from (FileRef(node, Artifact(SNAPSHOT, shared.id), None) for node in shared.nodes)
     for attempt in cluster.attempts.values():
         yield FileRef(attempt.node, Artifact(LOG, attempt.id), attempt.launch.workload)
+        yield from (FileRef(attempt.node, Artifact(DISK, each.disk), None) for each in attempt.launch.volumes)
 
 
 def _snapshots(row: KindRow) -> Iterator[FileRef]:
-    for saved in row.snapshots:
+    for saved in row.all_snapshots:
         owner, artifact = row.key, Artifact(SNAPSHOT, saved.snapshot.id)
         yield FileRef(SERVER, artifact, owner, needed=saved.stored)
         yield from (FileRef(node, artifact, owner, needed=not saved.stored) for node in saved.nodes)

@@ -19,7 +19,10 @@ COPY_TIMEOUT_S = stretched(30.0)
 
 
 def commit(cluster: Cluster, owner: KindRow, attempt: Attempt, snapshot: Snapshot, revision: str = "") -> SnapshotRef:
-    node = cluster.nodes[attempt.node]
+    return commit_on(cluster, owner, cluster.nodes[attempt.node], snapshot, revision)
+
+
+def commit_on(cluster: Cluster, owner: KindRow, node: Node, snapshot: Snapshot, revision: str = "") -> SnapshotRef:
     saved = SnapshotRef(
         snapshot=snapshot, revision=revision, nodes=[node.name], stored=cluster.shares_store(node), taken_at=cluster.now
     )

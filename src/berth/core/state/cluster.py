@@ -17,7 +17,7 @@ from berth.core.lifecycle import SETTLED
 from berth.core.records.attempts import Attempt
 from berth.core.records.cluster import SERVER, Identity, NodeRecord, SharedSnapshot, Tombstone
 from berth.core.records.objects import KindRow, PoolRecord, Row, SideRow, Stored, Workload
-from berth.core.state.indexes import Dirty, Files, ReverseIndex, Routes, Unreplicated
+from berth.core.state.indexes import Dirty, Files, ReverseIndex, Routes, Unreplicated, Volumes
 from berth.core.state.ledger import Ledger
 from berth.core.state.nodes import Node, Nodes
 from berth.core.state.outcome import DiscardStored, Effect, Outcome, Send
@@ -51,7 +51,11 @@ class QuarantineOf(Struct, frozen=True):
     node: str
 
 
-Alarm = LeaseOf | QuarantineOf | DeadlineOf | Key
+class CopiesOf(Struct, frozen=True):
+    holder: Key
+
+
+Alarm = LeaseOf | QuarantineOf | DeadlineOf | CopiesOf | Key
 """What a timer is for. A workload's key means: plan it again."""
 
 
@@ -82,7 +86,7 @@ class Cluster:
         self.tables: defaultdict[type, dict[Any, Any]] = defaultdict(dict)
         self.nodes, self.attempts, self.pools = Nodes(), Attempts(), WorkerPools()
         self.ledger, self.pending = Ledger({}), PendingWork()
-        self.files, self.routes = Files(), Routes()
+        self.files, self.volumes, self.routes = Files(), Volumes(), Routes()
         self._settings: defaultdict[type, dict[Key, Any]] = defaultdict(dict)
 
     @property
@@ -113,12 +117,14 @@ class Cluster:
         self.rebuild_ledger()
 
     def _restore(self, row: KindRow) -> None:
-        self.files.unreplicated |= {its.snapshot.id: Unreplicated(its, row) for its in row.snapshots if not its.stored}
+        on_nodes = (its for its in row.all_snapshots if not its.stored)
+        self.files.unreplicated |= {its.snapshot.id: Unreplicated(its, row) for its in on_nodes}
         self.files.retain(row)
         if isinstance(row, SideRow):
             self.tables[type(row)][row.id] = row
         elif isinstance(row, Stored):
             self._put(row)
+            self.volumes.index(row)
             if port := row.manifest.tcp_port:
                 self.routes.tcp_ports[port] = row.key.host
 
@@ -225,7 +231,13 @@ class Cluster:
         else:
             self.nodes.working.pop(node.name, None)
         self.mark_node_changed(node)
+        self.review_data_on(node)
         self.dirty.schedule = True
+
+    def review_data_on(self, node: Node) -> None:
+        """Look again at the volumes that are whole only there, and at the work that its data keeps there."""
+        for key in (node.key, *self.volumes.unsaved.referring_to(node.key)):
+            self.mark_dirty(key)
 
     def add(self, attempt: Attempt) -> None:
         self._count(attempt, +1)
@@ -245,6 +257,8 @@ class Cluster:
     def _moved(self, attempt: Attempt) -> None:
         (self.erase if attempt.phase is Phase.ENDED else self.save)(attempt)
         self.mark_dirty(attempt.launch.workload)
+        for name in attempt.volumes:
+            self.mark_dirty(Key(Kind.VOLUME, attempt.launch.workload.namespace, name))
         self.mark_node_changed(self.nodes[attempt.node])
         self.dirty.schedule = True
         if attempt.queue:

@@ -1,4 +1,4 @@
-"""The smaller parts of the server's memory: files, routes, and the work that a step has left to do."""
+"""The smaller parts of the server's memory: files, volumes, routes, and the work that a step has left to do."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -6,10 +6,10 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from berth.core.records.cluster import SharedSnapshot, Tombstone
-from berth.core.records.objects import KindRow, RowId, SnapshotRef
+from berth.core.records.objects import KindRow, RowId, SnapshotRef, Stored, VolumeRecord
 from berth.core.state.nodes import Node
 from berth.model.link.messages import Artifact
-from berth.model.names import Key
+from berth.model.names import Key, Kind
 
 
 class Unreplicated(NamedTuple):
@@ -82,9 +82,40 @@ class ReverseIndex:
         return list(self._in.get(key, ()))
 
 
+class Volumes(Struct):
+    """A volume's **holder** is the object whose record has its state. One that is not current keeps it in memory."""
+
+    unsaved: ReverseIndex = field(default_factory=ReverseIndex)
+    """The nodes on which each holder has volumes that are not current."""
+    ordered: dict[str, Key] = {}
+    """The holder of each copy that a node has yet to report on."""
+    claims: dict[Key, dict[str, VolumeRecord]] = {}
+    """By workload and claim, the Volumes that were made as its own. They may outlive it."""
+    lent: dict[str, str] = {}
+    """By id, those that a user is copying files into, and the loan. A restart of the server ends it."""
+
+    def index(self, holder: Stored) -> None:
+        unsaved = [volume for volume in holder.volumes if not volume.current]
+        self.unsaved.set(holder.key, {Key(Kind.NODE, "", volume.node or "") for volume in unsaved})
+        for volume in unsaved:
+            if volume.copying and volume.copying.made is None:
+                self.ordered[volume.copying.snapshot] = holder.key
+        if isinstance(holder, VolumeRecord) and holder.owner:
+            self.claims.setdefault(holder.owner, {})[holder.claim] = holder
+
+    def forget(self, holder: Stored) -> None:
+        self.unsaved.set(holder.key, ())
+        if isinstance(holder, VolumeRecord) and holder.owner:
+            del self.claims[holder.owner][holder.claim]
+            if not self.claims[holder.owner]:
+                del self.claims[holder.owner]
+
+
 class Dirty(Struct):
     workloads: dict[Key, None] = {}
     """Those that must be planned again."""
+    holders: dict[Key, None] = {}
+    """Those whose volumes may be due for a copy."""
     schedule: bool = False
     """Whether something that is pending might now fit."""
     watchers: ReverseIndex = field(default_factory=ReverseIndex)

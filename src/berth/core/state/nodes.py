@@ -31,6 +31,7 @@ class Link:
     """What the node has been told of each host that it follows; None if it must be told again."""
     troubles: list[NodeProblem] = field(default_factory=list)
     disks: list[Disk] = field(default_factory=list)
+    disks_seen_at: float = 0
     pools: PoolUsage | None = None
     layout_sent: CpuLayout | None = None
     layout_in_force: CpuLayout | None = None
@@ -85,6 +86,10 @@ class Node:
         return [disk for disk in self.disks if disk.pressure]
 
     @property
+    def leaving(self) -> bool:
+        return self.link is not None and self.record.absence is not None
+
+    @property
     def takes_work(self) -> bool:
         return self.link is not None and self.record.absence is None and not self.link.orphans
 
@@ -117,11 +122,11 @@ class Nodes(dict[str, Node]):
             node.link.ordered[attempt] = None
             self.to_tell[node.name] = node
 
-    def set_standby(self, key: Key, ended: Sequence[AttemptSummary]) -> None:
-        """Have nodes keep these ended attempts of a workload, and no others."""
+    def set_standby(self, key: Key, ended: Sequence[AttemptSummary]) -> list[Node]:
+        """Have nodes keep these ended attempts of a workload, and no others. Returns those to which that is news."""
         if not (ended or key in self.standby):
-            return
-        before = self.standby.pop(key, [])
+            return []
+        before, told = self.standby.pop(key, []), []
         if ended:
             self.standby[key] = list(ended)
         for summary in (*before, *ended):
@@ -131,3 +136,5 @@ class Nodes(dict[str, Node]):
                 else:
                     del node.standby[summary.attempt]
                 self.tell_of(node, summary.attempt)
+                told.append(node)
+        return told

@@ -17,6 +17,18 @@ from berth.model.runtimes import RuntimeName
 from berth.model.spec.workloads import Closeness
 
 
+class DiskDemand(Struct, frozen=True):
+    """What an attempt's volumes need of a node."""
+
+    size_bytes: int = 0
+    """Of those that are not sparse."""
+    present: tuple[tuple[str, int], ...] = ()
+    """The nodes that have set some of that aside already, and how much."""
+
+    def on(self, node: str) -> int:
+        return self.size_bytes - sum(size_bytes for name, size_bytes in self.present if name == node)
+
+
 class Demand(Struct, frozen=True, kw_only=True):
     """What `count` identical attempts need."""
 
@@ -33,6 +45,7 @@ class Demand(Struct, frozen=True, kw_only=True):
     tolerations: tuple[str, ...] = ()
     pool: str | None = None
     only_node: str | None = None
+    disks: DiskDemand | None = None
     count: int = 1
     packed: bool = False
     """Fill nodes one by one, and so leave whole ones for the demands that follow. Otherwise they are spread."""
@@ -61,6 +74,10 @@ class SchedulingRequest(Struct, frozen=True, kw_only=True):
     evicts_idle: bool = False
     """It is for evictable attempts, for which the idle ones among those make room."""
 
+    @property
+    def needs_disk_room(self) -> bool:
+        return any(demand.disks and demand.disks.size_bytes for demand in self.demands)
+
 
 class Waiter(NamedTuple):
     at: float
@@ -86,10 +103,21 @@ class PendingGroup(Struct, eq=False):
         return not self.request.urgent, not self.preempting, -self.request.priority, self.waiters[0]
 
 
+class Hold(NamedTuple):
+    """Why a slot may not be filled, for the sake of its data."""
+
+    cause: Ending
+    brief: bool = False
+    """It ends unaided, with a stop or a copy that is under way."""
+
+
 class PendingWork:
     def __init__(self) -> None:
         self.on_dependencies: dict[Key, Ending] = {}
         """Workloads that would ask for room but for a dependency, and which."""
+        self.on_volumes: dict[Key, Hold] = {}
+        self.for_disks = 0
+        """How many wait that need room on a node's disk."""
         self._by_queue: dict[str | None, dict[SchedulingRequest, PendingGroup]] = {}
         self._by_key: dict[Key, tuple[PendingGroup, Waiter]] = {}
         self._by_pool: Counter[str | None] = Counter()
@@ -103,12 +131,14 @@ class PendingWork:
         insort(group.waiters, waiter)
         self._by_key[waiter.key] = group, waiter
         self._by_pool[request.demands[0].pool] += 1
+        self.for_disks += request.needs_disk_room
         return True
 
     def leave(self, key: Key) -> None:
         if key not in self._by_key:
             return
         group, waiter = self._by_key.pop(key)
+        self.for_disks -= group.request.needs_disk_room
         self._by_pool[pool := group.request.demands[0].pool] -= 1
         if not self._by_pool[pool]:
             del self._by_pool[pool]

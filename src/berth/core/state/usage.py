@@ -18,6 +18,14 @@ class Attempts(dict[str, Attempt]):
         self.vacating: dict[str, Attempt] = {}
         """Those that will give their room back unasked."""
         self.frozen: set[str] = set()
+        self.by_disk: dict[tuple[str, bool], dict[str, Attempt]] = {}
+        """By disk, and by whether they only read it."""
+
+    def writing(self, disk: str | None) -> list[Attempt]:
+        return list(its.values()) if (its := self.by_disk.get((disk or "", False))) else []
+
+    def reading(self, disk: str | None) -> list[Attempt]:
+        return list(its.values()) if (its := self.by_disk.get((disk or "", True))) else []
 
     def count(self, node: Node, attempt: Attempt, sign: int) -> None:
         for resource, claimed in attempt.claims.items():
@@ -28,6 +36,8 @@ class Attempts(dict[str, Attempt]):
         indexes = [self, node.attempts, self.by_owner[attempt.owner]]
         if attempt.phase in VACATING:
             indexes.append(self.vacating)
+        disks = [(each.disk, each.read_only) for each in attempt.launch.volumes]
+        indexes += [self.by_disk.setdefault(disk, {}) for disk in disks]
         for index in indexes:
             if sign > 0:
                 index[attempt.id] = attempt
@@ -37,6 +47,9 @@ class Attempts(dict[str, Attempt]):
             del self.by_owner[attempt.owner]
         if sign < 0:
             self.frozen.discard(attempt.id)
+            for disk in disks:
+                if not self.by_disk[disk]:
+                    del self.by_disk[disk]
 
 
 class WorkerPools:

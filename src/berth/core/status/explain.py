@@ -7,6 +7,7 @@ from berth.core.records.attempts import Attempt
 from berth.core.records.objects import Stored, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.status.views import history
+from berth.core.volumes import status as volume_status
 from berth.core.workloads.disks import describe_disks, full_nodes_of
 from berth.model.api.status import Explanation, NodeStatus, Object, Reason, State, Status
 from berth.model.names import DEFAULT_NAMESPACE
@@ -30,6 +31,7 @@ def explain(cluster: Cluster, shown: Object, record: Stored | None, server_disks
         lines += [*notes.before, *(_progress(cluster, its) for its in cluster.attempts_of(record)[:MAX_ATTEMPTS_SHOWN])]
         if not lines and (past := history(cluster, record)):
             lines.append(f'Its last attempt, on node "{past[-1].node}": {past[-1].message}')
+        lines += volume_status.explain(cluster, record)
     disks = _full_disks(cluster, status, record, server_disks)
     lines += [line for line in disks if line not in lines]
     advice = notes.advice or _advice(shown, target)

@@ -7,6 +7,7 @@ from berth.core.records.objects import HISTORY_PER_SLOT, AttemptSummary, Workloa
 from berth.core.state.cluster import Cluster, DeadlineOf
 from berth.core.state.ledger import When, charges_of
 from berth.core.state.outcome import Moved, Resubmitted
+from berth.core.volumes import attaching, folders
 from berth.core.workloads import quarantine, saves
 from berth.core.workloads.status import NOT_ANSWERING
 from berth.model.api.status import Reason
@@ -59,6 +60,8 @@ def _advance(cluster: Cluster, attempt: Attempt, cause: Cause, ending: Ending | 
         policy_of(cluster, workload).handlers.on_transition(cluster, workload, attempt, cause)
     if attempt.phase is Phase.ENDED:
         _release_files(cluster, attempt)
+        if attempt.launch.volumes:
+            attaching.on_ended(cluster, attempt)
         cluster.order(attempt)
 
 
@@ -240,6 +243,10 @@ def _restarted(cluster: Cluster, attempt: Attempt, ending: Ending, restarts: int
 
 def _started(cluster: Cluster, attempt: Attempt) -> None:
     attempt.started_at = cluster.now
+    if attempt.launch.volumes:
+        attaching.on_started(cluster, attempt)
+    if attempt.launch.folder_lock:
+        folders.on_started(cluster, attempt)
     if attempt.phase is not Phase.STARTING:
         cluster.save(attempt)
         return

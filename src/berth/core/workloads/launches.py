@@ -14,6 +14,7 @@ from berth.core.state.cluster import Cluster
 from berth.core.state.cpus import fractions
 from berth.core.state.nodes import Node
 from berth.core.state.pending import Demand, SchedulingRequest
+from berth.core.volumes import attaching, folders
 from berth.core.workloads import dependencies
 from berth.model.attempts import Launch
 from berth.model.quantities import CPU, CPU_POOL, TASKS, amounts, is_gpu, seconds
@@ -77,6 +78,7 @@ def _demand(plan: Plan, template: AttemptTemplate) -> Demand:
         tolerations=template.tolerations,
         pool=template.pool,
         only_node=template.only_node,
+        disks=template.disks,
         group=template.group,
         spread_by=template.spread_by if plan.spread else None,
         closeness=template.closeness,
@@ -143,6 +145,7 @@ def new_attempt(
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if node.record.info.gpus else {}
         task = _with_location(task, {"BERTH_HOST": node.host} | told)
         task = replace(task, env=told | task.env | visible)
+    attachments, volumes = attaching.attach(cluster, workload, slot_key.slot, template, node, attempt_id)
     return Attempt(
         launch=Launch(
             attempt=attempt_id,
@@ -154,6 +157,8 @@ def new_attempt(
             pinning=node.cpus.pinning(task, at.cores) if task.cpu_pools else None,
             secrets=template.program.secrets,
             after=dependencies.keys_after(cluster, workload),
+            volumes=attachments,
+            folder_lock=folders.claim(cluster, workload, slot_key.slot, template),
         ),
         owner=workload.uid,
         slot=slot_key.slot,
@@ -171,6 +176,9 @@ def new_attempt(
         queued_at=workload.created_at,
         flavor=at.option.flavor,
         flavors=dict(at.option.flavors),
+        volumes=volumes,
+        throwaway_volumes=template.throwaway_volumes,
+        disk_bytes=demand.disks.on(node.name) if demand.disks else 0,
         began_at=cluster.now,
         since=cluster.now,
     )

@@ -8,7 +8,7 @@ from berth.core.policy.base import policy_of
 from berth.core.policy.plan import Plan, SlotKey
 from berth.core.records.objects import Workload
 from berth.core.state.cluster import Cluster
-from berth.core.workloads import dependencies
+from berth.core.workloads import dependencies, volumes
 from berth.core.workloads.launches import request_for
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
@@ -30,6 +30,7 @@ def isolating_errors(cluster: Cluster, workload: Workload) -> Iterator[None]:
 
 def plan_of(cluster: Cluster, workload: Workload) -> Plan:
     cluster.pending.on_dependencies.pop(workload.key, None)
+    cluster.pending.on_volumes.pop(workload.key, None)
     if workload.deleting:
         return dependencies.deletion_plan(cluster, workload)
     if workload.failure:
@@ -37,6 +38,9 @@ def plan_of(cluster: Cluster, workload: Workload) -> Plan:
     plan, awaited = dependencies.gate(cluster, workload, policy_of(cluster, workload).plan(cluster, workload))
     if awaited:
         cluster.pending.on_dependencies[workload.key] = awaited
+    plan, hold = volumes.gate(cluster, workload, plan) if plan.run else (plan, None)
+    if hold:
+        cluster.pending.on_volumes[workload.key] = hold
     return plan
 
 

@@ -9,6 +9,7 @@ from berth.core.records.objects import SnapshotRef, Workload
 from berth.core.snapshots.replication import holders
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
+from berth.core.volumes import status as volume_status
 from berth.core.workloads.disks import blame_disks
 from berth.model.api.status import Instance, Reason, SnapshotView, State, Status
 from berth.model.attempts import Ending, Phase
@@ -58,6 +59,8 @@ def possibly_running(cluster: Cluster, workload: Workload) -> list[Attempt]:
 
 def why_not_running(cluster: Cluster, workload: Workload) -> Ending | None:
     """What keeps a workload from running in full: a lost node, a wait, a slow start, or a failure that it retries."""
+    if hold := cluster.pending.on_volumes.get(workload.key):
+        return hold.cause
     if lost := possibly_running(cluster, workload):
         absence, group = cluster.nodes[lost[0].node].record.absence, cluster.pending.of(workload.key)
         silence = absence.message if absence else f'Node "{lost[0].node}" is not connected.'
@@ -85,7 +88,8 @@ def fill_in(status: S, cluster: Cluster, workload: Workload, cause: Ending | Non
     if workload.deleting:
         status.state, cause = State.STOPPING, Ending(Reason.STOPPED, "It is being deleted.")
     shown = (*cluster.live(workload), *possibly_running(cluster, workload))
-    if cause := cause or _loosely_pinned(cluster, shown):
+    status.volumes = volume_status.views(cluster, workload)
+    if cause := cause or volume_status.trouble(cluster, workload, shown) or _loosely_pinned(cluster, shown):
         status.reason, status.message = cause.reason, cause.message
     status.observed_generation = workload.generation
     status.instances = [

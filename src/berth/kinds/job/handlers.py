@@ -99,7 +99,7 @@ class JobHandlers(WorkloadHandlers[JobRecord]):
         if attempt.generation != job.version or job.finished:
             return
         slot = job.slot(attempt.slot)
-        if ending.reason in (Reason.RESTORE_FAILED, Reason.SNAPSHOT_UNFIT):
+        if ending.reason in (Reason.RESTORE_FAILED, Reason.SNAPSHOT_UNFIT, Reason.VOLUME_CHANGED):
             cluster.record_event(job.key, Reason.ROLLED_BACK, "The member starts from its beginning.", attempt.id)
             _drop_snapshots(cluster, job, [slot])
         else:

@@ -9,6 +9,7 @@ from berth.validation.labels import check_key
 from berth.validation.rules import Rules, check_dependencies
 from berth.validation.schedules import checked_schedule
 from berth.validation.tasks import check_above_zero, check_task
+from berth.validation.volumes import check_one_writer
 
 _MAX_GROUPS = 16
 _MAX_MEMBERS = 10_000
@@ -46,6 +47,8 @@ def check_job(spec: JobSpec) -> JobSpec:
     else:
         raise Invalid('this field is missing. Add it, or "groups" if the members differ.', path=("task",))
     check_above_zero({"timeLimit": spec.time_limit})
+    counts = (group.count for group in spec.all_groups)
+    check_one_writer(((*each, count) for each, count in zip(spec.tasks.items(), counts, strict=True)), "members")
     for path, task in spec.tasks.items():
         if spec.on_preemption == "checkpoint" and not task.runtime_can.saves_memory:
             hint = "Write `runtime: gvisor`, or `onPreemption: restart`."

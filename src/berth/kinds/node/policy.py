@@ -11,6 +11,7 @@ from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.core.state.cpus import IMPLIED_DEFAULT
 from berth.core.state.nodes import Node
+from berth.core.volumes import holders
 from berth.core.workloads import quarantine
 from berth.core.workloads.status import not_enforced
 from berth.model.api.status import (
@@ -45,7 +46,11 @@ class NodePolicy(DerivedPolicy):
     def explain(self, cluster: Cluster, record: None, status: Status, target: str, /) -> Notes:
         releases = status.releases.values() if isinstance(status, NodeStatus) else ()
         advice = next((f"On that node: {each.mend}" for each in releases if each.mend), None)
-        return Notes(after=[risk for each in releases for risk in each.risks.values()], advice=advice)
+        lines = [risk for each in releases for risk in each.risks.values()]
+        if isinstance(status, NodeStatus) and status.unsaved_volumes and status.state is State.UNKNOWN:
+            lines.append(f"It alone has the latest data of {status.unsaved_volumes} volumes, whose work waits for it.")
+            advice = f"Bring it back, or run `berth volume recover node/{target}` to go on from their last copies."
+        return Notes(after=lines, advice=advice)
 
 
 def _view(cluster: Cluster, node: Node) -> Object:
@@ -66,6 +71,7 @@ def _view(cluster: Cluster, node: Node) -> Object:
         cordoned=record.cordoned,
         version=info.version,
         only_copies=len(replication.only_on(cluster, node)),
+        unsaved_volumes=len(holders.unsaved_on(cluster, node)),
         cpus=_cpus_view(node),
         lost=[attempt.id for attempt in node.attempts.values() if attempt.phase is Phase.LOST],
     )

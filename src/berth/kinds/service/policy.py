@@ -9,6 +9,7 @@ from berth.core.policy.plan import AttemptTemplate, Plan, SlotKey
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import AttemptSummary
 from berth.core.state.cluster import Cluster
+from berth.core.volumes.uses import has_one_writer, uses_of
 from berth.core.workloads.status import fill_in, possibly_running, why_not_running
 from berth.kinds import rollouts
 from berth.kinds.rollouts import Rollout
@@ -33,6 +34,7 @@ class ServiceStatus(Status, kw_only=True):
 class ServicePolicy(WorkloadPolicy[ServiceRecord]):
     record, status_type, handlers = ServiceRecord, ServiceStatus, ServiceHandlers()
     actions = (Action.SCALE, Action.DELETE)
+    volumes_outlive = True
 
     def plan(self, cluster: Cluster, service: ServiceRecord, /) -> Plan:
         if service.rollout is not Rollout.STEADY:
@@ -45,6 +47,7 @@ class ServicePolicy(WorkloadPolicy[ServiceRecord]):
     def may_drain(self, cluster: Cluster, service: ServiceRecord, attempt: Attempt, /) -> bool:
         """Replicas go one at a time, each when the last has been replaced if it can be."""
         moving = any(each.phase is not Phase.RUNNING for each in cluster.live(service))
+        moving |= bool((hold := cluster.pending.on_volumes.get(service.key)) and hold.brief)
         waiting = cluster.pending.of(service.key)
         return not (attempt.ready and (moving or (waiting and fits_now(cluster, waiting.request))))
 
@@ -66,10 +69,14 @@ class ServicePolicy(WorkloadPolicy[ServiceRecord]):
 
 
 def _roll(cluster: Cluster, service: ServiceRecord) -> Plan:
-    """Decide slot by slot. Of those that have an old replica, one at a time gets a new one beside it."""
+    """Decide slot by slot. Of those that have an old replica, one at a time gets a new one.
+
+    It starts beside the old one, or in its place if both would write to the slot's data.
+    """
     assert service.fallback is not None
     new, old = _template(service, service.version), _template(service, service.fallback)
     trusted = service.revisions[-1].proven and not service.stalled
+    in_place = has_one_writer(new.program.task) and has_one_writer(old.program.task)
     by_slot = defaultdict(list)
     for attempt in cluster.attempts_of(service):
         if attempt.ending is None or attempt.recoverable:
@@ -84,6 +91,9 @@ def _roll(cluster: Cluster, service: ServiceRecord) -> Plan:
         present = by_slot[index]
         updated = any(each.generation == service.version and each.ready for each in present)
         serving = [] if updated else [each for each in present if _worth_keeping(service, each)]
+        if in_place and turn_is_free and not updated:
+            updates[SlotKey(index, service.version)], turn_is_free = new, False
+            continue
         keep.update(map(SlotKey.of, serving))
         if updated or (trusted and not serving):
             updates[SlotKey(index, service.version)] = new
@@ -120,6 +130,9 @@ def _template(service: ServiceRecord, generation: int) -> AttemptTemplate:
 def _standby(cluster: Cluster, service: ServiceRecord) -> tuple[AttemptSummary, ...]:
     if service.manifest.spec.node is None or service.stalled:
         return ()
+    node, resolved = cluster.nodes.get(service.manifest.spec.node.lower()), service.revisions[-1].resolved
+    if node and node.record.cordoned and resolved and uses_of(resolved.task):
+        return ()  # Its volumes could never be known to have their last copy, and so a drain would not end.
     filled = {attempt.slot for attempt in cluster.attempts_of(service)}
     empty = (service.slots.get(index) for index in service.replicas if index not in filled)
     last = (slot.history[-1] for slot in empty if slot and slot.history)

@@ -4,8 +4,9 @@ from msgspec import field
 
 from berth.core.records.objects import ResolvedTask, Workload
 from berth.kinds.rollouts import Revision, Rollout
-from berth.kinds.service.spec import Service, ServiceSpec
+from berth.kinds.service.spec import Service, ServiceSpec, runs_alike
 from berth.model.attempts import Ending
+from berth.model.spec.manifests import Manifest
 
 
 class ServiceRevision(Revision, kw_only=True):
@@ -36,6 +37,13 @@ class ServiceRecord(Workload, kw_only=True, tag="ServiceRecord"):
     @property
     def slot_count(self) -> int:
         return self.manifest.spec.replicas
+
+    @property
+    def positions(self) -> list[str]:
+        return list(map(str, range(self.slot_count)))
+
+    def has_had(self, manifest: Manifest) -> bool:
+        return isinstance(manifest, Service) and any(runs_alike(each.spec, manifest.spec) for each in self.revisions)
 
     @property
     def replicas(self) -> list[int]:

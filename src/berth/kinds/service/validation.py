@@ -8,10 +8,12 @@ from berth.model.spec.tasks import TaskSpec
 from berth.validation.labels import check_key
 from berth.validation.rules import Rules, check_dependencies
 from berth.validation.tasks import check_task
+from berth.validation.volumes import check_one_writer
 
 
 def _service(spec: ServiceSpec) -> ServiceSpec:
     task = check_task(spec.task, probed=True)
+    check_one_writer([(("task",), task, spec.replicas)], "replicas")
     if spec.node and spec.node_selector:
         raise Invalid('"node" already says where the service runs. Remove one of the two.', path=("nodeSelector",))
     if spec.spread_by is not None:

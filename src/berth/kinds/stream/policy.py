@@ -10,6 +10,7 @@ from berth.core.policy.plan import AttemptTemplate, Plan, SlotKey
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import ResolvedTask
 from berth.core.state.cluster import Cluster
+from berth.core.volumes.uses import has_one_writer
 from berth.kinds import rollouts, schedules
 from berth.kinds.stream.handlers import StreamHandlers
 from berth.kinds.stream.readings import Readings, deadlines
@@ -26,9 +27,14 @@ from berth.model.spec.tasks import Probe
 class StreamPolicy(WorkloadPolicy[StreamRecord]):
     record, status_type, handlers = StreamRecord, StreamStatus, StreamHandlers()
     actions = (Action.SCALE, Action.DELETE)
+    volumes_outlive = True
 
     def plan(self, cluster: Cluster, stream: StreamRecord, /) -> Plan:
-        run = _templates(stream, stream.serving) if stream.serving else {}
+        # Two runs that would write to the same data cannot be side by side. The older returns if the newer fails.
+        gives_way = stream.incoming and all(
+            any(has_one_writer(each.task) for each in its.resolved) for its in stream.runs
+        )
+        run = _templates(stream, stream.serving) if stream.serving and not gives_way else {}
         gang: frozenset[SlotKey] = frozenset()
         if (new := stream.incoming) and (new.admitted or not any(map(new.has_in_lane, cluster.live(stream)))):
             run |= _templates(stream, new)
@@ -45,6 +51,7 @@ class StreamPolicy(WorkloadPolicy[StreamRecord]):
         batch = math.ceil(total * int(pace.workers[:-1]) / 100) if pace.workers.endswith("%") else int(pace.workers)
         moved = stream.moved if cluster.now < stream.round_ends_at else 0
         moving = sum(each.phase is not Phase.RUNNING for each in cluster.live(stream))
+        moving += bool((hold := cluster.pending.on_volumes.get(stream.key)) and hold.brief)
         return attempt.phase is not Phase.RUNNING or max(moved, moving) < max(1, batch)
 
     def status(self, cluster: Cluster, stream: StreamRecord, /) -> StreamStatus:

@@ -4,14 +4,15 @@ from msgspec import Struct, field
 
 from berth.core.policy.plan import SlotKey
 from berth.core.records.attempts import Attempt
-from berth.core.records.objects import SLOTS_PER_STAGE, ResolvedTask
+from berth.core.records.objects import SLOTS_PER_STAGE, ResolvedTask, position
 from berth.core.state.cluster import Cluster
 from berth.kinds.rollouts import Revision, Rollout
 from berth.kinds.schedules import Scheduled
-from berth.kinds.stream.spec import Stage, Stream, StreamSpec, stage_named
+from berth.kinds.stream.spec import Stage, Stream, StreamSpec, runs_alike, stage_named
 from berth.model.api.streams import MAX_STAGES, Counters
 from berth.model.attempts import Ending
 from berth.model.quantities import seconds
+from berth.model.spec.manifests import Manifest
 
 
 class Run(Struct, kw_only=True, omit_defaults=True):
@@ -87,6 +88,15 @@ class StreamRecord(Scheduled, kw_only=True, tag="StreamRecord"):
     @property
     def slots_with_logs(self) -> list[int]:
         return [key.slot for run in self.kept_runs for key in run.slots]
+
+    @property
+    def positions(self) -> list[str]:
+        sizes = [each for run in self.runs for each in run.sizes.items()]
+        sizes = sizes or [(stage.name, stage.workers) for stage in self.manifest.spec.stages]
+        return list(dict.fromkeys(position(index, stage) for stage, size in sizes for index in range(size)))
+
+    def has_had(self, manifest: Manifest) -> bool:
+        return isinstance(manifest, Stream) and any(runs_alike(each.spec, manifest.spec) for each in self.revisions)
 
     def stage_size(self, stage: str) -> int:
         sizes = (run.sizes[stage.lower()] for run in self.runs if stage.lower() in run.sizes)

@@ -14,6 +14,7 @@ from berth.validation.labels import check_key
 from berth.validation.rules import Rules
 from berth.validation.schedules import checked_schedule
 from berth.validation.tasks import check_above_zero, check_task, check_url_path
+from berth.validation.volumes import check_one_writer
 from berth.validation.wording import quoted
 
 _MAX_WORKERS = 1000
@@ -112,6 +113,9 @@ def check_pace(pace: Pace) -> Pace:
 
 def check_stream(spec: StreamSpec) -> StreamSpec:
     _check_stages(spec)
+    most = (stage.autoscale.max if stage.autoscale else stage.workers for stage in spec.stages)
+    tasks = ((("stages", index, "task"), spec.stages[index].task, count) for index, count in enumerate(most))
+    check_one_writer(tasks, "workers")
     _check_parameters(spec.parameters)
     check_above_zero({"timeLimit": spec.time_limit, "endWhenUnwatched": spec.end_when_unwatched})
     return replace(spec, **checked_schedule(spec.schedule, spec.time_zone))

@@ -76,6 +76,7 @@ class Reason(StrEnum):
     # What an actor has to tell although it is well.
     ROLLED_BACK = "RolledBack"
     SUSPEND_FAILED = "SuspendFailed"
+    COPY_FAILED = "CopyFailed"
     # Why a service or a node is not yet as it was asked to be.
     UPDATING = "Updating"
     NOT_READY = "NotReady"
@@ -115,6 +116,21 @@ class Instance(View, kw_only=True):
     stage: str | None = None
 
 
+class VolumeView(View, kw_only=True):
+    name: str
+    """As `berth volume` takes it."""
+    node: str | None
+    size_bytes: int | None
+    used_bytes: int
+    """At its last copy."""
+    copied_at: datetime | None
+    """The server's copy has all that was written until then."""
+    unsaved_since: datetime | None
+    """What was written since is on its node alone. Absent while the copy is current."""
+    problem: str | None
+    """Why its last copy failed."""
+
+
 class Status(View, kw_only=True):
     state: State
     reason: Reason | None = None
@@ -123,6 +139,8 @@ class Status(View, kw_only=True):
     observed_at: datetime | None = None
     """When the nodes concerned were last heard from: the age of this status. Null if it rests on no node."""
     instances: list[Instance] = []
+    volumes: list[VolumeView] = []
+    """Those of a workload's own."""
 
 
 class SnapshotView(View, kw_only=True):
@@ -196,6 +214,8 @@ class NodeStatus(Status, kw_only=True):
     version: str = ""
     only_copies: int = 0
     """Snapshots that exist on this node alone."""
+    unsaved_volumes: int = 0
+    """Volumes that may have writes on this node alone."""
     cpus: CpusView | None = None
     lost: list[str] = []
     """Attempts whose claims stay held until the node proves that it has cleaned them up."""

@@ -95,8 +95,12 @@ class Artifact(Struct, frozen=True, order=True, array_like=True):
 SNAPSHOT = "snapshot"
 LOG = "log"
 DISK = "disk"
-OLDER = {"older snapshots": SNAPSHOT, "older logs": LOG}
+OLDER = {"older snapshots": SNAPSHOT, "older logs": LOG, "older disks": DISK}
 """All of a sort with a lower id: what a node that was deleted brings along when it joins again."""
+
+
+PREDATES_VOLUMES = "its agent is too old."
+"""Such an agent would run a task without its volumes."""
 
 
 class NodeInfo(Struct, frozen=True, kw_only=True):
@@ -124,7 +128,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     """The id of its snapshot folder. If that is the server's too, there is nothing to copy."""
     version: str = ""
     fires_alarms: bool = False
-    no_volumes: str | None = "its agent is too old."
+    no_volumes: str | None = PREDATES_VOLUMES
     """Why it cannot make a disk of a given size. None if it can."""
 
 
@@ -245,6 +249,8 @@ class Orders(Message, frozen=True, omit_defaults=True):
     """Snapshots to copy to the server, until that succeeds or they are discarded."""
     copied: list[str] = []
     copy_volumes: list[CopyOrder] = []
+    volumes_copied: bool = False
+    """To a node that is leaving: as things stand, the server waits for no copy of its volumes."""
     endpoints: dict[str, list[Endpoint]] = {}
     """Where hosts are served now. A node is told of those that it has asked for, or runs a replica of."""
     tcp_ports: dict[int, str] | None = None
@@ -298,7 +304,7 @@ class Rejected(Message, frozen=True):
     message: str
 
 
-_OfNode = Hello | Heartbeat | Discarded | LayoutApplied | ReleasesChanged | Leaving
+_OfNode = Hello | Heartbeat | Discarded | LayoutApplied | ReleasesChanged | VolumesCopied | Leaving
 _OfTasks = Reports | Usage | Wake | CpusDrifted | Samples
 FromNode = _OfNode | _OfTasks
 FromServer = Welcome | Orders | Renewed | WakeDelayed | WakeRefused | Guarded | Rejected

@@ -16,6 +16,8 @@ class CopyOrder(Struct, frozen=True, kw_only=True, omit_defaults=True):
     disk: str
     snapshot: str
     namespace: str
+    owner: str = ""
+    """The volume's id, which stays the same when it moves."""
     base: str | None = None
     """The volume's last copy."""
 

@@ -1,4 +1,4 @@
-"""The manifests that run nothing, and that the core itself reads: the scheduler's inputs, Configs and Secrets."""
+"""The manifests that run nothing, and that the core itself reads: the scheduler's inputs, and tasks' data."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -27,6 +27,15 @@ class Secret(Manifest, frozen=True, kw_only=True):
     @property
     def shown_spec(self) -> object:
         return {"keys": list(self.spec.data)}
+
+
+class VolumeSpec(Spec, frozen=True, kw_only=True):
+    size: str
+    """A quantity of bytes. It can be raised, but not lowered."""
+
+
+class Volume(Manifest, frozen=True, kw_only=True):
+    spec: VolumeSpec
 
 
 class WorkerPoolSpec(Spec, frozen=True, kw_only=True):

@@ -50,6 +50,10 @@ class Mount(Spec, frozen=True, kw_only=True):
     """The folder is the same on every node, so the work may move. Otherwise a service that may write stays put."""
 
 
+def _any_written(*lists: tuple[Mount, ...]) -> bool:
+    return any(not (mount.read_only or mount.shared) for mounts in lists for mount in mounts)
+
+
 class VolumeMount(Spec, frozen=True, kw_only=True):
     """A folder whose files outlive the task: with `size`, the slot's own volume, and with `volume`, a Volume."""
 
@@ -64,6 +68,8 @@ class VolumeMount(Spec, frozen=True, kw_only=True):
     sub_path: Name | None = None
     """A folder at the top of the volume, to show in place of all of it. Only on gVisor."""
     read_only: bool = False
+    sparse: bool = False
+    """It takes room on its node only as it fills, so a full node can fail a write. It needs no `size`."""
 
     @property
     def key(self) -> str:
@@ -207,6 +213,16 @@ class TaskSpec(Program, frozen=True, kw_only=True):
         lists = {"init": self.init, "companions": self.companions}
         return {(field, index): each for field, listed in lists.items() for index, each in enumerate(listed)}
 
+    @property
+    def writes_host_folder(self) -> bool:
+        return _any_written(self.mounts, *(each.mounts for each in self.others.values()))
+
+    @property
+    def all_volumes(self) -> dict[tuple[str | int, ...], VolumeMount]:
+        """Those of all its programs, by their paths in this spec."""
+        lists = {(): self.volumes} | {path: each.volumes for path, each in self.others.items()}
+        return {(*path, "volumes", index): each for path, its in lists.items() for index, each in enumerate(its)}
+
 
 class CompanionProgram(Spec, frozen=True, kw_only=True):
     """Its runtime, resources, limits, ports, probes and network rules are its task's, which hold for all together."""
@@ -269,6 +285,11 @@ class Task(Program, frozen=True, kw_only=True):
     @property
     def others(self) -> tuple[Companion, ...]:
         return (*self.init, *self.companions)
+
+    @property
+    def writes_host_folder(self) -> bool:
+        """To one that is its node's alone."""
+        return _any_written(self.mounts, *(each.mounts for each in self.others))
 
     @property
     def lasting_mounts(self) -> tuple[Mount, ...]:

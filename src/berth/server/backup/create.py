@@ -107,7 +107,7 @@ def _snapshots_in(page: dump.Page, shared: dict[str, bool]) -> Iterator[Snapshot
         if isinstance(row, SharedSnapshot):
             shared[row.id] = False
         elif isinstance(row, KindRow):
-            for ref in row.snapshots:
+            for ref in row.all_snapshots:
                 if not shared.get(ref.snapshot.id):
                     yield ref
                 if ref.snapshot.id in shared:

@@ -13,7 +13,9 @@ import msgspec
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
+from berth.core.records.cluster import NodeRecord
 from berth.core.records.objects import KindRow, Row
+from berth.core.volumes import recovery
 from berth.model.api.backups import Contents
 from berth.model.attempts import Snapshot, attempt_of
 from berth.model.data_folder import DATABASE_FILE, NODE_FOLDER, SEALING_KEY_FILE, SERVER_LOCK, TLS_FOLDER
@@ -135,13 +137,17 @@ async def _fill(
 async def _read_into(
     reader: Reader, saves: set[str], connection: Connection, archive: Archive, added: list[str]
 ) -> None:
-    frames, incarnation = reader.frames(), new_id()
+    frames, incarnation, nodes = reader.frames(), new_id(), set[str]()
     for frame_type, payload in frames:
         if frame_type == FrameType.ROWS:
             rows = reader.decode(payload, Rows)
             if rows.table in (schema.records.name, schema.objects.name):
                 for each in rows.rows:
                     amended = await _forget_lost_saves(row := decode_row(each["body"]), saves, archive)
+                    if isinstance(row, NodeRecord):
+                        nodes.add(row.info.name.lower())  # Their table comes before that of objects.
+                    if recovery.mark_restored(row, reader.head.taken_at, nodes):
+                        amended, each["live"], each["due_at"] = True, True, None
                     if row.mark_restored(reader.head.taken_at, incarnation) or amended:
                         each["body"] = encode(row)
             dump.insert(connection, rows.table, rows.rows)

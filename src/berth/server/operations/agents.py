@@ -14,6 +14,7 @@ import msgspec
 
 from berth.core.events import CacheReported, FrameArrived, LinkClosed
 from berth.core.nodes.links import ANOTHER_CLUSTER
+from berth.core.volumes import copies
 from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest, Role
 from berth.model.attempts import Snapshot
 from berth.model.errors import Conflict, Forbidden, Invalid, Unavailable
@@ -154,7 +155,8 @@ def get_snapshot(context: Context, grant: Grant, snapshot: str, *, packs: _Hex |
     """The server's copy of a snapshot, for a node that is to restore it. `packs` has a bit for each one to send."""
     node = context.control.cluster.nodes.get(grant.node)
     restores = (attempt.launch.restore for attempt in (node.attempts.values() if node else ()))
-    if not any(restore and restore.id == snapshot for restore in restores):
+    is_copy = node and copies.may_fetch(context.control.cluster, node, snapshot)
+    if not (is_copy or any(restore and restore.id == snapshot for restore in restores)):
         raise Forbidden(f"Nothing on this node is to be restored from snapshot {snapshot[:80]}.")
     return context.snapshots.send(snapshot, None if packs is None else int(packs, 16))
 

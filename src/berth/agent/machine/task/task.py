@@ -34,11 +34,19 @@ REMOVAL_PAUSE_S, MAX_REMOVAL_DELAY_S = 0.1, 0.75
 
 
 class Task:
-    def __init__(self, entry: Entry, context: Context, blocked: Callable[["Task"], bool], *, journaled: bool) -> None:
+    def __init__(
+        self,
+        entry: Entry,
+        context: Context,
+        blocked: Callable[["Task"], bool],
+        locked_out: Callable[["Task"], bool],
+        *,
+        journaled: bool,
+    ) -> None:
         self.id, self.entry = entry.attempt, entry
         self._journaled = entry if journaled else None
         self._phase_since = context.now
-        self._context, self._blocked = context, blocked
+        self._context, self._blocked, self._locked_out = context, blocked, locked_out
 
         actor = entry.launch.actor if entry.launch else None
         self.suspendable = actor is not None
@@ -62,6 +70,13 @@ class Task:
     def launch(self) -> Launch:
         assert self.entry.launch, "an attempt that is known by its id alone never runs"
         return self.entry.launch
+
+    @property
+    def has_begun(self) -> bool:
+        """Something of it may be on the host."""
+        if self.phase is Phase.STARTING:
+            return bool(self.execution.address or self._current.action)
+        return self.phase is not Phase.ENDED
 
     @property
     def evictable(self) -> bool:
@@ -274,7 +289,8 @@ class Task:
         address, busy = self.execution.address, self.activity.busy
         if self.phase is Phase.STARTING:
             if address is None:
-                return None if self._must_wait() else Start(self.launch)
+                self.turn.waiting = self._locked_out(self) or self._must_wait()
+                return None if self.turn.waiting else Start(self.launch)
             if _must_prove_ready(self.launch):
                 return AwaitReady(self.launch, address)
             self._became_ready()

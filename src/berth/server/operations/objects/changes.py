@@ -91,12 +91,12 @@ async def respecify(context: Context, grant: Grant, key: Key, fields: Callable[[
 
 
 @writes()
-async def delete(context: Context, grant: Grant, key: Key, *, force: bool = False) -> None:
-    """Begin deleting an object. Wait for `deleted` to know that it is gone."""
+async def delete(context: Context, grant: Grant, key: Key, *, force: bool = False, volumes: bool = False) -> None:
+    """Begin deleting an object. Wait for `deleted` to know that it is gone. `volumes` takes a service's with it."""
     if key.kind is Kind.NODE and key.name == context.own_node:
         raise Conflict(f"{key} is part of this `berth up`. Cordon it, or run `berth server` in its place.")
     # Even if the client goes away, a deleted node must lose its credential.
-    await shielded(_delete(context, DeleteAsked(key, force, by=grant.who)))
+    await shielded(_delete(context, DeleteAsked(key, force, volumes, by=grant.who)))
 
 
 async def _delete(context: Context, event: DeleteAsked) -> None:
