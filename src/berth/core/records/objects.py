@@ -81,6 +81,7 @@ class Copying(Struct, kw_only=True, omit_defaults=True):
     """Nothing could write when it was ordered, and nothing has been let in since."""
     required: bool = False
     """The disk was known to exist then."""
+    urgent: bool = False
     still_since: str | None = None
     """The save since which the writer had been frozen."""
     made: SnapshotRef | None = None

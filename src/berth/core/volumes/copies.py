@@ -96,19 +96,24 @@ def _tend(cluster: Cluster, holder: Stored, volume: VolumeState) -> float | None
 
 
 def _due_at(cluster: Cluster, holder: Stored, volume: VolumeState, node: Node) -> float | None:
-    asked = volume.asked_at > volume.copied_at
     if not may_be_written(cluster, volume):
-        wanted = cluster.pending.of(holder.key) or holder.key in cluster.pending.on_volumes
-        at_once = asked or wanted or node.record.cordoned or isinstance(holder, VolumeRecord)
+        at_once = _is_urgent(cluster, holder, volume) or node.record.cordoned or isinstance(holder, VolumeRecord)
         return max(volume.retry_at, 0 if at_once else volume.copied_at + MIN_GAP_S)
     if cluster.attempts.writing(volume.disk) and not volume.required:
         return None  # Its node may still be making the disk.
-    if asked:
+    if volume.asked_at > volume.copied_at:
         return volume.retry_at
     if volume.still_since and volume.still_since == _still_since(cluster, volume):
         return cluster.now + EVERY_S
     behind = any(each.copy == volume.copy_id and cluster.attempts.reading(each.disk) for each in volume.replicas)
     return max(volume.retry_at, (volume.unsaved_since or 0) + (MIN_GAP_S if behind else EVERY_S))
+
+
+def _is_urgent(cluster: Cluster, holder: Stored, volume: VolumeState) -> bool:
+    """It has been asked for, or work that waits might then go to another node."""
+    users = (holder.key, *cluster.dirty.watchers.referring_to(holder.key))
+    waiting = any(cluster.pending.of(key) or key in cluster.pending.on_volumes for key in users)
+    return volume.asked_at > volume.copied_at or (waiting and not may_be_written(cluster, volume))
 
 
 def _still_since(cluster: Cluster, volume: VolumeState) -> str | None:
@@ -121,6 +126,7 @@ def _order(cluster: Cluster, holder: Stored, volume: VolumeState, node: Node) ->
         at=cluster.now,
         final=not may_be_written(cluster, volume),
         required=volume.required,
+        urgent=_is_urgent(cluster, holder, volume),
         still_since=_still_since(cluster, volume),
     )
     cluster.outcome.rows[holder.key] = holder  # No plan depends on it, so it is not marked dirty.
@@ -136,6 +142,7 @@ def _order_of(holder: Stored, volume: VolumeState) -> CopyOrder:
         namespace=holder.key.namespace,
         owner=volume.id,
         base=volume.copy_id,
+        urgent=volume.copying.urgent,
     )
 
 

@@ -20,6 +20,8 @@ class CopyOrder(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The volume's id, which stays the same when it moves."""
     base: str | None = None
     """The volume's last copy."""
+    urgent: bool = False
+    """Someone waits for it."""
 
 
 class CopyReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
