@@ -14,6 +14,8 @@ from berth.core.events import CordonAsked, DeleteAsked, DrainAsked
 from berth.kinds.actor.calls import CallArrived
 from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import (
+    AlarmAsked,
+    CancelAlarmAsked,
     ForkAsked,
     KeepAwakeAsked,
     NameAsked,
@@ -22,6 +24,7 @@ from berth.kinds.actor.requests import (
     SuspendAsked,
     UnnameAsked,
 )
+from berth.kinds.actor.rollout_requests import RolloutAsked
 from berth.kinds.stream.handlers import ResubmitAsked
 from berth.model.api.status import Reason, State
 from berth.model.errors import BerthError
@@ -52,6 +55,8 @@ class Storm:
             self.resume: 4,
             self.call: 4,
             self.branch: 5,
+            self.set_alarm: 3,
+            self.roll_out: 1,
             self.submit_job: 8,
             self.change_template: 1,
             self.change_pool: 1,
@@ -161,7 +166,19 @@ class Storm:
 
     def create_actor(self):
         expiry = self.pick([{}, {}, {}, {"lifetime": "3s"}, {"deleteAfterIdle": "1s"}])
-        self.berth.apply(document("Actor", self._actor().name, template=self.pick(["t0", "t1"]), **expiry))
+        own = self.pick([{}, {}, {"env": {"MODE": {"config": "settings", "key": "mode"}}}, {"resources": {"cpu": "1"}}])
+        self.berth.apply(document("Actor", self._actor().name, template=self.pick(["t0", "t1"]), **expiry, **own))
+
+    def set_alarm(self):
+        key, name = self._actor(), self.pick("xy")
+        setting = AlarmAsked(key, name, self.pick([0, 1, 10, 40]), self.pick([None, "/tick"]))
+        self.server.step(self.pick([setting] * 4 + [CancelAlarmAsked(key, name)]))
+
+    def roll_out(self):
+        key = Key.of(Kind.ACTOR_TEMPLATE, self.pick(["t0", "t1"]))
+        if self.pick([False, True]):
+            self.change_template(key.name)
+        self.server.step(RolloutAsked(key, undo=self.pick([False, False, True]), wipe=self.pick([False, True, True])))
 
     def suspend(self):
         self.server.step(SuspendAsked(self._actor()))
@@ -339,7 +356,13 @@ class SaveStorm(Storm):
         seldom = dict.fromkeys(
             (self.suspend, self.resume, self.branch, self.change_pool, self.delete, self.cordon), 0.5
         )
-        return seldom | {self.request: self.pick([8, 40]), self.create_actor: 6, self.call_out: 1}
+        return seldom | {
+            self.request: self.pick([8, 40]),
+            self.create_actor: 6,
+            self.call_out: 1,
+            self.set_alarm: 2,
+            self.roll_out: 0.5,
+        }
 
     def create_actor(self):
         self.berth.apply(document("Actor", self._actor().name, template=self.pick(["t0", "t1"])))

@@ -268,6 +268,26 @@ class AsyncApi:
             "POST", f"{object_path(kind, name)}/undo", {"namespace": namespace, "generation": generation}
         )
 
+    async def restart(self, name: str, *, kind: str = Kind.SERVICE, namespace: str = DEFAULT_NAMESPACE) -> Json:
+        """Have all replicas of a service, or workers of a stream, replaced. Returns once that is stored."""
+        return await self._call("POST", f"{object_path(kind, name)}/restart", {"namespace": namespace})
+
+    async def roll_out(
+        self,
+        template: str,
+        *,
+        namespace: str = DEFAULT_NAMESPACE,
+        undo: bool = False,
+        wipe: bool = False,
+        dry_run: bool = False,
+    ) -> Json:
+        """Move a template's actors to its newest revision, or back. Returns what they keep and lose.
+
+        Actors that have no volume move only with `wipe`. Wait for the template to be `settled`.
+        """
+        path = f"{object_path(Kind.ACTOR_TEMPLATE, template)}/{'undo' if undo else 'restart'}"
+        return await self._call("POST", path, {"namespace": namespace, "wipe": wipe, "dryRun": dry_run})
+
     async def versions(
         self, name: str, *, kind: str = Kind.SERVICE, namespace: str = DEFAULT_NAMESPACE
     ) -> builtins.list[Json]:

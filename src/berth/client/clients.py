@@ -94,6 +94,8 @@ class Client(Blocking[AsyncClient]):
     stop_queue = blocking(AsyncClient.stop_queue)
     scale = blocking(AsyncClient.scale)
     undo = blocking(AsyncClient.undo)
+    restart = blocking(AsyncClient.restart)
+    roll_out = blocking(AsyncClient.roll_out)
     versions = blocking(AsyncClient.versions)
     scale_stage = blocking(AsyncClient.scale_stage)
     resubmit = blocking(AsyncClient.resubmit)

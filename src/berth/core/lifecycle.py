@@ -101,5 +101,7 @@ def fault_of(reason: Reason) -> Fault:
             return Fault.NONE
         case Reason.PREEMPTED | Reason.REQUEUED | Reason.RESUBMITTED | Reason.VOLUME_CHANGED:
             return Fault.NONE
+        case Reason.RESTARTED:
+            return Fault.NONE
         case _:
             return Fault.WORKLOAD

@@ -101,7 +101,9 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
 
     name: str
     revision: str
-    """The template revision. Launches of one revision differ only in `name` and the snapshot restored."""
+    """The template revision. Launches of one revision differ only in `name`, `overrides` and the snapshot restored."""
+    overrides: str = ""
+    """Set if the actor has `env` or `resources` of its own, so that nothing made ahead for its revision suits it."""
     image: str = ""
     """What the revision's image resolved to when it first ran, as in `RestoreNeeds.image`; empty until then."""
     restore: Snapshot | None = None

@@ -50,7 +50,7 @@ def _check_one(task: TaskSpec, suspends: bool) -> TaskSpec:
         raise Invalid('only an ActorTemplate has "actorFile". Remove it.', path=("actorFile",))
     task = check_sandbox_fields(replace(task, image=_image(task)), suspends)
     _check_program(task)
-    _check_environment(task.env)
+    check_environment(task.env)
     _check_secrets_stay_off_commands(task)
     _check_podman_fields(task)
     return check_paths(check_pinning(task))
@@ -144,7 +144,7 @@ def _check_argument(text: str, path: FieldPath) -> None:
         raise Invalid('Linux passes a program no text of 128 KiB or more. Put it in "files".', path=path)
 
 
-def _check_environment(env: dict[str, str | Reference]) -> None:
+def check_environment(env: dict[str, str | Reference]) -> None:
     for name, value in env.items():
         if not VARIABLE.fullmatch(name):
             hint = 'Use letters, digits and "_", and do not start with a digit.'

@@ -1,5 +1,6 @@
 """The promise, checked against the fake hosts' truth: at every step, once healed, and once emptied."""
 
+import math
 from collections import Counter
 
 from berth.core.invariants import violations
@@ -7,7 +8,7 @@ from berth.core.placement.fitting import fits_now
 from berth.core.records.cluster import SERVER, Identity, NodeRecord
 from berth.core.records.objects import PoolRecord, Stored
 from berth.core.snapshots.gc import files_of, files_of_live_work
-from berth.kinds.actor.record import ActorRecord, Source
+from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord
 from berth.kinds.actor.revisions import revisions
 from berth.model.api.status import Reason, State
 from berth.model.attempts import Phase, attempt_of
@@ -29,6 +30,10 @@ class Referee:
         self._released_at = {}
         self._counts = {}
         """By attempt: when it reached each count."""
+        self._revisions = {}
+        """By actor: that of its latest request."""
+        self._wipes = set()
+        """Pairs of revisions, from and to."""
         self._checked = {}
         self.expects_bugs = False
         self.disowned_nodes = set()
@@ -43,7 +48,9 @@ class Referee:
         if earlier is not None and attempt < earlier:
             assert attempt in self._excused, f"{key} is served by {attempt} after its successor {earlier}"
             return
-        if process.memory != count + 1:
+        if self._was_rolled_out(process.launch, earlier):
+            self.forgive(key)
+        elif process.memory != count + 1:
             assert earlier is None or earlier in self._excused, (
                 f"{key} went from {count} to {process.memory} unreported"
             )
@@ -52,6 +59,12 @@ class Referee:
             assert process.memory > promised, f"{key} went back to {process.memory - 1}, past its save at {promised}"
         self._last_served[key] = (attempt, process.memory)
         self._counts.setdefault(attempt, []).append((self._berth.world.now, process.memory))
+
+    def _was_rolled_out(self, launch, earlier):
+        """It begins afresh on a revision to which a user has asked for actors to be wiped."""
+        before, self._revisions[launch.workload] = self._revisions.get(launch.workload), launch.actor.revision
+        is_first = launch.attempt != earlier and before != launch.actor.revision
+        return is_first and (before, launch.actor.revision) in self._wipes
 
     def forgive(self, key):
         """The user has chosen to go back."""
@@ -71,11 +84,13 @@ class Referee:
                 self._excused.add(event.attempt)
             elif event.reason == "Recovered":
                 self._excused.discard(event.attempt)
-            elif event.reason in ("Created", "Deleted", "WentBack"):
+            elif event.reason in ("Created", "Deleted", "WentBack", Reason.RESTARTED):
                 self.forgive(key)
             elif event.reason == "StartedAfresh":
                 self._release(key)
         for row_id, row in outcome.rows.items():
+            if isinstance(row, TemplateRecord) and (rollout := row.rollout):
+                self._wipes |= {(source, rollout.target) for source, allowed in rollout.sources.items() if allowed}
             if isinstance(row, ActorRecord) and (stored := self._berth.server.stored(row_id)):
                 self._note_saved(stored)
                 for kept in files_of(stored):
@@ -193,6 +208,15 @@ def _unexplained(server, records):
         moving = (State.STARTING, State.RESUMING, State.SUSPENDING, State.STOPPING, State.UNKNOWN)
         if status.state in moving and not hindered:
             found.append(f"{record.key} is {status.state}")
+        if (
+            record.key.kind is Kind.ACTOR_TEMPLATE
+            and status.reason is Reason.UPDATING
+            and "waits" not in status.message
+        ):
+            found.append(f"{record.key} is rolling out")
+        if isinstance(record, ActorRecord) and status.state not in (State.PENDING, State.CRASHED):
+            overdue = [name for name, its in record.alarms.items() if (its.due_at or math.inf) < cluster.now]
+            found += [f"{record.key} has not had its alarm {name}" for name in overdue]
         if status.state is State.PENDING and status.reason is None:
             found.append(f"{record.key} waits and does not say why")
         if (record.key in cluster.objects) == server.engine.dormant(record):

@@ -126,10 +126,10 @@ class Berth:
     def template(self, name="counter", script="serve", resources=(), idle=AWAKE, **spec):
         return self.apply(document("ActorTemplate", name, task=task(script, **dict(resources)), idle=idle, **spec))
 
-    def actor(self, name="a", template="counter"):
+    def actor(self, name="a", template="counter", **spec):
         if not self.thing(Kind.ACTOR_TEMPLATE, template).exists:
             self.template(template).becomes(State.READY)
-        return self.apply(document("Actor", name, template=template))
+        return self.apply(document("Actor", name, template=template, **spec))
 
     def job(self, name="job", script="exit 0 1", resources=(), **spec):
         return self.apply(document("Job", name, task=task(script, **dict(resources)), **spec))

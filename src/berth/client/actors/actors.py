@@ -33,6 +33,8 @@ class AsyncActors:
         template: str = PYTHON_TEMPLATE,
         namespace: str = DEFAULT_NAMESPACE,
         labels: Mapping[str, str] | None = None,
+        env: Mapping[str, str | Mapping[str, str]] | None = None,
+        resources: Mapping[str, str | float] | None = None,
         access: Literal["auto", "token", "public"] | None = None,
         outbound: str | Sequence[str] | None = None,
         lifetime: Duration | None = None,
@@ -41,11 +43,14 @@ class AsyncActors:
     ) -> "AsyncActor":
         """Returns once it is stored: its first call wakes it. What is left out is as its template says.
 
+        A value in `env` is text, or a reference such as `{"secret": "keys", "key": "api"}`.
         `outbound` is `deny`, `allow` or a list of CIDRs.
         A name that is taken is a `Conflict`, or with `exist_ok` gives that actor, unchanged.
         """
         name = _new_name("box") if name is None else check_name(name)
         choices = {
+            "env": env and {its: each if isinstance(each, str) else dict(each) for its, each in env.items()},
+            "resources": resources and {resource: str(quantity) for resource, quantity in resources.items()},
             "access": access,
             "outbound": outbound if outbound is None or isinstance(outbound, str) else builtins.list(outbound),
             "lifetime": _duration(lifetime),

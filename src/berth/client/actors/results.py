@@ -135,6 +135,8 @@ class ActorInfo:
     reason: str | None
     message: str | None
     template: str
+    revision: int
+    """The generation of its template that it runs."""
     labels: dict[str, str]
     snapshots: dict[str, Snapshot]
     """Those that have names."""
@@ -153,6 +155,7 @@ class ActorInfo:
             reason=status.get("reason"),
             message=status.get("message"),
             template=item["spec"]["template"],
+            revision=status.get("revision", 0),
             labels=item["metadata"].get("labels", {}),
             snapshots={
                 name: Snapshot(each["id"], datetime.fromisoformat(each["takenAt"]), each["sizeBytes"])

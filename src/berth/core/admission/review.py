@@ -72,7 +72,7 @@ class Review(Proposal):
         for task_path, task in manifest.tasks.items():
             for use in uses(manifest.key.namespace, task):
                 path = (*task_path, *use.path)
-                if problem := _unusable(use, _data(self.require(manifest.key, path, use.source))):
+                if problem := unusable(use, data_of(self.require(manifest.key, path, use.source))):
                     self.refuse(manifest.key, path, f"{use.source} {problem}")
 
     def _check_queueing(self, key: Key, spec: Queued) -> None:
@@ -89,8 +89,8 @@ class Review(Proposal):
         for workload, use in users_of(self.cluster, sources):
             if (new := self.coming.get(workload.key)) and new.spec != workload.manifest.spec:
                 continue
-            before, after = _data(self.old(use.source)), _data(self.coming[use.source])
-            if problem := _unusable(use, after):
+            before, after = data_of(self.old(use.source)), data_of(self.coming[use.source])
+            if problem := unusable(use, after):
                 self.refuse(use.source, ("spec", "data"), f"{workload.key} uses it, and it {problem}")
             if before[use.key] != after[use.key]:
                 self.restarted[workload.key] = use.source
@@ -104,12 +104,12 @@ class Review(Proposal):
                 self.refuse(manifest.key, ("spec", "tcpPort"), f"another service has port {port}. Choose another.")
 
 
-def _data(source: Manifest | None) -> dict[str, str]:
+def data_of(source: Manifest | None) -> dict[str, str]:
     assert isinstance(source, Config | Secret)
     return source.spec.data
 
 
-def _unusable(use: Use, data: dict[str, str]) -> str | None:
+def unusable(use: Use, data: dict[str, str]) -> str | None:
     if use.key not in data:
         return f'has no key "{use.key}". {suggestion(use.key, list(data)[:50]) if data else "Add it."}'
     if use.path[0] == "env" and len(data[use.key].encode()) > MAX_VARIABLE_BYTES:

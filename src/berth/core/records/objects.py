@@ -65,6 +65,8 @@ class SnapshotRef(Struct, kw_only=True):
     """Its program owed an answer when it was taken, and has given none since."""
     automatic: bool = False
     """It is a save, and no suspend."""
+    overrides: str = ""
+    """As in the launch that it was taken of."""
 
 
 COPY_TRIES = 5

@@ -19,7 +19,7 @@ from berth.model.timeouts import stretched
 
 NODE_FIRST_S = stretched(5.0)
 """A node times its own actions and knows more about why one failed, so the server's deadline comes later."""
-_AS_PLANNED = (Reason.COMPLETED, Reason.SUSPENDED, Reason.STOPPED)
+_AS_PLANNED = (Reason.COMPLETED, Reason.SUSPENDED, Reason.STOPPED, Reason.RESTARTED)
 
 
 def arm(cluster: Cluster, attempt: Attempt) -> None:

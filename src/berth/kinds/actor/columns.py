@@ -11,15 +11,26 @@ def _snapshot(item: Json) -> str | None:
     return f"{size(snapshot['sizeBytes'])} ({'durable' if snapshot['stored'] else 'node only'})"
 
 
+def _revision(item: Json) -> str:
+    own, following = field("status", "revision")(item), field("status", "nextRevision")(item)
+    return f"{own}->{following}" if following else str(own)
+
+
 DISPLAYS = {
     Kind.ACTOR: Display(
-        {"TEMPLATE": field("spec", "template"), "WORKER": field("status", "worker"), "SNAPSHOT": _snapshot},
+        {
+            "TEMPLATE": field("spec", "template"),
+            "REVISION": _revision,
+            "WORKER": field("status", "worker"),
+            "SNAPSHOT": _snapshot,
+        },
         wide={"NODE": node_names, "ROLLBACKS": field("status", "rollbacks")},
     ),
     Kind.ACTOR_TEMPLATE: Display(
         {
             "RUNTIME": field("spec", "task", "runtime"),
             "POOL": field("spec", "pool"),
+            "REVISION": field("status", "revision"),
             "ACTORS": field("status", "actors"),
         },
         wide={"IMAGE": field("spec", "task", "image"), "START": field("spec", "start"), "SNAPSHOT": _snapshot},

@@ -11,9 +11,10 @@ from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
 from berth.core.timers import STEADY_AFTER_S
 from berth.core.workloads.routing import tell_callers
-from berth.kinds.actor import alarms, saves, snapshots, wakes
+from berth.kinds.actor import alarms, overrides, rollouts, saves, snapshots, wakes
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, WakeRequest
-from berth.kinds.actor.revisions import drop_golden, hold, retain, revision_to_run, revisions
+from berth.kinds.actor.revisions import drop_golden, exempt, hold, retain, revision_to_run, revisions
+from berth.kinds.actor.spec import Actor
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch, Ending, Phase, Save, Silence, Snapshot, attempt_of
 from berth.model.errors import NotFound
@@ -33,6 +34,12 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
     def on_applied(self, cluster: Cluster, actor: ActorRecord, before: Manifest | None, /) -> None:
         if not actor.revision and (template := cluster.get(TemplateRecord, actor.template_key)):
             actor.revision = template.revision
+        if not (isinstance(before, Actor) and _overrides_of(before) == _overrides_of(actor.manifest)):
+            overrides.take_applied(cluster, actor)
+        self.on_created(cluster, actor)
+
+    def on_created(self, cluster: Cluster, actor: ActorRecord) -> None:
+        """What a fork shares with an apply."""
         hold(cluster, actor)
         cluster.dirty.schedule = True  # With one more who may want a worker, someone may be next in line.
         own, usual = actor.manifest.spec, revisions(cluster)[actor.revision].spec
@@ -46,6 +53,8 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         if not cluster.live(actor):
             _review_wake(cluster, actor)
         alarms.follow(cluster, actor)
+        if actor.wake and not cluster.live(actor):
+            overrides.refresh(cluster, actor)
 
     def on_request(self, cluster: Cluster, actor: ActorRecord, node: Node, /) -> bool:
         wakes.wake(cluster, node, actor)
@@ -83,7 +92,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         saves.settle(cluster, actor)
         saved = saves.take(actor, snapshot.id)
         saved = saved or replication.commit(cluster, actor, attempt, snapshot, _launch_of(attempt).revision)
-        saved.suspect = suspect
+        saved.suspect, saved.overrides = suspect, _launch_of(attempt).overrides
         snapshots.add_suspend(cluster, actor, saved, origin_answered=attempt.answered)
         retain(cluster, revisions(cluster)[actor.revision], snapshot)
         if attempt.unresponsive:
@@ -93,7 +102,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         actor.start_over()
 
     def on_saved(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, save: Save, /) -> None:
-        saves.add(cluster, actor, attempt, save, _launch_of(attempt).revision)
+        saves.add(cluster, actor, attempt, save, _launch_of(attempt))
         retain(cluster, revisions(cluster)[actor.revision], save.snapshot)
 
     def on_not_saved(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, error: str | None, /) -> None:
@@ -121,11 +130,15 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             if attempt.silence is Silence.HUNG:
                 self._wake_failed(cluster, actor, attempt, _SAVED_UNRESPONSIVE)
             wakes.complete_suspend(cluster, actor, None)
+        elif ending.reason is Reason.RESTARTED:
+            _leave_memory(cluster, actor, attempt)
+            wakes.complete_suspend(cluster, actor, None)
         elif attempt.started_at is None:
             if attempt.phase is Phase.LOST or ending.reason is Reason.NODE_LOST:
                 # A node serves requests without waiting for the server to hear of the start, so it may have.
                 snapshots.roll_back(cluster, actor, ending, attempt.id)
-            self._start_failed(cluster, actor, attempt, ending)
+            if not rollouts.halt_for(cluster, actor, attempt, ending):
+                self._start_failed(cluster, actor, attempt, ending)
             wakes.complete_suspend(cluster, actor, actor.failure)
         else:
             lasted = cluster.now - attempt.started_at > _probation_s(attempt)
@@ -133,6 +146,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
                 saves.promote(cluster, actor, origin_lasted=lasted or fault_of(ending.reason) is not Fault.WORKLOAD)
             snapshots.roll_back(cluster, actor, ending, attempt.id)
             back_off(cluster, actor, attempt)
+            rollouts.halt_for(cluster, actor, attempt, ending)
             if lasted:
                 actor.failed_wakes = 0
             elif fault_of(ending.reason) is Fault.WORKLOAD:
@@ -198,13 +212,31 @@ def _started(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> None:
     if actor.previous and launch.restore == actor.previous.snapshot != (actor.latest and actor.latest.snapshot):
         actor.latest, actor.previous, actor.failed_wakes = actor.previous, actor.latest, 0
         saves.forget(cluster, actor)
+        exempt(cluster, actor)
         cluster.record_event(actor.key, "WentBack", "It runs from its previous snapshot, as asked.", attempt.id)
     elif actor.latest and launch.restore != actor.latest.snapshot:
         snapshots.push(cluster, actor, None)
         actor.failed_wakes = 0
         cluster.record_event(actor.key, "StartedAfresh", "It runs without its memory, as asked.", attempt.id)
+    if launch.revision != actor.revision:
+        words = f"It runs revision {revisions(cluster)[launch.revision].generation} of its template."
+        cluster.record_event(actor.key, "Updated", words, attempt.id)
+        rollouts.note_moved(cluster, actor, attempt)
     actor.revision, actor.slot(0).failures = launch.revision, 0
     hold(cluster, actor)
+
+
+def _leave_memory(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> None:
+    """A rollout has stopped its program. Its newest snapshot is older than that, so it is kept only as the previous."""
+    if actor.save:
+        saves.promote(cluster, actor)
+    if actor.latest and not attempt.launch.task.durable:
+        snapshots.push(cluster, actor, None)
+    cluster.record_event(actor.key, Reason.RESTARTED, "A rollout stopped it, and it starts afresh.", attempt.id)
+
+
+def _overrides_of(actor: Actor) -> object:
+    return actor.spec.env, actor.spec.resources
 
 
 def _probation_s(attempt: Attempt) -> float:

@@ -12,12 +12,12 @@ from berth.core.snapshots.releases import is_outdated
 from berth.core.state.cluster import Cluster
 from berth.core.state.usage import worker_name
 from berth.core.workloads.status import NOT_ANSWERING, fill_in, snapshot_view, state_of
-from berth.kinds.actor import alarms, saves, snapshots, wakes
+from berth.kinds.actor import alarms, overrides, saves, snapshots, wakes
 from berth.kinds.actor.alarms import AlarmView
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.pool import PoolPolicy, WorkerPolicy
 from berth.kinds.actor.record import ActorRecord, ActorState
-from berth.kinds.actor.revisions import attempt_template, revision_to_run, revisions
+from berth.kinds.actor.revisions import attempt_template, own_snapshot, pending_move, revision_to_run, revisions
 from berth.kinds.actor.spec import Actor, python_template
 from berth.kinds.actor.template import TemplatePolicy
 from berth.model.api.status import Action, Object, Reason, SnapshotView, State, Status
@@ -35,6 +35,10 @@ _WITHOUT_ATTEMPT = {
 
 class ActorStatus(Status, kw_only=True):
     worker: str | None = None
+    revision: int = 0
+    """The generation of its template that it runs, or last ran."""
+    next_revision: int | None = None
+    """The one that it takes at its next start, if that is another."""
     template_generation: int = 0
     snapshot: SnapshotView | None = None
     previous_snapshot: SnapshotView | None = None
@@ -67,6 +71,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         if template.name == PYTHON_TEMPLATE and not (proposal.old(template) or template in proposal.coming):
             proposal.implied.append(proposal.coming.setdefault(template, python_template(key.namespace)))
         proposal.require(key, path, template)
+        overrides.validate(proposal, actor)
 
     def plan(self, cluster: Cluster, actor: ActorRecord, /) -> Plan:
         keep, state = frozenset(map(SlotKey.of, cluster.attempts_of(actor))), actor.state(cluster.live(actor))
@@ -88,10 +93,13 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
     def status(self, cluster: Cluster, actor: ActorRecord, /) -> ActorStatus:
         live = cluster.live(actor)
         unsaved_since = saves.unsaved_since(actor, live[0]) if live else None
+        own, following = revisions(cluster)[actor.revision], revision_to_run(cluster, actor)
         status = ActorStatus(
             state=_WITHOUT_ATTEMPT.get(actor.state(live)) or state_of(cluster, live[0]),
             worker=worker_name(pool, live[0].worker) if live and (pool := live[0].held_pool) else None,
-            template_generation=revisions(cluster)[actor.revision].generation,
+            revision=own.generation,
+            next_revision=None if following is own else following.generation,
+            template_generation=own.generation,
             snapshot=snapshot_view(cluster, actor.latest),
             previous_snapshot=snapshot_view(cluster, actor.previous),
             saved_at=cluster.moment(stored.taken_at) if (stored := actor.last_stored) else None,
@@ -122,6 +130,10 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         if actor.latest and is_outdated(cluster, actor.latest.snapshot):
             release = f"gVisor {release_of(actor.latest.snapshot.needs.runtime_version)}"
             lines.append(f"It stays on {release}, which its nodes have moved on from, until it is resumed --fresh.")
+        if rollout := pending_move(cluster, actor):
+            lines.append(f"A rollout moves it to revision {revisions(cluster)[rollout.target].generation}, afresh.")
+        elif _has_old_overrides(cluster, actor):
+            lines.append("Its `env` or `resources` have changed. They take effect when its program is started anew.")
         lines += alarms.explain(cluster, actor)
         return Notes(after=lines, advice=_advice(status, actor, target))
 
@@ -138,21 +150,24 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
 
 def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemplate:
     revision, origin = revision_to_run(cluster, actor), snapshots.origin_of(cluster, actor)
+    own = own_snapshot(cluster, actor)
+    overridden = overrides.to_run(actor, revision, own)
     launch = ActorLaunch(
         name=actor.manifest.metadata.name,
         revision=revision.id,
+        overrides=overridden,
         image=origin.snapshot.needs.image if origin and not revision.spec.task.durable else revision.image,
         restore=origin.snapshot if origin else None,
         golden=origin is not None and origin is revision.golden,
         # Its own outbound rule must hold from its program's first step, which a warm instance has already taken.
-        warm=0 if actor.chosen or actor.manifest.spec.outbound else revision.spec.warm_instances,
+        warm=0 if own or overridden or actor.manifest.spec.outbound else revision.spec.warm_instances,
         freeze_after_s=seconds_or_never(revision.spec.idle.freeze_after),
         suspend_after_s=seconds_or_never(revision.spec.idle.suspend_after),
         save_every_s=seconds_or_never(revision.spec.save_every),
         awaited=actor.key in cluster.routes.callers,
         guard=guard,
     )
-    program = revision.resolved
+    program = overrides.applied_to(revision.resolved, actor.overrides[overridden]) if overridden else revision.resolved
     if outbound := actor.manifest.spec.outbound:
         program = replace(program, task=replace(program.task, outbound=outbound))
     return replace(
@@ -165,6 +180,12 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         queueing=revision.spec,
         awake_until=actor.awake_until or 0,
     )
+
+
+def _has_old_overrides(cluster: Cluster, actor: ActorRecord) -> bool:
+    if running := next((attempt.launch.actor for attempt in cluster.live(actor)), None):
+        return running.overrides != actor.own
+    return overrides.to_run(actor, revision_to_run(cluster, actor), actor.chosen) != actor.own
 
 
 def _save_problem(attempt: Attempt) -> str | None:

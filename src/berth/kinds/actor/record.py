@@ -11,7 +11,7 @@ from berth.kinds.actor.spec import Actor, ActorTemplate, ActorTemplateSpec
 from berth.model.api.status import Reason, show_moment
 from berth.model.attempts import Ending, current_mark
 from berth.model.names import Key
-from berth.model.spec.manifests import key_of
+from berth.model.spec.tasks import VolumeMount
 
 
 class ActorState(Enum):
@@ -49,6 +49,17 @@ class WakeRequest(Struct, frozen=True, omit_defaults=True):
 
     source: Source = Source.LATEST
     until: float | None = None
+
+
+class Overrides(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An actor's own `env` and `resources`, with the values that its references had at one moment."""
+
+    env: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+    """Still sealed."""
+    resources: dict[str, str] = {}
+    for_host: bool = False
+    """They were applied for a task that is in no sandbox, and so by someone who has power over the host."""
 
 
 class Alarm(Struct, kw_only=True, omit_defaults=True):
@@ -92,6 +103,14 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     lifetime_s: float | None = None
     idle_life_s: float | None = None
     alarms: dict[str, Alarm] = {}
+    own: str = ""
+    """The id of the overrides with which its program is next started, if it has any."""
+    overrides: dict[str, Overrides] = {}
+    """By id: those, and the ones that its snapshots and its attempt were made with."""
+    moved_by: str = ""
+    """The attempt that was its first on its present revision, if it has had another."""
+    exempt_from: str = ""
+    """The rollout during which a user took it back to an older snapshot, and which therefore leaves it there."""
 
     def state(self, live: Sequence[Attempt]) -> ActorState:
         if live:
@@ -110,7 +129,7 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
 
     @property
     def template_key(self) -> Key:
-        return key_of(ActorTemplate, self.manifest.spec.template, self.key.namespace)
+        return self.manifest.template_key
 
     @property
     def expires_at(self) -> float | None:
@@ -161,9 +180,35 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
         return self.rested_at is not None
 
 
+class TemplateRollout(Struct, kw_only=True):
+    """An order to move a template's actors to one of its revisions. It stands until the next."""
+
+    id: str
+    target: str
+    origin: str | None
+    """The revision that an undo goes back to."""
+    sources: dict[str, bool]
+    """The revisions whose actors it concerns. Where this is false, only those that have nothing to lose move."""
+    began_at: float
+    moving: list[str] = []
+    """The names of the awake actors that it has stopped, and that do not run again yet."""
+    steady_at: float | None = None
+    """When those that it has restarted so far will have run for long enough."""
+    tried: bool = False
+    """One of them has."""
+    failure: Ending | None = None
+    """Why it has stopped."""
+
+
 class TemplateRecord(Workload, kw_only=True, tag="TemplateRecord"):
     manifest: ActorTemplate
     revision: str = ""
+    rollout: TemplateRollout | None = None
+
+    @property
+    def kept_revisions(self) -> list[str]:
+        """Those that it needs even if they have no actors."""
+        return [self.revision, *filter(None, (self.rollout.target, self.rollout.origin) if self.rollout else ())]
 
     @property
     def retained(self) -> set[str]:
@@ -186,6 +231,20 @@ class TemplateRevision(SideRow, kw_only=True, tag="Revision"):
     image: str = ""
     assets: set[str] = field(default_factory=set)
     """The images and runtime versions that its actors' snapshots need."""
+
+    @property
+    def saves_memory(self) -> bool:
+        return self.spec.task.runtime_can.saves_memory and not self.spec.task.durable
+
+    @property
+    def written_volumes(self) -> dict[str, list[str]]:
+        """The paths of each volume that its actors may write, by its key."""
+        task, paths = self.resolved.task, dict[str, list[str]]()
+        durable = [VolumeMount(path=task.durable)] if task.durable else []
+        for mount in (*durable, *task.volumes, *(mount for each in task.others for mount in each.volumes)):
+            if not (mount.read_only or mount.path in paths.get(mount.key, ())):
+                paths.setdefault(mount.key, []).append(mount.path)
+        return paths
 
     @property
     def snapshots(self) -> list[SnapshotRef]:

@@ -14,7 +14,7 @@ from berth.kinds.actor import snapshots, wakes
 from berth.kinds.actor.alarms import MAX_ALARMS
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.record import ActorRecord, Alarm, Source, WakeRequest
-from berth.kinds.actor.revisions import hold
+from berth.kinds.actor.revisions import exempt, hold
 from berth.kinds.actor.wakes import Operation
 from berth.model.errors import Conflict, NotFound
 from berth.model.names import ROUTED, Key, suggestion
@@ -100,10 +100,15 @@ class ForkAsked(KindRequest, frozen=True):
             created_at=cluster.now,
             revision=origin.revision if origin else source.revision,
             latest=replication.share(cluster, origin) if origin else None,
+            own=source.own,
+            overrides=dict(source.overrides),
+            exempt_from=source.exempt_from,
             forked_from=source.manifest.metadata.name,
         )
         cluster.save(fork)
-        ActorHandlers().on_applied(cluster, fork, None)
+        ActorHandlers().on_created(cluster, fork)
+        if self.snapshot is not None:
+            exempt(cluster, fork)
         cluster.record_event(fork.key, "Created", f"As a fork of {self.key}.", by=self.by)
 
 

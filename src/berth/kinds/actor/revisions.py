@@ -1,13 +1,14 @@
 """Template revisions: which one an actor runs, and how long each is kept.
 
 A snapshot makes sense only under the revision that it was taken with, so an actor holds the revision of each of
-its snapshots and attempts. A revision goes when it is no template's current one and no actor holds it.
+its snapshots and attempts. A revision goes when neither its template nor any actor needs it.
 """
 
 from berth.core.policy.plan import AttemptTemplate
+from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
-from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, TemplateRevision
+from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, TemplateRevision, TemplateRollout
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Profile, Snapshot
 from berth.model.spec.cluster_objects import WorkerPool, WorkerPoolSpec
@@ -17,8 +18,35 @@ def revisions(cluster: Cluster) -> dict[str, TemplateRevision]:
     return cluster.table(TemplateRevision)
 
 
+def pending_move(cluster: Cluster, actor: ActorRecord) -> TemplateRollout | None:
+    """The rollout that its next start is to follow. So a rollout touches no actor that sleeps."""
+    template = cluster.get(TemplateRecord, actor.template_key)
+    if not (template and (rollout := template.rollout)) or rollout.failure or actor.exempt_from == rollout.id:
+        return None
+    if actor.revision not in rollout.sources or actor.source is not Source.LATEST:
+        return None
+    may_move = rollout.sources[actor.revision] or not (actor.snapshots or cluster.attempts_of(actor))
+    return rollout if may_move and revisions(cluster)[rollout.target].proven else None
+
+
+def exempt(cluster: Cluster, actor: ActorRecord) -> None:
+    """A user has chosen its snapshot, and the rollout that stands is not to throw that away."""
+    if (template := cluster.get(TemplateRecord, actor.template_key)) and template.rollout:
+        actor.exempt_from = template.rollout.id
+
+
+def own_snapshot(cluster: Cluster, actor: ActorRecord) -> SnapshotRef | None:
+    """The one that its next attempt restores. A durable folder's suits any revision that has such a folder."""
+    if actor.chosen and (rollout := pending_move(cluster, actor)):
+        both = (revisions(cluster)[each].spec.task.durable for each in (actor.revision, rollout.target))
+        return actor.chosen if all(both) else None
+    return actor.chosen
+
+
 def revision_to_run(cluster: Cluster, actor: ActorRecord) -> TemplateRevision:
     """Its snapshot's, or its own. But it takes the newest if it has no memory to lose by that."""
+    if rollout := pending_move(cluster, actor):
+        return revisions(cluster)[rollout.target]
     own = revisions(cluster)[actor.chosen.revision if actor.chosen else actor.revision]
     template = cluster.get(TemplateRecord, actor.template_key)
     newest = revisions(cluster)[template.revision] if template else own
@@ -31,6 +59,10 @@ def hold(cluster: Cluster, actor: ActorRecord, *starting: str, gone: bool = Fals
     """Bring the revisions' counts up to date with what an actor refers to now, or is about to start."""
     launched = (attempt.launch.actor.revision for attempt in cluster.live(actor) if attempt.launch.actor)
     in_use = (actor.revision, *(each.revision for each in actor.snapshots), *launched, *starting)
+    if actor.overrides:
+        running = (attempt.launch.actor for attempt in cluster.attempts_of(actor))
+        needed = {actor.own, *(each.overrides for each in (*actor.snapshots, *running) if each)}
+        actor.overrides = {name: each for name, each in actor.overrides.items() if name in needed}
     before, held = actor.held, [] if gone else list(dict.fromkeys(in_use))
     if before == held:
         return
@@ -80,7 +112,7 @@ def drop_golden(cluster: Cluster, revision: TemplateRevision) -> None:
 
 def collect(cluster: Cluster, revision: TemplateRevision) -> None:
     template = cluster.get(TemplateRecord, revision.template)
-    if revision.holders or (template and template.revision == revision.id):
+    if revision.holders or (template and revision.id in template.kept_revisions):
         return
     drop_golden(cluster, revision)
     del revisions(cluster)[revision.id]

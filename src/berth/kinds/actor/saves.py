@@ -12,12 +12,13 @@ from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.kinds.actor.record import ActorRecord
 from berth.kinds.actor.revisions import hold
-from berth.model.attempts import Save, attempt_of
+from berth.model.attempts import ActorLaunch, Save, attempt_of
 
 
-def add(cluster: Cluster, actor: ActorRecord, attempt: Attempt, save: Save, revision: str) -> None:
+def add(cluster: Cluster, actor: ActorRecord, attempt: Attempt, save: Save, launch: ActorLaunch) -> None:
     settle(cluster, actor)
-    saved = replication.commit(cluster, actor, attempt, save.snapshot, revision)
+    saved = replication.commit(cluster, actor, attempt, save.snapshot, launch.revision)
+    saved.overrides = launch.overrides
     saved.automatic, saved.suspect = True, save.suspect or bool(actor.latest and actor.latest.suspect)
     saved.taken_at = min(max(save.taken_at, attempt.began_at), cluster.now)
     _discard(cluster, actor.pending_save)

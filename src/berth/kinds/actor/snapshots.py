@@ -10,7 +10,7 @@ from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.kinds.actor import saves
 from berth.kinds.actor.record import ActorRecord, WakeRequest
-from berth.kinds.actor.revisions import hold, revision_to_run
+from berth.kinds.actor.revisions import exempt, hold, own_snapshot, revision_to_run
 from berth.model.api.status import Reason, show_moment
 from berth.model.attempts import Ending
 
@@ -80,6 +80,7 @@ def go_back(cluster: Cluster, actor: ActorRecord) -> None:
     actor.failed_wakes = 0
     actor.revision, actor.roll_to, actor.note, actor.wake = saved.revision, None, None, actor.wake and WakeRequest()
     actor.start_over()
+    exempt(cluster, actor)
     for lost in cluster.attempts_of(actor):
         cluster.disown(lost)
     hold(cluster, actor)
@@ -99,9 +100,9 @@ def roll_back(cluster: Cluster, actor: ActorRecord, ending: Ending, attempt: str
 
 
 def origin_of(cluster: Cluster, actor: ActorRecord) -> SnapshotRef | None:
-    """What its next attempt restores. Its own snapshot is worth waiting for, but a golden one is not."""
-    if actor.chosen:
-        return actor.chosen
+    """What its next attempt restores. It waits for its own snapshot, but not for a golden one."""
+    if (own := own_snapshot(cluster, actor)) or actor.own:
+        return own
     revision = revision_to_run(cluster, actor)
     golden = revision.golden if revision.spec.has_golden_snapshot else None
     return golden if golden and golden.stored else None

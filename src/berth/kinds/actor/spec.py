@@ -6,11 +6,11 @@ from typing import Annotated
 from msgspec import Meta
 
 from berth.model.errors import FieldPath
-from berth.model.names import DEFAULT_POOL, PYTHON_TEMPLATE
+from berth.model.names import DEFAULT_POOL, PYTHON_TEMPLATE, Key
 from berth.model.runtimes import RuntimeName
-from berth.model.spec.fields import DurationOrNever, Name, Priority, Spec
-from berth.model.spec.manifests import Manifest, Metadata
-from berth.model.spec.tasks import HOST_IMAGE, Bounds, Outbound, TaskSpec
+from berth.model.spec.fields import DurationOrNever, Name, Priority, Resources, Spec
+from berth.model.spec.manifests import Manifest, Metadata, key_of
+from berth.model.spec.tasks import HOST_IMAGE, Bounds, Outbound, Reference, TaskSpec
 from berth.model.spec.workloads import Access, Recovery
 
 DEFAULT_WARM, MAX_WARM = 2, 64
@@ -80,6 +80,10 @@ class ActorSpec(Spec, frozen=True, kw_only=True):
 
     template: Name
     """An ActorTemplate in the same namespace."""
+    env: dict[str, str | Reference] = {}
+    """Added to the template's. Like `resources`, it changes when the program is next started without its memory."""
+    resources: Resources = {}
+    """Each replaces the template's of that name."""
     recovery: Recovery | None = None
     access: Access | None = None
     outbound: Outbound | None = None
@@ -91,6 +95,10 @@ class ActorSpec(Spec, frozen=True, kw_only=True):
 
 class Actor(Manifest, frozen=True, kw_only=True):
     spec: ActorSpec
+
+    @property
+    def template_key(self) -> Key:
+        return key_of(ActorTemplate, self.spec.template, self.metadata.namespace)
 
 
 def python_template(namespace: str) -> ActorTemplate:

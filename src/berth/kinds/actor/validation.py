@@ -7,12 +7,19 @@ from berth.model.errors import Invalid
 from berth.model.quantities import NEVER
 from berth.model.spec.cluster_objects import WorkerPool
 from berth.validation.rules import Rules
-from berth.validation.tasks import check_above_zero, check_task
+from berth.validation.tasks import check_above_zero, check_environment, check_task
 
 
-def _check_expiry(spec: ActorSpec | ActorTemplateSpec) -> ActorSpec | ActorTemplateSpec:
+def _check_expiry(spec: ActorSpec | ActorTemplateSpec) -> None:
     periods = {"lifetime": spec.lifetime, "deleteAfterIdle": spec.delete_after_idle}
     check_above_zero({field: text for field, text in periods.items() if text != NEVER})
+
+
+def _actor(spec: ActorSpec) -> ActorSpec:
+    _check_expiry(spec)
+    if "PORT" in spec.env:
+        raise Invalid("an actor listens where its template says. Remove this.", path=("env", "PORT"))
+    check_environment(spec.env)
     return spec
 
 
@@ -26,4 +33,4 @@ def _template(spec: ActorTemplateSpec) -> ActorTemplateSpec:
 
 
 MANIFESTS = (WorkerPool, ActorTemplate, Actor)
-RULES: Rules = {ActorSpec: _check_expiry, ActorTemplateSpec: _template}
+RULES: Rules = {ActorSpec: _actor, ActorTemplateSpec: _template}

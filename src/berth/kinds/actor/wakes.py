@@ -7,9 +7,9 @@ from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
 from berth.core.workloads.routing import tell_callers
 from berth.core.workloads.status import why_not_running
-from berth.kinds.actor import snapshots
+from berth.kinds.actor import overrides, snapshots
 from berth.kinds.actor.record import ActorRecord, ActorState, TemplateRecord, WakeRequest
-from berth.kinds.actor.revisions import missing_pool, revision_to_run
+from berth.kinds.actor.revisions import missing_pool, pending_move, revision_to_run
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
 from berth.model.errors import BerthError
@@ -26,6 +26,8 @@ class Operation(Enum):
 
 def wake(cluster: Cluster, node: Node, actor: ActorRecord) -> None:
     key, host = actor.key, actor.key.host
+    if actor.failure and pending_move(cluster, actor):
+        actor.start_over()  # Another revision may be its cure.
     if actor.failure:
         cluster.send(node, _refusal(actor, actor.failure))
         return
@@ -50,9 +52,9 @@ def is_running(cluster: Cluster, actor: ActorRecord) -> bool:
 
 
 def template_failure(cluster: Cluster, actor: ActorRecord) -> Ending | None:
-    """Why an actor that has never run cannot, for as long as its template stays as it is."""
-    if revision_to_run(cluster, actor).proven:
-        return None
+    """Why an actor cannot run, for as long as its template stays as it is."""
+    if (revision := revision_to_run(cluster, actor)).proven:
+        return overrides.obstacle(actor, revision)
     key = actor.template_key
     if (template := cluster.get(TemplateRecord, key)) is None:
         return Ending(Reason.TEMPLATE_FAILED, f"{key} was deleted before it became ready.")

@@ -1,5 +1,8 @@
 """Moves a service through its rollout, and counts its replicas' exits."""
 
+from msgspec.structs import replace
+
+from berth.core.events import KindRequest
 from berth.core.lifecycle import Cause, Fault, fault_of
 from berth.core.policy.handlers import WorkloadHandlers, back_off, count_failure
 from berth.core.records.attempts import Attempt
@@ -18,7 +21,7 @@ class ServiceHandlers(WorkloadHandlers[ServiceRecord]):
         spec = service.manifest.spec
         resolved = resolve(cluster, service.key.namespace, spec.task)
         # Going back to the fallback restarts none of the replicas that still run it.
-        alike = (each for each in service.revisions if each.resolved == resolved and runs_alike(each.spec, spec))
+        alike = (it for it in reversed(service.revisions) if it.resolved == resolved and runs_alike(it.spec, spec))
         revision = next(alike, None) or ServiceRevision(
             generation=service.generation, created_at=cluster.now, spec=spec, resolved=resolved
         )
@@ -80,6 +83,16 @@ class ServiceHandlers(WorkloadHandlers[ServiceRecord]):
             service.stalled = stall(service, failure)
             cluster.save(service)
             cluster.record_event(service.key, "Failed", service.stalled.message)
+
+
+class ServiceRestartAsked(KindRequest, frozen=True):
+    def execute(self, cluster: Cluster) -> None:
+        service = cluster.require(ServiceRecord, self.key)
+        service.generation += 1
+        same = service.revisions[-1]
+        _switch_to(service, replace(same, generation=service.generation, created_at=cluster.now, proven=False))
+        cluster.save(service)
+        cluster.record_event(self.key, "RestartAsked", f"Generation {service.generation}.", by=self.by)
 
 
 def _switch_to(service: ServiceRecord, revision: ServiceRevision) -> None:

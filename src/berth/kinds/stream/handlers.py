@@ -30,7 +30,7 @@ class StreamHandlers(WorkloadHandlers[StreamRecord]):
         stream.failure = stream.stalled = stream.ended = stream.last = None
         stream.next_at = schedules.next_tick(cluster, stream)
         Readings.kept_for(cluster, stream).trends.clear()
-        alike = (run for run in stream.runs if run.resolved == resolved and runs_alike(run.spec, spec))
+        alike = (run for run in reversed(stream.runs) if run.resolved == resolved and runs_alike(run.spec, spec))
         if run := next(alike, None):
             # Going back to the revision that serves merely calls the other off.
             run.spec, run.sizes = spec, autoscaling.sizes_for(spec, run)
@@ -121,6 +121,18 @@ class ResubmitAsked(KindRequest, frozen=True):
         for attempt in cluster.live(stream):
             if attempt.slot == slots[index].slot:
                 attempts.stop(cluster, attempt, Ending(Reason.RESUBMITTED, "Stopped: it was resubmitted."))
+
+
+class StreamRestartAsked(KindRequest, frozen=True):
+    def execute(self, cluster: Cluster) -> None:
+        stream = cluster.require(StreamRecord, self.key)
+        if stream.manifest.spec.schedule and not stream.runs:
+            raise Conflict(f"{self.key} has no workers: it waits for its schedule.")
+        stream.generation, stream.failure = stream.generation + 1, None
+        _begin(cluster, stream)
+        _note_revision(cluster, stream)
+        cluster.save(stream)
+        cluster.record_event(self.key, "RestartAsked", f"Generation {stream.generation}.", by=self.by)
 
 
 def _resolve(cluster: Cluster, stream: StreamRecord) -> list[ResolvedTask]:

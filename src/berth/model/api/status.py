@@ -52,6 +52,7 @@ class Reason(StrEnum):
     PREEMPTED = "Preempted"
     REQUEUED = "Requeued"
     RESUBMITTED = "Resubmitted"
+    RESTARTED = "Restarted"
     UNWATCHED = "Unwatched"
     VOLUME_CHANGED = "VolumeChanged"
     # The workload's own faults.
@@ -79,6 +80,7 @@ class Reason(StrEnum):
     COPY_FAILED = "CopyFailed"
     # Why a service or a node is not yet as it was asked to be.
     UPDATING = "Updating"
+    ROLLOUT_FAILED = "RolloutFailed"
     NOT_READY = "NotReady"
     CORDONED = "Cordoned"
     DRAINING = "Draining"

@@ -56,6 +56,8 @@ class Order(Struct, frozen=True, omit_defaults=True):
     """The next wake would evict it, so it is to be saved and kept frozen."""
     only_worker_wanted: bool = False
     """Of an eviction: the wake needs no more of it than its worker, and so will not wait for its removal."""
+    gracefully: bool = False
+    """Of an actor's stop: its requests may finish and its program gets SIGTERM, as it is to go on from its volumes."""
 
 
 class Report(Struct, frozen=True, omit_defaults=True):

@@ -18,7 +18,7 @@ from berth.server.api.route import Route, bearer_token
 from berth.server.auth.grants import Grant
 from berth.server.metrics import scrape
 from berth.server.operations import agents, workloads
-from berth.server.operations.actors import alarms, commands, files, lifecycle
+from berth.server.operations.actors import alarms, commands, files, lifecycle, rollouts
 from berth.server.operations.base import Chunks, Context
 from berth.server.operations.cluster import backups, consistency, nodes, overview, status, tokens
 from berth.server.operations.objects import changes, logs, reading, waits, watches
@@ -122,11 +122,15 @@ ROUTES = [
     _guest("GET", _ACTOR + "/archive", files.read_archive, sends=_TAR),
     _guest("PUT", _ACTOR + "/archive", files.write_archive, takes=_TAR),
     # Other workloads.
+    Route("POST", "/v1/actortemplates/{name}/restart", rollouts.restart_template),
+    Route("POST", "/v1/actortemplates/{name}/undo", rollouts.undo_template),
+    Route("POST", "/v1/services/{name}/restart", workloads.restart_service),
     Route("POST", "/v1/services/{name}/scale", workloads.scale),
     Route("POST", "/v1/services/{name}/undo", workloads.undo),
     Route("GET", "/v1/services/{name}/versions", workloads.versions),
     Route("POST", _STREAM + "/scale", workloads.scale_stage),
     Route("POST", _STREAM + "/resubmit", workloads.resubmit),
+    Route("POST", _STREAM + "/restart", workloads.restart_stream),
     Route("POST", _STREAM + "/undo", workloads.undo_stream),
     Route("GET", _STREAM + "/versions", workloads.stream_versions),
     _lines("GET", _STREAM + "/workers", workloads.discover),

@@ -112,7 +112,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def _powers_used(manifest: Manifest) -> Iterator[tuple[Power, str]]:
-    """An Actor uses none: whoever applied its template chose what runs. Nor is `user` one, inside a sandbox."""
+    """An Actor uses none, though one with `env` takes its template's. Nor is `user` one, inside a sandbox."""
     for task in manifest.tasks.values():
         yield from _powers_of_task(task)
     if manifest.tcp_port:

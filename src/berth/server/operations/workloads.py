@@ -6,10 +6,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
+from berth.core.events import KindRequest
+from berth.core.records.objects import Workload
 from berth.core.state.cluster import Cluster
+from berth.kinds.service.handlers import ServiceRestartAsked
 from berth.kinds.service.record import ServiceRecord
 from berth.kinds.service.spec import runs_alike
-from berth.kinds.stream.handlers import ResubmitAsked
+from berth.kinds.stream.handlers import ResubmitAsked, StreamRestartAsked
 from berth.kinds.stream.record import StreamRecord
 from berth.kinds.stream.spec import stage_named
 from berth.kinds.stream.status import discovery
@@ -54,10 +57,18 @@ async def undo(context: Context, grant: Grant, key: Key, *, generation: Count | 
         others = [each for each in service.revisions if not runs_alike(each.spec, spec)]
         if generation is None and others and service.revisions[-2] not in others:
             mend = "Apply its old value again, or name a generation from `berth rollout history`."
-            raise Conflict(f"The last change to {key} was to a Config or a Secret, which has no undo. {mend}")
+            raise Conflict(
+                f"The last change to {key} was to a Config or a Secret, or a restart, which has no undo. {mend}"
+            )
         return _spec_to_restore(service, others, generation) | {"replicas": spec.replicas}
 
     return await respecify(context, grant, key, earlier)
+
+
+@writes(Kind.SERVICE)
+async def restart_service(context: Context, grant: Grant, key: Key) -> Object:
+    """Replace every replica, as an update would. One that has failed is tried again."""
+    return await _restart(context, grant, ServiceRestartAsked(key, by=grant.who))
 
 
 @reads(Kind.SERVICE)
@@ -95,6 +106,12 @@ async def resubmit(context: Context, grant: Grant, key: Key, *, stage: str | Non
     """Replace one worker with a new attempt. It spends no budget."""
     await context.control.submit(ResubmitAsked(key, stage, index, by=grant.who))
     return await get_object(context, key)
+
+
+@writes(Kind.STREAM)
+async def restart_stream(context: Context, grant: Grant, key: Key) -> Object:
+    """Replace every worker, as an update would. One that has failed or ended runs again."""
+    return await _restart(context, grant, StreamRestartAsked(key, by=grant.who))
 
 
 @writes(Kind.STREAM)
@@ -149,6 +166,18 @@ async def resume_job(context: Context, grant: Grant, key: Key) -> Object:
 async def stop_queue(context: Context, grant: Grant, key: Key, *, stop: Literal["none", "hold", "drain"]) -> Object:
     """Admit nothing (`hold`), also evict what runs (`drain`), or go on (`none`)."""
     return await respecify(context, grant, key, lambda _: {"stop": stop})
+
+
+async def _restart(context: Context, grant: Grant, event: KindRequest) -> Object:
+    """It takes what an apply takes."""
+
+    def check(cluster: Cluster) -> None:
+        if (workload := cluster.require(Workload, event.key)).deleting:
+            raise Conflict(f"{event.key} is being deleted.")
+        grant.require_powers(workload.manifest)
+
+    await context.control.submit(event, check)
+    return await get_object(context, event.key)
 
 
 def _versions(cluster: Cluster, record: ServiceRecord | StreamRecord, current: int | None = None) -> Versions:

@@ -23,7 +23,7 @@ NEEDS = {
     Role.EDITOR: "apply delete suspend resume fork name_snapshot delete_snapshot rollback keep_awake actor_token "
     "start_command list_commands command_output wait_for_command feed_command signal_command resize_terminal "
     "read_file read_range write_file remove_file list_folder read_archive write_archive "
-    "set_alarm cancel_alarm "
+    "set_alarm cancel_alarm restart_template undo_template restart_service restart_stream "
     "scale undo scale_stage resubmit undo_stream suspend_job resume_job",
     Role.ADMIN: "cordon uncordon drain stop_queue get_backup survey_restore confirm_restore "
     "create_token list_tokens revoke_token",

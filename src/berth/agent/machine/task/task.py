@@ -29,6 +29,8 @@ from berth.model.quantities import show_seconds
 
 EVICTION_DRAIN_S = 1.0
 """An actor whose requests take longer than this to finish is not idle, and declines to be evicted."""
+RESTART_DRAIN_S = 15.0
+"""Requests that come meanwhile wait for this, the stop and the next start, and must not run out of time."""
 REMOVAL_PAUSE_S, MAX_REMOVAL_DELAY_S = 0.1, 0.75
 """Removing an evicted actor would slow the wake that has taken its worker, so it waits for that to end."""
 
@@ -90,6 +92,11 @@ class Task:
     @property
     def restart_at(self) -> float | None:
         return None if self._orders.latest.want is Want.STOP else self.restart.due_at(self.entry, self._phase_since)
+
+    @property
+    def _restarts(self) -> bool:
+        """Never once it is saved: it must take no step beyond its suspend."""
+        return self._orders.latest.gracefully and self.entry.snapshot is None and not self._context.fenced
 
     @property
     def _silence(self) -> Silence:
@@ -316,7 +323,7 @@ class Task:
                 return Destroy(self.entry.launch)
             if not busy or self._drain_is_over():
                 self.execution.signalled = True
-                return Stop(self.launch)
+                return Destroy(self.launch) if self.launch.task.passive else Stop(self.launch)
         return None
 
     def _put_off_removal(self) -> None:
@@ -334,9 +341,9 @@ class Task:
         return self.turn.must_wait(self._blocked(self), self._context.now)
 
     def _deserves_grace(self) -> bool:
-        """An actor that is stopped has been saved or is not wanted, so it has nothing to tidy up for."""
+        """An actor that is stopped has been saved or is not wanted, so it has nothing to tidy up for, as a rule."""
         running = self.execution.address and not (self.execution.exit or self.execution.signalled)
-        return bool(running) and not (self.suspendable or self.entry.snapshot)
+        return bool(running) and (self._restarts or not (self.suspendable or self.entry.snapshot))
 
     def _may_save(self) -> bool:
         if not self.suspendable or self.phase is not Phase.RUNNING or self._context.fenced or self._context.leaving:
@@ -364,6 +371,8 @@ class Task:
     def _drain_ends_at(self) -> float:
         forced = self.phase is Phase.STOPPING or self._must_suspend()
         drain_s = self.entry.launch.drain_s if self.entry.launch else DRAIN_S
+        if self._restarts:
+            return self._phase_since + RESTART_DRAIN_S
         return self._phase_since + (drain_s if forced else EVICTION_DRAIN_S)
 
     def _drain_is_over(self) -> bool:
@@ -382,7 +391,7 @@ class Task:
             return self._context.fenced or (idle and not probing)
         if self.phase is Phase.CHECKPOINTING:
             return self.saves.still and not self.activity.busy
-        return self.execution.frozen and self.phase is Phase.STOPPING
+        return self.execution.frozen and self.phase is Phase.STOPPING and not self._restarts
 
     def _set_frozen(self, frozen: bool) -> None:
         if not frozen:

@@ -29,15 +29,31 @@ def actor() -> None:
 @click.option(
     "-l", "--label", "labels", multiple=True, metavar="K=V", callback=options.read_pairs, help="May be repeated."
 )
+@click.option("-e", "--env", multiple=True, metavar="K=V", callback=options.read_pairs, help="May be repeated.")
+@click.option(
+    "--secret-env",
+    multiple=True,
+    metavar="K=SECRET/KEY",
+    callback=options.read_pairs,
+    help="A variable from a Secret. May be repeated.",
+)
+@click.option("--cpu", metavar="QUANTITY", help="What it reserves, such as 500m.")
+@click.option("--memory", metavar="QUANTITY", help="What it reserves, such as 1Gi.")
 @click.option("--access", type=click.Choice(["auto", "token", "public"]), help="Whether the router demands its token.")
 @click.option("--outbound", metavar="deny|allow|CIDR,...", help="What it may call.")
 @click.option("--lifetime", metavar="DURATION", help=f"Delete it this long from now, or `{NEVER}`.")
 @click.option("--delete-after-idle", metavar="DURATION", help=f"Delete it once suspended this long, or `{NEVER}`.")
-def create(name: str, outbound: str | None, **choices: Any) -> None:
+def create(name: str, outbound: str | None, secret_env: dict[str, str], **choices: Any) -> None:
     """Create an actor. It takes no worker until it is first used."""
     rule = outbound if outbound in (None, "deny", "allow") else [each.strip() for each in str(outbound).split(",")]
+    resources = {resource: given for resource in ("cpu", "memory") if (given := choices.pop(resource)) is not None}
+    for variable, source in secret_env.items():
+        secret, _, key = source.partition("/")
+        if not key:
+            raise Invalid(f"--secret-env names a Secret and a key in it. Write {variable}=SECRET/KEY.")
+        choices["env"][variable] = {"secret": secret, "key": key}
     with connect() as client:
-        client.actors.create(name, outbound=rule, **choices)
+        client.actors.create(name, outbound=rule, resources=resources, **choices)
     echo(f"{reference(Kind.ACTOR, name)} created")
 
 

@@ -13,6 +13,7 @@ from berth.core.events import ApplyAsked, DeleteAsked
 from berth.core.records.objects import Stored
 from berth.core.state.cluster import Cluster
 from berth.formats.native import read_documents, write_document
+from berth.kinds.actor.spec import Actor
 from berth.model.api.access import Role
 from berth.model.api.status import Applied, Object
 from berth.model.errors import Conflict
@@ -59,6 +60,9 @@ async def _apply(
         # Whoever can change a task's files or environment can do whatever that task can.
         for key in reviewed.restarted:
             grant.require_powers(cluster.objects[key].manifest)
+        for actor in (each for each in manifests if isinstance(each, Actor) and each.spec.env):
+            if template := reviewed.new(actor.template_key):
+                grant.require_powers(template)
         for manifest, result in zip(manifests, reviewed.results, strict=True):
             if dry_run and (old := cluster.objects.get(manifest.key)):
                 result.differences = differences(old.manifest, manifest)

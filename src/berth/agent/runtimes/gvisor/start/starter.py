@@ -58,14 +58,14 @@ class Starter:
                 await self._bring_up(sandbox, launch, plan)
         if launch.actor and launch.routed:
             self._warm.replenish(launch, plan.spec)
-        if launch.actor and launch.restore:
+        if launch.actor and launch.restore and not launch.actor.overrides:
             self._spares.replenish(launch.actor.revision, plan.spec)
         self.pools.keep_reviewed()
         return sandbox
 
     def note_saved(self, launch: Launch, spec: SandboxSpec, saved: Snapshot) -> None:
         """A revision that has been saved is about to be restored, and one that has passed its trial gets actors."""
-        if not launch.actor:
+        if not launch.actor or launch.actor.overrides:
             return
         if launch.restore and self._spares.note_use(launch.actor.revision):
             return
