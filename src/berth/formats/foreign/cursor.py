@@ -176,6 +176,10 @@ class Cursor:
         if self.consume() is not None:
             self._state.warnings.setdefault(self.path, message)
 
+    def note(self, message: str) -> None:
+        """Warn, even of a missing field, and leave what is in it still to be read."""
+        self._state.warnings.setdefault(self.path, message)
+
     def mark_incomplete(self, message: str) -> None:
         """Warn, even of a missing field, and excuse what is made of this document from Berth's checks."""
         self.consume()

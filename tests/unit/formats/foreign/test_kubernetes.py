@@ -107,13 +107,13 @@ def test_volumes_become_files_scratch_and_mounts():
         "tmp": {"emptyDir": {}},
         "data": {"hostPath": {"path": "/d"}},
     }
-    mounts = [{"name": name, "mountPath": f"/{name}"} for name in volumes]
+    mounts = [{"name": name, "mountPath": f"/{name}", "readOnly": name == "data"} for name in volumes]
     mounts.append({"name": "keys", "mountPath": "/etc/one", "subPath": "a"})
     user = pod({"volumes": [{"name": name} | source for name, source in volumes.items()]}, volumeMounts=mounts)
     (service, secret), warnings = read(user, document("Secret", "keys", data={"a": base64.b64encode(b"x").decode()}))
     task = service.spec.task
     assert task.files == dict.fromkeys(("/keys/a", "/etc/one"), Reference(secret="keys", key="a"))
-    assert (task.scratch, task.mounts) == ({"tmp": "/tmp"}, (Mount(host="/d", path="/data"),))
+    assert (task.scratch, task.mounts) == ({"tmp": "/tmp"}, (Mount(host="/d", path="/data", read_only=True),))
     assert (secret.spec.data, warnings) == ({"a": "x"}, [])
 
 
@@ -216,7 +216,7 @@ def test_what_has_no_effect_gives_one_warning(written, field):
 @pytest.mark.parametrize(
     ("written", "words"),
     [
-        (document("StatefulSet"), "Write a Deployment"),
+        (document("DaemonSet"), "Write a Deployment"),
         (document("Job") | {"kind": "JOB"}, 'Did you mean "Job"'),
         (document("Deployment") | {"kind": "Deploymnet"}, 'Did you mean "Deployment"'),
         (document("Deployment") | {"kind": "ReplicationController"}, "Write what it runs"),

@@ -5,7 +5,7 @@ from berth.formats.foreign import read_data
 from berth.formats.foreign.context import ReadContext
 from berth.formats.native import read_documents, write_document
 from berth.model.errors import Invalid
-from berth.model.spec.tasks import Reference
+from berth.model.spec.tasks import Reference, VolumeMount
 
 DURABLE = {"volumes": [{"name": "data", "durableDir": {}}]}
 MOUNTED = {"volumeMounts": [{"name": "data", "mountPath": "/data"}]}
@@ -56,6 +56,15 @@ def read(*documents, verb="apply", **options):
     manifests = read_data("ate.yaml", text.encode(), context).manifests()
     assert read_documents([write_document(each) for each in manifests]) == manifests
     return manifests, context.warnings
+
+
+@pytest.mark.parametrize("field", ["externalVolumeTemplate", "external_volume_template"])
+def test_an_external_volume_is_the_actors_own_which_its_containers_share(field):
+    volumes = [{"name": "data", field: {"capacity": "1Gi", "storageClassName": "standard"}}]
+    (made,), (warning,) = read(template(container(**MOUNTED), container("sync", **MOUNTED), volumes=volumes))
+    task = made.spec.task
+    assert task.volumes == task.companions[0].volumes == (VolumeMount(path="/data", name="data", size="1Gi"),)
+    assert "no storage classes" in warning
 
 
 def test_a_template_runs_as_substrate_runs_it():
@@ -161,7 +170,8 @@ def test_a_gvisor_sandbox_config_gives_one_warning():
         ([pool(spec={"template": {"resources": {"limits": {"nvidia.com/gpu": 1}}}})], "no device"),
         ([pool(), template(workerSelector={"matchLabels": {"tier": "tin"}})], "no WorkerPool"),
         ([template(snapshotsConfig={"onCommit": "Data"})], "one durableDir"),
-        ([template(container(**MOUNTED), volumes=[{"name": "data", "externalVolumeTemplate": {}}])], "no external"),
+        ([template(container(**MOUNTED), volumes=[{"name": "data", "image": {"reference": "a"}}])], "no such volume"),
+        ([template(container(**MOUNTED), volumes=[{"name": "data", "externalVolumeTemplate": {}}])], "capacity"),
         ([template(container(securityContext={"capabilities": {"drop": ["ALL"]}}))], "securityContext"),
         ([template(egressPolicy={"deny": "all"})], "outbound"),
         ([resource("Atespace", "shop", {})], 'nothing would act on "Atespace"'),

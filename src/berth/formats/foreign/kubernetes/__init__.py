@@ -9,7 +9,7 @@ from typing import Any
 
 from berth.formats.foreign.context import Converted, ReadContext
 from berth.formats.foreign.cursor import Cursor
-from berth.formats.foreign.kubernetes import cpu_pooler, data, kueue, workloads
+from berth.formats.foreign.kubernetes import claims, cpu_pooler, data, kueue, workloads
 from berth.formats.foreign.kubernetes.metadata import Siblings
 from berth.model.names import nearest
 from berth.validation.wording import quoted
@@ -25,6 +25,8 @@ _READERS: dict[str, Callable[[Cursor, Siblings], Converted | None]] = {
     "CronJob": workloads.read_cron_job,
     "Deployment": workloads.read_deployment,
     "ReplicaSet": workloads.read_deployment,
+    "StatefulSet": workloads.read_stateful_set,
+    claims.CLAIM: claims.read_claim,
     "ConfigMap": data.read_config_map,
     "Secret": data.read_secret,
     "Namespace": data.read_namespace,
@@ -46,17 +48,15 @@ _WITHOUT_EFFECT = {
     "HorizontalPodAutoscaler": "Use `berth scale`.",
     "PodDisruptionBudget": "A drained node's work is placed again.",
     "RuntimeClass": "A Pod's runtimeClassName is read by its name.",
+    "StorageClass": claims.NO_CLASSES,
 }
 _ONE_CLUSTER = "Join the nodes to one server, and take it out of the file."
-_HOST_PATHS = "Mount a hostPath, and take it out of the file."
 _REFUSED = {
-    "StatefulSet": "Write a Deployment: each replica finds a lasting index in BERTH_INDEX.",
     "DaemonSet": "Write a Deployment with as many replicas as there are nodes, over which they spread.",
     "NetworkPolicy": "Take it out of the file, and use `runtimeClassName: gvisor` for what must not call out.",
     "ResourceQuota": "Write a ClusterQueue, and name it in the namespace's work.",
     "LimitRange": "Write the requests and limits in each container, and take it out of the file.",
-    "PersistentVolume": _HOST_PATHS,
-    "PersistentVolumeClaim": _HOST_PATHS,
+    "PersistentVolume": "Take it out of the file. Then fill its claim with `berth volume cp`, or mount a hostPath.",
     "AdmissionCheck": "Take it out of the file, and hold work back with `berth job suspend` or `berth queue hold`.",
     "Workload": "Apply the Job that it was made for.",
     "MultiKueueCluster": _ONE_CLUSTER,

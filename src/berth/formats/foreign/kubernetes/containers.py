@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from berth.formats.foreign.cursor import Cursor
+from berth.formats.foreign.kubernetes.claims import PodClaims
 from berth.formats.foreign.kubernetes.data import contents
 from berth.formats.foreign.kubernetes.metadata import Siblings, berth_name, present
 from berth.formats.foreign.kubernetes.resources import amounts_of, requests_of
@@ -24,7 +25,9 @@ _HOST = "$(BERTH_HOST)"
 _OWN_ADDRESS = "10.0.2.100"  # What slirp4netns gives every container.
 _EXPANSION = re.compile(r"\$\$|\$\(([^()]+)\)")
 _SUBSCRIPT = re.compile(r"metadata\.(labels|annotations)\[['\"](.+)['\"]\]")
-_INDEX_KEY = "batch.kubernetes.io/job-completion-index"
+_INDEX_KEYS = ("batch.kubernetes.io/job-completion-index", "apps.kubernetes.io/pod-index")
+_NAME_KEY = "statefulset.kubernetes.io/pod-name"
+_WITHOUT_DATA = ("Socket", "CharDevice")
 _SOURCES = {"configMap": "config", "secret": "secret"}
 
 
@@ -40,16 +43,20 @@ class Scope:
     annotations: dict[str, Cursor]
     env: dict[str, str] = field(default_factory=dict)
     """What its controller sets in every container."""
+    claim_templates: dict[str, Cursor] = field(default_factory=dict)
+    """A StatefulSet's. Each hides a volume of the Pod that has its name."""
 
 
 class Container:
-    def __init__(self, cursor: Cursor, pod: Cursor, scope: Scope) -> None:
-        self._cursor, self._pod, self._scope = cursor, pod, scope
+    def __init__(self, cursor: Cursor, pod: Cursor, scope: Scope, claims: PodClaims) -> None:
+        self._cursor, self._pod, self._scope, self._claims = cursor, pod, scope, claims
         self._env: dict[str, Value] = dict(scope.env)
         self._files: dict[str, Value] = {}
         self._binary_files: dict[str, str] = {}
         self._scratch: dict[str, str] = {}
         self._mounts: list[dict[str, Any]] = []
+        self._volumes: list[dict[str, Any]] = []
+        self.written_host_paths: list[Cursor] = []
         self.shared_memory: Cursor | None = None
         """The emptyDir that it has at /dev/shm, which every runtime provides by itself."""
 
@@ -57,7 +64,7 @@ class Container:
         """The fields that a task and its companions have alike."""
         cursor = self._cursor
         cursor.skip("name", "terminationMessagePath", "terminationMessagePolicy")
-        cursor["volumeDevices"].forbid("Berth has no block volumes. Mount a hostPath.")
+        cursor["volumeDevices"].forbid('a volume in Berth is a folder, and not a device. Use "volumeMounts".')
         for hook in cursor["lifecycle"].entries().values():
             if hook.path[-1] == "postStart":
                 hook.refuse("Berth runs no hooks. Put this in the container's command, or in an init container.")
@@ -68,6 +75,7 @@ class Container:
             self._variable(variable)
         for mount in cursor["volumeMounts"]:
             self._mount(mount)
+        self._require_no_files_in_volumes()
         program = {
             "image": self._scope.siblings.context.image(cursor["image"]),
             "command": cursor["command"].texts(),
@@ -75,7 +83,7 @@ class Container:
             "workingFolder": cursor["workingDir"].text(None),
         }
         files = {"files": self._files, "binaryFiles": self._binary_files, "scratch": self._scratch}
-        return present(program | {"env": self._env} | files | {"mounts": self._mounts})
+        return present(program | {"env": self._env} | files | {"mounts": self._mounts, "volumes": self._volumes})
 
     def _keys(self, source: str, name: Cursor, optional: Cursor) -> dict[str, str | None]:
         """Berth refers to one value at a time, so it takes the document to refer to all."""
@@ -149,7 +157,8 @@ class Container:
         annotations = {key: str(each.value) for key, each in scope.annotations.items()}
         maps = {"labels": scope.labels, "annotations": annotations}
         if match := _SUBSCRIPT.fullmatch(path.text()):
-            return INDEX if match[2] == _INDEX_KEY else maps[match[1]].get(match[2], "")
+            added = dict.fromkeys(_INDEX_KEYS, INDEX) | {_NAME_KEY: scope.name}
+            return (maps[match[1]] | added).get(match[2], "")
         address = _HOST
         if path.text().startswith("status.podIP") and not self._pod["hostNetwork"].boolean():
             address = _OWN_ADDRESS
@@ -185,6 +194,9 @@ class Container:
         path = str(PurePosixPath("/", path))
         if mount["subPathExpr"]:
             mount["subPathExpr"].refuse('Berth expands no variables in paths. Write "subPath".')
+        if template := self._scope.claim_templates.get(name):
+            self._volumes.append({"path": path} | self._claims.mount_template(mount, template))
+            return
         volume = next((each for each in self._pod["volumes"] if each["name"].value == name), None)
         if volume is None:
             mount["name"].refuse(f'the Pod has no volume {quoted(name)}. Add it to "volumes".')
@@ -192,10 +204,11 @@ class Container:
         sort = next((key for key in volume.entries() if key != "name"), "emptyDir")
         source, read_only = volume[sort], mount["readOnly"].boolean()
         if sort == "hostPath":
-            if source["type"].text("").endswith("OrCreate"):
-                source["type"].warn("Berth does not create the path, so it must be on the node already.")
-            host = str(PurePosixPath(source["path"].text(), part))
-            self._mounts.append({"host": host, "path": path, "readOnly": read_only})
+            self._host_path(source, path, part, read_only=read_only)
+        elif sort == "persistentVolumeClaim":
+            self._volumes.append({"path": path} | self._claims.mount_claim(mount, source))
+        elif sort == "ephemeral":
+            self._volumes.append({"path": path} | self._claims.mount_ephemeral(mount, source))
         elif sort == "emptyDir":
             self._empty_folder(mount, source, path)
         elif sort == "projected":
@@ -204,6 +217,21 @@ class Container:
                     self._project(inner, projected, path, part)
         else:
             self._project(sort, source, path, part)
+
+    def _require_no_files_in_volumes(self) -> None:
+        """They would be its first contents, and so go stale, and a Secret would be in its copies."""
+        for path in (*self._files, *self._binary_files):
+            if any(PurePosixPath(path).is_relative_to(volume["path"]) for volume in self._volumes):
+                cause = f"{quoted(path)} lies in a claim, where Berth could not keep it up to date"
+                self._cursor["volumeMounts"].refuse(f"{cause}. Mount it elsewhere, and link to it or copy it.")
+
+    def _host_path(self, source: Cursor, path: str, part: str, *, read_only: bool) -> None:
+        if source["type"].text("").endswith("OrCreate"):
+            source["type"].warn("Berth does not create the path, so it must be on the node already.")
+        host, shared = str(PurePosixPath(source["path"].text(), part)), source["type"].value in _WITHOUT_DATA
+        self._mounts.append({"host": host, "path": path, "readOnly": read_only, "shared": shared})
+        if not (read_only or shared):
+            self.written_host_paths.append(source["path"])
 
     def _empty_folder(self, mount: Cursor, source: Cursor, path: str) -> None:
         source.entries()
@@ -239,7 +267,7 @@ class Container:
                 source.refuse("a file cannot hold what is known only once the Pod is placed. Use a variable.")
             return {name: (text, None) for name, text in files.items()}
         if sort not in _SOURCES:
-            source.refuse("Berth has no such volume. Use a hostPath, an emptyDir, a ConfigMap or a Secret.")
+            source.refuse("Berth has no such volume. Use a claim, a hostPath, an emptyDir, a ConfigMap or a Secret.")
         origin, name = _SOURCES[sort], source["secretName"] or source["name"]
         paths = {item["path"].text(): item["key"].text() for item in source["items"]}
         if paths and not source["optional"].boolean():

@@ -1,7 +1,7 @@
 """Names, labels and annotations, and the lookup of the other documents of a command."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
@@ -28,6 +28,8 @@ class Siblings:
 
     context: ReadContext
     documents: list[Cursor]
+    claim_uses: dict[tuple[str, str], list[Any]] = field(default_factory=dict)
+    """The mounts that have been read so far, by namespace and claim."""
 
     def namespace_of(self, document: Cursor) -> str:
         return str(document["metadata"]["namespace"].value or self.context.namespace or DEFAULT_NAMESPACE)

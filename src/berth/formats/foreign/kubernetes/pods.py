@@ -5,6 +5,7 @@ from typing import Any
 
 from berth.formats.foreign.cursor import Cursor
 from berth.formats.foreign.kubernetes import cpu_pooler, security
+from berth.formats.foreign.kubernetes.claims import PodClaims
 from berth.formats.foreign.kubernetes.containers import Container, Scope
 from berth.formats.foreign.kubernetes.metadata import duration, present, reference
 from berth.formats.foreign.kubernetes.placement import read_placement
@@ -32,6 +33,8 @@ class Pod:
     start_timeout: str | None
     origins: dict[FieldPath, Cursor]
     """By paths in the task."""
+    claims: PodClaims
+    written_host_paths: list[Cursor]
 
 
 def read_pod(spec: Cursor, scope: Scope, *, serves: bool) -> Pod:
@@ -49,7 +52,8 @@ def read_pod(spec: Cursor, scope: Scope, *, serves: bool) -> Pod:
     init = [each for each in spec["initContainers"] if not each["restartPolicy"]]
     lasting = [main, *sidecars, *(each for each in containers.values() if each is not main)]
 
-    readers = {cursor: Container(cursor, spec, scope) for cursor in lasting + init}
+    claims = PodClaims(scope.siblings, scope.namespace, lasts=serves)
+    readers = {cursor: Container(cursor, spec, scope, claims) for cursor in lasting + init}
     parts = {each: present(readers[each].read() | {"user": security.user_of(each, spec)}) for each in readers}
     named = {cursor: {"name": cursor["name"].text(), **part} for cursor, part in parts.items() if cursor is not main}
     task = {"runtime": runtime.value, **parts[main], **read_resources(spec, lasting, init, sandboxed=sandboxed)}
@@ -67,6 +71,9 @@ def read_pod(spec: Cursor, scope: Scope, *, serves: bool) -> Pod:
     task["stopGrace"] = duration(spec["terminationGracePeriodSeconds"]) or "30s"
     task["registrySecret"] = next((reference(each["name"]) for each in spec["imagePullSecrets"]), None)
 
+    if claims:
+        owner = "a new one belongs to the user of the Pod's first container"
+        spec["securityContext"]["fsGroup"].warn(f"Berth does not give a volume to this group: {owner}.")
     options = _options(spec, readers, sandboxed=sandboxed)
     port = _add_network(task, spec, lasting, serves=serves)
     start_timeout = _add_probes(task, lasting, port, serves=serves)
@@ -75,7 +82,8 @@ def read_pod(spec: Cursor, scope: Scope, *, serves: bool) -> Pod:
     origins: dict[FieldPath, Cursor] = {(): main, ("env",): main["env"], ("resources",): main["resources"]}
     origins |= {("init", index): each for index, each in enumerate(init)}
     origins |= {("companions", index): each for index, each in enumerate(lasting[1:])}
-    return Pod(present(task), read_placement(spec), start_timeout, origins)
+    written = [path for each in readers.values() for path in each.written_host_paths]
+    return Pod(present(task), read_placement(spec), start_timeout, origins, claims, written)
 
 
 def _pin_companions(companions: list[dict[str, Any]], containers: list[Cursor], *, sandboxed: bool) -> None:

@@ -1,4 +1,4 @@
-"""Pods, Deployments, Jobs and CronJobs, with the labels and annotations by which Kueue queues them."""
+"""Pods, Deployments, StatefulSets, Jobs and CronJobs, with the labels and annotations by which Kueue queues them."""
 
 import re
 from dataclasses import replace
@@ -6,6 +6,7 @@ from typing import Any
 
 from berth.formats.foreign.context import Converted
 from berth.formats.foreign.cursor import Cursor
+from berth.formats.foreign.kubernetes.claims import claim_templates, require_one_writer
 from berth.formats.foreign.kubernetes.containers import INDEX, Scope
 from berth.formats.foreign.kubernetes.metadata import (
     KUEUE,
@@ -22,6 +23,7 @@ from berth.formats.foreign.kubernetes.placement import meets, read_spread
 from berth.formats.foreign.kubernetes.pods import Pod, read_pod
 from berth.kinds.job.validation import MAX_CRON_NAME_CHARS
 from berth.model.errors import FieldPath
+from berth.model.names import HOSTNAME_LABEL
 
 _GROUP_NAME = f"{KUEUE}pod-group-name"
 _MAX_FAILURES = 1000
@@ -37,6 +39,8 @@ _SCHEDULES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+_RETENTION = {"whenDeleted": "`berth delete service --volumes`", "whenScaled": "`berth delete volume`"}
+_FOR_JOBS_THAT_WRITE = "give each an ephemeral volume"
 _ZONED = re.compile(r"(?:CRON_)?TZ=(\S+)\s+(.*)")
 
 
@@ -59,9 +63,11 @@ class _Workload:
                 cursor.skip()
         return chosen
 
-    def pod(self, name: str, *, serves: bool, env: dict[str, str] | None = None) -> Pod:
+    def pod(
+        self, name: str, *, serves: bool, env: dict[str, str] | None = None, claims: dict[str, Cursor] | None = None
+    ) -> Pod:
         annotations = self.template["metadata"]["annotations"].entries()
-        scope = Scope(self.siblings, name, self.namespace, self.labels, annotations, env or {})
+        scope = Scope(self.siblings, name, self.namespace, self.labels, annotations, env or {}, claims or {})
         return read_pod(self.spec, scope, serves=serves)
 
     def queueing(self) -> dict[str, Any]:
@@ -140,6 +146,7 @@ def read_pod_group(documents: list[Cursor], siblings: Siblings) -> Converted:
         members.append((member, pod, shared))
         if shared != members[0][2]:
             metadata.refuse("the Pods of a group have one queue, priority and time limit. Make them agree.")
+    require_one_writer([pod.claims for _, pod, _ in members], _FOR_JOBS_THAT_WRITE)
     first, pod, shared = members[0]
     listed = [{"name": f"pods-{index}", "count": each["count"], **each["shape"]} for index, each in enumerate(groups)]
     spec = {"groups": listed, **shared, "recovery": _recovery(pod, 1 if restarts == {"Never"} else _MAX_FAILURES)}
@@ -156,14 +163,60 @@ def read_deployment(document: Cursor, siblings: Siblings) -> Converted:
     pod = workload.pod(f"{workload.identity.name}-{INDEX}", serves=True)
     update = outer["strategy"]["type"].choice({"RollingUpdate": "rolling", "Recreate": "replace"}, "rolling")
     outer["strategy"]["rollingUpdate"].warn("a rolling update adds one replica at a time.")
+    return _replicated(workload, pod, update, 'write a StatefulSet with "volumeClaimTemplates"')
+
+
+def read_stateful_set(document: Cursor, siblings: Siblings) -> Converted:
+    """A service's replica has a lasting index and volumes of its own, but no name in DNS and no turn to start."""
+    outer = document["spec"]
+    workload = _Workload(siblings, identify(document, siblings), document, outer["template"])
+    outer.skip("selector")
+    workload.spec["restartPolicy"].choice({"Always": None}, None)
+    _check_updates(outer["updateStrategy"])
+    if (start := outer["ordinals"]["start"]).integer(0):
+        start.refuse("Berth numbers replicas from 0. Remove this.")
+    for event, mend in _RETENTION.items():
+        policy = outer["persistentVolumeClaimRetentionPolicy"][event]
+        if policy.choice({"Retain": False, "Delete": True}, False):
+            policy.warn(f"Berth keeps the volumes. To be rid of them, use {mend}.")
+    name, templates = f"{workload.identity.name}-{INDEX}", claim_templates(document, siblings)
+    pod = workload.pod(name, serves=True, env={"HOSTNAME": name}, claims=templates)
+    ordered = outer["podManagementPolicy"].choice({"OrderedReady": True, "Parallel": False}, True)
+    outer.skip("serviceName")
+    if outer["replicas"].integer(1) > 1:
+        names = "$HOSTNAME has a replica's name, but `hostname` does not"
+        outer["serviceName"].note(f"in Berth replicas have no names in DNS, by which to find each other. {names}.")
+        if ordered:
+            outer["podManagementPolicy"].note("in Berth the replicas start together, as with Parallel.")
+    if not pod.claims.writes:
+        outer["updateStrategy"].note("with no volume to write to, a new replica starts before the old one has ended.")
+    return _replicated(workload, pod, "rolling", 'claim it in "volumeClaimTemplates"')
+
+
+def _check_updates(strategy: Cursor) -> None:
+    cause = "Berth updates every replica when the file is applied"
+    if strategy["type"].choice({"RollingUpdate": False, "OnDelete": True}, False):
+        strategy["type"].refuse(f"{cause}. Write RollingUpdate, and apply a change when it is to start.")
+    if (partition := strategy["rollingUpdate"]["partition"]).integer(0):
+        partition.refuse(f"{cause}. Remove this.")
+    if (most := strategy["rollingUpdate"]["maxUnavailable"]).text("1") != "1":
+        most.warn("a rolling update replaces one replica at a time.")
+
+
+def _replicated(workload: _Workload, pod: Pod, update: str, for_several_writers: str) -> Converted:
+    replicas = workload.identity.document["spec"]["replicas"].integer(1)
+    require_one_writer([pod.claims] * min(replicas, 2), for_several_writers)
     # A new replica could not start beside an old one that has its port of the node.
     if "ports" in pod.task or workload.spec["hostNetwork"].boolean():
         update = "replace"
-    spec = {"replicas": outer["replicas"].integer(1), "update": update, "spreadBy": read_spread(workload.spec)}
+    spec = {"replicas": replicas, "update": update, "spreadBy": read_spread(workload.spec)}
     return workload.converted("Service", _service(workload, pod) | spec, pod)
 
 
 def _service(workload: _Workload, pod: Pod) -> dict[str, Any]:
+    for path in pod.written_host_paths if HOSTNAME_LABEL not in pod.placement.get("nodeSelector", {}) else ():
+        hint = "To let it move, mount this read-only, or convert the file and add `shared: true`."
+        path.warn(f"in Berth a replica that can write here stays on the node where it first ran. {hint}")
     spec = {"task": pod.task, **pod.placement, **workload.queueing(), "recovery": _recovery(pod, None)}
     return spec | {"tcpPort": _node_port(workload)}
 
@@ -233,7 +286,9 @@ def _job(workload: _Workload, job: Cursor) -> tuple[dict[str, Any], Pod]:
         retries.refuse("this is negative. Write zero or more.")
     # Kueue lifts `suspend` when it admits a job, so in a queue it means only that the job waits for its turn.
     suspend = (outer["suspend"].boolean() and not queueing["queue"]) or outer["parallelism"].integer(1) == 0
-    spec = {"task": pod.task, **_counts(job), **pod.placement, **queueing, "topology": workload.topology()}
+    counts = _counts(job)
+    require_one_writer([pod.claims] * min(counts["count"] or 0, 2), _FOR_JOBS_THAT_WRITE)
+    spec = {"task": pod.task, **counts, **pod.placement, **queueing, "topology": workload.topology()}
     return spec | {
         "suspend": suspend or None,
         "timeLimit": workload.time_limit(outer["activeDeadlineSeconds"]),

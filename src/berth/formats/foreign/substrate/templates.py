@@ -5,6 +5,7 @@ from typing import Any
 
 from berth.formats.foreign.context import Converted, ReadContext, literal, manifest
 from berth.formats.foreign.cursor import Cursor
+from berth.formats.foreign.kubernetes.claims import NO_CLASSES
 from berth.formats.foreign.kubernetes.metadata import berth_name
 from berth.formats.foreign.substrate.fields import at, check_class, identity
 from berth.formats.foreign.substrate.pools import Pool, choose_pool
@@ -157,7 +158,10 @@ def _keep(snapshots: Cursor, task: dict[str, Any], context: ReadContext) -> None
 
 
 class _Volumes:
-    """Under the scope Full every file is kept, so a durableDir is just a folder that containers share."""
+    """Under the scope Full every file is kept, so a durableDir is just a folder that containers share.
+
+    An external volume is made for one actor and deleted with it, as an actor's own volume is.
+    """
 
     def __init__(self, volumes: Cursor, namespace: str, context: ReadContext) -> None:
         self._cursors = {volume["name"].text(): volume for volume in volumes}
@@ -167,6 +171,7 @@ class _Volumes:
     def mounted_in(self, container: Cursor) -> dict[str, Any]:
         scratch: dict[str, str] = {}
         files: dict[str, str] = {}
+        volumes: list[dict[str, Any]] = []
         for mount in at(container, "volumeMounts"):
             name, path = mount["name"].text(), needed(at(mount, "mountPath"), self._context)
             if (volume := self._cursors.get(name)) is None:
@@ -174,14 +179,21 @@ class _Volumes:
             written_type = volume["type"].text("")
             if information := at(volume, "systemInfo"):
                 files |= self._information(information, path)
+            elif external := at(volume, "externalVolumeTemplate"):
+                volumes.append({"path": path, "name": berth_name(name)} | self._external(external, mount))
             elif not (at(volume, "durableDir") or "durable" in written_type.lower() or "durableDir" in volume.value):
-                volume.refuse("Berth gives an actor no external or image volume. Use a durableDir, or the image.")
+                volume.refuse("Berth has no such volume. Use a durableDir or an externalVolumeTemplate, or the image.")
             elif name in scratch or at(mount, "subPath") or at(mount, "readOnly").boolean():
                 mount.refuse("Berth mounts a durableDir once in a container, whole and writable. Mount it so.")
             else:
                 at(volume, "durableDir").skip()
                 scratch[name] = path
-        return {"scratch": scratch, "files": files}
+        return {"scratch": scratch, "files": files, "volumes": volumes}
+
+    def _external(self, template: Cursor, mount: Cursor) -> dict[str, Any]:
+        at(mount, "subPath").forbid("Berth mounts a volume whole. Remove this.")
+        at(template, "storageClassName").warn(f"Berth has no storage classes. {NO_CLASSES}")
+        return {"size": needed(template["capacity"], self._context), "readOnly": at(mount, "readOnly").boolean()}
 
     def _information(self, information: Cursor, folder: str) -> dict[str, str]:
         files = {}
