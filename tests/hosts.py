@@ -20,18 +20,38 @@ def leftovers(installation: str, folder: Path) -> list[str]:
     found = [f"process {pid}: {command}" for pid, command in processes(installation, folder).items()]
     found += [f"cgroup {path}" for path in cgroups(installation)]
     found += [f"mount {path}" for path in mounts() if _is_a_runtimes(path, folder)]
-    found += [f"mount {path}" for path in mounts() if path.is_relative_to(folder / "volumes")]
     found += [f"file {path}" for pattern in SCRATCH_FILES for path in folder.glob(pattern)]
     found += [f"file {path}" for path in Path("/var/lib/berth-tasks").glob(f"berth-{installation}-*")]
     if (folder / "podman").exists():  # Asking Podman is slow, and most installations never use it.
         found += [f"container {name}" for name in containers(installation)]
         found += [f"secret {name}" for name in _podman("secret", "ls", "--format={{.Name}}") if installation in name]
-    # The kernel removes a link or a loop device a moment after the last process of a namespace.
+    # The kernel removes a link a moment after the last process of its namespace.
     deadline = time.monotonic() + 10
-    while not found and (links(installation) or loop_devices(folder)) and time.monotonic() < deadline:
+    while not found and links(installation) and time.monotonic() < deadline:
         time.sleep(0.01)
-    found += [f"loop device {name}" for name in loop_devices(folder)]
     return found + [f"link {name}" for name in links(installation)]
+
+
+def disks_in_use(folder: Path) -> list[str]:
+    """What its volumes have on the host but their files. An agent that runs keeps some mounted that no task has."""
+    folder = folder.resolve()
+    found = [f"mount {path}" for path in mounts() if path.is_relative_to(folder / "volumes")]
+    named = {link.readlink().name for link in folder.glob("volumes/names/*")}
+    found += [f"file {path}" for path in folder.glob("volumes/disks/*") if path.name not in named]
+    deadline = time.monotonic() + 10  # The kernel frees a loop device a moment after its unmount.
+    while not found and loop_devices(folder) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return found + [f"loop device {name}" for name in loop_devices(folder)]
+
+
+def unmount_all(installation: str, folder: Path) -> None:
+    """After a test that has failed."""
+    for path in reversed(mounts()):
+        is_a_disk = path.is_relative_to(folder.resolve() / "volumes")
+        if is_a_disk:
+            subprocess.run(["fsfreeze", "--unfreeze", path], capture_output=True)
+        if is_a_disk or _is_a_runtimes(path, folder.resolve()) or f"/berth-tasks/berth-{installation}-" in str(path):
+            subprocess.run(["umount", "--lazy", path], capture_output=True)
 
 
 def processes(installation: str, folder: Path) -> dict[int, str]:

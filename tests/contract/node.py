@@ -182,7 +182,9 @@ class Node:
         inventory, leaks = await self.runtime.inventory(), await self.disks.leaks()
         await self.runtime.close()
         await self.disks.close()
-        assert (inventory, leaks, self.leftovers()) == ({}, [], [])
+        left = self.leftovers() + hosts.disks_in_use(self.home.folder)
+        hosts.unmount_all(self.home.installation, self.home.folder)
+        assert (inventory, leaks, left) == ({}, [], [])
 
 
 async def ask_over(connection, expression):

@@ -240,6 +240,7 @@ async def _watch_disks(runner: Runner) -> None:
     """Apart from housekeeping, which a disk that hangs must not hold up."""
     while True:
         await runner.disks.look()
+        await runner.executor.monitors.look_at_volumes()
         runner.executor.storage.cache.needed_bytes = runner.disks.room_wanted_bytes
         runner.review_vitals()
         await asyncio.sleep(LOOK_EVERY_S)

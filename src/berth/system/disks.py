@@ -65,7 +65,8 @@ def space_at(folder: Path) -> Space:
 
 
 def archive_bytes(folder: Path) -> int:
-    """About what a tar file of a folder would take. Its owner may be changing it meanwhile."""
+    """About what a tar file of a folder would take, without what is mounted in it. Its owner may be changing it."""
+    device = space_at(folder).device
     total_bytes, seen, folders, linked = 0, 0, [str(folder)], set[int]()
     while folders:
         with suppress(OSError), os.scandir(folders.pop()) as entries:
@@ -75,7 +76,7 @@ def archive_bytes(folder: Path) -> int:
                 total_bytes += _TAR_BLOCK_BYTES
                 with suppress(OSError):
                     if entry.is_dir(follow_symlinks=False):
-                        folders.append(entry.path)
+                        folders += [entry.path] if entry.stat(follow_symlinks=False).st_dev == device else []
                     elif (status := entry.stat(follow_symlinks=False)).st_ino not in linked:
                         total_bytes += status.st_size
                         if status.st_nlink > 1:

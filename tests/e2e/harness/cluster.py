@@ -72,6 +72,7 @@ class Cluster:
                     self.client.delete(kind, name, namespace=namespace)
                     self.client.wait(kind, name, "deleted", namespace=namespace)
         eventually(lambda: not any(machine.leftovers() or machine.snapshots() for machine in self.machines))
+        eventually(lambda: not any(machine.disks() for machine in self.machines))
         assert not any("Traceback" in machine.output for machine in self.machines)
         self.last_cleared = max((event["seq"] for event in self.client.events(namespace="*", limit=1)), default=None)
 

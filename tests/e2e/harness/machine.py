@@ -182,7 +182,13 @@ class Machine:
         }
 
     def leftovers(self):
-        return hosts.leftovers(self.installation, self.node_folder) if self.installation else []
+        if not self.installation:
+            return []
+        disks = [] if self.running else hosts.disks_in_use(self.node_folder)
+        return hosts.leftovers(self.installation, self.node_folder) + disks
+
+    def disks(self):
+        return {path.name for path in self.node_folder.glob("volumes/names/*")}
 
     def scrub(self):
         """Remove by force whatever a failed test has left."""
@@ -190,6 +196,7 @@ class Machine:
             self.kill()
         if self.installation:
             eventually(self._try_scrubbing)
+            hosts.unmount_all(self.installation, self.node_folder)
 
     def _try_scrubbing(self):
         kill_each(self.processes())

@@ -43,6 +43,13 @@ class Monitors:
             ended = Exit(None)
         self._tell(Exited(attempt, ended.code, ended.exceeded, self._launches.last_output(attempt)))
 
+    async def look_at_volumes(self) -> None:
+        """A task whose volume has failed would run on, and fail at every write."""
+        watched = dict(self.exits)
+        for attempt, volume in (await self._launches.disks.look()).items():
+            if (watch := watched.get(attempt)) and watch.cancel():
+                self._tell(Exited(attempt, None, failed_volume=volume))
+
     def target(self, launch: Launch, address: Address) -> probes.Target:
         return probes.Target(launch, address, partial(self._launches.runtime_of(launch).probe, launch.attempt))
 

@@ -96,6 +96,8 @@ class Exited(Struct, frozen=True):
     """The limit that it was killed for exceeding."""
     output: str = ""
     """The end of its log."""
+    failed_volume: str | None = None
+    """It still runs, but counts as gone, since this volume takes no more writes."""
 
 
 class ReadinessChanged(Struct, frozen=True):

@@ -37,7 +37,7 @@ Owner = tuple[int, int]
 """A uid and a gid."""
 
 MAX_UNSTATED_BYTES = 1 << 40
-KEPT_FREE_BYTES, KEPT_FREE_SHARE = 1 << 30, 0.05
+KEPT_FREE_BYTES, KEPT_FREE_SHARE = 256 << 20, 0.05
 """No disk is given the lesser of these, which the node needs for itself."""
 _SEED_TIMEOUT_S = stretched(600)
 
@@ -58,6 +58,7 @@ class Disk:
         self.terms = read_record(folder / "terms.json", Terms) or Terms(None, sparse=True)
         image = ext4.Image(folder / "image", self.root)
         self.image = image if image.file.exists() else None
+        self._lost_writes, self._may_be_limited = False, self.image is not None
         self._ballast, self._new, self._seeding = self.root / "ballast", self.root / "new", self.root / "seeding"
 
     # Making it.
@@ -87,6 +88,7 @@ class Disk:
         self.seals.add(seals, intact=True)
         for path in (self.folder / "terms.json", self.folder / "seals.json", self.folder, self.folder.parent):
             files.sync(path)
+        self.fit_into(room_at(self.folder))
 
     def _allocate(self, image: ext4.Image, terms: Terms) -> None:
         """Lengthen the image for these terms, and unless they are sparse, take all of its room now."""
@@ -94,11 +96,11 @@ class Disk:
             return
         wanted_bytes = ext4.image_bytes(terms.size_bytes)
         with _allocating, image.file.open("r+b") as file:
-            status, space = os.fstat(file.fileno()), space_at(self.folder)
+            status = os.fstat(file.fileno())
             if terms.sparse:
                 file.truncate(max(wanted_bytes, status.st_size))
                 return
-            room_bytes = max(0, space.free_bytes - min(KEPT_FREE_BYTES, int(space.size_bytes * KEPT_FREE_SHARE)))
+            room_bytes = room_at(self.folder)
             if (needed_bytes := wanted_bytes - status.st_blocks * 512) > room_bytes:
                 raise HostError(
                     f"This node has no room for a volume of {show_bytes(terms.size_bytes)}: that takes "
@@ -138,17 +140,22 @@ class Disk:
 
     def unmount(self) -> None:
         if self.image:
+            if self._lost_writes:
+                self.seals.forget(keep_intact=True)
             self.image.unmount()
+            self._lost_writes = False
 
     def has_failed(self) -> bool:
-        """ext4 stops writing at its first error, such as when the node's disk is full. Mounting it anew mends that."""
-        try:
-            os.utime(self.root)
-        except OSError as error:
-            if error.errno in (errno.EROFS, errno.EIO):
-                return True
-            raise
-        return False
+        """If so, it is repaired when it is next mounted."""
+        return self.image is not None and (self._lost_writes or self.image.has_failed())
+
+    def fit_into(self, room_bytes: int) -> None:
+        """Have a sparse disk refuse a write for which its node has no room, rather than accept it and then lose it."""
+        short = room_bytes < (self.terms.size_bytes or MAX_UNSTATED_BYTES)
+        if self.image and self.terms.sparse and (short or self._may_be_limited):
+            with suppress(OSError):  # It was unmounted meanwhile, or this is a container whose /sys is read-only.
+                self.image.limit_free(room_bytes if short else MAX_UNSTATED_BYTES)
+            self._may_be_limited = short
 
     def is_smaller_than(self, size_bytes: int | None) -> bool:
         return bool(self.image and self.terms.size_bytes and size_bytes and self.terms.size_bytes < size_bytes)
@@ -168,13 +175,18 @@ class Disk:
             return
         finally:
             self.mount()
+        self.fit_into(MAX_UNSTATED_BYTES)
         self._fit_ballast(terms)
         self.sync()
         files.replace_file(self.folder / "terms.json", msgspec.json.encode(terms), durable=True)
         self.terms = terms
 
     def sync(self) -> None:
-        mounts.sync_file_system(self.root)
+        try:
+            mounts.sync_file_system(self.root)
+        except OSError as error:
+            self._lost_writes |= error.errno in (errno.EIO, errno.ENOSPC, errno.EROFS)  # The kernel tells only once.
+            raise
 
     def used_bytes(self) -> int:
         """0 for a plain folder."""
@@ -218,6 +230,12 @@ class Disk:
                 for name in (*folders, *names):
                     os.chown(name, *owner, dir_fd=parent, follow_symlinks=False)
         marker.unlink()
+
+
+def room_at(folder: Path) -> int:
+    """What the node can spare for its disks."""
+    space = space_at(folder)
+    return max(0, space.free_bytes - min(KEPT_FREE_BYTES, int(space.size_bytes * KEPT_FREE_SHARE)))
 
 
 def copy_into(source: Path, target: Path) -> None:

@@ -19,7 +19,7 @@ from berth.agent.host import HostError, NodeHome, host_action
 from berth.agent.linux import loop_devices, mounts
 from berth.agent.linux.disk import names_in, read_link
 from berth.agent.volumes import support
-from berth.agent.volumes.disk import Disk, Terms
+from berth.agent.volumes.disk import Disk, Terms, room_at
 from berth.model.api.status import Reason
 from berth.model.attempts import Attachment, Launch, Snapshot
 from berth.system import files
@@ -121,7 +121,8 @@ class Disks:
         return self.of_attempt(launch.attempt)
 
     def of_attempt(self, attempt: str) -> dict[str, Disk]:
-        return {each.name: disk for each in self._attached.get(attempt, ()) if (disk := self._uses[each.disk].disk)}
+        uses = {each.name: self._uses.get(each.disk) for each in self._attached.get(attempt, ())}
+        return {key: use.disk for key, use in uses.items() if use and use.disk}
 
     def adopt(self, launch: Launch) -> None:
         """It has its disks from an earlier agent. After a reboot they are not mounted, and it needs none."""
@@ -144,7 +145,8 @@ class Disks:
     def note_still(self, attempt: str, since: str | None) -> None:
         """It has taken no step since this save; or, with None, it is about to."""
         for each in _writable(self._attached.get(attempt, ())):
-            self._uses[each.disk].still_since = since
+            if (use := self._uses.get(each.disk)) and attempt in use.writers:
+                use.still_since = since if len(use.writers) == 1 else None
 
     async def release(self, attempt: str) -> None:
         """Once nothing of its task is left. Idempotent."""
@@ -216,6 +218,22 @@ class Disks:
                 await uninterrupted(self._delete(disk))
         finally:
             self._let_go(disk, token)
+
+    async def look(self) -> dict[str, str]:
+        """Keep the attempts' disks within the node's room. Returns, by attempt, a volume that takes no more writes."""
+
+        def look() -> dict[str, str]:
+            room_bytes = room_at(self._folders)
+            for _, _, disk in held:
+                disk.fit_into(room_bytes)
+            return {attempt: key for attempt, key, disk in held if disk.has_failed()}
+
+        settled = (each for each, its in self._attached.items() if not any(map(self._is_changing, its)))
+        held = [(attempt, *each) for attempt in settled for each in self.of_attempt(attempt).items()]
+        return await in_thread(look) if held else {}
+
+    def _is_changing(self, attachment: Attachment) -> bool:
+        return attachment.disk in self._uses and self._uses[attachment.disk].lock.locked()
 
     def ids(self) -> list[str]:
         """It may block."""
@@ -363,6 +381,7 @@ def _mount(disk: Disk, *, anew_if_failed: bool) -> None:
         log.warning("The disk in %s has met an error, and is mounted anew.", disk.folder)
         disk.unmount()
         disk.mount()
+    disk.fit_into(room_at(disk.folder))
 
 
 def _unseal(disk: Disk, must_suit: Snapshot | None) -> bool:
@@ -374,6 +393,8 @@ def _unseal(disk: Disk, must_suit: Snapshot | None) -> bool:
 
 def _seal(disk: Disk, snapshot: str, final: bool) -> None:
     disk.sync()
+    if disk.has_failed():
+        raise OSError(errno.EIO, "It has lost writes")
     disk.seals.add([snapshot], intact=final)
 
 

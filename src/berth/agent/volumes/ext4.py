@@ -26,17 +26,21 @@ _MIB = 1 << 20
 _LOCK_TIMEOUT_S = stretched(10)
 _BYTES_PER_FILE, _INODE_BYTES = 8192, 256
 _THAW = 0xC0045878
-_SUPERBLOCK_AT, _SUPERBLOCK = 1024, struct.Struct("<58xH36xI")
-"""Its state, and its incompatible features."""
+_SUPERBLOCK_AT, _SUPERBLOCK = 1024, struct.Struct("<58xH36xI304xI")
+"""Its state, its incompatible features, and how many errors it has met."""
 _CLEAN, _NEEDS_RECOVERY = 1, 4
 _REPAIRED, _NOT_REPAIRED = 1, 4
 
 
 def image_bytes(size_bytes: int) -> int:
     """An image with room for somewhat more than so many bytes of files."""
-    inodes, kernel_reserve = size_bytes * _INODE_BYTES // _BYTES_PER_FILE, min(size_bytes // 50, 16 * _MIB)
+    inodes, kernel_reserve = size_bytes * _INODE_BYTES // _BYTES_PER_FILE, _kernel_reserve_bytes(size_bytes)
     total = size_bytes + inodes + kernel_reserve + _journal_bytes(size_bytes) + size_bytes // 128 + 4 * _MIB
     return -(-total // _MIB) * _MIB
+
+
+def _kernel_reserve_bytes(size_bytes: int) -> int:
+    return min(size_bytes // 50, 16 * _MIB)
 
 
 def _journal_bytes(size_bytes: int) -> int:
@@ -46,6 +50,7 @@ def _journal_bytes(size_bytes: int) -> int:
 class Image:
     def __init__(self, file: Path, mount_point: Path) -> None:
         self.file, self.mount_point = file, mount_point
+        self._errors_file: Path | None = None
 
     @property
     def is_mounted(self) -> bool:
@@ -63,14 +68,33 @@ class Image:
 
     def needs_repair(self) -> bool:
         """Whether it has met an error, or was not unmounted. The second is so of one that is still mounted, too."""
-        with self.file.open("rb") as file:
-            state, features = _SUPERBLOCK.unpack(os.pread(file.fileno(), _SUPERBLOCK.size, _SUPERBLOCK_AT))
-        return bool(state != _CLEAN or features & _NEEDS_RECOVERY)
+        state, features, errors = self._superblock()
+        return bool(state != _CLEAN or features & _NEEDS_RECOVERY or errors)
+
+    def has_failed(self) -> bool:
+        """Whether it is mounted and has met an error, as when the node's disk is full. It then takes no more writes."""
+        try:
+            if self._errors_file is None:
+                with self.root() as root:
+                    self._errors_file = _attributes(root) / "errors_count"
+            return int(self._errors_file.read_bytes()) > 0
+        except OSError:
+            return False
+
+    def limit_free(self, room_bytes: int) -> None:
+        """Until it is unmounted, have it refuse what would take more than so much beyond what it has written out."""
+        with self.root() as root:
+            space, attributes = os.fstatvfs(root), _attributes(root)
+            unwritten = int((attributes / "delayed_allocation_blocks").read_bytes())
+            usual = _kernel_reserve_bytes(self.file.stat().st_size) // BLOCK_BYTES
+            kept = max(usual, space.f_bfree - max(0, room_bytes // BLOCK_BYTES - unwritten))
+            (attributes / "reserved_clusters").write_text(str(kept))
 
     def repair(self) -> bool:
         """Replay its journal, and check all of it if it has met an error. True if that has changed more."""
         with self._locked() as lock:
-            return self._check(lock)
+            changed = self._check(lock)
+            return self._check(lock, "-f") or changed if self._superblock()[2] else changed
 
     def mount(self, *, discard: bool) -> None:
         """With `discard`, the space of deleted files goes back to the node."""
@@ -91,13 +115,16 @@ class Image:
     def _mount(self, device: Path, discard: bool) -> None:
         self.mount_point.mkdir(mode=0o700, exist_ok=True)
         options = "errors=remount-ro,noinit_itable," + ("discard" if discard else "nodiscard")
+        self._errors_file = None
         mounts.mount(device, self.mount_point, "ext4", options)
 
     def unmount(self) -> None:
         """Each mount namespace that was made meanwhile has a copy of the mount, which goes with the mount point."""
         if self.is_mounted:
-            self.thaw()
+            with suppress(OSError):  # It has failed.
+                self.thaw()
             mounts.detach(self.mount_point)
+        self._errors_file = None
         with suppress(FileNotFoundError):
             self.mount_point.rmdir()
 
@@ -133,6 +160,10 @@ class Image:
                 if error.errno != errno.EINVAL:  # It was not frozen.
                     raise
 
+    def _superblock(self) -> tuple[int, int, int]:
+        with self.file.open("rb") as file:
+            return _SUPERBLOCK.unpack(os.pread(file.fileno(), _SUPERBLOCK.size, _SUPERBLOCK_AT))
+
     def _check(self, lock: int, *options: str) -> bool:
         outcome = _run(lock, "e2fsck", "-p", *options, self.file)
         if outcome.code is None or not 0 <= outcome.code < _NOT_REPAIRED:
@@ -150,6 +181,11 @@ class Image:
                     raise OSError(errno.EBUSY, "Another process is using the disk", str(self.file))
                 time.sleep(0.002)
             yield file.fileno()
+
+
+def _attributes(root: int) -> Path:
+    device = os.fstat(root).st_dev
+    return Path("/sys/fs/ext4", Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").readlink().name)
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -66,7 +66,7 @@ class VolumeMount(Spec, frozen=True, kw_only=True):
     volume: Name | None = None
     """A Volume in the same namespace."""
     sub_path: Name | None = None
-    """A folder at the top of the volume, to show in place of all of it. Only on gVisor."""
+    """A folder at the top of the volume, to show in place of all of it."""
     read_only: bool = False
     sparse: bool = False
     """It takes room on its node only as it fills, so a full node can fail a write. It needs no `size`."""

@@ -11,6 +11,9 @@ UNKNOWN_HERE = Ending(Reason.NODE_LOST, "Its node had no record of it, and remov
 
 def exited(entry: Entry, event: Exited) -> Ending:
     assert entry.launch
+    if event.failed_volume:
+        text = f'It was stopped so that its volume "{event.failed_volume}" can be repaired.'
+        return Ending(Reason.HOST_ERROR, f"{text} Its node's disk may be full or failing.")
     if event.exceeded in (Reason.TOO_MANY_PROCESSES, Reason.OUT_OF_DISK):
         limits = entry.launch.task.limits
         bound = f"its {limits.processes} processes" if limits.processes else "the processes that any sandbox may have"

@@ -22,15 +22,17 @@ from berth.agent.linux.groups import identity_in, kill_session, poll_until
 from berth.agent.linux.processes import Identity, Process, boot_id, set_mask
 from berth.agent.linux.spawn import EXEC, Outcome, spawn
 from berth.agent.runtimes.base import Exit
-from berth.agent.runtimes.common import oci, tasks
+from berth.agent.runtimes.common import oci, tasks, volumes
+from berth.agent.runtimes.podman.options import volume_options
 from berth.agent.runtimes.podman.tool import Podman
 from berth.model.api.status import Reason
 from berth.model.timeouts import stretched
-from berth.system.cancellation import uninterrupted
+from berth.system.cancellation import in_thread, uninterrupted
 
 _SETTLE_TIMEOUT_S = stretched(10)
 _MAX_WORDS_BYTES = 2000
 _TASK = "task"
+_VOLUMES = "volumes"
 
 # The container inherits the pipe, and `cat` copies it to the log (3) for as long as anything can write. Given the
 # file itself, a program that opened /dev/stderr would truncate it.
@@ -103,6 +105,10 @@ class Container:
         self.record.cgroup.allow_parts()
         self.tools.create()
         self.record.cgroup.part(_TASK).only(()).create()
+
+    async def mount_volumes(self, views: Sequence[volumes.View], image_folder: str) -> list[str]:
+        """The options that show them."""
+        return await in_thread(lambda: volume_options(views, image_folder, self.folder / _VOLUMES)) if views else []
 
     async def keep_secrets(self, variables: Mapping[str, str]) -> list[str]:
         """The options that set these variables. By `--env` they would linger in free pages of Podman's database."""
@@ -225,6 +231,8 @@ class Container:
         await self.record.cgroup.destroy()
         await self.record.footprint.destroy()
         await self.exited()
+        if (self.folder / _VOLUMES).exists():
+            await in_thread(lambda: volumes.unbind_below(self.folder))
         await remove_tree(self.folder)
 
     def close(self) -> None:

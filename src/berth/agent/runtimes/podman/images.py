@@ -23,6 +23,7 @@ _ID = re.compile(r"(sha256:)?[0-9a-f]{12,64}")
 class Config(Struct, frozen=True, rename="pascal"):
     env: tuple[str, ...] = ()
     working_dir: str = ""
+    user: str = ""
 
 
 class Image(Struct, frozen=True, rename="pascal"):

@@ -11,6 +11,8 @@ from berth.agent.host import TaskFault
 from berth.agent.linux.cgroups import Limits
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.pause_container import write_pause_program
+from berth.agent.runtimes.common.volumes import View
+from berth.model.attempts import Launch
 from berth.model.spec.tasks import SHARED_MEMORY, Task
 
 _PAUSE_PROGRAM = PurePosixPath("/.berth-idler")
@@ -59,15 +61,40 @@ def limit_options(limits: Limits) -> list[str]:
     return options
 
 
-def mount_options(task: Task, image_folder: str, store: Path) -> list[str]:
-    """Bind the task's mounts, and its files, which this writes in `store`."""
+def working_folder(task: Task, image_folder: str) -> PurePosixPath:
     folders = [task.working_folder or image_folder, *values_of(task.podman_options, "--workdir", "-w")]
-    working_folder, files = PurePosixPath("/", folders[-1]), tasks.files_of(task)
-    options, paths = [], {working_folder / name: name for name in files}
+    return PurePosixPath("/", folders[-1])
+
+
+def place(folder: PurePosixPath, path: str) -> PurePosixPath:
+    return PurePosixPath(os.path.normpath(folder / path))
+
+
+def volume_options(views: Sequence[View], image_folder: str, store: Path) -> list[str]:
+    """Podman would follow a link that a task had left at a `subPath`, so each is mounted in `store` first."""
+    options = []
+    for index, view in enumerate(views):
+        (source := store / str(index)).mkdir(parents=True)
+        view.bind(source)
+        target = place(working_folder(view.program.launch.task, image_folder), view.entry.path)
+        options.append(_bind(source, target, "ro=true" if view.read_only else "relabel=shared"))
+    return options
+
+
+def mount_options(launch: Launch, views: Sequence[View], image_folder: str, store: Path) -> list[str]:
+    """Bind the task's mounts, and its files, which this writes in `store`.
+
+    The files within a volume that it seeds were that volume's first contents, unless they are secrets.
+    """
+    task, files = launch.task, tasks.files_of(launch.task)
+    folder = working_folder(task, image_folder)
+    seeded = {place(folder, view.entry.path) for view in views if view.seeds}
+    shown = (name for name in files if name in launch.secrets.files or seeded.isdisjoint(place(folder, name).parents))
+    options, paths = [], {folder / name: name for name in shown}
     for mount in task.mounts:
         tasks.check_mount(mount)
         settings = {"ro=true": mount.read_only, "relabel=shared": may_relabel(mount.host)}
-        options.append(_bind(mount.host, working_folder / mount.path, *(each for each in settings if settings[each])))
+        options.append(_bind(mount.host, folder / mount.path, *(each for each in settings if settings[each])))
     labels = [value for value in values_of(task.podman_options, "--security-opt") if value.startswith("label")]
     if not (labels or all(may_relabel(mount.host) for mount in task.mounts)):
         options.append("--security-opt=label=disable")

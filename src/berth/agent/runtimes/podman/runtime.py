@@ -13,11 +13,12 @@ from berth.agent.host import NodeHome, host_action
 from berth.agent.linux.cgroups import Cgroup, Limits, in_every_hierarchy
 from berth.agent.linux.disk import names_in, read_record
 from berth.agent.runtimes.base import Exit, Runtime
-from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.common import tasks, volumes
 from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Assignment, CpuAssigner
 from berth.agent.runtimes.common.ports import Ports, require_unused
 from berth.agent.runtimes.common.programs import Program, Role, combined_exit, programs_of, require_success
-from berth.agent.runtimes.podman import images, options, slirp
+from berth.agent.runtimes.common.volumes import View
+from berth.agent.runtimes.podman import images, options, seeding, slirp
 from berth.agent.runtimes.podman.container import Container, Record
 from berth.agent.runtimes.podman.images import Image
 from berth.agent.runtimes.podman.network import Network, inside_addresses, needs_pause, network_for, split_off_network
@@ -60,19 +61,28 @@ class PodmanRuntime(Runtime):
                 await self._run_pause_container(launch, first, network)
                 network = network.joining(first.name)
             fetched: dict[str | None, Image] = {}
+            views = volumes.views_of(programs, await self._disks.provide(launch))
+            for new in volumes.to_seed(views):
+                image = await self._image_of(new[0].program, first, fetched)
+                await seeding.seed(self._podman, new, image, first.folder)
             for index, program in enumerate(programs, has_pause):
                 container = self._track(launch.attempt, self._record(launch.attempt, index)) if index else first
                 if index:
                     container.prepare()
-                if (reference := program.launch.task.image) not in fetched:
-                    image = await images.fetch(self._podman, program.launch, container.folder, first.join_files)
-                    fetched[reference] = image
-                await self._run(program, container, fetched[reference], network)
+                image = await self._image_of(program, first, fetched)
+                own = [each for each in views if each.program is program]
+                await self._run(program, container, image, network, own)
                 if program.role is Role.INIT:
                     require_success(program.name, await container.wait())
             if programs[1:]:  # Only now, or they would hold up Podman's own work.
                 first.record.cgroup.limit(_limits_of_all(launch))
         return Address(LOOPBACK, network.port)
+
+    async def _image_of(self, program: Program, first: Container, fetched: dict[str | None, Image]) -> Image:
+        if (reference := program.launch.task.image) not in fetched:
+            (scratch := first.folder / f"image{len(fetched)}").mkdir()
+            fetched[reference] = await images.fetch(self._podman, program.launch, scratch, first.join_files)
+        return fetched[reference]
 
     def _note_programs(self, launch: Launch) -> list[Program]:
         self._programs[launch.attempt] = programs_of(launch)
@@ -95,7 +105,9 @@ class PodmanRuntime(Runtime):
         await container.launch(arguments, [image.id], self._home.log(launch.attempt).absolute(), cpus)
         container.mark_started({})
 
-    async def _run(self, program: Program, container: Container, image: Image, network: Network) -> None:
+    async def _run(
+        self, program: Program, container: Container, image: Image, network: Network, views: list[View]
+    ) -> None:
         launch, task = program.launch, program.launch.task
         environment, hidden = task.env | network.environment, tasks.secret_names(launch)
         if program.role is not Role.MAIN:
@@ -118,7 +130,8 @@ class PodmanRuntime(Runtime):
             *options.limit_options(_limits(launch, program.part)),
             *map(str, network.flags),
             *options.scratch_options(task, store, several=several),
-            *options.mount_options(task, image.config.working_dir, container.folder / "files"),
+            *await container.mount_volumes(views, image.config.working_dir),
+            *options.mount_options(launch, views, image.config.working_dir, container.folder / "files"),
             *(f"--env={name}={value}" for name, value in environment.items() if name not in secrets),
             *await container.keep_secrets(secrets),
             *split_off_network(task.podman_options)[1],

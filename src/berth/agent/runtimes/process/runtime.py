@@ -25,7 +25,8 @@ from berth.agent.runtimes.common import guests, tasks
 from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Assignment, CpuAssigner
 from berth.agent.runtimes.common.ports import Ports, require_unused
 from berth.agent.runtimes.common.programs import Role, combined_exit, programs_of, require_success
-from berth.agent.runtimes.process import workspace
+from berth.agent.runtimes.common.volumes import unbind_below
+from berth.agent.runtimes.process import volumes, workspace
 from berth.agent.runtimes.process.guest import ProcessGuest, terminate
 from berth.agent.runtimes.process.supervisor import let_run, signal_group, spawn_supervisor
 from berth.agent.runtimes.process.task import HELPERS, ProcessTask, Record, account_for
@@ -36,6 +37,8 @@ from berth.model.runtimes import RuntimeName
 from berth.net.addresses import LOOPBACK
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread, uninterrupted
+
+_HAS_MOUNTS = "has-mounts"
 
 
 class ProcessRuntime(Runtime):
@@ -62,6 +65,9 @@ class ProcessRuntime(Runtime):
             await require_unused(launch, record.port)
             task = self._track(launch, record)
             await self._make_folders(launch, task)
+            if disks := await self._disks.provide(launch):
+                (self._folder / launch.attempt / _HAS_MOUNTS).touch()
+                await in_thread(lambda: volumes.mount_all(task, disks))
             for index, program in enumerate(task.programs):
                 await self._spawn(task, index)
                 if program.role is Role.INIT:
@@ -234,7 +240,10 @@ class ProcessRuntime(Runtime):
                 await group.destroy()
             for supervisor in task.watched if task else ():
                 await supervisor.wait()
-            if os.path.lexists(user_folder := self._user_folder(attempt)):
+            user_folder = self._user_folder(attempt)
+            if (folder / _HAS_MOUNTS).exists():
+                await in_thread(lambda: unbind_below(user_folder if user_folder.exists() else folder))
+            if os.path.lexists(user_folder):
                 await remove_tree(user_folder)
             if not remove_if_bare(folder, "work"):
                 await remove_tree(folder)

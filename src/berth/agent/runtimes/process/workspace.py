@@ -1,4 +1,7 @@
-"""A process task's working folder: whose it is, what it starts with, and the archive of it that is a snapshot."""
+"""A process task's working folder: whose it is, what it starts with, and the archive of it that is a snapshot.
+
+That leaves out its volumes, which are other file systems.
+"""
 
 import os
 from collections.abc import Sequence
@@ -37,7 +40,7 @@ def populate(work: Path, launches: Sequence[Launch]) -> None:
         task = launch.task
         for name, contents in tasks.files_of(task).items():
             with tasks.placing(name):
-                tasks.write_task_file(_make_room(work, name), contents, private=name in launch.secrets.files)
+                tasks.write_task_file(make_room(work, name), contents, private=name in launch.secrets.files)
         for mount in task.mounts:
             tasks.check_mount(mount)
             if mount.read_only:
@@ -50,11 +53,11 @@ def populate(work: Path, launches: Sequence[Launch]) -> None:
             links[task.actor_file, _way_back(task.actor_file) / "../actor"] = None
     for path, target in links:
         with tasks.placing(path):
-            _make_room(work, path).symlink_to(target)
+            make_room(work, path).symlink_to(target)
     for folder in filter(None, (launch.task.working_folder for launch in launches)):
         if not (Path(folder).is_absolute() or (work / folder).is_dir()):
             with tasks.placing(folder):
-                _make_room(work, folder).mkdir()
+                make_room(work, folder).mkdir()
 
 
 def _way_back(path: str) -> Path:
@@ -69,7 +72,7 @@ def chown_tree(work: Path, account: Account) -> None:
             os.lchown(Path(parent, name), account.uid, account.gid)
 
 
-def _make_room(work: Path, name: str) -> Path:
+def make_room(work: Path, name: str) -> Path:
     path = Path(os.path.normpath(work / name))
     if work not in path.parents or not path.parent.resolve().is_relative_to(work.resolve()):
         raise TaskFault(f'"{name}" is outside the working folder. Give it a relative path that is not within a mount.')
@@ -86,7 +89,7 @@ async def save(snapshots: SnapshotFolder, task: ProcessTask, snapshot: str, writ
             group.freeze()
             await tasks.await_frozen(group, "task")
             archive = snapshots.begin(snapshot) / ARCHIVE
-            outcome = await run("tar", "-cf", archive, ".", folder=task.work)
+            outcome = await run("tar", "--one-file-system", "-cf", archive, ".", folder=task.work)
             outcome.require("Could not write the snapshot:")
             if not task.alive:
                 raise HostError(EXITED)
