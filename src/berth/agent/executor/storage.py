@@ -85,10 +85,10 @@ class Storage:
                 if artifact.sort == SNAPSHOT:
                     await self._let_go(artifact.id)
             async with self._deleting:
-                outcome = await asyncio.to_thread(self._remove_all, [each for each in artifacts if each.sort != DISK])
-            for artifact in (each for each in artifacts if each.sort == DISK):
+                outcome = await asyncio.to_thread(self._remove_all, [each for each in artifacts if not _is_disk(each)])
+            for artifact in filter(_is_disk, artifacts):
                 with _noting(artifact, outcome):
-                    await self._disks.remove(artifact.id)
+                    await self._remove_disks(artifact)
             self._tell(outcome)
             self.cache.mark_dirty()
 
@@ -117,6 +117,14 @@ class Storage:
         for part in (self.uploads, self.fetches, self._packer):
             await part.close()
 
+    async def _remove_disks(self, artifact: Artifact) -> None:
+        if artifact.sort == DISK:
+            await self._disks.remove(artifact.id)
+            return
+        for each in await in_thread(self._disks.ids):
+            if each < artifact.id:
+                await self._disks.remove(each)
+
     def _remove_all(self, artifacts: list[Artifact]) -> DiscardEnded:
         outcome = DiscardEnded([], [])
         for artifact in artifacts:
@@ -134,6 +142,10 @@ class Storage:
             for each in self._directory.ids() if sort == SNAPSHOT else self.logged_attempts():
                 if each < artifact.id:
                     self._remove(Artifact(sort, each))
+
+
+def _is_disk(artifact: Artifact) -> bool:
+    return OLDER.get(artifact.sort, artifact.sort) == DISK
 
 
 @contextmanager
