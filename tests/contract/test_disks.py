@@ -277,6 +277,20 @@ async def test_a_file_system_that_lives_on_unmounted_is_joined_and_gets_no_secon
         assert len(hosts.loop_devices(agent.home.folder)) == 1
 
 
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_disk_whose_image_is_deleted_while_it_is_mounted_is_lost(agent, restart):
+    disk = await agent.start("a")
+    await agent.disks.release("a")
+    disk.image.file.unlink()
+    if restart:
+        await agent.restart()
+
+    with pytest.raises(HostError) as caught:
+        await agent.start("a", required=True)
+    assert caught.value.reason is Reason.VOLUME_LOST
+    assert (await agent.start("a")).is_new
+
+
 async def test_another_mount_namespace_does_not_keep_a_disk_from_growing(agent):
     await agent.start("a")
     command = ["unshare", "--mount", "--propagation=private", "sh", "-c", "echo; read _"]

@@ -161,7 +161,8 @@ class Executor:
         except HostError:
             await asyncio.wait([self.monitors.exits[launch.attempt]], timeout=EXIT_WAIT_S)
             raise
-        await uninterrupted(self._disks.seal(launch, snapshot.id, final=True))
+        with suppress(asyncio.CancelledError):  # It is too late: the snapshot is there, and the task cannot go on.
+            await uninterrupted(self._disks.seal(launch, snapshot.id, final=True))
         self.storage.note_saved(launch, snapshot)
         return snapshot
 

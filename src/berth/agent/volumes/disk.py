@@ -14,7 +14,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import msgspec
@@ -127,6 +127,9 @@ class Disk:
 
     # Using it.
 
+    def exists(self) -> bool:
+        return (self.image.file if self.image else self.files).exists()
+
     def mount(self) -> None:
         """Unless it is. After a power cut it is repaired first."""
         if self.image is None or self.image.is_mounted or self.image.rejoin(discard=self.terms.sparse):
@@ -183,7 +186,8 @@ class Disk:
 
     def sync(self) -> None:
         try:
-            mounts.sync_file_system(self.root)
+            with self.image.root() if self.image else nullcontext():  # Unmounted, it would sync the node's instead.
+                mounts.sync_file_system(self.root)
         except OSError as error:
             self._lost_writes |= error.errno in (errno.EIO, errno.ENOSPC, errno.EROFS)  # The kernel tells only once.
             raise
@@ -199,6 +203,8 @@ class Disk:
 
     def remove(self) -> None:
         self.unmount()
+        if os.path.ismount(self.root):  # Somebody has deleted its image.
+            mounts.detach(self.root)
         files.remove_tree(self.folder)
 
     # Its first contents.
@@ -217,7 +223,7 @@ class Disk:
             return
         if self._seeding.exists():
             for path in self.files.iterdir():
-                files.remove_tree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+                (files.remove_tree if path.is_dir() and not path.is_symlink() else Path.unlink)(path)
             self._seeding.rename(self._new)
         marker = self._new
         if fill and _is_empty(self.files):

@@ -75,9 +75,11 @@ class Disks:
         mounted = {named[each]: Disk(self._folders / each) for each in self._mounted() if each in named}
         for disk in mounted.values():
             with suppress(OSError):  # It has failed, and is mounted anew when it is next used.
-                assert disk.image
-                disk.image.thaw()
-        return mounted
+                if disk.image:
+                    disk.image.thaw()
+                else:
+                    mounts.detach(disk.root)  # Somebody has deleted its image.
+        return {name: disk for name, disk in mounted.items() if disk.image}
 
     # For an attempt.
 
@@ -267,6 +269,9 @@ class Disks:
 
     async def _open(self, wanted: Attachment, *, make: bool) -> None:
         async with (use := self._uses[wanted.disk]).lock:
+            if (deleted := use.disk) and not (deleted.exists() and self._link(wanted.disk).is_symlink()):
+                use.disk = None
+                await in_thread(deleted.unmount)
             use.disk = use.disk or self._find(wanted.disk)
             if use.disk:
                 await in_thread(partial(_mount, use.disk, anew_if_failed=len(use.holders) == 1))
@@ -306,7 +311,7 @@ class Disks:
     def _find(self, disk: str) -> Disk | None:
         target = read_link(self._link(disk))
         found = Disk(self._folders / Path(target).name) if target else None
-        return found if found and (found.image or found.files.exists()) else None
+        return found if found and found.exists() else None
 
     def _names_by_folder(self) -> dict[str, str]:
         return {Path(target).name: name for name in names_in(self._names) if (target := read_link(self._link(name)))}
