@@ -207,8 +207,10 @@ class Runner:
                 self.executor.forbid(effect.hosts)
             case effects.Upload():
                 self.executor.storage.uploads.add(effect.snapshots)
-            case effects.CopyVolume() | effects.RetainCopies():
-                pass
+            case effects.CopyVolume(order):
+                self.executor.storage.copier.obey(order)
+            case effects.RetainCopies(ordered):
+                self.executor.storage.retain_copies(ordered)
             case effects.Monitor():
                 self.executor.monitors.start_probing(effect.launch, effect.address, effect.ready)
             case effects.RenewRoutes():

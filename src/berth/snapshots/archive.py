@@ -93,7 +93,7 @@ class FolderArchive:
         return False
 
     async def packs_held(self, manifest: Manifest) -> list[str]:
-        return await asyncio.to_thread(self._directory.packed.sound_packs, packs_of(manifest))
+        return await asyncio.to_thread(self._directory.packed.sound_packs, packs_of(manifest), recall=True)
 
     async def put(self, snapshot: Snapshot, read: ReadExactly) -> None:
         head = await transfer_format.read_head(snapshot, read)

@@ -104,7 +104,7 @@ class SnapshotFolder:
         return partial
 
     def scratch(self) -> Path:
-        """The folder for unfinished work, which is cleared after a crash."""
+        """The folder for unfinished work, which is cleared after a crash. What is no snapshot begins with a dot."""
         if not self._partial.exists():
             for folder in (self.path.parent, self.path, self._partial):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -205,7 +205,7 @@ class SnapshotFolder:
     def partial_ids(self) -> list[str]:
         """Those that are being written or removed, or whose removal has failed."""
         with suppress(FileNotFoundError):
-            return [path.name for path in self._partial.iterdir()]
+            return [path.name for path in self._partial.iterdir() if _ID.fullmatch(path.name)]
         return []
 
     def draft(self, snapshot: str) -> Path:

@@ -9,13 +9,19 @@ import errno
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from berth.snapshots.chunks.packs import LAYOUT, Layout, is_pack, read_layout
 from berth.snapshots.local import PACKED, Damaged, File, Manifest, SnapshotFolder, describe
 
+RECALL_S = 3600
+"""Each copy of a volume has nearly all the packs of the last, which would otherwise be read every minute."""
+
+_SETTLED_S = 2
 _PARENT = "parent-of-"
 """Begins the name of a link, in a draft, to a parent's layout."""
 _ELSEWHERE = "elsewhere"
@@ -29,9 +35,9 @@ class PackedFolder(SnapshotFolder):
         super().__init__(path, partial=partial)
         self._pool = path / ".packs"
 
-    def sound_packs(self, packs: Mapping[str, File]) -> list[str]:
-        """Those of these that the pool has. It reads every byte of them."""
-        return [name for name, file in packs.items() if self._has_sound(name, file)]
+    def sound_packs(self, packs: Mapping[str, File], *, recall: bool = False) -> list[str]:
+        """Those of these that the pool has. It reads every byte of them; with `recall`, only now and then."""
+        return [name for name, file in packs.items() if self._has_sound(name, file, recall=recall)]
 
     def take_pack(self, snapshot: str, name: str) -> None:
         """Add one of the pool's to a snapshot that is being written. Raises FileNotFoundError if it has gone."""
@@ -135,9 +141,13 @@ class PackedFolder(SnapshotFolder):
         with suppress(OSError):
             self._link_over(pooled, pack)
 
-    def _has_sound(self, name: str, file: File) -> bool:
+    def _has_sound(self, name: str, file: File, *, recall: bool = False) -> bool:
         with suppress(OSError):
-            return describe(self._pool / name) == file
+            status, now = (path := self._pool / name).stat(), time.time()
+            if recall and status.st_mtime < now - _SETTLED_S:
+                period = int(now + hash(name) % RECALL_S) // RECALL_S  # Not all of them run out at once.
+                return _described(str(path), status.st_ino, status.st_size, status.st_mtime_ns, period) == file
+            return describe(path) == file
         return False
 
     @contextmanager
@@ -160,6 +170,11 @@ class PackedFolder(SnapshotFolder):
             new.replace(link)
         finally:
             new.unlink(missing_ok=True)
+
+
+@lru_cache(maxsize=8192)
+def _described(path: str, *_version: int) -> File:
+    return describe(Path(path))
 
 
 def _packs_in(folder: Path) -> list[str]:

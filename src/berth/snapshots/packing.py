@@ -7,23 +7,20 @@ It also exits at once when its input ends, so it never outlives the agent.
 import os
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
 from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged
+from berth.system.priority import BACKGROUND_NICENESS, set_niceness
 
 DONE = "packed"
 EXIT_DAMAGED = 3
-NICENESS = 10
 
 
 def main(folder: Path) -> None:
-    os.nice(NICENESS)
-    with suppress(OSError):  # Where Linux shares the CPU among sessions, only the niceness of its own session counts.
-        Path("/proc/self/autogroup").write_text(str(NICENESS))
+    set_niceness(BACKGROUND_NICENESS)
     directory, lines = SnapshotDirectory(folder), SimpleQueue[str]()
 
     def read_lines() -> None:

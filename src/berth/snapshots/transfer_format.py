@@ -15,13 +15,14 @@ from typing import Self
 
 import msgspec
 import xxhash
+from msgspec.structs import replace
 
 from berth.model.attempts import Snapshot
 from berth.model.timeouts import stretched
 from berth.snapshots.chunks.packs import LAYOUT, MAX_LAYOUT_BYTES, MAX_PACK_BYTES, is_pack
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import PACKED, Damaged, File, Manifest, decode_manifest, is_file_name
-from berth.system.cancellation import uninterrupted
+from berth.system.cancellation import in_thread, uninterrupted
 
 CONTENT_TYPE = "application/octet-stream"
 CHUNK_BYTES = 1 << 20
@@ -88,11 +89,12 @@ async def send(directory: SnapshotDirectory, head: Head) -> AsyncGenerator[bytes
             yield await asyncio.to_thread(_read_chunk, folder / name, offset, count)
 
 
-async def read_head(expected: Snapshot, read: ReadExactly) -> Head:
+async def read_head(expected: Snapshot | str, read: ReadExactly) -> Head:
     """Like all that follows, raises Damaged if the stream is wrong, EOFError if it is cut short, or TimeoutError."""
     if (length := int.from_bytes(await _take(read, _LENGTH_BYTES))) > MAX_HEAD_BYTES:
         raise Damaged(f"its manifest is larger than {MAX_HEAD_BYTES >> 20} MiB")
-    check_manifest(expected, head := decode_manifest(await _take(read, length), Head))
+    head = decode_manifest(await _take(read, length), Head)
+    check_manifest(replace(head.snapshot, id=expected) if isinstance(expected, str) else expected, head)
     if not packs_of(head).keys() >= set(head.omitted):
         raise Damaged("it leaves out a file that is not one of its packs")
     return head
@@ -143,6 +145,14 @@ async def receive(directory: SnapshotDirectory, head: Head, read: ReadExactly) -
             async for chunk in read_file(head, name, read):
                 await on_disk(partial(_append_chunk, folder / name, chunk))
         await on_disk(partial(snapshots.publish, head.manifest))
+
+
+async def save_files(head: Head, read: ReadExactly, folder: Path) -> None:
+    """Check the rest of a stream and put it in a folder, for one who needs only some packs, and not for long."""
+    for name in head.sent:
+        (folder / name).write_bytes(b"")
+        async for chunk in read_file(head, name, read):
+            await in_thread(partial(_append_chunk, folder / name, chunk))
 
 
 def reader(chunks: AsyncIterator[bytes]) -> ReadExactly:

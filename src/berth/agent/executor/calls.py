@@ -8,6 +8,7 @@ from berth.agent.executor.executor import Executor
 from berth.agent.host import HostError
 from berth.agent.link.tunnels import Tunnels
 from berth.agent.storage import logs
+from berth.model.errors import BerthError
 from berth.model.link.calls import (
     Call,
     FindTail,
@@ -32,6 +33,8 @@ async def reply_to(call: Call, executor: Executor, tunnels: Tunnels, routes: Rou
         return Reply(call.id, msgspec.Raw(msgspec.msgpack.encode(answer)))
     except (OSError, HostError) as error:
         return Reply(call.id, error=str(error))
+    except BerthError as error:
+        return Reply(call.id, error=error.message, code=error.code)
 
 
 async def _answer(question: Question, executor: Executor, tunnels: Tunnels, routes: RouteTable) -> msgspec.Struct:
@@ -47,6 +50,8 @@ async def _answer(question: Question, executor: Executor, tunnels: Tunnels, rout
             return await tunnels.open(question)
         case FireAlarm():
             return await alarm.fire(routes, question)
+        case _:
+            return await executor.storage.transfers.answer(question)
 
 
 async def _read_log(question: ReadLog, executor: Executor) -> LogChunk:

@@ -2,17 +2,23 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from berth.agent.executor.launches import Launches
-from berth.agent.machine.events import DiscardEnded, Tell
+from berth.agent.machine.events import DiscardEnded, Tell, VolumeCopied
 from berth.agent.storage import logs
 from berth.agent.storage.cache import SnapshotCache
 from berth.agent.storage.fetches import Fetches
 from berth.agent.storage.packer import Packer
 from berth.agent.storage.remote import Request
 from berth.agent.storage.uploads import Uploads
+from berth.agent.volumes.bases import Bases
+from berth.agent.volumes.copier import Copier
+from berth.agent.volumes.restoring import unpack
+from berth.agent.volumes.transfers import Transfers
 from berth.model.attempts import Launch, Snapshot
 from berth.model.link.messages import DISK, LOG, OLDER, SNAPSHOT, Artifact
 from berth.snapshots.chunks.offers import Owner
@@ -35,7 +41,17 @@ class Storage:
         self._packer = packer = Packer(directory)
         self.snapshots = directory.images
         self.uploads, self.fetches = Uploads(directory, packer, request), Fetches(directory, packer, request)
-        self.cache = SnapshotCache(directory, packer, request, launches.snapshots_in_use, self._deleting)
+        self.transfers, bases = Transfers(self._disks), Bases(directory.packed, self.uploads, request)
+        self.copier = Copier(
+            directory, self._disks, bases, packer, self.transfers.copied_in, lambda report: tell(VolumeCopied(report))
+        )
+        self._origins = Counter[str]()
+        self._disks.restore = self._restore_copy
+
+        def in_use() -> set[str]:
+            return {*launches.snapshots_in_use(), *self.copier.bases(), *self._origins}
+
+        self.cache = SnapshotCache(directory, packer, request, in_use, self._deleting)
 
     def recover(self) -> None:
         """At the agent's start. No snapshot may be being written."""
@@ -54,12 +70,16 @@ class Storage:
         await self.fetches.fetch(snapshot)
         self.cache.mark_dirty()
 
-    async def fetch_copy(self, copy: Snapshot) -> None:
-        """Have all the packs of a volume's copy here, and sound."""
+    async def _restore_copy(self, copy: Snapshot, folder: Path) -> list[str]:
         self._packer.give_way()
-        await self.cache.use(copy.id)
-        await self.fetches.fetch(copy, packs_only=True)
-        self.cache.mark_dirty()
+        self._origins[copy.id] += 1
+        try:
+            await self.cache.use(copy.id)
+            await self.fetches.fetch(copy, packs_only=True)
+            return await unpack(self._directory, copy, folder)
+        finally:
+            self._origins -= Counter([copy.id])
+            self.cache.mark_dirty()
 
     def note_saved(self, launch: Launch, snapshot: Snapshot) -> None:
         restored = launch.restore.id if launch.restore else None
@@ -81,6 +101,9 @@ class Storage:
     def discard(self, artifacts: list[Artifact]) -> None:
         async def later() -> None:
             await asyncio.sleep(DISCARD_DELAY_S)
+            unwanted = {artifact.id for artifact in artifacts if artifact.sort in (SNAPSHOT, DISK)}
+            for part in (self.transfers, self.copier):
+                await part.forget(unwanted)
             for artifact in artifacts:
                 if artifact.sort == SNAPSHOT:
                     await self._let_go(artifact.id)
@@ -112,9 +135,14 @@ class Storage:
         self._background.start(in_turn())
         self.cache.reconnected()  # Every new link begins with this order.
 
+    def retain_copies(self, ordered: Set[str]) -> None:
+        """Each new link begins with this, and no transfer of an earlier one can go on."""
+        self.copier.retain(ordered)
+        self._background.start(self.transfers.end_all())
+
     async def close(self) -> None:
         await self._background.close()
-        for part in (self.uploads, self.fetches, self._packer):
+        for part in (self.transfers, self.copier, self.uploads, self.fetches, self._packer):
             await part.close()
 
     async def _remove_disks(self, artifact: Artifact) -> None:

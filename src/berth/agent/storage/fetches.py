@@ -114,7 +114,7 @@ class Fetches:
                 return
             except Damaged as error:
                 damage = error
-        with self._failing(snapshot, damage):
+        with self._failing(snapshot, damage, Reason.RESTORE_FAILED):
             await self._packer.forget(snapshot)
             if await self._download(fetch) == PACKED:
                 await self._assemble(fetch)
@@ -127,11 +127,12 @@ class Fetches:
                 return
             except Damaged as error:
                 damage = error
-        with self._failing(snapshot, damage):
+        # The memory that it may have been started with is not at fault.
+        with self._failing(snapshot, damage, Reason.HOST_ERROR):
             await self._download(fetch)
 
     @contextmanager
-    def _failing(self, snapshot: str, damage: Damaged | None) -> Iterator[None]:
+    def _failing(self, snapshot: str, damage: Damaged | None, if_lost: Reason) -> Iterator[None]:
         """Words the failure of a download, which `damage` to this node's packs may have called for."""
         try:
             yield
@@ -139,7 +140,7 @@ class Fetches:
             if not self._directory.images.folder(snapshot).exists():
                 here = f"cannot be restored: {damage}" if damage else "is not on this node"
                 there = error if isinstance(error, NotFound) else f"The server's copy is damaged: {error}."
-                raise HostError(f"Snapshot {snapshot} {here}. {there}", Reason.RESTORE_FAILED) from None
+                raise HostError(f"Snapshot {snapshot} {here}. {there}", if_lost) from None
         except TRANSIENT_ERRORS as error:
             message = f"Snapshot {snapshot} could not be fetched from the server: {remote.describe(error)}"
             reason = Reason.SNAPSHOT_UNAVAILABLE if isinstance(error, REMOTE_ERRORS) else Reason.HOST_ERROR

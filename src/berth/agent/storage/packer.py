@@ -71,6 +71,11 @@ class Packer:
         """Wakes come in runs, and should have the machine to themselves."""
         self._busy_at = uptime()
 
+    async def quiet(self, awaited: asyncio.Event) -> None:
+        """For other work that gives way as packing does."""
+        async with self._when_quiet(awaited, nullcontext()):
+            pass
+
     def add(self, snapshot: str, owner: Owner, attempt: str, restored: str | None) -> None:
         self.give_way()
         origin = Origin(owner, tuple(filter(None, (self._last_of_attempt.get(attempt), restored))))

@@ -152,6 +152,9 @@ class Disk:
         """If so, it is repaired when it is next mounted."""
         return self.image is not None and (self._lost_writes or self.image.has_failed())
 
+    def note_lost_writes(self) -> None:
+        self._lost_writes = True
+
     def fit_into(self, room_bytes: int) -> None:
         """Have a sparse disk refuse a write for which its node has no room, rather than accept it and then lose it."""
         short = room_bytes < (self.terms.size_bytes or MAX_UNSTATED_BYTES)

@@ -25,7 +25,7 @@ TOOLS = ("mke2fs", "e2fsck", "resize2fs")
 _MIB = 1 << 20
 _LOCK_TIMEOUT_S = stretched(10)
 _BYTES_PER_FILE, _INODE_BYTES = 8192, 256
-_THAW = 0xC0045878
+_FREEZE, _THAW = 0xC0045877, 0xC0045878
 _SUPERBLOCK_AT, _SUPERBLOCK = 1024, struct.Struct("<58xH36xI304xI")
 """Its state, its incompatible features, and how many errors it has met."""
 _CLEAN, _NEEDS_RECOVERY = 1, 4
@@ -151,6 +151,16 @@ class Image:
             yield descriptor
         finally:
             os.close(descriptor)
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """It is synced, and every write waits. Raises at its end if another has thawed it meanwhile."""
+        with self.root() as root:
+            fcntl.ioctl(root, _FREEZE, 0)
+            try:
+                yield
+            finally:
+                fcntl.ioctl(root, _THAW, 0)
 
     def thaw(self) -> None:
         with self.root() as root:

@@ -87,6 +87,10 @@ class Seals:
             return [seal.snapshot for seal in self._seals if seal.intact]
         return [seal.snapshot for seal in self._seals if seal.holds(changed_at_ns)]
 
+    def limits(self, tick_ns: int) -> dict[str, int]:
+        """For each snapshot, the latest ctime that suits it from now on. No later write is stamped before `tick_ns`."""
+        return {seal.snapshot: tick_ns - 1 if seal.intact else seal.at_ns for seal in self._seals if seal.holds(0)}
+
     def _write(self, seals: list[_Seal]) -> None:
         if seals == self._seals:
             return

@@ -13,6 +13,7 @@ from berth.client.actors.results import Entry
 from berth.client.actors.sources import Data, pieces
 from berth.client.transport.response import Response, Unsent
 from berth.model.errors import BerthError, Invalid, NotFound, Unavailable
+from berth.system.archives import EMPTY
 
 READ_BYTES = 256 * 2**20
 """The most that `read_file` holds, unless it is told otherwise."""
@@ -89,7 +90,7 @@ class AsyncFiles:
 
     async def make_folder(self, path: RemotePath) -> None:
         """With the folders above it. It may be there already."""
-        await self._calls.transport.retry(lambda: self._calls.json("PUT", "/archive", _at(path), archives.EMPTY))
+        await self._calls.transport.retry(lambda: self._calls.json("PUT", "/archive", _at(path), EMPTY))
 
     async def remove(self, path: RemotePath, *, recursive: bool = False) -> None:
         """A file, a link or an empty folder; with `recursive`, any folder."""

@@ -2,6 +2,7 @@
 
 from msgspec import Raw, Struct, field
 
+from berth.model.link.files import FileQuestion
 from berth.model.link.messages import NodeProblem
 
 MAX_FOLLOWED_SLOTS = 100
@@ -132,7 +133,7 @@ class KeepAlive(Struct, frozen=True, tag="Beat"):
 
 
 TunnelMessage = Granted | Refused | Ended | KeepAlive | Released
-Question = ReadLog | FindTail | ListInventory | OpenTunnel | FireAlarm
+Question = FileQuestion | ReadLog | FindTail | ListInventory | OpenTunnel | FireAlarm
 
 
 class Call(Struct, frozen=True, tag=True):
@@ -144,3 +145,5 @@ class Reply(Struct, frozen=True, tag=True):
     id: int
     answer: Raw = Raw(b"\xc0")
     error: str | None = None
+    code: str | None = None
+    """That of a `BerthError`, if the error is worded for the user."""

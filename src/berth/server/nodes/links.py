@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from berth.model.attempts import Launch
-from berth.model.errors import BerthError, Unavailable
+from berth.model.errors import ERRORS_BY_CODE, BerthError, Unavailable
 from berth.model.link.calls import Call, Question, Reply
 from berth.model.link.messages import Order, Orders, ServerFrame, Welcome
 from berth.model.link.metrics import NodeMetrics
@@ -102,6 +102,8 @@ class NodeLinks:
             reply = Reply(call.id, error="it took too long")
         finally:
             del link.calls[call.id]
+        if reply.code:
+            raise ERRORS_BY_CODE.get(reply.code, BerthError)(reply.error)
         if reply.error:
             raise Unavailable(f'Node "{node}" did not answer: {reply.error}.')
         return msgspec.msgpack.decode(reply.answer, type=answer)

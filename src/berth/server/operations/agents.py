@@ -11,6 +11,7 @@ from functools import partial
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from berth.core.events import CacheReported, FrameArrived, LinkClosed
 from berth.core.nodes.links import ANOTHER_CLUSTER
@@ -133,7 +134,12 @@ def _is_credential_of(grant: Grant, hello: Hello) -> bool:
 @requires(Role.AGENT, node_only=True)
 async def find_packs(context: Context, grant: Grant, snapshot: str, manifest: Manifest) -> PacksHeld:
     """Which packs the upload of a snapshot may leave out. A conflict means that the copy is not wanted."""
-    return PacksHeld(await context.snapshots.packs_held(await _awaited(context.control, grant, snapshot), manifest))
+    cluster = context.control.cluster
+    if (node := cluster.nodes.get(grant.node)) and copies.may_fetch(cluster, node, snapshot):
+        known = replace(manifest.snapshot, id=snapshot)  # A volume's next copy will leave out the same.
+    else:
+        known = await _awaited(context.control, grant, snapshot)
+    return PacksHeld(await context.snapshots.packs_held(known, manifest))
 
 
 @requires(Role.AGENT, node_only=True)

@@ -6,7 +6,8 @@ paused at all. Otherwise they are paused for a last scan, which reads only the f
 
 import os
 import random
-from collections.abc import Container, Iterator, Mapping
+import time
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property
 from itertools import count
@@ -19,7 +20,7 @@ from berth.model.attempts import RestoreNeeds, Snapshot
 from berth.model.runtimes import RuntimeName
 from berth.snapshots.chunks import cutting, writer
 from berth.snapshots.chunks.offers import Owner
-from berth.snapshots.chunks.packs import Layout
+from berth.snapshots.chunks.packs import LAYOUT, Layout
 from berth.snapshots.local import PACKED, Damaged, File, Manifest, describe
 from berth.snapshots.packed import PackedFolder
 from berth.snapshots.trees import compaction, reading, scanning
@@ -54,7 +55,7 @@ class Base(NamedTuple):
     manifest: Manifest
     folder: Path
     """It has the layout and the packs of the index, and perhaps others."""
-    stored: Container[str] = ()
+    stored: Collection[str] = ()
     """The packs that need not be at hand, since they are where the new copy is to be sent."""
 
 
@@ -74,6 +75,11 @@ def copying(
         yield Copy(packed, snapshot, descriptor, owner, base, advanced)
 
 
+def begun_at(packed: PackedFolder, snapshot: str) -> float:
+    """Of a copy that was made in this folder, by the wall clock. Its instant is no earlier."""
+    return (packed.folder(snapshot) / LAYOUT).stat().st_mtime
+
+
 class Copy:
     """`take` it, and then `publish` it."""
 
@@ -81,7 +87,7 @@ class Copy:
         self, packed: PackedFolder, snapshot: str, root: int, owner: Owner, base: Base | None, advanced: Advanced
     ) -> None:
         self._packed, self._snapshot, self._root, self._owner, self._advanced = packed, snapshot, root, owner, advanced
-        self._draft = packed.draft(snapshot)
+        self._draft, self._begun_at = packed.draft(snapshot), time.time()
         self._work = self._draft / "work"
         self._work.mkdir()
         self._blocks = BlockWriter(self._draft, owner.namespace)
@@ -144,6 +150,7 @@ class Copy:
         used = {number: blocks.packs[number] for number in sorted(compaction.uses_in(self._index))}
         files = self._write_index(Head(format=FORMAT, namespace=self._owner.namespace, packs=used, notes=dict(notes)))
         files |= {pack.name: blocks.files[pack.name] for pack in used.values()}
+        os.utime(self._draft / LAYOUT, (self._begun_at, self._begun_at))
         remove_tree(self._work)
         unused = [path.name for path in self._draft.iterdir() if path.name not in files]
         for name in unused:

@@ -37,7 +37,7 @@ def restore(
         except FileNotFoundError:
             raise Damaged(f"its file {pack} is missing") from None
 
-    with tempfile.TemporaryDirectory(dir=directory.packed.scratch()) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".", dir=directory.packed.scratch()) as scratch:
         _, head = reading.extract_index(folder, Path(scratch))
         write(reading.with_data(reading.checked(index.records(Path(scratch, INDEX))), head, chunks), root)
     return head.notes

@@ -1,0 +1,133 @@
+"""Makes one copy of a disk. It all blocks, and is also a program: `python -m berth.agent.volumes.copying`.
+
+That reads the path of a `Job` from each line, and answers `copied`. At a failure it says why and exits. It also exits
+at once when its input ends, so it never outlives the agent.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from queue import SimpleQueue
+
+import msgspec
+
+from berth.agent.linux import mounts
+from berth.agent.volumes.ext4 import Image
+from berth.agent.volumes.freezing import Freezer, LostWrites
+from berth.model.timeouts import stretched
+from berth.snapshots.chunks.offers import Owner
+from berth.snapshots.directory import SnapshotDirectory
+from berth.snapshots.local import Damaged, Manifest
+from berth.snapshots.trees.copying import Base, Writers, copying
+from berth.snapshots.trees.scanning import Advanced
+from berth.snapshots.trees.walking import Restless
+from berth.system.priority import BACKGROUND_NICENESS, set_niceness
+
+DONE = "copied"
+EXIT_LOST_WRITES = 3
+MAX_FREEZE_S = stretched(5.0)
+SEALS = "seals"
+"""The note in a copy that names the snapshots whose memory suits it."""
+
+
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    snapshots: str
+    """The node's folder of them."""
+    snapshot: str
+    owner: Owner
+    files: str
+    image: tuple[str, str] | None
+    """Its file and its mount point."""
+    base: tuple[Manifest, str, frozenset[str]] | None
+    seals: dict[str, int]
+    """For each snapshot, the latest ctime that a file may have and still suit it."""
+
+
+def make_copy(job: Job, writers: Writers, advanced: Advanced) -> None:
+    """It leaves no snapshot if the disk is just as the base has it."""
+    base = Base(job.base[0], Path(job.base[1]), job.base[2]) if job.base else None
+    packed = SnapshotDirectory(Path(job.snapshots)).packed
+    with copying(packed, job.snapshot, Path(job.files), job.owner, base, advanced) as copy:
+
+        def notes() -> dict[str, str]:
+            newest_ns = copy.newest_change_ns() if job.seals else None
+            holding = [each for each, limit_ns in job.seals.items() if newest_ns is not None and newest_ns <= limit_ns]
+            return {SEALS: " ".join(holding)} if holding else {}
+
+        if not (copy.is_unchanged and copy.adds_nothing(notes())):
+            copy.take(writers)
+            copy.publish(notes())
+
+
+class PlainFolder:
+    """Its writers cannot be paused, so it can be copied only in a moment when they rest."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def flush(self) -> None:
+        mounts.sync_file_system(self._folder)
+
+    def paused(self) -> AbstractContextManager[None]:
+        raise Restless("its files keep changing, and this node cannot freeze them")
+
+    def advanced(self, _bytes: int) -> None:
+        pass
+
+
+class Freezable:
+    def __init__(self, freezer: Freezer, image: Image) -> None:
+        self._freezer, self._image = freezer, image
+        self._deadline: float | None = None
+
+    def flush(self) -> None:
+        """A sync alone would not wait for a direct write."""
+        with self._freezer.frozen(self._image, MAX_FREEZE_S):
+            pass
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Others wait for this process meanwhile, so it does not give way to them."""
+        set_niceness(0)
+        try:
+            with self._freezer.frozen(self._image, MAX_FREEZE_S):
+                self._deadline = time.monotonic() + MAX_FREEZE_S
+                yield
+        except TimeoutError:
+            raise Restless(f"the files that keep changing cannot be read within {MAX_FREEZE_S:g} s") from None
+        finally:
+            self._deadline = None
+            set_niceness(BACKGROUND_NICENESS)
+
+    def advanced(self, _bytes: int) -> None:
+        if self._deadline and time.monotonic() > self._deadline:
+            raise TimeoutError
+
+
+def main() -> None:
+    freezer, lines = Freezer(), SimpleQueue[str]()
+    set_niceness(BACKGROUND_NICENESS)
+
+    def read_lines() -> None:
+        for line in sys.stdin:
+            lines.put(line.removesuffix("\n"))
+        os._exit(0)
+
+    threading.Thread(target=read_lines, daemon=True).start()
+    try:
+        while True:
+            job = msgspec.msgpack.decode(Path(lines.get()).read_bytes(), type=Job)
+            writers = Freezable(freezer, Image(*map(Path, job.image))) if job.image else PlainFolder(Path(job.files))
+            make_copy(job, writers, writers.advanced)
+            print(DONE, flush=True)
+    except (Damaged, OSError) as error:
+        print(getattr(error, "strerror", None) or error, flush=True)
+        os._exit(EXIT_LOST_WRITES if isinstance(error, LostWrites) else 1)
+
+
+if __name__ == "__main__":
+    main()
