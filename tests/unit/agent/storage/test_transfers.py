@@ -19,6 +19,7 @@ from berth.agent.monitoring import progress
 from berth.agent.storage import packer, uploads
 from berth.agent.storage.fetches import Fetches
 from berth.core.events import SnapshotCopied, StoreDiscarded
+from berth.core.volumes import copies
 from berth.model.api.status import Reason
 from berth.model.attempts import RestoreNeeds
 from berth.model.link.messages import SNAPSHOT, Artifact
@@ -142,8 +143,10 @@ async def world(tmp_path, monkeypatch):
     world = Stub(
         path=tmp_path,
         control=Control(),
+        volume_copies=set(),
         snapshots=snapshot_store.SnapshotStore(archive.FolderArchive(tmp_path / "server")),
     )
+    monkeypatch.setattr(copies, "may_fetch", lambda _cluster, _node, name: name in world.volume_copies)
     world.stored, world.a, world.b = SnapshotDirectory(tmp_path / "server"), Node(world, "a"), Node(world, "b")
     deleting = asyncio.create_task(world.snapshots.run(world.control))
     async with served(control=world.control, snapshots=world.snapshots) as world.session:
