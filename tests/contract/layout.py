@@ -39,6 +39,11 @@ class Layout:
             "--config.cmd=echo $FROM $MODE $PWD $(id -u) $(id -g)",
         )
 
+    def add(self, folder, path, *, volume):
+        """A layer on top of `v1`, and a `VOLUME` instruction."""
+        self._umoci("insert", "--image", f"{self.path}:v1", folder, path)
+        self._umoci("config", "--image", f"{self.path}:v1", f"--config.volume={volume}")
+
     @property
     def digest(self):
         return json.loads((self.path / "index.json").read_text())["manifests"][0]["digest"]

@@ -131,6 +131,19 @@ async def test_an_images_files_and_owners_go_into_a_new_volume(boxed, layout):
     assert await shell(boxed, "busybox ls -A /outside/", **at("/outside", "d2")) == ""
 
 
+async def test_a_container_that_starts_as_root_finds_the_owners_that_its_image_gave_the_folder(layout, podman):
+    """As the images of PostgreSQL and Redis have it."""
+    (data := layout.folder / "part/data").mkdir(parents=True)
+    os.chown(data, 999, 998)
+    data.chmod(0o700)
+    layout.add(data.parent, "/var/lib", volume="/var/lib/data")
+    task = volume(podman) | {"volumes": (VolumeMount(path="/var/lib/data", name="data"),), "image": layout.reference}
+    script = "cd /var/lib/data; busybox stat -c '%u:%g %a' .; busybox ls -A; : >file"
+
+    assert await shell(podman, script, user="0", **task) == "999:998 700\n"
+    assert await shell(podman, script, user="0", **task) == "999:998 700\nfile\n"
+
+
 async def test_a_secret_file_is_never_stored_in_a_volume(podman):
     task = volume(podman) | {"secrets": Secrets(files={"/data/key": "hush"})}
 

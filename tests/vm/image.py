@@ -26,7 +26,7 @@ PACKAGES = (
     *("linux-image-amd64", "tiny-initramfs", "qemu-guest-agent"),
     *("python3", "python3-venv", "curl", "ca-certificates", "procps", "busybox-static", "tini"),
     *("iproute2", "nftables", "skopeo", "umoci", "slirp4netns", "podman", "crun", "netavark", "catatonit"),
-    *("passt", "zstd", "ufw", "firewalld", "iptables"),
+    *("passt", "zstd", "ufw", "firewalld", "iptables", "e2fsprogs"),
 )
 
 FILES = {
