@@ -26,6 +26,7 @@ from berth.kinds.actor.requests import (
 )
 from berth.kinds.actor.rollout_requests import RolloutAsked
 from berth.kinds.stream.handlers import ResubmitAsked
+from berth.kinds.volume.requests import RecoverAsked
 from berth.model.api.status import Reason, State
 from berth.model.errors import BerthError
 from berth.model.names import HOSTNAME_LABEL, Key, Kind
@@ -377,9 +378,84 @@ class SaveStorm(Storm):
             process.calls_out = not process.calls_out
 
 
+class VolumeStorm(Storm):
+    """Every kind has volumes or host folders. Operators drain nodes, and give up on some that are away."""
+
+    def users(self):
+        changes = dict.fromkeys((self.change_service, self.submit_job, self.create_actor, self.cordon), 3)
+        seldom = (self.change_stream, self.suspend, self.resume, self.branch, self.delete, self.delete_data, self.grow)
+        often = {self.request: 12, self.write: 15, self.recover: self.pick([0, 6])}
+        return often | changes | dict.fromkeys(seldom, 1)
+
+    def faults(self):
+        return [*(fault for fault in super().faults() if fault != self.afflict), self.lose_disk]
+
+    def blow(self):
+        self.grow()
+        super().blow()
+
+    def _task(self, script, *, alone, folders=False):
+        own, named = {"path": "/data", "size": "1Gi"}, {"path": "/shared", "volume": "v"}
+        choices = [{"volumes": [own]}] * 3 + [{"volumes": [named | {"readOnly": True}]}]
+        choices += [{"volumes": [named]}, {"volumes": [own, named]}] if alone else []
+        choices += [{"mounts": [{"host": "/srv", "path": "/data"}]}] * 2 if folders else []
+        return task(script, cpu=self.pick(["100m", "500m"])) | {"runtime": "gvisor"} | self.pick(choices)
+
+    def change_service(self):
+        replicas, script = self.pick([0, 1, 1, 1, 2]), self.pick(["serve"] * 3 + ["serve v2", "hang", "exit 1 3"])
+        spec = {"replicas": replicas, "update": self.pick(["replace", "rolling"]), "recovery": self._recovery()}
+        spec |= self.pick([{}, {}, {}, self._queueing(), {"node": self._node().name}])
+        program = self._task(script, alone=replicas < 2, folders=True)
+        self.berth.apply(document("Service", self.pick(SERVICES), task=program, **spec))
+
+    def change_stream(self):
+        script = self.pick(["serve", "serve", "serve v2", "hang"])
+        stage = {"name": "a", "workers": self.pick([1, 2]), "task": self._task(script, alone=False, folders=True)}
+        self.berth.apply(document("Stream", "f0", stages=[stage], recovery=self._recovery()))
+
+    def submit_job(self):
+        count, script = self.pick([1, 1, 2]), self.pick(["exit 0 0", "exit 0 9", "exit 0 30", "exit 1 1"])
+        extra = [{}, {"onPreemption": "checkpoint"}, {"topology": {"required": "rack"}}, {"minCount": 1}]
+        spec = {"count": count, "recovery": self._recovery(), **self.pick(extra), **self._queueing()}
+        self.berth.apply(document("Job", self.pick(JOBS[:2]), task=self._task(script, alone=count == 1), **spec))
+
+    def change_template(self, name=None):
+        idle = {"freezeAfter": self.pick(["0s", "never"]), "suspendAfter": self.pick(["2s", "20s"])}
+        program = task(memory="256Mi") | {"volumes": [{"path": "/data", "size": "1Gi"}]}
+        self.berth.apply(document("ActorTemplate", name, task=program, idle=idle, pool="p", saveEvery="5s"))
+
+    def grow(self):
+        self.berth.apply(document("Volume", "v", size=self.pick(["1Gi", "2Gi"])))
+
+    def write(self):
+        host = self._node().host
+        if process := self.pick([*(each for each in host.processes.values() if not each.launch.actor), None]):
+            host.write(process)
+
+    def recover(self):
+        keys = [self._actor(), Key.of(Kind.SERVICE, self.pick(SERVICES)), Key.of(Kind.STREAM, "f0")]
+        keys += [Key.of(Kind.JOB, "j0"), Key.of(Kind.VOLUME, "v"), Key.of(Kind.NODE, self._node().name)]
+        self.server.step(RecoverAsked(self.pick(keys)))
+
+    def delete_data(self):
+        keys = [Key.of(Kind.SERVICE, self.pick(SERVICES)), Key.of(Kind.VOLUME, self.pick(["v", "s0-0-data"]))]
+        self.server.step(DeleteAsked(self.pick(keys), volumes=True))
+
+    def lose_disk(self):
+        """One that is at rest, and that the server knows to exist or has a current copy of."""
+        node, cluster = self._node(), self.server.cluster
+        in_use = {each.disk for process in node.host.processes.values() for each in process.launch.volumes}
+        known = (volume for record in cluster.objects.values() for volume in record.volumes)
+        disks = [each.disk for each in known if (each.required or each.current) and each.disk not in in_use]
+        node.host.disks.pop(self.pick([*disks, None]), None)
+
+
+VOLUME_SEEDS = range(5, 10**6, 8)
+
+
 def run(seed, berth=None):
     berth = berth or Berth(seed)
-    storm = SaveStorm(berth) if seed % 4 == 3 else Storm(berth)
+    storm = (SaveStorm if seed % 4 == 3 else VolumeStorm if seed in VOLUME_SEEDS else Storm)(berth)
     berth.server.lazy = storm.pick([False, True, True])
     for n in range(storm.pick([1, 2, 3])):
         node = berth.add_node(

@@ -88,7 +88,7 @@ def test_a_second_agent_cannot_take_a_name_in_use(berth, node):
     job = berth.job(script="exit 0 1000").becomes(State.RUNNING)
     attempt = job.attempt
 
-    impostor = Node(berth.world, berth.server, replace(node.info, installation="another"), {})
+    impostor = Node(berth.world, berth.server, replace(node.info, installation="another"), {}, berth.referee.auditor)
     berth.until(lambda: impostor.refusal)
 
     assert "Another agent" in impostor.refusal

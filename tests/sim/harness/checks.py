@@ -8,19 +8,22 @@ from berth.core.placement.fitting import fits_now
 from berth.core.records.cluster import SERVER, Identity, NodeRecord
 from berth.core.records.objects import PoolRecord, Stored
 from berth.core.snapshots.gc import files_of, files_of_live_work
+from berth.core.volumes.copies import may_be_written
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord
 from berth.kinds.actor.revisions import revisions
 from berth.model.api.status import Reason, State
 from berth.model.attempts import Phase, attempt_of
+from berth.model.link.messages import SNAPSHOT
 from berth.model.names import Key, Kind
 from berth.model.quantities import TASKS, amounts
+from tests.sim.harness.disks import Auditor
 
 
 class Referee:
     """Watches a run as it goes."""
 
     def __init__(self, berth):
-        self._berth = berth
+        self._berth, self.auditor = berth, Auditor(berth)
         self._last_served = {}
         """By actor: the attempt and the count of its latest request."""
         self._excused = set()
@@ -77,6 +80,7 @@ class Referee:
         self._released_at[key] = self._berth.world.now
 
     def committed(self, outcome):
+        self.auditor.committed(outcome)
         for event in outcome.events:
             key = Key.of(event.kind, event.name, event.namespace or "")
             assert "Berth could not plan it" not in event.message or self.expects_bugs, event.message
@@ -93,7 +97,7 @@ class Referee:
                 self._wipes |= {(source, rollout.target) for source, allowed in rollout.sources.items() if allowed}
             if isinstance(row, ActorRecord) and (stored := self._berth.server.stored(row_id)):
                 self._note_saved(stored)
-                for kept in files_of(stored):
+                for kept in (each for each in files_of(stored) if each.artifact.sort == SNAPSHOT):
                     holder = self._berth.server if kept.node == SERVER else self._berth.nodes[kept.node].host
                     assert not kept.needed or kept.artifact.id in holder.snapshots, f"{kept} does not exist"
 
@@ -187,7 +191,17 @@ def unsettled(berth):
         found.append(f"the server has snapshots that nothing refers to: {stray}")
     found += [f"snapshot {each} is not copied" for each in cluster.files.unreplicated]
     found += [f"{group.head} waits though it fits" for group in cluster.pending.all() if _could_start(cluster, group)]
-    return found + _unexplained(server, records)
+    return found + _unexplained(server, records) + _uncopied(berth, records)
+
+
+def _uncopied(berth, records):
+    cluster, stale = berth.server.cluster, berth.referee.auditor.stale_readers()
+    found = [f"{key} reads old files, and does not say so" for key in stale if not berth.server.view(key).status.reason]
+    for record in records:
+        for volume in (each for each in record.volumes if not (each.current or each.missing)):
+            if not may_be_written(cluster, volume):
+                found.append(f"{record.key} has a volume that is not copied")
+    return found
 
 
 def _could_start(cluster, group):
@@ -238,6 +252,11 @@ def remains(berth):
         *server.snapshots,
         *cluster.routes.subscribers,
         *cluster.pending.on_dependencies,
+        *cluster.pending.on_volumes,
+        *cluster.volumes.ordered,
+        *cluster.volumes.claims,
+        *(holder for node in cluster.nodes.values() for holder in cluster.volumes.unsaved.referring_to(node.key)),
+        *cluster.attempts.by_disk,
         *cluster.nodes.standby,
         *cluster.files.retained,
         *cluster.routes.tcp_ports,

@@ -92,11 +92,21 @@ class Berth:
         deadline = self.world.now + within_s
         while checks.unsettled(self) and self.world.now < deadline:
             self.wait(max(0.05, (self.world.now - deadline + within_s) / 10))
-        assert not checks.unsettled(self)
+        assert not (left := checks.unsettled(self)), left
 
     # Building.
 
-    def add_node(self, name, labels=(), taints=(), runtimes=RuntimeName, shares_store=False, cores=None, **capacity):
+    def add_node(
+        self,
+        name,
+        labels=(),
+        taints=(),
+        runtimes=RuntimeName,
+        shares_store=False,
+        cores=None,
+        no_volumes=None,
+        **capacity,
+    ):
         info = NodeInfo(
             name=name,
             installation=self.world.new_id(),
@@ -108,9 +118,10 @@ class Berth:
             snapshot_folder=STORE_ID if shares_store else name,
             cores=cores or tuple(Core((cpu, cpu + 4), numa=cpu // 2) for cpu in range(4)),
             has_cpusets=True,
+            no_volumes=no_volumes,
             fires_alarms=True,
         )
-        node = self.nodes[name] = Node(self.world, self.server, info, self.nodes)
+        node = self.nodes[name] = Node(self.world, self.server, info, self.nodes, self.referee.auditor)
         node.on_served = self.referee.served
         self.until(lambda: node.machine.joined)
         return node
@@ -233,11 +244,14 @@ class Berth:
         self.until(lambda: True)
         keys = [key for key in self.server.rows if isinstance(key, Key)]
         for key in sorted(keys, key=lambda key: key.kind in (Kind.CONFIG, Kind.SECRET)):
-            if key != Key.of(Kind.WORKER_POOL, "default") and self.server.view(key):
+            if key != Key.of(Kind.WORKER_POOL, "default") and key.kind is not Kind.VOLUME and self.server.view(key):
                 self.server.step(DeleteAsked(key))
         self.settle(CONVERGENCE_S)
+        for key in [key for key in self.server.cluster.objects if key.kind is Kind.VOLUME]:
+            self.server.step(DeleteAsked(key))
+        self.settle(CONVERGENCE_S)
         self.wait(1)
-        assert not checks.remains(self)
+        assert not (left := checks.remains(self)), left
 
     def busy_workers(self, pool="default"):
         return self.thing(Kind.WORKER_POOL, pool).status.busy

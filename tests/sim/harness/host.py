@@ -13,8 +13,10 @@ from berth.agent.machine.events import PutOff
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, RestoreNeeds, Snapshot
 from berth.model.cpus import CpuLayout
-from berth.model.link.messages import LOG, OLDER, SNAPSHOT, Artifact
+from berth.model.link.messages import DISK, LOG, OLDER, SNAPSHOT, Artifact
+from berth.model.link.volumes import CopyReport
 from berth.model.releases import release_of
+from tests.sim.harness.disks import Disks
 
 ADDRESS = Address("sim", 80)
 
@@ -57,8 +59,9 @@ class Process:
 
 
 class Host:
-    def __init__(self, world):
-        self.world = world
+    def __init__(self, world, auditor):
+        self.world, self._auditor = world, auditor
+        self.disks = Disks(self)
         self.processes = {}
         self.snapshots = {}
         self.logs = set()
@@ -82,7 +85,20 @@ class Host:
         self._failures += [(action, HostError(message, reason) if reason else None)] * times
 
     def files(self):
-        return {Artifact(SNAPSHOT, each) for each in self.snapshots} | {Artifact(LOG, each) for each in self.logs}
+        sorts = {SNAPSHOT: self.snapshots, LOG: self.logs, DISK: self.disks}
+        return {Artifact(sort, each) for sort, ids in sorts.items() for each in ids}
+
+    def write(self, process):
+        """It writes to each of its volumes, if it can run."""
+        if process.alive and not (process.frozen or process.paused):
+            self._auditor.write(self, process.launch)
+
+    def copy(self, order, base):
+        try:
+            self._maybe_fail("copy")
+        except HostError as error:
+            return CopyReport(disk=order.disk, snapshot=order.snapshot, taken_at=self.world.now, error=str(error))
+        return self.disks.copy(order, base)
 
     def snapshot(self, attempt):
         return self.snapshots[attempt][0] if attempt in self.snapshots else None
@@ -129,8 +145,11 @@ class Host:
                 return self.answers(self.processes[attempt])
             case Checkpoint():
                 self.snapshots[attempt] = image = self._image(self.processes[attempt], attempt)
+                self.processes[attempt].paused = bool(action.launch.volumes)  # It writes no more.
                 return image[0]
             case Stop():
+                if process := self.processes.get(attempt):
+                    self.write(process)
                 self.kill(attempt, 143)
             case Destroy():
                 self.processes.pop(attempt, None)
@@ -162,6 +181,10 @@ class Host:
         for sort, name in ((each.sort, each.id) for each in (older if artifact.sort in OLDER else [artifact])):
             if sort == SNAPSHOT:
                 self.snapshots.pop(name, None)
+            elif sort == DISK:
+                users = [each.launch for each in self.processes.values() if each.alive]
+                assert not any(its.disk == name for each in users for its in each.volumes), "a disk in use is deleted"
+                self.disks.pop(name, None)
             else:
                 self.logs.discard(name)
 
@@ -180,6 +203,7 @@ class Host:
             raise HostError("no such program", Reason.START_FAILED)
         process.version = launch.restore.needs.runtime_version if launch.restore else self.versions[0]
         assert release_of(process.version) in map(release_of, self.versions), "it lacks the snapshot's release"
+        self.disks.attach(launch)
         if restore := launch.restore:
             if restore.id not in self.snapshots or self.world.chance(self.world.odds.fail):
                 raise HostError("the snapshot does not restore", Reason.RESTORE_FAILED)
@@ -188,6 +212,7 @@ class Host:
                 self.world.later(process.condition.exits_after_s, self._end, process, 1)
         if script == "exit":
             self.world.later(float(arguments[1]), self._end, process, int(arguments[0]))
+        self._auditor.started(self, launch)
         process.launched = process.alive = True
         self.launches += 1
         return ADDRESS
@@ -202,5 +227,7 @@ class Host:
         if not process.alive:
             raise HostError("the sandbox has died")
         launch = process.launch
+        self.disks.seal(launch, name)
+        self._auditor.saved(self, launch, name)
         needs = RestoreNeeds(runtime=launch.runtime, runtime_version=process.version, image="image")
         return Snapshot(id=name, size_bytes=1, needs=needs), process.memory, process.condition

@@ -26,10 +26,10 @@ from tests.sim.harness.world import Alarm, Wire
 
 
 class Node:
-    def __init__(self, world, server, info, peers):
+    def __init__(self, world, server, info, peers, auditor):
         self.world, self.server, self.info, self.peers = world, server, info, peers
         self.name = info.name
-        self.host = Host(world)
+        self.host = Host(world, auditor)
         if info.snapshot_folder == STORE_ID:
             self.host.snapshots = server.snapshots
         self.host.on_exit = self._exited
@@ -50,7 +50,7 @@ class Node:
             return
         self.machine, self.router = Machine(self.info, self.membership), Router(self)
         self._effects, self._actions, self._watched, self._monitored = deque(), {}, set(), set()
-        self._unsynced = {}
+        self._unsynced, self._copying = {}, set()
         entries = {attempt: Entry(attempt=attempt) for attempt in self.host.processes}
         entries |= {attempt: msgspec.json.decode(data, type=Entry) for attempt, data in self.journal.items()}
         machine = self.machine
@@ -224,7 +224,13 @@ class Node:
                     self._exited(launch.attempt)
             case effects.SetFrozen(launch, frozen):
                 self.host.set_frozen(launch.attempt, frozen)
+            case effects.CopyVolume(order) if order.snapshot not in self._copying:
+                self._copying.add(order.snapshot)
+                self.world.soon(1, self._copy, self.machine, order)
+            case effects.RetainCopies(snapshots):
+                self._copying &= snapshots
             case effects.Discard(artifacts):
+                self._copying -= {each.id for each in artifacts}
                 self.world.soon(0.3, self._discard, self.machine, artifacts)
             case effects.Monitor(launch, _, ready):
                 self._monitored.add(launch.attempt)
@@ -262,6 +268,9 @@ class Node:
             try:
                 if isinstance(action, Start) and action.launch.restore:
                     self._fetch(action.launch.restore.id)
+                for each in action.launch.volumes if isinstance(action, Start) else ():
+                    if each.origin and each.disk not in self.host.disks:
+                        self._fetch(each.origin.id)
                 event = events.ActionSucceeded(attempt, self.host.finish(attempt, action))
             except HostError as error:
                 event = events.ActionFailed(attempt, Ending(error.reason, str(error)))
@@ -324,6 +333,11 @@ class Node:
             raise HostError("the server is out of reach", Reason.SNAPSHOT_UNAVAILABLE)
         if snapshot in self.server.snapshots:
             self.host.snapshots[snapshot] = self.server.snapshots[snapshot]
+
+    def _copy(self, machine, order):
+        if machine is self.machine and order.snapshot in self._copying:
+            self._copying.remove(order.snapshot)
+            self.tell(events.VolumeCopied(self.host.copy(order, self.server.snapshots.get(order.base))))
 
     def _upload(self, machine, snapshot):
         if machine is not self.machine or snapshot not in self.host.snapshots:

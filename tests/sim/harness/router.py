@@ -156,6 +156,7 @@ class Router:
             self._heard.add(request.attempt)
             self._asked.discard(request.attempt)
             request.count = process.memory = process.memory + 1
+            self._node.host.write(process)
             self._node.on_served(process)
             self._answer(request, 200)
         else:

@@ -8,6 +8,8 @@ server may have given its room to others meanwhile, and then it waits until they
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from berth.agent.machine.context import Context
 from berth.agent.machine.entries import Entry
 from berth.core.lifecycle import Fault, fault_of
@@ -40,9 +42,13 @@ class LocalRestart:
         self._not_before = self._context.now + LOOK_FOR_ROOM_S
 
     def next_run(self, entry: Entry) -> Entry:
+        launch = entry.launch
+        if launch and entry.started:  # What it has written may be in no copy.
+            volumes = tuple(replace(each, required=not each.read_only) for each in launch.volumes)
+            launch = replace(launch, volumes=volumes)
         return Entry(
             attempt=entry.attempt,
-            launch=entry.launch,
+            launch=launch,
             started=entry.started,
             unready=entry.started,
             restarts=entry.restarts + 1,
