@@ -382,7 +382,7 @@ class VolumeStorm(Storm):
     """Every kind has volumes or host folders. Operators drain nodes, and give up on some that are away."""
 
     def users(self):
-        changes = dict.fromkeys((self.change_service, self.submit_job, self.create_actor, self.cordon), 3)
+        changes = dict.fromkeys((self.change_service, self.submit_job, self.cordon), 3)
         seldom = (self.change_stream, self.suspend, self.resume, self.branch, self.delete, self.delete_data, self.grow)
         often = {self.request: 12, self.write: 15, self.recover: self.pick([0, 6])}
         return often | changes | dict.fromkeys(seldom, 1)

@@ -25,9 +25,12 @@ class Files(NamedTuple):
     last: int = 0
 
 
+EMPTY = Files()
+
+
 @dataclass
 class Disk:
-    files: Files = Files()
+    files: Files = EMPTY
     seals: frozenset = frozenset()
     """The snapshots since which it has not changed."""
     size_bytes: int | None = None
@@ -42,9 +45,8 @@ class Disks(dict):
     def attach(self, launch):
         for each in launch.volumes:
             self.make(each)
-        if launch.restores_memory and not (launch.actor and launch.actor.golden):
-            if not all(launch.restore.id in self[each.disk].seals for each in _writable(launch)):
-                raise HostError("a volume has changed since the snapshot", Reason.VOLUME_CHANGED)
+        if _resumes(launch) and not all(launch.restore.id in self[each.disk].seals for each in _writable(launch)):
+            raise HostError("a volume has changed since the snapshot", Reason.VOLUME_CHANGED)
 
     def make(self, attachment):
         if attachment.disk not in self:
@@ -72,6 +74,10 @@ class Disks(dict):
         made = Snapshot(id=order.snapshot, size_bytes=1, needs=RestoreNeeds(runtime=RuntimeName.PROCESS))
         self._host.snapshots[made.id] = (made, disk.files, disk.seals)
         return CopyReport(**report, copy=made, used_bytes=disk.files.writes)
+
+
+def _resumes(launch):
+    return launch.restores_memory and not (launch.actor and launch.actor.golden)
 
 
 def _writable(launch):
@@ -175,7 +181,7 @@ class Auditor:
             for other in (each.launch for each in running if each.alive):
                 shared = claims & self._claims(other)
                 assert not shared, f"{shared} has two writers: {other.attempt} and {launch.attempt}"
-        if launch.restores_memory and not (launch.actor and launch.actor.golden):
+        if _resumes(launch):
             then, now = self._files_at.get(launch.restore.id, {}), _files_of(host, launch)
             assert then == now, f"{launch.workload} has memory that goes with {then}, and finds {now}"
         else:
