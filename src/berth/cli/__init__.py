@@ -43,6 +43,7 @@ _MODULES = {
     "job": "commands.workloads.batch",
     "stream": "commands.workloads.streams",
     "queue": "commands.workloads.batch",
+    "volume": "commands.volumes",
     "node": "commands.cluster.nodes",
     "kubernetes": "commands.cluster.kubernetes",
     "token": "commands.cluster.admin",

@@ -100,12 +100,28 @@ class AsyncApi:
     async def why(self, kind: str, name: str, *, namespace: str = DEFAULT_NAMESPACE) -> Json:
         return await self._call("GET", f"{object_path(kind, name)}/why", {"namespace": namespace})
 
-    async def delete(self, kind: str, name: str, *, namespace: str = DEFAULT_NAMESPACE, force: bool = False) -> None:
+    async def delete(
+        self, kind: str, name: str, *, namespace: str = DEFAULT_NAMESPACE, force: bool = False, volumes: bool = False
+    ) -> None:
         """Returns once the intent is stored. Wait for `deleted` to know that it is gone.
 
-        `force` deletes a node even if it has the only copy of a snapshot.
+        `force` deletes a node even if it has the only copy of a snapshot, or a volume's latest data. `volumes` deletes
+        a service's or a stream's own volumes with it.
         """
-        await self._call("DELETE", object_path(kind, name), {"namespace": namespace, "force": force})
+        query = {"namespace": namespace, "force": force, "volumes": volumes or None}
+        await self._call("DELETE", object_path(kind, name), query)
+
+    async def recover_volume(
+        self, volume: str, *, namespace: str = DEFAULT_NAMESPACE, dry_run: bool = False
+    ) -> list[str]:
+        """Go on from the last copy of a volume that is out of reach. Returns a sentence for each loss.
+
+        `volume` is a Volume's name, or `KIND/NAME[/INDEX][/KEY]` for those of a workload, or `node/NAME`.
+        """
+        kind, name, *part = volume.split("/") if "/" in volume else (Kind.VOLUME, volume)
+        query = {"namespace": namespace, "part": "/".join(part) or None, "dryRun": dry_run}
+        losses: list[str] = (await self._call("POST", f"{object_path(kind, name)}/recover", query))["items"]
+        return losses
 
     async def pages(
         self, kind: str, *, namespace: str = DEFAULT_NAMESPACE, selector: str | None = None, limit: int = PAGE_SIZE

@@ -80,6 +80,7 @@ class Client(Blocking[AsyncClient]):
     describe = blocking(AsyncClient.describe)
     why = blocking(AsyncClient.why)
     delete = blocking(AsyncClient.delete)
+    recover_volume = blocking(AsyncClient.recover_volume)
     pages = iterating(AsyncClient.pages)
     objects = iterating(AsyncClient.objects)
     list = blocking(AsyncClient.list)

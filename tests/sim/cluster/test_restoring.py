@@ -5,9 +5,10 @@ import pytest
 
 from berth.core.events import ConfirmAsked, DeleteAsked
 from berth.core.nodes import restoring
-from berth.core.records.cluster import SERVER
+from berth.core.records.cluster import SERVER, NodeRecord
 from berth.core.records.objects import Stored
 from berth.core.snapshots.gc import files_of, files_of_live_work
+from berth.core.volumes import recovery
 from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Unavailable
 from berth.model.link.messages import SNAPSHOT, Artifact
@@ -24,8 +25,11 @@ def restore(berth, backup, *, with_snapshots=True):
     server, (rows, live, snapshots, backup_at) = berth.server, backup
     server.crash()
     server.rows, server.live, incarnation = dict(rows), set(live), berth.world.new_id()
+    nodes = {row_id.removeprefix("Node/") for row_id in rows if isinstance(server.stored(row_id), NodeRecord)}
     for row_id in rows:
         (row := server.stored(row_id)).mark_restored(backup_at, incarnation)
+        if recovery.mark_restored(row, backup_at, nodes):
+            server.live.add(row_id)
         server.rows[row_id] = msgspec.json.encode(row)
         berth.referee.forgive(row_id)
     server.snapshots.update(snapshots if with_snapshots else {})

@@ -166,10 +166,6 @@ class Auditor:
         for table in (self.latest, self._written_at, self._at_least):
             table.pop(name, None)
 
-    def forgive_all(self):
-        """The user has gone back to a backup."""
-        self._at_least |= dict.fromkeys(self._disks, 0)
-
     def _claims(self, launch):
         folder = [_folder_of(launch)] if launch.attempt not in self._given_up else []
         names = [name_of(launch, each) for each in _writable(launch) if each.disk not in self._given_up]

@@ -292,8 +292,7 @@ def _changes(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
         standby=[each for each in link.ordered if each in node.standby],
         retain=_retention(cluster) if cluster.files.retention_changed else None,
         tcp_ports=dict(cluster.routes.tcp_ports) if cluster.routes.tcp_ports_changed else None,
-        # A copy in the server's own folder would go down with the disk that it is of.
-        volumes_copied=node.leaving and (cluster.shares_store(node) or not copies.awaited_on(cluster, node)),
+        volumes_copied=node.leaving and copies.may_leave(cluster, node),
     )
 
 

@@ -8,6 +8,7 @@ from berth.core.records.objects import Copying, Stored, VolumeRecord, VolumeStat
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster, CopiesOf
 from berth.core.state.nodes import Node
+from berth.core.state.usage import VACATING
 from berth.core.volumes import holders
 from berth.model.api.status import Reason
 from berth.model.attempts import MAX_MESSAGE_CHARS, save_id
@@ -46,14 +47,18 @@ def _ask(cluster: Cluster, holder: Stored, volume: VolumeState) -> None:
         cluster.save(holder)
 
 
-def awaited_on(cluster: Cluster, node: Node) -> list[Stored]:
-    """The holders of the copies that have been asked of a node, and may yet come."""
-    unsaved = holders.unsaved_on(cluster, node) if node.link else ()
+def awaited(cluster: Cluster) -> list[Stored]:
+    """The holders of the copies that have been asked for, and may yet come."""
+    unsaved = (each for node in cluster.nodes.connections.values() for each in holders.unsaved_on(cluster, node))
     return [holder for holder, volume in unsaved if volume.asked_at > volume.copied_at and not volume.stuck]
 
 
-def awaited(cluster: Cluster) -> list[Stored]:
-    return [holder for node in cluster.nodes.values() for holder in awaited_on(cluster, node)]
+def may_leave(cluster: Cluster, node: Node) -> bool:
+    """Whether a node that shuts down has no more to copy. One in the server's own folder would go down with it."""
+    return cluster.shares_store(node) or all(
+        volume.stuck or (may_be_written(cluster, volume) and volume.asked_at <= volume.copied_at)
+        for _, volume in holders.unsaved_on(cluster, node)
+    )
 
 
 def may_fetch(cluster: Cluster, node: Node, snapshot: str) -> bool:
@@ -88,19 +93,19 @@ def _tend(cluster: Cluster, holder: Stored, volume: VolumeState) -> float | None
     if volume.restored and node.record.absence and not node.link:
         holders.give_up_disk(cluster, volume)
         cluster.save(holder)
-    elif node.link and not volume.copying and (due_at := _due_at(cluster, holder, volume, node)) is not None:
+    elif node.link and not volume.copying and (due_at := _due_at(cluster, holder, volume)) is not None:
         if due_at > cluster.now:
             return due_at
         _order(cluster, holder, volume, node)
     return None
 
 
-def _due_at(cluster: Cluster, holder: Stored, volume: VolumeState, node: Node) -> float | None:
+def _due_at(cluster: Cluster, holder: Stored, volume: VolumeState) -> float | None:
     if not may_be_written(cluster, volume):
-        at_once = _is_urgent(cluster, holder, volume) or node.record.cordoned or isinstance(holder, VolumeRecord)
+        at_once = _is_urgent(cluster, holder, volume) or isinstance(holder, VolumeRecord)
         return max(volume.retry_at, 0 if at_once else volume.copied_at + MIN_GAP_S)
-    if cluster.attempts.writing(volume.disk) and not volume.required:
-        return None  # Its node may still be making the disk.
+    if any(not volume.required or each.phase in VACATING for each in cluster.attempts.writing(volume.disk)):
+        return None  # Its node may still be making the disk, or its last copy is about to be due.
     if volume.asked_at > volume.copied_at:
         return volume.retry_at
     if volume.still_since and volume.still_since == _still_since(cluster, volume):
@@ -110,9 +115,14 @@ def _due_at(cluster: Cluster, holder: Stored, volume: VolumeState, node: Node) -
 
 
 def _is_urgent(cluster: Cluster, holder: Stored, volume: VolumeState) -> bool:
-    """It has been asked for, or work that waits might then go to another node."""
+    """It has been asked for, or its node is to be emptied, or work that waits might then go to another."""
+    node = cluster.nodes[volume.node or ""]
     users = (holder.key, *cluster.dirty.watchers.referring_to(holder.key))
-    waiting = any(cluster.pending.of(key) or key in cluster.pending.on_volumes for key in users)
+    waiting = (
+        node.record.cordoned
+        or node.leaving
+        or any(cluster.pending.of(key) or key in cluster.pending.on_volumes for key in users)
+    )
     return volume.asked_at > volume.copied_at or (waiting and not may_be_written(cluster, volume))
 
 

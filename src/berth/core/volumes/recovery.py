@@ -8,6 +8,7 @@ from berth.core.state.nodes import Node
 from berth.core.volumes import folders, holders
 from berth.model.api.status import show_moment
 from berth.model.attempts import Phase
+from berth.model.names import Key
 from berth.model.quantities import show_seconds
 
 RECOVERED = "VolumeRecovered"
@@ -65,8 +66,8 @@ def stranded_folders(cluster: Cluster, workload: Workload) -> dict[str, str]:
     return {place: node for place, node in homes.items() if place not in running}
 
 
-def folder_outlook(workload: Workload, place: str, node: str) -> str:
-    return f'Replica {place} of {workload.key} may leave node "{node}". What is in its folder there stays behind.'
+def folder_outlook(key: Key, place: str, node: str) -> str:
+    return f'Replica {place} of {key} may leave node "{node}". What is in its folder there stays behind.'
 
 
 def give_up_folder(cluster: Cluster, workload: Workload, place: str, node: str, by: str | None) -> None:
@@ -77,7 +78,7 @@ def give_up_folder(cluster: Cluster, workload: Workload, place: str, node: str, 
             cluster.save(attempt)
     workload.homes[place] = ""
     cluster.save(workload)
-    cluster.record_event(workload.key, RECOVERED, folder_outlook(workload, place, node), by=by)
+    cluster.record_event(workload.key, RECOVERED, folder_outlook(workload.key, place, node), by=by)
 
 
 def on_node_deleted(cluster: Cluster, node: Node, by: str | None) -> None:

@@ -47,6 +47,7 @@ DISPLAYS = {
             "GVISOR": field("status", "releases", "gvisor", "current"),
             "TAINTS": _taints,
             "ONLY-COPIES": field("status", "onlyCopies"),
+            "UNSAVED-VOLUMES": field("status", "unsavedVolumes"),
             "ROUTER": field("status", "router"),
         },
     ),

@@ -85,11 +85,20 @@ class VolumeRequest(KindRequest, frozen=True):
 class RecoverAsked(VolumeRequest, frozen=True):
     """Go on without what is out of reach: from the last copies of volumes, and without host folders."""
 
-    losses: list[str] = []
-    """It is filled with a sentence for each."""
-    dry_run: bool = False
+    def losses(self, cluster: Cluster) -> list[str]:
+        """A sentence for each thing that it would give up."""
+        volumes, folders = self._stranded(cluster)
+        lines = [recovery.outlook(cluster, holder, volume) for holder, volume in volumes]
+        return lines + [recovery.folder_outlook(self.key, place, node) for place, node in folders.items()]
 
     def execute(self, cluster: Cluster) -> None:
+        volumes, folders = self._stranded(cluster)
+        for holder, volume in volumes:
+            recovery.recover(cluster, holder, volume, self.by)
+        for place, node in folders.items():
+            recovery.give_up_folder(cluster, cluster.require(Workload, self.key), place, node, self.by)
+
+    def _stranded(self, cluster: Cluster) -> tuple[list[tuple[Stored, VolumeState]], dict[str, str]]:
         verdicts = [(*each, recovery.objection(cluster, *each)) for each in candidates(cluster, self.name)]
         volumes = [(holder, volume) for holder, volume, objection in verdicts if objection is None]
         workload = cluster.workload(self.key)
@@ -97,17 +106,9 @@ class RecoverAsked(VolumeRequest, frozen=True):
         if self.rest:
             folders = {place: node for place, node in folders.items() if place == "/".join(self.rest)}
         if not (volumes or folders):
-            objections = (objection for _, volume, objection in sorted(verdicts, key=lambda each: each[1].current))
+            objections = (objection for _, _, objection in sorted(verdicts, key=lambda each: each[1].current))
             raise Conflict(next(objections, None) or f"{self.key} has no volume or host folder that is out of reach.")
-        for holder, volume in volumes:
-            self.losses.append(recovery.outlook(cluster, holder, volume))
-            if not self.dry_run:
-                recovery.recover(cluster, holder, volume, self.by)
-        for place, node in folders.items():
-            assert workload
-            self.losses.append(recovery.folder_outlook(workload, place, node))
-            if not self.dry_run:
-                recovery.give_up_folder(cluster, workload, place, node, self.by)
+        return volumes, folders
 
 
 class LendAsked(VolumeRequest, frozen=True, kw_only=True):

@@ -22,6 +22,7 @@ from berth.server.operations.actors import alarms, commands, files, lifecycle, r
 from berth.server.operations.base import Chunks, Context
 from berth.server.operations.cluster import backups, consistency, nodes, overview, status, tokens
 from berth.server.operations.objects import changes, logs, reading, waits, watches
+from berth.server.operations.volumes import recovery
 from berth.snapshots import transfer_format
 
 METRICS_PATH = "/metrics"
@@ -181,6 +182,7 @@ ROUTES = [
     Route("GET", "/v1/{kind}/{name}/wait", waits.wait, reply=Object | dict[str, None]),
     Route("GET", "/v1/{kind}/{name}/logs", logs.logs, sends=BYTES),
     Route("GET", "/v1/{kind}/{name}/actions", reading.actions),
+    Route("POST", "/v1/{kind}/{name}/recover", recovery.recover),
 ]
 
 SUMMARIES = {

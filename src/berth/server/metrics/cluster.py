@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from berth.core.placement.room import pool_size
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
+from berth.core.volumes.holders import unsaved_on
 from berth.kinds.actor.record import ActorRecord
 from berth.kinds.actor.saves import unsaved_since
 from berth.kinds.queue.policy import queue_status
@@ -35,6 +36,7 @@ def cluster_gauges(cluster: Cluster, reported: Mapping[int, NodeMetrics]) -> Scr
     _collect_attempts(scrape, cluster)
     _collect_pools(scrape, cluster)
     _collect_saves(scrape, cluster)
+    _collect_volumes(scrape, cluster)
     _collect_queues(scrape, cluster)
     _collect_services(scrape, cluster)
     _collect_streams(scrape, cluster)
@@ -104,7 +106,7 @@ def _collect_attempts(scrape: Scrape, cluster: Cluster) -> None:
     unreplicated = len(cluster.files.unreplicated)
     scrape.gauge("berth_snapshots_uncopied", "Snapshots that exist on one node alone.", unreplicated)
     garbage = len(cluster.files.tombstones) + sum(len(node.tombstones) for node in cluster.nodes.values())
-    scrape.gauge("berth_files_to_delete", "Snapshots and logs whose deletion is not yet confirmed.", garbage)
+    scrape.gauge("berth_files_to_delete", "Snapshots, disks and logs whose deletion is not yet confirmed.", garbage)
 
 
 def _collect_pools(scrape: Scrape, cluster: Cluster) -> None:
@@ -127,6 +129,16 @@ def _collect_saves(scrape: Scrape, cluster: Cluster) -> None:
                 failing[pool] = failing.get(pool, 0) + bool(attempt.save_problem and attempt.save_problem.failed)
     scrape.gauge("berth_pool_unsaved_seconds{pool}", "The most work that a crash would cost one of its actors.", oldest)
     scrape.gauge("berth_pool_saves_failing{pool}", "Those of its actors whose last automatic save failed.", failing)
+
+
+def _collect_volumes(scrape: Scrape, cluster: Cluster) -> None:
+    unsaved = {name: [volume for _, volume in unsaved_on(cluster, node)] for name, node in cluster.nodes.items()}
+    ages = {
+        node: max((cluster.now - (each.unsaved_since or 0) for each in its), default=0) for node, its in unsaved.items()
+    }
+    scrape.gauge("berth_volume_unsaved_seconds{node}", "The most that a volume would lose with its node.", ages)
+    failing = {node: sum(each.problem is not None for each in its) for node, its in unsaved.items()}
+    scrape.gauge("berth_volume_copies_failing{node}", "Volumes whose last copy failed.", failing)
 
 
 def _collect_queues(scrape: Scrape, cluster: Cluster) -> None:

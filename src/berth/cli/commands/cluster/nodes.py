@@ -36,7 +36,7 @@ def uncordon(name: str) -> None:
 @options.name_argument(Kind.NODE)
 @options.timeout_option
 def drain(name: str, timeout_s: float) -> None:
-    """Cordon a node, and wait until it is empty and the server has copies of its snapshots."""
+    """Cordon a node, and wait until it is empty and the server has copies of its snapshots and volumes."""
     with connect() as client:
         client.drain(name, timeout_s=timeout_s)
     echo(f"{reference(Kind.NODE, name)} drained")

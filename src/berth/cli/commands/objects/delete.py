@@ -29,7 +29,8 @@ Needs = Mapping[Key, Iterable[str]]
 @click.option("--no-wait", is_flag=True, help="Return once the deletion is stored.")
 @options.timeout_option
 @click.option("--ignore-not-found", is_flag=True, help="Count an object that does not exist as deleted.")
-@click.option("--force", is_flag=True, help="Delete a node even if it has the only copy of a snapshot.")
+@click.option("--force", is_flag=True, help="Delete a node even if it has the only copy of a snapshot or a volume.")
+@click.option("--volumes", is_flag=True, help="Delete a service's or a stream's own volumes too.")
 def delete(
     word: str | None,
     names: tuple[str, ...],
@@ -39,6 +40,7 @@ def delete(
     timeout_s: float,
     ignore_not_found: bool,
     force: bool,
+    volumes: bool,
 ) -> int:
     """Delete objects, by name or by file, and wait until they are gone. Each goes before whatever it uses."""
     if bool(word) == bool(files.names):
@@ -58,7 +60,9 @@ def delete(
             going = []
             for key in tier:
                 try:
-                    client.delete(key.kind, key.name, namespace=key.namespace or DEFAULT_NAMESPACE, force=force)
+                    client.delete(
+                        key.kind, key.name, namespace=key.namespace or DEFAULT_NAMESPACE, force=force, volumes=volumes
+                    )
                     going.append(key)
                 except (NotFound, Conflict, Invalid) as error:
                     if not (ignore_not_found and isinstance(error, NotFound)):

@@ -16,7 +16,9 @@ const MAX_SIZE = 1000;
 const ASLEEP = ["Suspended", "Crashed"];
 const FINISHED = ["Succeeded", "Failed"];
 const LOSSES = {
-  Actor: "Its memory, files and snapshots are lost.",
+  Actor: "Its memory, files, volumes and snapshots are lost.",
+  Job: "Its tasks are stopped, and its logs and its own volumes go.",
+  Volume: "Its files are lost.",
   Node: "Its tasks are given up, and it must join again to take work.",
 };
 

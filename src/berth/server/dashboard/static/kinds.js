@@ -14,6 +14,7 @@ export const KINDS = {
   Job: kind("jobs", "Jobs", "jobs", runs),
   CronJob: kind("cronjobs", "Cron jobs", "jobs", namespaced),
   Stream: kind("streams", "Streams", "streams", runs),
+  Volume: kind("volumes", "Volumes", "volumes", namespaced),
   Config: kind("configs", "Configs", null, namespaced),
   Secret: kind("secrets", "Secrets", null, namespaced),
   Node: kind("nodes", "Nodes", "nodes"),

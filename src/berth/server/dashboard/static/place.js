@@ -10,6 +10,7 @@ export const SECTIONS = [
   { id: "services", path: ["services"], title: "Services", key: "s" },
   { id: "jobs", path: ["jobs"], title: "Jobs", key: "j" },
   { id: "streams", path: ["streams"], title: "Streams", key: "t" },
+  { id: "volumes", path: ["volumes"], title: "Volumes", key: "v" },
   { id: "nodes", path: ["nodes"], title: "Nodes", key: "n" },
   { id: "queues", path: ["queues"], title: "Queues", key: "q" },
   { id: "events", path: ["events"], title: "Events", key: "e" },

@@ -43,7 +43,7 @@ async def uncordon(context: Context, grant: Grant, key: Key) -> Object:
 
 @writes(Kind.NODE)
 async def drain(context: Context, grant: Grant, key: Key, *, timeout_s: Seconds = 600) -> Object:
-    """Cordon a node and empty it. Replies once its tasks have left and its snapshots are on the server."""
+    """Cordon a node and empty it. Replies once its tasks have left and its snapshots and volumes are copied."""
     control, deadline = context.control, uptime() + timeout_s
     with control.feed.subscribe(key) as changed:
         await control.submit(DrainAsked(key, by=grant.who))

@@ -48,6 +48,8 @@ _FAULTS = {
     Reason.ACCEPT_TIMEOUT,
     Reason.HOST_ERROR,
     Reason.SNAPSHOT_UNAVAILABLE,
+    Reason.VOLUME_LOST,
+    Reason.COPY_FAILED,
     Reason.NODE_LOST,
     Reason.INTERNAL_ERROR,
     Reason.SET_ASIDE,
@@ -58,6 +60,7 @@ _FAULTS = {
 _DELAYS = {
     Reason.NO_CAPACITY,
     Reason.WAITING_FOR_DEPENDENCY,
+    Reason.WAITING_FOR_VOLUME,
     Reason.WAITING_FOR_QUOTA,
     Reason.WAITING_FOR_PREEMPTION,
     Reason.EXCEEDS_QUOTA,

@@ -11,6 +11,13 @@ const figure = (header, field) => [header, ({ status }) => countOrNull(status[fi
 const queue = ["Queue", ({ spec }) => spec.queue, "tight"];
 const placed = ["Nodes", nodes, "tight"];
 
+/** Of a Volume's status, or of an entry in a workload's `volumes`. */
+export const VOLUME_COLUMNS = [
+  ["Used", ({ usedBytes, copiedAt }) => copiedAt && bytes(usedBytes), "number"],
+  ["Node", ({ node }) => node && objectLink("Node", null, node), "tight"],
+  ["Copy", copy, "number"],
+];
+
 const COLUMNS = {
   Actor: [
     ["Template", ({ metadata, spec }) => objectLink("ActorTemplate", metadata.namespace, spec.template), "tight"],
@@ -42,6 +49,11 @@ const COLUMNS = {
     ["Next", ({ status }) => until(status.nextAt), "number"],
   ],
   Stream: [figure("Subscribers", "subscribers"), figure("Resubmits", "resubmits"), placed],
+  Volume: [
+    ["Size", ({ spec }) => spec.size, "number"],
+    ...VOLUME_COLUMNS.map(([header, cell, look]) => [header, ({ status }) => cell(status), look]),
+    ["Users", ({ status }) => status.users.join(", ") || null],
+  ],
   WorkerPool: [figure("Workers", "workers"), figure("Busy", "busy"), figure("Waiting", "waiting")],
   Queue: [figure("Running", "running"), figure("Waiting", "waiting")],
   Node: [
@@ -49,6 +61,7 @@ const COLUMNS = {
     ["Router", ({ status }) => status.router],
     ["Version", ({ status }) => status.version],
     ["Snapshots only here", ({ status }) => status.onlyCopies || null],
+    ["Unsaved volumes", ({ status }) => status.unsavedVolumes || null],
   ],
 };
 
@@ -65,6 +78,11 @@ function nodes({ status }) {
 // How much work a crash would cost.
 function unsaved({ status: { unsavedSince, saveProblem } }) {
   return unsavedSince && h("span", { title: saveProblem ?? "" }, ago(unsavedSince), saveProblem && " (not saving)");
+}
+
+function copy({ unsavedSince, copiedAt, problem }) {
+  if (!unsavedSince) return copiedAt && "current";
+  return h("span", { title: problem ?? "" }, ago(unsavedSince), problem ? " behind (failing)" : " behind");
 }
 
 function snapshot({ status: { snapshot: taken } }) {

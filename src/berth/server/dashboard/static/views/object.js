@@ -3,16 +3,28 @@
 import { actionButtons } from "../actions.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { count, slotName } from "../format.js";
+import { bytes, count, slotName } from "../format.js";
 import { apiPath, KINDS } from "../kinds.js";
-import { columnsOf } from "../parts/columns.js";
+import { columnsOf, VOLUME_COLUMNS } from "../parts/columns.js";
 import { eventTable } from "../parts/events.js";
 import { coreLegend, cores, poolFacts, resources } from "../parts/hardware.js";
 import { LogPane } from "../parts/logs.js";
 import { quotaLegend, quotas } from "../parts/quota.js";
 import { pipeline, Rates } from "../parts/stages.js";
 import { attemptsCard } from "../parts/timeline.js";
-import { ago, badge, card, condition, empty, facts, kindAndLink, labels, prose, table } from "../parts/widgets.js";
+import {
+  ago,
+  badge,
+  card,
+  condition,
+  empty,
+  facts,
+  kindAndLink,
+  labels,
+  objectLink,
+  prose,
+  table,
+} from "../parts/widgets.js";
 import { href } from "../place.js";
 
 const TASK_COLUMNS = [
@@ -42,6 +54,7 @@ export function objectView(kind, namespace, name, context) {
       kind === "Stream" && card("Stages", null, pipeline(object, rates)),
       kind === "Queue" && card("Quota", quotaLegend(), h("div.padded", quotas(object.status.usage) ?? "It has none.")),
       kind === "Node" && nodeCards(object, held),
+      object.status.volumes.length > 0 && volumesCard(object),
       runs && [attemptsCard(history, object.status.instances), logs.render(object)],
       card("Events", null, eventTable(events, ["age", "reason", "message", "by"])),
       kind !== "Node" &&
@@ -80,6 +93,14 @@ function summary(object, why, buttons) {
       ]),
     ),
   );
+}
+
+function volumesCard({ metadata, status }) {
+  // An actor's or a job's is named by a path, and has no page of its own.
+  const name = ({ name }) => (name.includes("/") ? name : objectLink("Volume", metadata.namespace, name));
+  const size = ({ sizeBytes }) => sizeBytes && bytes(sizeBytes);
+  const columns = [["Volume", name, "wide"], ["Size", size, "number"], ...VOLUME_COLUMNS];
+  return card("Volumes", null, table(columns, status.volumes, ({ name }) => name));
 }
 
 function nodeCards({ status }, { items, total }) {
