@@ -5,6 +5,7 @@ import pytest
 from berth.model.errors import Forbidden
 from tests.e2e.harness.actors import Actor
 from tests.e2e.harness.manifests import document
+from tests.e2e.harness.waiting import eventually
 
 PROGRAM = """
 import http.server, json, os, pathlib, signal
@@ -30,6 +31,27 @@ def revise(cluster, runtime, version, **fields):
     task = {"runtime": runtime, "command": ["python3", "-S", "app.py"], "files": {"app.py": PROGRAM}, **fields}
     cluster.apply(document("ActorTemplate", "app", {"task": task | {"env": {"VERSION": version}}}))
     cluster.wait("template", "app", "Ready")
+
+
+@pytest.mark.shares_berth
+def test_actors_get_new_code_with_their_volumes_and_go_back(berth, runtime):
+    volumes = [{"path": "data" if runtime == "process" else "/app/data", "sparse": True}]
+    revise(berth, runtime, "v1", volumes=volumes)
+    awake, asleep = (berth.actor(name, "app") for name in "ab")
+    awake.request()
+    asleep.request()
+    asleep.suspend()
+    revise(berth, runtime, "v2", volumes=volumes)
+
+    rollout = berth.meanwhile(berth.cli, "rollout", "restart", "template", "app")
+    eventually(lambda: awake.request().json == ["v1 starts", "v1 stops", "v2 starts"])
+    assert asleep.request().json == ["v1 starts", "v2 starts"]
+    assert f"They keep {volumes[0]['path']}" in rollout.result().stdout
+
+    asleep.suspend()
+    berth.cli("rollout", "undo", "template", "app", "--no-wait")
+    assert asleep.request().json[-1] == "v1 starts"
+    eventually(lambda: awake.request().json[-2:] == ["v2 stops", "v1 starts"])
 
 
 @pytest.mark.shares_berth

@@ -46,7 +46,7 @@ class AttemptTemplate(Struct, frozen=True, kw_only=True):
     disks: DiskDemand | None = None
     """The core sets this, and narrows the two above, by where its volumes are."""
     throwaway_volumes: bool = False
-    """Its volumes start empty and go with the attempt, even those that name a Volume."""
+    """The volumes that it may write start empty and go with the attempt, even those that name a Volume."""
     spread_by: str | None = None
     alone_as: str | None = None
     """No two attempts that have the same word here share a node."""

@@ -24,7 +24,7 @@ def attach(
     """An attempt's attachments, and the names of the Volumes among them."""
     attachments, named = [], []
     for use in uses_of(template.program.task):
-        if template.throwaway_volumes:
+        if template.throwaway_volumes and use.writes:
             attachments.append(_throwaway(cluster, use))
             continue
         holder, volume = holders.find_or_make(cluster, workload, slot, template.profile.stage, use)
@@ -43,9 +43,7 @@ def attach(
 
 
 def _throwaway(cluster: Cluster, use: Use) -> Attachment:
-    return Attachment(
-        name=use.key, disk=cluster.new_id(), size_bytes=use.size_bytes, implied=True, read_only=not use.writes
-    )
+    return Attachment(name=use.key, disk=cluster.new_id(), size_bytes=use.size_bytes, implied=True)
 
 
 def attachment(name: str, volume: VolumeState) -> Attachment:
@@ -126,7 +124,7 @@ def on_started(cluster: Cluster, attempt: Attempt) -> None:
 
 def on_ended(cluster: Cluster, attempt: Attempt) -> None:
     if attempt.throwaway_volumes:
-        for each in attempt.launch.volumes:
+        for each in (each for each in attempt.launch.volumes if not each.read_only):
             cluster.discard(attempt.node, Artifact(DISK, each.disk))
     elif cluster.nodes[attempt.node].leaving or (attempt.ending and fault_of(attempt.ending.reason) is Fault.PLATFORM):
         # Its successor is better off elsewhere. And if the disk is lost, it is a copy that finds out which.

@@ -93,7 +93,8 @@ def names(holder: Stored) -> dict[str, str]:
     if not isinstance(holder, Workload):
         return {volume.id: holder.key.name for volume in holder.volumes}
     stem, several = f"{holder.key.kind.lower()}/{holder.key.name}", holder.slot_count > 1
-    return {
+    kept = {volume.id: f"{stem} (set aside)" for volume in holder.volumes}
+    return kept | {
         volume.id: f"{stem}/{slot}/{key}" if slot or several else f"{stem}/{key}"
         for slot, its in holder.own_volumes.items()
         for key, volume in its.items()

@@ -86,8 +86,6 @@ class _Survey:
 
     def narrow(self, key: SlotKey, template: AttemptTemplate, *, tied: bool) -> AttemptTemplate | Hold:
         """`tied` members must ask alike, since one topology or one `minCount` holds for them all."""
-        if template.throwaway_volumes:
-            return replace(template, disks=_SPARSE)
         only_node = template.only_node
         if folders.binds(template.profile, template.program.task):
             if isinstance(home := self._folder_home(position(key.slot, template.profile.stage), template), Hold):
@@ -95,7 +93,7 @@ class _Survey:
             only_node = home
         uses, size_bytes, near = uses_of(template.program.task), 0, []
         present: Counter[str] = Counter()
-        for use in uses:
+        for use in (each for each in uses if not (template.throwaway_volumes and each.writes)):
             holder, volume = self._find(key, template, use)
             if use.volume and holder is None:
                 return _hold(f'It waits for Volume "{use.volume}", which does not exist. Apply it.')

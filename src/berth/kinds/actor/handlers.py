@@ -11,7 +11,7 @@ from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
 from berth.core.timers import STEADY_AFTER_S
 from berth.core.workloads.routing import tell_callers
-from berth.kinds.actor import alarms, overrides, rollouts, saves, snapshots, wakes
+from berth.kinds.actor import alarms, overrides, rollouts, saves, snapshots, volumes, wakes
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, WakeRequest
 from berth.kinds.actor.revisions import drop_golden, exempt, hold, retain, revision_to_run, revisions
 from berth.kinds.actor.spec import Actor
@@ -50,11 +50,13 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
 
     def before_plan(self, cluster: Cluster, actor: ActorRecord, /) -> None:
         saves.settle(cluster, actor)
+        volumes.settle(cluster, actor)
         if not cluster.live(actor):
             _review_wake(cluster, actor)
         alarms.follow(cluster, actor)
         if actor.wake and not cluster.live(actor):
             overrides.refresh(cluster, actor)
+            volumes.evict_other_writers(cluster, actor, revision_to_run(cluster, actor))
 
     def on_request(self, cluster: Cluster, actor: ActorRecord, node: Node, /) -> bool:
         wakes.wake(cluster, node, actor)
@@ -74,7 +76,8 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             _started(cluster, actor, attempt)
             wakes.complete_resume(cluster, actor)
         elif cause in (Cause.FOUND_STARTING, Cause.FOUND_RUNNING):
-            actor.rollbacks, actor.note, actor.rested_at = actor.rollbacks - 1, None, None
+            actor.rollbacks -= not snapshots.loses_nothing(attempt)
+            actor.note = actor.rested_at = None
             wakes.complete_resume(cluster, actor)
         elif attempt.phase is Phase.ENDED:
             saves.settle(cluster, actor)
@@ -133,10 +136,13 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         elif ending.reason is Reason.RESTARTED:
             _leave_memory(cluster, actor, attempt)
             wakes.complete_suspend(cluster, actor, None)
+        elif ending.reason is Reason.VOLUME_CHANGED:
+            snapshots.outgrow(cluster, actor, ending, attempt.id)
+            wakes.complete_suspend(cluster, actor, None)
         elif attempt.started_at is None:
             if attempt.phase is Phase.LOST or ending.reason is Reason.NODE_LOST:
                 # A node serves requests without waiting for the server to hear of the start, so it may have.
-                snapshots.roll_back(cluster, actor, ending, attempt.id)
+                snapshots.note_crash(cluster, actor, ending, attempt)
             if not rollouts.halt_for(cluster, actor, attempt, ending):
                 self._start_failed(cluster, actor, attempt, ending)
             wakes.complete_suspend(cluster, actor, actor.failure)
@@ -144,7 +150,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             lasted = cluster.now - attempt.started_at > _probation_s(attempt)
             if actor.save and attempt_of(actor.save.snapshot.id) == attempt.id:
                 saves.promote(cluster, actor, origin_lasted=lasted or fault_of(ending.reason) is not Fault.WORKLOAD)
-            snapshots.roll_back(cluster, actor, ending, attempt.id)
+            snapshots.note_crash(cluster, actor, ending, attempt)
             back_off(cluster, actor, attempt)
             rollouts.halt_for(cluster, actor, attempt, ending)
             if lasted:

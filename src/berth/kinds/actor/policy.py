@@ -1,5 +1,6 @@
 """An actor's plan and its status, in each of its states."""
 
+import math
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -12,13 +13,13 @@ from berth.core.snapshots.releases import is_outdated
 from berth.core.state.cluster import Cluster
 from berth.core.state.usage import worker_name
 from berth.core.workloads.status import NOT_ANSWERING, fill_in, snapshot_view, state_of
-from berth.kinds.actor import alarms, overrides, saves, snapshots, wakes
+from berth.kinds.actor import alarms, overrides, saves, snapshots, volumes, wakes
 from berth.kinds.actor.alarms import AlarmView
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.pool import PoolPolicy, WorkerPolicy
-from berth.kinds.actor.record import ActorRecord, ActorState
+from berth.kinds.actor.record import ActorRecord, ActorState, TemplateRevision
 from berth.kinds.actor.revisions import attempt_template, own_snapshot, pending_move, revision_to_run, revisions
-from berth.kinds.actor.spec import Actor, python_template
+from berth.kinds.actor.spec import DURABLE_VOLUME, Actor, python_template
 from berth.kinds.actor.template import TemplatePolicy
 from berth.model.api.status import Action, Object, Reason, SnapshotView, State, Status
 from berth.model.attempts import ActorLaunch, Guard, Profile
@@ -79,8 +80,12 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         if state is not ActorState.WAKING:
             return Plan(keep=keep, suspend=state is ActorState.SUSPENDING, revisit_at=alarm_at)
         until = min(filter(None, (alarm_at, actor.wake.until if actor.wake else None)), default=None)
-        if not revision_to_run(cluster, actor).proven:
+        if not (revision := revision_to_run(cluster, actor)).proven:
             return Plan(keep=keep, revisit_at=until, revisit_after=(actor.template_key,))
+        if held_until := volumes.held_until(cluster, actor):
+            return Plan(keep=keep, revisit_at=min(until or held_until, held_until))
+        if volumes.written_names(revision):  # No event says that another writer has fallen idle.
+            until = min(until or math.inf, cluster.now + volumes.LOOK_AGAIN_S)
         template = _template(cluster, actor, self.guard(cluster, actor))
         return Plan(run={SlotKey(0, actor.version): template}, keep=keep, revisit_at=until)
 
@@ -92,7 +97,8 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
 
     def status(self, cluster: Cluster, actor: ActorRecord, /) -> ActorStatus:
         live = cluster.live(actor)
-        unsaved_since = saves.unsaved_since(actor, live[0]) if live else None
+        at_risk = live and not snapshots.loses_nothing(live[0])
+        unsaved_since = saves.unsaved_since(actor, live[0]) if at_risk else None
         own, following = revisions(cluster)[actor.revision], revision_to_run(cluster, actor)
         status = ActorStatus(
             state=_WITHOUT_ATTEMPT.get(actor.state(live)) or state_of(cluster, live[0]),
@@ -102,7 +108,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             template_generation=own.generation,
             snapshot=snapshot_view(cluster, actor.latest),
             previous_snapshot=snapshot_view(cluster, actor.previous),
-            saved_at=cluster.moment(stored.taken_at) if (stored := actor.last_stored) else None,
+            saved_at=cluster.moment(saved_at) if (saved_at := _saved_at(actor, own)) else None,
             unsaved_since=None if unsaved_since is None else cluster.moment(unsaved_since),
             save_problem=None if unsaved_since is None else _save_problem(live[0]),
             rollbacks=actor.rollbacks,
@@ -160,14 +166,16 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         restore=origin.snapshot if origin else None,
         golden=origin is not None and origin is revision.golden,
         # Its own outbound rule must hold from its program's first step, which a warm instance has already taken.
-        warm=0 if own or overridden or actor.manifest.spec.outbound else revision.spec.warm_instances,
+        warm=0
+        if own or overridden or actor.manifest.spec.outbound or actor.working_volumes
+        else revision.spec.warm_instances,
         freeze_after_s=seconds_or_never(revision.spec.idle.freeze_after),
         suspend_after_s=seconds_or_never(revision.spec.idle.suspend_after),
         save_every_s=seconds_or_never(revision.spec.save_every),
         awaited=actor.key in cluster.routes.callers,
         guard=guard,
     )
-    program = overrides.applied_to(revision.resolved, actor.overrides[overridden]) if overridden else revision.resolved
+    program = overrides.applied_to(revision.program, actor.overrides[overridden]) if overridden else revision.program
     if outbound := actor.manifest.spec.outbound:
         program = replace(program, task=replace(program.task, outbound=outbound))
     return replace(
@@ -180,6 +188,14 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         queueing=revision.spec,
         awake_until=actor.awake_until or 0,
     )
+
+
+def _saved_at(actor: ActorRecord, revision: TemplateRevision) -> float | None:
+    if revision.spec.task.durable and (folder := actor.working_volumes.get(DURABLE_VOLUME)) and folder.copied_at:
+        return folder.copied_at
+    if revision.spec.task.durable and folder and folder.required:
+        return None  # Its snapshots hold nothing.
+    return actor.last_stored.taken_at if actor.last_stored else None
 
 
 def _has_old_overrides(cluster: Cluster, actor: ActorRecord) -> bool:
@@ -199,11 +215,16 @@ def _save_problem(attempt: Attempt) -> str | None:
 def _explain_saves(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> list[str]:
     if attempt.started_at is None or attempt.ending:
         return []
+    if snapshots.loses_nothing(attempt):
+        return ["A crash would lose nothing that it has synced to its durable folder."]
     stored, since = actor.last_stored, saves.unsaved_since(actor, attempt)
     saved = f"It was saved {show_seconds(cluster.now - stored.taken_at)} ago" if stored else "It has not been saved yet"
     if since is None:
         return [f"{saved}, and has not run since."]
     lines = [f"{saved}. A crash would lose the last {show_seconds(cluster.now - since)} of its work."]
+    if any(not each.read_only for each in attempt.launch.volumes):
+        afresh = " If they have changed since its save, it would start afresh on them." * attempt.launch.saves_memory
+        lines.append(f"Its volumes would keep what was written.{afresh}")
     if actor.pending_save:
         lines.append("A newer save counts once it has been copied to the server.")
     if attempt.save_problem and attempt.save_problem.paced:
@@ -215,6 +236,7 @@ def _advice(status: Status, actor: ActorRecord, target: str) -> str | None:
     awake = status.state is State.UNRESPONSIVE
     can_go_back = actor.previous or (awake and actor.latest)
     ways = f"{'--previous to go back one snapshot, or ' if can_go_back else ''}--fresh to start anew"
+    ways += " on its volumes" if actor.working_volumes else ""
     resume = f"`berth actor resume {target}`"
     if awake:
         return f"Wait if it is at work. If not, run `berth actor suspend {target}`, and then {resume} with {ways}."

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from enum import Enum, StrEnum, auto
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from berth.core.records.attempts import Attempt
-from berth.core.records.objects import ResolvedTask, SideRow, SnapshotRef, Workload
-from berth.kinds.actor.spec import Actor, ActorTemplate, ActorTemplateSpec
+from berth.core.records.objects import ResolvedTask, SideRow, SnapshotRef, VolumeState, Workload
+from berth.kinds.actor.spec import DURABLE_VOLUME, Actor, ActorTemplate, ActorTemplateSpec
 from berth.model.api.status import Reason, show_moment
 from berth.model.attempts import Ending, current_mark
 from berth.model.names import Key
@@ -73,6 +74,18 @@ class Alarm(Struct, kw_only=True, omit_defaults=True):
     problem: str | None = None
 
 
+Volumes = dict[str, VolumeState]
+"""By key."""
+
+
+class SetAside(Struct):
+    """The volumes that a rollback has displaced. They are kept for as long as `--previous` would undo it."""
+
+    volumes: Volumes
+    snapshots: tuple[str, str]
+    """The ids of the actor's latest and previous snapshot, as the rollback left them."""
+
+
 class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     manifest: Actor
     revision: str = ""
@@ -95,6 +108,11 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     note: Ending | None = None
     """A rollback, a hang or a failed suspend, shown until the next suspend succeeds."""
     named: dict[str, SnapshotRef] = {}
+    named_volumes: dict[str, Volumes] = {}
+    """For each named snapshot, its own volumes as they were at the same instant."""
+    set_aside: SetAside | None = None
+    holds: dict[str, float] = {}
+    """For each fork or named snapshot that waits for its volumes to be copied: until when it is kept asleep."""
     roll_to: str | None = None
     """The named snapshot that it goes back to once it is suspended."""
     forked_from: str | None = None
@@ -160,6 +178,16 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     def snapshots(self) -> list[SnapshotRef]:
         own = (self.latest, self.previous, self.fallback, self.save, self.pending_save)
         return [saved for saved in (*own, *self.named.values()) if saved]
+
+    @property
+    def working_volumes(self) -> Volumes:
+        """Its own, as its next attempt would have them."""
+        return self.own_volumes.get(0, {})
+
+    @property
+    def volumes(self) -> list[VolumeState]:
+        kept = (*self.named_volumes.values(), *([self.set_aside.volumes] if self.set_aside else []))
+        return [volume for each in (self.working_volumes, *kept) for volume in each.values()]
 
     @property
     def last_stored(self) -> SnapshotRef | None:
@@ -237,11 +265,18 @@ class TemplateRevision(SideRow, kw_only=True, tag="Revision"):
         return self.spec.task.runtime_can.saves_memory and not self.spec.task.durable
 
     @property
+    def program(self) -> ResolvedTask:
+        """With its durable folder as the volume that it is."""
+        if not (task := self.resolved.task).durable:
+            return self.resolved
+        implied = VolumeMount(path=task.durable, name=DURABLE_VOLUME, size=task.limits.disk, sparse=True)
+        return replace(self.resolved, task=replace(task, volumes=(*task.volumes, implied)))
+
+    @property
     def written_volumes(self) -> dict[str, list[str]]:
         """The paths of each volume that its actors may write, by its key."""
-        task, paths = self.resolved.task, dict[str, list[str]]()
-        durable = [VolumeMount(path=task.durable)] if task.durable else []
-        for mount in (*durable, *task.volumes, *(mount for each in task.others for mount in each.volumes)):
+        task, paths = self.program.task, dict[str, list[str]]()
+        for mount in (*task.volumes, *(mount for each in task.others for mount in each.volumes)):
             if not (mount.read_only or mount.path in paths.get(mount.key, ())):
                 paths.setdefault(mount.key, []).append(mount.path)
         return paths

@@ -10,7 +10,8 @@ from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import CompleteOperation
-from berth.kinds.actor import snapshots, wakes
+from berth.core.volumes import copies
+from berth.kinds.actor import snapshots, volumes, wakes
 from berth.kinds.actor.alarms import MAX_ALARMS
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.record import ActorRecord, Alarm, Source, WakeRequest
@@ -31,7 +32,10 @@ class ResumeAsked(KindRequest, frozen=True):
         awake = any(not attempt.evicted for attempt in cluster.live(actor))
         if source is not Source.LATEST and awake:
             raise Conflict(f"{key} is awake, and this would throw its memory away. Suspend it first.")
-        if source is Source.PREVIOUS and actor.previous is None:
+        if source is Source.PREVIOUS and volumes.can_undo(actor):
+            snapshots.undo_going_back(cluster, actor)
+            source = Source.LATEST
+        elif source is Source.PREVIOUS and actor.previous is None:
             raise Conflict(f"{key} has no previous snapshot. Resume it with --fresh to start it anew.")
         if wakes.is_running(cluster, actor):
             cluster.emit(CompleteOperation(key, Operation.RESUME))
@@ -39,7 +43,7 @@ class ResumeAsked(KindRequest, frozen=True):
             actor.start_over()
             actor.wake = WakeRequest(actor.source if awake else source)
             cluster.save(actor)
-        cluster.record_event(key, "ResumeAsked", f"It is to be resumed ({source}).", by=self.by)
+        cluster.record_event(key, "ResumeAsked", f"It is to be resumed ({self.source}).", by=self.by)
 
 
 class SuspendAsked(KindRequest, frozen=True, kw_only=True):
@@ -81,6 +85,26 @@ class RollBackAsked(KindRequest, frozen=True):
         cluster.save(actor)
 
 
+class HoldAsked(KindRequest, frozen=True):
+    """Once it is suspended, keep it so and have its volumes copied. No seconds end the hold."""
+
+    hold: str
+    seconds: float = 0
+
+    def execute(self, cluster: Cluster) -> None:
+        actor = cluster.require(ActorRecord, self.key)
+        holds = actor.holds | {self.hold: cluster.now + self.seconds}
+        actor.holds = {hold: until for hold, until in holds.items() if until > cluster.now}
+        if self.seconds and any(volume.stuck for volume in actor.working_volumes.values()):
+            copies.ask(cluster, actor)
+        cluster.save(actor)
+
+
+class CopiesAsked(KindRequest, frozen=True):
+    def execute(self, cluster: Cluster) -> None:
+        copies.ask(cluster, require_actor(cluster, self.key))
+
+
 class ForkAsked(KindRequest, frozen=True):
     name: str
     snapshot: str | None = None
@@ -94,12 +118,14 @@ class ForkAsked(KindRequest, frozen=True):
         source = require_actor(cluster, self.key)
         require_vacant(cluster, self.key, self.name)
         origin = _latest(source) if self.snapshot is None else _named(source, self.snapshot)
+        its = source.working_volumes if self.snapshot is None else source.named_volumes.get(self.snapshot.lower(), {})
         fork = ActorRecord(
             manifest=replace(source.manifest, metadata=replace(source.manifest.metadata, name=self.name)),
             uid=cluster.new_id(),
             created_at=cluster.now,
             revision=origin.revision if origin else source.revision,
             latest=replication.share(cluster, origin) if origin else None,
+            own_volumes={0: volumes.clones(cluster, its)} if its else {},
             own=source.own,
             overrides=dict(source.overrides),
             exempt_from=source.exempt_from,
@@ -122,6 +148,9 @@ class NameAsked(KindRequest, frozen=True):
         if (latest := _latest(actor)) is None:
             raise Conflict(f"{self.key} has no snapshot. Resume it, and try again.")
         before, actor.named[name] = actor.named.get(name), replication.share(cluster, latest)
+        volumes.release(cluster, actor.named_volumes.pop(name, {}))
+        if actor.working_volumes:
+            actor.named_volumes[name] = volumes.clones(cluster, actor.working_volumes)
         _drop(cluster, actor, before)
         cluster.record_event(self.key, "SnapshotNamed", f'Its latest snapshot is kept as "{name}".', by=self.by)
 
@@ -133,6 +162,7 @@ class UnnameAsked(KindRequest, frozen=True):
         _named(actor := require_actor(cluster, self.key), self.name)
         if actor.roll_to == (name := self.name.lower()):
             raise Conflict(f"{self.key} is being rolled back to that snapshot.")
+        volumes.release(cluster, actor.named_volumes.pop(name, {}))
         _drop(cluster, actor, actor.named.pop(name))
         cluster.record_event(self.key, "SnapshotDeleted", f'The snapshot "{name}" is deleted.', by=self.by)
 
@@ -220,6 +250,7 @@ def _named(actor: ActorRecord, text: str) -> SnapshotRef:
 def _latest(actor: ActorRecord) -> SnapshotRef | None:
     if actor.latest and not actor.latest.stored:
         raise Conflict(f"The latest snapshot of {actor.key} has not reached the server yet. Try again.")
+    volumes.require_current(actor)
     return actor.latest
 
 

@@ -9,6 +9,7 @@ from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, TemplateRevision, TemplateRollout
+from berth.kinds.actor.spec import DURABLE_VOLUME
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Profile, Snapshot
 from berth.model.spec.cluster_objects import WorkerPool, WorkerPoolSpec
@@ -25,8 +26,17 @@ def pending_move(cluster: Cluster, actor: ActorRecord) -> TemplateRollout | None
         return None
     if actor.revision not in rollout.sources or actor.source is not Source.LATEST:
         return None
-    may_move = rollout.sources[actor.revision] or not (actor.snapshots or cluster.attempts_of(actor))
-    return rollout if may_move and revisions(cluster)[rollout.target].proven else None
+    may_move = rollout.sources[actor.revision] or not (actor.snapshots or actor.volumes or cluster.attempts_of(actor))
+    own, target = revisions(cluster)[actor.revision], revisions(cluster)[rollout.target]
+    if _folder_is_in_snapshot(actor, own) and not target.spec.task.durable:
+        return None
+    return rollout if may_move and target.proven else None
+
+
+def _folder_is_in_snapshot(actor: ActorRecord, own: TemplateRevision) -> bool:
+    """Release 0.1.0 kept a durable folder there. It reaches its volume at a wake under a revision that has one."""
+    volume = actor.working_volumes.get(DURABLE_VOLUME)
+    return bool(own.spec.task.durable and actor.latest and not (volume and (volume.required or volume.copy)))
 
 
 def exempt(cluster: Cluster, actor: ActorRecord) -> None:
@@ -37,10 +47,10 @@ def exempt(cluster: Cluster, actor: ActorRecord) -> None:
 
 def own_snapshot(cluster: Cluster, actor: ActorRecord) -> SnapshotRef | None:
     """The one that its next attempt restores. A durable folder's suits any revision that has such a folder."""
-    if actor.chosen and (rollout := pending_move(cluster, actor)):
-        both = (revisions(cluster)[each].spec.task.durable for each in (actor.revision, rollout.target))
-        return actor.chosen if all(both) else None
-    return actor.chosen
+    own = revisions(cluster)[actor.revision]
+    if own.spec.task.durable and revision_to_run(cluster, actor).spec.task.durable:
+        return actor.chosen or (actor.latest if _folder_is_in_snapshot(actor, own) else None)
+    return None if pending_move(cluster, actor) else actor.chosen
 
 
 def revision_to_run(cluster: Cluster, actor: ActorRecord) -> TemplateRevision:
@@ -50,7 +60,8 @@ def revision_to_run(cluster: Cluster, actor: ActorRecord) -> TemplateRevision:
     own = revisions(cluster)[actor.chosen.revision if actor.chosen else actor.revision]
     template = cluster.get(TemplateRecord, actor.template_key)
     newest = revisions(cluster)[template.revision] if template else own
-    if own.spec.task.durable and newest.spec.task.durable and newest.proven:
+    halted = template and template.rollout and template.rollout.failure and template.rollout.target == newest.id
+    if own.spec.task.durable and newest.spec.task.durable and newest.proven and not halted:
         return newest
     return newest if not actor.chosen and (actor.source is Source.FRESH or not own.proven) else own
 
@@ -78,7 +89,7 @@ def hold(cluster: Cluster, actor: ActorRecord, *starting: str, gone: bool = Fals
 def attempt_template(cluster: Cluster, revision: TemplateRevision, profile: Profile) -> AttemptTemplate:
     where = pool.spec if (pool := cluster.setting(WorkerPool, revision.spec.pool)) else WorkerPoolSpec()
     return AttemptTemplate(
-        program=revision.resolved,
+        program=revision.program,
         recovery=revision.spec.recovery,
         profile=profile,
         variables=None,  # Its program outlives the attempt, and may have started before it.

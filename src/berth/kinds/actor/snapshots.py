@@ -5,10 +5,11 @@ checksum can promise of the first. A suspect snapshot may hold a program that is
 and pushes out only other suspect ones. `saves` has the rules for those that are taken while the actor runs on.
 """
 
+from berth.core.records.attempts import Attempt
 from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
-from berth.kinds.actor import saves
+from berth.kinds.actor import saves, volumes
 from berth.kinds.actor.record import ActorRecord, WakeRequest
 from berth.kinds.actor.revisions import exempt, hold, own_snapshot, revision_to_run
 from berth.model.api.status import Reason, show_moment
@@ -16,6 +17,7 @@ from berth.model.attempts import Ending
 
 _TELLING_CAUSES = (Reason.NODE_LOST, Reason.OUT_OF_MEMORY, Reason.OUT_OF_DISK, Reason.TOO_MANY_PROCESSES)
 """Of a rollback. The status names these in place of `RolledBack`."""
+_CAUSE = "The cause of the rollback: "
 
 
 def add_suspend(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef, *, origin_answered: bool) -> None:
@@ -77,8 +79,23 @@ def go_back(cluster: Cluster, actor: ActorRecord) -> None:
     saved = replication.share(cluster, actor.named[actor.roll_to])
     cluster.record_event(actor.key, "WentBack", f'It is at its snapshot "{actor.roll_to}", as asked.')
     push(cluster, actor, saved)
-    actor.failed_wakes = 0
-    actor.revision, actor.roll_to, actor.note, actor.wake = saved.revision, None, None, actor.wake and WakeRequest()
+    volumes.exchange(cluster, actor, volumes.clones(cluster, actor.named_volumes.get(actor.roll_to, {})))
+    _begin_at_latest(cluster, actor)
+
+
+def undo_going_back(cluster: Cluster, actor: ActorRecord) -> None:
+    """Return to what a rollback left, with the volumes that it set aside. Doing so again returns from there."""
+    assert actor.set_aside
+    cluster.record_event(actor.key, "WentBack", "Its rollback is undone, as asked.")
+    saves.forget(cluster, actor)
+    actor.latest, actor.previous = actor.previous, actor.latest
+    volumes.exchange(cluster, actor, actor.set_aside.volumes)
+    _begin_at_latest(cluster, actor)
+
+
+def _begin_at_latest(cluster: Cluster, actor: ActorRecord) -> None:
+    actor.revision, actor.failed_wakes = actor.latest.revision if actor.latest else actor.revision, 0
+    actor.roll_to, actor.note, actor.wake = None, None, actor.wake and WakeRequest()
     actor.start_over()
     exempt(cluster, actor)
     for lost in cluster.attempts_of(actor):
@@ -94,9 +111,35 @@ def roll_back(cluster: Cluster, actor: ActorRecord, ending: Ending, attempt: str
         sort = "save" if actor.latest.automatic else "snapshot"
         target = f"its {sort} of {show_moment(actor.latest.taken_at + cluster.clock_offset_s)}"
     reason = ending.reason if ending.reason in _TELLING_CAUSES else Reason.ROLLED_BACK
-    actor.note = Ending(reason, f"Rolled back to {target}. The cause of the rollback: {ending.message}")
+    kept = " Its volumes keep what was written." if actor.working_volumes else ""
+    actor.note = Ending(reason, f"Rolled back to {target}.{kept} {_CAUSE}{ending.message}")
     actor.rollbacks += 1
     cluster.record_event(actor.key, Reason.ROLLED_BACK, actor.note.message, attempt)
+
+
+def note_crash(cluster: Cluster, actor: ActorRecord, ending: Ending, attempt: Attempt) -> None:
+    if not loses_nothing(attempt):
+        roll_back(cluster, actor, ending, attempt.id)
+    elif not actor.deleting:
+        actor.note = Ending(ending.reason, f"It stopped, and its durable folder is as it left it. {ending.message}")
+        cluster.record_event(actor.key, ending.reason, actor.note.message, attempt.id)
+
+
+def loses_nothing(attempt: Attempt) -> bool:
+    """In a crash: all that it would keep through a suspend is on a volume."""
+    return bool(attempt.launch.task.durable and attempt.launch.volumes)
+
+
+def outgrow(cluster: Cluster, actor: ActorRecord, ending: Ending, attempt: str) -> None:
+    """Its volumes are newer than the memory that it was to restore, and it is the memory that gives way."""
+    if actor.latest:
+        push(cluster, actor, None)
+    crash = actor.note if actor.note and _CAUSE in actor.note.message else None
+    cause = f" It had stopped: {crash.message.partition(_CAUSE)[2]}" if crash else ""
+    reason = crash.reason if crash and crash.reason in _TELLING_CAUSES else ending.reason
+    words = f"{ending.message} So it starts afresh on its volumes, without its memory and its other files.{cause}"
+    actor.note, actor.wake = Ending(reason, words), actor.wake and WakeRequest()
+    cluster.record_event(actor.key, ending.reason, words, attempt)
 
 
 def origin_of(cluster: Cluster, actor: ActorRecord) -> SnapshotRef | None:

@@ -14,6 +14,8 @@ from berth.model.spec.tasks import HOST_IMAGE, Bounds, Outbound, Reference, Task
 from berth.model.spec.workloads import Access, Recovery
 
 DEFAULT_WARM, MAX_WARM = 2, 64
+DURABLE_VOLUME = "durable"
+"""Its key does not follow its path, which a new revision may change."""
 
 
 class Idle(Spec, frozen=True, kw_only=True):
@@ -35,6 +37,7 @@ class Start(StrEnum):
 class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
     task: TaskSpec
     start: Start = Start.BOOT
+    """A program that has `volumes` or `durable` is always started for itself."""
     warm: Annotated[int, Meta(ge=0, le=MAX_WARM)] | None = None
     """How many started instances each node keeps for new actors, and more in a burst. On gVisor the default is 2."""
     pool: Name = DEFAULT_POOL
@@ -56,13 +59,22 @@ class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
 
     @property
     def has_golden_snapshot(self) -> bool:
-        """A passive task has no program whose state its clones could share, and a restore is quicker than a boot."""
-        return self.start is Start.CLONE or (self.task.passive and not self.task.others)
+        """A passive task has no program whose state its clones could share, and a restore is quicker than a boot.
+
+        Any other program's memory would know the volumes of the trial run, and not those of its actor.
+        """
+        if self.task.passive and not self.task.others:
+            return True
+        return self.start is Start.CLONE and not (self.task.all_volumes or self.task.durable)
 
     @property
     def warm_instances(self) -> int:
-        """A task with CPU pools must have its cores before its first step, and they come with its attempt."""
-        if not self.task.runtime_can.saves_memory or self.task.cpu_pools:
+        """A task with CPU pools must have its cores before its first step, and they come with its attempt.
+
+        So does a named Volume.
+        """
+        named = any(each.volume for each in self.task.all_volumes.values())
+        if not self.task.runtime_can.saves_memory or self.task.cpu_pools or named:
             return 0
         return DEFAULT_WARM if self.warm is None else self.warm
 

@@ -6,6 +6,8 @@ Each generation is a `TemplateRevision`, and an actor stays with the one that it
 deleting a template leaves existing actors alone, until a rollout moves them.
 """
 
+from msgspec.structs import replace
+
 from berth.core.policy.base import Notes, Proposal, WorkloadPolicy
 from berth.core.policy.handlers import WorkloadHandlers
 from berth.core.policy.plan import Plan, SlotKey
@@ -116,7 +118,7 @@ class TemplatePolicy(WorkloadPolicy[TemplateRecord]):
         # It takes no worker, so a template never waits behind a busy pool.
         golden, warm = revision.spec.has_golden_snapshot, revision.spec.warm_instances
         launch = ActorLaunch(name=TRIAL_NAME, revision=revision.id, image=revision.image, golden=golden, warm=warm)
-        trial = attempt_template(cluster, revision, Profile(actor=launch))
+        trial = replace(attempt_template(cluster, revision, Profile(actor=launch)), throwaway_volumes=True)
         return Plan(run={SlotKey(0, template.version): trial}, suspend=True, revisit_at=revisit_at)
 
     def status(self, cluster: Cluster, template: TemplateRecord, /) -> TemplateStatus:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from berth.kinds.actor.spec import Actor, ActorSpec, ActorTemplate, ActorTemplateSpec
+from berth.kinds.actor.spec import DURABLE_VOLUME, Actor, ActorSpec, ActorTemplate, ActorTemplateSpec
 from berth.model.errors import Invalid
 from berth.model.quantities import NEVER
 from berth.model.spec.cluster_objects import WorkerPool
@@ -28,7 +28,13 @@ def _template(spec: ActorTemplateSpec) -> ActorTemplateSpec:
     check_above_zero({} if spec.save_every == NEVER else {"saveEvery": spec.save_every})
     spec = replace(spec, task=check_task(spec.task, suspends=True))
     if spec.warm and not spec.warm_instances:
-        raise Invalid("only a task on gVisor that has no cpuPools can be started ahead. Remove this.", path=("warm",))
+        cause = "only a task on gVisor that has no cpuPools and names no Volume can be started ahead"
+        raise Invalid(f"{cause}. Remove this.", path=("warm",))
+    for path, mount in spec.task.all_volumes.items() if spec.task.durable else ():
+        if mount.key == DURABLE_VOLUME:
+            raise Invalid(
+                f'"{DURABLE_VOLUME}" is the durable folder\'s volume. Give this another name.', path=("task", *path)
+            )
     return spec
 
 

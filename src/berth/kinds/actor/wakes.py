@@ -7,7 +7,7 @@ from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
 from berth.core.workloads.routing import tell_callers
 from berth.core.workloads.status import why_not_running
-from berth.kinds.actor import overrides, snapshots
+from berth.kinds.actor import overrides, snapshots, volumes
 from berth.kinds.actor.record import ActorRecord, ActorState, TemplateRecord, WakeRequest
 from berth.kinds.actor.revisions import missing_pool, pending_move, revision_to_run
 from berth.model.api.status import Reason
@@ -64,6 +64,8 @@ def template_failure(cluster: Cluster, actor: ActorRecord) -> Ending | None:
 
 def delay(cluster: Cluster, actor: ActorRecord) -> Ending | None:
     """Why an actor is not running yet, or could not if it were wanted."""
+    if actor.wake and not cluster.live(actor) and volumes.held_until(cluster, actor):
+        return Ending(Reason.WAITING_FOR_VOLUME, "It waits while its volumes are copied for a fork or a snapshot.")
     if (revision := revision_to_run(cluster, actor)).proven:
         return why_not_running(cluster, actor) if actor.wake else missing_pool(cluster, revision)
     if failure := template_failure(cluster, actor):

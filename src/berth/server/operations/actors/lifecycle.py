@@ -1,8 +1,6 @@
 """An actor's lifecycle: suspend and resume, forks, named snapshots, keeping it awake, and its token."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import nullcontext
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -10,19 +8,15 @@ from msgspec import Meta, Struct
 from berth.core.events import KindRequest
 from berth.core.state.cluster import Cluster
 from berth.kinds.actor import requests
-from berth.kinds.actor.record import ActorRecord, Source
+from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import require_actor
 from berth.model.api.status import Object
-from berth.model.errors import BerthError, Conflict, TimedOut
-from berth.model.link.messages import CHECKPOINT_TIMEOUT_S
+from berth.model.errors import Conflict
 from berth.model.names import Key, Kind, check_name
-from berth.model.quantities import show_seconds
 from berth.server.auth.grants import Grant
-from berth.server.control.feed import wait_and_clear
-from berth.server.operations.actors.commands import renew_keep_awake
+from berth.server.operations.actors.capture import fresh_state, timed_out, until_copied, until_stored
 from berth.server.operations.base import Context, Seconds, writes
 from berth.server.operations.objects.reading import get_object
-from berth.server.operations.objects.waits import describe_state
 from berth.system.clock import uptime
 
 AwakeSeconds = Annotated[float, Meta(ge=0, le=30 * 86400)]
@@ -39,7 +33,7 @@ async def suspend(
 ) -> Object:
     """Suspend an actor, and reply when its snapshot is committed and its worker is free.
 
-    With `durable`, reply only when the server has its copy too.
+    With `durable`, reply only when the server has its copy too, and those of its volumes.
     """
     deadline = uptime() + timeout_s
     suspended = await _transition(context, requests.SuspendAsked(key, by=grant.who), timeout_s)
@@ -50,7 +44,8 @@ async def suspend(
         return require_actor(cluster, key).rollbacks
 
     before = await context.control.read([key], rollbacks)
-    await _until_stored(context, key, deadline, timeout_s)
+    await until_stored(context, key, deadline, timeout_s)
+    await until_copied(context, key, deadline, timeout_s)
     if await context.control.read([key], rollbacks) > before:  # Then what is stored may be an older snapshot.
         raise Conflict(f"{key} was rolled back while its snapshot was being copied. Its status says to what.")
     return await get_object(context, key)
@@ -73,7 +68,7 @@ async def fork(
     event = requests.ForkAsked(key, check_name(to), snapshot, by=grant.who)
     target = Key.of(Kind.ACTOR, to, key.namespace)
     await control.read([target], lambda cluster: requests.require_vacant(cluster, key, to))
-    async with _fresh_snapshot(context, grant, key, timeout_s) if snapshot is None else nullcontext():
+    async with fresh_state(context, grant, key, timeout_s) if snapshot is None else nullcontext():
         await control.submit(event)
     return await get_object(context, target)
 
@@ -89,7 +84,7 @@ async def name_snapshot(context: Context, grant: Grant, key: Key, name: str, *, 
 
     if await control.read([key], has_never_run):
         await _transition(context, requests.ResumeAsked(key, by=grant.who), timeout_s)
-    async with _fresh_snapshot(context, grant, key, timeout_s):
+    async with fresh_state(context, grant, key, timeout_s):
         await control.submit(requests.NameAsked(key, name, by=grant.who))
     return await get_object(context, key)
 
@@ -133,64 +128,5 @@ async def actor_token(context: Context, grant: Grant, key: Key) -> ActorToken:
 
 async def _transition(context: Context, event: KindRequest, timeout_s: float) -> Object:
     if not await context.control.submit_and_wait(event, timeout_s):
-        raise await _timed_out(context, event.key, timeout_s)
+        raise await timed_out(context, event.key, timeout_s)
     return await get_object(context, event.key)
-
-
-async def _timed_out(context: Context, key: Key, timeout_s: float) -> TimedOut:
-    shown = await get_object(context, key)
-    return TimedOut(f"After {show_seconds(timeout_s)}, {key} is still {describe_state(shown)}")
-
-
-async def _until_stored(context: Context, key: Key, deadline: float, timeout_s: float) -> None:
-    control = context.control
-
-    def is_stored(cluster: Cluster) -> bool:
-        latest = require_actor(cluster, key).latest
-        return latest is None or latest.stored
-
-    with control.feed.subscribe(key) as changed:
-        while not await control.read([key], is_stored):
-            if not await wait_and_clear(changed, deadline - uptime()):
-                raise TimedOut(
-                    f"After {show_seconds(timeout_s)}, the snapshot of {key} has not reached the server. "
-                    "It is on its node only, which goes on trying, and whose status says what is wrong."
-                )
-
-
-@asynccontextmanager
-async def _fresh_snapshot(context: Context, grant: Grant, key: Key, timeout_s: float) -> AsyncIterator[None]:
-    """Enter when the server has a snapshot that is no older than this request."""
-    control, deadline = context.control, uptime() + timeout_s
-
-    def is_awake(cluster: Cluster) -> bool:
-        actor = require_actor(cluster, key)
-        return bool(cluster.live(actor)) or any(each.recoverable for each in cluster.attempts_of(actor))
-
-    renewal = None
-    if await control.read([key], is_awake):
-        event = requests.SuspendAsked(key, briefly=True, by=grant.who)
-        suspend = asyncio.create_task(control.submit_and_wait(event, max(timeout_s, 2 * CHECKPOINT_TIMEOUT_S)))
-        context.keep_awake.renewals.add(renewal := asyncio.create_task(_renew_after(suspend, context, key)))
-        renewal.add_done_callback(context.keep_awake.renewals.remove)
-        await asyncio.wait([suspend], timeout=timeout_s)
-        if not (suspend.done() and suspend.result()):
-            raise await _timed_out(context, key, timeout_s)
-    await _until_stored(context, key, deadline, timeout_s)
-    yield
-    if renewal:
-        await asyncio.wait([renewal])
-
-
-async def _renew_after(suspend: Awaitable[bool], context: Context, key: Key) -> None:
-    """A checkpoint ends the requests by which commands keep an actor awake, and may do so even if it fails."""
-
-    def is_wanted(cluster: Cluster) -> bool:
-        actor = cluster.objects.get(key)
-        return isinstance(actor, ActorRecord) and not actor.suspend_asked and bool(actor.wake or cluster.live(actor))
-
-    with suppress(BerthError):
-        await suspend
-    with suppress(BerthError):
-        if await context.control.read([key], is_wanted):  # Or this would undo a suspend that came meanwhile.
-            await renew_keep_awake(context, key)

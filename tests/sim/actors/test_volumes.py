@@ -1,0 +1,221 @@
+"""Actors with volumes. A fake program writes at each cold start and each request, and its memory counts requests."""
+
+import pytest
+
+from berth.agent.machine.effects import Start
+from berth.kinds.actor.record import Source
+from berth.kinds.actor.requests import ForkAsked, HoldAsked, NameAsked, RollBackAsked, SuspendAsked, UnnameAsked
+from berth.kinds.actor.rollout_requests import RolloutAsked
+from berth.model.api.status import Reason, State
+from berth.model.errors import Conflict, Invalid
+from berth.model.names import Kind
+from tests.sim.harness.cluster import AWAKE, document, task
+
+DATA = {"path": "/data", "size": "1Gi"}
+
+
+def template(berth, script="serve", name="counter", spec=(), **fields):
+    program = task(script) | (fields or {"volumes": [DATA]})
+    return berth.apply(document("ActorTemplate", name, task=program, idle=AWAKE, **dict(spec))).becomes(State.READY)
+
+
+def state_of(berth, actor):
+    """Its memory and its writes, with one more request."""
+    request = berth.call(actor)
+    assert request.status == 200
+    (attachment,) = request.process.launch.volumes
+    (disk,) = filter(None, (node.host.disks.get(attachment.disk) for node in berth.nodes.values()))
+    berth.wait(0.1)
+    return request.count, disk.files.writes
+
+
+def counted_to(berth, count):
+    berth.count_to(actor := berth.actor(), count)
+    return actor
+
+
+def capture(berth, actor, event):
+    """As the server does for a fork or a named snapshot."""
+
+    def is_copied():
+        record = berth.server.stored(actor.key)
+        return record.latest and record.latest.stored and all(each.current for each in record.volumes)
+
+    berth.server.step(HoldAsked(actor.key, "hold", 60))
+    berth.server.step(SuspendAsked(actor.key, briefly=True))
+    berth.until(is_copied, within_s=3)
+    berth.server.step(event)
+    berth.server.step(HoldAsked(actor.key, "hold"))
+
+
+def roll_back(berth, actor, name):
+    berth.server.step(RollBackAsked(actor.key, name))
+    berth.until(lambda: "WentBack" in actor.events and actor.state is State.SUSPENDED)
+
+
+def test_a_crash_keeps_the_volume_and_starts_afresh_without_failing_the_request(berth, node):
+    template(berth)
+    berth.suspend(actor := counted_to(berth, 2))
+    berth.count_to(actor, 4)
+
+    node.host.kill(actor.attempt)
+
+    assert state_of(berth, actor) == (1, 7)
+    assert (actor.status.reason, actor.status.saved_at) == (Reason.VOLUME_CHANGED, None)
+    assert "It had stopped: It exited with code 137" in actor.status.message
+
+
+def test_a_crash_after_a_save_keeps_the_memory_too(berth, node):
+    template(berth)
+    actor = counted_to(berth, 3)
+    berth.until(lambda: actor.status.saved_at)
+
+    node.host.kill(actor.attempt)
+
+    assert state_of(berth, actor) == (4, 5)
+
+
+@pytest.mark.parametrize("source", [Source.PREVIOUS, Source.FRESH])
+def test_no_resume_takes_a_volume_back(berth, node, source):
+    template(berth)
+    for count in (2, 4):
+        berth.suspend(actor := counted_to(berth, count))
+
+    assert berth.resume(actor, source) is None
+
+    assert state_of(berth, actor) == (1, 7)
+
+
+def test_an_unfit_snapshot_leaves_the_volume_for_a_fresh_start(berth, node):
+    template(berth)
+    berth.suspend(actor := counted_to(berth, 2))
+    node.host.fail_next(Start, Reason.SNAPSHOT_UNFIT)
+    assert berth.call(actor).status == 502
+
+    berth.resume(actor, Source.FRESH)
+
+    assert state_of(berth, actor) == (1, 5)
+
+
+def test_a_fork_has_the_memory_and_the_volume_of_one_instant_while_requests_wait(berth, node):
+    template(berth)
+    actor = counted_to(berth, 3)
+    with pytest.raises(Conflict, match="written since"):
+        berth.server.step(ForkAsked(actor.key, "twin"))
+    requests = []
+    berth.world.later(0.02, lambda: requests.append(berth.send(actor)))
+
+    capture(berth, actor, ForkAsked(actor.key, "twin"))
+
+    berth.until(lambda: requests[0].status == 200)
+    assert state_of(berth, actor) == (5, 6)
+    berth.delete(actor)
+    berth.add_node("n2")
+    berth.drain(node)
+    assert state_of(berth, berth.thing(Kind.ACTOR, "twin")) == (4, 5)
+
+
+def test_a_hold_that_nobody_ends_runs_out(berth, node):
+    template(berth)
+    berth.suspend(actor := counted_to(berth, 1))
+    berth.server.step(HoldAsked(actor.key, "hold", 10))
+    request = berth.send(actor)
+    berth.wait(5)
+    assert (request.status, actor.status.reason) == (None, Reason.WAITING_FOR_VOLUME)
+
+    berth.until(lambda: request.status == 200)
+
+
+def test_a_rollback_takes_the_volume_back_and_can_be_undone(berth, node):
+    template(berth)
+    capture(berth, actor := counted_to(berth, 2), NameAsked(actor.key, "early"))
+    berth.count_to(actor, 6)
+
+    roll_back(berth, actor, "early")
+    berth.resume(actor, Source.PREVIOUS)
+    assert state_of(berth, actor) == (7, 8)
+
+    roll_back(berth, actor, "early")
+    assert state_of(berth, actor) == (3, 4)
+    berth.server.step(ForkAsked(actor.key, "twin", "early"))
+    berth.server.step(UnnameAsked(actor.key, "early"))
+    berth.suspend(actor)
+    berth.settle()
+    assert len(berth.server.stored(actor.key).volumes) == len(node.host.disks) == 1
+    assert state_of(berth, berth.thing(Kind.ACTOR, "twin")) == (3, 4)
+
+
+def test_a_sleeping_actor_leaves_memory_and_its_volume_goes_with_it(berth, node):
+    template(berth)
+    berth.suspend(actor := counted_to(berth, 1))
+    berth.settle()
+    assert actor.key not in berth.server.cluster.objects
+
+    berth.delete(actor)
+
+    berth.until(lambda: not (node.host.disks or node.host.snapshots or berth.server.snapshots))
+
+
+def test_a_durable_folder_is_a_volume_that_no_crash_and_no_new_path_takes_back(berth, node):
+    template(berth, durable="/data")
+    berth.suspend(actor := counted_to(berth, 2))
+    _, writes = state_of(berth, actor)
+
+    node.host.kill(actor.attempt)
+    berth.referee.forgive(actor.key)
+    assert (actor.becomes(State.SUSPENDED).status.rollbacks, actor.status.reason) == (0, Reason.EXITED)
+    template(berth, durable="/moved")
+
+    assert state_of(berth, actor)[1] == writes + 2
+    assert (actor.status.revision, actor.status.unsaved_since) == (2, None)
+
+
+def test_a_rollout_needs_no_wipe_and_keeps_what_was_written_at_the_signal(berth, node):
+    template(berth)
+    actor = counted_to(berth, 3)
+    key = template(berth, "serve v2").key
+
+    (move,) = RolloutAsked(key).plan(berth.server.cluster).moves
+    berth.server.step(RolloutAsked(key))
+    berth.until(lambda: actor.status.revision == 2)
+
+    assert (move.skipped, move.keeps) == (False, ["/data"])
+    assert state_of(berth, actor) == (1, 7)
+
+
+def test_a_rollout_that_would_leave_a_volume_behind_needs_a_wipe(berth, node):
+    template(berth)
+    counted_to(berth, 1)
+    key = template(berth, volumes=[DATA | {"path": "/other"}]).key
+
+    (move,) = RolloutAsked(key).plan(berth.server.cluster).moves
+
+    assert (move.skipped, move.leaves) == (True, ["/data"])
+
+
+def test_actors_that_write_to_one_named_volume_take_turns(berth, node):
+    berth.apply(document("Volume", "v", size="1Gi"))
+    template(berth, volumes=[{"path": "/data", "volume": "v"}])
+    first, second = berth.actor("a"), berth.actor("b")
+
+    assert [state_of(berth, each) for each in (first, second, first)] == [(1, 2), (1, 4), (1, 6)]
+    assert second.state is State.SUSPENDED
+
+
+def test_a_trial_run_reads_a_named_volume_as_it_is_and_writes_to_none(berth, node):
+    berth.apply(document("Volume", "v", size="1Gi"))
+    template(berth, volumes=[{"path": "/data", "volume": "v"}])
+    state_of(berth, berth.actor())
+    (disk,) = berth.call(berth.actor()).process.launch.volumes
+    program = task("hang") | {"volumes": [{"path": "/data", "volume": "v", "readOnly": True}]}
+
+    reader = berth.apply(document("ActorTemplate", "reader", task=program)).becomes(State.STARTING)
+
+    assert berth.server.cluster.attempts[reader.attempt].launch.volumes[0].disk == disk.disk
+    assert node.host.disks[disk.disk].files.writes == 3
+
+
+def test_a_program_with_a_volume_is_no_clone(berth, node):
+    assert template(berth, spec={"start": "clone"}).status.snapshot is None
+    with pytest.raises(Invalid, match="durable folder's volume"):
+        template(berth, durable="/a", volumes=[DATA | {"name": "durable"}])
