@@ -303,6 +303,17 @@ async def test_another_mount_namespace_does_not_keep_a_disk_from_growing(agent):
     assert round(space.f_bavail * space.f_frsize / MIB) == 1024
 
 
+async def test_a_reader_keeps_no_writer_from_starting_with_a_larger_size_and_it_grows_in_the_end(agent):
+    with ((await agent.start("reader", read_only=True)).files / "file").open("wb", buffering=0) as held:
+        disk = await agent.start("a", size_mib=32)
+        held.write(b"still the same")
+    for attempt in ("reader", "a"):
+        await agent.disks.release(attempt)
+
+    space = os.statvfs((await agent.start("b", size_mib=32)).files)
+    assert (round(space.f_bavail * space.f_frsize / MIB), (disk.files / "file").read_text()) == (32, "still the same")
+
+
 async def test_the_next_agent_thaws_a_disk_and_no_ioctl_reaches_the_file_system_beneath_one(agent):
     disk = await agent.start("a")
     with disk.image.root() as root:

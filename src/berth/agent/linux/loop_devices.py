@@ -28,7 +28,7 @@ def attached(file: int) -> Iterator[Path]:
     for _ in range(_MAX_RACES):
         with _opened(CONTROL) as control:
             device = _node(f"loop{fcntl.ioctl(control, _GET_FREE)}")
-        with _opened(device) as descriptor:
+        with _opened(device, os.O_RDWR) as descriptor:
             try:
                 fcntl.ioctl(descriptor, _CONFIGURE, _CONFIG.pack(file, BLOCK_BYTES, _AUTOCLEAR | _DIRECT_IO))
             except OSError as error:
@@ -80,8 +80,9 @@ def _node(name: str) -> Path:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDWR)
+def _opened(path: Path, mode: int = os.O_RDONLY) -> Iterator[int]:
+    """Some kernels refuse to open a mounted device for writing."""
+    descriptor = os.open(path, mode)
     try:
         yield descriptor
     finally:
