@@ -17,6 +17,7 @@ from berth.kinds.actor.requests import (
     AlarmAsked,
     CancelAlarmAsked,
     ForkAsked,
+    HoldAsked,
     KeepAwakeAsked,
     NameAsked,
     ResumeAsked,
@@ -384,15 +385,12 @@ class VolumeStorm(Storm):
     def users(self):
         changes = dict.fromkeys((self.change_service, self.submit_job, self.cordon), 3)
         seldom = (self.change_stream, self.suspend, self.resume, self.branch, self.delete, self.delete_data, self.grow)
+        changes |= {self.create_actor: 4, self.capture: 2, self.roll_out: 0.5, self.set_alarm: 1}
         often = {self.request: 12, self.write: 15, self.recover: self.pick([0, 6])}
         return often | changes | dict.fromkeys(seldom, 1)
 
     def faults(self):
         return [*(fault for fault in super().faults() if fault != self.afflict), self.lose_disk]
-
-    def blow(self):
-        self.grow()
-        super().blow()
 
     def _task(self, script, *, alone, folders=False):
         own, named = {"path": "/data", "size": "1Gi"}, {"path": "/shared", "volume": "v"}
@@ -421,8 +419,25 @@ class VolumeStorm(Storm):
 
     def change_template(self, name=None):
         idle = {"freezeAfter": self.pick(["0s", "never"]), "suspendAfter": self.pick(["2s", "20s"])}
-        program = task(memory="256Mi") | {"volumes": [{"path": "/data", "size": "1Gi"}]}
+        program = self._task(self.pick(["serve", "serve", "serve v2", "exit 1 4"]), alone=True)
+        if not self.berth.thing(Kind.VOLUME, "v").exists:
+            self.grow()
         self.berth.apply(document("ActorTemplate", name, task=program, idle=idle, pool="p", saveEvery="5s"))
+
+    def create_actor(self):
+        self.berth.apply(document("Actor", self._actor().name, template=self.pick(["t0", "t1"])))
+
+    def capture(self):
+        """As the server makes a fork or a named snapshot, but that it tries once, and may not end its hold."""
+        key, name = self._actor(), self.pick("xy")
+        self.server.step(HoldAsked(key, name, 3))
+        self.server.step(SuspendAsked(key, briefly=True))
+        self.berth.wait(1)
+        if self.server.engine:
+            self.server.step(
+                self.pick([ForkAsked(key, self._actor().name), NameAsked(key, name), NameAsked(key, name)])
+            )
+            self.server.step(HoldAsked(key, name))
 
     def grow(self):
         self.berth.apply(document("Volume", "v", size=self.pick(["1Gi", "2Gi"])))

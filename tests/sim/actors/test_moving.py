@@ -100,9 +100,9 @@ def test_a_drain_moves_replicas_one_at_a_time(berth, node):
 
 
 def test_a_drain_fails_for_a_snapshot_that_can_never_be_copied(berth, node, actor):
+    berth.server.take_copy = lambda *_: True
     berth.suspend(actor)
     snapshot = actor.status.snapshot.id
-    berth.server.take_copy = lambda *_: True
     node.tell(ProblemsSeen([NodeProblem(snapshot, "It is damaged.", hopeless=True)]))
 
     with pytest.raises(BerthError, match="It is damaged"):
