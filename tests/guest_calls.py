@@ -18,6 +18,7 @@ class Ran:
     pid: int | None = None
     code: int | None = None
     timed_out: bool = False
+    out_of_memory: bool = False
 
 
 def frames(response):
@@ -34,6 +35,7 @@ def gather(stream, until=None):
             ran.pid = value["pid"]
         elif kind == "X":
             ran.code, ran.timed_out = value["exitCode"], value["timedOut"]
+            ran.out_of_memory = value.get("outOfMemory", False)
         ran.out += value if kind == "O" else b""
         ran.err += value if kind == "E" else b""
         ran.lost += value["bytes"] if kind == "L" else 0

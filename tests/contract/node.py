@@ -22,10 +22,10 @@ from berth.agent.runtimes.gvisor.images.host_image import host_image
 from berth.agent.runtimes.process.runtime import ProcessRuntime
 from berth.agent.runtimes.registry import open_runtimes
 from berth.agent.volumes.disks import Disks
-from berth.model.attempts import ActorLaunch, Launch, Secrets, ServiceLaunch
+from berth.model.attempts import ActorLaunch, Attachment, Launch, Secrets, ServiceLaunch
 from berth.model.names import Key, Kind
 from berth.model.runtimes import RuntimeName
-from berth.model.spec.tasks import Mount, Task
+from berth.model.spec.tasks import Mount, Task, VolumeMount
 from berth.model.spec.workloads import Restart
 from berth.snapshots.local import SnapshotFolder
 from tests import hosts
@@ -69,6 +69,9 @@ class Node:
         if self.name is RuntimeName.PODMAN and "image" not in task:
             programs = [Mount(host=path, path=path, read_only=True) for path in host_image().host_paths]
             task |= {"image": self.image, "mounts": (*programs, *task.get("mounts", ()))}
+        if path := task.get("durable"):  # As the server does.
+            task["volumes"] = (entry := VolumeMount(path=path),)
+            disks = disks or [Attachment(name=entry.key, disk=actor.name, size_bytes=None)]
         attempt = f"attempt{next(self._numbers)}"
         self.launches[attempt] = Launch(
             attempt=attempt,

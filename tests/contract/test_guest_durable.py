@@ -1,50 +1,49 @@
 """Sandboxed actors that keep only a folder, and those that are given the API."""
 
-import os
-
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.host import HostError
+from berth.agent.linux.spawn import run
 from berth.model.api.status import Reason
-from berth.model.attempts import ActorLaunch, RestoreNeeds, Secrets
+from berth.model.attempts import ActorLaunch, Attachment, RestoreNeeds, Secrets
 from berth.model.runtimes import RuntimeName
 from berth.model.spec.tasks import ApiAccess
 from tests.contract.guest import Guest, passive, serving
-from tests.contract.node import small_disk
 from tests.contract.test_gvisor import full_pool
 
 pytestmark = pytest.mark.gvisor
 
 
-async def test_only_the_folder_comes_back_with_its_owners_modes_and_links(gvisor, tmp_path):
-    (outside := tmp_path / "outside").mkdir()
-    (outside / "private").write_text("the host's")
-    golden = await gvisor.suspend((await serving(gvisor, durable="/app")).attempt)
-    assert golden.needs == RestoreNeeds(runtime=RuntimeName.GVISOR)
+async def test_only_the_folder_comes_back(gvisor):
+    guest = await serving(gvisor, durable="/app")
+    await gvisor.ask(guest.attempt, "memory.append(1), shell('echo lost >/tmp/note; echo kept >note')")
+    snapshot = await gvisor.suspend(guest.attempt)
+    assert (snapshot.needs, snapshot.size_bytes) == (RestoreNeeds(runtime=RuntimeName.GVISOR), 0)
     spares = await full_pool(gvisor)
 
-    guest = await serving(gvisor, golden, durable="/app")
+    guest = await serving(gvisor, snapshot, durable="/app")
     assert any((spare / "attempt").is_symlink() for spare in spares)
     await gvisor.listening(guest.attempt)
-    await gvisor.ask(guest.attempt, "memory.append(1)")
-    await guest.says(
-        f"echo lost >/tmp/note; mkdir d; echo kept >d/f; ln d/f hard; ln -s {outside} out; printf x >$(printf '\\377');"
-        "truncate -s 1G sparse; chown 12:34 d/f; chmod 4750 d/f; chmod 500 d; chmod 751 .; echo '# edited' >>actor.py"
-    )
-    describe = "stat -c '%N %a %u:%g %h %F' . * d/f; cat hard; tail -1 actor.py"
-    before = await guest.says(describe)
-    snapshot = await gvisor.suspend(guest.attempt)
-    archive = (gvisor.snapshots.folder(snapshot.id) / "durable.tar").read_bytes()
-    assert (len(archive) < 1 << 20, b"the host's" in archive) == (True, False)
+    found = await gvisor.ask(guest.attempt, "memory, sorted(os.listdir()), os.path.exists('/tmp/note')")
+    assert found == ([], ["actor.py", "note"], False)
 
-    guest = await serving(gvisor, snapshot, durable="/app")
-    assert await guest.says(describe) == before
-    assert await guest.refusal("GET", "/files", path="/tmp/note") == "NotFound"
-    await gvisor.listening(guest.attempt)
-    assert await gvisor.ask(guest.attempt, "memory") == []
-    await gvisor.runtime.destroy(guest.attempt)
-    assert [path.name for path in outside.iterdir()] == ["private"]
+
+async def test_a_folder_of_the_first_release_fills_the_new_volume_once(gvisor, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    old = (await passive(gvisor, durable="/app", disks=[Attachment(name="app", disk="old", size_bytes=None)])).attempt
+    (folder := gvisor.runtime._attempts[old].folder / "durable").mkdir()
+    script = f"mkdir d; echo kept >d/f; ln d/f hard; ln -s {outside} out; truncate -s 1G sparse; chown 12:34 d/f;"
+    describe = "stat -c '%n %a %u:%g %h %F' . * d/f; cat hard"
+    before = await run("sh", "-c", f"{script} chmod 4750 d/f; chmod 751 .; {describe}", folder=folder)
+    snapshot = await gvisor.suspend(old)
+
+    guest = await passive(gvisor, snapshot, durable="/app")
+    assert await guest.says(describe) == before.output
+    await guest.says("echo newer >hard")
+    await gvisor.destroy(guest.attempt)
+
+    assert await (await passive(gvisor, snapshot, durable="/app")).says("cat d/f") == "newer\n"
+    assert not any(outside.iterdir())
 
 
 @pytest.mark.slow
@@ -56,21 +55,10 @@ async def test_the_folder_starts_with_the_images_files_and_outlasts_the_image(gv
     assert await guest.says("cd /srv; cat given index.html mine; python3 -S -c 'print(1)'") == "file firstwritten\n1\n"
 
 
-async def test_a_snapshot_that_fails_or_could_not_be_unpacked_is_refused_and_the_actor_runs_on(gvisor):
-    guest = await passive(gvisor, durable="/app")
-    await guest.call("PUT", "/files", os.urandom(2 << 20), path="big")
-    with small_disk(gvisor.home.snapshots, "1m"), pytest.raises(HostError, match=r"(?i)no space left|wrote only"):
-        await gvisor.runtime.checkpoint(guest.attempt, "too-big")
-    await guest.says(["mkdir", "-p", "/".join(["d" * 200] * 16)])
-    with pytest.raises(HostError, match="longer than"):
-        await gvisor.runtime.checkpoint(guest.attempt, "too-deep")
-    assert (list(gvisor.snapshots.ids()), await guest.says("echo on")) == ([], "on\n")
-
-
 async def test_a_snapshot_of_the_other_sort_is_unfit(gvisor):
     for taken_with, woken_with in (("/app", None), (None, "/app")):
         snapshot = await gvisor.suspend((await passive(gvisor, durable=taken_with)).attempt)
-        error = await gvisor.refusal(gvisor.actor_launch("a", snapshot, durable=woken_with))
+        error = await gvisor.refusal(gvisor.actor_launch("woken", snapshot, durable=woken_with))
         assert (error.reason, "durable folder" in str(error)) == (Reason.SNAPSHOT_UNFIT, True)
 
 

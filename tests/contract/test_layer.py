@@ -4,6 +4,7 @@ import pytest
 
 from berth.model.spec.tasks import Bounds, Mount
 from tests.contract.guest import passive
+from tests.contract.test_volumes import volume
 
 pytestmark = pytest.mark.gvisor
 
@@ -35,10 +36,10 @@ async def test_files_may_be_several_times_the_memory_limit(gvisor):
 
 
 @pytest.mark.parametrize(("user", "capabilities"), [("0", "00000000a00405fb"), ("nobody", "0000000000000000")])
-async def test_neither_a_program_nor_its_probe_gains_anything_from_the_layers_set_up(gvisor, user, capabilities):
+async def test_neither_a_program_nor_its_probe_gains_anything_from_the_prelude(gvisor, user, capabilities):
     script = "grep -E 'Cap(Prm|Eff|Bnd)' /proc/$$/status; ls -A / | grep berth; echo x >/tmp/x"
     script += "; test -w /dev/stdout && echo ready; sleep 60"
-    attempt = await gvisor.script(script, user=user)
+    attempt = await gvisor.script(script, user=user, **volume(gvisor))
     assert gvisor.log(attempt).split()[1::2] == [capabilities] * 3
     assert gvisor.log(attempt).split()[6:] == ["ready"]
     assert await gvisor.runtime.probe(attempt, ["grep", "x", "/tmp/x"])

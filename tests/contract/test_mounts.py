@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from berth.model.spec.tasks import Mount
 from tests.contract.test_outbound import ALLOW, CLONE_FS, CLONE_NEWNS, libc
 from tests.e2e.harness.network import Network
 
@@ -45,3 +46,14 @@ async def test_no_helper_of_a_sandbox_mounts_anything_on_the_host(shared_mounts,
     assert added() == []
     assert (await gvisor.run("cat", "index.html", image=layout.reference))[1] == "first"
     assert added() == []
+
+
+async def test_a_file_in_a_read_only_mount_cannot_be_emptied(gvisor, tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    for file in (files := (folder / "file", tmp_path / "alone")):
+        file.write_text("kept")
+    mounts = [Mount(host=str(path), path=f"/{path.name}", read_only=True) for path in (folder, files[1])]
+
+    await gvisor.run("sh", "-c", "true >/folder/file; true >/alone", mounts=tuple(mounts))
+
+    assert [file.read_text() for file in files] == ["kept", "kept"]

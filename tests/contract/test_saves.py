@@ -136,12 +136,13 @@ async def test_no_save_cuts_a_connection(node):
 
 
 @on_gvisor
-async def test_a_durable_folder_is_saved_with_connections_open(node):
-    actor = await node.actor(durable="/data")
+async def test_a_durable_actor_is_saved_with_connections_open_and_its_folder_never_goes_back(node):
+    actor = await node.actor("a", durable="/data")
     async with node.connection(actor) as connection:
         await ask_over(connection, "Path('/data/note').write_text('kept')")
         snapshot = await save(node, actor, f"{actor}-1")
         await ask_over(connection, "Path('/data/note').write_text('later')")
 
+    await node.destroy(actor)
     await node.listening(restored := await node.actor("a", snapshot, durable="/data"))
-    assert await node.ask(restored, "Path('/data/note').read_text()") == "kept"
+    assert await node.ask(restored, "Path('/data/note').read_text()") == "later"

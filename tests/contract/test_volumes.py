@@ -155,24 +155,24 @@ async def test_a_secret_file_is_never_stored_in_a_volume(podman):
 async def test_a_snapshot_neither_holds_a_volume_nor_takes_it_back(new_node, flavor):
     node = await new_node(flavor)
     data = place(node, "data")
-    actor = await node.actor(**volume(node, 64))
+    actor = await node.actor(**volume(node, 96))
     await node.ask(actor, f"Path('{data}/note').write_text('old'), Path('own').write_text('mine')")
-    await node.ask(actor, f"shell('head -c 40M /dev/urandom >{data}/big')")
+    await node.ask(actor, f"shell('yes | head -c 80M >{data}/big')")
     snapshot = await node.suspend(actor)
-    assert snapshot.size_bytes < 40 * MIB
+    assert snapshot.size_bytes < 80 * MIB
 
-    woken = await node.actor("a", snapshot, **volume(node, 64, required=True))
+    woken = await node.actor("a", snapshot, **volume(node, 96, required=True))
     assert await node.ask(woken, f"Path('{data}/note').read_text(), Path('own').read_text()") == ("old", "mine")
     await node.destroy(woken)  # As after a crash, in which it had changed nothing.
-    woken = await node.actor("a", snapshot, **volume(node, 64, required=True))
+    woken = await node.actor("a", snapshot, **volume(node, 96, required=True))
     await node.ask(woken, f"Path('{data}/note').write_text('new'), shell('sync {data}/note')")
     await node.destroy(woken)
 
     if node.name is RuntimeName.GVISOR:
-        error = await node.refusal(node.actor_launch("a", snapshot, **volume(node, 64, required=True)))
+        error = await node.refusal(node.actor_launch("a", snapshot, **volume(node, 96, required=True)))
         assert error.reason is Reason.VOLUME_CHANGED
     else:  # It keeps no memory that could be out of date.
-        woken = await node.actor("a", snapshot, **volume(node, 64, required=True))
+        woken = await node.actor("a", snapshot, **volume(node, 96, required=True))
         assert await node.ask(woken, f"Path('{data}/note').read_text()") == "new"
 
 

@@ -47,7 +47,7 @@ class Command:
         """Kept until it exits, since to close a terminal is to hang up."""
         self.output = Output()
         self.exit_code: int | None = None
-        self.timed_out = self.killed = False
+        self.timed_out = self.out_of_memory = self.killed = False
         self.left_s = spec.timeout_s
         self.attached = 0
         self.detached_s = 0.0
@@ -56,7 +56,11 @@ class Command:
 
     @property
     def ending(self) -> dict[str, object]:
-        return {"exitCode": self.exit_code, "timedOut": self.timed_out}
+        return {
+            "exitCode": self.exit_code,
+            "timedOut": self.timed_out,
+            **({"outOfMemory": True} if self.out_of_memory else {}),
+        }
 
     def describe(self) -> dict[str, object]:
         sort = {"background": self.background, "tty": self.has_terminal, "running": self.exit_code is None}
@@ -124,6 +128,28 @@ class Commands:
         with self._lock:
             now = time.monotonic()
             return min(filter(None, [command.count_time(now) for command in self._running.values()]), default=None)
+
+    @property
+    def are_alive(self) -> bool:
+        """Whether any runs, or has left a daemon for the guest to reap."""
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+        return True
+
+    def kill_largest(self, excess_bytes: int) -> bool:
+        """Unless the actor's own program is larger, or the excess lies elsewhere, such as in /dev/shm."""
+        with self._lock:
+            sizes = programs.memory_by_command({pid: command.marker for pid, command in self._running.items()})
+            marker = max(sizes, key=sizes.__getitem__)
+            if not marker or sizes[marker] < excess_bytes:
+                return False
+            leaders = {pid for pid, command in self._running.items() if command.marker == marker}
+            for pid in leaders:
+                self._running[pid].out_of_memory = self._running[pid].killed = True
+            programs.kill_all(leaders, {marker})
+            return True
 
     def kill_all(self) -> None:
         """The last thing that the guest does: the lock stays taken, so that nothing more starts."""

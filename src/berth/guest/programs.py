@@ -23,7 +23,7 @@ _ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}")
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _ERASED_CHARS = 256
 _DEFAULT_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_PARENT, _SESSION, _STARTED = 1, 3, 19
+_PARENT, _SESSION, _STARTED, _RESIDENT = 1, 3, 19, 21
 
 
 class CommandSpec:
@@ -230,6 +230,22 @@ def kill_all(leaders: set[int], markers: set[bytes]) -> None:
         _signal_each(victims, signal.SIGKILL)
         for leader in leaders:
             signal_group(leader, signal.SIGKILL)
+
+
+def memory_by_command(leaders: dict[int, bytes]) -> dict[bytes, int]:
+    """The resident bytes under each marker, and under b"" those of no command's. `leaders` has those that run."""
+    owners: dict[int, bytes] = {}
+    totals: dict[bytes, int] = {}
+    for pid, status in _statuses():
+        marker = leaders.get(int(status[_SESSION])) or owners.get(int(status[_PARENT])) or _marker_of(pid)
+        owners[pid] = marker
+        totals[marker] = totals.get(marker, 0) + int(status[_RESIDENT]) * os.sysconf("SC_PAGE_SIZE")
+    return totals
+
+
+def _marker_of(pid: int) -> bytes:
+    variables = (each.partition(b"=") for each in _read(pid, "environ").split(b"\0"))
+    return next((value for name, _, value in variables if name == MARKER_VARIABLE), b"")
 
 
 def _descendants(leaders: set[int], markers: set[bytes], known: set[int]) -> set[int]:

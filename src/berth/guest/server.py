@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from . import GREETING, archives, files, provisioning, tunnels
 from .commands import TICK_S, Commands
+from .memory import MemoryWatch
 from .settings import Settings
 from .wire import Disconnected, Request, RequestError, shown, unquote
 
@@ -51,6 +52,7 @@ class Server:
         self._wakeup_read, self._wakeup_write = os.pipe()
         os.set_blocking(self._wakeup_write, False)
         self._commands = Commands(settings.folder, settings.environment, self._wake)
+        self._memory = MemoryWatch(settings.usage_file)
         self._connections: set[socket.socket] = set()
         self._ending = False
 
@@ -88,8 +90,19 @@ class Server:
         with suppress(BlockingIOError):
             os.write(self._wakeup_write, b"\0")
 
+    def _watch_memory(self) -> float | None:
+        """Returns how soon to do so again, if at all."""
+        if not (self._settings.usage_file and self._commands.are_alive):
+            self._memory.rest()
+            return None
+        excess_bytes, pause_s = self._memory.look()
+        if excess_bytes and self._commands.kill_largest(excess_bytes):
+            self._memory.note_kill()
+        return pause_s
+
     def _poll_once(self) -> None:
-        timeout_s, pipes, watch = self._commands.count_time(), self._commands.pipes(), select.poll()
+        timeout_s = min(filter(None, (self._commands.count_time(), self._watch_memory())), default=None)
+        pipes, watch = self._commands.pipes(), select.poll()
         for descriptor in (self._wakeup_read, *pipes, *([self._sudo.fileno()] if self._sudo else ())):
             watch.register(descriptor, select.POLLIN)
         if len(self._connections) < MAX_CONNECTIONS:

@@ -13,6 +13,8 @@ class Settings:
         self.folder = os.fsencode(given["folder"])
         self.environment = {os.fsencode(name): os.fsencode(value) for name, value in given["environment"].items()}
         self.key_file = os.fsencode(given["key_file"])
+        self.usage_file = os.fsencode(given.get("usage_file", ""))
+        """Where a sandbox reads how much memory the host counts against its limit."""
         self.socket: str = given.get("socket", "")
         """Where it listens if it is a plain process."""
         self.host: bytes = given.get("host", "").encode()

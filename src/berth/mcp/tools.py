@@ -46,6 +46,7 @@ class Outcome(BaseModel):
     command_id: str
     exit_code: int | None = Field(description="Null while it is running.")
     timed_out: bool
+    out_of_memory: bool = Field(description="It was killed for passing the sandbox's memory limit.")
     stdout: str
     stderr: str
     truncated: bool
@@ -221,6 +222,7 @@ def _outcome(command: AsyncCommand, out: Excerpt, err: Excerpt) -> Outcome:
         command_id=command.id,
         exit_code=command.exit_code,
         timed_out=command.timed_out,
+        out_of_memory=command.out_of_memory,
         stdout=str(out),
         stderr=str(err),
         truncated=bool(out.left_out or err.left_out or command.lost_bytes),

@@ -197,6 +197,10 @@ class CgroupV1(_Cgroup, frozen=True, tag="v1"):
             if error.errno != errno.EINVAL:  # It asks for more than the agent has, whose limit then holds.
                 raise
 
+    def raise_memory_limit(self, memory_bytes: int) -> None:
+        for name in ("memory.memsw.limit_in_bytes", "memory.limit_in_bytes"):  # The first may never be the lower.
+            self._set("memory", name, memory_bytes)
+
     def freeze(self) -> None:
         self._set("freezer", "freezer.state", "FROZEN")
 
@@ -244,6 +248,9 @@ class CgroupV2(_Cgroup, frozen=True, tag="v2"):
             self._set("pids", "pids.max", limits.threads)
         self._weigh(limits, "cpu.weight", BACKGROUND_WEIGHT if limits.background else 100)
         self._set("cpu", "cpu.max", f"{limits.quota_us or 'max'} {_PERIOD_US}")
+
+    def raise_memory_limit(self, memory_bytes: int) -> None:
+        self._set("memory", "memory.max", memory_bytes)
 
     def freeze(self) -> None:
         self._set("freezer", "cgroup.freeze", 1)

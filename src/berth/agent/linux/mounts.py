@@ -3,11 +3,17 @@
 import ctypes
 import errno
 import os
+from collections.abc import Container, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _REMOUNT, _NO_ATIME, _BIND, _PRIVATE = 1, 2, 4, 32, 1 << 10, 1 << 12, 1 << 18
 _FOR_TASKS = _NO_SUID | _NO_DEVICES | _NO_ATIME
-_DETACH, _NO_FOLLOW = 2, 8
+_MOVE, _DETACH, _NO_FOLLOW = 1 << 13, 2, 8
+_OPEN_TREE, _MOVE_MOUNT = 428, 429
+_CLONE_TREE, _BY_DESCRIPTOR, _FROM_DESCRIPTOR, _CWD = 1, 0x1000, 4, -100
+_OWN_FOLDERS, _MOUNT_NAMESPACE = 0x200, 0x20000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mount.argtypes = (ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_char_p)
@@ -23,6 +29,32 @@ def bind(source: Path, target: Path, *, read_only: bool) -> None:
     """What is later mounted below `target` does not appear below `source`, even under systemd."""
     for flags in (_BIND, _PRIVATE, *([_REMOUNT | _BIND | _READ_ONLY | _FOR_TASKS] if read_only else [])):
         _check(_libc.mount(bytes(source), bytes(target), None, flags, None), target)
+
+
+def bind_for(pid: int, folders: Mapping[Path, int], read_only: Container[Path], staging: Path) -> None:
+    """Mount open folders at these paths in another process's namespace, which need not be able to see them.
+
+    Each gets its flags at `staging` first, since a later change would not reach the copies that propagation makes.
+    """
+
+    def attach() -> None:
+        _check(_libc.unshare(_OWN_FOLDERS), None)
+        _check(_libc.setns(namespace, _MOUNT_NAMESPACE), None)
+        for target, tree in trees.items():
+            _check(_libc.syscall(_MOVE_MOUNT, tree, b"", _CWD, bytes(staging), _FROM_DESCRIPTOR), staging)
+            for flags in (_PRIVATE, *([_REMOUNT | _BIND | _READ_ONLY | _FOR_TASKS] if target in read_only else [])):
+                _check(_libc.mount(None, bytes(staging), None, flags, None), staging)
+            _check(_libc.mount(bytes(staging), bytes(target), None, _MOVE, None), target)
+
+    with ExitStack() as stack:
+        trees = {}
+        for target, folder in folders.items():
+            trees[target] = tree = _libc.syscall(_OPEN_TREE, folder, b"", _CLONE_TREE | _BY_DESCRIPTOR | os.O_CLOEXEC)
+            _check(min(tree, 0), target)
+            stack.callback(os.close, tree)
+        stack.callback(os.close, namespace := os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY))
+        with ThreadPoolExecutor(1, "mount") as thread:  # It stays in that namespace, and so is not used again.
+            thread.submit(attach).result()
 
 
 def detach(target: Path) -> None:

@@ -35,7 +35,7 @@ def open_runtimes(
     assigner.has_cpusets = parent is not None and cgroups.CPUSET in parent.paths
     runtimes: dict[RuntimeName, Runtime] = {RuntimeName.PROCESS: ProcessRuntime(home, parent, ports, assigner, disks)}
     if parent and findings.runsc and findings.gvisor:
-        runtimes[RuntimeName.GVISOR] = GvisorRuntime(home, parent, Path(findings.runsc), assigner)
+        runtimes[RuntimeName.GVISOR] = GvisorRuntime(home, parent, Path(findings.runsc), assigner, disks)
     if parent and findings.podman:
         runtimes[RuntimeName.PODMAN] = PodmanRuntime(home, parent, ports, assigner, disks)
     reasons = {RuntimeName.GVISOR: findings.why_not_gvisor, RuntimeName.PODMAN: findings.why_not_podman}

@@ -33,6 +33,7 @@ class Command(Blocking[AsyncCommand]):
     exit_code: int | None = forwarded("exit_code")
     """None until `wait`, `result` or the output has seen the end."""
     timed_out: bool = forwarded("timed_out")
+    out_of_memory: bool = forwarded("out_of_memory")
     offset: int = forwarded("offset")
     """How much output has been read or lost. Reading goes on from here."""
     lost_bytes: int = forwarded("lost_bytes")

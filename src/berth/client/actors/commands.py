@@ -58,7 +58,7 @@ class AsyncCommand:
         self.pid: int | None = None
         self.exit_code: int | None = None
         """None until `wait`, `result` or the output has seen the end."""
-        self.timed_out = False
+        self.timed_out = self.out_of_memory = False
         self.offset = 0
         """How much output has been read or lost. Reading goes on from here."""
         self.lost_bytes = 0
@@ -165,7 +165,8 @@ class AsyncCommand:
         for kind, listener in listeners.items():
             await self._notify(listener, kind, b"")
         assert self.exit_code is not None
-        return Result(self.exit_code, self.timed_out, bytes(kept[b"O"]), bytes(kept[b"E"]), self._dropped_bytes)
+        stdout, stderr = bytes(kept[b"O"]), bytes(kept[b"E"])
+        return Result(self.exit_code, self.timed_out, stdout, stderr, self._dropped_bytes, self.out_of_memory)
 
     async def wait(self, *, timeout_s: float | None = None) -> int:
         """Its exit code, leaving its output unread. `TimedOut` leaves it running."""
@@ -322,6 +323,7 @@ class AsyncCommand:
             elif kind == b"X":
                 ending = json.loads(payload)
                 self.exit_code, self.timed_out = int(ending["exitCode"]), bool(ending["timedOut"])
+                self.out_of_memory = bool(ending.get("outOfMemory"))
                 self._end_feeding()
 
 

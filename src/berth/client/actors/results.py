@@ -31,6 +31,8 @@ class Result:
     stderr_bytes: bytes
     dropped_bytes: int
     """Output that is not here: it was beyond `keep_bytes`, or was written while nobody was attached."""
+    out_of_memory: bool = False
+    """It was killed for taking its sandbox past the memory limit."""
 
     @cached_property
     def stdout(self) -> str:
@@ -52,7 +54,8 @@ class Result:
 
     def __repr__(self) -> str:
         ends = f"stdout={self.stdout[-_SHOWN_CHARS:]!r}, stderr={self.stderr[-_SHOWN_CHARS:]!r}"
-        return f"Result(exit_code={self.exit_code}, timed_out={self.timed_out}, {ends})"
+        killed = "out_of_memory=True, " if self.out_of_memory else ""
+        return f"Result(exit_code={self.exit_code}, timed_out={self.timed_out}, {killed}{ends})"
 
 
 class CommandFailed(BerthError):
@@ -64,6 +67,7 @@ class CommandFailed(BerthError):
 
     def __str__(self) -> str:
         how = "ran out of time" if self.result.timed_out else f"exited with {self.result.exit_code}"
+        how = "was killed for passing its sandbox's memory limit" if self.result.out_of_memory else how
         words = (self.result.stderr or self.result.stdout)[-_SHOWN_CHARS:].strip()
         return f"The command {how}." + (f" It ended with:\n{words}" if words else "")
 
@@ -78,11 +82,13 @@ class CommandInfo:
     running: bool
     exit_code: int | None
     timed_out: bool
+    out_of_memory: bool = False
 
     @classmethod
     def read(cls, item: Json) -> Self:
         flags = {name: bool(item.get(name)) for name in ("background", "tty", "running")}
         ending = {"exit_code": item.get("exitCode"), "timed_out": bool(item.get("timedOut"))}
+        ending["out_of_memory"] = bool(item.get("outOfMemory"))
         return cls(item["id"], item["command"], item["pid"], **flags, **ending)  # type: ignore[arg-type]
 
 

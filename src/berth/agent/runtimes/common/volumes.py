@@ -33,21 +33,25 @@ class View(Struct, frozen=True):
 
     def bind(self, target: Path) -> None:
         """It blocks."""
+        folder = self.open()
+        try:
+            mounts.bind(Path(f"/proc/self/fd/{folder}"), target, read_only=self.read_only)
+        finally:
+            os.close(folder)
+
+    def open(self) -> int:
+        """Its folder, for the caller to close. It blocks."""
         if not self.read_only:
             with suppress(FileExistsError):
                 self.folder.mkdir()
                 os.chown(self.folder, *_owner_of(self.disk.files), follow_symlinks=False)
         try:
-            folder = os.open(self.folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+            return os.open(self.folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                 raise
             problem = f'The volume at "{self.entry.path}" has no folder "{self.entry.sub_path}".'
             raise TaskFault(f"{problem} Choose another subPath.") from None
-        try:
-            mounts.bind(Path(f"/proc/self/fd/{folder}"), target, read_only=self.read_only)
-        finally:
-            os.close(folder)
 
 
 def views_of(programs: Sequence[Program], disks: Mapping[str, Disk]) -> list[View]:

@@ -14,7 +14,6 @@ from berth.agent.linux.cgroups import Cgroup
 from berth.agent.runtimes.base import Exit, Runtime, Written
 from berth.agent.runtimes.common import guests, tasks
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
-from berth.agent.runtimes.gvisor.bundle.writer import DURABLE
 from berth.agent.runtimes.gvisor.checkpoint import compatibility, save
 from berth.agent.runtimes.gvisor.images.host_files import UNUSED_AFTER_S, HostFilePool
 from berth.agent.runtimes.gvisor.images.store import OciImages
@@ -27,6 +26,7 @@ from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox, Shared
 from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
 from berth.agent.runtimes.gvisor.start.planner import Planner
 from berth.agent.runtimes.gvisor.start.starter import Starter
+from berth.agent.volumes.disks import Disks
 from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.releases import RuntimeReleases
 from berth.model.runtimes import RuntimeName
@@ -37,7 +37,7 @@ from berth.system.cancellation import in_thread, uninterrupted
 class GvisorRuntime(Runtime):
     noun = "sandbox"
 
-    def __init__(self, home: NodeHome, cgroups: Cgroup, runsc: Path, assigner: CpuAssigner) -> None:
+    def __init__(self, home: NodeHome, cgroups: Cgroup, runsc: Path, assigner: CpuAssigner, disks: Disks) -> None:
         self._home = home = replace(home, folder=home.folder.resolve())
         self._cgroups = cgroups
         self.redirect = LoopbackRedirect(home.installation)
@@ -50,9 +50,10 @@ class GvisorRuntime(Runtime):
         self._saver = save.Saver(self._snapshots, self._host_files)
         self._forbidden = ForbiddenHosts(self._folder / "forbidden.json")
         planner = Planner(self._images, self._releases, self._snapshots, self._host_files)
-        self._sandboxes = Sandboxes(Shared(home, assigner, self._forbidden, self._releases, planner.image), cgroups)
+        shared = Shared(home, assigner, self._forbidden, self._releases, disks, planner.image)
+        self._sandboxes = Sandboxes(shared, cgroups)
         self._attempts: dict[str, Sandbox] = {}
-        self._starter = Starter(home, self._sandboxes, planner, self._attempts)
+        self._starter = Starter(home, self._sandboxes, planner, disks, self._attempts)
         self.pools = self._starter.pools
         self._launches: dict[str, Launch] = {}
 
@@ -103,6 +104,8 @@ class GvisorRuntime(Runtime):
     async def call_guest(self, attempt: str) -> socket.socket:
         if not (attempt in self._launches and (guest := self._attempts[attempt].guest)):
             raise HostError("The actor has stopped.")
+        with host_action("reach the actor's guest"):
+            self._attempts[attempt].resources.allow_overshoot()
         return await guest.call()
 
     def forbid(self, hosts: Set[str]) -> None:
@@ -124,7 +127,7 @@ class GvisorRuntime(Runtime):
     def snapshot_contents(self, attempt: str) -> int | Path | None:
         if not ((sandbox := self._attempts.get(attempt)) and (launch := self._launches.get(attempt))):
             return None
-        return sandbox.folder / DURABLE if launch.task.durable else sandbox.saved_bytes()
+        return 0 if launch.task.durable else sandbox.saved_bytes()
 
     async def save(self, attempt: str, snapshot: str, written: Written) -> Snapshot:
         sandbox, launch = self._to_be_saved(attempt), self._launches[attempt]

@@ -95,13 +95,17 @@ def _ending(command: "Command") -> int:
         note(f"{command.lost_bytes:,} bytes of output were written while nobody was attached, and were not kept.")
     if command.timed_out:
         note("The command ran out of time, and was killed.")
+    if command.out_of_memory:
+        note("The command passed its sandbox's memory limit, and was killed. Raise limits.memory, or use less.")
     return command.exit_code or 0
 
 
 def _state(command: "CommandInfo") -> str:
+    if command.out_of_memory:
+        return "OutOfMemory"
     return "Running" if command.running else "TimedOut" if command.timed_out else f"Exited({command.exit_code})"
 
 
 def _as_data(command: "CommandInfo") -> dict[str, object]:
-    camel = {"exit_code": "exitCode", "timed_out": "timedOut"}
+    camel = {"exit_code": "exitCode", "timed_out": "timedOut", "out_of_memory": "outOfMemory"}
     return {camel.get(field, field): value for field, value in vars(command).items()}

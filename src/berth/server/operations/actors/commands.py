@@ -43,6 +43,7 @@ class CommandStatus(Struct, rename="camel"):
     running: bool
     exit_code: int | None
     timed_out: bool
+    out_of_memory: bool = False
 
 
 class Commands(Struct):

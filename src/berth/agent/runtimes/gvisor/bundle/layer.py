@@ -8,37 +8,34 @@ A file system of the host's with that size would not do: gVisor clears reused pa
 if a program writes again just after it has met a full disk.
 """
 
-from array import array
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from berth.agent.runtimes.gvisor.bundle import prelude
 from berth.agent.runtimes.gvisor.bundle.root import Root
-from berth.agent.runtimes.gvisor.bundle.spec import CAPABILITIES, LAYERS, SandboxSpec
-from berth.agent.runtimes.gvisor.images.store import Image
+from berth.agent.runtimes.gvisor.bundle.spec import LAYERS, SandboxSpec
+from berth.agent.runtimes.gvisor.bundle.syscalls import Call
 
 # runsc covers an empty /tmp with a tmpfs unless a mount is listed there, and it skips one of an unknown type.
 _TMP_IN_LAYER = {"destination": "/tmp", "type": "layer", "source": "layer"}
-
-_SETUP = PurePosixPath("/.berth")
-_PRELUDE, _NEW_ROOT = _SETUP / "prelude", _SETUP / "root"
-_IMPLIED_MOUNTS = ("/dev", "/sys")
-_SETUP_CAPABILITIES = CAPABILITIES | {"CAP_SYS_ADMIN": 21, "CAP_MKNOD": 27}
-"""The overlay keeps them, to mark what has been deleted."""
-_BIND_WITH_SUBMOUNTS, _DETACH, _DROP_BOUND, _CWD, _FOLDER = 0x5000, 2, 24, -100, 0x200
+_NEW_ROOT = prelude.FOLDER / "root"
+_IMPLIED_MOUNTS = ("/dev", "/proc", "/sys")
 
 
-def add_to(config: dict[str, Any], sandbox: Path, root: Root, spec: SandboxSpec) -> None:
-    """Complete a container's configuration, which has all of its other mounts."""
-    (sandbox / LAYERS / spec.key).mkdir(parents=True)
-    if not spec.runsc.can_size_root:
-        _add_prelude(config, root, spec)
-        config["root"] |= {"readonly": True}
-        options = ["mode=755", f"size={spec.disk_bytes}"]
-        source = str(sandbox / LAYERS / spec.key)
-        config["mounts"].append({"destination": str(_NEW_ROOT), "type": "bind", "source": source, "options": options})
-    if all(mount["destination"] != _TMP_IN_LAYER["destination"] for mount in config["mounts"]):
+def add_to(config: dict[str, Any], sandbox: Path, root: Root, spec: SandboxSpec) -> list[Call]:
+    """Complete a container's configuration, which has all of its other mounts. Returns what is left for a prelude."""
+    (source := sandbox / LAYERS / spec.key).mkdir(parents=True)
+    points = [mount["destination"] for mount in config["mounts"]]
+    if _TMP_IN_LAYER["destination"] not in points:
         config["mounts"].append(_TMP_IN_LAYER)
+    if spec.runsc.can_size_root:
+        return []
+    options = ["mode=755", f"size={spec.disk_bytes}"]
+    config["mounts"].append({"destination": str(_NEW_ROOT), "type": "bind", "source": str(source), "options": options})
+    config["root"] |= {"readonly": True}
+    for path in (_NEW_ROOT, *map(PurePosixPath, _IMPLIED_MOUNTS)):
+        root.add_folder(path)
+    return _change_root({root.resolve(PurePosixPath(each)) for each in (*_IMPLIED_MOUNTS, *points)})
 
 
 def hints(sandbox: Path, spec: SandboxSpec) -> dict[str, str]:
@@ -53,42 +50,11 @@ def hints(sandbox: Path, spec: SandboxSpec) -> dict[str, str]:
     }
 
 
-def _add_prelude(config: dict[str, Any], root: Root, spec: SandboxSpec) -> None:
-    process = config["process"]
-    command, folder, search_path = process["args"], PurePosixPath(process["cwd"]), spec.environment.get("PATH", "")
-    for path in (_NEW_ROOT, *map(PurePosixPath, (*_IMPLIED_MOUNTS, "/proc"))):
-        root.add_folder(path)
-    listed = (*_IMPLIED_MOUNTS, *(mount["destination"] for mount in config["mounts"]))
-    points = {root.resolve(PurePosixPath(each)) for each in listed}
-    paths = root.candidates(command[0], search_path, folder) if command else []
-    if not any(root.is_program(path) or points & {path, *path.parents} for path in paths):
-        return  # It is left for runsc to report.
-    outermost = sorted(point for point in points if points.isdisjoint(point.parents))
-    calls = [*_change_root(outermost), *_become_user(spec.image), ("chdir", folder)]
-    root.add_file(_PRELUDE, prelude.program(calls, command, paths))
-    capabilities = {kind: list(_SETUP_CAPABILITIES) for kind in process["capabilities"]}
-    process |= {"args": [str(_PRELUDE), *command], "user": {"uid": 0, "gid": 0}, "capabilities": capabilities}
-
-
-def _change_root(mount_points: list[PurePosixPath]) -> list[prelude.Call]:
+def _change_root(mount_points: set[PurePosixPath]) -> list[Call]:
+    outermost = sorted(point for point in mount_points if mount_points.isdisjoint(point.parents))
     return [
         ("mount", "overlay", _NEW_ROOT, "overlay", 0, f"lowerdir=/,upperdir={_NEW_ROOT}"),
-        *(("mount", point, f"{_NEW_ROOT}{point}", 0, _BIND_WITH_SUBMOUNTS) for point in mount_points),
+        *(prelude.bind(point, f"{_NEW_ROOT}{point}") for point in outermost),
         ("pivot_root", _NEW_ROOT, f"{_NEW_ROOT}{_NEW_ROOT}"),
-        ("umount2", _NEW_ROOT, _DETACH),
-        ("unlinkat", _CWD, _PRELUDE),
-        ("unlinkat", _CWD, _NEW_ROOT, _FOLDER),
-        ("unlinkat", _CWD, _SETUP, _FOLDER),
-    ]
-
-
-def _become_user(image: Image) -> list[prelude.Call]:
-    """What leaves the bounding set here, execve takes from the other sets."""
-    dropped = [number for name, number in _SETUP_CAPABILITIES.items() if image.uid or name not in CAPABILITIES]
-    return [
-        *(("fchown", descriptor, image.uid, image.gid) for descriptor in (1, 2)),  # So that /dev/stdout opens.
-        *(("prctl", _DROP_BOUND, number) for number in dropped),
-        ("setgroups", len(image.groups), array("I", image.groups).tobytes()),
-        ("setgid", image.gid),
-        ("setuid", image.uid),
+        *prelude.remove_mount(_NEW_ROOT),
     ]

@@ -74,6 +74,9 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
         for_actor, secrets = launch.actor is not None, tasks.secret_names(launch)
         task = replace(launch.task, init=(), companions=())
         task = replace(task, outbound=Outbound())  # That is applied from outside, so a spare suits any.
+        read_only = {each.name for each in launch.volumes if each.read_only}
+        volumes = (replace(each, read_only=True) if each.key in read_only else each for each in task.volumes)
+        task = replace(task, volumes=tuple(volumes))
         if ports := launch.forwarded_ports:
             task = replace(task, env=task.env | tasks.addresses_through(HOST_FROM_INSIDE, launch))
         if for_actor and task.api:  # They would outlive the attempt that they are for. See `write_identity`.
@@ -107,7 +110,8 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     @property
     def may_restore_in_background(self) -> bool:
         """A program then runs before its checksum is known, and so perhaps on damaged memory. It must be unable to
-        change anything outside. Its outbound rule, which is no part of a spec, must allow nothing either."""
+        change anything outside. Its outbound rule, which is no part of a spec, must allow nothing either. One that
+        has volumes waits for the checksum."""
         mounts = (mount for each in self.at_restore.containers for mount in each.task.mounts)
         confined = not self.forwarded_ports and all(mount.read_only for mount in mounts)
         return confined and self.runsc.restores_in_background

@@ -17,7 +17,7 @@ import msgspec
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.pause_container import write_pause_program
 from berth.agent.runtimes.common.programs import Role
-from berth.agent.runtimes.gvisor.bundle import launcher, layer
+from berth.agent.runtimes.gvisor.bundle import launcher, layer, mounts, prelude
 from berth.agent.runtimes.gvisor.bundle.root import Root
 from berth.agent.runtimes.gvisor.bundle.spec import (
     ACTOR_FILE,
@@ -29,18 +29,19 @@ from berth.agent.runtimes.gvisor.bundle.spec import (
     SandboxSpec,
 )
 from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE, RESOLVER
+from berth.guest.provisioning import USER_ID
 from berth.model.attempts import Launch
-from berth.model.spec.tasks import SHARED_MEMORY, Mount, Task
+from berth.model.spec.tasks import SHARED_MEMORY, Task
 from berth.net.addresses import LOOPBACK
 
 KEY_FILE = ACTOR_FILE.with_name("key")
-DURABLE = "durable"
-"""In the sandbox's folder."""
+USAGE_FILE = ACTOR_FILE.with_name(".memory")
 
 _IDENTITY = (ACTOR_FILE, ALARMS_FILE, *API_FILES.values())
 
 _FOR_OTHERS = "shared-with-others"
 """What companions see in /run/berth. The guest's key and settings would give them the task's secrets."""
+_USERS_HOME = PurePosixPath("/home/user")
 _TMP = PurePosixPath("/tmp")
 _SHM_SOURCE = "/shm"
 _CRI = "io.kubernetes.cri"
@@ -59,40 +60,43 @@ def root_folder(folder: Path, key: str) -> Path:
     return (folder if key == MAIN_KEY else container_folder(folder, key)) / "root"
 
 
-def write_bundle(folder: Path, spec: SandboxSpec, private: Path, name: str = "") -> None:
+def write_bundle(folder: Path, spec: SandboxSpec, private: Path, name: str = "", usage: Path | None = None) -> None:
     """`private` is a folder of the host's that stays hidden even if it lies within what the image shows.
 
-    A sandbox of several containers needs its `name`.
+    A sandbox of several containers needs its `name`. `usage` is its cgroup's `memory.stat`, for an actor's guest.
     """
-    for shared in ("shared", _FOR_OTHERS)[: 1 + spec.is_pod]:
-        (folder / shared).mkdir()
-        (folder / shared).chmod(0o755)
+    for shared in (shares := [folder / name for name in ("shared", _FOR_OTHERS)[: 1 + spec.is_pod]]):
+        shared.mkdir()
+        shared.chmod(0o755)
     if spec.for_actor:
         _write_placeholders(folder, spec.task)
     # Release 20240729 takes a file in this folder as the sign of the host's own network namespace, and
     # refuses to run; but recent kernels show that file in every namespace.
     fstab = [("none", "/proc/sys/net/core", "tmpfs", "ro")]
+    fstab += [(str(shared), str(shared), "none", "bind,ro") for shared in shares]
     if spec.memory_bytes:  # What runsc reads here is what `free` shows inside.
         (folder / "meminfo").write_text(f"MemTotal: {spec.memory_bytes >> 10} kB\n")
         fstab.append((str(folder / "meminfo"), "/proc/meminfo", "none", "bind,ro"))
+        if spec.for_actor and usage:
+            fstab.append((str(usage), str(shared_file(folder, USAGE_FILE)), "none", "bind,ro"))
     config = _lay_out(folder, folder, spec, shared="shared")
     _write_config(folder, config | {"annotations": layer.hints(folder, spec)})
     fstab += _image_mounts(folder, folder, spec, private)
     if spec.is_pod:
         _write_pause_bundle(folder / "idler", spec)
-        _write_container(folder, MAIN_KEY, name, _with_paths_from(folder, config))
+        _write_container(folder, MAIN_KEY, name, config)
         for other in spec.others:
             (place := container_folder(folder, other.key)).mkdir()
-            _write_container(folder, other.key, name, _lay_out(folder, place, other, shared=str(folder / _FOR_OTHERS)))
+            _write_container(folder, other.key, name, _lay_out(folder, place, other, shared=_FOR_OTHERS))
             fstab += _image_mounts(folder, place, other, private)
         in_order = sorted(spec.containers, key=lambda each: each.role.value)
         (folder / "init").write_text("".join(f"{each.key}\n" for each in in_order if each.role is Role.INIT))
         (folder / "crew").write_text("".join(f"{each.key}\n" for each in in_order if each.role is not Role.INIT))
+    fstab += mounts.fstab(folder, spec)
     (folder / "fstab").write_bytes(os.fsencode("".join(" ".join(map(_escape, mount)) + "\n" for mount in fstab)))
 
 
-def _lay_out(sandbox: Path, folder: Path, spec: SandboxSpec, shared: str) -> dict[str, Any]:
-    """Write one container's root, and give its configuration."""
+def _write_root(folder: Path, spec: SandboxSpec) -> Root:
     root, task = Root(folder / "root", spec.image), spec.task
     root.create()
     root.make_room_for(spec.substitutes)
@@ -108,27 +112,32 @@ def _lay_out(sandbox: Path, folder: Path, spec: SandboxSpec, shared: str) -> dic
     if not spec.image.digest:
         root.add_folder(_TMP).chmod(0o1777)  # It was made earlier if Berth's Python is within it.
         root.add_folder(PurePosixPath(spec.image.environment["HOME"]))
+        if task.passive and not spec.image.uid:  # Its guest would make this too late for a new volume.
+            os.chown(root.add_folder(_USERS_HOME), USER_ID, USER_ID)
     for name, contents in tasks.files_of(task).items():
         with tasks.placing(name):
             root.add_file(working_folder / name, contents)
     if task.actor_file:
         with tasks.placing(task.actor_file):
             root.add_link(working_folder / task.actor_file, ACTOR_FILE)
-    mounts = [_bind(root, working_folder / mount.path, mount) for mount in task.mounts]
-    for name, path in task.scratch.items():
+    return root
+
+
+def _lay_out(sandbox: Path, folder: Path, spec: SandboxSpec, shared: str) -> dict[str, Any]:
+    """Write one container's root, and give its configuration."""
+    root = _write_root(folder, spec)
+    its_mounts = mounts.of_container(sandbox, root, spec)
+    for name, path in spec.task.scratch.items():
         if path != SHARED_MEMORY:
             with tasks.placing(path):
                 root.add_folder(PurePosixPath(path))
-        mounts.append(_tmpfs(path, _scratch_source(name), spec))
-    if task.durable:
-        with tasks.placing(task.durable):
-            root.add_folder(PurePosixPath(task.durable))
-        (folder / DURABLE).mkdir()
-        mounts.append({"destination": task.durable, "type": "bind", "source": DURABLE, "options": ["bind", "rw"]})
-    config = _config(spec, _command(spec, root), shared, mounts)
+        its_mounts.append(_tmpfs(path, _scratch_source(name), spec))
+    placing_volumes = mounts.set_aside(its_mounts, root, spec)
+    config = _config(spec, _command(spec, root), shared, its_mounts)
     _write_config(folder, config, TASK_CONFIG)
-    if not spec.layer_in_memory:
-        layer.add_to(config, sandbox, root, spec)
+    making_layer = [] if spec.layer_in_memory else layer.add_to(config, sandbox, root, spec)
+    if calls := making_layer + placing_volumes:
+        prelude.add_to(config, root, spec, calls)
     return config
 
 
@@ -137,19 +146,15 @@ def _write_config(folder: Path, config: dict[str, Any], name: str = "config.json
     (folder / name).write_bytes(msgspec.json.encode(config))
 
 
-def _with_paths_from(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """With absolute paths, for a copy of the configuration in another folder."""
-    mounts = [
-        each | ({"source": str(folder / each["source"])} if each["type"] == "bind" else {}) for each in config["mounts"]
-    ]
-    return config | {"root": config["root"] | {"path": str(folder / "root")}, "mounts": mounts}
-
-
 def _write_container(folder: Path, key: str, sandbox: str, config: dict[str, Any]) -> None:
     place = container_folder(folder, key)
     place.mkdir(parents=True, exist_ok=True)
     notes = {f"{_CRI}.container-type": "container", f"{_CRI}.sandbox-id": sandbox, f"{_CRI}.container-name": key}
-    _write_config(place, config | {"annotations": notes})
+    absolute = [
+        each | ({"source": str(folder / each["source"])} if each["type"] == "bind" else {}) for each in config["mounts"]
+    ]
+    root = config["root"] | {"path": str(root_folder(folder, key))}
+    _write_config(place, config | {"root": root, "mounts": absolute, "annotations": notes})
 
 
 def _write_pause_bundle(folder: Path, spec: SandboxSpec) -> None:
@@ -204,7 +209,8 @@ def write_identity(folder: Path, launch: Launch) -> None:
 
 def _write_placeholders(folder: Path, task: Task) -> None:
     """These are filled in later. But a snapshot may have one open, and is restored only if it is there."""
-    tasks.write_task_file(shared_file(folder, KEY_FILE), "")
+    for inside in (KEY_FILE, USAGE_FILE):
+        tasks.write_task_file(shared_file(folder, inside), "")
     for inside in _IDENTITY if task.api else (ACTOR_FILE, ALARMS_FILE):
         _write_shared(folder, inside, "unknown")  # Not empty, or reading it would go unnoticed.
 
@@ -227,21 +233,9 @@ def _command(spec: SandboxSpec, root: Root) -> list[str]:
     return command
 
 
-def _bind(root: Root, path: PurePosixPath, mount: Mount) -> dict[str, object]:
-    """Make a mount point, which runsc could not where the image is read-only, and describe the mount."""
-    tasks.check_mount(mount)
-    with tasks.placing(mount.path):
-        if Path(mount.host).is_dir():
-            root.add_folder(path)
-        else:
-            root.add_file(path, "")
-    options = ["bind", "ro" if mount.read_only else "rw"]
-    return {"destination": os.path.normpath(path), "type": "bind", "source": mount.host, "options": options}
-
-
 def _image_mounts(sandbox: Path, folder: Path, spec: SandboxSpec, private: Path) -> list[tuple[str, str, str, str]]:
     """The lines of `fstab` that complete the root in `folder`."""
-    mounts, place, image = [], folder.relative_to(sandbox), spec.image
+    lines, place, image = [], folder.relative_to(sandbox), spec.image
     for index, (target, source) in enumerate(image.host_paths.items()):
         point = folder / "root" / target.lstrip("/")
         # Through an overlay, a file that is open keeps its path when the host renames it or a folder above it, as pip
@@ -252,13 +246,13 @@ def _image_mounts(sandbox: Path, folder: Path, spec: SandboxSpec, private: Path)
             (folder / f"over{index}").symlink_to(point)
             (folder / f"under{index}").symlink_to(source)
             layers = f"{place / 'over'}{index}:{place / 'under'}{index}"
-            mounts.append(("overlay", str(point), "overlay", f"ro,lowerdir={layers}"))
+            lines.append(("overlay", str(point), "overlay", f"ro,lowerdir={layers}"))
         else:
-            mounts.append((source, str(point), "none", "bind,ro"))
-    mounts += [(str(copy), f"{folder}/root{path}", "none", "bind,ro") for path, copy in spec.substitutes.files]
+            lines.append((source, str(point), "none", "bind,ro"))
+    lines += [(str(copy), f"{folder}/root{path}", "none", "bind,ro") for path, copy in spec.substitutes.files]
     if any(private.is_relative_to(source) for source in image.host_paths.values()):
-        mounts.append(("none", f"{folder}/root{private}", "tmpfs", "ro"))
-    return mounts
+        lines.append(("none", f"{folder}/root{private}", "tmpfs", "ro"))
+    return lines
 
 
 def _escape(field: str) -> str:
@@ -275,7 +269,7 @@ def _frame() -> dict[str, Any]:
     }
 
 
-def _config(spec: SandboxSpec, command: list[str], shared: str, mounts: list[dict[str, object]]) -> dict[str, Any]:
+def _config(spec: SandboxSpec, command: list[str], shared: str, its_mounts: list[dict[str, Any]]) -> dict[str, Any]:
     image, environment = spec.image, spec.environment
     capabilities = [] if image.uid else list(CAPABILITIES)
     return _frame() | {
@@ -292,7 +286,7 @@ def _config(spec: SandboxSpec, command: list[str], shared: str, mounts: list[dic
             {"destination": "/proc", "type": "proc", "source": "proc"},
             *([] if SHARED_MEMORY in spec.task.scratch.values() else [_tmpfs(SHARED_MEMORY, _SHM_SOURCE, spec)]),
             # runsc caches nothing from a bind mount, so each restored copy reads its own name.
-            {"destination": str(ACTOR_FILE.parent), "type": "bind", "source": shared, "options": ["bind", "ro"]},
-            *sorted(mounts, key=lambda mount: str(mount["destination"])),  # Parents first.
+            {"destination": str(ACTOR_FILE.parent), "type": "bind", "source": shared, "options": ["rbind", "ro"]},
+            *sorted(its_mounts, key=lambda mount: str(mount["destination"])),  # Parents first.
         ],
     }

@@ -21,6 +21,8 @@ from berth.model.runtimes import RuntimeName
 
 _Stamps = dict[str, tuple[int, int]]
 _STAMPS = "host-files.json"
+NO_MEMORY = "no-memory"
+"""An empty file, and all that the snapshot of a task with a durable folder holds."""
 LAYER_ON_DISK = "layer-on-disk"
 """An empty file, which a snapshot of release 0.1.0 lacks."""
 

@@ -13,11 +13,13 @@ from msgspec import Struct
 
 from berth.agent.host import HostError
 from berth.agent.linux.disk import read_record, write_record
+from berth.agent.runtimes.gvisor.bundle.mounts import is_volume_source
 from berth.agent.runtimes.gvisor.bundle.root import is_placed
-from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, MAIN_KEY
+from berth.agent.runtimes.gvisor.bundle.spec import ACTOR_FILE, MAIN_KEY, TASK_CONFIG
 from berth.agent.runtimes.gvisor.bundle.writer import root_folder
 from berth.agent.runtimes.gvisor.images.host_files import Dependencies, HostFile, listing_digest
 from berth.agent.runtimes.gvisor.images.host_image import host_image
+from berth.agent.runtimes.gvisor.images.store import RuntimeConfig
 from berth.agent.runtimes.gvisor.sandbox.control import OpenFile
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.model.api.status import Reason
@@ -65,7 +67,8 @@ class OpenFiles(Struct, frozen=True):
         for key, container in containers.items():
             gofer = sandbox.control.state_of(container).gofer_pid
             its_mounts, root = _mounts_seen_by(gofer), root_folder(sandbox.folder, key)
-            held = [each for mount, each in by_mount if mount in its_mounts]
+            volumes = tuple(f"{point}/" for point in volume_points(sandbox, key))
+            held = [each for mount, each in by_mount if mount in its_mounts and not f"{each.path}/".startswith(volumes)]
             files = {
                 HostFile.of(each.path, each.status): each.descriptor
                 for each in held
@@ -89,6 +92,12 @@ class OpenFiles(Struct, frozen=True):
     def record_mounted(self, snapshot_folder: Path) -> None:
         if self.mounted:
             write_record(snapshot_folder / _MOUNTED_FILES, sorted(self.mounted))
+
+
+def volume_points(sandbox: Sandbox, key: str) -> list[str]:
+    """Where runsc has mounted the volumes of one of its containers."""
+    config = read_record(root_folder(sandbox.folder, key).with_name(TASK_CONFIG), RuntimeConfig)
+    return [each.destination for each in config.mounts if is_volume_source(each.source)] if config else []
 
 
 def _mount_of(file: OpenFile) -> str | None:

@@ -1,4 +1,4 @@
-"""Writes a sandbox's snapshot: all of its memory and files, or else just its durable folder.
+"""Writes a sandbox's snapshot: its memory and its writable layer, or nothing if it has a durable folder.
 
 The task is paused first, so that it does nothing that its snapshot would not know of. A checkpoint without
 `--leave-running` would stop it too, but one that failed would then end it. The pause of a checkpoint outlasts the
@@ -17,11 +17,13 @@ from berth.agent.host import HostError
 from berth.agent.linux.disk import read_link
 from berth.agent.linux.groups import poll_until
 from berth.agent.runtimes.base import Written
-from berth.agent.runtimes.gvisor.checkpoint import compatibility, connections, durable, rpc, writeback
+from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.gvisor.checkpoint import compatibility, connections, rpc, writeback
 from berth.agent.runtimes.gvisor.checkpoint.deleted_epoll import silence_deleted_entries
 from berth.agent.runtimes.gvisor.checkpoint.open_files import OpenFiles
 from berth.agent.runtimes.gvisor.images.host_files import HostFilePool
 from berth.agent.runtimes.gvisor.releases.runsc import OLDEST_RELEASE
+from berth.agent.runtimes.gvisor.sandbox import durable
 from berth.agent.runtimes.gvisor.sandbox.containers import Pod
 from berth.agent.runtimes.gvisor.sandbox.control import Control
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
@@ -87,7 +89,14 @@ class Saver:
             sandbox.resources.throttle(True)
 
     async def _write_folder(self, sandbox: Sandbox, snapshot: str) -> _Commit:
-        await durable.pack(sandbox, self._snapshots.begin(snapshot))
+        """Leaves the sandbox frozen."""
+        sandbox.freeze()
+        await tasks.await_frozen(sandbox.cgroup, "sandbox")
+        folder = self._snapshots.begin(snapshot)
+        if (sandbox.folder / durable.FOLDER).exists():
+            await durable.pack(sandbox.folder / durable.FOLDER, folder / durable.ARCHIVE)
+        else:
+            (folder / compatibility.NO_MEMORY).touch()
         return lambda: self._snapshots.commit(snapshot, RestoreNeeds(runtime=RuntimeName.GVISOR))
 
     async def _write_and_go_on(self, sandbox: Sandbox, launch: Launch, snapshot: str, written: Written) -> _Commit:

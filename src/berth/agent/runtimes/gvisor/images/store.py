@@ -68,10 +68,16 @@ class _Process(Struct):
         return dict(entry.partition("=")[::2] for entry in self.env)
 
 
+class _Mount(Struct):
+    destination: str
+    source: str = ""
+
+
 class RuntimeConfig(Struct):
     """A bundle's `config.json`, such as umoci derives from an image."""
 
     process: _Process
+    mounts: tuple[_Mount, ...] = ()
 
 
 class _ImageSettings(Struct, rename="pascal"):

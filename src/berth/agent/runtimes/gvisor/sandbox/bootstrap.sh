@@ -16,6 +16,12 @@ exec 9<&-
 
 mount --no-mtab --all --fstab fstab
 
+# The agent mounts volumes once the sandbox is created. But they would then hide what the gofer has mounted within them.
+if [ -e nested ]; then
+    echo unshared
+    read -r _
+fi
+
 if [ -e crew ]; then
     exec 8>>log # A spare's log loses this name when the spare is taken.
     # What `start` or `restore` is given as its output becomes the container's, so its own complaint is there too.

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 from msgspec import Struct
 
 from berth.agent.host import HostError
@@ -18,7 +19,7 @@ from berth.agent.linux.groups import identity_in, poll_until
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import EXEC, Child, Outcome, run, spawn
 from berth.agent.runtimes.common import tasks
-from berth.agent.runtimes.gvisor.bundle.spec import CAPABILITIES, TASK_CONFIG
+from berth.agent.runtimes.gvisor.bundle.spec import TASK_CONFIG
 from berth.agent.runtimes.gvisor.images.store import RuntimeConfig
 from berth.agent.runtimes.gvisor.releases.runsc import Releases, Runsc
 from berth.model.timeouts import stretched
@@ -73,9 +74,12 @@ class Control(Struct):
         return Process.find(identity_in(self.cgroup, self.state_of(container).gofer_pid))
 
     def config(self) -> RuntimeConfig | None:
-        """A sandbox that release 0.1.0 started has only the second file."""
-        configs = (read_record(self.folder / name, RuntimeConfig) for name in (TASK_CONFIG, "config.json"))
-        return next(filter(None, configs), None)
+        return read_record(self._config_file, RuntimeConfig)
+
+    @property
+    def _config_file(self) -> Path:
+        """A sandbox that release 0.1.0 started has only the second."""
+        return file if (file := self.folder / TASK_CONFIG).exists() else self.folder / "config.json"
 
     async def run(self, *arguments: str) -> Outcome:
         return await run(*self.runsc.command, *arguments, folder=self.folder, join=self.join_files)
@@ -88,19 +92,19 @@ class Control(Struct):
         command: tuple[str | Path, ...] = (exit_file, *self.runsc.command, "wait", container)
         return spawn(command, script=_INTO_FILE, folder=self.folder, join=self.join_files)
 
-    async def execute(self, container: str, command: Sequence[str], secrets: Set[str] = frozenset()) -> Outcome:
-        """`runsc exec` as the task's user. A cancellation kills the command and its children."""
+    async def execute(
+        self, container: str, command: Sequence[str], secrets: Set[str] = frozenset(), **process: object
+    ) -> Outcome:
+        """`runsc exec` as the task's user, unless `process` says otherwise in the words of `config.json`.
+
+        A cancellation kills the command and its children.
+        """
         self._executions += 1
-        pid_file = self.folder / f"probe{self._executions}.pid"
+        pid_file, process_file = (self.folder / f"probe{self._executions}.{suffix}" for suffix in ("pid", "json"))
         pid_file.unlink(missing_ok=True)
-        options = [f"--internal-pid-file={pid_file.name}"]
-        if config := self.config():
-            user = config.process.user  # Left to itself, runsc would make it root.
-            options += [f"--user={user.uid}:{user.gid}", *(f"--additional-gids={gid}" for gid in user.additional_gids)]
-            # Or it would give those of the container's prelude. It takes no empty list, and this one allows nothing.
-            options += [f"--cap={name}" for name in (["CAP_AUDIT_WRITE"] if user.uid else CAPABILITIES)]
-            command = tasks.expand(command, tasks.expandable(config.process.environment, secrets))
-        words = (*self.runsc.command, "exec", *options, container, *command)
+        self._write_process(process_file, command, secrets, process)
+        options = (f"--internal-pid-file={pid_file.name}", f"--process={process_file.name}")
+        words = (*self.runsc.command, "exec", *options, container)
         child = spawn(words, script=f"{EXEC} >probe 2>&1 <probe", folder=self.folder, join=self.join_files)
         child.release()
         try:
@@ -112,6 +116,15 @@ class Control(Struct):
             raise
         finally:
             pid_file.unlink(missing_ok=True)
+            process_file.unlink(missing_ok=True)
+
+    def _write_process(self, file: Path, command: Sequence[str], secrets: Set[str], fields: dict[str, object]) -> None:
+        """Left to itself, runsc would make it root, with all that the container's prelude was allowed."""
+        text = self._config_file.read_bytes()
+        environment = msgspec.json.decode(text, type=RuntimeConfig).process.environment
+        arguments = tasks.expand(command, tasks.expandable(environment, secrets))
+        file.touch(0o600)
+        file.write_bytes(msgspec.json.encode(msgspec.json.decode(text)["process"] | {"args": arguments} | fields))
 
     async def _kill_tree(self, container: str, child: Child, pid_file: Path) -> None:
         """Killing `runsc exec` would leave the command running inside, and its children too."""

@@ -13,7 +13,7 @@ from berth.agent.runtimes.common import guests
 from berth.agent.runtimes.gvisor.bundle import interpreter
 from berth.agent.runtimes.gvisor.bundle.launcher import OWN_PYTHON, SCRIPT, STAGED, guest_command, images_python
 from berth.agent.runtimes.gvisor.bundle.root import Root
-from berth.agent.runtimes.gvisor.bundle.writer import KEY_FILE, shared_file
+from berth.agent.runtimes.gvisor.bundle.writer import KEY_FILE, USAGE_FILE, shared_file
 from berth.agent.runtimes.gvisor.images.store import Image, RuntimeConfig
 from berth.agent.runtimes.gvisor.network.namespace import GUEST_PORT
 from berth.agent.runtimes.gvisor.sandbox.control import Control, Kernel
@@ -88,6 +88,7 @@ class SandboxGuest(guests.Guest):
             "folder": process.cwd,
             "environment": process.environment,
             "key_file": str(KEY_FILE),
+            "usage_file": str(USAGE_FILE),
             "port": GUEST_PORT,
             "command": command,
             "copies": {str(STAGED / name): str(OWN_PYTHON / name) for name in copied},

@@ -7,6 +7,7 @@ that is idle.
 
 import asyncio
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -21,6 +22,8 @@ OVERHEAD_BYTES = 64 << 20
 """Added to a task's memory limit for the sentry, the gofer and the runsc commands beside them."""
 CONTAINER_OVERHEAD_BYTES = 32 << 20
 """And for each container of a pod, which has a gofer and an exit recorder of its own."""
+OVERSHOOT_BYTES = 128 << 20
+"""And once it runs commands, for what one can take before the guest has killed it."""
 GIVE_WAY_S = 0.3
 """Time for a wake and its first request. It is short, since a process that is starved may hold a kernel's lock."""
 
@@ -33,6 +36,7 @@ class Resources:
         self.sandbox_join = cgroup.join_files_for(_SANDBOX) if pinned else cgroup.join_files
         self.commands_join = cgroup.join_files_for(_COMMANDS) if pinned else self.sandbox_join
         self._limits = self._cpu_in_force = Limits()
+        self._may_overshoot = False
         self._giving_way: asyncio.TimerHandle | None = None
         self._assignment: Assignment | None = None
 
@@ -41,6 +45,15 @@ class Resources:
         overhead_bytes = OVERHEAD_BYTES + pod_containers * CONTAINER_OVERHEAD_BYTES
         memory_bytes = limits.memory_bytes + overhead_bytes if limits.memory_bytes else None
         self._limits = replace(limits, memory_bytes=memory_bytes, threads=thread_bound(task.limits))
+
+    @property
+    def usage_file(self) -> Path | None:
+        return Path(folder, "memory.stat") if (folder := self._cgroup.paths.get("memory")) else None
+
+    def allow_overshoot(self) -> None:
+        if self._limits.memory_bytes and not self._may_overshoot:
+            self._cgroup.raise_memory_limit(self._limits.memory_bytes + OVERSHOOT_BYTES)
+        self._may_overshoot = True
 
     def create(self, *, background: bool) -> None:
         self._cgroup.create()

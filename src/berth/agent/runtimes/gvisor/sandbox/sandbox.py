@@ -23,18 +23,23 @@ from berth.agent.linux.processes import Identity, Process, set_mask
 from berth.agent.linux.spawn import EXEC, Child, Outcome, run, spawn
 from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
+from berth.agent.runtimes.gvisor.bundle.mounts import NESTED
 from berth.agent.runtimes.gvisor.bundle.spec import LAYERS, MAIN_KEY, SandboxSpec
-from berth.agent.runtimes.gvisor.bundle.writer import DURABLE, write_bundle, write_identity
+from berth.agent.runtimes.gvisor.bundle.writer import write_bundle, write_identity
 from berth.agent.runtimes.gvisor.images.store import Image
 from berth.agent.runtimes.gvisor.network.egress import Egress
 from berth.agent.runtimes.gvisor.network.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.network.namespace import Network
 from berth.agent.runtimes.gvisor.releases.runsc import Releases
+from berth.agent.runtimes.gvisor.sandbox import durable
 from berth.agent.runtimes.gvisor.sandbox.containers import Pod, SingleContainer
 from berth.agent.runtimes.gvisor.sandbox.control import Control, Kernel
 from berth.agent.runtimes.gvisor.sandbox.guest import SandboxGuest
 from berth.agent.runtimes.gvisor.sandbox.limit_monitor import LimitMonitor
 from berth.agent.runtimes.gvisor.sandbox.resources import Resources
+from berth.agent.runtimes.gvisor.sandbox.volumes import Volumes
+from berth.agent.volumes.disk import Disk
+from berth.agent.volumes.disks import Disks
 from berth.model.attempts import Launch
 from berth.model.runtimes import RuntimeName
 from berth.system.cancellation import in_thread
@@ -61,6 +66,7 @@ class Shared(Struct, frozen=True):
     assigner: CpuAssigner
     forbidden: ForbiddenHosts
     releases: Releases
+    disks: Disks
     image_of: Callable[[Launch, str], Awaitable[Image]]
 
 
@@ -87,6 +93,8 @@ class Sandbox:
         self.guest: SandboxGuest | None = None
         self.spec: SandboxSpec | None = None
         """Known only to the agent that built it."""
+        self.blanks: dict[str, Disk] = {}
+        """A warm instance's disks, by key. They go with it, unless an attempt has made them its own."""
         self.frozen = False
         """As last asked. Its cgroup takes a moment to follow."""
         self._bootstrap: Child | None = None
@@ -118,7 +126,9 @@ class Sandbox:
     def _lay_out(self, spec: SandboxSpec, launch: Launch | None) -> None:
         self.folder.mkdir(mode=0o700)
         write_record(self.folder / "record.json", self.record)
-        write_bundle(self.folder, spec, private=self._shared.home.folder, name=self.name)
+        write_bundle(
+            self.folder, spec, private=self._shared.home.folder, name=self.name, usage=self.resources.usage_file
+        )
         callable_ports = list(filter(None, (*spec.forwarded_ports, spec.alarm_port)))
         self.network.write_scripts(self.folder, spec.port, callable_ports, f"/proc/self/fd/{_HOST_NETWORK_FD}")
         if launch:
@@ -131,13 +141,24 @@ class Sandbox:
         if launch:
             self._name_after(launch)
 
-    async def created(self) -> None:
+    async def created(self, volumes: Volumes) -> None:
+        """Wait until it can be started or restored, with these volumes."""
         assert self._bootstrap
-        if not await self._bootstrap.expect("created"):
-            raise HostError(f"Could not create a sandbox: {(await self._bootstrap.outcome()).summary}")
+        nested = (self.folder / NESTED).exists()
+        await self._expect("unshared" if nested else "created")
+        if volumes:
+            await in_thread(partial(volumes.mount, self.folder, self._bootstrap.pid))
+        if nested:
+            self._bootstrap.send_line("")
+            await self._expect("created")
         self.kernel.find(identity_in(self.cgroup, int((self.folder / "pid").read_bytes())))
         if not (self._bootstrap.alive and self.kernel.pid):
             raise HostError("Could not create a sandbox: it died before it was started.")
+
+    async def _expect(self, word: str) -> None:
+        assert self._bootstrap
+        if not await self._bootstrap.expect(word):
+            raise HostError(f"Could not create a sandbox: {(await self._bootstrap.outcome()).summary}")
 
     def claim(self, launch: Launch) -> None:
         """Give a spare or a warm instance to an attempt. If this fails, it is still nobody's."""
@@ -163,6 +184,8 @@ class Sandbox:
         self._egress.rule = task.outbound
         self.monitor.configure(task, list(self.containers.ids.values()), layer_in_memory=self.record.layer_in_memory)
         if launch.actor:
+            if task.passive:
+                self.resources.allow_overshoot()
             image = None if task.passive else partial(self._shared.image_of, launch, self.record.image_digest)
             main = self.containers.ids[MAIN_KEY]
             self.guest = SandboxGuest(self.control, self.kernel, self.network.guest_address, main, image)
@@ -271,8 +294,10 @@ class Sandbox:
         if self.guest:
             await self.guest.close()
         await self.halt()
-        if (self.folder / DURABLE).exists():  # It may be deeper than Python can recurse.
-            await run("rm", "-rf", "--one-file-system", DURABLE, folder=self.folder)
+        for blank in self.blanks.values():
+            await self._shared.disks.discard_blank(blank)
+        if (self.folder / durable.FOLDER).exists():  # It may be deeper than Python can recurse.
+            await run("rm", "-rf", "--one-file-system", durable.FOLDER, folder=self.folder)
         await remove_tree(self.folder)
 
     async def close(self) -> None:

@@ -9,11 +9,12 @@ from berth.agent.host import HostError, TaskFault
 from berth.agent.runtimes.common import accounts, tasks
 from berth.agent.runtimes.common.programs import Role, programs_of
 from berth.agent.runtimes.gvisor.bundle.spec import MAIN_KEY, SandboxSpec, key_of
-from berth.agent.runtimes.gvisor.checkpoint import compatibility, durable
+from berth.agent.runtimes.gvisor.checkpoint import compatibility
 from berth.agent.runtimes.gvisor.images.host_files import HostChanges, HostFilePool, dependencies_of
 from berth.agent.runtimes.gvisor.images.host_image import host_image, host_image_for
 from berth.agent.runtimes.gvisor.images.store import Image, OciImages
 from berth.agent.runtimes.gvisor.releases.runsc import Releases, Runsc
+from berth.agent.runtimes.gvisor.sandbox import durable
 from berth.model.attempts import Launch, Snapshot
 from berth.model.errors import BerthError
 from berth.model.runtimes import RuntimeName
@@ -47,9 +48,10 @@ class Planner:
     def _holds_memory(self, launch: Launch, snapshot: Snapshot) -> bool:
         tasks.check_runtime(snapshot, RuntimeName.GVISOR)
         with tasks.reading(snapshot):
-            folder_only = durable.ARCHIVE in self._snapshots.check_sizes(snapshot.id, is_essential).files
+            files = self._snapshots.check_sizes(snapshot.id, is_essential).files
+        folder_only = compatibility.NO_MEMORY in files or durable.ARCHIVE in files
         if folder_only != bool(launch.task.durable):
-            holds, has = ("only a durable folder", "none") if folder_only else ("memory", "a durable folder")
+            holds, has = ("no memory", "no durable folder") if folder_only else ("memory", "a durable folder")
             raise tasks.unfit(snapshot, f"it holds {holds}, and the task has {has}")
         return not folder_only
 
@@ -92,6 +94,15 @@ class Planner:
     def compare_with_host(self, spec: SandboxSpec, snapshot: Snapshot | None) -> Plan:
         held = dependencies_of(self._snapshots.folder(snapshot.id)) if snapshot else {}
         return Plan(spec, {its.key: held[its.key].compare(its.image) for its in spec.containers if its.key in held})
+
+    async def archive_of(self, launch: Launch) -> Path | None:
+        """Its durable folder, if its snapshot is of release 0.1.0."""
+        if not (launch.task.durable and launch.restore):
+            return None
+        if not (archive := self._snapshots.folder(launch.restore.id) / durable.ARCHIVE).exists():
+            return None
+        await self.check_contents(launch.restore)
+        return archive
 
     async def check_contents(self, snapshot: Snapshot) -> None:
         """A copy of a host's file is checked only when it is used."""

@@ -3,20 +3,25 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import nullcontext
+from functools import partial
 
 from msgspec.structs import replace
 
 from berth.agent.host import HostError, NodeHome
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
-from berth.agent.runtimes.gvisor.checkpoint import compatibility, durable
+from berth.agent.runtimes.gvisor.checkpoint import compatibility
 from berth.agent.runtimes.gvisor.checkpoint.open_files import check_mounted
 from berth.agent.runtimes.gvisor.sandbox.containers import Pod
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
+from berth.agent.runtimes.gvisor.sandbox.volumes import Volumes
+from berth.agent.runtimes.gvisor.start import golden
 from berth.agent.runtimes.gvisor.start.planner import Plan, Planner
 from berth.agent.runtimes.gvisor.start.pools import Pools
 from berth.agent.storage import logs
+from berth.agent.volumes.disk import Disk
+from berth.agent.volumes.disks import Disks
 from berth.model.api.status import Reason
 from berth.model.attempts import Launch, Snapshot
 from berth.snapshots.local import SnapshotFolder
@@ -24,8 +29,10 @@ from berth.system.cancellation import in_thread
 
 
 class Starter:
-    def __init__(self, home: NodeHome, sandboxes: Sandboxes, planner: Planner, attempts: Mapping[str, Sandbox]) -> None:
-        self._home, self._sandboxes, self._planner = home, sandboxes, planner
+    def __init__(
+        self, home: NodeHome, sandboxes: Sandboxes, planner: Planner, disks: Disks, attempts: Mapping[str, Sandbox]
+    ) -> None:
+        self._home, self._sandboxes, self._planner, self._disks = home, sandboxes, planner, disks
         self._snapshots = SnapshotFolder(home.snapshots)
         self.pools = Pools(sandboxes, attempts, self._start_warm)
         self._warm, self._spares = self.pools.warm, self.pools.spares
@@ -35,6 +42,8 @@ class Starter:
         for other in self._sandboxes:
             if not other.frozen:
                 other.resources.give_way()
+        launch = golden.unless_empty(launch, lacking := self._disks.lacking(launch))
+        is_typical = golden.can_be_made_ahead(launch, lacking)
         plan = await self._planner.plan(launch)
 
         def take_over(sandbox: Sandbox) -> None:
@@ -43,20 +52,23 @@ class Starter:
             self.pools.keep_reviewed()
 
         with self._spares.starting():
-            if sandbox := await self._warm.take(launch, plan.spec):
+            if is_typical and (sandbox := await self._warm.take(launch, plan.spec)):
                 take_over(sandbox)
-                sandbox.claim(launch)
-                sandbox.resources.throttle(True)
-                sandbox.thaw()
-            elif sandbox := await self._claim_spare(launch, plan.spec):
-                take_over(sandbox)
-                await self._bring_up(sandbox, launch, plan)
+                await self._resume(sandbox, launch)
             else:
-                take_over(sandbox := self._sandboxes.new(plan.spec))
-                await sandbox.build(plan.spec, launch)
-                await sandbox.created()
+                disks = await self._disks.provide(launch)
+                if golden.needs_seals(launch) and not await in_thread(partial(golden.suits, launch, disks)):
+                    launch, is_typical = golden.without_snapshot(launch), False
+                    plan = await self._planner.plan(launch)
+                volumes = await self._volumes(launch, plan.spec, disks)
+                if sandbox := await self._claim_spare(launch, plan.spec, volumes):
+                    take_over(sandbox)
+                else:
+                    take_over(sandbox := self._sandboxes.new(plan.spec))
+                    await sandbox.build(plan.spec, launch)
+                    await sandbox.created(volumes)
                 await self._bring_up(sandbox, launch, plan)
-        if launch.actor and launch.routed:
+        if launch.actor and launch.routed and is_typical:
             self._warm.replenish(launch, plan.spec)
         if launch.actor and launch.restore and not launch.actor.overrides:
             self._spares.replenish(launch.actor.revision, plan.spec)
@@ -70,22 +82,30 @@ class Starter:
         if launch.restore and self._spares.note_use(launch.actor.revision):
             return
         self._spares.replenish(launch.actor.revision, spec.at_restore)
+        prototype = launch
         if not launch.routed and launch.actor.golden:
             prototype = replace(launch, actor=replace(launch.actor, restore=saved))
-            self._warm.replenish(prototype, spec if launch.task.durable else spec.at_restore)
-        elif not launch.routed:
-            self._warm.replenish(launch, spec)
+            prototype = golden.unless_empty(prototype, launch.volumes)
+        if not launch.routed and golden.can_be_made_ahead(prototype, launch.volumes):
+            self._warm.replenish(prototype, spec.at_restore if prototype.restores_memory else spec)
         self.pools.keep_reviewed()
 
     async def retain(self, revisions: Set[str]) -> None:
         await self.pools.retain(revisions)
         await self._sandboxes.discards.wait()
 
-    async def _claim_spare(self, launch: Launch, spec: SandboxSpec) -> Sandbox | None:
+    async def _resume(self, instance: Sandbox, launch: Launch) -> None:
+        if await self._disks.provide(launch, instance.blanks) != instance.blanks:
+            raise HostError("Could not start the sandbox: one of its volumes was made meanwhile.")
+        instance.claim(launch)
+        instance.resources.throttle(True)
+        instance.thaw()
+
+    async def _claim_spare(self, launch: Launch, spec: SandboxSpec, volumes: Volumes) -> Sandbox | None:
         while launch.actor and (spare := self._spares.take(launch.actor.revision, spec)):
             try:
                 spare.resources.throttle(False)
-                await spare.created()
+                await spare.created(volumes)
                 spare.claim(launch)
                 return spare
             except (HostError, OSError):
@@ -97,8 +117,15 @@ class Starter:
 
     async def _start_warm(self, sandbox: Sandbox, prototype: Launch) -> None:
         assert sandbox.spec
-        await sandbox.created()
+        for each in prototype.volumes:
+            sandbox.blanks[each.name] = await self._disks.make_blank(each)
+        await sandbox.created(await self._volumes(prototype, sandbox.spec, sandbox.blanks))
         await self._bring_up(sandbox, prototype, self._planner.compare_with_host(sandbox.spec, prototype.restore))
+
+    async def _volumes(self, launch: Launch, spec: SandboxSpec, disks: Mapping[str, Disk]) -> Volumes:
+        if launch.task.durable and all(each.path != launch.task.durable for each in launch.task.volumes):
+            raise HostError("The server has named no volume for the durable folder.")
+        return Volumes(launch, spec, disks, await self._planner.archive_of(launch))
 
     async def _bring_up(self, sandbox: Sandbox, launch: Launch, plan: Plan) -> None:
         snapshot, task, spec = launch.restore, launch.task, plan.spec
@@ -108,23 +135,22 @@ class Starter:
         sandbox.resources.move_to_cpus()
         if snapshot and not task.durable:
             background = spec.may_restore_in_background and not task.outbound.allow
-            await self._restore(sandbox, snapshot, background=background)
+            await self._restore(
+                sandbox, snapshot, background=background, check_first=background and bool(launch.volumes)
+            )
             for key, changes in plan.host_changes.items():
                 if changes.stale_folders:
                     await _refresh_listings(sandbox, key, changes.stale_folders)
             return
-        if snapshot:
-            await self._planner.check_contents(snapshot)
-            await durable.unpack(sandbox, self._snapshots.folder(snapshot.id))
-        elif task.durable:
-            await durable.seed(sandbox, spec)
         async with sandbox.guest.as_first_process(spec.image) if sandbox.guest and task.passive else nullcontext():
             await sandbox.boot()
 
-    async def _restore(self, sandbox: Sandbox, snapshot: Snapshot, *, background: bool) -> None:
-        # The checksum is computed while runsc works. Until both are done, nobody learns the address.
+    async def _restore(self, sandbox: Sandbox, snapshot: Snapshot, *, background: bool, check_first: bool) -> None:
+        if check_first:
+            await self._planner.check_contents(snapshot)
         sandbox.begin_restore(self._snapshots.folder(snapshot.id), background=background)
-        await self._planner.check_contents(snapshot)
+        if not check_first:  # It is then computed while runsc works. Until both are done, nobody learns the address.
+            await self._planner.check_contents(snapshot)
         outcome = await sandbox.restored()
         if outcome.code == 0:
             return
@@ -140,6 +166,7 @@ class Starter:
 
 async def _refresh_listings(sandbox: Sandbox, key: str, folders: Sequence[str]) -> None:
     """gVisor caches the listing of an open folder, even through a restore, until the sandbox itself changes it."""
-    as_root = ("exec", "--user=0:0", "--cap=CAP_DAC_OVERRIDE", "--env=PATH=/usr/bin:/bin", "--cwd=/")
     touch = ("/bin/sh", "-c", 'mkdir "$@"; rmdir "$@"', "sh", *(f"{folder}/.{sandbox.name}" for folder in folders))
-    await sandbox.control.run(*as_root, sandbox.containers.ids[key], *touch)
+    capabilities = {kind: ["CAP_DAC_OVERRIDE"] for kind in ("bounding", "effective", "permitted")}
+    process = {"args": touch, "env": ["PATH=/usr/bin:/bin"], "cwd": "/", "capabilities": capabilities}
+    await sandbox.control.execute(sandbox.containers.ids[key], (), frozenset(), user={"uid": 0, "gid": 0}, **process)

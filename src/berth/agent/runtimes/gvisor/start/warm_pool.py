@@ -13,6 +13,7 @@ from functools import partial
 from time import monotonic
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from berth.agent.host import HostError
 from berth.agent.linux.inotify import ReadWatcher, Watch
@@ -24,7 +25,7 @@ from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
 from berth.agent.runtimes.gvisor.start.budget import Holding, memory_of
 from berth.agent.runtimes.gvisor.start.pool_size import PoolSize
 from berth.agent.runtimes.gvisor.start.spare_pool import REFILL_DELAY_S
-from berth.model.attempts import Launch, current_mark
+from berth.model.attempts import Attachment, Launch, current_mark
 from berth.system.cancellation import TaskSet, race, uninterrupted
 
 MAX_FAILURES = 3
@@ -73,9 +74,17 @@ class _Revision(Struct, eq=False):
             return False
         return self.count == self.ready or (self.size.extra > 0 and not self.failures)
 
+    def serves(self, launch: Launch, spec: SandboxSpec) -> bool:
+        return (self.spec, self.launch.restore, _disks_of(self.launch)) == (spec, launch.restore, _disks_of(launch))
+
     @property
     def name(self) -> str:
         return f"the program of {self.launch.workload}"
+
+
+def _disks_of(launch: Launch) -> list[Attachment]:
+    """What its blank disks are like."""
+    return [replace(each, disk="", required=False) for each in launch.volumes]
 
 
 class WarmPool:
@@ -126,6 +135,9 @@ class WarmPool:
 
     async def take(self, launch: Launch, spec: SandboxSpec) -> Sandbox | None:
         """An instance that has been given this launch's identity. It may be frozen."""
+        known = self._revisions.get(launch.actor.revision) if launch.actor else None
+        if any(each.origin for each in launch.volumes) and not (known and _disks_of(known.launch) == _disks_of(launch)):
+            return None  # Those copies have yet to prove to be its golden snapshot's.
         if not (launch.routed and (revision := self._note_use(launch, spec))):
             return None
         revision.size.note_arrival(revision.ready, revision.used_at)
@@ -156,7 +168,7 @@ class WarmPool:
     def _note_use(self, launch: Launch, spec: SandboxSpec) -> _Revision | None:
         if not (launch.actor and launch.actor.warm) or (name := launch.actor.revision) in self._retired:
             return None
-        if (old := self._revisions.get(name)) and (old.spec, old.launch.restore) != (spec, launch.restore):
+        if (old := self._revisions.get(name)) and not old.serves(launch, spec):
             self._drop(name)
         now = monotonic()
         if name not in self._revisions:
