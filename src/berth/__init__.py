@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from berth.client.actors.results import Output as Output
     from berth.client.actors.results import Result as Result
     from berth.client.actors.results import Snapshot as Snapshot
+    from berth.client.volumes import AsyncVolume as AsyncVolume
+    from berth.client.volumes import Volume as Volume
     from berth.model.errors import BerthError as BerthError
     from berth.model.errors import Conflict as Conflict
     from berth.model.errors import Expired as Expired
@@ -37,6 +39,7 @@ else:
         "client.actors.blocking": "Actor Command",
         "client.actors.commands": "AsyncCommand",
         "client.actors.results": "ActorInfo CommandFailed CommandInfo Endpoint Entry Output Result Snapshot",
+        "client.volumes": "AsyncVolume Volume",
         "model.errors": "BerthError Conflict Expired Forbidden Invalid NotFound TimedOut Unauthorized Unavailable",
     }
     _MODULE_OF = {name: f"berth.{module}" for module, names in _EXPORTS.items() for name in names.split()}

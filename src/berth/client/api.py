@@ -52,9 +52,11 @@ class AsyncApi:
         """The `problems`, and as `unchecked` any nodes that could not be asked."""
         return await self._call("GET", "/v1/check")
 
-    async def backup(self, *, keys: bool = True, snapshots: bool = True) -> AsyncGenerator[bytes, None]:
-        """The bytes of a backup of the whole cluster."""
-        query = {"withoutKeys": not keys, "withoutSnapshots": not snapshots}
+    async def backup(
+        self, *, keys: bool = True, snapshots: bool = True, wait_s: float | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """The bytes of a backup of the whole cluster. It waits up to `wait_s` for fresh copies of the volumes."""
+        query = {"withoutKeys": not keys, "withoutSnapshots": not snapshots, "wait": wait_s}
         async with aclosing(self._transport.chunks("/v1/backup", query, endless=True)) as chunks:
             async for chunk in chunks:
                 yield chunk

@@ -11,10 +11,12 @@ from berth.client.blocking import Blocking, blocking, iterating
 from berth.client.location import Locate, fixed, locator
 from berth.client.transport.io import BlockingIo
 from berth.client.transport.requests import Transport
+from berth.model.names import DEFAULT_NAMESPACE
 
 if TYPE_CHECKING:
     from berth.client.actors.actors import AsyncActors
     from berth.client.actors.blocking import Actors
+    from berth.client.volumes import AsyncVolume, Volume
 
 RETRY_BUDGET_S = 30.0
 """How long a call that is safe to repeat is retried."""
@@ -45,6 +47,15 @@ class AsyncClient(AsyncApi):
 
         return AsyncActors(self, self._transport)
 
+    def volume(self, name: str, *, namespace: str = DEFAULT_NAMESPACE, allow_stale: bool = False) -> "AsyncVolume":
+        """A volume's files, by a name as `berth volume` takes it.
+
+        If its latest data is on a node that is out of reach, only `allow_stale` lets its last copy be read.
+        """
+        from berth.client.volumes import AsyncVolume
+
+        return AsyncVolume(self._transport, name, namespace, allow_stale)
+
 
 class Client(Blocking[AsyncClient]):
     """Safe to share between threads. A `kind` is a `Kind` or any spelling that the CLI takes."""
@@ -64,6 +75,15 @@ class Client(Blocking[AsyncClient]):
         from berth.client.actors.blocking import Actors
 
         return Actors(self._wrapped.actors)
+
+    def volume(self, name: str, *, namespace: str = DEFAULT_NAMESPACE, allow_stale: bool = False) -> "Volume":
+        """A volume's files, by a name as `berth volume` takes it.
+
+        If its latest data is on a node that is out of reach, only `allow_stale` lets its last copy be read.
+        """
+        from berth.client.volumes import Volume
+
+        return Volume(self._wrapped.volume(name, namespace=namespace, allow_stale=allow_stale))
 
     close = blocking(AsyncClient.close)
     status = blocking(AsyncClient.status)

@@ -156,8 +156,8 @@ class Engine:
                 links.renew(cluster, node)
         for attempt in cluster.attempts.values():
             attempts.arm(cluster, attempt)
-        if cluster.files.tombstones:
-            cluster.emit(DiscardStored(list(cluster.files.tombstones)))
+        if garbage := cluster.files.sendable(cluster.files.tombstones):
+            cluster.emit(DiscardStored(garbage))
         cluster.dirty.workloads |= dict.fromkeys(cluster.objects)
 
     def next_alarm(self) -> float | None:

@@ -7,7 +7,7 @@ from berth.agent.machine.events import LeaveAsked
 from berth.core.events import DeleteAsked, DrainAsked
 from berth.core.nodes.maintenance import left_to_drain
 from berth.core.volumes.copies import EVERY_S
-from berth.kinds.volume.requests import LendAsked, RecoverAsked, ReturnAsked
+from berth.kinds.volume.requests import KeepCopiesAsked, LendAsked, RecoverAsked, ReturnAsked
 from berth.model.api.status import Reason, State
 from berth.model.disks import Disk
 from berth.model.errors import BerthError, Conflict, Invalid
@@ -412,3 +412,22 @@ def test_a_service_from_before_homes_were_recorded_stays_where_it_ran(berth, nod
     assert "which is cordoned" in db.status.message
     berth.uncordon(home)
     assert db.becomes(State.RUNNING).nodes == [home.name]
+
+
+def test_a_copy_that_a_backup_is_to_read_outlasts_its_successors_until_the_backup_ends(berth, nodes):
+    db, server = service(berth).becomes(State.RUNNING), berth.server
+
+    def next_copy():
+        write(berth, db)
+        berth.world.run(2 * EVERY_S)
+        return server.cluster.objects[Key.of(Kind.VOLUME, "db-0-data")].state.copy_id
+
+    first = next_copy()
+    server.step(KeepCopiesAsked(backup="b", before=berth.world.new_id()))
+    second, third = next_copy(), next_copy()
+    assert [each in server.snapshots for each in (first, second, third)] == [True, False, True]
+
+    server.step(KeepCopiesAsked(backup="b", before=None))
+    berth.world.run(5)
+    assert first not in server.snapshots
+    assert not any(node.tombstones for node in server.cluster.nodes.values())

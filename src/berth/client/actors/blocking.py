@@ -67,7 +67,7 @@ class _RawFile(io.RawIOBase):
         super().close()
 
 
-def _file(response: Response) -> io.BufferedReader:
+def as_file(response: Response) -> io.BufferedReader:
     return io.BufferedReader(_RawFile(response), CHUNK_BYTES)
 
 
@@ -94,7 +94,7 @@ class Actor(Blocking[AsyncActor]):
     read_file = blocking(AsyncActor.read_file)
     read_range = blocking(AsyncActor.read_range)
     read_text = blocking(AsyncActor.read_text)
-    open = blocking_as(AsyncActor.open, _file)
+    open = blocking_as(AsyncActor.open, as_file)
     write_file = blocking(AsyncActor.write_file)
     list_files = blocking(AsyncActor.list_files)
     make_folder = blocking(AsyncActor.make_folder)

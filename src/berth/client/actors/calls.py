@@ -18,16 +18,18 @@ _MAX_JSON_BYTES = 16 * 2**20
 
 
 class ActorCalls:
-    def __init__(self, transport: Transport, name: str, namespace: str) -> None:
+    def __init__(
+        self, transport: Transport, name: str, namespace: str, path: str = "", query: Query | None = None
+    ) -> None:
+        """`path` and `query` are for a volume, which has some of the same routes."""
         self.transport, self.name, self.namespace = transport, name, namespace
-        self._path = object_path(Kind.ACTOR, name)
+        self._path, self._query = path or object_path(Kind.ACTOR, name), {"namespace": namespace, **(query or {})}
 
     async def open(
         self, method: str, route: str, query: Query, body: Body = None, timeout_s: float | None = WAKE_TIMEOUT_S
     ) -> Response:
         """One try."""
-        query = {"namespace": self.namespace, **query}
-        return await self.transport.open(method, self._path + route, query, body, timeout_s)
+        return await self.transport.open(method, self._path + route, {**self._query, **query}, body, timeout_s)
 
     async def json(
         self, method: str, route: str, query: Query, body: Body = None, timeout_s: float | None = WAKE_TIMEOUT_S

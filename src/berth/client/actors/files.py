@@ -25,8 +25,8 @@ RemotePath = str | bytes | PurePosixPath
 LocalPath = str | os.PathLike[str]
 
 
-class AsyncFiles:
-    """The part of `AsyncActor` that has to do with files."""
+class AsyncFileAccess:
+    """What actors and volumes have in common."""
 
     _calls: ActorCalls
 
@@ -41,23 +41,6 @@ class AsyncFiles:
             mend = "Use `open` or `download`, or give a larger `max_bytes`."
             raise BerthError(f"{os.fsdecode(path)!r} has more than {max_bytes:,} bytes. {mend}")
         return content
-
-    async def read_range(self, path: RemotePath, offset: int, length: int) -> bytes:
-        """So many bytes of a file from an offset, or fewer at its end."""
-        if offset < 0 or length < 0:
-            raise Invalid(f"The offset is {offset} and the length {length}. Neither may be negative.")
-
-        async def attempt() -> bytes:
-            query = _at(path) | {"offset": offset, "length": length}
-            try:
-                file, before = await self._calls.open("GET", "/files/range", query), 0
-            except NotFound:  # Either the file is missing, or the guest is from a snapshot of 0.1.0.
-                file, before = await self._calls.open("GET", "/files", _at(path)), offset
-            async with file:
-                await file.skip(before)
-                return (await file.read(length + 1))[:length]  # To the response's end, so that its connection is kept.
-
-        return await self._calls.transport.retry(attempt)
 
     async def read_text(self, path: RemotePath, *, max_bytes: int = READ_BYTES) -> str:
         """As UTF-8, with U+FFFD for what is not."""
@@ -91,10 +74,6 @@ class AsyncFiles:
     async def make_folder(self, path: RemotePath) -> None:
         """With the folders above it. It may be there already."""
         await self._calls.transport.retry(lambda: self._calls.json("PUT", "/archive", _at(path), EMPTY))
-
-    async def remove(self, path: RemotePath, *, recursive: bool = False) -> None:
-        """A file, a link or an empty folder; with `recursive`, any folder."""
-        await self._calls.once("DELETE", "/files", _at(path) | {"recursive": recursive})
 
     async def upload(self, source: LocalPath, destination: RemotePath) -> None:
         """Stream a local file or folder in, to be `destination`. A folder is merged with one that is there."""
@@ -141,6 +120,31 @@ class AsyncFiles:
 
     def _pieces(self, data: Data) -> AsyncIterable[bytes]:
         return pieces(data, self._calls.transport.io)
+
+
+class AsyncFiles(AsyncFileAccess):
+    """The part of `AsyncActor` that has to do with files."""
+
+    async def read_range(self, path: RemotePath, offset: int, length: int) -> bytes:
+        """So many bytes of a file from an offset, or fewer at its end."""
+        if offset < 0 or length < 0:
+            raise Invalid(f"The offset is {offset} and the length {length}. Neither may be negative.")
+
+        async def attempt() -> bytes:
+            query = _at(path) | {"offset": offset, "length": length}
+            try:
+                file, before = await self._calls.open("GET", "/files/range", query), 0
+            except NotFound:  # Either the file is missing, or the guest is from a snapshot of 0.1.0.
+                file, before = await self._calls.open("GET", "/files", _at(path)), offset
+            async with file:
+                await file.skip(before)
+                return (await file.read(length + 1))[:length]  # To the response's end, so that its connection is kept.
+
+        return await self._calls.transport.retry(attempt)
+
+    async def remove(self, path: RemotePath, *, recursive: bool = False) -> None:
+        """A file, a link or an empty folder; with `recursive`, any folder."""
+        await self._calls.once("DELETE", "/files", _at(path) | {"recursive": recursive})
 
 
 def _at(path: RemotePath) -> dict[str, Any]:

@@ -302,7 +302,7 @@ def _everything(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
         era=next(reversed(cluster.identity.eras)),
         orders=[_order(cluster, attempt) for attempt in node.attempts.values()],
         standby=list(node.standby),
-        discard=list(node.tombstones),
+        discard=cluster.files.sendable(node.tombstones),
         retain=_retention(cluster),
         upload=[each.saved.snapshot.id for each in replication.only_on(cluster, node)],
         copy_volumes=copies.standing_orders(cluster, node),

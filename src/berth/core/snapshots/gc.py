@@ -26,7 +26,8 @@ def files_of(record: Stored) -> Iterator[FileRef]:
     for volume in record.volumes:
         yield from (FileRef(each.node, Artifact(DISK, each.disk), record.key) for each in volume.replicas)
         if volume.node and volume.disk:
-            yield FileRef(volume.node, Artifact(DISK, volume.disk), record.key)
+            needed = volume.required and not volume.missing  # Of one that is known to be missing, its status tells.
+            yield FileRef(volume.node, Artifact(DISK, volume.disk), record.key, needed)
         if volume.node and volume.copying:
             ordered = Artifact(SNAPSHOT, volume.copying.snapshot)
             yield from (FileRef(holder, ordered, record.key) for holder in (volume.node, SERVER))

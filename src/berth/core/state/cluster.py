@@ -300,6 +300,8 @@ class Cluster:
             return
         tombstones[artifact] = Tombstone(node=holder, artifact=artifact, since=self.now)
         self.save(tombstones[artifact])
+        if artifact.id in self.files.withheld:
+            return
         if node:
             self.nodes.news_for(node).discard.append(artifact)
         else:

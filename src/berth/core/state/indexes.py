@@ -1,6 +1,6 @@
 """The smaller parts of the server's memory: files, volumes, routes, and the work that a step has left to do."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -28,8 +28,15 @@ class Files(Struct):
     """Those of the server's own snapshot store."""
     outstanding: dict[Artifact, Tombstone] = {}
     """Those of deleted nodes, for what they may yet write to the server's folder. They apply on a return."""
+    backups: dict[str, str] = {}
+    """For each that is being made, the id below which it may need a volume's copy."""
+    withheld: set[str] = set()
+    """The copies whose tombstones wait for those."""
     retained: dict[RowId, set[str]] = {}
     retention_changed: bool = False
+
+    def sendable(self, tombstones: Iterable[Artifact]) -> list[Artifact]:
+        return [each for each in tombstones if each.id not in self.withheld]
 
     def retain(self, row: KindRow, *, gone: bool = False) -> None:
         """Have nodes keep what this row needs now."""

@@ -9,7 +9,7 @@ from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster, CopiesOf
 from berth.core.state.nodes import Node
 from berth.core.state.usage import VACATING
-from berth.core.volumes import holders
+from berth.core.volumes import backups, holders
 from berth.model.api.status import Reason
 from berth.model.attempts import MAX_MESSAGE_CHARS, save_id
 from berth.model.backoff import back_off_s
@@ -207,6 +207,7 @@ def _follow(cluster: Cluster, holder: Stored, volume: VolumeState, copying: Copy
 def _landed(cluster: Cluster, holder: Stored, volume: VolumeState, copying: Copying) -> None:
     if copying.made:
         if volume.copy:
+            backups.note_superseded(cluster, volume.copy.snapshot.id)
             replication.discard(cluster, volume.copy)
         volume.copy = copying.made
     if volume.problem:

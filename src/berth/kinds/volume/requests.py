@@ -8,7 +8,7 @@ from berth.core.placement.room import Room
 from berth.core.records.objects import Stored, VolumeRecord, VolumeState, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
-from berth.core.volumes import attaching, copies, holders, recovery, status
+from berth.core.volumes import attaching, backups, copies, holders, recovery, status
 from berth.model.errors import Conflict, Invalid, NotFound, Unavailable
 from berth.model.link.messages import PREDATES_VOLUMES
 from berth.model.names import Key, Kind, check_name
@@ -182,3 +182,18 @@ class AllCopiesAsked(KindRequest, frozen=True):
     def execute(self, cluster: Cluster) -> None:
         for node in cluster.nodes.values():
             copies.ask_on(cluster, node)
+
+
+class KeepCopiesAsked(KindRequest, frozen=True, kw_only=True):
+    """See `backups.keep`."""
+
+    key: Key = Key(Kind.NODE, "", "")
+    backup: str
+    before: str | None
+
+    @property
+    def needs(self) -> list[Key]:
+        return []
+
+    def execute(self, cluster: Cluster) -> None:
+        backups.keep(cluster, self.backup, self.before)

@@ -6,6 +6,7 @@ from berth.model.api.status import View
 
 MAX_NAMED = 100
 """Of any list here. The counts are whole."""
+COPY_WAIT_S = 120.0
 
 
 class Contents(View, kw_only=True):
@@ -21,6 +22,11 @@ class Contents(View, kw_only=True):
     missed: int = 0
     """Deleted while the backup was made, or missing or damaged."""
     missed_named: list[str] = field(default_factory=list)
+    volumes: int = 0
+    """Their copies are counted among the snapshots."""
+    volumes_behind: int = 0
+    """Those that may have been written between their last copy and the start of the backup."""
+    behind_named: list[str] = field(default_factory=list)
 
 
 class Strays(View, kw_only=True):
@@ -29,7 +35,7 @@ class Strays(View, kw_only=True):
     holder: str
     counts: dict[str, int]
     named: dict[str, list[str]]
-    """By sort: task, snapshot or log."""
+    """By sort: task, snapshot, disk or log."""
 
 
 class Survey(View, kw_only=True):

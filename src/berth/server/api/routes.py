@@ -22,6 +22,7 @@ from berth.server.operations.actors import alarms, commands, files, lifecycle, r
 from berth.server.operations.base import Chunks, Context
 from berth.server.operations.cluster import backups, consistency, nodes, overview, status, tokens
 from berth.server.operations.objects import changes, logs, reading, waits, watches
+from berth.server.operations.volumes import files as volume_files
 from berth.server.operations.volumes import recovery
 from berth.snapshots import transfer_format
 
@@ -29,6 +30,7 @@ METRICS_PATH = "/metrics"
 
 _TAR, _SNAPSHOT = "application/x-tar", transfer_format.CONTENT_TYPE
 _ACTOR, _STREAM = "/v1/actors/{name}", "/v1/streams/{name}"
+_VOLUME = "/v1/{kind}/{name}/volume"
 _COMMAND = _ACTOR + "/commands/{id}"
 _guest = partial(Route, sends=JSON, probe_client=True)
 _lines = partial(Route, sends=JSON_LINES)
@@ -183,6 +185,12 @@ ROUTES = [
     Route("GET", "/v1/{kind}/{name}/logs", logs.logs, sends=BYTES),
     Route("GET", "/v1/{kind}/{name}/actions", reading.actions),
     Route("POST", "/v1/{kind}/{name}/recover", recovery.recover),
+    Route("GET", _VOLUME + "/source", volume_files.find_source),
+    Route("GET", _VOLUME + "/folders", volume_files.list_volume_folder),
+    Route("GET", _VOLUME + "/files", volume_files.read_volume_file, sends=BYTES, probe_client=True),
+    Route("PUT", _VOLUME + "/files", volume_files.write_volume_file, takes=BYTES, sends=JSON, probe_client=True),
+    Route("GET", _VOLUME + "/archive", volume_files.read_volume_archive, sends=_TAR, probe_client=True),
+    Route("PUT", _VOLUME + "/archive", volume_files.write_volume_archive, takes=_TAR, sends=JSON, probe_client=True),
 ]
 
 SUMMARIES = {

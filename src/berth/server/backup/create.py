@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, closing
+from functools import partial
 from typing import IO
 
 import msgspec
@@ -17,9 +18,12 @@ from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
 from berth.core.records.cluster import SharedSnapshot
-from berth.core.records.objects import KindRow, SnapshotRef
+from berth.core.records.objects import KindRow, Row, SnapshotRef, Stored
+from berth.core.volumes import holders
 from berth.model.api.backups import MAX_NAMED, Contents
+from berth.model.api.status import show_moment
 from berth.model.errors import Unavailable
+from berth.model.quantities import show_seconds
 from berth.model.version import VERSION
 from berth.server.backup.file_format import FrameType, Head, Keys, Rows, Writer
 from berth.snapshots import transfer_format
@@ -38,8 +42,9 @@ _GONE = "was deleted during the backup, or is missing"
 
 
 async def stream(
-    engine: Engine, archive: Archive, keys: Keys, *, with_keys: bool, with_snapshots: bool
+    engine: Engine, archive: Archive, keys: Keys, *, with_keys: bool, with_snapshots: bool, asked_at: float = 0
 ) -> AsyncGenerator[bytes, None]:
+    """The tables have been read by its first chunk. `asked_at` is when volumes' copies were asked for."""
     writer, contents, cancelled = Writer(), Contents(store=archive.title), threading.Event()
     head = Head(
         version=VERSION,
@@ -50,7 +55,8 @@ async def stream(
     )
     with tempfile.TemporaryFile() as frames, tempfile.TemporaryFile() as snapshots:
         frames.write(writer.frame(FrameType.HEAD, head))
-        reading = asyncio.create_task(asyncio.to_thread(_spool, engine, writer, contents, frames, snapshots, cancelled))
+        spool = partial(_spool, engine, writer, contents, frames, snapshots, cancelled, asked_at)
+        reading = asyncio.create_task(asyncio.to_thread(spool))
         try:
             await asyncio.wait([reading])
         finally:
@@ -80,6 +86,7 @@ def _spool(
     frames: IO[bytes],
     snapshots: IO[bytes],
     cancelled: threading.Event,
+    asked_at: float,
 ) -> None:
     shared: dict[str, bool] = {}
     try:
@@ -90,7 +97,9 @@ def _spool(
                 frames.write(writer.frame(FrameType.ROWS, Rows(table, page)))
                 contents.rows[table] = contents.rows.get(table, 0) + len(page)
                 if table in (schema.records.name, schema.objects.name):
-                    snapshots.writelines(msgspec.json.encode(ref) + b"\n" for ref in _snapshots_in(page, shared))
+                    rows = [decode_row(each["body"]) for each in page]
+                    snapshots.writelines(msgspec.json.encode(ref) + b"\n" for ref in _snapshots_in(rows, shared))
+                    _count_volumes(rows, contents, asked_at)
         frames.seek(0)
         snapshots.seek(0)
     except DBAPIError as error:
@@ -101,9 +110,22 @@ def _spool(
         ) from None
 
 
-def _snapshots_in(page: dump.Page, shared: dict[str, bool]) -> Iterator[SnapshotRef]:
+def _count_volumes(rows: list[Row], contents: Contents, asked_at: float) -> None:
+    for holder in (row for row in rows if isinstance(row, Stored)):
+        for volume in holder.volumes:
+            contents.volumes += 1
+            if volume.unsaved_since is None or volume.unsaved_since >= asked_at:
+                continue
+            contents.volumes_behind += 1
+            if contents.volumes_behind <= MAX_NAMED:
+                age = show_seconds(epoch_now() - volume.copied_at)
+                held = f"is as of {show_moment(volume.copied_at)}, {age} before" if volume.copy else "has no copy yet"
+                contents.behind_named.append(f'{holders.title(holder, volume)} in "{holder.key.namespace}" {held}')
+
+
+def _snapshots_in(rows: list[Row], shared: dict[str, bool]) -> Iterator[SnapshotRef]:
     """Each once. Only a snapshot with a `SharedSnapshot` can come twice, and those rows come before any actor's."""
-    for row in (decode_row(each["body"]) for each in page):
+    for row in rows:
         if isinstance(row, SharedSnapshot):
             shared[row.id] = False
         elif isinstance(row, KindRow):

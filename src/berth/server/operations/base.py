@@ -22,6 +22,7 @@ from berth.server.disks import ServerDisks
 from berth.server.nodes.keep_awake import KeepAwakeCommands
 from berth.server.nodes.tunnels import Tunnels
 from berth.server.snapshot_store import SnapshotStore
+from berth.server.stored_trees import StoredTrees
 
 T = TypeVar("T")
 
@@ -60,6 +61,7 @@ class Context:
     standbys: Callable[[], list[str] | None] = lambda: None
     """The other servers' addresses. None on a database that only one can use."""
     sign_in_codes: SignInCodes = field(default_factory=SignInCodes)
+    stored_trees: StoredTrees = field(default_factory=StoredTrees)
     keep_awake: KeepAwakeCommands = field(default_factory=KeepAwakeCommands)
 
 

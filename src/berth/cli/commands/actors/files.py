@@ -3,10 +3,8 @@
 import posixpath
 import re
 import shutil
-import stat
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,16 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 
 from berth.cli import options
-from berth.cli.render.output import Table, note, print_data
+from berth.cli.render.files import note_left_out, print_entries
 from berth.client import connect
 from berth.model.errors import Conflict, Invalid, NotFound
 
 if TYPE_CHECKING:
-    from berth import Actor, Entry
+    from berth import Actor
 
 _STREAM = "-"
-_MAX_NAMED = 20
-_TYPE_BITS = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK}
 
 
 class Location(NamedTuple):
@@ -75,7 +71,7 @@ def cp(source: str, destination: str, namespace: str) -> None:
                 shutil.copyfileobj(file, sys.stdout.buffer)
         elif sender:
             inside = destination.endswith("/") or Path(destination).is_dir()
-            _copy_out(sender, origin.path, Path(destination, name if inside else ""))
+            note_left_out(sender.download(origin.path, Path(destination, name if inside else "")))
 
 
 def _copy_in(sender: "Actor | None", source: str, receiver: "Actor", destination: str) -> None:
@@ -83,16 +79,8 @@ def _copy_in(sender: "Actor | None", source: str, receiver: "Actor", destination
         receiver.upload(source, destination)
         return
     with tempfile.TemporaryDirectory() as folder:
-        _copy_out(sender, source, Path(folder, "copy"))
+        note_left_out(sender.download(source, Path(folder, "copy")))
         receiver.upload(Path(folder, "copy"), destination)
-
-
-def _copy_out(sender: "Actor", source: str, destination: Path) -> None:
-    left_out = sender.download(source, destination)
-    for name in left_out[:_MAX_NAMED]:
-        note(f"Left out {name[:200]}: it is a device, or a link that leads out of the copy.")
-    if left_out[_MAX_NAMED:]:
-        note(f"Left out {len(left_out) - _MAX_NAMED:,} more.")
 
 
 def _is_folder(box: "Actor", path: str) -> bool:
@@ -113,19 +101,7 @@ def ls(target: str, path: str | None, namespace: str, output: str | None) -> Non
     name, path = _in_actor(target, path)
     with connect() as client:
         entries = client.actors.named(name, namespace=namespace).list_files(path or ".")
-    if output:
-        print_data({"items": [vars(entry) for entry in entries]}, output)
-    else:
-        Table(["MODE", "SIZE", "MODIFIED", "NAME"]).print(map(_row, entries))
-
-
-def _row(entry: "Entry") -> tuple[object, ...]:
-    try:
-        modified = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.modified))
-    except (OverflowError, OSError, ValueError):
-        modified = ""
-    mode = stat.filemode(_TYPE_BITS.get(entry.type, 0) | entry.mode & 0o7777)
-    return mode, entry.size, modified, entry.name + (f" -> {entry.target}" if entry.target else "")
+    print_entries(entries, output)
 
 
 @click.command()

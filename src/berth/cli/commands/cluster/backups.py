@@ -12,6 +12,7 @@ from berth.cli.render.output import echo
 from berth.client import Json, connect
 from berth.client.location import data_folder
 from berth.model.errors import Conflict, Invalid
+from berth.model.quantities import seconds
 from berth.system.files import sync
 
 if TYPE_CHECKING:
@@ -21,18 +22,20 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--without-keys", is_flag=True, help="Leave out the sealing key and the authority's. Keep them yourself.")
-@click.option("--without-snapshots", is_flag=True, help="Leave out the snapshots.")
-def backup(file: Path, without_keys: bool, without_snapshots: bool) -> None:
+@click.option("--without-snapshots", is_flag=True, help="Leave out the snapshots, and volumes' copies.")
+@click.option("--wait", metavar="DURATION", help="For fresh copies of volumes; 0s takes the last.  [default: 2m]")
+def backup(file: Path, without_keys: bool, without_snapshots: bool, wait: str | None) -> None:
     """Back up the running cluster into one file."""
     from berth.server.backup.file_format import Reader
 
     if not file.parent.is_dir() or (file.exists() and not file.is_file()):
         raise Invalid(f"{file} cannot be written. Name a plain file in a folder that exists.")
+    wait_s = None if wait is None else seconds(wait)
     # Only its owner may read the draft, and an earlier backup stays until this one has been read back whole.
     descriptor, name = tempfile.mkstemp(prefix=f".{file.name}.", dir=file.parent)
     try:
         with os.fdopen(descriptor, "w+b") as draft, connect() as client:
-            draft.writelines(client.backup(keys=not without_keys, snapshots=not without_snapshots))
+            draft.writelines(client.backup(keys=not without_keys, snapshots=not without_snapshots, wait_s=wait_s))
             draft.seek(0)
             contents = Reader(draft, "The backup that the server sent").check()
             os.fsync(descriptor)
@@ -75,7 +78,10 @@ def restore(file: Path | None, database: str | None, snapshots: str | None, conf
 
 def _totals(contents: "Contents") -> str:
     objects, tokens = (contents.rows.get(table, 0) for table in ("objects", "tokens"))
-    return f"{_count(objects, 'object')}, {_count(tokens, 'token')} and {_count(contents.snapshots, 'snapshot')}"
+    volumes = f"{_count(contents.volumes, 'volume')}, " if contents.volumes else ""
+    return (
+        f"{_count(objects, 'object')}, {volumes}{_count(tokens, 'token')} and {_count(contents.snapshots, 'snapshot')}"
+    )
 
 
 def _print_omissions(contents: "Contents") -> None:
@@ -87,6 +93,10 @@ def _print_omissions(contents: "Contents") -> None:
     if contents.missed:
         echo(f"Not in the backup: {_count(contents.missed, 'snapshot')} that could not be read.")
         for words in contents.missed_named:
+            echo(f"  {words}.")
+    if contents.volumes_behind:
+        echo(f"Not in the backup: the latest writes to {_count(contents.volumes_behind, 'volume')}.")
+        for words in contents.behind_named:
             echo(f"  {words}.")
 
 

@@ -7,36 +7,76 @@ from berth.core.events import ConfirmAsked
 from berth.core.nodes import restoring
 from berth.core.records.cluster import SERVER
 from berth.core.snapshots.gc import FileRef
+from berth.core.volumes import copies
+from berth.core.volumes.backups import ANY
+from berth.kinds.volume.requests import AllCopiesAsked, KeepCopiesAsked
 from berth.model.api.access import Role
-from berth.model.api.backups import MAX_NAMED, Strays, Survey
+from berth.model.api.backups import COPY_WAIT_S, MAX_NAMED, Strays, Survey
 from berth.model.errors import Unavailable
 from berth.model.link.calls import Inventory, ListInventory
-from berth.model.link.messages import LOG, SNAPSHOT, Artifact
+from berth.model.link.messages import DISK, LOG, SNAPSHOT, Artifact
 from berth.server.auth.grants import Grant
 from berth.server.backup import create
 from berth.server.backup.file_format import Keys
-from berth.server.operations.base import Chunks, Context, requires
+from berth.server.control.loop import ControlLoop
+from berth.server.operations.base import Chunks, Context, Seconds, requires
 from berth.server.operations.cluster.consistency import kept_files
+from berth.system.clock import epoch_now, new_id, uptime
 
-_TIMER_SLACK_S = 0.01
+_TIMER_SLACK_S, _POLL_S = 0.01, 0.1
 
 
 @requires(Role.ADMIN, cluster_wide=True)
 async def get_backup(
-    context: Context, grant: Grant, *, without_keys: bool = False, without_snapshots: bool = False
+    context: Context,
+    grant: Grant,
+    *,
+    without_keys: bool = False,
+    without_snapshots: bool = False,
+    wait_s: Seconds = COPY_WAIT_S,
 ) -> Chunks:
-    """A backup of the whole cluster, for `berth restore`. Whoever has one with its keys has the cluster."""
-    await context.control.committed()
+    """A backup of the whole cluster, for `berth restore`. Whoever has one with its keys has the cluster.
+
+    It first waits up to `wait` seconds for fresh copies of the volumes.
+    """
+    control, backup = context.control, new_id()
+
+    def keep_copies(before: str | None) -> None:
+        if not (without_snapshots or control.cluster.on_hold):
+            control.step(KeepCopiesAsked(backup=backup, before=before))
+
+    asked_at = await _copy_volumes(control, wait_s)
     chunks = create.stream(
-        context.control.store.engine,
+        control.store.engine,
         context.snapshots.archive,
         Keys(context.keyring.export(), context.authority.export()),
         with_keys=not without_keys,
         with_snapshots=not without_snapshots,
+        asked_at=asked_at,
     )
-    async with aclosing(chunks):
-        async for chunk in chunks:
-            yield chunk
+    keep_copies(ANY)
+    try:
+        await control.committed()
+        async with aclosing(chunks):
+            first = await anext(chunks)
+            keep_copies(new_id())  # No later one is in its tables.
+            yield first
+            async for chunk in chunks:
+                yield chunk
+    finally:
+        with suppress(Unavailable):
+            keep_copies(None)
+
+
+async def _copy_volumes(control: ControlLoop, wait_s: float) -> float:
+    """Have all that are not current copied, and wait a while for that. Returns when it asked."""
+    if control.cluster.on_hold or not wait_s:
+        return epoch_now()
+    await control.submit(AllCopiesAsked())
+    asked_at, deadline = control.cluster.now, uptime() + wait_s
+    while copies.awaited(control.cluster) and uptime() < deadline:  # noqa: ASYNC110 (each commit would wake it)
+        await asyncio.sleep(_POLL_S)
+    return asked_at
 
 
 @requires(Role.ADMIN, cluster_wide=True)
@@ -73,7 +113,7 @@ async def _survey(context: Context) -> tuple[Survey, dict[str, list[Artifact]]]:
     files = {holder: sorted(each for each in has.files if each.id not in unsettled) for holder, has in strays.items()}
     shown = []
     for holder, has in strays.items():
-        ids = {sort: [each.id for each in files[holder] if each.sort == sort] for sort in (SNAPSHOT, LOG)}
+        ids = {sort: [each.id for each in files[holder] if each.sort == sort] for sort in (SNAPSHOT, DISK, LOG)}
         if ids := {sort: some for sort, some in ({"task": sorted(has.attempts)} | ids).items() if some}:
             counts, named = {sort: len(ids[sort]) for sort in ids}, {sort: ids[sort][:MAX_NAMED] for sort in ids}
             shown.append(Strays(holder=f'Node "{holder}"' if holder else archive.title, counts=counts, named=named))
@@ -89,7 +129,9 @@ async def _ask_nodes(context: Context) -> dict[str, restoring.Found]:
     async def ask(connection: int, name: str, folder: str, reported: list[str]) -> None:
         with suppress(Unavailable):
             inventory = await control.links.ask(name, connection, ListInventory(), Inventory)
-            files = {Artifact(LOG, each) for each in inventory.logs}
+            files = {Artifact(LOG, each) for each in inventory.logs} | {
+                Artifact(DISK, each) for each in inventory.disks
+            }
             if folder != cluster.store_id:
                 files |= {Artifact(SNAPSHOT, each) for each in inventory.snapshots}
             found[name] = restoring.Found({*inventory.attempts, *reported}, files)

@@ -18,7 +18,7 @@ from berth.model.api.status import Problem
 from berth.model.attempts import Phase, attempt_of
 from berth.model.errors import Unavailable
 from berth.model.link.calls import Inventory, ListInventory
-from berth.model.link.messages import LOG, SNAPSHOT, Artifact
+from berth.model.link.messages import DISK, LOG, SNAPSHOT, Artifact
 from berth.model.names import Key
 from berth.server.auth.grants import Grant
 from berth.server.control.loop import ControlLoop
@@ -70,7 +70,9 @@ async def _find_problems(control: ControlLoop, archive: Archive) -> dict[tuple[s
     for name, inventory in zip(names, inventories, strict=True):
         if node := cluster.nodes.get(name):
             problems += _compare_attempts(node, inventory)
-            present = {Artifact(LOG, each) for each in inventory.logs}
+            present = {Artifact(LOG, each) for each in inventory.logs} | {
+                Artifact(DISK, each) for each in inventory.disks
+            }
             snapshots = {Artifact(SNAPSHOT, each) for each in inventory.snapshots}
             (stored if cluster.shares_store(node) else present).update(snapshots)
             problems += _compare_files(cluster, str(node.key), present, kept[name], node.tombstones)
@@ -138,12 +140,12 @@ def _compare_files(
     kept: dict[Artifact, Key | None],
     garbage: Container[Artifact],
 ) -> Iterator[Problem]:
-    for artifact in sorted(present - kept.keys()):
+    for artifact in sorted(each for each in present - kept.keys() if each.id not in cluster.files.withheld):
         attempt = cluster.attempts.get(attempt_of(artifact.id))
         if not (attempt and artifact.id in (attempt.id, saves.unreported(attempt).id)):
             fate = "could not be deleted yet" if artifact in garbage else "belongs to nothing"
             yield Problem(promise="leaked", subject=holder, message=f"The {artifact.sort} {artifact.id} {fate}.")
     for artifact in sorted(kept.keys() - present):
         if owner := kept[artifact]:
-            message = f"Its snapshot {artifact.id} is on record, but is missing. {holder} should have it."
+            message = f"Its {artifact.sort} {artifact.id} is on record, but is missing. {holder} should have it."
             yield Problem(promise="stale", subject=str(owner), message=message)
