@@ -7,12 +7,15 @@ import pytest
 from berth.agent.machine import link, machine
 from berth.agent.machine.task.current_action import CurrentAction
 from berth.agent.machine.task.saves import Saves
+from berth.core.records.objects import VolumeState
 from berth.core.state.cluster import Cluster
+from berth.core.volumes import attaching, copies, folders, holders
 from berth.core.workloads import attempts
 from berth.kinds.actor import saves, snapshots
-from berth.model.link.messages import Arrival, Sequencer
+from berth.model.link.messages import DISK, Arrival, Sequencer
 from tests.sim import chaos
 from tests.sim.harness.cluster import Berth
+from tests.sim.harness.disks import Disks
 
 SEEDS_PER_TEST = 25
 LATER_SEEDS = range(SEEDS_PER_TEST, 200, SEEDS_PER_TEST)
@@ -60,3 +63,38 @@ def test_the_simulation_fails_without(guard, monkeypatch):
 
     with pytest.raises((AssertionError, KeyError), match="Replay it with"):
         chaos.run_seeds(range(200))
+
+
+def let_in_unnoticed(cluster, holder, volume, node, let_in=attaching.let_in):
+    let_in(cluster, holder, volume, node)
+    holders.abandon_copy(cluster, volume)
+    holders.mark_current(volume)
+
+
+def discard_all_but_disks(cluster, holder, artifact, discard=Cluster.discard):
+    if artifact.sort != DISK:
+        discard(cluster, holder, artifact)
+
+
+VOLUME_GUARDS = {
+    "seals": (Disks, "attach", lambda disks, launch: [disks.make(each) for each in launch.volumes]),
+    "knowing who may still write": (copies, "may_be_written", lambda cluster, volume: False),
+    "a writer making the copy out of date": (attaching, "let_in", let_in_unnoticed),
+    "a true report of what is lost": (
+        VolumeState,
+        "unsaved_since",
+        property(lambda it: it.written_since and it.written_since + 600),
+    ),
+    "keeping a replica with its host folder": (folders, "binds", lambda profile, task: False),
+    "collection of disks": (Cluster, "discard", discard_all_but_disks),
+}
+
+
+@pytest.mark.parametrize("guard", VOLUME_GUARDS)
+def test_the_simulation_of_volumes_fails_without(guard, monkeypatch):
+    monkeypatch.setattr(*VOLUME_GUARDS[guard])
+
+    with pytest.raises(
+        AssertionError, match=r"two writers|lost writes|gone back|left its host|nothing refers|memory that"
+    ):
+        chaos.run_seeds(chaos.VOLUME_SEEDS[:40])

@@ -3,7 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from berth.agent.machine.effects import Stop
 from berth.agent.machine.events import LeaveAsked
+from berth.agent.machine.table import TaskTable
 from berth.core.events import DeleteAsked, DrainAsked
 from berth.core.nodes.maintenance import left_to_drain
 from berth.core.volumes.copies import EVERY_S
@@ -13,7 +15,7 @@ from berth.model.disks import Disk
 from berth.model.errors import BerthError, Conflict, Invalid
 from berth.model.names import Key, Kind
 from tests.sim.cluster.test_restoring import back_up, confirm, restore
-from tests.sim.harness.cluster import LEASE_S, document, task
+from tests.sim.harness.cluster import LEASE_S, Berth, document, task
 
 OWN = {"volumes": [{"path": "/data", "size": "1Gi"}]}
 WRITES = {"volumes": [{"path": "/data", "volume": "v"}]}
@@ -76,6 +78,20 @@ def test_a_drain_moves_the_data_and_then_the_work(berth, nodes):
     assert writes_seen(berth, db) == written + 2, "one more as it stopped, and one as it started"
     berth.settle()
     assert not first.host.disks
+
+
+def test_a_volume_whose_copy_does_not_restore_goes_back_to_the_disk_that_it_left(berth, nodes):
+    db = service(berth).becomes(State.RUNNING)
+    first, written = node_of(berth, db), write(berth, db, 5)
+    service(berth, replicas=0)
+    berth.drain(first)
+    berth.server.snapshots.clear()
+    service(berth)
+    berth.until(lambda: Reason.SNAPSHOT_UNAVAILABLE in db.events)
+
+    berth.uncordon(first)
+
+    assert writes_seen(berth, db.becomes(State.RUNNING)) == written + 2
 
 
 def test_work_waits_for_a_lost_node_and_goes_on_if_that_returns(berth, nodes):
@@ -331,13 +347,21 @@ def test_no_writer_starts_while_files_are_copied_in(berth, node):
 def test_a_replica_that_its_node_restarted_unseen_has_stopped_before_the_next_starts(berth, nodes):
     db = service(berth).becomes(State.RUNNING)
     home, old = node_of(berth, db), db.attempt
+    home.host.fail_next(Stop, reason=None)
     home.host.kill(old)
     berth.world.run(5, lambda: old not in berth.server.cluster.attempts)
     home.cut_off = True
-    berth.until(lambda: home.host.starts.count(old) == 2)
+    berth.until(lambda: home.host.starts.count(old) == 2 and home.host.processes[old].alive)
 
     home.cut_off = False
     berth.until(lambda: db.state is State.RUNNING and db.attempt != old)
+
+
+def test_that_story_fails_without_the_nodes_own_lock(monkeypatch):
+    monkeypatch.setattr(TaskTable, "_is_locked_out", lambda self, task: False)
+    (berth := Berth()).add_node("n1")
+    with pytest.raises(AssertionError, match="two writers"):
+        test_a_replica_that_its_node_restarted_unseen_has_stopped_before_the_next_starts(berth, None)
 
 
 def test_writes_after_a_backup_outlive_its_restore(berth, nodes):

@@ -90,7 +90,7 @@ class Copying(Struct, kw_only=True, omit_defaults=True):
 
 
 class Replica(Struct, kw_only=True):
-    """A further disk of a volume, for readers on another node."""
+    """A further disk of a volume: for readers on another node, or the one that it is moving from."""
 
     node: str
     disk: str

@@ -87,7 +87,8 @@ def _move(cluster: Cluster, holder: Stored, volume: VolumeState, node: Node) -> 
         words = f'{holders.title(holder, volume)} goes from node "{volume.node}" to "{node.name}", by its copy.'
         cluster.record_event(holder.key, "VolumeMoved", words)
     replica = _replica_on(cluster, volume, node)
-    holders.give_up_disk(cluster, volume)
+    # No checksum proves that the copy will restore, so the old disk stays until a writer has started on the new.
+    holders.give_up_disk(cluster, volume, keep=holders.home(cluster, volume) is not None)
     if replica:
         volume.replicas.remove(replica)
     volume.node, volume.disk = node.name, replica.disk if replica else cluster.new_id()

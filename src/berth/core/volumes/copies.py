@@ -89,6 +89,10 @@ def _tend(cluster: Cluster, holder: Stored, volume: VolumeState) -> float | None
         _review_replicas(cluster, holder, volume)
     if volume.current or (volume.copying and not volume.restored):
         return None
+    # Another server's clock may have been ahead.
+    volume.copied_at, volume.written_since = (
+        min(at or 0, cluster.now) for at in (volume.copied_at, volume.written_since)
+    )
     node = cluster.nodes[volume.node or ""]
     if volume.restored and node.record.absence and not node.link:
         holders.give_up_disk(cluster, volume)
@@ -238,10 +242,10 @@ def _tell_node(cluster: Cluster, volume: VolumeState) -> None:
 
 
 def _review_replicas(cluster: Cluster, holder: Stored, volume: VolumeState) -> None:
-    """One of an earlier copy goes with its last reader. `reconcile` restarts those that would not end."""
-    for replica in [each for each in volume.replicas if each.copy != volume.copy_id]:
+    """Once the volume has been written, each goes with its last reader. `reconcile` restarts those that last."""
+    for replica in [each for each in volume.replicas if volume.required or each.copy != volume.copy_id]:
         for reader in (readers := cluster.attempts.reading(replica.disk)):
-            if reader.outdated is None:
+            if reader.outdated is None and replica.copy != volume.copy_id:
                 reader.outdated, user = holder.key.name, reader.launch.workload
                 cluster.save(reader)
                 cluster.mark_dirty(user)

@@ -147,11 +147,11 @@ def abandon_copy(cluster: Cluster, volume: VolumeState) -> None:
         cluster.discard(volume.node, Artifact(SNAPSHOT, copying.snapshot))
 
 
-def give_up_disk(cluster: Cluster, volume: VolumeState) -> None:
-    """From now on it is what its copy has. Those who read the disk keep it until they have ended."""
+def give_up_disk(cluster: Cluster, volume: VolumeState, *, keep: bool = False) -> None:
+    """From now on it is what its copy has. The disk stays as a replica if it is to be kept, or has readers."""
     abandon_copy(cluster, volume)
     if volume.node and volume.disk:
-        if cluster.attempts.reading(volume.disk):
+        if keep or cluster.attempts.reading(volume.disk):
             copy = volume.copy_id if volume.current else ""
             volume.replicas.append(Replica(node=volume.node, disk=volume.disk, copy=copy))
         else:
