@@ -105,8 +105,8 @@ def _direct(cluster: Cluster, workload: Workload, plan: Plan, attempt: Attempt) 
 
 def _must_reread(attempt: Attempt) -> bool:
     """It reads an earlier copy of a Volume, and would not end by itself. A job keeps its copy, and its work."""
-    lasting = attempt.launch.long_running or attempt.launch.replicated
-    return attempt.outdated is not None and lasting and not attempt.unsavable
+    launch = attempt.launch
+    return attempt.outdated is not None and (launch.long_running or launch.replicated) and not attempt.unsavable
 
 
 def _drain(cluster: Cluster, workload: Workload) -> None:

@@ -154,6 +154,9 @@ class ReconcilePass:
         except Conflict:
             if not node.absent:
                 return
+            if unsaved := self._berth.get(Kind.NODE, node.name)["status"].get("unsavedVolumes"):
+                choice = f"Run `berth volume recover node/{node.name}` to go on from their last copies."
+                raise Conflict(f"Its pod is gone, with the latest data of {unsaved} volumes. {choice}") from None
             log.warning('Node "%s" went with state that it had not saved. Its actors are rolled back.', node.name)
             self._berth.delete(Kind.NODE, node.name, force=True)
         log.info('Node "%s" is removed, since its pod is gone.', node.name)

@@ -21,12 +21,13 @@ class Site:
         self.nodes, self.all_pods, self.deeds, self.now = {}, {}, [], 0
         self.settings = {"max": "3", "idle": "10s"} | settings
         self.tasks, self.unsaved, self.deeds_until_killed = "0", False, None
+        self.unsaved_volumes = 0
         self._numbers = itertools.count()
 
     def round(self, after_s=0):
         self.now += after_s
         berth = type("Berth", (), {name: getattr(self, name) for name in ("needs", "cordon", "uncordon", "drain")})()
-        berth.delete = self.delete_node
+        berth.delete, berth.get = self.delete_node, lambda *_: {"status": {"unsavedVolumes": self.unsaved_volumes}}
         (this := ReconcilePass(berth, self, "here", ["zone", "rack"], self.now)).run()
         return this.problems
 
@@ -153,6 +154,14 @@ def test_a_node_whose_pod_is_gone_loses_its_state_only_after_its_lease():
     site.nodes[name].absent = True
     site.round()
     assert site.nodes == {}
+
+
+def test_giving_up_a_volumes_latest_data_is_left_to_a_user():
+    site = Site()
+    del site.all_pods[name := site.running_pod(connected=False, absent=True)]
+    site.unsaved, site.unsaved_volumes = True, 2
+    assert f"berth volume recover node/{name}" in site.round()[0]
+    assert name in site.nodes
 
 
 def test_an_agent_that_the_server_does_not_know_is_not_retired():

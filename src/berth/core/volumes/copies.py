@@ -89,10 +89,8 @@ def _tend(cluster: Cluster, holder: Stored, volume: VolumeState) -> float | None
         _review_replicas(cluster, holder, volume)
     if volume.current or (volume.copying and not volume.restored):
         return None
-    # Another server's clock may have been ahead.
-    volume.copied_at, volume.written_since = (
-        min(at or 0, cluster.now) for at in (volume.copied_at, volume.written_since)
-    )
+    if (volume.unsaved_since or 0) > cluster.now:  # An earlier server's clock was ahead.
+        volume.copied_at, volume.written_since = min(volume.copied_at, cluster.now), cluster.now
     node = cluster.nodes[volume.node or ""]
     if volume.restored and node.record.absence and not node.link:
         holders.give_up_disk(cluster, volume)
