@@ -123,3 +123,16 @@ def test_the_replicas_of_a_deployment_listen_at_one_port_on_one_node(cluster, ap
     )
     assert cluster.wait("service", "web", "Running")["ready"] == 2
     assert fetch(cluster.router, "GET", "/", headers={"Host": "web.default.localhost"}).body == b"Ahoy"
+
+
+def test_the_replicas_of_a_stateful_set_find_their_own_files_after_it_is_deleted_and_applied_again(cluster, apply):
+    cluster.up()
+    (diary,) = example("stateful-set")
+    for _ in range(2):
+        apply(diary)
+        cluster.wait("service", "diary", "Running")
+        pages = {fetch(cluster.router, "GET", "/", headers={"Host": "diary.default.localhost"}).body for _ in range(40)}
+        cluster.cli("delete", "-f", MIGRATING / "stateful-set.yaml")
+
+    assert pages == {b"diary-0 started\n" * 2, b"diary-1 started\n" * 2}
+    assert cluster.names("volume") == ["diary-0-data", "diary-1-data"]

@@ -77,12 +77,17 @@ def test_many_may_read_a_claim_beside_its_writer(inner):
     assert spec_of(readers, pod(mounting(source=NAMED))).task.volumes[0].read_only
 
 
-def test_a_part_of_a_template_keeps_its_volume_when_others_are_added():
-    def names(*parts):
-        return [each.name for each in read(stateful_set(mounting(*parts)))[0][0].spec.task.volumes]
+@pytest.mark.parametrize("source", [NAMED, None])
+def test_folders_at_the_top_of_a_claim_are_mounted_as_they_are(source):
+    inner = mounting("", "Db", "./wal/", source=source)
+    volumes = spec_of(pod(inner) if source else stateful_set(inner)).task.volumes
+    assert [each.sub_path for each in volumes] == [None, "Db", "wal"]
+    assert len({each.key for each in volumes}) == 1
 
-    assert names("db", "wal")[:1] == names("db") == names("./db/") == ["data_db"]
-    assert len(set(names("a/b", "a_b", "a-b", "A-b", "a.b", "x" * 70, "x" * 71))) == 7
+
+def test_other_parts_of_a_claim_stay_apart():
+    parts = ("a/b", "a.b", "a-b", "A/b", "a/c", "x" * 70, "x" * 71)
+    assert len({each.sub_path for each in read(stateful_set(mounting(*parts)))[0][0].spec.task.volumes}) == len(parts)
 
 
 def test_a_socket_keeps_no_replica_on_its_node_and_a_node_that_is_named_needs_no_warning():
@@ -101,12 +106,11 @@ def test_a_socket_keeps_no_replica_on_its_node_and_a_node_that_is_named_needs_no
         ([stateful_set(replicas=2, podManagementPolicy="Parallel")], "no names in DNS"),
         ([stateful_set(persistentVolumeClaimRetentionPolicy={"whenDeleted": "Delete"})], "service --volumes"),
         ([stateful_set(persistentVolumeClaimRetentionPolicy={"whenScaled": "Delete"})], "delete volume"),
-        ([stateful_set(mounting("db"))], "a volume of its own"),
+        ([stateful_set(mounting("db/data"))], "so this is the folder"),
         ([stateful_set(mounting() | {"securityContext": {"fsGroup": 999}})], "fsGroup: Berth does not give"),
         ([controller("StatefulSet", pod()["spec"])], "before the old one has ended"),
         ([pod(mounting(source=EPHEMERAL))], "outlive the Pod"),
         ([controller("Job", mounting(source=EPHEMERAL), parallelism=2)], "through retries"),
-        ([claim(), pod(mounting("db", source={"persistentVolumeClaim": {"claimName": "data"}}))], "at its top"),
         ([controller("Job", mounting(source=NAMED), name) for name in "ab"], "take turns"),
         ([pod(mounting(source={"hostPath": {"path": "/d"}}))], "stays on the node"),
     ],
@@ -145,10 +149,8 @@ GROUP = {"labels": {f"{KUEUE}pod-group-name": "crew"}, "annotations": {f"{KUEUE}
         ([stateful_set(ordinals={"start": 1})], "from 0"),
         ([stateful_set(updateStrategy={"type": "OnDelete"})], "updates every replica"),
         ([stateful_set(updateStrategy={"rollingUpdate": {"partition": 2}})], "updates every replica"),
-        ([stateful_set(mounting("", "db"))], "one part inside another"),
-        ([stateful_set(mounting("db/wal", "db"))], "one part inside another"),
-        ([pod(mounting("db", source=NAMED))], "Add its file"),
-        ([claim("my.data"), pod(mounting("db", "wal", source=NAMED))], "a claim of its own"),
+        ([stateful_set(mounting("", "db.conf"))], "would not lie inside"),
+        ([stateful_set(mounting("db/wal", "db"))], "would not lie inside"),
         ([controller("Deployment", mounting(source=NAMED), replicas=2)], "several Pods would write"),
         ([controller("Job", mounting(source=NAMED), parallelism=2)], "several Pods would write"),
         ([pod(mounting(source=NAMED) | {"restartPolicy": "Never"}, GROUP)] * 2, "several Pods would write"),

@@ -1,7 +1,7 @@
 """Persistent volume claims. One with a name is a Volume, and a template of one is a slot's own volume.
 
-Kubernetes lets several Pods write to one claim, and mount parts of it. A volume in Berth has one writer and is mounted
-whole, so each mount is held against the others of its claim.
+Kubernetes lets several Pods write to one claim, and mount any path in it. A volume in Berth has one writer, and only
+the folders at its top can be mounted, so each mount is held against the others of its claim.
 """
 
 import re
@@ -23,7 +23,7 @@ CLAIM = "PersistentVolumeClaim"
 NO_CLASSES = "Every volume is on its node's own disk, and is copied to the store."
 
 _MODES = {mode: mode for mode in ("ReadWriteOnce", "ReadWriteOncePod", "ReadOnlyMany", "ReadWriteMany")}
-_WHOLE = PurePosixPath()
+_FOLDER = re.compile("[A-Za-z0-9_-]{1,63}")
 
 
 def read_claim(document: Cursor, siblings: Siblings) -> Converted:
@@ -65,6 +65,18 @@ class Use:
     def part(self) -> PurePosixPath:
         return PurePosixPath(self.mount["subPath"].text(""))
 
+    @property
+    def is_moved(self) -> bool:
+        return bool(self.part.parts) and not _FOLDER.fullmatch(str(self.part))
+
+    @property
+    def folder(self) -> str:
+        """What stands for its part in Berth. It is empty for the whole."""
+        if not self.is_moved:
+            return self.part.name
+        words = "-".join(re.findall("[A-Za-z0-9]+", str(self.part)))
+        return f"{words[:50]}_{sha256(str(self.part).encode(errors='replace')).hexdigest()[:8]}"
+
 
 class PodClaims:
     """The claims that the containers of one Pod's spec mount. `lasts` says that the Pod never ends by itself."""
@@ -82,17 +94,10 @@ class PodClaims:
         return any(use.writes for use in (*self._own, *self._named))
 
     def mount_template(self, mount: Cursor, template: Cursor) -> dict[str, Any]:
-        """Each `subPath` gets a volume to itself, whose name stays the same when others are added."""
         use = Use(mount, mount["name"].text(), not mount["readOnly"].boolean(), self)
-        for other in (each.part for each in self._own if each.claim == use.claim and each.part != use.part):
-            if other.is_relative_to(use.part) or use.part.is_relative_to(other):
-                cause = f"Berth mounts a volume whole, and {quoted(use.claim)} is mounted with one part inside another"
-                mount.refuse(f'{cause}. Give each mount the same "subPath", or none.')
+        entry = _entry(use, [each for each in self._own if each.claim == use.claim])
         self._own.append(use)
-        name = berth_name(use.claim if use.part == _WHOLE else f"{use.claim}_{_as_name(str(use.part))}")
-        if use.part != _WHOLE:
-            mount["subPath"].warn(f"in Berth this is a volume of its own, {quoted(name)}, of the claim's whole size.")
-        return {"name": name, "size": _size(template["spec"]), "readOnly": not use.writes}
+        return entry | {"name": berth_name(use.claim), "size": _size(template["spec"])}
 
     def mount_ephemeral(self, mount: Cursor, source: Cursor) -> dict[str, Any]:
         if self._lasts:
@@ -104,33 +109,35 @@ class PodClaims:
     def mount_claim(self, mount: Cursor, source: Cursor) -> dict[str, Any]:
         read_only = [source["readOnly"].boolean(), mount["readOnly"].boolean()]
         use = Use(mount, source["claimName"].text(), not any(read_only), self)
-        if use.part != _WHOLE:
-            if not self._siblings.find(CLAIM, use.claim, self._namespace):
-                cause = f"{quoted(use.claim)} is not among these files, and Berth would mount all of it"
-                mount["subPath"].refuse(f"{cause}. Add its file with -f, or remove this.")
-            mount["subPath"].warn("Berth mounts the whole Volume, so these files lie at its top.")
         earlier = self._siblings.claim_uses.setdefault((self._namespace, use.claim), [])
-        for other in earlier:
-            self._require_compatible(use, other)
-        earlier.append(use)
-        self._named.append(use)
-        return {"volume": berth_name(use.claim), "readOnly": not use.writes}
-
-    def _require_compatible(self, use: Use, other: Use) -> None:
-        where = f"{quoted(use.claim)} at {other.mount.place}"
-        if use.part != other.part:
-            cause = f'Berth mounts a Volume whole, and this "subPath" differs from that of {where}'
-            use.mount.refuse(f"{cause}. Give each part a claim of its own.")
-        if use.writes and other.writes and other.pod is not self:
+        for other in (each for each in earlier if use.writes and each.writes and each.pod is not self):
+            where = f"{quoted(use.claim)} at {other.mount.place}"
             cause = f"a Volume has one writer at a time, and another Pod writes to {where}"
             if self._lasts or other.pod._lasts:
-                use.mount.refuse(f"{cause}. Add `readOnly: true` to one, or put both containers in one Pod.")
-            use.mount.note(f"{cause}, so they take turns.")
+                mount.refuse(f"{cause}. Add `readOnly: true` to one, or give each a claim of its own.")
+            mount.note(f"{cause}, so they take turns.")
+        entry = _entry(use, earlier)
+        earlier.append(use)
+        self._named.append(use)
+        return entry | {"volume": berth_name(use.claim)}
 
     @property
     def written(self) -> dict[str, Cursor]:
         """The named claims that it writes to, each with a mount."""
         return {use.claim: use.mount for use in self._named if use.writes}
+
+
+def _entry(use: Use, others: list[Use]) -> dict[str, Any]:
+    """What any entry of `volumes` has. `others` are the earlier mounts of its claim."""
+    for other in others:
+        outer, inner = sorted((use, other), key=lambda each: len(each.part.parts))
+        if inner.is_moved and inner.part != outer.part and inner.part.is_relative_to(outer.part):
+            cause = f"in Berth {quoted(str(inner.part))} would not lie inside the mount at {outer.mount.place}"
+            inner.mount["subPath"].refuse(f'{cause}. Write one folder\'s name, of letters, digits, "-" and "_".')
+    if use.is_moved:
+        cause = "Berth mounts only a plainly named folder at the top of a volume"
+        use.mount["subPath"].warn(f"{cause}, so this is the folder {quoted(use.folder)}.")
+    return {"subPath": use.folder or None, "readOnly": not use.writes}
 
 
 def require_one_writer(pods: Sequence[PodClaims], hint: str) -> None:
@@ -156,9 +163,3 @@ def claim_templates(stateful_set: Cursor, siblings: Siblings) -> dict[str, Curso
                 hint = "Take it out of the file, and bring its files with `berth volume cp`."
                 named.refuse(f"in Berth a StatefulSet's replica would not take this claim, but make its own. {hint}")
     return templates
-
-
-def _as_name(path: str) -> str:
-    if re.fullmatch("[a-z0-9]+(-[a-z0-9]+)*", path):
-        return path
-    return "_".join([*re.findall("[a-z0-9]+", path.lower()), sha256(path.encode(errors="replace")).hexdigest()[:8]])

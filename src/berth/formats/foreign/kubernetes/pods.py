@@ -72,7 +72,7 @@ def read_pod(spec: Cursor, scope: Scope, *, serves: bool) -> Pod:
     task["registrySecret"] = next((reference(each["name"]) for each in spec["imagePullSecrets"]), None)
 
     if claims:
-        owner = "a new one belongs to the user of the Pod's first container"
+        owner = "a new one belongs to the user of the first container that can write to it"
         spec["securityContext"]["fsGroup"].warn(f"Berth does not give a volume to this group: {owner}.")
     options = _options(spec, readers, sandboxed=sandboxed)
     port = _add_network(task, spec, lasting, serves=serves)

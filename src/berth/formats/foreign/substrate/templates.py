@@ -191,7 +191,7 @@ class _Volumes:
         return {"scratch": scratch, "files": files, "volumes": volumes}
 
     def _external(self, template: Cursor, mount: Cursor) -> dict[str, Any]:
-        at(mount, "subPath").forbid("Berth mounts a volume whole. Remove this.")
+        at(mount, "subPath").forbid("Substrate mounts a volume whole. Remove this.")
         at(template, "storageClassName").warn(f"Berth has no storage classes. {NO_CLASSES}")
         return {"size": needed(template["capacity"], self._context), "readOnly": at(mount, "readOnly").boolean()}
 
