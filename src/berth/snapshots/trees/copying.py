@@ -2,12 +2,15 @@
 
 It first scans the tree while they run. If a second look finds every stamp unchanged, that was an instant, and nobody is
 paused at all. Otherwise they are paused for a last scan, which reads only the files that have changed again.
+
+In a large tree that scan looks only at the folders that were busy. The others are looked at after the pause: if they
+have not changed since before it, they were the same during it. If they have, there is a second pause, for all of them.
 """
 
 import os
 import random
 import time
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property
 from itertools import count
@@ -31,8 +34,10 @@ from berth.snapshots.trees.walking import FOLDER_FLAGS, Restless
 from berth.system.files import remove_tree
 
 MAX_PRE_COPIES = 3
-BUSY_BYTES = 8 << 20
-"""A scan that stored this much took so long that another will leave less for the pause."""
+BUSY_BYTES, BUSY_NAMES = 8 << 20, 500
+"""A scan that met so much change took so long that another will leave less for the pause."""
+FEW_NAMES = 1000
+"""So many are all looked at in a pause."""
 SCRUBBED_BYTES = 64 << 20
 """So much of its base's packs is checked by each copy, at random, lest damage pass down the chain for ever."""
 NEEDS = RestoreNeeds(runtime=RuntimeName.PROCESS)
@@ -119,16 +124,23 @@ class Copy:
         if self.is_unchanged and not self._lost:
             return
         self._blocks.retired = self._retired()
+        last = None
         for _ in range(MAX_PRE_COPIES):
             stored_bytes, horizon_ns = self._blocks.stored_bytes, scanning.next_tick_ns()
             writers.flush()
             with suppress(Restless):
-                self._scan(horizon_ns)
+                last = self._scan(horizon_ns)
                 self._blocks.retired = self._lost = set()
                 if scanning.is_as_indexed(self._root, self._index, self._advanced):
                     return
-                if self._blocks.stored_bytes - stored_bytes < BUSY_BYTES:
+                if self._blocks.stored_bytes - stored_bytes < BUSY_BYTES and last.changes < BUSY_NAMES:
                     break
+        if last and last.names > FEW_NAMES:
+            with writers.paused():
+                skipped = self._scan(scanning.next_tick_ns(), only=last.busy).skipped
+            with suppress(Restless):
+                if scanning.are_still(self._root, self._index, skipped, self._advanced):
+                    return
         with writers.paused():
             self._scan(scanning.next_tick_ns())
 
@@ -163,10 +175,11 @@ class Copy:
         self._packed.publish(Manifest(format=PACKED, snapshot=whole, files=files), linked)
         return whole
 
-    def _scan(self, horizon_ns: int) -> None:
+    def _scan(self, horizon_ns: int, only: Set[int] | None = None) -> Scan:
         target = self._work / f"scan-{next(self._scans)}"
-        Scan(self._index, target, self._blocks, horizon_ns, self._advanced).run(self._root)
+        (scan := Scan(self._index, target, self._blocks, horizon_ns, self._advanced)).run(self._root, only)
         self._index = target
+        return scan
 
     def _retired(self) -> set[int]:
         uses = compaction.uses_in(self._index)

@@ -25,7 +25,7 @@ HOLE = -1
 """In place of a pack's number."""
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-_SEGMENT_START = b'["s"'
+_ENTRY_START, _SEGMENT_START = b'["e",', b'["s",'
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False, tag="e"):
@@ -162,6 +162,13 @@ class Cursor(AbstractContextManager["Cursor"]):
         """Those of the entry that was passed last."""
         while self._line.startswith(_SEGMENT_START):
             yield self._advance()
+
+    def lines_below(self, depth: int) -> Iterator[bytes]:
+        """Those of all that is in the folder that was passed last, which has this depth."""
+        line, read, at = self._line, self._file.readline, len(_ENTRY_START)
+        while line.startswith(_SEGMENT_START) or (line and int(line[at : line.index(b",", at)]) > depth):
+            yield line
+            line = self._line = read(MAX_LINE_BYTES)
 
     def segments(self) -> Iterator[Segment]:
         return (record for record in map(decode, self.segment_lines()) if isinstance(record, Segment))

@@ -6,8 +6,9 @@ its page is clean. So a pass has a **horizon**: a tick before it began, after wh
 flushed. What is stamped at the horizon or later gets no stamp in the index, and is read again by the next pass.
 """
 
+import stat
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -53,27 +54,56 @@ def is_as_indexed(root: int, path: Path, advanced: Advanced) -> bool:
         return cursor.next_entry() is None
 
 
+def are_still(root: int, path: Path, folders: Set[int], advanced: Advanced) -> bool:
+    """Whether the folders with these inodes, and all that is in them, are still as the index has them."""
+    seen, within_depth = 0, None
+    with Cursor(path) as cursor, closing(walking.walk(root)) as walk:
+        for depth, name, status, _ in walk:
+            advanced(0)
+            entry = cursor.find(depth, name if depth else b"")
+            if within_depth is None or depth <= within_depth:
+                within_depth = depth if status.st_ino in folders else None
+                seen += within_depth is not None
+            if within_depth is not None and not (entry and entry.has_stamp_of(status)):
+                return False
+    return seen == len(folders)
+
+
 class Scan:
     def __init__(self, earlier: Path, target: Path, blocks: BlockWriter, horizon_ns: int, advanced: Advanced) -> None:
         self._earlier, self._target, self._blocks = earlier, target, blocks
         self._horizon_ns, self._advanced = horizon_ns, advanced
         self._linked: dict[tuple[int, int], int] = {}
         """By its stamp, where the new index has the first name of a file that has several."""
+        self._folders: list[int] = []
+        self.names = self.changes = 0
+        self.busy: set[int] = set()
+        """The inodes of the folders in which something has changed, at any depth."""
+        self.skipped: set[int] = set()
 
-    def run(self, root: int) -> None:
-        with self._target.open("wb") as self._out, Cursor(self._earlier) as cursor, closing(walking.walk(root)) as walk:
+    def run(self, root: int, only: Set[int] | None = None) -> None:
+        """With `only`, any other folder that has its old stamp is `skipped`: all in it is taken to be as it was."""
+        self._only, walk = only, walking.walk(root, pruned=self.skipped)
+        with self._target.open("wb") as self._out, Cursor(self._earlier) as cursor, closing(walk):
             for found in walk:
                 self._advanced(0)
+                self.names += 1
                 self._add(found, cursor)
 
     def _add(self, found: Found, cursor: Cursor) -> None:
         status = found.status
         earlier = cursor.find(found.depth, found.name if found.depth else b"")
+        if is_folder := stat.S_ISDIR(status.st_mode):
+            self._folders[found.depth :] = [status.st_ino]
         if (position := self._linked.get((status.st_ino, status.st_ctime_ns))) is not None:
             self._repeat(position, found)
         elif earlier and earlier.has_stamp_of(status) and not (earlier.size_bytes and self._blocks.retired):
             self._write(earlier, found)
-            self._out.writelines(cursor.segment_lines())
+            if is_folder and self._only is not None and status.st_ino not in self._only:
+                self.skipped.add(status.st_ino)
+                self._out.writelines(cursor.lines_below(found.depth))
+            else:
+                self._out.writelines(cursor.segment_lines())
         else:
             self._read(found, earlier, cursor)
 
@@ -97,12 +127,20 @@ class Scan:
                 self._write(earlier, found)
                 self._write_segments(self._without_retired(file, entry, cursor.segments()))
                 return
+            self._note_change(found.depth + entry.is_folder)
             if not self._is_settled(found.status.st_ctime_ns):
                 entry.ctime_ns = None
             self._write(entry, found)
             if file is not None:
                 with self._earlier_segments(entry, earlier, cursor) as segments:
                     self._write_segments(self._changed(file, entry, segments))
+
+    def _note_change(self, levels: int) -> None:
+        self.changes += 1
+        for level in reversed(range(levels)):
+            if self._folders[level] in self.busy:
+                break
+            self.busy.add(self._folders[level])
 
     def _changed(self, file: int, entry: Entry, earlier: Iterator[Segment]) -> Iterator[Segment | None]:
         before = next(earlier, None)

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
@@ -61,8 +61,11 @@ class Found(NamedTuple):
     """The descriptor of the folder that it is in, or its own if it is a folder."""
 
 
-def walk(parent: int, name: bytes = b".") -> Generator[Found, None, None]:
-    """One name and all below it. Left out are devices, what is mounted there, and what vanishes meanwhile."""
+def walk(parent: int, name: bytes = b".", pruned: Container[int] = ()) -> Generator[Found, None, None]:
+    """One name and all below it. Left out are devices, what is mounted there, and what vanishes meanwhile.
+
+    It does not go into a folder whose inode is among `pruned` once that folder has been yielded.
+    """
     levels, device = [iter([name])], os.fstat(parent).st_dev
     with Descent() as descent:
         descent.enter(os.dup(parent))
@@ -80,7 +83,8 @@ def walk(parent: int, name: bytes = b".") -> Generator[Found, None, None]:
                     descent.enter(inner)
                     # Its status comes before its names, so that a change to those shows in a later status.
                     yield Found(depth, each, status := os.fstat(inner), inner)
-                    levels.append(iter(names_in(inner) if status.st_dev == device else ()))
+                    is_entered = status.st_dev == device and status.st_ino not in pruned
+                    levels.append(iter(names_in(inner) if is_entered else ()))
                     break
                 if not (stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)):
                     yield Found(depth, each, status, folder)

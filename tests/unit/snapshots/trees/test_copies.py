@@ -13,7 +13,7 @@ import pytest
 from berth.snapshots.chunks import packs
 from berth.snapshots.chunks.writer import MAX_SMALL_PACKS
 from berth.snapshots.local import Damaged
-from berth.snapshots.trees import index, reading, restoring, scanning, walking
+from berth.snapshots.trees import copying, index, reading, restoring, scanning, walking
 from berth.snapshots.trees.index import BLOCK_BYTES, SEGMENT_BYTES, Entry, Segment
 from tests.unit.snapshots.trees.stores import Store, Writers, overwrite, picture
 
@@ -95,8 +95,9 @@ def test_every_copy_in_a_chain_restores_as_its_tree_was(store, root, small_packs
     assert not [*store.directory.path.rglob("pack-*"), *store.packed.partial_ids()]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_tree_that_changes_meanwhile_is_copied_as_it_was_at_one_instant(store, root, small_packs, seed):
+@pytest.mark.parametrize("seed", range(16))
+def test_a_tree_that_changes_meanwhile_is_copied_as_it_was_at_one_instant(store, root, small_packs, seed, monkeypatch):
+    monkeypatch.setattr(copying, "FEW_NAMES", 1000 * (seed % 3 == 0))
     rng = random.Random(seed)
     for _ in range(40):
         change(root, rng)
@@ -143,6 +144,32 @@ def test_the_pause_reads_only_what_has_changed_again(store, root):
     store.copy("o-1", root, writers=writers, advanced=meanwhile)
 
     assert (writers.pauses, sum(read_in_pause)) == (1, 10)
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_pause_in_a_large_tree_looks_only_where_it_was_busy_unless_that_is_not_enough(
+    store, root, monkeypatch, elsewhere
+):
+    monkeypatch.setattr(copying, "FEW_NAMES", 10)
+    for path in ("busy/db", *(f"still/deep/{number}" for number in range(20))):
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_text("old")
+    store.copy("o-1", root)
+    writers, in_pause, instants = Writers(), [], []
+
+    def meanwhile(count):
+        in_pause.append(count) if writers.is_paused else overwrite(root / "busy/db", 0, os.urandom(3))
+
+    def at_pause():
+        if elsewhere and not instants:
+            overwrite(root / "still/deep/7", 0, b"new")
+        instants.append(picture(root))
+
+    writers.at_pause = at_pause
+    store.copy("o-2", root, "o-1", writers=writers, advanced=meanwhile)
+
+    assert picture(store.restore("o-2")) == instants[-1]
+    assert (writers.pauses, len(in_pause) > 10) == (1 + elsewhere, elsewhere)
 
 
 def test_a_write_in_the_same_tick_as_the_copy_is_in_the_next(store, root, monkeypatch):
