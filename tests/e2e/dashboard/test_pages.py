@@ -18,7 +18,14 @@ pytestmark = [needs_two_cpus, pytest.mark.skipif(not CHROMIUM, reason="there is 
 
 MARKUP = "<img src=x onerror=alert(1)></div><script>alert(2)</script>"
 PLACES = ("actors", "", "workers", "services", "jobs", "streams", "nodes", "queues", "events", "nodes/oak")
-PLACES += ("services/default/billing", "streams/default/clicks", "queues/research", "actortemplates", "cronjobs")
+PLACES += (
+    "services/default/billing",
+    "streams/default/clicks",
+    "queues/research",
+    "actortemplates",
+    "cronjobs",
+    "volumes",
+)
 
 # The lowest contrast of any text against what is behind it, as WCAG works it out.
 LOWEST_CONTRAST = """() => {
@@ -189,6 +196,21 @@ def test_a_service_is_scaled_and_a_refusal_is_shown(cluster, tab):
     cluster.delete("service", "brief")
     tab.confirm("Scale")
     expect(tab.page.get_by_role("alert")).to_contain_text('Service "brief" does not exist.')
+
+
+def test_a_volume_is_listed_with_its_copy_and_reached_from_its_service(cluster, tab):
+    cluster.apply(scene.service("ledger", scene.SLEEP, volumes=[{"path": "data", "size": "16Mi"}]))
+    cluster.wait("service", "ledger", "Running")
+
+    tab.go("services/default/ledger")
+    expect(tab.card("Volumes")).to_contain_text(re.compile("ledger-0-data.*16 MiB.*behind"))
+    tab.link("ledger-0-data").click()
+    expect(tab.card("Status")).to_contain_text("It is used by service/ledger.")
+
+    cluster.delete("service", "ledger")
+    tab.go("volumes")
+    expect(tab.main.get_by_role("row").last).to_contain_text(re.compile("ledger-0-data.*16Mi.*current"))
+    cluster.delete("volume", "ledger-0-data")
 
 
 def test_a_token_is_shown_only_what_it_may_see_and_do(cluster, tab):
