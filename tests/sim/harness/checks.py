@@ -170,6 +170,8 @@ def unsettled(berth):
     for name, node in berth.nodes.items():
         if name not in cluster.nodes or not cluster.nodes[name].takes_work:
             return [f"{name} is not ready"]
+        if node.machine is None or node.machine.leaving:
+            return [f"{name} is down or leaving, which the server has yet to hear"]
         attempts = cluster.nodes[name].attempts
         found += [f"{each.id} is {each.phase}" for each in attempts.values() if each.phase is not Phase.RUNNING]
         alive = {attempt for attempt, process in node.host.processes.items() if process.alive}

@@ -46,6 +46,10 @@ class Machine:
         return self._link.state is LinkState.JOINED
 
     @property
+    def leaving(self) -> bool:
+        return self._context.leaving
+
+    @property
     def has_left(self) -> bool:
         """Leaving is over: each task has ended, which the server knows if it is in reach, or could not be saved."""
         if not self._context.leaving:
