@@ -6,6 +6,7 @@ import pytest
 
 from tests.e2e.harness.cpus import needs_two_cpus
 from tests.soak.actors import Memory
+from tests.soak.databases import Ledger, digest
 from tests.soak.footprints import Footprint, Sample, last_thirds
 from tests.soak.run import soak
 from tests.soak.storm import FAULT_EVERY_S, FAULTS
@@ -21,9 +22,43 @@ PACE = 2
 @pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def test_the_promise_holds_through_one_of_each_fault(tmp_path, database):
     on_postgres, duration_s = database == "postgres", len(FAULTS) * FAULT_EVERY_S / PACE
-    struck = soak(tmp_path, 1, duration_s, on_postgres=on_postgres, in_folder=on_postgres, pace=PACE)
+    struck, done = soak(tmp_path, 1, duration_s, on_postgres=on_postgres, in_folder=on_postgres, pace=PACE)
 
     assert set(struck) == set(map(str, FAULTS))
+    assert all(done[what] for what in ("drains begun", "writes refused for space", "writes found in a copy")), done
+
+
+def ledger_of(*numbers):
+    ledger = Ledger()
+    ledger.asked = 9
+    for total, number in enumerate(numbers, 1):
+        ledger.acknowledge(number, total)
+    return ledger
+
+
+def entries(*numbers):
+    return {number: digest(number) for number in numbers}
+
+
+@pytest.mark.parametrize(
+    ("total", "found", "complaint"),
+    [
+        (1, entries(1), "acknowledged writes are missing"),
+        (3, entries(1, 2), "half of a transaction"),
+        (2, entries(1) | {2: "torn"}, "never written so"),
+        (3, entries(1, 2, 10), "never written so"),
+    ],
+)
+def test_a_database_that_cannot_be_right_is_noticed(total, found, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        ledger_of(1, 2).observe(total, found)
+
+
+def test_a_write_that_had_no_answer_may_be_there_and_must_then_stay():
+    ledger = ledger_of(1)
+    ledger.observe(2, entries(1, 2))
+    with pytest.raises(AssertionError, match="3 writes were acknowledged, and it has 2"):
+        ledger.acknowledge(3, total=2)
 
 
 def remembering(*, counted, saved, unanswered=0):

@@ -232,12 +232,17 @@ class Streaming(User):
 
 
 class Draining(User):
-    """Drains a node now and then, and takes it back into use."""
+    """Drains a node now and then, and takes it back into use. As often as not, that node has the service's volume."""
 
-    pause_s = 40.0
+    pause_s = 3.0
+    """Before its first drain, so that a short storm has one."""
 
     def act(self):
-        node = self.chance.choice(self.fleet.nodes).name
+        holders = [each["status"]["node"] for each in self.client.objects("volume") if each["status"]["node"]]
+        any_node = self.tally["drains begun"] % 2 or not holders
+        node = self.chance.choice([each.name for each in self.fleet.nodes] if any_node else holders)
+        self.pause_s = 40.0
+        self.tally["drains begun"] += 1
         try:
             self.client.drain(node, timeout_s=15)
             self.tally["drains"] += 1

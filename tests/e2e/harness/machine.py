@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from tests import hosts
+from tests.e2e.harness import power
 from tests.e2e.harness.waiting import PATIENCE_S, eventually
 
 BERTH = (sys.executable, "-P", "-m", "berth")
@@ -90,6 +91,9 @@ class Machine:
     def lose_power(self):
         self.kill()
         eventually(self._try_scrubbing)
+        power.drop_unsynced(self.node_folder)
+        hosts.unmount_all(self.installation, self.node_folder)
+        eventually(lambda: not hosts.loop_devices(self.node_folder.resolve()))
 
     @contextmanager
     def paused(self):

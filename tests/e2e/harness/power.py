@@ -15,9 +15,13 @@ _SHUT_DOWN, _WITHOUT_FLUSHING = 0x8004587D, 2  # EXT4_IOC_SHUTDOWN and EXT4_GOIN
 def drop_unsynced(folder):
     """Once none of the node's tasks is left. Only file systems whose images lie in `folder` are touched."""
     folder = folder.resolve()
-    for mount in (path for path in hosts.mounts() if path.is_relative_to(folder)):
+    for mount in (path for path in reversed(hosts.mounts()) if path.is_relative_to(folder) and path.is_dir()):
         if _shut_down(mount, folder):
             subprocess.run(["umount", "--lazy", mount], check=True)
+            # Other nodes' sandboxes share this host, and have copies of the mount, which go with its mount point.
+            with suppress(OSError):
+                mount.rmdir()
+                mount.mkdir()
 
 
 def _shut_down(mount, folder):
