@@ -14,7 +14,7 @@ from berth.agent.linux.cgroups import Cgroup
 from berth.agent.runtimes.base import Exit, Runtime, Written
 from berth.agent.runtimes.common import guests, tasks
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
-from berth.agent.runtimes.gvisor.checkpoint import compatibility, save
+from berth.agent.runtimes.gvisor.checkpoint import compatibility, deleted_files, save
 from berth.agent.runtimes.gvisor.images.host_files import UNUSED_AFTER_S, HostFilePool
 from berth.agent.runtimes.gvisor.images.store import OciImages
 from berth.agent.runtimes.gvisor.network.forbidden import ForbiddenHosts
@@ -119,7 +119,9 @@ class GvisorRuntime(Runtime):
         launch, guest = self._launches[attempt], sandbox.guest
         with host_action("write the snapshot"):
             async with guest.starts_blocked() if guest else nullcontext():
-                saved = await self._saver.checkpoint(sandbox, launch, snapshot)
+                saved = await deleted_files.despite(
+                    sandbox, launch, partial(self._saver.checkpoint, sandbox, launch, snapshot)
+                )
         if sandbox.spec:
             self._starter.note_saved(launch, sandbox.spec, saved)
         return saved
@@ -133,7 +135,9 @@ class GvisorRuntime(Runtime):
         sandbox, launch = self._to_be_saved(attempt), self._launches[attempt]
         with host_action("write the snapshot"):
             async with guests.starts_held(sandbox.guest, written) as release:
-                saved = await self._saver.save(sandbox, launch, snapshot, release)
+                saved = await deleted_files.despite(
+                    sandbox, launch, partial(self._saver.save, sandbox, launch, snapshot, release)
+                )
         if sandbox.spec:
             self._starter.note_saved(launch, sandbox.spec, saved)
         return saved

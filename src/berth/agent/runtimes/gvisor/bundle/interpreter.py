@@ -22,9 +22,11 @@ _ASK_TIMEOUT_S = stretched(30)
 _LIST_MODULES = """\
 import sys
 sys.path.append(sys.argv[1])
-import guest.server, guest.starting, encodings.ascii, encodings.latin_1, json, shutil, tarfile
+import encodings.ascii, encodings.latin_1, json
+for name in sys.argv[3:]:
+    __import__(name)
 files = {name: getattr(module, "__file__", None) for name, module in sys.modules.items()}
-print(json.dumps({name: file for name, file in files.items() if file and name.partition(".")[0] != "guest"}))
+print(json.dumps({name: file for name, file in files.items() if file and name.partition(".")[0] != sys.argv[2]}))
 """
 _LIBRARY = re.compile(r"^\s*(\S+) => (/.*) \(0x", re.MULTILINE)
 _LOADER = re.compile(r"^\s*(/\S*/ld[-.\w]*) ", re.MULTILINE)
@@ -37,9 +39,9 @@ def command(folder: PurePosixPath) -> list[str]:
     return [str(folder / NAME), "--library-path", str(folder / "so"), str(folder / "bin/interpreter")]
 
 
-def write_copy(folder: Path) -> list[PurePosixPath]:
-    """Blocks. Returns the files that it has written."""
-    programs, modules = _closure()
+def write_copy(folder: Path, package: Path, *imports: str) -> list[PurePosixPath]:
+    """For a package that is staged beside it. Blocks. Returns the files that it has written."""
+    programs, modules = _closure(package, imports)
     for name, source in (programs | modules).items():
         file = guests.make_room(folder, Path(name))
         file.write_bytes(_stripped(source) if name in programs else _compiled(source))
@@ -48,17 +50,18 @@ def write_copy(folder: Path) -> list[PurePosixPath]:
 
 
 @cache
-def _closure() -> tuple[dict[PurePosixPath, Path], dict[PurePosixPath, Path]]:
-    """The ELF files and the modules that the guest needs, by their paths in the copy."""
+def _closure(package: Path, imports: tuple[str, ...]) -> tuple[dict[PurePosixPath, Path], dict[PurePosixPath, Path]]:
+    """The ELF files and the modules that these imports need, by their paths in the copy."""
     python = Path(sys.executable).resolve()
-    files: dict[str, str] = json.loads(_ask(python, "-I", "-S", "-B", "-c", _LIST_MODULES, guests.CODE.parent))
+    listing = _ask(python, "-I", "-S", "-B", "-c", _LIST_MODULES, package.parent, package.name, *imports)
+    files: dict[str, str] = json.loads(listing)
     programs, modules = {PurePosixPath("bin/interpreter"): python}, {}
     for name, file in ((name, Path(file)) for name, file in files.items()):
         if file.suffix == ".so":
             programs[_STDLIB / "lib-dynload" / file.name] = file
         elif name != "os.path":
-            package = name.split(".") if file.stem == "__init__" else name.split(".")[:-1]
-            modules[_STDLIB.joinpath(*package, f"{file.stem}.pyc")] = file
+            parents = name.split(".") if file.stem == "__init__" else name.split(".")[:-1]
+            modules[_STDLIB.joinpath(*parents, f"{file.stem}.pyc")] = file
     linked = _ask("ldd", *programs.values())
     if not (loader := _LOADER.search(linked)):
         raise HostError(f"{python} cannot be copied into the sandbox: it names no loader. Add python3 to the image.")

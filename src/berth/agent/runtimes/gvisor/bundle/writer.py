@@ -185,9 +185,9 @@ def _tmpfs_options(spec: SandboxSpec) -> list[str]:
     return ["mode=1777", *([f"size={size_bytes}"] if size_bytes else [])]
 
 
-def shared_file(folder: Path, inside: PurePosixPath) -> Path:
+def shared_file(folder: Path, inside: PurePosixPath, key: str = MAIN_KEY) -> Path:
     """Where the host keeps something that the sandbox in `folder` sees, read-only, in /run/berth."""
-    return folder / "shared" / inside.relative_to(ACTOR_FILE.parent)
+    return folder / ("shared" if key == MAIN_KEY else _FOR_OTHERS) / inside.relative_to(ACTOR_FILE.parent)
 
 
 def identity_files(folder: Path) -> list[Path]:

@@ -4,13 +4,14 @@ import asyncio
 import os
 import re
 import signal
-from collections.abc import Coroutine, Sequence, Set
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from berth.agent.host import HostError
 from berth.agent.linux.cgroups import Cgroup
@@ -27,6 +28,7 @@ from berth.system.cancellation import race, uninterrupted
 
 WIND_DOWN_TIMEOUT_S = stretched(2)
 _ABANDON_TIMEOUT_S = stretched(3)
+_MAX_OUTPUT_BYTES = 4096
 _INTO_FILE = 'exec </dev/null >"$1" 2>/dev/null; shift; exec "$@"'
 
 
@@ -92,39 +94,45 @@ class Control(Struct):
         command: tuple[str | Path, ...] = (exit_file, *self.runsc.command, "wait", container)
         return spawn(command, script=_INTO_FILE, folder=self.folder, join=self.join_files)
 
-    async def execute(
-        self, container: str, command: Sequence[str], secrets: Set[str] = frozenset(), **process: object
-    ) -> Outcome:
-        """`runsc exec` as the task's user, unless `process` says otherwise in the words of `config.json`.
+    async def execute(self, container: str, command: Sequence[str], secrets: Set[str] = frozenset()) -> Outcome:
+        """`runsc exec` as the task's user. A cancellation kills the command and its children."""
+        if config := self.config():
+            command = tasks.expand(command, tasks.expandable(config.process.environment, secrets))
+        with self._execution(container, {"args": command}) as (child, pid_file):
+            try:
+                return await child.outcome()
+            except asyncio.CancelledError:
+                with suppress(OSError, HostError):  # Either would take the place of the cancellation.
+                    killing = self._kill_tree(container, child, pid_file)
+                    await uninterrupted(asyncio.wait_for(killing, _ABANDON_TIMEOUT_S))
+                child.signal(signal.SIGKILL)
+                raise
 
-        A cancellation kills the command and its children.
-        """
+    async def execute_to_its_end(self, container: str, process: Mapping[str, object]) -> Outcome:
+        """A program of Berth's own, in the words of `config.json`. It runs on after a cancellation."""
+        with self._execution(container, process) as (child, _):
+            outcome = await to_completion(child.outcome())
+        with (self.folder / "probe").open("rb") as output:
+            return replace(outcome, output=output.read(_MAX_OUTPUT_BYTES).decode(errors="replace"))
+
+    @contextmanager
+    def _execution(self, container: str, process: Mapping[str, object]) -> Iterator[tuple[Child, Path]]:
+        """Left to itself, runsc would run it as root, with all that the container's prelude was allowed."""
         self._executions += 1
         pid_file, process_file = (self.folder / f"probe{self._executions}.{suffix}" for suffix in ("pid", "json"))
         pid_file.unlink(missing_ok=True)
-        self._write_process(process_file, command, secrets, process)
         options = (f"--internal-pid-file={pid_file.name}", f"--process={process_file.name}")
-        words = (*self.runsc.command, "exec", *options, container)
-        child = spawn(words, script=f"{EXEC} >probe 2>&1 <probe", folder=self.folder, join=self.join_files)
-        child.release()
         try:
-            return await child.outcome()
-        except asyncio.CancelledError:
-            with suppress(OSError, HostError):  # Either would take the place of the cancellation.
-                await uninterrupted(asyncio.wait_for(self._kill_tree(container, child, pid_file), _ABANDON_TIMEOUT_S))
-            child.signal(signal.SIGKILL)
-            raise
+            process_file.touch(0o600)
+            own = msgspec.json.decode(self._config_file.read_bytes())["process"]
+            process_file.write_bytes(msgspec.json.encode({**own, **process}))
+            words = (*self.runsc.command, "exec", *options, container)
+            child = spawn(words, script=f"{EXEC} >probe 2>&1 <probe", folder=self.folder, join=self.join_files)
+            child.release()
+            yield child, pid_file
         finally:
             pid_file.unlink(missing_ok=True)
             process_file.unlink(missing_ok=True)
-
-    def _write_process(self, file: Path, command: Sequence[str], secrets: Set[str], fields: dict[str, object]) -> None:
-        """Left to itself, runsc would make it root, with all that the container's prelude was allowed."""
-        text = self._config_file.read_bytes()
-        environment = msgspec.json.decode(text, type=RuntimeConfig).process.environment
-        arguments = tasks.expand(command, tasks.expandable(environment, secrets))
-        file.touch(0o600)
-        file.write_bytes(msgspec.json.encode(msgspec.json.decode(text)["process"] | {"args": arguments} | fields))
 
     async def _kill_tree(self, container: str, child: Child, pid_file: Path) -> None:
         """Killing `runsc exec` would leave the command running inside, and its children too."""

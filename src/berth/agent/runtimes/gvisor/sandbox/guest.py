@@ -21,6 +21,7 @@ from berth.model.attempts import Address
 from berth.system.cancellation import in_thread, uninterrupted
 
 _MAX_WORDS_BYTES = 1000
+_IMPORTS = ("guest.server", "guest.starting", "shutil", "tarfile")
 
 GetImage = Callable[[], Awaitable[Image]] | None
 """None for a passive actor, whose guest is its process 1 and so is never started again."""
@@ -83,7 +84,7 @@ class SandboxGuest(guests.Guest):
     def _stage(self, python: PurePosixPath | None, provision: bool) -> None:
         shutil.rmtree(self._staged, ignore_errors=True)  # An agent may have died while it started a guest.
         process, command = self._config().process, guest_command(python, "serve", staged=False)
-        copied = [] if python else interpreter.write_copy(self._staged)
+        copied = [] if python else interpreter.write_copy(self._staged, guests.CODE, *_IMPORTS)
         settings: dict[str, object] = {
             "folder": process.cwd,
             "environment": process.environment,

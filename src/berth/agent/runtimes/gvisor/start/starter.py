@@ -169,4 +169,4 @@ async def _refresh_listings(sandbox: Sandbox, key: str, folders: Sequence[str]) 
     touch = ("/bin/sh", "-c", 'mkdir "$@"; rmdir "$@"', "sh", *(f"{folder}/.{sandbox.name}" for folder in folders))
     capabilities = {kind: ["CAP_DAC_OVERRIDE"] for kind in ("bounding", "effective", "permitted")}
     process = {"args": touch, "env": ["PATH=/usr/bin:/bin"], "cwd": "/", "capabilities": capabilities}
-    await sandbox.control.execute(sandbox.containers.ids[key], (), frozenset(), user={"uid": 0, "gid": 0}, **process)
+    await sandbox.control.execute_to_its_end(sandbox.containers.ids[key], process | {"user": {"uid": 0, "gid": 0}})
