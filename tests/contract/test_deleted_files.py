@@ -3,6 +3,7 @@
 import pytest
 
 from berth.agent.host import HostError
+from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 from tests.contract.guest import passive
 from tests.contract.test_saves import save
 from tests.contract.test_volumes import volume
@@ -34,7 +35,7 @@ os.rmdir("../gone")
 
 async def test_open_and_mapped_files_keep_their_contents_their_offsets_and_what_they_share(gvisor):
     actor = await gvisor.actor(**volume(gvisor))
-    await gvisor.ask(actor, f"exec({HOLD!r}, globals())")
+    await gvisor.ask(actor, f"exec({HOLD!r}, vars(__import__('__main__')))")
 
     for _ in range(2):
         actor = await gvisor.actor("a", await gvisor.suspend(actor), **volume(gvisor, required=True))
@@ -43,6 +44,8 @@ async def test_open_and_mapped_files_keep_their_contents_their_offsets_and_what_
     assert await gvisor.ask(actor, "shared.write(b's'), os.pread(temporary.fileno(), 99, 0)") == (1, b"s123456789")
     assert await gvisor.ask(actor, "private[:], log.write(b'er'), log.tell()") == (b"p123456789", 2, 5)
     assert await gvisor.ask(actor, "shell('cd /data; ls -A; cat log')") == "final\nlog\nits successor"
+    if not find_runsc().is_at_least("20250331"):
+        assert await gvisor.ask(actor, "linked.write(b'late'), Path('/data/final').read_text()") == (4, "late")
 
 
 async def test_a_program_that_has_been_deleted_runs_on_through_a_save_and_a_suspend(gvisor):
