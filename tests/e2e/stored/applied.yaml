@@ -138,3 +138,8 @@ spec:
   pools:
     fast: {type: exclusive, cpus: 4-7, policy: multiThreaded}
     common: {type: shared, cpus: 2-3}
+---
+apiVersion: berth/v1
+kind: Volume
+metadata: {name: models}
+spec: {size: 16Mi}
