@@ -133,6 +133,8 @@ def test_todays_code_goes_on_with_all_that_a_release_left(cluster, earlier, imag
         goes_on_counting(actor("pod"))
         assert actor("pod").read_text("/common/seeded") == "once\n"
     with subtests.test("a durable folder has its files"):
+        forks = [actor("desk").fork(snapshot=name) for name in (None, "first")]
+        assert [each.read_text("/work/note") for each in forks] == ["late\n", "early\n"]
         (desk := actor("desk")).exec("echo later >>/work/note", check=True)
         desk.suspend()
         assert desk.read_text("/work/note") == "late\nlater\n"
@@ -145,6 +147,7 @@ def test_todays_code_goes_on_with_all_that_a_release_left(cluster, earlier, imag
     with subtests.test("templates give new actors"):
         assert (count(actor("unwoken")), count(client.actors.create("new", template="oci-user"))) == (1, 1)
         assert client.actors.create("new-box").exec(["python3", "-c", "print(6 * 7)"]).stdout == "42\n"
+        assert [bool(cluster.status("actor", name)["volumes"]) for name in ("new-box", "box")] == [True, False]
     with subtests.test("a checkpointed job takes no step twice"):
         client.stop_queue("paused", "none")
         eventually(lambda: len(steps()) > steps_taken)

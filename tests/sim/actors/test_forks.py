@@ -114,6 +114,19 @@ def test_the_python_template_is_made_on_first_use(berth):
     assert berth.thing(Kind.ACTOR_TEMPLATE, "python").status.actors == 2
 
 
+@pytest.mark.parametrize(("memory", "upgraded"), [("256Mi", True), ("512Mi", False)])
+def test_a_python_template_of_the_first_release_gains_a_volume_unless_it_was_changed(berth, node, memory, upgraded):
+    program = {"passive": True, "resources": {"memory": memory}, "limits": {"memory": "4Gi", "processes": 1024}}
+    old = document("Actor", "old", template="python")
+    berth.apply(document("ActorTemplate", "python", task=program), old)
+    berth.call(berth.apply(old))
+
+    new = berth.actor("new", "python")
+
+    assert bool(berth.call(new).process.launch.volumes) is upgraded
+    assert berth.call(berth.apply(old)).count == 2
+
+
 def test_a_disk_only_actor_wakes_under_the_newest_template_that_works(berth, node):
     def template(script):
         return berth.apply(document("ActorTemplate", "disk", task=task(script) | {"durable": "/data"}))

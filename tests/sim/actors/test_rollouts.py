@@ -169,6 +169,20 @@ def test_a_rollout_waits_for_the_trial_run_and_ends_with_a_spec_that_never_worke
     assert (berth.call(actor).count, actor.status.revision) == (2, 1)
 
 
+def test_an_actor_that_returns_with_its_node_after_the_rollout_is_moved_too(berth, node):
+    (actor,) = awake(berth, 1)
+    template = revise(berth)
+    node.cut_off = True
+    actor.becomes(State.SUSPENDED)
+    roll_out(berth, template)
+    berth.wait(5)
+
+    node.cut_off = False
+
+    berth.until(lambda: actor.status.revision == 2)
+    assert "Recovered" in actor.events
+
+
 def test_a_crashed_actor_gets_the_new_revision(berth, node):
     berth.template(recovery={"maxFailures": 1}).becomes(State.READY)
     node.host.kill(berth.call(actor := berth.actor()).attempt, 1)

@@ -13,7 +13,7 @@ from berth.core.timers import STEADY_AFTER_S
 from berth.core.workloads.routing import tell_callers
 from berth.kinds.actor import alarms, overrides, rollouts, saves, snapshots, volumes, wakes
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, WakeRequest
-from berth.kinds.actor.revisions import drop_golden, exempt, hold, retain, revision_to_run, revisions
+from berth.kinds.actor.revisions import drop_golden, exempt, hold, pending_move, retain, revision_to_run, revisions
 from berth.kinds.actor.spec import Actor
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch, Ending, Phase, Save, Silence, Snapshot, attempt_of
@@ -81,6 +81,8 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             wakes.complete_resume(cluster, actor)
         elif attempt.phase is Phase.ENDED:
             saves.settle(cluster, actor)
+        if attempt.phase is Phase.RUNNING and pending_move(cluster, actor):
+            cluster.mark_dirty(actor.template_key)  # Its rollout may have seen no awake actor left.
 
     def on_answered(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, /) -> None:
         if actor.latest and actor.latest.suspect:

@@ -19,7 +19,7 @@ from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.pool import PoolPolicy, WorkerPolicy
 from berth.kinds.actor.record import ActorRecord, ActorState, TemplateRevision
 from berth.kinds.actor.revisions import attempt_template, own_snapshot, pending_move, revision_to_run, revisions
-from berth.kinds.actor.spec import DURABLE_VOLUME, Actor, python_template
+from berth.kinds.actor.spec import DURABLE_VOLUME, Actor, is_first_python_template, python_template
 from berth.kinds.actor.template import TemplatePolicy
 from berth.model.api.status import Action, Object, Reason, SnapshotView, State, Status
 from berth.model.attempts import ActorLaunch, Guard, Profile
@@ -69,8 +69,8 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             cause = f'it was made from "{old.spec.template}" and its memory belongs to that program.'
             proposal.refuse(key, path, f"{cause} Delete it first, or choose another name.")
         template = Key.of(Kind.ACTOR_TEMPLATE, actor.spec.template, key.namespace)
-        if template.name == PYTHON_TEMPLATE and not (proposal.old(template) or template in proposal.coming):
-            proposal.implied.append(proposal.coming.setdefault(template, python_template(key.namespace)))
+        if template.name == PYTHON_TEMPLATE and template not in proposal.coming:
+            _imply_built_in(proposal, template, is_new=old is None)
         proposal.require(key, path, template)
         overrides.validate(proposal, actor)
 
@@ -152,6 +152,16 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
 
     def population(self, cluster: Cluster, namespace: str | None, /) -> int:
         return sum(each.actors for each in revisions(cluster).values() if namespace in (None, each.template.namespace))
+
+
+def _imply_built_in(proposal: Proposal, key: Key, *, is_new: bool) -> None:
+    """It is made for its first actor, and brought up to date for a new one, unless a user has changed it."""
+    stored, built_in = proposal.new(key), python_template(key.namespace)
+    if stored and is_new and is_first_python_template(stored):
+        built_in = replace(built_in, metadata=stored.metadata)
+    elif proposal.old(key):
+        return
+    proposal.implied.append(proposal.coming.setdefault(key, built_in))
 
 
 def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemplate:
