@@ -202,7 +202,7 @@ async def test_damage_to_a_shared_copy_that_is_not_needed_stops_no_wake_and_is_n
 
     second = await gvisor.suspend(await gvisor.actor("a", first))
 
-    assert 0 not in [file.size_bytes for file in gvisor.snapshots.check_sizes(second.id).files.values()]
+    assert min(copy.stat().st_size for copy in gvisor.snapshots.folder(second.id).glob("copy-*")) > 0
     gvisor.snapshots.check_contents(second.id)
 
 
