@@ -162,3 +162,16 @@ def test_check_finds_a_disk_that_has_gone_and_one_that_belongs_to_nothing(berth)
         ("leaked", "The disk stray belongs to nothing."),
         ("stale", f"Its disk {name.name} is on record"),
     }
+
+
+@pytest.mark.gvisor
+def test_a_sleeping_sandbox_is_read_as_it_sleeps_and_starts_afresh_on_what_is_copied_in(berth):
+    box, files = berth.client.actors.create("box"), berth.client.volume("actor/box")
+    box.write_file("/app/a", "one")
+    box.write_file("/tmp/in-memory", "")
+    box.suspend(durable=True)
+
+    assert (files.read_text("app/a"), berth.status("actor", "box")["state"]) == ("one", "Suspended")
+    files.write_file("app/a", "two")
+
+    assert (box.read_text("/app/a"), box.exec("test -e /tmp/in-memory", check=False).exit_code) == ("two", 1)

@@ -28,12 +28,12 @@ def pending_move(cluster: Cluster, actor: ActorRecord) -> TemplateRollout | None
         return None
     may_move = rollout.sources[actor.revision] or not (actor.snapshots or actor.volumes or cluster.attempts_of(actor))
     own, target = revisions(cluster)[actor.revision], revisions(cluster)[rollout.target]
-    if _folder_is_in_snapshot(actor, own) and not target.spec.task.durable:
+    if folder_is_in_snapshot(actor, own) and not target.spec.task.durable:
         return None
     return rollout if may_move and target.proven else None
 
 
-def _folder_is_in_snapshot(actor: ActorRecord, own: TemplateRevision) -> bool:
+def folder_is_in_snapshot(actor: ActorRecord, own: TemplateRevision) -> bool:
     """Release 0.1.0 kept a durable folder there. It reaches its volume at a wake under a revision that has one."""
     volume = actor.working_volumes.get(DURABLE_VOLUME)
     return bool(own.spec.task.durable and actor.latest and not (volume and (volume.required or volume.copy)))
@@ -49,7 +49,7 @@ def own_snapshot(cluster: Cluster, actor: ActorRecord) -> SnapshotRef | None:
     """The one that its next attempt restores. A durable folder's suits any revision that has such a folder."""
     own = revisions(cluster)[actor.revision]
     if own.spec.task.durable and revision_to_run(cluster, actor).spec.task.durable:
-        return actor.chosen or (actor.latest if _folder_is_in_snapshot(actor, own) else None)
+        return actor.chosen or (actor.latest if folder_is_in_snapshot(actor, own) else None)
     return None if pending_move(cluster, actor) else actor.chosen
 
 

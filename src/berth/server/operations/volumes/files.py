@@ -18,7 +18,7 @@ from berth.core.records.objects import Stored, VolumeRecord
 from berth.core.state.cluster import Cluster
 from berth.core.volumes import attaching, holders
 from berth.kinds.actor.record import ActorRecord
-from berth.kinds.actor.revisions import revision_to_run
+from berth.kinds.actor.revisions import folder_is_in_snapshot, revision_to_run, revisions
 from berth.kinds.volume.requests import LendAsked, ReturnAsked, VolumeName, locate
 from berth.model.api.status import View, moment, show_moment
 from berth.model.attempts import Attachment, Snapshot
@@ -195,7 +195,7 @@ async def _upload(
 
     loan, written = new_id(), False
     lend = LendAsked(key=name.key, rest=name.rest, loan=loan, by=grant.who)
-    await control.submit(lend, lambda cluster: _require_power(cluster, grant, locate(cluster, name)[0]))
+    await control.submit(lend, lambda cluster: _require_writable(cluster, grant, locate(cluster, name)[0]))
     try:
         node, volume = await control.read([name.key], attachment)
         order = files.BeginUpload(loan, volume, path, as_archive, mode)
@@ -224,6 +224,12 @@ async def _pieces(data: AsyncIterable[bytes]) -> Chunks:
         raise TimedOut(f"Nothing was sent for {SILENCE_S:g} s, so the copy stopped there.") from None
     if pending:
         yield bytes(pending)
+
+
+def _require_writable(cluster: Cluster, grant: Grant, holder: Stored) -> None:
+    _require_power(cluster, grant, holder)
+    if isinstance(holder, ActorRecord) and folder_is_in_snapshot(holder, revisions(cluster)[holder.revision]):
+        raise Conflict(f"{holder.key} still has its durable folder in a snapshot. Wake it once, and try again.")
 
 
 def _require_power(cluster: Cluster, grant: Grant, holder: Stored) -> None:
