@@ -48,6 +48,9 @@ def _fill_a_volume(berth: Cluster, size_mb: int) -> float:
     with daemons_memory(berth.pid) as samples_mib:
         filling_ms = milliseconds(_exec, box, *_workspace("fill", "/data", size_mb))
         storing_ms = milliseconds(box.suspend, durable=True, timeout_s=_COPY_TIMEOUT_S)
+    (stored,) = berth.client.get("actor", box.name)["status"]["volumes"]
+    if stored["unsavedSince"] or stored["usedBytes"] < size_mb * 10**6:
+        raise Failure(f"The volume of {size_mb:,} MB has not been copied whole: {stored}")
     say(f"  {size_mb:,} MB were written in {filling_ms / 1000:.1f} s, and stored {storing_ms / 1000:.1f} s later")
     return max(samples_mib)
 
@@ -79,7 +82,7 @@ def measure_suspend(quick: bool) -> list[Row]:
     sides = {"empty": ("work", 1), **{where: (folder, count) for where, folder in PLACES.items()}}
     times_ms: dict[str, list[float]] = defaultdict(list)
     with berth_up() as berth:
-        boxes = {side: berth.client.actors.create() for side in sides}
+        boxes = {side: _new_sandbox(berth) for side in sides}
         for side, box in boxes.items():
             _exec(box, *_workspace("populate", *sides[side]))
             box.suspend(durable=True, timeout_s=_COPY_TIMEOUT_S)
@@ -102,7 +105,7 @@ def measure_suspend(quick: bool) -> list[Row]:
 def measure_build(quick: bool) -> list[Row]:
     require_gvisor()
     with berth_up() as berth, bare_runsc(root_in_memory=True) as bare:
-        box = berth.client.actors.create()
+        box = _new_sandbox(berth)
         box.keep_awake(3600)
         bare.prepare(["builder"])
         sides: dict[str, tuple[Callable[..., str], str]] = {
@@ -126,6 +129,13 @@ def measure_build(quick: bool) -> list[Row]:
         Row(f"Unpack and build in a sandbox, {where}, p50", against, whole_s[where], baseline_s, "s", AtMost(1.5))
         for where in PLACES
     ]
+
+
+def _new_sandbox(berth: Cluster) -> Actor:
+    box = berth.client.actors.create()
+    if box.exec(["mountpoint", "-q", "."]).exit_code:
+        raise Failure("The built-in template's working folder is no volume.")
+    return box
 
 
 def _workspace(verb: str, folder: str, *numbers: int) -> list[str]:
