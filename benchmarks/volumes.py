@@ -78,28 +78,23 @@ def _wakes(berth: Cluster, actors: list[str], rounds: int) -> list[float]:
 
 def measure_suspend(quick: bool) -> list[Row]:
     require_gvisor()
-    count, rounds = (FILES // 10, 2) if quick else (FILES, 6)
-    sides = {"empty": ("work", 1), **{where: (folder, count) for where, folder in PLACES.items()}}
-    times_ms: dict[str, list[float]] = defaultdict(list)
+    count, rounds = (FILES // 10, 2) if quick else (FILES, 8)
     with berth_up() as berth:
-        boxes = {side: _new_sandbox(berth) for side in sides}
-        for side, box in boxes.items():
-            _exec(box, *_workspace("populate", *sides[side]))
+        times_ms: dict[Actor, list[float]] = {_new_sandbox(berth): [], _new_sandbox(berth): []}
+        for box, files in zip(times_ms, (count, 1), strict=True):
+            _exec(box, *_workspace("populate", "work", files))
             box.suspend(durable=True, timeout_s=_COPY_TIMEOUT_S)
-        for side in turns(list(sides), rounds):
+        for box in turns(list(times_ms), rounds):
             berth.await_packing()
-            box, file = boxes[side], f"{sides[side][0]}/0/0"
-            changes = int(_exec(box, "sh", "-c", f"echo changed >>{file}; grep -c changed {file}"))
-            if changes != len(times_ms[side]) + 1:
-                raise Failure(f"A change to {file} was lost.")
+            changes = int(_exec(box, "sh", "-c", "echo changed >>work/0/0; grep -c changed work/0/0"))
+            if changes != len(times_ms[box]) + 1:
+                raise Failure(f"A change to a file of {box.name} was lost.")
             settle(0.4)
-            times_ms[side].append(milliseconds(box.suspend))
+            times_ms[box].append(milliseconds(box.suspend))
             box.suspend(durable=True)
-    what, against = f"Suspend after changing one of {count:,} files", "that of an empty sandbox"
-    return [
-        Row(f"{what} {where}, p50", against, median(times_ms[where]), median(times_ms["empty"]), "ms", target)
-        for where, target in zip(PLACES, (AtMost(2), None), strict=True)
-    ]
+    ours, theirs = map(median, times_ms.values())
+    what = f"Suspend after changing one of {count:,} files, p50"
+    return [Row(what, "that of an empty sandbox", ours, theirs, "ms", AtMost(2))]
 
 
 def measure_build(quick: bool) -> list[Row]:
