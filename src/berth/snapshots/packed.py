@@ -87,15 +87,15 @@ class PackedFolder(SnapshotFolder):
             path.unlink()
         for name in filter(is_pack, manifest.files):
             self._share(draft / name, manifest.files[name])
-        with self._releasing(self.folder(manifest.snapshot.id)):
+        with self.releasing(self.folder(manifest.snapshot.id)):
             super().publish(manifest, linked, durable=durable)
 
     def abandon(self, snapshot: str) -> None:
-        with self._releasing(self.draft(snapshot)):
+        with self.releasing(self.draft(snapshot)):
             super().abandon(snapshot)
 
     def remove(self, snapshot: str) -> None:
-        with self._releasing(self.draft(snapshot), self.folder(snapshot)):
+        with self.releasing(self.draft(snapshot), self.folder(snapshot)):
             super().remove(snapshot)
 
     def unused_packs(self) -> list[str]:
@@ -118,6 +118,15 @@ class PackedFolder(SnapshotFolder):
         """Drop from the pool those of these packs that no snapshot has."""
         for name in filter(self._is_unused, names):
             (self._pool / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def releasing(self, *folders: Path) -> Iterator[None]:
+        """Around whatever may unlink the packs that are now in these folders."""
+        names = [name for folder in folders for name in _packs_in(folder)]
+        try:
+            yield
+        finally:
+            self.release(names)
 
     def _packs_of(self, snapshot: str) -> list[str]:
         with suppress(Damaged):
@@ -149,14 +158,6 @@ class PackedFolder(SnapshotFolder):
                 return _described(str(path), status.st_ino, status.st_size, status.st_mtime_ns, period) == file
             return describe(path) == file
         return False
-
-    @contextmanager
-    def _releasing(self, *folders: Path) -> Iterator[None]:
-        names = [name for folder in folders for name in _packs_in(folder)]
-        try:
-            yield
-        finally:
-            self.release(names)
 
     def _is_unused(self, name: str) -> bool:
         with suppress(FileNotFoundError):

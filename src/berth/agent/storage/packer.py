@@ -160,7 +160,9 @@ class Packer:
             if is_small:
                 await in_thread(lambda: self._directory.pack(snapshot, origin.owner))
             else:
-                await self._pack_in_process(snapshot, origin.owner)
+                # The process may be killed when it has unlinked a pack that it was offered, and not yet released it.
+                with self._directory.packed.releasing(self._directory.packed.draft(snapshot)):
+                    await self._pack_in_process(snapshot, origin.owner)
         _remember(self._last_of_namespace, origin.owner.namespace, snapshot)
         (self._directory.images.folder(snapshot) / _ORIGIN).unlink(missing_ok=True)
 

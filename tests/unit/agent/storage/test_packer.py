@@ -57,6 +57,22 @@ async def test_only_the_same_owner_keeps_a_pack_with_a_page_that_it_lacks(direct
     assert (packs_of(directory, "a") <= packs_of(directory, "b")) == keeps_its_pack
 
 
+async def test_a_packing_that_is_cut_short_leaves_no_pack_that_it_was_offered(directory, packing, monkeypatch):
+    async def unlink_the_offers_and_die(snapshot, _owner):
+        for path in directory.packed.draft(snapshot).iterdir():
+            path.unlink()
+        raise OSError("killed")
+
+    save(directory, packing, "a-1")
+    assert await packing.packed("a-1")
+    monkeypatch.setattr(packing, "_pack_in_process", unlink_the_offers_and_die)
+    save(directory, packing, "a-2")
+    directory.remove("a-1")
+
+    assert not await packing.packed("a-2")
+    assert directory.packed.unused_packs() == []
+
+
 async def test_the_next_agent_packs_what_the_last_one_left(directory, packing):
     save(directory, packing, "a")
     assert await packing.packed("a")
