@@ -115,6 +115,12 @@ def test_nothing_outside_a_volume_is_reached_and_tokens_apply(berth, tmp_path):
     with pytest.raises(Forbidden, match="--allow process"):
         own.write_file("result", "in")
 
+    named = berth.client_with(berth.token("editor", "default")).volume("data")
+    named.write_file("script", "while nothing on the host runs it")
+    berth.apply(writer("true"))
+    with pytest.raises(Forbidden, match=r'Service "writer".* is not in a sandbox'):
+        named.write_file("script", "but not now")
+
 
 def test_a_lost_nodes_volume_is_read_from_its_copy_and_comes_back_from_a_backup(cluster, tmp_path):
     server, old = cluster.server(node_timeout=SHORT_NODE_TIMEOUT), cluster.agent("old")

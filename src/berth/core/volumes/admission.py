@@ -1,5 +1,7 @@
 """What an apply and a delete must respect of volumes."""
 
+from collections.abc import Iterator
+
 from berth.core.policy.base import Proposal
 from berth.core.records.objects import VolumeRecord, VolumeState, Workload
 from berth.core.state.cluster import Cluster
@@ -59,22 +61,25 @@ def validate_delete(cluster: Cluster, record: VolumeRecord) -> None:
 
 
 def user_of(cluster: Cluster, record: VolumeRecord) -> Key | None:
-    """A workload that has the Volume, or would at its next start."""
+    return next((user.key for user in users_of(cluster, record)), None)
+
+
+def users_of(cluster: Cluster, record: VolumeRecord) -> Iterator[Workload]:
+    """The workloads that have the Volume, or would at their next start. One may come twice."""
     key = record.key
     for volume in record.volumes:
         for disk in (volume.disk, *(each.disk for each in volume.replicas)):
             for attempt in (*cluster.attempts.writing(disk), *cluster.attempts.reading(disk)):
-                if cluster.owner(attempt):
-                    return attempt.launch.workload
+                if owner := cluster.owner(attempt):
+                    yield owner
     for workload in cluster.each(Workload):
         if workload.key.namespace == key.namespace and not (workload.deleting or workload.finished):
             mounts = [mount for task in workload.manifest.tasks.values() for mount in task.all_volumes.values()]
             if any(mount.key == f"volume/{key.name}" for mount in mounts):
-                return workload.key
+                yield workload
             place, _, name = record.claim.rpartition("/")
             if workload.key == record.owner and place in workload.positions and name in {each.key for each in mounts}:
-                return workload.key
-    return None
+                yield workload
 
 
 def on_removed(cluster: Cluster, workload: Workload) -> None:

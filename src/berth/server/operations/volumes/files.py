@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from berth.core.records.objects import Stored, VolumeRecord
 from berth.core.state.cluster import Cluster
-from berth.core.volumes import attaching, holders
+from berth.core.volumes import admission, attaching, holders
 from berth.kinds.actor.record import ActorRecord
 from berth.kinds.actor.revisions import folder_is_in_snapshot, revision_to_run, revisions
 from berth.kinds.volume.requests import LendAsked, ReturnAsked, VolumeName, locate
@@ -227,22 +227,21 @@ async def _pieces(data: AsyncIterable[bytes]) -> Chunks:
 
 
 def _require_writable(cluster: Cluster, grant: Grant, holder: Stored) -> None:
-    _require_power(cluster, grant, holder)
+    for user in admission.users_of(cluster, holder) if isinstance(holder, VolumeRecord) else [holder]:
+        _require_power(cluster, grant, user)
     if isinstance(holder, ActorRecord) and folder_is_in_snapshot(holder, revisions(cluster)[holder.revision]):
         raise Conflict(f"{holder.key} still has its durable folder in a snapshot. Wake it once, and try again.")
 
 
-def _require_power(cluster: Cluster, grant: Grant, holder: Stored) -> None:
+def _require_power(cluster: Cluster, grant: Grant, user: Stored) -> None:
     """A task that is not isolated runs what is in its volume, and follows its links, with the host's rights."""
-    owner = cluster.objects.get(holder.owner) if isinstance(holder, VolumeRecord) and holder.owner else holder
-    if isinstance(owner, ActorRecord):
-        tasks = [revision_to_run(cluster, owner).spec.task]
-    else:
-        tasks = list(owner.manifest.tasks.values()) if owner else []
+    tasks = (
+        [revision_to_run(cluster, user).spec.task] if isinstance(user, ActorRecord) else user.manifest.tasks.values()
+    )
     for power in (task.runtime_can.power for task in tasks):
-        if owner and power and power not in grant.powers:
+        if power and power not in grant.powers:
             raise Forbidden(
-                f"{owner.key} is not in a sandbox, so its files are power over the host, which this token lacks. "
+                f"{user.key} is not in a sandbox, so its files are power over the host, which this token lacks. "
                 f"Ask an admin for a token with `--allow {power}`."
             )
 
