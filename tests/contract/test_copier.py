@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from berth.agent.host import NodeHome
+from berth.agent.linux.spawn import spawn
 from berth.agent.storage.packer import Packer
 from berth.agent.volumes import copier as copier_module
 from berth.agent.volumes.bases import Bases
@@ -72,7 +73,7 @@ class Node:
     async def restored(self, report):
         assert report.copy, report
         (folder := self.folder / f"restored-{report.snapshot}").mkdir()
-        self.seals = await unpack(self.directory, report.copy, folder)
+        self.seals, self.is_new = await unpack(self.directory, report.copy, folder)
         return folder
 
 
@@ -154,6 +155,33 @@ async def test_a_seal_travels_only_while_it_holds(node):
         (disk.files / "a").write_text("two")
         await node.restored(await node.copy("c3", "c2"))
         assert node.seals == []
+
+
+async def test_files_that_no_task_has_had_are_still_new_in_their_copy(node):
+    async with node.writing() as disk:
+        (disk.files / "a").write_text("copied in")
+    await node.restored(await node.copy("c1"))
+    assert node.is_new
+
+    async with node.writing() as disk:
+        disk.seed(None, (1000, 1000))
+    await node.restored(await node.copy("c2", "c1"))
+    assert not node.is_new
+
+
+async def test_a_copy_that_hangs_is_stopped_and_the_next_succeeds(node, monkeypatch):
+    def spawn_stopped(*args, **kwargs):
+        (process := spawn(*args, **kwargs)).signal(signal.SIGSTOP)
+        return process
+
+    async with node.writing() as disk:
+        (disk.files / "a").write_bytes(os.urandom(2 << 20))
+    with monkeypatch.context() as patched:
+        patched.setattr(copier_module, "spawn", spawn_stopped)
+        patched.setattr(copier_module, "STALL_S", 0.05)
+        assert "read and wrote nothing" in (await node.copy("c1")).error
+
+    assert (await node.copy("c2")).copy
 
 
 @pytest.mark.parametrize("fate", ["it is killed", "it hangs", "its guard is killed"])

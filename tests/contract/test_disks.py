@@ -17,6 +17,7 @@ from berth.agent.linux import mounts
 from berth.agent.volumes import disks as disks_module
 from berth.agent.volumes import seals, support
 from berth.agent.volumes.disks import Disks, has_mounts
+from berth.agent.volumes.marks import Marks
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch, Attachment, Launch, RestoreNeeds, Snapshot
 from berth.model.names import Key, Kind
@@ -195,7 +196,7 @@ async def test_ctimes_prove_nothing_once_the_clock_has_been_set_back(agent, monk
 async def test_files_that_a_user_copies_in_break_a_seal_and_a_copy_brings_its_own(agent):
     async def restore(_copy, folder):
         (folder / "file").write_text("copied")
-        return ["a"]
+        return Marks(["a"], is_new=False)
 
     agent.disks.restore = restore
     assert await agent.can_restore("a", origin=snapshot("copy"))

@@ -17,6 +17,7 @@ from berth.agent.storage.remote import Request
 from berth.agent.storage.uploads import Uploads
 from berth.agent.volumes.bases import Bases
 from berth.agent.volumes.copier import Copier
+from berth.agent.volumes.marks import Marks
 from berth.agent.volumes.restoring import unpack
 from berth.agent.volumes.transfers import Transfers
 from berth.model.attempts import Launch, Snapshot
@@ -70,7 +71,7 @@ class Storage:
         await self.fetches.fetch(snapshot)
         self.cache.mark_dirty()
 
-    async def _restore_copy(self, copy: Snapshot, folder: Path) -> list[str]:
+    async def _restore_copy(self, copy: Snapshot, folder: Path) -> Marks:
         self._packer.give_way()
         self._origins[copy.id] += 1
         try:

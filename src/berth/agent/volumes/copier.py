@@ -32,6 +32,8 @@ from berth.agent.volumes.disks import Disks
 from berth.model.api.status import Reason
 from berth.model.attempts import MAX_MESSAGE_CHARS
 from berth.model.link.volumes import CopyOrder, CopyReport
+from berth.model.quantities import show_seconds
+from berth.model.timeouts import stretched
 from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged
@@ -49,6 +51,7 @@ MAX_DISKS = 8
 MAX_PROCESSES = 2
 IDLE_S = 90.0
 """Longer than the usual time between two copies of a disk that is in use."""
+STALL_S = stretched(120.0)
 SMALL_BYTES, SMALL_STEPS = 1 << 20, 1500
 """The most that a thread reads, and how often it may look at a name."""
 
@@ -134,18 +137,21 @@ class Copier:
         if packed.find(order.snapshot):  # Its report was lost.
             return now - max(0, time.time() - begun_at(packed, order.snapshot))
         scratch = Path(tempfile.mkdtemp(prefix=".", dir=packed.scratch())).absolute()
+        job = None
         try:
             job = await self._job(order, disk, scratch)
             if not await self._copied_in_thread(job, disk, partial(self._disks.has_writer, order.disk)):
                 (scratch / "job").write_bytes(msgspec.msgpack.encode(job))
                 await self._copy_in_process(scratch / "job", disk)
         finally:
-            await in_thread(partial(self._clean_up, order.snapshot, scratch))
+            await in_thread(partial(self._clean_up, order.snapshot, scratch, job))
         return now
 
-    def _clean_up(self, snapshot: str, scratch: Path) -> None:
+    def _clean_up(self, snapshot: str, scratch: Path, job: Job | None) -> None:
         remove_tree(scratch)
         self._directory.packed.abandon(snapshot)  # A process that was killed has left its draft.
+        if job and job.base:
+            self._directory.packed.release(job.base[0].files)  # The base may have gone while the draft had links to it.
 
     async def _job(self, order: CopyOrder, disk: Disk, scratch: Path) -> Job:
         base = await self._bases.find(order.base, scratch) if order.base else None
@@ -157,6 +163,7 @@ class Copier:
             image=(str(disk.image.file), str(disk.image.mount_point)) if disk.image else None,
             base=(base.manifest, str(base.folder.absolute()), frozenset(base.stored)) if base else None,
             seals=await in_thread(lambda: disk.seals.limits(next_tick_ns())),
+            is_new=disk.is_new,
         )
 
     async def _copied_in_thread(self, job: Job, disk: Disk, has_writer: Callable[[], bool]) -> bool:
@@ -171,7 +178,7 @@ class Copier:
         try:
             async with self._processes.one() as process:
                 process.send_line(str(job))
-                if not await process.expect(copying.DONE):
+                if not await _is_done(process):
                     outcome = await process.outcome()
                     if outcome.code == copying.EXIT_LOST_WRITES:
                         disk.note_lost_writes()
@@ -180,6 +187,22 @@ class Copier:
             if disk.image:  # Its guard may have been killed with it.
                 await in_thread(disk.image.thaw)
             raise
+
+
+async def _is_done(process: Child) -> bool:
+    """False if it exits first. A copy may take any time, for as long as it makes progress."""
+    before = None
+    while (counters := _io_counters(process)) != before:
+        before = counters
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(process.expect(copying.DONE), STALL_S)
+    raise HostError(f"Its copy read and wrote nothing for {show_seconds(STALL_S)}, and was stopped.")
+
+
+def _io_counters(process: Child) -> str:
+    with suppress(OSError):  # It has just exited.
+        return Path(f"/proc/{process.pid}/io").read_text()
+    return ""
 
 
 class _SmallAndStill:

@@ -18,6 +18,7 @@ import msgspec
 from berth.agent.linux import mounts
 from berth.agent.volumes.ext4 import Image
 from berth.agent.volumes.freezing import Freezer, LostWrites
+from berth.agent.volumes.marks import Marks
 from berth.model.timeouts import stretched
 from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
@@ -30,8 +31,6 @@ from berth.system.priority import BACKGROUND_NICENESS, set_niceness
 DONE = "copied"
 EXIT_LOST_WRITES = 3
 MAX_FREEZE_S = stretched(5.0)
-SEALS = "seals"
-"""The note in a copy that names the snapshots whose memory suits it."""
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,6 +44,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     base: tuple[Manifest, str, frozenset[str]] | None
     seals: dict[str, int]
     """For each snapshot, the latest ctime that a file may have and still suit it."""
+    is_new: bool
 
 
 def make_copy(job: Job, writers: Writers, advanced: Advanced) -> None:
@@ -56,10 +56,10 @@ def make_copy(job: Job, writers: Writers, advanced: Advanced) -> None:
         def notes() -> dict[str, str]:
             newest_ns = copy.newest_change_ns() if job.seals else None
             holding = [each for each, limit_ns in job.seals.items() if newest_ns is not None and newest_ns <= limit_ns]
-            return {SEALS: " ".join(holding)} if holding else {}
+            return Marks(holding, job.is_new).as_notes()
 
         if not (copy.is_unchanged and copy.adds_nothing(notes())):
-            copy.take(writers)
+            copy.take(writers, MAX_FREEZE_S)
             copy.publish(notes())
 
 

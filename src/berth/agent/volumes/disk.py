@@ -25,6 +25,7 @@ from berth.agent.linux import mounts
 from berth.agent.linux.disk import read_record
 from berth.agent.linux.spawn import Outcome, run_blocking
 from berth.agent.volumes import ext4
+from berth.agent.volumes.marks import Marks
 from berth.agent.volumes.seals import Seals
 from berth.model.disks import show_bytes
 from berth.model.timeouts import stretched
@@ -79,13 +80,13 @@ class Disk:
         self.files.mkdir()
         self.files.chmod(0o755)
 
-    def finish(self, seals: list[str]) -> None:
-        """Afterwards it survives a power cut. A copy of a disk that was still new is new too."""
-        if not seals and _is_empty(self.files):
+    def finish(self, marks: Marks) -> None:
+        """Afterwards it survives a power cut."""
+        if marks.is_new:
             self._new.touch()
         self._fit_ballast(self.terms)
         self.sync()
-        self.seals.add(seals, intact=True)
+        self.seals.add(marks.seals, intact=True)
         for path in (self.folder / "terms.json", self.folder / "seals.json", self.folder, self.folder.parent):
             files.sync(path)
         self.fit_into(room_at(self.folder))

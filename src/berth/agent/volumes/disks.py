@@ -20,6 +20,7 @@ from berth.agent.linux import loop_devices, mounts
 from berth.agent.linux.disk import names_in, read_link
 from berth.agent.volumes import support
 from berth.agent.volumes.disk import Disk, Terms, room_at
+from berth.agent.volumes.marks import Marks
 from berth.model.api.status import Reason
 from berth.model.attempts import Attachment, Launch, Snapshot
 from berth.system import files
@@ -30,8 +31,8 @@ log = logging.getLogger(__name__)
 MAX_IDLE_MOUNTS = 64
 """Each has a loop device and a kernel thread. The least recently used goes first."""
 
-Restore = Callable[[Snapshot, Path], Awaitable[list[str]]]
-"""Fills an empty folder from a copy, and returns the snapshots whose seals that has."""
+Restore = Callable[[Snapshot, Path], Awaitable[Marks]]
+"""Fills an empty folder from a copy."""
 
 
 @dataclass
@@ -176,7 +177,8 @@ class Disks:
         self._unnamed.add(disk := Disk(self._folders / secrets.token_hex(8)))
         try:
             await in_thread(lambda: disk.make(terms, plain=bool(self.why_not)))
-            await in_thread(partial(disk.finish, await self.restore(like.origin, disk.files) if like.origin else []))
+            marks = await self.restore(like.origin, disk.files) if like.origin else Marks()
+            await in_thread(partial(disk.finish, marks))
         except BaseException:
             await uninterrupted(self.discard_blank(disk))
             raise
@@ -376,7 +378,7 @@ def _terms_of(attachment: Attachment) -> Terms:
     return Terms(attachment.size_bytes, sparse=attachment.implied or attachment.size_bytes is None)
 
 
-async def _no_copies(copy: Snapshot, _folder: Path) -> list[str]:
+async def _no_copies(copy: Snapshot, _folder: Path) -> Marks:
     raise HostError(f"This node cannot fetch copy {copy.id}.")
 
 

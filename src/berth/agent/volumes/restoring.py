@@ -6,7 +6,7 @@ from pathlib import Path
 
 from berth.agent.host import HostError
 from berth.agent.monitoring import progress
-from berth.agent.volumes.copying import SEALS
+from berth.agent.volumes.marks import Marks
 from berth.model.api.status import Reason
 from berth.model.attempts import Progress, Snapshot
 from berth.snapshots.directory import SnapshotDirectory
@@ -15,8 +15,7 @@ from berth.snapshots.trees.restoring import restore
 from berth.system.cancellation import uninterrupted
 
 
-async def unpack(directory: SnapshotDirectory, copy: Snapshot, folder: Path) -> list[str]:
-    """Returns the snapshots whose seals it has."""
+async def unpack(directory: SnapshotDirectory, copy: Snapshot, folder: Path) -> Marks:
     done_bytes, cancelled = 0, threading.Event()
 
     def advanced(count: int) -> None:
@@ -28,7 +27,7 @@ async def unpack(directory: SnapshotDirectory, copy: Snapshot, folder: Path) -> 
     work = asyncio.ensure_future(asyncio.to_thread(restore, directory, copy.id, folder, advanced))
     try:
         with progress.tracked(lambda: Progress("Unpacking its volume", done_bytes, copy.size_bytes, Reason.HOST_ERROR)):
-            return (await asyncio.shield(work)).get(SEALS, "").split()
+            return Marks.from_notes(await asyncio.shield(work))
     except Damaged as damage:
         raise HostError(f"Copy {copy.id} of its volume cannot be restored: {damage}.") from None
     finally:

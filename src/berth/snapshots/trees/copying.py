@@ -7,6 +7,7 @@ In a large tree that scan looks only at the folders that were busy. The others a
 have not changed since before it, they were the same during it. If they have, there is a second pause, for all of them.
 """
 
+import math
 import os
 import random
 import time
@@ -118,23 +119,27 @@ class Copy:
         """If so, there is no need to take it."""
         return self._base is not None and self._base.head.notes == notes and self.is_unchanged
 
-    def take(self, writers: Writers) -> None:
-        """The instant is no earlier than the start of `copying`."""
+    def take(self, writers: Writers, max_pause_s: float = math.inf) -> None:
+        """The instant is no earlier than the start of `copying`. No pause is begun that is sure to overrun."""
         self._inherit()
         if self.is_unchanged and not self._lost:
             return
         self._blocks.retired = self._retired()
-        last = None
+        last, least_s = None, 0.0
         for _ in range(MAX_PRE_COPIES):
             stored_bytes, horizon_ns = self._blocks.stored_bytes, scanning.next_tick_ns()
             writers.flush()
             with suppress(Restless):
-                last = self._scan(horizon_ns)
+                began_s = time.thread_time()
+                last, least_s = self._scan(horizon_ns), time.thread_time() - began_s
                 self._blocks.retired = self._lost = set()
                 if scanning.is_as_indexed(self._root, self._index, self._advanced):
                     return
-                if self._blocks.stored_bytes - stored_bytes < BUSY_BYTES and last.changes < BUSY_NAMES:
+                is_calm = self._blocks.stored_bytes - stored_bytes < BUSY_BYTES and last.changes < BUSY_NAMES
+                if is_calm and least_s <= max_pause_s:
                     break
+        if least_s > max_pause_s:
+            raise Restless(f"the files that keep changing cannot be read within {max_pause_s:g} s")
         if last and last.names > FEW_NAMES:
             with writers.paused():
                 skipped = self._scan(scanning.next_tick_ns(), only=last.busy).skipped

@@ -1,5 +1,6 @@
 """A store of copies of trees, and what the tests compare them by."""
 
+import math
 import os
 import stat
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ class Writers:
 
     def __init__(self, at_pause=lambda: None):
         self.at_pause, self.pauses, self.is_paused = at_pause, 0, False
+        self.max_pause_s = math.inf
 
     def flush(self):
         pass
@@ -39,7 +41,7 @@ class Store:
     def copy(self, name, root, base=None, *, writers=None, notes=None, stored=(), advanced=lambda _: None):
         given = Base(self.packed.manifest(base), self.packed.folder(base), stored) if base else None
         with copying(self.packed, name, root, Owner("shop", name.partition("-")[0]), given, advanced) as copy:
-            copy.take(writers or Writers())
+            copy.take(writers := writers or Writers(), writers.max_pause_s)
             return copy.publish(notes or {})
 
     def restore(self, name):

@@ -15,6 +15,7 @@ from berth.snapshots.chunks.writer import MAX_SMALL_PACKS
 from berth.snapshots.local import Damaged
 from berth.snapshots.trees import copying, index, reading, restoring, scanning, walking
 from berth.snapshots.trees.index import BLOCK_BYTES, SEGMENT_BYTES, Entry, Segment
+from berth.snapshots.trees.walking import Restless
 from tests.unit.snapshots.trees.stores import Store, Writers, overwrite, picture
 
 MIB = 1 << 20
@@ -144,6 +145,16 @@ def test_the_pause_reads_only_what_has_changed_again(store, root):
     store.copy("o-1", root, writers=writers, advanced=meanwhile)
 
     assert (writers.pauses, sum(read_in_pause)) == (1, 10)
+
+
+def test_nobody_is_paused_for_a_scan_that_cannot_end_in_time(store, root):
+    (root / "busy").write_bytes(os.urandom(10))
+    (writers := Writers()).max_pause_s = 0
+
+    with pytest.raises(Restless, match="cannot be read within 0 s"):
+        store.copy("o-1", root, writers=writers, advanced=lambda _: overwrite(root / "busy", 0, os.urandom(3)))
+
+    assert writers.pauses == 0
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])
