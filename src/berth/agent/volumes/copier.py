@@ -164,6 +164,7 @@ class Copier:
             base=(base.manifest, str(base.folder.absolute()), frozenset(base.stored)) if base else None,
             seals=await in_thread(lambda: disk.seals.limits(next_tick_ns())),
             is_new=disk.is_new,
+            urgent=order.urgent,
         )
 
     async def _copied_in_thread(self, job: Job, disk: Disk, has_writer: Callable[[], bool]) -> bool:

@@ -45,6 +45,12 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     seals: dict[str, int]
     """For each snapshot, the latest ctime that a file may have and still suit it."""
     is_new: bool
+    urgent: bool
+    """Someone waits for it, so it does not give way to the node's tasks."""
+
+    @property
+    def niceness(self) -> int:
+        return 0 if self.urgent else BACKGROUND_NICENESS
 
 
 def make_copy(job: Job, writers: Writers, advanced: Advanced) -> None:
@@ -80,8 +86,8 @@ class PlainFolder:
 
 
 class Freezable:
-    def __init__(self, freezer: Freezer, image: Image) -> None:
-        self._freezer, self._image = freezer, image
+    def __init__(self, freezer: Freezer, image: Image, niceness: int) -> None:
+        self._freezer, self._image, self._niceness = freezer, image, niceness
         self._deadline: float | None = None
 
     def flush(self) -> None:
@@ -101,7 +107,7 @@ class Freezable:
             raise Restless(f"the files that keep changing cannot be read within {MAX_FREEZE_S:g} s") from None
         finally:
             self._deadline = None
-            set_niceness(BACKGROUND_NICENESS)
+            set_niceness(self._niceness)
 
     def advanced(self, _bytes: int) -> None:
         if self._deadline and time.monotonic() > self._deadline:
@@ -110,7 +116,6 @@ class Freezable:
 
 def main() -> None:
     freezer, lines = Freezer(), SimpleQueue[str]()
-    set_niceness(BACKGROUND_NICENESS)
 
     def read_lines() -> None:
         for line in sys.stdin:
@@ -121,7 +126,9 @@ def main() -> None:
     try:
         while True:
             job = msgspec.msgpack.decode(Path(lines.get()).read_bytes(), type=Job)
-            writers = Freezable(freezer, Image(*map(Path, job.image))) if job.image else PlainFolder(Path(job.files))
+            set_niceness(job.niceness)
+            image = Image(*map(Path, job.image)) if job.image else None
+            writers = Freezable(freezer, image, job.niceness) if image else PlainFolder(Path(job.files))
             make_copy(job, writers, writers.advanced)
             print(DONE, flush=True)
     except (Damaged, OSError) as error:
