@@ -145,6 +145,18 @@ def test_a_rollback_takes_the_volume_back_and_can_be_undone(berth, node):
     assert state_of(berth, berth.thing(Kind.ACTOR, "twin")) == (3, 4)
 
 
+def test_a_rollback_can_be_undone_after_a_look_at_what_it_gave(berth, node):
+    template(berth)
+    capture(berth, actor := counted_to(berth, 2), NameAsked(actor.key, "early"))
+    berth.count_to(actor, 6)
+    roll_back(berth, actor, "early")
+    assert state_of(berth, actor) == (3, 4)
+
+    berth.resume(actor, Source.PREVIOUS)
+
+    assert state_of(berth, actor) == (7, 8)
+
+
 def test_a_sleeping_actor_leaves_memory_and_its_volume_goes_with_it(berth, node):
     template(berth)
     berth.suspend(actor := counted_to(berth, 1))

@@ -131,7 +131,11 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
     def on_settled(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, ending: Ending, /) -> None:
         actor.rested_at = cluster.now
         alarms.attempt_settled(cluster, attempt)
-        if ending.reason is Reason.SUSPENDED:
+        undo_asked, actor.undo_asked = actor.undo_asked, False
+        if undo_asked and volumes.can_undo(actor):
+            snapshots.undo_going_back(cluster, actor)
+            wakes.complete_suspend(cluster, actor, None)
+        elif ending.reason is Reason.SUSPENDED:
             if attempt.silence is Silence.HUNG:
                 self._wake_failed(cluster, actor, attempt, _SAVED_UNRESPONSIVE)
             wakes.complete_suspend(cluster, actor, None)

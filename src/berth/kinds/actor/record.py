@@ -115,6 +115,8 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     """For each fork or named snapshot that waits for its volumes to be copied: until when it is kept asleep."""
     roll_to: str | None = None
     """The named snapshot that it goes back to once it is suspended."""
+    undo_asked: bool = False
+    """Its last rollback is undone once it has stopped."""
     forked_from: str | None = None
     awake_until: float | None = None
     rested_at: float | None = None

@@ -11,12 +11,15 @@ from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import CompleteOperation
 from berth.core.volumes import copies
+from berth.core.workloads import attempts
 from berth.kinds.actor import snapshots, volumes, wakes
 from berth.kinds.actor.alarms import MAX_ALARMS
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.record import ActorRecord, Alarm, Source, WakeRequest
 from berth.kinds.actor.revisions import exempt, hold
 from berth.kinds.actor.wakes import Operation
+from berth.model.api.status import Reason
+from berth.model.attempts import Ending
 from berth.model.errors import Conflict, NotFound
 from berth.model.names import ROUTED, Key, suggestion
 
@@ -30,11 +33,11 @@ class ResumeAsked(KindRequest, frozen=True):
     def execute(self, cluster: Cluster) -> None:
         actor, key, source = require_actor(cluster, self.key), self.key, self.source
         awake = any(not attempt.evicted for attempt in cluster.live(actor))
-        if source is not Source.LATEST and awake:
-            raise Conflict(f"{key} is awake, and this would throw its memory away. Suspend it first.")
         if source is Source.PREVIOUS and volumes.can_undo(actor):
-            snapshots.undo_going_back(cluster, actor)
+            _undo_rollback(cluster, actor)
             source = Source.LATEST
+        elif source is not Source.LATEST and awake:
+            raise Conflict(f"{key} is awake, and this would throw its memory away. Suspend it first.")
         elif source is Source.PREVIOUS and actor.previous is None:
             raise Conflict(f"{key} has no previous snapshot. Resume it with --fresh to start it anew.")
         if wakes.is_running(cluster, actor):
@@ -228,6 +231,15 @@ def _suspend(cluster: Cluster, actor: ActorRecord, *, briefly: bool = False) -> 
         cluster.emit(CompleteOperation(key, Operation.SUSPEND, error))
     else:
         cluster.emit(CompleteOperation(key, Operation.SUSPEND))
+
+
+def _undo_rollback(cluster: Cluster, actor: ActorRecord) -> None:
+    """One that is awake is stopped, since a suspend would push out the snapshot that it is to return to."""
+    if live := cluster.live(actor):
+        actor.undo_asked = True
+        attempts.stop(cluster, live[0], Ending(Reason.STOPPED, "Stopped: its rollback is undone."))
+    else:
+        snapshots.undo_going_back(cluster, actor)
 
 
 def _keep_awake(cluster: Cluster, actor: ActorRecord, seconds: float) -> None:
