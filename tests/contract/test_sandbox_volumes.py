@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from berth.model.attempts import ActorLaunch, Attachment
 from berth.model.spec.tasks import Mount, VolumeMount
 from tests.contract.guest import Guest, passive
-from tests.contract.node import ACTOR_PROGRAM, eventually
+from tests.contract.node import eventually
 from tests.contract.test_gvisor import full_pool
 from tests.contract.test_volumes import volume
 
@@ -93,23 +93,6 @@ async def test_a_volume_does_not_hide_berths_python_within_it(gvisor):
     box = await passive(gvisor, await gvisor.suspend(box.attempt), **task)
 
     assert await box.says(f"python3 -S -c ''; cat {around}/note {sys.base_prefix}/note") == "volume\nlayer\n"
-
-
-async def test_a_programs_golden_snapshot_is_used_only_on_the_files_that_it_left(gvisor):
-    trial = await gvisor.actor(**volume(gvisor, disk="trial"))
-    await gvisor.ask(trial, "memory.append('cloned'), Path('/data/note').touch()")
-    actor = ActorLaunch(name="a", revision="r1", restore=await gvisor.suspend(trial), golden=True)
-
-    async def memory_on(disk):
-        task = {"files": {"actor.py": ACTOR_PROGRAM}, **volume(gvisor, disk=disk)}
-        await gvisor.listening(
-            attempt := await gvisor.start(gvisor.launch("python3", "-S", "actor.py", actor=actor, **task))
-        )
-        memory, _ = await gvisor.ask(attempt, "memory, Path('/data/note').write_text('changed')")
-        await gvisor.destroy(attempt)
-        return memory
-
-    assert [await memory_on(disk) for disk in ("empty", "trial", "trial")] == [[], ["cloned"], []]
 
 
 async def test_a_volume_and_a_mount_may_lie_within_a_volume(gvisor, tmp_path):

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import nullcontext
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,7 +15,6 @@ from berth.agent.runtimes.gvisor.sandbox.containers import Pod
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
 from berth.agent.runtimes.gvisor.sandbox.volumes import Volumes
-from berth.agent.runtimes.gvisor.start import golden
 from berth.agent.runtimes.gvisor.start.planner import Plan, Planner
 from berth.agent.runtimes.gvisor.start.pools import Pools
 from berth.agent.storage import logs
@@ -42,8 +40,7 @@ class Starter:
         for other in self._sandboxes:
             if not other.frozen:
                 other.resources.give_way()
-        launch = golden.unless_empty(launch, lacking := self._disks.lacking(launch))
-        is_typical = golden.can_be_made_ahead(launch, lacking)
+        is_typical = _suits_blanks(launch) and len(self._disks.lacking(launch)) == len(launch.volumes)
         plan = await self._planner.plan(launch)
 
         def take_over(sandbox: Sandbox) -> None:
@@ -56,11 +53,7 @@ class Starter:
                 take_over(sandbox)
                 await self._resume(sandbox, launch)
             else:
-                disks = await self._disks.provide(launch)
-                if golden.needs_seals(launch) and not await in_thread(partial(golden.suits, launch, disks)):
-                    launch, is_typical = golden.without_snapshot(launch), False
-                    plan = await self._planner.plan(launch)
-                volumes = await self._volumes(launch, plan.spec, disks)
+                volumes = await self._volumes(launch, plan.spec, await self._disks.provide(launch))
                 if sandbox := await self._claim_spare(launch, plan.spec, volumes):
                     take_over(sandbox)
                 else:
@@ -85,8 +78,7 @@ class Starter:
         prototype = launch
         if not launch.routed and launch.actor.golden:
             prototype = replace(launch, actor=replace(launch.actor, restore=saved))
-            prototype = golden.unless_empty(prototype, launch.volumes)
-        if not launch.routed and golden.can_be_made_ahead(prototype, launch.volumes):
+        if not launch.routed and _suits_blanks(prototype):
             self._warm.replenish(prototype, spec.at_restore if prototype.restores_memory else spec)
         self.pools.keep_reviewed()
 
@@ -162,6 +154,12 @@ class Starter:
             raise tasks.unfit(snapshot, f"it was taken on a different CPU, and runsc says: {outcome.summary}")
         message = f"Snapshot {snapshot.id} cannot be restored. runsc exited with {outcome.code}: {outcome.summary}"
         raise HostError(message, Reason.RESTORE_FAILED)
+
+
+def _suits_blanks(launch: Launch) -> bool:
+    """Whether its volumes are all its own and start empty, like any other new actor's."""
+    entries = (*launch.task.volumes, *(entry for each in launch.task.others for entry in each.volumes))
+    return not (any(entry.volume for entry in entries) or any(each.origin for each in launch.volumes))
 
 
 async def _refresh_listings(sandbox: Sandbox, key: str, folders: Sequence[str]) -> None:

@@ -135,9 +135,6 @@ class WarmPool:
 
     async def take(self, launch: Launch, spec: SandboxSpec) -> Sandbox | None:
         """An instance that has been given this launch's identity. It may be frozen."""
-        known = self._revisions.get(launch.actor.revision) if launch.actor else None
-        if any(each.origin for each in launch.volumes) and not (known and _disks_of(known.launch) == _disks_of(launch)):
-            return None  # Those copies have yet to prove to be its golden snapshot's.
         if not (launch.routed and (revision := self._note_use(launch, spec))):
             return None
         revision.size.note_arrival(revision.ready, revision.used_at)
