@@ -44,7 +44,7 @@ class ActorStatus(Status, kw_only=True):
     snapshot: SnapshotView | None = None
     previous_snapshot: SnapshotView | None = None
     saved_at: datetime | None = None
-    """No crash takes it back further than this: the server has its state as it was then."""
+    """The server has its state as it was then. A crash goes back to that, unless its volumes have changed since."""
     unsaved_since: datetime | None = None
     """A crash would lose what it has done since. Absent while there is no such work."""
     save_problem: str | None = None
