@@ -22,7 +22,7 @@ import os, socket
 server = socket.create_server(("127.0.0.1", 9000)); print("counting", flush=True)
 for count in range(1, 99):
     with server.accept()[0] as caller:
-        caller.send(f"{count} {open('/run/ate/id').read()} {os.listdir('/run/berth')}".encode())
+        caller.send(f"{count} {open('/run/ate/id').read()} {sorted(os.listdir('/run/berth'))}".encode())
 """
 
 
@@ -148,13 +148,13 @@ async def test_a_sandboxs_companions_wake_with_their_memory(gvisor, layout):
     count = "socket.create_connection(('127.0.0.1', 9000)).recv(99).decode()"
     actor = await gvisor.actor(**task)
     await eventually(lambda: "counting" in gvisor.log(actor))
-    assert await gvisor.ask(actor, count) == "1 golden ['actor']"
+    assert await gvisor.ask(actor, count) == "1 golden ['actor', 'alarms']"
     for number, name in enumerate("ab", 2):
         snapshot = await gvisor.suspend(actor)
         await gvisor.runtime.retain({snapshot.needs.image, "r1"})
         layout.build(name)  # The tag moves.
         actor = await gvisor.actor(name, snapshot, **task)
-        assert await gvisor.ask(actor, count) == f"{number} {name} ['actor']"
+        assert await gvisor.ask(actor, count) == f"{number} {name} ['actor', 'alarms']"
     assert await gvisor.ask(actor, "reaches('127.0.0.1', 9001)")
     (await gvisor.runtime.call_guest(actor)).close()
     await gvisor.kill(actor)

@@ -105,7 +105,7 @@ async def test_no_command_spoils_a_snapshot_and_each_copy_carries_them_all_on(gv
         await guest.feed("shell", b"exit $((kept + 1))\n")
         assert (await guest.wait("shell")).code == 42
         assert await guest.says(f"cat /proc/{orphan}/cmdline") == "sleep\x00100\x00"
-        assert await guest.says("ls /run/berth") == "actor\nkey\n"
+        assert await guest.says("ls /run/berth") == "actor\nalarms\nkey\n"
 
 
 @gvisor_only

@@ -167,11 +167,16 @@ def test_a_watch_with_no_revision_lists_and_then_outlasts_a_cut(api, client):
         (Actors, AsyncActors),
         (berth.Actor, berth.AsyncActor),
         (berth.Command, berth.AsyncCommand),
+        (berth.Volume, berth.AsyncVolume),
     ],
 )
 def test_the_two_clients_have_the_same_methods(classes):
     blocking, asynchronous = (
-        {name: inspect.signature(it) for name, it in inspect.getmembers(cls, inspect.isfunction) if name[0] != "_"}
+        {
+            name: str(inspect.signature(method)).replace("-> 'Async", "-> '")
+            for name, method in inspect.getmembers(cls, inspect.isfunction)
+            if name[0] != "_"
+        }
         for cls in classes
     )
     assert blocking == asynchronous

@@ -65,7 +65,7 @@ class World:
     async def ask(self, node, question, answer):
         if node in self.away:
             raise Unavailable(f'Node "{node}" is not connected.')
-        reply = await calls.reply_to(Call(0, question), self, None)
+        reply = await calls.reply_to(Call(0, question), self, None, None)
         return msgspec.msgpack.decode(reply.answer, type=answer)
 
     async def read(self, _keys, reader):
