@@ -6,6 +6,7 @@ from berth.agent.machine.effects import Start
 from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import ForkAsked, HoldAsked, NameAsked, RollBackAsked, SuspendAsked, UnnameAsked
 from berth.kinds.actor.rollout_requests import RolloutAsked
+from berth.kinds.actor.wakes import Operation
 from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Invalid
 from berth.model.names import Kind
@@ -231,3 +232,45 @@ def test_a_program_with_a_volume_is_no_clone(berth, node):
     assert template(berth, spec={"start": "clone"}).status.snapshot is None
     with pytest.raises(Invalid, match="durable folder's volume"):
         template(berth, durable="/a", volumes=[DATA | {"name": "durable"}])
+
+
+@pytest.fixture(params=[[DATA], []], ids=["volume", "none"])
+def at_six(berth, node, request):
+    """An actor that has counted to 6, with the snapshots s2 and s4."""
+    template(berth, volumes=request.param)
+    for count in (2, 4):
+        capture(berth, actor := counted_to(berth, count), NameAsked(actor.key, f"s{count}"))
+    return counted_to(berth, 6)
+
+
+def go_to(berth, actor, *names):
+    for name in names:
+        assert berth._operate(RollBackAsked(actor.key, name), Operation.SUSPEND) is None
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_rollbacks_in_a_row_keep_the_undo_of_the_first(berth, node, at_six, looks):
+    go_to(berth, at_six, "s2", "s2", "s4")
+    if looks:
+        assert berth.call(at_six).count == 5
+
+    berth.resume(at_six, Source.PREVIOUS)
+
+    if berth.server.stored(at_six.key).volumes:
+        assert state_of(berth, at_six) == (7, 8)
+    else:
+        assert berth.call(at_six).count == 7
+    with pytest.raises(Conflict, match="is awake"):
+        berth.resume(at_six, Source.PREVIOUS)
+    berth.delete(at_six)
+    berth.until(lambda: not (node.host.disks or node.host.snapshots or berth.server.snapshots))
+
+
+def test_a_rollback_after_new_work_is_undone_to_that_work(berth, node, at_six):
+    go_to(berth, at_six, "s2")
+    berth.count_to(at_six, 3)
+    go_to(berth, at_six, "s4")
+
+    berth.resume(at_six, Source.PREVIOUS)
+
+    assert berth.call(at_six).count == 4

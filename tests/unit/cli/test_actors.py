@@ -29,6 +29,12 @@ def test_a_detached_command_prints_its_id(api, berth):
     assert (code, out, len(api.requests)) == (0, api.requests[0].body["id"] + "\n", 1)
 
 
+def test_a_rollback_says_how_to_undo_it(api, berth):
+    api.reply(f"POST {BOX}/rollback", {})
+    code, _, err = berth("actor", "rollback", "box", "clean", "-n", "team")
+    assert (code, "`berth actor resume box -n team --previous` undoes this, until" in err) == (0, True)
+
+
 def test_a_files_name_cannot_steer_the_terminal(api, berth):
     item = {"name": "\x1b[2J\udcff", "type": "link", "size": 1, "mode": 0o777, "modified": 1e30, "target": "\n"}
     api.reply(f"GET {BOX}/folders", {"items": [item], "continue": None})

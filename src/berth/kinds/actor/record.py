@@ -79,11 +79,13 @@ Volumes = dict[str, VolumeState]
 
 
 class SetAside(Struct):
-    """The volumes that a rollback has displaced. They are kept for as long as `--previous` would undo it."""
+    """What undoes a rollback, with the volumes that it displaced. It is kept for as long as `--previous` would."""
 
     volumes: Volumes
     snapshots: tuple[str, str]
     """The ids of the actor's latest and previous snapshot, as the rollback left them."""
+    undone: bool = False
+    """The actor has its own work again, and it is what the rollback gave that is set aside."""
 
 
 class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):

@@ -33,7 +33,7 @@ class ResumeAsked(KindRequest, frozen=True):
     def execute(self, cluster: Cluster) -> None:
         actor, key, source = require_actor(cluster, self.key), self.key, self.source
         awake = any(not attempt.evicted for attempt in cluster.live(actor))
-        if source is Source.PREVIOUS and volumes.can_undo(actor):
+        if source is Source.PREVIOUS and (volumes.is_rolled_back(actor) if awake else volumes.can_undo(actor)):
             _undo_rollback(cluster, actor)
             source = Source.LATEST
         elif source is not Source.LATEST and awake:

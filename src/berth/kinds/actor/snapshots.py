@@ -74,12 +74,22 @@ def drop(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef) -> None:
 
 
 def go_back(cluster: Cluster, actor: ActorRecord) -> None:
-    """Make the named snapshot that was asked for its latest. It has no live attempt."""
+    """Make the named snapshot that was asked for its latest. It has no live attempt.
+
+    What an earlier rollback put there is no work of its own, so it does not push out the work that that one displaced.
+    """
     assert actor.roll_to
     saved = replication.share(cluster, actor.named[actor.roll_to])
     cluster.record_event(actor.key, "WentBack", f'It is at its snapshot "{actor.roll_to}", as asked.')
-    push(cluster, actor, saved)
-    volumes.exchange(cluster, actor, volumes.clones(cluster, actor.named_volumes.get(actor.roll_to, {})))
+    its_volumes = volumes.clones(cluster, actor.named_volumes.get(actor.roll_to, {}))
+    if actor.latest and volumes.is_rolled_back(actor):
+        saves.forget(cluster, actor)
+        replication.discard(cluster, actor.latest)
+        actor.latest = saved
+        volumes.overwrite(cluster, actor, its_volumes)
+    else:
+        push(cluster, actor, saved)
+        volumes.exchange(cluster, actor, its_volumes)
     _begin_at_latest(cluster, actor)
 
 
@@ -89,7 +99,7 @@ def undo_going_back(cluster: Cluster, actor: ActorRecord) -> None:
     cluster.record_event(actor.key, "WentBack", "Its rollback is undone, as asked.")
     saves.forget(cluster, actor)
     actor.latest, actor.previous = actor.previous, actor.latest
-    volumes.exchange(cluster, actor, actor.set_aside.volumes)
+    volumes.exchange(cluster, actor, actor.set_aside.volumes, undone=not actor.set_aside.undone)
     _begin_at_latest(cluster, actor)
 
 

@@ -58,13 +58,26 @@ def release(cluster: Cluster, volumes: Volumes) -> None:
         holders.release(cluster, volume)
 
 
-def exchange(cluster: Cluster, actor: ActorRecord, volumes: Volumes) -> None:
+def exchange(cluster: Cluster, actor: ActorRecord, volumes: Volumes, *, undone: bool = False) -> None:
     """Give it these, and set its own aside. Its snapshots have just been put in their new order."""
     if actor.set_aside and actor.set_aside.volumes is not volumes:
         release(cluster, actor.set_aside.volumes)
     displaced, actor.own_volumes = actor.working_volumes, {0: volumes} if volumes else {}
-    actor.set_aside = SetAside(displaced, _snapshot_ids(actor)) if displaced or volumes else None
+    actor.set_aside = SetAside(displaced, _snapshot_ids(actor), undone)
     cluster.dirty.holders[actor.key] = None
+
+
+def overwrite(cluster: Cluster, actor: ActorRecord, volumes: Volumes) -> None:
+    """As `exchange`, but its own are given up, and those that are set aside stay so."""
+    assert actor.set_aside
+    release(cluster, actor.working_volumes)
+    actor.own_volumes, actor.set_aside.snapshots = {0: volumes} if volumes else {}, _snapshot_ids(actor)
+    cluster.dirty.holders[actor.key] = None
+
+
+def is_rolled_back(actor: ActorRecord) -> bool:
+    """Its latest snapshot is one that a rollback put there."""
+    return actor.set_aside is not None and not actor.set_aside.undone and can_undo(actor)
 
 
 def can_undo(actor: ActorRecord) -> bool:

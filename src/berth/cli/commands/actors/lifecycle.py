@@ -7,10 +7,10 @@ import click
 from berth.cli import options
 from berth.cli.commands.actors import commands, files, pass_actor
 from berth.cli.render.columns import reference
-from berth.cli.render.output import Table, echo
+from berth.cli.render.output import Table, echo, note
 from berth.client import Json, connect
 from berth.model.errors import Invalid
-from berth.model.names import Kind
+from berth.model.names import DEFAULT_NAMESPACE, Kind
 from berth.model.quantities import NEVER, seconds
 
 if TYPE_CHECKING:
@@ -122,6 +122,11 @@ def rollback(box: "Actor", snapshot: str, timeout_s: float) -> None:
     """Take an actor back to a named snapshot. `resume --previous` undoes that."""
     box.rollback(snapshot, timeout_s=timeout_s)
     echo(f"{reference(Kind.ACTOR, box.name)} rolled back to {snapshot}")
+    target = box.name if box.namespace == DEFAULT_NAMESPACE else f"{box.name} -n {box.namespace}"
+    note(
+        f"`berth actor resume {target} --previous` undoes this, until the actor has woken and is then suspended "
+        "(also by idling, or by another rollback) or crashes."
+    )
 
 
 @actor.command("keep-awake")
