@@ -3,6 +3,7 @@
 import pytest
 
 from berth.agent.machine.effects import Start
+from berth.core.status.explain import explain
 from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import NameAsked, RollBackAsked
 from berth.kinds.actor.revisions import revisions
@@ -230,3 +231,31 @@ def test_a_stream_is_restarted(berth, node):
     berth.settle()
 
     assert len(set(stream.attempts) - set(before)) == len(stream.attempts) == 2
+
+
+def why(berth, thing):
+    return explain(berth.server.cluster, berth.server.view(thing.key), berth.server.stored(thing.key))
+
+
+def test_the_advice_names_the_template_as_one_since_a_bare_name_is_a_service(berth, node):
+    actor, template = asleep(berth), revise(berth)
+    assert "`berth rollout restart template counter`" in why(berth, template).advice
+
+    roll_out(berth, template)
+    node.host.fail_next(Start, Reason.START_FAILED)
+    berth.call(actor)
+
+    assert "`berth rollout undo template counter`" in why(berth, template).advice
+
+
+def test_a_changed_env_alone_is_not_rolled_out_and_why_says_what_applies_it(berth, node):
+    template = revise(berth)
+    berth.call(berth.actor(env={"A": "1"}))
+    actor = berth.actor(env={"A": "2"})
+
+    assert roll_out(berth, template).moves == []
+    assert any("`berth actor resume a --fresh`" in line for line in why(berth, actor).lines)
+
+    berth.suspend(actor)
+    berth.resume(actor, Source.FRESH)
+    assert berth.call(actor).process.launch.task.env == {"A": "2"}

@@ -139,7 +139,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         if rollout := pending_move(cluster, actor):
             lines.append(f"A rollout moves it to revision {revisions(cluster)[rollout.target].generation}, afresh.")
         elif _has_old_overrides(cluster, actor):
-            lines.append("Its `env` or `resources` have changed. They take effect when its program is started anew.")
+            lines.append(_explain_overrides(cluster, actor, target))
         lines += alarms.explain(cluster, actor)
         return Notes(after=lines, advice=_advice(status, actor, target))
 
@@ -212,6 +212,16 @@ def _has_old_overrides(cluster: Cluster, actor: ActorRecord) -> bool:
     if running := next((attempt.launch.actor for attempt in cluster.live(actor)), None):
         return running.overrides != actor.own
     return overrides.to_run(actor, revision_to_run(cluster, actor), actor.chosen) != actor.own
+
+
+def _explain_overrides(cluster: Cluster, actor: ActorRecord, target: str) -> str:
+    changed = "Its `env` or `resources` have changed. They take effect"
+    if not revision_to_run(cluster, actor).saves_memory:
+        return f"{changed} at its next wake."
+    return (
+        f"{changed} when its program is started anew: suspend it, and run `berth actor resume {target} --fresh`, "
+        "which keeps only its volumes."
+    )
 
 
 def _save_problem(attempt: Attempt) -> str | None:

@@ -149,9 +149,11 @@ class TemplatePolicy(WorkloadPolicy[TemplateRecord]):
         assert isinstance(status, TemplateStatus)
         behind, advice = status.actors - status.updated, None
         if status.reason is Reason.ROLLOUT_FAILED:
-            advice = f"Run `berth rollout undo {target}` to go back, or apply a mended spec and restart it again."
+            advice = (
+                f"Run `berth rollout undo template {target}` to go back, or apply a mended spec and restart it again."
+            )
         elif behind and not (template.rollout and template.rollout.target == template.revision):
-            advice = f"Run `berth rollout restart {target}` to move them."
+            advice = f"Run `berth rollout restart template {target}` to move them."
         return Notes(after=[f"Its actors on another revision: {behind}."] if behind else [], advice=advice)
 
 

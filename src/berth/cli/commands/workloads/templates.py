@@ -32,6 +32,7 @@ def roll_out(key: Key, *, undo: bool, wipe: bool, dry_run: bool, yes: bool, no_w
             echo(line)
         if not plan["moves"]:
             echo(f"No actor has to move to revision {plan['revision']}.")
+            echo("A rollout restarts none for its own `env` or `resources`. For that, see `berth why actor NAME`.")
         if dry_run:
             return 0
         moving = [move for move in plan["moves"] if not move["skipped"]]
