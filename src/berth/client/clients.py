@@ -47,14 +47,17 @@ class AsyncClient(AsyncApi):
 
         return AsyncActors(self, self._transport)
 
-    def volume(self, name: str, *, namespace: str = DEFAULT_NAMESPACE, allow_stale: bool = False) -> "AsyncVolume":
+    def volume(
+        self, name: str, *, namespace: str = DEFAULT_NAMESPACE, allow_stale: bool = False, discard_memory: bool = False
+    ) -> "AsyncVolume":
         """A volume's files, by a name as `berth volume` takes it.
 
         If its latest data is on a node that is out of reach, only `allow_stale` lets its last copy be read.
+        Only `discard_memory` allows a write that costs a sleeping actor or job its saved memory.
         """
         from berth.client.volumes import AsyncVolume
 
-        return AsyncVolume(self._transport, name, namespace, allow_stale)
+        return AsyncVolume(self._transport, name, namespace, allow_stale, discard_memory)
 
 
 class Client(Blocking[AsyncClient]):
@@ -76,14 +79,20 @@ class Client(Blocking[AsyncClient]):
 
         return Actors(self._wrapped.actors)
 
-    def volume(self, name: str, *, namespace: str = DEFAULT_NAMESPACE, allow_stale: bool = False) -> "Volume":
+    def volume(
+        self, name: str, *, namespace: str = DEFAULT_NAMESPACE, allow_stale: bool = False, discard_memory: bool = False
+    ) -> "Volume":
         """A volume's files, by a name as `berth volume` takes it.
 
         If its latest data is on a node that is out of reach, only `allow_stale` lets its last copy be read.
+        Only `discard_memory` allows a write that costs a sleeping actor or job its saved memory.
         """
         from berth.client.volumes import Volume
 
-        return Volume(self._wrapped.volume(name, namespace=namespace, allow_stale=allow_stale))
+        wrapped = self._wrapped.volume(
+            name, namespace=namespace, allow_stale=allow_stale, discard_memory=discard_memory
+        )
+        return Volume(wrapped)
 
     close = blocking(AsyncClient.close)
     status = blocking(AsyncClient.status)

@@ -12,14 +12,15 @@ from berth.model.names import Kind
 class AsyncVolume(AsyncFileAccess):
     """Reading works at any time. Writing raises `Conflict` while a task may be writing."""
 
-    def __init__(self, transport: Transport, name: str, namespace: str, allow_stale: bool) -> None:
+    def __init__(
+        self, transport: Transport, name: str, namespace: str, allow_stale: bool, discard_memory: bool
+    ) -> None:
         self.name, self.namespace = name, namespace
         word, slash, rest = name.partition("/")
         holder, _, part = rest.partition("/")
         path = object_path(word, holder) if slash else object_path(Kind.VOLUME, name)
-        self._calls = ActorCalls(
-            transport, name, namespace, f"{path}/volume", {"part": part or None, "stale": allow_stale}
-        )
+        query = {"part": part or None, "stale": allow_stale, "discardMemory": discard_memory}
+        self._calls = ActorCalls(transport, name, namespace, f"{path}/volume", query)
 
     def __repr__(self) -> str:
         return f"AsyncVolume({self.name!r}, namespace={self.namespace!r})"

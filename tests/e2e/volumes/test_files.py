@@ -178,6 +178,9 @@ def test_a_sleeping_sandbox_is_read_as_it_sleeps_and_starts_afresh_on_what_is_co
     box.suspend(durable=True)
 
     assert (files.read_text("app/a"), berth.status("actor", "box")["state"]) == ("one", "Suspended")
-    files.write_file("app/a", "two")
+    for write in (lambda: files.write_file("app/a", "two"), lambda: files.make_folder("app/b")):
+        with pytest.raises(Conflict, match="berth actor cp"):
+            write()
+    berth.cli("volume", "cp", "--discard-memory", "-", "actor/box:app/a", stdin="two")
 
     assert (box.read_text("/app/a"), box.exec("test -e /tmp/in-memory", check=False).exit_code) == ("two", 1)

@@ -10,6 +10,7 @@ from berth.kinds.actor.wakes import Operation
 from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Invalid
 from berth.model.names import Kind
+from berth.server.operations.volumes.files import require_no_memory
 from tests.sim.harness.cluster import AWAKE, document, task
 
 DATA = {"path": "/data", "size": "1Gi"}
@@ -274,3 +275,24 @@ def test_a_rollback_after_new_work_is_undone_to_that_work(berth, node, at_six):
     berth.resume(at_six, Source.PREVIOUS)
 
     assert berth.call(at_six).count == 4
+
+
+def review_copy(berth, thing):
+    record = berth.server.stored(thing.key)
+    (volume,) = record.volumes
+    require_no_memory(berth.server.cluster, record, volume)
+
+
+@pytest.mark.parametrize("fields", [{"durable": "/data"}, {"runtime": "process", "volumes": [DATA | {"path": "data"}]}])
+def test_a_copy_in_is_refused_only_if_it_would_void_memory(berth, node, fields):
+    template(berth)
+    template(berth, name="forgetful", **fields)
+    actor, forgetful = berth.actor(), berth.actor("b", "forgetful")
+    for each in (actor, forgetful):
+        berth.call(each)
+        berth.suspend(each)
+    berth.settle()
+
+    review_copy(berth, forgetful)
+    with pytest.raises(Conflict, match=r"berth actor cp.*--discard-memory"):
+        review_copy(berth, actor)

@@ -56,8 +56,9 @@ def ls(target: str, path: str | None, namespace: str, output: str | None) -> Non
 @click.command()
 @click.argument("source", metavar="SRC")
 @click.argument("destination", metavar="DST")
+@click.option("--discard-memory", is_flag=True, help="Copy in even if an actor or a job then loses its saved memory.")
 @options.namespace_option()
-def cp(source: str, destination: str, namespace: str) -> None:
+def cp(source: str, destination: str, discard_memory: bool, namespace: str) -> None:
     """Copy a file or a folder. One side is VOLUME:PATH; - is standard input or output.
 
     As with `cp -r`, the copy goes inside DST if that is a folder, and SRC/. copies what is in SRC. A volume that a task
@@ -72,7 +73,8 @@ def cp(source: str, destination: str, namespace: str) -> None:
     name = "" if name in (".", "..") else name
     with connect() as client:
         if receiver:
-            _copy_in(source, name, client.volume(receiver, namespace=namespace, allow_stale=True), goal)
+            volume = client.volume(receiver, namespace=namespace, allow_stale=True, discard_memory=discard_memory)
+            _copy_in(source, name, volume, goal)
         elif sender:
             _copy_out(_for_reading(client, sender, namespace), origin, name, destination)
 

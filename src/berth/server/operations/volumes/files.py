@@ -14,11 +14,12 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
-from berth.core.records.objects import Stored, VolumeRecord
+from berth.core.records.objects import Stored, VolumeRecord, VolumeState
 from berth.core.state.cluster import Cluster
-from berth.core.volumes import admission, attaching, holders
+from berth.core.volumes import admission, attaching, copies, holders
 from berth.kinds.actor.record import ActorRecord
 from berth.kinds.actor.revisions import folder_is_in_snapshot, revision_to_run, revisions
+from berth.kinds.job.record import JobRecord
 from berth.kinds.volume.requests import LendAsked, ReturnAsked, VolumeName, locate
 from berth.model.api.status import View, moment, show_moment
 from berth.model.attempts import Attachment, Snapshot
@@ -113,19 +114,31 @@ async def write_volume_file(
     part: str = "",
     path: GuestPath,
     mode: str | None = None,
+    discard_memory: bool = False,
 ) -> None:
-    """Write the body to a file in a volume that has no writer, whole or not at all. `mode` is octal."""
+    """Write the body to a file in a volume that has no writer, whole or not at all. `mode` is octal.
+
+    If that would void the saved memory of the volume's actor or job, it takes `discardMemory`.
+    """
     if mode is not None and not re.fullmatch(r"[0-7]{1,4}", mode):
         raise Invalid(f"The mode {mode[:20]!r} is not octal. Write one such as 644.")
-    await _upload(context.control, grant, _name(key, part), _names(path), data, False, int(mode, 8) if mode else None)
+    bits = int(mode, 8) if mode else None
+    await _upload(context.control, grant, _name(key, part), _names(path), data, False, bits, discard_memory)
 
 
 @writes()
 async def write_volume_archive(
-    context: Context, grant: Grant, key: Key, data: AsyncIterable[bytes], *, part: str = "", path: GuestPath
+    context: Context,
+    grant: Grant,
+    key: Key,
+    data: AsyncIterable[bytes],
+    *,
+    part: str = "",
+    path: GuestPath,
+    discard_memory: bool = False,
 ) -> None:
-    """Unpack the body, a tar archive, in a volume that has no writer."""
-    await _upload(context.control, grant, _name(key, part), _names(path), data, True, None)
+    """Unpack the body, a tar archive, in a volume that has no writer. `discardMemory` is as for a file."""
+    await _upload(context.control, grant, _name(key, part), _names(path), data, True, None, discard_memory)
 
 
 # Reading.
@@ -181,6 +194,7 @@ async def _upload(
     data: AsyncIterable[bytes],
     as_archive: bool,
     mode: int | None,
+    discard_memory: bool,
 ) -> None:
     async def give(piece: bytes) -> None:
         answer = await control.ask(node, Exchange(order.transfer, piece), Exchanged)
@@ -193,9 +207,15 @@ async def _upload(
             raise Unavailable("The copy was interrupted. Try again.")
         return volume.node, attaching.attachment(holders.names(holder)[volume.id], volume)
 
+    def review(cluster: Cluster) -> None:
+        holder, volume = locate(cluster, name)
+        _require_writable(cluster, grant, holder)
+        if volume and not discard_memory:
+            require_no_memory(cluster, holder, volume)
+
     loan, written = new_id(), False
     lend = LendAsked(key=name.key, rest=name.rest, loan=loan, by=grant.who)
-    await control.submit(lend, lambda cluster: _require_writable(cluster, grant, locate(cluster, name)[0]))
+    await control.submit(lend, review)
     try:
         node, volume = await control.read([name.key], attachment)
         order = files.BeginUpload(loan, volume, path, as_archive, mode)
@@ -231,6 +251,28 @@ def _require_writable(cluster: Cluster, grant: Grant, holder: Stored) -> None:
         _require_power(cluster, grant, user)
     if isinstance(holder, ActorRecord) and folder_is_in_snapshot(holder, revisions(cluster)[holder.revision]):
         raise Conflict(f"{holder.key} still has its durable folder in a snapshot. Wake it once, and try again.")
+
+
+def require_no_memory(cluster: Cluster, holder: Stored, volume: VolumeState) -> None:
+    """Memory is restored only over the files that it knew, so a write to its volume is the end of it."""
+    if copies.may_be_written(cluster, volume):
+        return  # The loan is refused for that, whatever the caller accepts.
+    if isinstance(holder, ActorRecord):
+        at_stake = holder.latest is not None and revisions(cluster)[holder.latest.revision].saves_memory
+        loss = "its running commands and all files outside its volumes"
+        other_way = "Use `berth actor cp`, which wakes it and loses nothing."
+    elif isinstance(holder, JobRecord):
+        members = (holder.slots.get(index) for index, its in holder.own_volumes.items() if volume in its.values())
+        has_memory = any(task.runtime_can.saves_memory for task in holder.manifest.tasks.values())
+        at_stake = has_memory and any(member and member.checkpoint for member in members)
+        loss, other_way = "and start from its beginning", "Wait until it has ended."
+    else:
+        return
+    if at_stake:
+        raise Conflict(
+            f"If its volume changed, {holder.key} would lose its saved memory, {loss}. {other_way} "
+            "To accept the loss, add --discard-memory (`discard_memory=True` in Python, `discardMemory` in the API)."
+        )
 
 
 def _require_power(cluster: Cluster, grant: Grant, user: Stored) -> None:
