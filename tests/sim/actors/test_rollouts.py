@@ -252,6 +252,7 @@ def test_a_changed_env_alone_is_not_rolled_out_and_why_says_what_applies_it(bert
     template = revise(berth)
     berth.call(berth.actor(env={"A": "1"}))
     actor = berth.actor(env={"A": "2"})
+    berth.settle()
 
     assert roll_out(berth, template).moves == []
     assert any("`berth actor resume a --fresh`" in line for line in why(berth, actor).lines)

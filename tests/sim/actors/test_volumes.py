@@ -240,7 +240,8 @@ def at_six(berth, node, request):
     """An actor that has counted to 6, with the snapshots s2 and s4."""
     template(berth, volumes=request.param)
     for count in (2, 4):
-        capture(berth, actor := counted_to(berth, count), NameAsked(actor.key, f"s{count}"))
+        berth.suspend(actor := counted_to(berth, count))
+        capture(berth, actor, NameAsked(actor.key, f"s{count}"))
     return counted_to(berth, 6)
 
 
