@@ -297,3 +297,14 @@ def test_a_copy_in_is_refused_only_if_it_would_void_memory(berth, node, fields):
     review_copy(berth, forgetful)
     with pytest.raises(Conflict, match=r"berth actor cp.*--discard-memory"):
         review_copy(berth, actor)
+
+
+def test_a_copy_in_is_refused_for_a_checkpointed_job(berth, node):
+    berth.queue(within="lowerPriority", cpu="1")
+    program = task(cpu="1") | {"runtime": "gvisor", "volumes": [DATA]}
+    job = berth.apply(document("Job", "low", task=program, queue="q", onPreemption="checkpoint")).becomes(State.RUNNING)
+    berth.job("high", "serve", {"cpu": "1"}, queue="q", priority=5).becomes(State.RUNNING)
+    berth.wait(5)
+
+    with pytest.raises(Conflict, match=r"start from its beginning.*--discard-memory"):
+        review_copy(berth, job)

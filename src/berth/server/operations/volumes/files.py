@@ -263,8 +263,7 @@ def require_no_memory(cluster: Cluster, holder: Stored, volume: VolumeState) -> 
         other_way = "Use `berth actor cp`, which wakes it and loses nothing."
     elif isinstance(holder, JobRecord):
         members = (holder.slots.get(index) for index, its in holder.own_volumes.items() if volume in its.values())
-        has_memory = any(task.runtime_can.saves_memory for task in holder.manifest.tasks.values())
-        at_stake = has_memory and any(member and member.checkpoint for member in members)
+        at_stake = any(member and member.checkpoint for member in members)
         loss, other_way = "and start from its beginning", "Wait until it has ended."
     else:
         return
