@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Set
 from itertools import chain
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -219,8 +220,11 @@ class CpuAssigner:
 
 
 def _masks_in(assignment: Assignment) -> dict[int, set[int]]:
-    """By thread. A mask that looks wrong may be that of a process which has just moved to another assignment."""
+    """By thread. A mask that looks wrong may be that of a process which is just moving in, or has just moved out."""
     found = {pid: masks_of([pid]) for pid in assignment.pids()}
-    suspect = any(not mask <= assignment.cpus for masks in found.values() for mask in masks.values())
-    staying = found.keys() & assignment.pids() if suspect else found
+    if suspects := [pid for pid, masks in found.items() if not all(mask <= assignment.cpus for mask in masks.values())]:
+        # Linux lists a process in its new cpuset before it sets its mask. This read waits for any move to finish.
+        Path("/proc/self/cgroup").read_bytes()
+        found |= {pid: masks_of([pid]) for pid in suspects}
+    staying = found.keys() & assignment.pids() if suspects else found
     return {thread: mask for pid in staying for thread, mask in found[pid].items()}
