@@ -281,6 +281,60 @@ def test_a_volume_grows_and_never_shrinks(berth, node):
         berth.apply(document("Volume", "db-0-data", size="1Gi"))
 
 
+def at(path, **fields):
+    return {"volumes": [{"path": path, "size": "1Gi"} | fields]}
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+@pytest.mark.parametrize("changed", [at("/pgdata"), at("/data", name="pg")])
+def test_a_new_key_does_not_leave_the_data_behind(berth, node, changed, deleted):
+    db = service(berth).becomes(State.RUNNING)
+    written = write(berth, db, 5)
+    if deleted:
+        berth.delete(db)
+
+    with pytest.raises(Invalid, match=r'"db-0-data" would be left behind.*`name: data`.*To start empty'):
+        service(berth, changed)
+    service(berth, at("/pgdata", name="data"))
+    berth.settle()
+
+    assert writes_seen(berth, db.becomes(State.RUNNING)) == written + 2
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_service_can_start_empty_on_purpose(berth, node, deleted):
+    db = service(berth).becomes(State.RUNNING)
+    write(berth, db, 5)
+    if deleted:
+        berth.delete(db)
+        berth.delete(berth.thing(Kind.VOLUME, "db-0-data"))
+    else:
+        service(berth, {})
+    berth.settle()
+
+    service(berth, at("/pgdata"))
+    berth.settle()
+
+    assert writes_seen(berth, db.becomes(State.RUNNING)) == 1
+
+
+def test_a_renamed_stage_does_not_leave_its_data_behind(berth, node):
+    def stream(stage):
+        return berth.apply(document("Stream", "flow", stages=[{"name": stage, "task": program(OWN)}]))
+
+    stream("count").becomes(State.RUNNING)
+
+    with pytest.raises(Invalid, match='call the stage "count"'):
+        stream("tally")
+
+
+def test_the_volume_of_a_deleted_service_does_not_shrink(berth, node):
+    berth.delete(service(berth).becomes(State.RUNNING))
+
+    with pytest.raises(Invalid, match="has 1Gi already, and cannot shrink"):
+        service(berth, at("/data", size="500Mi"))
+
+
 def test_work_goes_where_its_volumes_can_be_made_and_have_room(berth):
     berth.add_node("rootless", no_volumes="it is not root.")
     db = service(berth)

@@ -1,13 +1,15 @@
 """What an apply and a delete must respect of volumes."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from itertools import product
+from typing import NamedTuple
 
 from berth.core.policy.base import Proposal
 from berth.core.records.objects import VolumeRecord, VolumeState, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.volumes import holders
 from berth.model.errors import Conflict, FieldPath
-from berth.model.names import Key, Kind
+from berth.model.names import DEFAULT_NAMESPACE, Key, Kind
 from berth.model.quantities import MEMORY, amount, show_amount
 from berth.model.spec.manifests import Manifest
 
@@ -19,37 +21,89 @@ def validate(proposal: Proposal, manifest: Manifest) -> None:
             if mount.volume:
                 named = Key.of(Kind.VOLUME, mount.volume, key.namespace)
                 proposal.require(key, (*task_path, *path, "volume"), named)
-    if (workload := cluster.workload(key)) and not workload.has_had(manifest):
-        before, had = _sizes(workload.manifest), _own_by_key(cluster, workload)
-        for (place, name), (path, size) in _sizes(manifest).items():
-            if (old := before.get((place, name))) and amount(MEMORY, size) < amount(MEMORY, old[1]):
-                refuse_shrinking(proposal, key, path, size, had.get(name, []))
+    workload, kept = cluster.workload(key), _kept(cluster, key)
+    before, after = _entries(workload.manifest) if workload else {}, _entries(manifest)
+    _refuse_starting_empty(proposal, manifest, kept, before if workload else None)
+    if workload and workload.has_had(manifest):
+        return
+    for own, (path, size) in after.items():
+        had = before[own].size if own in before else None
+        if size and (had is None or amount(MEMORY, size) < amount(MEMORY, had)):
+            volumes = [volume for record in kept.get(own, ()) for volume in record.volumes]
+            if workload and had:
+                volumes += [its[own.key] for its in workload.own_volumes.values() if own.key in its]
+            refuse_shrinking(proposal, key, (*path, "size"), size, volumes)
 
 
-def _sizes(manifest: Manifest) -> dict[tuple[FieldPath, str], tuple[FieldPath, str]]:
-    return {
-        (task_path, mount.key): ((*task_path, *path, "size"), mount.size)
-        for task_path, task in manifest.tasks.items()
-        for path, mount in task.all_volumes.items()
-        if mount.size
-    }
+class _Own(NamedTuple):
+    """What tells one of a slot's own volumes from another."""
+
+    stage: str
+    key: str
 
 
-def _own_by_key(cluster: Cluster, workload: Workload) -> dict[str, list[VolumeState]]:
-    found: dict[str, list[VolumeState]] = {}
-    for its in workload.own_volumes.values():
-        for key, volume in its.items():
-            found.setdefault(key, []).append(volume)
-    for claim, record in cluster.volumes.claims.get(workload.key, {}).items():
-        found.setdefault(claim.rpartition("/")[2], []).extend(record.volumes)
+class _Entry(NamedTuple):
+    path: FieldPath
+    size: str | None
+
+
+def _entries(manifest: Manifest) -> dict[_Own, _Entry]:
+    """Of several for one volume, the one that gives its size."""
+    found: dict[_Own, _Entry] = {}
+    for task_path, task in manifest.tasks.items():
+        for path, mount in task.all_volumes.items():
+            own = _Own(manifest.stage_at(task_path), mount.key)
+            if not mount.volume and (mount.size or own not in found):
+                found[own] = _Entry((*task_path, *path), mount.size)
     return found
+
+
+def _kept(cluster: Cluster, owner: Key) -> dict[_Own, list[VolumeRecord]]:
+    """The Volumes that were made for a workload, which may be gone."""
+    found: dict[_Own, list[VolumeRecord]] = {}
+    for claim, record in sorted(cluster.volumes.claims.get(owner, {}).items()):
+        *stage, _, key = claim.split("/")
+        found.setdefault(_Own("".join(stage), key), []).append(record)
+    return found
+
+
+def _refuse_starting_empty(
+    proposal: Proposal, manifest: Manifest, kept: dict[_Own, list[VolumeRecord]], before: Container[_Own] | None
+) -> None:
+    """One volume goes as another comes: most likely it is meant to be the same. `before` is None if it is deleted."""
+    after = _entries(manifest)
+    named = {mount.key for task in manifest.tasks.values() for mount in task.all_volumes.values()}
+    filled = {
+        own: names for own, records in kept.items() if (names := [its.key.name for its in records if _has_data(its)])
+    }
+    dropped = [
+        own
+        for own, names in filled.items()
+        if own not in after and (before is None or own in before) and f"volume/{names[0]}" not in named
+    ]
+    fresh = [own for own in after if own not in filled and own not in (before or ())]
+    for old, new in product(dropped, fresh):
+        if old.stage != new.stage and old.key != new.key:
+            continue
+        keep = f"write `name: {old.key}` in this entry" if old.stage == new.stage else f'call the stage "{old.stage}"'
+        if before is None:
+            where = "" if manifest.key.namespace == DEFAULT_NAMESPACE else f" -n {manifest.key.namespace}"
+            empty = f"first run `berth delete volume {' '.join(filled[old])}{where}`"
+        else:
+            empty = "first apply it with neither entry, which keeps the old volume"
+        cause = f'this would be a new, empty volume, and the files in Volume "{filled[old][0]}" would be left behind'
+        proposal.refuse(manifest.key, after[new].path, f"{cause}. To go on with them, {keep}. To start empty, {empty}.")
+
+
+def _has_data(record: VolumeRecord) -> bool:
+    return any(volume.copy or volume.required for volume in record.volumes)
 
 
 def refuse_shrinking(proposal: Proposal, key: Key, path: FieldPath, size: str, volumes: list[VolumeState]) -> None:
     """A size that no disk has been given yet may still be lowered."""
     if (most := max((each.size_bytes or 0 for each in volumes), default=0)) > amount(MEMORY, size):
         has = show_amount(MEMORY, most)
-        hint = f"Write {has} or more, or copy its files to a new volume with `berth volume cp`."
+        hint = f"Write {has} or more, or `berth volume cp` its files to a local folder, and from there to a new volume."
         proposal.refuse(key, path, f"the volume has {has} already, and cannot shrink. {hint}")
 
 

@@ -104,6 +104,9 @@ class Stream(Manifest, frozen=True, kw_only=True):
     def tasks(self) -> dict[FieldPath, TaskSpec]:
         return {("spec", "stages", index, "task"): stage.task for index, stage in enumerate(self.spec.stages)}
 
+    def stage_at(self, task_path: FieldPath) -> str:
+        return self.spec.stages[int(task_path[2])].name
+
 
 def stage_named(key: Key, spec: StreamSpec, name: str | None) -> Stage:
     """The name may be left out if there is only one."""

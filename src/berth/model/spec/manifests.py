@@ -46,6 +46,10 @@ class Manifest(Spec, frozen=True, kw_only=True, tag_field="kind", tag=True):
         """Every task that it would run, by its path."""
         return {}
 
+    def stage_at(self, task_path: FieldPath) -> str:
+        """The stage that one of its `tasks` is for, if it has stages."""
+        return ""
+
     @property
     def depends_on(self) -> dict[str, Condition]:
         return {}
