@@ -86,6 +86,7 @@ class Engine:
                 restoring.confirm(cluster, event.strays, event.by)
                 if was_on_hold:
                     self._start_periods_afresh()
+                    links.expire_absent(cluster)
             case events.Asked() | events.ObjectsDue() if cluster.on_hold:
                 raise (Conflict if isinstance(event, events.Asked) else Unavailable)(restoring.notice(cluster))
             case events.FrameArrived():
@@ -94,7 +95,8 @@ class Engine:
                 for each in event.frames:
                     links.receive(cluster, each.connection, each.frame)
             case events.LinkClosed():
-                cluster.nodes.waiting.pop(event.connection, None)
+                if hello := cluster.nodes.waiting.pop(event.connection, None):
+                    restoring.note_heard(cluster, hello)
                 if node := cluster.nodes.connections.get(event.connection):
                     links.disconnect(cluster, node)
             case events.ApplyAsked():

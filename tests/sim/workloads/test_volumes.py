@@ -434,6 +434,25 @@ def test_writes_after_a_backup_outlive_its_restore(berth, nodes):
     assert writes_seen(berth, service(berth).becomes(State.RUNNING)) == written + 2
 
 
+def test_a_node_that_is_out_of_reach_is_lost_as_soon_as_a_restore_is_confirmed(berth, nodes):
+    db = service(berth).becomes(State.RUNNING)
+    home = node_of(berth, db)
+    [other] = [node for node in nodes if node is not home]
+    web = berth.service(node=other.name).becomes(State.RUNNING)
+    backup = back_up(berth)
+    berth.wait(100)
+    home.cut_off = True
+    restore(berth, backup)
+    berth.wait(3 * LEASE_S)
+
+    confirm(berth)
+
+    assert (db.state, db.status.ready, web.state) == (State.UNKNOWN, 0, State.RUNNING)
+    assert "has not been heard from since the database was restored" in db.status.message
+    [loss] = recover(berth, db.key)
+    assert loss.endswith("(its node may have gone on writing after the backup).")
+
+
 def test_a_restored_volume_whose_node_is_gone_is_as_the_backup_has_it(berth, nodes):
     db = service(berth).becomes(State.RUNNING)
     home = node_of(berth, db)

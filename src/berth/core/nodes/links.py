@@ -15,10 +15,9 @@ from berth.core.state.nodes import Link, Node
 from berth.core.state.outcome import HangUp, Send
 from berth.core.volumes import copies
 from berth.core.workloads import attempts, routing
-from berth.model.api.status import Reason
+from berth.model.api.status import Reason, show_moment
 from berth.model.attempts import Ending, Phase, save_id
 from berth.model.link import messages
-from berth.model.quantities import show_seconds
 
 ANOTHER_CLUSTER = (
     "This node belongs to another cluster, or the server's database was replaced. Its tasks are left as "
@@ -99,6 +98,7 @@ def _greet(cluster: Cluster, connection: int, hello: messages.Hello) -> None:
         return
     if cluster.on_hold:
         cluster.nodes.waiting[connection] = hello
+        restoring.note_heard(cluster, hello)
         return
     is_new = node is None
     if node is None:
@@ -206,13 +206,29 @@ def renew(cluster: Cluster, node: Node) -> None:
 def expire(cluster: Cluster, node: Node) -> None:
     """Hanging up makes the node say hello again, which is the one way back."""
     disconnect(cluster, node)
-    silence = f'Node "{node.name}" has not been heard from for {show_seconds(node.record.lease_s)}.'
+    silence = f'Node "{node.name}" has not been heard from since {_last_word(cluster, node)}.'
     if node.record.absence is None:
         _set_absence(cluster, node, Ending(Reason.NODE_LOST, silence))
     for attempt in list(node.attempts.values()):
         attempts.lose(cluster, attempt, Ending(Reason.NODE_LOST, silence))
     for unreplicated in replication.only_on(cluster, node):
         cluster.mark_dirty(unreplicated.owner.key)
+
+
+def _last_word(cluster: Cluster, node: Node) -> str:
+    """A moment, as the sentence is kept. One that came from a backup says nothing of when the node fell silent."""
+    if (restored := cluster.identity.restored) and node.record.heard_at <= restored.backup_at:
+        return "the database was restored"
+    return show_moment(node.record.heard_at + cluster.clock_offset_s)
+
+
+def expire_absent(cluster: Cluster) -> None:
+    """A restore has been confirmed. It has waited out a lease, so a node that was silent throughout gets no other."""
+    for node in list(cluster.nodes.values()):
+        if node.lease_until > cluster.now >= node.record.heard_at + max(cluster.lease_s, node.record.lease_s):
+            node.lease_until = cluster.now
+            cluster.timers.set(LeaseOf(node.name), None)
+            expire(cluster, node)
 
 
 def disconnect(cluster: Cluster, node: Node) -> None:

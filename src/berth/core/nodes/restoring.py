@@ -42,6 +42,12 @@ def opens_at(cluster: Cluster) -> float:
     return cluster.resumed_at + max([cluster.lease_s, *(node.record.lease_s for node in cluster.nodes.values())])
 
 
+def note_heard(cluster: Cluster, hello: Hello) -> None:
+    """A node that waits sends no heartbeats. It counts as heard from for as long as its connection lasts."""
+    if node := cluster.nodes.get(hello.node.name.lower()):
+        node.record.heard_at = cluster.now
+
+
 def unknown(cluster: Cluster, found: Mapping[str, Found], kept: Iterable[FileRef]) -> dict[str, Found]:
     """Of what each holder has, that which dates from before the confirmation and is in no record."""
     restored, known = require_restored(cluster), {(each.node, each.artifact) for each in kept}
@@ -92,6 +98,7 @@ def confirm(cluster: Cluster, strays: Mapping[str, Iterable[Artifact]], by: str 
         restored.eras = sorted({hello.era for hello in cluster.nodes.waiting.values()})
         cluster.save(cluster.identity)
         for connection, hello in cluster.nodes.waiting.items():
+            note_heard(cluster, hello)
             cluster.emit(HangUp(connection))  # Its hello may be old by now.
             words = f"The backup of {show_moment(restored.backup_at)} is in force. What it does not know is removed."
             cluster.record_event(Key.of(Kind.NODE, hello.node.name), "RestoreConfirmed", words, by=by)

@@ -32,8 +32,11 @@ def objection(cluster: Cluster, holder: Stored, volume: VolumeState) -> str | No
 def loss(cluster: Cluster, volume: VolumeState) -> str:
     """What exists on its node alone."""
     since, node = volume.unsaved_since or 0, cluster.nodes[volume.node or ""]
-    span = show_seconds(max(0, node.record.heard_at - since))
-    after = f"{show_moment(since + cluster.clock_offset_s)} ({span} before its node was last heard from)"
+    after, heard_at = show_moment(since + cluster.clock_offset_s), node.record.heard_at
+    if (restored := cluster.identity.restored) and since <= restored.backup_at and heard_at <= cluster.resumed_at:
+        after += " (its node may have gone on writing after the backup)"
+    elif heard_at > max(since, cluster.resumed_at):  # One from before this server began may be long out of date.
+        after += f" ({show_seconds(heard_at - since)} before its node was last heard from)"
     return (
         f"what was written after {after}" if volume.copy else f"all that it holds, as it has had no copy since {after}"
     )
