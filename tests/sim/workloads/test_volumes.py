@@ -8,6 +8,8 @@ from berth.agent.machine.events import LeaveAsked
 from berth.agent.machine.table import TaskTable
 from berth.core.events import DeleteAsked, DrainAsked
 from berth.core.nodes.maintenance import left_to_drain
+from berth.core.status.explain import explain
+from berth.core.status.views import view
 from berth.core.volumes.copies import EVERY_S
 from berth.kinds.volume.requests import KeepCopiesAsked, LendAsked, RecoverAsked, ReturnAsked
 from berth.model.api.status import Reason, State
@@ -335,6 +337,32 @@ def test_the_volume_of_a_deleted_service_does_not_shrink(berth, node):
         service(berth, at("/data", size="500Mi"))
 
 
+@pytest.mark.parametrize(
+    ("data", "name", "advice"),
+    [(OWN, "db-0-data", 'raise its `size` in Service "db"'), (WRITES, "v", "a larger `size`")],
+)
+def test_a_volume_that_is_nearly_full_says_so_and_so_does_its_workload(berth, node, data, name, advice):
+    def warnings(thing):
+        cluster = berth.server.cluster
+        lines = explain(cluster, view(cluster, thing.key), cluster.objects[thing.key]).lines
+        return [line for line in lines if "nearly full" in line]
+
+    volume(berth)
+    db, its = service(berth, data).becomes(State.RUNNING), berth.thing(Kind.VOLUME, name)
+    berth.wait(EVERY_S + 20)
+    assert warnings(db) == warnings(its) == []
+
+    [disk] = node.host.disks.values()
+    real, disk.files = disk.files, disk.files._replace(writes=2**30 - 2**20)  # A simulated write takes one byte.
+    berth.wait(EVERY_S)
+    disk.files = real
+
+    [warning] = warnings(db)
+    assert "99% of 1Gi in use at its last copy" in warning
+    assert advice in warning
+    assert (its.status.reason, warnings(its)) == (Reason.NEARLY_FULL, [warning])
+
+
 def test_work_goes_where_its_volumes_can_be_made_and_have_room(berth):
     berth.add_node("rootless", no_volumes="it is not root.")
     db = service(berth)
@@ -440,7 +468,7 @@ def test_a_node_that_is_out_of_reach_is_lost_as_soon_as_a_restore_is_confirmed(b
     [other] = [node for node in nodes if node is not home]
     web = berth.service(node=other.name).becomes(State.RUNNING)
     backup = back_up(berth)
-    berth.wait(100)
+    write(berth, db, 5)
     home.cut_off = True
     restore(berth, backup)
     berth.wait(3 * LEASE_S)

@@ -9,9 +9,10 @@ from berth.core.volumes import folders, holders, recovery
 from berth.model.api.status import Reason, VolumeView
 from berth.model.attempts import Ending
 from berth.model.names import Key, Kind
-from berth.model.quantities import show_seconds
+from berth.model.quantities import MEMORY, show_amount, show_seconds
 
 MAX_EXPLAINED = 10
+NEARLY_FULL_PERCENT = 90
 
 
 def view(cluster: Cluster, name: str, volume: VolumeState) -> VolumeView:
@@ -58,6 +59,34 @@ def copy_failure(holder: Stored, volume: VolumeState) -> Ending | None:
     return Ending(Reason.COPY_FAILED, words)
 
 
+def nearly_full(cluster: Cluster, holder: Stored, volume: VolumeState) -> Ending | None:
+    if (
+        not volume.size_bytes
+        or (percent := min(100, 100 * volume.used_bytes // volume.size_bytes)) < NEARLY_FULL_PERCENT
+    ):
+        return None
+    when = "" if volume.current else f" at its last copy, {show_seconds(cluster.now - volume.copied_at)} ago"
+    used = f"{percent}% of {show_amount(MEMORY, volume.size_bytes)} in use{when}"
+    return Ending(Reason.NEARLY_FULL, f"{holders.title(holder, volume)} is nearly full: {used}. {_how_to_grow(holder)}")
+
+
+def _how_to_grow(holder: Stored) -> str:
+    if isinstance(holder, VolumeRecord) and holder.owner is None:
+        return "To grow it, apply it with a larger `size`, and restart its writer, as with `berth rollout restart`."
+    owner = holder.owner if isinstance(holder, VolumeRecord) else holder.key
+    where = "the actor's template" if holder.key.kind is Kind.ACTOR else owner
+    return f"To grow it, raise its `size` in {where}, and apply that."
+
+
+def _named_by(cluster: Cluster, workload: Workload) -> list[tuple[Stored, VolumeState]]:
+    """The Volumes that it writes to, or that its attempts have."""
+    names = [name for attempt in cluster.live(workload) for name in attempt.volumes]
+    for task in workload.manifest.tasks.values():
+        names += [mount.volume for mount in task.all_volumes.values() if mount.volume and not mount.read_only]
+    records = (cluster.get(VolumeRecord, Key.of(Kind.VOLUME, name, workload.key.namespace)) for name in names)
+    return [(record, record.state) for record in records if record and record.state]
+
+
 def trouble(cluster: Cluster, workload: Workload, attempts: Iterable[Attempt]) -> Ending | None:
     """What is amiss with the volumes of a workload that has nothing else to tell."""
     for holder, volume in holders.own(cluster, workload):
@@ -94,8 +123,11 @@ def describe(cluster: Cluster, holder: Stored, volume: VolumeState) -> str:
 
 
 def explain(cluster: Cluster, workload: Workload) -> list[str]:
-    """For `berth why`: what keeps it on a node."""
-    lines = [describe(cluster, *each) for each in holders.own(cluster, workload) if not each[1].current]
+    """For `berth why`: which of its volumes are nearly full, and what keeps it on a node."""
+    own = holders.own(cluster, workload)
+    warnings = (nearly_full(cluster, *each) for each in (*own, *_named_by(cluster, workload)))
+    lines = list(dict.fromkeys(warning.message for warning in warnings if warning))
+    lines += [describe(cluster, *each) for each in own if not each[1].current]
     if any(task.writes_host_folder for task in workload.manifest.tasks.values()):
         homes = folders.homes(cluster, workload) if workload.positions else {}
         for place in (place for place in workload.positions if homes.get(place)):

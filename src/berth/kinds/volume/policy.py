@@ -55,7 +55,11 @@ class VolumePolicy(Policy[VolumeRecord]):
         if cause := volume_status.out_of_reach(cluster, record, volume):
             status.state = State.FAILED if volume.missing else State.UNKNOWN
             status.reason, status.message = Reason.VOLUME_LOST if volume.missing else Reason.NODE_LOST, cause.message
-        elif cause := volume_status.copy_failure(record, volume) or _growing(record, volume):
+        elif (
+            cause := volume_status.copy_failure(record, volume)
+            or _growing(record, volume)
+            or volume_status.nearly_full(cluster, record, volume)
+        ):
             status.reason, status.message = cause.reason, cause.message
         return status
 
@@ -64,6 +68,10 @@ class VolumePolicy(Policy[VolumeRecord]):
         if record.state is None:
             return Notes(after=["It is empty, and gets a disk on the node where it is first used."])
         lines = [volume_status.describe(cluster, record, record.state)]
+        if status.reason is not Reason.NEARLY_FULL and (
+            full := volume_status.nearly_full(cluster, record, record.state)
+        ):
+            lines.insert(0, full.message)
         lines.append(f"It is used by {', '.join(status.users)}." if status.users else "Nothing has it now.")
         if record.owner and cluster.workload(record.owner) is None:
             lines.append(f"It is kept for {record.owner}, which finds it if it is applied again.")

@@ -78,6 +78,7 @@ class Reason(StrEnum):
     ROLLED_BACK = "RolledBack"
     SUSPEND_FAILED = "SuspendFailed"
     COPY_FAILED = "CopyFailed"
+    NEARLY_FULL = "NearlyFull"
     # Why a service or a node is not yet as it was asked to be.
     UPDATING = "Updating"
     ROLLOUT_FAILED = "RolloutFailed"
