@@ -104,14 +104,15 @@ class AsyncApi:
 
     async def delete(
         self, kind: str, name: str, *, namespace: str = DEFAULT_NAMESPACE, force: bool = False, volumes: bool = False
-    ) -> None:
+    ) -> list[str]:
         """Returns once the intent is stored. Wait for `deleted` to know that it is gone.
 
         `force` deletes a node even if it has the only copy of a snapshot, or a volume's latest data. `volumes` deletes
-        a service's or a stream's own volumes with it.
+        a service's or a stream's own volumes with it, or after it. Returns a sentence for each thing that these lose.
         """
         query = {"namespace": namespace, "force": force, "volumes": volumes or None}
-        await self._call("DELETE", object_path(kind, name), query)
+        losses: list[str] = (await self._call("DELETE", object_path(kind, name), query)).get("items", [])
+        return losses
 
     async def recover_volume(
         self, volume: str, *, namespace: str = DEFAULT_NAMESPACE, dry_run: bool = False

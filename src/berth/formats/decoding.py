@@ -166,8 +166,14 @@ def _contents(shape: inspect.Type) -> str:
     return f", with {' and '.join(required)} in it" if required else ""
 
 
+_CALLED_HERE = {"mountPath": "path", "hostPath": "host", "claimName": "volume"}
+"""Kubernetes' names for fields, which likeness would not lead to."""
+
+
 def _hint(key: str, known: list[str], path: FieldPath, root: type[Struct]) -> str:
     """The place where a field of this name belongs, or else the nearest name at this level."""
+    if _CALLED_HERE.get(key) in known:
+        return f'Did you mean "{_CALLED_HERE[key]}"?'
     homes = [home for home in _field_paths(_shape(root), ()) if home[-1] == key]
     if not homes:
         return suggestion(key, known)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from berth.agent.machine.effects import Stop
 from berth.agent.machine.events import LeaveAsked
 from berth.agent.machine.table import TaskTable
+from berth.core.admission import apply
 from berth.core.events import DeleteAsked, DrainAsked
 from berth.core.nodes.maintenance import left_to_drain
 from berth.core.status.explain import explain
@@ -135,8 +136,10 @@ def test_a_node_with_unsaved_writes_is_deleted_only_by_force(berth, nodes):
         berth.delete_node(home)
 
     home.crash()
+    [loss] = apply.losses(berth.server.cluster, DeleteAsked(Key.of(Kind.NODE, home.name), force=True))
     berth.delete_node(home, force=True)
 
+    assert loss.startswith('Volume "db-0-data" goes on empty. It loses all that it holds')
     assert node_of(berth, db.becomes(State.RUNNING)) is not home
     assert "VolumeRecovered" in berth.thing(Kind.VOLUME, "db-0-data").events
 
@@ -361,6 +364,25 @@ def test_a_volume_that_is_nearly_full_says_so_and_so_does_its_workload(berth, no
     assert "99% of 1Gi in use at its last copy" in warning
     assert advice in warning
     assert (its.status.reason, warnings(its)) == (Reason.NEARLY_FULL, [warning])
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_deleting_a_service_with_its_volumes_names_them_even_if_it_is_gone(berth, node, deleted):
+    db = service(berth, replicas=2).becomes(State.RUNNING)
+    service(berth, {"volumes": [{"path": "/d", "volume": "db-1-data", "readOnly": True}]}, name="reader")
+    if deleted:
+        berth.delete(db)
+    event = DeleteAsked(db.key, volumes=True)
+
+    told = apply.losses(berth.server.cluster, event)
+    berth.server.step(event)
+    berth.settle()
+
+    assert told == [
+        'Volume "db-0-data" is deleted, with its files.',
+        'Volume "db-1-data" is kept, as Service "reader" uses it.',
+    ]
+    assert [berth.thing(Kind.VOLUME, f"db-{index}-data").exists for index in (0, 1)] == [False, True]
 
 
 def test_work_goes_where_its_volumes_can_be_made_and_have_room(berth):

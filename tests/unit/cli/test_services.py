@@ -178,6 +178,32 @@ def test_a_node_is_deleted_by_force_only_when_asked(api, berth):
     assert [request.query.get("force") for request in api.requests] == [None, "true"]
 
 
+def test_a_deletion_says_what_it_loses(api, berth):
+    api.reply("DELETE /v1/nodes/a", {"items": ["It loses much."]})
+    assert berth("delete", "node", "a", "--force", "--no-wait")[1] == "It loses much.\nnode/a is being deleted\n"
+
+
+def test_an_actors_volume_is_explained_by_the_name_that_is_printed(api, berth):
+    files = {"name": "actor/tw/files", "node": "n1", "unsavedSince": None, "copiedAt": None}
+    for _ in range(2):
+        api.reply("GET /v1/actors/tw", {"status": {"volumes": [files]}})
+    api.reply("GET /v1/actors/tw/why", {"state": "Suspended", "reason": None, "lines": [], "advice": None})
+
+    assert 'Volume "actor/tw/files" is on node "n1". Its copy is current.' in berth("why", "volume", files["name"])[1]
+    assert "Use one of: actor/tw/files." in berth("why", "volume", "actor/tw/other")[2]
+
+
+def test_the_list_of_volumes_dates_their_use_and_says_where_the_others_are(api, berth):
+    volume, then = item("v") | {"kind": "Volume", "spec": {"size": "1Gi"}}, "2020-01-01T00:00:00Z"
+    volume["status"] |= {"usedBytes": 2**20, "copiedAt": then, "unsavedSince": then, "users": []}
+    api.reply("GET /v1/volumes", {"items": [volume], "continue": None})
+
+    _, out, err = berth("get", "volumes")
+
+    assert " ago)" in out
+    assert "`berth describe actor NAME`" in err
+
+
 def test_logs_start_at_a_duration_ago_or_at_a_time(api, berth):
     api.reply("GET /v1/services/web/logs", [])
     for since in ("1h", f"{datetime.now(UTC) - timedelta(hours=1):%FT%TZ}"):

@@ -88,6 +88,7 @@ def test_what_get_prints_can_be_applied_again():
         (document("Actor", {"template": "t"}, name="a.b"), "is not a name"),
         (document("Actor", {"template": "t"}, name="a" * 64), "is not a name"),
         (document("Actor", {"template": "t"}, labels={"a": "b,c"}), "is not a label's value"),
+        (job(volumes=[{"mountPath": "/data", "size": "1Gi"}]), 'Did you mean "path"?'),
         (job(comand=["x"]), 'Did you mean "command"?'),
         (job(stop_grace="1s"), 'Did you mean "stopGrace"?'),
         (job({"env": {}}), 'Did you mean "spec.task.env"?'),

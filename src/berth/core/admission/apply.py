@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from berth.core.admission.review import Review
+from berth.core.events import DeleteAsked
+from berth.core.nodes import maintenance
 from berth.core.policy.base import policy_for, policy_of
 from berth.core.records.objects import Stored, VolumeRecord, Workload
 from berth.core.state.cluster import Cluster
@@ -12,7 +14,7 @@ from berth.core.workloads import dependencies
 from berth.core.workloads.references import users_of
 from berth.model.api.status import Applied
 from berth.model.errors import Conflict
-from berth.model.names import ROUTED, Key
+from berth.model.names import ROUTED, Key, Kind
 from berth.model.spec.manifests import Manifest
 
 
@@ -55,8 +57,20 @@ def _store(cluster: Cluster, manifest: Manifest, result: Applied, by: str | None
         policy_of(cluster, record).handlers.on_applied(cluster, record, None if restarted else before)
 
 
+def losses(cluster: Cluster, event: DeleteAsked) -> list[str]:
+    """What a deletion would take with it, in sentences."""
+    if event.key.kind is Kind.NODE:
+        return maintenance.losses(cluster, event.key)
+    return admission.fates_of_own(cluster, event.key) if event.volumes else []
+
+
 def delete(cluster: Cluster, key: Key, by: str | None, *, volumes: bool = False) -> None:
     (policy := policy_for(cluster, key.kind)).validate_delete(key)
+    if volumes and key not in cluster.objects and key in cluster.volumes.claims:
+        for left in cluster.volumes.claims[key].values():
+            admission.refuse_if_lent(cluster, left)
+        admission.delete_own(cluster, key, by)
+        return
     if isinstance(record := cluster.require(Stored, key), Workload):
         record.deleting, record.deleting_volumes = True, record.deleting_volumes or volumes
         cluster.save(record)

@@ -85,6 +85,13 @@ def left_to_drain(cluster: Cluster, key: Key) -> str | None:
     return None
 
 
+def losses(cluster: Cluster, key: Key) -> list[str]:
+    """A sentence for each thing that would be lost if the node were deleted now."""
+    node = require_node(cluster, key)
+    lines = [recovery.outlook(cluster, holder, volume) for holder, volume in holders.unsaved_on(cluster, node)]
+    return lines + [f"{each} loses the state that only this node had." for each in _at_risk(cluster, node)]
+
+
 def remove(cluster: Cluster, key: Key, force: bool, by: str | None) -> None:
     node = require_node(cluster, key)
     if not force and (unsaved := [each for each in holders.unsaved_on(cluster, node) if not each[1].restored]):

@@ -13,6 +13,8 @@ from berth.model.names import DEFAULT_NAMESPACE, Key, Kind
 from berth.model.quantities import MEMORY, amount, show_amount
 from berth.model.spec.manifests import Manifest
 
+MAX_NAME_CHARS = 63
+
 
 def validate(proposal: Proposal, manifest: Manifest) -> None:
     cluster, key = proposal.cluster, manifest.key
@@ -52,7 +54,7 @@ def _entries(manifest: Manifest) -> dict[_Own, _Entry]:
     found: dict[_Own, _Entry] = {}
     for task_path, task in manifest.tasks.items():
         for path, mount in task.all_volumes.items():
-            own = _Own(manifest.stage_at(task_path), mount.key)
+            own = _Own(manifest.task_name(task_path), mount.key)
             if not mount.volume and (mount.size or own not in found):
                 found[own] = _Entry((*task_path, *path), mount.size)
     return found
@@ -86,6 +88,8 @@ def _refuse_starting_empty(
         if old.stage != new.stage and old.key != new.key:
             continue
         keep = f"write `name: {old.key}` in this entry" if old.stage == new.stage else f'call the stage "{old.stage}"'
+        if len(old.key) > MAX_NAME_CHARS:
+            keep = "put its path back"
         if before is None:
             where = "" if manifest.key.namespace == DEFAULT_NAMESPACE else f" -n {manifest.key.namespace}"
             empty = f"first run `berth delete volume {' '.join(filled[old])}{where}`"
@@ -110,6 +114,10 @@ def refuse_shrinking(proposal: Proposal, key: Key, path: FieldPath, size: str, v
 def validate_delete(cluster: Cluster, record: VolumeRecord) -> None:
     if user := user_of(cluster, record):
         raise Conflict(f"{record.key} is used by {user}. Change or delete that first.")
+    refuse_if_lent(cluster, record)
+
+
+def refuse_if_lent(cluster: Cluster, record: VolumeRecord) -> None:
     if record.state and record.state.id in cluster.volumes.lent:
         raise Conflict(f"Files are being copied into {record.key}. Wait for that.")
 
@@ -138,12 +146,32 @@ def users_of(cluster: Cluster, record: VolumeRecord) -> Iterator[Workload]:
 
 def on_removed(cluster: Cluster, workload: Workload) -> None:
     holders.release_all(cluster, workload)
-    for record in list(cluster.volumes.claims.get(workload.key, {}).values()):
-        if not workload.deleting_volumes:
-            cluster.mark_dirty(record.key)
-        elif user := user_of(cluster, record):
-            cluster.record_event(record.key, "Kept", f"It is not deleted with {workload.key}, as {user} uses it.")
+    if workload.deleting_volumes:
+        delete_own(cluster, workload.key)
+    for record in cluster.volumes.claims.get(workload.key, {}).values():
+        cluster.mark_dirty(record.key)
+
+
+def delete_own(cluster: Cluster, owner: Key, by: str | None = None) -> None:
+    """The Volumes that were made for a workload that is gone, but for those that others use."""
+    for record in list(cluster.volumes.claims.get(owner, {}).values()):
+        if user := _other_user(cluster, record):
+            cluster.record_event(record.key, "Kept", f"It is not deleted with {owner}, as {user} uses it.", by=by)
         else:
             cluster.erase(record)
             holders.release_all(cluster, record)
-            cluster.record_event(record.key, "Deleted", f"It is gone with {workload.key}.")
+            cluster.record_event(record.key, "Deleted", f"It is gone with {owner}.", by=by)
+
+
+def fates_of_own(cluster: Cluster, owner: Key) -> list[str]:
+    """A sentence for each Volume, on what `delete_own` would do with it."""
+    return [
+        f"{record.key} is kept, as {user} uses it."
+        if (user := _other_user(cluster, record))
+        else f"{record.key} is deleted, with its files."
+        for _, record in sorted(cluster.volumes.claims.get(owner, {}).items())
+    ]
+
+
+def _other_user(cluster: Cluster, record: VolumeRecord) -> Key | None:
+    return next((user.key for user in users_of(cluster, record) if user.key != record.owner), None)

@@ -104,7 +104,7 @@ class Stream(Manifest, frozen=True, kw_only=True):
     def tasks(self) -> dict[FieldPath, TaskSpec]:
         return {("spec", "stages", index, "task"): stage.task for index, stage in enumerate(self.spec.stages)}
 
-    def stage_at(self, task_path: FieldPath) -> str:
+    def task_name(self, task_path: FieldPath) -> str:
         return self.spec.stages[int(task_path[2])].name
 
 

@@ -134,6 +134,11 @@ class VolumeView(View, kw_only=True):
     """Why its last copy failed."""
 
 
+class Losses(View, kw_only=True):
+    items: list[str]
+    """A sentence for each volume, host folder or actor's state."""
+
+
 class Status(View, kw_only=True):
     state: State
     reason: Reason | None = None

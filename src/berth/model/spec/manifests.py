@@ -46,9 +46,9 @@ class Manifest(Spec, frozen=True, kw_only=True, tag_field="kind", tag=True):
         """Every task that it would run, by its path."""
         return {}
 
-    def stage_at(self, task_path: FieldPath) -> str:
-        """The stage that one of its `tasks` is for, if it has stages."""
-        return ""
+    def task_name(self, task_path: FieldPath) -> str:
+        """What tells one of its `tasks` from the others, as a stage's name does. Empty for `spec.task`."""
+        return ".".join(map(str, task_path[1:-1]))
 
     @property
     def depends_on(self) -> dict[str, Condition]:

@@ -178,7 +178,7 @@ ROUTES = [
     Route("GET", "/v1/search/{kind}", reading.search),
     Route("GET", "/v1/{kind}", reading.list_objects),
     Route("GET", "/v1/{kind}/{name}", reading.get),
-    Route("DELETE", "/v1/{kind}/{name}", changes.delete, reply=Done),
+    Route("DELETE", "/v1/{kind}/{name}", changes.delete),
     Route("GET", "/v1/{kind}/{name}/describe", reading.describe),
     Route("GET", "/v1/{kind}/{name}/why", reading.why),
     Route("GET", "/v1/{kind}/{name}/wait", waits.wait, reply=Object | dict[str, None]),

@@ -30,7 +30,7 @@ Needs = Mapping[Key, Iterable[str]]
 @options.timeout_option
 @click.option("--ignore-not-found", is_flag=True, help="Count an object that does not exist as deleted.")
 @click.option("--force", is_flag=True, help="Delete a node even if it has the only copy of a snapshot or a volume.")
-@click.option("--volumes", is_flag=True, help="Delete a service's or a stream's own volumes too.")
+@click.option("--volumes", is_flag=True, help="Delete a service's or a stream's own volumes too, even if it is gone.")
 def delete(
     word: str | None,
     names: tuple[str, ...],
@@ -60,10 +60,12 @@ def delete(
             going = []
             for key in tier:
                 try:
-                    client.delete(
+                    losses = client.delete(
                         key.kind, key.name, namespace=key.namespace or DEFAULT_NAMESPACE, force=force, volumes=volumes
                     )
                     going.append(key)
+                    for loss in losses:
+                        echo(loss)
                 except (NotFound, Conflict, Invalid) as error:
                     if not (ignore_not_found and isinstance(error, NotFound)):
                         print_error(error.message)

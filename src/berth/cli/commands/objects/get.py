@@ -82,6 +82,8 @@ def get(
         batches = (page["items"] for page in pages)
         if output not in ("json", "yaml"):
             _print_table(batches, chosen, kind, where)
+            if kind is Kind.VOLUME and not wanted:
+                note("An actor's or a job's own volumes are shown by `berth describe actor NAME` or `job NAME`.")
         elif len(wanted) == 1:
             print_data(found[0], output)
         else:

@@ -12,10 +12,10 @@ import click
 from berth.cli import options
 from berth.cli.render.columns import condition, reference
 from berth.cli.render.output import Table, as_yaml, echo, echo_lines, note, print_data, print_log
-from berth.client import ALL_NAMESPACES, Json, connect
+from berth.client import ALL_NAMESPACES, Client, Json, connect
 from berth.kinds.stream.columns import STAGE
-from berth.kinds.table_cells import age
-from berth.model.errors import Invalid, Unavailable
+from berth.kinds.table_cells import age, size
+from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, suggestion
 from berth.model.quantities import seconds
 
@@ -83,10 +83,19 @@ def _print_rows(title: str, items: list[Json], fields: str, ages: dict[str, str]
 @options.namespace_option()
 @options.output_option("json", "yaml")
 def why(word: str, name: str | None, namespace: str, output: str | None) -> None:
-    """Explain an object's state, and what you can do about it."""
+    """Explain an object's state, and what you can do about it.
+
+    A workload's own volume, such as `volume actor/cart/data`, is explained with its workload.
+    """
     kind, name = options.named_subject(word, name)
     with connect() as client:
+        own: list[str] = []
+        if kind is Kind.VOLUME and "/" in name:
+            word, name, *part = name.split("/")
+            kind = Kind.parse(word)
+            own = _own_volumes(client, Key.of(kind, name, namespace), part)
         explanation = client.why(kind, name, namespace=namespace)
+    explanation["lines"] = [*own, *explanation["lines"]]
     if output:
         print_data(explanation, output)
         return
@@ -95,6 +104,23 @@ def why(word: str, name: str | None, namespace: str, output: str | None) -> None
         echo(f"  {line}")
     if explanation["advice"]:
         echo(explanation["advice"])
+
+
+def _own_volumes(client: Client, owner: Key, part: list[str]) -> list[str]:
+    """A sentence for each of a workload's volumes that `[INDEX][/KEY]` may mean."""
+    volumes = client.get(owner.kind, owner.name, namespace=owner.namespace)["status"].get("volumes", [])
+    wanted = {each.lower() for each in part if each}
+    if found := [each for each in volumes if wanted <= {"0", *each["name"].split("/")[2:]}]:
+        return list(map(_volume_line, found))
+    hint = f"Use one of: {', '.join(each['name'] for each in volumes)}." if volumes else "It has none yet."
+    raise NotFound(f"{owner} has no such volume. {hint}")
+
+
+def _volume_line(volume: Json) -> str:
+    place = f'is on node "{volume["node"]}"' if volume["node"] else "is on no node"
+    copy = f"{age(volume['unsavedSince'])} behind" if volume["unsavedSince"] else "current"
+    used = f", with {size(volume['usedBytes'])} in use" if volume["copiedAt"] and volume["sizeBytes"] else ""
+    return f'Volume "{volume["name"]}" {place}. Its copy is {copy}{used}.'
 
 
 def _read_since(ctx: click.Context, param: click.Parameter, value: str | None) -> float | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from berth.core.admission.apply import losses
 from berth.core.admission.differences import differences
 from berth.core.admission.review import Review
 from berth.core.engine import Engine
@@ -15,7 +16,7 @@ from berth.core.state.cluster import Cluster
 from berth.formats.native import read_documents, write_document
 from berth.kinds.actor.spec import Actor
 from berth.model.api.access import Role
-from berth.model.api.status import Applied, Object
+from berth.model.api.status import Applied, Losses, Object
 from berth.model.errors import Conflict
 from berth.model.names import Key, Kind
 from berth.model.spec.manifests import Manifest
@@ -95,19 +96,21 @@ async def respecify(context: Context, grant: Grant, key: Key, fields: Callable[[
 
 
 @writes()
-async def delete(context: Context, grant: Grant, key: Key, *, force: bool = False, volumes: bool = False) -> None:
+async def delete(context: Context, grant: Grant, key: Key, *, force: bool = False, volumes: bool = False) -> Losses:
     """Begin deleting an object. Wait for `deleted` to know that it is gone. `volumes` takes a service's with it."""
     if key.kind is Kind.NODE and key.name == context.own_node:
         raise Conflict(f"{key} is part of this `berth up`. Cordon it, or run `berth server` in its place.")
     # Even if the client goes away, a deleted node must lose its credential.
-    await shielded(_delete(context, DeleteAsked(key, force, volumes, by=grant.who)))
+    return await shielded(_delete(context, DeleteAsked(key, force, volumes, by=grant.who)))
 
 
-async def _delete(context: Context, event: DeleteAsked) -> None:
-    await context.control.submit(event)
+async def _delete(context: Context, event: DeleteAsked) -> Losses:
+    lost: list[str] = []
+    await context.control.submit(event, lambda cluster: lost.extend(losses(cluster, event)))
     await context.control.committed()
     if event.key.kind is Kind.NODE:
         await context.tokens.mark_node_deleted(event.key.name)
         if node := context.control.cluster.nodes.get(event.key.name):
             # It was quick enough to connect again before its credential had gone.
             await context.control.submit(DeleteAsked(node.key, force=True, by=event.by))
+    return Losses(items=lost)

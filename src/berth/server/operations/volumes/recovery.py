@@ -1,15 +1,10 @@
 """Going on without data that is out of reach."""
 
 from berth.kinds.volume.requests import RecoverAsked
-from berth.model.api.status import View
+from berth.model.api.status import Losses
 from berth.model.names import Key
 from berth.server.auth.grants import Grant
 from berth.server.operations.base import Context, writes
-
-
-class Losses(View, kw_only=True):
-    items: list[str]
-    """A sentence for each volume or host folder."""
 
 
 @writes()
