@@ -96,7 +96,9 @@ def test_without_extras_every_command_loads_and_one_that_needs_an_extra_names_it
 def test_the_wheel_is_the_whole_package_and_the_sdist_the_whole_project(release):
     package = {name.removeprefix("src/") for name in release.files if name.startswith("src/")}
     with ZipFile(release.wheel) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == package - {"berth/guest/ruff.toml"}
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == {
+            name for name in package if not name.endswith("/ruff.toml")
+        }
 
     with tarfile.open(release.sdist) as sdist:
         packed = {name.partition("/")[2] for name in sdist.getnames()}
