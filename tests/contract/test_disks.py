@@ -15,7 +15,7 @@ import pytest
 from berth.agent.host import HostError, NodeHome
 from berth.agent.linux import mounts
 from berth.agent.volumes import disks as disks_module
-from berth.agent.volumes import seals, support
+from berth.agent.volumes import fingerprints, seals, support
 from berth.agent.volumes.disks import Disks, has_mounts
 from berth.agent.volumes.marks import Marks
 from berth.model.api.status import Reason
@@ -159,6 +159,25 @@ async def test_a_write_to_a_page_that_was_mapped_and_dirty_at_the_save_is_seen(a
     assert not await agent.can_restore("a-1")
 
 
+@pytest.fixture
+def large_disks(monkeypatch):
+    monkeypatch.setattr(fingerprints, "MAX_NAMES", 0)
+
+
+@pytest.mark.parametrize("overwritten", [False, True])
+async def test_after_a_power_cut_a_small_disk_suits_a_save_if_its_contents_do(agent, overwritten):
+    (file := (await agent.start("a")).files / "file").write_text("saved")
+    await agent.save("a", "a-1")
+    if overwritten:
+        with file.open("r+b", buffering=0) as opened:
+            opened.write(b"later")
+            os.fdatasync(opened.fileno())
+    await agent.cut_power()
+
+    assert await agent.can_restore("a-1") is not overwritten
+
+
+@pytest.mark.usefixtures("large_disks")
 async def test_a_suspend_survives_a_power_cut_but_not_once_a_task_has_had_the_volume_since(agent, monkeypatch):
     monkeypatch.setattr(seals, "last_change_ns", lambda _: pytest.fail("It looked at the files."))
     ((await agent.start("a")).files / "file").write_text("never synced by its task")
@@ -170,6 +189,7 @@ async def test_a_suspend_survives_a_power_cut_but_not_once_a_task_has_had_the_vo
     assert not await agent.can_restore("a")
 
 
+@pytest.mark.usefixtures("large_disks")
 @pytest.mark.parametrize("thawed", [False, True])
 async def test_a_save_is_as_good_as_a_suspend_if_its_task_never_moved_again(agent, thawed):
     await agent.start("a")

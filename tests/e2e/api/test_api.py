@@ -21,9 +21,10 @@ IPV4_LOOPBACK, IPV6_LOOPBACK = "0100007F", "00000000000000000000000001000000"
 
 def operations(cluster):
     """Each route in the OpenAPI document that takes a token, with its blanks filled in."""
+    blanks = {"kind": "jobs", "name": "j", "id": "x", "snapshot": "s", "alarm": "a"}
     for path, methods in cluster.api("GET", "/v1/openapi.json", token="").json["paths"].items():
         guarded = (method for method, operation in methods.items() if "security" not in operation)
-        yield from ((method.upper(), path.format(kind="jobs", name="j", id="x", snapshot="s")) for method in guarded)
+        yield from ((method.upper(), path.format_map(blanks)) for method in guarded)
 
 
 def test_every_route_needs_a_token(server):

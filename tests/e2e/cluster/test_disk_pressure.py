@@ -28,12 +28,13 @@ def test_an_actor_that_outgrows_the_disk_is_told_of_while_it_can_still_be_saved(
     a.count()
     a.suspend()
     a.count()
-    disk.leave_free(140 * MIB)
+    disk.leave_free(180 * MIB)  # Room for an automatic save and a suspend, but not for the margin too.
     eventually(lambda: [each for each in cluster.status("node", "n1")["disks"] if each["sizeBytes"] < 400 * MIB])
     assert (cluster.status("node", "n1")["reason"], cluster.client.status()["warnings"]) == (None, [])
 
     # In a sandbox this takes memory, and nothing of the disk.
-    cluster.client.actors.named("a").exec(["sh", "-c", "yes | head -c 60000000 > ballast"], check=True)
+    ballast = "/dev/shm/ballast" if runtime == "gvisor" else "ballast"
+    cluster.client.actors.named("a").exec(["sh", "-c", f"yes | head -c 60000000 > {ballast}"], check=True)
     eventually(lambda: cluster.status("node", "n1")["reason"] == "DiskPressure")
 
     named = f"The disk at {node.node_folder} is nearly full"

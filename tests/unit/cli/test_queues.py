@@ -56,7 +56,7 @@ def test_the_flags_of_run_become_a_job(api, berth, tmp_path, monkeypatch):
     task = spec["task"]
     assert (task["command"], task["env"]) == (["ls", "-n", "--keep"], {"A": "b=c"})
     assert task["resources"] == {"nvidia.com/gpu": "2"}
-    assert task["mounts"] == [{"host": str(tmp_path / "in"), "path": "/in", "readOnly": True}]
+    assert task["mounts"] == [{"host": str(tmp_path / "in"), "path": "/in", "readOnly": True, "shared": False}]
     assert not deleted(api)
 
 

@@ -136,16 +136,17 @@ class Disk:
         if self.image is None or self.image.is_mounted or self.image.rejoin(discard=self.terms.sparse):
             return
         if self.image.needs_repair():
-            self.seals.forget(keep_intact=True)
+            self.seals.distrust_ctimes()
             if self.image.repair():
                 log.warning("The disk in %s was damaged, and has been repaired.", self.folder)
-                self.seals.forget(keep_intact=False)
+                self.seals.forget()
         self.image.mount(discard=self.terms.sparse)
+        self.seals.compare_fingerprints()
 
     def unmount(self) -> None:
         if self.image:
             if self._lost_writes:
-                self.seals.forget(keep_intact=True)
+                self.seals.distrust_ctimes()
             self.image.unmount()
             self._lost_writes = False
 

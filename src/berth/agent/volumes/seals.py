@@ -2,13 +2,14 @@
 
 A seal says that a disk's files were synced, at a known time, just as a snapshot's memory knew them. It is *intact* if
 nothing could write since. Otherwise it holds only if no file's ctime is later. That proves nothing after a power cut,
-since data may reach a disk before its ctime does, or once the clock has been set back.
+since data may reach a disk before its ctime does, or once the clock has been set back. So the seal of a small
+disk also has a fingerprint of its contents, and is intact again if that matches when the disk is next mounted.
 """
 
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from berth.agent.linux.processes import boot_id
+from berth.agent.volumes.fingerprints import fingerprint
 
 MAX_SEALS = 32
 """The newest are kept."""
@@ -34,6 +36,7 @@ class _Seal(Struct, frozen=True, array_like=True):
     boot: str
     booted_at_ns: int
     """By the same clock, so it changes when that is set."""
+    fingerprint: str | None = None
 
     def holds(self, changed_at_ns: int) -> bool:
         clock_is_sound = self.boot == boot_id() and _booted_at_ns() > self.booted_at_ns - _MAX_CLOCK_ERROR_NS
@@ -53,10 +56,10 @@ class Seals:
     def make_file(self) -> None:
         self._file.write_bytes(b"[]".ljust(FILE_BYTES))
 
-    def add(self, snapshots: Iterable[str], *, intact: bool) -> None:
+    def add(self, snapshots: Sequence[str], *, intact: bool) -> None:
         """The disk has been synced, and nothing writes until this returns."""
-        now_ns = time.time_ns()
-        added = {each: _Seal(each, now_ns, intact, boot_id(), _booted_at_ns()) for each in snapshots}
+        now_ns, contents = time.time_ns(), fingerprint(self._files) if snapshots else None
+        added = {each: _Seal(each, now_ns, intact, boot_id(), _booted_at_ns(), contents) for each in snapshots}
         with self._lock:
             self._write([*(seal for seal in self._seals if seal.snapshot not in added), *added.values()][-MAX_SEALS:])
         while not intact and time.clock_gettime_ns(_COARSE_CLOCK) <= now_ns <= time.time_ns():
@@ -72,14 +75,25 @@ class Seals:
         with self._lock:
             self._write([replace(seal, intact=False) for seal in self._seals])
 
-    def forget(self, *, keep_intact: bool) -> None:
+    def distrust_ctimes(self) -> None:
+        """Writes may have reached the disk without them."""
         with self._lock:
-            self._write([seal for seal in self._seals if seal.intact and keep_intact])
+            self._write([replace(seal, boot="") for seal in self._seals])
+
+    def compare_fingerprints(self) -> None:
+        """The disk has just been mounted, and nothing writes until this returns."""
+        if any(seal.fingerprint and not seal.intact for seal in self._seals) and (found := fingerprint(self._files)):
+            with self._lock:
+                self._write([replace(seal, intact=seal.intact or seal.fingerprint == found) for seal in self._seals])
+
+    def forget(self) -> None:
+        with self._lock:
+            self._write([])
 
     def holds(self, snapshot: str) -> bool:
         """At once for an intact seal, and otherwise after a look at every file."""
         seal = next((seal for seal in self._seals if seal.snapshot == snapshot), None)
-        return seal is not None and (seal.intact or seal.holds(last_change_ns(self._files)))
+        return seal is not None and (seal.intact or (seal.holds(0) and seal.holds(last_change_ns(self._files))))
 
     def holding(self, changed_at_ns: int | None = None) -> list[str]:
         """The snapshots that the files suit, given their latest ctime. Without that, those with intact seals."""
