@@ -74,7 +74,7 @@ def _how_to_grow(holder: Stored) -> str:
     if isinstance(holder, VolumeRecord) and holder.owner is None:
         return "To grow it, apply it with a larger `size`, and restart its writer, as with `berth rollout restart`."
     owner = holder.owner if isinstance(holder, VolumeRecord) else holder.key
-    where = "the actor's template" if holder.key.kind is Kind.ACTOR else owner
+    where = owner if isinstance(holder, VolumeRecord) or holder.manifest.tasks else f"the template of {owner}"
     return f"To grow it, raise its `size` in {where}, and apply that."
 
 
