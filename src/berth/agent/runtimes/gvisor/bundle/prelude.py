@@ -35,7 +35,7 @@ def add_to(config: dict[str, Any], root: Root, spec: SandboxSpec, calls: Sequenc
     process = config["process"]
     command, folder = process["args"], PurePosixPath(process["cwd"])
     paths = root.candidates(command[0], spec.environment.get("PATH", ""), folder) if command else []
-    mounted = {PurePosixPath(mount["destination"]) for mount in config["mounts"]}
+    mounted = {PurePosixPath(mount["destination"]) for mount in config["mounts"] if mount["type"] == "bind"}
     mounted |= {folder / entry.path for entry in spec.task.volumes}
     if not any(root.is_program(path) or mounted & {path, *path.parents} for path in paths):
         return  # It is left for runsc to report.
