@@ -1,5 +1,7 @@
 """The cgroup freezer interrupts whatever gVisor waits in, which must cost a sandbox none of its processes."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from berth.agent.linux import seccomp
@@ -20,6 +22,16 @@ async def test_a_sandbox_goes_on_however_often_it_is_frozen_between_two_steps(gv
             await await_frozen(cgroup, "sandbox")
             gvisor.runtime.thaw(guest.attempt)
         assert await guest.says("echo on") == "on\n"
+
+
+async def test_a_freeze_that_misses_a_process_is_asked_for_again():
+    asked = []
+    group = SimpleNamespace(freeze=lambda: asked.append(True), is_frozen=lambda: len(asked) > 1)
+
+    group.freeze()
+    await await_frozen(group, "sandbox")
+
+    assert len(asked) == 2
 
 
 async def test_only_what_is_started_for_a_sandbox_has_the_filter():

@@ -98,6 +98,13 @@ def identity_in(group: Group, pid: int | None) -> Identity | None:
     return identity if identity and pid in group.pids() else None
 
 
+def finish_freezing(group: Group) -> bool:
+    """Whether it is frozen now. Cgroup v1 misses a process that is just stopping itself, until it is asked again."""
+    if not group.is_frozen():
+        group.freeze()
+    return group.is_frozen()
+
+
 async def kill_all(group: Group) -> None:
     """Kill a group's processes until it has none."""
     while group.pids():

@@ -11,7 +11,7 @@ from pathlib import Path
 from berth.agent.host import HostError, TaskFault
 from berth.agent.linux.cgroups import Cgroup, Limits
 from berth.agent.linux.delegation import mend
-from berth.agent.linux.groups import Group, poll_until
+from berth.agent.linux.groups import Group, finish_freezing, poll_until
 from berth.agent.linux.spawn import SYSTEM_PATH
 from berth.model.api.status import Reason
 from berth.model.api.streams import KEY_VARIABLE
@@ -120,7 +120,7 @@ def check_mount(mount: Mount) -> None:
 
 
 async def await_frozen(group: Group, noun: str) -> None:
-    if not await poll_until(group.is_frozen, _FREEZE_TIMEOUT_S):
+    if not await poll_until(lambda: finish_freezing(group), _FREEZE_TIMEOUT_S):
         raise HostError(f"Could not write the snapshot: the {noun} would not hold still.")
 
 

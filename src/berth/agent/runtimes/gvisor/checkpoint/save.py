@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from berth.agent.host import HostError
 from berth.agent.linux.disk import read_link
-from berth.agent.linux.groups import poll_until
+from berth.agent.linux.groups import finish_freezing, poll_until
 from berth.agent.runtimes.base import Written
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.gvisor.checkpoint import compatibility, connections, rpc, writeback
@@ -149,7 +149,7 @@ class Saver:
 
 async def _await_frozen(sandbox: Sandbox) -> None:
     """Until the freezer holds it, only the pause does. A request may thaw it first."""
-    if not await poll_until(lambda: not sandbox.frozen or sandbox.cgroup.is_frozen(), _FREEZE_TIMEOUT_S):
+    if not await poll_until(lambda: not sandbox.frozen or finish_freezing(sandbox.cgroup), _FREEZE_TIMEOUT_S):
         raise HostError("Could not write the snapshot: the sandbox would not hold still.")
 
 

@@ -16,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from berth.agent.host import HostError
+from berth.agent.linux.groups import finish_freezing
 from berth.agent.linux.inotify import ReadWatcher, Watch
 from berth.agent.monitoring import probes
 from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
@@ -190,6 +191,9 @@ class WarmPool:
                         revision.instance_bytes = max(revision.instance_bytes, memory_of(instance.sandbox))
                 elif not instance.sandbox.kernel.pid:
                     self._remove(revision, instance)
+                else:
+                    with suppress(OSError):
+                        finish_freezing(instance.sandbox.cgroup)
             revision.size.review(now)
             while revision.count > revision.size.target:
                 self._shed_from(revision)
