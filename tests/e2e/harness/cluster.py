@@ -59,7 +59,8 @@ class Cluster:
     def check(self):
         """What `berth check` asks, once every node is there to answer."""
         eventually(lambda: not self.client.check_report()["unchecked"])
-        assert self.client.check() == []
+        problems = self.client.check()
+        assert problems == [], problems  # The long soak runs without pytest, which would show them.
 
     def clear(self):
         """Delete all that was applied, which must leave nothing on the host."""

@@ -157,11 +157,11 @@ class Packer:
         is_small = self._directory.images.manifest(snapshot).snapshot.size_bytes < SMALL_BYTES
         async with self._when_quiet(awaited, nullcontext() if is_small else self._turn):
             self._borrow(snapshot, origin)
-            if is_small:
-                await in_thread(lambda: self._directory.pack(snapshot, origin.owner))
-            else:
-                # The process may be killed when it has unlinked a pack that it was offered, and not yet released it.
-                with self._directory.packed.releasing(self._directory.packed.draft(snapshot)):
+            # Packing may end when it has unlinked a pack that it was offered, and not yet released it.
+            with self._directory.packed.releasing(self._directory.packed.draft(snapshot)):
+                if is_small:
+                    await in_thread(lambda: self._directory.pack(snapshot, origin.owner))
+                else:
                     await self._pack_in_process(snapshot, origin.owner)
         _remember(self._last_of_namespace, origin.owner.namespace, snapshot)
         (self._directory.images.folder(snapshot) / _ORIGIN).unlink(missing_ok=True)
