@@ -208,6 +208,12 @@ class Postgres(DatabaseUser):
             manifests.document("Service", self.name, spec | {"recovery": RECOVERY | {"startTimeout": "2m"}})
         )
 
+    def recover(self):
+        """The kept connection leads to the old server, which answers until its node has returned and stopped it."""
+        super().recover()
+        if self._connection:
+            self._connection.close()
+
     def _address(self):
         host, _ = self.chance.choice(self.fleet.routers)
         return f"host={host} port={self.PORT} user=postgres sslmode=disable gssencmode=disable connect_timeout=10"
