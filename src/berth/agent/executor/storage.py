@@ -109,8 +109,8 @@ class Storage:
                 if artifact.sort == SNAPSHOT:
                     await self._let_go(artifact.id)
             async with self._deleting:
-                outcome = await asyncio.to_thread(self._remove_all, [each for each in artifacts if not _is_disk(each)])
-            for artifact in filter(_is_disk, artifacts):
+                outcome = await asyncio.to_thread(self._remove_all, [each for each in artifacts if not each.is_disk])
+            for artifact in (each for each in artifacts if each.is_disk):
                 with _noting(artifact, outcome):
                     await self._remove_disks(artifact)
             self._tell(outcome)
@@ -171,10 +171,6 @@ class Storage:
             for each in self._directory.ids() if sort == SNAPSHOT else self.logged_attempts():
                 if each < artifact.id:
                     self._remove(Artifact(sort, each))
-
-
-def _is_disk(artifact: Artifact) -> bool:
-    return OLDER.get(artifact.sort, artifact.sort) == DISK
 
 
 @contextmanager

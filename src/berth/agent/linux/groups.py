@@ -100,8 +100,9 @@ def identity_in(group: Group, pid: int | None) -> Identity | None:
 
 def finish_freezing(group: Group) -> bool:
     """Whether it is frozen now. Cgroup v1 misses a process that is just stopping itself, until it is asked again."""
-    if not group.is_frozen():
-        group.freeze()
+    if group.is_frozen():
+        return True
+    group.freeze()
     return group.is_frozen()
 
 

@@ -14,7 +14,7 @@ from berth.agent.machine.context import Context
 from berth.agent.machine.link import Link
 from berth.agent.machine.table import TaskTable
 from berth.model.attempts import Phase
-from berth.model.link.messages import DISK, OLDER, SNAPSHOT, Artifact, Orders, VolumesCopied
+from berth.model.link.messages import DISK, SNAPSHOT, Artifact, Orders, VolumesCopied
 from berth.model.link.volumes import CopyOrder, CopyReport
 
 
@@ -45,7 +45,7 @@ class Volumes:
         for order in orders.copy_volumes:
             self._orders[order.snapshot] = order
         for artifact in orders.discard:
-            if OLDER.get(artifact.sort, artifact.sort) == DISK:
+            if artifact.is_disk:
                 self._discards[artifact] = None
             elif artifact.sort == SNAPSHOT:
                 self._orders.pop(artifact.id, None)

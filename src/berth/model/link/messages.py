@@ -93,6 +93,11 @@ class Artifact(Struct, frozen=True, order=True, array_like=True):
     sort: str
     id: str
 
+    @property
+    def is_disk(self) -> bool:
+        """One, or all the older ones."""
+        return OLDER.get(self.sort, self.sort) == DISK
+
 
 SNAPSHOT = "snapshot"
 LOG = "log"
