@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from berth.agent.host import NodeHome
+from berth.agent.linux import process_pool
 from berth.agent.linux.spawn import spawn
 from berth.agent.storage.packer import Packer
 from berth.agent.volumes import copier as copier_module
@@ -99,7 +100,7 @@ def running(program, *arguments):
 
 
 async def test_a_tiny_disk_costs_no_process_and_an_order_makes_one_copy(node, monkeypatch):
-    monkeypatch.setattr(copier_module, "spawn", None)
+    monkeypatch.setattr(process_pool, "spawn", None)
     async with node.writing() as disk:
         (disk.files / "a").write_text("one")
 
@@ -177,7 +178,7 @@ async def test_a_copy_that_hangs_is_stopped_and_the_next_succeeds(node, monkeypa
     async with node.writing() as disk:
         (disk.files / "a").write_bytes(os.urandom(2 << 20))
     with monkeypatch.context() as patched:
-        patched.setattr(copier_module, "spawn", spawn_stopped)
+        patched.setattr(process_pool, "spawn", spawn_stopped)
         patched.setattr(copier_module, "STALL_S", 0.05)
         assert "read and wrote nothing" in (await node.copy("c1")).error
 

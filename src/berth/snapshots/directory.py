@@ -62,14 +62,16 @@ class SnapshotDirectory:
         self.packed.release(self.packed.unused_packs())
 
     def pack(self, snapshot: str, owner: Owner) -> None:
-        """Follows `packed.begin`, and any `inherit` or `borrow`. The caller abandons the draft if this fails."""
+        """Follows `packed.begin`, and any `inherit` or `borrow`.
+
+        It unlinks the offered packs that it does not take, so the caller is `releasing` the draft. If this fails, the
+        caller abandons the draft too.
+        """
         image, draft = self.images.check_sizes(snapshot), self.packed.draft(snapshot)
         sources = {name: _source(self.images.folder(snapshot) / name, file) for name, file in image.files.items()}
         # Copies of the host's files are the same in many snapshots, and few restores read them.
         copies = {name: sources.pop(name) for name in sorted(sources) if not is_essential(name)}
-        offered = [path.name for path in draft.glob("pack-*")]
         files = writer.write(draft, owner, self.packed.parents(snapshot, owner.id), (copies, sources))
-        self.packed.release(offered)
         self.packed.publish(Manifest(format=PACKED, snapshot=image.snapshot, files=files))
         if not self.images.folder(snapshot).exists():  # Another process has removed the snapshot meanwhile.
             self.packed.remove(snapshot)

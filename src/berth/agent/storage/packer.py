@@ -7,9 +7,6 @@ at every page. Nothing depends on it. A snapshot that could not be packed stays 
 
 import asyncio
 import logging
-import os
-import signal
-import sys
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
@@ -18,13 +15,14 @@ from typing import TypeVar
 import msgspec
 
 from berth.agent.linux.disk import read_record, write_record
-from berth.agent.linux.spawn import Child, spawn
+from berth.agent.linux.process_pool import ProcessPool
 from berth.snapshots import packing
 from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged
 from berth.system.cancellation import in_thread, uninterrupted
 from berth.system.clock import uptime
+from berth.system.subprocess_loop import DONE
 
 T = TypeVar("T")
 
@@ -64,8 +62,7 @@ class Packer:
         self._failed_at: dict[str, float] = {}
         self._busy_at = 0.0
         self._turn = asyncio.Lock()
-        self._process: Child | None = None
-        self._idle: asyncio.TimerHandle | None = None
+        self._processes = ProcessPool(packing, directory.path.absolute(), size=1, idle_s=IDLE_S)
 
     def give_way(self) -> None:
         """Wakes come in runs, and should have the machine to themselves."""
@@ -111,7 +108,7 @@ class Packer:
 
     async def close(self) -> None:
         await asyncio.gather(*map(self.forget, list(self._jobs)))
-        await self._stop_process()
+        await self._processes.close()
 
     async def _pack_now(self, snapshot: str) -> None:
         # One that names no owner, as those of Berth 0.1.0 do not, shares its chunks with no other.
@@ -157,7 +154,6 @@ class Packer:
         is_small = self._directory.images.manifest(snapshot).snapshot.size_bytes < SMALL_BYTES
         async with self._when_quiet(awaited, nullcontext() if is_small else self._turn):
             self._borrow(snapshot, origin)
-            # Packing may end when it has unlinked a pack that it was offered, and not yet released it.
             with self._directory.packed.releasing(self._directory.packed.draft(snapshot)):
                 if is_small:
                     await in_thread(lambda: self._directory.pack(snapshot, origin.owner))
@@ -190,37 +186,10 @@ class Packer:
             self._directory.packed.borrow(snapshot, neighbour, MAX_NEIGHBOUR_PACKS)
 
     async def _pack_in_process(self, snapshot: str, owner: Owner) -> None:
-        process = self._take_process()
-        try:
-            process.send_line(f"{snapshot} {owner.namespace} {owner.id}")
-            if not await process.expect(packing.DONE):
+        async with self._processes.working_on(f"{snapshot} {owner.namespace} {owner.id}") as process:
+            if not await process.expect(DONE):
                 outcome = await process.outcome()
                 raise (Damaged if outcome.code == packing.EXIT_DAMAGED else OSError)(outcome.summary)
-        except BaseException:
-            await uninterrupted(self._stop_process())
-            raise
-        self._idle = asyncio.get_running_loop().call_later(IDLE_S, self._dismiss)
-
-    def _take_process(self) -> Child:
-        if self._idle:
-            self._idle.cancel()
-        if not (self._process and self._process.alive):
-            command = (sys.executable, "-P", "-m", packing.__name__, self._directory.path.absolute())
-            self._process = spawn(command, environment=os.environ)
-            self._process.release()
-        return self._process
-
-    def _dismiss(self) -> None:
-        if process := self._process:
-            self._process = None
-            process.signal(signal.SIGKILL)
-
-    async def _stop_process(self) -> None:
-        if self._idle:
-            self._idle.cancel()
-        if process := self._process:
-            self._dismiss()
-            await process.wait()
 
 
 def _remember(latest: dict[str, T], key: str, value: T) -> None:

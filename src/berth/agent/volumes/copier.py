@@ -6,13 +6,10 @@ Any other goes to a process of low priority, which stays for a while in case mor
 
 import asyncio
 import logging
-import os
-import signal
-import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Container
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Container
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,7 +18,8 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from berth.agent.host import HostError
-from berth.agent.linux.spawn import Child, spawn
+from berth.agent.linux.process_pool import ProcessPool
+from berth.agent.linux.spawn import Child
 from berth.agent.storage import remote
 from berth.agent.storage.packer import Packer
 from berth.agent.volumes import copying
@@ -40,9 +38,10 @@ from berth.snapshots.local import Damaged
 from berth.snapshots.trees.copying import begun_at
 from berth.snapshots.trees.scanning import next_tick_ns
 from berth.snapshots.trees.walking import Restless
-from berth.system.cancellation import in_thread, uninterrupted
+from berth.system.cancellation import in_thread
 from berth.system.clock import uptime
 from berth.system.files import remove_tree
+from berth.system.subprocess_loop import DONE
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +78,7 @@ class Copier:
         self._work: dict[str, _Work] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._slots = asyncio.Semaphore(MAX_DISKS)
-        self._processes = _Processes()
+        self._processes = ProcessPool(copying, size=MAX_PROCESSES, idle_s=IDLE_S)
 
     def obey(self, order: CopyOrder) -> None:
         if not (work := self._work.get(order.snapshot)):
@@ -177,8 +176,7 @@ class Copier:
 
     async def _copy_in_process(self, job: Path, disk: Disk) -> None:
         try:
-            async with self._processes.one() as process:
-                process.send_line(str(job))
+            async with self._processes.working_on(str(job)) as process:
                 if not await _is_done(process):
                     outcome = await process.outcome()
                     if outcome.code == copying.EXIT_LOST_WRITES:
@@ -196,7 +194,7 @@ async def _is_done(process: Child) -> bool:
     while (counters := _io_counters(process)) != before:
         before = counters
         with suppress(TimeoutError):
-            return await asyncio.wait_for(process.expect(copying.DONE), STALL_S)
+            return await asyncio.wait_for(process.expect(DONE), STALL_S)
     raise HostError(f"Its copy read and wrote nothing for {show_seconds(STALL_S)}, and was stopped.")
 
 
@@ -224,42 +222,3 @@ class _SmallAndStill:
         self._bytes, self._steps = self._bytes + count, self._steps + 1
         if self._bytes > SMALL_BYTES or self._steps > SMALL_STEPS:
             raise Restless
-
-
-class _Processes:
-    def __init__(self) -> None:
-        self._slots = asyncio.Semaphore(MAX_PROCESSES)
-        self._idle: dict[Child, asyncio.TimerHandle] = {}
-
-    @asynccontextmanager
-    async def one(self) -> AsyncIterator[Child]:
-        """It is killed if the work does not come to its end."""
-        async with self._slots:
-            process = self._take()
-            try:
-                yield process
-            except BaseException:
-                process.signal(signal.SIGKILL)
-                await uninterrupted(process.wait())
-                raise
-            self._idle[process] = asyncio.get_running_loop().call_later(IDLE_S, self._dismiss, process)
-
-    async def close(self) -> None:
-        for process in list(self._idle):
-            self._dismiss(process)
-            await process.wait()
-
-    def _take(self) -> Child:
-        while self._idle:
-            process, timer = self._idle.popitem()
-            timer.cancel()
-            if process.alive:
-                return process
-        process = spawn((sys.executable, "-P", "-m", copying.__name__), environment=os.environ)
-        process.release()
-        return process
-
-    def _dismiss(self, process: Child) -> None:
-        if timer := self._idle.pop(process, None):
-            timer.cancel()
-        process.signal(signal.SIGKILL)

@@ -1,17 +1,12 @@
 """Makes one copy of a disk. It all blocks, and is also a program: `python -m berth.agent.volumes.copying`.
 
-That reads the path of a `Job` from each line, and answers `copied`. At a failure it says why and exits. It also exits
-at once when its input ends, so it never outlives the agent.
+Each of its jobs is the path of a `Job`.
 """
 
-import os
-import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from queue import SimpleQueue
 
 import msgspec
 
@@ -27,8 +22,8 @@ from berth.snapshots.trees.copying import Base, Writers, copying
 from berth.snapshots.trees.scanning import Advanced
 from berth.snapshots.trees.walking import Restless
 from berth.system.priority import BACKGROUND_NICENESS, set_niceness
+from berth.system.subprocess_loop import serve
 
-DONE = "copied"
 EXIT_LOST_WRITES = 3
 MAX_FREEZE_S = stretched(5.0)
 
@@ -115,25 +110,16 @@ class Freezable:
 
 
 def main() -> None:
-    freezer, lines = Freezer(), SimpleQueue[str]()
+    freezer = Freezer()
 
-    def read_lines() -> None:
-        for line in sys.stdin:
-            lines.put(line.removesuffix("\n"))
-        os._exit(0)
+    def copy(path: str) -> None:
+        job = msgspec.msgpack.decode(Path(path).read_bytes(), type=Job)
+        set_niceness(job.niceness)
+        image = Image(*map(Path, job.image)) if job.image else None
+        writers = Freezable(freezer, image, job.niceness) if image else PlainFolder(Path(job.files))
+        make_copy(job, writers, writers.advanced)
 
-    threading.Thread(target=read_lines, daemon=True).start()
-    try:
-        while True:
-            job = msgspec.msgpack.decode(Path(lines.get()).read_bytes(), type=Job)
-            set_niceness(job.niceness)
-            image = Image(*map(Path, job.image)) if job.image else None
-            writers = Freezable(freezer, image, job.niceness) if image else PlainFolder(Path(job.files))
-            make_copy(job, writers, writers.advanced)
-            print(DONE, flush=True)
-    except (Damaged, OSError) as error:
-        print(getattr(error, "strerror", None) or error, flush=True)
-        os._exit(EXIT_LOST_WRITES if isinstance(error, LostWrites) else 1)
+    serve(copy, {LostWrites: EXIT_LOST_WRITES, Damaged: 1, OSError: 1})
 
 
 if __name__ == "__main__":

@@ -95,13 +95,15 @@ async def test_one_that_is_awaited_goes_ahead_of_those_that_wait_for_quiet(direc
 async def test_the_program_is_replaced_if_it_dies_and_ends_with_its_input(directory, packing):
     save(directory, packing, "a")
     assert await packing.packed("a")
-    packing._process.signal(signal.SIGKILL)
-    await packing._process.wait()
+    (first,) = packing._processes._idle
+    first.signal(signal.SIGKILL)
+    await first.wait()
     save(directory, packing, "b")
     assert await packing.packed("b")
 
-    packing._process.close_pipes()
-    assert await asyncio.wait_for(packing._process.wait(), 30) == 0
+    (second,) = packing._processes._idle
+    second.close_pipes()
+    assert await asyncio.wait_for(second.wait(), 30) == 0
 
 
 async def test_a_damaged_image_stays_as_it_is_and_is_named_once(directory, packing, caplog):
