@@ -18,7 +18,8 @@ from berth.model.spec.tasks import Bounds, Outbound, Probe, Reference
 from berth.model.spec.workloads import Condition, Recovery
 from berth.validation.cpus import check_cpu_list, check_requests
 from berth.validation.labels import check_capacity, check_labels, check_resources, check_tolerations
-from berth.validation.sandboxes import check_bounds, check_outbound, spell_out_outbound
+from berth.validation.outbound import check_outbound, spell_out_outbound
+from berth.validation.sandboxes import check_bounds
 from berth.validation.tasks import check_above_zero, check_probe
 from berth.validation.wording import excerpt, quoted
 

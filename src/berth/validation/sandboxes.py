@@ -1,52 +1,14 @@
 """What only a gVisor sandbox can be asked for: outbound rules, limits, a durable folder, and no program at all."""
 
-from ipaddress import IPv4Network, IPv6Network, collapse_addresses, ip_network
-
 from msgspec.structs import replace
 
-from berth.model.errors import FieldPath, Invalid
+from berth.model.errors import Invalid
 from berth.model.quantities import MEMORY, amount
 from berth.model.spec.tasks import Bounds, Outbound, TaskSpec
 from berth.validation.paths import durable_path
-from berth.validation.wording import described, quoted, within
+from berth.validation.wording import quoted, within
 
-MAX_CIDRS = 256
 MIN_LIMIT_BYTES = 2**20
-
-_WORDS = {"deny": [], "allow": ["0.0.0.0/0"]}
-
-
-def spell_out_outbound(written: object) -> object:
-    """`deny`, `allow` or a list of CIDRs, as the map that it stands for."""
-    match written:
-        case dict():
-            return written
-        case list() | tuple():
-            return {"allow": written}
-        case str() if written.lower() in _WORDS:
-            return {"allow": _WORDS[written.lower()]}
-    raise Invalid(f"found {described(written)}. Write deny, allow, or a list such as [203.0.113.0/24].")
-
-
-def check_outbound(outbound: Outbound) -> Outbound:
-    if len(outbound.allow) > MAX_CIDRS:
-        raise Invalid(f"there are more than {MAX_CIDRS} CIDRs. Write fewer and wider ones.", path=("allow",))
-    networks = (_cidr(text, ("allow", index)) for index, text in enumerate(outbound.allow))
-    return replace(outbound, allow=tuple(map(str, collapse_addresses(networks))))
-
-
-def _cidr(text: str, path: FieldPath) -> IPv4Network:
-    try:
-        network = ip_network(text, strict=False)
-    except ValueError:
-        hint = "Write addresses, not names: 203.0.113.0/24, or 203.0.113.7 for one host."
-        raise Invalid(f"{quoted(text)} is not a CIDR. {hint}", path=path) from None
-    if isinstance(network, IPv6Network):
-        raise Invalid(f"{quoted(text)} is IPv6, and a sandbox has only IPv4. Remove it.", path=path)
-    if (address := text.partition("/")[0]) != str(network.network_address):
-        hint = f"Write {network} for the network, or {address} for the one host."
-        raise Invalid(f"{quoted(text)} has bits set beyond its prefix. {hint}", path=path)
-    return network
 
 
 def check_bounds(bounds: Bounds) -> Bounds:

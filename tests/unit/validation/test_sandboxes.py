@@ -19,6 +19,13 @@ def actor(**spec):
         ("Allow", Outbound(allow=("0.0.0.0/0",))),
         (["203.0.113.7", "10.1.0.0/16", "10.0.0.0/8"], Outbound(allow=("10.0.0.0/8", "203.0.113.7/32"))),
         ({"allow": ["10.0.0.0/8"], "dns": False}, Outbound(allow=("10.0.0.0/8",), dns=False)),
+        (
+            ["PyPI.org.", "*.a.test", "pypi.org", "203.0.113.7"],
+            Outbound(allow=("203.0.113.7/32", "*.a.test", "pypi.org")),
+        ),
+        (["10.0.0.0/8", "0.0.0.0/0"], Outbound(allow=("0.0.0.0/0", "10.0.0.0/8"))),
+        (["128.0.0.0/1", "0.0.0.0/1"], Outbound(allow=("0.0.0.0/1", "128.0.0.0/1"))),
+        ({"allow": ["0.0.0.0/0"], "deny": ["203.0.113.7"]}, Outbound(allow=("0.0.0.0/0",), deny=("203.0.113.7/32",))),
     ],
 )
 def test_outbound_has_one_normal_form_that_reads_back(written, meant):
@@ -38,7 +45,24 @@ def test_a_passive_template_needs_no_command_and_may_have_all_the_rest():
     [
         (actor(outbound="all"), "Write deny, allow, or a list"),
         (actor(outbound=True), "Write deny, allow, or a list"),
-        (actor(outbound=["example.com"]), "Write addresses, not names"),
+        *(
+            (actor(outbound=[entry]), "is neither a host name nor a CIDR")
+            for entry in (
+                "*",
+                "*.",
+                "all",
+                "a.*.test",
+                "*a.test",
+                "a..test",
+                "https://a.test",
+                "a.test:443",
+                "\u212a.test",
+            )
+        ),
+        (actor(outbound=["10.0.0"]), "is not a CIDR"),
+        (actor(outbound={"allow": ["0.0.0.0/0"], "deny": ["a.test"]}), "Write addresses here"),
+        (actor(outbound={"allow": ["203.0.113.0/24"], "deny": ["203.0.113.7"]}), "takes addresses out of 0.0.0.0/0"),
+        (actor(outbound={"allow": ["a.test"], "dns": False}), "only as it is resolved"),
         (actor(outbound=["10.0.0.0/33"]), "is not a CIDR"),
         (actor(outbound=["2001:db8::/32"]), "is IPv6"),
         (actor(outbound=["10.1.2.3/8"]), "Write 10.0.0.0/8 for the network, or 10.1.2.3 for the one host"),

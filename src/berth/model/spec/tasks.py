@@ -93,13 +93,22 @@ class Reference(Spec, frozen=True, kw_only=True):
     key: str
 
 
+PUBLIC = "0.0.0.0/0"
+"""In `Outbound.allow`, the public internet."""
+
+
 class Outbound(Spec, frozen=True, kw_only=True):
-    """What a sandbox may connect to. It can also be written as `deny`, the default, `allow` or a list of CIDRs."""
+    """What a sandbox may connect to. It can also be written as `deny`, the default, as a list, or as `allow`, which is
+    the public internet."""
 
     allow: tuple[str, ...] = ()
-    """CIDRs. Other sandboxes, nodes, the server and link-local addresses are always blocked."""
+    """CIDRs, and host names such as `pypi.org` or `*.example.com`. Neither a name nor `0.0.0.0/0` opens a private
+    range. Other sandboxes, nodes, the server and link-local addresses are always blocked."""
+    deny: tuple[str, ...] = ()
+    """CIDRs that are taken out of `0.0.0.0/0`. The other entries of `allow` outrank them."""
     dns: bool = True
-    """Whether the sandbox may resolve names, if anything is allowed."""
+    """Whether the sandbox may resolve names, if anything is allowed. If `allow` has names and lacks `0.0.0.0/0`,
+    only those resolve."""
 
 
 class Bounds(Spec, frozen=True, kw_only=True):

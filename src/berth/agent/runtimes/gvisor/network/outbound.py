@@ -16,14 +16,12 @@ from ipaddress import IPv4Network, collapse_addresses
 from pathlib import Path
 
 from berth.agent.runtimes.gvisor.network.namespace import INSIDE, RELAY_NETWORK, RESOLVER, Network
+from berth.model.destinations import NEVER, PRIVATE, Destinations
 from berth.model.spec.tasks import Outbound
 
 TOOLS = ("setpriv", "slirp4netns")
 TUN = Path("/dev/net/tun")
 TAP = "outlet"
-
-NEVER = ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "198.19.0.0/23", "224.0.0.0/3")
-"""This host, loopback, link-local, the namespace's and the relay's own, and multicast with all that lies above it."""
 
 ADD_TAP = f"""\
 tuntap add {TAP} mode tap
@@ -56,15 +54,18 @@ def host_table_name(network: Network) -> str:
 
 def sandbox_rules(rule: Outbound, forbidden: Iterable[str]) -> str:
     """They replace the last in one step, and apply to open connections too."""
-    allowed, blocked = _set_of(rule.allow), _set_of([*NEVER, *forbidden])
+    allowed, blocked = Destinations(rule), _set_of([*NEVER, *forbidden])
     out, back, transport = f"fwd to {TAP}", "fwd to downlink", "ip protocol { tcp, udp }"
     rules = [
         f"beyond arp operation reply {out}",
-        f"beyond ip saddr {INSIDE} ip daddr != {blocked} ip daddr {allowed} {transport} {out}",
-        f"back ip saddr != {blocked} ip saddr {allowed} {back}",
         f"back ip saddr {RELAY_NETWORK} icmp type destination-unreachable {back}",
     ]
-    if rule.dns:
+    matches = [_set_of(allowed.listed)] if allowed.listed else []
+    matches += [f"!= {_set_of([*PRIVATE, *allowed.denied])}"] if allowed.public else []
+    for match in matches:
+        rules.append(f"beyond ip saddr {INSIDE} ip daddr != {blocked} ip daddr {match} {transport} {out}")
+        rules.append(f"back ip saddr != {blocked} ip saddr {match} {back}")
+    if allowed.resolves_any_name:
         rules.append(f"beyond ip saddr {INSIDE} ip daddr {RESOLVER} {transport} th dport 53 {out}")
         rules.append(f"back ip saddr {RESOLVER} {back}")
     flushes = [f"flush chain netdev berth {chain}\n" for chain in ("beyond", "back")]
@@ -92,5 +93,5 @@ def _resolvers() -> list[str]:
     return []
 
 
-def _set_of(networks: Iterable[str]) -> str:
+def _set_of(networks: Iterable[str | IPv4Network]) -> str:
     return f"{{ {', '.join(map(str, collapse_addresses(map(IPv4Network, networks))))} }}"
