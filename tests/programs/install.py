@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from tests import packages
+from tests.programs import e2b_clients
 
 PREFIX = Path("/usr/local/lib/berth-test-programs")
 DEBIAN = PREFIX / "debian"
@@ -68,5 +69,8 @@ def _fingerprint():
 if __name__ == "__main__":
     if os.geteuid() != 0 or not shutil.which("apt-get"):
         print("Installing the real programs takes root and apt. Going on without them.")
-    elif not is_installed():
+        sys.exit()
+    if not is_installed():
         install()
+    if not e2b_clients.is_installed():
+        e2b_clients.install()

@@ -39,6 +39,7 @@ _MODULES = {
     "wait": "commands.objects.inspect",
     "events": "commands.objects.inspect",
     "actor": "commands.actors.lifecycle",
+    "e2b": "commands.actors.e2b",
     "mcp": "commands.actors.mcp",
     "job": "commands.workloads.batch",
     "stream": "commands.workloads.streams",

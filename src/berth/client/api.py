@@ -70,11 +70,18 @@ class AsyncApi:
         return await self._call("POST", "/v1/restore/confirm", timeout_s=_SURVEY_TIMEOUT_S)
 
     async def create_token(
-        self, role: str, *, namespace: str | None = None, name: str | None = None, allow: Iterable[str] = ()
+        self,
+        role: str,
+        *,
+        namespace: str | None = None,
+        name: str | None = None,
+        allow: Iterable[str] = (),
+        reuse: bool = False,
     ) -> Json:
-        """`allow` names powers over the host: process, podman, mounts, oci, ports."""
+        """`allow` names powers over the host. With `reuse`, a later call gives the same token, unless it is revoked."""
         extras = {field: value for field, value in (("name", name), ("allow", list(allow))) if value not in (None, [])}
-        return await self._call("POST", "/v1/tokens", body={"role": role, "namespace": namespace, **extras})
+        body = {"role": role, "namespace": namespace, **extras}
+        return await self._call("POST", "/v1/tokens", {"reuse": True} if reuse else {}, body=body)
 
     async def tokens(self) -> builtins.list[Json]:
         return list((await self._call("GET", "/v1/tokens"))["items"])

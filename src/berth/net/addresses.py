@@ -12,6 +12,7 @@ from berth.model.errors import Invalid
 
 LOOPBACK = "127.0.0.1"
 API_PORT = 7400
+ROUTER_PORT = 7401
 WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 """The hosts that stand for every interface, each with the address at which this machine reaches it."""
 

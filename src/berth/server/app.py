@@ -8,6 +8,9 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from aiohttp import web
+from aiohttp.typedefs import Middleware
+
 from berth.model import data_folder
 from berth.model.link.metrics import Histogram
 from berth.net.addresses import LOOPBACK, WILDCARDS, ServerAddress, is_loopback, reachable_host
@@ -21,6 +24,7 @@ from berth.server.auth.tokens import Tokens
 from berth.server.control.alarms import AlarmCourier
 from berth.server.control.loop import ControlLoop
 from berth.server.disks import ServerDisks
+from berth.server.e2b import routes as e2b
 from berth.server.nodes.links import NodeLinks
 from berth.server.nodes.tunnels import Tunnels
 from berth.server.operations.base import Context
@@ -74,9 +78,16 @@ async def running_server(settings: ServerSettings, tasks: asyncio.TaskGroup) -> 
         stack.callback(store.close)
         stack.callback(tasks.create_task(measure_lag(lag := Histogram())).cancel)
         context = await stack.enter_async_context(leading(settings, store, port.getsockname()[1], lag, tasks))
-        protocol = await stack.enter_async_context(application.serving(application.create(context)))
+        protocol = await stack.enter_async_context(application.serving(create_application(context)))
         stack.enter_context(accepting(settings, port, context.authority, protocol, tasks))
         yield context
+
+
+def create_application(context: Context, *middlewares: Middleware) -> web.Application:
+    """Every protocol that the API's port speaks."""
+    served = application.create(context, *middlewares)
+    e2b.mount(served, context)
+    return served
 
 
 @asynccontextmanager

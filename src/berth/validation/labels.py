@@ -6,6 +6,8 @@ from berth.model.errors import FieldPath, Invalid
 from berth.model.quantities import CPU, CPU_POOL, MEMORY, TASKS, amount
 from berth.validation.wording import excerpt, quoted, within
 
+MAX_ANNOTATION_BYTES = 256 * 1024
+
 _KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,252}")
 _VALUE = re.compile(r"[^,=]{0,253}")  # A selector is split at these two.
 
@@ -30,6 +32,14 @@ def check_labels(labels: dict[str, str]) -> dict[str, str]:
     for key, value in labels.items():
         _check_pair(key, value, "label", (key,))
     return labels
+
+
+def check_annotations(annotations: dict[str, str]) -> dict[str, str]:
+    for key in annotations:
+        check_key(key, "label or an annotation", (key,))
+    if sum(len(key) + len(value.encode()) for key, value in annotations.items()) > MAX_ANNOTATION_BYTES:
+        raise Invalid(f"they hold more than {MAX_ANNOTATION_BYTES >> 10} KiB. Keep large values in a Config.")
+    return annotations
 
 
 def check_tolerations(tolerations: tuple[str, ...]) -> tuple[str, ...]:

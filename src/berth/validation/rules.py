@@ -17,7 +17,7 @@ from berth.model.spec.manifests import Manifest, Metadata
 from berth.model.spec.tasks import Bounds, Outbound, Probe, Reference
 from berth.model.spec.workloads import Condition, Recovery
 from berth.validation.cpus import check_cpu_list, check_requests
-from berth.validation.labels import check_capacity, check_labels, check_resources, check_tolerations
+from berth.validation.labels import check_annotations, check_capacity, check_labels, check_resources, check_tolerations
 from berth.validation.outbound import check_outbound, spell_out_outbound
 from berth.validation.sandboxes import check_bounds
 from berth.validation.tasks import check_above_zero, check_probe
@@ -106,6 +106,7 @@ TITLE_RULES: dict[str, Callable[[Any], Any]] = {
     "duration": _duration,
     "duration or never": _duration_or_never,
     "labels": check_labels,
+    "annotations": check_annotations,
     "resources": check_resources,
     "capacity": check_capacity,
     "tolerations": check_tolerations,

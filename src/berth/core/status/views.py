@@ -28,6 +28,7 @@ def view_record(cluster: Cluster, record: Stored) -> Object:
             name=metadata.name,
             namespace=record.key.namespace or None,
             labels=metadata.labels,
+            annotations=metadata.annotations,
             generation=record.generation,
             uid=record.uid,
             created_at=cluster.moment(record.created_at),

@@ -233,6 +233,7 @@ class ObjectMetadata(View, kw_only=True):
     name: str
     namespace: str | None = None
     labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
     generation: int = 1
     uid: str = ""
     created_at: datetime | None = None

@@ -7,7 +7,7 @@ from msgspec import field
 
 from berth.model.errors import FieldPath
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind
-from berth.model.spec.fields import Labels, Name, Spec
+from berth.model.spec.fields import Annotations, Labels, Name, Spec
 from berth.model.spec.tasks import TaskSpec
 from berth.model.spec.workloads import Condition
 
@@ -17,6 +17,8 @@ class Metadata(Spec, frozen=True, kw_only=True):
     namespace: Name = DEFAULT_NAMESPACE
     """A namespace does not need to be created."""
     labels: Labels = field(default_factory=dict)
+    annotations: Annotations = field(default_factory=dict)
+    """Any text that you or a tool keep with the object, up to 256 KiB in all. No selector reads it."""
 
 
 class Manifest(Spec, frozen=True, kw_only=True, tag_field="kind", tag=True):

@@ -76,9 +76,9 @@ class Route:
     async def serve(self, context: Context, http: web.Request) -> web.StreamResponse:
         check = partial(authenticate, context.tokens, http)
         self.access.check_role(grant := check())
-        with context.tokens.in_use(grant, partial(_abort, http)), ExitStack() as stack:
+        with context.tokens.in_use(grant, partial(abort, http)), ExitStack() as stack:
             if self.probe_client:
-                stack.callback(asyncio.create_task(_probe_client(http)).cancel)
+                stack.callback(asyncio.create_task(watch_client(http)).cancel)
             query, body = await self._decode(http)
             arguments = [self._argument(each, http, query, body) for each in self._positional]
             options = {name: getattr(query, name) for name in self._keywords}
@@ -115,7 +115,7 @@ class Route:
             return http.match_info[self.path.rpartition("{")[2].partition("}")[0]]
         if annotation is web.Request:
             return http
-        return body if annotation is self.body else _upload(http)
+        return body if annotation is self.body else upload(http)
 
 
 def bearer_token(http: web.Request) -> str | None:
@@ -155,22 +155,22 @@ def _kind(http: web.Request) -> Kind:
         raise NotFound(error.message) from None
 
 
-async def _upload(http: web.Request) -> Chunks:
+async def upload(http: web.Request) -> Chunks:
     try:
         while chunk := await http.content.read(UPLOAD_CHUNK_BYTES):
             yield chunk
     except Exception as error:
-        _abort(http)
+        abort(http)
         raise ConnectionResetError from error
 
 
-def _abort(http: web.Request) -> None:
+def abort(http: web.Request) -> None:
     """Losing its connection cancels a handler."""
     if http.transport:
         http.transport.abort()
 
 
-async def _probe_client(http: web.Request) -> None:
+async def watch_client(http: web.Request) -> None:
     """Notices a client that has vanished, or has left while its body was not being read."""
     while True:
         await asyncio.sleep(calls.TUNNEL_BEAT_S)
@@ -178,4 +178,4 @@ async def _probe_client(http: web.Request) -> None:
             with suppress(OSError):
                 keep_alive(sock)
                 if sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != _TCP_ESTABLISHED:
-                    _abort(http)
+                    abort(http)

@@ -9,6 +9,7 @@ from typing import Any, cast
 from aiohttp import WSMsgType, web
 from msgspec import Struct
 
+from berth.model.api.access import NewToken, TokenRequest
 from berth.model.api.status import Applied, Object
 from berth.model.errors import Invalid
 from berth.model.link.messages import MAX_FRAME_BYTES
@@ -61,6 +62,13 @@ def _start_command(
     if keep_awake and not (isinstance(command := body.get("id"), str) and 0 < len(command) <= 256):
         raise Invalid("keepAwake needs to know the command. Give it an id.")
     return commands.start_command(context, grant, key, cast(commands.CommandSpec, body), keep_awake=keep_awake)
+
+
+async def _create_token(
+    context: Context, grant: Grant, body: TokenRequest, http: web.Request, *, reuse: bool = False
+) -> NewToken:
+    """Make a token, which only this reply shows. With `reuse`, a caller gets the same one until it is revoked."""
+    return await tokens.create_token(context, grant, body, seed=(bearer_token(http) or "") if reuse else "")
 
 
 async def _create_sign_in_code(context: Context, grant: Grant, http: web.Request) -> tokens.SignInCode:
@@ -155,7 +163,7 @@ ROUTES = [
     Route("GET", "/v1/backup", backups.get_backup, sends=BYTES),
     Route("GET", "/v1/restore", backups.survey_restore),
     Route("POST", "/v1/restore/confirm", backups.confirm_restore),
-    Route("POST", "/v1/tokens", tokens.create_token),
+    Route("POST", "/v1/tokens", tokens.create_token, via=_create_token),
     Route("GET", "/v1/tokens", tokens.list_tokens),
     Route("DELETE", "/v1/tokens/{id}", tokens.revoke_token),
     Route("POST", "/v1/sign-in-codes", tokens.create_sign_in_code, via=_create_sign_in_code),

@@ -65,7 +65,7 @@ class Keyring:
     def encrypt_manifest(self, manifest: Manifest) -> Manifest:
         if not isinstance(manifest, Secret):
             return manifest
-        data = {name: self._encrypt(manifest.key, name, value) for name, value in manifest.spec.data.items()}
+        data = {name: self.encrypt(manifest.key, name, value) for name, value in manifest.spec.data.items()}
         return replace(manifest, spec=replace(manifest.spec, data=data))
 
     def decrypt_launch(self, launch: Launch) -> Launch:
@@ -90,7 +90,8 @@ class Keyring:
                 "A Secret's value does not open with the server's key. Apply the Secret again."
             ) from None
 
-    def _encrypt(self, secret: Key, name: str, value: str) -> str:
+    def encrypt(self, secret: Key, name: str, value: str) -> str:
+        """One value of an object, which `decrypt` opens for that object's namespace."""
         place = f"{secret.name}/{name}".encode().hex()
         return base64.b64encode(self._cipher.encrypt(f"{place}:{value}".encode(), [secret.namespace.encode()])).decode()
 

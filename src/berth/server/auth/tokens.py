@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import hmac
 import logging
 import re
 import secrets
@@ -84,6 +85,10 @@ class Tokens:
             raise NodeDeleted(f'Node "{grant.node}" was deleted.')
         return grant
 
+    def with_id(self, token_id: str) -> Grant | None:
+        """For a caller who has proved in another way that it acts for this token. None if it has been revoked."""
+        return next((grant for grant in self._by_digest.values() if grant.id == token_id), None)
+
     @contextmanager
     def in_use(self, grant: Grant, abort: Callable[[], None]) -> Iterator[None]:
         """Spans a request. `abort` ends it if its token is withdrawn meanwhile, other than by the request itself."""
@@ -106,6 +111,18 @@ class Tokens:
         token, grant = self._mint(request, admin)
         await self._change(put=[grant], by=admin)
         return NewToken(grant.id, token)
+
+    async def obtain(self, request: TokenRequest, admin: Grant, admin_token: str) -> NewToken:
+        """As `create`, but it gives the same token until that is revoked. Only `admin_token` can work it out again."""
+        async with self._changing:
+            token, wanted = self._mint(request, admin, counted=False, seed=admin_token)
+            for grant in self._by_digest.values():
+                alike = replace(grant, id=wanted.id, digest=wanted.digest, created_at=wanted.created_at) == wanted
+                if alike and _digest(known := self._spell(grant.id, admin_token)) == grant.digest:
+                    return NewToken(grant.id, known)
+            self._require_room()
+            await self._change(put=[wanted], by=admin)
+            return NewToken(wanted.id, token)
 
     def create_ephemeral(self, role: Role) -> str:
         """A token for a part of this same process. It is never stored, and ends with it."""
@@ -161,12 +178,21 @@ class Tokens:
 
     # Both.
 
-    def _mint(self, request: TokenRequest, by: Grant | None = None, *, counted: bool = True) -> tuple[str, Grant]:
-        _check(request)
-        if counted and len(self._by_digest) >= MAX_TOKENS:
+    def _require_room(self) -> None:
+        if len(self._by_digest) >= MAX_TOKENS:
             raise Conflict(f"There are {MAX_TOKENS} tokens, which is the limit. Revoke some.")
-        token_id = secrets.token_hex(6)
-        token = with_pin(f"berth_{token_id}_{secrets.token_hex(24)}", self._pin)
+
+    def _spell(self, token_id: str, seed: str | None) -> str:
+        secret = hmac.digest(without_pin(seed).encode(), token_id.encode(), "sha256") if seed else secrets.token_bytes()
+        return with_pin(f"berth_{token_id}_{secret[:24].hex()}", self._pin)
+
+    def _mint(
+        self, request: TokenRequest, by: Grant | None = None, *, counted: bool = True, seed: str | None = None
+    ) -> tuple[str, Grant]:
+        _check(request)
+        if counted:
+            self._require_room()
+        token = self._spell(token_id := secrets.token_hex(6), seed)
         return token, Grant(
             id=token_id,
             digest=_digest(token),

@@ -122,7 +122,7 @@ class HaServer:
             leading = app.leading(self._settings, store, self._port, self.loop_lag, tasks)
             context = await stack.enter_async_context(leading)
             context.standbys = lambda: sorted(set(self._election.servers.values()) - {self.address})
-            api = application.create(context, _fenced_by(term, context.tokens))
+            api = app.create_application(context, _fenced_by(term, context.tokens))
             self._api = await stack.enter_async_context(application.serving(api))
             log.info("This server leads, in epoch %d.", term.epoch)
             self.leader_known.set()

@@ -25,7 +25,7 @@ from berth.model.errors import BerthError, Invalid, TimedOut, Unavailable
 from berth.model.names import check_name
 from berth.model.quantities import Amounts, amount, seconds
 from berth.model.timeouts import stretched
-from berth.net.addresses import API_PORT, LOOPBACK, WILDCARDS, check_host, split_servers
+from berth.net.addresses import API_PORT, LOOPBACK, ROUTER_PORT, WILDCARDS, check_host, split_servers
 from berth.net.trust import pin_in
 from berth.snapshots.location import parse_location
 from berth.system import pidfds
@@ -35,7 +35,6 @@ from berth.system.logs import FORMATS, LEVELS
 if TYPE_CHECKING:
     from berth.cli.daemon.foreground import ServerSettings
 
-ROUTER_PORT = 7401
 NODE_TIMEOUT_S = stretched(15)
 MIN_NODE_TIMEOUT_S = 0.5
 DOWN_TIMEOUT_S = stretched(600)

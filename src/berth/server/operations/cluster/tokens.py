@@ -45,10 +45,10 @@ class Revoked(Struct):
 
 
 @requires(Role.ADMIN)
-async def create_token(context: Context, grant: Grant, request: TokenRequest) -> NewToken:
-    """Make a token. It is shown only in this reply."""
+async def create_token(context: Context, grant: Grant, request: TokenRequest, *, seed: str = "") -> NewToken:
+    """Make a token. It is shown only in this reply, or to a caller who comes again with the same secret `seed`."""
     grant.require_no_escalation(request)
-    return await context.tokens.create(request, grant)
+    return await (context.tokens.obtain(request, grant, seed) if seed else context.tokens.create(request, grant))
 
 
 @requires(Role.ADMIN)

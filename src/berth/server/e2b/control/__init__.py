@@ -1,0 +1,1 @@
+"""E2B's control plane: the calls that take a key."""

@@ -1,0 +1,45 @@
+"""The tables of E2B's routes. `route` says what each sort of line demands of a caller."""
+
+from functools import partial
+
+from aiohttp import web
+
+from berth.net.e2b import API_PATH, SANDBOX_PATH
+from berth.server.e2b.control import lifecycle
+from berth.server.e2b.route import InSandbox, Route, SelfChecked, WithKey
+from berth.server.e2b.wire import Refused
+from berth.server.operations.base import Context
+
+_SANDBOX = "/sandboxes/{id}"
+
+CONTROL_PLANE: list[Route] = [
+    # Sandboxes.
+    WithKey("POST", "/sandboxes", lifecycle.create),
+    WithKey("POST", "/v2/sandboxes", lifecycle.create),
+    WithKey("POST", _SANDBOX + "/connect", lifecycle.connect),
+    WithKey("POST", "/v2" + _SANDBOX + "/connect", lifecycle.connect),
+    WithKey("DELETE", _SANDBOX, lifecycle.kill),
+    # Templates.
+]
+
+IN_SANDBOX: list[Route] = [
+    InSandbox("GET", "/health", lifecycle.health),
+    # Processes and files.
+    # The interpreter.
+]
+
+AT_ROOT: list[Route] = []
+"""Clients build a signed URL on the origin alone."""
+
+
+def mount(application: web.Application, context: Context) -> None:
+    unknown = SelfChecked("*", "/{rest:.*}", _refuse)
+    tables = {API_PATH: [*CONTROL_PLANE, unknown], SANDBOX_PATH: [*IN_SANDBOX, unknown], "": AT_ROOT}
+    for prefix, routes in tables.items():
+        for route in routes:
+            application.router.add_route(route.method, prefix + route.path, partial(route.serve, context))
+
+
+async def _refuse(context: Context, http: web.Request) -> web.Response:
+    # Not 404, which clients take to be about a sandbox or a file.
+    raise Refused(501, f"Berth does not serve {http.method} /{http.match_info['rest'][:80]} of E2B's protocol.")

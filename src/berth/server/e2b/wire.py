@@ -1,0 +1,85 @@
+"""Reading E2B's JSON requests, and writing its errors: `{"code": STATUS, "message": TEXT}`."""
+
+import logging
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from berth.model.errors import BerthError, Invalid, Unavailable
+from berth.server.api.responses import json_response
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+MAX_JSON_BYTES = 2**20
+
+
+class Refused(BerthError):
+    """A refusal to which E2B gives a status that none of Berth's errors has."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Request(msgspec.Struct, kw_only=True, rename="camel", forbid_unknown_fields=True):
+    """A body or a part of one. A field that a later client adds is refused, and so never ignored."""
+
+
+class Reply(msgspec.Struct, kw_only=True, rename="camel"):
+    pass
+
+
+def not_running(sandbox_id: str) -> Refused:
+    """Clients tell this 502 from others by the words "was not found"."""
+    return Refused(502, f'The sandbox "{sandbox_id[:80]}" was not found. It is paused, or it has ended.')
+
+
+def unsupported(what: str) -> Invalid:
+    return Invalid(f"Berth does not support {what}.")
+
+
+async def read_json(http: web.Request, shape: type[T], max_bytes: int = MAX_JSON_BYTES) -> T:
+    """An absent body is an empty object."""
+    data = bytearray()
+    try:
+        async for chunk in http.content.iter_any():
+            data += chunk
+            if len(data) > max_bytes:
+                raise Refused(413, f"The request is larger than {max_bytes >> 10} KiB.")
+        return msgspec.json.decode(data or b"{}", type=shape)
+    except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
+        raise Invalid(f"The request cannot be read: {str(error)[:200]}.") from None
+
+
+def read_query(http: web.Request, shape: type[T]) -> T:
+    try:
+        return msgspec.convert(dict(http.query), shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"The query cannot be read: {str(error)[:200]}.") from None
+
+
+def no_content() -> web.Response:
+    return web.Response(status=204)
+
+
+def status_of(error: BerthError) -> int:
+    if isinstance(error, Refused):
+        return error.status
+    return 500 if type(error) is BerthError else error.http_status
+
+
+def error_response(http: web.Request, error: Exception) -> web.Response:
+    if isinstance(error, BerthError):
+        status, message = status_of(error), error.message
+    elif isinstance(error, web.HTTPException):
+        status, message = error.status, f"{error.reason}."
+    else:
+        if not (isinstance(error, ConnectionError) and (not http.transport or http.transport.is_closing())):
+            log.exception("%s %r failed", http.method, http.path, exc_info=error)
+        status, message = 500, f"The server met an internal error: {error!r}"
+    reply = json_response({"code": status, "message": message.encode(errors="replace").decode()}, status)
+    if not isinstance(error, Unavailable):  # Or a client would repeat a request that has timed out, and still stands.
+        reply.headers["Should-Retry"] = "false"
+    return reply
