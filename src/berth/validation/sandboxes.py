@@ -21,6 +21,7 @@ def check_bounds(bounds: Bounds) -> Bounds:
 
 def check_sandbox_fields(task: TaskSpec, suspends: bool) -> TaskSpec:
     for_actors = {"passive": task.passive, "durable": task.durable is not None}
+    for_actors["commandUser"] = task.command_user is not None
     for field, asked in for_actors.items():
         if asked and not suspends:
             raise Invalid(f'only an ActorTemplate has "{field}". Remove it.', path=(field,))

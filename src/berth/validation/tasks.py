@@ -123,6 +123,8 @@ def _check_program(task: TaskSpec) -> None:
     if task.user is not None and not _USER.fullmatch(task.user):
         hint = "Write a name or a number, with a group if need be: www-data, 1000 or 1000:1000."
         raise Invalid(f"{quoted(task.user)} is not a user. {hint}", path=("user",))
+    if task.command_user is not None and not re.fullmatch(_ACCOUNT, task.command_user):
+        raise Invalid(f"{quoted(task.command_user)} is not an account's name. Write one.", path=("commandUser",))
 
 
 def _commands(task: TaskSpec) -> dict[FieldPath, tuple[str, ...]]:

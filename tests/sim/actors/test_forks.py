@@ -109,9 +109,10 @@ def test_an_actor_is_deleted_when_its_time_is_up_even_from_the_store(berth, node
     assert lives_s <= berth.world.now - born_at < lives_s + 3
 
 
-def test_the_python_template_is_made_on_first_use(berth):
-    berth.apply(*(document("Actor", name, template="python") for name in "ab"))
-    assert berth.thing(Kind.ACTOR_TEMPLATE, "python").status.actors == 2
+@pytest.mark.parametrize("template", ["python", "base", "code-interpreter-v1"])
+def test_a_built_in_template_is_made_on_first_use(berth, template):
+    berth.apply(*(document("Actor", name, template=template) for name in "ab"))
+    assert berth.thing(Kind.ACTOR_TEMPLATE, template).status.actors == 2
 
 
 @pytest.mark.parametrize(("memory", "upgraded"), [("256Mi", True), ("512Mi", False)])

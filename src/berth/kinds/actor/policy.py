@@ -13,17 +13,17 @@ from berth.core.snapshots.releases import is_outdated
 from berth.core.state.cluster import Cluster
 from berth.core.state.usage import worker_name
 from berth.core.workloads.status import NOT_ANSWERING, fill_in, snapshot_view, state_of
-from berth.kinds.actor import alarms, overrides, saves, snapshots, volumes, wakes
+from berth.kinds.actor import alarms, built_in, overrides, saves, snapshots, volumes, wakes
 from berth.kinds.actor.alarms import AlarmView
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.pool import PoolPolicy, WorkerPolicy
 from berth.kinds.actor.record import ActorRecord, ActorState, TemplateRevision
 from berth.kinds.actor.revisions import attempt_template, own_snapshot, pending_move, revision_to_run, revisions
-from berth.kinds.actor.spec import DURABLE_VOLUME, Actor, is_first_python_template, python_template
+from berth.kinds.actor.spec import DURABLE_VOLUME, Actor
 from berth.kinds.actor.template import TemplatePolicy
 from berth.model.api.status import Action, Object, Reason, SnapshotView, State, Status
 from berth.model.attempts import ActorLaunch, Guard, Profile
-from berth.model.names import PYTHON_TEMPLATE, Key, Kind
+from berth.model.names import Key, Kind
 from berth.model.quantities import seconds_or_never, show_seconds
 from berth.model.releases import release_of
 
@@ -69,8 +69,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             cause = f'it was made from "{old.spec.template}" and its memory belongs to that program.'
             proposal.refuse(key, path, f"{cause} Delete it first, or choose another name.")
         template = Key.of(Kind.ACTOR_TEMPLATE, actor.spec.template, key.namespace)
-        if template.name == PYTHON_TEMPLATE and template not in proposal.coming:
-            _imply_built_in(proposal, template, is_new=old is None)
+        built_in.imply(proposal, template, for_new_actor=old is None)
         proposal.require(key, path, template)
         overrides.validate(proposal, actor)
 
@@ -152,16 +151,6 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
 
     def population(self, cluster: Cluster, namespace: str | None, /) -> int:
         return sum(each.actors for each in revisions(cluster).values() if namespace in (None, each.template.namespace))
-
-
-def _imply_built_in(proposal: Proposal, key: Key, *, is_new: bool) -> None:
-    """It is made for its first actor, and brought up to date for a new one, unless a user has changed it."""
-    stored, built_in = proposal.new(key), python_template(key.namespace)
-    if stored and is_new and is_first_python_template(stored):
-        built_in = replace(built_in, metadata=stored.metadata)
-    elif proposal.old(key):
-        return
-    proposal.implied.append(proposal.coming.setdefault(key, built_in))
 
 
 def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemplate:

@@ -1,17 +1,15 @@
-"""An Actor and an ActorTemplate as users write them, and the template that needs no applying."""
+"""An Actor and an ActorTemplate as users write them."""
 
 from enum import StrEnum
 from typing import Annotated
 
 from msgspec import Meta
-from msgspec.structs import replace
 
 from berth.model.errors import FieldPath
-from berth.model.names import DEFAULT_POOL, PYTHON_TEMPLATE, Key
-from berth.model.runtimes import RuntimeName
+from berth.model.names import DEFAULT_POOL, Key
 from berth.model.spec.fields import DurationOrNever, Name, Priority, Resources, Spec
-from berth.model.spec.manifests import Manifest, Metadata, key_of
-from berth.model.spec.tasks import DEFAULT_DISK, HOST_IMAGE, Bounds, Outbound, Reference, TaskSpec, VolumeMount
+from berth.model.spec.manifests import Manifest, key_of
+from berth.model.spec.tasks import Outbound, Reference, TaskSpec
 from berth.model.spec.workloads import Access, Recovery
 
 DEFAULT_WARM, MAX_WARM = 2, 64
@@ -112,23 +110,3 @@ class Actor(Manifest, frozen=True, kw_only=True):
     @property
     def template_key(self) -> Key:
         return key_of(ActorTemplate, self.spec.template, self.metadata.namespace)
-
-
-def python_template(namespace: str) -> ActorTemplate:
-    """A sandbox with the host's Python, which runs commands. Its working and home folders are on one volume."""
-    limits, resources = Bounds(memory="4Gi", processes=1024), {"memory": "256Mi"}
-    volumes = tuple(
-        VolumeMount(path=f"/{folder}", name="files", sub_path=folder, size=DEFAULT_DISK, sparse=True)
-        for folder in ("app", "root", "home")
-    )
-    task = TaskSpec(
-        runtime=RuntimeName.GVISOR, image=HOST_IMAGE, passive=True, resources=resources, limits=limits, volumes=volumes
-    )
-    metadata = Metadata(name=PYTHON_TEMPLATE, namespace=namespace)
-    return ActorTemplate(metadata=metadata, spec=ActorTemplateSpec(task=task))
-
-
-def is_first_python_template(template: Manifest) -> bool:
-    """Whether it is the built-in one as release 0.1.0 stored it."""
-    spec = python_template(template.metadata.namespace).spec
-    return template.spec == replace(spec, task=replace(spec.task, volumes=()))

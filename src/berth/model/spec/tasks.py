@@ -167,6 +167,8 @@ class Program(Spec, frozen=True, kw_only=True):
     """The time from SIGTERM to SIGKILL."""
     user: str | None = None
     """A name or a number, with an optional group: `www-data`, `1000` or `1000:1000`."""
+    command_user: str | None = None
+    """In a template: the account for commands and file calls that name none. The task itself must run as root."""
     ports: tuple[PortMapping, ...] = ()
     """Ports to publish, each host port once. The router and probes use the first. Only on Podman."""
     mounts: tuple[Mount, ...] = ()

@@ -22,6 +22,7 @@ from berth.model.spec.tasks import DEFAULT_DISK, Outbound, Task
 ACTOR_FILE = PurePosixPath("/run/berth/actor")
 API_FILES = {"BERTH_SERVER": ACTOR_FILE.with_name("server"), "BERTH_TOKEN": ACTOR_FILE.with_name("token")}
 ALARMS_FILE = ACTOR_FILE.with_name(tasks.ALARMS_FILE)
+VIRTUALENV = PurePosixPath("/home/.venv")
 DEFAULT_PORT = 8080
 MAIN_KEY = "task"
 """In a pod, the key of the container that runs the task's own program."""
@@ -139,9 +140,19 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
         return tasks.chosen_port(self.task) or DEFAULT_PORT
 
     @property
+    def is_provisioned(self) -> bool:
+        """Its guest gives it the account `user`, with `sudo`."""
+        return self.task.passive and not (self.image.digest or self.image.uid)
+
+    @property
+    def has_virtualenv(self) -> bool:
+        return self.is_provisioned and self.task.command_user == "user"
+
+    @property
     def environment(self) -> dict[str, str]:
         own = {tasks.ACTOR_FILE_VARIABLE: str(ACTOR_FILE)} if self.for_actor else {}
-        return {**self.image.environment, **self.task.env, "PORT": str(self.port), **own}
+        path = {"PATH": f"{VIRTUALENV}/bin:{self.image.environment['PATH']}"} if self.has_virtualenv else {}
+        return {**self.image.environment, **path, **self.task.env, "PORT": str(self.port), **own}
 
 
 def key_of(program: Program) -> str:

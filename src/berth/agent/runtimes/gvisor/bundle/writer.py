@@ -17,7 +17,7 @@ import msgspec
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.pause_container import write_pause_program
 from berth.agent.runtimes.common.programs import Role
-from berth.agent.runtimes.gvisor.bundle import launcher, layer, mounts, prelude
+from berth.agent.runtimes.gvisor.bundle import launcher, layer, mounts, prelude, virtualenv
 from berth.agent.runtimes.gvisor.bundle.root import Root
 from berth.agent.runtimes.gvisor.bundle.spec import (
     ACTOR_FILE,
@@ -112,8 +112,10 @@ def _write_root(folder: Path, spec: SandboxSpec) -> Root:
     if not spec.image.digest:
         root.add_folder(_TMP).chmod(0o1777)  # It was made earlier if Berth's Python is within it.
         root.add_folder(PurePosixPath(spec.image.environment["HOME"]))
-        if task.passive and not spec.image.uid:  # Its guest would make this too late for a new volume.
-            os.chown(root.add_folder(_USERS_HOME), USER_ID, USER_ID)
+    if spec.is_provisioned:  # Its guest would make this too late for a new volume.
+        os.chown(root.add_folder(_USERS_HOME), USER_ID, USER_ID)
+    if spec.has_virtualenv:
+        virtualenv.add_to(root)
     for name, contents in tasks.files_of(task).items():
         with tasks.placing(name):
             root.add_file(working_folder / name, contents)

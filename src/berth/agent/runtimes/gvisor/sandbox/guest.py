@@ -18,6 +18,7 @@ from berth.agent.runtimes.gvisor.images.store import Image, RuntimeConfig
 from berth.agent.runtimes.gvisor.network.namespace import GUEST_PORT
 from berth.agent.runtimes.gvisor.sandbox.control import Control, Kernel
 from berth.model.attempts import Address
+from berth.model.spec.tasks import Task
 from berth.system.cancellation import in_thread, uninterrupted
 
 _MAX_WORDS_BYTES = 1000
@@ -28,10 +29,12 @@ GetImage = Callable[[], Awaitable[Image]] | None
 
 
 class SandboxGuest(guests.Guest):
-    def __init__(self, control: Control, kernel: Kernel, address: Address, container: str, image: GetImage) -> None:
+    def __init__(
+        self, control: Control, kernel: Kernel, address: Address, container: str, task: Task, image: GetImage
+    ) -> None:
         super().__init__(shared_file(control.folder, KEY_FILE))
         self._control, self._kernel, self._address = control, kernel, address
-        self._container, self._image = container, image
+        self._container, self._task, self._image = container, task, image
         self._staged = shared_file(control.folder, STAGED)
 
     async def _connect(self) -> socket.socket:
@@ -88,6 +91,7 @@ class SandboxGuest(guests.Guest):
         settings: dict[str, object] = {
             "folder": process.cwd,
             "environment": process.environment,
+            "user": self._task.command_user or "",
             "key_file": str(KEY_FILE),
             "usage_file": str(USAGE_FILE),
             "port": GUEST_PORT,

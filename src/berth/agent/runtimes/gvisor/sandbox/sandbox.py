@@ -188,7 +188,7 @@ class Sandbox:
                 self.resources.allow_overshoot()
             image = None if task.passive else partial(self._shared.image_of, launch, self.record.image_digest)
             main = self.containers.ids[MAIN_KEY]
-            self.guest = SandboxGuest(self.control, self.kernel, self.network.guest_address, main, image)
+            self.guest = SandboxGuest(self.control, self.kernel, self.network.guest_address, main, task, image)
 
     async def boot(self) -> None:
         assert self._bootstrap
