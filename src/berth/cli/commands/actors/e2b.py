@@ -47,7 +47,8 @@ def _print(variables: dict[str, str], output: str | None) -> None:
     if output:
         print_data(variables, output)
     else:
-        echo("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))
+        for name, value in variables.items():
+            echo(f"export {name}={shlex.quote(value)}")
 
 
 def _variables(address: ServerAddress, token: str, namespace: str | None) -> dict[str, str]:
