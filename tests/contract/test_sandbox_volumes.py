@@ -82,6 +82,42 @@ async def test_a_new_actor_takes_a_warm_instance_with_a_disk_of_its_own(gvisor):
     assert await (await new("d2")).says("cat ~/note") == "mine\n"
 
 
+WATCHFUL = """
+import mmap, os, socket
+os.makedirs("/app/gone/deep"), os.chdir("/app/gone"), os.mkfifo("deep/pipe")
+(listener := socket.socket(socket.AF_UNIX)).bind("deep/socket")
+with open("mapped", "w+") as file, open("/root/log", "w", buffering=1) as log:
+    file.write("real"), file.flush()
+    pages = mmap.mmap(file.fileno(), 0)
+    log.write("begun\\n")
+    while pages[:] == b"real":
+        pass
+    open("/misled", "w").close(), log.write("old memory")
+"""
+
+
+async def test_a_sandbox_gets_its_layer_back_over_a_changed_volume_and_its_commands_take_no_step(gvisor):
+    box = await passive(gvisor, files={"watchful.py": WATCHFUL}, **workspace("d1"))
+    await box.says("echo installed >/usr/local/tool; python3 watchful.py >/dev/null 2>&1 &")
+    await box.says("until [ -s /root/log ]; do sleep 0.02; done")
+    snapshot = await gvisor.suspend(box.attempt)
+    async with gvisor.disks.borrowed("d1", write=True) as disk:
+        shutil.rmtree(disk.files / "app/gone")
+        (disk.files / "app/gone").write_text("newer\n")
+    actor = ActorLaunch(name="a", revision="passive", restore=snapshot, salvage=True)
+    launch = gvisor.launch(actor=actor, passive=True, files={"watchful.py": WATCHFUL}, **workspace("d1"))
+
+    box = Guest(gvisor, await gvisor.start(launch))
+
+    found = await box.says(
+        "cat /usr/local/tool gone /root/log; ls -A . /mis* 2>/dev/null; grep -l watchfu[l] /proc/*/cmdline; :"
+    )
+    assert found == "installed\nnewer\nbegun\n.:\ngone\nwatchful.py\n"
+    await box.says("python3 -c ''; echo more >>gone")
+    box = await passive(gvisor, await gvisor.suspend(box.attempt), files={"watchful.py": WATCHFUL}, **workspace("d1"))
+    assert await box.says("cat /usr/local/tool gone") == "installed\nnewer\nmore\n"
+
+
 async def test_a_volume_does_not_hide_berths_python_within_it(gvisor):
     around = Path(sys.base_prefix).parent
     if around in (Path("/"), Path("/usr")):

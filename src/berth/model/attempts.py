@@ -109,6 +109,8 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
     restore: Snapshot | None = None
     golden: bool = False
     """What it restores, or what it leaves if it is a template's trial run, is the golden snapshot."""
+    salvage: bool = False
+    """Its volumes have changed since what it restores, of which it is to keep only the files."""
     warm: int = 0
     """If it begins as any new actor of its revision would: how many instances to keep started for the next."""
     freeze_after_s: float | None = None
@@ -259,6 +261,10 @@ class Profile(Struct, frozen=True, kw_only=True):
     def restore(self) -> Snapshot | None:
         part = self.actor or self.resumable
         return part.restore if part else None
+
+    @property
+    def salvages(self) -> bool:
+        return bool(self.actor and self.actor.salvage)
 
     @property
     def cold_start(self) -> "Profile | None":

@@ -35,7 +35,7 @@ def test_a_sandboxs_folders_survive_a_crash_and_follow_its_forks_and_rollbacks(b
 
     write("last")
     crash(berth, box)
-    assert seen(box)[:3] == ["last"] * 3
+    assert seen(box) in (["last"] * 3 + ["late"], ["last"] * 4)  # It may have been saved just before.
     box.suspend(durable=True)
     assert box.info().raw["status"]["volumes"][0]["unsavedSince"] is None
     box.resume(source="fresh")

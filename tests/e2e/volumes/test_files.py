@@ -171,10 +171,11 @@ def test_check_finds_a_disk_that_has_gone_and_one_that_belongs_to_nothing(berth)
 
 
 @pytest.mark.gvisor
-def test_a_sleeping_sandbox_is_read_as_it_sleeps_and_starts_afresh_on_what_is_copied_in(berth):
+def test_a_sleeping_sandbox_is_read_as_it_sleeps_and_loses_only_its_commands_to_what_is_copied_in(berth):
     box, files = berth.client.actors.create("box"), berth.client.volume("actor/box")
     box.write_file("/app/a", "one")
-    box.write_file("/tmp/in-memory", "")
+    box.write_file("/tmp/in-layer", "kept")
+    command = box.start(["sleep", "600"])
     box.suspend(durable=True)
 
     assert (files.read_text("app/a"), berth.status("actor", "box")["state"]) == ("one", "Suspended")
@@ -183,4 +184,4 @@ def test_a_sleeping_sandbox_is_read_as_it_sleeps_and_starts_afresh_on_what_is_co
             write()
     berth.cli("volume", "cp", "--discard-memory", "-", "actor/box:app/a", stdin="two")
 
-    assert (box.read_text("/app/a"), box.exec("test -e /tmp/in-memory", check=False).exit_code) == ("two", 1)
+    assert (box.read_text("/app/a"), box.read_text("/tmp/in-layer"), command.wait()) == ("two", "kept", 137)

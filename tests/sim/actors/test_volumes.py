@@ -67,6 +67,26 @@ def test_a_crash_keeps_the_volume_and_starts_afresh_without_failing_the_request(
     assert "It had stopped: It exited with code 137" in actor.status.message
 
 
+@pytest.mark.parametrize("source", [Source.LATEST, Source.PREVIOUS])
+def test_a_sandbox_whose_volume_has_changed_keeps_the_files_of_its_snapshot_and_says_so(berth, node, source):
+    template(berth, passive=True, command=[], volumes=[DATA])
+    berth.suspend(actor := counted_to(berth, 2))
+    kept = berth.server.stored(actor.key).latest.snapshot
+    berth.count_to(actor, 4)
+    if source is Source.LATEST:
+        node.host.kill(actor.attempt)
+    else:
+        berth.suspend(actor)
+        berth.resume(actor, source)
+
+    launch = berth.call(actor).process.launch
+
+    assert (launch.restore, launch.salvages, actor.status.reason) == (kept, True, Reason.VOLUME_CHANGED)
+    assert "its commands are ended. It keeps its volumes, and its other files as they were at" in actor.status.message
+    berth.suspend(actor)
+    assert not berth.call(actor).process.launch.salvages
+
+
 def test_a_crash_after_a_save_keeps_the_memory_too(berth, node):
     template(berth)
     actor = counted_to(berth, 3)

@@ -84,7 +84,7 @@ class Referee:
         for event in outcome.events:
             key = Key.of(event.kind, event.name, event.namespace or "")
             assert "Berth could not plan it" not in event.message or self.expects_bugs, event.message
-            if event.reason == Reason.VOLUME_CHANGED and event.kind is Kind.ACTOR and "afresh" in event.message:
+            if event.reason == Reason.VOLUME_CHANGED and event.kind is Kind.ACTOR and ". So it" in event.message:
                 self.forgive(key)
             elif event.reason == Reason.ROLLED_BACK:
                 self._excused.add(event.attempt)

@@ -46,7 +46,7 @@ class Disks(dict):
         for each in launch.volumes:
             self.make(each)
         if _resumes(launch) and not all(launch.restore.id in self[each.disk].seals for each in _writable(launch)):
-            raise HostError("a volume has changed since the snapshot", Reason.VOLUME_CHANGED)
+            raise HostError("A volume has changed since the snapshot.", Reason.VOLUME_CHANGED)
 
     def make(self, attachment):
         if attachment.disk not in self:
@@ -77,7 +77,7 @@ class Disks(dict):
 
 
 def _resumes(launch):
-    return launch.restores_memory and not (launch.actor and launch.actor.golden)
+    return launch.restores_memory and not (launch.salvages or (launch.actor and launch.actor.golden))
 
 
 def _writable(launch):

@@ -99,7 +99,7 @@ class Disks:
                         await use.next_release()
                     await self._grow(use, each)
         # Whether a golden snapshot suits a volume is for its runtime to say.
-        must_suit = launch.restore if launch.restores_memory and not golden else None
+        must_suit = launch.restore if launch.restores_memory and not (golden or launch.salvages) else None
         for each in _writable(launch.volumes):
             disk = self._uses[each.disk].disk
             with host_action(f'prepare the volume "{each.name}"'):

@@ -67,6 +67,8 @@ class SnapshotRef(Struct, kw_only=True):
     """It is a save, and no suspend."""
     overrides: str = ""
     """As in the launch that it was taken of."""
+    outgrown: bool = False
+    """Its holder's volumes have changed since, so only its files can be used."""
 
 
 COPY_TRIES = 5

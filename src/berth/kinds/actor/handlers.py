@@ -77,7 +77,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             wakes.complete_resume(cluster, actor)
         elif cause in (Cause.FOUND_STARTING, Cause.FOUND_RUNNING):
             actor.rollbacks -= not snapshots.loses_nothing(attempt)
-            actor.note = actor.rested_at = None
+            actor.note = actor.crash = actor.rested_at = None
             wakes.complete_resume(cluster, actor)
         elif attempt.phase is Phase.ENDED:
             saves.settle(cluster, actor)
@@ -143,7 +143,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             _leave_memory(cluster, actor, attempt)
             wakes.complete_suspend(cluster, actor, None)
         elif ending.reason is Reason.VOLUME_CHANGED:
-            snapshots.outgrow(cluster, actor, ending, attempt.id)
+            snapshots.outgrow(cluster, actor, ending, attempt)
             wakes.complete_suspend(cluster, actor, None)
         elif attempt.started_at is None:
             if attempt.phase is Phase.LOST or ending.reason is Reason.NODE_LOST:
@@ -234,7 +234,7 @@ def _started(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> None:
         words = f"It runs revision {revisions(cluster)[launch.revision].generation} of its template."
         cluster.record_event(actor.key, "Updated", words, attempt.id)
         rollouts.note_moved(cluster, actor, attempt)
-    actor.revision, actor.slot(0).failures = launch.revision, 0
+    actor.revision, actor.slot(0).failures, actor.crash = launch.revision, 0, None
     hold(cluster, actor)
 
 

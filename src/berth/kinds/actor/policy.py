@@ -44,7 +44,7 @@ class ActorStatus(Status, kw_only=True):
     snapshot: SnapshotView | None = None
     previous_snapshot: SnapshotView | None = None
     saved_at: datetime | None = None
-    """The server has its state as it was then. A crash goes back to that, unless its volumes have changed since."""
+    """The server has its state as it was then. A crash goes back to that, but its volumes never do."""
     unsaved_since: datetime | None = None
     """A crash would lose what it has done since. Absent while there is no such work."""
     save_problem: str | None = None
@@ -164,6 +164,7 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         image=origin.snapshot.needs.image if origin and not revision.spec.task.durable else revision.image,
         restore=origin.snapshot if origin else None,
         golden=origin is not None and origin is revision.golden,
+        salvage=bool(own and own.outgrown),
         # Its own outbound rule must hold from its program's first step, which a warm instance has already taken.
         warm=0
         if own or overridden or actor.manifest.spec.outbound or actor.working_volumes
@@ -232,8 +233,9 @@ def _explain_saves(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> li
         return [f"{saved}, and has not run since."]
     lines = [f"{saved}. A crash would lose the last {show_seconds(cluster.now - since)} of its work."]
     if any(not each.read_only for each in attempt.launch.volumes):
-        afresh = " If they have changed since its save, it would start afresh on them." * attempt.launch.saves_memory
-        lines.append(f"Its volumes would keep what was written.{afresh}")
+        cost = "its commands would end" if attempt.launch.task.runs_only_commands else "it would start afresh on them"
+        if_changed = f" If they have changed since its save, {cost}." * attempt.launch.saves_memory
+        lines.append(f"Its volumes would keep what was written.{if_changed}")
     if actor.pending_save:
         lines.append("A newer save counts once it has been copied to the server.")
     if attempt.save_problem and attempt.save_problem.paced:

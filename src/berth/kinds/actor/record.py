@@ -109,6 +109,8 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     rollbacks: int = 0
     note: Ending | None = None
     """A rollback, a hang or a failed suspend, shown until the next suspend succeeds."""
+    crash: Ending | None = None
+    """What caused the rollback of its note, until it next runs."""
     named: dict[str, SnapshotRef] = {}
     named_volumes: dict[str, Volumes] = {}
     """For each named snapshot, its own volumes as they were at the same instant."""

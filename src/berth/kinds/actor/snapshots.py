@@ -17,7 +17,6 @@ from berth.model.attempts import Ending
 
 _TELLING_CAUSES = (Reason.NODE_LOST, Reason.OUT_OF_MEMORY, Reason.OUT_OF_DISK, Reason.TOO_MANY_PROCESSES)
 """Of a rollback. The status names these in place of `RolledBack`."""
-_CAUSE = "The cause of the rollback: "
 
 
 def add_suspend(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef, *, origin_answered: bool) -> None:
@@ -122,8 +121,8 @@ def roll_back(cluster: Cluster, actor: ActorRecord, ending: Ending, attempt: str
         target = f"its {sort} of {show_moment(actor.latest.taken_at + cluster.clock_offset_s)}"
     reason = ending.reason if ending.reason in _TELLING_CAUSES else Reason.ROLLED_BACK
     kept = " Its volumes keep what was written." if actor.working_volumes else ""
-    actor.note = Ending(reason, f"Rolled back to {target}.{kept} {_CAUSE}{ending.message}")
-    actor.rollbacks += 1
+    actor.note = Ending(reason, f"Rolled back to {target}.{kept} The cause of the rollback: {ending.message}")
+    actor.crash, actor.rollbacks = ending, actor.rollbacks + 1
     cluster.record_event(actor.key, Reason.ROLLED_BACK, actor.note.message, attempt)
 
 
@@ -140,16 +139,22 @@ def loses_nothing(attempt: Attempt) -> bool:
     return bool(attempt.launch.task.durable and attempt.launch.volumes)
 
 
-def outgrow(cluster: Cluster, actor: ActorRecord, ending: Ending, attempt: str) -> None:
+def outgrow(cluster: Cluster, actor: ActorRecord, ending: Ending, attempt: Attempt) -> None:
     """Its volumes are newer than the memory that it was to restore, and it is the memory that gives way."""
-    if actor.latest:
-        push(cluster, actor, None)
-    crash = actor.note if actor.note and _CAUSE in actor.note.message else None
-    cause = f" It had stopped: {crash.message.partition(_CAUSE)[2]}" if crash else ""
+    saved = actor.chosen
+    if saved and saved.snapshot == attempt.launch.restore and attempt.launch.task.runs_only_commands:
+        saved.outgrown, moment = True, show_moment(saved.taken_at + cluster.clock_offset_s)
+        outcome = f"So its commands are ended. It keeps its volumes, and its other files as they were at {moment}."
+    else:
+        if actor.latest:
+            push(cluster, actor, None)
+        actor.wake = actor.wake and WakeRequest()
+        outcome = "So it starts afresh on its volumes, without its memory and its other files."
+    crash = actor.crash if actor.note else None
     reason = crash.reason if crash and crash.reason in _TELLING_CAUSES else ending.reason
-    words = f"{ending.message} So it starts afresh on its volumes, without its memory and its other files.{cause}"
-    actor.note, actor.wake = Ending(reason, words), actor.wake and WakeRequest()
-    cluster.record_event(actor.key, ending.reason, words, attempt)
+    words = f"{ending.message} {outcome}{f' It had stopped: {crash.message}' if crash else ''}"
+    actor.note = Ending(reason, words)
+    cluster.record_event(actor.key, ending.reason, words, attempt.id)
 
 
 def origin_of(cluster: Cluster, actor: ActorRecord) -> SnapshotRef | None:

@@ -298,6 +298,11 @@ class Task(Program, frozen=True, kw_only=True):
         return (*self.init, *self.companions)
 
     @property
+    def runs_only_commands(self) -> bool:
+        """It has no program of any sort, so it can go on when all its processes have been killed."""
+        return self.passive and not self.others
+
+    @property
     def writes_host_folder(self) -> bool:
         """To one that is its node's alone."""
         return _any_written(self.mounts, *(each.mounts for each in self.others))

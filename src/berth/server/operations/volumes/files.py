@@ -258,8 +258,11 @@ def require_no_memory(cluster: Cluster, holder: Stored, volume: VolumeState) -> 
     if copies.may_be_written(cluster, volume):
         return  # The loan is refused for that, whatever the caller accepts.
     if isinstance(holder, ActorRecord):
-        at_stake = holder.latest is not None and revisions(cluster)[holder.latest.revision].saves_memory
+        revision = revisions(cluster)[holder.latest.revision if holder.latest else holder.revision]
+        at_stake = holder.latest is not None and revision.saves_memory and not holder.latest.outgrown
         loss = "its running commands and all files outside its volumes"
+        if revision.resolved.task.runs_only_commands:
+            loss = "and with that its running commands"
         other_way = "Use `berth actor cp`, which wakes it and loses nothing."
     elif isinstance(holder, JobRecord):
         members = (holder.slots.get(index) for index, its in holder.own_volumes.items() if volume in its.values())

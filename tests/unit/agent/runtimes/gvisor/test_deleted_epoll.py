@@ -105,9 +105,9 @@ def test_a_checkpoint_that_makes_no_sense_is_left_alone(tmp_path, caplog, seed):
     assert (silenced(tmp_path, written), "may hold deleted epoll entries" in caplog.text) == (written, True)
 
 
-def test_a_checkpoint_in_a_later_format_is_left_alone(tmp_path, caplog):
-    written = b"gVisorSF\x11\x18pkg/sentry/kernel.Kernel"
-    assert (silenced(tmp_path, written), "not in the format" in caplog.text) == (written, True)
+def test_a_checkpoint_in_an_unknown_format_is_left_alone(tmp_path, caplog):
+    written = b"gVisorSF\x12\x18pkg/sentry/kernel.Kernel"
+    assert (silenced(tmp_path, written), "in no format" in caplog.text) == (written, True)
 
 
 def test_a_checkpoint_with_no_epoll_is_left_alone(tmp_path, caplog):

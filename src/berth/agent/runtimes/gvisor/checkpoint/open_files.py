@@ -26,7 +26,15 @@ from berth.model.api.status import Reason
 from berth.model.attempts import Snapshot
 from berth.model.spec.tasks import Mount
 
-_MOUNTED_FILES = "mounted-files.json"
+_MOUNTED_FILES, _VOLUME_FILES = "mounted-files.json", "volume-files.json"
+
+
+class Name(Struct, frozen=True, array_like=True):
+    """Something that was open in a volume."""
+
+    path: bytes
+    mode: int
+    size_bytes: int
 
 
 class OpenFiles(Struct, frozen=True):
@@ -92,6 +100,22 @@ class OpenFiles(Struct, frozen=True):
     def record_mounted(self, snapshot_folder: Path) -> None:
         if self.mounted:
             write_record(snapshot_folder / _MOUNTED_FILES, sorted(self.mounted))
+
+    def record_in_volumes(self, sandbox: Sandbox, snapshot_folder: Path) -> None:
+        """Of a sandbox with one container."""
+        config, names = sandbox.control.config(), dict[str, list[Name]]()
+        sources = {Path(each.destination): each.source for each in config.mounts} if config else {}
+        for path, status in {Path(each.path): each.status for each in self.in_root if each.status.st_nlink}.items():
+            point = next((each for each in path.parents if each in sources), None)
+            if point and is_volume_source(sources[point]):
+                name = Name(bytes(path.relative_to(point)), status.st_mode, status.st_size)
+                names.setdefault(sources[point], []).append(name)
+        write_record(snapshot_folder / _VOLUME_FILES, names)
+
+
+def names_in_volumes(snapshot_folder: Path) -> dict[str, list[Name]]:
+    """By the source of each volume's mount."""
+    return read_record(snapshot_folder / _VOLUME_FILES, dict[str, list[Name]]) or {}
 
 
 def volume_points(sandbox: Sandbox, key: str) -> list[str]:

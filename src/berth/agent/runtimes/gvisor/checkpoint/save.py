@@ -136,6 +136,8 @@ class Saver:
             files = OpenFiles.of(sandbox, mounts)
             files.refuse_deleted()  # runsc has not noticed one that was deleted from outside.
             files.record_mounted(folder)
+            if launch.volumes and launch.task.runs_only_commands:
+                files.record_in_volumes(sandbox, folder)
             return self._host_files.save(folder, *files.of_the_host(sandbox))
 
         def commit() -> Snapshot:
@@ -145,6 +147,13 @@ class Saver:
 
         copies = await in_thread(copy_open_files)
         return commit
+
+
+async def write_scratch(sandbox: Sandbox, folder: Path) -> None:
+    """A checkpoint that is not synced, and is good only for a restore on this host straight away."""
+    await in_thread(folder.mkdir)
+    await _pause(sandbox, folder.name)
+    await _write_memory(sandbox.control, folder)
 
 
 async def _await_frozen(sandbox: Sandbox) -> None:

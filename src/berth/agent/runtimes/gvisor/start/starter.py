@@ -1,8 +1,9 @@
 """Gets a launch a running sandbox by the quickest way there is: a warm instance, a spare, or one built for it."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence, Set
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
 from berth.agent.runtimes.gvisor.sandbox.volumes import Volumes
 from berth.agent.runtimes.gvisor.start.planner import Plan, Planner
 from berth.agent.runtimes.gvisor.start.pools import Pools
+from berth.agent.runtimes.gvisor.start.salvage import Salvage
 from berth.agent.storage import logs
 from berth.agent.volumes.disk import Disk
 from berth.agent.volumes.disks import Disks
@@ -32,6 +34,7 @@ class Starter:
     ) -> None:
         self._home, self._sandboxes, self._planner, self._disks = home, sandboxes, planner, disks
         self._snapshots = SnapshotFolder(home.snapshots)
+        self._salvage = Salvage(sandboxes, disks)
         self.pools = Pools(sandboxes, attempts, self._start_warm)
         self._warm, self._spares = self.pools.warm, self.pools.spares
 
@@ -53,14 +56,9 @@ class Starter:
                 take_over(sandbox)
                 await self._resume(sandbox, launch)
             else:
-                volumes = await self._volumes(launch, plan.spec, await self._disks.provide(launch))
-                if sandbox := await self._claim_spare(launch, plan.spec, volumes):
-                    take_over(sandbox)
-                else:
-                    take_over(sandbox := self._sandboxes.new(plan.spec))
-                    await sandbox.build(plan.spec, launch)
-                    await sandbox.created(volumes)
-                await self._bring_up(sandbox, launch, plan)
+                async with self._salvaged(launch, plan.spec) if launch.salvages else nullcontext() as salvaged:
+                    sandbox = await self._created(launch, plan.spec, take_over)
+                    await self._bring_up(sandbox, launch, plan, salvaged)
         if launch.actor and launch.routed and is_typical:
             self._warm.replenish(launch, plan.spec)
         if launch.actor and launch.restore and not launch.actor.overrides:
@@ -93,6 +91,26 @@ class Starter:
         instance.resources.throttle(True)
         instance.thaw()
 
+    async def _created(self, launch: Launch, spec: SandboxSpec, take_over: Callable[[Sandbox], None]) -> Sandbox:
+        volumes = await self._volumes(launch, spec, await self._disks.provide(launch))
+        if sandbox := await self._claim_spare(launch, spec, volumes):
+            take_over(sandbox)
+        else:
+            take_over(sandbox := self._sandboxes.new(spec))
+            await sandbox.build(spec, launch)
+            await sandbox.created(volumes)
+        return sandbox
+
+    @asynccontextmanager
+    async def _salvaged(self, launch: Launch, spec: SandboxSpec) -> AsyncIterator[Path]:
+        """What to restore in place of its snapshot."""
+        assert launch.restore
+        await self._planner.check_contents(launch.restore)
+        async with self._salvage.sandbox(launch, spec, self._snapshots.folder(launch.restore.id)) as (sandbox, killed):
+            sandbox.begin_restore(killed, background=False)
+            await self._await_restore(sandbox, launch.restore)
+            yield await self._salvage.finish(sandbox, spec)
+
     async def _claim_spare(self, launch: Launch, spec: SandboxSpec, volumes: Volumes) -> Sandbox | None:
         while launch.actor and (spare := self._spares.take(launch.actor.revision, spec)):
             try:
@@ -119,17 +137,20 @@ class Starter:
             raise HostError("The server has named no volume for the durable folder.")
         return Volumes(launch, spec, disks, await self._planner.archive_of(launch))
 
-    async def _bring_up(self, sandbox: Sandbox, launch: Launch, plan: Plan) -> None:
+    async def _bring_up(self, sandbox: Sandbox, launch: Launch, plan: Plan, salvaged: Path | None = None) -> None:
         snapshot, task, spec = launch.restore, launch.task, plan.spec
         if launch.can_checkpoint and not task.durable and (pid := sandbox.kernel.pid):
             await sandbox.control.releases.keep(spec.runsc.version, pid)
         sandbox.configure(launch)
         sandbox.resources.move_to_cpus()
         if snapshot and not task.durable:
-            background = spec.may_restore_in_background and not task.outbound.allow
-            await self._restore(
-                sandbox, snapshot, background=background, check_first=background and bool(launch.volumes)
-            )
+            if salvaged:
+                sandbox.begin_restore(salvaged, background=False)
+            else:
+                background = spec.may_restore_in_background and not task.outbound.allow
+                check_first = background and bool(launch.volumes)
+                await self._begin_restore(sandbox, snapshot, background=background, check_first=check_first)
+            await self._await_restore(sandbox, snapshot)
             for key, changes in plan.host_changes.items():
                 if changes.stale_folders:
                     await _refresh_listings(sandbox, key, changes.stale_folders)
@@ -137,12 +158,16 @@ class Starter:
         async with sandbox.guest.as_first_process(spec.image) if sandbox.guest and task.passive else nullcontext():
             await sandbox.boot()
 
-    async def _restore(self, sandbox: Sandbox, snapshot: Snapshot, *, background: bool, check_first: bool) -> None:
+    async def _begin_restore(
+        self, sandbox: Sandbox, snapshot: Snapshot, *, background: bool, check_first: bool
+    ) -> None:
         if check_first:
             await self._planner.check_contents(snapshot)
         sandbox.begin_restore(self._snapshots.folder(snapshot.id), background=background)
         if not check_first:  # It is then computed while runsc works. Until both are done, nobody learns the address.
             await self._planner.check_contents(snapshot)
+
+    async def _await_restore(self, sandbox: Sandbox, snapshot: Snapshot) -> None:
         outcome = await sandbox.restored()
         if outcome.code == 0:
             return
