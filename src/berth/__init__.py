@@ -11,15 +11,18 @@ if TYPE_CHECKING:
     from berth.client.actors.actors import AsyncActor as AsyncActor
     from berth.client.actors.blocking import Actor as Actor
     from berth.client.actors.blocking import Command as Command
+    from berth.client.actors.blocking import FileWatch as FileWatch
     from berth.client.actors.commands import AsyncCommand as AsyncCommand
     from berth.client.actors.results import ActorInfo as ActorInfo
     from berth.client.actors.results import CommandFailed as CommandFailed
     from berth.client.actors.results import CommandInfo as CommandInfo
     from berth.client.actors.results import Endpoint as Endpoint
     from berth.client.actors.results import Entry as Entry
+    from berth.client.actors.results import FileEvent as FileEvent
     from berth.client.actors.results import Output as Output
     from berth.client.actors.results import Result as Result
     from berth.client.actors.results import Snapshot as Snapshot
+    from berth.client.actors.watches import AsyncFileWatch as AsyncFileWatch
     from berth.client.volumes import AsyncVolume as AsyncVolume
     from berth.client.volumes import Volume as Volume
     from berth.model.errors import BerthError as BerthError
@@ -36,9 +39,10 @@ else:
     _EXPORTS = {
         "client": "AsyncClient Client connect connect_async",
         "client.actors.actors": "AsyncActor",
-        "client.actors.blocking": "Actor Command",
+        "client.actors.blocking": "Actor Command FileWatch",
         "client.actors.commands": "AsyncCommand",
-        "client.actors.results": "ActorInfo CommandFailed CommandInfo Endpoint Entry Output Result Snapshot",
+        "client.actors.results": "ActorInfo CommandFailed CommandInfo Endpoint Entry FileEvent Output Result Snapshot",
+        "client.actors.watches": "AsyncFileWatch",
         "client.volumes": "AsyncVolume Volume",
         "model.errors": "BerthError Conflict Expired Forbidden Invalid NotFound TimedOut Unauthorized Unavailable",
     }

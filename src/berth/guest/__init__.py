@@ -11,5 +11,8 @@ VERSION = 1
 GREETING = b"berth-guest %d\n" % VERSION
 """The answer to the right key."""
 
+EXTENDED = "/r2"
+"""Starts the path of a request that uses more than release 0.1.0 had. That guest then refuses it whole."""
+
 LAUNCHER = "berth-launcher"
 """The last word on the command line of the shell that waits in a sandbox to start the guest."""

@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from . import programs
 from .output import KEPT_BYTES, PIECE_BYTES, Output, Reader, frame, json_frame
 from .programs import MAX_TERMINAL_SIDE, CommandSpec, Unrunnable
+from .settings import Settings
 from .wire import Request, RequestError
 
 MAX_RUNNING = 128
@@ -38,7 +39,8 @@ class Command:
         self.id, self.marker, self.background = spec.id, spec.marker, spec.background
         self.words = _abridged(spec.words)
         self.has_terminal, self.takes_input = spec.terminal is not None, spec.stdin
-        self.pid = 0
+        self.labels, self._spare_children = spec.labels, spec.spare_children
+        self.pid = self.signal = 0
         self.stdin: int | None = None
         self.mid_line = False
         self.pipes: dict[int, bytes] = {}
@@ -59,12 +61,13 @@ class Command:
         return {
             "exitCode": self.exit_code,
             "timedOut": self.timed_out,
+            **({"signal": self.signal} if self.signal else {}),
             **({"outOfMemory": True} if self.out_of_memory else {}),
         }
 
     def describe(self) -> dict[str, object]:
         sort = {"background": self.background, "tty": self.has_terminal, "running": self.exit_code is None}
-        return {"id": self.id, "command": self.words, "pid": self.pid, **sort, **self.ending}
+        return {"id": self.id, "command": self.words, "pid": self.pid, "labels": self.labels, **sort, **self.ending}
 
     def count_time(self, now: float) -> float | None:
         """Kill it if its time has come. Returns how soon to count again, if at all."""
@@ -76,7 +79,10 @@ class Command:
             self.left_s -= passed_s
             self.timed_out = self.left_s <= 0
         if self.timed_out or self.detached_s >= ABANDONED_S:
-            programs.kill_all({self.pid}, {self.marker})
+            if self.timed_out and self._spare_children:
+                programs.signal_each({self.pid}, signal.SIGKILL)
+            else:
+                programs.kill_all({self.pid}, {self.marker})
             self.killed = True
             return None
         return min(TICK_S, self.left_s or TICK_S)
@@ -88,9 +94,9 @@ class Command:
 
 
 class Commands:
-    def __init__(self, folder: bytes, environment: dict[bytes, bytes], wake: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, wake: Callable[[], None]) -> None:
         """`wake` has the main thread look again at `pipes` and `count_time`."""
-        self._folder, self._environment, self._wake = folder, environment, wake
+        self._settings, self._wake = settings, wake
         self._lock = threading.Lock()
         self._all: dict[str, Command] = {}
         self._running: dict[int, Command] = {}
@@ -121,8 +127,8 @@ class Commands:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
                 if command := self._running.pop(pid, None):
-                    killed = os.WIFSIGNALED(status)
-                    self._finish(command, 128 + os.WTERMSIG(status) if killed else os.WEXITSTATUS(status))
+                    command.signal = os.WTERMSIG(status) if os.WIFSIGNALED(status) else 0
+                    self._finish(command, 128 + command.signal if command.signal else os.WEXITSTATUS(status))
 
     def count_time(self) -> float | None:
         with self._lock:
@@ -175,7 +181,7 @@ class Commands:
         if command.terminal is not None:
             os.close(command.terminal)
         command.close_input()
-        command.pipes, command.terminal, command.exit_code = {}, None, exit_code
+        command.pipes, command.labels, command.terminal, command.exit_code = {}, {}, None, exit_code
         command.changed.notify_all()
         self._finished.append(command)
         if len(self._finished) > MAX_FINISHED:
@@ -194,19 +200,19 @@ class Commands:
     # Requests.
 
     def run(self, request: Request, *, forget: bool = False) -> None:
-        spec = CommandSpec(request.read_json(), self._folder, self._environment)
+        spec = CommandSpec(request.read_json(), self._settings.folder, self._settings.environment, self._settings.user)
         with self._lock:
             command = self._all.get(spec.id) or self._start(spec)
             if forget:
                 self._all.pop(command.id)
             if command.words != _abridged(spec.words):
                 raise RequestError("Conflict", f'Another command has the id "{spec.id}". Choose a new one.')
-            reader = None if command.background else self._attach(command, Reader(0))
+            reader = self._attach(command, Reader(0)) if spec.follow else None
         if reader:
             self._follow(request, command, reader)
         else:
             request.begin()
-            request.write(_first_frame(command), last=True)
+            request.write(_first_frame(command, 0), last=True)
 
     def _start(self, spec: CommandSpec) -> Command:
         if len(self._running) >= MAX_RUNNING:
@@ -230,13 +236,14 @@ class Commands:
 
     def output(self, request: Request, name: str) -> None:
         with self._lock:
-            command = self._find(name)
-            reader = self._attach(command, Reader(request.number("offset", 0, command.output.end, default=0)))
+            end = (command := self._find(name, ended_too=True)).output.end
+            offset = end if request.flag("fromNow") else request.number("offset", 0, end, default=0)
+            reader = self._attach(command, Reader(offset))
         self._follow(request, command, reader)
 
     def wait(self, request: Request, name: str) -> None:
         with self._lock:
-            command = self._find(name)
+            command = self._find(name, ended_too=True)
             command.attached += 1
         self._follow(request, command, None)
 
@@ -248,7 +255,7 @@ class Commands:
     def _follow(self, request: Request, command: Command, reader: Reader | None) -> None:
         try:
             request.begin()
-            request.write(_first_frame(command) if reader else b"")
+            request.write(_first_frame(command, reader.offset) if reader else b"")
             last, silent_s = False, 0.0
             while not last:
                 frames, last = self._next_frames(command, reader)
@@ -348,7 +355,12 @@ class Commands:
                 programs.signal_resize(command.pid)
         request.answer({})
 
-    def _find(self, name: str) -> Command:
+    def _find(self, name: str, *, ended_too: bool = False) -> Command:
+        """By its id, or by `@` and its pid. A pid is used again, so of those that have ended the latest counts."""
+        if name.startswith("@"):
+            for command in (*self._running.values(), *(reversed(self._finished) if ended_too else ())):
+                if command.pid and f"@{command.pid}" == name and command.id in self._all:
+                    return command
         if name not in self._all:
             raise RequestError("NotFound", f'There is no command "{name[:128]}". It may have finished long ago.')
         return self._all[name]
@@ -364,8 +376,8 @@ def _read(pipe: int) -> bytes | None:
         return b""
 
 
-def _first_frame(command: Command) -> bytes:
-    return json_frame(b"S", {"id": command.id, "pid": command.pid})
+def _first_frame(command: Command, offset: int) -> bytes:
+    return json_frame(b"S", {"id": command.id, "pid": command.pid, "tty": command.has_terminal, "offset": offset})
 
 
 def _abridged(words: list[bytes]) -> list[str]:

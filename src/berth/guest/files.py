@@ -1,20 +1,23 @@
-"""Reading, writing, listing and removing files. Paths are bytes, and absolute by the time that they get here."""
+"""Reading, writing, moving and removing files. Paths are bytes, and absolute by the time that they get here."""
 
 from __future__ import annotations
 
-import heapq
+import errno
+import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from .accounts import Names
+from .entries import ATTRIBUTE_PREFIX, describe, tidied
 from .wire import BLOCK_BYTES, Request, RequestError, shown, write_all
 
-DEFAULT_PAGE = 1000
-MAX_PAGE = 10_000
 MAX_BYTES = 2**62
-
-_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+MAX_ATTRIBUTE_BYTES = 4096
+DRAFT = re.compile(rb"\.berth-[0-9a-f]{16}(\.over)?")
+"""The name of a file that is being written. Its end says whether it is to replace another."""
 
 
 def read(request: Request, path: bytes) -> None:
@@ -50,23 +53,26 @@ def opened(path: bytes, flags: int = 0) -> Iterator[int]:
 def write(request: Request, path: bytes) -> None:
     if path.endswith(b"/"):
         raise RequestError("Invalid", f"{shown(path)} names a folder. Add the file's name.")
-    mode, path, old = _mode(request.text("mode")), os.path.realpath(path), None
+    mode, attributes = _mode(request.text("mode")), _attributes(request.text("attributes"))
+    written, path, old = tidied(path), os.path.realpath(path), None
     with suppress(FileNotFoundError):
         _require_file(path, old := os.stat(path))
     with _parents_of(path), replacing(path) as descriptor:
+        for name, value in attributes.items():
+            os.setxattr(descriptor, name, value)
         while data := request.read():
             write_all(descriptor, data)
-        if old:
+        if old and not request.text("user"):
             with suppress(OSError):
                 os.fchown(descriptor, old.st_uid, old.st_gid)
         os.fchmod(descriptor, mode if mode is not None else old.st_mode & 0o777 if old else 0o644)
-    request.answer({})
+    request.answer({"path": os.fsdecode(written)})
 
 
 @contextmanager
 def replacing(path: bytes) -> Iterator[int]:
     """A new file, which takes the place of whatever is at `path` only if all goes well."""
-    draft = os.path.join(os.path.dirname(path), b".berth-" + os.urandom(8).hex().encode())
+    draft = _draft_of(path)
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         try:
@@ -78,6 +84,11 @@ def replacing(path: bytes) -> Iterator[int]:
         with suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def _draft_of(path: bytes) -> bytes:
+    name = b".berth-" + os.urandom(8).hex().encode() + (b".over" if os.path.lexists(path) else b"")
+    return os.path.join(os.path.dirname(path), name)
 
 
 def unlink_if_present(path: bytes | str) -> None:
@@ -111,6 +122,14 @@ def _mode(text: bytes) -> int | None:
     raise RequestError("Invalid", "`mode` must be octal, such as 644.")
 
 
+def _attributes(text: bytes) -> dict[str, bytes]:
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
+        given = {ATTRIBUTE_PREFIX + name: os.fsencode(value) for name, value in json.loads(text or b"{}").items()}
+        if sum(len(name) + len(value) for name, value in given.items()) <= MAX_ATTRIBUTE_BYTES:
+            return given
+    raise RequestError("Invalid", f"`attributes` must be a JSON object of texts, {MAX_ATTRIBUTE_BYTES} bytes in all.")
+
+
 def _require_file(path: bytes, status: os.stat_result) -> None:
     if not stat.S_ISREG(status.st_mode):
         what = "a folder" if stat.S_ISDIR(status.st_mode) else "a device, a pipe or a socket"
@@ -123,35 +142,68 @@ def remove(request: Request, path: bytes) -> None:
         raise RequestError(
             "Invalid", f"{shown(request.text('path'))} cannot be removed. Give a path that ends in a name."
         )
-    if not stat.S_ISDIR(os.lstat(path).st_mode):
-        os.unlink(path)
-    elif recursive:
-        import shutil
-
-        shutil.rmtree(path)
+    if recursive or not stat.S_ISDIR(os.lstat(path).st_mode):
+        _remove_tree(path)
     else:
         os.rmdir(path)
     request.answer({})
 
 
-def list_folder(request: Request, path: bytes) -> None:
-    after, limit = request.text("after"), request.number("limit", 1, MAX_PAGE, default=DEFAULT_PAGE)
-    with os.scandir(path) as entries:
-        names = heapq.nsmallest(limit + 1, (entry.name for entry in entries if entry.name > after))
-    items = []
-    for name in names[:limit]:
-        with suppress(FileNotFoundError):
-            items.append(_describe(os.path.join(path, name), name))
-    request.answer({"items": items, "continue": os.fsdecode(names[limit - 1]) if names[limit:] else None})
+def _remove_tree(path: bytes) -> None:
+    if stat.S_ISDIR(os.lstat(path).st_mode):
+        import shutil
+
+        shutil.rmtree(path)
+    else:
+        os.unlink(path)
 
 
-def _describe(path: bytes, name: bytes) -> dict[str, object]:
-    status = os.lstat(path)
-    return {
-        "name": os.fsdecode(name),
-        "type": _TYPES.get(stat.S_IFMT(status.st_mode), "other"),
-        "size": status.st_size,
-        "mode": stat.S_IMODE(status.st_mode),
-        "modified": status.st_mtime,
-        "target": os.fsdecode(os.readlink(path)) if stat.S_ISLNK(status.st_mode) else None,
-    }
+def make_folder(request: Request, path: bytes) -> None:
+    existed = os.path.isdir(path)
+    os.makedirs(path, exist_ok=True)
+    request.answer({"created": not existed, "entry": describe(path, Names(), attributes=True)})
+
+
+def move(request: Request, path: bytes, destination: bytes) -> None:
+    path, destination = path.rstrip(b"/") or b"/", destination.rstrip(b"/") or b"/"
+    os.lstat(path)
+    with _parents_of(destination):
+        try:
+            os.rename(path, destination)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            _move_by_copy(path, destination)
+    request.answer(describe(destination, Names(), attributes=True))
+
+
+def _move_by_copy(path: bytes, destination: bytes) -> None:
+    """The source goes only once its whole copy is in place."""
+    if (os.path.realpath(os.path.dirname(destination)) + b"/").startswith(os.path.realpath(path) + b"/"):
+        raise RequestError("Invalid", f"{shown(path)} cannot be moved into itself.")
+    draft = _draft_of(destination)
+    try:
+        _copy(path, draft)
+        os.rename(draft, destination)
+    except BaseException:
+        with suppress(OSError):
+            _remove_tree(draft)
+        raise
+    _remove_tree(path)
+
+
+def _copy(path: bytes, copy: bytes) -> None:
+    import shutil
+
+    if stat.S_ISDIR((status := os.lstat(path)).st_mode):
+        os.mkdir(copy, 0o700)
+        for name in os.listdir(path):
+            _copy(os.path.join(path, name), os.path.join(copy, name))
+    elif stat.S_ISLNK(status.st_mode):
+        os.symlink(os.readlink(path), copy)
+    else:
+        _require_file(path, status)
+        shutil.copyfile(path, copy)
+    with suppress(PermissionError):
+        os.lchown(copy, status.st_uid, status.st_gid)
+    shutil.copystat(path, copy, follow_symlinks=False)

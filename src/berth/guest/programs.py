@@ -11,17 +11,21 @@ import struct
 import termios
 from contextlib import ExitStack, suppress
 
+from .accounts import Account
 from .wire import RequestError
 
 MAX_TERMINAL_SIDE = 65535
 MAX_TIMEOUT_S = 10**9
 MAX_KILL_ROUNDS = 20
+MAX_LABEL_CHARS = 8192
 MARKER_VARIABLE = b"BERTH_COMMAND"
 """Has a value of its own for each command, and so identifies a daemon that has left both its session and its parent."""
 
 _ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}")
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _ERASED_CHARS = 256
+_FOR_THE_TASK = (b"PORT", b"BERTH_ACTOR_FILE")
+"""Berth sets these for the task's own program. A server that a command starts would take `PORT` for its own."""
 _DEFAULT_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PARENT, _SESSION, _STARTED, _RESIDENT = 1, 3, 19, 21
 
@@ -29,7 +33,8 @@ _PARENT, _SESSION, _STARTED, _RESIDENT = 1, 3, 19, 21
 class CommandSpec:
     """The body of `POST /commands`, checked. Fields that a later version may add are ignored."""
 
-    def __init__(self, body: object, folder: bytes, environment: dict[bytes, bytes]) -> None:
+    def __init__(self, body: object, folder: bytes, environment: dict[bytes, bytes], user: bytes = b"") -> None:
+        """`user` applies unless the body names one."""
         if not isinstance(body, dict):
             raise _invalid("The request", "a JSON object")
         name, words, env = body.get("id"), body.get("command"), body.get("env") or {}
@@ -41,14 +46,20 @@ class CommandSpec:
             raise _invalid("`env`", 'an object whose names are not empty and have no "="')
         self.id = name
         self.words = [_encoded(word, "`command`") for word in words]
-        self.folder = os.path.join(folder, _encoded(body.get("cwd") or "", "`cwd`"))
+        self.account = Account(_encoded(body.get("user") or "", "`user`") or user)
+        self.folder = self.account.resolve(folder, _encoded(body.get("cwd") or "", "`cwd`"))
+        self.labels = _labels(body.get("labels") or {})
         self.timeout_s = _timeout(body.get("timeout"))
         self.terminal = _terminal(body.get("tty"))
         self.stdin, self.background = _flag(body.get("stdin"), "`stdin`"), _flag(body.get("background"), "`background`")
+        self.follow = _flag(body.get("follow"), "`follow`") or not self.background
+        self.spare_children = _flag(body.get("spareChildren"), "`spareChildren`")
+        left_out = _FOR_THE_TASK if _flag(body.get("login"), "`login`") else ()
         self.marker = os.urandom(8).hex().encode()
         self.environment = {
             **({b"TERM": b"xterm"} if self.terminal else {}),
-            **environment,
+            **{name: value for name, value in environment.items() if name not in left_out},
+            **self.account.variables,
             **{_encoded(key, "`env`"): _encoded(value, "`env`") for key, value in env.items()},
             MARKER_VARIABLE: self.marker,
         }
@@ -69,6 +80,13 @@ def _flag(value: object, what: str) -> bool:
     if not (value is None or isinstance(value, bool)):
         raise _invalid(what, "true or false")
     return bool(value)
+
+
+def _labels(value: object) -> dict[str, str]:
+    with suppress(TypeError):  # A value is no text.
+        if isinstance(value, dict) and len("".join([*value, *value.values()])) <= MAX_LABEL_CHARS:
+            return value
+    raise _invalid("`labels`", f"an object of texts, {MAX_LABEL_CHARS} characters in all")
 
 
 def _timeout(value: object) -> float | None:
@@ -102,7 +120,7 @@ def start(spec: CommandSpec) -> tuple[int, int | None, dict[int, bytes], int | N
 
     This changes the guest's own folder, so it is called by one thread at a time.
     """
-    with ExitStack() as its_ends, ExitStack() as our_ends:
+    with spec.account.assumed(for_good=True), ExitStack() as its_ends, ExitStack() as our_ends:
 
         def pipe(*, inward: bool = False) -> tuple[int, int]:
             ours, its = os.pipe()[:: -1 if inward else 1]
@@ -213,7 +231,7 @@ def signal_group(leader: int, number: int) -> None:
 
 def signal_resize(leader: int) -> None:
     """gVisor sends no signal by itself, nor says which of a session's groups is in the foreground."""
-    _signal_each({pid for pid, status in _statuses() if int(status[_SESSION]) == leader}, signal.SIGWINCH)
+    signal_each({pid for pid, status in _statuses() if int(status[_SESSION]) == leader}, signal.SIGWINCH)
 
 
 def kill_all(leaders: set[int], markers: set[bytes]) -> None:
@@ -225,9 +243,9 @@ def kill_all(leaders: set[int], markers: set[bytes]) -> None:
             if not (found := _descendants(leaders, variables, victims)):
                 break
             victims |= found
-            _signal_each(found, signal.SIGSTOP)  # Those that are stopped neither fork nor leave orphans.
+            signal_each(found, signal.SIGSTOP)  # Those that are stopped neither fork nor leave orphans.
     finally:
-        _signal_each(victims, signal.SIGKILL)
+        signal_each(victims, signal.SIGKILL)
         for leader in leaders:
             signal_group(leader, signal.SIGKILL)
 
@@ -267,7 +285,7 @@ def _statuses() -> list[tuple[int, list[bytes]]]:
     return [(pid, status) for pid in pids if (status := _status(pid))]
 
 
-def _signal_each(pids: set[int], number: int) -> None:
+def signal_each(pids: set[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

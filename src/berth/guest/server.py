@@ -11,11 +11,14 @@ import time
 from _operator import _compare_digest  # hmac would bring OpenSSL along.
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from . import GREETING, archives, files, provisioning, tunnels
+from . import EXTENDED, GREETING, archives, entries, files, provisioning, tunnels
+from .accounts import Account
 from .commands import TICK_S, Commands
 from .memory import MemoryWatch
 from .settings import Settings
+from .watches import Watches
 from .wire import Disconnected, Request, RequestError, shown, unquote
 
 MAX_CONNECTIONS = 512
@@ -31,10 +34,15 @@ _ON_FILES: dict[tuple[str, bytes], Callable[[Request, bytes], None]] = {
     ("GET", b"/files/range"): files.read_range,
     ("PUT", b"/files"): files.write,
     ("DELETE", b"/files"): files.remove,
-    ("GET", b"/folders"): files.list_folder,
+    ("GET", b"/entry"): entries.send_one,
+    ("GET", b"/folders"): entries.list_folder,
+    ("PUT", b"/folders"): files.make_folder,
     ("GET", b"/archive"): archives.pack,
     ("PUT", b"/archive"): archives.unpack,
 }
+_ON_PATHS = {*_ON_FILES, ("POST", b"/move"), ("POST", b"/watches")}
+_IMPORTS = {("GET", b"/archive"): "tarfile", ("PUT", b"/archive"): "tarfile", ("POST", b"/move"): "shutil"}
+"""What a request imports when it needs to, by when it may be a user who cannot read Python's library."""
 _ON_A_COMMAND: dict[tuple[str, bytes], Callable[[Commands, Request, str], None]] = {
     ("GET", b"output"): Commands.output,
     ("GET", b"wait"): Commands.wait,
@@ -51,7 +59,8 @@ class Server:
         self._listener = _listen(settings)
         self._wakeup_read, self._wakeup_write = os.pipe()
         os.set_blocking(self._wakeup_write, False)
-        self._commands = Commands(settings.folder, settings.environment, self._wake)
+        self._commands = Commands(settings, self._wake)
+        self._watches = Watches()
         self._memory = MemoryWatch(settings.usage_file)
         self._connections: set[socket.socket] = set()
         self._ending = False
@@ -163,23 +172,26 @@ class Server:
             request.refuse(error)
         except OSError as error:
             path = request.text("path")
-            culprit = error.filename if request.target == b"/archive" and isinstance(error.filename, bytes) else path
+            among_many = request.target in (b"/archive", b"/move") or request.text("depth")
+            culprit = error.filename if among_many and isinstance(error.filename, bytes) else path
             request.refuse(RequestError.of(error, shown(culprit) if path else "The guest was refused"))
         except Exception as error:
             request.refuse(RequestError("Failed", f"The guest failed: {error!r}."))
 
     def _route(self, request: Request) -> None:
+        if request.target.startswith(prefix := f"{EXTENDED}/".encode()):
+            request.target = request.target[len(prefix) - 1 :]
         method, target = request.method, request.target
         parts = target.split(b"/")
         if method == "CONNECT":
             if not self._settings.sandboxed:
                 raise RequestError("Invalid", "Only a sandbox has ports of its own. Use the gvisor runtime, or $PORT.")
             tunnels.connect(request)
-        elif on_files := _ON_FILES.get((method, target)):
-            path = request.text("path")
-            if b"\0" in path or not (path or target == b"/folders"):
-                raise RequestError("Invalid", "`path` must be given, and have no NUL.")
-            on_files(request, os.path.join(self._settings.folder, path))
+        elif (method, target) in _ON_PATHS:
+            self._route_by_path(request)
+        elif len(parts) == 3 and parts[1] == b"watches" and method in ("GET", "DELETE"):
+            name = parts[2].decode(errors="replace")
+            (self._watches.read if method == "GET" else self._watches.remove)(request, name)
         elif target == b"/commands" and method in ("GET", "POST"):
             (self._commands.run if method == "POST" else self._commands.listing)(request)
         elif (method, target) == ("POST", b"/warm-up"):
@@ -188,6 +200,26 @@ class Server:
             on_command(self._commands, request, unquote(parts[2]).decode(errors="replace"))
         else:
             raise RequestError("NotFound", f"This actor's guest does not know {method[:20]} {shown(target)}.")
+
+    def _route_by_path(self, request: Request) -> None:
+        route, account = (request.method, request.target), Account(request.text("user") or self._settings.user)
+        identity = partial(account.assumed, privileged=request.flag("privileged"))
+
+        def place(name: str) -> bytes:
+            if b"\0" in (path := request.text(name)) or not (path or route == ("GET", b"/folders")):
+                raise RequestError("Invalid", f"`{name}` must be given, and have no NUL.")
+            return account.resolve(self._settings.folder, path)
+
+        if request.target == b"/watches":
+            self._watches.create(request, place("path"), identity)
+            return
+        if module := "shutil" if request.flag("recursive") else _IMPORTS.get(route):
+            __import__(module)
+        with identity():
+            if request.target == b"/move":
+                files.move(request, place("path"), place("to"))
+            else:
+                _ON_FILES[route](request, place("path"))
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -28,14 +28,15 @@ _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
 
 
 class RequestError(Exception):
-    def __init__(self, code: str, message: str, status: int = 0) -> None:
+    def __init__(self, code: str, message: str, status: int = 0, *, reason: str = "") -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.reason = code, reason
         self.status = status or _STATUSES[code]
 
     @classmethod
     def of(cls, error: OSError, subject: str) -> RequestError:
-        return cls(_CODES.get(error.errno or 0, "Failed"), f"{subject}: {error.strerror or error}.")
+        number, message = error.errno or 0, f"{subject}: {error.strerror or error}."
+        return cls(_CODES.get(number, "Failed"), message, reason=errno.errorcode.get(number, ""))
 
 
 class Disconnected(Exception):
@@ -189,7 +190,7 @@ class Request:
     def refuse(self, error: RequestError) -> None:
         """Once a reply has begun, all that can be done is to leave it without its last chunk."""
         if not self.replying:
-            self.answer({"code": error.code, "message": str(error)}, error.status)
+            self.answer({"code": error.code, "message": str(error), "reason": error.reason}, error.status)
 
     def check_caller(self) -> None:
         watch = select.poll()

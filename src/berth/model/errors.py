@@ -11,6 +11,8 @@ class BerthError(Exception):
     code: ClassVar[str] = "Failed"
     http_status: ClassVar[int] = 422
     exit_code: ClassVar[int] = 1
+    reason = ""
+    """The cause in a word, such as `ENOSPC`, where an actor's guest has named one. It stays within the server."""
 
     @property
     def message(self) -> str:

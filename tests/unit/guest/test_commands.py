@@ -98,7 +98,7 @@ def test_an_abandoned_command_is_killed_but_not_one_that_is_watched_or_in_the_ba
         assert select.select([handle], [], [], 60)[0]
         os.close(handle)
         with guest.open("GET", "/commands/abandoned/wait") as response:
-            assert list(frames(response))[-1] == ("X", {"exitCode": 137, "timedOut": False})
+            assert list(frames(response))[-1] == ("X", {"exitCode": 137, "timedOut": False, "signal": 9})
         assert [next(watched)[0] for _ in range(2)] == ["S", "K"]
         assert [name for name, item in guest.commands().items() if item["running"]] == ["background", "watched"]
 

@@ -109,6 +109,7 @@ class AsyncActor(AsyncFiles):
         stdin: Data | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        user: str | None = None,
         timeout_s: float | None = None,
         on_stdout: OnText | None = None,
         on_stderr: OnText | None = None,
@@ -119,8 +120,10 @@ class AsyncActor(AsyncFiles):
 
         The result has the last `keep_bytes` of each stream, and the callbacks get all, as text. `timeout_s` kills
         the command with all that it started. With `check`, anything but exit code 0 raises `CommandFailed`.
+        `user` is a name or a uid, perhaps with `:group`.
         """
-        async with self.stream(command, stdin=stdin is not None, env=env, cwd=cwd, timeout_s=timeout_s) as running:
+        running = self.stream(command, stdin=stdin is not None, env=env, cwd=cwd, user=user, timeout_s=timeout_s)
+        async with running:
             result = await running.result(stdin=stdin, on_stdout=on_stdout, on_stderr=on_stderr, keep_bytes=keep_bytes)
         return result.check() if check else result
 
@@ -131,11 +134,12 @@ class AsyncActor(AsyncFiles):
         stdin: bool = False,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        user: str | None = None,
         timeout_s: float | None = None,
         tty: Size | None = None,
     ) -> AsyncCommand:
         """A command for a `with` block, which starts it and outlasts it. Iterate over it for its output."""
-        start = command_spec(command, env, cwd, timeout_s, tty) | {"stdin": stdin, "background": False}
+        start = command_spec(command, env, cwd, user, timeout_s, tty) | {"stdin": stdin, "background": False}
         return AsyncCommand(self._calls, start=start)
 
     async def start(
@@ -145,6 +149,7 @@ class AsyncActor(AsyncFiles):
         stdin: bool = False,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        user: str | None = None,
         timeout_s: float | None = None,
         tty: Size | None = None,
         keep_awake: bool = False,
@@ -153,7 +158,7 @@ class AsyncActor(AsyncFiles):
 
         The actor may go to sleep under it, as suits a server. `keep_awake` forbids that, as suits a build.
         """
-        start = command_spec(command, env, cwd, timeout_s, tty) | {"stdin": stdin, "background": True}
+        start = command_spec(command, env, cwd, user, timeout_s, tty) | {"stdin": stdin, "background": True}
         started = AsyncCommand(self._calls, start=start)
         await started.begin(keep_awake=keep_awake)
         return started

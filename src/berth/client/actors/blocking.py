@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Self
 
 from berth.client.actors.actors import AsyncActor, AsyncActors
 from berth.client.actors.commands import AsyncCommand
-from berth.client.actors.results import Output
+from berth.client.actors.results import FileEvent, Output
+from berth.client.actors.watches import AsyncFileWatch
 from berth.client.blocking import Blocking, blocking, blocking_as, converted, forwarded, iterating
 from berth.client.transport.io import CHUNK_BYTES, run
 from berth.client.transport.response import Response
@@ -47,6 +48,23 @@ class Command(Blocking[AsyncCommand]):
     feed = blocking(AsyncCommand.feed)
     kill = blocking(AsyncCommand.kill)
     resize = blocking(AsyncCommand.resize)
+
+
+class FileWatch(Blocking[AsyncFileWatch]):
+    """Iterate over it within a `with` block. It keeps the actor awake only while a call waits for events."""
+
+    def __enter__(self) -> Self:
+        run(self._wrapped.__aenter__())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        run(self._wrapped.__aexit__())
+
+    def __iter__(self) -> Iterator[FileEvent]:
+        return self.events()
+
+    events = iterating(AsyncFileWatch.events)
+    poll = blocking(AsyncFileWatch.poll)
 
 
 class _RawFile(io.RawIOBase):
@@ -99,6 +117,9 @@ class Actor(Blocking[AsyncActor]):
     list_files = blocking(AsyncActor.list_files)
     make_folder = blocking(AsyncActor.make_folder)
     remove = blocking(AsyncActor.remove)
+    stat = blocking(AsyncActor.stat)
+    move = blocking(AsyncActor.move)
+    watch = converted(AsyncActor.watch, FileWatch)
     upload = blocking(AsyncActor.upload)
     download = blocking(AsyncActor.download)
 

@@ -38,14 +38,20 @@ Size = tuple[int, int]
 
 
 def command_spec(
-    command: Argv, env: Mapping[str, str] | None, cwd: str | None, timeout_s: float | None, tty: Size | None
+    command: Argv,
+    env: Mapping[str, str] | None,
+    cwd: str | None,
+    user: str | None,
+    timeout_s: float | None,
+    tty: Size | None,
 ) -> Json:
     words = ["sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command]
     if not words:
         raise Invalid("The command is empty. Give a program and its arguments, or a line for the shell.")
     size = tty and {"rows": tty[0], "cols": tty[1]}
     where = cwd and os.fspath(cwd)
-    return {"command": words, "env": dict(env or {}), "cwd": where, "timeout": timeout_s, "tty": size}
+    spec = {"command": words, "env": dict(env or {}), "cwd": where, "timeout": timeout_s, "tty": size}
+    return spec if user is None else spec | {"user": user}
 
 
 class AsyncCommand:

@@ -1,5 +1,6 @@
 """What the calls on an actor return."""
 
+import posixpath
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -104,6 +105,32 @@ class Entry:
     modified: float
     """In seconds since 1970."""
     target: str | None = None
+    owner: str | None = None
+    """With `group`, a name, or else a number as text. A volume's entries have neither."""
+    group: str | None = None
+
+    @classmethod
+    def read(cls, item: Json, path: str) -> Self:
+        size, mode, modified = int(item["size"]), int(item["mode"]), float(item["modified"])
+        target, owner, group = map(item.get, ("target", "owner", "group"))
+        return cls(item["name"], path, item["type"], size, mode, modified, target, owner, group)
+
+
+@dataclass(frozen=True)
+class FileEvent:
+    """A move is `moved` at the name that was left, and `created` at the new one."""
+
+    type: Literal["created", "modified", "attributes", "removed", "moved"]
+    name: str
+    """Relative to the folder that is watched, which is itself `.`."""
+    path: str
+
+
+def path_below(folder: str, name: str, depth: int | None = None) -> str:
+    """A sandbox chose the name, and a caller may well join it to a local path."""
+    if {"", ".", ".."}.intersection(parts := name.split("/")) or len(parts) > (depth or len(parts)):
+        raise ValueError(f"a file named {name!r}")
+    return posixpath.join(folder, name)
 
 
 @dataclass(frozen=True)

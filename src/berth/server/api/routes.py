@@ -20,6 +20,7 @@ from berth.server.auth.grants import Grant
 from berth.server.metrics import scrape
 from berth.server.operations import agents, workloads
 from berth.server.operations.actors import alarms, commands, files, lifecycle, rollouts
+from berth.server.operations.actors import watches as file_watches
 from berth.server.operations.base import Chunks, Context
 from berth.server.operations.cluster import backups, consistency, nodes, overview, status, tokens
 from berth.server.operations.objects import changes, logs, reading, waits, watches
@@ -129,7 +130,13 @@ ROUTES = [
     _guest("GET", _ACTOR + "/files/range", files.read_range, sends=BYTES),
     _guest("PUT", _ACTOR + "/files", files.write_file, takes=BYTES),
     _guest("DELETE", _ACTOR + "/files", files.remove_file),
+    _guest("POST", _ACTOR + "/files/move", files.move_file),
+    _guest("GET", _ACTOR + "/files/entry", files.describe_file),
     _guest("GET", _ACTOR + "/folders", files.list_folder),
+    _guest("PUT", _ACTOR + "/folders", files.make_folder),
+    _guest("POST", _ACTOR + "/watches", file_watches.create_watch),
+    _guest("GET", _ACTOR + "/watches/{id}", file_watches.read_watch),
+    _guest("DELETE", _ACTOR + "/watches/{id}", file_watches.remove_watch),
     _guest("GET", _ACTOR + "/archive", files.read_archive, sends=_TAR),
     _guest("PUT", _ACTOR + "/archive", files.write_archive, takes=_TAR),
     # Other workloads.

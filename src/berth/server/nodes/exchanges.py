@@ -28,6 +28,10 @@ _GUEST_ERRORS = {error.http_status: error for error in (Invalid, NotFound, Confl
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
+class Interrupted(BerthError):
+    """The connection was cut, as by a suspend, after the guest may have got the request."""
+
+
 def request_head(method: str, target: str, framing: str = "", connection: str = "close") -> bytes:
     return f"{method} {target} HTTP/1.1\r\nHost: guest\r\nConnection: {connection}\r\n{framing}\r\n".encode()
 
@@ -94,7 +98,7 @@ class Exchange:
 
     async def _read(self) -> bytes:
         if not isinstance(data := await self._receive(), bytes):
-            raise BerthError(f"The guest of {self._actor} hung up before the end of its answer. It may have acted.")
+            raise Interrupted(f"The guest of {self._actor} hung up before the end of its answer. It may have acted.")
         return data
 
     async def _receive(self) -> bytes | Granted | Ended:
@@ -113,12 +117,12 @@ class Exchange:
 
     def _lost(self) -> BerthError:
         if self._granted:
-            return BerthError(f'Node "{self._node}" was lost before {self._actor} had answered. It may have acted.')
+            return Interrupted(f'Node "{self._node}" was lost before {self._actor} had answered. It may have acted.')
         return Unavailable(f'Node "{self._node}" was lost on the way to {self._actor}. Try again.')
 
     def _refusal(self, refused: Refused) -> BerthError:
         if self._granted:
-            return BerthError(refused.message)
+            return Interrupted(refused.message)
         if refused.reason == GUEST_FAILED:
             return BerthError(f"{self._actor} cannot be entered. {refused.message}")
         if refused.status == NotFound.http_status:
@@ -130,6 +134,8 @@ class Exchange:
     def _guest_error(self, status: int, body: bytes) -> BerthError:
         """By its status and not its code, so that a guest cannot pose as the API refusing a token."""
         with suppress(ValueError, LookupError, TypeError, RecursionError):
-            message = _UNPRINTABLE.sub("?", json.loads(body)["message"])
-            return _GUEST_ERRORS.get(status, BerthError)(message[:MAX_MESSAGE_CHARS])
+            message = _UNPRINTABLE.sub("?", (fields := json.loads(body))["message"])
+            error = _GUEST_ERRORS.get(status, BerthError)(message[:MAX_MESSAGE_CHARS])
+            error.reason = str(fields.get("reason", ""))[:MAX_MESSAGE_CHARS]
+            return error
         return BerthError(f"The guest of {self._actor} answered with the status {status}, and no reason.")

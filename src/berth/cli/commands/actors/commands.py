@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     "-e", "--env", multiple=True, metavar="K=V", callback=options.read_pairs, help="A variable. May be repeated."
 )
 @click.option("-w", "--workdir", "cwd", metavar="FOLDER", help="Where it runs.")
+@click.option("-u", "--user", metavar="NAME[:GROUP]", help="Whom it runs as.  [default: the task's user]")
 @click.option("--timeout", metavar="DURATION", help="Then kill it, with all that it has started.  [default: none]")
 def execute(box: "Actor", words: tuple[str, ...], tty: bool, detach: bool, keep_awake: bool, **launch: Any) -> int:
     """Run a command in an actor, and exit with its code. Ctrl-C interrupts it, and a second one kills it."""

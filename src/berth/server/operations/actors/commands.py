@@ -14,7 +14,7 @@ from berth.model.names import Key, Kind
 from berth.model.timeouts import stretched
 from berth.server.auth.grants import Grant
 from berth.server.nodes.exchanges import request_head
-from berth.server.operations.actors.guest import GuestRequest, call, connect, read_json, stream, target
+from berth.server.operations.actors.guest import GuestRequest, call, connect, extended, read_json, stream, target
 from berth.server.operations.base import Chunks, Context, Count, writes
 
 LISTING_TIMEOUT_S = stretched(10.0)
@@ -32,6 +32,18 @@ class CommandSpec(TypedDict, total=False):
     """`rows` and `cols`."""
     stdin: bool
     background: bool
+    user: str | None
+    login: bool
+    """Leave out the variables that Berth sets for the task's own program."""
+    follow: bool
+    """Send a background command's output too, from its first byte."""
+    spareChildren: bool
+    """The time limit kills only the command's own process."""
+    labels: dict[str, str]
+
+
+_FIRST_FIELDS = {"id", "command", "env", "cwd", "timeout", "tty", "stdin", "background"}
+"""Those that a guest of release 0.1.0 knows."""
 
 
 class CommandStatus(Struct, rename="camel"):
@@ -44,6 +56,8 @@ class CommandStatus(Struct, rename="camel"):
     exit_code: int | None
     timed_out: bool
     out_of_memory: bool = False
+    signal: int | None = None
+    labels: dict[str, str] = {}
 
 
 class Commands(Struct):
@@ -56,7 +70,8 @@ def start_command(context: Context, grant: Grant, key: Key, spec: CommandSpec, *
     if keep_awake:
         context.keep_awake.add(key, spec["id"])
     body = json.dumps(spec, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
-    request = GuestRequest("POST", "/commands", body, _wait_request(spec["id"]) if keep_awake else b"")
+    path = extended("/commands") if any(spec.get(name) for name in spec.keys() - _FIRST_FIELDS) else "/commands"
+    request = GuestRequest("POST", path, body, _wait_request(spec["id"]) if keep_awake else b"")
     return stream(context, grant, key, request)
 
 

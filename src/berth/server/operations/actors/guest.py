@@ -12,12 +12,13 @@ from urllib.parse import urlencode
 import msgspec
 
 from berth.core.state.cluster import Cluster
+from berth.guest import EXTENDED
 from berth.kinds.actor.calls import CallArrived
 from berth.kinds.actor.record import ActorRecord
 from berth.kinds.actor.revisions import revision_to_run
 from berth.model.api.access import Power
 from berth.model.api.status import Reason
-from berth.model.errors import BerthError, Forbidden, NotFound, Unavailable
+from berth.model.errors import BerthError, Conflict, Forbidden, NotFound, Unavailable
 from berth.model.names import Key
 from berth.model.runtimes import CAPABILITIES, RuntimeName
 from berth.model.timeouts import stretched
@@ -36,6 +37,8 @@ SHORT_BODY_BYTES = 8 * 1024
 """An idle tunnel takes this much without waiting for the guest to read."""
 RECONNECT_TIMEOUT_S = stretched(10.0)
 
+_UNKNOWN_REQUEST = "This actor's guest does not know"
+
 
 class GuestRequest(NamedTuple):
     method: str
@@ -48,6 +51,11 @@ class GuestRequest(NamedTuple):
 def target(path: str, /, **query: str | int | None) -> str:
     given = {name: str(it).lower() if isinstance(it, bool) else it for name, it in query.items() if it is not None}
     return f"{path}?{urlencode(given, safe='/', errors='surrogateescape')}" if given else path
+
+
+def extended(path: str, /, **query: str | int | None) -> str:
+    """The target of a request that a guest of release 0.1.0 must refuse, since it would miss a part of it."""
+    return EXTENDED + target(path, **query)
 
 
 async def stream(context: Context, grant: Grant, key: Key, request: GuestRequest) -> Chunks:
@@ -120,7 +128,9 @@ async def connect(context: Context, grant: Grant | None, key: Key, request: Gues
         try:
             yield exchange
         except NotFound as error:
-            about_command = request.target.startswith("/commands/")
+            if request.target.startswith(EXTENDED) and error.message.startswith(_UNKNOWN_REQUEST):
+                raise _too_old(key) from None
+            about_command = request.target.removeprefix(EXTENDED).startswith("/commands/")
             raise _with_rollback(error, control.cluster, key) if about_command else error from None
 
 
@@ -148,6 +158,13 @@ async def _while_valid(context: Context, grant: Grant, body: AsyncIterable[bytes
     async for chunk in body:
         _require_valid(context, grant)
         yield chunk
+
+
+def _too_old(key: Key) -> Conflict:
+    return Conflict(
+        f"{key} was started by an earlier release of Berth, whose guest cannot do this. Use a new actor, or give up "
+        f"this one's memory with `berth actor resume {key.name} --fresh`. If that is as old, restart their template."
+    )
 
 
 def _with_rollback(error: NotFound, cluster: Cluster, key: Key) -> NotFound:

@@ -22,7 +22,7 @@ from berth.model.spec.tasks import Task
 from berth.system.cancellation import in_thread, uninterrupted
 
 _MAX_WORDS_BYTES = 1000
-_IMPORTS = ("guest.server", "guest.starting", "shutil", "tarfile")
+_IMPORTS = ("guest.server", "guest.starting", "ctypes", "shutil", "tarfile")
 
 GetImage = Callable[[], Awaitable[Image]] | None
 """None for a passive actor, whose guest is its process 1 and so is never started again."""
