@@ -58,8 +58,7 @@ def write(request: Request, path: bytes) -> None:
     with suppress(FileNotFoundError):
         _require_file(path, old := os.stat(path))
     with _parents_of(path), replacing(path) as descriptor:
-        for name, value in attributes.items():
-            os.setxattr(descriptor, name, value)
+        _set_attributes(descriptor, attributes)
         while data := request.read():
             write_all(descriptor, data)
         if old and not request.text("user"):
@@ -128,6 +127,17 @@ def _attributes(text: bytes) -> dict[str, bytes]:
         if sum(len(name) + len(value) for name, value in given.items()) <= MAX_ATTRIBUTE_BYTES:
             return given
     raise RequestError("Invalid", f"`attributes` must be a JSON object of texts, {MAX_ATTRIBUTE_BYTES} bytes in all.")
+
+
+def _set_attributes(descriptor: int, attributes: dict[str, bytes]) -> None:
+    try:
+        for name, value in attributes.items():
+            os.setxattr(descriptor, name, value)
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        mend = "A volume has them on a current gVisor, which `berth setup` installs"
+        raise RequestError("Invalid", f"This folder keeps no extended attributes. {mend}.", reason="ENOTSUP") from None
 
 
 def _require_file(path: bytes, status: os.stat_result) -> None:

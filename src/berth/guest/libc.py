@@ -23,9 +23,7 @@ def load() -> CDLL:
         try:
             import ctypes
         except ImportError as error:
-            raise RequestError(
-                "Failed", f"This needs ctypes in the image's Python: {error}."
-            ) from None
+            raise RequestError("Failed", f"This needs ctypes in the image's Python: {error}.") from None
         _loaded.append(ctypes.CDLL(None, use_errno=True))
     return _loaded[0]
 

@@ -262,8 +262,20 @@ def memory_by_command(leaders: dict[int, bytes]) -> dict[bytes, int]:
 
 
 def _marker_of(pid: int) -> bytes:
-    variables = (each.partition(b"=") for each in _read(pid, "environ").split(b"\0"))
+    variables = (each.partition(b"=") for each in environment_of(pid))
     return next((value for name, _, value in variables if name == MARKER_VARIABLE), b"")
+
+
+def environment_of(pid: int) -> list[bytes]:
+    """Root in a sandbox may not trace, and so can read another user's only as that user."""
+    path = f"/proc/{pid}/environ"
+    with suppress(OSError, RequestError):
+        with suppress(PermissionError), open(path, "rb", buffering=0) as file:
+            return file.read().split(b"\0")
+        owner = os.stat(path)
+        with Account(b"%d:%d" % (owner.st_uid, owner.st_gid)).assumed(for_good=True):
+            return _read(pid, "environ").split(b"\0")
+    return []
 
 
 def _descendants(leaders: set[int], markers: set[bytes], known: set[int]) -> set[int]:
@@ -275,7 +287,7 @@ def _descendants(leaders: set[int], markers: set[bytes], known: set[int]) -> set
         related = int(status[_SESSION]) in leaders or parent in known or parent in found
         # Outside a sandbox these are the host's processes, and no unrelated one's environment should be read.
         suspect = not related and int(status[_STARTED]) >= began and _read(pid, "cgroup") == cgroup
-        if related or (suspect and not markers.isdisjoint(_read(pid, "environ").split(b"\0"))):
+        if related or (suspect and not markers.isdisjoint(environment_of(pid))):
             found.add(pid)
     return found - known
 

@@ -49,7 +49,9 @@ _TYPES = {
 _MASK = sum(_TYPES)
 _HEAD = struct.Struct("iIII")
 
-Identity = Callable[[], "AbstractContextManager[None]"]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    Identity = Callable[[], AbstractContextManager[None]]
 
 
 class Watch:

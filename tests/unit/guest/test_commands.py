@@ -150,3 +150,24 @@ def test_a_warm_up_leaves_no_command_behind(guest):
     assert b'"exitCode": 0' in guest.call("POST", "/warm-up", json.dumps({"id": "a", "command": ["true"]}))
     assert guest.commands() == {}
     assert guest.run("echo again", id="a").out == b"again\n"
+
+
+def test_a_command_is_found_by_its_pid_and_followed_from_now(guest):
+    with guest.start("echo early; exec cat", stdin=True, background=True, follow=True, labels={"a": "b"}) as stream:
+        pid = gather(stream, until=b"early\n").pid
+    assert [item["labels"] for item in guest.commands().values()] == [{"a": "b"}]
+    with guest.open("GET", f"/commands/@{pid}/output", fromNow="true") as response:
+        stream = frames(response)
+        assert next(stream)[1]["offset"] == len("early\n")
+        guest.feed(f"@{pid}", b"late")
+        assert gather(stream, until=b"late").out == b"late"
+        guest.call("POST", f"/commands/@{pid}/signal", name="TERM")
+        assert list(stream) == [("X", {"exitCode": 143, "timedOut": False, "signal": 15})]
+    assert guest.refusal("POST", f"/commands/@{pid}/signal") == "NotFound"
+    assert guest.wait(f"@{pid}").code == 143
+
+
+def test_a_time_limit_can_spare_the_children(guest):
+    os.mkfifo(guest.work / "go")
+    assert guest.run("(read x <go; echo alive >go) & exec sleep 600", timeout=0.2, spareChildren=True).timed_out
+    assert guest.run("echo >go; until grep alive go; do :; done", timeout=60).out == b"alive\n"

@@ -123,3 +123,47 @@ def test_a_large_file_passes_in_bounded_memory(new_guest):
     assert ((guest.work / "copy/big").stat().st_size, guest.peak_bytes < 40 << 20) == (count << 20, True)
     for path in ("big", "copy"):
         guest.call("DELETE", "/files", path=path, recursive="true")
+
+
+def test_a_tree_is_listed_to_a_depth_in_pages_of_any_size(guest):
+    for name in ("a/b/c/d", "a/b-", "a-/x", "e"):
+        (guest.work / name).mkdir(parents=True)
+    (guest.work / "a/link").symlink_to("../a-")
+    for limit in (1, 2, 3, 100):
+        names, after = [], ""
+        while after is not None:
+            page = guest.call("GET", "/folders", path=".", depth=3, limit=limit, after=after)
+            names, after = names + [item["name"] for item in page["items"]], page["continue"]
+        assert names == ["a", "a/b", "a/b/c", "a/b-", "a/link", "a-", "a-/x", "e"]
+
+
+def test_an_entry_has_its_tidy_path_its_owner_and_what_a_link_leads_to(guest):
+    assert guest.call("PUT", "/folders", path="a/b/")["created"]
+    assert not guest.call("PUT", "/folders", path="a/b")["created"]
+    (guest.work / "link").symlink_to("a/b")
+    entry = guest.call("GET", "/entry", path="./a/../link")
+    assert (entry["path"], entry["owner"]) == (str(guest.work / "link"), guest.work.owner())
+    assert entry["resolved"] == {"type": "folder", "path": str(guest.work / "a/b")}
+    assert guest.call("GET", "/entry", path="link/..")["path"] == str(guest.work / "a")
+    assert guest.refusal("GET", "/entry", path="missing") == "NotFound"
+
+
+def test_a_move_makes_parents_and_one_that_fails_leaves_things_as_they_were(guest):
+    (guest.work / "full/file").mkdir(parents=True)
+    (guest.work / "a").write_text("a")
+    assert guest.refusal("POST", "/move", path="missing", to="new/b") == "NotFound"
+    assert guest.refusal("POST", "/move", path="a", to="full") == "Conflict"
+    assert guest.refusal("POST", "/move", path="full", to="full/new/below") == "Failed"
+    assert guest.call("POST", "/move", path="a", to="x/y")["size"] == 1
+    assert sorted(str(path.relative_to(guest.work)) for path in guest.work.rglob("*")) == [
+        "full",
+        "full/file",
+        "x",
+        "x/y",
+    ]
+
+
+def test_an_unknown_user_and_bad_attributes_are_refused(guest):
+    for query in ({"user": "no-such"}, {"user": "0:no-such"}, {"attributes": "[]"}, {"attributes": '{"a": 1}'}):
+        assert guest.refusal("PUT", "/files", b"", path="a", **query) == "Invalid"
+    assert list(guest.work.iterdir()) == []

@@ -44,12 +44,23 @@ async def send_stream(
                 check()  # A task's token ends with its attempt, and nothing announces that.
                 await stream.write(_encode_item(item))
         except (BerthError, ConnectionError):
-            # Too late for an error response. An unfinished body tells the client that it has not had everything.
-            if http.transport and http.version < HttpVersion11:
-                reset(http.transport)  # With no chunks, a plain close is how a whole body ends.
-            elif http.transport:
-                http.transport.close()
+            _cut(http)
     return stream
+
+
+def unless_begun(http: web.Request, error: web.Response) -> web.Response:
+    """Once a part of another response has been sent, an error's would be taken for more of that one's body."""
+    if http.writer.output_size:
+        _cut(http)
+    return error
+
+
+def _cut(http: web.Request) -> None:
+    """An unfinished body tells the client that it has not had everything."""
+    if http.transport and http.version < HttpVersion11:
+        reset(http.transport)  # With no chunks, a plain close is how a whole body ends.
+    elif http.transport:
+        http.transport.close()
 
 
 def _encode_item(item: bytes | list[object] | None) -> bytes:
@@ -86,4 +97,4 @@ async def errors_as_json(request: web.Request, handler: Callable[[web.Request], 
             log.exception("%s %r failed", request.method, request.path)
         status, failure = 500, Failure(BerthError.code, f"The server met an internal error: {error!r}")
     failure.message = failure.message.encode(errors="replace").decode()
-    return json_response(ErrorReply(failure), status)
+    return unless_begun(request, json_response(ErrorReply(failure), status))

@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 
 from berth.model.errors import BerthError, Invalid, Unavailable
-from berth.server.api.responses import json_response
+from berth.server.api.responses import json_response, unless_begun
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -82,4 +82,4 @@ def error_response(http: web.Request, error: Exception) -> web.Response:
     reply = json_response({"code": status, "message": message.encode(errors="replace").decode()}, status)
     if not isinstance(error, Unavailable):  # Or a client would repeat a request that has timed out, and still stands.
         reply.headers["Should-Retry"] = "false"
-    return reply
+    return unless_begun(http, reply)
