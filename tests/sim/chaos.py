@@ -16,10 +16,12 @@ from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import (
     AlarmAsked,
     CancelAlarmAsked,
+    DeadlineAsked,
     ForkAsked,
     HoldAsked,
     KeepAwakeAsked,
     NameAsked,
+    PauseAsked,
     ResumeAsked,
     RollBackAsked,
     SuspendAsked,
@@ -168,6 +170,8 @@ class Storm:
 
     def create_actor(self):
         expiry = self.pick([{}, {}, {}, {"lifetime": "3s"}, {"deleteAfterIdle": "1s"}])
+        deadline = {"deadline": {"after": self.pick(["2s", "20s"]), "then": self.pick(["delete", "pause", "pause"])}}
+        expiry |= self.pick([{}, {}, {}, deadline, deadline | {"autoResume": True, "deleteAfterPause": "9s"}])
         own = self.pick([{}, {}, {"env": {"MODE": {"config": "settings", "key": "mode"}}}, {"resources": {"cpu": "1"}}])
         self.berth.apply(document("Actor", self._actor().name, template=self.pick(["t0", "t1"]), **expiry, **own))
 
@@ -183,7 +187,8 @@ class Storm:
         self.server.step(RolloutAsked(key, undo=self.pick([False, False, True]), wipe=self.pick([False, True, True])))
 
     def suspend(self):
-        self.server.step(SuspendAsked(self._actor()))
+        key = self._actor()
+        self.server.step(self.pick([SuspendAsked(key)] * 4 + [PauseAsked(key), DeadlineAsked(key, 3)]))
 
     def resume(self):
         key, source = self._actor(), self.pick([Source.LATEST] * 8 + list(Source))

@@ -257,6 +257,18 @@ class AsyncApi:
         query = {"namespace": namespace, "durable": "true" if durable else None}
         return await self._call("POST", f"{object_path(Kind.ACTOR, actor)}/suspend", query, None, timeout_s)
 
+    async def pause(
+        self,
+        actor: str,
+        *,
+        namespace: str = DEFAULT_NAMESPACE,
+        end_commands: bool = False,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> Json:
+        """As `suspend`, but nothing wakes the actor until it is resumed."""
+        path = f"{object_path(Kind.ACTOR, actor)}/pause"
+        return await self._call("POST", path, {"namespace": namespace, "endCommands": end_commands}, None, timeout_s)
+
     async def resume(
         self,
         actor: str,

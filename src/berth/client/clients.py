@@ -118,6 +118,7 @@ class Client(Blocking[AsyncClient]):
     logs = iterating(AsyncClient.logs)
     events = iterating(AsyncClient.events)
     suspend = blocking(AsyncClient.suspend)
+    pause = blocking(AsyncClient.pause)
     resume = blocking(AsyncClient.resume)
     suspend_job = blocking(AsyncClient.suspend_job)
     resume_job = blocking(AsyncClient.resume_job)

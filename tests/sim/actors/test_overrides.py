@@ -108,3 +108,32 @@ def test_variables_for_a_sandbox_never_reach_a_plain_process(berth, node):
 def test_bad_ones_are_refused(berth, node, own, words):
     with pytest.raises(Invalid, match=words):
         berth.actor(**own)
+
+
+def test_its_own_limits_and_volumes_are_laid_over_the_templates(berth, node):
+    template(berth, limits={"memory": "4Gi", "processes": 64})
+    berth.apply(document("Volume", "v", size="1Gi"))
+
+    launch = launch_of(berth, berth.actor(limits={"memory": "1Gi"}, volumes=[{"path": "//data/", "volume": "v"}]))
+
+    assert (launch.task.limits.memory, launch.task.limits.processes) == ("1Gi", 64)
+    assert ([each.path for each in launch.task.volumes], len(launch.volumes)) == (["/data"], 1)
+    assert berth.call(berth.actor("b", volumes=[{"path": "/data", "volume": "v"}])).status == 200
+    assert berth.thing(Kind.ACTOR, "a").state is State.SUSPENDED
+
+
+@pytest.mark.parametrize(
+    ("own", "words"),
+    [
+        ({"volumes": [{"path": "/data", "size": "1Gi"}]}, "Name a Volume"),
+        ({"volumes": [{"path": "/data", "volume": "other"}]}, "does not exist"),
+        ({"volumes": [{"path": "/kept/inner", "volume": "v"}]}, "with its template's task"),
+        ({"limits": {"memory": "64Mi"}}, "is less than the 256Mi"),
+    ],
+)
+def test_limits_and_volumes_that_do_not_suit_the_template_are_refused(berth, node, own, words):
+    template(berth, resources={"memory": "256Mi"}, volumes=[{"path": "/kept", "size": "1Gi"}])
+    berth.apply(document("Volume", "v", size="1Gi"))
+
+    with pytest.raises(Invalid, match=words):
+        berth.actor(**own)

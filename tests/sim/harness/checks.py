@@ -232,7 +232,10 @@ def _unexplained(server, records):
             and "waits" not in status.message
         ):
             found.append(f"{record.key} is rolling out")
-        if isinstance(record, ActorRecord) and status.state not in (State.PENDING, State.CRASHED):
+        if isinstance(record, ActorRecord) and status.paused_at:
+            if status.state not in (State.SUSPENDED, State.CRASHED):
+                found.append(f"{record.key} is paused, but {status.state}")
+        elif isinstance(record, ActorRecord) and status.state not in (State.PENDING, State.CRASHED):
             overdue = [name for name, its in record.alarms.items() if (its.due_at or math.inf) < cluster.now]
             found += [f"{record.key} has not had its alarm {name}" for name in overdue]
         if status.state is State.PENDING and status.reason is None:

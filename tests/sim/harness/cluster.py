@@ -4,7 +4,7 @@ from berth.core.events import ApplyAsked, CordonAsked, DeleteAsked, DrainAsked
 from berth.core.nodes.maintenance import left_to_drain
 from berth.formats.native import read_documents
 from berth.kinds.actor.record import Source
-from berth.kinds.actor.requests import ResumeAsked, SuspendAsked
+from berth.kinds.actor.requests import PauseAsked, ResumeAsked, SuspendAsked
 from berth.kinds.actor.wakes import Operation
 from berth.model.api.status import State
 from berth.model.cpus import Core
@@ -196,10 +196,13 @@ class Berth:
         """None, or the error that the user is given."""
         return self._operate(SuspendAsked(actor.key), Operation.SUSPEND)
 
-    def resume(self, actor, source=Source.LATEST):
+    def pause(self, actor):
+        return self._operate(PauseAsked(actor.key), Operation.SUSPEND)
+
+    def resume(self, actor, source=Source.LATEST, run_for_s=None):
         if source is not Source.LATEST:
             self.referee.forgive(actor.key)
-        return self._operate(ResumeAsked(actor.key, source), Operation.RESUME)
+        return self._operate(ResumeAsked(actor.key, source, run_for_s), Operation.RESUME)
 
     def _operate(self, event, operation):
         self.until(lambda: True)

@@ -39,6 +39,8 @@ class AsyncActors:
         outbound: str | Sequence[str] | None = None,
         lifetime: Duration | None = None,
         delete_after_idle: Duration | None = None,
+        deadline: Duration | None = None,
+        at_deadline: Literal["delete", "pause"] = "delete",
         exist_ok: bool = False,
     ) -> "AsyncActor":
         """Returns once it is stored: its first call wakes it. What is left out is as its template says.
@@ -55,6 +57,7 @@ class AsyncActors:
             "outbound": outbound if outbound is None or isinstance(outbound, str) else builtins.list(outbound),
             "lifetime": _duration(lifetime),
             "deleteAfterIdle": _duration(delete_after_idle),
+            "deadline": None if deadline is None else {"after": _duration(deadline), "then": at_deadline},
         }
         document = {
             "apiVersion": API_VERSION,
@@ -183,10 +186,18 @@ class AsyncActor(AsyncFiles):
         """Returns once the snapshot is committed on its node, or with `durable`, once the server has it too."""
         await self._api.suspend(self.name, namespace=self.namespace, durable=durable, timeout_s=timeout_s)
 
+    async def pause(self, *, end_commands: bool = False, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        """Suspend it so that no call or request wakes it until `resume`. With `end_commands` it keeps only files."""
+        await self._api.pause(self.name, namespace=self.namespace, end_commands=end_commands, timeout_s=timeout_s)
+
+    async def set_deadline(self, seconds: float) -> None:
+        """Move the deadline that it was created with to so long from now. This does not wake it."""
+        await self._calls.repeatable("POST", "/deadline", {"seconds": f"{seconds:.3f}"})
+
     async def resume(
         self, *, source: Literal["latest", "previous", "fresh"] = "latest", timeout_s: float = DEFAULT_TIMEOUT_S
     ) -> None:
-        """Returns once it runs. Only a crashed actor needs this: any other wakes when it is used."""
+        """Returns once it runs. Only a paused or crashed actor needs this: any other wakes when it is used."""
         await self._api.resume(self.name, namespace=self.namespace, source=source, timeout_s=timeout_s)
 
     async def keep_awake(self, seconds: float) -> None:

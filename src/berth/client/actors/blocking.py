@@ -125,6 +125,8 @@ class Actor(Blocking[AsyncActor]):
 
     info = blocking(AsyncActor.info)
     suspend = blocking(AsyncActor.suspend)
+    pause = blocking(AsyncActor.pause)
+    set_deadline = blocking(AsyncActor.set_deadline)
     resume = blocking(AsyncActor.resume)
     keep_awake = blocking(AsyncActor.keep_awake)
     wake_in = blocking(AsyncActor.wake_in)

@@ -175,6 +175,8 @@ class ActorInfo:
     """Those that have names."""
     forked_from: str | None
     awake_until: datetime | None
+    deadline: datetime | None
+    paused_at: datetime | None
     expires_at: datetime | None
     alarms: dict[str, Alarm]
     raw: Json = field(repr=False)
@@ -196,6 +198,8 @@ class ActorInfo:
             },
             forked_from=status.get("forkedFrom"),
             awake_until=_timestamp(status.get("awakeUntil")),
+            deadline=_timestamp(status.get("deadline")),
+            paused_at=_timestamp(status.get("pausedAt")),
             expires_at=_timestamp(status.get("expiresAt")),
             alarms={each["name"]: Alarm.read(each) for each in status.get("alarms", ())},
             raw=item,

@@ -70,6 +70,8 @@ class AlarmAnswered(KindRequest, frozen=True):
 
 def follow(cluster: Cluster, actor: ActorRecord) -> None:
     """Wake the actor for the alarms that are due, and fire them once it runs."""
+    if actor.pause:
+        return
     if not (due := [name for name, alarm in actor.alarms.items() if alarm.due_at and alarm.due_at <= cluster.now]):
         return
     if live := cluster.live(actor):
@@ -97,7 +99,8 @@ def attempt_settled(cluster: Cluster, attempt: Attempt) -> None:
 
 
 def views(cluster: Cluster, actor: ActorRecord) -> list[AlarmView]:
-    waits = "The actor has crashed. It fires once that is resumed." if actor.failure else None
+    halted = "has crashed" if actor.failure else "is paused" if actor.pause else None
+    waits = halted and f"The actor {halted}. It fires once that is resumed."
     return [
         AlarmView(
             name=name,
@@ -118,7 +121,7 @@ def explain(cluster: Cluster, actor: ActorRecord) -> list[str]:
             lines.append(f'Its alarm "{name}" has failed {alarm.failures} times, and is given up: {alarm.problem}')
         elif alarm.failures:
             lines.append(f'Its alarm "{name}" has failed {alarm.failures} of {MAX_TRIES} tries: {alarm.problem}')
-    if not actor.failure and (at := next_at(cluster, actor)):
+    if not (actor.failure or actor.pause) and (at := next_at(cluster, actor)):
         lines.append(f"Its next alarm is in {show_seconds(at - cluster.now)}.")
     return lines
 

@@ -4,7 +4,7 @@ from berth.core.events import KindRequest
 from berth.core.placement.fitting import fits_now
 from berth.core.reconcile import replan
 from berth.core.state.cluster import Cluster
-from berth.kinds.actor import wakes
+from berth.kinds.actor import deadlines, wakes
 from berth.kinds.actor.record import ActorRecord
 
 
@@ -15,7 +15,7 @@ class CallArrived(KindRequest, frozen=True):
 
     def execute(self, cluster: Cluster) -> None:
         actor = cluster.require(ActorRecord, self.key)
-        if actor.wake or actor.failure or cluster.live(actor):
+        if actor.wake or actor.failure or cluster.live(actor) or deadlines.obstacle(cluster, actor):
             return
         wakes.wake(cluster, cluster.nodes[self.node], actor)
         if _would_evict(cluster, actor):

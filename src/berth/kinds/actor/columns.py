@@ -24,7 +24,7 @@ DISPLAYS = {
             "WORKER": field("status", "worker"),
             "SNAPSHOT": _snapshot,
         },
-        wide={"NODE": node_names, "ROLLBACKS": field("status", "rollbacks")},
+        wide={"NODE": node_names, "DEADLINE": field("status", "deadline"), "ROLLBACKS": field("status", "rollbacks")},
     ),
     Kind.ACTOR_TEMPLATE: Display(
         {

@@ -11,7 +11,7 @@ from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
 from berth.core.timers import STEADY_AFTER_S
 from berth.core.workloads.routing import tell_callers
-from berth.kinds.actor import alarms, overrides, rollouts, saves, snapshots, volumes, wakes
+from berth.kinds.actor import alarms, deadlines, overrides, rollouts, saves, snapshots, volumes, wakes
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, WakeRequest
 from berth.kinds.actor.revisions import drop_golden, exempt, hold, pending_move, retain, revision_to_run, revisions
 from berth.kinds.actor.spec import Actor
@@ -36,6 +36,8 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             actor.revision = template.revision
         if not (isinstance(before, Actor) and _overrides_of(before) == _overrides_of(actor.manifest)):
             overrides.take_applied(cluster, actor)
+        if (before.spec.deadline if isinstance(before, Actor) else None) != actor.manifest.spec.deadline:
+            deadlines.begin(cluster, actor)
         self.on_created(cluster, actor)
 
     def on_created(self, cluster: Cluster, actor: ActorRecord) -> None:
@@ -51,6 +53,8 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
     def before_plan(self, cluster: Cluster, actor: ActorRecord, /) -> None:
         saves.settle(cluster, actor)
         volumes.settle(cluster, actor)
+        deadlines.settle(cluster, actor)
+        wakes.keep_paused(cluster, actor)
         if not cluster.live(actor):
             _review_wake(cluster, actor)
         alarms.follow(cluster, actor)
@@ -115,6 +119,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
             actor.note = Ending(Reason.SUSPEND_FAILED, f"The suspend failed, and the actor runs on: {error}")
             cluster.record_event(actor.key, actor.note.reason, actor.note.message, attempt.id)
             wakes.complete_suspend(cluster, actor, actor.note)
+            deadlines.on_not_paused(cluster, actor)
         wakes.complete_resume(cluster, actor)
 
     def on_snapshot_lost(self, cluster: Cluster, key: Key, saved: SnapshotRef, cause: Ending, /) -> None:
@@ -248,7 +253,7 @@ def _leave_memory(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> Non
 
 
 def _overrides_of(actor: Actor) -> object:
-    return actor.spec.env, actor.spec.resources
+    return actor.spec.env, actor.spec.resources, actor.spec.limits, actor.spec.volumes
 
 
 def _probation_s(attempt: Attempt) -> float:

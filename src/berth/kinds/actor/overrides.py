@@ -1,4 +1,4 @@
-"""An actor's own `env` and `resources`.
+"""An actor's own `env`, `resources`, `limits` and `volumes`.
 
 Memory is restored only into the task that it was taken of, so each snapshot names the overrides that it was taken with,
 and a change reaches the program when that is next started anew. They are kept in the actor's record, and not as a
@@ -6,8 +6,9 @@ revision, so that they cost nothing while it sleeps.
 """
 
 from collections.abc import Iterator
+from typing import TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from berth.core.admission.review import data_of, unusable
 from berth.core.policy.base import Proposal
@@ -15,11 +16,16 @@ from berth.core.records.objects import DataRecord, ResolvedTask, SnapshotRef
 from berth.core.state.cluster import Cluster
 from berth.core.workloads.references import Use, uses
 from berth.kinds.actor.record import ActorRecord, Overrides, TemplateRecord, TemplateRevision
-from berth.kinds.actor.spec import Actor
+from berth.kinds.actor.spec import Actor, ActorTemplate
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending
+from berth.model.errors import Invalid
+from berth.model.names import Key, Kind
 from berth.model.quantities import MEMORY, amount
-from berth.model.spec.tasks import TaskSpec
+from berth.model.spec.tasks import Bounds, Task, TaskSpec
+from berth.validation.tasks import check_task
+
+P = TypeVar("P", Task, TaskSpec)
 
 
 def validate(proposal: Proposal, actor: Actor) -> None:
@@ -27,6 +33,13 @@ def validate(proposal: Proposal, actor: Actor) -> None:
         path = ("spec", *use.path)
         if problem := unusable(use, data_of(proposal.require(actor.key, path, use.source))):
             proposal.refuse(actor.key, path, f"{use.source} {problem}")
+    for index, mount in enumerate(actor.spec.volumes):
+        named = Key.of(Kind.VOLUME, mount.volume or "", actor.key.namespace)
+        proposal.require(actor.key, ("spec", "volumes", index, "volume"), named)
+    template, spec = proposal.new(actor.template_key), actor.spec
+    own = Overrides(resources=spec.resources, limits=spec.limits, volumes=spec.volumes)
+    if isinstance(template, ActorTemplate) and (misfit := _misfit(template.spec.task, own)):
+        proposal.refuse(actor.key, ("spec",), misfit)
 
 
 def take_applied(cluster: Cluster, actor: ActorRecord) -> None:
@@ -50,21 +63,41 @@ def obstacle(actor: ActorRecord, revision: TemplateRevision) -> Ending | None:
     if own and (own.env or own.secrets) and not (own.for_host or revision.spec.task.runtime_can.isolated):
         cause = "Its `env` was applied for a sandbox, and it would now run as a plain process."
         return Ending(Reason.TEMPLATE_FAILED, f"{cause} Apply it with a changed `env`, or with none.")
+    if own and (misfit := _misfit(revision.spec.task, own)):
+        return Ending(Reason.TEMPLATE_FAILED, f"It cannot run this revision: {misfit}")
     return None
 
 
+def _misfit(task: TaskSpec, own: Overrides) -> str | None:
+    if not (own.limits or own.volumes):
+        return None
+    if not task.runtime_can.isolated:
+        return 'only an actor in a sandbox has "limits" or "volumes" of its own. Remove them.'
+    try:
+        check_task(_with_amounts_and_volumes(task, own), suspends=True)
+    except Invalid as error:
+        return f"with its template's task, {error.message}"
+    return None
+
+
+def _with_amounts_and_volumes(task: P, own: Overrides) -> P:
+    given = {name: value for name, value in asdict(own.limits or Bounds()).items() if value is not None}
+    limits, reserved = replace(task.limits, **given), own.resources.get(MEMORY)
+    usual = None if "memory" in given else limits.memory
+    if usual and reserved and amount(MEMORY, reserved) > amount(MEMORY, usual):
+        limits = replace(limits, memory=reserved)
+    return replace(task, limits=limits, resources=task.resources | own.resources, volumes=task.volumes + own.volumes)
+
+
 def applied_to(program: ResolvedTask, own: Overrides) -> ResolvedTask:
-    task, names = program.task, {*own.env, *own.secrets}
+    task, names = _with_amounts_and_volumes(program.task, own), {*own.env, *own.secrets}
 
     def merged(usual: dict[str, str], added: dict[str, str]) -> dict[str, str]:
         return {name: value for name, value in usual.items() if name not in names} | added
 
-    limit, reserved = task.limits.memory, own.resources.get(MEMORY)
-    if limit and reserved and amount(MEMORY, reserved) > amount(MEMORY, limit):
-        task = replace(task, limits=replace(task.limits, memory=reserved))
     if task.others:
         task = replace(task, private_env=tuple(sorted(names.union(task.private_env))))
-    task = replace(task, env=merged(task.env, own.env), resources=task.resources | own.resources)
+    task = replace(task, env=merged(task.env, own.env))
     return ResolvedTask(task, replace(program.secrets, env=merged(program.secrets.env, own.secrets)))
 
 
@@ -85,7 +118,10 @@ def _resolve(cluster: Cluster, actor: ActorRecord, *, for_host: bool) -> None:
             secrets[name] = before.secrets[name]
         elif name in before.env:
             env[name] = before.env[name]
-    if (own := Overrides(env=env, secrets=secrets, resources=spec.resources, for_host=for_host)) == before:
+    own = Overrides(
+        env=env, secrets=secrets, resources=spec.resources, limits=spec.limits, volumes=spec.volumes, for_host=for_host
+    )
+    if own == before:
         return
     known = (name for name, each in actor.overrides.items() if each == own)
     actor.own = "" if own == Overrides() else next(known, None) or cluster.new_id()

@@ -13,7 +13,7 @@ from berth.core.snapshots.releases import is_outdated
 from berth.core.state.cluster import Cluster
 from berth.core.state.usage import worker_name
 from berth.core.workloads.status import NOT_ANSWERING, fill_in, snapshot_view, state_of
-from berth.kinds.actor import alarms, built_in, overrides, saves, snapshots, volumes, wakes
+from berth.kinds.actor import alarms, built_in, deadlines, overrides, saves, snapshots, volumes, wakes
 from berth.kinds.actor.alarms import AlarmView
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.pool import PoolPolicy, WorkerPolicy
@@ -54,7 +54,11 @@ class ActorStatus(Status, kw_only=True):
     """Those that have names."""
     forked_from: str | None = None
     awake_until: datetime | None = None
+    deadline: datetime | None = None
+    """When it is deleted or paused, as its spec says. Absent while it is paused."""
+    paused_at: datetime | None = None
     expires_at: datetime | None = None
+    """When it is deleted, if nothing changes."""
     alarms: list[AlarmView] = []
 
 
@@ -70,20 +74,22 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             proposal.refuse(key, path, f"{cause} Delete it first, or choose another name.")
         template = Key.of(Kind.ACTOR_TEMPLATE, actor.spec.template, key.namespace)
         built_in.imply(proposal, template, for_new_actor=old is None)
-        proposal.require(key, path, template)
+        task = proposal.require(key, path, template).tasks["spec", "task"]
+        if actor.spec.deadline and actor.spec.deadline.end_commands and (task.others or not task.passive):
+            proposal.refuse(key, ("spec", "deadline", "endCommands"), f"{deadlines.HAS_A_PROGRAM}.")
         overrides.validate(proposal, actor)
 
     def plan(self, cluster: Cluster, actor: ActorRecord, /) -> Plan:
         keep, state = frozenset(map(SlotKey.of, cluster.attempts_of(actor))), actor.state(cluster.live(actor))
-        alarm_at = alarms.next_at(cluster, actor)
+        due_at = min(filter(None, (alarms.next_at(cluster, actor), actor.pauses_at)), default=None)
         if state is not ActorState.WAKING:
-            return Plan(keep=keep, suspend=state is ActorState.SUSPENDING, revisit_at=alarm_at)
-        until = min(filter(None, (alarm_at, actor.wake.until if actor.wake else None)), default=None)
+            return Plan(keep=keep, suspend=state is ActorState.SUSPENDING, revisit_at=due_at)
+        until = min(filter(None, (due_at, actor.wake.until if actor.wake else None)), default=None)
         if not (revision := revision_to_run(cluster, actor)).proven:
             return Plan(keep=keep, revisit_at=until, revisit_after=(actor.template_key,))
         if held_until := volumes.held_until(cluster, actor):
             return Plan(keep=keep, revisit_at=min(until or held_until, held_until))
-        if volumes.written_names(revision):  # No event says that another writer has fallen idle.
+        if volumes.written_names(actor, revision):  # No event says that another writer has fallen idle.
             until = min(until or math.inf, cluster.now + volumes.LOOK_AGAIN_S)
         template = _template(cluster, actor, self.guard(cluster, actor))
         return Plan(run={SlotKey(0, actor.version): template}, keep=keep, revisit_at=until)
@@ -99,6 +105,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         at_risk = live and not snapshots.loses_nothing(live[0])
         unsaved_since = saves.unsaved_since(actor, live[0]) if at_risk else None
         own, following = revisions(cluster)[actor.revision], revision_to_run(cluster, actor)
+        pause = deadlines.pause_of(cluster, actor)
         status = ActorStatus(
             state=_WITHOUT_ATTEMPT.get(actor.state(live)) or state_of(cluster, live[0]),
             worker=worker_name(pool, live[0].worker) if live and (pool := live[0].held_pool) else None,
@@ -114,10 +121,12 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             snapshots={name: view for name, saved in actor.named.items() if (view := snapshot_view(cluster, saved))},
             forked_from=actor.forked_from,
             awake_until=cluster.moment(until) if (until := actor.awake_until or 0) > cluster.now else None,
+            deadline=cluster.moment(actor.deadline_at) if actor.deadline_at and not pause else None,
+            paused_at=cluster.moment(pause.at) if pause else None,
             expires_at=cluster.moment(expires_at) if (expires_at := actor.expires_at) else None,
             alarms=alarms.views(cluster, actor),
         )
-        cause = actor.failure or wakes.delay(cluster, actor) or actor.note
+        cause = actor.failure or deadlines.cause(cluster, actor) or wakes.delay(cluster, actor) or actor.note
         if status.state is State.UNRESPONSIVE and not (cause and cause.reason is Reason.SUSPEND_FAILED):
             cause = NOT_ANSWERING
         fill_in(status, cluster, actor, cause)
@@ -139,7 +148,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             lines.append(f"A rollout moves it to revision {revisions(cluster)[rollout.target].generation}, afresh.")
         elif _has_old_overrides(cluster, actor):
             lines.append(_explain_overrides(cluster, actor, target))
-        lines += alarms.explain(cluster, actor)
+        lines += deadlines.explain(cluster, actor) + alarms.explain(cluster, actor)
         return Notes(after=lines, advice=_advice(status, actor, target))
 
     def is_settled(self, shown: Object, /) -> bool:
@@ -205,7 +214,7 @@ def _has_old_overrides(cluster: Cluster, actor: ActorRecord) -> bool:
 
 
 def _explain_overrides(cluster: Cluster, actor: ActorRecord, target: str) -> str:
-    changed = "Its `env` or `resources` have changed. They take effect"
+    changed = "Its `env`, `resources`, `limits` or `volumes` have changed. They take effect"
     if not revision_to_run(cluster, actor).saves_memory:
         return f"{changed} at its next wake."
     return (
@@ -253,6 +262,8 @@ def _advice(status: Status, actor: ActorRecord, target: str) -> str | None:
         return f"Wait if it is at work. If not, run `berth actor suspend {target}`, and then {resume} with {ways}."
     if status.state is State.CRASHED:
         return f"Run {resume} to try again. Add {ways}."
+    if status.reason is Reason.PAUSED:
+        return f"Run {resume} to go on with it."
     if status.state is State.SUSPENDED and status.reason is Reason.NOT_ANSWERING:
         return f"A request wakes it where it left off. If it is hung, run {resume} with {ways}."
     return None

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import ResolvedTask, SideRow, SnapshotRef, VolumeState, Workload
-from berth.kinds.actor.spec import DURABLE_VOLUME, Actor, ActorTemplate, ActorTemplateSpec
+from berth.kinds.actor.spec import DURABLE_VOLUME, Actor, ActorTemplate, ActorTemplateSpec, AtDeadline
 from berth.model.api.status import Reason, show_moment
 from berth.model.attempts import Ending, current_mark
 from berth.model.names import Key
-from berth.model.spec.tasks import VolumeMount
+from berth.model.quantities import seconds_or_never
+from berth.model.spec.tasks import Bounds, VolumeMount
 
 
 class ActorState(Enum):
@@ -52,13 +53,21 @@ class WakeRequest(Struct, frozen=True, omit_defaults=True):
     until: float | None = None
 
 
+class Pause(Struct, frozen=True, omit_defaults=True):
+    at: float
+    by_deadline: bool = False
+    ends_commands: bool = False
+
+
 class Overrides(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """An actor's own `env` and `resources`, with the values that its references had at one moment."""
+    """What an actor's spec changes in its template's task, with the values that its references had at one moment."""
 
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}
     """Still sealed."""
     resources: dict[str, str] = {}
+    limits: Bounds | None = None
+    volumes: tuple[VolumeMount, ...] = ()
     for_host: bool = False
     """They were applied for a task that is in no sandbox, and so by someone who has power over the host."""
 
@@ -126,6 +135,13 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     rested_at: float | None = None
     lifetime_s: float | None = None
     idle_life_s: float | None = None
+    deadline_at: float | None = None
+    """It has no force during a pause."""
+    run_for_s: float | None = None
+    """It is being resumed, and its deadline is set so far off once it runs."""
+    pause: Pause | None = None
+    ending_commands: bool = False
+    """Once it is asleep, only the files in its latest snapshot are to count."""
     alarms: dict[str, Alarm] = {}
     own: str = ""
     """The id of the overrides with which its program is next started, if it has any."""
@@ -156,18 +172,32 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
         return self.manifest.template_key
 
     @property
+    def pauses_at(self) -> float | None:
+        deadline = self.manifest.spec.deadline
+        return self.deadline_at if deadline and deadline.then is AtDeadline.PAUSE and not self.pause else None
+
+    @property
     def expires_at(self) -> float | None:
-        if not (self.lifetime_s or self.idle_life_s):
+        if not (self.lifetime_s or self.idle_life_s or self.deadline_at or self.pause):
             return None
-        resting_since = None if self.wake else self.rested_at
-        spans = ((self.created_at, self.lifetime_s), (resting_since, self.idle_life_s))
-        return min((since + span for since, span in spans if since is not None and span), default=None)
+        paused_since = self.pause.at if self.pause else self.pauses_at
+        spans = (
+            (self.created_at, self.lifetime_s),
+            (None if self.wake else self.rested_at, self.idle_life_s),
+            (paused_since, seconds_or_never(self.manifest.spec.delete_after_pause)),
+        )
+        times = [since + span for since, span in spans if since is not None and span]
+        if self.deadline_at is not None and paused_since is None:
+            times.append(self.deadline_at)
+        return min(times, default=None)
 
     @property
     def due_at(self) -> float | None:
-        """The alarms of one that has crashed wait until it is resumed."""
-        alarms = () if self.failure else (alarm.due_at for alarm in self.alarms.values())
-        return min(filter(None, (self.expires_at, *alarms)), default=None)
+        """One that has crashed or is paused does nothing until it is resumed, and its alarms wait for that."""
+        if self.failure or self.pause:
+            return self.expires_at
+        alarms = (alarm.due_at for alarm in self.alarms.values())
+        return min(filter(None, (self.expires_at, self.pauses_at, *alarms)), default=None)
 
     @property
     def source(self) -> Source:

@@ -6,21 +6,23 @@ A fork or a named snapshot is one more holder of a snapshot, so it costs the sam
 from msgspec.structs import replace
 
 from berth.core.events import KindRequest
+from berth.core.reconcile import replan
 from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import CompleteOperation
 from berth.core.volumes import copies
 from berth.core.workloads import attempts
-from berth.kinds.actor import snapshots, volumes, wakes
+from berth.kinds.actor import deadlines, snapshots, volumes, wakes
 from berth.kinds.actor.alarms import MAX_ALARMS
 from berth.kinds.actor.handlers import ActorHandlers
-from berth.kinds.actor.record import ActorRecord, Alarm, Source, WakeRequest
+from berth.kinds.actor.record import ActorRecord, Alarm, Pause, Source, WakeRequest
 from berth.kinds.actor.revisions import exempt, hold
+from berth.kinds.actor.spec import Actor
 from berth.kinds.actor.wakes import Operation
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending
-from berth.model.errors import Conflict, NotFound
+from berth.model.errors import Conflict, Invalid, NotFound
 from berth.model.names import ROUTED, Key, suggestion
 
 MAX_NAMED_SNAPSHOTS = 32
@@ -29,6 +31,8 @@ MAX_NAMED_SNAPSHOTS = 32
 class ResumeAsked(KindRequest, frozen=True):
     operation = Operation.RESUME
     source: Source = Source.LATEST
+    run_for_s: float | None = None
+    """Its deadline is to be so far from when it runs."""
 
     def execute(self, cluster: Cluster) -> None:
         actor, key, source = require_actor(cluster, self.key), self.key, self.source
@@ -40,7 +44,9 @@ class ResumeAsked(KindRequest, frozen=True):
             raise Conflict(f"{key} is awake, and this would throw its memory away. Suspend it first.")
         elif source is Source.PREVIOUS and actor.previous is None:
             raise Conflict(f"{key} has no previous snapshot. Resume it with --fresh to start it anew.")
+        deadlines.on_resume(cluster, actor, self.run_for_s)
         if wakes.is_running(cluster, actor):
+            deadlines.on_running(cluster, actor)
             cluster.emit(CompleteOperation(key, Operation.RESUME))
         else:
             actor.start_over()
@@ -59,6 +65,37 @@ class SuspendAsked(KindRequest, frozen=True, kw_only=True):
         cluster.record_event(self.key, "SuspendAsked", "It is to be suspended.", by=self.by)
 
 
+class PauseAsked(KindRequest, frozen=True):
+    """A suspend after which it stays asleep."""
+
+    operation = Operation.SUSPEND
+    end_commands: bool = False
+
+    def execute(self, cluster: Cluster) -> None:
+        actor = require_actor(cluster, self.key)
+        if self.end_commands:
+            require_only_commands(cluster, actor)
+        _suspend(cluster, actor)
+        begun = deadlines.pause_of(cluster, actor) or Pause(cluster.now)
+        deadlines.pause(cluster, actor, replace(begun, ends_commands=begun.ends_commands or self.end_commands))
+        cluster.record_event(self.key, "PauseAsked", "It is to be paused.", by=self.by)
+
+
+class DeadlineAsked(KindRequest, frozen=True):
+    seconds: float
+    only_later: bool = False
+
+    def execute(self, cluster: Cluster) -> None:
+        if (actor := require_actor(cluster, self.key)).deadline_at is None:
+            raise Conflict(f"{self.key} has no deadline. Give it one with `deadline` in its spec.")
+        if deadlines.is_paused(cluster, actor):
+            raise Conflict(f"{self.key} is paused, and gets a new deadline when it is resumed.")
+        if self.only_later and actor.run_for_s is not None:
+            deadlines.on_resume(cluster, actor, max(self.seconds, actor.run_for_s))
+        elif not self.only_later or cluster.now + self.seconds > actor.deadline_at:
+            deadlines.move(cluster, actor, self.seconds)
+
+
 class KeepAwakeAsked(KindRequest, frozen=True):
     """For so long it is not idle, and is woken again if it is drained, preempted or dies."""
 
@@ -67,6 +104,8 @@ class KeepAwakeAsked(KindRequest, frozen=True):
     def execute(self, cluster: Cluster) -> None:
         if (actor := require_actor(cluster, self.key)).failure and self.seconds:
             raise Conflict(f"{self.key} has crashed ({actor.failure.reason}). Resume it first.")
+        if self.seconds:
+            deadlines.on_resume(cluster, actor)
         _keep_awake(cluster, actor, self.seconds)
 
 
@@ -112,6 +151,11 @@ class ForkAsked(KindRequest, frozen=True):
     name: str
     snapshot: str | None = None
     """None is its latest."""
+    manifest: Actor | None = None
+    """In place of its source's, from which it must not differ in `template` or in what its memory was started with."""
+    paused: bool = False
+    """It then takes the place of a paused actor that has its name."""
+    end_commands: bool = False
 
     @property
     def needs(self) -> list[Key]:
@@ -119,11 +163,16 @@ class ForkAsked(KindRequest, frozen=True):
 
     def execute(self, cluster: Cluster) -> None:
         source = require_actor(cluster, self.key)
-        require_vacant(cluster, self.key, self.name)
         origin = _latest(source) if self.snapshot is None else _named(source, self.snapshot)
+        if self.end_commands:
+            require_only_commands(cluster, source)
+        if self.paused and (old := cluster.get(ActorRecord, self.needs[1])):
+            _remove_paused(cluster, old, source)
+        require_vacant(cluster, self.key, self.name)
+        manifest = self.manifest or source.manifest
         its = source.working_volumes if self.snapshot is None else source.named_volumes.get(self.snapshot.lower(), {})
         fork = ActorRecord(
-            manifest=replace(source.manifest, metadata=replace(source.manifest.metadata, name=self.name)),
+            manifest=replace(manifest, metadata=replace(manifest.metadata, name=self.name)),
             uid=cluster.new_id(),
             created_at=cluster.now,
             revision=origin.revision if origin else source.revision,
@@ -133,8 +182,10 @@ class ForkAsked(KindRequest, frozen=True):
             overrides=dict(source.overrides),
             exempt_from=source.exempt_from,
             forked_from=source.manifest.metadata.name,
+            pause=Pause(cluster.now, ends_commands=self.end_commands) if self.paused else None,
+            ending_commands=self.end_commands,
         )
-        cluster.save(fork)
+        deadlines.begin(cluster, fork)
         ActorHandlers().on_created(cluster, fork)
         if self.snapshot is not None:
             exempt(cluster, fork)
@@ -203,6 +254,11 @@ def require_actor(cluster: Cluster, key: Key) -> ActorRecord:
     return actor
 
 
+def require_only_commands(cluster: Cluster, actor: ActorRecord) -> None:
+    if not deadlines.runs_only_commands(cluster, actor):
+        raise Invalid(f"{actor.key} has a program of its own, and {deadlines.HAS_A_PROGRAM}.")
+
+
 def require_vacant(cluster: Cluster, beside: Key, name: str) -> None:
     for taken in (Key.of(kind, name, beside.namespace) for kind in ROUTED):
         if taken in cluster.objects:
@@ -231,6 +287,15 @@ def _suspend(cluster: Cluster, actor: ActorRecord, *, briefly: bool = False) -> 
         cluster.emit(CompleteOperation(key, Operation.SUSPEND, error))
     else:
         cluster.emit(CompleteOperation(key, Operation.SUSPEND))
+
+
+def _remove_paused(cluster: Cluster, actor: ActorRecord, spared: ActorRecord) -> None:
+    """With no attempt to wait for, it is gone within this step."""
+    if actor is spared or not actor.pause or cluster.attempts_of(actor):
+        raise Conflict(f"{actor.key} is in use, so it cannot be replaced.")
+    actor.deleting = True
+    cluster.save(actor)
+    replan(cluster)
 
 
 def _undo_rollback(cluster: Cluster, actor: ActorRecord) -> None:

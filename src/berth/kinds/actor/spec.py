@@ -7,9 +7,9 @@ from msgspec import Meta
 
 from berth.model.errors import FieldPath
 from berth.model.names import DEFAULT_POOL, Key
-from berth.model.spec.fields import DurationOrNever, Name, Priority, Resources, Spec
+from berth.model.spec.fields import Duration, DurationOrNever, Name, Priority, Resources, Spec
 from berth.model.spec.manifests import Manifest, key_of
-from berth.model.spec.tasks import Outbound, Reference, TaskSpec
+from berth.model.spec.tasks import Bounds, Outbound, Reference, TaskSpec, VolumeMount
 from berth.model.spec.workloads import Access, Recovery
 
 DEFAULT_WARM, MAX_WARM = 2, 64
@@ -86,6 +86,21 @@ class ActorTemplate(Manifest, frozen=True, kw_only=True):
         return {("spec", "task"): self.spec.task}
 
 
+class AtDeadline(StrEnum):
+    DELETE = "delete"
+    PAUSE = "pause"
+
+
+class Deadline(Spec, frozen=True, kw_only=True):
+    """A time that no activity moves. `berth actor deadline` does."""
+
+    after: Duration
+    """It counts from when this is applied, and anew from the end of each pause."""
+    then: AtDeadline = AtDeadline.DELETE
+    end_commands: bool = False
+    """The pause keeps its files, but none of its commands. Only for a `passive` task without companions."""
+
+
 class ActorSpec(Spec, frozen=True, kw_only=True):
     """Unset fields take the template's values. `recovery`, `access` and `outbound` change at the next wake."""
 
@@ -95,6 +110,10 @@ class ActorSpec(Spec, frozen=True, kw_only=True):
     """Added to the template's. Like `resources`, it changes when the program is next started without its memory."""
     resources: Resources = {}
     """Each replaces the template's of that name."""
+    limits: Bounds | None = None
+    """Each that is given replaces the template's. They change as `resources` do, and so do `volumes`."""
+    volumes: tuple[VolumeMount, ...] = ()
+    """Volumes that it mounts besides its template's. Each entry names one with `volume`."""
     recovery: Recovery | None = None
     access: Access | None = None
     outbound: Outbound | None = None
@@ -102,6 +121,11 @@ class ActorSpec(Spec, frozen=True, kw_only=True):
     """It is deleted this long after it was created."""
     delete_after_idle: DurationOrNever | None = None
     """It is deleted once it has been suspended this long."""
+    deadline: Deadline | None = None
+    auto_resume: bool = False
+    """A request ends its pause."""
+    delete_after_pause: DurationOrNever = "never"
+    """It is deleted once it has been paused this long."""
 
 
 class Actor(Manifest, frozen=True, kw_only=True):

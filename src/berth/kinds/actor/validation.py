@@ -2,10 +2,12 @@
 
 from msgspec.structs import replace
 
-from berth.kinds.actor.spec import DURABLE_VOLUME, Actor, ActorSpec, ActorTemplate, ActorTemplateSpec
+from berth.kinds.actor.spec import DURABLE_VOLUME, Actor, ActorSpec, ActorTemplate, ActorTemplateSpec, AtDeadline
 from berth.model.errors import Invalid
 from berth.model.quantities import NEVER
 from berth.model.spec.cluster_objects import WorkerPool
+from berth.model.spec.tasks import VolumeMount
+from berth.validation.paths import durable_path
 from berth.validation.rules import Rules
 from berth.validation.tasks import check_above_zero, check_environment, check_task
 
@@ -17,10 +19,19 @@ def _check_expiry(spec: ActorSpec | ActorTemplateSpec) -> None:
 
 def _actor(spec: ActorSpec) -> ActorSpec:
     _check_expiry(spec)
+    check_above_zero({} if spec.delete_after_pause == NEVER else {"deleteAfterPause": spec.delete_after_pause})
+    if spec.deadline and spec.deadline.end_commands and spec.deadline.then is not AtDeadline.PAUSE:
+        raise Invalid("this is for a pause. Write `then: pause`, or remove it.", path=("deadline", "endCommands"))
     if "PORT" in spec.env:
         raise Invalid("an actor listens where its template says. Remove this.", path=("env", "PORT"))
     check_environment(spec.env)
-    return spec
+    return replace(spec, volumes=tuple(_named_mount(index, each) for index, each in enumerate(spec.volumes)))
+
+
+def _named_mount(index: int, mount: VolumeMount) -> VolumeMount:
+    if not mount.volume:
+        raise Invalid('its own volumes are in its template. Name a Volume with "volume".', path=("volumes", index))
+    return replace(mount, path=durable_path(mount.path, ("volumes", index, "path")))
 
 
 def _template(spec: ActorTemplateSpec) -> ActorTemplateSpec:

@@ -9,7 +9,7 @@ import math
 from berth.core.records.objects import VolumeRecord
 from berth.core.state.cluster import Cluster
 from berth.core.volumes import holders, status
-from berth.core.volumes.uses import uses_of
+from berth.core.volumes.uses import merged, uses_of
 from berth.core.workloads import attempts
 from berth.kinds.actor.record import ActorRecord, SetAside, TemplateRevision, Volumes
 from berth.model.errors import Conflict
@@ -88,14 +88,15 @@ def _snapshot_ids(actor: ActorRecord) -> tuple[str, str]:
     return actor.latest.snapshot.id if actor.latest else "", actor.previous.snapshot.id if actor.previous else ""
 
 
-def written_names(revision: TemplateRevision) -> list[str]:
-    """The Volumes to which its actors write."""
-    return [use.volume for use in uses_of(revision.resolved.task) if use.volume and use.writes]
+def written_names(actor: ActorRecord, revision: TemplateRevision) -> list[str]:
+    """The Volumes to which it writes."""
+    uses = (*uses_of(revision.resolved.task), *merged(actor.manifest.spec.volumes))
+    return [use.volume for use in uses if use.volume and use.writes]
 
 
 def evict_other_writers(cluster: Cluster, actor: ActorRecord, revision: TemplateRevision) -> None:
     """A Volume has one writer, so an actor that has it gives way when it is idle, as it would for a worker."""
-    for name in written_names(revision):
+    for name in written_names(actor, revision):
         record = cluster.get(VolumeRecord, Key(Kind.VOLUME, actor.key.namespace, name))
         for writer in cluster.attempts.writing(record.state.disk) if record and record.state else ():
             if writer.want is Want.RUN and writer.id in cluster.pools.idle.get(writer.pool or "", ()):

@@ -7,7 +7,7 @@ from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
 from berth.core.workloads.routing import tell_callers
 from berth.core.workloads.status import why_not_running
-from berth.kinds.actor import overrides, snapshots, volumes
+from berth.kinds.actor import deadlines, overrides, snapshots, volumes
 from berth.kinds.actor.record import ActorRecord, ActorState, TemplateRecord, WakeRequest
 from berth.kinds.actor.revisions import missing_pool, pending_move, revision_to_run
 from berth.model.api.status import Reason
@@ -31,6 +31,9 @@ def wake(cluster: Cluster, node: Node, actor: ActorRecord) -> None:
     if actor.failure:
         cluster.send(node, _refusal(actor, actor.failure))
         return
+    if obstacle := deadlines.obstacle(cluster, actor):
+        cluster.send(node, _refusal(actor, obstacle))
+        return
     if is_running(cluster, actor):
         return
     pool = revision_to_run(cluster, actor).spec.pool.lower()
@@ -39,6 +42,9 @@ def wake(cluster: Cluster, node: Node, actor: ActorRecord) -> None:
         message = f'{MAX_WAITING_ACTORS} actors already wait for WorkerPool "{pool}".'
         cluster.send(node, WakeRefused(host, 503, Reason.NO_CAPACITY, message))
         return
+    if deadlines.is_paused(cluster, actor):
+        deadlines.on_resume(cluster, actor)
+        cluster.record_event(key, "Resumed", "A request has ended its pause.")
     if actor.wake is None or actor.wake.until is not None:
         actor.wake = WakeRequest(until=cluster.now + 3 * WAKE_REPEAT_S)
         cluster.save(actor)
@@ -84,6 +90,17 @@ def refuse_callers(cluster: Cluster, actor: ActorRecord, cause: Ending) -> None:
     clear_wake(cluster, actor)
 
 
+def keep_paused(cluster: Cluster, actor: ActorRecord) -> None:
+    """Undo whatever would keep a paused actor awake, or wake it."""
+    if not actor.pause:
+        return
+    if actor.wake or actor.awake_until:
+        refuse_callers(cluster, actor, Ending(Reason.PAUSED, "It was paused before it could run."))
+    if cluster.live(actor) and not actor.suspend_asked:
+        actor.suspend_asked = True
+        cluster.save(actor)
+
+
 def _refusal(actor: ActorRecord, cause: Ending) -> WakeRefused:
     return WakeRefused(actor.key.host, 502, cause.reason, _error(actor, cause).message)
 
@@ -100,6 +117,7 @@ def _error(actor: ActorRecord, cause: Ending) -> BerthError:
 
 
 def complete_resume(cluster: Cluster, actor: ActorRecord) -> None:
+    deadlines.on_running(cluster, actor)
     clear_wake(cluster, actor)
     cluster.emit(CompleteOperation(actor.key, Operation.RESUME))
 

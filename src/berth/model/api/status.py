@@ -75,6 +75,7 @@ class Reason(StrEnum):
     NODE_LEFT = "NodeLeft"
     INTERNAL_ERROR = "InternalError"
     # What an actor has to tell although it is well.
+    PAUSED = "Paused"
     ROLLED_BACK = "RolledBack"
     SUSPEND_FAILED = "SuspendFailed"
     COPY_FAILED = "CopyFailed"

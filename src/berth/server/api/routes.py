@@ -110,7 +110,9 @@ async def _join_tunnel(context: Context, grant: Grant, ticket_id: str, http: web
 ROUTES = [
     # Actors.
     Route("POST", _ACTOR + "/suspend", lifecycle.suspend),
+    Route("POST", _ACTOR + "/pause", lifecycle.pause),
     Route("POST", _ACTOR + "/resume", lifecycle.resume),
+    Route("POST", _ACTOR + "/deadline", lifecycle.set_deadline),
     Route("POST", _ACTOR + "/fork", lifecycle.fork),
     Route("PUT", _ACTOR + "/snapshots/{snapshot}", lifecycle.name_snapshot),
     Route("DELETE", _ACTOR + "/snapshots/{snapshot}", lifecycle.delete_snapshot),

@@ -25,7 +25,7 @@ NEEDS = {
     "read_file read_range write_file remove_file list_folder read_archive write_archive "
     "find_source list_volume_folder read_volume_file write_volume_file "
     "read_volume_archive write_volume_archive recover "
-    "set_alarm cancel_alarm restart_template undo_template restart_service restart_stream "
+    "pause set_deadline set_alarm cancel_alarm restart_template undo_template restart_service restart_stream "
     "scale undo scale_stage resubmit undo_stream suspend_job resume_job",
     Role.ADMIN: "cordon uncordon drain stop_queue get_backup survey_restore confirm_restore "
     "create_token list_tokens revoke_token",

@@ -43,6 +43,8 @@ def actor() -> None:
 @click.option("--outbound", metavar="deny|allow|CIDR,...", help="What it may call.")
 @click.option("--lifetime", metavar="DURATION", help=f"Delete it this long from now, or `{NEVER}`.")
 @click.option("--delete-after-idle", metavar="DURATION", help=f"Delete it once suspended this long, or `{NEVER}`.")
+@click.option("--deadline", metavar="DURATION", help="As --lifetime, but `berth actor deadline` can move it.")
+@click.option("--at-deadline", type=click.Choice(["delete", "pause"]), default="delete", help="[default: delete]")
 def create(name: str, outbound: str | None, secret_env: dict[str, str], **choices: Any) -> None:
     """Create an actor. It takes no worker until it is first used."""
     rule = outbound if outbound in (None, "deny", "allow") else [each.strip() for each in str(outbound).split(",")]
@@ -69,11 +71,31 @@ def suspend(name: str, namespace: str, durable: bool, timeout_s: float) -> None:
 
 @actor.command()
 @options.name_and_namespace(Kind.ACTOR)
+@click.option("--end-commands", is_flag=True, help="Keep all of a sandbox's files, but none of its processes.")
+@options.timeout_option
+def pause(name: str, namespace: str, end_commands: bool, timeout_s: float) -> None:
+    """Suspend an actor so that no request wakes it until it is resumed."""
+    with connect() as client:
+        client.pause(name, namespace=namespace, end_commands=end_commands, timeout_s=timeout_s)
+    echo(f"{reference(Kind.ACTOR, name)} is paused")
+
+
+@actor.command()
+@pass_actor
+@click.argument("duration")
+def deadline(box: "Actor", duration: str) -> None:
+    """Move an actor's deadline to so long from now, such as 30m."""
+    box.set_deadline(seconds(duration))
+    echo(f"{reference(Kind.ACTOR, box.name)} has its deadline in {duration}")
+
+
+@actor.command()
+@options.name_and_namespace(Kind.ACTOR)
 @click.option("--previous", is_flag=True, help="From the snapshot before the latest.")
 @click.option("--fresh", is_flag=True, help="From its template, giving up its state.")
 @options.timeout_option
 def resume(name: str, namespace: str, previous: bool, fresh: bool, timeout_s: float) -> None:
-    """Wake an actor, even a crashed one, and wait until it runs. Exits 1 if it crashes."""
+    """Wake an actor, even a paused or crashed one, and wait until it runs. Exits 1 if it crashes."""
     if previous and fresh:
         raise Invalid("An actor resumes from one place. Give --previous or --fresh, not both.")
     source: Literal["latest", "previous", "fresh"] = "previous" if previous else "fresh" if fresh else "latest"

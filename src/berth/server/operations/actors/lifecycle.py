@@ -1,4 +1,4 @@
-"""An actor's lifecycle: suspend and resume, forks, named snapshots, keeping it awake, and its token."""
+"""An actor's lifecycle: suspend, pause and resume, its deadline, forks, snapshots, keeping it awake, its token."""
 
 from contextlib import nullcontext
 from typing import Annotated
@@ -10,6 +10,7 @@ from berth.core.state.cluster import Cluster
 from berth.kinds.actor import requests
 from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import require_actor
+from berth.kinds.actor.spec import Actor
 from berth.model.api.status import Object
 from berth.model.errors import Conflict
 from berth.model.names import Key, Kind, check_name
@@ -52,11 +53,34 @@ async def suspend(
 
 
 @writes(Kind.ACTOR)
-async def resume(
-    context: Context, grant: Grant, key: Key, *, timeout_s: Seconds = 60, source: Source = Source.LATEST
+async def pause(
+    context: Context, grant: Grant, key: Key, *, timeout_s: Seconds = 60, end_commands: bool = False
 ) -> Object:
-    """Wake an actor, a crashed one too, and reply when it runs."""
-    return await _transition(context, requests.ResumeAsked(key, source, by=grant.who), timeout_s)
+    """Suspend an actor so that nothing wakes it until it is resumed. With `endCommands` it keeps only its files."""
+    return await _transition(context, requests.PauseAsked(key, end_commands, by=grant.who), timeout_s)
+
+
+@writes(Kind.ACTOR)
+async def resume(
+    context: Context,
+    grant: Grant,
+    key: Key,
+    *,
+    timeout_s: Seconds = 60,
+    source: Source = Source.LATEST,
+    run_for_s: Seconds | None = None,
+) -> Object:
+    """Wake an actor, even a paused or crashed one, and reply when it runs. `runFor` sets its deadline from then."""
+    return await _transition(context, requests.ResumeAsked(key, source, run_for_s, by=grant.who), timeout_s)
+
+
+@writes(Kind.ACTOR)
+async def set_deadline(
+    context: Context, grant: Grant, key: Key, *, seconds: Seconds, only_later: bool = False
+) -> Object:
+    """Move an actor's deadline to so many seconds from now. It is not woken."""
+    await context.control.submit(requests.DeadlineAsked(key, seconds, only_later, by=grant.who))
+    return await get_object(context, key)
 
 
 @writes(Kind.ACTOR)
@@ -71,6 +95,28 @@ async def fork(
     async with fresh_state(context, grant, key, timeout_s) if snapshot is None else nullcontext():
         await control.submit(event)
     return await get_object(context, target)
+
+
+async def fork_as(
+    context: Context,
+    grant: Grant,
+    key: Key,
+    forks: list[Actor],
+    *,
+    timeout_s: float = 60,
+    paused: bool = False,
+    end_commands: bool = False,
+) -> None:
+    """Fork an actor several times at one instant, each with a manifest of its own. It takes what `fork` takes.
+
+    A fork that is `paused` replaces a paused actor of its name.
+    """
+    grant.require_write(key)
+    async with fresh_state(context, grant, key, timeout_s):
+        for each in forks:
+            event = requests.ForkAsked(key, each.metadata.name, None, each, paused, end_commands, by=grant.who)
+            await context.control.submit(event)
+    await context.control.committed()
 
 
 @writes(Kind.ACTOR)

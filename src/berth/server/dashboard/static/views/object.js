@@ -85,6 +85,8 @@ function summary(object, why, buttons) {
       facts([
         ...columnsOf(object.kind).map(([header, cell]) => [header, cell(object)]),
         ["Saved", status.savedAt && [ago(status.savedAt), " ago"]],
+        ["Deadline", status.deadline && new Date(status.deadline).toLocaleString()],
+        ["Paused", status.pausedAt && [ago(status.pausedAt), " ago"]],
         ["Generation", object.kind !== "Node" && metadata.generation],
         ["Last seen", status.observedAt && [ago(status.observedAt), " ago"]],
         ["Age", ago(metadata.createdAt)],
