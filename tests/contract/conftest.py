@@ -9,6 +9,7 @@ from berth.agent.linux import cgroups
 from berth.agent.runtimes.gvisor.images.host_image import host_image
 from tests.contract.layout import Layout, remove_from_podman
 from tests.contract.node import Node
+from tests.contract.world import world_around_this_thread
 
 GVISOR, PODMAN = pytest.param("gvisor", marks=pytest.mark.gvisor), pytest.param("podman", marks=pytest.mark.podman)
 FLAVORS = ["process", "process-no-cgroups", "process-v2", GVISOR, PODMAN]
@@ -91,3 +92,9 @@ async def podman(new_node):
 @pytest.fixture
 async def gvisor(new_node):
     return await new_node("gvisor")
+
+
+@pytest.fixture
+async def world(tmp_path):
+    async with world_around_this_thread(tmp_path) as world:
+        yield world

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from berth.model.spec.tasks import Mount
-from tests.contract.test_outbound import ALLOW, CLONE_FS, CLONE_NEWNS, libc
+from tests.contract.world import ALLOW, CLONE_FS, CLONE_NEWNS, libc
 from tests.e2e.harness.network import Network
 
 pytestmark = pytest.mark.gvisor

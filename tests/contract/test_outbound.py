@@ -1,163 +1,39 @@
-"""Where a sandbox may call. The node and every server are in namespaces of the test's, with no way to any other."""
+"""Where a sandbox may call, in the world of `world`."""
 
 import asyncio
-import ctypes
-import os
-import socket
-import subprocess
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import pytest
 
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT
 from berth.agent.runtimes.gvisor.network import forbidden
-from berth.model.spec.tasks import Outbound
+from berth.model.spec.tasks import PUBLIC, Outbound
 from tests import hosts
 from tests.contract.node import eventually, kill
 from tests.contract.test_gvisor import full_pool, spare_folders
-from tests.e2e.harness.network import USER as NODE
-from tests.e2e.harness.network import Network
+from tests.contract.world import (
+    ALLOW,
+    ANSWERED,
+    FAR,
+    LINK_LOCAL,
+    NEAR,
+    NODE,
+    OTHER,
+    PORT,
+    PRIVATE,
+    REFUSED,
+    UDP,
+    UNKNOWN,
+    call,
+    comes_to,
+    pid_of,
+)
 
 pytestmark = pytest.mark.gvisor
-
-NEAR, FAR, OTHER, LINK_LOCAL = "198.18.0.2", "203.0.113.7", "203.0.113.200", "169.254.77.7"
-ALLOW = Outbound(allow=("0.0.0.0/0",))
-PORT = 7000
-CLONE_FS, CLONE_NEWNS = 0x200, 0x20000
-
-CALL = """
-def call(host, kind=socket.SOCK_STREAM, port=7000):
-    try:
-        with socket.socket(type=kind) as caller:
-            caller.settimeout(20)
-            caller.connect((host, port))
-            caller.send(b"hello")
-            return caller.recv(99).decode()
-    except OSError as error:
-        return type(error).__name__
-"""
-ANSWERED, REFUSED, UNKNOWN = "hello", "ConnectionRefusedError", "gaierror"
-UDP = int(socket.SOCK_DGRAM)
-
-
-class Echo(asyncio.DatagramProtocol):
-    def __init__(self, answer=bytes):
-        self.answer = answer
-
-    def connection_made(self, transport):
-        self.transport = transport
-
-    def datagram_received(self, data, address):
-        self.transport.sendto(self.answer(data), address)
-
-    def data_received(self, data):
-        self.transport.write(data)
-
-    def eof_received(self):
-        pass
-
-
-class World:
-    """Echo servers at each address, and a resolver on the node's loopback, as systemd's is."""
-
-    def __init__(self, stack, network, resolv_conf):
-        self.names = {"far.test": FAR}
-        self.resolv_conf = resolv_conf
-        self._stack, self._outside = stack, network["outside"]
-        self._outside.ip(*(f"address add {address}/32 dev eth0" for address in (FAR, OTHER, LINK_LOCAL)))
-        self.on_node("ip", "route", "add", "default", "via", NEAR)
-
-    def on_node(self, *command):
-        return subprocess.check_output(command, text=True)
-
-    async def serve(self):
-        loop = asyncio.get_running_loop()
-        with entered(self._outside.path):
-            outside = [bound(address, PORT, kind) for address in (NEAR, FAR, OTHER, LINK_LOCAL) for kind in (1, UDP)]
-            resolvers = [bound(NEAR, 53, UDP)]
-        for each in (*outside, bound("", PORT, 1)):
-            if each.type == UDP:
-                self._stack.callback((await loop.create_datagram_endpoint(Echo, sock=each))[0].close)
-            else:
-                self._stack.callback((await loop.create_server(Echo, sock=each)).close)
-        for each in (*resolvers, bound("127.0.0.53", 53, UDP), bound(NODE, 53, UDP)):
-            self._stack.callback((await loop.create_datagram_endpoint(lambda: Echo(self._resolve), sock=each))[0].close)
-        self.node_udp = self._stack.enter_context(bound("", PORT, UDP))
-
-    def _resolve(self, query):
-        end = query.index(0, 12)
-        name = ".".join("".join(chr(c) if c > 32 else " " for c in query[12:end]).split())
-        address = self.names.get(name) if query[end + 2] == 1 else None
-        record = b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton(address) if address else b""
-        return query[:2] + b"\x81\x80\0\1\0" + bytes([bool(address)]) + bytes(4) + query[12 : end + 5] + record
-
-
-def bound(host, port, kind):
-    server = socket.socket(type=kind)
-    server.bind((host, port))
-    server.setblocking(False)
-    return server
-
-
-def libc(name, *arguments):
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
-        raise OSError(ctypes.get_errno(), name)
-
-
-@contextmanager
-def entered(namespace):
-    with Path("/proc/thread-self/ns/net").open() as before, namespace.open() as inside:
-        libc("setns", inside.fileno(), 0)
-        try:
-            yield
-        finally:
-            libc("setns", before.fileno(), 0)
-
-
-@contextmanager
-def resolving_by(resolv_conf):
-    """For this thread, and for what it starts."""
-    folder = Path.cwd()
-    with Path("/proc/thread-self/ns/mnt").open() as before:
-        libc("unshare", CLONE_NEWNS)
-        try:
-            subprocess.run(["mount", "--make-rslave", "/"], check=True)
-            subprocess.run(["mount", "--no-mtab", "--bind", resolv_conf, "/etc/resolv.conf"], check=True)
-            yield
-        finally:
-            libc("unshare", CLONE_FS)
-            libc("setns", before.fileno(), 0)
-            os.chdir(folder)
-
-
-@pytest.fixture
-async def world(tmp_path):
-    (resolv_conf := tmp_path / "resolv.conf").write_text("nameserver 127.0.0.53\n")
-    with Network() as network, resolving_by(resolv_conf), ExitStack() as stack:
-        world = World(stack, network, resolv_conf)
-        await world.serve()
-        yield world
-        assert world.on_node("nft", "list", "tables") == ""
 
 
 @pytest.fixture
 async def node(world, new_node):
     return await new_node("gvisor")
-
-
-async def call(node, actor, *arguments):
-    return await node.ask(actor, f"exec({CALL!r}, names := {{'socket': socket}}) or names['call'](*{arguments})")
-
-
-async def comes_to(outcome, *arguments):
-    async with asyncio.timeout(30):
-        while await call(*arguments) != outcome:
-            pass
-
-
-def pid_of(node, program):
-    return next((pid for pid, command in node.processes().items() if command.startswith(program)), None)
 
 
 async def test_each_wake_has_its_own_rule_and_takes_a_spare_whatever_that_is(node):
@@ -196,14 +72,17 @@ print(caller.makefile("rb").read(len(sent)) == sent)
     await eventually(lambda: not hosts.links(node.home.installation))
 
 
-async def test_no_rule_opens_the_host_a_neighbour_or_a_link_local_address(node, world):
-    actor, neighbour = await asyncio.gather(node.actor(outbound=ALLOW), node.actor(outbound=ALLOW))
+async def test_allow_opens_neither_the_host_a_neighbour_nor_a_private_or_link_local_address(node, world):
+    with_the_node = Outbound(allow=(PUBLIC, f"{NODE}/32"))
+    actor, neighbour = await asyncio.gather(node.actor(outbound=with_the_node), node.actor(outbound=ALLOW))
     world.on_node("ip", "address", "add", "192.0.2.9/32", "dev", "switch")
     world.on_node("nft", "flush", "ruleset")
     for host in (NODE, "192.0.2.9", LINK_LOCAL, "198.19.0.1", "198.19.1.2", "198.19.1.3"):
         assert await call(node, actor, host) == REFUSED, host
         await node.ask(actor, f"reaches({host!r}, {PORT}, socket.SOCK_DGRAM)")
-    assert await call(node, actor, LINK_LOCAL, UDP) == REFUSED
+    assert {await call(node, actor, host, kind) for host in (LINK_LOCAL, NEAR, *PRIVATE) for kind in (1, UDP)} == {
+        REFUSED
+    }
     assert await call(node, actor, node.addresses[neighbour].host, 1, node.addresses[neighbour].port) == REFUSED
     assert await call(node, actor, FAR, UDP) == ANSWERED
     with pytest.raises(BlockingIOError):
@@ -214,7 +93,9 @@ async def test_no_rule_opens_the_host_a_neighbour_or_a_link_local_address(node, 
 async def test_forbidden_hosts_change_under_a_sandbox_that_is_frozen_or_adopted(node, world, monkeypatch):
     monkeypatch.setattr(forbidden, "REFRESH_S", 0.05)
     node.runtime.forbid({"far.test", "nowhere.test", "::1"})
-    actor = await node.actor(outbound=ALLOW)
+    with_near = Outbound(allow=(PUBLIC, f"{NEAR}/32"))
+    actor = await node.actor(outbound=with_near)
+    assert await call(node, actor, NEAR) == ANSWERED
     assert [await call(node, actor, host) for host in (FAR, OTHER)] == [REFUSED, ANSWERED]
     world.names["far.test"] = OTHER
     await comes_to(REFUSED, node, actor, OTHER)
@@ -228,7 +109,7 @@ async def test_forbidden_hosts_change_under_a_sandbox_that_is_frozen_or_adopted(
     await node.restart()
     await node.runtime.adopt(node.launches[actor])
     assert await node.ask(actor, "memory[0].send(b'still') and memory[0].recv(9)") == b"still"
-    newcomer = await node.actor(outbound=ALLOW)
+    newcomer = await node.actor(outbound=with_near)
     assert [await call(node, each, NEAR) for each in (actor, newcomer)] == [REFUSED, REFUSED]
     node.runtime.forbid({FAR})
     await comes_to(REFUSED, node, actor, FAR)
@@ -238,7 +119,7 @@ async def test_forbidden_hosts_change_under_a_sandbox_that_is_frozen_or_adopted(
 @pytest.mark.parametrize(("victim", "partner"), [("nft", "slirp4netns"), ("slirp4netns", "nft")])
 @pytest.mark.slow
 async def test_the_relay_and_its_host_table_die_together_and_the_agent_brings_them_back(node, victim, partner):
-    actor = await node.actor(outbound=ALLOW)
+    actor = await node.actor(outbound=Outbound(allow=(PUBLIC, f"{NODE}/32")))
     await node.runtime.close()
     kill(pid_of(node, victim))
     await eventually(lambda: not pid_of(node, partner))

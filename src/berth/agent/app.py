@@ -140,6 +140,7 @@ async def running_agent(
             version=VERSION,
             no_volumes=disks.why_not,
             fires_alarms=True,
+            changes_outbound=True,
         )
         await runner.boot(info)
         for work in (

@@ -189,6 +189,8 @@ class Runner:
                 _best_effort(effect, lambda: self._journal.remember(membership))
             case effects.SetFrozen(launch, frozen):
                 _best_effort(effect, lambda: self._set_frozen(launch, frozen))
+            case effects.SetOutbound():
+                self.executor.outbound.change(effect.launch, effect.change)
             case effects.SetCpuLayout(layout):
                 self.executor.set_layout(layout)
                 _best_effort(effect, lambda: self._journal.record_layout(layout))

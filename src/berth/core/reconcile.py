@@ -9,7 +9,7 @@ from berth.core.scheduling.scheduler import Round
 from berth.core.state.cluster import Cluster
 from berth.core.state.pending import SchedulingRequest, Waiter
 from berth.core.volumes import admission, copies
-from berth.core.workloads import attempts, dependencies, routing
+from berth.core.workloads import attempts, dependencies, outbound, routing
 from berth.core.workloads.launches import request_for
 from berth.core.workloads.plans import isolating_errors, plan_of, vacancies
 from berth.model.api.status import Reason
@@ -60,6 +60,7 @@ def _follow_plan(cluster: Cluster, workload: Workload) -> None:
     plan = plan_of(cluster, workload)
     for attempt in cluster.attempts_of(workload):
         _direct(cluster, workload, plan, attempt)
+        outbound.review(cluster, attempt)
 
     vacant, next_at = vacancies(cluster, workload, plan)
     request = request_for(cluster, workload, plan, vacant)[0] if vacant else None

@@ -34,6 +34,7 @@ REGISTRY = {
     Kind.QUEUE: Registration(".queue", deleted=2, listed=1),
     Kind.QUEUE_ALIAS: Registration(".queue", listed=None),
     Kind.PRIORITY_CLASS: Registration(".queue", listed=None),
+    Kind.QUOTA: Registration(".quota", deleted=4, listed=None),
     Kind.CONFIG: Registration(".config", deleted=2, listed=None),
     Kind.SECRET: Registration(".config", deleted=2, listed=None),
     Kind.VOLUME: Registration(".volume", deleted=2, listed=1),

@@ -9,7 +9,7 @@ from berth.model.api.status import Reason
 from berth.model.cpus import Pinning
 from berth.model.names import Key
 from berth.model.runtimes import RuntimeName
-from berth.model.spec.tasks import OWN_FIELDS, Companion, Probe, Task
+from berth.model.spec.tasks import OWN_FIELDS, Companion, Outbound, Probe, Task
 from berth.model.spec.workloads import Access, Heartbeat, Restart
 
 MAX_MESSAGE_CHARS = 2000
@@ -113,6 +113,8 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
     """Its volumes have changed since what it restores, of which it is to keep only the files."""
     warm: int = 0
     """If it begins as any new actor of its revision would: how many instances to keep started for the next."""
+    warm_outbound: Outbound | None = None
+    """The rule under which their programs start, if the launch has one of the actor's own."""
     freeze_after_s: float | None = None
     suspend_after_s: float | None = None
     save_every_s: float | None = 60.0
@@ -124,6 +126,26 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
 def current_mark(revision: str) -> str:
     """Among what nodes are told to retain, this says that new actors are still made from a revision."""
     return f"current:{revision}"
+
+
+def closed_mark(namespace: str) -> str:
+    """Among what nodes are told to retain, this says that nothing is to be started with a network for a namespace."""
+    return f"closed:{namespace}"
+
+
+class OutboundChange(Struct, frozen=True):
+    """The rule that an attempt is to have in place of its launch's. Its changes count from 1."""
+
+    number: int
+    rule: Outbound
+
+
+class OutboundReport(Struct, frozen=True):
+    """What has come of an `OutboundChange`."""
+
+    number: int
+    problem: str | None = None
+    """Why it is not in force. Its node keeps trying."""
 
 
 class ServiceLaunch(Struct, frozen=True, kw_only=True):
@@ -342,6 +364,9 @@ class Launch(Profile, frozen=True, kw_only=True):
 
             task = replace(task, init=tuple(map(complete, task.init)), companions=tuple(map(complete, task.companions)))
         return replace(self, task=task, forwarded_ports=forwarded_ports)
+
+    def with_outbound(self, rule: Outbound) -> "Launch":
+        return replace(self, task=replace(self.task, outbound=rule))
 
     def of_companion(self, companion: Companion) -> "Launch":
         """What a completed launch would be if this program were all of its task."""

@@ -27,6 +27,8 @@ class Trait(Flag):
     """Berth makes its objects, and nobody applies them."""
     CROSS_NAMESPACE = auto()
     """It is cluster-wide, but shows work of every namespace."""
+    IMPOSED = auto()
+    """It lies in a namespace, but only an admin of all namespaces may write it."""
     ROUTED = auto()
     """A `Host` header may name it. All such kinds share one set of names."""
     DEPENDABLE = auto()
@@ -48,6 +50,7 @@ class Kind(StrEnum):
     PRIORITY_CLASS = "PriorityClass", "priorityclasses", Trait.CLUSTER_WIDE
     QUEUE = "Queue", "queues", Trait.CLUSTER_WIDE
     QUEUE_ALIAS = "QueueAlias", "queuealiases"
+    QUOTA = "Quota", "quotas", Trait.IMPOSED
     SECRET = "Secret", "secrets"
     SERVICE = "Service", "services svc", Trait.ROUTED | Trait.DEPENDABLE
     STREAM = "Stream", "streams", Trait.ROUTED

@@ -10,7 +10,7 @@ import signal
 P_PIDFD = 3
 """For `os.waitid`."""
 
-_SEND_SIGNAL, _OPEN = 424, 434
+_SEND_SIGNAL, _OPEN, _GET_FD = 424, 434, 438
 
 
 def open_pidfd(pid: int) -> int:
@@ -22,6 +22,11 @@ def send_signal(pidfd: int, number: int) -> None:
         signal.pidfd_send_signal(pidfd, number)
     else:
         _call(_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def duplicate(pidfd: int, descriptor: int) -> int:
+    """One of that process's descriptors, as one of this one's."""
+    return _call(_GET_FD, pidfd, descriptor, 0)
 
 
 def _call(*words: int) -> int:

@@ -34,6 +34,7 @@ SPECS = {
     "Queue": {"quota": [{"resources": {"cpu": {"nominal": "1"}}}]},
     "QueueAlias": {"queue": "queues"},
     "PriorityClass": {"value": 1},
+    "Quota": {},
     "Config": {"data": {"a": "b"}},
     "Secret": {"data": {"a": "b"}},
     "ActorTemplate": {"task": TASK},

@@ -50,7 +50,7 @@ def test_a_new_actor_tells_its_node_how_many_instances_to_keep_warm(berth, node,
     assert launch_of(berth, node, berth.actor()).warm == warm
 
 
-def test_an_actor_with_a_snapshot_or_a_rule_of_its_own_takes_no_warm_instance(berth, node):
+def test_an_actor_with_a_snapshot_or_a_wider_rule_than_its_programs_takes_no_warm_instance(berth, node):
     ready(berth, task("serve"))
     saved, ruled = berth.actor(), berth.apply(document("Actor", "b", template="counter", outbound="allow"))
     berth.call(saved)

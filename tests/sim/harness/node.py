@@ -15,7 +15,7 @@ from berth.agent.machine.machine import Machine
 from berth.agent.machine.save_slots import MAX_AT_ONCE
 from berth.model.api.status import Reason
 from berth.model.api.streams import Figures, Sample
-from berth.model.attempts import Ending, Phase, Progress, save_number
+from berth.model.attempts import Ending, OutboundReport, Phase, Progress, save_number
 from berth.model.disks import Disk
 from berth.model.link.messages import Heartbeat, WakeRefused
 from berth.model.link.metrics import Histogram, NodeMetrics, Traffic
@@ -39,7 +39,7 @@ class Node:
         self.cut_off = False
         self.figures, self.cpu_millis = Figures(), 0.0
         """What each of its workers is found to have."""
-        self.refusal = None
+        self.refusal = self.outbound_problem = None
         self.disks = []
         self.machine = self.router = self._wire = None
         self._alarm = Alarm(world, lambda: self.tell(events.TimePassed()))
@@ -50,7 +50,7 @@ class Node:
             return
         self.machine, self.router = Machine(self.info, self.membership), Router(self)
         self._effects, self._actions, self._watched, self._monitored = deque(), {}, set(), set()
-        self._unsynced, self._copying = {}, set()
+        self._unsynced, self._copying, self._changing = {}, set(), {}
         entries = {attempt: Entry(attempt=attempt) for attempt in self.host.processes}
         entries |= {attempt: msgspec.json.decode(data, type=Entry) for attempt, data in self.journal.items()}
         machine = self.machine
@@ -224,6 +224,9 @@ class Node:
                     self._exited(launch.attempt)
             case effects.SetFrozen(launch, frozen):
                 self.host.set_frozen(launch.attempt, frozen)
+            case effects.SetOutbound(launch, change):
+                self._changing[launch.attempt] = change
+                self.world.soon(0.02, self._set_outbound, self._changing, launch.attempt, change)
             case effects.CopyVolume(order) if order.snapshot not in self._copying:
                 self._copying.add(order.snapshot)
                 self.world.soon(1, self._copy, self.machine, order)
@@ -247,6 +250,17 @@ class Node:
                 self.tcp_ports = ports
             case effects.Retain(wanted):
                 self.retained = wanted
+
+    def _set_outbound(self, changing, attempt, change):
+        if not (self.machine and changing is self._changing and changing[attempt] is change):
+            return
+        problem = self.outbound_problem
+        if (process := self.host.processes.get(attempt)) and not problem:
+            problem = "frozen" if process.frozen and change.rule.allow else None
+            process.launch = process.launch.with_outbound(change.rule)
+        self.tell(events.OutboundSet(attempt, OutboundReport(change.number, problem)))
+        if problem:
+            self.world.later(1, self._set_outbound, changing, attempt, change)
 
     def _sample(self, machine, attempt, cpu_millis):
         if machine is self.machine and attempt in self._monitored:

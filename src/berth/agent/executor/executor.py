@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from berth.agent.executor.launches import Launches
 from berth.agent.executor.monitors import Monitors
+from berth.agent.executor.outbound import OutboundChanges
 from berth.agent.executor.storage import Storage
 from berth.agent.host import HostError, NotStarted
 from berth.agent.link.uplink import Uplink
@@ -51,6 +52,7 @@ class Executor:
         self._assigner, self._port_forwards, self._uplink, self._tell = assigner, port_forwards, uplink, tell
         self._disks = launches.disks
         self.monitors = Monitors(launches, tell)
+        self.outbound = OutboundChanges(launches, self.restored, tell)
         self.storage = Storage(launches, uplink.request, tell)
         self._has_layout = asyncio.Event()
         self._starting = asyncio.Semaphore(MAX_STARTS_AT_ONCE)
@@ -87,7 +89,7 @@ class Executor:
         if entry.snapshot and save_number(entry.snapshot.id):
             self._disks.note_still(launch.attempt, entry.snapshot.id)
             return Recovered(entry)  # Adopting would thaw it, and it must take no step beyond its suspend.
-        address = await self._runtimes[launch.runtime].adopt(await self._complete(launch))
+        address = await self._runtimes[launch.runtime].adopt(await self._complete(entry.amend(launch)))
         snapshot = self.storage.snapshots.find(entry.attempt) if launch.can_checkpoint else None
         if snapshot and launch.volumes and self._runtimes[launch.runtime].pids(launch.attempt):
             await self._disks.seal(launch, snapshot.id, final=True)  # The agent before may have died short of this.
@@ -195,6 +197,7 @@ class Executor:
 
     async def _destroy(self, attempt: str, launch: Launch | None) -> None:
         await self.monitors.forget(attempt)
+        await self.outbound.forget(attempt)
         for name, runtime in self._runtimes.items():
             if launch is None or launch.runtime is name:
                 await runtime.destroy(attempt)
@@ -303,6 +306,7 @@ class Executor:
         for task in self._actions.values():
             task.cancel()
         await asyncio.gather(*self._actions.values(), self.monitors.close(), return_exceptions=True)
+        await self.outbound.close()
         await self.storage.close()
         for runtime in self._runtimes.values():
             await runtime.close()

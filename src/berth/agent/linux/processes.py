@@ -89,6 +89,12 @@ class Process:
             with suppress(ProcessLookupError):
                 pidfds.send_signal(self._pidfd, number)
 
+    def duplicate(self, descriptor: int) -> int:
+        """One of its descriptors, for the caller to close."""
+        if self._pidfd is None:
+            raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
+        return pidfds.duplicate(self._pidfd, descriptor)
+
     async def wait(self) -> int | None:
         """The exit code as a shell gives it, or None for a process that was another's to reap."""
         await self._exited.wait()

@@ -166,6 +166,7 @@ async def run(
     folder: Path = Path("/"),
     environment: Mapping[str, str] = TOOL_ENVIRONMENT,
     join: Sequence[Path] = (),
+    lend: int | None = None,
     sweep: bool = False,
     on_spawn: Callable[[int], None] | None = None,
 ) -> Outcome:
@@ -173,7 +174,7 @@ async def run(
 
     With `sweep`, what is left of the group is killed in any case. `on_spawn` is given its pid before it runs.
     """
-    child = spawn(command, script=script, folder=folder, environment=environment, join=join)
+    child = spawn(command, script=script, folder=folder, environment=environment, join=join, lend=lend)
     if on_spawn:
         on_spawn(child.pid)
     child.release()

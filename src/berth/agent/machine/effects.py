@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from berth.agent.machine.entries import Entry, Membership
-from berth.model.attempts import Address, Guard, Launch
+from berth.model.attempts import Address, Guard, Launch, OutboundChange
 from berth.model.cpus import CpuLayout
 from berth.model.link.messages import Artifact, Endpoint, Guarded, NodeFrame, WakeDelayed, WakeRefused
 from berth.model.link.volumes import CopyOrder
@@ -75,6 +75,13 @@ class Monitor(Struct, frozen=True):
 class SetFrozen(Struct, frozen=True):
     launch: Launch
     frozen: bool
+
+
+class SetOutbound(Struct, frozen=True):
+    """Answer with `OutboundSet`. It replaces any that is under way, and waits for no action."""
+
+    launch: Launch
+    change: OutboundChange
 
 
 class WriteEntry(Struct, frozen=True):
@@ -180,7 +187,7 @@ class GiveUp(Struct, frozen=True):
     message: str
 
 
-TaskEffect = Begin | Cancel | Watch | Monitor | SetFrozen
+TaskEffect = Begin | Cancel | Watch | Monitor | SetFrozen | SetOutbound
 JournalEffect = WriteEntry | DeleteEntry | WriteMembership
 RouterEffect = OpenRoute | HoldRoute | CloseRoute | SetRemoteRoutes | RenewRoutes | NotifyWaiters | PublishPorts
 HostEffect = SetCpuLayout | ForbidHosts | Upload | CopyVolume | RetainCopies | Discard | Retain

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from berth.model.attempts import Ending, Launch, Phase, Silence, Snapshot
+from berth.model.attempts import Ending, Launch, OutboundChange, Phase, Silence, Snapshot
 
 
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -20,6 +20,11 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     consecutive_failures: int = field(default=0, name="setbacks")
     """Runs that ended early, which set the back-off before the node next restarts it."""
     last_run: Ending | None = None
+    outbound: OutboundChange | None = None
+
+    def amend(self, launch: Launch) -> Launch:
+        """Its launch, as it would be ordered now."""
+        return launch.with_outbound(self.outbound.rule) if self.outbound else launch
 
 
 class Membership(Struct, frozen=True):

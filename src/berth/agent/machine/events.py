@@ -7,7 +7,7 @@ from msgspec import Struct
 from berth.agent.machine.entries import Entry
 from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
-from berth.model.attempts import Address, Ending, Progress, Snapshot
+from berth.model.attempts import Address, Ending, OutboundReport, Progress, Snapshot
 from berth.model.link.messages import Artifact, NodeProblem, ServerFrame
 from berth.model.link.volumes import CopyReport
 from berth.model.releases import RuntimeReleases
@@ -87,6 +87,11 @@ class SaveWritten(Struct, frozen=True):
     """A save has all that it needs of the task. That goes on after this step, unless the step freezes it."""
 
     attempt: str
+
+
+class OutboundSet(Struct, frozen=True):
+    attempt: str
+    report: OutboundReport
 
 
 class Exited(Struct, frozen=True):
@@ -174,7 +179,9 @@ class DiscardEnded(Struct, frozen=True):
 
 
 ActionEnded = ActionSucceeded | ActionFailed | ActionCancelled
-TaskEvent = ActionEnded | StartProgressed | SaveWritten | Exited | ReadinessChanged | LivenessFailed | TrafficSeen
+TaskEvent = (
+    ActionEnded | StartProgressed | SaveWritten | Exited | ReadinessChanged | LivenessFailed | TrafficSeen | OutboundSet
+)
 LinkEvent = LinkOpened | LinkClosed | FrameArrived
 HostEvent = Sampled | ProblemsSeen | VitalsChanged | ReleasesSeen | DriftCorrected | VolumeCopied | DiscardEnded
 Event = Booted | TimePassed | LeaveAsked | NodeRemoved | UseChanged | DemandChanged | TaskEvent | LinkEvent | HostEvent

@@ -23,6 +23,7 @@ from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.link.metrics import PoolUsage
 from berth.model.quantities import Amounts
 from berth.model.releases import RuntimeReleases
+from berth.model.spec.tasks import Outbound
 
 
 class Exit(Struct, frozen=True):
@@ -170,11 +171,20 @@ class Runtime(ABC):
     def forbid(self, hosts: Set[str]) -> None:  # noqa: B027
         """Keep every task from connecting to these, from now on."""
 
+    async def set_outbound(self, attempt: str, rule: Outbound) -> None:
+        """Replace a task's rule, and reset the connections that the new one does not allow.
+
+        It may be called beside any other method, and before `start`. If the rule allows anything, it may have to wait
+        for a thaw. If it raises, the task can call nothing that the rule does not allow.
+        """
+        raise HostError(f"A {self.noun} has no outbound rule.")
+
     async def retain(self, wanted: Set[str]) -> None:  # noqa: B027
         """Drop the spare sandboxes, images and programs that neither a live attempt nor `wanted` needs.
 
         `wanted` holds template revisions, and the `image` and `runtime_version` of their snapshots' `RestoreNeeds`.
-        It also has the `current_mark` of each revision from which new actors are still made.
+        It also has the `current_mark` of each revision from which new actors are still made, and the
+        `closed_mark` of each namespace whose network is closed.
         """
 
     def releases(self) -> RuntimeReleases | None:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from berth.agent.fingerprint.cores import isolated_cpus
 from berth.agent.linux import cgroups, delegation
-from berth.agent.linux.processes import NAMESPACE_CAPABILITIES, has_capabilities, is_linux
+from berth.agent.linux.processes import NAMESPACE_CAPABILITIES, has_capabilities
 from berth.agent.linux.spawn import missing_tools
 from berth.agent.linux.systemd import Systemd
 from berth.agent.runtimes.gvisor.images import store
@@ -165,12 +165,9 @@ def _overlay() -> Check:
 
 
 def _outbound() -> Check:
-    name, user = "outbound", "a sandbox that may call out"
-    if not is_linux(5, 13):
-        return Check(name, False, f"This kernel is too old for {user}.", "Use Linux 5.13 or newer.")
-    if not outbound.TUN.exists():
-        return Check(name, False, f"There is no {outbound.TUN}, which {user} needs.", "Run `modprobe tun`.")
-    return _tools(name, outbound.TOOLS, user)
+    if obstacle := outbound.obstacle():
+        return Check("outbound", False, *obstacle)
+    return _tools("outbound", outbound.TOOLS, "a sandbox that may call out")
 
 
 def _volumes() -> Check:

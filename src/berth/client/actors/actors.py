@@ -1,6 +1,7 @@
 """Actors as sandboxes: make or find one, run commands in it, reach its ports, fork it and roll it back."""
 
 import builtins
+import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,13 @@ Duration = float | str
 """Seconds, or as in a manifest: `90m`, `7d`, `never`."""
 
 
+OutboundRule = str | Sequence[str] | Mapping[str, object]
+
+
+def _outbound(rule: OutboundRule) -> object:
+    return rule if isinstance(rule, str) else dict(rule) if isinstance(rule, Mapping) else list(rule)
+
+
 class AsyncActors:
     def __init__(self, api: AsyncApi, transport: Transport) -> None:
         self._api, self._transport = api, transport
@@ -36,7 +44,7 @@ class AsyncActors:
         env: Mapping[str, str | Mapping[str, str]] | None = None,
         resources: Mapping[str, str | float] | None = None,
         access: Literal["auto", "token", "public"] | None = None,
-        outbound: str | Sequence[str] | None = None,
+        outbound: OutboundRule | None = None,
         lifetime: Duration | None = None,
         delete_after_idle: Duration | None = None,
         deadline: Duration | None = None,
@@ -46,7 +54,7 @@ class AsyncActors:
         """Returns once it is stored: its first call wakes it. What is left out is as its template says.
 
         A value in `env` is text, or a reference such as `{"secret": "keys", "key": "api"}`.
-        `outbound` is `deny`, `allow` or a list of CIDRs.
+        `outbound` is `deny`, `allow`, a list of CIDRs and host names, or a map as in a manifest.
         A name that is taken is a `Conflict`, or with `exist_ok` gives that actor, unchanged.
         """
         name = _new_name("box") if name is None else check_name(name)
@@ -54,7 +62,7 @@ class AsyncActors:
             "env": env and {its: each if isinstance(each, str) else dict(each) for its, each in env.items()},
             "resources": resources and {resource: str(quantity) for resource, quantity in resources.items()},
             "access": access,
-            "outbound": outbound if outbound is None or isinstance(outbound, str) else builtins.list(outbound),
+            "outbound": None if outbound is None else _outbound(outbound),
             "lifetime": _duration(lifetime),
             "deleteAfterIdle": _duration(delete_after_idle),
             "deadline": None if deadline is None else {"after": _duration(deadline), "then": at_deadline},
@@ -203,6 +211,11 @@ class AsyncActor(AsyncFiles):
     async def keep_awake(self, seconds: float) -> None:
         """Wake it, and let it not count as idle for so long from now. 0 ends that."""
         await self._calls.repeatable("POST", "/keep-awake", {"seconds": f"{seconds:.3f}"})
+
+    async def set_outbound(self, rule: OutboundRule) -> None:
+        """Change what it may call, as written for `create`. Returns when that is in force, and does not wake it."""
+        body = json.dumps({"outbound": _outbound(rule)}).encode()
+        await self._calls.transport.retry(lambda: self._calls.json("PUT", "/outbound", {}, body))
 
     async def wake_in(self, delay: Duration, *, path: str | None = None, name: str | None = None) -> str:
         """Set an alarm, which wakes it and, with a `path`, makes a POST to its program. Returns the alarm's name.

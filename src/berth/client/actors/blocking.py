@@ -129,6 +129,7 @@ class Actor(Blocking[AsyncActor]):
     set_deadline = blocking(AsyncActor.set_deadline)
     resume = blocking(AsyncActor.resume)
     keep_awake = blocking(AsyncActor.keep_awake)
+    set_outbound = blocking(AsyncActor.set_outbound)
     wake_in = blocking(AsyncActor.wake_in)
     cancel_alarm = blocking(AsyncActor.cancel_alarm)
     fork = blocking_as(AsyncActor.fork, _actor)

@@ -6,6 +6,7 @@ from berth.core.nodes import cpu_pools
 from berth.core.policy.base import Proposal, policy_for
 from berth.core.state.cluster import Cluster
 from berth.core.volumes import admission
+from berth.core.workloads import outbound
 from berth.core.workloads.dependencies import refuse_cycles
 from berth.core.workloads.references import Use, users_of, uses
 from berth.model.api.status import Applied
@@ -35,6 +36,7 @@ class Review(Proposal):
                 policy_for(cluster, manifest.kind).validate(self, manifest)
                 if isinstance(manifest.spec, Queued):
                     self._check_queueing(manifest.key, manifest.spec)
+                self._check_outbound(manifest, old)
         self._check_values_in_use()
         self._check_tcp_ports()
         cpu_pools.validate(self)
@@ -74,6 +76,11 @@ class Review(Proposal):
                 path = (*task_path, *use.path)
                 if problem := unusable(use, data_of(self.require(manifest.key, path, use.source))):
                     self.refuse(manifest.key, path, f"{use.source} {problem}")
+
+    def _check_outbound(self, manifest: Manifest, old: Manifest | None) -> None:
+        before = old.outbound_rules if old else {}
+        for path, rule in manifest.outbound_rules.items():
+            outbound.refuse_if_closed(self, manifest.key, rule, before.get(path))
 
     def _check_queueing(self, key: Key, spec: Queued) -> None:
         if spec.queue:

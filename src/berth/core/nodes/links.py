@@ -340,6 +340,7 @@ def _order(cluster: Cluster, attempt: Attempt) -> messages.Order:
         next_in_line=attempt.id in cluster.pools.next_in_line,
         only_worker_wanted=attempt.want is messages.Want.EVICT and _frees_enough(cluster, attempt),
         gracefully=attempt.ending is not None and attempt.ending.reason is Reason.RESTARTED,
+        outbound=attempt.outbound_change,
     )
 
 

@@ -14,6 +14,7 @@ from berth.model.attempts import Guard
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import Key, Kind, suggestion
 from berth.model.spec.manifests import Manifest
+from berth.model.spec.tasks import Outbound
 
 R = TypeVar("R")
 W = TypeVar("W", bound=Workload)
@@ -124,6 +125,10 @@ class WorkloadPolicy(Policy[W], ABC):
     def guard(self, cluster: Cluster, workload: W, /) -> Guard:
         """What a request must pass before it has any effect."""
         return Guard()
+
+    def outbound(self, cluster: Cluster, workload: W, attempt: Attempt, /) -> Outbound:
+        """The rule that it asks for now, for an attempt that has been launched."""
+        return attempt.outbound_asked or attempt.launch.task.outbound
 
 
 class DerivedPolicy(Policy[None], ABC):

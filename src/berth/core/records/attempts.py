@@ -4,8 +4,9 @@ from msgspec import field
 
 from berth.core.records.objects import SLOTS_PER_STAGE, Row, position
 from berth.model.api.status import Reason
-from berth.model.attempts import Ending, Launch, Phase, Progress, SaveProblem, Silence
+from berth.model.attempts import Ending, Launch, OutboundChange, OutboundReport, Phase, Progress, SaveProblem, Silence
 from berth.model.link.messages import Want
+from berth.model.spec.tasks import Outbound
 from berth.model.spec.workloads import Recovery
 
 
@@ -69,6 +70,15 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     """A Volume that has changed since the copy that it reads."""
     folder_given_up: bool = False
     """It is lost, and a user has let its successor start without its host folder."""
+    outbound_asked: Outbound | None = None
+    """Its task's rule, if its launch was given less."""
+    outbound_change: OutboundChange | None = None
+    outbound_report: OutboundReport | None = None
+
+    @property
+    def outbound(self) -> Outbound:
+        """The rule that it was last ordered to have."""
+        return self.outbound_change.rule if self.outbound_change else self.launch.task.outbound
 
     @property
     def id(self) -> str:

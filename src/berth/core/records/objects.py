@@ -5,7 +5,7 @@ from functools import cached_property
 
 from msgspec import Struct, field
 
-from berth.model.attempts import Ending, Secrets, Snapshot
+from berth.model.attempts import Ending, Secrets, Snapshot, closed_mark
 from berth.model.errors import Invalid
 from berth.model.names import Key
 from berth.model.spec import cluster_objects
@@ -257,6 +257,18 @@ class SchedulingRecord(Stored, kw_only=True, tag="SchedulingRecord"):
         | cluster_objects.Topology
         | cluster_objects.CpuPools
     )
+
+
+class QuotaRecord(Stored, kw_only=True, tag="QuotaRecord"):
+    manifest: cluster_objects.Quota
+
+    @property
+    def closes_network(self) -> bool:
+        return self.manifest.spec.network == "closed"
+
+    @property
+    def retained(self) -> set[str]:
+        return {closed_mark(self.key.namespace)} if self.closes_network else set()
 
 
 class DataRecord(Stored, kw_only=True, tag="DataRecord"):

@@ -16,7 +16,7 @@ from msgspec import Struct
 from berth.core.lifecycle import SETTLED
 from berth.core.records.attempts import Attempt
 from berth.core.records.cluster import SERVER, Identity, NodeRecord, SharedSnapshot, Tombstone
-from berth.core.records.objects import KindRow, PoolRecord, Row, SideRow, Stored, Workload
+from berth.core.records.objects import KindRow, PoolRecord, QuotaRecord, Row, SideRow, Stored, Workload
 from berth.core.state.indexes import Dirty, Files, ReverseIndex, Routes, Unreplicated, Volumes
 from berth.core.state.ledger import Ledger
 from berth.core.state.nodes import Node, Nodes
@@ -87,6 +87,8 @@ class Cluster:
         self.nodes, self.attempts, self.pools = Nodes(), Attempts(), WorkerPools()
         self.ledger, self.pending = Ledger({}), PendingWork()
         self.files, self.volumes, self.routes = Files(), Volumes(), Routes()
+        self.quotas: dict[str, dict[Key, QuotaRecord]] = {}
+        """By namespace."""
         self._settings: defaultdict[type, dict[Key, Any]] = defaultdict(dict)
 
     @property
@@ -199,6 +201,9 @@ class Cluster:
         self.objects[key := record.key] = record
         if not isinstance(record, Workload):
             self._settings[type(record.manifest)][key] = record.manifest
+        if isinstance(record, QuotaRecord):
+            self.quotas.setdefault(key.namespace, {})[key] = record
+            self.files.retain(record)
         return key
 
     def erase(self, row: Row) -> None:
@@ -209,6 +214,11 @@ class Cluster:
             del self.objects[row.key]
             self._settings[type(row.manifest)].pop(row.key, None)
             self.mark_dirty(row.key)
+        if isinstance(row, QuotaRecord):
+            self.files.retain(row, gone=True)
+            del self.quotas[row.key.namespace][row.key]
+            if not self.quotas[row.key.namespace]:
+                del self.quotas[row.key.namespace]
 
     def mark_dirty(self, key: Key) -> None:
         """Something has happened to this object: plan it again, and those whose plans wait on it."""

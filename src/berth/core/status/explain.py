@@ -8,6 +8,7 @@ from berth.core.records.objects import Stored, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.status.views import history
 from berth.core.volumes import status as volume_status
+from berth.core.workloads import outbound
 from berth.core.workloads.disks import describe_disks, full_nodes_of
 from berth.model.api.status import Explanation, NodeStatus, Object, Reason, State, Status
 from berth.model.names import DEFAULT_NAMESPACE
@@ -32,6 +33,7 @@ def explain(cluster: Cluster, shown: Object, record: Stored | None, server_disks
         if not lines and (past := history(cluster, record)):
             lines.append(f'Its last attempt, on node "{past[-1].node}": {past[-1].message}')
         lines += volume_status.explain(cluster, record)
+        lines += _network(cluster, record)
     disks = _full_disks(cluster, status, record, server_disks)
     lines += [line for line in disks if line not in lines]
     advice = notes.advice or _advice(shown, target)
@@ -49,6 +51,14 @@ def _full_disks(cluster: Cluster, status: Status, record: Stored | None, server_
     if isinstance(record, Workload):
         return [*describe_disks(full_nodes_of(cluster, record, waits=status.state is State.PENDING)), *server_disks]
     return []
+
+
+def _network(cluster: Cluster, workload: Workload) -> list[str]:
+    delays = (outbound.delay(cluster, each) for each in cluster.attempts_of(workload)[:MAX_ATTEMPTS_SHOWN])
+    tasks = workload.manifest.tasks.values()
+    may_be_sandbox = not tasks or any(task.runtime_can.own_network for task in tasks)
+    closure = outbound.closure(cluster, workload.key.namespace) if may_be_sandbox else None
+    return [*filter(None, (closure, *dict.fromkeys(delays)))]
 
 
 def _progress(cluster: Cluster, attempt: Attempt) -> str:

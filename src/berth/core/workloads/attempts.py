@@ -8,7 +8,7 @@ from berth.core.state.cluster import Cluster, DeadlineOf
 from berth.core.state.ledger import When, charges_of
 from berth.core.state.outcome import Moved, Resubmitted
 from berth.core.volumes import attaching, folders
-from berth.core.workloads import quarantine, saves
+from berth.core.workloads import outbound, quarantine, saves
 from berth.core.workloads.status import NOT_ANSWERING
 from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
@@ -164,6 +164,7 @@ def take_report(cluster: Cluster, attempt: Attempt, report: Report) -> None:
     """Catch up with a report. It may be several phases ahead, after a gap, or behind an order on its way."""
     if attempt.phase is Phase.ASSIGNED:
         _advance(cluster, attempt, Cause.ACCEPTED)
+    outbound.take_report(cluster, attempt, report.outbound)
     if report.restarts > attempt.restarts and report.last_run:
         _restarted(cluster, attempt, report.last_run, report.restarts)
     if report.started and attempt.started_at is None:

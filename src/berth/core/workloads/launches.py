@@ -15,7 +15,7 @@ from berth.core.state.cpus import fractions
 from berth.core.state.nodes import Node
 from berth.core.state.pending import Demand, SchedulingRequest
 from berth.core.volumes import attaching, folders
-from berth.core.workloads import dependencies
+from berth.core.workloads import dependencies, outbound
 from berth.model.attempts import Launch
 from berth.model.quantities import CPU, CPU_POOL, TASKS, amounts, is_gpu, seconds
 from berth.model.spec.cluster_objects import PriorityClass, QueueAlias
@@ -146,20 +146,23 @@ def new_attempt(
         task = _with_location(task, {"BERTH_HOST": node.host} | told)
         task = replace(task, env=told | task.env | visible)
     attachments, volumes = attaching.attach(cluster, workload, slot_key.slot, template, node, attempt_id)
+    asked = Launch(
+        attempt=attempt_id,
+        workload=workload.key,
+        owner=workload.uid,
+        task=task,
+        start_timeout_s=stretched(seconds(template.recovery.start_timeout)),
+        **asdict(as_launched_on(node, template.profile)),
+        pinning=node.cpus.pinning(task, at.cores) if task.cpu_pools else None,
+        secrets=template.program.secrets,
+        after=dependencies.keys_after(cluster, workload),
+        volumes=attachments,
+        folder_lock=folders.claim(cluster, workload, slot_key.slot, template),
+    )
+    launch = outbound.granted(cluster, asked, node)
     return Attempt(
-        launch=Launch(
-            attempt=attempt_id,
-            workload=workload.key,
-            owner=workload.uid,
-            task=task,
-            start_timeout_s=stretched(seconds(template.recovery.start_timeout)),
-            **asdict(as_launched_on(node, template.profile)),
-            pinning=node.cpus.pinning(task, at.cores) if task.cpu_pools else None,
-            secrets=template.program.secrets,
-            after=dependencies.keys_after(cluster, workload),
-            volumes=attachments,
-            folder_lock=folders.claim(cluster, workload, slot_key.slot, template),
-        ),
+        launch=launch,
+        outbound_asked=None if launch is asked else task.outbound,
         owner=workload.uid,
         slot=slot_key.slot,
         generation=slot_key.generation,

@@ -12,6 +12,7 @@ from berth.core.snapshots import replication
 from berth.core.snapshots.releases import is_outdated
 from berth.core.state.cluster import Cluster
 from berth.core.state.usage import worker_name
+from berth.core.workloads import outbound
 from berth.core.workloads.status import NOT_ANSWERING, fill_in, snapshot_view, state_of
 from berth.kinds.actor import alarms, built_in, deadlines, overrides, saves, snapshots, volumes, wakes
 from berth.kinds.actor.alarms import AlarmView
@@ -23,9 +24,11 @@ from berth.kinds.actor.spec import DURABLE_VOLUME, Actor
 from berth.kinds.actor.template import TemplatePolicy
 from berth.model.api.status import Action, Object, Reason, SnapshotView, State, Status
 from berth.model.attempts import ActorLaunch, Guard, Profile
+from berth.model.destinations import Destinations
 from berth.model.names import Key, Kind
 from berth.model.quantities import seconds_or_never, show_seconds
 from berth.model.releases import release_of
+from berth.model.spec.tasks import Outbound
 
 _WITHOUT_ATTEMPT = {
     ActorState.SUSPENDED: State.SUSPENDED,
@@ -60,6 +63,8 @@ class ActorStatus(Status, kw_only=True):
     expires_at: datetime | None = None
     """When it is deleted, if nothing changes."""
     alarms: list[AlarmView] = []
+    outbound_pending: str | None = None
+    """Why a change of its outbound rule is not yet in force."""
 
 
 class ActorPolicy(WorkloadPolicy[ActorRecord]):
@@ -100,6 +105,11 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         access = actor.manifest.spec.access or revision_to_run(cluster, actor).spec.access
         return Guard(access, cluster.token_digest(actor.uid))
 
+    def outbound(self, cluster: Cluster, actor: ActorRecord, attempt: Attempt, /) -> Outbound:
+        assert attempt.launch.actor
+        revision = revisions(cluster).get(attempt.launch.actor.revision)  # That of a lost attempt may have gone.
+        return actor.manifest.spec.outbound or (revision.program.task.outbound if revision else attempt.outbound)
+
     def status(self, cluster: Cluster, actor: ActorRecord, /) -> ActorStatus:
         live = cluster.live(actor)
         at_risk = live and not snapshots.loses_nothing(live[0])
@@ -125,6 +135,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             paused_at=cluster.moment(pause.at) if pause else None,
             expires_at=cluster.moment(expires_at) if (expires_at := actor.expires_at) else None,
             alarms=alarms.views(cluster, actor),
+            outbound_pending=outbound.delay(cluster, live[0]) if live else None,
         )
         cause = actor.failure or deadlines.cause(cluster, actor) or wakes.delay(cluster, actor) or actor.note
         if status.state is State.UNRESPONSIVE and not (cause and cause.reason is Reason.SUSPEND_FAILED):
@@ -153,7 +164,8 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
 
     def is_settled(self, shown: Object, /) -> bool:
         template_unready = shown.status.reason in (Reason.WAITING_FOR_TEMPLATE, Reason.TEMPLATE_FAILED)
-        return shown.status.state is not State.CRASHED and not template_unready
+        rule_pending = isinstance(shown.status, ActorStatus) and shown.status.outbound_pending
+        return shown.status.state is not State.CRASHED and not (template_unready or rule_pending)
 
     def pool_users(self, cluster: Cluster, pool: str, /) -> int:
         return sum(each.actors for each in revisions(cluster).values() if each.spec.pool.lower() == pool)
@@ -166,6 +178,8 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
     revision, origin = revision_to_run(cluster, actor), snapshots.origin_of(cluster, actor)
     own = own_snapshot(cluster, actor)
     overridden = overrides.to_run(actor, revision, own)
+    usual, rule = revision.program.task, actor.manifest.spec.outbound
+    is_typical = not (own or overridden or actor.working_volumes) and _may_start_as_others(revision, rule)
     launch = ActorLaunch(
         name=actor.manifest.metadata.name,
         revision=revision.id,
@@ -174,10 +188,8 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         restore=origin.snapshot if origin else None,
         golden=origin is not None and origin is revision.golden,
         salvage=bool(own and own.outgrown),
-        # Its own outbound rule must hold from its program's first step, which a warm instance has already taken.
-        warm=0
-        if own or overridden or actor.manifest.spec.outbound or actor.working_volumes
-        else revision.spec.warm_instances,
+        warm=revision.spec.warm_instances if is_typical else 0,
+        warm_outbound=usual.outbound if rule and not usual.runs_only_commands else None,
         freeze_after_s=seconds_or_never(revision.spec.idle.freeze_after),
         suspend_after_s=seconds_or_never(revision.spec.idle.suspend_after),
         save_every_s=seconds_or_never(revision.spec.save_every),
@@ -185,8 +197,8 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         guard=guard,
     )
     program = overrides.applied_to(revision.program, actor.overrides[overridden]) if overridden else revision.program
-    if outbound := actor.manifest.spec.outbound:
-        program = replace(program, task=replace(program.task, outbound=outbound))
+    if rule:
+        program = replace(program, task=replace(program.task, outbound=rule))
     return replace(
         attempt_template(cluster, revision, Profile(routed=True, actor=launch)),
         program=program,
@@ -197,6 +209,13 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         queueing=revision.spec,
         awake_until=actor.awake_until or 0,
     )
+
+
+def _may_start_as_others(revision: TemplateRevision, rule: Outbound | None) -> bool:
+    """A warm instance's program starts under its template's rule, and so might miss something that this one allows."""
+    if rule is None or revision.spec.has_golden_snapshot:
+        return True
+    return Destinations(revision.program.task.outbound).covers(Destinations(rule))
 
 
 def _saved_at(actor: ActorRecord, revision: TemplateRevision) -> float | None:

@@ -85,6 +85,11 @@ class ActorTemplate(Manifest, frozen=True, kw_only=True):
     def tasks(self) -> dict[FieldPath, TaskSpec]:
         return {("spec", "task"): self.spec.task}
 
+    @property
+    def outbound_rules(self) -> dict[FieldPath, Outbound]:
+        """None, since each of its actors may have its own."""
+        return {}
+
 
 class AtDeadline(StrEnum):
     DELETE = "delete"
@@ -102,7 +107,7 @@ class Deadline(Spec, frozen=True, kw_only=True):
 
 
 class ActorSpec(Spec, frozen=True, kw_only=True):
-    """Unset fields take the template's values. `recovery`, `access` and `outbound` change at the next wake."""
+    """Unset fields take the template's values. `recovery` and `access` change at the next wake."""
 
     template: Name
     """An ActorTemplate in the same namespace."""
@@ -117,6 +122,7 @@ class ActorSpec(Spec, frozen=True, kw_only=True):
     recovery: Recovery | None = None
     access: Access | None = None
     outbound: Outbound | None = None
+    """It replaces the template's, and changes at once, even while the actor is awake."""
     lifetime: DurationOrNever | None = None
     """It is deleted this long after it was created."""
     delete_after_idle: DurationOrNever | None = None
@@ -130,6 +136,10 @@ class ActorSpec(Spec, frozen=True, kw_only=True):
 
 class Actor(Manifest, frozen=True, kw_only=True):
     spec: ActorSpec
+
+    @property
+    def outbound_rules(self) -> dict[FieldPath, Outbound]:
+        return {("spec",): self.spec.outbound} if self.spec.outbound else {}
 
     @property
     def template_key(self) -> Key:

@@ -10,7 +10,20 @@ from enum import Enum, StrEnum, auto
 from msgspec import Struct, field
 
 from berth.model.api.streams import Sample
-from berth.model.attempts import Address, Ending, Guard, Launch, Phase, Progress, Save, SaveProblem, Silence, Snapshot
+from berth.model.attempts import (
+    Address,
+    Ending,
+    Guard,
+    Launch,
+    OutboundChange,
+    OutboundReport,
+    Phase,
+    Progress,
+    Save,
+    SaveProblem,
+    Silence,
+    Snapshot,
+)
 from berth.model.cpus import Core, CpuLayout
 from berth.model.link.metrics import NodeMetrics
 from berth.model.link.volumes import CopyOrder, CopyReport
@@ -58,6 +71,7 @@ class Order(Struct, frozen=True, omit_defaults=True):
     """Of an eviction: the wake needs no more of it than its worker, and so will not wait for its removal."""
     gracefully: bool = False
     """Of an actor's stop: its requests may finish and its program gets SIGTERM, as it is to go on from its volumes."""
+    outbound: OutboundChange | None = None
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
@@ -85,6 +99,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     clean: bool = False
     """It has been kept frozen since that save."""
     save_problem: SaveProblem | None = None
+    outbound: OutboundReport | None = None
 
 
 class Artifact(Struct, frozen=True, order=True, array_like=True):
@@ -135,6 +150,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     """The id of its snapshot folder. If that is the server's too, there is nothing to copy."""
     version: str = ""
     fires_alarms: bool = False
+    changes_outbound: bool = False
+    """If not, its agent knows only lists of CIDRs, which stay as they were launched."""
     no_volumes: str | None = PREDATES_VOLUMES
     """Why it cannot make a disk of a given size. None if it can."""
 

@@ -60,7 +60,7 @@ class Limits(Spec, frozen=True, kw_only=True):
     """How much of `nominal` other queues may borrow."""
 
 
-class Quota(Spec, frozen=True, kw_only=True):
+class FlavorQuota(Spec, frozen=True, kw_only=True):
     flavor: Name | None = None
     """The Flavor that this quota is for. It may be left out."""
     resources: dict[str, Limits]
@@ -81,7 +81,7 @@ class QueueSpec(Spec, frozen=True, kw_only=True):
     """Queues of one tree lend each other their idle quota. A parent need not be applied."""
     order: Literal["bestEffort", "strict"] = "bestEffort"
     """With `strict`, work that does not fit blocks all work behind it."""
-    quota: tuple[Quota, ...] = ()
+    quota: tuple[FlavorQuota, ...] = ()
     """One entry for each flavor, tried in order. There can be 64 flavors and 64 resources."""
     preemption: Preemption = Preemption()
     weight: str = "1"
@@ -103,6 +103,17 @@ class QueueAliasSpec(Spec, frozen=True, kw_only=True):
 
 class QueueAlias(Manifest, frozen=True, kw_only=True):
     spec: QueueAliasSpec
+
+
+class QuotaSpec(Spec, frozen=True, kw_only=True):
+    """What a namespace is allowed. Only an admin of all namespaces may write it. If there are several, all hold."""
+
+    network: Literal["open", "closed"] = "open"
+    """`closed` denies its sandboxes every outbound connection, whatever their rules, and those that run too."""
+
+
+class Quota(Manifest, frozen=True, kw_only=True):
+    spec: QuotaSpec = field(default_factory=QuotaSpec)
 
 
 class PriorityClassSpec(Spec, frozen=True, kw_only=True):

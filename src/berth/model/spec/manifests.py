@@ -8,7 +8,7 @@ from msgspec import field
 from berth.model.errors import FieldPath
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind
 from berth.model.spec.fields import Annotations, Labels, Name, Spec
-from berth.model.spec.tasks import TaskSpec
+from berth.model.spec.tasks import Outbound, TaskSpec
 from berth.model.spec.workloads import Condition
 
 
@@ -47,6 +47,11 @@ class Manifest(Spec, frozen=True, kw_only=True, tag_field="kind", tag=True):
     def tasks(self) -> dict[FieldPath, TaskSpec]:
         """Every task that it would run, by its path."""
         return {}
+
+    @property
+    def outbound_rules(self) -> dict[FieldPath, Outbound]:
+        """Those that it cannot do without, by the path of what has each."""
+        return {path: task.outbound for path, task in self.tasks.items()}
 
     def task_name(self, task_path: FieldPath) -> str:
         """What tells one of its `tasks` from the others, as a stage's name does. Empty for `spec.task`."""

@@ -19,7 +19,7 @@ from berth.server.api.route import Route, bearer_token
 from berth.server.auth.grants import Grant
 from berth.server.metrics import scrape
 from berth.server.operations import agents, workloads
-from berth.server.operations.actors import alarms, commands, files, lifecycle, rollouts
+from berth.server.operations.actors import alarms, commands, files, lifecycle, outbound, rollouts
 from berth.server.operations.actors import watches as file_watches
 from berth.server.operations.base import Chunks, Context
 from berth.server.operations.cluster import backups, consistency, nodes, overview, status, tokens
@@ -118,6 +118,7 @@ ROUTES = [
     Route("DELETE", _ACTOR + "/snapshots/{snapshot}", lifecycle.delete_snapshot),
     Route("POST", _ACTOR + "/rollback", lifecycle.rollback),
     Route("POST", _ACTOR + "/keep-awake", lifecycle.keep_awake),
+    Route("PUT", _ACTOR + "/outbound", outbound.set_outbound),
     Route("POST", _ACTOR + "/alarms", alarms.set_alarm),
     Route("DELETE", _ACTOR + "/alarms/{alarm}", alarms.cancel_alarm, reply=Done),
     Route("POST", _ACTOR + "/token", lifecycle.actor_token),

@@ -81,6 +81,8 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return shown
 
     def require_write(self, key: Key) -> None:
+        if Trait.IMPOSED in key.kind.traits and (self.role is not Role.ADMIN or self.namespace):
+            raise Forbidden(f"Only an admin of all namespaces may change {key}.")
         self.require(Role.EDITOR if key.kind.namespaced else Role.ADMIN)
         self.require_namespace(key.namespace or None)
 

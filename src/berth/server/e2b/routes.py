@@ -5,6 +5,7 @@ from functools import partial
 from aiohttp import web
 
 from berth.net.e2b import API_PATH, SANDBOX_PATH
+from berth.server.e2b import network
 from berth.server.e2b.control import lifecycle
 from berth.server.e2b.route import InSandbox, Route, SelfChecked, WithKey
 from berth.server.e2b.wire import Refused
@@ -19,6 +20,7 @@ CONTROL_PLANE: list[Route] = [
     WithKey("POST", _SANDBOX + "/connect", lifecycle.connect),
     WithKey("POST", "/v2" + _SANDBOX + "/connect", lifecycle.connect),
     WithKey("DELETE", _SANDBOX, lifecycle.kill),
+    WithKey("PUT", _SANDBOX + "/network", network.update),
     # Templates.
 ]
 

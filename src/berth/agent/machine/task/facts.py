@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from berth.agent.machine import events
-from berth.model.attempts import Address
+from berth.model.attempts import Address, OutboundChange, OutboundReport
 from berth.model.link.messages import Order, Want
 
 MAX_TURN_WAIT_S = 60.0
@@ -18,6 +18,8 @@ class Execution(Struct):
     frozen: bool = False
     monitored: bool = False
     signalled: bool = False
+    outbound_asked: OutboundChange | None = None
+    outbound: OutboundReport | None = None
 
 
 class Orders(Struct):

@@ -54,6 +54,7 @@ class LocalRestart:
             restarts=entry.restarts + 1,
             consecutive_failures=self._failures(entry),
             last_run=entry.ending,
+            outbound=entry.outbound,
         )
 
     def _failures(self, entry: Entry) -> int:

@@ -121,6 +121,7 @@ class Task:
             save=self.saves.latest,
             clean=self.saves.clean,
             save_problem=self.saves.hindrance,
+            outbound=self.execution.outbound,
         )
 
     # Facts.
@@ -150,6 +151,8 @@ class Task:
         self.saves.ordered(order)
         if order.withheld != self.entry.withheld:
             self.entry = replace(self.entry, withheld=order.withheld)
+        if order.outbound and order.outbound != self.entry.outbound:
+            self.entry, self.execution.outbound = replace(self.entry, outbound=order.outbound), None
 
     def wanted_again(self) -> None:
         """A request waits for its successor, which cannot start until it is removed."""
@@ -176,6 +179,8 @@ class Task:
                 self.saves.written(suspect=self._silence is not Silence.NONE)
             case events.StartProgressed():
                 self._current.progressed(event.progress)
+            case events.OutboundSet() if self.entry.outbound and self.entry.outbound.number == event.report.number:
+                self.execution.outbound = event.report
             case events.Exited():
                 self.execution.exit = event
             case events.ReadinessChanged() if self.phase is Phase.RUNNING:
@@ -269,6 +274,8 @@ class Task:
         gone = self.execution.exit is not None or isinstance(action or self._current.action, Destroy)
         self.route.update(self.entry, self.execution.address, gone=gone, paused=self.saves.holds_route)
         self._start_monitoring()
+        if not gone:
+            self._set_outbound()
         if self.suspendable:
             self._context.save_slots.note_foreground(self.id, self._is_awaited(), self._context.now)
         if action:
@@ -297,7 +304,7 @@ class Task:
         if self.phase is Phase.STARTING:
             if address is None:
                 self.turn.waiting = self._locked_out(self) or self._must_wait()
-                return None if self.turn.waiting else Start(self.launch)
+                return None if self.turn.waiting else Start(self.entry.amend(self.launch))
             if _must_prove_ready(self.launch):
                 return AwaitReady(self.launch, address)
             self._became_ready()
@@ -382,6 +389,9 @@ class Task:
         if not self.suspendable or self.execution.exit or self.saves.stage is Stage.WRITING:
             return False
         if self.phase is Phase.RUNNING:
+            if self.entry.outbound and not (self.execution.outbound or self._context.fenced):
+                # Its relay cannot start while it is frozen. But it takes no step before it has been cut off.
+                return self.execution.frozen and not self.entry.outbound.rule.allow
             suspect = self._health and self._health.needs_cpu(self._context.now)
             probing = suspect or isinstance(self._current.action, CheckReady)
             # One that could be evicted at any moment need not wait for `freezeAfter`.
@@ -402,6 +412,12 @@ class Task:
                 self._health.thawed(self._context.now)
             if self.phase is not Phase.ENDED:
                 self._context.emit(effects.SetFrozen(self.launch, frozen))
+
+    def _set_outbound(self) -> None:
+        change = self.entry.outbound
+        if change and change != self.execution.outbound_asked and self.entry.launch and self.phase is not Phase.ENDED:
+            self.execution.outbound_asked = change
+            self._context.emit(effects.SetOutbound(self.launch, change))
 
     def _start_monitoring(self) -> None:
         wanted = self.phase is Phase.RUNNING and self.launch.replicated

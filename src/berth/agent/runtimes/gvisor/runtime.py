@@ -30,6 +30,7 @@ from berth.agent.volumes.disks import Disks
 from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.releases import RuntimeReleases
 from berth.model.runtimes import RuntimeName
+from berth.model.spec.tasks import Outbound
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread, uninterrupted
 
@@ -56,6 +57,8 @@ class GvisorRuntime(Runtime):
         self._starter = Starter(home, self._sandboxes, planner, disks, self._attempts)
         self.pools = self._starter.pools
         self._launches: dict[str, Launch] = {}
+        self._outbound: dict[str, Outbound] = {}
+        """The rules that have changed since their launches, perhaps before there is a sandbox to give them to."""
 
     async def start(self, launch: Launch) -> Address:
         tasks.require_limits(self._cgroups, launch.task)
@@ -63,7 +66,7 @@ class GvisorRuntime(Runtime):
             for private in (self._home.logs, self._folder, self._sandboxes.folder):
                 private.mkdir(mode=0o700, parents=True, exist_ok=True)
             try:
-                sandbox = await self._starter.start(launch, partial(self._attempts.__setitem__, launch.attempt))
+                sandbox = await self._starter.start(launch, partial(self._own, launch))
                 # An actor is spared the memory that this takes: whatever its exit code, it goes back to its snapshot.
                 if (not launch.actor or launch.task.others) and sandbox.kernel.pid:
                     sandbox.containers.record_exits()
@@ -74,6 +77,10 @@ class GvisorRuntime(Runtime):
                 raise
         self._launches[launch.attempt] = launch
         return sandbox.network.address
+
+    def _own(self, launch: Launch, sandbox: Sandbox) -> None:
+        self._attempts[launch.attempt] = sandbox
+        sandbox.egress.want(self._outbound.get(launch.attempt, launch.task.outbound))
 
     async def adopt(self, launch: Launch) -> Address | None:
         if not (sandbox := self._attempts.get(launch.attempt)):
@@ -110,6 +117,13 @@ class GvisorRuntime(Runtime):
 
     def forbid(self, hosts: Set[str]) -> None:
         self._forbidden.replace(hosts)
+
+    async def set_outbound(self, attempt: str, rule: Outbound) -> None:
+        self._outbound[attempt] = rule
+        if sandbox := self._attempts.get(attempt):
+            sandbox.egress.want(rule)
+            with host_action("change the sandbox's outbound rule"):
+                await sandbox.egress.enforce()
 
     def releases(self) -> RuntimeReleases:
         return risks.summarize(self._releases)
@@ -155,6 +169,7 @@ class GvisorRuntime(Runtime):
             await sandbox.terminate()
 
     async def destroy(self, attempt: str) -> None:
+        self._outbound.pop(attempt, None)
         if sandbox := self._attempts.get(attempt):
             with host_action("remove the sandbox"):
                 await self._sandboxes.destroy(sandbox)

@@ -40,14 +40,14 @@ def actor() -> None:
 @click.option("--cpu", metavar="QUANTITY", help="What it reserves, such as 500m.")
 @click.option("--memory", metavar="QUANTITY", help="What it reserves, such as 1Gi.")
 @click.option("--access", type=click.Choice(["auto", "token", "public"]), help="Whether the router demands its token.")
-@click.option("--outbound", metavar="deny|allow|CIDR,...", help="What it may call.")
+@click.option("--outbound", metavar="deny|allow|HOST,...", help="What it may call: host names and CIDRs.")
 @click.option("--lifetime", metavar="DURATION", help=f"Delete it this long from now, or `{NEVER}`.")
 @click.option("--delete-after-idle", metavar="DURATION", help=f"Delete it once suspended this long, or `{NEVER}`.")
 @click.option("--deadline", metavar="DURATION", help="As --lifetime, but `berth actor deadline` can move it.")
 @click.option("--at-deadline", type=click.Choice(["delete", "pause"]), default="delete", help="[default: delete]")
 def create(name: str, outbound: str | None, secret_env: dict[str, str], **choices: Any) -> None:
     """Create an actor. It takes no worker until it is first used."""
-    rule = outbound if outbound in (None, "deny", "allow") else [each.strip() for each in str(outbound).split(",")]
+    rule = None if outbound is None else _read_rule(outbound)
     resources = {resource: given for resource in ("cpu", "memory") if (given := choices.pop(resource)) is not None}
     for variable, source in secret_env.items():
         secret, _, key = source.partition("/")
@@ -159,6 +159,19 @@ def keep_awake(box: "Actor", duration: str) -> None:
     length_s = seconds(duration)
     box.keep_awake(length_s)
     echo(f"{reference(Kind.ACTOR, box.name)} {f'is kept awake for {duration}' if length_s else 'may sleep'}")
+
+
+@actor.command("outbound")
+@pass_actor
+@click.argument("rule", metavar="deny|allow|HOST,...")
+def set_outbound(box: "Actor", rule: str) -> None:
+    """Change what an actor may call, and wait until that is in force. A host is a name or a CIDR."""
+    box.set_outbound(_read_rule(rule))
+    echo(f"{reference(Kind.ACTOR, box.name)} configured")
+
+
+def _read_rule(text: str) -> str | list[str]:
+    return text if text in ("deny", "allow") else [each.strip() for each in text.split(",")]
 
 
 @actor.command("wake-in")

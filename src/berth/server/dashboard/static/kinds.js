@@ -24,6 +24,7 @@ export const KINDS = {
   WorkerPool: kind("workerpools", "Worker pools", "workers"),
   Queue: kind("queues", "Queues", "queues"),
   QueueAlias: kind("queuealiases", "Queue aliases", "queues", namespaced),
+  Quota: kind("quotas", "Quotas", "queues", namespaced),
   Flavor: kind("flavors", "Flavors", "queues"),
   PriorityClass: kind("priorityclasses", "Priority classes", "queues"),
 };

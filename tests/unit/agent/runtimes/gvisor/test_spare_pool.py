@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from berth.agent.runtimes.gvisor.start import spare_pool
+from berth.model.spec.tasks import Outbound
 
 SPEC = object()
 
@@ -20,7 +21,7 @@ class Builder:
     def admit(self, _size_bytes):
         return self.spares.holding.sandboxes < self.room
 
-    async def build(self, _spec):
+    async def build(self, _spec, _outbound):
         self.built = number = self.built + 1
         try:
             await self.free_to_build.wait()
@@ -39,7 +40,7 @@ class Builder:
 async def builder(monkeypatch):
     monkeypatch.setattr(spare_pool, "REFILL_DELAY_S", 0)
     builder = Builder()
-    builder.spares.replenish("r", SPEC)
+    builder.spares.replenish("r", SPEC, Outbound())
     assert await builder.settled() == 2
     return builder
 
@@ -48,7 +49,7 @@ async def test_a_refill_waits_for_the_last_restore_to_end(builder):
     assert builder.spares.take("r", SPEC) == 1
     with builder.spares.starting():
         with builder.spares.starting():
-            builder.spares.replenish("r", SPEC)
+            builder.spares.replenish("r", SPEC, Outbound())
         assert await builder.settled() == 2
     assert await builder.settled() == 3
 
@@ -59,13 +60,13 @@ async def test_wakes_that_leave_no_quiet_still_find_spares(builder, monkeypatch)
         assert builder.spares.take("r", SPEC) == number
         with builder.spares.starting():
             await builder.settled()
-        builder.spares.replenish("r", SPEC)
+        builder.spares.replenish("r", SPEC, Outbound())
 
 
 async def test_dropping_a_revision_removes_the_spare_that_is_half_built(builder):
     builder.free_to_build.clear()
     builder.spares.take("r", SPEC)
-    builder.spares.replenish("r", SPEC)
+    builder.spares.replenish("r", SPEC, Outbound())
     assert await builder.settled() == 3
 
     await builder.spares.retain(set())

@@ -111,8 +111,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     @property
     def may_restore_in_background(self) -> bool:
         """A program then runs before its checksum is known, and so perhaps on damaged memory. It must be unable to
-        change anything outside. Its outbound rule, which is no part of a spec, must allow nothing either. One that
-        has volumes waits for the checksum."""
+        change anything outside. One that has volumes, or may call out, waits for the checksum."""
         mounts = (mount for each in self.at_restore.containers for mount in each.task.mounts)
         confined = not self.forwarded_ports and all(mount.read_only for mount in mounts)
         return confined and self.runsc.restores_in_background

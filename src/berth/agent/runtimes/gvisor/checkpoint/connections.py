@@ -44,7 +44,8 @@ async def refuse_if_open(sandbox: Sandbox, *, await_hang_ups: bool) -> None:
 
 
 def _connections(sandbox: Sandbox) -> Iterator[_Connection]:
-    address, guest, relayed = sandbox.network.address, sandbox.network.guest_address, _sockets_of(sandbox.relay_pid)
+    address, guest = sandbox.network.address, sandbox.network.guest_address
+    relayed = _sockets_of(sandbox.egress.relay.pid)
     host = b"%08X" % int.from_bytes(socket.inet_aton(address.host), sys.byteorder)
     for line in Path("/proc/net/tcp").read_bytes().splitlines()[1:]:
         if not (relayed or host in line):

@@ -105,7 +105,7 @@ class Saver:
         if cuts_connections:
             await connections.refuse_if_open(sandbox, await_hang_ups=True)
         async with rpc.paused(sandbox.control):
-            if cuts_connections and (launch.task.outbound.allow or launch.forwarded_ports):
+            if cuts_connections and (sandbox.egress.relay.pid or launch.forwarded_ports):
                 await connections.refuse_if_open(sandbox, await_hang_ups=False)  # It may have called out meanwhile.
             sandbox.resources.throttle(False)
             commit = await self._write_image(sandbox, launch, snapshot)
@@ -119,6 +119,7 @@ class Saver:
         folder, mounts, runsc = self._snapshots.begin(snapshot), launch.task.lasting_mounts, sandbox.control.runsc
         if not sandbox.record.layer_in_memory:
             (folder / compatibility.LAYER_ON_DISK).touch()
+        sandbox.egress.write_answers(folder)
         sandbox.monitor.pause()
         try:
             await _write_memory(sandbox.control, folder)

@@ -1,30 +1,37 @@
-"""A sandbox's outbound traffic: keeps its relay running and its filter up to date. `outbound` has the rules.
+"""A sandbox's outbound traffic: keeps its filter up to date, and its relay and its resolver running.
 
-The relay is in the sandbox's cgroup, so it is limited, frozen and killed with it, and needs no agent. Without a
-relay nothing passes, so every failure here ends by killing the relay.
+`outbound` has the filter's rules. A sandbox gets a relay when it is first allowed anything, and keeps it whatever its
+rule becomes. Without a relay nothing passes, so every failure to set the filter ends by killing the relay.
 """
 
 import asyncio
 import logging
 import os
-import signal
-from collections.abc import Callable, Sequence
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, suppress
+from ipaddress import IPv4Address
 from pathlib import Path
+from time import monotonic
+from typing import NamedTuple
 
 from berth.agent.host import HostError
 from berth.agent.linux.disk import read_record, write_record
-from berth.agent.linux.processes import Identity, Process
-from berth.agent.linux.spawn import OWN_MOUNTS, missing_tools, run, spawn
+from berth.agent.linux.processes import Process
+from berth.agent.linux.sockets import in_network
+from berth.agent.linux.spawn import run
 from berth.agent.runtimes.gvisor.network import outbound
+from berth.agent.runtimes.gvisor.network.answers import Answer, Answers, NamedAddresses
 from berth.agent.runtimes.gvisor.network.forbidden import ForbiddenHosts
-from berth.agent.runtimes.gvisor.network.namespace import RELAY_NETWORK, Network
-from berth.agent.runtimes.gvisor.releases.runsc import SETUP
+from berth.agent.runtimes.gvisor.network.namespace import RESOLVER, Network
+from berth.agent.runtimes.gvisor.network.relay import Relay
 from berth.model.backoff import delays
+from berth.model.destinations import Destinations
 from berth.model.spec.tasks import Outbound
 from berth.system.cancellation import TaskSet
 
-_SCRIPT = Path(__file__).with_name("egress.sh")
-_RELAY_OPTIONS = (f"--cidr={RELAY_NETWORK}", "--disable-host-loopback", "--enable-sandbox", "--enable-seccomp")
+_ANSWERS = "answers.json"
+"""In the sandbox's folder, and in its snapshots."""
 _FIRST_TIME = 'printf %s "$1" | ip -batch - && exec nft --file outlet.nft'
 _RETRY_S = 0.5
 _MAX_RETRY_S = 30
@@ -32,26 +39,62 @@ _MAX_RETRY_S = 30
 logger = logging.getLogger(__name__)
 
 
+class _Filter(NamedTuple):
+    """All that decides its rules."""
+
+    rule: Outbound
+    forbidden: frozenset[str]
+    named: NamedAddresses
+
+
 class Egress:
     def __init__(self, folder: Path, network: Network, forbidden: ForbiddenHosts, join: Sequence[Path]) -> None:
-        self._folder, self._network, self._forbidden, self._join = folder, network, forbidden, join
-        self.rule = Outbound()
-        """Unless it allows something, there is no relay and nothing to do."""
+        self._folder, self._number, self._forbidden = folder, network.number, forbidden
+        self.relay = Relay(folder, network, join)
+        self._rule, self.allowed, self.answers = Outbound(), Destinations(Outbound()), Answers()
+        self._is_needed = False
+        """Something has been allowed. Until then there is nothing to do."""
+        self._inhabitant: Process | None = None
+        """A process in its namespace, from when there is one until it is stopped."""
         self._namespace: int | None = None
-        self._relay: Process | None = None
-        self._enforced: frozenset[str] | None = None
-        self._rules_applied = asyncio.Event()
+        self._has_tap = self._has_resolver = self._has_upkeep = False
+        self._enforced: _Filter | None = None
+        self._filtering, self._relaying = asyncio.Lock(), asyncio.Lock()
         self._opening: asyncio.Task[None] | None = None
         self._upkeep = TaskSet(logger)
 
-    @property
-    def relay_pid(self) -> int | None:
-        return self._relay.pid if self._relay and self._relay.alive else None
+    def want(self, rule: Outbound) -> None:
+        """It takes effect at `open` or `enforce`."""
+        if rule != self._rule:
+            self._rule, self.allowed = rule, Destinations(rule)
+            self._is_needed |= bool(rule.allow)
+
+    # Starting and stopping.
+
+    def prepare(self, inhabitant: Callable[[], Awaitable[Process]]) -> None:
+        """Begin what `open` will wait for, in a sandbox that runs nothing yet."""
+
+        async def prepare() -> None:
+            with suppress(HostError, OSError):  # `open` tries again, and has somebody to tell.
+                first = await inhabitant()
+                self._inhabitant = self._inhabitant or first
+                await self.enforce()
+
+        if self._is_needed:
+            self._upkeep.start(prepare())
 
     def open(self, sentry: Process | None, then: Callable[[], None]) -> None:
         """Call `then` once the task may run, since its first step may be a connection. `opened` must follow."""
-        if self.rule.allow:
-            self._opening = asyncio.create_task(self._open(sentry, then))
+
+        async def open_first() -> None:
+            if not sentry:
+                raise HostError("Could not open the sandbox's outbound network: it died before it was started.")
+            await self.enforce()
+            then()
+
+        self._inhabitant = sentry
+        if self._is_needed:
+            self._opening = asyncio.create_task(open_first())
         else:
             then()
 
@@ -59,20 +102,11 @@ class Egress:
         if self._opening:
             await self._opening
 
-    async def _open(self, sentry: Process | None, then: Callable[[], None]) -> None:
-        if missing := missing_tools(outbound.TOOLS):
-            raise HostError(f"Outbound traffic needs {' and '.join(missing)}, which this node lacks. {SETUP}")
-        if not (sentry and self._hold_namespace(sentry)):
-            raise HostError("Could not open the sandbox's outbound network: it died before it was started.")
-        await self._apply_rules(first_time=True)
-        await self._start_relay()
-        self._maintain()
-        then()
-
     def adopt(self, sentry: Process | None) -> None:
-        self._relay = Process.find(read_record(self._folder / "relay.json", Identity))
-        if self.rule.allow and sentry and self._hold_namespace(sentry):
-            self._rules_applied.set()
+        self._inhabitant, self._has_tap = sentry, self.relay.adopt()
+        self._is_needed |= self._has_tap
+        if self._is_needed and sentry:
+            self.read_answers(self._folder)
             self._maintain()
 
     def stop(self) -> None:
@@ -80,98 +114,137 @@ class Egress:
         if self._opening:
             self._opening.cancel()
         self._upkeep.cancel()
-        self._kill_relay()
-        self._drop_namespace()
+        self.relay.kill()
+        self._leave_namespace()
 
     async def stopped(self) -> None:
         """After `stop`, once the cgroup is thawed."""
         await asyncio.gather(*filter(None, [self._opening]), *self._upkeep, return_exceptions=True)
-        if self._relay:
-            await self._relay.wait()
+        await self.relay.ended()
 
-    def close(self) -> None:
-        """Leave the relay to the next agent."""
-        self._upkeep.cancel()
-        self._drop_namespace()
-        if self._relay:
-            self._relay.close()
-            self._relay = None
+    async def close(self) -> None:
+        """Leave the filter and the relay to the next agent."""
+        self._leave_namespace()
+        await self._upkeep.close()
+        self.relay.close()
 
-    def _hold_namespace(self, sentry: Process) -> bool:
-        try:
-            self._namespace = os.open(f"/proc/{sentry.pid}/ns/net", os.O_RDONLY)
-        except (FileNotFoundError, ProcessLookupError):
-            return False
-        return sentry.alive  # If not, its pid may have been reused.
+    # What names have resolved to.
 
-    def _drop_namespace(self) -> None:
+    def read_answers(self, folder: Path) -> None:
+        """A snapshot's program may go on using them."""
+        self.answers = Answers(read_record(folder / _ANSWERS, list[Answer]) or (), monotonic())
+
+    def write_answers(self, folder: Path) -> None:
+        if record := self.answers.record:
+            write_record(folder / _ANSWERS, record)
+
+    # Enforcing.
+
+    async def enforce(self) -> None:
+        """Returns when the rule that is wanted holds, unless the sandbox has yet to be opened, or has been stopped."""
+        await self.apply_filter()
+        async with self._relaying:
+            if self._rule.allow and not self.relay.is_up:
+                await self.relay.ended()
+                await self.apply_filter()  # The last relay may have been killed meanwhile, for want of one.
+                if self._has_tap and self._inhabitant:
+                    await self.relay.start(self._held_namespace())
+        if self._has_tap and self._inhabitant:
+            self._maintain()
+
+    async def apply_filter(self) -> bool:
+        """The part of `enforce` that closes things, and works on a frozen sandbox. False if nothing had changed."""
+        async with self._filtering:
+            if not (self._inhabitant and (self._rule.allow or self._has_tap)):
+                return False
+            try:
+                forbidden = await self._forbidden.addresses()
+                wanted = _Filter(self._rule, forbidden, self.answers.open_under(self.allowed))
+                if is_new := wanted != self._enforced:
+                    await self._replace_filter(wanted, self.allowed)
+                return is_new
+            except (HostError, OSError):
+                self.relay.kill()
+                raise
+
+    async def _replace_filter(self, wanted: _Filter, allowed: Destinations) -> None:
+        before, self._enforced = self._enforced, None
+        if not self._has_tap and (obstacle := outbound.obstacle()):
+            raise HostError(f"This node cannot give a sandbox a network. {' '.join(obstacle)}")
+        if allowed.goes_by_name and not self._has_resolver:
+            self._start_resolver()
+        self.write_answers(self._folder)
+        rules = outbound.sandbox_rules(allowed, wanted.forbidden, wanted.named)
+        (self._folder / "outlet.nft").write_text(rules if self._has_tap else outbound.HOOK_TAP + rules)
+        command = (
+            ("nft", "--file", "outlet.nft") if self._has_tap else ("sh", "-c", _FIRST_TIME, "sh", outbound.ADD_TAP)
+        )
+        enter = ("nsenter", "--net=/proc/self/fd/3")  # From outside the cgroup, which may be frozen.
+        outcome = await run(*enter, *command, folder=self._folder, lend=self._held_namespace())
+        outcome.require("Could not set the sandbox's outbound rules:")
+        self._has_tap, self._enforced = True, wanted
+        if not before or (before.rule, before.forbidden) != (wanted.rule, wanted.forbidden):
+            named = wanted.named.current | wanted.named.retired
+            self.relay.reset_connections(
+                lambda host: host in wanted.forbidden or not (host in named or allowed.allows(IPv4Address(host)))
+            )
+
+    def _start_resolver(self) -> None:
+        from berth.agent.runtimes.gvisor.network.resolver import Resolver  # Most nodes never pay for its library.
+
+        with ExitStack() as stack:
+            with in_network(self._held_namespace()):
+                udp = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
+                tcp = stack.enter_context(socket.create_server((RESOLVER, outbound.DNS_PORT)))
+            udp.bind((RESOLVER, outbound.DNS_PORT))
+            tcp.setblocking(False)
+            sockets = stack.pop_all()
+        self._upkeep.start(Resolver(self).serve(udp, tcp)).add_done_callback(lambda _: sockets.close())
+        self._has_resolver = True
+
+    def _held_namespace(self) -> int:
+        if self._namespace is None and (inhabitant := self._inhabitant):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                self._namespace = os.open(f"/proc/{inhabitant.pid}/ns/net", os.O_RDONLY)
+            if not inhabitant.alive:  # Its pid may have been reused.
+                self._leave_namespace()
+        if self._namespace is None:
+            raise HostError("Could not open the sandbox's outbound network: it has died.")
+        return self._namespace
+
+    def _leave_namespace(self) -> None:
         if self._namespace is not None:
             os.close(self._namespace)
-            self._namespace = None
+        self._namespace = self._inhabitant = None
 
-    @property
-    def _namespace_path(self) -> str:
-        return f"/proc/{os.getpid()}/fd/{self._namespace}"
+    # Upkeep.
 
     def _maintain(self) -> None:
-        self._upkeep.start(self._keep_rules_current())
-        self._upkeep.start(self._keep_relay())
+        if not self._has_upkeep:
+            self._has_upkeep = True
+            self._upkeep.start(self._keep_filter())
+            self._upkeep.start(self._keep_relay())
 
-    async def _apply_rules(self, *, first_time: bool = False) -> None:
-        """From outside the cgroup, which may be frozen."""
-        addresses = await self._forbidden.addresses()
-        rules = outbound.sandbox_rules(self.rule, addresses)
-        (self._folder / "outlet.nft").write_text(outbound.HOOK_TAP + rules if first_time else rules)
-        command = ("sh", "-c", _FIRST_TIME, "sh", outbound.ADD_TAP) if first_time else ("nft", "--file", "outlet.nft")
-        outcome = await run("nsenter", f"--net={self._namespace_path}", *command, folder=self._folder)
-        outcome.require("Could not set the sandbox's outbound rules:")
-        self._enforced = addresses
-        self._rules_applied.set()
-
-    async def _keep_rules_current(self) -> None:
+    async def _keep_filter(self) -> None:
         pauses = delays(_RETRY_S, _MAX_RETRY_S)
-        while True:
+        while self._inhabitant:
             try:
-                if self._enforced is not None:
-                    await self._forbidden.wait_for_change(self._enforced)
-                await self._apply_rules()
+                await self.apply_filter()
                 pauses = delays(_RETRY_S, _MAX_RETRY_S)
+                known = self._enforced.forbidden if self._enforced else await self._forbidden.addresses()
+                await self._forbidden.wait_for_change(known)
             except (HostError, OSError) as error:
-                logger.warning("Sandbox %s is cut off until its rules can be set. %s", self._network.number, error)
-                self._enforced = None
-                self._rules_applied.clear()
-                self._kill_relay()
+                logger.warning("Sandbox %s is cut off until its rules can be set. %s", self._number, error)
                 await asyncio.sleep(next(pauses))
-
-    async def _start_relay(self) -> None:
-        name, group = outbound.host_table_name(self._network), str(outbound.group_of(self._network))
-        table = outbound.host_table(self._network, self.rule)
-        options = (*_RELAY_OPTIONS, *(() if self.rule.dns else ("--disable-dns",)))
-        # To confine itself, slirp4netns mounts a new root over /tmp.
-        command = (*OWN_MOUNTS, "sh", _SCRIPT, self._namespace_path, name, table, group, *options)
-        self._relay = relay = spawn(command, folder=self._folder, join=self._join)
-        try:
-            write_record(self._folder / "relay.json", Identity.of(relay.pid))
-        except OSError:
-            self._kill_relay()
-            raise
-        relay.release()
-        if not await relay.expect("open"):
-            raise HostError(f"Could not open the sandbox's outbound network: {(await relay.outcome()).summary}")
 
     async def _keep_relay(self) -> None:
         pauses = delays(_RETRY_S, _MAX_RETRY_S)
         while True:
-            if self._relay:
-                await self._relay.wait()
+            await self.relay.ended()
             await asyncio.sleep(next(pauses))
-            await self._rules_applied.wait()
             try:
-                await self._start_relay()
-                pauses = delays(_RETRY_S, _MAX_RETRY_S)
+                await self.enforce()
+                if self.relay.is_up:
+                    pauses = delays(_RETRY_S, _MAX_RETRY_S)
             except (HostError, OSError) as error:
-                logger.warning("Sandbox %s is cut off until its relay starts. %s", self._network.number, error)
-
-    def _kill_relay(self) -> None:
-        if self._relay:
-            self._relay.signal(signal.SIGKILL)
+                logger.warning("Sandbox %s is cut off until its relay starts. %s", self._number, error)

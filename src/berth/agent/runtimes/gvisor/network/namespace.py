@@ -31,7 +31,7 @@ HOST_FROM_INSIDE = "198.19.0.1"
 INSIDE = "198.19.0.2"
 RELAY_NETWORK = "198.19.1.0/24"
 RESOLVER = "198.19.1.3"
-"""Where slirp4netns, given that network, stands in for the host's resolver."""
+"""Where slirp4netns, given that network, stands in for the host's resolver. Under host names, the agent does."""
 GUEST_PORT = 15873
 """Where the guest listens inside: open to any user, and below the ports that gVisor hands out by itself."""
 
@@ -47,16 +47,17 @@ add rule netdev berth outward ip protocol tcp reject with tcp reset
 add rule netdev berth outward ip protocol udp reject with icmp type port-unreachable
 """
 # Debian's kernels cannot refuse in a netdev table. There the namespace's own stack gets such packets, to refuse them.
-_REFUSALS_BY_THE_STACK = """\
-add rule netdev berth outward ip protocol { tcp, udp } accept
-table ip berth {
-    chain refuse {
+_REFUSALS_BY_THE_STACK = f"""\
+add rule netdev berth outward ip protocol {{ tcp, udp }} accept
+table ip berth {{
+    chain refuse {{
         type filter hook prerouting priority 0; policy drop;
         iifname != "downlink" accept
+        ip daddr {RESOLVER} accept
         ip protocol tcp reject with tcp reset
         reject
-    }
-}
+    }}
+}}
 """
 
 
@@ -104,6 +105,7 @@ address add {INSIDE}/30 dev eth0
 neighbour add {HOST_FROM_INSIDE} lladdr {_MAC} dev eth0 nud permanent
 route add default via {HOST_FROM_INSIDE}
 route add {INSIDE}/32 dev downlink
+route add local {RESOLVER} dev lo
 """
 
     def _outside(self) -> str:

@@ -1,4 +1,4 @@
-# Builds one sandbox, says "created", and waits for the order to start or restore it.
+# Builds one sandbox, says "wired" and then "created", and waits for the order to start or restore it.
 #
 # Runs in the sandbox's folder and cgroup, in new network and mount namespaces, with the host's network
 # namespace open as descriptor 9. Arguments: the host's end of the link, the container id, runsc and its flags.
@@ -13,6 +13,7 @@ nft --file gate.nft 2>/dev/null || nft --file fallback-gate.nft # Not every kern
 nsenter --net=/proc/self/fd/9 sh -ec \
     'echo 1 >"/proc/sys/net/ipv4/conf/$1/route_localnet"; exec ip -batch outside.ip' outside "$link"
 exec 9<&-
+echo wired
 
 mount --no-mtab --all --fstab fstab
 

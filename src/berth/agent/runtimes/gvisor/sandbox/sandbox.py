@@ -42,6 +42,7 @@ from berth.agent.volumes.disk import Disk
 from berth.agent.volumes.disks import Disks
 from berth.model.attempts import Launch
 from berth.model.runtimes import RuntimeName
+from berth.model.spec.tasks import Outbound
 from berth.system.cancellation import in_thread
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap.sh")
@@ -89,7 +90,7 @@ class Sandbox:
         self.kernel = Kernel(self.control)
         self.containers: SingleContainer | Pod = SingleContainer(self.control, self.kernel)
         self.monitor = LimitMonitor(self.control, self.kernel)
-        self._egress = Egress(self.folder, self.network, shared.forbidden, join)
+        self.egress = Egress(self.folder, self.network, shared.forbidden, join)
         self.guest: SandboxGuest | None = None
         self.spec: SandboxSpec | None = None
         """Known only to the agent that built it."""
@@ -98,6 +99,7 @@ class Sandbox:
         self.frozen = False
         """As last asked. Its cgroup takes a moment to follow."""
         self._bootstrap: Child | None = None
+        self._wiring, self._is_wired = asyncio.Lock(), False
 
     @property
     def attempt(self) -> str | None:
@@ -144,6 +146,7 @@ class Sandbox:
     async def created(self, volumes: Volumes) -> None:
         """Wait until it can be started or restored, with these volumes."""
         assert self._bootstrap
+        await self._wired()
         nested = (self.folder / NESTED).exists()
         await self._expect("unshared" if nested else "created")
         if volumes:
@@ -154,6 +157,20 @@ class Sandbox:
         self.kernel.find(identity_in(self.cgroup, int((self.folder / "pid").read_bytes())))
         if not (self._bootstrap.alive and self.kernel.pid):
             raise HostError("Could not create a sandbox: it died before it was started.")
+
+    def prepare_network(self, rule: Outbound) -> None:
+        """Of a spare, so that a wake under this rule has nothing to wait for."""
+        self.egress.want(rule)
+        self.egress.prepare(self._wired)
+
+    async def _wired(self) -> Process:
+        """Wait until its namespace has its links and its filter. Returns a process that is in it."""
+        assert self._bootstrap
+        async with self._wiring:
+            if not self._is_wired:
+                await self._expect("wired")
+                self._is_wired = True
+        return self._bootstrap
 
     async def _expect(self, word: str) -> None:
         assert self._bootstrap
@@ -181,7 +198,6 @@ class Sandbox:
         task = launch.task
         if task.others:
             self.containers = Pod(self.control, launch)
-        self._egress.rule = task.outbound
         self.monitor.configure(task, list(self.containers.ids.values()), layer_in_memory=self.record.layer_in_memory)
         if launch.actor:
             if task.passive:
@@ -192,8 +208,8 @@ class Sandbox:
 
     async def boot(self) -> None:
         assert self._bootstrap
-        self._egress.open(self.kernel.sentry, then=partial(self._bootstrap.send_line, "start"))
-        await self._egress.opened()
+        self.egress.open(self.kernel.sentry, then=partial(self._bootstrap.send_line, "start"))
+        await self.egress.opened()
         self.resources.throttle(True)
         if (outcome := await self._bootstrap.outcome()).code != 0:
             if isinstance(self.containers, Pod):
@@ -204,11 +220,12 @@ class Sandbox:
         assert self._bootstrap
         (self.folder / "snapshot").symlink_to(snapshot_folder)
         order = _restore_order(background=background)
-        self._egress.open(self.kernel.sentry, then=partial(self._bootstrap.send_line, order))
+        self.egress.read_answers(snapshot_folder)
+        self.egress.open(self.kernel.sentry, then=partial(self._bootstrap.send_line, order))
 
     async def restored(self) -> Outcome:
         assert self._bootstrap
-        await self._egress.opened()
+        await self.egress.opened()
         outcome = await self._bootstrap.outcome()
         self.resources.throttle(True)
         return outcome
@@ -226,7 +243,8 @@ class Sandbox:
         self._shared.assigner.resync(self.number)
         self.kernel.find(sentry if sentry.pid else None)
         self.configure(launch)
-        self._egress.adopt(self.kernel.sentry)
+        self.egress.want(launch.task.outbound)
+        self.egress.adopt(self.kernel.sentry)
         if self.monitor.killed_for:  # The last agent may have died just short of the kill.
             self.kernel.kill()
         self.resources.throttle(True)
@@ -244,10 +262,6 @@ class Sandbox:
             return None
         layers = (each for each in self.kernel.open_files() if each.path.startswith(f"{self.folder / LAYERS}/"))
         return memory_bytes + sum({each.status.st_ino: each.status.st_blocks * 512 for each in layers}.values())
-
-    @property
-    def relay_pid(self) -> int | None:
-        return self._egress.relay_pid
 
     def freeze(self) -> None:
         self.monitor.pause()
@@ -287,7 +301,7 @@ class Sandbox:
         await self.cgroup.destroy()
         for process in self._processes():
             await process.wait()
-        await self._egress.stopped()
+        await self.egress.stopped()
         await self.monitor.watches.wait()
 
     async def destroy(self) -> None:
@@ -305,13 +319,13 @@ class Sandbox:
         if self.guest:
             await self.guest.close()
         self.monitor.pause()
-        self._egress.close()
+        await self.egress.close()
         for process in self._processes():
             process.close()
 
     def _stop_helpers(self) -> None:
         self.monitor.pause()
-        self._egress.stop()
+        self.egress.stop()
 
     def _processes(self) -> list[Process]:
         own = (self._bootstrap, self.kernel.sentry, self.kernel.gofer)

@@ -10,6 +10,7 @@ from berth.agent.linux.groups import poll_until
 from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
 from berth.agent.runtimes.gvisor.network.namespace import Network, numbers_in_use
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Record, Sandbox, Shared, sandboxes_folder
+from berth.model.spec.tasks import Outbound
 from berth.model.timeouts import stretched
 from berth.system.cancellation import TaskSet
 
@@ -50,6 +51,11 @@ class Sandboxes:
         except BaseException:
             self.discard(sandbox)
             raise
+        return sandbox
+
+    async def build_spare(self, spec: SandboxSpec, outbound: Outbound) -> Sandbox:
+        sandbox = await self.build_unclaimed(spec)
+        sandbox.prepare_network(outbound)
         return sandbox
 
     def recover(self) -> None:

@@ -38,7 +38,7 @@ class Pools:
         self._attempts, self._budget = attempts, Budget(attempts)
         at_once = min(len(os.sched_getaffinity(0)) + 1, MAX_STARTS_AT_ONCE)
         self.warm = WarmPool(sandboxes, start, self._admit, self._budget.first_guess_bytes, at_once)
-        self.spares = SparePool(sandboxes.build_unclaimed, sandboxes.discard, partial(self._admit, is_extra=False))
+        self.spares = SparePool(sandboxes.build_spare, sandboxes.discard, partial(self._admit, is_extra=False))
         self._reviews = TaskSet(logger)
 
     def offer(self, capacity: Amounts, launches: Mapping[str, Launch]) -> None:

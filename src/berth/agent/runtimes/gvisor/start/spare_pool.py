@@ -17,6 +17,7 @@ from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
 from berth.agent.runtimes.gvisor.sandbox.resources import OVERHEAD_BYTES
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.start.budget import Holding
+from berth.model.spec.tasks import Outbound
 from berth.system.cancellation import TaskSet
 
 MAX_PER_REVISION = 2
@@ -33,6 +34,8 @@ class _Pool(Struct):
     """The oldest first. The last may still be under construction."""
     refill: asyncio.Task[None] | None = None
     used_at: float = 0
+    outbound: Outbound = Outbound()
+    """That of its last wake, which the next is likely to share."""
     has_failed: bool = False
     """Since it was last used."""
 
@@ -48,7 +51,7 @@ class _Pool(Struct):
 class SparePool:
     def __init__(
         self,
-        build: Callable[[SandboxSpec], Awaitable[Sandbox]],
+        build: Callable[[SandboxSpec, Outbound], Awaitable[Sandbox]],
         discard: Callable[[Sandbox], None],
         admit: Callable[[int], bool],
     ) -> None:
@@ -73,12 +76,12 @@ class SparePool:
         pool = self._pools.get(revision)
         return pool.sandboxes.pop(0) if pool and pool.sandboxes and pool.spec == spec else None
 
-    def replenish(self, revision: str, spec: SandboxSpec) -> None:
+    def replenish(self, revision: str, spec: SandboxSpec, outbound: Outbound) -> None:
         """Note that a revision is in use, and soon build the spares that it lacks."""
         if revision in self._pools and self._pools[revision].spec != spec:
             self._drop(revision)
         pool = self._pools[revision] = self._pools.pop(revision, _Pool(spec))
-        pool.used_at, pool.has_failed = monotonic(), False
+        pool.used_at, pool.has_failed, pool.outbound = monotonic(), False, outbound
         if len(self._pools) > MAX_REVISIONS:
             self._drop(next(iter(self._pools)))
         if not (self._starts or self._refill_timer):
@@ -140,7 +143,7 @@ class SparePool:
 
     async def _refill(self, pool: _Pool) -> None:
         try:
-            pool.sandboxes.append(await self._build(pool.spec))
+            pool.sandboxes.append(await self._build(pool.spec, pool.outbound))
         except (OSError, HostError) as error:
             pool.has_failed = True
             logger.warning("No spare sandbox could be built, so the next wake will be slower: %s", error)

@@ -39,7 +39,7 @@ class Starter:
         self._warm, self._spares = self.pools.warm, self.pools.spares
 
     async def start(self, launch: Launch, own: Callable[[Sandbox], None]) -> Sandbox:
-        """`own` is called when a sandbox becomes the attempt's. From then on it is the caller's to destroy."""
+        """`own` is called when a sandbox becomes the attempt's. The caller sets its outbound rule, and destroys it."""
         for other in self._sandboxes:
             if not other.frozen:
                 other.resources.give_way()
@@ -62,7 +62,7 @@ class Starter:
         if launch.actor and launch.routed and is_typical:
             self._warm.replenish(launch, plan.spec)
         if launch.actor and launch.restore and not launch.actor.overrides:
-            self._spares.replenish(launch.actor.revision, plan.spec)
+            self._spares.replenish(launch.actor.revision, plan.spec, launch.task.outbound)
         self.pools.keep_reviewed()
         return sandbox
 
@@ -72,7 +72,7 @@ class Starter:
             return
         if launch.restore and self._spares.note_use(launch.actor.revision):
             return
-        self._spares.replenish(launch.actor.revision, spec.at_restore)
+        self._spares.replenish(launch.actor.revision, spec.at_restore, launch.task.outbound)
         prototype = launch
         if not launch.routed and launch.actor.golden:
             prototype = replace(launch, actor=replace(launch.actor, restore=saved))
@@ -87,9 +87,11 @@ class Starter:
     async def _resume(self, instance: Sandbox, launch: Launch) -> None:
         if await self._disks.provide(launch, instance.blanks) != instance.blanks:
             raise HostError("Could not start the sandbox: one of its volumes was made meanwhile.")
+        await instance.egress.apply_filter()
         instance.claim(launch)
         instance.resources.throttle(True)
         instance.thaw()
+        await instance.egress.enforce()
 
     async def _created(self, launch: Launch, spec: SandboxSpec, take_over: Callable[[Sandbox], None]) -> Sandbox:
         volumes = await self._volumes(launch, spec, await self._disks.provide(launch))
@@ -127,6 +129,7 @@ class Starter:
 
     async def _start_warm(self, sandbox: Sandbox, prototype: Launch) -> None:
         assert sandbox.spec
+        sandbox.egress.want(prototype.task.outbound)
         for each in prototype.volumes:
             sandbox.blanks[each.name] = await self._disks.make_blank(each)
         await sandbox.created(await self._volumes(prototype, sandbox.spec, sandbox.blanks))
@@ -147,8 +150,8 @@ class Starter:
             if salvaged:
                 sandbox.begin_restore(salvaged, background=False)
             else:
-                background = spec.may_restore_in_background and not task.outbound.allow
-                check_first = background and bool(launch.volumes)
+                background = spec.may_restore_in_background
+                check_first = background and bool(launch.volumes or task.outbound.allow)
                 await self._begin_restore(sandbox, snapshot, background=background, check_first=check_first)
             await self._await_restore(sandbox, snapshot)
             for key, changes in plan.host_changes.items():

@@ -26,7 +26,7 @@ from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
 from berth.agent.runtimes.gvisor.start.budget import Holding, memory_of
 from berth.agent.runtimes.gvisor.start.pool_size import PoolSize
 from berth.agent.runtimes.gvisor.start.spare_pool import REFILL_DELAY_S
-from berth.model.attempts import Attachment, Launch, current_mark
+from berth.model.attempts import Attachment, Launch, closed_mark, current_mark
 from berth.system.cancellation import TaskSet, race, uninterrupted
 
 MAX_FAILURES = 3
@@ -46,7 +46,7 @@ class _Instance(Struct, eq=False):
 
 class _Revision(Struct, eq=False):
     launch: Launch
-    """That of its latest new actor. Every instance is started with it."""
+    """That of its latest new actor, but for `warm_outbound`. Every instance is started with it."""
     spec: SandboxSpec
     size: PoolSize
     used_at: float
@@ -76,7 +76,13 @@ class _Revision(Struct, eq=False):
         return self.count == self.ready or (self.size.extra > 0 and not self.failures)
 
     def serves(self, launch: Launch, spec: SandboxSpec) -> bool:
+        if self.launch.task.outbound != launch.task.outbound and not launch.task.runs_only_commands:
+            return False
         return (self.spec, self.launch.restore, _disks_of(self.launch)) == (spec, launch.restore, _disks_of(launch))
+
+    def is_cut_off(self, retained: Set[str]) -> bool:
+        """Its namespace's network has been closed since its latest actor came."""
+        return bool(self.launch.task.outbound.allow) and closed_mark(self.launch.workload.namespace) in retained
 
     @property
     def name(self) -> str:
@@ -135,7 +141,7 @@ class WarmPool:
     # Taking.
 
     async def take(self, launch: Launch, spec: SandboxSpec) -> Sandbox | None:
-        """An instance that has been given this launch's identity. It may be frozen."""
+        """An instance that has been given this launch's outbound filter, and then its identity. It may be frozen."""
         if not (launch.routed and (revision := self._note_use(launch, spec))):
             return None
         revision.size.note_arrival(revision.ready, revision.used_at)
@@ -147,6 +153,8 @@ class WarmPool:
             try:
                 if instance.warming and instance.warming.cancel():
                     await asyncio.wait([instance.warming])
+                instance.sandbox.egress.want(launch.task.outbound)
+                await instance.sandbox.egress.apply_filter()
                 write_identity(instance.sandbox.folder, launch)
                 if taken := not self._reads.was_read(instance.identity) and bool(instance.sandbox.kernel.pid):
                     self.hits += 1
@@ -166,11 +174,14 @@ class WarmPool:
     def _note_use(self, launch: Launch, spec: SandboxSpec) -> _Revision | None:
         if not (launch.actor and launch.actor.warm) or (name := launch.actor.revision) in self._retired:
             return None
+        floor = launch.actor.warm
+        if (rule := launch.actor.warm_outbound) is not None:
+            launch = launch.with_outbound(rule)
         if (old := self._revisions.get(name)) and not old.serves(launch, spec):
             self._drop(name)
         now = monotonic()
         if name not in self._revisions:
-            size = PoolSize(launch.actor.warm, now)
+            size = PoolSize(floor, now)
             self._revisions[name] = _Revision(launch, spec, size, now, self._first_guess_bytes(launch))
         revision = self._revisions[name]
         revision.launch, revision.used_at = launch, now
@@ -212,8 +223,9 @@ class WarmPool:
     async def retain(self, wanted: Set[str]) -> None:
         """A revision that is kept only for the sake of its actors gets no new ones."""
         self._retired = {each for each in wanted if current_mark(each) not in wanted}
-        for name in [each for each in self._revisions if current_mark(each) not in wanted]:
-            self._drop(name)
+        for name, revision in list(self._revisions.items()):
+            if current_mark(name) not in wanted or revision.is_cut_off(wanted):
+                self._drop(name)
         if ending := [each for each in self._refills if each.cancelling() or not self._revisions]:
             await asyncio.wait(ending)
         if not self._revisions:

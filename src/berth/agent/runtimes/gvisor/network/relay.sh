@@ -1,14 +1,14 @@
 # Installs a sandbox's table on the host, and becomes its relay. Says "open" once that carries packets.
 #
-# Runs in the sandbox's folder and cgroup, on the host's network. Arguments: the sandbox's network namespace, the
-# table's name, the command that makes it, the relay's group, and the relay's options.
+# Runs in the sandbox's folder and cgroup, on the host's network, with the sandbox's network namespace open as
+# descriptor 3. Arguments: the table's name, the command that makes it, the relay's group, and the relay's options.
 #
 # The table lasts as long as the nft that made it. That nft and the relay each hold the end of a pipe that the
 # other watches, so neither outlives the other.
 set -eu
-exec 9<"$1"
-name=$2 table=$3 group=$4
-shift 4
+exec 9<&3 3<&-
+name=$1 table=$2 group=$3
+shift 3
 
 rm -f fence.in fence.out relay.ready
 mkfifo fence.in fence.out relay.ready

@@ -1,0 +1,1 @@
+"""Quota: what an admin of all namespaces allows one of them."""
