@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.machine.effects import Stop
+from berth.agent.machine.effects import Destroy, Stop
 from berth.agent.machine.events import LeaveAsked
 from berth.agent.machine.table import TaskTable
 from berth.core.admission import apply
@@ -127,6 +127,23 @@ def test_recovering_goes_on_from_the_last_copy_and_says_what_is_lost(berth, node
     home.cut_off = False
     berth.settle()
     assert (home.host.processes, home.host.disks) == ({}, {})
+
+
+@pytest.mark.parametrize("data", [OWN, FOLDER])
+def test_a_writer_that_was_replaced_is_killed_when_its_node_returns(berth, nodes, data):
+    db = service(berth, data).becomes(State.RUNNING)
+    home, old = node_of(berth, db), db.attempt
+    home.cut_off = True
+    berth.until(lambda: db.status.reason is Reason.WAITING_FOR_VOLUME)
+    recover(berth, db.key)
+    db.becomes(State.RUNNING)
+    actions, begin = [], home.host.begin
+    home.host.begin = lambda attempt, action: actions.append(type(action)) or begin(attempt, action)
+
+    home.cut_off = False
+    berth.until(lambda: old not in home.host.processes)
+
+    assert actions == [Destroy]
 
 
 def test_a_node_with_unsaved_writes_is_deleted_only_by_force(berth, nodes):

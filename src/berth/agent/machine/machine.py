@@ -140,7 +140,7 @@ class Machine:
                 self._hang_up()
                 self._leave()
                 for task in self.tasks.values():
-                    task.ordered(Order(task.id, Want.STOP))
+                    task.ordered(Order(task.id, Want.STOP, at_once=task.has_data))
 
     def _timer_fired(self, key: TimerKey) -> None:
         match key:

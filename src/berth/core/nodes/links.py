@@ -341,6 +341,7 @@ def _order(cluster: Cluster, attempt: Attempt) -> messages.Order:
         only_worker_wanted=attempt.want is messages.Want.EVICT and _frees_enough(cluster, attempt),
         gracefully=attempt.ending is not None and attempt.ending.reason is Reason.RESTARTED,
         outbound=attempt.outbound_change,
+        at_once=attempt.volume_given_up or attempt.folder_given_up,
     )
 
 

@@ -68,6 +68,8 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     """What its start sets aside on its node's disk."""
     outdated: str | None = None
     """A Volume that has changed since the copy that it reads."""
+    volume_given_up: bool = False
+    """A volume that it writes has gone on from its copy."""
     folder_given_up: bool = False
     """It is lost, and a user has let its successor start without its host folder."""
     outbound_asked: Outbound | None = None

@@ -48,8 +48,11 @@ def outlook(cluster: Cluster, holder: Stored, volume: VolumeState) -> str:
 
 
 def recover(cluster: Cluster, holder: Stored, volume: VolumeState, by: str | None) -> None:
-    """Go back to the copy. A writer that is cut off has a disk that nothing reads, and is removed if it returns."""
+    """Go back to the copy. A writer that is cut off has a disk that nothing reads, and is killed if it returns."""
     cluster.record_event(holder.key, RECOVERED, outlook(cluster, holder, volume), by=by)
+    for attempt in cluster.attempts.writing(volume.disk):
+        attempt.volume_given_up = True
+        cluster.save(attempt)
     for attempt in (*cluster.attempts.writing(volume.disk), *cluster.attempts.reading(volume.disk)):
         cluster.disown(attempt)
         cluster.mark_dirty(attempt.launch.workload)

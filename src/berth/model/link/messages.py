@@ -72,6 +72,8 @@ class Order(Struct, frozen=True, omit_defaults=True):
     gracefully: bool = False
     """Of an actor's stop: its requests may finish and its program gets SIGTERM, as it is to go on from its volumes."""
     outbound: OutboundChange | None = None
+    at_once: bool = False
+    """Of a stop: what it writes will never be used, so it must acknowledge nothing more, and is killed."""
 
 
 class Report(Struct, frozen=True, omit_defaults=True):

@@ -81,6 +81,11 @@ class Task:
         return self.phase is not Phase.ENDED
 
     @property
+    def has_data(self) -> bool:
+        """It writes to a volume or a host folder, which the cluster gives up when it deletes the node."""
+        return bool(self.entry.launch and self.entry.launch.locks)
+
+    @property
     def evictable(self) -> bool:
         return self.suspendable and self.phase is Phase.RUNNING and not self.activity.in_use and self._current.may_retry
 
@@ -293,6 +298,8 @@ class Task:
         elif self._context.leaving and not (self.suspendable and self.entry.started) and not self._must_wait():
             self.end(Cause.STOP_ASKED, Ending(Reason.NODE_LEFT, "Stopped: its node was shut down."))
         self._current.cancel_if_late()
+        if isinstance(self._current.action, Stop) and self._orders.latest.at_once:
+            self._current.cancel()
         if isinstance(self._current.action, CheckReady) and (self._context.fenced or self._must_checkpoint()):
             self._current.cancel()
         reported = self._silence if self._silence >= Silence.UNRESPONSIVE else Silence.NONE
@@ -350,7 +357,9 @@ class Task:
     def _deserves_grace(self) -> bool:
         """An actor that is stopped has been saved or is not wanted, so it has nothing to tidy up for, as a rule."""
         running = self.execution.address and not (self.execution.exit or self.execution.signalled)
-        return bool(running) and (self._restarts or not (self.suspendable or self.entry.snapshot))
+        if not running or self._orders.latest.at_once:
+            return False
+        return self._restarts or not (self.suspendable or self.entry.snapshot)
 
     def _may_save(self) -> bool:
         if not self.suspendable or self.phase is not Phase.RUNNING or self._context.fenced or self._context.leaving:
