@@ -248,13 +248,13 @@ def test_the_advice_names_the_template_as_one_since_a_bare_name_is_a_service(ber
     assert "`berth rollout undo template counter`" in why(berth, template).advice
 
 
-def test_a_changed_env_alone_is_not_rolled_out_and_why_says_what_applies_it(berth, node):
+def test_a_changed_env_alone_does_not_wipe_an_actor_with_no_volume_and_why_says_what_applies_it(berth, node):
     template = revise(berth)
     berth.call(berth.actor(env={"A": "1"}))
     actor = berth.actor(env={"A": "2"})
     berth.settle()
 
-    assert roll_out(berth, template).moves == []
+    assert [(move.actors, move.skipped) for move in roll_out(berth, template, wipe=False).moves] == [(1, True)]
     assert any("`berth actor resume a --fresh`" in line for line in why(berth, actor).lines)
 
     berth.suspend(actor)

@@ -3,6 +3,7 @@
 import pytest
 
 from berth.agent.machine.effects import Start
+from berth.kinds.actor import undos
 from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import ForkAsked, HoldAsked, NameAsked, RollBackAsked, SuspendAsked, UnnameAsked
 from berth.kinds.actor.rollout_requests import RolloutAsked
@@ -162,6 +163,7 @@ def test_a_rollback_takes_the_volume_back_and_can_be_undone(berth, node):
     berth.server.step(ForkAsked(actor.key, "twin", "early"))
     berth.server.step(UnnameAsked(actor.key, "early"))
     berth.suspend(actor)
+    berth.server.step(UnnameAsked(actor.key, "undo-1"))
     berth.settle()
     assert len(berth.server.stored(actor.key).volumes) == len(node.host.disks) == 1
     assert state_of(berth, berth.thing(Kind.ACTOR, "twin")) == (3, 4)
@@ -296,6 +298,45 @@ def test_a_rollback_after_new_work_is_undone_to_that_work(berth, node, at_six):
     berth.resume(at_six, Source.PREVIOUS)
 
     assert berth.call(at_six).count == 4
+
+
+def test_looking_through_snapshots_keeps_the_newest_work(berth, node, at_six):
+    for name in ("s2", "s4") * 4:
+        go_to(berth, at_six, name)
+        assert berth.call(at_six).count == int(name[1]) + 1
+    berth.settle()
+    assert (len(at_six.status.snapshots), len(node.host.disks) <= 2) == (2 + undos.MAX_KEPT, True)
+
+    go_to(berth, at_six, "undo-1")
+
+    if berth.server.stored(at_six.key).volumes:
+        assert state_of(berth, at_six) == (7, 8)
+    else:
+        assert berth.call(at_six).count == 7
+    berth.delete(at_six)
+    berth.until(lambda: not (node.host.disks or node.host.snapshots or berth.server.snapshots))
+
+
+@pytest.mark.parametrize("asleep", [False, True])
+def test_a_rollout_applies_an_actors_changed_variables_and_restarts_no_other(berth, node, asleep):
+    key = template(berth).key
+    changed, same, later = (berth.actor(name, env={"A": "1"}) for name in "abc")
+    for each in (changed, same, later):
+        berth.count_to(each, 2)
+        if asleep:
+            berth.suspend(each)
+    berth.actor("a", env={"A": "2"})
+    berth.settle()
+
+    (move,) = RolloutAsked(key).plan(berth.server.cluster).moves
+    berth.server.step(RolloutAsked(key))
+    berth.wait(1)
+    berth.actor("c", env={"A": "2"})
+    berth.wait(20)
+
+    requests = [berth.call(each) for each in (changed, same, later, changed)]
+    found = [(each.count, each.process.launch.task.env["A"]) for each in requests]
+    assert (move.actors, move.skipped, found) == (1, False, [(1, "2"), (3, "1"), (3, "1"), (2, "2")])
 
 
 def review_copy(berth, thing):

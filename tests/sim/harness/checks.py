@@ -65,9 +65,9 @@ class Referee:
 
     def _was_rolled_out(self, launch, earlier):
         """It begins afresh on a revision to which a user has asked for actors to be wiped."""
-        before, self._revisions[launch.workload] = self._revisions.get(launch.workload), launch.actor.revision
-        is_first = launch.attempt != earlier and before != launch.actor.revision
-        return is_first and (before, launch.actor.revision) in self._wipes
+        now = launch.actor.revision, launch.actor.overrides
+        before, self._revisions[launch.workload] = self._revisions.get(launch.workload, (None, "")), now
+        return launch.attempt != earlier and before != now and (before[0], now[0]) in self._wipes
 
     def forgive(self, key):
         """The user has chosen to go back."""

@@ -11,7 +11,7 @@ from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
 from berth.core.timers import STEADY_AFTER_S
 from berth.core.workloads.routing import tell_callers
-from berth.kinds.actor import alarms, deadlines, overrides, rollouts, saves, snapshots, volumes, wakes
+from berth.kinds.actor import alarms, deadlines, overrides, rollouts, saves, snapshots, undos, volumes, wakes
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, WakeRequest
 from berth.kinds.actor.revisions import drop_golden, exempt, hold, pending_move, retain, revision_to_run, revisions
 from berth.kinds.actor.spec import Actor
@@ -53,6 +53,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
     def before_plan(self, cluster: Cluster, actor: ActorRecord, /) -> None:
         saves.settle(cluster, actor)
         volumes.settle(cluster, actor)
+        undos.settle(cluster, actor)
         deadlines.settle(cluster, actor)
         wakes.keep_paused(cluster, actor)
         if not cluster.live(actor):
@@ -137,7 +138,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         actor.rested_at = cluster.now
         alarms.attempt_settled(cluster, attempt)
         undo_asked, actor.undo_asked = actor.undo_asked, False
-        if undo_asked and volumes.can_undo(actor):
+        if undo_asked and undos.can_undo(actor):
             snapshots.undo_going_back(cluster, actor)
             wakes.complete_suspend(cluster, actor, None)
         elif ending.reason is Reason.SUSPENDED:
@@ -238,7 +239,8 @@ def _started(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> None:
     if launch.revision != actor.revision:
         words = f"It runs revision {revisions(cluster)[launch.revision].generation} of its template."
         cluster.record_event(actor.key, "Updated", words, attempt.id)
-        rollouts.note_moved(cluster, actor, attempt)
+        actor.moved_by = attempt.id
+    rollouts.note_running(cluster, actor)
     actor.revision, actor.slot(0).failures, actor.crash = launch.revision, 0, None
     hold(cluster, actor)
 

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from berth.core.policy.base import Notes, Proposal, WorkloadPolicy
 from berth.core.policy.plan import AttemptTemplate, Plan, SlotKey
 from berth.core.records.attempts import Attempt
+from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.snapshots.releases import is_outdated
 from berth.core.state.cluster import Cluster
 from berth.core.state.usage import worker_name
 from berth.core.workloads import outbound
 from berth.core.workloads.status import NOT_ANSWERING, fill_in, snapshot_view, state_of
-from berth.kinds.actor import alarms, built_in, deadlines, overrides, saves, snapshots, volumes, wakes
+from berth.kinds.actor import alarms, built_in, deadlines, overrides, saves, snapshots, undos, volumes, wakes
 from berth.kinds.actor.alarms import AlarmView
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.pool import PoolPolicy, WorkerPolicy
@@ -123,7 +124,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             next_revision=None if following is own else following.generation,
             template_generation=own.generation,
             snapshot=snapshot_view(cluster, actor.latest),
-            previous_snapshot=snapshot_view(cluster, actor.previous),
+            previous_snapshot=snapshot_view(cluster, _previous(actor)),
             saved_at=cluster.moment(saved_at) if (saved_at := _saved_at(actor, own)) else None,
             unsaved_since=None if unsaved_since is None else cluster.moment(unsaved_since),
             save_problem=None if unsaved_since is None else _save_problem(live[0]),
@@ -218,6 +219,11 @@ def _may_start_as_others(revision: TemplateRevision, rule: Outbound | None) -> b
     return Destinations(revision.program.task.outbound).covers(Destinations(rule))
 
 
+def _previous(actor: ActorRecord) -> SnapshotRef | None:
+    """Where `--previous` leads."""
+    return actor.set_aside.saved if actor.set_aside and undos.can_undo(actor) else actor.previous
+
+
 def _saved_at(actor: ActorRecord, revision: TemplateRevision) -> float | None:
     if revision.spec.task.durable and (folder := actor.working_volumes.get(DURABLE_VOLUME)) and folder.copied_at:
         return folder.copied_at
@@ -237,8 +243,8 @@ def _explain_overrides(cluster: Cluster, actor: ActorRecord, target: str) -> str
     if not revision_to_run(cluster, actor).saves_memory:
         return f"{changed} at its next wake."
     return (
-        f"{changed} when its program is started anew: suspend it, and run `berth actor resume {target} --fresh`, "
-        "which keeps only its volumes."
+        f"{changed} when its program is started anew: suspend it, and run `berth actor resume {target} --fresh` "
+        f"or `berth rollout restart template {actor.template_key.name}`. Either keeps only its volumes."
     )
 
 
@@ -273,7 +279,7 @@ def _explain_saves(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> li
 
 def _advice(status: Status, actor: ActorRecord, target: str) -> str | None:
     awake = status.state is State.UNRESPONSIVE
-    can_go_back = actor.previous or (awake and actor.latest)
+    can_go_back = _previous(actor) or (awake and actor.latest)
     ways = f"{'--previous to go back one snapshot, or ' if can_go_back else ''}--fresh to start anew"
     ways += " on its volumes" if actor.working_volumes else ""
     resume = f"`berth actor resume {target}`"

@@ -87,14 +87,23 @@ Volumes = dict[str, VolumeState]
 """By key."""
 
 
+class Undo(Struct, frozen=True):
+    at: float = 0
+    """Of its rollback."""
+    since_s: float | None = None
+    """How long that was after the one before, if there was one."""
+
+
 class SetAside(Struct):
-    """What undoes a rollback, with the volumes that it displaced. It is kept for as long as `--previous` would."""
+    """What a rollback has displaced, for as long as `--previous` leads there."""
 
     volumes: Volumes
     snapshots: tuple[str, str]
     """The ids of the actor's latest and previous snapshot, as the rollback left them."""
     undone: bool = False
     """The actor has its own work again, and it is what the rollback gave that is set aside."""
+    saved: SnapshotRef | None = None
+    undo: Undo = Undo()
 
 
 class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
@@ -124,6 +133,9 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     named_volumes: dict[str, Volumes] = {}
     """For each named snapshot, its own volumes as they were at the same instant."""
     set_aside: SetAside | None = None
+    undos: dict[str, Undo] = {}
+    """The named snapshots that were once set aside, and that no user has named."""
+    rolled_back_at: float = 0
     holds: dict[str, float] = {}
     """For each fork or named snapshot that waits for its volumes to be copied: until when it is kept asleep."""
     roll_to: str | None = None
@@ -147,6 +159,8 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     """The id of the overrides with which its program is next started, if it has any."""
     overrides: dict[str, Overrides] = {}
     """By id: those, and the ones that its snapshots and its attempt were made with."""
+    outdated: tuple[str, float] | None = None
+    """If its memory has other overrides than its own: the revision that counts it for that, and since when."""
     moved_by: str = ""
     """The attempt that was its first on its present revision, if it has had another."""
     exempt_from: str = ""
@@ -213,7 +227,8 @@ class ActorRecord(Workload, kw_only=True, tag="ActorRecord"):
     @property
     def snapshots(self) -> list[SnapshotRef]:
         own = (self.latest, self.previous, self.fallback, self.save, self.pending_save)
-        return [saved for saved in (*own, *self.named.values()) if saved]
+        displaced = self.set_aside.saved if self.set_aside else None
+        return [saved for saved in (*own, displaced, *self.named.values()) if saved]
 
     @property
     def working_volumes(self) -> Volumes:
@@ -289,6 +304,8 @@ class TemplateRevision(SideRow, kw_only=True, tag="Revision"):
     actors: int = 0
     holders: int = 0
     """Its actors, and those that have moved on but keep a snapshot of it. Counted, as most are not in memory."""
+    outdated: int = 0
+    """Its actors whose own `env` or `resources` wait for a fresh start."""
     proven: bool = False
     """It has once become ready. From then on its actors can start with or without the golden snapshot."""
     golden: SnapshotRef | None = None

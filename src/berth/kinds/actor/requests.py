@@ -13,7 +13,7 @@ from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import CompleteOperation
 from berth.core.volumes import copies
 from berth.core.workloads import attempts
-from berth.kinds.actor import deadlines, snapshots, volumes, wakes
+from berth.kinds.actor import deadlines, snapshots, undos, volumes, wakes
 from berth.kinds.actor.alarms import MAX_ALARMS
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.record import ActorRecord, Alarm, Pause, Source, WakeRequest
@@ -37,7 +37,7 @@ class ResumeAsked(KindRequest, frozen=True):
     def execute(self, cluster: Cluster) -> None:
         actor, key, source = require_actor(cluster, self.key), self.key, self.source
         awake = any(not attempt.evicted for attempt in cluster.live(actor))
-        if source is Source.PREVIOUS and (volumes.is_rolled_back(actor) if awake else volumes.can_undo(actor)):
+        if source is Source.PREVIOUS and (undos.is_rolled_back(actor) if awake else undos.can_undo(actor)):
             _undo_rollback(cluster, actor)
             source = Source.LATEST
         elif source is not Source.LATEST and awake:
@@ -116,7 +116,7 @@ class RollBackAsked(KindRequest, frozen=True):
     snapshot: str
 
     def execute(self, cluster: Cluster) -> None:
-        _named(actor := require_actor(cluster, self.key), self.snapshot)
+        _usable(actor := require_actor(cluster, self.key), self.snapshot)
         if cluster.live(actor):
             _suspend(cluster, actor)
         actor.roll_to = name = self.snapshot.lower()
@@ -163,7 +163,7 @@ class ForkAsked(KindRequest, frozen=True):
 
     def execute(self, cluster: Cluster) -> None:
         source = require_actor(cluster, self.key)
-        origin = _latest(source) if self.snapshot is None else _named(source, self.snapshot)
+        origin = _latest(source) if self.snapshot is None else _usable(source, self.snapshot)
         if self.end_commands:
             require_only_commands(cluster, source)
         if self.paused and (old := cluster.get(ActorRecord, self.needs[1])):
@@ -202,6 +202,7 @@ class NameAsked(KindRequest, frozen=True):
         if (latest := _latest(actor)) is None:
             raise Conflict(f"{self.key} has no snapshot. Resume it, and try again.")
         before, actor.named[name] = actor.named.get(name), replication.share(cluster, latest)
+        actor.undos.pop(name, None)
         volumes.release(cluster, actor.named_volumes.pop(name, {}))
         if actor.working_volumes:
             actor.named_volumes[name] = volumes.clones(cluster, actor.working_volumes)
@@ -217,6 +218,7 @@ class UnnameAsked(KindRequest, frozen=True):
         if actor.roll_to == (name := self.name.lower()):
             raise Conflict(f"{self.key} is being rolled back to that snapshot.")
         volumes.release(cluster, actor.named_volumes.pop(name, {}))
+        actor.undos.pop(name, None)
         _drop(cluster, actor, actor.named.pop(name))
         cluster.record_event(self.key, "SnapshotDeleted", f'The snapshot "{name}" is deleted.', by=self.by)
 
@@ -266,7 +268,7 @@ def require_vacant(cluster: Cluster, beside: Key, name: str) -> None:
 
 
 def require_room(actor: ActorRecord, text: str) -> None:
-    if text.lower() not in actor.named and len(actor.named) >= MAX_NAMED_SNAPSHOTS:
+    if text.lower() not in (own := actor.named.keys() - actor.undos.keys()) and len(own) >= MAX_NAMED_SNAPSHOTS:
         raise Conflict(f"{actor.key} has {MAX_NAMED_SNAPSHOTS} named snapshots, which is the most. Delete one first.")
 
 
@@ -321,6 +323,14 @@ def _named(actor: ActorRecord, text: str) -> SnapshotRef:
     if (saved := actor.named.get(text.lower())) is None:
         hint = suggestion(text, list(actor.named)) if actor.named else "It has none."
         raise NotFound(f'{actor.key} has no snapshot "{text[:80]}". {hint}')
+    return saved
+
+
+def _usable(actor: ActorRecord, text: str) -> SnapshotRef:
+    """What a rollback has displaced may still be on its way."""
+    saved, its_volumes = _named(actor, text), actor.named_volumes.get(text.lower(), {})
+    if not (saved.stored and all(volume.current for volume in its_volumes.values())):
+        raise Conflict(f'The snapshot "{text}" of {actor.key} has not reached the server yet. Try again.')
     return saved
 
 

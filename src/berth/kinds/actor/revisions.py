@@ -26,6 +26,8 @@ def pending_move(cluster: Cluster, actor: ActorRecord) -> TemplateRollout | None
         return None
     if actor.revision not in rollout.sources or actor.source is not Source.LATEST:
         return None
+    if actor.revision == rollout.target and not (actor.outdated and actor.outdated[1] <= rollout.began_at):
+        return None
     may_move = rollout.sources[actor.revision] or not (actor.snapshots or actor.volumes or cluster.attempts_of(actor))
     own, target = revisions(cluster)[actor.revision], revisions(cluster)[rollout.target]
     if folder_is_in_snapshot(actor, own) and not target.spec.task.durable:
@@ -74,6 +76,7 @@ def hold(cluster: Cluster, actor: ActorRecord, *starting: str, gone: bool = Fals
         running = (attempt.launch.actor for attempt in cluster.attempts_of(actor))
         needed = {actor.own, *(each.overrides for each in (*actor.snapshots, *running) if each)}
         actor.overrides = {name: each for name, each in actor.overrides.items() if name in needed}
+    _count_outdated(cluster, actor, gone=gone)
     before, held = actor.held, [] if gone else list(dict.fromkeys(in_use))
     if before == held:
         return
@@ -84,6 +87,24 @@ def hold(cluster: Cluster, actor: ActorRecord, *starting: str, gone: bool = Fals
         cluster.save(revision)
         cluster.mark_changed(revision.template)
         collect(cluster, revision)
+
+
+def _count_outdated(cluster: Cluster, actor: ActorRecord, *, gone: bool) -> None:
+    before, since = actor.outdated or ("", cluster.now)
+    if before != (after := actor.revision if not gone and _has_old_overrides(cluster, actor) else ""):
+        actor.outdated = (after, since) if after else None
+        for revision in filter(None, map(revisions(cluster).get, (before, after))):
+            revision.outdated += 1 if revision.id == after else -1
+            cluster.save(revision)
+
+
+def _has_old_overrides(cluster: Cluster, actor: ActorRecord) -> bool:
+    """And only a fresh start will change that. A plain process takes new ones at any wake, with its files."""
+    for attempt in cluster.live(actor):
+        if attempt.started_at is not None and (launch := attempt.launch).actor:
+            return launch.task.runtime_can.saves_memory and launch.actor.overrides != actor.own
+    saved = actor.latest
+    return bool(saved and saved.overrides != actor.own and revisions(cluster)[saved.revision].saves_memory)
 
 
 def attempt_template(cluster: Cluster, revision: TemplateRevision, profile: Profile) -> AttemptTemplate:

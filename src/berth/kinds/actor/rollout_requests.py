@@ -18,6 +18,7 @@ class Move(View, kw_only=True):
 
     revision: int
     actors: int
+    """Of the rollout's own revision, only those count whose own `env` or `resources` have changed."""
     keeps: list[str]
     """The paths of their volumes that the new revision mounts too."""
     leaves: list[str]
@@ -57,8 +58,8 @@ class RolloutAsked(KindRequest, frozen=True, kw_only=True):
 
     def plan(self, cluster: Cluster) -> RolloutPlan:
         target = self.target(cluster)
-        moves = [_move(each, target, wipe=self.wipe) for each in self._sources(cluster, target) if each.actors]
-        return RolloutPlan(revision=target.generation, moves=moves)
+        moves = (_move(each, target, wipe=self.wipe) for each in self._sources(cluster, target))
+        return RolloutPlan(revision=target.generation, moves=[move for move in moves if move.actors])
 
     def execute(self, cluster: Cluster) -> None:
         template, target = cluster.require(TemplateRecord, self.key), self.target(cluster)
@@ -82,11 +83,9 @@ class RolloutAsked(KindRequest, frozen=True, kw_only=True):
 
     def _sources(self, cluster: Cluster, target: TemplateRevision) -> list[TemplateRevision]:
         """An undo leaves alone those that never got as far as the revision that it goes back to."""
-        return [
-            each
-            for each in _others(cluster, target)
-            if not self.undo or each.id > target.id or _is_current(cluster, each)
-        ]
+        if self.undo:
+            return [each for each in _others(cluster, target) if each.id > target.id or _is_current(cluster, each)]
+        return [*_others(cluster, target), target]
 
 
 def _is_current(cluster: Cluster, revision: TemplateRevision) -> bool:
@@ -125,7 +124,7 @@ def _move(source: TemplateRevision, target: TemplateRevision, *, wipe: bool) -> 
     memory = "their memory, their running commands and " if source.saves_memory else "their running commands and "
     return Move(
         revision=source.generation,
-        actors=source.actors,
+        actors=source.outdated if source is target else source.actors,
         keeps=keeps,
         leaves=[path for key, paths in had.items() if key not in has for path in paths],
         loses=memory + ("all other files" if keeps else "all their files"),

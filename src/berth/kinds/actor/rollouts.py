@@ -1,5 +1,7 @@
 """Rollouts: moving a template's actors to another of its revisions, with their volumes and without their memory.
 
+Those that have the revision already are restarted too, if their own `env` or `resources` had changed when it began.
+
 A rollout is one field of the template. Each actor looks at it when it next starts (`revisions.pending_move`), so
 sleeping ones cost nothing, however many there are. Awake ones are stopped here: one alone, and once that has run
 steadily, a few at a time. The first that fails on the new revision halts it.
@@ -75,9 +77,7 @@ def progress(cluster: Cluster, template: TemplateRecord) -> Ending | None:
     return Ending(Reason.UPDATING, words)
 
 
-def note_moved(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> None:
-    """It has become ready on a revision that it did not run before."""
-    actor.moved_by = attempt.id
+def note_running(cluster: Cluster, actor: ActorRecord) -> None:
     template = cluster.get(TemplateRecord, actor.template_key)
     if template and template.rollout and actor.key.name in template.rollout.moving:
         template.rollout.steady_at = cluster.now + TRIAL_S
@@ -90,7 +90,7 @@ def halt_for(cluster: Cluster, actor: ActorRecord, attempt: Attempt, ending: End
     if not (template and (rollout := template.rollout) and launch and launch.revision == rollout.target):
         return False
     if attempt.started_at is None:
-        is_first = actor.revision in rollout.sources and actor.source is Source.LATEST
+        is_first = rollout.target != actor.revision in rollout.sources and actor.source is Source.LATEST
     else:
         is_first = actor.moved_by == attempt.id and cluster.now - attempt.started_at <= STEADY_AFTER_S
     if not is_first or fault_of(ending.reason) is not Fault.WORKLOAD or ending.reason in _OF_A_SNAPSHOT:
@@ -125,8 +125,8 @@ def _awake(cluster: Cluster, template: TemplateRecord) -> Iterator[tuple[ActorRe
 
 
 def _is_behind(cluster: Cluster, actor: ActorRecord, attempt: Attempt) -> bool:
-    rollout = pending_move(cluster, actor)
-    return bool(rollout and attempt.launch.actor and attempt.launch.actor.revision != rollout.target)
+    rollout, launch = pending_move(cluster, actor), attempt.launch.actor
+    return bool(rollout and launch and (launch.revision, launch.overrides) != (rollout.target, actor.own))
 
 
 def _may_stop(cluster: Cluster, rollout: TemplateRollout, actor: ActorRecord, attempt: Attempt) -> bool:

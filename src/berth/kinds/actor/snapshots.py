@@ -9,7 +9,7 @@ from berth.core.records.attempts import Attempt
 from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
-from berth.kinds.actor import saves, volumes
+from berth.kinds.actor import saves, undos, volumes
 from berth.kinds.actor.record import ActorRecord, WakeRequest
 from berth.kinds.actor.revisions import exempt, hold, own_snapshot, revision_to_run
 from berth.model.api.status import Reason, show_moment
@@ -62,6 +62,8 @@ def _rotate(
 
 def drop(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef) -> None:
     """One of them is lost. The older ones move up."""
+    if undos.forget(cluster, actor, saved):
+        return
     replication.discard(cluster, saved)
     if was_latest := saved is actor.latest:
         actor.latest = actor.previous
@@ -73,32 +75,20 @@ def drop(cluster: Cluster, actor: ActorRecord, saved: SnapshotRef) -> None:
 
 
 def go_back(cluster: Cluster, actor: ActorRecord) -> None:
-    """Make the named snapshot that was asked for its latest. It has no live attempt.
-
-    What an earlier rollback put there is no work of its own, so it does not push out the work that that one displaced.
-    """
+    """Make the named snapshot that was asked for its latest. It has no live attempt."""
     assert actor.roll_to
     saved = replication.share(cluster, actor.named[actor.roll_to])
     cluster.record_event(actor.key, "WentBack", f'It is at its snapshot "{actor.roll_to}", as asked.')
-    its_volumes = volumes.clones(cluster, actor.named_volumes.get(actor.roll_to, {}))
-    if actor.latest and volumes.is_rolled_back(actor):
-        saves.forget(cluster, actor)
-        replication.discard(cluster, actor.latest)
-        actor.latest = saved
-        volumes.overwrite(cluster, actor, its_volumes)
-    else:
-        push(cluster, actor, saved)
-        volumes.exchange(cluster, actor, its_volumes)
+    saves.forget(cluster, actor)
+    undos.displace(cluster, actor, saved, volumes.clones(cluster, actor.named_volumes.get(actor.roll_to, {})))
     _begin_at_latest(cluster, actor)
 
 
 def undo_going_back(cluster: Cluster, actor: ActorRecord) -> None:
-    """Return to what a rollback left, with the volumes that it set aside. Doing so again returns from there."""
-    assert actor.set_aside
+    """Return to what a rollback set aside. Doing so again returns from there."""
     cluster.record_event(actor.key, "WentBack", "Its rollback is undone, as asked.")
     saves.forget(cluster, actor)
-    actor.latest, actor.previous = actor.previous, actor.latest
-    volumes.exchange(cluster, actor, actor.set_aside.volumes, undone=not actor.set_aside.undone)
+    undos.swap(cluster, actor)
     _begin_at_latest(cluster, actor)
 
 

@@ -11,7 +11,7 @@ from berth.core.state.cluster import Cluster
 from berth.core.volumes import holders, status
 from berth.core.volumes.uses import merged, uses_of
 from berth.core.workloads import attempts
-from berth.kinds.actor.record import ActorRecord, SetAside, TemplateRevision, Volumes
+from berth.kinds.actor.record import ActorRecord, TemplateRevision, Volumes
 from berth.model.errors import Conflict
 from berth.model.link.messages import Want
 from berth.model.names import Key, Kind
@@ -24,16 +24,12 @@ def held_until(cluster: Cluster, actor: ActorRecord) -> float | None:
 
 
 def settle(cluster: Cluster, actor: ActorRecord) -> None:
-    """Have the volumes of one that is held copied at once, and let go of those that no undo leads to."""
+    """Have the volumes of one that is held copied at once."""
     if actor.holds and held_until(cluster, actor) and not cluster.live(actor):
         for volume in actor.working_volumes.values():
             if not volume.current and volume.asked_at <= volume.copied_at:
                 volume.asked_at = max(cluster.now, math.nextafter(volume.copied_at, math.inf))
                 cluster.save(actor)
-    if actor.set_aside and not can_undo(actor):
-        release(cluster, actor.set_aside.volumes)
-        actor.set_aside = None
-        cluster.save(actor)
 
 
 def require_copyable(cluster: Cluster, actor: ActorRecord) -> None:
@@ -56,36 +52,6 @@ def clones(cluster: Cluster, volumes: Volumes) -> Volumes:
 def release(cluster: Cluster, volumes: Volumes) -> None:
     for volume in volumes.values():
         holders.release(cluster, volume)
-
-
-def exchange(cluster: Cluster, actor: ActorRecord, volumes: Volumes, *, undone: bool = False) -> None:
-    """Give it these, and set its own aside. Its snapshots have just been put in their new order."""
-    if actor.set_aside and actor.set_aside.volumes is not volumes:
-        release(cluster, actor.set_aside.volumes)
-    displaced, actor.own_volumes = actor.working_volumes, {0: volumes} if volumes else {}
-    actor.set_aside = SetAside(displaced, _snapshot_ids(actor), undone)
-    cluster.dirty.holders[actor.key] = None
-
-
-def overwrite(cluster: Cluster, actor: ActorRecord, volumes: Volumes) -> None:
-    """As `exchange`, but its own are given up, and those that are set aside stay so."""
-    assert actor.set_aside
-    release(cluster, actor.working_volumes)
-    actor.own_volumes, actor.set_aside.snapshots = {0: volumes} if volumes else {}, _snapshot_ids(actor)
-    cluster.dirty.holders[actor.key] = None
-
-
-def is_rolled_back(actor: ActorRecord) -> bool:
-    """Its latest snapshot is one that a rollback put there."""
-    return actor.set_aside is not None and not actor.set_aside.undone and can_undo(actor)
-
-
-def can_undo(actor: ActorRecord) -> bool:
-    return actor.set_aside is not None and actor.set_aside.snapshots == _snapshot_ids(actor)
-
-
-def _snapshot_ids(actor: ActorRecord) -> tuple[str, str]:
-    return actor.latest.snapshot.id if actor.latest else "", actor.previous.snapshot.id if actor.previous else ""
 
 
 def written_names(actor: ActorRecord, revision: TemplateRevision) -> list[str]:

@@ -32,7 +32,6 @@ def roll_out(key: Key, *, undo: bool, wipe: bool, dry_run: bool, yes: bool, no_w
             echo(line)
         if not plan["moves"]:
             echo(f"No actor has to move to revision {plan['revision']}.")
-            echo("A rollout restarts none for its own `env` or `resources`. For that, see `berth why actor NAME`.")
         if dry_run:
             return 0
         moving = [move for move in plan["moves"] if not move["skipped"]]
@@ -49,10 +48,13 @@ def roll_out(key: Key, *, undo: bool, wipe: bool, dry_run: bool, yes: bool, no_w
 
 def _describe(move: Json, target: int) -> str:
     whose = f"The actors of revision {move['revision']} ({move['actors']:,})"
+    action = f"move to revision {target}"
+    if move["revision"] == target:
+        whose, action = f"The actors whose own `env` or `resources` have changed ({move['actors']:,})", "start afresh"
     leaves = ", ".join(move["leaves"])
     if move["skipped"]:
         cause = f"revision {target} lacks their volume at {leaves}" if leaves else "they have no volume"
         return f"{whose} stay, as {cause}. With --wipe they would move, and lose {move['loses']}."
     keeps = f"keep {', '.join(move['keeps'])}" if move["keeps"] else "keep nothing"
     unmounted = f" {leaves} will no longer be mounted." if leaves else ""
-    return f"{whose} move to revision {target}. They {keeps}, and lose {move['loses']}.{unmounted}"
+    return f"{whose} {action}. They {keeps}, and lose {move['loses']}.{unmounted}"
