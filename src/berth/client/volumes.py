@@ -43,5 +43,6 @@ class Volume(Blocking[AsyncVolume]):
     write_file = blocking(AsyncVolume.write_file)
     list_files = blocking(AsyncVolume.list_files)
     make_folder = blocking(AsyncVolume.make_folder)
+    remove = blocking(AsyncVolume.remove)
     upload = blocking(AsyncVolume.upload)
     download = blocking(AsyncVolume.download)

@@ -170,6 +170,25 @@ def test_check_finds_a_disk_that_has_gone_and_one_that_belongs_to_nothing(berth)
     }
 
 
+@pytest.mark.shares_berth
+def test_files_and_folders_are_removed_and_no_link_is_followed(berth, tmp_path):
+    berth.apply(volume())
+    (tmp_path / "top/full/deep").mkdir(parents=True)
+    for name in ("file", "kept", "full/deep/file"):
+        (tmp_path / "top" / name).touch()
+    (tmp_path / "top/full/link").symlink_to("../kept")
+    (tmp_path / "top/way").symlink_to("full")
+    (files := berth.client.volume("data")).upload(tmp_path / "top", ".")
+
+    for path, error in {"full": Conflict, "way/deep": Conflict, "missing": NotFound, ".": Invalid}.items():
+        with pytest.raises(error):
+            files.remove(path)
+    files.remove("file"), files.remove("way", recursive=True)
+    berth.cli("volume", "rm", "-r", "data:full")
+
+    assert [each.name for each in files.list_files(".")] == ["kept"]
+
+
 @pytest.mark.gvisor
 def test_a_sleeping_sandbox_is_read_as_it_sleeps_and_loses_only_its_commands_to_what_is_copied_in(berth):
     box, files = berth.client.actors.create("box"), berth.client.volume("actor/box")

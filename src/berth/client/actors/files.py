@@ -129,6 +129,10 @@ class AsyncFileAccess:
                 raise BerthError(f"Cannot write to {local}: {error.strerror}{what}. The copy stopped there.") from error
         raise BerthError(f"{os.fsdecode(source)!r} is one of a chain of more than {_MAX_LINKS} links.")
 
+    async def remove(self, path: RemotePath, *, recursive: bool = False, user: str | None = None) -> None:
+        """A file, a link or an empty folder; with `recursive`, any folder."""
+        await self._calls.once("DELETE", "/files", self._at(path, user) | {"recursive": recursive})
+
     def _pieces(self, data: Data) -> AsyncIterable[bytes]:
         return pieces(data, self._calls.transport.io)
 
@@ -160,10 +164,6 @@ class AsyncFiles(AsyncFileAccess):
                 return (await file.read(length + 1))[:length]  # To the response's end, so that its connection is kept.
 
         return await self._calls.transport.retry(attempt)
-
-    async def remove(self, path: RemotePath, *, recursive: bool = False, user: str | None = None) -> None:
-        """A file, a link or an empty folder; with `recursive`, any folder."""
-        await self._calls.once("DELETE", "/files", self._at(path, user) | {"recursive": recursive})
 
     async def stat(self, path: RemotePath, *, user: str | None = None) -> Entry:
         """What is at a path. A link is not followed."""

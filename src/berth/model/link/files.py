@@ -39,12 +39,26 @@ class BeginDownload(Struct, frozen=True, tag=True):
     as_archive: bool
 
 
+class WriteFile(Struct, frozen=True, tag=True):
+    mode: int | None = None
+
+
+class Unpack(Struct, frozen=True, tag=True):
+    pass
+
+
+class Remove(Struct, frozen=True, tag=True):
+    recursive: bool
+
+
+Change = WriteFile | Unpack | Remove
+
+
 class BeginUpload(Struct, frozen=True, tag=True):
     transfer: str
     volume: Attachment
     path: list[bytes]
-    as_archive: bool
-    mode: int | None = None
+    change: Change
 
 
 class Exchange(Struct, frozen=True, tag=True):

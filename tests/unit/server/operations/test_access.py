@@ -24,7 +24,7 @@ NEEDS = {
     "start_command list_commands command_output wait_for_command feed_command signal_command resize_terminal "
     "read_file read_range write_file remove_file list_folder read_archive write_archive "
     "find_source list_volume_folder read_volume_file write_volume_file "
-    "read_volume_archive write_volume_archive recover "
+    "read_volume_archive write_volume_archive remove_volume_file recover "
     "pause set_deadline set_alarm cancel_alarm restart_template undo_template restart_service restart_stream "
     "scale undo scale_stage resubmit undo_stream suspend_job resume_job",
     Role.ADMIN: "cordon uncordon drain stop_queue get_backup survey_restore confirm_restore "

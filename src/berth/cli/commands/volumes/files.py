@@ -1,4 +1,4 @@
-"""`berth volume ls` and `cp`: a volume's files, with nothing awake."""
+"""`berth volume ls`, `cp` and `rm`: a volume's files, with nothing awake."""
 
 import posixpath
 import re
@@ -77,6 +77,20 @@ def cp(source: str, destination: str, discard_memory: bool, namespace: str) -> N
             _copy_in(source, name, volume, goal)
         elif sender:
             _copy_out(_for_reading(client, sender, namespace), origin, name, destination)
+
+
+@click.command()
+@click.argument("target", metavar="VOLUME:PATH")
+@click.option("-r", "--recursive", is_flag=True, help="Remove a folder with all that is in it.")
+@click.option("--discard-memory", is_flag=True, help="Even if an actor or a job then loses its saved memory.")
+@options.namespace_option()
+def rm(target: str, recursive: bool, discard_memory: bool, namespace: str) -> None:
+    """Remove a file or a folder from a volume to which no task may be writing."""
+    name, path = _split(target)
+    if name is None:
+        raise Invalid(f"Which file? Write {target}:PATH. To delete a Volume, run `berth delete volume`.")
+    with connect() as client:
+        client.volume(name, namespace=namespace, discard_memory=discard_memory).remove(path, recursive=recursive)
 
 
 def _copy_in(source: str, name: str, volume: "Volume", path: str) -> None:

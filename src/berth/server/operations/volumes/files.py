@@ -122,8 +122,8 @@ async def write_volume_file(
     """
     if mode is not None and not re.fullmatch(r"[0-7]{1,4}", mode):
         raise Invalid(f"The mode {mode[:20]!r} is not octal. Write one such as 644.")
-    bits = int(mode, 8) if mode else None
-    await _upload(context.control, grant, _name(key, part), _names(path), data, False, bits, discard_memory)
+    change = files.WriteFile(int(mode, 8) if mode else None)
+    await _upload(context.control, grant, _name(key, part), _names(path), change, data, discard_memory)
 
 
 @writes()
@@ -138,7 +138,24 @@ async def write_volume_archive(
     discard_memory: bool = False,
 ) -> None:
     """Unpack the body, a tar archive, in a volume that has no writer. `discardMemory` is as for a file."""
-    await _upload(context.control, grant, _name(key, part), _names(path), data, True, None, discard_memory)
+    await _upload(context.control, grant, _name(key, part), _names(path), files.Unpack(), data, discard_memory)
+
+
+@writes()
+async def remove_volume_file(
+    context: Context,
+    grant: Grant,
+    key: Key,
+    *,
+    part: str = "",
+    path: GuestPath,
+    recursive: bool = False,
+    discard_memory: bool = False,
+) -> None:
+    """Remove a file, a link or a folder from a volume that has no writer. `discardMemory` is as for a write."""
+    if not (names := _names(path)):
+        raise Invalid("The volume's own folder cannot be removed. Give a path within it.")
+    await _upload(context.control, grant, _name(key, part), names, files.Remove(recursive), None, discard_memory)
 
 
 # Reading.
@@ -191,9 +208,8 @@ async def _upload(
     grant: Grant,
     name: VolumeName,
     path: list[bytes],
-    data: AsyncIterable[bytes],
-    as_archive: bool,
-    mode: int | None,
+    change: files.Change,
+    data: AsyncIterable[bytes] | None,
     discard_memory: bool,
 ) -> None:
     async def give(piece: bytes) -> None:
@@ -218,7 +234,7 @@ async def _upload(
     await control.submit(lend, review)
     try:
         node, volume = await control.read([name.key], attachment)
-        order = files.BeginUpload(loan, volume, path, as_archive, mode)
+        order = files.BeginUpload(loan, volume, path, change)
         async with _transfer(control, node, order), aclosing(_pieces(data)) as pieces:
             async for piece in pieces:
                 await give(piece)
@@ -231,8 +247,10 @@ async def _upload(
     await control.committed()
 
 
-async def _pieces(data: AsyncIterable[bytes]) -> Chunks:
+async def _pieces(data: AsyncIterable[bytes] | None) -> Chunks:
     """Full ones, since each costs a round trip to the node."""
+    if data is None:
+        return
     pending, chunks = bytearray(), aiter(data)
     try:
         while (chunk := await asyncio.wait_for(anext(chunks, None), SILENCE_S)) is not None:
