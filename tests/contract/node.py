@@ -182,7 +182,7 @@ class Node:
     async def clean_up(self):
         for attempt in self.launches:
             await self.destroy(attempt)
-        inventory, leaks = await self.runtime.inventory(), await self.disks.leaks()
+        inventory, leaks = await self.runtime.inventory(), await self.disks.store.leaks()
         await self.runtime.close()
         await self.disks.close()
         left = self.leftovers() + hosts.disks_in_use(self.home.folder)

@@ -23,6 +23,8 @@ from berth.agent.volumes.restoring import unpack
 from berth.model.attempts import Attachment
 from berth.model.link.volumes import CopyOrder
 from berth.snapshots.directory import SnapshotDirectory
+from tests.contract.test_disks import overwrite_unstamped
+from tests.e2e.harness.power import drop_unsynced
 from tests.unit.snapshots.trees.stores import picture
 
 LEDGER = """
@@ -81,8 +83,8 @@ class Node:
 @pytest.fixture
 async def node(tmp_path):
     made = Node(tmp_path)
-    if made.disks.why_not:
-        pytest.skip(made.disks.why_not)
+    if made.disks.store.why_not:
+        pytest.skip(made.disks.store.why_not)
     yield made
     await made.copier.close()
     await made.disks.close()
@@ -97,6 +99,19 @@ def running(program, *arguments):
             yield process, process.stdout.readline()
         finally:
             process.kill()
+
+
+async def test_a_write_whose_ctime_was_lost_in_a_power_cut_is_copied(node):
+    async with node.writing() as disk:
+        (disk.files / "db").write_text("older")
+    await node.copy("c1")
+    async with node.writing() as disk:
+        disk.sync()
+        overwrite_unstamped(disk.files / "db")
+        drop_unsynced(node.folder)
+
+    assert (await node.restored(await node.copy("c2", "c1")) / "db").read_text() == "later"
+    assert (await node.copy("c3", "c2")).copy is None
 
 
 async def test_a_tiny_disk_costs_no_process_and_an_order_makes_one_copy(node, monkeypatch):
@@ -116,7 +131,7 @@ async def test_a_tiny_disk_costs_no_process_and_an_order_makes_one_copy(node, mo
 
 async def test_a_disk_that_is_not_there_is_reported_as_missing(node):
     report = await node.copy("c1")
-    assert (report.missing, "no longer has the disk" in report.error, node.disks.ids()) == (True, True, [])
+    assert (report.missing, "no longer has the disk" in report.error, node.disks.store.ids()) == (True, True, [])
 
 
 async def test_a_database_that_never_rests_is_copied_at_one_instant(node):

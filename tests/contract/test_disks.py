@@ -14,10 +14,10 @@ import pytest
 
 from berth.agent.host import HostError, NodeHome
 from berth.agent.linux import mounts
-from berth.agent.volumes import disks as disks_module
-from berth.agent.volumes import fingerprints, seals, support
-from berth.agent.volumes.disks import Disks, has_mounts
+from berth.agent.volumes import fingerprinter, fingerprints, seals, support, uses
+from berth.agent.volumes.disks import Disks
 from berth.agent.volumes.marks import Marks
+from berth.agent.volumes.store import has_mounts
 from berth.model.api.status import Reason
 from berth.model.attempts import ActorLaunch, Attachment, Launch, RestoreNeeds, Snapshot
 from berth.model.names import Key, Kind
@@ -47,6 +47,7 @@ class Agent:
         await self.disks.recover()
 
     async def cut_power(self):
+        await self.disks._fingerprinter.close()
         drop_unsynced(self.home.folder)
         await self.restart()
 
@@ -83,7 +84,7 @@ class Agent:
     async def stop(self):
         for attempt in self.launches:
             await self.disks.release(attempt)
-        leaks = await self.disks.leaks()
+        leaks = await self.disks.store.leaks()
         await self.disks.close()
         left = hosts.disks_in_use(self.home.folder)
         hosts.unmount_all(self.home.installation, self.home.folder)
@@ -160,24 +161,70 @@ async def test_a_write_to_a_page_that_was_mapped_and_dirty_at_the_save_is_seen(a
 
 
 @pytest.fixture
-def large_disks(monkeypatch):
-    monkeypatch.setattr(fingerprints, "MAX_NAMES", 0)
+def unfingerprinted(monkeypatch):
+    monkeypatch.setattr(fingerprints, "SMALL_STEPS", 0)
+    monkeypatch.setattr(fingerprinter, "DELAY_S", 600)
 
 
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setattr(fingerprinter, "DELAY_S", 0)
+    monkeypatch.setattr(fingerprinter, "MAX_SHARE", 1000)
+
+
+def overwrite_unstamped(file):
+    """The data is on the disk, and its ctime is still to be committed."""
+    with file.open("r+b", buffering=0) as opened:
+        opened.write(b"later")
+        os.fdatasync(opened.fileno())
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("size_mib", [0, 5])
 @pytest.mark.parametrize("overwritten", [False, True])
-async def test_after_a_power_cut_a_small_disk_suits_a_save_if_its_contents_do(agent, overwritten):
-    (file := (await agent.start("a")).files / "file").write_text("saved")
+async def test_after_a_power_cut_a_disk_suits_a_save_if_its_contents_do(agent, size_mib, overwritten):
+    disk = await agent.start("a")
+    (file := disk.files / "file").write_bytes(b"saved" + os.urandom(size_mib * MIB))
     await agent.save("a", "a-1")
+    await eventually(lambda: not disk.seals.lacks_fingerprint("a-1"))
+    await agent.save("a", "a-2")
     if overwritten:
-        with file.open("r+b", buffering=0) as opened:
-            opened.write(b"later")
-            os.fdatasync(opened.fileno())
+        overwrite_unstamped(file)
     await agent.cut_power()
 
-    assert await agent.can_restore("a-1") is not overwritten
+    assert [await agent.can_restore(each) for each in ("a-2", "a-1")] == [not overwritten] * 2
 
 
-@pytest.mark.usefixtures("large_disks")
+@pytest.mark.usefixtures("eager")
+async def test_a_large_disk_is_fingerprinted_after_a_wake_by_reading_only_what_has_changed(agent, monkeypatch):
+    disk, read, read_one = await agent.start("a"), [], fingerprints._read
+    for number in range(500):
+        (disk.files / str(number)).write_text("old")
+    await agent.save("a", "a-1")
+    await eventually(lambda: not disk.seals.lacks_fingerprint("a-1"))
+    (disk.files / "7").write_text("new")
+    await agent.save("a", "a", final=True)
+    monkeypatch.setattr(fingerprints, "_read", lambda found, *rest: read.append(found.name) or read_one(found, *rest))
+
+    disk = await agent.start("b", "a")
+    await eventually(lambda: not disk.seals.lacks_fingerprint("a"))
+
+    assert read == [b"7"]
+    await agent.cut_power()
+    assert await agent.can_restore("a")
+
+
+@pytest.mark.usefixtures("unfingerprinted")
+async def test_a_write_while_a_fingerprint_is_taken_leaves_none(agent):
+    (file := (disk := await agent.start("a")).files / "file").write_text("saved")
+    await agent.save("a", "a-1")
+
+    disk.seals.add_fingerprint("a-1", lambda count: count and overwrite_unstamped(file))
+
+    assert disk.seals.lacks_fingerprint("a-1")
+
+
+@pytest.mark.usefixtures("unfingerprinted")
 async def test_a_suspend_survives_a_power_cut_but_not_once_a_task_has_had_the_volume_since(agent, monkeypatch):
     monkeypatch.setattr(seals, "last_change_ns", lambda _: pytest.fail("It looked at the files."))
     ((await agent.start("a")).files / "file").write_text("never synced by its task")
@@ -189,7 +236,7 @@ async def test_a_suspend_survives_a_power_cut_but_not_once_a_task_has_had_the_vo
     assert not await agent.can_restore("a")
 
 
-@pytest.mark.usefixtures("large_disks")
+@pytest.mark.usefixtures("unfingerprinted")
 @pytest.mark.parametrize("thawed", [False, True])
 async def test_a_save_is_as_good_as_a_suspend_if_its_task_never_moved_again(agent, thawed):
     await agent.start("a")
@@ -218,7 +265,7 @@ async def test_files_that_a_user_copies_in_break_a_seal_and_a_copy_brings_its_ow
         (folder / "file").write_text("copied")
         return Marks(["a"], is_new=False)
 
-    agent.disks.restore = restore
+    agent.disks.store.restore = restore
     assert await agent.can_restore("a", origin=snapshot("copy"))
     await agent.start("b", "a")
     await agent.save("b", "b", final=True)
@@ -245,11 +292,11 @@ async def test_a_second_writer_waits_for_the_first_and_a_disk_in_use_is_not_remo
         await agent.disks.release(attempt)
     for _ in range(2):
         await agent.disks.remove("d1")
-    assert (agent.disks.ids(), disk.folder.exists()) == ([], False)
+    assert (agent.disks.store.ids(), disk.folder.exists()) == ([], False)
 
 
 async def test_only_the_most_recently_used_idle_disks_stay_mounted(agent, monkeypatch):
-    monkeypatch.setattr(disks_module, "MAX_IDLE_MOUNTS", 2)
+    monkeypatch.setattr(uses, "MAX_IDLE_MOUNTS", 2)
     disks = {name: await agent.start(name, disk=name, implied=True) for name in "abcde"}
     (disks["b"].files / "file").write_text("kept")
     for name in "badc":
@@ -262,14 +309,14 @@ async def test_only_the_most_recently_used_idle_disks_stay_mounted(agent, monkey
 
 async def test_a_blank_is_small_and_is_claimed_where_it_is_or_else_swept(agent):
     launch = agent.launch("a", size_mib=10240, implied=True)
-    blank, unused = [await agent.disks.make_blank(launch.volumes[0]) for _ in range(2)]
+    blank, unused = [await agent.disks.store.make_blank(launch.volumes[0]) for _ in range(2)]
     assert blank.image.file.stat().st_blocks * 512 < MIB
     with (blank.files / "file").open("w") as file:
         await agent.disks.attach(launch)
         assert await agent.disks.provide(launch, {"data": blank}) == {"data": blank}
         file.write("from before its name")
-    await agent.disks.discard_blank(blank)
-    assert await agent.disks.leaks() == []
+    await agent.disks.store.discard_blank(blank)
+    assert await agent.disks.store.leaks() == []
     await agent.restart()
 
     assert not unused.folder.exists()
@@ -277,9 +324,9 @@ async def test_a_blank_is_small_and_is_claimed_where_it_is_or_else_swept(agent):
 
 
 async def test_a_folder_and_a_loop_device_that_belong_to_no_disk_are_reported(agent):
-    await Disks(agent.home).make_blank(agent.launch("a").volumes[0])
+    await Disks(agent.home).store.make_blank(agent.launch("a").volumes[0])
 
-    assert [thing.split()[0] for thing in await agent.disks.leaks()] == ["folder", "loop"]
+    assert [thing.split()[0] for thing in await agent.disks.store.leaks()] == ["folder", "loop"]
     await agent.restart()
 
 
@@ -357,7 +404,7 @@ async def test_a_size_is_promised_or_refused_and_a_full_node_then_fails_no_write
 
     write_synced(disk.files / "file", os.urandom(15 * MIB))
     await cramped.save("a", "a", final=True)
-    assert (await cramped.can_restore("a", size_mib=16), cramped.disks.ids()) == (True, ["d1"])
+    assert (await cramped.can_restore("a", size_mib=16), cramped.disks.store.ids()) == (True, ["d1"])
 
 
 async def test_a_sparse_disk_accepts_no_more_than_its_node_has_room_for(cramped):
@@ -430,7 +477,7 @@ async def work(disks):
 
 def trace(frame, event, _):
     global lines_left
-    if frame.f_code.co_filename.endswith(("volumes/disk.py", "volumes/disks.py", "volumes/ext4.py")):
+    if frame.f_code.co_filename.endswith(tuple(f"volumes/{name}.py" for name in "disk disks store uses ext4".split())):
         if (lines_left := lines_left - (event == "line")) == 0:
             os.kill(os.getpid(), 9)
         return trace

@@ -89,7 +89,7 @@ async def test_readers_see_what_the_writer_writes_and_can_change_nothing(node):
 async def test_a_required_disk_that_is_missing_is_not_made_afresh(node):
     error = await node.refusal(node.launch("true", **volume(node, required=True)))
 
-    assert (error.reason, node.disks.ids()) == (Reason.VOLUME_LOST, [])
+    assert (error.reason, node.disks.store.ids()) == (Reason.VOLUME_LOST, [])
 
 
 async def test_a_new_volume_gets_the_tasks_files_once_and_belongs_to_its_user(node):
@@ -187,7 +187,7 @@ async def test_removing_a_process_leaves_its_volume_whole_wherever_it_has_moved_
 
 async def test_a_node_that_cannot_mount_keeps_an_implied_volume_in_a_folder_and_refuses_a_size(new_node):
     node = await new_node("process")
-    node.disks.why_not = "Only root can."
+    node.disks.store.why_not = "Only root can."
     implied = volume(node) | {"disks": [Attachment(name="data", disk="d1", size_bytes=MIB, implied=True)]}
     actor = await node.actor(**implied)
     await node.ask(actor, "Path('data/note').write_text('kept')")

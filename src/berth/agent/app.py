@@ -29,7 +29,9 @@ from berth.agent.runtimes.doctor import unenforced_limits
 from berth.agent.runtimes.registry import has_spares, open_runtimes
 from berth.agent.shutdown import saving_at_shutdown, without_hook
 from berth.agent.storage import cache
-from berth.agent.volumes.disks import Disks, has_mounts
+from berth.agent.volumes.disks import Disks
+from berth.agent.volumes.eviction import Evictor
+from berth.agent.volumes.store import has_mounts
 from berth.model.attempts import Address
 from berth.model.data_folder import AGENT_LOCK, NODE_FOLDER, PEER_PORT_FILE
 from berth.model.errors import Invalid, NodeDeleted, Unavailable
@@ -138,7 +140,7 @@ async def running_agent(
             peer=Address(settings.advertise, peer_port),
             snapshot_folder=SnapshotFolder(home.snapshots).identity(),
             version=VERSION,
-            no_volumes=disks.why_not,
+            no_volumes=disks.store.why_not,
             fires_alarms=True,
             changes_outbound=True,
         )
@@ -147,6 +149,9 @@ async def running_agent(
             runner.uplink.run(),
             _housekeep(runner),
             _watch_disks(runner),
+            Evictor(disks, runner.uplink.request).run(
+                lambda: runner.disks.room_wanted_bytes, lambda: runner.awaited_bytes
+            ),
             _follow_releases(runner, runtimes),
             measure_lag(runner.metrics.loop_lag),
             runner.executor.storage.cache.run(settings.snapshot_cache_bytes),

@@ -89,6 +89,10 @@ class Runner:
     def linked(self) -> bool:
         return self._machine is not None and self._machine.joined
 
+    @property
+    def awaited_bytes(self) -> int:
+        return self._machine.awaited_bytes if self._machine else 0
+
     def leave(self) -> None:
         self.leaving = True
         self.tell(events.LeaveAsked())

@@ -7,6 +7,8 @@ import pytest
 
 from berth.agent.volumes import support
 from tests import hosts
+from tests.e2e.harness.cluster import SHORT_NODE_TIMEOUT
+from tests.e2e.harness.faults import SmallDisk
 from tests.e2e.harness.machine import kill_each
 from tests.e2e.harness.manifests import document
 from tests.e2e.harness.power import drop_unsynced
@@ -79,3 +81,22 @@ def test_a_service_goes_on_from_its_last_synced_write_after_a_disk_error_and_a_p
     drop_unsynced(berth.node.node_folder)
     berth.node.start()
     last_row_after_a_start_with(berth, row)
+
+
+def test_sleeping_actors_disks_give_way_to_a_new_one_and_come_back_from_their_copies(cluster):
+    def note(name, script):
+        text = cluster.client.actors.named(name).exec(["sh", "-c", script], check=True).stdout
+        cluster.client.actors.named(name).suspend(durable=True)
+        return text
+
+    def evicted():
+        return [each["name"] for each in cluster.client.events(kind="actor") if each["reason"] == "DiskEvicted"]
+
+    cluster.clean_ups.enter_context(SmallDisk(cluster.folder / "n1", "300m"))
+    cluster.up(name="n1", node_timeout=SHORT_NODE_TIMEOUT)
+    cluster.actors("process", *"abc", volumes=[{"path": "data", "size": "80Mi"}])
+    for name in "abc":
+        note(name, f"echo {name} >data/note")
+
+    assert evicted() == ["a"]
+    assert (note("a", "cat data/note"), evicted()) == ("a\n", ["a", "b"])

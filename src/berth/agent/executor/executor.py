@@ -288,7 +288,9 @@ class Executor:
         for runtime in self._runtimes.values():
             for attempt, things in (await runtime.inventory()).items():
                 attempts.setdefault(attempt, []).extend(things)
-        unowned = attempts.pop("", []) + await asyncio.to_thread(self.storage.unused_packs) + await self._disks.leaks()
+        unowned = (
+            attempts.pop("", []) + await asyncio.to_thread(self.storage.unused_packs) + await self._disks.store.leaks()
+        )
         snapshots = await asyncio.to_thread(self.storage.snapshots_held)
         logged = await asyncio.to_thread(self.storage.logged_attempts)
         return Inventory(
@@ -297,7 +299,7 @@ class Executor:
             snapshots=snapshots,
             logs=logged,
             troubles=self._problems(),
-            disks=await asyncio.to_thread(self._disks.ids),
+            disks=await asyncio.to_thread(self._disks.store.ids),
         )
 
     async def close(self) -> None:

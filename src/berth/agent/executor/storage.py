@@ -47,7 +47,7 @@ class Storage:
             directory, self._disks, bases, packer, self.transfers.copied_in, lambda report: tell(VolumeCopied(report))
         )
         self._origins = Counter[str]()
-        self._disks.restore = self._restore_copy
+        self._disks.store.restore = self._restore_copy
 
         def in_use() -> set[str]:
             return {*launches.snapshots_in_use(), *self.copier.bases(), *self._origins}
@@ -150,7 +150,7 @@ class Storage:
         if artifact.sort == DISK:
             await self._disks.remove(artifact.id)
             return
-        for each in await in_thread(self._disks.ids):
+        for each in await in_thread(self._disks.store.ids):
             if each < artifact.id:
                 await self._disks.remove(each)
 

@@ -40,6 +40,8 @@ class Machine:
         self._pending_uploads: set[str] = set()
         self._failed_discards: list[Artifact] = []
         self._problems: list[messages.NodeProblem] = []
+        self.awaited_bytes = 0
+        """As the server last said in `Renewed`."""
 
     @property
     def joined(self) -> bool:
@@ -230,6 +232,7 @@ class Machine:
                 self._apply(orders)
             case _, messages.Renewed() as renewed:
                 self._link.note_time(renewed.server_time)
+                self.awaited_bytes = renewed.awaited_bytes
                 self._renew_lease(renewed.stamp)
             case _, messages.Rejected() as rejected:
                 self._context.emit(effects.GiveUp(rejected.message))

@@ -118,6 +118,8 @@ class Copier:
             async with self._turns.setdefault(order.disk, asyncio.Lock()):
                 await self._copied_in(order.disk)
                 async with self._slots, self._disks.borrowed(order.disk) as disk:
+                    if order.holder:
+                        await in_thread(partial(disk.note_holder, order.holder))
                     taken_at = await self._copy(order, disk)
                     copy = self._directory.packed.find(order.snapshot)
                     report = answer(taken_at=taken_at, copy=copy, used_bytes=disk.used_bytes())
@@ -163,6 +165,7 @@ class Copier:
             base=(base.manifest, str(base.folder.absolute()), frozenset(base.stored)) if base else None,
             seals=await in_thread(lambda: disk.seals.limits(next_tick_ns())),
             is_new=disk.is_new,
+            era=disk.era,
             urgent=order.urgent,
         )
 

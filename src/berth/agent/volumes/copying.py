@@ -40,6 +40,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     seals: dict[str, int]
     """For each snapshot, the latest ctime that a file may have and still suit it."""
     is_new: bool
+    era: str
     urgent: bool
     """Someone waits for it, so it does not give way to the node's tasks."""
 
@@ -52,7 +53,7 @@ def make_copy(job: Job, writers: Writers, advanced: Advanced) -> None:
     """It leaves no snapshot if the disk is just as the base has it."""
     base = Base(job.base[0], Path(job.base[1]), job.base[2]) if job.base else None
     packed = SnapshotDirectory(Path(job.snapshots)).packed
-    with copying(packed, job.snapshot, Path(job.files), job.owner, base, advanced) as copy:
+    with copying(packed, job.snapshot, Path(job.files), job.owner, base, advanced, job.era) as copy:
 
         def notes() -> dict[str, str]:
             newest_ns = copy.newest_change_ns() if job.seals else None

@@ -2,7 +2,8 @@
 
 image          its file system, unless the node cannot mount one
 terms.json     how large that is
-seals.json
+seals.json     and `fingerprinted`, the index behind their last fingerprint
+holder.json    the actor or job whose own volume it is
 root/          where it is mounted, or else a plain folder
     files/     what tasks see
     ballast    takes up what the file system has beyond the volume's size
@@ -28,6 +29,7 @@ from berth.agent.volumes import ext4
 from berth.agent.volumes.marks import Marks
 from berth.agent.volumes.seals import Seals
 from berth.model.disks import show_bytes
+from berth.model.names import Key
 from berth.model.timeouts import stretched
 from berth.system import files
 from berth.system.disks import space_at
@@ -41,8 +43,15 @@ MAX_UNSTATED_BYTES = 1 << 40
 KEPT_FREE_BYTES, KEPT_FREE_SHARE = 256 << 20, 0.05
 """No disk is given the lesser of these, which the node needs for itself."""
 _SEED_TIMEOUT_S = stretched(600)
+_SECOND_NS = 10**9
 
 _allocating = threading.Lock()
+
+
+class NoRoom(HostError):
+    def __init__(self, message: str, short_bytes: int) -> None:
+        super().__init__(message)
+        self.short_bytes = short_bytes
 
 
 class Terms(Struct, frozen=True):
@@ -103,10 +112,11 @@ class Disk:
                 return
             room_bytes = room_at(self.folder)
             if (needed_bytes := wanted_bytes - status.st_blocks * 512) > room_bytes:
-                raise HostError(
+                raise NoRoom(
                     f"This node has no room for a volume of {show_bytes(terms.size_bytes)}: that takes "
                     f"{show_bytes(needed_bytes)} more of its disk at {self.folder.parent.parent}, which can spare "
-                    f"{show_bytes(room_bytes)}. Make room there, or ask for a smaller size."
+                    f"{show_bytes(room_bytes)}. Make room there, or ask for a smaller size.",
+                    needed_bytes - room_bytes,
                 )
             try:
                 mounts.allocate(file.fileno(), wanted_bytes)
@@ -136,7 +146,7 @@ class Disk:
         if self.image is None or self.image.is_mounted or self.image.rejoin(discard=self.terms.sparse):
             return
         if self.image.needs_repair():
-            self.seals.distrust_ctimes()
+            self._distrust_ctimes()
             if self.image.repair():
                 log.warning("The disk in %s was damaged, and has been repaired.", self.folder)
                 self.seals.forget()
@@ -146,9 +156,33 @@ class Disk:
     def unmount(self) -> None:
         if self.image:
             if self._lost_writes:
-                self.seals.distrust_ctimes()
+                self._distrust_ctimes()
             self.image.unmount()
             self._lost_writes = False
+
+    @property
+    def era(self) -> str:
+        """It changes whenever a file may have changed without its ctime, as data reaches a disk before that does."""
+        return str((self.folder / "terms.json").stat().st_mtime_ns)
+
+    def _distrust_ctimes(self) -> None:
+        """It takes no room, so it works on a node that is full."""
+        self.seals.distrust_ctimes()
+        os.utime(terms := self.folder / "terms.json", ns=(0, int(self.era) + _SECOND_NS))
+        files.sync(terms)
+
+    def note_holder(self, holder: Key) -> None:
+        """Whenever it has been used."""
+        with suppress(OSError):
+            if self.holder():
+                (self.folder / "holder.json").touch()
+            else:
+                (self.folder / "holder.json").write_bytes(msgspec.json.encode(holder))
+
+    def holder(self) -> tuple[Key, float] | None:
+        """With the time at which it was last noted."""
+        holder = read_record(path := self.folder / "holder.json", Key)
+        return (holder, path.stat().st_mtime) if holder else None
 
     def has_failed(self) -> bool:
         """If so, it is repaired when it is next mounted."""

@@ -13,7 +13,7 @@ from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster, LeaseOf
 from berth.core.state.nodes import Link, Node
 from berth.core.state.outcome import HangUp, Send
-from berth.core.volumes import copies
+from berth.core.volumes import copies, eviction
 from berth.core.workloads import attempts, routing
 from berth.model.api.status import Reason, show_moment
 from berth.model.attempts import Ending, Phase, save_id
@@ -47,7 +47,7 @@ def _handle(cluster: Cluster, node: Node, message: messages.FromNode) -> None:
         case messages.Heartbeat():
             _record_lease(cluster, node, cluster.lease_s)  # It has been welcomed, so it knows today's.
             renew(cluster, node)
-            cluster.send(node, messages.Renewed(message.stamp, cluster.now))
+            cluster.send(node, messages.Renewed(message.stamp, cluster.now, eviction.awaited_bytes(cluster, node)))
             _take_troubles(cluster, node, message.troubles)
             if message.vitals:
                 vitals.take(cluster, node, message.vitals)

@@ -155,6 +155,7 @@ def _order_of(holder: Stored, volume: VolumeState) -> CopyOrder:
         owner=volume.id,
         base=volume.copy_id,
         urgent=volume.copying.urgent,
+        holder=None if isinstance(holder, VolumeRecord) else holder.key,
     )
 
 

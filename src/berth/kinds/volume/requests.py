@@ -8,7 +8,7 @@ from berth.core.placement.room import Room
 from berth.core.records.objects import Stored, VolumeRecord, VolumeState, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
-from berth.core.volumes import attaching, backups, copies, holders, recovery, status
+from berth.core.volumes import attaching, backups, copies, eviction, holders, recovery, status
 from berth.model.errors import Conflict, Invalid, NotFound, Unavailable
 from berth.model.link.messages import PREDATES_VOLUMES
 from berth.model.names import Key, Kind, check_name
@@ -168,6 +168,17 @@ class ReturnAsked(VolumeRequest, frozen=True, kw_only=True):
                 del cluster.volumes.lent[volume.id]
                 volume.required |= self.written
                 copies.ask(cluster, holder)
+
+
+class DiskOffered(KindRequest, frozen=True, kw_only=True):
+    """By its node. The key is that of its holder, which may be gone."""
+
+    node: str
+    disk: str
+
+    def execute(self, cluster: Cluster) -> None:
+        if holder := cluster.workload(self.key):
+            eviction.evict(cluster, holder, self.node, self.disk)
 
 
 class AllCopiesAsked(KindRequest, frozen=True):

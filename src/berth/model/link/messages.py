@@ -302,6 +302,8 @@ class Renewed(Message, frozen=True):
     stamp: float
     server_time: float | None = None
     """By which the node dates its saves. It is past by the time that it arrives, so they err on the early side."""
+    awaited_bytes: int = 0
+    """With so much of its disk free, some work that waits for room for its volumes would have it."""
 
 
 class WakeDelayed(Message, frozen=True):

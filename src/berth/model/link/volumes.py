@@ -5,9 +5,14 @@ server names every disk and every copy before it exists. A volume that moves, or
 new id, so a node can never take an old one for it.
 """
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from berth.model.attempts import Snapshot
+from berth.model.names import Key
+
+MAX_OFFERED = 256
 
 
 class CopyOrder(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -22,6 +27,19 @@ class CopyOrder(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The volume's last copy."""
     urgent: bool = False
     """Someone waits for it."""
+    holder: Key | None = None
+    """Set for an actor's or a job's own volume, whose disk the node may offer up when it needs room."""
+
+
+class IdleDisk(Struct, frozen=True, array_like=True):
+    disk: str
+    holder: Key
+
+
+class DisksOffered(Struct, frozen=True):
+    disks: Annotated[list[IdleDisk], Meta(max_length=MAX_OFFERED)]
+    awaited: bool
+    """Only because the server has said that work waits for room."""
 
 
 class CopyReport(Struct, frozen=True, kw_only=True, omit_defaults=True):

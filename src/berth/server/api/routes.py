@@ -187,6 +187,7 @@ ROUTES = [
     Route("PUT", "/v1/snapshots/{id}", agents.put_snapshot, via=_put_snapshot, takes=_SNAPSHOT),
     Route("GET", "/v1/snapshots/{id}", agents.get_snapshot, sends=_SNAPSHOT),
     Route("POST", "/v1/snapshot-cache", agents.report_cache),
+    Route("POST", "/v1/idle-disks", agents.offer_disks, sends=JSON),
     Route("GET", "/v1/attempts/{id}/alarms", alarms.own_alarms),
     Route("POST", "/v1/attempts/{id}/alarms", alarms.set_own_alarm),
     Route("DELETE", "/v1/attempts/{id}/alarms", alarms.cancel_own_alarm, reply=Done),

@@ -15,13 +15,15 @@ from msgspec.structs import replace
 
 from berth.core.events import CacheReported, FrameArrived, LinkClosed
 from berth.core.nodes.links import ANOTHER_CLUSTER
-from berth.core.volumes import copies
+from berth.core.volumes import copies, eviction
+from berth.kinds.volume.requests import DiskOffered
 from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest, Role
 from berth.model.attempts import Snapshot
 from berth.model.errors import Conflict, Forbidden, Invalid, Unavailable
 from berth.model.link.caches import CacheAnswer, CacheReport, PacksHeld
 from berth.model.link.calls import Reply
 from berth.model.link.messages import PROTOCOL, Heartbeat, Hello, NodeFrame, Rejected, ServerFrame
+from berth.model.link.volumes import DisksOffered
 from berth.model.names import check_name
 from berth.model.version import VERSION
 from berth.server.auth.grants import Grant
@@ -179,3 +181,13 @@ async def report_cache(context: Context, grant: Grant, report: CacheReport) -> C
         control.step(CacheReported(node.name, report))
     evictable = await context.snapshots.evictable(control, report.unwanted)
     return CacheAnswer(known=node.cached is not None, evictable=evictable)
+
+
+@requires(Role.AGENT, node_only=True)
+async def offer_disks(context: Context, grant: Grant, offer: DisksOffered) -> None:
+    """Have those of a node's disks deleted whose copies are current, and that nothing is using."""
+    cluster = context.control.cluster
+    if offer.awaited and not ((node := cluster.nodes.get(grant.node)) and eviction.awaited_bytes(cluster, node)):
+        raise Conflict("No work waits for room on this node any longer.")
+    for each in (each for each in offer.disks if not each.holder.kind.derived):
+        await context.control.submit(DiskOffered(key=each.holder, node=grant.node, disk=each.disk))

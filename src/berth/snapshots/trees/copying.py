@@ -27,9 +27,9 @@ from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.chunks.packs import LAYOUT, Layout
 from berth.snapshots.local import PACKED, Damaged, File, Manifest, describe
 from berth.snapshots.packed import PackedFolder
-from berth.snapshots.trees import compaction, reading, scanning
+from berth.snapshots.trees import compaction, index, reading, scanning
 from berth.snapshots.trees.blocks import BlockWriter
-from berth.snapshots.trees.index import FORMAT, HEAD, INDEX, Head
+from berth.snapshots.trees.index import FORMAT, HEAD, INDEX, Entry, Head
 from berth.snapshots.trees.scanning import Advanced, Scan
 from berth.snapshots.trees.walking import FOLDER_FLAGS, Restless
 from berth.system.files import remove_tree
@@ -71,14 +71,20 @@ def _unheeded(_bytes: int) -> None:
 
 @contextmanager
 def copying(
-    packed: PackedFolder, snapshot: str, root: Path, owner: Owner, base: Base | None, advanced: Advanced = _unheeded
+    packed: PackedFolder,
+    snapshot: str,
+    root: Path,
+    owner: Owner,
+    base: Base | None,
+    advanced: Advanced = _unheeded,
+    era: str = "",
 ) -> Iterator["Copy"]:
     """However this ends, it leaves a whole snapshot or nothing. A base that is damaged counts as none."""
     with ExitStack() as stack:
         stack.callback(os.close, descriptor := os.open(root, FOLDER_FLAGS))
         stack.callback(packed.abandon, snapshot)
         packed.begin(snapshot)
-        yield Copy(packed, snapshot, descriptor, owner, base, advanced)
+        yield Copy(packed, snapshot, descriptor, owner, base, advanced, era)
 
 
 def begun_at(packed: PackedFolder, snapshot: str) -> float:
@@ -90,10 +96,17 @@ class Copy:
     """`take` it, and then `publish` it."""
 
     def __init__(
-        self, packed: PackedFolder, snapshot: str, root: int, owner: Owner, base: Base | None, advanced: Advanced
+        self,
+        packed: PackedFolder,
+        snapshot: str,
+        root: int,
+        owner: Owner,
+        base: Base | None,
+        advanced: Advanced,
+        era: str,
     ) -> None:
         self._packed, self._snapshot, self._root, self._owner, self._advanced = packed, snapshot, root, owner, advanced
-        self._draft, self._begun_at = packed.draft(snapshot), time.time()
+        self._draft, self._begun_at, self._era = packed.draft(snapshot), time.time(), era
         self._work = self._draft / "work"
         self._work.mkdir()
         self._blocks = BlockWriter(self._draft, owner.namespace)
@@ -107,12 +120,15 @@ class Copy:
             with suppress(Damaged):
                 self._base = _OpenBase(base, *reading.extract_index(base.folder, self._work))
                 self._index = self._work / INDEX
+                if self._base.head.era != era:
+                    self._index = _without_stamps(self._index, self._work / "unstamped")
 
     @cached_property
     def is_unchanged(self) -> bool:
         """Whether the tree is as its base has it, as far as stamps tell. It reads no file, and holds up nobody."""
         with suppress(Restless):
-            return self._base is not None and scanning.is_as_indexed(self._root, self._work / INDEX, self._advanced)
+            if self._base and self._base.head.era == self._era:
+                return scanning.is_as_indexed(self._root, self._work / INDEX, self._advanced)
         return False
 
     def adds_nothing(self, notes: Mapping[str, str]) -> bool:
@@ -161,11 +177,16 @@ class Copy:
     def publish(self, notes: Mapping[str, str]) -> Snapshot | None:
         """None if it would be just as its base is."""
         base, blocks = self._base, self._blocks
-        if base and base.head.notes == notes and _are_alike(self._index, self._work / INDEX):
+        if (
+            base
+            and (base.head.notes, base.head.era) == (notes, self._era)
+            and _are_alike(self._index, self._work / INDEX)
+        ):
             return None
         blocks.end_pack()
         used = {number: blocks.packs[number] for number in sorted(compaction.uses_in(self._index))}
-        files = self._write_index(Head(format=FORMAT, namespace=self._owner.namespace, packs=used, notes=dict(notes)))
+        head = Head(format=FORMAT, namespace=self._owner.namespace, packs=used, notes=dict(notes), era=self._era)
+        files = self._write_index(head)
         files |= {pack.name: blocks.files[pack.name] for pack in used.values()}
         os.utime(self._draft / LAYOUT, (self._begun_at, self._begun_at))
         remove_tree(self._work)
@@ -256,6 +277,15 @@ class _OpenBase(NamedTuple):
     given: Base
     layout: Layout
     head: Head
+
+
+def _without_stamps(source: Path, target: Path) -> Path:
+    with target.open("wb") as out:
+        for record in index.records(source):
+            if isinstance(record, Entry):
+                record.ctime_ns = None
+            out.write(index.encode(record))
+    return target
 
 
 def _are_alike(one: Path, other: Path) -> bool:

@@ -94,6 +94,8 @@ class Head(msgspec.Struct, frozen=True, kw_only=True):
     packs: dict[int, Pack]
     """Those with blocks. A pack keeps its number from one copy to the next."""
     notes: dict[str, str]
+    era: str = ""
+    """Its stamps say nothing about a tree of another."""
 
 
 _decode = msgspec.json.Decoder(Entry | Segment).decode

@@ -30,7 +30,7 @@ NEEDS = {
     Role.ADMIN: "cordon uncordon drain stop_queue get_backup survey_restore confirm_restore "
     "create_token list_tokens revoke_token",
     Role.AGENT: "own_alarms set_own_alarm cancel_own_alarm "
-    "join link renew_certificate join_tunnel find_packs put_snapshot get_snapshot report_cache",
+    "join link renew_certificate join_tunnel find_packs put_snapshot get_snapshot report_cache offer_disks",
 }
 ROLE_OF = {name: role for role, names in NEEDS.items() for name in names.split()}
 FOR_ANY_NAMESPACE = {"status", "occupancy", "session", "create_sign_in_code", "list_tokens", "revoke_token"}

@@ -309,7 +309,7 @@ class Sandbox:
             await self.guest.close()
         await self.halt()
         for blank in self.blanks.values():
-            await self._shared.disks.discard_blank(blank)
+            await self._shared.disks.store.discard_blank(blank)
         if (self.folder / durable.FOLDER).exists():  # It may be deeper than Python can recurse.
             await run("rm", "-rf", "--one-file-system", durable.FOLDER, folder=self.folder)
         await remove_tree(self.folder)

@@ -45,7 +45,7 @@ class Salvage:
             await in_thread(partial(killing.write_checkpoint, snapshot, killed := sandbox.folder / "killed"))
             names = open_files.names_in_volumes(snapshot)
             for each in (each for each in launch.volumes if not each.read_only):
-                sandbox.blanks[each.name] = disk = await self._disks.make_blank(
+                sandbox.blanks[each.name] = disk = await self._disks.store.make_blank(
                     replace(each, origin=None, implied=True)
                 )
                 entries = [entry for entry in spec.task.volumes if entry.key == each.name]

@@ -131,7 +131,7 @@ class Starter:
         assert sandbox.spec
         sandbox.egress.want(prototype.task.outbound)
         for each in prototype.volumes:
-            sandbox.blanks[each.name] = await self._disks.make_blank(each)
+            sandbox.blanks[each.name] = await self._disks.store.make_blank(each)
         await sandbox.created(await self._volumes(prototype, sandbox.spec, sandbox.blanks))
         await self._bring_up(sandbox, prototype, self._planner.compare_with_host(sandbox.spec, prototype.restore))
 
