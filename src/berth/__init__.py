@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from berth.client.actors.results import Output as Output
     from berth.client.actors.results import Result as Result
     from berth.client.actors.results import Snapshot as Snapshot
+    from berth.client.actors.results import Usage as Usage
     from berth.client.actors.watches import AsyncFileWatch as AsyncFileWatch
     from berth.client.volumes import AsyncVolume as AsyncVolume
     from berth.client.volumes import Volume as Volume
@@ -41,7 +42,9 @@ else:
         "client.actors.actors": "AsyncActor",
         "client.actors.blocking": "Actor Command FileWatch",
         "client.actors.commands": "AsyncCommand",
-        "client.actors.results": "ActorInfo CommandFailed CommandInfo Endpoint Entry FileEvent Output Result Snapshot",
+        "client.actors.results": (
+            "ActorInfo CommandFailed CommandInfo Endpoint Entry FileEvent Output Result Snapshot Usage"
+        ),
         "client.actors.watches": "AsyncFileWatch",
         "client.volumes": "AsyncVolume Volume",
         "model.errors": "BerthError Conflict Expired Forbidden Invalid NotFound TimedOut Unauthorized Unavailable",

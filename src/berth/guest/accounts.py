@@ -24,6 +24,13 @@ _OVER_FILES = 0b11011
 _OWN_UID, _OWN_GID, _OWN_GROUPS = os.geteuid(), os.getegid(), os.getgroups()
 
 
+def chosen(named: bytes, default: bytes) -> Account:
+    """`-` names whichever account a request would have anyway, which gives it that account's home and variables."""
+    if named == b"-":
+        return Account(default or b"%d:%d" % (_OWN_UID, _OWN_GID))
+    return Account(named or default)
+
+
 class Account:
     def __init__(self, user: bytes = b"") -> None:
         """`user` is a name or a uid, and after a colon a group's name or gid. Empty is the guest itself."""

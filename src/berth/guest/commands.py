@@ -300,7 +300,7 @@ class Commands:
         with self._lock:
             command = self._find(name)
         if not command.takes_input:
-            raise RequestError("Conflict", f'Command "{name}" has no input. Start it with `stdin`.')
+            raise RequestError("Conflict", f'Command "{name}" has no input. Start it with `stdin`.', reason="NoInput")
         while data := request.read():
             if command.stdin is None and command.exit_code is None:
                 raise RequestError("Conflict", f'The input of command "{name}" has been closed.')

@@ -11,7 +11,7 @@ import struct
 import termios
 from contextlib import ExitStack, suppress
 
-from .accounts import Account
+from .accounts import Account, chosen
 from .wire import RequestError
 
 MAX_TERMINAL_SIDE = 65535
@@ -46,7 +46,7 @@ class CommandSpec:
             raise _invalid("`env`", 'an object whose names are not empty and have no "="')
         self.id = name
         self.words = [_encoded(word, "`command`") for word in words]
-        self.account = Account(_encoded(body.get("user") or "", "`user`") or user)
+        self.account = chosen(_encoded(body.get("user") or "", "`user`"), user)
         self.folder = self.account.resolve(folder, _encoded(body.get("cwd") or "", "`cwd`"))
         self.labels = _labels(body.get("labels") or {})
         self.timeout_s = _timeout(body.get("timeout"))

@@ -13,8 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from . import EXTENDED, GREETING, archives, entries, files, provisioning, tunnels
-from .accounts import Account
+from . import EXTENDED, GREETING, accounts, archives, entries, files, provisioning, tunnels
 from .commands import TICK_S, Commands
 from .memory import MemoryWatch
 from .settings import Settings
@@ -202,7 +201,7 @@ class Server:
             raise RequestError("NotFound", f"This actor's guest does not know {method[:20]} {shown(target)}.")
 
     def _route_by_path(self, request: Request) -> None:
-        route, account = (request.method, request.target), Account(request.text("user") or self._settings.user)
+        route, account = (request.method, request.target), accounts.chosen(request.text("user"), self._settings.user)
         identity = partial(account.assumed, privileged=request.flag("privileged"))
 
         def place(name: str) -> bytes:

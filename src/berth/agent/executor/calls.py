@@ -15,6 +15,7 @@ from berth.model.link.calls import (
     FireAlarm,
     ListInventory,
     LogChunk,
+    MeasureTask,
     OpenTunnel,
     Question,
     ReadLog,
@@ -46,6 +47,8 @@ async def _answer(question: Question, executor: Executor, tunnels: Tunnels, rout
             return await asyncio.to_thread(logs.find_tail, path, question.lines, question.within_s)
         case ListInventory():
             return await executor.inventory()
+        case MeasureTask():
+            return await executor.usage(question.attempt)
         case OpenTunnel():
             return await tunnels.open(question)
         case FireAlarm():

@@ -26,8 +26,8 @@ from berth.agent.storage import logs
 from berth.model.api.status import Reason
 from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Ending, Launch, Phase, Snapshot, save_number
 from berth.model.cpus import CpuLayout
-from berth.model.errors import Unavailable
-from berth.model.link.calls import Inventory
+from berth.model.errors import NotFound, Unavailable
+from berth.model.link.calls import Inventory, TaskUsage
 from berth.model.link.messages import NodeProblem
 from berth.model.quantities import seconds
 from berth.net.addresses import LOOPBACK, ServerAddress
@@ -282,6 +282,17 @@ class Executor:
     def _problems(self) -> list[NodeProblem]:
         parts = (self._port_forwards, self.storage.uploads, self._assigner)
         return [problem for part in parts for problem in part.problems.values()]
+
+    async def usage(self, attempt: str) -> TaskUsage:
+        if (launch := self._launches.get(attempt)) is None:
+            raise NotFound("The task has stopped.")
+        runtime, volumes = self._launches.runtime_of(launch), self._disks.of_attempt(attempt).values()
+
+        def measure() -> TaskUsage:
+            own = runtime.usage(attempt)
+            return replace(own, disk_bytes=own.disk_bytes + sum(disk.used_bytes() for disk in volumes))
+
+        return await asyncio.to_thread(measure)
 
     async def inventory(self) -> Inventory:
         attempts: dict[str, list[str]] = {}

@@ -114,6 +114,11 @@ class _Cgroup(Struct, frozen=True):
         found = re.search(r"^shmem ([0-9]+)", self._get("memory", "memory.stat"), re.MULTILINE)
         return int(found[1]) if found else None
 
+    def file_cache_bytes(self) -> int:
+        """The pages of files that the host holds for it, and can drop."""
+        found = re.search(r"^(?:cache|file) ([0-9]+)", self._get("memory", "memory.stat"), re.MULTILINE)
+        return max(0, int(found[1]) - (self.shared_memory_bytes() or 0)) if found else 0
+
     def _tree(self) -> list[Path]:
         """Its folders and all below them, the deepest first."""
         return [below for folder in self.folders for below in _deepest_first(folder)]

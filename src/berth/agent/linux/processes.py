@@ -37,6 +37,7 @@ _HARD_RSS = resource.getrlimit(resource.RLIMIT_RSS)[1]
 _MARK = (2**62 if _HARD_RSS == resource.RLIM_INFINITY else _HARD_RSS) - 7400
 
 _watched: WeakValueDictionary[int, "Process"] = WeakValueDictionary()
+_PROPORTIONAL_KB = re.compile(rb"^Pss: +([0-9]+)", re.MULTILINE)
 
 
 class Identity(Struct, frozen=True, array_like=True):
@@ -223,3 +224,20 @@ def set_mask(thread: int, cpus: Set[int]) -> None:
 def own_numa_nodes() -> set[int]:
     """Those whose memory this process may use. A NUMA node may have CPUs and none."""
     return set(read_cpus(own_status().get("Mems_allowed_list", "0")))
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    """With those of the children that they have reaped."""
+    return sum(int(ticks) for pid in pids for ticks in stat_fields(pid)[11:15]) / os.sysconf("SC_CLK_TCK")
+
+
+def usage_of(pids: Set[int]) -> tuple[float, int]:
+    """CPU seconds, and bytes of memory, with shared pages counted once.
+
+    It reads /proc, so it is the same with or without cgroups. That walks their page tables, and so blocks.
+    """
+    kilobytes = 0
+    for pid in pids:
+        with suppress(OSError):
+            kilobytes += sum(map(int, _PROPORTIONAL_KB.findall(Path(f"/proc/{pid}/smaps_rollup").read_bytes())))
+    return cpu_seconds(pids), kilobytes * 1024

@@ -2,15 +2,12 @@
 
 import asyncio
 import math
-import os
-import re
 from collections.abc import AsyncIterator, Callable, Set
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
-from berth.agent.linux.processes import stat_fields
+from berth.agent.linux.processes import usage_of
 from berth.agent.monitoring import probes
 from berth.model.api.streams import MAX_FIGURES_BYTES, Figures, Sample
 from berth.model.attempts import Address, Launch
@@ -24,9 +21,6 @@ PERIOD_S = 1.0
 MAX_METRIC = 1e100
 MAX_ASK_S = 5.0
 
-_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
-_PROPORTIONAL_KB = re.compile(rb"^Pss: +([0-9]+)", re.MULTILINE)
-
 
 async def samples(launch: Launch, address: Address, pids: Callable[[], Set[int]]) -> AsyncIterator[Sample]:
     """One for each heartbeat. They end when the worker is hung."""
@@ -34,7 +28,7 @@ async def samples(launch: Launch, address: Address, pids: Callable[[], Set[int]]
     port = address.port if address.host == LOOPBACK else 0  # A sandbox's port is not one of its node's.
     before: tuple[float, float, Figures] | None = None
     while figures := await _next_heartbeat(heartbeat, address) if heartbeat else Figures():
-        now, (cpu_s, memory_bytes) = uptime(), await asyncio.to_thread(_usage_of, pids())
+        now, (cpu_s, memory_bytes) = uptime(), await asyncio.to_thread(usage_of, pids())
         sample = Sample(attempt=launch.attempt, port=port, figures=figures, memory_bytes=memory_bytes)
         if before:
             span_s, old, new = now - before[0], before[2].counters, figures.counters
@@ -47,19 +41,6 @@ async def samples(launch: Launch, address: Address, pids: Callable[[], Set[int]]
         before = now, cpu_s, figures
         yield sample
         await asyncio.sleep(seconds(heartbeat.every) if heartbeat else PERIOD_S)
-
-
-def _usage_of(pids: Set[int]) -> tuple[float, int]:
-    """CPU seconds, with those of reaped children, and bytes of memory, with shared pages counted once.
-
-    It reads /proc, so it is the same with or without cgroups. That walks their page tables, and so blocks.
-    """
-    ticks = kilobytes = 0
-    for pid in pids:
-        ticks += sum(map(int, stat_fields(pid)[11:15]))
-        with suppress(OSError):
-            kilobytes += sum(map(int, _PROPORTIONAL_KB.findall(Path(f"/proc/{pid}/smaps_rollup").read_bytes())))
-    return ticks / _TICKS_PER_S, kilobytes * 1024
 
 
 async def _next_heartbeat(heartbeat: Heartbeat, address: Address) -> Figures | None:

@@ -18,12 +18,15 @@ from msgspec import Struct
 
 from berth.agent.host import HostError, host_action
 from berth.agent.linux.groups import Freezable
+from berth.agent.linux.processes import usage_of
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, Snapshot
+from berth.model.link.calls import TaskUsage
 from berth.model.link.metrics import PoolUsage
 from berth.model.quantities import Amounts
 from berth.model.releases import RuntimeReleases
 from berth.model.spec.tasks import Outbound
+from berth.system.disks import archive_bytes
 
 
 class Exit(Struct, frozen=True):
@@ -130,6 +133,12 @@ class Runtime(ABC):
 
     def pids(self, attempt: str) -> set[int]:
         return processes.pids() if (processes := self._processes(attempt)) else set()
+
+    def usage(self, attempt: str) -> TaskUsage:
+        """What the task uses now, without its volumes. It works on a frozen one too. For another thread."""
+        contents = self.snapshot_contents(attempt)
+        disk_bytes = archive_bytes(contents) if isinstance(contents, Path) else 0
+        return TaskUsage(*usage_of(self.pids(attempt)), disk_bytes=disk_bytes)
 
     def freeze(self, attempt: str) -> None:
         """Take the CPU from the task, without blocking."""

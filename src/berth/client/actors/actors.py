@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from berth.client.actors.calls import WAKE_TIMEOUT_S, ActorCalls
 from berth.client.actors.commands import KEEP_BYTES, Argv, AsyncCommand, OnText, Size, command_spec, list_commands
 from berth.client.actors.files import AsyncFiles
-from berth.client.actors.results import ActorInfo, CommandInfo, Endpoint, Result
+from berth.client.actors.results import ActorInfo, CommandInfo, Endpoint, Result, Usage
 from berth.client.actors.sources import Data
 from berth.client.api import DEFAULT_TIMEOUT_S, AsyncApi, Json
 from berth.client.transport.requests import Transport
@@ -189,6 +189,10 @@ class AsyncActor(AsyncFiles):
     async def info(self) -> ActorInfo:
         """Its state now. This does not wake it."""
         return ActorInfo.read(await self._api.get(Kind.ACTOR, self.name, namespace=self.namespace))
+
+    async def usage(self) -> Usage:
+        """Its CPU time, memory and disk now. This neither wakes it nor keeps it awake."""
+        return Usage.read(await self._calls.repeatable("GET", "/usage", {}))
 
     async def suspend(self, *, durable: bool = False, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         """Returns once the snapshot is committed on its node, or with `durable`, once the server has it too."""

@@ -124,6 +124,7 @@ class Actor(Blocking[AsyncActor]):
     download = blocking(AsyncActor.download)
 
     info = blocking(AsyncActor.info)
+    usage = blocking(AsyncActor.usage)
     suspend = blocking(AsyncActor.suspend)
     pause = blocking(AsyncActor.pause)
     set_deadline = blocking(AsyncActor.set_deadline)

@@ -142,6 +142,32 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """A limit is None if there is none, or the actor is asleep."""
+
+    awake: bool
+    cpu_seconds: float
+    """Since it woke."""
+    cpus: float | None
+    memory_bytes: int
+    memory_limit_bytes: int | None
+    disk_bytes: int
+    disk_limit_bytes: int | None
+
+    @classmethod
+    def read(cls, item: Json) -> Self:
+        return cls(
+            awake=item["awake"],
+            cpu_seconds=item.get("cpuSeconds", 0),
+            cpus=item.get("cpus"),
+            memory_bytes=item.get("memoryBytes", 0),
+            memory_limit_bytes=item.get("memoryLimitBytes"),
+            disk_bytes=item.get("diskBytes", 0),
+            disk_limit_bytes=item.get("diskLimitBytes"),
+        )
+
+
+@dataclass(frozen=True)
 class Snapshot:
     id: str
     taken_at: datetime

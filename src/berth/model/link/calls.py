@@ -58,6 +58,19 @@ class Inventory(Struct, frozen=True):
     disks: list[str] = []
 
 
+class MeasureTask(Struct, frozen=True, tag=True):
+    """From outside, so that it neither thaws the task nor counts as a use of it."""
+
+    attempt: str
+
+
+class TaskUsage(Struct, frozen=True):
+    cpu_s: float
+    memory_bytes: int
+    cache_bytes: int = 0
+    disk_bytes: int = 0
+
+
 class OpenTunnel(Struct, frozen=True, tag=True):
     """Dial the server back, and join that WebSocket to an actor's guest.
 
@@ -133,7 +146,7 @@ class KeepAlive(Struct, frozen=True, tag="Beat"):
 
 
 TunnelMessage = Granted | Refused | Ended | KeepAlive | Released
-Question = FileQuestion | ReadLog | FindTail | ListInventory | OpenTunnel | FireAlarm
+Question = FileQuestion | ReadLog | FindTail | ListInventory | MeasureTask | OpenTunnel | FireAlarm
 
 
 class Call(Struct, frozen=True, tag=True):

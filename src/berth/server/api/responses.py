@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -31,10 +31,16 @@ def json_response(value: object, status: int = 200) -> web.Response:
 
 
 async def send_stream(
-    http: web.Request, items: AsyncGenerator[Any, None], content_type: str, check: Callable[[], object]
+    http: web.Request,
+    items: AsyncGenerator[Any, None],
+    content_type: str,
+    check: Callable[[], object],
+    *,
+    status: int = 200,
+    headers: Mapping[str, str] = {},
 ) -> web.StreamResponse:
     """Send `Chunks` or `Batches` as they come. An error before the first is still an ordinary error response."""
-    stream = web.StreamResponse(headers={"Content-Type": content_type})
+    stream = web.StreamResponse(status=status, headers={"Content-Type": content_type, **headers})
     async with aclosing(items):
         first = await anext(items, b"")
         try:

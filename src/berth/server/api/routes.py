@@ -19,7 +19,7 @@ from berth.server.api.route import Route, bearer_token
 from berth.server.auth.grants import Grant
 from berth.server.metrics import scrape
 from berth.server.operations import agents, workloads
-from berth.server.operations.actors import alarms, commands, files, lifecycle, outbound, rollouts
+from berth.server.operations.actors import alarms, commands, files, lifecycle, outbound, rollouts, usage
 from berth.server.operations.actors import watches as file_watches
 from berth.server.operations.base import Chunks, Context
 from berth.server.operations.cluster import backups, consistency, nodes, overview, status, tokens
@@ -122,6 +122,7 @@ ROUTES = [
     Route("POST", _ACTOR + "/alarms", alarms.set_alarm),
     Route("DELETE", _ACTOR + "/alarms/{alarm}", alarms.cancel_alarm, reply=Done),
     Route("POST", _ACTOR + "/token", lifecycle.actor_token),
+    Route("GET", _ACTOR + "/usage", usage.actor_usage),
     _guest("POST", _ACTOR + "/commands", commands.start_command, via=_start_command, sends=BYTES),
     _guest("GET", _ACTOR + "/commands", commands.list_commands),
     _guest("GET", _COMMAND + "/output", commands.command_output, sends=BYTES),

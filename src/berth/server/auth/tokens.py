@@ -89,6 +89,14 @@ class Tokens:
         """For a caller who has proved in another way that it acts for this token. None if it has been revoked."""
         return next((grant for grant in self._by_digest.values() if grant.id == token_id), None)
 
+    def editors_by_namespace(self) -> dict[str, list[Grant]]:
+        """The tokens that can change one namespace and no other."""
+        found: dict[str, list[Grant]] = {}
+        for grant in self._by_digest.values():
+            if grant.namespace and grant.role.covers(Role.EDITOR):
+                found.setdefault(grant.namespace, []).append(grant)
+        return found
+
     @contextmanager
     def in_use(self, grant: Grant, abort: Callable[[], None]) -> Iterator[None]:
         """Spans a request. `abort` ends it if its token is withdrawn meanwhile, other than by the request itself."""

@@ -7,6 +7,8 @@ from aiohttp import web
 from berth.net.e2b import API_PATH, SANDBOX_PATH
 from berth.server.e2b import network
 from berth.server.e2b.control import lifecycle
+from berth.server.e2b.envd import routes as envd
+from berth.server.e2b.envd import signatures
 from berth.server.e2b.route import InSandbox, Route, SelfChecked, WithKey
 from berth.server.e2b.wire import Refused
 from berth.server.operations.base import Context
@@ -26,17 +28,16 @@ CONTROL_PLANE: list[Route] = [
 
 IN_SANDBOX: list[Route] = [
     InSandbox("GET", "/health", lifecycle.health),
-    # Processes and files.
+    *envd.ROUTES,
     # The interpreter.
 ]
-
-AT_ROOT: list[Route] = []
-"""Clients build a signed URL on the origin alone."""
 
 
 def mount(application: web.Application, context: Context) -> None:
     unknown = SelfChecked("*", "/{rest:.*}", _refuse)
-    tables = {API_PATH: [*CONTROL_PLANE, unknown], SANDBOX_PATH: [*IN_SANDBOX, unknown], "": AT_ROOT}
+    # Clients build a signed URL on the origin alone.
+    tables = {API_PATH: [*CONTROL_PLANE, unknown], SANDBOX_PATH: [*IN_SANDBOX, unknown], "": signatures.routes()}
+    application.on_response_prepare.append(signatures.allow_any_origin)
     for prefix, routes in tables.items():
         for route in routes:
             application.router.add_route(route.method, prefix + route.path, partial(route.serve, context))

@@ -28,6 +28,7 @@ from berth.agent.runtimes.gvisor.start.planner import Planner
 from berth.agent.runtimes.gvisor.start.starter import Starter
 from berth.agent.volumes.disks import Disks
 from berth.model.attempts import Address, Launch, Snapshot
+from berth.model.link.calls import TaskUsage
 from berth.model.releases import RuntimeReleases
 from berth.model.runtimes import RuntimeName
 from berth.model.spec.tasks import Outbound
@@ -144,6 +145,10 @@ class GvisorRuntime(Runtime):
         if not ((sandbox := self._attempts.get(attempt)) and (launch := self._launches.get(attempt))):
             return None
         return 0 if launch.task.durable else sandbox.saved_bytes()
+
+    def usage(self, attempt: str) -> TaskUsage:
+        sandbox = self._attempts.get(attempt)
+        return (sandbox and sandbox.usage()) or super().usage(attempt)
 
     async def save(self, attempt: str, snapshot: str, written: Written) -> Snapshot:
         sandbox, launch = self._to_be_saved(attempt), self._launches[attempt]

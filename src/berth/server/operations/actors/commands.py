@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
+from berth.guest import EXTENDED
 from berth.model.errors import BerthError
 from berth.model.names import Key, Kind
 from berth.model.timeouts import stretched
@@ -82,9 +83,12 @@ async def list_commands(context: Context, grant: Grant, key: Key) -> Commands:
 
 
 @writes(Kind.ACTOR)
-def command_output(context: Context, grant: Grant, key: Key, command: str, *, offset: Count | None = None) -> Chunks:
-    """A command's output from an offset on, until it exits."""
-    return stream(context, grant, key, GuestRequest("GET", _target(command, "output", offset=offset)))
+def command_output(
+    context: Context, grant: Grant, key: Key, command: str, *, offset: Count | None = None, from_now: bool = False
+) -> Chunks:
+    """A command's output from an offset on, or from now, until it exits."""
+    where = _target(command, "output", offset=offset, fromNow=from_now or None)
+    return stream(context, grant, key, GuestRequest("GET", EXTENDED + where if from_now else where))
 
 
 @writes(Kind.ACTOR)

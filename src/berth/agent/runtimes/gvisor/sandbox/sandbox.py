@@ -19,7 +19,7 @@ from berth.agent.linux import seccomp
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import read_link, read_record, remove_tree, write_record
 from berth.agent.linux.groups import identity_in
-from berth.agent.linux.processes import Identity, Process, set_mask
+from berth.agent.linux.processes import Identity, Process, cpu_seconds, set_mask
 from berth.agent.linux.spawn import EXEC, Child, Outcome, run, spawn
 from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
@@ -41,6 +41,7 @@ from berth.agent.runtimes.gvisor.sandbox.volumes import Volumes
 from berth.agent.volumes.disk import Disk
 from berth.agent.volumes.disks import Disks
 from berth.model.attempts import Launch
+from berth.model.link.calls import TaskUsage
 from berth.model.runtimes import RuntimeName
 from berth.model.spec.tasks import Outbound
 from berth.system.cancellation import in_thread
@@ -260,8 +261,17 @@ class Sandbox:
         """What a snapshot would hold: its memory and its writable layers."""
         if (memory_bytes := self.cgroup.shared_memory_bytes()) is None:
             return None
+        return memory_bytes + self._layer_bytes()
+
+    def usage(self) -> TaskUsage | None:
+        """Its memory is what counts against its limit. None if the host does not count that."""
+        if not self.kernel.pid or (memory_bytes := self.cgroup.shared_memory_bytes()) is None:
+            return None
+        return TaskUsage(cpu_seconds(self.pids()), memory_bytes, self.cgroup.file_cache_bytes(), self._layer_bytes())
+
+    def _layer_bytes(self) -> int:
         layers = (each for each in self.kernel.open_files() if each.path.startswith(f"{self.folder / LAYERS}/"))
-        return memory_bytes + sum({each.status.st_ino: each.status.st_blocks * 512 for each in layers}.values())
+        return sum({each.status.st_ino: each.status.st_blocks * 512 for each in layers}.values())
 
     def freeze(self) -> None:
         self.monitor.pause()
