@@ -6,7 +6,7 @@ import pytest
 
 from berth.agent.host import HostError
 from berth.agent.linux import spawn
-from berth.agent.runtimes.gvisor.network import answers, outbound, resolver
+from berth.agent.runtimes.gvisor.network import answers, namespace, outbound, resolver
 from berth.model.attempts import closed_mark, current_mark
 from berth.model.spec.tasks import PUBLIC, Outbound
 from tests.contract.node import eventually
@@ -131,6 +131,15 @@ async def test_a_new_agent_keeps_what_was_resolved_and_retires_it_unasked(node, 
     await comes_to(REFUSED, node, actor, FAR)
     assert await call(node, actor, OTHER) == REFUSED
     assert await node.ask(actor, ECHO) == b"still"
+
+
+@pytest.mark.slow
+async def test_names_work_on_a_kernel_that_cannot_refuse_at_a_device(node, monkeypatch):
+    monkeypatch.setattr(namespace, "_REFUSALS", namespace._REFUSALS_BY_THE_STACK)
+    actor = await node.actor()
+    assert await calls(node, actor, "far.test", FAR) == [UNKNOWN, REFUSED]
+    await node.runtime.set_outbound(actor, NAMES)
+    assert await calls(node, actor, "far.test", "other.test", OTHER) == [ANSWERED, UNKNOWN, REFUSED]
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import ctypes
 import os
 import socket
 import subprocess
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 
 import dns.message
@@ -56,7 +56,7 @@ class Echo(asyncio.DatagramProtocol):
 
 
 class World:
-    """Echo servers at each address, and a resolver on the node's loopback, as systemd's is."""
+    """Echo and web servers at each address, and a resolver on the node's loopback, as systemd's is."""
 
     def __init__(self, stack, network, resolv_conf):
         self.names, self.aliases, self.bare_aliases, self.asked = {"far.test": FAR}, {}, {}, []
@@ -73,7 +73,7 @@ class World:
         with entered(self._outside.path):
             addresses = (NEAR, FAR, OTHER, LINK_LOCAL, *PRIVATE)
             outside = [bound(address, PORT, kind) for address in addresses for kind in (1, UDP)]
-            resolvers = [bound(NEAR, 53, UDP)]
+            resolvers, sites = [bound(NEAR, 53, UDP)], [bound(address, 80, 1) for address in addresses]
         for each in (*outside, bound("", PORT, 1)):
             if each.type == UDP:
                 self._stack.callback((await loop.create_datagram_endpoint(Echo, sock=each))[0].close)
@@ -81,6 +81,8 @@ class World:
                 self._stack.callback((await loop.create_server(Echo, sock=each)).close)
         for each in (*resolvers, bound("127.0.0.53", 53, UDP), bound(NODE, 53, UDP)):
             self._stack.callback((await loop.create_datagram_endpoint(lambda: Echo(self._resolve), sock=each))[0].close)
+        for each in sites:
+            self._stack.callback((await asyncio.start_server(_serve_page, sock=each)).close)
         self.node_udp = self._stack.enter_context(bound("", PORT, UDP))
 
     def _resolve(self, wire):
@@ -98,6 +100,13 @@ class World:
         elif kind == dns.rdatatype.A:
             response.answer.append(dns.rrset.from_text(f"{name}.", 0, "IN", "A", self.names[name]))
         return response.to_wire()
+
+
+async def _serve_page(reader, writer):
+    """It has the server's address."""
+    with closing(writer), suppress(asyncio.IncompleteReadError):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(f"HTTP/1.0 200 OK\r\n\r\n{writer.get_extra_info('sockname')[0]}".encode())
 
 
 def bound(host, port, kind):

@@ -142,6 +142,7 @@ async def running_agent(
             version=VERSION,
             no_volumes=disks.store.why_not,
             fires_alarms=True,
+            no_outbound=next(filter(None, (runtime.why_no_outbound() for runtime in runtimes.values())), None),
             changes_outbound=True,
         )
         await runner.boot(info)

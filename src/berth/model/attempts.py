@@ -368,6 +368,10 @@ class Launch(Profile, frozen=True, kw_only=True):
     def with_outbound(self, rule: Outbound) -> "Launch":
         return replace(self, task=replace(self.task, outbound=rule))
 
+    def cut_off(self) -> "Launch":
+        """With no outbound connections, for it or for the warm instances that follow it."""
+        return replace(self.with_outbound(Outbound()), actor=self.actor and replace(self.actor, warm_outbound=None))
+
     def of_companion(self, companion: Companion) -> "Launch":
         """What a completed launch would be if this program were all of its task."""
         own = self.secrets.companions.get(companion.name, Secrets())

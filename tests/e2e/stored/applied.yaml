@@ -104,6 +104,11 @@ metadata: {name: experiments}
 spec: {queue: research}
 ---
 apiVersion: berth/v1
+kind: Quota
+metadata: {name: limits, namespace: closed}
+spec: {network: closed}
+---
+apiVersion: berth/v1
 kind: PriorityClass
 metadata: {name: urgent}
 spec: {value: 1000}

@@ -180,6 +180,10 @@ class Runtime(ABC):
     def forbid(self, hosts: Set[str]) -> None:  # noqa: B027
         """Keep every task from connecting to these, from now on."""
 
+    def why_no_outbound(self) -> str | None:
+        """What this host lacks for a task whose rule allows anything, and the mend."""
+        return None
+
     async def set_outbound(self, attempt: str, rule: Outbound) -> None:
         """Replace a task's rule, and reset the connections that the new one does not allow.
 

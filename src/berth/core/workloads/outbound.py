@@ -3,8 +3,6 @@
 A launch has the rule of its moment. A later one goes with the attempt's orders, and its node reports when that holds.
 """
 
-from msgspec.structs import replace
-
 from berth.core.policy.base import Proposal, policy_of
 from berth.core.records.attempts import Attempt
 from berth.core.state.cluster import Cluster
@@ -12,6 +10,7 @@ from berth.core.state.nodes import Node
 from berth.model.attempts import Launch, OutboundChange, OutboundReport, Phase
 from berth.model.errors import Forbidden
 from berth.model.names import Key
+from berth.model.runtimes import CAPABILITIES
 from berth.model.spec.tasks import PUBLIC, Outbound
 
 
@@ -23,6 +22,17 @@ def closure(cluster: Cluster, namespace: str) -> str | None:
     return None
 
 
+def obstacle(cluster: Cluster) -> str | None:
+    """If there are nodes for sandboxes, and none of them can give one a network: why."""
+    infos = (node.record.info for node in cluster.nodes.working.values())
+    lacking = None
+    for info in (each for each in infos if any(CAPABILITIES[name].own_network for name in each.runtimes)):
+        if not info.no_outbound:
+            return None
+        lacking = f'No node can give a sandbox a network. On "{info.name}": {info.no_outbound} Then restart its agent.'
+    return lacking
+
+
 def refuse_if_closed(proposal: Proposal, key: Key, rule: Outbound, before: Outbound | None) -> None:
     """A rule that stays as it was is let through, so that the rest of a spec can still be changed."""
     if rule.allow and rule != before and (cause := closure(proposal.cluster, key.namespace)):
@@ -32,8 +42,8 @@ def refuse_if_closed(proposal: Proposal, key: Key, rule: Outbound, before: Outbo
 def granted(cluster: Cluster, launch: Launch, node: Node) -> Launch:
     """A new launch, with no more of a network than it may have."""
     namespace = launch.workload.namespace
-    if (actor := launch.actor) and actor.warm_outbound is not None and closure(cluster, namespace):
-        launch = replace(launch, actor=replace(actor, warm_outbound=Outbound()))
+    if closure(cluster, namespace):
+        return launch.cut_off()
     rule = _granted(cluster, namespace, node, launch.task.outbound)
     return launch if rule is launch.task.outbound else launch.with_outbound(rule)
 

@@ -152,6 +152,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     """The id of its snapshot folder. If that is the server's too, there is nothing to copy."""
     version: str = ""
     fires_alarms: bool = False
+    no_outbound: str | None = None
+    """Why none of its sandboxes can call out, and the mend."""
     changes_outbound: bool = False
     """If not, its agent knows only lists of CIDRs, which stay as they were launched."""
     no_volumes: str | None = PREDATES_VOLUMES

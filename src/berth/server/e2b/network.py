@@ -7,9 +7,9 @@ import msgspec
 from aiohttp import web
 from msgspec import field
 
-from berth.core.workloads.outbound import closure
+from berth.core.workloads.outbound import closure, obstacle
 from berth.model.destinations import is_public
-from berth.model.errors import Forbidden, Invalid
+from berth.model.errors import Conflict, Forbidden, Invalid
 from berth.model.spec.tasks import PUBLIC, Outbound
 from berth.server.auth.grants import Grant
 from berth.server.e2b.sandbox import Sandbox, find
@@ -20,6 +20,10 @@ from berth.validation.outbound import MAX_ENTRIES, check_outbound, read_cidr, re
 from berth.validation.wording import quoted
 
 _EVERYWHERE, _ALL_IPV6 = IPv4Network(PUBLIC), "::/0"
+_WITHOUT = (
+    "For a sandbox with no network, pass allow_internet_access=False (in JavaScript, allowInternetAccess: false) "
+    "and no allow_out."
+)
 
 
 class Egress(Request, kw_only=True):
@@ -57,11 +61,10 @@ def outbound_for_new(context: Context, namespace: str, network: Network | None, 
     rule = outbound_of(network, internet)
     if rule.allow and (cause := closure(context.control.cluster, namespace)):
         if internet or network.allow_out or network.deny_out:
-            mend = "pass allow_internet_access=False (in JavaScript, allowInternetAccess: false) and no allow_out"
-            raise Forbidden(
-                f"{cause} For a sandbox without one, {mend}. Older clients ask for the internet by default."
-            )
+            raise Forbidden(f"{cause} {_WITHOUT} Older clients ask for the internet by default.")
         rule = Outbound()
+    if rule.allow and (cause := obstacle(context.control.cluster)):  # Or its client would give up before it was told.
+        raise Conflict(f"{cause} {_WITHOUT}")
     return msgspec.to_builtins(rule)
 
 

@@ -17,6 +17,7 @@ from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.runtimes.gvisor.checkpoint import compatibility, deleted_files, save
 from berth.agent.runtimes.gvisor.images.host_files import UNUSED_AFTER_S, HostFilePool
 from berth.agent.runtimes.gvisor.images.store import OciImages
+from berth.agent.runtimes.gvisor.network import outbound
 from berth.agent.runtimes.gvisor.network.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.network.namespace import numbers_in_use
 from berth.agent.runtimes.gvisor.network.redirect import LoopbackRedirect
@@ -118,6 +119,9 @@ class GvisorRuntime(Runtime):
 
     def forbid(self, hosts: Set[str]) -> None:
         self._forbidden.replace(hosts)
+
+    def why_no_outbound(self) -> str | None:
+        return " ".join(obstacle) if (obstacle := outbound.obstacle()) else None
 
     async def set_outbound(self, attempt: str, rule: Outbound) -> None:
         self._outbound[attempt] = rule

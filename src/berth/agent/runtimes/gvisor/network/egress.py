@@ -143,14 +143,19 @@ class Egress:
     async def enforce(self) -> None:
         """Returns when the rule that is wanted holds, unless the sandbox has yet to be opened, or has been stopped."""
         await self.apply_filter()
+        if self._rule.allow:
+            await self._ensure_relay()
+        if self._has_tap and self._inhabitant:
+            self._maintain()
+
+    async def _ensure_relay(self) -> None:
+        """In a frozen sandbox that has none, it waits for the thaw."""
         async with self._relaying:
-            if self._rule.allow and not self.relay.is_up:
+            if not self.relay.is_up:
                 await self.relay.ended()
                 await self.apply_filter()  # The last relay may have been killed meanwhile, for want of one.
                 if self._has_tap and self._inhabitant:
                     await self.relay.start(self._held_namespace())
-        if self._has_tap and self._inhabitant:
-            self._maintain()
 
     async def apply_filter(self) -> bool:
         """The part of `enforce` that closes things, and works on a frozen sandbox. False if nothing had changed."""
