@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from berth.client.actors.blocking import Actor as Actor
     from berth.client.actors.blocking import Command as Command
     from berth.client.actors.blocking import FileWatch as FileWatch
+    from berth.client.actors.code import CodeContext as CodeContext
+    from berth.client.actors.code import CodeError as CodeError
+    from berth.client.actors.code import CodeFailed as CodeFailed
+    from berth.client.actors.code import Display as Display
+    from berth.client.actors.code import Execution as Execution
     from berth.client.actors.commands import AsyncCommand as AsyncCommand
     from berth.client.actors.results import ActorInfo as ActorInfo
     from berth.client.actors.results import CommandFailed as CommandFailed
@@ -41,6 +46,7 @@ else:
         "client": "AsyncClient Client connect connect_async",
         "client.actors.actors": "AsyncActor",
         "client.actors.blocking": "Actor Command FileWatch",
+        "client.actors.code": "CodeContext CodeError CodeFailed Display Execution",
         "client.actors.commands": "AsyncCommand",
         "client.actors.results": (
             "ActorInfo CommandFailed CommandInfo Endpoint Entry FileEvent Output Result Snapshot Usage"

@@ -28,6 +28,7 @@ MAX_ORPHAN_PIPES = 256
 MAX_SHOWN_CHARS = 4096
 ABANDONED_S = 30
 KEEP_ALIVE_S = 10
+EXIT_WAIT_S = 5
 TICK_S = 1.0
 """The clock jumps over a freeze or a suspend. So time is counted in ticks, of which none counts more than double."""
 
@@ -162,6 +163,20 @@ class Commands:
         self._lock.acquire()
         programs.kill_all(set(self._running), {command.marker for command in self._all.values()})
 
+    # For a kernel, which is no user's command, but is reaped and held to the memory limit as one.
+
+    def start_unlisted(self, spec: CommandSpec) -> Command:
+        with self._lock:
+            return self._start(spec, listed=False)
+
+    def kill(self, command: Command) -> None:
+        with self._lock:
+            programs.kill_all({command.pid} if command.exit_code is None else set(), {command.marker})
+
+    def await_exit(self, command: Command) -> bool:
+        with self._lock:
+            return command.changed.wait_for(lambda: command.exit_code is not None, EXIT_WAIT_S)
+
     def _take_output(self, command: Command, pipe: int) -> bool:
         if data := _read(pipe):
             command.output.append(command.pipes[pipe], data)
@@ -214,7 +229,7 @@ class Commands:
             request.begin()
             request.write(_first_frame(command, 0), last=True)
 
-    def _start(self, spec: CommandSpec) -> Command:
+    def _start(self, spec: CommandSpec, *, listed: bool = True) -> Command:
         if len(self._running) >= MAX_RUNNING:
             raise RequestError("Conflict", f"{MAX_RUNNING} commands are running, which is the limit. End one of them.")
         command = Command(spec, self._lock)
@@ -226,7 +241,8 @@ class Commands:
         else:
             self._running[command.pid] = command
             self._wake()
-        self._all[command.id] = command
+        if listed:
+            self._all[command.id] = command
         return command
 
     def listing(self, request: Request) -> None:

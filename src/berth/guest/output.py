@@ -63,6 +63,9 @@ class Output:
             if not oldest:
                 self._pieces.popleft()
 
+    def tail(self, count: int) -> bytes:
+        return b"".join(data for _, data in list(self._pieces))[-count:]
+
     def take(self, reader: Reader) -> bytes:
         """The frames of about `BATCH_BYTES` of what a reader has not had yet."""
         frames = []

@@ -255,13 +255,13 @@ def memory_by_command(leaders: dict[int, bytes]) -> dict[bytes, int]:
     owners: dict[int, bytes] = {}
     totals: dict[bytes, int] = {}
     for pid, status in _statuses():
-        marker = leaders.get(int(status[_SESSION])) or owners.get(int(status[_PARENT])) or _marker_of(pid)
+        marker = leaders.get(int(status[_SESSION])) or owners.get(int(status[_PARENT])) or marker_of(pid)
         owners[pid] = marker
         totals[marker] = totals.get(marker, 0) + int(status[_RESIDENT]) * os.sysconf("SC_PAGE_SIZE")
     return totals
 
 
-def _marker_of(pid: int) -> bytes:
+def marker_of(pid: int) -> bytes:
     variables = (each.partition(b"=") for each in environment_of(pid))
     return next((value for name, _, value in variables if name == MARKER_VARIABLE), b"")
 
@@ -290,6 +290,16 @@ def _descendants(leaders: set[int], markers: set[bytes], known: set[int]) -> set
         if related or (suspect and not markers.isdisjoint(environment_of(pid))):
             found.add(pid)
     return found - known
+
+
+def processes() -> dict[int, tuple[int, bytes, bytes]]:
+    """Each one's parent, state and name, by its pid."""
+    found = {}
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        name, _, rest = _read(pid, "stat").partition(b"(")[2].rpartition(b")")
+        if status := rest.split():
+            found[pid] = (int(status[_PARENT]), status[0], name)
+    return found
 
 
 def _statuses() -> list[tuple[int, list[bytes]]]:

@@ -13,8 +13,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from . import EXTENDED, GREETING, accounts, archives, entries, files, provisioning, tunnels
+from . import EXTENDED, GREETING, accounts, archives, entries, files, provisioning, tunnels, work
 from .commands import TICK_S, Commands
+from .interpreter.requests import Interpreter
 from .memory import MemoryWatch
 from .settings import Settings
 from .watches import Watches
@@ -60,12 +61,15 @@ class Server:
         os.set_blocking(self._wakeup_write, False)
         self._commands = Commands(settings, self._wake)
         self._watches = Watches()
+        self._key = b""
+        self._interpreter = Interpreter(settings, self._commands, lambda: self._key)
         self._memory = MemoryWatch(settings.usage_file)
         self._connections: set[socket.socket] = set()
         self._ending = False
 
     def run(self) -> None:
         self._detach()
+        self._interpreter.start_kernels()
         while not self._ending:
             try:
                 self._poll_once()
@@ -156,6 +160,7 @@ class Server:
             key = os.read(descriptor, 256)
         if not (key and _compare_digest(offered, key)):
             return False
+        self._key = key
         if self._settings.sandboxed:
             request.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         request.send(GREETING)
@@ -194,10 +199,13 @@ class Server:
         elif target == b"/commands" and method in ("GET", "POST"):
             (self._commands.run if method == "POST" else self._commands.listing)(request)
         elif (method, target) == ("POST", b"/warm-up"):
+            self._interpreter.warm_up()
             self._commands.run(request, forget=True)
+        elif (method, target) == ("GET", b"/work"):
+            request.answer({"work": work.describe(*self._interpreter.state())})
         elif len(parts) == 4 and parts[1] == b"commands" and (on_command := _ON_A_COMMAND.get((method, parts[3]))):
             on_command(self._commands, request, unquote(parts[2]).decode(errors="replace"))
-        else:
+        elif not self._interpreter.route(request, [unquote(each).decode(errors="replace") for each in parts[1:]]):
             raise RequestError("NotFound", f"This actor's guest does not know {method[:20]} {shown(target)}.")
 
     def _route_by_path(self, request: Request) -> None:

@@ -14,6 +14,8 @@ class Settings:
         self.environment = {os.fsencode(name): os.fsencode(value) for name, value in given["environment"].items()}
         self.user = os.fsencode(given.get("user", ""))
         """Whom a request acts as if it names nobody. Empty is the guest's own user."""
+        self.kernels: list[str] = given.get("kernels", [])
+        """The languages whose default contexts start with the guest."""
         self.key_file = os.fsencode(given["key_file"])
         self.usage_file = os.fsencode(given.get("usage_file", ""))
         """Where a sandbox reads how much memory the host counts against its limit."""

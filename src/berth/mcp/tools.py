@@ -12,11 +12,12 @@ from typing import Annotated, Literal
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import ImageContent, TextContent, ToolAnnotations
 from pydantic import BaseModel, Field
 
 from berth.client import connect_async
 from berth.client.actors.actors import AsyncActor, AsyncActors
+from berth.client.actors.code import Execution
 from berth.client.actors.commands import AsyncCommand
 from berth.model.errors import BerthError, Invalid, TimedOut
 from berth.model.version import VERSION
@@ -25,6 +26,9 @@ OUTPUT_CHARS = 16_000
 """Of each of stdout and stderr: the first quarter and the last three."""
 FILE_BYTES = 64_000
 MAX_ENTRIES = 500
+MAX_IMAGES = 8
+MAX_IMAGE_CHARS = 4 << 20
+"""In Base64."""
 
 _INSTRUCTIONS = """Each sandbox is a private Linux machine. It keeps its files and running processes between calls
 and for as long as it exists, and costs nothing while it is unused. Fork one to try something without risk."""
@@ -98,6 +102,7 @@ class Tools:
             server.add_tool(reading, annotations=ToolAnnotations(read_only_hint=True))
         for changing in (self.exec, self.kill_command, self.write_file, self.remove_file, self.delete_sandbox):
             server.add_tool(changing)
+        server.add_tool(self.run_code, structured_output=False)
         return server
 
     async def create_sandbox(self, name: str | None = None) -> Sandbox:
@@ -149,6 +154,19 @@ class Tools:
             async with box.stream(command, stdin=stdin is not None, cwd=cwd, env=env, timeout_s=timeout_s) as running:
                 await running.result(stdin=stdin, on_stdout=out.add, on_stderr=err.add, keep_bytes=0)
         return _outcome(running, out, err)
+
+    async def run_code(
+        self, sandbox: str, code: str, language: str = "python", timeout_s: Seconds = 120, restart: bool = False
+    ) -> list[TextContent | ImageContent]:
+        """Run code as a notebook cell: variables last between calls, the last expression is shown, and so are charts.
+
+        Python takes IPython's syntax, such as `!pip install x`. The language may also be javascript or bash. The code
+        is interrupted after timeout_s. With restart, it runs in a new kernel, without the earlier variables.
+        """
+        async with self._actor(sandbox) as box:
+            if restart:
+                await box.restart_context(language)
+            return _as_content(await box.run_code(code, language=language, timeout_s=timeout_s))
 
     async def command_output(self, sandbox: str, command_id: str, wait_s: Seconds = 1) -> Outcome:
         """What a background command has written so far. It waits up to wait_s for the command to exit."""
@@ -227,6 +245,33 @@ def _outcome(command: AsyncCommand, out: Excerpt, err: Excerpt) -> Outcome:
         stderr=str(err),
         truncated=bool(out.left_out or err.left_out or command.lost_bytes),
     )
+
+
+def _as_content(execution: Execution) -> list[TextContent | ImageContent]:
+    images: list[ImageContent] = []
+    shown = []
+    for result in execution.results:
+        kind = next((each for each in ("image/png", "image/jpeg") if isinstance(result.formats.get(each), str)), None)
+        if kind and len(images) < MAX_IMAGES and len(result.formats[kind]) <= MAX_IMAGE_CHARS:
+            images.append(ImageContent(type="image", data="".join(result.formats[kind].split()), mime_type=kind))
+        else:
+            shown.append(f"{result.text or ''}{' [an image is left out]' * bool(kind)}")
+    error = execution.error
+    notes = ("It ran out of time." * execution.timed_out, "Some of its output is left out." * execution.truncated)
+    parts = {
+        "stdout": execution.stdout,
+        "stderr": execution.stderr,
+        "result": "\n".join(shown),
+        "error": f"{error.traceback}\n{error.name}: {error.value}".strip() if error else "",
+        "note": " ".join(filter(None, notes)),
+    }
+    text = "\n".join(f"[{name}]\n{_excerpt(part)}" for name, part in parts.items() if part)
+    return [TextContent(type="text", text=_text(text) or "It ran, and printed nothing."), *images]
+
+
+def _excerpt(text: str) -> Excerpt:
+    (excerpt := Excerpt()).add(text)
+    return excerpt
 
 
 def _text(name: str) -> str:

@@ -117,6 +117,7 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
     """The rule under which their programs start, if the launch has one of the actor's own."""
     freeze_after_s: float | None = None
     suspend_after_s: float | None = None
+    awake_while_at_work: bool = False
     save_every_s: float | None = 60.0
     awaited: bool = False
     """A request is on its way, so the actor is not idle merely because none has come yet."""

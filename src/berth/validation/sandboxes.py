@@ -8,6 +8,7 @@ from berth.model.spec.tasks import Bounds, Outbound, TaskSpec
 from berth.validation.paths import durable_path
 from berth.validation.wording import quoted, within
 
+MAX_KERNELS = 8
 MIN_LIMIT_BYTES = 2**20
 
 
@@ -40,4 +41,8 @@ def check_sandbox_fields(task: TaskSpec, suspends: bool) -> TaskSpec:
     for field, given in {"command": task.command, "processes": task.processes, "ready": task.ready}.items():
         if given and task.passive:
             raise Invalid('a passive actor has no program of its own. Remove this, or "passive".', path=(field,))
+    if task.kernels and not task.passive:
+        raise Invalid('only a passive actor starts kernels ahead. Remove this, or add "passive".', path=("kernels",))
+    if len(task.kernels) > MAX_KERNELS or not all(0 < len(each) <= 64 for each in task.kernels):
+        raise Invalid(f"write up to {MAX_KERNELS} names of languages, such as [python].", path=("kernels",))
     return task if task.durable is None else replace(task, durable=durable_path(task.durable))

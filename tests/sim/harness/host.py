@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from berth.agent.host import HostError
-from berth.agent.machine.effects import AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop, TakeSave
+from berth.agent.machine.effects import AwaitReady, Checkpoint, CheckReady, CheckWork, Destroy, Start, Stop, TakeSave
 from berth.agent.machine.events import PutOff
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, RestoreNeeds, Snapshot
@@ -28,6 +28,8 @@ class Condition(NamedTuple):
     """It answers nothing until then."""
     exits_after_s: float | None = None
     """Each time that it is restored."""
+    works_until: float = 0
+    """A command runs in it until then."""
 
 
 WELL = Condition()
@@ -135,7 +137,7 @@ class Host:
 
     def finish(self, attempt, action):
         """The action's result. Raises `HostError` if it fails."""
-        if not isinstance(action, AwaitReady | CheckReady):
+        if not isinstance(action, AwaitReady | CheckReady | CheckWork):
             self._maybe_fail(type(action))
         match action:
             case Start():
@@ -143,6 +145,9 @@ class Host:
             case CheckReady():
                 self.probes += 1
                 return self.answers(self.processes[attempt])
+            case CheckWork():
+                self.probes += 1
+                return "make (pid 7)" if self.processes[attempt].condition.works_until > self.world.now else ""
             case Checkpoint():
                 self.snapshots[attempt] = image = self._image(self.processes[attempt], attempt)
                 self.processes[attempt].paused = bool(action.launch.volumes)  # It writes no more.

@@ -22,12 +22,12 @@ def oldest_python():
 class Running(Calls):
     """A real guest, outside any sandbox. `prelude` is run in it first."""
 
-    def __init__(self, folder, python, prelude):
+    def __init__(self, folder, python, prelude, environment=None):
         self.work, self._folder = folder / "work", os.open(folder, os.O_PATH)
         self.work.mkdir()
         (folder / "key").write_text("key")
         places = {"folder": str(self.work), "key_file": str(folder / "key"), "socket": str(folder / "socket")}
-        guests.stage(folder, {**places, "environment": {"PATH": "/usr/bin:/bin", "KEPT": "kept"}})
+        guests.stage(folder, {**places, "environment": environment or {"PATH": "/usr/bin:/bin", "KEPT": "kept"}})
         *options, boot, staged, role = guests.arguments(folder, "serve")
         boot = boot.replace("; from", f"; {prelude}; from")
         self.process = subprocess.Popen([python, *options, boot, staged, role])

@@ -15,7 +15,17 @@ from berth.agent.executor.storage import Storage
 from berth.agent.host import HostError, NotStarted
 from berth.agent.link.uplink import Uplink
 from berth.agent.machine import events
-from berth.agent.machine.effects import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop, TakeSave
+from berth.agent.machine.effects import (
+    Action,
+    AwaitReady,
+    Checkpoint,
+    CheckReady,
+    CheckWork,
+    Destroy,
+    Start,
+    Stop,
+    TakeSave,
+)
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import Recovered, Tell
 from berth.agent.monitoring import progress
@@ -115,6 +125,8 @@ class Executor:
                 await self.monitors.target(launch, address).await_ready()
             case CheckReady(launch, address):
                 return await self.monitors.probe_actor(launch, address)
+            case CheckWork(launch):
+                return await self._launches.runtime_of(launch).work(attempt)
             case Checkpoint(launch):
                 self.monitors.stop_probing(attempt)
                 return await self._checkpoint(launch)

@@ -25,6 +25,12 @@ class CheckReady(Struct, frozen=True):
     address: Address
 
 
+class CheckWork(Struct, frozen=True):
+    """Ask an actor's guest what is at work. The result is that in words, and empty if nothing is."""
+
+    launch: Launch
+
+
 class Checkpoint(Struct, frozen=True):
     launch: Launch
 
@@ -45,7 +51,7 @@ class Destroy(Struct, frozen=True):
     """None for an attempt that is known by its id alone."""
 
 
-Action = Start | AwaitReady | CheckReady | Checkpoint | TakeSave | Stop | Destroy
+Action = Start | AwaitReady | CheckReady | CheckWork | Checkpoint | TakeSave | Stop | Destroy
 """A host operation that takes time. An attempt runs one at a time, and each ends with exactly one `ActionEnded`."""
 
 

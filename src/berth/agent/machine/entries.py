@@ -15,6 +15,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ending: Ending | None = None
     unready: bool = False
     silence: Silence = Silence.NONE
+    work: str = ""
     withheld: bool = False
     restarts: int = 0
     consecutive_failures: int = field(default=0, name="setbacks")

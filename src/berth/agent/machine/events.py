@@ -59,7 +59,7 @@ class PutOff(Struct, frozen=True):
     why: str
 
 
-Result = Address | Snapshot | PutOff | bool | None
+Result = Address | Snapshot | PutOff | bool | str | None
 
 
 class ActionSucceeded(Struct, frozen=True):

@@ -89,7 +89,8 @@ class Machine:
         concerns_save = task.saves.note_use()
         if concerns_save and task.saves.next_in_line:
             self._reporter.send_usage()  # Another is next in line now, and should be saved.
-        if task.entry.phase is Phase.RUNNING and not (task.execution.frozen or newly_idle or concerns_save):
+        needs_alarm = newly_idle or (task.activity.work.watched and not event.busy)
+        if task.entry.phase is Phase.RUNNING and not (task.execution.frozen or needs_alarm or concerns_save):
             return False
         self._table.mark_dirty(task)
         return True

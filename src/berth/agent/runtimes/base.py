@@ -157,6 +157,10 @@ class Runtime(ABC):
         """A non-blocking connection to an actor's guest, which is started if need be, and has been given its key."""
         raise HostError(f"A {self.noun} has no guest.")
 
+    async def work(self, attempt: str) -> str:
+        """What an actor's commands have at work, in words, or nothing. It starts no guest."""
+        raise HostError(f"A {self.noun} cannot tell what is at work in it.")
+
     async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
         """Write and sync a snapshot of a thawed task, which afterwards is fit only to be destroyed.
 

@@ -9,6 +9,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from berth.client.actors.calls import WAKE_TIMEOUT_S, ActorCalls
+from berth.client.actors.code import AsyncCode
 from berth.client.actors.commands import KEEP_BYTES, Argv, AsyncCommand, OnText, Size, command_spec, list_commands
 from berth.client.actors.files import AsyncFiles
 from berth.client.actors.results import ActorInfo, CommandInfo, Endpoint, Result, Usage
@@ -101,7 +102,7 @@ class AsyncActors:
         return self.named(item["metadata"]["name"], namespace=item["metadata"]["namespace"])
 
 
-class AsyncActor(AsyncFiles):
+class AsyncActor(AsyncFiles, AsyncCode):
     """A name and no more, so it is never stale. Commands and files wake the actor, and keep it awake meanwhile."""
 
     def __init__(self, api: AsyncApi, calls: ActorCalls) -> None:

@@ -109,6 +109,12 @@ class Actor(Blocking[AsyncActor]):
     attach = converted(AsyncActor.attach, Command)
     commands = blocking(AsyncActor.commands)
 
+    run_code = blocking(AsyncActor.run_code)
+    create_context = blocking(AsyncActor.create_context)
+    contexts = blocking(AsyncActor.contexts)
+    restart_context = blocking(AsyncActor.restart_context)
+    remove_context = blocking(AsyncActor.remove_context)
+
     read_file = blocking(AsyncActor.read_file)
     read_range = blocking(AsyncActor.read_range)
     read_text = blocking(AsyncActor.read_text)

@@ -243,7 +243,13 @@ def _explain(cluster: Cluster, group: PendingGroup) -> Ending:
         cause = never if found.reason is Reason.WAITING_FOR_QUOTA else words
         words = f"{cause} {verdict} on the nodes that there are now, even if they were empty."
         return Ending(Reason.NO_CAPACITY, words)
-    return Ending(found.reason, words)
+    return Ending(found.reason, words + _work_in_the_way(cluster, group))
+
+
+def _work_in_the_way(cluster: Cluster, group: PendingGroup) -> str:
+    holders = cluster.pools.taken.get(group.request.demands[0].pool or "", {}).values()
+    count = sum(bool(attempt.work) for attempt in holders)
+    return f" {count} of its pool's actors {'is' if count == 1 else 'are'} at work, and not evicted." if count else ""
 
 
 def never_on_nodes(cluster: Cluster, group: PendingGroup) -> str | None:

@@ -43,6 +43,8 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     unready: bool = False
     answered: bool = False
     silence: Silence = Silence.NONE
+    work: str = ""
+    """What keeps it awake with no request. Only that work begins or ends costs a commit."""
     restarts: int = 0
     withheld: bool = False
     awake_until: float = 0

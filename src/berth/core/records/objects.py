@@ -69,6 +69,8 @@ class SnapshotRef(Struct, kw_only=True):
     """As in the launch that it was taken of."""
     outgrown: bool = False
     """Its holder's volumes have changed since, so only its files can be used."""
+    at_work: bool = False
+    """Its node had found work under way in it."""
 
 
 COPY_TRIES = 5

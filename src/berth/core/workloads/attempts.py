@@ -171,6 +171,7 @@ def take_report(cluster: Cluster, attempt: Attempt, report: Report) -> None:
         _started(cluster, attempt)
     if attempt.phase in (Phase.RUNNING, Phase.CHECKPOINTING):
         _take_health(cluster, attempt, report)
+        _take_work(cluster, attempt, report.work)
         saves.take_report(cluster, _owner_of_live(cluster, attempt), attempt, report)
     if attempt.phase is Phase.RUNNING and (report.phase is Phase.CHECKPOINTING or report.snapshot):
         _advance(cluster, attempt, Cause.CHECKPOINT_ASKED)
@@ -215,6 +216,14 @@ def _take_health(cluster: Cluster, attempt: Attempt, report: Report) -> None:
             cluster.record_event(workload.key, NOT_ANSWERING.reason, NOT_ANSWERING.message, attempt.id)
         else:
             cluster.record_event(workload.key, "Answering", "It answers again.", attempt.id)
+
+
+def _take_work(cluster: Cluster, attempt: Attempt, work: str) -> None:
+    was, attempt.work = attempt.work, work
+    if bool(work) != bool(was):
+        cluster.save(attempt)
+    if work != was:
+        cluster.mark_changed(attempt.launch.workload)
 
 
 def _take_condition(cluster: Cluster, attempt: Attempt, report: Report) -> None:

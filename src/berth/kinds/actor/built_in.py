@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from berth.core.policy.base import Proposal
-from berth.kinds.actor.spec import ActorTemplate, ActorTemplateSpec
+from berth.kinds.actor.spec import ActorTemplate, ActorTemplateSpec, Idle
 from berth.model.names import BASE_TEMPLATE, INTERPRETER_TEMPLATE, PYTHON_TEMPLATE, Key
 from berth.model.runtimes import RuntimeName
 from berth.model.spec.manifests import Metadata
@@ -33,11 +33,11 @@ def _python() -> ActorTemplateSpec:
 
 def _sandbox() -> ActorTemplateSpec:
     task = replace(_on_host("home"), command_user="user", working_folder="/home/user")
-    return ActorTemplateSpec(task=task)
+    return ActorTemplateSpec(task=task, idle=Idle(awake_while_at_work=True))
 
 
 def _interpreter() -> ActorTemplateSpec:
-    return _sandbox()
+    return replace(spec := _sandbox(), task=replace(spec.task, kernels=("python",)))
 
 
 _SPECS: dict[str, Callable[[], ActorTemplateSpec]] = {

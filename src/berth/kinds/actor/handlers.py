@@ -11,7 +11,7 @@ from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
 from berth.core.timers import STEADY_AFTER_S
 from berth.core.workloads.routing import tell_callers
-from berth.kinds.actor import alarms, deadlines, overrides, rollouts, saves, snapshots, undos, volumes, wakes
+from berth.kinds.actor import alarms, deadlines, overrides, rollouts, saves, snapshots, undos, volumes, wakes, work
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord, WakeRequest
 from berth.kinds.actor.revisions import drop_golden, exempt, hold, pending_move, retain, revision_to_run, revisions
 from berth.kinds.actor.spec import Actor
@@ -103,6 +103,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         saved = saves.take(actor, snapshot.id)
         saved = saved or replication.commit(cluster, actor, attempt, snapshot, _launch_of(attempt).revision)
         saved.suspect, saved.overrides = suspect, _launch_of(attempt).overrides
+        saved.at_work = bool(attempt.work)
         snapshots.add_suspend(cluster, actor, saved, origin_answered=attempt.answered)
         retain(cluster, revisions(cluster)[actor.revision], snapshot)
         if attempt.unresponsive:
@@ -144,6 +145,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         elif ending.reason is Reason.SUSPENDED:
             if attempt.silence is Silence.HUNG:
                 self._wake_failed(cluster, actor, attempt, _SAVED_UNRESPONSIVE)
+            work.attempt_settled(actor, attempt, ending)
             wakes.complete_suspend(cluster, actor, None)
         elif ending.reason is Reason.RESTARTED:
             _leave_memory(cluster, actor, attempt)
@@ -169,6 +171,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
                 actor.failed_wakes = 0
             elif fault_of(ending.reason) is Fault.WORKLOAD:
                 self._wake_failed(cluster, actor, attempt, ending)
+            work.attempt_settled(actor, attempt, ending)
             wakes.complete_suspend(cluster, actor, actor.note)
         hold(cluster, actor)
 

@@ -15,7 +15,7 @@ from berth.core.state.cluster import Cluster
 from berth.core.state.usage import worker_name
 from berth.core.workloads import outbound
 from berth.core.workloads.status import NOT_ANSWERING, fill_in, snapshot_view, state_of
-from berth.kinds.actor import alarms, built_in, deadlines, overrides, saves, snapshots, undos, volumes, wakes
+from berth.kinds.actor import alarms, built_in, deadlines, overrides, saves, snapshots, undos, volumes, wakes, work
 from berth.kinds.actor.alarms import AlarmView
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.pool import PoolPolicy, WorkerPolicy
@@ -58,6 +58,8 @@ class ActorStatus(Status, kw_only=True):
     """Those that have names."""
     forked_from: str | None = None
     awake_until: datetime | None = None
+    work: str | None = None
+    """What keeps it awake, under `idle.awakeWhileAtWork`."""
     deadline: datetime | None = None
     """When it is deleted or paused, as its spec says. Absent while it is paused."""
     paused_at: datetime | None = None
@@ -132,6 +134,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             snapshots={name: view for name, saved in actor.named.items() if (view := snapshot_view(cluster, saved))},
             forked_from=actor.forked_from,
             awake_until=cluster.moment(until) if (until := actor.awake_until or 0) > cluster.now else None,
+            work=(live[0].work or None) if live and not live[0].ending else None,
             deadline=cluster.moment(actor.deadline_at) if actor.deadline_at and not pause else None,
             paused_at=cluster.moment(pause.at) if pause else None,
             expires_at=cluster.moment(expires_at) if (expires_at := actor.expires_at) else None,
@@ -151,6 +154,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         lines = []
         if status.state is State.SUSPENDED and status.reason is None:
             lines.append("It holds no worker. A request wakes it.")
+        lines += work.explain(cluster, actor)
         for attempt in cluster.live(actor):
             lines += _explain_saves(cluster, actor, attempt)
         if actor.latest and is_outdated(cluster, actor.latest.snapshot):
@@ -193,6 +197,7 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         warm_outbound=usual.outbound if rule and not usual.runs_only_commands else None,
         freeze_after_s=seconds_or_never(revision.spec.idle.freeze_after),
         suspend_after_s=seconds_or_never(revision.spec.idle.suspend_after),
+        awake_while_at_work=revision.spec.idle.awake_while_at_work,
         save_every_s=seconds_or_never(revision.spec.save_every),
         awaited=actor.key in cluster.routes.callers,
         guard=guard,

@@ -13,7 +13,7 @@ from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import CompleteOperation
 from berth.core.volumes import copies
 from berth.core.workloads import attempts
-from berth.kinds.actor import deadlines, snapshots, undos, volumes, wakes
+from berth.kinds.actor import deadlines, snapshots, undos, volumes, wakes, work
 from berth.kinds.actor.alarms import MAX_ALARMS
 from berth.kinds.actor.handlers import ActorHandlers
 from berth.kinds.actor.record import ActorRecord, Alarm, Pause, Source, WakeRequest
@@ -185,6 +185,7 @@ class ForkAsked(KindRequest, frozen=True):
             pause=Pause(cluster.now, ends_commands=self.end_commands) if self.paused else None,
             ending_commands=self.end_commands,
         )
+        work.go_on(fork)
         deadlines.begin(cluster, fork)
         ActorHandlers().on_created(cluster, fork)
         if self.snapshot is not None:

@@ -18,7 +18,7 @@ from berth.model.attempts import ActorLaunch, Save, attempt_of
 def add(cluster: Cluster, actor: ActorRecord, attempt: Attempt, save: Save, launch: ActorLaunch) -> None:
     settle(cluster, actor)
     saved = replication.commit(cluster, actor, attempt, save.snapshot, launch.revision)
-    saved.overrides = launch.overrides
+    saved.overrides, saved.at_work = launch.overrides, bool(attempt.work)
     saved.automatic, saved.suspect = True, save.suspect or bool(actor.latest and actor.latest.suspect)
     saved.taken_at = min(max(save.taken_at, attempt.began_at), cluster.now)
     _discard(cluster, actor.pending_save)

@@ -24,6 +24,8 @@ class Idle(Spec, frozen=True, kw_only=True):
     """How long it may be idle before it is frozen."""
     suspend_after: DurationOrNever = "5m"
     """How long it may be idle before it is suspended."""
+    awake_while_at_work: bool = False
+    """It is not idle while a command runs, or a process that one has left behind. Only on gVisor."""
 
 
 class Start(StrEnum):

@@ -41,6 +41,9 @@ def _template(spec: ActorTemplateSpec) -> ActorTemplateSpec:
     if spec.warm and not spec.warm_instances:
         cause = "only a task on gVisor that has no cpuPools and names no Volume can be started ahead"
         raise Invalid(f"{cause}. Remove this.", path=("warm",))
+    if spec.idle.awake_while_at_work and not spec.task.runtime_can.isolated:
+        cause = f"on the {spec.task.runtime} runtime, Berth cannot tell which processes are an actor's"
+        raise Invalid(f"{cause}. Write `runtime: gvisor`, or remove this.", path=("idle", "awakeWhileAtWork"))
     for path, mount in spec.task.all_volumes.items() if spec.task.durable else ():
         if mount.key == DURABLE_VOLUME:
             raise Invalid(

@@ -102,6 +102,8 @@ class Report(Struct, frozen=True, omit_defaults=True):
     """It has been kept frozen since that save."""
     save_problem: SaveProblem | None = None
     outbound: OutboundReport | None = None
+    work: str = ""
+    """What keeps an actor awake with no request, in words."""
 
 
 class Artifact(Struct, frozen=True, order=True, array_like=True):

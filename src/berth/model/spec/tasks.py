@@ -180,6 +180,8 @@ class Program(Spec, frozen=True, kw_only=True):
     api: ApiAccess | None = None
     passive: bool = False
     """The actor has no program of its own, and only runs the commands that it is given."""
+    kernels: tuple[str, ...] = ()
+    """Up to 8 languages, such as `python`, whose kernels a passive actor starts ahead of its first code."""
     outbound: Outbound = Outbound()
     limits: Bounds = Bounds()
     durable: str | None = None

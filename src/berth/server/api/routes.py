@@ -19,7 +19,7 @@ from berth.server.api.route import Route, bearer_token
 from berth.server.auth.grants import Grant
 from berth.server.metrics import scrape
 from berth.server.operations import agents, workloads
-from berth.server.operations.actors import alarms, commands, files, lifecycle, outbound, rollouts, usage
+from berth.server.operations.actors import alarms, code, commands, files, lifecycle, outbound, rollouts, usage
 from berth.server.operations.actors import watches as file_watches
 from berth.server.operations.base import Chunks, Context
 from berth.server.operations.cluster import backups, consistency, nodes, overview, status, tokens
@@ -33,6 +33,7 @@ METRICS_PATH = "/metrics"
 _TAR, _SNAPSHOT = "application/x-tar", transfer_format.CONTENT_TYPE
 _ACTOR, _STREAM = "/v1/actors/{name}", "/v1/streams/{name}"
 _VOLUME = "/v1/{kind}/{name}/volume"
+_EXECUTION, _CONTEXT = _ACTOR + "/executions/{id}", _ACTOR + "/contexts/{id}"
 _COMMAND = _ACTOR + "/commands/{id}"
 _guest = partial(Route, sends=JSON, probe_client=True)
 _lines = partial(Route, sends=JSON_LINES)
@@ -130,6 +131,13 @@ ROUTES = [
     _guest("POST", _COMMAND + "/stdin", commands.feed_command, takes=BYTES),
     _guest("POST", _COMMAND + "/signal", commands.signal_command),
     _guest("POST", _COMMAND + "/resize", commands.resize_terminal),
+    _guest("POST", _ACTOR + "/executions", code.run_code, sends=JSON_LINES),
+    _guest("GET", _EXECUTION, code.follow_execution, sends=JSON_LINES),
+    _guest("POST", _EXECUTION + "/interrupt", code.interrupt_execution),
+    _guest("GET", _ACTOR + "/contexts", code.list_contexts),
+    _guest("POST", _ACTOR + "/contexts", code.create_context),
+    _guest("POST", _CONTEXT + "/restart", code.restart_context),
+    _guest("DELETE", _CONTEXT, code.remove_context),
     _guest("GET", _ACTOR + "/files", files.read_file, sends=BYTES),
     _guest("GET", _ACTOR + "/files/range", files.read_range, sends=BYTES),
     _guest("PUT", _ACTOR + "/files", files.write_file, takes=BYTES),

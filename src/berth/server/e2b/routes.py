@@ -9,6 +9,7 @@ from berth.server.e2b import network
 from berth.server.e2b.control import lifecycle
 from berth.server.e2b.envd import routes as envd
 from berth.server.e2b.envd import signatures
+from berth.server.e2b.interpreter import contexts, execute
 from berth.server.e2b.route import InSandbox, Route, SelfChecked, WithKey
 from berth.server.e2b.wire import Refused
 from berth.server.operations.base import Context
@@ -30,6 +31,11 @@ IN_SANDBOX: list[Route] = [
     InSandbox("GET", "/health", lifecycle.health),
     *envd.ROUTES,
     # The interpreter.
+    InSandbox("POST", "/execute", execute.execute),
+    InSandbox("GET", "/contexts", contexts.listing, by_traffic_token=True),
+    InSandbox("POST", "/contexts", contexts.create, by_traffic_token=True),
+    InSandbox("POST", "/contexts/{id}/restart", contexts.restart, by_traffic_token=True),
+    InSandbox("DELETE", "/contexts/{id}", contexts.remove, by_traffic_token=True),
 ]
 
 

@@ -23,6 +23,7 @@ NEEDS = {
     Role.EDITOR: "apply delete suspend resume fork name_snapshot delete_snapshot rollback keep_awake actor_token "
     "start_command list_commands command_output wait_for_command feed_command signal_command resize_terminal "
     "read_file read_range write_file remove_file list_folder read_archive write_archive "
+    "run_code follow_execution interrupt_execution list_contexts create_context restart_context remove_context "
     "find_source list_volume_folder read_volume_file write_volume_file "
     "read_volume_archive write_volume_archive remove_volume_file recover "
     "pause set_deadline set_alarm cancel_alarm restart_template undo_template restart_service restart_stream "

@@ -8,6 +8,7 @@ from berth.agent.machine.effects import (
     Cancel,
     Checkpoint,
     CheckReady,
+    CheckWork,
     Destroy,
     Start,
     Stop,
@@ -22,6 +23,7 @@ from berth.model.timeouts import stretched
 CHECKPOINT_RETRY_S = 5.0
 SAVE_PAUSE_TIMEOUT_S = stretched(20.0)
 """Requests wait while a save is written, and must not run out of time."""
+WORK_CHECK_TIMEOUT_S = stretched(5.0)
 PROBE_MARGIN_S = 5.0
 """A probe has a timeout of its own, which comes first."""
 
@@ -84,6 +86,8 @@ class CurrentAction:
                 return self._progressed_at + launch.start_timeout_s
             case CheckReady(launch):
                 return now + stretched(seconds(launch.actor_probe.timeout) + PROBE_MARGIN_S)
+            case CheckWork():
+                return now + WORK_CHECK_TIMEOUT_S
             case Checkpoint():
                 return now + CHECKPOINT_TIMEOUT_S
             case TakeSave():

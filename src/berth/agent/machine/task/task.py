@@ -10,10 +10,20 @@ from msgspec.structs import replace
 
 from berth.agent.machine import effects, events
 from berth.agent.machine.context import Context
-from berth.agent.machine.effects import Action, AwaitReady, Checkpoint, CheckReady, Destroy, Start, Stop, TakeSave
+from berth.agent.machine.effects import (
+    Action,
+    AwaitReady,
+    Checkpoint,
+    CheckReady,
+    CheckWork,
+    Destroy,
+    Start,
+    Stop,
+    TakeSave,
+)
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import ActionCancelled, ActionFailed, ActionSucceeded
-from berth.agent.machine.task import endings
+from berth.agent.machine.task import endings, work
 from berth.agent.machine.task.activity import Activity
 from berth.agent.machine.task.current_action import CurrentAction
 from berth.agent.machine.task.facts import Execution, Orders, Turn
@@ -54,7 +64,7 @@ class Task:
         self.suspendable = actor is not None
         """It is suspended when idle, evicted or shut down, and frozen while its node is fenced."""
         self.execution = Execution()
-        self.activity = Activity(context, actor)
+        self.activity = Activity(context, actor, entry.work)
         self.saves = Saves(entry.attempt, entry.launch, context, self.activity)
         self.route = Route(context, entry.launch)
         self.restart = LocalRestart(context)
@@ -127,6 +137,7 @@ class Task:
             clean=self.saves.clean,
             save_problem=self.saves.hindrance,
             outbound=self.execution.outbound,
+            work=self.entry.work,
         )
 
     # Facts.
@@ -211,6 +222,12 @@ class Task:
                 self._health.found_healthy()
             case CheckReady(), ActionSucceeded(result=False) if self._health:
                 self._health.probe_failed(self._context.now, busy=self.activity.busy)
+            case CheckWork(), ActionSucceeded(result=str() as found):
+                self._work_checked(found)
+            case CheckWork(), _ if self._context.fenced and self.phase is Phase.RUNNING:
+                self.activity.work.check_abandoned()
+            case CheckWork(), _:
+                self._work_checked(self.entry.work or work.UNKNOWN)
             case Checkpoint(), ActionSucceeded(result=Snapshot() as snapshot):
                 self._checkpointed(snapshot)
             case Checkpoint(), ActionFailed():
@@ -243,6 +260,10 @@ class Task:
         self.saves.became_ready()
         if self._health and self.launch.restores_memory:
             self._health.restored(self._context.now)
+
+    def _work_checked(self, found: str) -> None:
+        self.activity.work.check_ended(found)
+        self.entry = replace(self.entry, work=found)
 
     def _checkpointed(self, snapshot: Snapshot) -> None:
         if self.phase is Phase.CHECKPOINTING:
@@ -323,11 +344,13 @@ class Task:
             self._health.probe_began(self._context.now)
             self._context.save_slots.leave(self.id)  # Or it would hold up the line while it cannot take its turn.
             return CheckReady(self.launch, address)
+        if self.phase is Phase.RUNNING and self._may_check_work():
+            return self._check_work()
         if self.phase is Phase.CHECKPOINTING and self.saves.clean and self.saves.latest and not busy:
             self._checkpointed(self.saves.latest.snapshot)
         if self.phase is Phase.CHECKPOINTING:
             if not busy or (self._drain_is_over() and self._must_suspend()):
-                return Checkpoint(self.launch)
+                return self._checkpoint_unless_at_work()
             if self._drain_is_over():
                 self._checkpoint_failed(None)
         if self._removal_waits_until and self._current.may_retry:
@@ -339,6 +362,27 @@ class Task:
                 self.execution.signalled = True
                 return Destroy(self.launch) if self.launch.task.passive else Stop(self.launch)
         return None
+
+    def _may_check_work(self) -> bool:
+        due_at = self.activity.work_check_at
+        return (
+            due_at is not None and due_at <= self._context.now and not (self._context.fenced or self.saves.holds_route)
+        )
+
+    def _check_work(self) -> CheckWork:
+        self.activity.work.check_began()
+        self._context.save_slots.leave(self.id)
+        return CheckWork(self.launch)
+
+    def _checkpoint_unless_at_work(self) -> Action | None:
+        """Work declines an eviction. A suspend goes ahead, but the server must know whether to wake it again."""
+        its_work = self.activity.work
+        if (its_work.possible or self.activity.busy) and its_work.watched and its_work.checked_at < self._phase_since:
+            return self._check_work()
+        if its_work.found and not self._must_suspend():
+            self._checkpoint_failed(None)
+            return None
+        return Checkpoint(self.launch)
 
     def _put_off_removal(self) -> None:
         quiet_from = self._context.save_slots.quiet_from or self._context.now + REMOVAL_PAUSE_S
@@ -442,7 +486,7 @@ class Task:
         if self.phase in (Phase.CHECKPOINTING, Phase.STOPPING):
             alarms.append(self._drain_ends_at())
         if running:
-            alarms.append(self.saves.alarm)
+            alarms += [self.saves.alarm, self.activity.work_check_at]
         if running and self._health:
             alarms.append(self._health.probe_at)
         return alarms

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -27,6 +28,9 @@ _GREETINGS = (b"berth-guest 1\n",)
 """Those of every version of the protocol that this agent speaks. They are all of one length."""
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from guest.starting import main; main()"
 _MAX_PAUSE_S = 0.05
+_MAX_RESPONSE_BYTES = 64 << 10
+_WORK = re.compile(rb'\{"work": "([\w ()+,.:@-]{0,200})"\}')
+"""The guest is the actor's to tamper with, and its words are shown to users."""
 _NOTHING = b'{"id":"warm-up","command":["true"],"timeout":1}'
 _WARM_UP = b"POST /warm-up HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(_NOTHING), _NOTHING)
 
@@ -39,7 +43,7 @@ def arguments(staged: object, role: str) -> list[str]:
 def stage(folder: Path, settings: Mapping[str, object]) -> Path:
     """Lay out a copy of the guest's code that any user can read. Returns the file of its settings."""
     # With their times, the compiled files are good for a Python of the same version, which then starts sooner.
-    for source in (*CODE.glob("*.py"), *CODE.glob("__pycache__/*.pyc")):
+    for source in (each for pattern in ("*.py", "*.js", "*.pyc") for each in CODE.rglob(pattern)):
         shutil.copy2(source, copy := make_room(folder, Path("guest") / source.relative_to(CODE)))
         copy.chmod(0o644)
     file = folder / "guest/settings.json"
@@ -92,18 +96,33 @@ class Guest(ABC):
             starting.result()
             return await self._greet()
 
-    async def warm_up(self) -> None:
+    async def warm_up(self, timeout_s: float = WARM_UP_TIMEOUT_S) -> None:
         """Have a guest that runs go through a command, of which it keeps no record. A failure costs only the gain.
 
         A restored sandbox maps each page at its first use, which makes its first command several times as slow.
         """
-        loop = asyncio.get_running_loop()
         with suppress(HostError, OSError):
-            async with asyncio.timeout(WARM_UP_TIMEOUT_S):
-                with await self._greet() as connection:
-                    await loop.sock_sendall(connection, _WARM_UP)
-                    while await loop.sock_recv(connection, 4096):
-                        pass
+            async with asyncio.timeout(timeout_s):
+                await self._ask(_WARM_UP)
+
+    async def work(self) -> str:
+        """In words. A guest that has not been started has run no command."""
+        try:
+            answer = await self._ask(b"GET /work HTTP/1.1\r\n\r\n")
+        except ConnectionRefusedError:
+            return ""
+        if not (found := _WORK.search(answer)):
+            raise HostError("The actor's guest did not say what is at work.")
+        return found[1].decode()
+
+    async def _ask(self, request: bytes) -> bytes:
+        """The start of the response, as it was sent."""
+        loop, response = asyncio.get_running_loop(), b""
+        with await self._greet() as connection:
+            await loop.sock_sendall(connection, request)
+            while len(response) < _MAX_RESPONSE_BYTES and (data := await loop.sock_recv(connection, 4096)):
+                response += data
+        return response
 
     @asynccontextmanager
     async def starts_blocked(self) -> AsyncIterator[None]:

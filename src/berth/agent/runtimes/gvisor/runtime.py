@@ -117,6 +117,10 @@ class GvisorRuntime(Runtime):
             self._attempts[attempt].resources.allow_overshoot()
         return await guest.call()
 
+    async def work(self, attempt: str) -> str:
+        with host_action("ask the actor's guest"):
+            return await guest.work() if (guest := self._attempts[attempt].guest) else ""
+
     def forbid(self, hosts: Set[str]) -> None:
         self._forbidden.replace(hosts)
 

@@ -92,6 +92,7 @@ class SandboxGuest(guests.Guest):
             "folder": process.cwd,
             "environment": process.environment,
             "user": self._task.command_user or "",
+            "kernels": self._task.kernels,
             "key_file": str(KEY_FILE),
             "usage_file": str(USAGE_FILE),
             "port": GUEST_PORT,
