@@ -25,4 +25,4 @@ def token_of(key: str) -> str | None:
 
 def domain(namespace: str, host: str, router_port: int) -> str:
     """What a client puts after `PORT-ID.` to reach a sandbox's port, given the host at which it reaches the API."""
-    return f"{namespace}.{'localhost' if is_loopback(host) else host}:{router_port}"
+    return f"{namespace}.p.{'localhost' if is_loopback(host) else host}:{router_port}"

@@ -36,5 +36,15 @@ def token_needed(host: str) -> HttpError:
     return HttpError(401, "Unauthorized", message)
 
 
+def as_e2b_expects(error: HttpError, host: str) -> HttpError:
+    """For a request whose `Host` has the port first."""
+    if error.status is HTTPStatus.UNAUTHORIZED:
+        message = f'"{host}" takes only requests with its traffic token. Send it as `E2B-Traffic-Access-Token`.'
+        return HttpError(403, "Forbidden", message, code=403)
+    if error.status is HTTPStatus.NOT_FOUND:
+        return HttpError(502, error.reason, "The sandbox was not found", code=502, sandboxId=host.partition(".")[0])
+    return error
+
+
 class ParseError(Exception):
     """Bytes that are not HTTP/1.1, or could be read in two ways. Whoever catches it knows who sent them."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain, count, filterfalse
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from sqlalchemy import Connection, Engine, Executable, Select, bindparam, func, select, text, tuple_
@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 NAMES_PER_QUERY = 500
 COMMITS_PER_UPKEEP = 500
+ROWS_PER_SCAN = 1000
+"""Other reads, such as a wake's, wait while one query looks through so many."""
 
 _ABOVE_ANY_NAME = "~"
 
@@ -42,6 +44,18 @@ _BY_NAME_IN_ARRAY = (
     "SELECT body FROM objects WHERE kind = %s AND namespace = %s "
     f"AND name = ANY(ARRAY(SELECT given->>0 FROM {json_rows.SOURCE}))"
 )
+
+
+class Scan(NamedTuple):
+    """Objects of one namespace, by their names and by texts in their stored JSON. Letter case may be ignored."""
+
+    kind: Kind
+    namespace: str
+    lowest: str = ""
+    highest: str | None = None
+    descending: bool = False
+    containing: tuple[str, ...] = ()
+    lacking: tuple[str, ...] = ()
 
 
 class Store:
@@ -122,6 +136,27 @@ class Store:
                 query = query.where(objects.c.namespace.in_(_namespaces_of(kind)))
         rows = await self._run(self._reader, lambda connection: connection.execute(query.limit(limit)).all())
         return [Key(kind, row.namespace, row.name) for row in rows]
+
+    async def scan(self, wanted: Scan, after: str | None, limit: int) -> tuple[list[Key], str | None]:
+        """The next that match, of those that one query looks through, and the name to go on after if there are more."""
+        name, body = objects.c.name, objects.c.body
+        rest = select(name).where(objects.c.kind == wanted.kind, objects.c.namespace == wanted.namespace)
+        rest = rest.where(name.between(wanted.lowest, wanted.highest or _ABOVE_ANY_NAME))
+        rest = rest.order_by(name.desc() if wanted.descending else name)
+        if after is not None:
+            rest = rest.where(name < after if wanted.descending else name > after)
+        has = [body.contains(text, autoescape=True) for text in wanted.containing]
+        has += [~body.contains(text, autoescape=True) for text in wanted.lacking]
+
+        def look(connection: Connection) -> tuple[list[Key], str | None]:
+            matches = rest.where(*has).limit(limit)
+            if last := connection.scalar(rest.offset(ROWS_PER_SCAN - 1).limit(1)):
+                matches = matches.where(name >= last if wanted.descending else name <= last)
+            names = connection.scalars(matches).all()
+            keys = [Key(wanted.kind, wanted.namespace, each) for each in names]
+            return keys, names[-1] if len(names) == limit else last
+
+        return await self._run(self._reader, look)
 
     async def count_failed(self, kind: Kind, namespace: str | None) -> int:
         query = _in_order(kind, namespace, None).where(HAS_FAILED).with_only_columns(func.count()).order_by(None)

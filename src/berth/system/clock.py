@@ -26,7 +26,15 @@ def clock_offset_s() -> float:
 
 def new_id() -> str:
     """A ULID: 48 bits of milliseconds and 80 random bits, so ids sort by age and are never used twice."""
-    value = int(epoch_now() * 1000) << 80 | int.from_bytes(os.urandom(10))
+    return _spelt(int(epoch_now() * 1000) << 80 | int.from_bytes(os.urandom(10)))
+
+
+def first_id_at(epoch_s: float) -> str:
+    """No id that is made from then on sorts before it."""
+    return _spelt(max(int(epoch_s * 1000), 0) << 80)
+
+
+def _spelt(value: int) -> str:
     return "".join([_CROCKFORD[value >> shift & 31] for shift in range(125, -1, -5)])
 
 

@@ -39,6 +39,12 @@ class E2b:
         own = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
         return self._fetch(method, SANDBOX_PATH + path, body, own | (headers or {}))
 
+    def visit(self, sandbox, port, headers=None):
+        """A request to `get_host`. Not every resolver knows that a name under `localhost` is this machine."""
+        host = sandbox.get_host(port)
+        address = (self._cluster.router[0], int(host.rpartition(":")[2]))
+        return fetch(address, "GET", "/", headers={"Host": host} | (headers or {}))
+
     def old_python(self, script):
         """What a script prints under `e2b` 2.31.0."""
         return self._run(e2b_clients.OLD_PYTHON, script)

@@ -116,9 +116,9 @@ class Transfers:
 
     async def _answer(self, question: FileQuestion) -> Listing | Exchanged:
         match question:
-            case ListFolder(disk_id, path, after, limit):
-                async with self._disks.borrowed(disk_id) as disk:
-                    return await in_thread(partial(views.listing, views.RealTree(disk.files), path, after, limit))
+            case ListFolder():
+                async with self._disks.borrowed(question.disk) as disk:
+                    return await in_thread(partial(views.answer, views.RealTree(disk.files), question))
             case BeginDownload() | BeginUpload():
                 if len(self._open) >= MAX_TRANSFERS:
                     raise Unavailable(f"The volume's node has {MAX_TRANSFERS} copies under way. Try again shortly.")

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from berth.agent.volumes.disk import Disk
 from berth.model.errors import Conflict, Invalid
-from berth.model.link.files import BeginUpload, Remove, Unpack, WriteFile
+from berth.model.link.files import Attributes, BeginUpload, MakeFolder, Remove, SetAttributes, Unpack, WriteFile
 from berth.snapshots import transfer_format
 from berth.snapshots.trees import views, walking
 from berth.system import archives
@@ -23,9 +23,26 @@ async def upload(disk: Disk, order: BeginUpload, pieces: AsyncIterator[bytes]) -
     if isinstance(order.change, Remove):
         with views.explained(order.path):
             _remove(disk, order.path, recursive=order.change.recursive)
-    else:
+    elif not isinstance(order.change, SetAttributes):
         await _write(disk, order, pieces)
+    if isinstance(order.change, Attributes):
+        with views.explained(order.path):
+            _set_attributes(disk, order.path, order.change)
     disk.sync()
+
+
+def _set_attributes(disk: Disk, path: list[bytes], given: Attributes) -> None:
+    """Nothing else writes to the disk, so what has been seen to be no link stays none. No set-id bit is given."""
+    *folders, name = path or [b"."]
+    with archives.opened_folder(disk.files, folders) as parent:
+        is_link = stat.S_ISLNK(os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode)
+        if is_link and given.mode is not None:
+            raise Conflict(f"{views.shown(path)} is a link, which has no mode.")
+        if (given.uid, given.gid) != (None, None):
+            uid, gid = (-1 if each is None else each for each in (given.uid, given.gid))
+            os.chown(name, uid, gid, dir_fd=parent, follow_symlinks=False)
+        if given.mode is not None:
+            os.chmod(name, given.mode & ~(stat.S_ISUID | stat.S_ISGID), dir_fd=parent)
 
 
 def _remove(disk: Disk, path: list[bytes], *, recursive: bool) -> None:
@@ -72,6 +89,8 @@ async def _write(disk: Disk, order: BeginUpload, pieces: AsyncIterator[bytes]) -
         match order.change:
             case Unpack():
                 await _unpack(destination, path, pieces)
+            case MakeFolder():
+                destination.make_folders(path)
             case WriteFile(mode) if path:
                 await destination.write_file(path, pieces, USUAL_MODE if mode is None else mode)
             case WriteFile():

@@ -60,9 +60,12 @@ def attachment(name: str, volume: VolumeState) -> Attachment:
 
 
 def grow(cluster: Cluster, holder: Stored, volume: VolumeState, asked_bytes: int | None) -> None:
+    volume.sparse |= holders.is_sparse(holder)
     volume.size_bytes = size_bytes = holders.size_for(holder, volume, asked_bytes)
     if isinstance(holder, VolumeRecord) and size_bytes != amount(MEMORY, holder.manifest.spec.size):
-        holder.manifest = replace(holder.manifest, spec=holders.spec_of(size_bytes))
+        holder.manifest = replace(
+            holder.manifest, spec=replace(holders.spec_of(size_bytes), sparse=holders.is_sparse(holder))
+        )
         holder.generation += 1
         cluster.record_event(holder.key, "Configured", f"It grows to {holder.manifest.spec.size}.")
 

@@ -66,6 +66,11 @@ def spec_of(size_bytes: int | None) -> VolumeSpec:
     return VolumeSpec(size=show_amount(MEMORY, size_bytes))
 
 
+def is_sparse(holder: Stored | None) -> bool:
+    """Of a Volume. For a slot's own, its task says."""
+    return isinstance(holder, VolumeRecord) and holder.manifest.spec.sparse
+
+
 def size_for(holder: Stored | None, volume: VolumeState | None, asked_bytes: int | None) -> int | None:
     """The most that it has been given, or is now."""
     stated = amount(MEMORY, holder.manifest.spec.size) if isinstance(holder, VolumeRecord) else None

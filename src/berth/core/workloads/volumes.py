@@ -97,7 +97,8 @@ class _Survey:
             holder, volume = self._find(key, template, use)
             if use.volume and holder is None:
                 return _hold(f'It waits for Volume "{use.volume}", which does not exist. Apply it.')
-            reserved_bytes = 0 if use.sparse else holders.size_for(holder, volume, use.size_bytes) or 0
+            is_sparse = use.sparse or holders.is_sparse(holder)
+            reserved_bytes = 0 if is_sparse else holders.size_for(holder, volume, use.size_bytes) or 0
             size_bytes += reserved_bytes
             if holder is None or volume is None:
                 continue

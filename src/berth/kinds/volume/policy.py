@@ -37,6 +37,10 @@ class VolumePolicy(Policy[VolumeRecord]):
     def validate(self, proposal: Proposal, volume: Volume, /) -> None:
         if record := proposal.cluster.get(VolumeRecord, volume.key):
             admission.refuse_shrinking(proposal, volume.key, ("spec", "size"), volume.spec.size, record.volumes)
+            if volume.spec.sparse != record.manifest.spec.sparse:
+                proposal.refuse(
+                    volume.key, ("spec", "sparse"), "this cannot be changed. Copy its files to a new Volume."
+                )
 
     def status(self, cluster: Cluster, record: VolumeRecord, /) -> VolumeStatus:
         owner = record.owner and _reference(record.owner)

@@ -144,7 +144,7 @@ def _node_for(cluster: Cluster, holder: Stored, volume: VolumeState | None) -> N
         return home
     if home and home.takes_work and not home.record.cordoned:
         return home
-    room, size_bytes = Room(cluster), holders.size_for(holder, volume, None) or 0
+    room, size_bytes = Room(cluster), 0 if holders.is_sparse(holder) else holders.size_for(holder, volume, None) or 0
     able = {
         node.name: free_bytes
         for node in cluster.nodes.working.values()

@@ -17,6 +17,8 @@ class ListFolder(Struct, frozen=True, tag=True):
     path: list[bytes]
     after: bytes
     limit: int
+    itself: bool = False
+    """What is at the path, and not what is in it."""
 
 
 class Listed(Struct, frozen=True, array_like=True):
@@ -25,6 +27,8 @@ class Listed(Struct, frozen=True, array_like=True):
     size_bytes: int
     mtime_ns: int
     target: bytes
+    uid: int
+    gid: int
 
 
 class Listing(Struct, frozen=True):
@@ -39,8 +43,24 @@ class BeginDownload(Struct, frozen=True, tag=True):
     as_archive: bool
 
 
-class WriteFile(Struct, frozen=True, tag=True):
+class Attributes(Struct, frozen=True, tag=True):
+    """Those that are given are set."""
+
     mode: int | None = None
+    uid: int | None = None
+    gid: int | None = None
+
+
+class WriteFile(Attributes, frozen=True):
+    pass
+
+
+class MakeFolder(Attributes, frozen=True):
+    pass
+
+
+class SetAttributes(Attributes, frozen=True):
+    pass
 
 
 class Unpack(Struct, frozen=True, tag=True):
@@ -51,7 +71,7 @@ class Remove(Struct, frozen=True, tag=True):
     recursive: bool
 
 
-Change = WriteFile | Unpack | Remove
+Change = WriteFile | MakeFolder | SetAttributes | Unpack | Remove
 
 
 class BeginUpload(Struct, frozen=True, tag=True):

@@ -32,6 +32,8 @@ class Secret(Manifest, frozen=True, kw_only=True):
 class VolumeSpec(Spec, frozen=True, kw_only=True):
     size: str
     """A quantity of bytes. It can be raised, but not lowered."""
+    sparse: bool = False
+    """It takes room on its node only as it fills, so a full node can fail a write. This cannot be changed."""
 
 
 class Volume(Manifest, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Protocol
 
 from berth.router.downstream.base import RoutedRequest
-from berth.router.errors import HttpError, ParseError
+from berth.router.errors import HttpError, ParseError, as_e2b_expects
 from berth.router.http.bodies import NO_BODY, Body, Sized, UntilClose
 from berth.router.http.heads import RequestHead, ResponseHead
 from berth.router.http.syntax import head_length
@@ -220,6 +220,7 @@ class HttpExchange(RoutedRequest):
         """End with an error. If the response has begun, all that can be done is to cut it visibly short."""
         if self.finished:
             return
+        error = as_e2b_expects(error, self.host) if self._request.port_first else error
         self._table.count_error(error)
         if self._download is not None:
             self.finish(Disposition.CLOSE)

@@ -26,6 +26,8 @@ _TOKEN_START = b"berth_actor_"
 _BEARER = re.compile(rb"\r\n(?i:authorization: bearer)[ \t]+(%b[^\r]*)" % _TOKEN_START)
 _ABSOLUTE_TARGET = re.compile(rb"(?i)https?://([^/?#@]+)(?:/|(?=\?)|$)(.*)")
 _HOST = re.compile(rb"(?![\d.]+(?::|$))([\w-]{1,63}\.[\w-]{1,63})(?:\.[pP](\d{1,62}))?(?:\.[\w.-]*)?(?::\d*)?")
+_PORT_FIRST = re.compile(rb"(\d{1,5})-([\w-]{1,63}\.[\w-]{1,63})\.[pP]\.[\w.-]*(?::\d*)?")
+"""`PORT-NAME.NAMESPACE.p.DOMAIN`, as E2B's clients write a host."""
 
 
 def _any_field(names: bytes) -> re.Pattern[bytes]:
@@ -46,7 +48,7 @@ _PER_HOP = (
 )
 _OWN_IN_RESPONSES = _any_field(_PER_HOP)
 _OWN_IN_REQUESTS = _any_field(
-    b"host expect x-berth-token x-forwarded-for x-forwarded-host x-forwarded-proto " + _PER_HOP
+    b"host expect e2b-traffic-access-token x-berth-token x-forwarded-for x-forwarded-host x-forwarded-proto " + _PER_HOP
 )
 
 
@@ -99,6 +101,9 @@ class RequestHead(_Head):
         named = _HOST.fullmatch(authority)
         self.host = named[1].decode().lower() if named else ""
         self.port = int(named[2]) if named and named[2] else None
+        self.port_first = False
+        if authority[:1].isdigit() and (turned := _PORT_FIRST.fullmatch(authority)):
+            self.host, self.port, self.port_first = turned[2].decode().lower(), int(turned[1]), True
         if self.port is not None and not 0 < self.port < 2**16:
             self.host = ""
         self.token_digests = self._take_tokens() if fields.find(_TOKEN_START) >= 0 else ()
@@ -130,7 +135,8 @@ class RequestHead(_Head):
         """Actors' tokens are for the router, even where it demands none. Other credentials are the program's."""
         pieces = _BEARER.split(self._passed)
         self._passed = b"".join(pieces[::2])
-        tokens = filter(None, (*pieces[1::2], self._own.get(b"x-berth-token")))
+        of_e2b = self._own.get(b"e2b-traffic-access-token", b"").partition(b".")[0]
+        tokens = filter(None, (*pieces[1::2], self._own.get(b"x-berth-token"), of_e2b))
         return tuple(sha256(token).hexdigest() for token in tokens)
 
     def _find_authority(self) -> bytes:

@@ -218,6 +218,8 @@ ROUTES = [
     Route("GET", _VOLUME + "/files", volume_files.read_volume_file, sends=BYTES, probe_client=True),
     Route("PUT", _VOLUME + "/files", volume_files.write_volume_file, takes=BYTES, sends=JSON, probe_client=True),
     Route("DELETE", _VOLUME + "/files", volume_files.remove_volume_file, sends=JSON),
+    Route("PATCH", _VOLUME + "/files", volume_files.change_volume_entry, reply=Done),
+    Route("PUT", _VOLUME + "/folders", volume_files.make_volume_folder, reply=Done),
     Route("GET", _VOLUME + "/archive", volume_files.read_volume_archive, sends=_TAR, probe_client=True),
     Route("PUT", _VOLUME + "/archive", volume_files.write_volume_archive, takes=_TAR, sends=JSON, probe_client=True),
 ]

@@ -38,6 +38,8 @@ class Network(Egress, kw_only=True):
 
     allow_public_traffic: bool | None = None
     mask_request_host: str | None = None
+    expose_localhost_ports: bool | None = None
+    https_ports: list[int] | None = None
 
 
 class _Update(Egress, kw_only=True):
@@ -58,6 +60,10 @@ def outbound_for_new(context: Context, namespace: str, network: Network | None, 
     network = network or Network()
     if network.mask_request_host:
         raise unsupported("network.maskRequestHost")
+    if network.https_ports:
+        raise unsupported("network.httpsPorts")
+    if network.expose_localhost_ports is False:
+        raise unsupported("hiding ports that listen on loopback (network.exposeLocalhostPorts)")
     rule = outbound_of(network, internet)
     if rule.allow and (cause := closure(context.control.cluster, namespace)):
         if internet or network.allow_out or network.deny_out:

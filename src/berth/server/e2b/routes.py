@@ -6,7 +6,7 @@ from aiohttp import web
 
 from berth.net.e2b import API_PATH, SANDBOX_PATH
 from berth.server.e2b import network
-from berth.server.e2b.control import lifecycle
+from berth.server.e2b.control import creating, lifecycle, listing, snapshots, volume_contents, volumes
 from berth.server.e2b.envd import routes as envd
 from berth.server.e2b.envd import signatures
 from berth.server.e2b.interpreter import contexts, execute
@@ -15,15 +15,37 @@ from berth.server.e2b.wire import Refused
 from berth.server.operations.base import Context
 
 _SANDBOX = "/sandboxes/{id}"
+_CONTENTS = "/volumecontent/{id}"
 
 CONTROL_PLANE: list[Route] = [
-    # Sandboxes.
-    WithKey("POST", "/sandboxes", lifecycle.create),
-    WithKey("POST", "/v2/sandboxes", lifecycle.create),
+    # Sandboxes. Older clients leave out `/v2`.
+    WithKey("POST", "/sandboxes", creating.create),
+    WithKey("POST", "/v2/sandboxes", creating.create),
+    WithKey("GET", "/v2/sandboxes", listing.list_sandboxes),
+    WithKey("GET", _SANDBOX, lifecycle.get),
+    WithKey("DELETE", _SANDBOX, lifecycle.kill),
     WithKey("POST", _SANDBOX + "/connect", lifecycle.connect),
     WithKey("POST", "/v2" + _SANDBOX + "/connect", lifecycle.connect),
-    WithKey("DELETE", _SANDBOX, lifecycle.kill),
+    WithKey("POST", _SANDBOX + "/timeout", lifecycle.set_timeout),
+    WithKey("POST", _SANDBOX + "/pause", lifecycle.pause),
+    WithKey("PUT", _SANDBOX + "/paused-retention", lifecycle.set_retention),
     WithKey("PUT", _SANDBOX + "/network", network.update),
+    WithKey("POST", _SANDBOX + "/fork", creating.fork),
+    WithKey("POST", _SANDBOX + "/snapshots", snapshots.create),
+    WithKey("GET", "/snapshots", snapshots.list_snapshots),
+    WithKey("DELETE", "/templates/{id}", snapshots.delete),
+    # Volumes.
+    WithKey("POST", "/volumes", volumes.create),
+    WithKey("GET", "/volumes", volumes.list_volumes),
+    WithKey("GET", "/volumes/{id}", volumes.get),
+    WithKey("DELETE", "/volumes/{id}", volumes.delete),
+    SelfChecked("GET", _CONTENTS + "/path", volume_contents.describe),
+    SelfChecked("PATCH", _CONTENTS + "/path", volume_contents.change),
+    SelfChecked("DELETE", _CONTENTS + "/path", volume_contents.remove),
+    SelfChecked("GET", _CONTENTS + "/dir", volume_contents.list_folder),
+    SelfChecked("POST", _CONTENTS + "/dir", volume_contents.make_folder),
+    SelfChecked("GET", _CONTENTS + "/file", volume_contents.read_file),
+    SelfChecked("PUT", _CONTENTS + "/file", volume_contents.write_file),
     # Templates.
 ]
 

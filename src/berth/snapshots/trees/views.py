@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from berth.model.errors import Conflict, NotFound
-from berth.model.link.files import PIECE_BYTES, Listed, Listing
+from berth.model.link.files import PIECE_BYTES, Listed, ListFolder, Listing
 from berth.snapshots.trees import index, reading, walking
 from berth.snapshots.trees.index import SEGMENT_BYTES, Entry, Head, Piece, Segment
 from berth.system.archives import EMPTY, opened_folder
@@ -90,8 +90,26 @@ class EmptyTree:
 
 def listing(tree: Tree, path: Names, after: bytes, limit: int) -> Listing:
     with explained(path), closing(tree.children(path, after)) as children:
-        items = [Listed(it.name, it.mode, it.size_bytes, it.mtime_ns, it.target) for it in islice(children, limit + 1)]
+        items = list(map(_listed, islice(children, limit + 1)))
     return Listing(items[:limit], more=len(items) > limit)
+
+
+def describe(tree: Tree, path: Names) -> Listing:
+    """Its one item is what is at the path."""
+    with explained(path), closing(tree.contents(path)) as stream:
+        if not isinstance(top := next(stream, None), Entry):
+            raise FileNotFoundError
+        return Listing([_listed(top)], more=False)
+
+
+def answer(tree: Tree, question: ListFolder) -> Listing:
+    if question.itself:
+        return describe(tree, question.path)
+    return listing(tree, question.path, question.after, question.limit)
+
+
+def _listed(entry: Entry) -> Listed:
+    return Listed(entry.name, entry.mode, entry.size_bytes, entry.mtime_ns, entry.target, entry.uid, entry.gid)
 
 
 def download(tree: Tree, path: Names, *, as_archive: bool) -> Generator[bytes, None, None]:

@@ -25,7 +25,7 @@ NEEDS = {
     "read_file read_range write_file remove_file list_folder read_archive write_archive "
     "run_code follow_execution interrupt_execution list_contexts create_context restart_context remove_context "
     "find_source list_volume_folder read_volume_file write_volume_file "
-    "read_volume_archive write_volume_archive remove_volume_file recover "
+    "make_volume_folder change_volume_entry read_volume_archive write_volume_archive remove_volume_file recover "
     "pause set_deadline set_alarm cancel_alarm restart_template undo_template restart_service restart_stream "
     "scale undo scale_stage resubmit undo_stream suspend_job resume_job",
     Role.ADMIN: "cordon uncordon drain stop_queue get_backup survey_restore confirm_restore "

@@ -1,66 +1,94 @@
-"""Creating a sandbox, connecting to it and killing it."""
+"""A sandbox that exists: describing it, connecting to it, its timeout, pausing it and killing it."""
 
-import secrets
-from typing import Any
-from urllib.parse import urlsplit
+import asyncio
+from contextlib import suppress
 
 import msgspec
 from aiohttp import web
 from msgspec import field
 
-from berth.model.names import API_VERSION, PYTHON_TEMPLATE, Key, Kind
-from berth.net.e2b import domain
+from berth.model.errors import Conflict, NotFound, Unavailable
+from berth.model.timeouts import stretched
 from berth.server.api.responses import json_response
 from berth.server.auth.grants import Grant
-from berth.server.e2b import credentials, sandbox
-from berth.server.e2b.credentials import Purpose, namespace_of
-from berth.server.e2b.sandbox import Sandbox, find
-from berth.server.e2b.wire import Reply, Request, no_content, read_json
-from berth.server.operations.actors import lifecycle
+from berth.server.e2b.control import replies, settings
+from berth.server.e2b.control.settings import DEFAULT_TIMEOUT_S, CpuCount, MemoryMB, Retention, Timeout
+from berth.server.e2b.sandbox import START_TIMEOUT_S, Sandbox, find
+from berth.server.e2b.wire import Request, no_content, read_json, unsupported
+from berth.server.operations.actors import commands, lifecycle
 from berth.server.operations.base import Context
 from berth.server.operations.objects import changes
 
-
-class NewSandbox(Request, kw_only=True):
-    template: str = field(name="templateID")
-    timeout: int = 300
-    metadata: dict[str, str] = {}
-    env_vars: dict[str, str] = {}
-    secure: bool = True
-    auto_pause: bool = False
-    auto_resume: Any = None
-    allow_internet_access: bool = field(default=True, name="allow_internet_access")
+ANSWER_TIMEOUT_S = stretched(10.0)
 
 
-class Connection(Reply, kw_only=True):
-    id: str = field(name="sandboxID")
-    template: str = field(name="templateID")
-    client: str = field(default="berth", name="clientID")
-    envd_version: str = sandbox.ENVD_VERSION
-    envd_access_token: str
-    traffic_access_token: str
-    domain: str
+class _Connect(Request, kw_only=True):
+    timeout: Timeout = DEFAULT_TIMEOUT_S
+    memory: bool = True
+    cpu_count: CpuCount | None = None
+    memory_mb: MemoryMB | None = field(default=None, name="memoryMB")
 
 
-async def create(context: Context, grant: Grant, http: web.Request) -> web.Response:
-    asked = await read_json(http, NewSandbox)
-    key = Key.of(Kind.ACTOR, f"i{secrets.token_hex(12)}", namespace_of(grant))
-    annotations = {
-        sandbox.METADATA: msgspec.json.encode(asked.metadata).decode(),
-        sandbox.ENV: context.keyring.encrypt(key, sandbox.ENV, msgspec.json.encode(asked.env_vars).decode()),
-    }
-    metadata = {"name": key.name, "namespace": key.namespace, "labels": {sandbox.LABEL: ""}, "annotations": annotations}
-    template = PYTHON_TEMPLATE if asked.template == "base" else asked.template
-    spec = {"template": template, "lifetime": f"{asked.timeout}s"}
-    await changes.apply(
-        context, grant, [{"apiVersion": API_VERSION, "kind": "Actor", "metadata": metadata, "spec": spec}]
-    )
-    await lifecycle.resume(context, grant, key)
-    return json_response(await _connection(await find(context, grant, key.name), http), 201)
+class _Timeout(Request):
+    timeout: Timeout
+
+
+class _Pause(Request):
+    memory: bool = True
+    require_healthy_guest: bool = False
+
+
+class _Retention(Request):
+    paused_retention_seconds: Retention | None
+
+
+async def get(context: Context, grant: Grant, http: web.Request) -> web.Response:
+    box = await find(context, grant, http.match_info["id"])
+    shown = msgspec.to_builtins(replies.listed(box)) | replies.details(box, http)
+    await context.control.committed()
+    return json_response(shown)
 
 
 async def connect(context: Context, grant: Grant, http: web.Request) -> web.Response:
-    return json_response(await _connection(await find(context, grant, http.match_info["id"]), http))
+    """One that is only asleep is left so."""
+    asked, box = await read_json(http, _Connect), await find(context, grant, http.match_info["id"])
+    size = replies.listed(box)
+    if asked.cpu_count not in (None, size.cpu_count) or asked.memory_mb not in (None, size.memory_mb):
+        raise unsupported("resuming a sandbox with another cpuCount or memoryMB")
+    if box.is_running:
+        with suppress(Conflict):  # It has been paused just now.
+            await lifecycle.set_deadline(context, grant, box.key, seconds=asked.timeout, only_later=True)
+            return json_response(replies.connection(box, http))
+    if not asked.memory:
+        await lifecycle.pause(context, grant, box.key, timeout_s=START_TIMEOUT_S, end_commands=True)
+    await lifecycle.resume(context, grant, box.key, timeout_s=START_TIMEOUT_S, run_for_s=asked.timeout)
+    return json_response(replies.connection(box, http), 201)
+
+
+async def set_timeout(context: Context, grant: Grant, http: web.Request) -> web.Response:
+    asked, box = await read_json(http, _Timeout), await find(context, grant, http.match_info["id"])
+    if box.pause:
+        raise NotFound(f'The sandbox "{box.id}" is paused. A connect resumes it, with a new timeout.')
+    await lifecycle.set_deadline(context, grant, box.key, seconds=asked.timeout)
+    return no_content()
+
+
+async def pause(context: Context, grant: Grant, http: web.Request) -> web.Response:
+    asked, box = await read_json(http, _Pause), await find(context, grant, http.match_info["id"])
+    if not box.is_running:
+        raise Conflict(f'The sandbox "{box.id}" is already paused.')
+    if asked.require_healthy_guest:
+        await _require_answer(box)
+    await lifecycle.pause(context, grant, box.key, timeout_s=START_TIMEOUT_S, end_commands=not asked.memory)
+    return no_content()
+
+
+async def set_retention(context: Context, grant: Grant, http: web.Request) -> web.Response:
+    asked, box = await read_json(http, _Retention), await find(context, grant, http.match_info["id"])
+    kept_for = settings.retention(asked.paused_retention_seconds)
+    with suppress(NotFound):  # It has been paused for longer than that.
+        await changes.respecify(context, grant, box.key, lambda _: {"delete_after_pause": kept_for})
+    return no_content()
 
 
 async def kill(context: Context, grant: Grant, http: web.Request) -> web.Response:
@@ -69,16 +97,12 @@ async def kill(context: Context, grant: Grant, http: web.Request) -> web.Respons
 
 
 async def health(context: Context, box: Sandbox, http: web.Request) -> web.Response:
+    """One that sleeps is not woken to say that it would answer."""
     return no_content()
 
 
-async def _connection(box: Sandbox, http: web.Request) -> Connection:
-    context, grant = box.context, box.grant
-    routed = await lifecycle.actor_token(context, grant, box.key)
-    return Connection(
-        id=box.id,
-        template=box.record.manifest.spec.template,
-        envd_access_token=credentials.issue(context, grant.id, box.id),
-        traffic_access_token=f"{routed.token}.{credentials.issue(context, grant.id, box.id, Purpose.TRAFFIC)}",
-        domain=domain(box.key.namespace, http.url.host or "localhost", urlsplit(routed.router or "").port or 0),
-    )
+async def _require_answer(box: Sandbox) -> None:
+    try:
+        await asyncio.wait_for(commands.list_commands(box.context, box.grant, box.key), ANSWER_TIMEOUT_S)
+    except TimeoutError:
+        raise Unavailable(f'The sandbox "{box.id}" does not answer, so it was not paused.') from None

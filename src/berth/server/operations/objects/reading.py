@@ -1,6 +1,6 @@
 """Reading objects: one, a page of them, or those that a search finds."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from heapq import nsmallest
 from itertools import dropwhile, islice
@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from berth.core.policy.base import policy_for
+from berth.core.records.objects import Stored
 from berth.core.state.cluster import Cluster
 from berth.core.status import views
 from berth.core.status.explain import explain
@@ -19,8 +20,10 @@ from berth.model.names import DEFAULT_NAMESPACE, Key, Kind
 from berth.server.auth.grants import Grant
 from berth.server.control.loop import ControlLoop
 from berth.server.operations.base import Context, reads, require_scope, requires
+from berth.store.store import Scan
 
 EVENTS_DESCRIBED = 20
+RECORDS_AT_ONCE = 128
 
 Filter = Literal["active", "waiting", "failed"]
 """Those that have a live attempt, those that wait for room or a dependency, or those that were given up on."""
@@ -88,6 +91,21 @@ async def list_objects(
     await control.committed()
     items = [grant.redact(each) for each in shown if labels.items() <= each.metadata.labels.items()]
     return Page(items, revision, _cursor_after(last) if last else None)
+
+
+async def scan(
+    context: Context, grant: Grant, wanted: Scan, after: str | None = None
+) -> AsyncGenerator[list[Stored], None]:
+    """The records that match, a few at a time, as they stand when each lot is given. It takes what a list takes."""
+    grant.require(Role.VIEWER)
+    grant.require_read(wanted.kind, wanted.namespace)
+    await context.control.committed()
+    while True:
+        keys, after = await context.control.store.scan(wanted, after, RECORDS_AT_ONCE)
+        records = {record.key: record for record in await context.control.fetch(keys)}
+        yield [records[key] for key in keys if key in records]
+        if after is None:
+            return
 
 
 def _derived_page(cluster: Cluster, kind: Kind, after: Key | None, limit: int) -> tuple[list[Object], Key | None]:

@@ -8,11 +8,14 @@ import asyncio
 import os
 import re
 import stat
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 from datetime import datetime
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+from msgspec.structs import replace
 
 from berth.core.records.objects import Stored, VolumeRecord, VolumeState
 from berth.core.state.cluster import Cluster
@@ -25,7 +28,15 @@ from berth.model.api.status import View, moment, show_moment
 from berth.model.attempts import Attachment, Snapshot
 from berth.model.errors import BerthError, Conflict, Forbidden, Invalid, TimedOut, Unavailable
 from berth.model.link import files
-from berth.model.link.files import MAX_LISTED, PIECE_BYTES, Exchange, Exchanged, Listed, Listing
+from berth.model.link.files import (
+    MAX_LISTED,
+    PIECE_BYTES,
+    Exchange,
+    Exchanged,
+    Listed,
+    ListFolder,
+    Listing,
+)
 from berth.model.names import Key
 from berth.model.timeouts import stretched
 from berth.server.auth.grants import Grant
@@ -38,6 +49,10 @@ from berth.system.clock import new_id
 
 SILENCE_S = stretched(300.0)
 """An upload that sends nothing for so long has kept the volume's users waiting long enough."""
+
+TOP = GuestPath("/")
+
+AccountId = Annotated[int, Meta(ge=0, le=2**32 - 2)]
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
@@ -77,15 +92,28 @@ async def list_volume_folder(
     stale: bool = False,
 ) -> Folder:
     """A page of the entries of a folder in a volume."""
-    page = _names(path or ""), os.fsencode(after or ""), min(limit or MAX_LISTED, MAX_LISTED)
-    source, disk, copy = await _place(context, key, part, stale=stale)
-    if source.node:
-        listing = await context.control.ask(source.node, files.ListFolder(disk, *page), Listing)
-    else:
-        async with context.stored_trees.open(context.snapshots.archive, copy) as tree:
-            listing = await in_thread(partial(views.listing, tree, *page))
+    page = os.fsencode(after or ""), min(limit or MAX_LISTED, MAX_LISTED)
+    listing = await _list(context, key, part, ListFolder("", _names(path or ""), *page), stale=stale)
     items = list(map(_entry, listing.items))
     return Folder(items, items[-1].name if listing.more else None)
+
+
+async def volume_entries(context: Context, grant: Grant, key: Key, path: str) -> AsyncGenerator[Listed, None]:
+    """All that is in a folder of a Volume, with its owners. It takes what a listing takes."""
+    grant.require_write(key)
+    after, more = b"", True
+    while more:
+        listing = await _list(context, key, "", ListFolder("", _names(path), after, MAX_LISTED))
+        for item in listing.items:
+            yield item
+            after = item.name
+        more = listing.more
+
+
+async def describe_volume_entry(context: Context, grant: Grant, key: Key, path: str) -> Listed:
+    """What is at a path of a Volume. It takes what a listing takes."""
+    grant.require_write(key)
+    return (await _list(context, key, "", ListFolder("", _names(path), b"", 1, itself=True))).items[0]
 
 
 @writes()
@@ -114,16 +142,52 @@ async def write_volume_file(
     part: str = "",
     path: GuestPath,
     mode: str | None = None,
+    uid: AccountId | None = None,
+    gid: AccountId | None = None,
     discard_memory: bool = False,
 ) -> None:
     """Write the body to a file in a volume that has no writer, whole or not at all. `mode` is octal.
 
     If that would void the saved memory of the volume's actor or job, it takes `discardMemory`.
     """
-    if mode is not None and not re.fullmatch(r"[0-7]{1,4}", mode):
-        raise Invalid(f"The mode {mode[:20]!r} is not octal. Write one such as 644.")
-    change = files.WriteFile(int(mode, 8) if mode else None)
+    change = files.WriteFile(_bits(mode), uid, gid)
     await _upload(context.control, grant, _name(key, part), _names(path), change, data, discard_memory)
+
+
+@writes()
+async def make_volume_folder(
+    context: Context,
+    grant: Grant,
+    key: Key,
+    *,
+    part: str = "",
+    path: GuestPath,
+    mode: str | None = None,
+    uid: AccountId | None = None,
+    gid: AccountId | None = None,
+    discard_memory: bool = False,
+) -> None:
+    """Make a folder in a volume that has no writer, and those above it."""
+    change = files.MakeFolder(_bits(mode), uid, gid)
+    await _upload(context.control, grant, _name(key, part), _names(path), change, None, discard_memory)
+
+
+@writes()
+async def change_volume_entry(
+    context: Context,
+    grant: Grant,
+    key: Key,
+    *,
+    part: str = "",
+    path: GuestPath,
+    mode: str | None = None,
+    uid: AccountId | None = None,
+    gid: AccountId | None = None,
+    discard_memory: bool = False,
+) -> None:
+    """Set the mode or the owner of a file or a folder in a volume that has no writer."""
+    change = files.SetAttributes(_bits(mode), uid, gid)
+    await _upload(context.control, grant, _name(key, part), _names(path), change, None, discard_memory)
 
 
 @writes()
@@ -181,6 +245,14 @@ async def _place(context: Context, key: Key, part: str, *, stale: bool) -> _Plac
     if place.source.stale and not stale:
         raise Conflict(f"{place.source.stale} To read what the server has, allow stale data.")
     return place
+
+
+async def _list(context: Context, key: Key, part: str, question: ListFolder, *, stale: bool = False) -> Listing:
+    source, disk, copy = await _place(context, key, part, stale=stale)
+    if source.node:
+        return await context.control.ask(source.node, replace(question, disk=disk), Listing)
+    async with context.stored_trees.open(context.snapshots.archive, copy) as tree:
+        return await in_thread(partial(views.answer, tree, question))
 
 
 async def _download(
@@ -245,6 +317,12 @@ async def _upload(
         with suppress(Unavailable):
             await uninterrupted(control.submit(ReturnAsked(key=name.key, rest=name.rest, loan=loan, written=written)))
     await control.committed()
+
+
+def _bits(mode: str | None) -> int | None:
+    if mode is not None and not re.fullmatch(r"[0-7]{1,4}", mode):
+        raise Invalid(f"The mode {mode[:20]!r} is not octal. Write one such as 644.")
+    return int(mode, 8) if mode else None
 
 
 async def _pieces(data: AsyncIterable[bytes] | None) -> Chunks:
