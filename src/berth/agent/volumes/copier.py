@@ -166,6 +166,7 @@ class Copier:
             seals=await in_thread(lambda: disk.seals.limits(next_tick_ns())),
             is_new=disk.is_new,
             era=disk.era,
+            tracked=self._disks.has_writer(order.disk) and disk.used_bytes() >= copying.TRACKED_BYTES,
             urgent=order.urgent,
         )
 

@@ -5,15 +5,17 @@ Each of its jobs is the path of a `Job`.
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from berth.agent.linux import mounts
+from berth.agent.linux.block_writes import BlockWrites
 from berth.agent.volumes.ext4 import Image
 from berth.agent.volumes.freezing import Freezer, LostWrites
 from berth.agent.volumes.marks import Marks
+from berth.agent.volumes.tracking import Tracker
 from berth.model.timeouts import stretched
 from berth.snapshots.chunks.offers import Owner
 from berth.snapshots.directory import SnapshotDirectory
@@ -26,6 +28,8 @@ from berth.system.subprocess_loop import serve
 
 EXIT_LOST_WRITES = 3
 MAX_FREEZE_S = stretched(5.0)
+TRACKED_BYTES = 32 << 20
+"""On a disk with less, all can be read in a short freeze."""
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +45,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     """For each snapshot, the latest ctime that a file may have and still suit it."""
     is_new: bool
     era: str
+    tracked: bool
     urgent: bool
     """Someone waits for it, so it does not give way to the node's tasks."""
 
@@ -49,7 +54,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return 0 if self.urgent else BACKGROUND_NICENESS
 
 
-def make_copy(job: Job, writers: Writers, advanced: Advanced) -> None:
+def make_copy(job: Job, writers: Writers, advanced: Advanced, tracker: Tracker | None = None) -> None:
     """It leaves no snapshot if the disk is just as the base has it."""
     base = Base(job.base[0], Path(job.base[1]), job.base[2]) if job.base else None
     packed = SnapshotDirectory(Path(job.snapshots)).packed
@@ -61,7 +66,7 @@ def make_copy(job: Job, writers: Writers, advanced: Advanced) -> None:
             return Marks(holding, job.is_new).as_notes()
 
         if not (copy.is_unchanged and copy.adds_nothing(notes())):
-            copy.take(writers, MAX_FREEZE_S)
+            copy.take(writers, MAX_FREEZE_S, tracker)
             copy.publish(notes())
 
 
@@ -82,14 +87,18 @@ class PlainFolder:
 
 
 class Freezable:
-    def __init__(self, freezer: Freezer, image: Image, niceness: int) -> None:
-        self._freezer, self._image, self._niceness = freezer, image, niceness
+    def __init__(self, freezer: Freezer, image: Image, niceness: int, tracker: Tracker | None) -> None:
+        self._freezer, self._image, self._niceness, self._tracker = freezer, image, niceness, tracker
         self._deadline: float | None = None
 
     def flush(self) -> None:
         """A sync alone would not wait for a direct write."""
         with self._freezer.frozen(self._image, MAX_FREEZE_S):
-            pass
+            self._note_frozen()
+
+    def _note_frozen(self) -> None:
+        if self._tracker:
+            self._tracker.frozen()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -98,6 +107,7 @@ class Freezable:
         try:
             with self._freezer.frozen(self._image, MAX_FREEZE_S):
                 self._deadline = time.monotonic() + MAX_FREEZE_S
+                self._note_frozen()
                 yield
         except TimeoutError:
             raise Restless(f"the files that keep changing cannot be read within {MAX_FREEZE_S:g} s") from None
@@ -117,8 +127,13 @@ def main() -> None:
         job = msgspec.msgpack.decode(Path(path).read_bytes(), type=Job)
         set_niceness(job.niceness)
         image = Image(*map(Path, job.image)) if job.image else None
-        writers = Freezable(freezer, image, job.niceness) if image else PlainFolder(Path(job.files))
-        make_copy(job, writers, writers.advanced)
+        with ExitStack() as stack:
+            tracker = None
+            if image and job.tracked:
+                with suppress(OSError):  # Then the files that keep changing are read whole.
+                    tracker = Tracker(stack.enter_context(BlockWrites(image.mount_point.stat().st_dev)))
+            writers = Freezable(freezer, image, job.niceness, tracker) if image else PlainFolder(Path(job.files))
+            make_copy(job, writers, writers.advanced, tracker)
 
     serve(copy, {LostWrites: EXIT_LOST_WRITES, Damaged: 1, OSError: 1})
 

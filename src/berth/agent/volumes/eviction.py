@@ -24,7 +24,7 @@ from berth.system.disks import space_at
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY_S = 2.0
+LOOK_EVERY_S = 1.0
 OFFER_AGAIN_S = 30.0
 MAX_SHARE = 0.02
 """Of the time, for looking in vain."""

@@ -1,6 +1,6 @@
 """Stores the blocks of a segment that its earlier form does not have."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from hashlib import sha256
 from itertools import chain, repeat
 from pathlib import Path
@@ -56,6 +56,15 @@ class BlockWriter:
             is_kept = its_sum == earlier_sum and place[2] == len(block) and place[0] not in self.retired
             _extend(extents, place if is_kept else self._add(block))
         return Segment(number, xxh3, b"".join(sums), extents)
+
+    def patch(self, earlier: Segment, blocks: Mapping[int, bytes]) -> Segment:
+        """A whole segment, with these blocks in their places."""
+        sums, extents, before = bytearray(), list[Extent](), _blocks_of(earlier)
+        for index, (earlier_sum, place) in enumerate(before):
+            its_sum = xxhash.xxh3_64_digest(blocks[index]) if index in blocks else earlier_sum
+            _extend(extents, place if its_sum == earlier_sum else self._add(blocks[index]))
+            sums += its_sum
+        return earlier if sums == earlier.block_xxh3s else Segment(earlier.number, b"", bytes(sums), extents)
 
     def end_pack(self) -> None:
         if self._chunks:

@@ -1,7 +1,8 @@
 """Copies a tree as it is at one instant, and holds up its writers for as short a time as it can.
 
 It first scans the tree while they run. If a second look finds every stamp unchanged, that was an instant, and nobody is
-paused at all. Otherwise they are paused for a last scan, which reads only the files that have changed again.
+paused at all. Otherwise they are paused for a last scan, which reads only the files that have changed again, or
+with a tracker only those blocks of them.
 
 In a large tree that scan looks only at the folders that were busy. The others are looked at after the pause: if they
 have not changed since before it, they were the same during it. If they have, there is a second pause, for all of them.
@@ -30,11 +31,13 @@ from berth.snapshots.packed import PackedFolder
 from berth.snapshots.trees import compaction, index, reading, scanning
 from berth.snapshots.trees.blocks import BlockWriter
 from berth.snapshots.trees.index import FORMAT, HEAD, INDEX, Entry, Head
-from berth.snapshots.trees.scanning import Advanced, Scan
+from berth.snapshots.trees.scanning import Advanced, Scan, Tracker
 from berth.snapshots.trees.walking import FOLDER_FLAGS, Restless
 from berth.system.files import remove_tree
 
-MAX_PRE_COPIES = 3
+MAX_PRE_COPIES, MAX_SHRINKING_PRE_COPIES = 3, 10
+SHRINKING = 0.8
+"""Further scans are made while each takes no more than so much of the time of the one before."""
 BUSY_BYTES, BUSY_NAMES = 8 << 20, 500
 """A scan that met so much change took so long that another will leave less for the pause."""
 FEW_NAMES = 1000
@@ -113,6 +116,7 @@ class Copy:
         self._lost: set[int] = set()
         """The base's packs that this copy cannot have."""
         self._scans = count()
+        self._tracker: Tracker | None = None
         self._base: _OpenBase | None = None
         self._index = self._work / "empty"
         self._index.touch()
@@ -135,14 +139,17 @@ class Copy:
         """If so, there is no need to take it."""
         return self._base is not None and self._base.head.notes == notes and self.is_unchanged
 
-    def take(self, writers: Writers, max_pause_s: float = math.inf) -> None:
+    def take(self, writers: Writers, max_pause_s: float = math.inf, tracker: Tracker | None = None) -> None:
         """The instant is no earlier than the start of `copying`. No pause is begun that is sure to overrun."""
         self._inherit()
         if self.is_unchanged and not self._lost:
             return
-        self._blocks.retired = self._retired()
-        last, least_s = None, 0.0
-        for _ in range(MAX_PRE_COPIES):
+        self._blocks.retired, self._tracker = self._retired(), tracker
+        last, least_s, before_s = None, 0.0, 0.0
+        for number in range(MAX_SHRINKING_PRE_COPIES):
+            if number >= MAX_PRE_COPIES and least_s >= SHRINKING * before_s:
+                break
+            before_s = least_s
             stored_bytes, horizon_ns = self._blocks.stored_bytes, scanning.next_tick_ns()
             writers.flush()
             with suppress(Restless):
@@ -203,7 +210,9 @@ class Copy:
 
     def _scan(self, horizon_ns: int, only: Set[int] | None = None) -> Scan:
         target = self._work / f"scan-{next(self._scans)}"
-        (scan := Scan(self._index, target, self._blocks, horizon_ns, self._advanced)).run(self._root, only)
+        (scan := Scan(self._index, target, self._blocks, horizon_ns, self._advanced, self._tracker)).run(
+            self._root, only
+        )
         self._index = target
         return scan
 

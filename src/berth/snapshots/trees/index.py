@@ -66,6 +66,7 @@ class Segment(msgspec.Struct, array_like=True, gc=False, tag="s"):
 
     number: _Count
     xxh3: bytes
+    """Empty if only some of its blocks were read. The sums of those then stand for it."""
     block_xxh3s: bytes
     """Joined, and empty if it has but one block. They are compared only with the same place in the same file."""
     extents: list[Extent]

@@ -132,7 +132,7 @@ def _fill(segments: list[Segment], chunks: Callable[[int], memoryview]) -> list[
 
 
 def _pieces(segment: Segment, data: bytearray) -> Iterator[Piece]:
-    if xxhash.xxh3_128_digest(data) != segment.xxh3:
+    if not _matches(segment, data):
         raise Damaged("one of its files does not match its checksum")
     view, start, at = memoryview(data), 0, 0
     for pack, _, size in (*segment.extents, (HOLE, 0, 0)):
@@ -141,6 +141,13 @@ def _pieces(segment: Segment, data: bytearray) -> Iterator[Piece]:
                 yield Piece(segment.number * SEGMENT_BYTES + start, view[start:at])
             start = at + size
         at += size
+
+
+def _matches(segment: Segment, data: bytearray) -> bool:
+    if segment.xxh3:
+        return xxhash.xxh3_128_digest(data) == segment.xxh3
+    blocks = (data[at : at + index.BLOCK_BYTES] for at in range(0, len(data), index.BLOCK_BYTES))
+    return b"".join(map(xxhash.xxh3_64_digest, blocks)) == segment.block_xxh3s
 
 
 def _is_top(entry: Entry) -> bool:

@@ -6,29 +6,48 @@ its page is clean. So a pass has a **horizon**: a tick before it began, after wh
 flushed. What is stamped at the horizon or later gets no stamp in the index, and is read again by the next pass.
 """
 
+import os
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import closing, contextmanager
 from functools import cached_property
+from itertools import compress, count
 from pathlib import Path
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from berth.snapshots.trees import index, walking
 from berth.snapshots.trees.blocks import BlockWriter
-from berth.snapshots.trees.index import SEGMENT_BYTES, Cursor, Entry, Segment
+from berth.snapshots.trees.index import BLOCK_BYTES, SEGMENT_BYTES, Cursor, Entry, Segment
 from berth.snapshots.trees.walking import Found
 
 MAX_FOLLOWED = 50_000
 """So many files of a segment or more are known by their inodes when they have been renamed."""
+TRACKED_BYTES = 4 << 20
+"""A smaller file is read whole whenever it has changed."""
 
+_SEGMENT_BLOCKS = SEGMENT_BYTES // BLOCK_BYTES
 _CLOCK_REALTIME_COARSE = 5
 _MAX_TICK_MS = 20
 _SECOND_NS = 10**9
 
 Advanced = Callable[[int], None]
 """Is told of bytes that have been dealt with, and of 0 for each name. It may raise to end the work."""
+
+
+class Tracker(Protocol):
+    """Knows which blocks of a file may have changed since the last whole scan looked at it."""
+
+    def look(self, file: int, entry: Entry) -> bytearray | None:
+        """Before the file is read: a byte for each block, which is 1 if it may have. None if there is no telling."""
+
+    def keeps(self, entry: Entry) -> bool:
+        """The file is as it was. False if it must be looked at all the same, for the sake of the next scan."""
+
+    def scanned(self) -> None:
+        """A whole scan has ended."""
 
 
 def next_tick_ns() -> int:
@@ -70,9 +89,17 @@ def are_still(root: int, path: Path, folders: Set[int], advanced: Advanced) -> b
 
 
 class Scan:
-    def __init__(self, earlier: Path, target: Path, blocks: BlockWriter, horizon_ns: int, advanced: Advanced) -> None:
+    def __init__(
+        self,
+        earlier: Path,
+        target: Path,
+        blocks: BlockWriter,
+        horizon_ns: int,
+        advanced: Advanced,
+        tracker: Tracker | None,
+    ) -> None:
         self._earlier, self._target, self._blocks = earlier, target, blocks
-        self._horizon_ns, self._advanced = horizon_ns, advanced
+        self._horizon_ns, self._advanced, self._tracker = horizon_ns, advanced, tracker
         self._linked: dict[tuple[int, int], int] = {}
         """By its stamp, where the new index has the first name of a file that has several."""
         self._folders: list[int] = []
@@ -89,6 +116,8 @@ class Scan:
                 self._advanced(0)
                 self.names += 1
                 self._add(found, cursor)
+        if self._tracker and only is None:
+            self._tracker.scanned()
 
     def _add(self, found: Found, cursor: Cursor) -> None:
         status = found.status
@@ -99,6 +128,7 @@ class Scan:
             self._repeat(position, found)
         elif earlier and earlier.has_stamp_of(status) and not (earlier.size_bytes and self._blocks.retired):
             self._write(earlier, found)
+            self._track_unchanged(earlier, found)
             if is_folder and self._only is not None and status.st_ino not in self._only:
                 self.skipped.add(status.st_ino)
                 self._out.writelines(cursor.lines_below(found.depth))
@@ -125,6 +155,7 @@ class Scan:
             if earlier and earlier.has_stamp_of(found.status):
                 assert file is not None
                 self._write(earlier, found)
+                self._track_unchanged(earlier, found)
                 self._write_segments(self._without_retired(file, entry, cursor.segments()))
                 return
             self._note_change(found.depth + entry.is_folder)
@@ -132,8 +163,17 @@ class Scan:
                 entry.ctime_ns = None
             self._write(entry, found)
             if file is not None:
+                stale = self._tracker.look(file, entry) if self._tracker and entry.size_bytes >= TRACKED_BYTES else None
+                is_same_file = earlier is not None and earlier.inode == entry.inode
                 with self._earlier_segments(entry, earlier, cursor) as segments:
-                    self._write_segments(self._changed(file, entry, segments))
+                    self._write_segments(self._changed(file, entry, segments, stale if is_same_file else None))
+
+    def _track_unchanged(self, entry: Entry, found: Found) -> None:
+        """It may be written before the next scan, which then has no time to read all of it."""
+        if self._tracker and entry.size_bytes >= TRACKED_BYTES and not self._tracker.keeps(entry):
+            with walking.examined(found) as examined:
+                if examined and examined[1] is not None:
+                    self._tracker.look(examined[1], entry)
 
     def _note_change(self, levels: int) -> None:
         self.changes += 1
@@ -142,13 +182,30 @@ class Scan:
                 break
             self.busy.add(self._folders[level])
 
-    def _changed(self, file: int, entry: Entry, earlier: Iterator[Segment]) -> Iterator[Segment | None]:
+    def _changed(
+        self, file: int, entry: Entry, earlier: Iterator[Segment], stale: bytearray | None
+    ) -> Iterator[Segment | None]:
         before = next(earlier, None)
-        for number, data in walking.segments_of(file, entry.size_bytes):
+        for number in walking.segment_numbers(file, entry.size_bytes):
             while before and before.number < number:
                 before = next(earlier, None)
-            yield self._blocks.store(number, data, before if before and before.number == number else None)
-            self._advanced(len(data))
+            known = before if before and before.number == number else None
+            its = stale[number * _SEGMENT_BLOCKS : (number + 1) * _SEGMENT_BLOCKS] if stale else b""
+            if (unchanged := its.count(0)) == _SEGMENT_BLOCKS:
+                yield known
+            elif known and unchanged > _SEGMENT_BLOCKS // 2 and (blocks := self._blocks_at(file, known, its)):
+                yield self._blocks.patch(known, blocks)
+                self._advanced(len(blocks) * BLOCK_BYTES)
+            else:
+                yield self._blocks.store(number, data := walking.read_segment(file, number, entry.size_bytes), known)
+                self._advanced(len(data))
+
+    def _blocks_at(self, file: int, segment: Segment, stale: bytes | bytearray) -> dict[int, bytes] | None:
+        """None unless the segment was whole, and still is."""
+        start, places = segment.number * SEGMENT_BYTES, compress(count(), stale)
+        blocks = {place: os.pread(file, BLOCK_BYTES, start + place * BLOCK_BYTES) for place in places}
+        is_whole = len(stale) == _SEGMENT_BLOCKS and all(len(block) == BLOCK_BYTES for block in blocks.values())
+        return blocks if is_whole and segment.size_bytes == SEGMENT_BYTES else None
 
     def _without_retired(self, file: int, entry: Entry, earlier: Iterator[Segment]) -> Iterator[Segment | None]:
         for segment in earlier:

@@ -133,6 +133,10 @@ def entry_of(found: Found) -> Entry:
 
 def segments_of(file: int, size_bytes: int) -> Iterator[tuple[int, bytes]]:
     """Each with its number. Those that are all hole are not read."""
+    return ((number, read_segment(file, number, size_bytes)) for number in segment_numbers(file, size_bytes))
+
+
+def segment_numbers(file: int, size_bytes: int) -> Iterator[int]:
     position = 0
     while position < size_bytes:
         try:
@@ -141,7 +145,7 @@ def segments_of(file: int, size_bytes: int) -> Iterator[tuple[int, bytes]]:
             if error.errno != errno.ENXIO:
                 raise
             return
-        yield number, read_segment(file, number, size_bytes)
+        yield number
         position = (number + 1) * SEGMENT_BYTES
 
 
