@@ -135,7 +135,7 @@ def test_files_go_in_and_out_in_each_form_and_by_signed_urls(berth, e2b):
     assert e2b.envd(sandbox, "GET", "/files?path=page.html", headers=stranger).status == 401
 
 
-async def test_streams_last_through_a_suspend_and_end_with_the_sandbox(berth, e2b):
+async def test_streams_last_through_a_suspend_and_a_fork_and_end_with_the_sandbox(berth, e2b):
     sandbox, output, changes = await AsyncSandbox.create(), [], asyncio.Queue()
     box = berth.client.actors.named(sandbox.sandbox_id)
     watch = await sandbox.files.watch_dir(".", changes.put_nowait, recursive=True)
@@ -144,6 +144,8 @@ async def test_streams_last_through_a_suspend_and_end_with_the_sandbox(berth, e2
     doomed = await sandbox.commands.run("sleep 600", background=True)
 
     await asyncio.to_thread(box.suspend)
+    twin = await asyncio.to_thread(box.fork)
+    assert len(twin.commands()) == 2
     await sandbox.files.make_dir("made")
     await command.send_stdin("between\n")
 

@@ -1,9 +1,10 @@
 """Following a command or a watch through suspends and forks, for a protocol whose clients cannot attach again."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -14,12 +15,15 @@ from berth.model.backoff import back_off_s
 from berth.model.errors import BerthError, Conflict, NotFound, Unavailable
 from berth.model.names import Key
 from berth.server.auth.grants import Grant
+from berth.server.control.feed import POLL_INTERVAL_S, wait_and_clear
 from berth.server.nodes.exchanges import Interrupted
 from berth.server.operations.actors import commands, watches
 from berth.server.operations.actors.commands import CommandSpec
 from berth.server.operations.actors.watches import FileEvents
 from berth.server.operations.base import Chunks, Context
 from berth.system.cancellation import shielded
+
+T = TypeVar("T")
 
 MAX_CUTS = 8
 """In a row, with nothing heard from the guest between them."""
@@ -62,59 +66,52 @@ async def follow_command(
     context: Context, grant: Grant, key: Key, command: CommandSpec | str
 ) -> AsyncGenerator[Event, None]:
     """Start a command, or attach to one from now on. `Started` comes first and once, and `Exited` last."""
-    cuts, started, offset = _Cuts(context, key), None, 0
-    while True:
-        if started:
-            chunks = commands.command_output(context, grant, key, started.id, offset=offset)
-        elif isinstance(command, str):
-            chunks = commands.command_output(context, grant, key, command, from_now=True)
-        else:
-            chunks = commands.start_command(context, grant, key, command)  # A repeat finds it by its id.
-        exited = None
-        try:
-            async with aclosing(_events(chunks, key)) as events:
-                async for event in events:
-                    match event:
-                        case Started() if not started:
-                            started, offset = event, event.offset
-                        case Started():
-                            continue
-                        case Output() | Lost() if started:
-                            offset += len(event.data) if isinstance(event, Output) else event.size
-                        case Exited() if started:
-                            exited = event  # The rest of the response is read first, so that its tunnel is kept.
-                            continue
-                        case None:
-                            cuts.forget()
-                            continue
-                        case _:
-                            raise _malformed(key)
-                    cuts.forget()
-                    yield event
-        except (Interrupted, Unavailable) as error:
-            if not exited:
-                await cuts.pause_after(error)
-                continue
-        if not exited:
-            raise _malformed(key)
-        yield exited
-        return
+    started, exited, offset = None, None, 0
+    with _Cuts(context, key) as cuts:
+        while not exited:
+            if started:
+                chunks = commands.command_output(context, grant, key, started.id, offset=offset)
+            elif isinstance(command, str):
+                chunks = commands.command_output(context, grant, key, command, from_now=True)
+            else:
+                chunks = commands.start_command(context, grant, key, command)  # A repeat finds it by its id.
+            try:
+                async with aclosing(_events(chunks, cuts, key)) as events:
+                    async for event in events:
+                        match event:
+                            case Started() if not started:
+                                started, offset = event, event.offset
+                                yield event
+                            case Output() | Lost() if started:
+                                offset += len(event.data) if isinstance(event, Output) else event.size
+                                yield event
+                            case Exited() if started:
+                                exited = event  # The response is read to its end first, so that its tunnel is kept.
+                if not exited:
+                    raise _malformed(key)
+            except (Interrupted, Unavailable) as error:
+                if not exited:
+                    await cuts.wait_after(error)
+    yield exited
 
 
-async def _events(chunks: Chunks, key: Key) -> AsyncGenerator[Event | None, None]:
-    """None is a sign of life."""
-    data = bytearray()
+async def _events(chunks: Chunks, cuts: "_Cuts", key: Key) -> AsyncGenerator[Event, None]:
     async with aclosing(chunks):
-        async for chunk in chunks:
+        data, chunk = bytearray(), await anext(chunks, None)
+        while chunk is not None:
             data += chunk
             while len(data) >= _HEAD_BYTES:
                 if (end := _HEAD_BYTES + int.from_bytes(data[1:_HEAD_BYTES])) > _HEAD_BYTES + BATCH_BYTES:
                     raise _malformed(key)
                 if len(data) < end:
                     break
-                kind, payload = data[0], bytes(data[_HEAD_BYTES:end])
+                event = _event(data[0], bytes(data[_HEAD_BYTES:end]), key)
                 del data[:end]
-                yield _event(kind, payload, key)
+                if not isinstance(event, Started):
+                    cuts.forget()
+                if event:
+                    yield event
+            chunk = await cuts.giving_way(partial(anext, chunks, None))
 
 
 def _event(kind: int, payload: bytes, key: Key) -> Event | None:
@@ -132,17 +129,18 @@ def _malformed(key: Key) -> BerthError:
 
 async def follow_watch(context: Context, grant: Grant, key: Key, watch: str) -> AsyncGenerator[FileEvents, None]:
     """A new watch's events, without end. The first batch is empty and comes at once. Closing this removes the watch."""
-    cuts, events = _Cuts(context, key), FileEvents([], 0, 0)
+    events, read = FileEvents([], 0, 0), partial(watches.read_watch, context, grant, key, watch, wait_s=WATCH_WAIT_S)
     try:
         yield events
-        while True:
-            try:
-                events = await watches.read_watch(context, grant, key, watch, offset=events.offset, wait_s=WATCH_WAIT_S)
-            except (Interrupted, Unavailable) as error:
-                await cuts.pause_after(error)
-            else:
-                cuts.forget()
-                yield events
+        with _Cuts(context, key) as cuts:
+            while True:
+                try:
+                    events = await cuts.giving_way(partial(read, offset=events.offset))
+                except (Interrupted, Unavailable) as error:
+                    await cuts.wait_after(error)
+                else:
+                    cuts.forget()
+                    yield events
     finally:
         await shielded(_remove_watch(context, grant, key, watch))
 
@@ -153,20 +151,63 @@ async def _remove_watch(context: Context, grant: Grant, key: Key, watch: str) ->
         await watches.remove_watch(context, grant, key, watch)
 
 
+class _SuspendAsked(Interrupted):
+    pass
+
+
 class _Cuts:
+    """A follower lets go as soon as a suspend is asked for, which would otherwise wait for it to finish."""
+
     def __init__(self, context: Context, key: Key) -> None:
         self._context, self._key, self._count = context, key, 0
+        self._waiting: asyncio.Timeout | None = None
+
+    def __enter__(self) -> Self:
+        self._watching = asyncio.create_task(self._watch())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watching.cancel()
+
+    @property
+    def _is_suspending(self) -> bool:
+        actor = self._context.control.cluster.objects.get(self._key)
+        return isinstance(actor, ActorRecord) and actor.suspend_asked
+
+    async def _watch(self) -> None:
+        with self._context.control.feed.subscribe(self._key) as changed:
+            while await changed.wait():
+                changed.clear()
+                with suppress(Unavailable):
+                    if self._is_suspending and self._waiting and not self._waiting.expired():
+                        self._waiting.reschedule(0)
+
+    async def giving_way(self, read: Callable[[], Awaitable[T]]) -> T:
+        if self._is_suspending:
+            raise _SuspendAsked
+        try:
+            async with asyncio.timeout(None) as self._waiting:
+                return await read()
+        except TimeoutError:
+            raise _SuspendAsked from None
+        finally:
+            self._waiting = None
 
     def forget(self) -> None:
         self._count = 0
 
-    async def pause_after(self, error: BerthError) -> None:
-        """Raises if there is to be no further try."""
-        self._count += 1
-        if self._count > MAX_CUTS:
-            raise error
-        await asyncio.sleep(back_off_s(self._count, cap_s=5))
-        await require_unpaused(self._context, self._key)
+    async def wait_after(self, error: BerthError) -> None:
+        """Until it is time to attach again. Raises if there is to be no further try."""
+        if not isinstance(error, _SuspendAsked):
+            self._count += 1
+            if self._count > MAX_CUTS:
+                raise error
+            await asyncio.sleep(back_off_s(self._count, cap_s=5))
+        with self._context.control.feed.subscribe(self._key) as changed:
+            await require_unpaused(self._context, self._key)
+            while self._is_suspending:
+                await wait_and_clear(changed, POLL_INTERVAL_S)
+                await require_unpaused(self._context, self._key)
 
 
 async def require_unpaused(context: Context, key: Key) -> None:
