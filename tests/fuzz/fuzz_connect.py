@@ -5,13 +5,14 @@ python -m tests.fuzz.fuzz_connect -max_total_time=600
 
 import atheris
 
+from berth.model.errors import Invalid
+from berth.server.e2b.envd import filesystem, processes
+from berth.server.e2b.envd.connect import decode
+from berth.server.e2b.envd.envelopes import Unpacker, envelope
 from tests.fuzz.running import fuzz
 
-with atheris.instrument_imports(include=["berth.server.e2b.envd.envelopes", "berth.server.e2b.envd.connect"]):
-    from berth.model.errors import Invalid
-    from berth.server.e2b.envd import filesystem, processes
-    from berth.server.e2b.envd.connect import decode
-    from berth.server.e2b.envd.envelopes import Unpacker, envelope
+for function in (Unpacker.take, Unpacker.finish, decode):  # Their imports are the whole server.
+    atheris.instrument_func(function)
 
 SHAPES = [processes.Start, processes.Selected, processes.InputEvent, filesystem.Watch]
 SEEDS = [

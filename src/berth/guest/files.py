@@ -142,8 +142,9 @@ def _set_attributes(descriptor: int, attributes: dict[str, bytes]) -> None:
 
 def _require_file(path: bytes, status: os.stat_result) -> None:
     if not stat.S_ISREG(status.st_mode):
-        what = "a folder" if stat.S_ISDIR(status.st_mode) else "a device, a pipe or a socket"
-        raise RequestError("Conflict", f"{shown(path)} is {what}, not a file.")
+        is_folder = stat.S_ISDIR(status.st_mode)
+        what, reason = ("a folder", "EISDIR") if is_folder else ("a device, a pipe or a socket", "EINVAL")
+        raise RequestError("Conflict", f"{shown(path)} is {what}, not a file.", reason=reason)
 
 
 def remove(request: Request, path: bytes) -> None:
