@@ -356,6 +356,21 @@ class Storm:
             node.host.starts.remove(attempt)  # No trace of its run is left, so the node may be asked for it again.
 
 
+class WorkStorm(Storm):
+    """Actors stay awake while they are at work, and requests leave some behind."""
+
+    def change_template(self, name=None):
+        idle = {"freezeAfter": self.pick(["0s", "1s"]), "suspendAfter": "2s", "awakeWhileAtWork": True}
+        self.berth.template(name or self.pick(["t0", "t1"]), self.pick(["serve", "serve v2"]), {"memory": "1Gi"}, idle)
+
+    def request(self):
+        for node in self.berth.nodes.values():
+            for process in filter(node.host.answers, node.host.processes.values()):
+                if process.launch.actor and self.world.chance(0.1):
+                    process.condition = process.condition._replace(works_until=self.world.now + self.pick([1, 20]))
+        super().request()
+
+
 class SaveStorm(Storm):
     """Actors have the cluster to themselves, and their programs work, so that they live to be saved."""
 
@@ -475,7 +490,8 @@ VOLUME_SEEDS = range(5, 10**6, 8)
 
 def run(seed, berth=None):
     berth = berth or Berth(seed)
-    storm = (SaveStorm if seed % 4 == 3 else VolumeStorm if seed in VOLUME_SEEDS else Storm)(berth)
+    usual = WorkStorm if seed % 16 == 14 else Storm
+    storm = (SaveStorm if seed % 4 == 3 else VolumeStorm if seed in VOLUME_SEEDS else usual)(berth)
     berth.server.lazy = storm.pick([False, True, True])
     for n in range(storm.pick([1, 2, 3])):
         node = berth.add_node(
@@ -512,7 +528,7 @@ def _must_answer(berth, actor):
     """An actor that is well wakes, unless it has a reason that the user is shown, or its program exits in mid-call."""
     if not actor.exists or actor.state is State.PENDING:
         return
-    if (record := berth.server.stored(actor.key)).lifetime_s or record.idle_life_s:
+    if (record := berth.server.stored(actor.key)).expires_at or record.idle_life_s:
         return
     for node in berth.nodes.values():
         request = node.request(actor.key.host, patience_s=30)

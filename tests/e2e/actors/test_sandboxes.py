@@ -1,6 +1,7 @@
 """Sandboxes as the builder of an agent meets them: through the SDK, and through the MCP tools."""
 
 import asyncio
+import base64
 import os
 import random
 import subprocess
@@ -263,6 +264,26 @@ def test_a_model_works_through_the_mcp_tools(client):
             assert (await call("list_sandboxes"))["sandboxes"] == ["twin"]
 
     asyncio.run(work())
+
+
+@pytest.mark.slow
+@shared
+def test_a_model_runs_code_through_mcp_and_gets_images_as_images(client):
+    drawing = "from PIL import Image; x = 2; print('drawn'); Image.new('RGB', (x, x))"
+
+    async def work():
+        async with Client(
+            StdioServerParameters(command=BERTH[0], args=[*BERTH[1:], "mcp"], env=dict(os.environ))
+        ) as mcp:
+            box = (await mcp.call_tool("create_sandbox", {})).structured_content
+            runs = ({"code": drawing}, {"code": "x"}, {"code": "x", "restart": True})
+            return [(await mcp.call_tool("run_code", box | each)).content for each in runs]
+
+    (text, image), (kept,), (forgotten,) = asyncio.run(work())
+
+    assert (text.text, kept.text) == ("[stdout]\ndrawn\n", "[result]\n2")
+    assert (image.mime_type, base64.b64decode(image.data)[:4]) == ("image/png", b"\x89PNG")
+    assert forgotten.text.endswith("NameError: name 'x' is not defined")
 
 
 def peak_bytes(machine):

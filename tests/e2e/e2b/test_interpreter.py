@@ -2,10 +2,15 @@
 
 import base64
 import json
+import subprocess
+import sys
 
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
+
+from tests.e2e.harness.waiting import eventually
+from tests.paths import EXAMPLES
 
 pytestmark = [pytest.mark.gvisor, pytest.mark.shares_berth]
 
@@ -14,6 +19,25 @@ CHART = """
     plt.bar(sales.city, sales.total)
     plt.title("Sales")
     plt.show()
+"""
+# As docs/guides/e2b.md has it.
+REDIRECTED = """
+import os, httpx, e2b_code_interpreter
+
+class Sandbox(e2b_code_interpreter.Sandbox):
+    _jupyter_url = os.environ["E2B_SANDBOX_URL"]
+    _client = property(lambda self: httpx.Client(headers={"E2b-Sandbox-Id": self.sandbox_id}))
+
+with Sandbox.create() as sandbox:
+    print(sandbox.run_code("6 * 7", context=sandbox.create_code_context()).text)
+"""
+IN_JAVASCRIPT = """
+(async () => {
+  const sandbox = await require("@e2b/code-interpreter").Sandbox.create();
+  await sandbox.runCode("x = 6");
+  console.log((await sandbox.runCode("x * 7")).text);
+  await sandbox.kill();
+})();
 """
 
 
@@ -61,3 +85,19 @@ def test_code_runs_on_through_a_fork_and_its_client_misses_nothing(e2b, berth):
                 actor.write_file("go", "")
 
         assert sandbox.run_code(waiting, on_stdout=cut_in).logs.stdout == ["a\n", "b\n"]
+
+
+@pytest.mark.slow
+def test_the_javascript_client_and_a_redirected_old_one_run_code(e2b, tmp_path):
+    (new := tmp_path / "new.cjs").write_text(IN_JAVASCRIPT)
+    (old := tmp_path / "old.py").write_text(REDIRECTED)
+
+    assert e2b.node(new) == e2b.old_python(old) == "42\n"
+
+
+@pytest.mark.slow
+def test_the_example_runs_a_smolagents_agent(e2b, berth):
+    done = subprocess.run([sys.executable, EXAMPLES / "e2b_agent.py"], capture_output=True, text=True, timeout=200)
+
+    assert done.stdout.splitlines()[-1:] == ["Turku sold the most: 9."], done.stderr
+    eventually(lambda: berth.names("actor") == [])

@@ -76,6 +76,19 @@ def test_an_error_has_a_plain_traceback_and_stops_no_later_code(kernels):
     assert kernels.execute("input()").error["name"] == "StdinNotImplementedError"
 
 
+def test_what_programs_write_belongs_to_the_cell_that_ran_them(kernels):
+    code = "import os, subprocess, sys; subprocess.run('printf é', shell=True, stdout=sys.stdout); os.write(2, b'%d');"
+    forked = (
+        "import multiprocessing as m; p = m.get_context('fork').Process(target=print, args='c'); p.start(); p.join()"
+    )
+
+    for number in range(30):
+        told = kernels.execute(code % number)
+        assert (told.out, told.err) == ("é", str(number))
+    assert kernels.execute(forked).out == "c\n"
+    assert kernels.execute("raise Exception('x' * 10**6)").error["value"] == "x" * 10**6
+
+
 def test_a_request_that_is_sent_again_runs_nothing_again(kernels):
     kernels.execute("runs = 0")
     first, second = (kernels.execute("runs += 1; print(runs)", id="twice") for _ in range(2))

@@ -14,7 +14,7 @@ MAX_TEXT_BYTES = 8 << 20
 """Of standard output and error together."""
 MAX_RESULTS_BYTES = 24 << 20
 MAX_LINE_BYTES = 16 << 20
-MAX_ERROR_CHARS = 64 << 10
+MAX_TRACEBACK_CHARS = 64 << 10
 GRACE_S = 5
 """How long code has to obey an interrupt, before its caller is told that it has not. It is then interrupted again."""
 
@@ -103,10 +103,14 @@ class Execution:
         self._error(str(content.get("ename") or "Error"), str(content.get("evalue", "")), _COLOURS.sub("", traceback))
 
     def _error(self, name: str, value: str, traceback: str = "") -> None:
-        if not self._failed:
-            self._failed = True
-            fields = {"name": name[:256], "value": value[:MAX_ERROR_CHARS], "traceback": traceback[-MAX_ERROR_CHARS:]}
-            self._add(_line({"type": "error", **fields}))
+        """Its value may be as long as a result, since some agents return their answers by raising them."""
+        if self._failed:
+            return
+        self._failed = True
+        fields = {"type": "error", "name": name[:256], "traceback": traceback[-MAX_TRACEBACK_CHARS:]}
+        while len(line := _line({**fields, "value": value})) > MAX_LINE_BYTES:
+            value, self._truncated = value[: len(value) // 2], True
+        self._add(line)
 
     def fail(self, name: str, value: str) -> None:
         self._error(name, value)

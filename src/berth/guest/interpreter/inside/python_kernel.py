@@ -1,24 +1,70 @@
-"""Starts ipykernel, with two more formats for results, and a way to give a copy of it random state of its own.
+"""Starts ipykernel, with exact output, two more formats for results, and a way to reseed a copy of it.
 
 It runs on the sandbox's Python, and imports pandas and numpy only if the user's code has.
 """
 
+import codecs
+import contextlib
 import functools
 import json
 import math
 import os
 import random
+import select
 import sys
+import threading
 
 del sys.path[0]
 sys.modules["debugpy"] = None  # Nothing here debugs, and the kernel would spend a fifth of its start on importing it.
 
+from ipykernel.iostream import OutStream
 from ipykernel.kernelapp import IPKernelApp
 from IPython.core.formatters import BaseFormatter, JSONFormatter
 
 MAX_JSON_CHARS = 4 << 20
 MAX_TABLE_CELLS = 200_000
+PIPE_BYTES = 1 << 20
 TABLE = "application/vnd.berth.table+json"
+
+
+class Stream(OutStream):
+    """A flush takes in what programs and C code have written to the descriptor, so a cell has all of its output.
+
+    ipykernel's own capture can be late for the end of a cell. It also waits for another thread at each flush, ten
+    times in a cell, although there is seldom anything to send.
+    """
+
+    def __init__(self, session, thread, name, **options):
+        super().__init__(session, thread, name, **{**options, "watchfd": False})
+        self.descriptor, self.unsent, self.owner = {"stdout": 1, "stderr": 2}[name], False, os.getpid()
+        self.taking, self.decoder = threading.RLock(), codecs.getincrementaldecoder("utf-8")("replace")
+        self.pipe, inlet = os.pipe()
+        os.set_blocking(self.pipe, False)
+        os.dup2(inlet, self.descriptor)
+        threading.Thread(target=self.watch, daemon=True).start()
+
+    def fileno(self):
+        return self.descriptor
+
+    def write(self, text):
+        count = super().write(text)
+        self.unsent = True
+        return count
+
+    def flush(self):
+        if os.getpid() == self.owner:
+            self.take()
+        if self.unsent:
+            self.unsent = False
+            super().flush()
+
+    def take(self):
+        with self.taking, contextlib.suppress(BlockingIOError):
+            self.write(self.decoder.decode(os.read(self.pipe, PIPE_BYTES)))
+
+    def watch(self):
+        while select.select([self.pipe], [], []):
+            self.take()
 
 
 def plain(value):
@@ -89,8 +135,10 @@ class Seeds:
 
 
 def main():
-    application = IPKernelApp.instance()
-    application.initialize([*sys.argv[1:], "--HistoryManager.enabled=False"])
+    application = IPKernelApp.instance(outstream_class="berth_kernel.Stream", capture_fd_output=False)
+    sys.modules["berth_kernel"] = sys.modules[__name__]  # The shell is about to take the name `__main__`.
+    application.initialize([*sys.argv[1:], "--HistoryManager.enabled=False", "--log-level=CRITICAL"])
+    application.kernel._execute_sleep = 0  # The guest waits for the end of the output, and not for the reply alone.
     del sys.modules["debugpy"]
     shell = application.shell
     formats = shell.display_formatter
