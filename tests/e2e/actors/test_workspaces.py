@@ -32,20 +32,21 @@ def test_a_sandbox_outlives_its_limits_and_says_which_one_it_met(berth):
     assert [each.id for each in box.commands() if each.running] == [bystander.id]
 
 
-@pytest.mark.slow
-def test_ten_forks_that_change_a_byte_each_store_a_few_mebibytes(berth):
-    box = berth.client.actors.create("box")
-    box.exec("head -c 51M /dev/urandom >here; head -c 51M /dev/urandom >/opt-file", check=True)
-    box.suspend(durable=True)
-    before = eventually(
-        lambda: not any(berth.node.node_folder.glob("snapshots/*/origin.json")) and packed_bytes(berth.node)
-    )
+@pytest.mark.parametrize(("forks", "size_mib"), [(2, 8), pytest.param(10, 51, marks=pytest.mark.slow)])
+def test_forks_that_change_a_byte_each_store_little(berth, forks, size_mib):
+    def settled_bytes():
+        eventually(lambda: not any(berth.node.node_folder.glob("snapshots/*/origin.json")))
+        return packed_bytes(berth.node)
 
-    for number in range(10):
+    box = berth.client.actors.create("box")
+    box.exec(f"for f in here /opt-file; do head -c {size_mib}M /dev/urandom >$f; done", check=True)
+    box.suspend(durable=True)
+    before = settled_bytes()
+
+    for number in range(forks):
         fork = box.fork(f"fork{number}")
         fork.exec(f"for f in here /opt-file; do printf x | dd of=$f bs=1 seek={number}M conv=notrunc; done", check=True)
         fork.suspend(durable=True)
-    eventually(lambda: not any(berth.node.node_folder.glob("snapshots/*/origin.json")))
 
-    assert before > 102 * MIB
-    assert packed_bytes(berth.node) - before < 20 * MIB
+    assert before > 2 * size_mib * MIB
+    assert settled_bytes() - before < (2 + forks / 2) * MIB  # A pack is trimmed once, for all of them.
