@@ -354,6 +354,21 @@ def test_the_last_save_outlives_a_suspend_that_is_lost_with_its_node(berth, node
     assert berth.call(actor, via=other).count == 4
 
 
+def test_the_loss_of_a_save_that_became_a_suspend_is_reported_for_its_attempt(berth, node, monkeypatch):
+    actor = actor_of(berth, idle=SOON_FROZEN | {"freezeAfter": "1s"})
+    with monkeypatch.context() as patch:
+        withhold_copies(berth, patch)
+        berth.call(actor)
+        attempt, other = actor.attempt, berth.add_node("n2")
+        berth.wait(15)
+        berth.suspend(actor)
+        assert berth.server.stored(actor.key).latest.snapshot.id.startswith(f"{attempt}-")
+        node.crash()
+        berth.delete_node(node, force=True)
+
+    assert berth.call(actor, via=other).count == 1
+
+
 def test_a_damaged_save_does_not_hold_up_the_next(berth, node, monkeypatch):
     actor, take_copy = berth.actor(), berth.server.take_copy
     monkeypatch.setattr(berth.server, "take_copy", lambda name, image: name.endswith("-1") or take_copy(name, image))

@@ -128,7 +128,7 @@ class ActorHandlers(WorkloadHandlers[ActorRecord]):
         was_latest = saved is (actor := cluster.require(ActorRecord, key)).latest
         snapshots.drop(cluster, actor, saved)
         if was_latest:
-            snapshots.roll_back(cluster, actor, cause, saved.snapshot.id)
+            snapshots.roll_back(cluster, actor, cause, attempt_of(saved.snapshot.id))
             actor.revision = actor.latest.revision if actor.latest else actor.revision
         if actor.source is Source.PREVIOUS:
             wakes.refuse_callers(cluster, actor, cause)
