@@ -41,6 +41,9 @@ async def test_a_user_has_their_own_rights_and_watches_and_attributes_last_throu
         if not attributes[place]:
             assert await guest.refusal("PUT", "/files", b"a", **write, attributes='{"by": "me"}') == "Invalid"
         await guest.call("PUT", "/files", b"a", **write, attributes=json.dumps(attributes[place]))
+        await guest.call("PUT", "/folders", path=f"{place}-gone")
+        await guest.call("POST", "/watches", path=f"{place}-gone")
+        await guest.call("DELETE", "/files", path=f"{place}-gone")
     snapshot = await gvisor.suspend(guest.attempt)
     guest = await passive(gvisor, snapshot, **task | {"disks": [replace(task["disks"][0], required=True)]})
 

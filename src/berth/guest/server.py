@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from . import EXTENDED, GREETING, accounts, archives, entries, files, provisioning, tunnels, work
+from . import EXTENDED, GREETING, accounts, archives, entries, files, libc, provisioning, tunnels, work
 from .commands import TICK_S, Commands
 from .interpreter.requests import Interpreter
 from .memory import MemoryWatch
@@ -66,6 +66,9 @@ class Server:
         self._memory = MemoryWatch(settings.usage_file)
         self._connections: set[socket.socket] = set()
         self._ending = False
+        if settings.user:
+            with suppress(RequestError):  # Each request then says so.
+                libc.load()  # Once, for the template's snapshot, and not at each new actor's first command.
 
     def run(self) -> None:
         self._detach()

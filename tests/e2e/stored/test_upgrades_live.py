@@ -11,6 +11,7 @@ import subprocess
 import pytest
 import yaml
 
+from berth.model.errors import Conflict
 from berth.snapshots.directory import SnapshotDirectory
 from tests import servers
 from tests.e2e.harness import manifests
@@ -83,6 +84,9 @@ def goes_on_as_a_sandbox(box):
     assert tally(command, "c") == "3 c"
     assert (box.read_file("/project/link"), box.read_range("/project/link", 97, 3)) == (work.EVERY_BYTE, b"abc")
     assert box.exec("stat -c %a bytes; python3 -c 'print(6 * 7)'", cwd="/project").stdout == "750\n42\n"
+    for newer in (lambda: box.exec("true", user="nobody"), lambda: box.read_file("/project/note", user="nobody")):
+        with pytest.raises(Conflict, match="earlier release"):
+            newer()
     box.suspend()
     assert (tally(command, "d"), box.read_text("/project/note")) == ("4 d", "late\n")
     box.rollback("first")

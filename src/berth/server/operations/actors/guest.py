@@ -163,7 +163,7 @@ async def _while_valid(context: Context, grant: Grant, body: AsyncIterable[bytes
 def _too_old(key: Key) -> Conflict:
     return Conflict(
         f"{key} was started by an earlier release of Berth, whose guest cannot do this. Use a new actor, or give up "
-        f"this one's memory with `berth actor resume {key.name} --fresh`. If that is as old, restart their template."
+        f"this one's memory with `berth actor resume {key.name} --fresh`. If its template is as old, change that first."
     )
 
 
