@@ -17,7 +17,7 @@ from berth.model.errors import BerthError, Unavailable
 from berth.model.names import Kind
 from berth.model.spec.manifests import Metadata
 from berth.store import batch, database, json_rows, schema
-from berth.store.store import Store
+from berth.store.store import Scan, Store
 from tests.servers import postgres
 
 
@@ -154,6 +154,21 @@ async def test_pages_visit_each_object_once(store, namespace, expected):
         seen, after = seen + page, page[-1].key
 
     assert [f"{each.key.namespace}/{each.key.name}" for each in seen] == expected
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("limit", [1, 2, 50])
+async def test_a_scan_finds_each_match_once_across_the_rows_of_several_queries(store, monkeypatch, descending, limit):
+    monkeypatch.setattr("berth.store.store.ROWS_PER_SCAN", 3)
+    names = ["a_x", "b_x", "bax", "c_x", "c_xno", "d", "e", "f", "g", "h_x", "i_x", "j_x", "z_x"]
+    await store.commit(rows({each.key: each for each in [*map(actor, names), actor("d_x", "other")]}))
+    wanted, seen, after = Scan(Kind.ACTOR, "default", "b", "k", descending, ("_x",), ("_xno",)), [], None
+
+    while not seen or after:
+        keys, after = await store.scan(wanted, after, limit)
+        seen += [key.name for key in keys]
+
+    assert seen == sorted(["b_x", "c_x", "h_x", "i_x", "j_x"], reverse=descending)
 
 
 async def test_events_are_capped(store, monkeypatch):

@@ -12,6 +12,7 @@ from tests.manual import README, ROOT
 
 # What the README's comments say that its lines print, in order.
 PRINTED = [
+    "user",
     '{"actor": "c1", "count": 1}',
     '{"actor": "c1", "count": 2}',
     "42",

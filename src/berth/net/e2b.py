@@ -1,8 +1,9 @@
 """What the server and `berth e2b env` agree on: where E2B's protocol is served, and how a token is spelt as a key."""
 
 import re
+from contextlib import suppress
+from ipaddress import ip_address
 
-from berth.net.addresses import is_loopback
 from berth.net.trust import without_pin
 
 API_PATH = "/e2b/api"
@@ -25,4 +26,7 @@ def token_of(key: str) -> str | None:
 
 def domain(namespace: str, host: str, router_port: int) -> str:
     """What a client puts after `PORT-ID.` to reach a sandbox's port, given the host at which it reaches the API."""
-    return f"{namespace}.p.{'localhost' if is_loopback(host) else host}:{router_port}"
+    with suppress(ValueError):
+        ip_address(host)
+        host = "localhost"  # No name can end in an address.
+    return f"{namespace}.p.{host}:{router_port}"

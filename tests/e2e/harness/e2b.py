@@ -47,16 +47,16 @@ class E2b:
 
     def old_python(self, script):
         """What a script prints under `e2b` 2.31.0."""
-        return self._run(e2b_clients.OLD_PYTHON, script)
+        return self.run(e2b_clients.OLD_PYTHON, script)
 
     def node(self, script):
         """What a CommonJS script prints. It can require `e2b` and `@e2b/code-interpreter`."""
-        return self._run("node", script, NODE_PATH=str(e2b_clients.NODE_MODULES))
+        return self.run("node", script, NODE_PATH=str(e2b_clients.NODE_MODULES))
 
     def _fetch(self, method, path, body, headers):
         return fetch(address_of(self._cluster.api_url), method, path, body, headers)
 
-    def _run(self, *command, **variables):
+    def run(self, *command, **variables):
         if not e2b_clients.is_installed():
             pytest.fail("E2B's other clients are not installed: run `make real-programs`.", pytrace=False)
         env = {"PATH": os.environ["PATH"], **self.variables, **variables}

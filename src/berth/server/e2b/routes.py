@@ -6,7 +6,7 @@ from aiohttp import web
 
 from berth.net.e2b import API_PATH, SANDBOX_PATH
 from berth.server.e2b import network
-from berth.server.e2b.control import creating, lifecycle, listing, snapshots, volume_contents, volumes
+from berth.server.e2b.control import creating, lifecycle, listing, metrics, snapshots, volume_contents, volumes
 from berth.server.e2b.envd import routes as envd
 from berth.server.e2b.envd import signatures
 from berth.server.e2b.interpreter import contexts, execute
@@ -30,6 +30,7 @@ CONTROL_PLANE: list[Route] = [
     WithKey("POST", _SANDBOX + "/pause", lifecycle.pause),
     WithKey("PUT", _SANDBOX + "/paused-retention", lifecycle.set_retention),
     WithKey("PUT", _SANDBOX + "/network", network.update),
+    WithKey("GET", _SANDBOX + "/metrics", metrics.get),
     WithKey("POST", _SANDBOX + "/fork", creating.fork),
     WithKey("POST", _SANDBOX + "/snapshots", snapshots.create),
     WithKey("GET", "/snapshots", snapshots.list_snapshots),

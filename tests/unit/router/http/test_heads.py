@@ -120,3 +120,18 @@ def test_another_parser_finds_in_a_forwarded_request_just_what_the_router_meant(
     assert sorted(field for field in seen if field[0] not in (*passed, *once)) == sorted(expected.items())
     assert b"berth_actor_" not in head.forwarded
     assert program.trailing_data[0] == b""
+
+
+@pytest.mark.parametrize(
+    ("written", "host", "port"),
+    [
+        ("3000-a-b.c.p.localhost:7401", "a-b.c", 3000),
+        ("3000-a.c.localhost", "3000-a.c", None),
+        ("3000-a.c.p80.localhost", "3000-a.c", 80),
+        ("0-a.c.p.localhost", "", 0),
+    ],
+)
+def test_the_port_comes_first_only_before_a_third_label_p(written, host, port):
+    head = RequestHead(f"GET / HTTP/1.1\r\nHost: {written}\r\n\r\n".encode(), b"::1")
+
+    assert (head.host, head.port) == (host, port)

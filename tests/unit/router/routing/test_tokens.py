@@ -34,6 +34,7 @@ async def test_a_request_without_the_token_does_not_stir_the_actor(rig, fields):
         ((BEARER,), None),
         ((f"authorization:  bEARER  {TOKEN} ",), None),
         ((f"x-berth-token: {TOKEN}", "Authorization: Bearer its-own"), "Bearer its-own"),
+        ((f"E2B-Traffic-Access-Token: {TOKEN}.pass",), None),
         (("Authorization: Basic abc", BEARER), "Basic abc"),
     ],
 )
@@ -116,3 +117,12 @@ async def test_plain_tcp_cannot_show_a_token(rig):
     with pytest.raises(ConnectionResetError):
         await (await rig.caller()).rest()
     assert program.peers == []
+
+
+async def test_a_host_with_the_port_first_is_refused_as_e2bs_clients_expect(rig):
+    rig.table.exposed = True
+    program, host = await rig.program(guard=Guard(Access.AUTO, GUARD.digest)), f"3000-{HOST}.p"
+
+    for fields in ((), (f"E2B-Traffic-Access-Token: {TOKEN}4.pass",)):
+        assert (await rig.ask(request("GET /", *fields, host=host))).error == (403, "Forbidden")
+    assert rig.agent.calls == program.peers == []

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import click
 
 from berth.cli import options
+from berth.cli.commands.actors import authorities
 from berth.cli.render.output import echo, print_data
 from berth.client import Json
 from berth.client.location import Location, locator
@@ -66,6 +67,7 @@ def _variables(address: ServerAddress, token: str, namespace: str | None) -> dic
         "E2B_VOLUME_API_URL": address.url + API_PATH,
         "E2B_SANDBOX_URL": address.url + SANDBOX_PATH,
         "E2B_DOMAIN": domain(namespace, address.host, urlsplit(status["router"] or "").port or ROUTER_PORT),
+        **authorities.variables(address, token),
     }
 
 
