@@ -27,7 +27,8 @@ NEEDS = {
     "run_code follow_execution interrupt_execution list_contexts create_context restart_context remove_context "
     "find_source list_volume_folder read_volume_file write_volume_file "
     "make_volume_folder change_volume_entry read_volume_archive write_volume_archive remove_volume_file recover "
-    "pause set_deadline set_alarm cancel_alarm restart_template undo_template restart_service restart_stream "
+    "set_outbound pause set_deadline set_alarm cancel_alarm "
+    "restart_template undo_template restart_service restart_stream "
     "scale undo scale_stage resubmit undo_stream suspend_job resume_job",
     Role.ADMIN: "cordon uncordon drain stop_queue get_backup survey_restore confirm_restore "
     "create_token list_tokens revoke_token",
