@@ -26,6 +26,7 @@ _MODULES = {
     "ui": "commands.cluster.ui",
     "apply": "commands.objects.apply",
     "run": "commands.workloads.run",
+    "build": "commands.objects.build",
     "convert": "commands.objects.apply",
     "plan": "commands.objects.plan",
     "delete": "commands.objects.delete",

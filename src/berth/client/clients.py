@@ -3,10 +3,11 @@
 asyncio and the sandbox modules are imported at first use: the CLI loads this on every run, and seldom needs either.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
-from berth.client.api import AsyncApi
+from berth.client.api import AsyncApi, Json
 from berth.client.blocking import Blocking, blocking, iterating
 from berth.client.location import Locate, fixed, locator
 from berth.client.transport.io import BlockingIo
@@ -46,6 +47,29 @@ class AsyncClient(AsyncApi):
         from berth.client.actors.actors import AsyncActors
 
         return AsyncActors(self, self._transport)
+
+    async def build(
+        self,
+        /,
+        name: str,
+        folder: str | Path,
+        *,
+        dockerfile: str | Path | None = None,
+        namespace: str = DEFAULT_NAMESPACE,
+        arguments: Mapping[str, str] | None = None,
+        target: str | None = None,
+        on_line: Callable[[Json], object] = lambda _: None,
+        **options: Any,
+    ) -> Json:
+        """Build an image from a Dockerfile, as `berth build` does, and give its `version`.
+
+        `options` are `no_cache`, `outbound`, `memory`, `registry_secret` and `timeout_s`. `on_line` is given each line
+        of the log: its `text`, and `isOutput` if a step's command wrote it.
+        """
+        from berth.client.builds import build
+
+        paths = Path(folder), Path(dockerfile or Path(folder, "Dockerfile"))
+        return await build(self._transport, name, namespace, *paths, arguments or {}, target, options, on_line)
 
     def volume(
         self, name: str, *, namespace: str = DEFAULT_NAMESPACE, allow_stale: bool = False, discard_memory: bool = False
@@ -95,6 +119,7 @@ class Client(Blocking[AsyncClient]):
         return Volume(wrapped)
 
     close = blocking(AsyncClient.close)
+    build = blocking(AsyncClient.build)
     status = blocking(AsyncClient.status)
     check = blocking(AsyncClient.check)
     check_report = blocking(AsyncClient.check_report)

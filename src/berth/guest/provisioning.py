@@ -23,6 +23,7 @@ _ACCOUNTS = {
 }
 _FOLDERS = {"/etc/pam.d": 0o755, "/etc/ssh": 0o755, "/run/sshd": 0o755, "/var/log": 0o755, "/var/tmp": 0o1777}
 _USERS_FOLDERS = {"/home/user": 0o755, os.path.dirname(SUDO_SOCKET): 0o700}
+_OUR_LINE = "# Berth writes this line at each start."
 _FILES = {
     # No account has a password, so `su` and the like are for root alone.
     "/etc/pam.d/other": "auth required pam_rootok.so\naccount required pam_permit.so\nsession required pam_permit.so\n",
@@ -43,9 +44,14 @@ def provision(python: str, search_path: bytes) -> socket.socket:
         os.chown(path, USER_ID, USER_ID)
     # A login shell would lose the task's PATH, and with it Python.
     quoted = os.fsdecode(search_path).replace("'", "'\\''")
-    for path, text in {**_FILES, "/etc/profile": f"export PATH='{quoted}'\n"}.items():
+    for path, text in {**_FILES, "/etc/profile": f"{_OUR_LINE}\n"}.items():
         with suppress(FileExistsError), open(path, "x") as file:
             file.write(text)
+    with open("/etc/profile", "r+", errors="surrogateescape") as profile:  # A built image has that of its build.
+        lines = [f"export PATH='{quoted}' {_OUR_LINE}\n" if _OUR_LINE in line else line for line in profile]
+        profile.seek(0)
+        profile.truncate()
+        profile.writelines(lines)
     _install_sudo(python)
     return _listen()
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from . import EXTENDED, GREETING, accounts, archives, entries, files, libc, provisioning, tunnels, work
+from . import EXTENDED, GREETING, accounts, archives, changes, entries, files, libc, provisioning, tunnels, work
 from .commands import TICK_S, Commands
 from .interpreter.requests import Interpreter
 from .memory import MemoryWatch
@@ -201,6 +201,8 @@ class Server:
             (self._watches.read if method == "GET" else self._watches.remove)(request, name)
         elif target == b"/commands" and method in ("GET", "POST"):
             (self._commands.run if method == "POST" else self._commands.listing)(request)
+        elif (method, target) == ("GET", b"/changes") and self._settings.sandboxed:
+            changes.send(request)
         elif (method, target) == ("POST", b"/warm-up"):
             self._interpreter.warm_up()
             self._commands.run(request, forget=True)

@@ -38,6 +38,7 @@ REGISTRY = {
     Kind.CONFIG: Registration(".config", deleted=2, listed=None),
     Kind.SECRET: Registration(".config", deleted=2, listed=None),
     Kind.VOLUME: Registration(".volume", deleted=2, listed=1),
+    Kind.IMAGE: Registration(".image", deleted=2, listed=None),
     Kind.ACTOR_TEMPLATE: Registration(".actor", deleted=1, listed=3),
     Kind.ACTOR: Registration(".actor", listed=5),
     Kind.JOB: Registration(".job", listed=4),

@@ -5,6 +5,7 @@ TOKEN_FILE = "admin.token"
 DATABASE_FILE = "berth.db"
 SERVER_LOCK = "server.lock"
 AGENT_LOCK = "agent.lock"
+BUILDS_FOLDER = "builds"
 NODE_FOLDER = "node"
 
 AUTHORITY_FILE = "ca.crt"

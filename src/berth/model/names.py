@@ -45,6 +45,7 @@ class Kind(StrEnum):
     CPU_POOLS = "CpuPools", "cpupools cpupool", Trait.CLUSTER_WIDE
     CRON_JOB = "CronJob", "cronjobs"
     FLAVOR = "Flavor", "flavors", Trait.CLUSTER_WIDE
+    IMAGE = "Image", "images"
     JOB = "Job", "jobs", Trait.DEPENDABLE | Trait.DORMANT
     NODE = "Node", "nodes", Trait.CLUSTER_WIDE | Trait.DERIVED
     PRIORITY_CLASS = "PriorityClass", "priorityclasses", Trait.CLUSTER_WIDE

@@ -21,6 +21,7 @@ from berth.server.auth.derived_tokens import ActorTokens, TaskTokens
 from berth.server.auth.keyring import Keyring
 from berth.server.auth.tls import ServerTls, UserCertificate
 from berth.server.auth.tokens import Tokens
+from berth.server.builds.registry import Builds
 from berth.server.control.alarms import AlarmCourier
 from berth.server.control.loop import ControlLoop
 from berth.server.disks import ServerDisks
@@ -28,6 +29,7 @@ from berth.server.e2b import routes as e2b
 from berth.server.nodes.links import NodeLinks
 from berth.server.nodes.tunnels import Tunnels
 from berth.server.operations.base import Context
+from berth.server.operations.builds.running import tend as tend_builds
 from berth.server.snapshot_store import SnapshotStore
 from berth.snapshots.archive import open_archive
 from berth.store.database import open_database
@@ -105,6 +107,8 @@ async def leading(
         stack.push_async_callback(context.snapshots.close)
         stack.callback(tasks.create_task(context.control.run_expiry()).cancel)
         stack.callback(tasks.create_task(context.disks.run(context.control)).cancel)
+        stack.push_async_callback(context.builds.close)
+        stack.callback(tasks.create_task(tend_builds(context)).cancel)
         yield context
 
 
@@ -150,6 +154,7 @@ async def _create_context(settings: ServerSettings, store: Store, port: int, lag
         authority=authority,
         snapshots=snapshots,
         tunnels=Tunnels(control.ask),
+        builds=Builds(settings.folder / data_folder.BUILDS_FOLDER),
         address=settings.address(port),
         local_address=settings.local_address(port),
         disks=ServerDisks((settings.folder, *database_folder), place if isinstance(place, Path) else None),

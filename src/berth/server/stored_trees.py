@@ -11,9 +11,9 @@ from berth.model.errors import BerthError, Unavailable
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import Archive
 from berth.snapshots.chunks import packs
-from berth.snapshots.local import Damaged, Missing
+from berth.snapshots.local import Damaged, Manifest, Missing
 from berth.snapshots.trees import reading
-from berth.snapshots.trees.index import INDEX
+from berth.snapshots.trees.index import INDEX, Head
 from berth.snapshots.trees.views import EmptyTree, StoredTree, Tree
 from berth.system.cancellation import in_thread
 
@@ -47,22 +47,32 @@ class StoredTrees:
 async def _tree(archive: Archive, copy: Snapshot, folder: Path) -> Tree:
     loop = asyncio.get_running_loop()
 
-    async def fetch(wanted: Container[str]) -> None:
-        stream = archive.get(copy.id, lambda manifest: {name for name in manifest.files if name not in wanted})
-        async with aclosing(stream):
-            head = await transfer_format.read_head(copy, read := transfer_format.reader(stream))
-            await transfer_format.save_files(head, read, folder)
-
     def chunks(pack: str) -> bytes:
         try:
-            asyncio.run_coroutine_threadsafe(fetch([pack]), loop).result()
+            asyncio.run_coroutine_threadsafe(fetch_files(archive, copy, [pack], folder), loop).result()
             return packs.read_chunks(folder / pack)
         except FileNotFoundError:  # It must not be taken for one of the tree's own.
             raise Missing from None
         finally:
             (folder / pack).unlink(missing_ok=True)
 
-    await fetch(())
-    await fetch(packs.read_layout(folder / packs.LAYOUT).packs)
-    _, head = await in_thread(lambda: reading.extract_index(folder, folder))
+    _, head = await fetch_index(archive, copy, folder)
     return StoredTree(folder / INDEX, head, chunks)
+
+
+async def fetch_index(archive: Archive, tree: Snapshot | str, folder: Path) -> tuple[Manifest, Head]:
+    """To the file `INDEX` in this folder."""
+    await fetch_files(archive, tree, (), folder)
+    manifest = await fetch_files(archive, tree, packs.read_layout(folder / packs.LAYOUT).packs, folder)
+    _, head = await in_thread(lambda: reading.extract_index(folder, folder))
+    return manifest, head
+
+
+async def fetch_files(archive: Archive, tree: Snapshot | str, wanted: Container[str], folder: Path) -> Manifest:
+    """Its layout, and the packs that are wanted."""
+    snapshot = tree if isinstance(tree, str) else tree.id
+    stream = archive.get(snapshot, lambda manifest: {name for name in manifest.files if name not in wanted})
+    async with aclosing(stream):
+        head = await transfer_format.read_head(tree, read := transfer_format.reader(stream))
+        await transfer_format.save_files(head, read, folder)
+    return head.manifest

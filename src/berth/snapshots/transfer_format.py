@@ -81,9 +81,12 @@ def omit_nothing(_: Manifest) -> Container[str]:
     return ()
 
 
-async def send(directory: SnapshotDirectory, head: Head) -> AsyncGenerator[bytes, None]:
+def send(directory: SnapshotDirectory, head: Head) -> AsyncGenerator[bytes, None]:
+    return send_from(directory.folder_for(head).folder(head.snapshot.id), head)
+
+
+async def send_from(folder: Path, head: Head) -> AsyncGenerator[bytes, None]:
     yield head.encode()
-    folder = directory.folder_for(head).folder(head.snapshot.id)
     for name, file in head.sent.items():
         for offset, count in _chunks(file):
             yield await asyncio.to_thread(_read_chunk, folder / name, offset, count)

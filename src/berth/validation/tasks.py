@@ -1,10 +1,12 @@
 """What a task must obey, which depends on its runtime and on what its workload does with it."""
 
 import re
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from berth.model.errors import FieldPath, Invalid
+from berth.model.images import ImageReference, is_built
 from berth.model.quantities import seconds
 from berth.model.runtimes import default_runtime
 from berth.model.spec.tasks import HOST_IMAGE, OWN_FIELDS, CompanionSpec, Probe, Reference, TaskSpec
@@ -35,7 +37,9 @@ def check_task(task: TaskSpec, *, suspends: bool = False, probed: bool = False) 
         if task.live and not probed:
             raise Invalid("only a Service or a Stream has a liveness probe. Remove it.", path=("live",))
         usual = default_runtime(
-            saved=suspends, on_host_image=task.image == HOST_IMAGE, has_image=task.image is not None
+            saved=suspends,
+            on_host_image=task.image == HOST_IMAGE or is_built(task.image),
+            has_image=task.image is not None,
         )
         task = _check_companions(_check_one(replace(task, runtime=task.runtime or usual), suspends), suspends)
         check_volumes(task, lasting=probed)
@@ -100,6 +104,11 @@ def _image(task: TaskSpec) -> str | None:
     if not can.own_root:
         hint = "Write `runtime: gvisor` or `runtime: podman`, or remove the image."
         raise Invalid(f"the {task.runtime} runtime takes no image. {hint}", path=("image",))
+    if is_built(task.image) and not can.host_image:
+        raise Invalid(f"the {task.runtime} runtime cannot run a built image. Write `runtime: gvisor`.", path=("image",))
+    if is_built(task.image) and not ImageReference.parse(task.image):
+        hint = "Write built:NAME, with a name that `berth get images` lists."
+        raise Invalid(f"{quoted(task.image)} is not a built image. {hint}", path=("image",))
     if not (_IMAGE.fullmatch(task.image) and task.image.isprintable()):
         hint = f"Write {HOST_IMAGE}, a reference such as registry.example/app:1, or oci:/absolute/folder."
         raise Invalid(f"{quoted(task.image)} is not an image. {hint}", path=("image",))
@@ -116,6 +125,9 @@ def _check_program(task: TaskSpec) -> None:
             raise Invalid(f"the task has no image to fetch from a registry. {hint}", path=("registrySecret",))
     for path, command in _commands(task).items():
         _check_command(command, path)
+    if task.startup and not task.passive:
+        raise Invalid("only a passive actor has this. Remove it, or write `passive: true`.", path=("startup",))
+    _check_command(task.startup, ("startup",))
     if task.args and (task.processes or task.passive):
         raise Invalid("the task has no one command for these to follow. Remove them.", path=("args",))
     for index, argument in enumerate(task.args):
@@ -146,7 +158,7 @@ def _check_argument(text: str, path: FieldPath) -> None:
         raise Invalid('Linux passes a program no text of 128 KiB or more. Put it in "files".', path=path)
 
 
-def check_environment(env: dict[str, str | Reference]) -> None:
+def check_environment(env: Mapping[str, str | Reference]) -> None:
     for name, value in env.items():
         if not VARIABLE.fullmatch(name):
             hint = 'Use letters, digits and "_", and do not start with a digit.'

@@ -10,9 +10,12 @@ from berth.agent.link.tunnels import Tunnels
 from berth.agent.storage import logs
 from berth.model.errors import BerthError
 from berth.model.link.calls import (
+    BaseNames,
     Call,
+    DescribeImage,
     FindTail,
     FireAlarm,
+    ListBase,
     ListInventory,
     LogChunk,
     MeasureTask,
@@ -53,6 +56,10 @@ async def _answer(question: Question, executor: Executor, tunnels: Tunnels, rout
             return await tunnels.open(question)
         case FireAlarm():
             return await alarm.fire(routes, question)
+        case DescribeImage():
+            return await executor.runtime_of(question.attempt).describe_image(question.attempt)
+        case ListBase():
+            return BaseNames(await executor.runtime_of(question.attempt).list_base(question.attempt, question.folder))
         case _:
             return await executor.storage.transfers.answer(question)
 

@@ -30,7 +30,7 @@ from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import Recovered, Tell
 from berth.agent.monitoring import progress
 from berth.agent.network.port_forwards import API, PortForwards, variables_for
-from berth.agent.runtimes.base import WouldCutConnection
+from berth.agent.runtimes.base import Runtime, WouldCutConnection
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.storage import logs
 from berth.model.api.status import Reason
@@ -72,6 +72,11 @@ class Executor:
         self._adopted: set[str] = set()
         """Those that an earlier agent began, until this one first saves them."""
         self._closed = False
+
+    def runtime_of(self, attempt: str) -> Runtime:
+        if attempt not in self._launches:
+            raise HostError("the task has stopped")
+        return self._launches.runtime_of(self._launches[attempt])
 
     async def recover(self, entries: list[Entry]) -> list[Recovered]:
         """Match the journal with the host, at the agent's start."""
@@ -150,6 +155,8 @@ class Executor:
         if launch.pinning:
             self._assigner.reserve(launch.attempt, launch.pinning.held)
         await self._disks.attach(launch)
+        for layer in sorted(launch.task.layers):
+            await self.storage.layers.fetch(layer)
         if launch.restore:
             await self.storage.fetch(launch.restore)
         runtime, complete = self._launches.runtime_of(launch), await self._complete(launch)

@@ -12,6 +12,7 @@ from berth.agent.machine.events import DiscardEnded, Tell, VolumeCopied
 from berth.agent.storage import logs
 from berth.agent.storage.cache import SnapshotCache
 from berth.agent.storage.fetches import Fetches
+from berth.agent.storage.layers import Layers
 from berth.agent.storage.packer import Packer
 from berth.agent.storage.remote import Request
 from berth.agent.storage.uploads import Uploads
@@ -46,6 +47,7 @@ class Storage:
         self.copier = Copier(
             directory, self._disks, bases, packer, self.transfers.copied_in, lambda report: tell(VolumeCopied(report))
         )
+        self.layers, self._launches = Layers(self._home, request), launches
         self._origins = Counter[str]()
         self._disks.store.restore = self._restore_copy
 
@@ -132,6 +134,8 @@ class Storage:
             async with self._deleting:
                 for runtime in self._runtimes.values():
                     await runtime.retain(wanted)
+                in_use = (layer for launch in self._launches.values() for layer in launch.task.layers)
+                await self.layers.retain({*wanted, *in_use})
 
         self._background.start(in_turn())
         self.cache.reconnected()  # Every new link begins with this order.

@@ -21,7 +21,7 @@ from berth.agent.linux.groups import Freezable
 from berth.agent.linux.processes import usage_of
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, Snapshot
-from berth.model.link.calls import TaskUsage
+from berth.model.link.calls import ImageDescription, TaskUsage
 from berth.model.link.metrics import PoolUsage
 from berth.model.quantities import Amounts
 from berth.model.releases import RuntimeReleases
@@ -180,6 +180,13 @@ class Runtime(ABC):
         snapshot remains, and the task is thawed. It runs on even if the agent is killed meanwhile.
         """
         raise HostError(f"A {self.noun} has no snapshots.")
+
+    async def describe_image(self, attempt: str) -> ImageDescription:
+        raise HostError(f"No image can be made of a {self.noun}.")
+
+    async def list_base(self, attempt: str, folder: bytes) -> list[bytes]:
+        """See `ListBase`."""
+        raise HostError(f"No image can be made of a {self.noun}.")
 
     def forbid(self, hosts: Set[str]) -> None:  # noqa: B027
         """Keep every task from connecting to these, from now on."""

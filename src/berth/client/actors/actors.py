@@ -243,6 +243,12 @@ class AsyncActor(AsyncFiles, AsyncCode):
         await self._change("POST", "/fork", {"to": name, "snapshot": snapshot}, timeout_s)
         return AsyncActor(self._api, ActorCalls(self._calls.transport, name, self.namespace))
 
+    async def save(self, template: str) -> None:
+        """Make a template of its present files, its own volumes' too. It runs on, and its memory is not saved."""
+        from berth.client.builds import save
+
+        await save(self._calls.transport, self.name, self.namespace, check_name(template))
+
     async def snapshot(self, name: str, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         """Keep its present state under a name, for `rollback` and `fork`."""
         await self._change("PUT", f"/snapshots/{check_name(name)}", {}, timeout_s)

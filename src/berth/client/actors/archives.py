@@ -1,53 +1,15 @@
-"""Tar as a stream, in bounded memory: packs a local folder, and unpacks what a sandbox or a volume sends.
+"""Tar as a stream, in bounded memory: unpacks what a sandbox or a volume sends.
 
 What they send is untrusted, so a link is made only if it cannot lead out.
 """
 
-import os
-import stat
 import tarfile
-from collections.abc import Iterator
 from pathlib import Path
-from tarfile import BLOCKSIZE, TarInfo
 
-from berth.client.transport.io import CHUNK_BYTES, Io
+from berth.client.transport.io import Io
 from berth.client.transport.response import Response
 from berth.model.errors import BerthError
-from berth.system.archives import EMPTY, BadArchive, Destination, below, headers, parts
-
-
-def pack(folder: Path) -> Iterator[bytes]:
-    """What is in `folder`. Links are packed as links; sockets, pipes and devices are left out."""
-    pending = bytearray()
-    for piece in _pack_contents(folder, ""):
-        pending += piece
-        if len(pending) >= CHUNK_BYTES:
-            yield bytes(pending)
-            pending.clear()
-    yield bytes(pending) + EMPTY
-
-
-def _pack_contents(folder: Path, prefix: str) -> Iterator[bytes]:
-    for path in sorted(folder.iterdir()):
-        found, header = path.lstat(), TarInfo(prefix + path.name)
-        header.mode, header.mtime = stat.S_IMODE(found.st_mode), int(found.st_mtime)
-        if stat.S_ISDIR(found.st_mode):
-            header.type = tarfile.DIRTYPE
-            yield header.tobuf()
-            yield from _pack_contents(path, f"{header.name}/")
-        elif stat.S_ISLNK(found.st_mode):
-            header.type, header.linkname = tarfile.SYMTYPE, os.readlink(path)  # noqa: PTH115 (its exact spelling)
-            yield header.tobuf()
-        elif stat.S_ISREG(found.st_mode):
-            header.size = left = found.st_size
-            yield header.tobuf()
-            with path.open("rb") as file:
-                while left:
-                    if not (piece := file.read(min(left, CHUNK_BYTES))):
-                        raise BerthError(f"{path} grew shorter while it was being copied. Copy it again.")
-                    left -= len(piece)
-                    yield piece
-            yield bytes(-header.size % BLOCKSIZE)
+from berth.system.archives import BadArchive, Destination, below, headers, parts
 
 
 class TopIsLink(Exception):

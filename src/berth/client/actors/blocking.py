@@ -139,6 +139,7 @@ class Actor(Blocking[AsyncActor]):
     set_outbound = blocking(AsyncActor.set_outbound)
     wake_in = blocking(AsyncActor.wake_in)
     cancel_alarm = blocking(AsyncActor.cancel_alarm)
+    save = blocking(AsyncActor.save)
     fork = blocking_as(AsyncActor.fork, _actor)
     snapshot = blocking(AsyncActor.snapshot)
     delete_snapshot = blocking(AsyncActor.delete_snapshot)

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from berth.client import packing
 from berth.client.actors import archives
 from berth.client.actors.calls import ActorCalls
 from berth.client.actors.results import Entry, path_below
@@ -90,9 +91,7 @@ class AsyncFileAccess:
 
         async def attempt() -> None:
             if stat.S_ISDIR(mode := path.stat().st_mode):
-                await self._calls.json(
-                    "PUT", "/archive", self._at(destination, user), self._pieces(archives.pack(path))
-                )
+                await self._calls.json("PUT", "/archive", self._at(destination, user), self._pieces(packing.pack(path)))
                 return
             with await self._calls.transport.io.offload(lambda: path.open("rb")) as file:  # A pipe waits for a writer.
                 await self._calls.json(

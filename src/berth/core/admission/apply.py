@@ -10,7 +10,7 @@ from berth.core.policy.base import policy_for, policy_of
 from berth.core.records.objects import Stored, VolumeRecord, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.volumes import admission, holders
-from berth.core.workloads import dependencies
+from berth.core.workloads import dependencies, images
 from berth.core.workloads.references import users_of
 from berth.model.api.status import Applied
 from berth.model.errors import Conflict
@@ -37,10 +37,15 @@ def apply(cluster: Cluster, manifests: Sequence[Manifest], by: str | None = None
         policy_for(cluster, kind).handlers.on_changed(cluster)
     for key, source in review.restarted.items():
         if key not in review.coming and (workload := cluster.workload(key)):
-            workload.generation += 1
-            cluster.save(workload)
-            cluster.record_event(key, "Configured", f"Generation {workload.generation}, as {source} changed.", by=by)
-            policy_of(cluster, workload).handlers.on_applied(cluster, workload, None)
+            restart(cluster, workload, source, by)
+
+
+def restart(cluster: Cluster, workload: Workload, source: Key, by: str | None) -> None:
+    """Something that its spec refers to has changed."""
+    workload.generation += 1
+    cluster.save(workload)
+    cluster.record_event(workload.key, "Configured", f"Generation {workload.generation}, as {source} changed.", by=by)
+    policy_of(cluster, workload).handlers.on_applied(cluster, workload, None)
 
 
 def _store(cluster: Cluster, manifest: Manifest, result: Applied, by: str | None, *, restarted: bool) -> None:
@@ -78,6 +83,8 @@ def delete(cluster: Cluster, key: Key, by: str | None, *, volumes: bool = False)
         return
     if user := next(users_of(cluster, {key}), None):
         raise Conflict(f"{key} is used by {user[0].key}. Change or delete that first.")
+    if key.kind is Kind.IMAGE and (followers := images.followers(cluster, key)):
+        raise Conflict(f"{key} is used by {followers[0].key}. Change or delete that first.")
     if isinstance(record, VolumeRecord):
         admission.validate_delete(cluster, record)
     cluster.erase(record)

@@ -6,7 +6,7 @@ from berth.core.nodes import cpu_pools
 from berth.core.policy.base import Proposal, policy_for
 from berth.core.state.cluster import Cluster
 from berth.core.volumes import admission
-from berth.core.workloads import outbound
+from berth.core.workloads import images, outbound
 from berth.core.workloads.dependencies import refuse_cycles
 from berth.core.workloads.references import Use, users_of, uses
 from berth.model.api.status import Applied
@@ -76,6 +76,10 @@ class Review(Proposal):
                 path = (*task_path, *use.path)
                 if problem := unusable(use, data_of(self.require(manifest.key, path, use.source))):
                     self.refuse(manifest.key, path, f"{use.source} {problem}")
+        for path, reference in images.references_of(manifest):
+            if not images.find(self.cluster, manifest.key.namespace, reference):
+                cause = f'the namespace "{manifest.key.namespace}" has no image {reference}'
+                self.refuse(manifest.key, path, f"{cause}. Run `berth build -t {reference.name}` first.")
 
     def _check_outbound(self, manifest: Manifest, old: Manifest | None) -> None:
         before = old.outbound_rules if old else {}

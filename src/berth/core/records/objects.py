@@ -198,6 +198,16 @@ class KindRow(Row, kw_only=True):
         """With its volumes' copies, which are stored as snapshots are."""
         return [*self.snapshots, *(each for volume in self.volumes for each in volume.copies)]
 
+    @property
+    def drafts(self) -> list[str]:
+        """The ids of the snapshots that the server itself is storing for it."""
+        return []
+
+    @property
+    def images(self) -> set[str]:
+        """The versions of built images that it may yet run."""
+        return set()
+
     def forget_save(self, saved: SnapshotRef) -> bool:
         """An automatic save is lost. True if it can do without, by going back further."""
         return False
@@ -312,6 +322,12 @@ class Workload(Stored, kw_only=True):
     """Those Volumes are deleted with it."""
     homes: dict[str, str] = {}
     """By position, the node whose folder it has written to. Empty is none, and absent is not on record."""
+    image_pins: dict[str, str] = {}
+    """By name, the versions of built images that it stays with, if its kind does not follow a new build."""
+
+    @property
+    def images(self) -> set[str]:
+        return set() if self.finished else set(self.image_pins.values())
 
     @property
     def volumes(self) -> list[VolumeState]:

@@ -44,6 +44,7 @@ def files_of_live_work(cluster: Cluster) -> Iterator[FileRef]:
 
 
 def _snapshots(row: KindRow) -> Iterator[FileRef]:
+    yield from (FileRef(SERVER, Artifact(SNAPSHOT, draft), row.key) for draft in row.drafts)
     for saved in row.all_snapshots:
         owner, artifact = row.key, Artifact(SNAPSHOT, saved.snapshot.id)
         yield FileRef(SERVER, artifact, owner, needed=saved.stored)

@@ -1,16 +1,18 @@
-"""Following a task's references to Configs and Secrets.
+"""Following a task's references to Configs, Secrets and built images.
 
 Apply and delete see to it that every reference of a workload that may still run leads somewhere, so resolving
 one never fails and never has to wait.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from berth.core.records.objects import DataRecord, ResolvedTask, Workload
 from berth.core.state.cluster import Cluster
+from berth.core.workloads import images
 from berth.model.attempts import Secrets
 from berth.model.errors import FieldPath
+from berth.model.images import BuiltImage, ImageReference
 from berth.model.names import Key, Kind
 from berth.model.spec.tasks import Companion, CompanionProgram, CompanionSpec, Program, Reference, Task, TaskSpec
 
@@ -48,21 +50,29 @@ def users_of(cluster: Cluster, sources: Collection[Key]) -> Iterator[tuple[Workl
             yield from ((workload, use) for use in uses(workload.key.namespace, task) if use.source in sources)
 
 
-def resolve(cluster: Cluster, namespace: str, spec: TaskSpec) -> ResolvedTask:
-    secrets = Secrets()
+def resolve(cluster: Cluster, namespace: str, spec: TaskSpec, pins: Mapping[str, str] | None = None) -> ResolvedTask:
+    """`pins` are as a workload's `image_pins`."""
+    secrets, built = Secrets(), dict[str, BuiltImage]()
+
+    def followed(program: TaskSpec | CompanionSpec, own: Secrets) -> dict[str, Any]:
+        fields = _followed(cluster, namespace, program, own)
+        if version := images.follow(cluster, namespace, program.image, pins or {}):
+            built[version.id], fields["image"] = version.built, str(ImageReference(version.image.name, version.id))
+        return fields
 
     def companion(written: CompanionSpec) -> Companion:
         own = Secrets()
-        fields = _followed(cluster, namespace, written, own)
+        fields = followed(written, own)
         if own.texts:
             secrets.companions[written.name] = own
         return Companion(**fields)
 
     task = Task(
-        **_followed(cluster, namespace, spec, secrets),
+        **followed(spec, secrets),
         init=tuple(map(companion, spec.init)),
         companions=tuple(map(companion, spec.companions)),
         private_env=tuple(sorted(spec.env)) if spec.init or spec.companions else (),
+        built=built,
     )
     return ResolvedTask(task, secrets)
 

@@ -11,7 +11,7 @@ from berth.model.api.status import Reason
 from berth.model.attempts import Ending
 from berth.model.quantities import seconds, show_seconds
 
-HAS_A_PROGRAM = "only a `passive` task without companions can keep its files and not its processes"
+HAS_A_PROGRAM = "only a `passive` task without companions or `startup` can keep its files and not its processes"
 START_ALLOWANCE_S = 600.0
 """A resumed actor's time counts from when it runs, unless it takes longer than this to start."""
 PAUSE_RETRY_S = 30.0

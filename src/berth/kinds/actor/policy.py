@@ -83,7 +83,11 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
         template = Key.of(Kind.ACTOR_TEMPLATE, actor.spec.template, key.namespace)
         built_in.imply(proposal, template, for_new_actor=old is None)
         task = proposal.require(key, path, template).tasks["spec", "task"]
-        if actor.spec.deadline and actor.spec.deadline.end_commands and (task.others or not task.passive):
+        if (
+            actor.spec.deadline
+            and actor.spec.deadline.end_commands
+            and (task.others or task.startup or not task.passive)
+        ):
             proposal.refuse(key, ("spec", "deadline", "endCommands"), f"{deadlines.HAS_A_PROGRAM}.")
         overrides.validate(proposal, actor)
 

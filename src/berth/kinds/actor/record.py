@@ -343,5 +343,9 @@ class TemplateRevision(SideRow, kw_only=True, tag="Revision"):
         return self.template
 
     @property
+    def images(self) -> set[str]:
+        return set(self.resolved.task.built)
+
+    @property
     def retained(self) -> set[str]:
         return {self.id, *self.assets}

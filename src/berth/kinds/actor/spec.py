@@ -64,7 +64,7 @@ class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
 
         Any other program's memory would know the volumes of the trial run, and not those of its actor.
         """
-        if self.task.passive and not self.task.others:
+        if self.task.passive and not (self.task.others or self.task.startup):
             return True
         return self.start is Start.CLONE and not (self.task.all_volumes or self.task.durable)
 

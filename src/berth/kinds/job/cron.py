@@ -6,6 +6,7 @@ from berth.core.policy.base import Proposal, WorkloadPolicy
 from berth.core.policy.handlers import WorkloadHandlers
 from berth.core.policy.plan import Plan
 from berth.core.state.cluster import Cluster
+from berth.core.workloads.images import pins_of
 from berth.core.workloads.status import fill_in
 from berth.kinds import schedules
 from berth.kinds.job.record import JobRecord
@@ -87,7 +88,8 @@ def _tick(cluster: Cluster, cron: CronRecord) -> None:
     name, labels = f"{metadata.name}-{uid[-10:].lower()}", metadata.labels | {SCHEDULE_LABEL: metadata.name}
     manifest = Job(metadata=Metadata(name=name, namespace=metadata.namespace, labels=labels), spec=spec.job)
     cron.jobs = [*(job.key.name for job in _jobs(cluster, cron)), name]
-    cluster.save(JobRecord(manifest=manifest, uid=uid, created_at=cluster.now, schedule=cron.uid))
+    pins = pins_of(cluster, manifest)
+    cluster.save(JobRecord(manifest=manifest, uid=uid, created_at=cluster.now, schedule=cron.uid, image_pins=pins))
     cluster.record_event(manifest.key, "Created", f"By {cron.key}.")
 
 

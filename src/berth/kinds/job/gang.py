@@ -82,7 +82,7 @@ def plan(cluster: Cluster, job: JobRecord, members: list[Attempt], revisit_at: f
 def _template(cluster: Cluster, job: JobRecord, group: Group) -> AttemptTemplate:
     spec = job.manifest.spec
     return AttemptTemplate(
-        program=resolve(cluster, job.key.namespace, group.task),
+        program=resolve(cluster, job.key.namespace, group.task, job.image_pins),
         recovery=spec.recovery,
         selector=spec.node_selector | group.node_selector,
         tolerations=spec.tolerations + group.tolerations,

@@ -12,6 +12,7 @@ from berth.core.records.objects import Slot, SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import Admitted
+from berth.core.workloads.images import pins_of
 from berth.core.workloads.launches import priority_of, queue_of
 from berth.kinds.job import gang
 from berth.kinds.job.record import JobRecord, JobState
@@ -33,6 +34,7 @@ class JobHandlers(WorkloadHandlers[JobRecord]):
         _drop_snapshots(cluster, job, job.slots.values())
         job.admission = job.interruption = job.finished_at = job.running_since = job.size = None
         job.requeues, job.retry_at, job.ran_s = 0, 0, 0
+        job.image_pins = job.image_pins | pins_of(cluster, job.manifest)
 
     def before_plan(self, cluster: Cluster, job: JobRecord, /) -> None:
         if job.finished:

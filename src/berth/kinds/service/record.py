@@ -42,6 +42,10 @@ class ServiceRecord(Workload, kw_only=True, tag="ServiceRecord"):
     def positions(self) -> list[str]:
         return list(map(str, range(self.slot_count)))
 
+    @property
+    def images(self) -> set[str]:
+        return {version for each in self.revisions if each.resolved for version in each.resolved.task.built}
+
     def has_had(self, manifest: Manifest) -> bool:
         return isinstance(manifest, Service) and any(runs_alike(each.spec, manifest.spec) for each in self.revisions)
 

@@ -95,6 +95,10 @@ class StreamRecord(Scheduled, kw_only=True, tag="StreamRecord"):
         sizes = sizes or [(stage.name, stage.workers) for stage in self.manifest.spec.stages]
         return list(dict.fromkeys(position(index, stage) for stage, size in sizes for index in range(size)))
 
+    @property
+    def images(self) -> set[str]:
+        return {version for run in self.kept_runs for each in run.resolved for version in each.task.built}
+
     def has_had(self, manifest: Manifest) -> bool:
         return isinstance(manifest, Stream) and any(runs_alike(each.spec, manifest.spec) for each in self.revisions)
 

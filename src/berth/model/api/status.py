@@ -80,6 +80,9 @@ class Reason(StrEnum):
     SUSPEND_FAILED = "SuspendFailed"
     COPY_FAILED = "CopyFailed"
     NEARLY_FULL = "NearlyFull"
+    # How an image is getting on.
+    BUILDING = "Building"
+    BUILD_FAILED = "BuildFailed"
     # Why a service or a node is not yet as it was asked to be.
     UPDATING = "Updating"
     ROLLOUT_FAILED = "RolloutFailed"

@@ -107,6 +107,32 @@ class AlarmFired(Struct, frozen=True):
     """The attempt was not reached, which is no fault of its program."""
 
 
+class DescribeImage(Struct, frozen=True, tag=True):
+    attempt: str
+
+
+class ImageDescription(Struct, frozen=True, kw_only=True):
+    """An attempt's image, as a task that changed nothing would have it."""
+
+    digest: str
+    env: dict[str, str]
+    working_folder: str
+    user: str
+    entrypoint: tuple[str, ...]
+    command: tuple[str, ...]
+
+
+class ListBase(Struct, frozen=True, tag=True):
+    """The names in a folder of an attempt's image, or of its base if it is a built one."""
+
+    attempt: str
+    folder: bytes
+
+
+class BaseNames(Struct, frozen=True):
+    names: list[bytes]
+
+
 class Enter(Struct, frozen=True, tag=True):
     """As `OpenTunnel`, on a tunnel that is open and idle."""
 
@@ -146,7 +172,9 @@ class KeepAlive(Struct, frozen=True, tag="Beat"):
 
 
 TunnelMessage = Granted | Refused | Ended | KeepAlive | Released
-Question = FileQuestion | ReadLog | FindTail | ListInventory | MeasureTask | OpenTunnel | FireAlarm
+Question = (
+    FileQuestion | ReadLog | FindTail | ListInventory | MeasureTask | OpenTunnel | FireAlarm | DescribeImage | ListBase
+)
 
 
 class Call(Struct, frozen=True, tag=True):

@@ -29,6 +29,14 @@ class Secret(Manifest, frozen=True, kw_only=True):
         return {"keys": list(self.spec.data)}
 
 
+class ImageSpec(Spec, frozen=True, kw_only=True):
+    """It has no fields: `berth build` and `berth actor save` make an Image, and its status describes it."""
+
+
+class Image(Manifest, frozen=True, kw_only=True):
+    spec: ImageSpec = ImageSpec()
+
+
 class VolumeSpec(Spec, frozen=True, kw_only=True):
     size: str
     """A quantity of bytes. It can be raised, but not lowered."""

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from berth.model.images import BuiltImage, ImageReference
 from berth.model.runtimes import CAPABILITIES, Capabilities, RuntimeName
 from berth.model.spec.fields import Duration, Name, Port, Resources, Spec
 
@@ -135,10 +136,10 @@ class Program(Spec, frozen=True, kw_only=True):
     """What a task's spec and its launch share. The manifest reader fills in `runtime`, and gVisor's `image`."""
 
     runtime: RuntimeName | None = None
-    """The default is `gvisor` in a template or with `image: host`, `podman` with any other image, and otherwise
-    `process`. A template cannot use `podman`."""
+    """The default is `gvisor` in a template or with `image: host` or a built image, `podman` with any other image, and
+    otherwise `process`. A template cannot use `podman`."""
     image: str | None = None
-    """An OCI reference or `oci:/folder`. On gVisor the default is `host`. Podman needs one, and a process has none."""
+    """An OCI reference, `oci:/folder`, or on gVisor `built:NAME` or the default, `host`. A process has none."""
     command: tuple[str, ...] = ()
     """It replaces the image's entrypoint and arguments. No shell runs it, but `$(VAR)` is expanded."""
     args: tuple[str, ...] = ()
@@ -182,6 +183,8 @@ class Program(Spec, frozen=True, kw_only=True):
     """The actor has no program of its own, and only runs the commands that it is given."""
     kernels: tuple[str, ...] = ()
     """Up to 8 languages, such as `python`, whose kernels a passive actor starts ahead of its first code."""
+    startup: tuple[str, ...] = ()
+    """A command that must succeed before a passive actor has started. What it leaves running goes on."""
     outbound: Outbound = Outbound()
     limits: Bounds = Bounds()
     durable: str | None = None
@@ -294,6 +297,16 @@ class Task(Program, frozen=True, kw_only=True):
     companions: tuple[Companion, ...] = ()
     private_env: tuple[str, ...] = ()
     """The variables that its manifest names, if it has companions. Any others are Berth's, and are for them all."""
+    built: dict[str, BuiltImage] = {}
+    """By version, the built images that its programs name."""
+
+    @property
+    def built_image(self) -> BuiltImage | None:
+        return self.built[reference.version] if (reference := ImageReference.parse(self.image)) else None
+
+    @property
+    def layers(self) -> set[str]:
+        return {each.layer for each in self.built.values() if each.layer}
 
     @property
     def others(self) -> tuple[Companion, ...]:
@@ -302,7 +315,7 @@ class Task(Program, frozen=True, kw_only=True):
     @property
     def runs_only_commands(self) -> bool:
         """It has no program of any sort, so it can go on when all its processes have been killed."""
-        return self.passive and not self.others
+        return self.passive and not (self.others or self.startup)
 
     @property
     def writes_host_folder(self) -> bool:

@@ -22,6 +22,7 @@ from berth.server.operations import agents, workloads
 from berth.server.operations.actors import alarms, code, commands, files, lifecycle, outbound, rollouts, usage
 from berth.server.operations.actors import watches as file_watches
 from berth.server.operations.base import Chunks, Context
+from berth.server.operations.builds import requests as builds
 from berth.server.operations.cluster import backups, consistency, nodes, overview, status, tokens
 from berth.server.operations.objects import changes, logs, reading, waits, watches
 from berth.server.operations.volumes import files as volume_files
@@ -32,6 +33,7 @@ METRICS_PATH = "/metrics"
 
 _TAR, _SNAPSHOT = "application/x-tar", transfer_format.CONTENT_TYPE
 _ACTOR, _STREAM = "/v1/actors/{name}", "/v1/streams/{name}"
+_BUILD = "/v1/images/{name}/builds/{id}"
 _VOLUME = "/v1/{kind}/{name}/volume"
 _EXECUTION, _CONTEXT = _ACTOR + "/executions/{id}", _ACTOR + "/contexts/{id}"
 _COMMAND = _ACTOR + "/commands/{id}"
@@ -151,6 +153,13 @@ ROUTES = [
     _guest("DELETE", _ACTOR + "/watches/{id}", file_watches.remove_watch),
     _guest("GET", _ACTOR + "/archive", files.read_archive, sends=_TAR),
     _guest("PUT", _ACTOR + "/archive", files.write_archive, takes=_TAR),
+    # Images.
+    Route("POST", "/v1/images/{name}/builds", builds.create_build),
+    Route("PUT", _BUILD + "/files", builds.upload_files, takes=_TAR, sends=JSON, probe_client=True),
+    Route("POST", _BUILD + "/start", builds.start_build),
+    Route("GET", _BUILD, builds.get_build),
+    Route("DELETE", _BUILD, builds.cancel_build, reply=Done),
+    Route("POST", _ACTOR + "/save", builds.save_actor),
     # Other workloads.
     Route("POST", "/v1/actortemplates/{name}/restart", rollouts.restart_template),
     Route("POST", "/v1/actortemplates/{name}/undo", rollouts.undo_template),

@@ -18,7 +18,7 @@ from berth.core.records.objects import KindRow, Row
 from berth.core.volumes import recovery
 from berth.model.api.backups import Contents
 from berth.model.attempts import Snapshot, attempt_of
-from berth.model.data_folder import DATABASE_FILE, NODE_FOLDER, SEALING_KEY_FILE, SERVER_LOCK, TLS_FOLDER
+from berth.model.data_folder import BUILDS_FOLDER, DATABASE_FILE, NODE_FOLDER, SEALING_KEY_FILE, SERVER_LOCK, TLS_FOLDER
 from berth.model.errors import Conflict, Invalid, Unavailable
 from berth.server.auth.keyring import Keyring
 from berth.server.backup.file_format import FINGERPRINT_ROW, KEY_FILES, FrameType, Head, Keys, Reader, Rows
@@ -84,7 +84,7 @@ async def _forget_lost_saves(row: Row, saves: set[str], archive: Archive) -> boo
 def _require_empty(folder: Path, database: str | Path) -> None:
     """A node's own folder may stay, since its tasks are running, and so may the keys, which are then checked."""
     own = Path(database).name if not is_url(database) and Path(database).parent == folder else None
-    allowed = {NODE_FOLDER, TLS_FOLDER, SEALING_KEY_FILE, own, f"{own}-wal", f"{own}-shm", "lost+found"}
+    allowed = {NODE_FOLDER, BUILDS_FOLDER, TLS_FOLDER, SEALING_KEY_FILE, own, f"{own}-wal", f"{own}-shm", "lost+found"}
     found = sorted(each.name for each in folder.glob("*") if each.name not in allowed and each.suffix != ".lock")
     if found:
         raise Conflict(

@@ -26,6 +26,7 @@ class Purpose(StrEnum):
     TRAFFIC = "traffic"
     """For those in which clients send nothing but the traffic token."""
     VOLUME = "volume"
+    UPLOAD = "upload"
 
 
 def authenticate(context: Context, http: web.Request) -> Grant:

@@ -11,6 +11,7 @@ from berth.server.e2b.envd import routes as envd
 from berth.server.e2b.envd import signatures
 from berth.server.e2b.interpreter import contexts, execute
 from berth.server.e2b.route import InSandbox, Route, SelfChecked, WithKey
+from berth.server.e2b.templates import builds, catalog
 from berth.server.e2b.wire import Refused
 from berth.server.operations.base import Context
 
@@ -34,7 +35,6 @@ CONTROL_PLANE: list[Route] = [
     WithKey("POST", _SANDBOX + "/fork", creating.fork),
     WithKey("POST", _SANDBOX + "/snapshots", snapshots.create),
     WithKey("GET", "/snapshots", snapshots.list_snapshots),
-    WithKey("DELETE", "/templates/{id}", snapshots.delete),
     # Volumes.
     WithKey("POST", "/volumes", volumes.create),
     WithKey("GET", "/volumes", volumes.list_volumes),
@@ -48,6 +48,18 @@ CONTROL_PLANE: list[Route] = [
     SelfChecked("GET", _CONTENTS + "/file", volume_contents.read_file),
     SelfChecked("PUT", _CONTENTS + "/file", volume_contents.write_file),
     # Templates.
+    WithKey("POST", "/v3/templates", builds.create),
+    WithKey("GET", "/templates/{id}/files/{hash}", builds.offer_upload),
+    SelfChecked("PUT", builds.UPLOAD_PATH, builds.take_upload),
+    WithKey("POST", "/v2/templates/{id}/builds/{build}", builds.start),
+    WithKey("GET", "/templates/{id}/builds/{build}/status", builds.status),
+    WithKey("GET", "/templates", catalog.list_templates),
+    WithKey("GET", "/v2/templates", catalog.list_templates),
+    WithKey("GET", "/templates/aliases/{alias}", catalog.find_alias),
+    WithKey("POST", "/templates/tags", catalog.assign_tags),
+    WithKey("DELETE", "/templates/tags", catalog.remove_tags),
+    WithKey("GET", "/templates/{id}/tags", catalog.list_tags),
+    WithKey("DELETE", "/templates/{id}", catalog.delete),
 ]
 
 IN_SANDBOX: list[Route] = [

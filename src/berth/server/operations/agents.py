@@ -164,7 +164,8 @@ def get_snapshot(context: Context, grant: Grant, snapshot: str, *, packs: _Hex |
     node = context.control.cluster.nodes.get(grant.node)
     restores = (attempt.launch.restore for attempt in (node.attempts.values() if node else ()))
     is_copy = node and copies.may_fetch(context.control.cluster, node, snapshot)
-    if not (is_copy or any(restore and restore.id == snapshot for restore in restores)):
+    is_layer = node and any(snapshot in attempt.launch.task.layers for attempt in node.attempts.values())
+    if not (is_copy or is_layer or any(restore and restore.id == snapshot for restore in restores)):
         raise Forbidden(f"Nothing on this node is to be restored from snapshot {snapshot[:80]}.")
     return context.snapshots.send(snapshot, None if packs is None else int(packs, 16))
 

@@ -17,6 +17,7 @@ from berth.server.auth.grants import Grant
 from berth.server.auth.keyring import Keyring
 from berth.server.auth.sign_in_codes import SignInCodes
 from berth.server.auth.tokens import Tokens
+from berth.server.builds.registry import Builds
 from berth.server.control.loop import ControlLoop
 from berth.server.disks import ServerDisks
 from berth.server.nodes.keep_awake import KeepAwakeCommands
@@ -51,6 +52,7 @@ class Context:
     authority: Authority
     snapshots: SnapshotStore
     tunnels: Tunnels
+    builds: Builds
     address: str
     local_address: str
     """Where this machine reaches the API, which others may do at `address` only."""

@@ -23,6 +23,8 @@ SEGMENT_BYTES = 1 << 20
 MAX_LINE_BYTES = 16 << 20
 HOLE = -1
 """In place of a pack's number."""
+WHITEOUT = stat.S_IFCHR
+"""The mode of an entry in an image's layer that hides what the base has under its name."""
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _ENTRY_START, _SEGMENT_START = b'["e",', b'["s",'
@@ -105,6 +107,14 @@ _encode = msgspec.json.Encoder().encode
 
 def encode(record: Entry | Segment) -> bytes:
     return _encode(record) + b"\n"
+
+
+def is_entry(line: bytes) -> bool:
+    return line.startswith(_ENTRY_START)
+
+
+def is_name(name: bytes) -> bool:
+    return name not in (b"", b".", b"..") and b"/" not in name and b"\0" not in name
 
 
 def decode(line: bytes) -> Entry | Segment:

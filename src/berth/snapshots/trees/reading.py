@@ -46,7 +46,7 @@ def checked(records: Iterable[Entry | Segment]) -> Iterator[Entry | Segment]:
     last, max_depth, next_segment = None, 0, 0
     for record in records:
         if isinstance(record, Entry):
-            is_sound = (0 < record.depth <= max_depth and _is_name(record.name)) if last else _is_top(record)
+            is_sound = (0 < record.depth <= max_depth and index.is_name(record.name)) if last else _is_top(record)
             last, max_depth, next_segment = record, record.depth + record.is_folder, 0
         else:
             room_bytes = last.size_bytes - record.number * SEGMENT_BYTES if last and last.is_file else 0
@@ -152,7 +152,3 @@ def _matches(segment: Segment, data: bytearray) -> bool:
 
 def _is_top(entry: Entry) -> bool:
     return entry.depth == 0 and entry.is_folder
-
-
-def _is_name(name: bytes) -> bool:
-    return name not in (b"", b".", b"..") and b"/" not in name and b"\0" not in name

@@ -13,7 +13,7 @@ from berth.snapshots.chunks import packs
 from berth.snapshots.directory import SnapshotDirectory
 from berth.snapshots.local import Damaged
 from berth.snapshots.trees import index, reading
-from berth.snapshots.trees.index import INDEX, Entry, Piece
+from berth.snapshots.trees.index import INDEX, WHITEOUT, Entry, Piece
 from berth.snapshots.trees.walking import FOLDER_FLAGS, Descent
 
 _FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -43,10 +43,10 @@ def restore(
     return head.notes
 
 
-def write(stream: Iterable[Entry | Piece], root: Path) -> None:
+def write(stream: Iterable[Entry | Piece], root: Path, *, whiteouts: bool = False) -> None:
     with Descent() as descent, ExitStack() as stack:
         descent.enter(os.open(root, FOLDER_FLAGS))
-        stack.callback((builder := _Builder(descent)).close)
+        stack.callback((builder := _Builder(descent, whiteouts)).close)
         for item in stream:
             if isinstance(item, Entry):
                 builder.add(item)
@@ -58,8 +58,8 @@ def write(stream: Iterable[Entry | Piece], root: Path) -> None:
 class _Builder:
     """A folder gets its attributes once it is filled, since those may forbid that, or pass to what is made in it."""
 
-    def __init__(self, descent: Descent) -> None:
-        self._descent = descent
+    def __init__(self, descent: Descent, whiteouts: bool) -> None:
+        self._descent, self._whiteouts = descent, whiteouts
         self._folders: list[Entry] = []
         self._file: tuple[int, Entry] | None = None
         self._links_name = f".links-{secrets.token_hex(16)}"
@@ -115,6 +115,8 @@ class _Builder:
             os.symlink(entry.target, name, dir_fd=folder)
         elif stat.S_ISFIFO(entry.mode) or stat.S_ISSOCK(entry.mode):
             os.mknod(name, entry.mode, dir_fd=folder)
+        elif self._whiteouts and entry.mode == WHITEOUT:
+            os.mknod(name, WHITEOUT, device=0, dir_fd=folder)
         else:
             raise Damaged("its index has a device")
         with suppress(PermissionError):

@@ -19,12 +19,14 @@ from tests.unit.server.rig import job
 # Written out, so that a change to an operation's decorator does not change what is expected of it.
 NEEDS = {
     Role.VIEWER: "get list_objects describe why wait watch logs search actions versions stream_versions discover "
+    "get_build "
     "status events get_needs metrics overview occupancy node_tasks check session create_sign_in_code actor_usage",
     Role.EDITOR: "apply delete suspend resume fork name_snapshot delete_snapshot rollback keep_awake actor_token "
     "start_command list_commands command_output wait_for_command feed_command signal_command resize_terminal "
     "read_file read_range write_file remove_file list_folder read_archive write_archive "
     "move_file describe_file make_folder create_watch read_watch remove_watch "
     "run_code follow_execution interrupt_execution list_contexts create_context restart_context remove_context "
+    "set_outbound create_build upload_files start_build cancel_build save_actor "
     "find_source list_volume_folder read_volume_file write_volume_file "
     "make_volume_folder change_volume_entry read_volume_archive write_volume_archive remove_volume_file recover "
     "set_outbound pause set_deadline set_alarm cancel_alarm "

@@ -43,8 +43,8 @@ def on_host(user: str) -> Account:
     return _resolve(user, find_user, find_group, "on this node")
 
 
-def in_image(user: str, root: Path) -> Account:
-    users, groups = _table(root, "etc/passwd", columns=7), _table(root, "etc/group", columns=4)
+def in_image(user: str, root: Path, root_of_groups: Path | None = None) -> Account:
+    users, groups = _table(root, "etc/passwd", columns=7), _table(root_of_groups or root, "etc/group", columns=4)
 
     def find_user(word: str) -> Account | None:
         for name, _, uid_text, gid_text, _, home, _ in users:

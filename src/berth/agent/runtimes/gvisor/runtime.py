@@ -1,11 +1,12 @@
 """The gVisor runtime: the contract of `base`, carried out on each attempt's sandbox."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Sequence, Set
 from contextlib import nullcontext, suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
@@ -14,7 +15,9 @@ from berth.agent.linux.cgroups import Cgroup
 from berth.agent.runtimes.base import Exit, Runtime, Written
 from berth.agent.runtimes.common import guests, tasks
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
+from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
 from berth.agent.runtimes.gvisor.checkpoint import compatibility, deleted_files, save
+from berth.agent.runtimes.gvisor.images import layered
 from berth.agent.runtimes.gvisor.images.host_files import UNUSED_AFTER_S, HostFilePool
 from berth.agent.runtimes.gvisor.images.store import OciImages
 from berth.agent.runtimes.gvisor.network import outbound
@@ -27,9 +30,10 @@ from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox, Shared
 from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
 from berth.agent.runtimes.gvisor.start.planner import Planner
 from berth.agent.runtimes.gvisor.start.starter import Starter
+from berth.agent.storage.layers import layers_folder
 from berth.agent.volumes.disks import Disks
 from berth.model.attempts import Address, Launch, Snapshot
-from berth.model.link.calls import TaskUsage
+from berth.model.link.calls import ImageDescription, TaskUsage
 from berth.model.releases import RuntimeReleases
 from berth.model.runtimes import RuntimeName
 from berth.model.spec.tasks import Outbound
@@ -52,7 +56,9 @@ class GvisorRuntime(Runtime):
         self._collecting: asyncio.Task[None] | None = None
         self._saver = save.Saver(self._snapshots, self._host_files)
         self._forbidden = ForbiddenHosts(self._folder / "forbidden.json")
-        planner = Planner(self._images, self._releases, self._snapshots, self._host_files)
+        self._planner = planner = Planner(
+            self._images, layers_folder(home), self._releases, self._snapshots, self._host_files
+        )
         shared = Shared(home, assigner, self._forbidden, self._releases, disks, planner.image)
         self._sandboxes = Sandboxes(shared, cgroups)
         self._attempts: dict[str, Sandbox] = {}
@@ -120,6 +126,29 @@ class GvisorRuntime(Runtime):
     async def work(self, attempt: str) -> str:
         with host_action("ask the actor's guest"):
             return await guest.work() if (guest := self._attempts[attempt].guest) else ""
+
+    async def describe_image(self, attempt: str) -> ImageDescription:
+        launch, pinned = self._image_of(attempt)
+        plain = replace(launch.task, user=None, working_folder=None, command=(), args=("",))  # For its entrypoint.
+        image = await self._planner.image(replace(launch, task=plain), pinned)
+        its = SandboxSpec.of(launch, image, self._releases.current()).environment
+        return ImageDescription(
+            digest=image.digest,
+            env=image.environment | {name: its[name] for name in its.keys() & {"PATH"}},
+            working_folder=image.working_folder,
+            user=f"{image.uid}:{image.gid}",
+            entrypoint=image.entrypoint,
+            command=image.command[len(image.entrypoint) :],
+        )
+
+    async def list_base(self, attempt: str, folder: bytes) -> list[bytes]:
+        base = await self._planner.base(*self._image_of(attempt))
+        return await in_thread(partial(layered.names_in_base, base, PurePosixPath(os.fsdecode(folder))))
+
+    def _image_of(self, attempt: str) -> tuple[Launch, str]:
+        if attempt not in self._launches:
+            raise HostError("the sandbox has stopped")
+        return self._launches[attempt], self._attempts[attempt].record.image_digest
 
     def forbid(self, hosts: Set[str]) -> None:
         self._forbidden.replace(hosts)

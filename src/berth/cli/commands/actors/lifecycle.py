@@ -116,6 +116,15 @@ def fork(box: "Actor", new: str, snapshot: str | None, timeout_s: float) -> None
 
 @actor.command()
 @pass_actor
+@click.option("--template", required=True, metavar="NAME", help="The ActorTemplate to make, or to replace.")
+def save(box: "Actor", template: str) -> None:
+    """Make a template whose actors start with this one's present files."""
+    box.save(template)
+    echo(f"{reference(Kind.ACTOR_TEMPLATE, template)} saved from {box.name}")
+
+
+@actor.command()
+@pass_actor
 @click.argument("snapshot", required=False)
 @click.option("--delete", is_flag=True, help="Delete that snapshot.")
 @options.timeout_option

@@ -15,6 +15,7 @@ export const KINDS = {
   CronJob: kind("cronjobs", "Cron jobs", "jobs", namespaced),
   Stream: kind("streams", "Streams", "streams", runs),
   Volume: kind("volumes", "Volumes", "volumes", namespaced),
+  Image: kind("images", "Images", null, namespaced),
   Config: kind("configs", "Configs", null, namespaced),
   Secret: kind("secrets", "Secrets", null, namespaced),
   Node: kind("nodes", "Nodes", "nodes"),

@@ -7,6 +7,7 @@ from berth.kinds.actor.spec import Actor, ActorTemplate
 from berth.model.names import API_VERSION, Key, Kind
 from berth.server.e2b.control.settings import Document
 from berth.server.e2b.sandbox import Sandbox
+from berth.server.e2b.template_names import DEFAULT_TAG, Tagged
 from berth.server.e2b.wire import unsupported
 from berth.server.operations.base import Context
 
@@ -18,7 +19,8 @@ def plain_name(template_id: str) -> str:
 
 
 def find_template(context: Context, namespace: str, template_id: str) -> ActorTemplate | None:
-    key = Key.of(Kind.ACTOR_TEMPLATE, plain_name(template_id), namespace)
+    name, _, tag = template_id.lower().partition(":")
+    key = Tagged(name, tag or DEFAULT_TAG).key(namespace)
     record = context.control.cluster.get(TemplateRecord, key)
     return record.manifest if record and not record.deleting else built_in(key)
 

@@ -5,7 +5,7 @@ import re
 from aiohttp import web
 from msgspec import field
 
-from berth.model.errors import Conflict, Invalid, NotFound
+from berth.model.errors import Conflict, Invalid
 from berth.model.names import Kind
 from berth.model.quantities import NEVER
 from berth.server.api.responses import json_response
@@ -15,10 +15,9 @@ from berth.server.e2b.control import listing, manifests
 from berth.server.e2b.control.listing import PageQuery
 from berth.server.e2b.credentials import namespace_of
 from berth.server.e2b.sandbox import START_TIMEOUT_S, Sandbox, find
-from berth.server.e2b.wire import Reply, Request, no_content, read_json, read_query
+from berth.server.e2b.wire import Reply, Request, read_json, read_query
 from berth.server.operations.actors import lifecycle
 from berth.server.operations.base import Context
-from berth.server.operations.objects import changes
 from berth.store.store import Scan
 from berth.system.clock import new_id
 
@@ -83,14 +82,6 @@ async def list_snapshots(context: Context, grant: Grant, http: web.Request) -> w
     return await listing.page(
         context, listing.labelled(context, grant, search, query.next_token, LABEL), shown, query.limit
     )
-
-
-async def delete(context: Context, grant: Grant, http: web.Request) -> web.Response:
-    """Sandboxes that were made from it go on."""
-    if (snapshot := await look_for(context, grant, http.match_info["id"])) is None:
-        raise NotFound(f'The snapshot "{http.match_info["id"][:80]}" was not found.')
-    await changes.delete(context, grant, snapshot.key)
-    return no_content()
 
 
 async def look_for(context: Context, grant: Grant, snapshot_id: str) -> Sandbox | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from berth.agent.runtimes.common import tasks
+from berth.agent.runtimes.gvisor.images import layered
 from berth.agent.runtimes.gvisor.images.host_files import Substitutes
 from berth.agent.runtimes.gvisor.images.store import Image
 
@@ -89,8 +90,9 @@ class Root:
     def layers(self, path: PurePosixPath) -> list[Path]:
         """The host's folders that make up this one, the lowest first. The host's own files are not among them."""
         inside = self.resolve(path)
-        layers = (self._original(inside) if self._image.digest else None, self._own(inside))
-        return [layer for layer in layers if layer and layer.is_dir()]
+        base = layered.in_base(self._image, inside) if self._image.digest else None
+        layers = (base, layered.in_layer(self._image, inside), self._own(inside))
+        return [layer for layer in layers if layer and layer.is_dir() and not layer.is_symlink()]
 
     def _make_folder(self, inside: PurePosixPath, mode: int) -> None:
         """A folder here hides the mode and owner of the image's, so it takes them over."""
@@ -123,7 +125,4 @@ class Root:
         return self._folder / inside.relative_to(_ROOT)
 
     def _original(self, inside: PurePosixPath) -> Path | None:
-        for target, source in reversed(self._image.host_paths.items()):
-            if inside.is_relative_to(target):
-                return Path(source, inside.relative_to(target))
-        return None
+        return layered.in_layer(self._image, inside) or layered.in_base(self._image, inside)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from berth.agent.fingerprint.capacity import physical_memory_bytes
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.programs import Program, Role
+from berth.agent.runtimes.gvisor.images import layered
 from berth.agent.runtimes.gvisor.images.host_files import Substitutes
 from berth.agent.runtimes.gvisor.images.store import Image
 from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE
@@ -145,7 +146,9 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def has_virtualenv(self) -> bool:
-        return self.is_provisioned and self.task.command_user == "user"
+        """A built image keeps the one that its build has installed into, whoever its user is."""
+        is_wanted = self.task.command_user == "user" or layered.in_layer(self.image, VIRTUALENV / "lib") is not None
+        return self.is_provisioned and is_wanted
 
     @property
     def environment(self) -> dict[str, str]:

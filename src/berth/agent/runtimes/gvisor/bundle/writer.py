@@ -9,6 +9,7 @@ so that is then a pause container, in `idler/`.
 
 import os
 import re
+from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -28,6 +29,7 @@ from berth.agent.runtimes.gvisor.bundle.spec import (
     TASK_CONFIG,
     SandboxSpec,
 )
+from berth.agent.runtimes.gvisor.images import layered
 from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE, RESOLVER
 from berth.guest.provisioning import USER_ID
 from berth.model.attempts import Launch
@@ -237,22 +239,33 @@ def _command(spec: SandboxSpec, root: Root) -> list[str]:
 
 def _image_mounts(sandbox: Path, folder: Path, spec: SandboxSpec, private: Path) -> list[tuple[str, str, str, str]]:
     """The lines of `fstab` that complete the root in `folder`."""
-    lines, place, image = [], folder.relative_to(sandbox), spec.image
-    for index, (target, source) in enumerate(image.host_paths.items()):
-        point = folder / "root" / target.lstrip("/")
+    lines, image, own, numbers = [], spec.image, folder / "root", count()
+
+    def overlay(point: Path, *layers: Path | None) -> None:
+        # Short links replace paths that could hold the commas and colons that separate the options.
+        links = {folder / f"layer{next(numbers)}": each for each in layers if each}
+        for link, target in links.items():
+            link.symlink_to(target)
+        lower = ":".join(str(link.relative_to(sandbox)) for link in links)
+        lines.append(("overlay", str(point), "overlay", f"ro,lowerdir={lower}"))
+
+    if image.layer:  # An overlay covers the root, so what is the task's own needs another path.
+        (own := folder / "own").mkdir()
+        lines.append((str(folder / "root"), str(own), "none", "bind,ro"))
+        if "/" not in image.host_paths:
+            overlay(folder / "root", own, Path(image.layer))
+    for target, source in image.host_paths.items():
+        point, built = folder / "root" / target.lstrip("/"), layered.in_layer(image, PurePosixPath(target))
         # Through an overlay, a file that is open keeps its path when the host renames it or a folder above it, as pip
         # does in an upgrade. A snapshot must know it by that path. But no layer may lie within another.
         may_be_renamed = not image.digest and not private.is_relative_to(source)
-        if point.is_dir() and (may_be_renamed or any(point.iterdir())):
-            # Short links replace paths that could hold the commas and colons that separate the options.
-            (folder / f"over{index}").symlink_to(point)
-            (folder / f"under{index}").symlink_to(source)
-            layers = f"{place / 'over'}{index}:{place / 'under'}{index}"
-            lines.append(("overlay", str(point), "overlay", f"ro,lowerdir={layers}"))
+        if point.is_dir() and (may_be_renamed or built or any(point.iterdir())):
+            overlay(point, own / target.lstrip("/"), built, Path(source))
         else:
             lines.append((source, str(point), "none", "bind,ro"))
     lines += [(str(copy), f"{folder}/root{path}", "none", "bind,ro") for path, copy in spec.substitutes.files]
-    if any(private.is_relative_to(source) for source in image.host_paths.values()):
+    is_shown = any(private.is_relative_to(source) for source in image.host_paths.values())
+    if is_shown and not layered.is_hidden(image, PurePosixPath(private)):
         lines.append(("none", f"{folder}/root{private}", "tmpfs", "ro"))
     return lines
 

@@ -77,6 +77,8 @@ class OpenFiles(Struct, frozen=True):
             its_mounts, root = _mounts_seen_by(gofer), root_folder(sandbox.folder, key)
             volumes = tuple(f"{point}/" for point in volume_points(sandbox, key))
             held = [each for mount, each in by_mount if mount in its_mounts and not f"{each.path}/".startswith(volumes)]
+            if layer := sandbox.record.layers.get(key):
+                held = [each for each in held if not _is_of_layer(layer, each)]
             files = {
                 HostFile.of(each.path, each.status): each.descriptor
                 for each in held
@@ -122,6 +124,12 @@ def volume_points(sandbox: Sandbox, key: str) -> list[str]:
     """Where runsc has mounted the volumes of one of its containers."""
     config = read_record(root_folder(sandbox.folder, key).with_name(TASK_CONFIG), RuntimeConfig)
     return [each.destination for each in config.mounts if is_volume_source(each.source)] if config else []
+
+
+def _is_of_layer(layer: str, file: OpenFile) -> bool:
+    """A built image's own files never change. A folder that the host has too is the host's."""
+    is_shared = stat.S_ISDIR(file.status.st_mode) and Path(file.path).is_dir()
+    return os.path.lexists(f"{layer}{file.path}") and not is_shared
 
 
 def _mount_of(file: OpenFile) -> str | None:

@@ -107,13 +107,13 @@ def _programs() -> Image:
     )
 
 
-def host_image_for(account: Account) -> Image:
+def with_account(image: Image, account: Account) -> Image:
     """The sandbox learns of this one account, and of no other of the host's."""
-    name, image = account.name or "user", host_image()
+    name = account.name or "user"
     if account.uid in (0, _NOBODY):
         return image.run_as(account)
     entry = f"{name}:x:{account.uid}:{account.gid}::/home/{name}:/bin/sh\n"
-    files = image.files | {"/etc/passwd": image.files["/etc/passwd"] + entry}
+    files = image.files | {"/etc/passwd": _FILES["/etc/passwd"] + entry}
     return replace(image, files=files).run_as(replace(account, home=f"/home/{name}"))
 
 

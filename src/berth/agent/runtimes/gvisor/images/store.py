@@ -32,9 +32,11 @@ _AS_GZIP = ("--dest-compress-format=gzip", "--dest-compress-level=1")
 
 class Image(Struct, frozen=True, kw_only=True):
     digest: str = ""
-    """Empty for `image: host`."""
+    """Empty for `image: host`. A built image has its base's."""
     host_paths: dict[str, str]
     """For each path in the sandbox, the host's file or folder that is shown there. Parents come first."""
+    layer: str = ""
+    """For a built image, the folder that lies over those. See `layered`."""
     links: dict[str, str] = {}
     files: dict[str, str] = {}
     environment: dict[str, str]

@@ -1,13 +1,16 @@
 """A sandbox's guest: the way to it, and starting it from files that the sandbox needs only for that moment."""
 
+import asyncio
 import shlex
 import shutil
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import PurePosixPath
 
-from berth.agent.host import HostError, NotStarted
+import msgspec
+
+from berth.agent.host import HostError, NotStarted, TaskFault
 from berth.agent.linux.disk import remove_tree
 from berth.agent.runtimes.common import guests
 from berth.agent.runtimes.gvisor.bundle import interpreter
@@ -22,6 +25,7 @@ from berth.model.spec.tasks import Task
 from berth.system.cancellation import in_thread, uninterrupted
 
 _MAX_WORDS_BYTES = 1000
+_MAX_HELD_BYTES = 4 << 20
 _IMPORTS = ("guest.server", "guest.starting", "ctypes", "shutil", "tarfile")
 
 GetImage = Callable[[], Awaitable[Image]] | None
@@ -54,6 +58,24 @@ class SandboxGuest(guests.Guest):
                 if self._kernel.pid:
                     raise
             raise NotStarted("The actor's guest could not be started.")
+
+    async def run_startup(self, command: Sequence[str], *, may_quote: bool) -> None:
+        """A failure has the end of its output, if that can hold no secret."""
+        body = msgspec.json.encode({"id": "startup", "command": command, "login": True})
+        reader, writer = await asyncio.open_connection(sock=await self._greet())
+        frames, output = bytearray(), b""
+        with closing(writer), suppress(EOFError, ValueError, asyncio.LimitOverrunError):
+            writer.write(b"POST /warm-up HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+            is_accepted = b" 200 " in await reader.readuntil(b"\r\n\r\n")
+            while (size := int(await reader.readline(), 16)) > 0 and size + len(frames) <= _MAX_HELD_BYTES:
+                frames += (await reader.readexactly(size + 2))[:-2]
+                while is_accepted and len(frames) >= (end := 5 + int.from_bytes(frames[1:5])):
+                    kind, payload, frames = bytes(frames[:1]), bytes(frames[5:end]), frames[end:]
+                    if kind == b"X" and msgspec.json.decode(payload, type=dict[str, int | bool]).get("exitCode") == 0:
+                        return
+                    output = (output + payload)[-_MAX_WORDS_BYTES:] if kind in (b"O", b"E") else output
+        words = (output or frames[:_MAX_WORDS_BYTES]).decode(errors="replace").strip() if may_quote else ""
+        raise TaskFault(f"Its startup command has failed. {words}".strip())
 
     async def _start(self) -> None:
         if self._image is None:

@@ -57,6 +57,8 @@ class Record(Struct, frozen=True, kw_only=True):
     image_digest: str = ""
     other_images: dict[str, str] = {}
     """The digests for its init programs and companions, by their keys."""
+    layers: dict[str, str] = {}
+    """The folders of its built images' layers, by the key of each container."""
     pinned: bool = False
     layer_in_memory: bool = True
 

@@ -39,6 +39,7 @@ class Sandboxes:
             runsc_version=spec.runsc.version,
             image_digest=spec.image.digest,
             other_images={each.key: each.image.digest for each in spec.others if each.image.digest},
+            layers={each.key: each.image.layer for each in spec.containers if each.image.layer},
             pinned=bool(spec.task.cpu_pools),
             layer_in_memory=spec.layer_in_memory,
         )

@@ -21,8 +21,9 @@ from berth.agent.runtimes.gvisor.bundle.mounts import showing_through, volume_so
 from berth.agent.runtimes.gvisor.bundle.root import Root
 from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec, key_of
 from berth.agent.runtimes.gvisor.bundle.writer import root_folder
+from berth.agent.runtimes.gvisor.images.layered import copy_over
 from berth.agent.runtimes.gvisor.sandbox import durable
-from berth.agent.volumes.disk import Disk, copy_into
+from berth.agent.volumes.disk import Disk
 from berth.model.attempts import Launch
 
 
@@ -53,7 +54,7 @@ class Volumes:
         spec = self._containers[key_of(view.program)]
         root = Root(root_folder(sandbox, spec.key), spec.image)
         for layer in root.layers(PurePosixPath(spec.image.working_folder, view.entry.path)):
-            copy_into(layer, view.folder)
+            copy_over(layer, view.folder)
 
     def _show(self, sandbox: Path, bootstrap_pid: int) -> None:
         folders, read_only = dict[Path, int](), set[Path]()

@@ -1,6 +1,6 @@
 """From a launch to the plan for its sandbox: its images and its runsc, and at a restore those of its snapshot."""
 
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,13 +10,15 @@ from berth.agent.runtimes.common import accounts, tasks
 from berth.agent.runtimes.common.programs import Role, programs_of
 from berth.agent.runtimes.gvisor.bundle.spec import MAIN_KEY, SandboxSpec, key_of
 from berth.agent.runtimes.gvisor.checkpoint import compatibility
+from berth.agent.runtimes.gvisor.images import layered
 from berth.agent.runtimes.gvisor.images.host_files import HostChanges, HostFilePool, dependencies_of
-from berth.agent.runtimes.gvisor.images.host_image import host_image, host_image_for
+from berth.agent.runtimes.gvisor.images.host_image import host_image, with_account
 from berth.agent.runtimes.gvisor.images.store import Image, OciImages
 from berth.agent.runtimes.gvisor.releases.runsc import Releases, Runsc
 from berth.agent.runtimes.gvisor.sandbox import durable
 from berth.model.attempts import Launch, Snapshot
 from berth.model.errors import BerthError
+from berth.model.images import ImageSettings
 from berth.model.runtimes import RuntimeName
 from berth.model.spec.tasks import HOST_IMAGE
 from berth.snapshots.local import SnapshotFolder, is_essential
@@ -31,10 +33,10 @@ class Plan(NamedTuple):
 
 class Planner:
     def __init__(
-        self, images: OciImages, releases: Releases, snapshots: SnapshotFolder, host_files: HostFilePool
+        self, images: OciImages, layers: Path, releases: Releases, snapshots: SnapshotFolder, host_files: HostFilePool
     ) -> None:
         self._images, self._releases, self._snapshots = images, releases, snapshots
-        self._host_files = host_files
+        self._layers, self._host_files = layers, host_files
 
     async def plan(self, launch: Launch) -> Plan:
         if (snapshot := launch.restore) and self._holds_memory(launch, snapshot):
@@ -110,15 +112,26 @@ class Planner:
             await in_thread(lambda: self._snapshots.check_contents(snapshot.id, is_essential))
 
     async def image(self, launch: Launch, pinned: str) -> Image:
-        task = launch.task
-        reference, user = task.image or HOST_IMAGE, task.user
+        task, image = launch.task, await self.base(launch, pinned)
+        settings = built.settings if (built := task.built_image) else ImageSettings()
+        if built:
+            image = layered.with_layer(image, self._layers / built.layer) if built.layer else image
+            image = replace(image, entrypoint=settings.entrypoint, command=settings.entrypoint + settings.command)
+            if not (image.command or task.command or task.args or task.passive):
+                raise TaskFault(f"Image {task.image} has no CMD or ENTRYPOINT. Give the task a command.")
+        if user := task.user or settings.user:
+            image = await _as_user(image, user)
+        folder = task.working_folder or settings.working_folder or image.working_folder
+        return replace(image, environment=image.environment | settings.env, working_folder=folder)
+
+    async def base(self, launch: Launch, pinned: str) -> Image:
+        """The host's or an OCI image, as it comes."""
+        task, built = launch.task, launch.task.built_image
+        reference, digest = (built.base, built.digest) if built else (task.image or HOST_IMAGE, pinned)
         if reference == HOST_IMAGE:
-            image = host_image_for(await in_thread(lambda: accounts.on_host(user))) if user else host_image()
-        else:
-            entrypoint = bool(task.args and not task.command)
-            image = await self._images.get(reference, pinned, launch.secrets.registry, entrypoint=entrypoint)
-            image = image.run_as(accounts.in_image(user, Path(image.host_paths["/"]))) if user else image
-        return replace(image, working_folder=task.working_folder) if task.working_folder else image
+            return host_image()
+        entrypoint = bool(task.args and not task.command and not built)
+        return await self._images.get(reference, digest, launch.secrets.registry, entrypoint=entrypoint)
 
     async def _spec(self, launch: Launch, needed: str, runsc: Runsc) -> SandboxSpec:
         pins = compatibility.images_in(needed)
@@ -133,3 +146,16 @@ class Planner:
                 digests[reference] = image.digest
                 others.append((program, image))
         return spec.with_others(others)
+
+
+async def _as_user(image: Image, user: str) -> Image:
+    """A name is looked up in the image's own tables. `image: host` has none, until a build has given it some."""
+
+    def root_with(table: str) -> Path | None:
+        if layered.in_layer(image, PurePosixPath(table)):
+            return Path(image.layer)
+        return Path(image.host_paths["/"]) if image.digest else None
+
+    if users := root_with("/etc/passwd"):
+        return image.run_as(accounts.in_image(user, users, root_with("/etc/group")))
+    return with_account(image, await in_thread(lambda: accounts.on_host(user)))

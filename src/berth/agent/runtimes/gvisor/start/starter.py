@@ -160,6 +160,8 @@ class Starter:
             return
         async with sandbox.guest.as_first_process(spec.image) if sandbox.guest and task.passive else nullcontext():
             await sandbox.boot()
+        if sandbox.guest and task.startup:
+            await sandbox.guest.run_startup(task.startup, may_quote=not launch.secrets.texts)
         if sandbox.guest and task.kernels and not launch.routed:  # Its golden snapshot is to have them ready.
             await sandbox.guest.warm_up(launch.start_timeout_s / 2)
 

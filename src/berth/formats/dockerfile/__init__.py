@@ -1,0 +1,1 @@
+"""Dockerfiles. `syntax` cuts one into instructions, `recipe` says what they mean, and `context` packs their files."""

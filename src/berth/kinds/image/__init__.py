@@ -1,0 +1,1 @@
+"""Built images, their versions and the builds that make them."""
