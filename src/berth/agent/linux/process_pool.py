@@ -15,7 +15,7 @@ from berth.system.cancellation import uninterrupted
 
 class ProcessPool:
     def __init__(self, program: ModuleType, *arguments: Path, size: int, idle_s: float) -> None:
-        self._command = (sys.executable, "-P", "-m", program.__name__, *arguments)
+        self._command: tuple[str | Path, ...] = (sys.executable, "-P", "-m", program.__name__, *arguments)
         self._slots, self._idle_s = asyncio.Semaphore(size), idle_s
         self._idle: dict[Child, asyncio.TimerHandle] = {}
 
