@@ -54,6 +54,9 @@ def _in_sandbox(pid: int) -> bool:
 def _create(berth: Cluster, rounds: int) -> Row:
     rules = {"open-box": RULE, "closed-box": None}
     berth.client.apply([document("ActorTemplate", name, {"task": {"passive": True}}) for name in rules])
+    for name in rules:
+        berth.client.wait("template", name, "Ready")
+    berth.await_packing()
 
     def create(template: str) -> None:
         box = berth.client.actors.create("box", template=template, outbound=rules[template])
