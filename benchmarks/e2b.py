@@ -45,8 +45,11 @@ def measure_create(quick: bool) -> list[Row]:
         box = berth.client.actors.named(sandbox.sandbox_id)
         settle(3)
         pairs = [(milliseconds(sandbox.commands.run, LINE), milliseconds(box.exec, SHELL)) for _ in range(30)]
-        for side in paced(turns(list(times_ms), 3 if quick else 20), PERIOD_S):
+        _delete_all(berth)
+        settle()
+        for side in paced(turns(list(times_ms), 3 if quick else 12), PERIOD_S):
             times_ms[side].append(milliseconds(side))
+            _delete_all(berth)  # Or their saves would be charged to later turns.
         for side, each in times_ms.items():
             say(f"  {side.__name__.title()}, in ms: {' '.join(f'{time:.0f}' for time in each)}")
     e2b_ms, own_ms = map(median, times_ms.values())
@@ -114,5 +117,9 @@ def _cluster() -> Iterator[Cluster]:
         kept = {k: v for k, v in os.environ.items() if not (k.startswith("E2B_") or k.lower().endswith("_proxy"))}
         with patch.dict(os.environ, kept | variables, clear=True):
             yield berth
-            for box in berth.client.actors.list():
-                box.delete()
+            _delete_all(berth)
+
+
+def _delete_all(berth: Cluster) -> None:
+    for box in berth.client.actors.list():
+        box.delete()
