@@ -66,6 +66,9 @@ def test_one_tenants_key_reaches_nothing_of_anothers(berth, e2b):
 
 def test_what_is_oversized_malformed_or_unsupported_is_refused_in_words(berth, e2b):
     def refusal(method, path, body=None):
+        if "/builds/x" in path:  # A build is looked for first, and ends at a refusal.
+            build = e2b.api("POST", "/v3/templates", json.dumps({"name": "x"})).json["buildID"]
+            path = path.replace("/builds/x", f"/builds/{build}")
         reply = e2b.api(method, path, body)
         assert reply.json["code"] == reply.status
         return f"{reply.status} {reply.json['message']}"
