@@ -349,6 +349,8 @@ class Launch(Profile, frozen=True, kw_only=True):
         texts = [text for part in maps for text in part.values()]
         words = [word for command in self.task.commands for word in command]
         words += [word for each in self.task.others for word in (*each.command, *each.args)]
+        for image in (each.settings for each in self.task.built.values()):
+            words += [*image.env.values(), *image.entrypoint, *image.command]
         return sum(map(len, (*texts, *words, *self.secrets.texts)))
 
     def completed(self, env: dict[str, str], forwarded_ports: tuple[int, ...] = ()) -> "Launch":

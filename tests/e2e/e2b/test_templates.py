@@ -51,7 +51,7 @@ def test_tags_name_builds_and_a_failed_build_leaves_the_template_as_it_was(e2b, 
     Template.remove_tags("app", "stable")
     assert {each.tag for each in Template.get_tags("app")} == {"v1.0", "default"}
     assert E2b(berth, "other").api("GET", "/templates/aliases/app").status == 404
-    assert e2b.api("PUT", "/template-files/app/x/y/z", b"").status == 401
+    assert e2b.api("PUT", "/template-files/app/y/z", b"").status == 401
 
 
 @pytest.mark.slow
@@ -66,3 +66,13 @@ def test_the_javascript_client_builds_a_template(e2b, tmp_path):
         }})();
     """)
     assert e2b.node(script) == "from js\n"
+
+
+@pytest.mark.slow
+def test_builds_of_one_name_side_by_side_each_get_their_files(e2b, berth, tmp_path):
+    (tmp_path / "note").write_text("mine")
+    other = e2b.api("POST", "/v3/templates", b'{"name": "app:other"}').json["buildID"]
+    Template.build(Template(file_context_path=tmp_path).from_base_image().copy("note", "note"), "app")
+    assert Sandbox.create("app").files.read("note") == "mine"
+    assert e2b.api("GET", f"/templates/app/builds/{other}/status").json["status"] == "waiting"
+    assert berth.api("DELETE", f"/v1/images/app/builds/{other}").status == 200

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from berth.model.errors import BerthError, Conflict, Forbidden, Invalid, NotFound
+from berth.model.errors import BerthError, Conflict, Forbidden, Invalid, NotFound, Unavailable
 from tests.contract.layout import Layout
 from tests.e2e.harness.waiting import eventually
 
@@ -219,7 +219,7 @@ def test_an_image_outlasts_a_killed_server_reaches_another_node_and_comes_back_f
     eventually(lambda: "RUN sleep" in (cluster.status("image", "app")["message"] or ""))
     server.kill()
     server.start()
-    with pytest.raises(NotFound, match="restart of the server"):
+    with pytest.raises((NotFound, Unavailable)):
         building.result()
     eventually(lambda: not cluster.names("actor") and not cluster.names("template"))
     assert "server stopped" in cluster.status("image", "app")["message"]

@@ -18,7 +18,7 @@ from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
 from berth.core.records.cluster import SharedSnapshot
-from berth.core.records.objects import KindRow, Row, SnapshotRef, Stored
+from berth.core.records.objects import KindRow, Row, SideRow, SnapshotRef, Stored
 from berth.core.volumes import holders
 from berth.model.api.backups import MAX_NAMED, Contents
 from berth.model.api.status import show_moment
@@ -124,15 +124,18 @@ def _count_volumes(rows: list[Row], contents: Contents, asked_at: float) -> None
 
 
 def _snapshots_in(rows: list[Row], shared: dict[str, bool]) -> Iterator[SnapshotRef]:
-    """Each once. Only a snapshot with a `SharedSnapshot` can come twice, and those rows come before any actor's."""
+    """Each once. Only a snapshot with a `SharedSnapshot` can come twice, and those rows come before any actor's.
+
+    A side row may come before them, so all of its snapshots are remembered.
+    """
     for row in rows:
         if isinstance(row, SharedSnapshot):
-            shared[row.id] = False
+            shared.setdefault(row.id, False)
         elif isinstance(row, KindRow):
             for ref in row.all_snapshots:
                 if not shared.get(ref.snapshot.id):
                     yield ref
-                if ref.snapshot.id in shared:
+                if ref.snapshot.id in shared or isinstance(row, SideRow):
                     shared[ref.snapshot.id] = True
 
 

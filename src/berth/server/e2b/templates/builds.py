@@ -1,6 +1,7 @@
 """The calls of a build: asking for one, uploading its files, starting it, and following it."""
 
 import re
+from contextlib import closing, suppress
 from typing import Annotated, NamedTuple
 
 from aiohttp import web
@@ -18,6 +19,7 @@ from berth.server.api.responses import json_response
 from berth.server.api.route import upload
 from berth.server.auth.grants import Grant
 from berth.server.builds.registry import Build
+from berth.server.builds.uploads import Uploads
 from berth.server.e2b import credentials
 from berth.server.e2b import template_names as names
 from berth.server.e2b.control import snapshots
@@ -29,10 +31,11 @@ from berth.server.e2b.templates.catalog import require_template
 from berth.server.e2b.wire import Request, read_json, read_query, unsupported
 from berth.server.operations.base import Context, Count
 from berth.server.operations.builds import requests
+from berth.server.operations.builds.copying import archive_of
 from berth.server.operations.builds.running import Running
 from berth.server.operations.objects import changes
 
-UPLOAD_PATH = "/template-files/{id}/{build}/{hash}/{token}"
+UPLOAD_PATH = "/template-files/{id}/{hash}/{token}"
 MIN_BUILD_MEMORY_MB = 4096
 """It is a limit, and reserves nothing."""
 
@@ -70,27 +73,37 @@ async def create(context: Context, grant: Grant, http: web.Request) -> web.Respo
 
 
 async def offer_upload(context: Context, grant: Grant, http: web.Request) -> web.Response:
-    """The request does not say which build it is for, so the upload goes to the newest that waits."""
     image = _image(grant, http)
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", digest := http.match_info["hash"]):
         raise Invalid("That is not the hash of some files.")
-    waiting = [each for each in context.builds.open() if each.image == image and each.state is State.PENDING]
-    if not waiting:
-        raise NotFound(f'No build of the template "{image.name}" is waiting for files.')
-    build = next((each for each in reversed(waiting) if digest not in each.uploads.named), waiting[-1])
-    token = credentials.issue(context, grant.id, f"{build.id}/{digest}", Purpose.UPLOAD)
-    path = UPLOAD_PATH.format(id=image.name, build=build.id, hash=digest, token=token)
+    _waiting(context, image)
+    token = credentials.issue(context, grant.id, f"{image.name}/{digest}", Purpose.UPLOAD)
+    path = UPLOAD_PATH.format(id=image.name, hash=digest, token=token)
     scheme = http.headers.get("X-Forwarded-Proto", http.scheme)
     return json_response({"present": False, "url": f"{scheme}://{http.host}{API_PATH}{path}"}, 201)
 
 
 async def take_upload(context: Context, http: web.Request) -> web.Response:
-    """A client sends no key here."""
-    build, digest, token = (http.match_info[part] for part in ("build", "hash", "token"))
-    grant = credentials.redeem(context, token, f"{build}/{digest}", Purpose.UPLOAD)
+    """A client sends no key here. Nor does it say which build the files are for, so each that waits gets them."""
+    name, digest, token = (http.match_info[part] for part in ("id", "hash", "token"))
+    grant = credentials.redeem(context, token, f"{name}/{digest}", Purpose.UPLOAD)
     with acting(context, grant, http):
-        await requests.upload_files(context, grant, _image(grant, http), build, upload(http), name=digest)
+        waiting = _waiting(context, image := _image(grant, http))
+        if len(waiting) == 1:
+            await requests.upload_files(context, grant, image, waiting[0].id, upload(http), name=digest)
+            return web.Response()
+        with closing(Uploads(context.builds.scratch())) as held:
+            members = await held.add(upload(http))
+            for build in waiting:
+                with suppress(Conflict, NotFound):  # It has begun meanwhile.
+                    await requests.upload_files(context, grant, image, build.id, archive_of(held, members), name=digest)
     return web.Response()
+
+
+def _waiting(context: Context, image: Key) -> list[Build]:
+    if found := [each for each in context.builds.open() if each.image == image and each.state is State.PENDING]:
+        return found
+    raise NotFound(f'No build of the template "{image.name}" is waiting for files.')
 
 
 async def start(context: Context, grant: Grant, http: web.Request) -> web.Response:

@@ -29,11 +29,19 @@ echo "$0:x:$id:$id::/home/$0:$(command -v bash || echo /bin/sh)" >>/etc/passwd &
 mkdir -p "/home/$0" && chown "$id:$id" "/home/$0"
 """
 _STARTUP = f"""shell=$(command -v bash || echo sh) until=$(($(date +%s) + {READY_TIMEOUT_S}))
-("$shell" -c "$0" || {{ echo "The start command exited with $?."; kill -USR1 $$; }}) </dev/null &
+"$shell" -c "$0" </dev/null &
+running=$!
+check() {{
+    [ "$running" ] && ! kill -0 "$running" 2>/dev/null || return 0
+    wait "$running" || {{ echo "The start command exited with $?."; exit 1; }}
+    running=
+}}
 until "$shell" -c "$1"; do
+    check
     [ "$(date +%s)" -lt "$until" ] || {{ echo "The ready command has failed for {READY_TIMEOUT_S} s."; exit 1; }}
     sleep 0.2
 done
+check
 """
 
 

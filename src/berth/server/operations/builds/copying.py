@@ -99,10 +99,10 @@ async def place(
         members = [each._replace(mode=mode) for each in members]
     runs = [(its, list(run)) for its, run in groupby(members, lambda each: owner or "{}:{}".format(*each.owner))]
     for its_owner, run in runs or [(owner or ROOT, [])]:
-        await workshop.unpack(_archive(uploads, run), destination, its_owner)
+        await workshop.unpack(archive_of(uploads, run), destination, its_owner)
 
 
-async def _archive(uploads: Uploads, members: Sequence[Member]) -> AsyncIterator[bytes]:
+async def archive_of(uploads: Uploads, members: Sequence[Member]) -> AsyncIterator[bytes]:
     pending = bytearray()
     for member in members:
         header = tarfile.TarInfo("/".join(member.path))

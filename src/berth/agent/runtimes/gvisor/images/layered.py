@@ -11,10 +11,14 @@ from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
+from berth.agent.host import HostError
 from berth.agent.linux.disk import names_in
 from berth.agent.runtimes.gvisor.images.store import Image
 from berth.agent.volumes.disk import copy_into
 from berth.system import files
+
+MAX_NAMES = 200_000
+"""In a folder that a build changes. They must fit in one message to the server."""
 
 
 def with_layer(base: Image, layer: Path) -> Image:
@@ -63,6 +67,8 @@ def names_in_base(base: Image, folder: PurePosixPath) -> list[bytes]:
             if Path(source).is_dir() and _are_folders(Path(source), below := folder.relative_to(target)):
                 names |= names_in(Path(source, below))
             break
+    if len(names) > MAX_NAMES:
+        raise HostError(f"a folder of the image's base has more than {MAX_NAMES:,} names")
     return sorted(map(os.fsencode, names))
 
 
