@@ -199,6 +199,8 @@ def test_an_installed_kernelspec_runs_with_signed_messages(kernels):
     (folder / "kernel.json").write_text(json.dumps(spec | {"env": {"FROM": "spec"}, "interrupt_mode": "message"}))
 
     assert kernels.execute("import os; os.environ['FROM']", language="snake").text == "'spec'"
+    with_env = {"id": "env", "code": "1", "language": "snake", "env": {"A": "b"}}
+    assert kernels.refusal("POST", "/executions", json.dumps(with_env)) == "Invalid"
     assert kernels.execute("while True: pass", language="snake", timeout=0.1).error["name"] == "KeyboardInterrupt"
 
 

@@ -62,6 +62,11 @@ def _in_bash(name: str, value: str | None) -> str:
     return f"unset {word}" if value is None else f"export {word}=" + "\\\n".join(pieces)
 
 
+def _in_r(name: str, value: str | None) -> str:
+    quoted, text = (json.dumps(each, ensure_ascii=False) for each in (name, value))
+    return f"Sys.unsetenv({quoted})" if value is None else f"Sys.setenv({quoted} = {text})"
+
+
 def _script(name: str) -> bytes:
     with open(os.path.join(os.path.dirname(__file__), "inside", name), "rb") as file:
         return file.read()
@@ -73,6 +78,8 @@ def _node(name: str, needs: str) -> Language:
     return Language(name, argv, needs=needs, script=_NODE_KERNEL, assign=_in_node)
 
 
+_ASSIGNMENTS = {PYTHON: _in_python, "r": _in_r}
+"""For installed kernels, by their language."""
 _NODE_KERNEL = _script("node_kernel.js")
 _BUILT_IN = {
     each.name: each
@@ -113,8 +120,9 @@ def find(name: str, environment: dict[bytes, bytes]) -> Language:
     for folder in _kernel_folders(environment) if _NAME.fullmatch(name) else ():
         with suppress(OSError, ValueError, LookupError, TypeError), open(f"{folder}/kernel.json", "rb") as file:
             spec = json.loads(file.read(MAX_SPEC_BYTES))
-            if name in (os.path.basename(folder).lower(), str(spec["language"]).lower()):
-                return Language(name, [str(word).replace("{resource_dir}", folder) for word in spec["argv"]], spec=spec)
+            if name in (os.path.basename(folder).lower(), language_name := str(spec["language"]).lower()):
+                argv = [str(word).replace("{resource_dir}", folder) for word in spec["argv"]]
+                return Language(name, argv, assign=_ASSIGNMENTS.get(language_name), spec=spec)
     known = ", ".join(_BUILT_IN)
     raise RequestError(
         "Invalid", f'No kernel for "{name[:64]}" is installed. Install its Jupyter kernel, or use {known}.'

@@ -89,9 +89,9 @@
   }
 
   async function evaluate(expression) {
-    const { result, exceptionDetails } = await new Promise((resolve, reject) => {
+    const { result, exceptionDetails } = await new Promise((resolve) => {
       const options = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
-      const post = () => session.post("Runtime.evaluate", options, (error, reply) => (error ? reject(error) : resolve(reply)));
+      const post = () => session.post("Runtime.evaluate", options, (error, reply) => (error ? interrupt() : resolve(reply)));
       vm.runInContext("post()", Object.assign(interruptible, { post }), { breakOnSigint: true });
     });
     if (exceptionDetails) throw valueOf(exceptionDetails.exception);
@@ -113,7 +113,7 @@
     publish("execute_input", { execution_count: (count += !silent) });
     try {
       const source = language === "typescript" ? modules.stripTypeScriptTypes(code, { mode: "transform" }) : code;
-      const interrupted = new Promise((_, reject) => (interrupt = reject));
+      const interrupted = new Promise((_, reject) => (interrupt = () => reject(new Error("It was interrupted."))));
       const value = await Promise.race([interrupted, evaluate(withoutImports(source))]);
       if (value !== undefined && !silent) publish("execute_result", { data: formats(value) });
       return { status: "ok" };
@@ -144,6 +144,6 @@
     };
   }
   process.removeAllListeners("warning");
-  process.on("SIGINT", () => interrupt?.(new Error("It was interrupted.")));
+  process.on("SIGINT", () => interrupt?.());
   process.on("uncaughtException", (error) => console.error(error));
 })();
