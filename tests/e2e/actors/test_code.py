@@ -65,7 +65,8 @@ def test_work_goes_on_unasked_after_berth_is_killed_or_shut_down(berth):
 
 @pytest.mark.slow
 def test_kernels_live_through_sleep_and_forks_and_draw_their_own_numbers(berth):
-    box, other = (berth.client.actors.create(name, template="code-interpreter-v1") for name in ("box", "other"))
+    patient = berth.clean_ups.enter_context(sdk.connect(berth.api_url, berth.token("admin")))
+    box, other = (patient.actors.create(name, template="code-interpreter-v1") for name in ("box", "other"))
     assert len({each.run_code("import random; random.random()").text for each in (box, other)}) == 2
     box.run_code("import numpy.random, time; x = 1", check=True)
     box.run_code("let y = 2", language="js", check=True)

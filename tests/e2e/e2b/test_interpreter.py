@@ -36,6 +36,7 @@ IN_JAVASCRIPT = """
   const sandbox = await require("@e2b/code-interpreter").Sandbox.create();
   await sandbox.runCode("x = 6");
   console.log((await sandbox.runCode("x * 7")).text);
+  await sandbox.runCode("1", { language: "co\\r\\nbol" }).catch((error) => console.log(error.message));
   await sandbox.kill();
 })();
 """
@@ -92,7 +93,8 @@ def test_the_javascript_client_and_a_redirected_old_one_run_code(e2b, tmp_path):
     (new := tmp_path / "new.cjs").write_text(IN_JAVASCRIPT)
     (old := tmp_path / "old.py").write_text(REDIRECTED)
 
-    assert e2b.node(new) == e2b.old_python(old) == "42\n"
+    assert e2b.node(new).startswith('42\n400 No kernel for "co  bol" is installed.')
+    assert e2b.old_python(old) == "42\n"
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Reading E2B's JSON requests, and writing its errors: `{"code": STATUS, "message": TEXT}`."""
 
 import logging
+import re
 from typing import TypeVar
 
 import msgspec
@@ -13,6 +14,9 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 MAX_JSON_BYTES = 2**20
+
+_INTERPRETER_PORT = "49999"
+_NOT_IN_A_STATUS_LINE = re.compile("[^ -~]")
 
 
 class Refused(BerthError):
@@ -80,6 +84,8 @@ def error_response(http: web.Request, error: Exception) -> web.Response:
             log.exception("%s %r failed", http.method, http.path, exc_info=error)
         status, message = 500, f"The server met an internal error: {error!r}"
     reply = json_response({"code": status, "message": message.encode(errors="replace").decode()}, status)
+    if http.headers.get("E2b-Sandbox-Port") == _INTERPRETER_PORT:  # Its JavaScript client shows only the status line.
+        reply.set_status(status, _NOT_IN_A_STATUS_LINE.sub(" ", message[:500]))
     if not isinstance(error, Unavailable):  # Or a client would repeat a request that has timed out, and still stands.
         reply.headers["Should-Retry"] = "false"
     return unless_begun(http, reply)
