@@ -93,7 +93,7 @@ def test_the_javascript_client_and_a_redirected_old_one_run_code(e2b, tmp_path):
     (new := tmp_path / "new.cjs").write_text(IN_JAVASCRIPT)
     (old := tmp_path / "old.py").write_text(REDIRECTED)
 
-    assert e2b.node(new).startswith('42\n400 No kernel for "co  bol" is installed.')
+    assert e2b.node(new).startswith('42\n400 No kernel for "co? bol" is installed.')
     assert e2b.old_python(old) == "42\n"
 
 

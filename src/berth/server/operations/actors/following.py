@@ -1,4 +1,4 @@
-"""Following a command or a watch through suspends and forks, for a protocol whose clients cannot attach again."""
+"""Following a command, code or a watch through suspends and forks, for a protocol whose clients cannot attach again."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -13,11 +13,13 @@ from berth.guest.output import BATCH_BYTES
 from berth.kinds.actor.record import ActorRecord
 from berth.model.backoff import back_off_s
 from berth.model.errors import BerthError, Conflict, NotFound, Unavailable
+from berth.model.executions import MAX_LINE_BYTES
 from berth.model.names import Key
+from berth.net.lines import Lines
 from berth.server.auth.grants import Grant
 from berth.server.control.feed import POLL_INTERVAL_S, wait_and_clear
 from berth.server.nodes.exchanges import Interrupted
-from berth.server.operations.actors import commands, watches
+from berth.server.operations.actors import code, commands, watches
 from berth.server.operations.actors.commands import CommandSpec
 from berth.server.operations.actors.watches import FileEvents
 from berth.server.operations.base import Chunks, Context
@@ -125,6 +127,43 @@ def _event(kind: int, payload: bytes, key: Key) -> Event | None:
 
 def _malformed(key: Key) -> BerthError:
     return BerthError(f"The guest of {key} did not answer in its protocol. It may have acted.")
+
+
+async def follow_code(
+    context: Context, grant: Grant, key: Key, spec: code.ExecutionSpec
+) -> AsyncGenerator[list[bytes], None]:
+    """Run code, and give the lines of its events as they come. Closing this before their end interrupts it."""
+    offset: int | None = None
+    try:
+        with _Cuts(context, key) as cuts:
+            while True:
+                if offset is None:
+                    chunks = code.run_code(context, grant, key, spec)  # A repeat finds it by its id.
+                else:
+                    chunks = code.follow_execution(context, grant, key, spec["id"], offset=offset)
+                try:
+                    async with aclosing(chunks):
+                        lines, chunk = Lines(MAX_LINE_BYTES), await anext(chunks, None)
+                        while chunk is not None:
+                            offset = (offset or 0) + sum(map(bool, whole := lines.feed(chunk)))
+                            if whole:
+                                cuts.forget()
+                                yield whole
+                            chunk = await cuts.giving_way(partial(anext, chunks, None))
+                    return
+                except (Interrupted, Unavailable) as error:
+                    if offset is None and isinstance(error, Unavailable):
+                        raise  # It has waited for the actor already.
+                    await cuts.wait_after(error)
+    except (asyncio.CancelledError, GeneratorExit):
+        await shielded(_interrupt(context, grant, key, spec["id"]))
+        raise
+
+
+async def _interrupt(context: Context, grant: Grant, key: Key, execution: str) -> None:
+    with suppress(BerthError):  # The guest then does so by itself, a little later.
+        await require_unpaused(context, key)
+        await code.interrupt_execution(context, grant, key, execution)
 
 
 async def follow_watch(context: Context, grant: Grant, key: Key, watch: str) -> AsyncGenerator[FileEvents, None]:
