@@ -116,7 +116,12 @@ def test_files_go_in_and_out_in_each_form_and_by_signed_urls(berth, e2b):
     form = {"Content-Type": "multipart/form-data; boundary=x"}
     cut = b'--x\r\nContent-Disposition: form-data; name="file"; filename="bad"\r\n\r\nhalf'
     zipped = BYTES | {"Content-Encoding": "gzip"}
-    for body, headers in ((cut, form), (b"--x--\r\n", form), (b"no gzip", zipped), (b"", {})):
+    for body, headers in (
+        (cut, form),
+        (b"--x--\r\n", form),
+        (b"no gzip", zipped),
+        (b"", {"Content-Type": "text/plain"}),
+    ):
         assert e2b.envd(sandbox, "POST", "/files?path=bad", body, headers).status == 400
     assert not files.exists("bad")
 

@@ -102,5 +102,9 @@ async def errors_as_json(request: web.Request, handler: Callable[[web.Request], 
         if not caller_left:
             log.exception("%s %r failed", request.method, request.path)
         status, failure = 500, Failure(BerthError.code, f"The server met an internal error: {error!r}")
+    finally:
+        if request.content.exception():  # aiohttp would read on in a body that is broken, and log that as a fault.
+            request.content.feed_eof()
+            request.protocol.close()
     failure.message = failure.message.encode(errors="replace").decode()
     return unless_begun(request, json_response(ErrorReply(failure), status))
