@@ -1,10 +1,10 @@
 """A volume's files. Nothing is woken, paths start at the volume's own folder, and no link in it is followed."""
 
-from berth.client.actors.blocking import as_file
+from berth.client.actors.blocking import FileAccess
 from berth.client.actors.calls import ActorCalls
 from berth.client.actors.files import AsyncFileAccess
 from berth.client.api import Json, object_path
-from berth.client.blocking import Blocking, blocking, blocking_as, forwarded
+from berth.client.blocking import blocking, forwarded
 from berth.client.transport.requests import Transport
 from berth.model.names import Kind
 
@@ -30,19 +30,10 @@ class AsyncVolume(AsyncFileAccess):
         return dict(await self._calls.repeatable("GET", "/source", {}))
 
 
-class Volume(Blocking[AsyncVolume]):
+class Volume(FileAccess[AsyncVolume]):
     """Reading works at any time. Writing raises `Conflict` while a task may be writing."""
 
     name: str = forwarded("name")
     namespace: str = forwarded("namespace")
 
     source = blocking(AsyncVolume.source)
-    read_file = blocking(AsyncVolume.read_file)
-    read_text = blocking(AsyncVolume.read_text)
-    open = blocking_as(AsyncVolume.open, as_file)
-    write_file = blocking(AsyncVolume.write_file)
-    list_files = blocking(AsyncVolume.list_files)
-    make_folder = blocking(AsyncVolume.make_folder)
-    remove = blocking(AsyncVolume.remove)
-    upload = blocking(AsyncVolume.upload)
-    download = blocking(AsyncVolume.download)

@@ -2,10 +2,11 @@
 
 import io
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from berth.client.actors.actors import AsyncActor, AsyncActors
 from berth.client.actors.commands import AsyncCommand
+from berth.client.actors.files import AsyncFileAccess
 from berth.client.actors.results import FileEvent, Output
 from berth.client.actors.watches import AsyncFileWatch
 from berth.client.blocking import Blocking, blocking, blocking_as, converted, forwarded, iterating
@@ -85,8 +86,25 @@ class _RawFile(io.RawIOBase):
         super().close()
 
 
-def as_file(response: Response) -> io.BufferedReader:
+def _as_file(response: Response) -> io.BufferedReader:
     return io.BufferedReader(_RawFile(response), CHUNK_BYTES)
+
+
+_Async = TypeVar("_Async", bound=AsyncFileAccess, covariant=True)
+
+
+class FileAccess(Blocking[_Async]):
+    """What an actor and a volume have in common."""
+
+    read_file = blocking(AsyncFileAccess.read_file)
+    read_text = blocking(AsyncFileAccess.read_text)
+    open = blocking_as(AsyncFileAccess.open, _as_file)
+    write_file = blocking(AsyncFileAccess.write_file)
+    list_files = blocking(AsyncFileAccess.list_files)
+    make_folder = blocking(AsyncFileAccess.make_folder)
+    remove = blocking(AsyncFileAccess.remove)
+    upload = blocking(AsyncFileAccess.upload)
+    download = blocking(AsyncFileAccess.download)
 
 
 def _actor(actor: AsyncActor) -> "Actor":
@@ -97,7 +115,7 @@ def _actors(actors: list[AsyncActor]) -> list["Actor"]:
     return [Actor(actor) for actor in actors]
 
 
-class Actor(Blocking[AsyncActor]):
+class Actor(FileAccess[AsyncActor]):
     """A name and no more, so it is never stale. Commands and files wake the actor, and keep it awake meanwhile."""
 
     name: str = forwarded("name")
@@ -115,19 +133,10 @@ class Actor(Blocking[AsyncActor]):
     restart_context = blocking(AsyncActor.restart_context)
     remove_context = blocking(AsyncActor.remove_context)
 
-    read_file = blocking(AsyncActor.read_file)
     read_range = blocking(AsyncActor.read_range)
-    read_text = blocking(AsyncActor.read_text)
-    open = blocking_as(AsyncActor.open, as_file)
-    write_file = blocking(AsyncActor.write_file)
-    list_files = blocking(AsyncActor.list_files)
-    make_folder = blocking(AsyncActor.make_folder)
-    remove = blocking(AsyncActor.remove)
     stat = blocking(AsyncActor.stat)
     move = blocking(AsyncActor.move)
     watch = converted(AsyncActor.watch, FileWatch)
-    upload = blocking(AsyncActor.upload)
-    download = blocking(AsyncActor.download)
 
     info = blocking(AsyncActor.info)
     usage = blocking(AsyncActor.usage)
