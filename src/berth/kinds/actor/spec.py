@@ -104,6 +104,7 @@ class Deadline(Spec, frozen=True, kw_only=True):
     after: Duration
     """It counts from when this is applied, and anew from the end of each pause."""
     then: AtDeadline = AtDeadline.DELETE
+    """What becomes of the actor when it passes."""
     end_commands: bool = False
     """The pause keeps its files, but none of its commands. Only for a `passive` task without companions."""
 

@@ -63,7 +63,7 @@ _histories = OrderedDict[str, _History]()
 
 async def get(context: Context, grant: Grant, http: web.Request) -> web.Response:
     query, box = read_query(http, _Query), await find(context, grant, http.match_info["id"])
-    history = _histories[box.record.uid] = _histories.pop(box.record.uid, None) or _History()
+    history = _histories[box.record.uid] = _histories.pop(box.record.uid, _History())
     if len(_histories) > SANDBOXES_KEPT:
         _histories.popitem(last=False)
     now = int(context.control.cluster.time_of_day)
