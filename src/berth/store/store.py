@@ -141,7 +141,7 @@ class Store:
         """The next that match, of those that one query looks through, and the name to go on after if there are more."""
         name, body = objects.c.name, objects.c.body
         rest = select(name).where(objects.c.kind == wanted.kind, objects.c.namespace == wanted.namespace)
-        rest = rest.where(name.between(wanted.lowest, wanted.highest or _ABOVE_ANY_NAME))
+        rest = rest.where(name >= wanted.lowest, name <= (wanted.highest or _ABOVE_ANY_NAME))
         rest = rest.order_by(name.desc() if wanted.descending else name)
         if after is not None:
             rest = rest.where(name < after if wanted.descending else name > after)
