@@ -112,7 +112,7 @@ class Node:
 
     def is_to_restore(self, snapshot):
         attempts = self.world.control.cluster.nodes[self.name].attempts
-        attempts[snapshot.id] = Stub(launch=Stub(restore=snapshot))
+        attempts[snapshot.id] = Stub(launch=Stub(restore=snapshot, task=Stub(layers=())))
 
     async def uploads(self, *names):
         before = asyncio.all_tasks()

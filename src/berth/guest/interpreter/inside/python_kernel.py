@@ -3,6 +3,8 @@
 It runs on the sandbox's Python, and imports pandas and numpy only if the user's code has.
 """
 
+from __future__ import annotations
+
 import codecs
 import contextlib
 import functools
@@ -13,9 +15,12 @@ import random
 import select
 import sys
 import threading
+from collections.abc import Callable
+from typing import Any
 
 del sys.path[0]
-sys.modules["debugpy"] = None  # Nothing here debugs, and the kernel would spend a fifth of its start on importing it.
+# Nothing here debugs, and the kernel would spend a fifth of its start on importing it.
+sys.modules["debugpy"] = None  # type: ignore[assignment]
 
 from ipykernel.iostream import OutStream
 from ipykernel.kernelapp import IPKernelApp
@@ -34,8 +39,8 @@ class Stream(OutStream):
     times in a cell, although there is seldom anything to send.
     """
 
-    def __init__(self, session, thread, name, **options):
-        super().__init__(session, thread, name, **{**options, "watchfd": False})
+    def __init__(self, session: Any, thread: Any, name: str, **options: Any) -> None:
+        super().__init__(session, thread, name, **{**options, "watchfd": False})  # type: ignore[no-untyped-call]
         self.descriptor, self.unsent, self.owner = {"stdout": 1, "stderr": 2}[name], False, os.getpid()
         self.taking, self.decoder = threading.RLock(), codecs.getincrementaldecoder("utf-8")("replace")
         self.pipe, inlet = os.pipe()
@@ -43,31 +48,31 @@ class Stream(OutStream):
         os.dup2(inlet, self.descriptor)
         threading.Thread(target=self.watch, daemon=True).start()
 
-    def fileno(self):
+    def fileno(self) -> int:
         return self.descriptor
 
-    def write(self, text):
+    def write(self, text: str) -> int | None:  # type: ignore[override]
         count = super().write(text)
         self.unsent = True
         return count
 
-    def flush(self):
+    def flush(self) -> None:
         if os.getpid() == self.owner:
             self.take()
         if self.unsent:
             self.unsent = False
-            super().flush()
+            super().flush()  # type: ignore[no-untyped-call]
 
-    def take(self):
+    def take(self) -> None:
         with self.taking, contextlib.suppress(BlockingIOError):
             self.write(self.decoder.decode(os.read(self.pipe, PIPE_BYTES)))
 
-    def watch(self):
+    def watch(self) -> None:
         while select.select([self.pipe], [], []):
             self.take()
 
 
-def plain(value):
+def plain(value: object) -> object:
     """What JSON has no form for: arrays, numpy's numbers, dates and missing values."""
     if type(value).__name__ in ("NaTType", "NAType"):
         return None
@@ -77,7 +82,7 @@ def plain(value):
     raise TypeError
 
 
-def as_json(value, default=plain):
+def as_json(value: object, default: Callable[[object], object] = plain) -> object:
     """None if it has no such form, or a large one."""
     try:
         text = json.dumps(value, default=default)
@@ -86,7 +91,7 @@ def as_json(value, default=plain):
     return json.loads(text, parse_constant=lambda _: None) if len(text) <= MAX_JSON_CHARS else None
 
 
-def cell(value):
+def cell(value: object) -> object:
     try:
         return plain(value)
     except TypeError:
@@ -94,7 +99,7 @@ def cell(value):
 
 
 class Containers(JSONFormatter):
-    def __call__(self, value):
+    def __call__(self, value: object) -> object:
         own = super().__call__(value)
         return as_json(value) if own is None and isinstance(value, (list, dict)) else own
 
@@ -104,7 +109,7 @@ class Tables(BaseFormatter):
 
     format_type = TABLE
 
-    def __call__(self, value):
+    def __call__(self, value: object) -> object:
         pandas = sys.modules.get("pandas")
         if pandas and isinstance(value, pandas.DataFrame) and math.prod(value.shape) <= MAX_TABLE_CELLS:
             return as_json({str(name): column.tolist() for name, column in value.items()}, cell)
@@ -114,17 +119,17 @@ class Tables(BaseFormatter):
 class Seeds:
     """Code that has chosen a seed wants the same numbers in every copy, and keeps them."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self._seed, self._chosen = random.seed, False
 
         @functools.wraps(self._seed)
-        def seed(a=None, *others, **options):
+        def seed(a: Any = None, *others: Any, **options: Any) -> None:
             self._chosen = a is not None
             self._seed(a, *others, **options)
 
         random.seed = seed
 
-    def renew(self):
+    def renew(self) -> None:
         if not self._chosen:
             self._seed()
         if ssl := sys.modules.get("ssl"):
@@ -134,13 +139,13 @@ class Seeds:
             numpy.set_bit_generator(type(generator)())
 
 
-def main():
+def main() -> None:
     application = IPKernelApp.instance(outstream_class="berth_kernel.Stream", capture_fd_output=False)
     sys.modules["berth_kernel"] = sys.modules[__name__]  # The shell is about to take the name `__main__`.
     application.initialize([*sys.argv[1:], "--HistoryManager.enabled=False", "--log-level=CRITICAL"])
     application.kernel._execute_sleep = 0  # The guest waits for the end of the output, and not for the reply alone.
     del sys.modules["debugpy"]
-    shell = application.shell
+    shell: Any = application.shell
     formats = shell.display_formatter
     formats.formatters["application/json"] = Containers(parent=formats)
     formats.formatters[TABLE] = Tables(parent=formats)
