@@ -64,11 +64,11 @@ def run_demo(user, *flags):
 
 
 @pytest.mark.gvisor
-@pytest.mark.parametrize("actors", [10, pytest.param(50, marks=pytest.mark.slow)])
-def test_from_the_wheel_the_demo_runs_on_gvisor(has_the_wheel, actors):
-    output = run_demo(has_the_wheel, f"--actors={actors}")
+@pytest.mark.slow
+def test_from_the_wheel_the_demo_runs_on_gvisor(has_the_wheel):
+    output = run_demo(has_the_wheel)
 
-    assert f"all {actors} kept their own count" in output
+    assert "all 50 kept their own count" in output
     assert "on gVisor" in output
     assert "Memory saved" in output
     assert "It has seen the old connection close" in output

@@ -98,6 +98,7 @@ async def test_a_dataframe_lasts_through_suspends_with_no_socket_open(new_actor,
         await actor.suspend()
 
 
+@pytest.mark.slow
 async def test_a_sandbox_that_spins_is_not_taken_to_be_at_rest(berth, new_actor):
     actor = await new_actor(Node)
     spinner = await actor.start(["node", "--eval", "(function again() { setImmediate(again) })()"], keep_awake=True)

@@ -42,7 +42,7 @@ def first_draws(berth, program, **spec):
     return [(first[generator], second[generator]) for generator in first]
 
 
-@pytest.mark.parametrize("program", TASKS)
+@pytest.mark.parametrize("program", ["node", "openssl", pytest.param("java", marks=pytest.mark.slow)])
 def test_actors_draw_different_numbers(berth, program):
     assert {a == b for a, b in first_draws(berth, program)} == {False}
 

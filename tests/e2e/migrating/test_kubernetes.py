@@ -125,6 +125,7 @@ def test_the_replicas_of_a_deployment_listen_at_one_port_on_one_node(cluster, ap
     assert fetch(cluster.router, "GET", "/", headers={"Host": "web.default.localhost"}).body == b"Ahoy"
 
 
+@pytest.mark.slow
 def test_the_replicas_of_a_stateful_set_find_their_own_files_after_it_is_deleted_and_applied_again(cluster, apply):
     cluster.up()
     (diary,) = example("stateful-set")

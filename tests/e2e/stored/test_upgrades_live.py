@@ -177,6 +177,7 @@ def seaweed():
         yield server
 
 
+@pytest.mark.slow
 def test_todays_code_opens_a_releases_postgresql_object_store_and_backup(database, seaweed, cluster, earlier, tmp_path):
     def lose_the_nodes_snapshots():
         for snapshot in node.snapshots():

@@ -44,7 +44,7 @@ def last_row_after_a_start_with(berth, rows):
     return last(berth, "row")
 
 
-@pytest.mark.parametrize("runtime", ["process", pytest.param("podman", marks=pytest.mark.podman)])
+@pytest.mark.parametrize("runtime", ["process", pytest.param("podman", marks=[pytest.mark.podman, pytest.mark.slow])])
 def test_a_service_keeps_each_synced_write_and_is_held_to_its_size(berth, runtime, request):
     task = {"runtime": runtime} | ({"image": request.getfixturevalue("image")} if runtime == "podman" else {})
     berth.apply(ledger("16Mi", **task))

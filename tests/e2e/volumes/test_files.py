@@ -122,6 +122,7 @@ def test_nothing_outside_a_volume_is_reached_and_tokens_apply(berth, tmp_path):
         named.write_file("script", "but not now")
 
 
+@pytest.mark.slow
 def test_a_lost_nodes_volume_is_read_from_its_copy_and_comes_back_from_a_backup(cluster, tmp_path):
     server, old = cluster.server(node_timeout=SHORT_NODE_TIMEOUT), cluster.agent("old")
     fresh, behind, files = tmp_path / "fresh.backup", tmp_path / "behind.backup", cluster.client.volume("data")
@@ -155,6 +156,7 @@ def test_a_lost_nodes_volume_is_read_from_its_copy_and_comes_back_from_a_backup(
     assert cluster.client.volume("idle").read_text("note") == "kept"
 
 
+@pytest.mark.slow
 def test_check_finds_a_disk_that_has_gone_and_one_that_belongs_to_nothing(berth):
     berth.apply(volume(), writer("true"))
     berth.wait("service", "writer", "Running")
@@ -190,6 +192,7 @@ def test_files_and_folders_are_removed_and_no_link_is_followed(berth, tmp_path):
 
 
 @pytest.mark.gvisor
+@pytest.mark.slow
 def test_a_sleeping_sandbox_is_read_as_it_sleeps_and_loses_only_its_commands_to_what_is_copied_in(berth):
     box, files = berth.client.actors.create("box"), berth.client.volume("actor/box")
     box.write_file("/app/a", "one")
