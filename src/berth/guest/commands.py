@@ -29,6 +29,8 @@ MAX_SHOWN_CHARS = 4096
 ABANDONED_S = 30
 KEEP_ALIVE_S = 10
 EXIT_WAIT_S = 5
+LINGER_S = 1.0
+"""How long an exit waits for children that hold the command's pipes, as `tee` does after `exec > >(tee log)`."""
 TICK_S = 1.0
 """The clock jumps over a freeze or a suspend. So time is counted in ticks, of which none counts more than double."""
 
@@ -101,6 +103,8 @@ class Commands:
         self._lock = threading.Lock()
         self._all: dict[str, Command] = {}
         self._running: dict[int, Command] = {}
+        self._lingering: dict[Command, tuple[int, float]] = {}
+        """Those whose own process has exited: its code, and when to finish without the children."""
         self._finished: list[Command] = []
         self._orphan_pipes: list[int] = []
         """Pipes that a finished command's children still hold. They are drained, or the children would block or die."""
@@ -110,7 +114,8 @@ class Commands:
     def pipes(self) -> dict[int, Command | None]:
         """Those to read from now, and whose they are."""
         with self._lock:
-            wanted = {pipe: each for each in self._running.values() if not each.output.full for pipe in each.pipes}
+            unfinished = (*self._running.values(), *self._lingering)
+            wanted = {pipe: each for each in unfinished if not each.output.full for pipe in each.pipes}
             return {**dict.fromkeys(self._orphan_pipes), **wanted}
 
     def pump(self, pipe: int, command: Command | None) -> None:
@@ -118,6 +123,8 @@ class Commands:
             if command:
                 if self._take_output(command, pipe):
                     command.changed.notify_all()
+                elif not command.pipes and command in self._lingering:
+                    self._finish(command, self._lingering.pop(command)[0])
             elif _read(pipe) == b"":
                 self._orphan_pipes.remove(pipe)
                 os.close(pipe)
@@ -129,12 +136,15 @@ class Commands:
                 pid, status = ended
                 if command := self._running.pop(pid, None):
                     command.signal = os.WTERMSIG(status) if os.WIFSIGNALED(status) else 0
-                    self._finish(command, 128 + command.signal if command.signal else os.WEXITSTATUS(status))
+                    self._exited(command, 128 + command.signal if command.signal else os.WEXITSTATUS(status))
 
     def count_time(self) -> float | None:
         with self._lock:
             now = time.monotonic()
-            return min(filter(None, [command.count_time(now) for command in self._running.values()]), default=None)
+            for command in [each for each, (_, until) in self._lingering.items() if until <= now]:
+                self._finish(command, self._lingering.pop(command)[0])
+            pauses_s = [command.count_time(now) for command in self._running.values()]
+            return min(filter(None, [*pauses_s, *(until - now for _, until in self._lingering.values())]), default=None)
 
     @property
     def are_alive(self) -> bool:
@@ -185,11 +195,22 @@ class Commands:
             os.close(pipe)
         return bool(data)
 
-    def _finish(self, command: Command, exit_code: int) -> None:
+    def _drain(self, command: Command) -> None:
         for pipe in list(command.pipes):
             enough = command.output.end + KEPT_BYTES  # No pipe holds more, and a child may be writing on.
             while command.output.end < enough and self._take_output(command, pipe):
                 pass
+
+    def _exited(self, command: Command, exit_code: int) -> None:
+        self._drain(command)
+        if command.pipes and not (command.signal or command.has_terminal):
+            self._lingering[command] = (exit_code, time.monotonic() + LINGER_S)
+            command.changed.notify_all()
+        else:
+            self._finish(command, exit_code)
+
+    def _finish(self, command: Command, exit_code: int) -> None:
+        self._drain(command)
         self._orphan_pipes += command.pipes
         while len(self._orphan_pipes) > MAX_ORPHAN_PIPES:
             os.close(self._orphan_pipes.pop(0))
@@ -252,8 +273,10 @@ class Commands:
 
     def output(self, request: Request, name: str) -> None:
         with self._lock:
-            end = (command := self._find(name, ended_too=True)).output.end
-            offset = end if request.flag("fromNow") else request.number("offset", 0, end, default=0)
+            output = (command := self._find(name, ended_too=True)).output
+            offset = (
+                output.unread_from if request.flag("unread") else request.number("offset", 0, output.end, default=0)
+            )
             reader = self._attach(command, Reader(offset))
         self._follow(request, command, reader)
 
@@ -374,7 +397,7 @@ class Commands:
     def _find(self, name: str, *, ended_too: bool = False) -> Command:
         """By its id, or by `@` and its pid. A pid is used again, so of those that have ended the latest counts."""
         if name.startswith("@"):
-            for command in (*self._running.values(), *(reversed(self._finished) if ended_too else ())):
+            for command in (*self._running.values(), *self._lingering, *reversed(self._finished if ended_too else [])):
                 if command.pid and f"@{command.pid}" == name and command.id in self._all:
                     return command
         if name not in self._all:

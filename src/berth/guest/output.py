@@ -30,11 +30,17 @@ class Output:
         self.start = self.end = 0
         """The offsets between which it is kept."""
         self.readers: list[Reader] = []
+        self._taken = 0
         self._pieces: deque[tuple[bytes, bytearray]] = deque()
 
     @property
     def size(self) -> int:
         return self.end - self.start
+
+    @property
+    def unread_from(self) -> int:
+        """The offset of the first byte that is kept, and that no reader has taken."""
+        return max(self.start, self._taken)
 
     @property
     def full(self) -> bool:
@@ -83,5 +89,6 @@ class Output:
             kind, data, skipped = unread.pop()
             frames.append(frame(kind, bytes(data[skipped:])))
             reader.offset += len(data) - skipped
+        self._taken = max(self._taken, reader.offset)
         self.trim()
         return b"".join(frames)

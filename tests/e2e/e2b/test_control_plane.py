@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 from e2b import Sandbox, SandboxException, SandboxNotFoundException, SandboxQuery, SandboxState, Volume
 
+from tests.e2e.harness.e2b import E2b
 from tests.e2e.harness.waiting import eventually
 
 pytestmark = [pytest.mark.gvisor, pytest.mark.shares_berth]
@@ -94,3 +95,12 @@ def test_a_volume_is_filled_mounted_by_one_sandbox_and_read_back(berth, e2b):
     assert found == [("/a", "directory"), ("/late.txt", "file"), ("/a/link", "symlink"), ("/a/out.txt", "file")]
     assert [each.name for each in Volume.list()] == ["Data"]
     assert (Volume.destroy(volume.volume_id), Volume.destroy(volume.volume_id)) == (True, False)
+
+
+@pytest.mark.slow
+def test_a_create_says_at_once_that_no_node_has_gvisor(cluster, monkeypatch):
+    cluster.up(env={"BERTH_RUNSC": "/nowhere/runsc"})
+    E2b(cluster).point_clients_here(monkeypatch)
+
+    with pytest.raises(SandboxException, match=r"No node can run a sandbox.*BERTH_RUNSC"):
+        Sandbox.create()

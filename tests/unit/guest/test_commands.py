@@ -62,6 +62,19 @@ def test_the_exit_comes_though_a_child_holds_the_pipes_and_the_child_works_on(gu
     assert guest.run("echo >go; until grep done go; do :; done").out == b"done\n"
 
 
+def test_the_exit_waits_for_a_child_that_passes_the_output_on(guest):
+    result = guest.run(["bash", "-c", "exec > >(cat >log; cat log); echo important; exit 3"])
+    assert (result.out, result.code) == (b"important\n", 3)
+
+
+def test_what_was_written_while_nobody_was_attached_goes_to_the_next_reader(guest):
+    guest.run("echo unseen", id="b", background=True)
+    guest.wait("b")
+    for expected in (b"unseen\n", b""):
+        with guest.open("GET", "/commands/b/output", unread="true") as response:
+            assert gather(frames(response)).out == expected
+
+
 def test_input_is_streamed_and_what_is_not_read_is_dropped(guest):
     with guest.start(["wc", "-c"], id="wc", stdin=True) as stream:
         guest.feed("wc", iter([b"x" * 100_000] * 30))
@@ -152,11 +165,11 @@ def test_a_warm_up_leaves_no_command_behind(guest):
     assert guest.run("echo again", id="a").out == b"again\n"
 
 
-def test_a_command_is_found_by_its_pid_and_followed_from_now(guest):
+def test_a_command_is_found_by_its_pid_and_followed_from_what_is_unread(guest):
     with guest.start("echo early; exec cat", stdin=True, background=True, follow=True, labels={"a": "b"}) as stream:
         pid = gather(stream, until=b"early\n").pid
     assert [item["labels"] for item in guest.commands().values()] == [{"a": "b"}]
-    with guest.open("GET", f"/commands/@{pid}/output", fromNow="true") as response:
+    with guest.open("GET", f"/commands/@{pid}/output", unread="true") as response:
         stream = frames(response)
         assert next(stream)[1]["offset"] == len("early\n")
         guest.feed(f"@{pid}", b"late")

@@ -66,6 +66,13 @@ def test_values_come_in_each_format_that_they_have(kernels):
     assert "Return the number of items" in kernels.execute("len?").text
 
 
+def test_a_variable_of_the_setup_follows_its_latest_value(kernels):
+    context = kernels.context(env={"TOKEN": "first"})
+    for token in ("old", "new"):
+        told = kernels.execute("import os; os.environ['TOKEN']", context=context, setup={"env": {"TOKEN": token}})
+        assert told.text == repr(token)
+
+
 def test_an_error_has_a_plain_traceback_and_stops_no_later_code(kernels):
     error = kernels.execute("kept = 5; 1 / 0").error
 

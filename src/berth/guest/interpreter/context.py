@@ -149,7 +149,7 @@ class Context:
 
     def _prepare(self, env: dict[str, str], code: str) -> None:
         """Have a kernel that runs, with these variables and this code behind it, and random state of its own."""
-        news = {name: value for name, value in env.items() if name not in self._env}
+        news = {name: value for name, value in env.items() if self._env.get(name) != value}
         self._env = {**self._env, **news}
         if self.kernel and not self.kernel.is_alive:
             self._bury(None)

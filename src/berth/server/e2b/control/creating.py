@@ -10,8 +10,10 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from berth.model.errors import BerthError, Conflict, Invalid, NotFound, TimedOut, Unavailable
+from berth.core.state.cluster import Cluster
+from berth.model.errors import BerthError, Conflict, Invalid, NotFound, TimedOut
 from berth.model.names import Key, Kind
+from berth.model.runtimes import RuntimeName
 from berth.server.api.responses import json_response
 from berth.server.auth.grants import Grant
 from berth.server.e2b import sandbox
@@ -20,7 +22,7 @@ from berth.server.e2b.control.settings import DEFAULT_TIMEOUT_S, NewSandbox, Tim
 from berth.server.e2b.control.turns import turn_at
 from berth.server.e2b.credentials import namespace_of
 from berth.server.e2b.sandbox import START_TIMEOUT_S, Sandbox, find
-from berth.server.e2b.wire import Request, read_json, status_of, unsupported
+from berth.server.e2b.wire import Refused, Request, read_json, status_of, unsupported
 from berth.server.operations.actors import lifecycle
 from berth.server.operations.base import Context
 from berth.server.operations.objects import changes
@@ -91,6 +93,7 @@ async def _make(context: Context, grant: Grant, asked: NewSandbox, annotations: 
     if template := manifests.find_template(context, key.namespace, asked.template):
         if not (task := template.spec.task).runtime_can.isolated:
             raise Invalid(f"{template.key} does not run in a sandbox. Use one that has `runtime: gvisor`.")
+        _require_runtime(context.control.cluster, task.runtime)
         spec |= {"template": template.metadata.name, **settings.machine(asked, task)}
         actor = manifests.actor(key, {sandbox.LABEL: ""}, annotated(manifests.plain_name(asked.template), env), spec)
         async with volumes.claimed(context, grant, [each.name for each in asked.volume_mounts or ()], key) as claims:
@@ -102,9 +105,17 @@ async def _make(context: Context, grant: Grant, asked: NewSandbox, annotations: 
         copy = manifests.fork_of(snapshot, key.name, sandbox.LABEL, own, spec | manifests.TEMPLATES_EXPIRY)
         await lifecycle.fork_as(context, grant, snapshot.key, [copy], timeout_s=START_TIMEOUT_S)
     else:
-        hint = "`berth get templates` lists the templates"
+        hint = "`berth get templates` lists them. Build a template on an image with `from_image('built:NAME')`"
         raise NotFound(f'The template or snapshot "{asked.template[:80]}" was not found. {hint}.')
     return await find(context, grant, key.name)
+
+
+def _require_runtime(cluster: Cluster, runtime: RuntimeName | None) -> None:
+    """With no node at all, one may be on its way."""
+    nodes = [node.record.info for node in cluster.nodes.working.values()]
+    if runtime and nodes and not any(runtime in node.runtimes for node in nodes):
+        why = nodes[0].missing_runtimes.get(runtime, "It is not installed.")
+        raise Conflict(f'No node can run a sandbox, which takes {runtime}. On "{nodes[0].name}": {why}')
 
 
 async def _start(box: Sandbox, timeout_s: int) -> Sandbox:
@@ -115,6 +126,7 @@ async def _start(box: Sandbox, timeout_s: int) -> Sandbox:
         with suppress(BerthError):  # Then its deadline ends it.
             await changes.delete(context, grant, box.key)
         if isinstance(error, TimedOut):
-            raise Unavailable(f"The sandbox could not be started. {error.message}") from None
+            # Not `Unavailable`: a client would try again, and give up before it is told the cause.
+            raise Refused(503, f"The sandbox could not be started. {error.message}") from None
         raise
     return box

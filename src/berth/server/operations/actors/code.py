@@ -13,7 +13,7 @@ from berth.server.operations.base import Chunks, Context, Count, writes
 
 
 class Setup(TypedDict, total=False):
-    """What a context is given once, however many executions name it."""
+    """What a context is given once, and again only when it changes."""
 
     env: dict[str, str]
     code: dict[str, str]

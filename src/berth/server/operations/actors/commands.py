@@ -84,11 +84,11 @@ async def list_commands(context: Context, grant: Grant, key: Key) -> Commands:
 
 @writes(Kind.ACTOR)
 def command_output(
-    context: Context, grant: Grant, key: Key, command: str, *, offset: Count | None = None, from_now: bool = False
+    context: Context, grant: Grant, key: Key, command: str, *, offset: Count | None = None, unread: bool = False
 ) -> Chunks:
-    """A command's output from an offset on, or from now, until it exits."""
-    where = _target(command, "output", offset=offset, fromNow=from_now or None)
-    return stream(context, grant, key, GuestRequest("GET", EXTENDED + where if from_now else where))
+    """A command's output from an offset on, or what nobody has read, until it exits."""
+    where = _target(command, "output", offset=offset, unread=unread or None)
+    return stream(context, grant, key, GuestRequest("GET", EXTENDED + where if unread else where))
 
 
 @writes(Kind.ACTOR)

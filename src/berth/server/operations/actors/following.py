@@ -67,14 +67,14 @@ _SHAPES: dict[int, type[Started | Lost | Exited]] = {ord("S"): Started, ord("L")
 async def follow_command(
     context: Context, grant: Grant, key: Key, command: CommandSpec | str
 ) -> AsyncGenerator[Event, None]:
-    """Start a command, or attach to one from now on. `Started` comes first and once, and `Exited` last."""
+    """Start a command, or attach to its unread output. `Started` comes first and once, and `Exited` last."""
     started, exited, offset = None, None, 0
     with _Cuts(context, key) as cuts:
         while not exited:
             if started:
                 chunks = commands.command_output(context, grant, key, started.id, offset=offset)
             elif isinstance(command, str):
-                chunks = commands.command_output(context, grant, key, command, from_now=True)
+                chunks = commands.command_output(context, grant, key, command, unread=True)
             else:
                 chunks = commands.start_command(context, grant, key, command)  # A repeat finds it by its id.
             try:
