@@ -83,6 +83,7 @@ def test_a_service_goes_on_from_its_last_synced_write_after_a_disk_error_and_a_p
     last_row_after_a_start_with(berth, row)
 
 
+@pytest.mark.slow
 def test_sleeping_actors_disks_give_way_to_a_new_one_and_come_back_from_their_copies(cluster):
     def note(name, script):
         text = cluster.client.actors.named(name).exec(["sh", "-c", script], check=True).stdout

@@ -14,6 +14,7 @@ from time import monotonic
 import aiohttp
 import msgspec
 
+from berth.agent.linux.groups import poll_until
 from berth.agent.storage import cache
 from berth.agent.storage.remote import Request
 from berth.agent.volumes.disks import Disks
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 LOOK_EVERY_S = 1.0
 OFFER_AGAIN_S = 30.0
+DELETION_S = 10.0
+"""The next look waits so long for offered disks to go, or it would give up others for the same room."""
 MAX_SHARE = 0.02
 """Of the time, for looking in vain."""
 FREE_BYTES, FREE_SHARE = cache.FREE_BYTES // 2, cache.FREE_SHARE / 2
@@ -67,12 +70,15 @@ class Evictor:
         if not chosen:
             return False
         offer = DisksOffered(chosen, awaited=low_bytes <= 0 and not refused_bytes)
+        folders = [store.link(each.disk).resolve() for each in chosen]
         async with (
             asyncio.timeout(cache.ANSWER_TIMEOUT_S),
             self._request("POST", "/v1/idle-disks", data=msgspec.json.encode(offer)) as reply,
         ):
-            if reply.status == HTTPStatus.OK:
-                self._offered_at |= {each.disk: monotonic() for each in offer.disks}
+            is_taken = reply.status == HTTPStatus.OK
+        if is_taken:
+            self._offered_at |= {each.disk: monotonic() for each in chosen}
+            await poll_until(lambda: not any(folder.exists() for folder in folders), DELETION_S)
         return True
 
     def _oldest_first(self) -> list[tuple[IdleDisk, int]]:
