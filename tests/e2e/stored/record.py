@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 from obstore.store import LocalStore
 
+from berth.model.names import Kind
 from berth.model.version import VERSION
 from berth.server.auth.keyring import Keyring
 from berth.snapshots import transfer_format
@@ -28,6 +29,8 @@ from tests.e2e.harness.waiting import eventually
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[2] / "examples"
 MANIFESTS = (EXAMPLES / "counter-process.yaml", EXAMPLES / "job.yaml", HERE / "applied.yaml")
+BUILT = {Kind.IMAGE: "FROM host\nRUN echo built >/note\n"}
+"""The kind that cannot be applied, and its Dockerfile."""
 
 SEALING_KEY = b"only for tests, and is no secret"
 KEY_NOTICE = "This key is only for tests, and is no secret.\n"
@@ -48,6 +51,9 @@ def work(cluster, release):
             cluster.cli("actor", "snapshot", "c1", "first")
     cluster.cli("actor", "suspend", "c1", "--durable")
     cluster.cli("actor", "fork", "c1", "twin")
+    (context := cluster.folder / "context").mkdir()
+    (context / "Dockerfile").write_text(BUILT[Kind.IMAGE])
+    cluster.cli("build", "-t", "noted", "--outbound", "deny", context)
     token = cluster.client.create_token("viewer", namespace="shop", name="only-for-tests")["token"]
     (release / "only-for-tests.token").write_text(f"{token}\n")
     eventually(lambda: not any(cluster.node.node_folder.glob("snapshots/*/origin.json")))  # All have been packed.

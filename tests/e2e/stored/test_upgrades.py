@@ -22,7 +22,7 @@ from berth.snapshots.directory import SnapshotDirectory
 from tests.e2e.harness.actors import Actor
 from tests.e2e.harness.machine import Machine
 from tests.e2e.harness.waiting import eventually
-from tests.e2e.stored.record import MANIFESTS, bucket_of
+from tests.e2e.stored.record import BUILT, MANIFESTS, bucket_of
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/berth.sql"))
 
@@ -114,4 +114,4 @@ async def test_the_object_store_of_an_earlier_release_gives_back_every_snapshot(
 
 def test_the_next_release_will_record_every_kind():
     documents = [document for path in MANIFESTS for document in yaml.safe_load_all(path.read_text())]
-    assert {document["kind"] for document in documents} == set(Kind) - {Kind.NODE, Kind.WORKER}
+    assert {*(document["kind"] for document in documents), *BUILT} == set(Kind) - {Kind.NODE, Kind.WORKER}
