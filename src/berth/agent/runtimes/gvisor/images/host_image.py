@@ -25,6 +25,7 @@ _PUBLIC_SETTINGS = (
     *("pki/ca-trust", "pki/java", "pki/tls/cert.pem", "pki/tls/certs", "pki/tls/openssl.cnf"),
     # Parts of packages that distributions have moved out of /usr.
     *("java", "java-*", "chromium.d", "fonts"),
+    *("R/ldpaths", "R/Makeconf", "R/Renviron"),  # Not its `.site` files, which may hold logins.
     *("mime.types", "os-release", "protocols", "services"),
 )
 _NOBODY = 65534
