@@ -20,7 +20,9 @@ from berth.model.names import Kind
 from tests.sim import chaos
 from tests.sim.harness.cluster import Berth
 
-SEEDS = range(10)
+SEEDS, FURTHER_SEEDS = range(10), range(10, 60)
+"""Any change to the simulation changes what a seed does, so further ones are run until each kind has moved enough."""
+MIN_MOVES = 3
 
 MACHINES = {
     Kind.ACTOR: (actor.TRANSITIONS, lambda cluster, record: record.state(cluster.live(record))),
@@ -57,9 +59,12 @@ def moves(monkeypatch):
 
 def test_workloads_move_only_as_their_tables_say(moves):
     chaos.run_seeds(SEEDS)
+    for seed in FURTHER_SEEDS:
+        if any(len(moves[kind]) < MIN_MOVES for kind in MACHINES):
+            chaos.run_seeds([seed])
 
     for kind, (table, _) in MACHINES.items():
-        assert len(moves[kind]) >= 3, f"the runs hardly move a {kind}"
+        assert len(moves[kind]) >= MIN_MOVES, f"the runs hardly move a {kind}"
         assert {(before, after) for before, after in moves[kind] if after not in table[before]} == set()
 
 
