@@ -17,12 +17,15 @@ from berth.server.control.loop import ControlLoop
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import Archive
 from berth.snapshots.local import PACKED, Damaged, Manifest, Missing, SnapshotFolder
+from berth.system.clock import uptime
 
 log = logging.getLogger(__name__)
 
 MAX_RETRY_PAUSE_S = 30.0
 MAX_FAILURES_IN_A_ROW = 8
 """Of deletions. So many mean that the archive is down, and the others can wait for the next round."""
+LATE_WRITE_S, MAX_COLLECTING_SHARE = 5.0, 0.05
+"""An object store is collected again so long after an upload has broken off, but for no more of the time than that."""
 
 _Upload = asyncio.Task[None]
 
@@ -35,7 +38,7 @@ class SnapshotStore:
         """Damage that was found in mid-download, too late for an error. The next request gets it."""
         self._uploads: dict[_Upload, str] = {}
         self._discarded: set[Artifact] = set()
-        self._work = asyncio.Event()
+        self._work, self._upload_broke = asyncio.Event(), asyncio.Event()
 
     # Transfers.
 
@@ -57,8 +60,12 @@ class SnapshotStore:
 
     async def _store(self, snapshot: Snapshot, read: transfer_format.ReadExactly, earlier: list[_Upload]) -> None:
         await _cancel(earlier)  # A node that sends again has given up on them, perhaps over a link that is cut.
-        with _storing(snapshot):
-            await self.archive.put(snapshot, read)
+        try:
+            with _storing(snapshot):
+                await self.archive.put(snapshot, read)
+        except BaseException:
+            self._upload_broke.set()
+            raise
 
     def _uploads_of(self, snapshots: set[str]) -> list[_Upload]:
         return [upload for upload, snapshot in self._uploads.items() if snapshot in snapshots]
@@ -119,9 +126,28 @@ class SnapshotStore:
         self._work.set()
 
     async def run(self, control: ControlLoop) -> None:
-        """Delete what has been discarded, until cancelled. One that will not go holds up no other."""
-        with suppress(OSError):  # `berth check` tells of what stays.
-            await self.archive.collect()
+        """Delete what has been discarded or left behind, until cancelled."""
+        collecting = asyncio.create_task(self._collect())
+        try:
+            await self._delete_discarded(control)
+        finally:
+            await _cancel([collecting])
+
+    async def _collect(self) -> None:
+        self._upload_broke.set()  # The last server's may have.
+        while True:
+            began = uptime()
+            with suppress(OSError):  # `berth check` tells of what stays.
+                await self.archive.collect()
+            if self._folder:  # No write to a folder outlives its writer.
+                return
+            rested_at = began + (uptime() - began) / MAX_COLLECTING_SHARE
+            await self._upload_broke.wait()
+            self._upload_broke.clear()
+            await asyncio.sleep(max(LATE_WRITE_S, rested_at - uptime()))
+
+    async def _delete_discarded(self, control: ControlLoop) -> None:
+        """One that will not go holds up no other."""
         failures = 0
         while True:
             await (

@@ -120,7 +120,9 @@ class BucketArchive:
         await self._objects.delete(each[0] for each in own if each["salt"] and not each["list"])
 
     async def collect(self) -> None:
-        """Nothing: an upload's list of claims is the last of it to go."""
+        """A request can land after its sender has died or given up. This lists the whole store."""
+        for copy in (await self.audit()).unused_packs:
+            await self._claims.sweep(copy)
 
     async def audit(self) -> Audit:
         return claims.audit(set(await self._objects.paths(None)))

@@ -116,11 +116,24 @@ class Claims:
 
         async def release(copy: str) -> None:
             await self._objects.delete([Claim(copy, upload).path])
-            if await self._objects.paths(copy, limit=2) == [f"{copy}/{DATA}"]:
-                await self._objects.delete([f"{copy}/{DATA}"])
+            await self._delete_if_unclaimed(copy)
 
         await _each(release, sorted(copy for copy in copies if copy.startswith(f"{PACKS}/")))
         await self._objects.delete(lists)
+
+    async def sweep(self, copy: str) -> None:
+        """Delete what was written after its upload's release, by a request that had been given up on.
+
+        An upload's list comes before its claims and goes after them, so a claim without one is nobody's.
+        """
+        for claim in filter(None, map(Claim.at, await self._objects.paths(copy))):
+            if not any([await self._objects.exists(claim.upload.list_path(each)) for each in LISTS]):
+                await self._objects.delete([claim.path])
+        await self._delete_if_unclaimed(copy)
+
+    async def _delete_if_unclaimed(self, copy: str) -> None:
+        if await self._objects.paths(copy, limit=2) == [f"{copy}/{DATA}"]:
+            await self._objects.delete([f"{copy}/{DATA}"])
 
 
 def audit(paths: set[str]) -> Audit:

@@ -10,6 +10,7 @@ from obstore.exceptions import BaseError
 from obstore.store import ObjectStore
 
 from berth.snapshots.local import Damaged, Missing
+from berth.system.cancellation import uninterrupted
 
 MAX_OBJECT_BYTES = 40 << 20
 CLEAN_UP_S = 3.0
@@ -53,7 +54,7 @@ class Objects:
         except asyncio.CancelledError:
             # A request that is dropped may still land, after the deletion that it was cancelled for.
             with suppress(OSError):
-                await asyncio.wait_for(writing, CLEAN_UP_S)
+                await uninterrupted(asyncio.wait_for(writing, CLEAN_UP_S))
             raise
         writing.result()
 

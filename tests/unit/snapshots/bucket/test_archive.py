@@ -11,6 +11,7 @@ import pytest
 from berth.model.attempts import RestoreNeeds
 from berth.model.errors import Invalid, NotFound, Unavailable
 from berth.model.runtimes import RuntimeName
+from berth.server import snapshot_store
 from berth.server.snapshot_store import SnapshotStore
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import open_archive
@@ -80,6 +81,49 @@ async def test_a_cancelled_upload_leaves_nothing(world):
     putting.cancel()
     await asyncio.wait([putting])
     assert world.paths() == []
+
+
+async def test_a_write_is_awaited_however_often_its_upload_is_cancelled(world, monkeypatch):
+    put, sent, may_land = obstore.put_async, asyncio.Event(), asyncio.Event()
+
+    async def slow_put(*arguments, **options):
+        sent.set()
+        await may_land.wait()
+        await put(*arguments, **options)
+
+    monkeypatch.setattr(obstore, "put_async", slow_put)
+    writing = asyncio.create_task(bucket.Objects(world.store).write("late", b""))
+    await sent.wait()
+    for _ in range(5):
+        writing.cancel()
+        await asyncio.sleep(0)
+    may_land.set()
+    await asyncio.wait([writing])
+
+    assert (writing.cancelled(), world.paths()) == (True, ["late"])
+
+
+async def test_what_lands_after_its_upload_was_given_up_is_collected(world, monkeypatch):
+    under_way = ["_packs/a/1/data", "_packs/a/1/s@x", "s/x-claims"]
+    for path in under_way:
+        world.store.put(path, b"")
+    monkeypatch.setattr(snapshot_store, "LATE_WRITE_S", 0.01)
+    snapshots = SnapshotStore(world.bucket)
+    running = asyncio.create_task(snapshots.run(None))
+
+    async def cut(_count):
+        raise EOFError
+
+    for late in (["_packs/b/1/data"], ["_packs/c/1/data", "_packs/c/1/gone@x"]):
+        for path in late:
+            world.store.put(path, b"")
+        with pytest.raises(Unavailable):
+            await snapshots.receive(None, world.snapshot, cut)
+        while world.paths() != under_way:
+            assert set(under_way) <= set(world.paths())
+            await asyncio.sleep(0.01)
+    running.cancel()
+    await asyncio.wait([running])
 
 
 async def test_damage_that_is_found_too_late_for_one_reply_is_told_in_the_next(world):
