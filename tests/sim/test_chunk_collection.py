@@ -142,7 +142,11 @@ class BucketWorld(World):
                 await asyncio.sleep(0)
             self.may_crash(server)
 
-        return bucket.BucketArchive(Store(self.objects, turn), "s3://bucket", b"key")
+        # A real listing is not of one instant, so any copy may seem unused in it.
+        store = Store(self.objects, turn)
+        if packs := sorted(path for path in self.objects if path.startswith(claims.PACKS)):
+            await claims.Claims(store).sweep(self.dice.choice(packs).rpartition("/")[0])
+        return bucket.BucketArchive(store, "s3://bucket", b"key")
 
     async def run(self, monkeypatch):
         async def at_once(work, *arguments):
