@@ -55,10 +55,13 @@ class Footprints:
                     footprint = Footprint(int(kib[1]) / 1024, len(_descriptors(machine)))
                     self._samples[process].append(Sample(time.monotonic(), footprint))
 
-    def require_flat(self):
+    def require_flat(self, servers):
         """Once everything has been deleted. A failure gives every daemon's figures, for comparison."""
+        # A leader holds more than a standby, and they may have changed places.
+        by_count = sorted(servers, key=lambda server: len(_descriptors(server)))
+        by_role = dict(zip(by_count, sorted(map(self._descriptors_at_first.get, servers)), strict=True))
         grown = []
-        for machine, at_first in self._descriptors_at_first.items():
+        for machine, at_first in (self._descriptors_at_first | by_role).items():
             with suppress(AssertionError):  # Idle connections take a while to close.
                 eventually(lambda each=machine, most=at_first + SPARE_DESCRIPTORS: len(_descriptors(each)) <= most)
             held = _descriptors(machine)

@@ -42,7 +42,7 @@ def soak(folder, seed, duration_s, *, on_postgres=False, in_folder=False, pace=1
             user.finish()
         fleet.clear()
         patiently(lambda: not fleet.chunks_left())
-        footprints.require_flat()
+        footprints.require_flat(fleet.servers)
     _tell("Faults", storm.tally)
     _tell("Users", done := sum((user.tally for user in users), Counter()))
     print(*footprints.lines, "The promise held.", sep="\n")
