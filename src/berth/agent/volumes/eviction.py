@@ -5,7 +5,6 @@ other, and its holder's next start makes a new one from the copy.
 """
 
 import asyncio
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
@@ -22,8 +21,6 @@ from berth.model.errors import BerthError
 from berth.model.link.volumes import MAX_OFFERED, DisksOffered, IdleDisk
 from berth.system.cancellation import in_thread
 from berth.system.disks import space_at
-
-log = logging.getLogger(__name__)
 
 LOOK_EVERY_S = 1.0
 OFFER_AGAIN_S = 30.0

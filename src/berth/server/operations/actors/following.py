@@ -21,6 +21,7 @@ from berth.server.control.feed import POLL_INTERVAL_S, wait_and_clear
 from berth.server.nodes.exchanges import Interrupted
 from berth.server.operations.actors import code, commands, watches
 from berth.server.operations.actors.commands import CommandSpec
+from berth.server.operations.actors.guest import malformed
 from berth.server.operations.actors.watches import FileEvents
 from berth.server.operations.base import Chunks, Context
 from berth.system.cancellation import shielded
@@ -90,7 +91,7 @@ async def follow_command(
                             case Exited() if started:
                                 exited = event  # The response is read to its end first, so that its tunnel is kept.
                 if not exited:
-                    raise _malformed(key)
+                    raise malformed(key)
             except (Interrupted, Unavailable) as error:
                 if not exited:
                     await cuts.wait_after(error)
@@ -104,7 +105,7 @@ async def _events(chunks: Chunks, cuts: "_Cuts", key: Key) -> AsyncGenerator[Eve
             data += chunk
             while len(data) >= _HEAD_BYTES:
                 if (end := _HEAD_BYTES + int.from_bytes(data[1:_HEAD_BYTES])) > _HEAD_BYTES + BATCH_BYTES:
-                    raise _malformed(key)
+                    raise malformed(key)
                 if len(data) < end:
                     break
                 event = _event(data[0], bytes(data[_HEAD_BYTES:end]), key)
@@ -122,11 +123,7 @@ def _event(kind: int, payload: bytes, key: Key) -> Event | None:
     try:
         return msgspec.json.decode(payload, type=_SHAPES[kind]) if kind in _SHAPES else None
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        raise _malformed(key) from None
-
-
-def _malformed(key: Key) -> BerthError:
-    return BerthError(f"The guest of {key} did not answer in its protocol. It may have acted.")
+        raise malformed(key) from None
 
 
 async def follow_code(

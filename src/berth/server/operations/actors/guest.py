@@ -105,7 +105,11 @@ async def read_json(exchange: Exchange, key: Key, shape: type[T]) -> T:
         # Not msgspec's decoder, which refuses the lone surrogates that stand for bytes that are not UTF-8.
         return msgspec.convert(json.loads(data), shape)
     except (ValueError, RecursionError, msgspec.ValidationError):
-        raise BerthError(f"The guest of {key} did not answer in its protocol. It may have acted.") from None
+        raise malformed(key) from None
+
+
+def malformed(key: Key) -> BerthError:
+    return BerthError(f"The guest of {key} did not answer in its protocol. It may have acted.")
 
 
 @asynccontextmanager
