@@ -120,6 +120,8 @@ class QuotaSpec(Spec, frozen=True, kw_only=True):
 
     network: Literal["open", "closed"] = "open"
     """`closed` denies its sandboxes every outbound connection, whatever their rules, and those that run too."""
+    private_networks: tuple[str, ...] = ()
+    """The CIDRs of the private ranges that its sandboxes' `outbound` rules may list. No other private address opens."""
 
 
 class Quota(Manifest, frozen=True, kw_only=True):
