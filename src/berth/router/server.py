@@ -15,6 +15,7 @@ from berth.router.downstream.tcp import TcpConnection
 from berth.router.errors import HttpError
 from berth.router.peer_protocol import Tls
 from berth.router.routing.table import RouteTable
+from berth.router.tls.certificates import Certificates
 
 SWEEP_S = 0.25
 BACKLOG = 4096
@@ -24,6 +25,7 @@ MAX_REJECTING = 128
 
 class Router:
     def __init__(self, table: RouteTable) -> None:
+        self.certificates = Certificates()
         self._table = table
         self._servers: list[asyncio.Server] = []
         self._clients: set[HttpConnection | TcpConnection] = set()

@@ -5,12 +5,11 @@ A tunnel is an exchange whose two bodies last until the connection closes.
 """
 
 import asyncio
-from hmac import compare_digest
 from time import monotonic
 from typing import Protocol
 
-from berth.router.downstream.base import RoutedRequest
-from berth.router.errors import HttpError, ParseError, as_e2b_expects
+from berth.router.downstream.client_request import ClientRequest
+from berth.router.errors import HttpError, ParseError
 from berth.router.http.bodies import NO_BODY, Body, Sized, UntilClose
 from berth.router.http.heads import RequestHead, ResponseHead
 from berth.router.http.syntax import head_length
@@ -31,12 +30,10 @@ class ClientSide(Protocol):
     def reset(self) -> None: ...
 
 
-class HttpExchange(RoutedRequest):
+class HttpExchange(ClientRequest):
     def __init__(self, client: ClientSide, table: RouteTable, request: RequestHead) -> None:
-        super().__init__(table, request.host)
-        self.port = request.port
+        super().__init__(table, request)
         self._client = client
-        self._request = request
         self._sent_at = 0.0
         self._may_repeat = True
 
@@ -49,9 +46,6 @@ class HttpExchange(RoutedRequest):
         self._keep_upstream = False
         self._probed = False
         self._sent_ahead = 0
-
-    def has_token(self, digest: str) -> bool:
-        return any(compare_digest(digest, each) for each in self._request.token_digests)
 
     # From the client to the program.
 
@@ -216,12 +210,8 @@ class HttpExchange(RoutedRequest):
         elif self.wants_input and not self._tunnel and now >= self._sent_at + limits.stall_s:
             self.refuse(HttpError(408, "RequestTimeout", f"The request's body stalled for {limits.stall_s:g}s."))
 
-    def refuse(self, error: HttpError) -> None:
-        """End with an error. If the response has begun, all that can be done is to cut it visibly short."""
-        if self.finished:
-            return
-        error = as_e2b_expects(error, self.host) if self._request.port_first else error
-        self._table.count_error(error)
+    def _end_with(self, error: HttpError) -> None:
+        """If the response has begun, all that can be done is to cut it visibly short."""
         if self._download is not None:
             self.finish(Disposition.CLOSE)
             self._client.reset()

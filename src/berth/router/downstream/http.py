@@ -14,6 +14,7 @@ from berth.net.sockets import reset
 from berth.router.downstream.exchange import HttpExchange
 from berth.router.errors import HttpError, ParseError
 from berth.router.http.heads import CLOSE, RequestHead
+from berth.router.http.sender import Sender
 from berth.router.http.syntax import check_start, head_length
 from berth.router.request import Disposition
 from berth.router.routing.table import RouteTable
@@ -23,20 +24,11 @@ READ_BYTES = 64 * 1024
 Callback = Callable[["HttpConnection"], None]
 
 _TCP_CLOSE, _TCP_CLOSE_WAIT = 7, 8
-_NO_SUCH_HOST = HttpError(
-    404,
-    "NotFound",
-    "The Host header names no actor or service. Its first two labels are the name and the namespace, "
-    "as in http://NAME.default.localhost:PORT/. A third, from p1 to p65535, is a port of an actor.",
-)
-# A 503 invites the client to try again, so it is only for a request that the program has not seen.
-_STOPPING = HttpError(503, "ShuttingDown", "The router is stopping. Try again shortly.")
-_STOPPED = HttpError(502, "ShuttingDown", "The router stopped before the answer came. The program may have acted.")
 
 
 class HttpConnection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
-    _address: bytes
+    _sender: Sender
 
     def __init__(self, table: RouteTable, scratch: memoryview, on_open: Callback, on_close: Callback) -> None:
         self._table = table
@@ -59,7 +51,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._address = (transport.get_extra_info("peername") or ("unknown",))[0].encode()
+        self._sender = Sender((transport.get_extra_info("peername") or ("unknown",))[0].encode())
         self._on_open(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -115,13 +107,10 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._unread = data
             self._await_head()
             return
-        head = RequestHead(data[:length], self._address)
+        head = RequestHead(data[:length], self._sender)
         self._unread = data[length:]
         self._exchange = exchange = HttpExchange(self, self._table, head)
-        if exchange.host:
-            self._table.submit(exchange)
-        else:
-            exchange.refuse(_NO_SUCH_HOST)
+        exchange.submit()
 
     def _await_head(self) -> None:
         if len(self._unread) >= (limit := self._limits.head_bytes):
@@ -212,7 +201,7 @@ class HttpConnection(asyncio.BufferedProtocol):
     def shut_down(self) -> None:
         """Take no more requests, and refuse the one in hand."""
         if self._exchange:
-            self._exchange.refuse(_STOPPED if self._exchange.delivered else _STOPPING)
+            self._exchange.shut_down()
         self._abandon()
 
     def reset(self) -> None:

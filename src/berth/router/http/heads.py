@@ -10,6 +10,7 @@ from hashlib import sha256
 
 from berth.router.errors import HttpError, ParseError
 from berth.router.http.bodies import NO_BODY, Body, Chunked, Sized, UntilClose
+from berth.router.http.sender import Sender
 from berth.router.http.syntax import split_request, split_response
 
 CLOSE = b"Connection: close\r\n"
@@ -89,7 +90,8 @@ class _Head:
 
 
 class RequestHead(_Head):
-    def __init__(self, head: bytes, sender: bytes) -> None:
+    def __init__(self, head: bytes, sender: Sender) -> None:
+        self.sender = sender
         self.method, self.target, version, fields = split_request(head)
         self._read_fields(version, fields, _OWN_IN_REQUESTS)
         if self.method == b"CONNECT":
@@ -116,7 +118,7 @@ class RequestHead(_Head):
 
         self.forwarded = (
             b"%b %b HTTP/1.1\r\nHost: %b%b\r\n%b%b"
-            b"X-Forwarded-For: %b\r\nX-Forwarded-Host: %b\r\nX-Forwarded-Proto: http\r\n\r\n"
+            b"X-Forwarded-For: %b\r\nX-Forwarded-Host: %b\r\nX-Forwarded-Proto: %b\r\n\r\n"
         ) % (
             self.method,
             self.target,
@@ -124,8 +126,9 @@ class RequestHead(_Head):
             self._passed,
             _CHUNKED if self.chunked else b"" if self.length is None else _LENGTH % self.length,
             _UPGRADE % self.upgrade if self.upgrade else b"",
-            b"%b, %b" % (self.forwarded_for, sender) if self.forwarded_for else sender,
+            b"%b, %b" % (self.forwarded_for, sender.address) if self.forwarded_for else sender.address,
             authority,
+            b"https" if sender.secure else b"http",
         )
 
     def body(self) -> Body:

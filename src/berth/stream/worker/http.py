@@ -13,6 +13,7 @@ import msgspec
 
 from berth.router.errors import HttpError, ParseError, json_head
 from berth.router.http.heads import CLOSE, RequestHead
+from berth.router.http.sender import Sender
 from berth.router.http.syntax import check_start, head_length
 
 MAX_CONNECTIONS = 1024
@@ -72,7 +73,7 @@ class HttpCall:
                 raise HttpError(431, "TooLarge", f"A request's head may have at most {MAX_HEAD_BYTES} bytes.")
             check_start(data)
             data += await self._receive()
-        self.head = RequestHead(data[:length], b"")
+        self.head = RequestHead(data[:length], Sender(b""))
         self.method = self.head.method.decode()
         if self.head.expects_continue:
             self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from berth.router.errors import HttpError, ParseError
 from berth.router.http import syntax
 from berth.router.http.heads import RequestHead, ResponseHead
+from berth.router.http.sender import Sender
 
 REQUEST = (
     b"POST /a?b HTTP/1.1\r\nHost: a.b\r\nA: b c\r\nConnection: keep-alive\r\nContent-Length: 12\r\n"
@@ -57,7 +58,7 @@ examples = settings(derandomize=True, deadline=None, max_examples=400, database=
 
 
 def request(head):
-    return RequestHead(head, b"client")
+    return RequestHead(head, Sender(b"client"))
 
 
 def outcome(read, head):
@@ -132,6 +133,6 @@ def test_another_parser_finds_in_a_forwarded_request_just_what_the_router_meant(
     ],
 )
 def test_the_port_comes_first_only_before_a_third_label_p(written, host, port):
-    head = RequestHead(f"GET / HTTP/1.1\r\nHost: {written}\r\n\r\n".encode(), b"::1")
+    head = RequestHead(f"GET / HTTP/1.1\r\nHost: {written}\r\n\r\n".encode(), Sender(b"::1"))
 
     assert (head.host, head.port) == (host, port)

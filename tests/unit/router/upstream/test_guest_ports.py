@@ -4,6 +4,7 @@ import pytest
 
 from berth.router.errors import HttpError
 from berth.router.http.heads import RequestHead
+from berth.router.http.sender import Sender
 from berth.router.routing.routes import GUEST_POOLS
 from tests.unit.router.rig import HOST, limits, request, until
 
@@ -39,7 +40,7 @@ async def relay(guest, port=3000):
     ],
 )
 def test_the_third_label_may_be_a_port(authority, host, port):
-    head = RequestHead(f"GET / HTTP/1.1\r\nHost: {authority}\r\n\r\n".encode(), b"")
+    head = RequestHead(f"GET / HTTP/1.1\r\nHost: {authority}\r\n\r\n".encode(), Sender(b""))
     assert (head.host, head.port) == (host, port)
 
 

@@ -1,0 +1,48 @@
+"""A client's request in any version of HTTP: what is checked before it is routed, and how it is refused."""
+
+from abc import abstractmethod
+from hmac import compare_digest
+
+from berth.router.downstream.base import RoutedRequest
+from berth.router.errors import HttpError, as_e2b_expects
+from berth.router.http.heads import RequestHead
+from berth.router.routing.table import RouteTable
+
+_NO_SUCH_HOST = HttpError(
+    404,
+    "NotFound",
+    "The Host header names no actor or service. Its first two labels are the name and the namespace, "
+    "as in http://NAME.default.localhost:PORT/. A third, from p1 to p65535, is a port of an actor.",
+)
+# A 503 invites the client to try again, so it is only for a request that the program has not seen.
+_STOPPING = HttpError(503, "ShuttingDown", "The router is stopping. Try again shortly.")
+_STOPPED = HttpError(502, "ShuttingDown", "The router stopped before the answer came. The program may have acted.")
+
+
+class ClientRequest(RoutedRequest):
+    def __init__(self, table: RouteTable, request: RequestHead) -> None:
+        super().__init__(table, request.host)
+        self.port = request.port
+        self._request = request
+
+    def submit(self) -> None:
+        if self.host:
+            self._table.submit(self)
+        else:
+            self.refuse(_NO_SUCH_HOST)
+
+    def has_token(self, digest: str) -> bool:
+        return any(compare_digest(digest, each) for each in self._request.token_digests)
+
+    def shut_down(self) -> None:
+        self.refuse(_STOPPED if self.delivered else _STOPPING)
+
+    def refuse(self, error: HttpError) -> None:
+        if not self.finished:
+            error = as_e2b_expects(error, self.host) if self._request.port_first else error
+            self._table.count_error(error)
+            self._end_with(error)
+
+    @abstractmethod
+    def _end_with(self, error: HttpError) -> None:
+        """Finish, and tell the client."""

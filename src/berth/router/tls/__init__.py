@@ -1,0 +1,1 @@
+"""TLS at the router: which certificate a host gets, and the connection inside."""
