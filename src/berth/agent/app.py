@@ -44,6 +44,7 @@ from berth.model.version import VERSION
 from berth.net import health
 from berth.net.addresses import LOOPBACK, ServerAddress, host_and_port, is_loopback, reachable_host
 from berth.net.sockets import cause_of
+from berth.router.http.sender import Network
 from berth.router.server import Router
 from berth.snapshots.local import SnapshotFolder
 from berth.system.cancellation import in_thread
@@ -63,6 +64,7 @@ class AgentSettings:
     name: str
     router_port: int
     router_host: str = LOOPBACK
+    trusted_proxies: tuple[Network, ...] = ()
     peer_port: int = 0
     health_port: int | None = None
     advertise: str = ""
@@ -118,6 +120,7 @@ async def running_agent(
             serving = _serving_health(runner, settings.folder, settings.router_host, settings.health_port)
             await stack.enter_async_context(serving)
 
+        runner.routes.proxies = settings.trusted_proxies
         port = await runner.router.listen(settings.router_host, settings.router_port)
         for part in (runner.router, runner.tunnels, runner.port_forwards):
             stack.push_async_callback(part.close)
@@ -136,7 +139,7 @@ async def running_agent(
             missing_runtimes=missing,
             releases=_releases_of(runtimes),
             router=f"http://{host_and_port(reachable_host(settings.router_host, settings.advertise), port)}",
-            router_exposed=not is_loopback(settings.router_host),
+            router_exposed=bool(settings.trusted_proxies) or not is_loopback(settings.router_host),
             peer=Address(settings.advertise, peer_port),
             snapshot_folder=SnapshotFolder(home.snapshots).identity(),
             version=VERSION,

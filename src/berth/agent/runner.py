@@ -168,7 +168,7 @@ class Runner:
         self.tell(events.UseChanged(attempt, False))
 
     def wanted(self, host: str) -> None:
-        self.tell(events.DemandChanged(host, True))
+        self.tell(events.DemandChanged(host, True, stranger=self.routes.wanted_by_stranger(host)))
 
     def authorized(self, host: str) -> None:
         self.tell(events.DemandChanged(host, True, authorized=True))

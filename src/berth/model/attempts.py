@@ -92,7 +92,7 @@ class Guard(Struct, frozen=True, array_like=True):
     """The SHA-256 of the actor's token, in hex."""
 
     def applies(self, *, exposed: bool) -> bool:
-        """`exposed`: the router at which the request entered listens off loopback."""
+        """`exposed`: the request may be from someone who is not at the machine where it entered."""
         return self.access is Access.TOKEN or (exposed and self.access is Access.AUTO)
 
 

@@ -8,14 +8,17 @@ _FIELDS = {401: b'WWW-Authenticate: Bearer realm="berth"\r\n', 503: b"Retry-Afte
 
 
 class HttpError(Exception):
-    """A request cannot be served. Raised by the parsers, and passed as a value elsewhere."""
+    """A request cannot be served. Raised by the parsers, and passed as a value elsewhere.
 
-    def __init__(self, status: int, reason: str, message: str, **details: object) -> None:
+    A message may quote a log or name a node. That is for the API's callers, and the router's are told `public`.
+    """
+
+    def __init__(self, status: int, reason: str, message: str, *, public: str = "", **details: object) -> None:
         super().__init__(message)
         self.status = HTTPStatus(status)
         self.reason = reason
         self.message = message
-        self._content = {"reason": reason, "message": message, **details}
+        self._content = {"reason": reason, "message": public or message, **details}
 
     def response(self, *, connection: bytes, head_only: bool = False) -> bytes:
         """The whole HTTP response. `connection` is the Connection field's line, or empty."""
@@ -30,10 +33,18 @@ def json_head(status: HTTPStatus, body: bytes, fields: bytes) -> bytes:
 
 def token_needed(host: str) -> HttpError:
     message = (
-        f'"{host}" takes only requests with its own token, which `POST /v1/actors/NAME/token` gives. '
+        f'"{host}" takes this request only with its own token, which `POST /v1/actors/NAME/token` gives. '
         "Send it as `Authorization: Bearer TOKEN` or `X-Berth-Token: TOKEN`."
     )
     return HttpError(401, "Unauthorized", message)
+
+
+def tls_required() -> HttpError:
+    return HttpError(403, "TlsRequired", "A token is not taken in the clear off loopback. Write https://.")
+
+
+def reason_alone(host: str, status: int, reason: str, message: str) -> HttpError:
+    return HttpError(status, reason, message, public=f'"{host}" cannot be served ({reason}). Ask `berth why`.')
 
 
 def as_e2b_expects(error: HttpError, host: str) -> HttpError:

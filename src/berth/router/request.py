@@ -45,6 +45,8 @@ class ProxyRequest(ABC):
         self.host = host
         self.port: int | None = None
         """Inside an actor, if it is not for the program's own."""
+        self.actor_only = False
+        """Whether no service or stream may serve it."""
         self.attempt = ""
         """The one that it was last routed to."""
         self.pinned = False
@@ -58,6 +60,10 @@ class ProxyRequest(ABC):
         self.connect_error: HttpError | None = None
         """Why its route has given it no connection so far."""
         self.refused_since: float | None = None
+
+    def is_local(self) -> bool:
+        """Whether `access: auto` lets it in with no token, at a router that is not exposed."""
+        return True
 
     def has_token(self, digest: str) -> bool:
         """Whether it may reach an actor that demands the token with this digest."""

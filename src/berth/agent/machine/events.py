@@ -143,6 +143,8 @@ class DemandChanged(Struct, frozen=True):
     wanted: bool
     authorized: bool = False
     """One of them has passed the host's guard."""
+    stranger: bool = False
+    """The first of them has come through a proxy, or from another site's page."""
 
 
 class Sampled(Struct, frozen=True):

@@ -26,13 +26,12 @@ class WakeRequests:
 
     def __init__(self, context: Context, link: Link) -> None:
         self._context, self._link = context, link
-        self._wanted: dict[str, bool] = {}
-        """For each host, whether a waiting request has passed its guard."""
+        self._wanted: dict[str, Wake] = {}
         self.due: dict[str, None] = {}
 
     def demand_changed(self, event: DemandChanged) -> None:
         if event.wanted:
-            self._wanted[event.host] = event.authorized
+            self._wanted[event.host] = Wake(event.host, event.authorized, event.stranger)
             self.due[event.host] = None
         else:
             self._wanted.pop(event.host, None)
@@ -48,7 +47,7 @@ class WakeRequests:
 
     def send_due(self) -> None:
         for host in self.due:
-            self._link.send(Wake(host, self._wanted[host]))
+            self._link.send(self._wanted[host])
             self._context.set_timer(RepeatWake(host), WAKE_REPEAT_S)
         self.due = {}
 

@@ -58,7 +58,7 @@ def _handle(cluster: Cluster, node: Node, message: messages.FromNode) -> None:
         case messages.Usage():
             _take_usage(cluster, node, message)
         case messages.Wake():
-            routing.take_request(cluster, node, message.host, vouched=message.vouched)
+            routing.take_request(cluster, node, message.host, vouched=message.vouched, stranger=message.stranger)
         case messages.Discarded():
             for artifact in message.artifacts:
                 if tombstone := node.tombstones.pop(artifact, None):

@@ -25,7 +25,7 @@ def find(cluster: Cluster, host: str) -> Workload | None:
     return next(filter(None, map(cluster.workload, keys_of(host))), None)
 
 
-def take_request(cluster: Cluster, node: Node, host: str, *, vouched: bool) -> None:
+def take_request(cluster: Cluster, node: Node, host: str, *, vouched: bool, stranger: bool) -> None:
     """A request for `host` waits on this node."""
     if (workload := find(cluster, host)) is None or workload.deleting:
         name, _, namespace = host.partition(".")
@@ -33,7 +33,8 @@ def take_request(cluster: Cluster, node: Node, host: str, *, vouched: bool) -> N
         cluster.send(node, WakeRefused(host, 404, NotFound.code, words))
         return
     policy = policy_of(cluster, workload)
-    if not vouched and (guard := policy.guard(cluster, workload)).applies(exposed=node.record.info.router_exposed):
+    exposed = stranger or node.record.info.router_exposed
+    if not vouched and (guard := policy.guard(cluster, workload)).applies(exposed=exposed):
         cluster.send(node, Guarded(host, guard))
         return
     follow(cluster, node, host)

@@ -141,7 +141,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     """For each runtime whose snapshots need the release that wrote them."""
     router: str | None = None
     router_exposed: bool = False
-    """Its router listens off loopback."""
+    """Its router listens off loopback, or has proxies listed."""
     peer: Address | None = None
     """Where other nodes' routers reach this one's."""
     taints: dict[str, str] = {}
@@ -221,6 +221,8 @@ class Wake(Message, frozen=True):
     host: str
     vouched: bool = False
     """The router has been told the actor's guard, and a request that waits has passed it."""
+    stranger: bool = False
+    """The request has come through a proxy, or from another site's page."""
 
 
 class Discarded(Message, frozen=True):

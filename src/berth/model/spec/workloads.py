@@ -24,7 +24,7 @@ class Recovery(Spec, frozen=True, kw_only=True):
 
 
 class Access(StrEnum):
-    """Whether the router demands an actor's token. With `auto`, it does if it listens off loopback."""
+    """Whether the router demands an actor's token. With `auto`, it does of all but this machine's own users."""
 
     AUTO = "auto"
     TOKEN = "token"

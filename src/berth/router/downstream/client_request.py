@@ -22,7 +22,7 @@ _STOPPED = HttpError(502, "ShuttingDown", "The router stopped before the answer 
 class ClientRequest(RoutedRequest):
     def __init__(self, table: RouteTable, request: RequestHead) -> None:
         super().__init__(table, request.host)
-        self.port = request.port
+        self.port, self.actor_only = request.port, request.actor_only
         self._request = request
 
     def submit(self) -> None:
@@ -30,6 +30,9 @@ class ClientRequest(RoutedRequest):
             self._table.submit(self)
         else:
             self.refuse(_NO_SUCH_HOST)
+
+    def is_local(self) -> bool:
+        return self._request.is_local()
 
     def has_token(self, digest: str) -> bool:
         return any(compare_digest(digest, each) for each in self._request.token_digests)

@@ -51,7 +51,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._sender = Sender((transport.get_extra_info("peername") or ("unknown",))[0].encode())
+        self._sender = Sender.of(transport, self._table.proxies)
         self._on_open(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:

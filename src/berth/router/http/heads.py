@@ -8,8 +8,10 @@ in one piece, so their number costs no Python. Here a field begins with its CRLF
 import re
 from hashlib import sha256
 
-from berth.router.errors import HttpError, ParseError
+from berth.router.errors import HttpError, ParseError, tls_required
 from berth.router.http.bodies import NO_BODY, Body, Chunked, Sized, UntilClose
+from berth.router.http.hosts import named_by, named_by_target_actor
+from berth.router.http.provenance import FORWARDING, TELLING_FIELD, Provenance
 from berth.router.http.sender import Sender
 from berth.router.http.syntax import split_request, split_response
 
@@ -26,9 +28,7 @@ _COMMA = ord(",")  # `in` takes a number for one byte far more quickly than it t
 _TOKEN_START = b"berth_actor_"
 _BEARER = re.compile(rb"\r\n(?i:authorization: bearer)[ \t]+(%b[^\r]*)" % _TOKEN_START)
 _ABSOLUTE_TARGET = re.compile(rb"(?i)https?://([^/?#@]+)(?:/|(?=\?)|$)(.*)")
-_HOST = re.compile(rb"(?![\d.]+(?::|$))([\w-]{1,63}\.[\w-]{1,63})(?:\.[pP](\d{1,62}))?(?:\.[\w.-]*)?(?::\d*)?")
-_PORT_FIRST = re.compile(rb"(\d{1,5})-([\w-]{1,63}\.[\w-]{1,63})\.[pP]\.[\w.-]*(?::\d*)?")
-"""`PORT-NAME.NAMESPACE.p.DOMAIN`, as E2B's clients write a host."""
+_BROWSERS_PORTS = (80, 443)
 
 
 def _any_field(names: bytes) -> re.Pattern[bytes]:
@@ -48,9 +48,7 @@ _PER_HOP = (
     b"transfer-encoding upgrade"
 )
 _OWN_IN_RESPONSES = _any_field(_PER_HOP)
-_OWN_IN_REQUESTS = _any_field(
-    b"host expect e2b-traffic-access-token x-berth-token x-forwarded-for x-forwarded-host x-forwarded-proto " + _PER_HOP
-)
+_OWN_IN_REQUESTS = _any_field(b"host expect e2b-traffic-access-token x-berth-token " + _PER_HOP)
 
 
 class _Head:
@@ -91,7 +89,6 @@ class _Head:
 
 class RequestHead(_Head):
     def __init__(self, head: bytes, sender: Sender) -> None:
-        self.sender = sender
         self.method, self.target, version, fields = split_request(head)
         self._read_fields(version, fields, _OWN_IN_REQUESTS)
         if self.method == b"CONNECT":
@@ -99,37 +96,47 @@ class RequestHead(_Head):
         if self.chunked and not self.http11:
             raise ParseError("HTTP/1.0 has no Transfer-Encoding")
 
-        authority = self._find_authority()
-        named = _HOST.fullmatch(authority)
-        self.host = named[1].decode().lower() if named else ""
-        self.port = int(named[2]) if named and named[2] else None
-        self.port_first = False
-        if authority[:1].isdigit() and (turned := _PORT_FIRST.fullmatch(authority)):
-            self.host, self.port, self.port_first = turned[2].decode().lower(), int(turned[1]), True
-        if self.port is not None and not 0 < self.port < 2**16:
-            self.host = ""
+        self.authority = authority = self._find_authority()
+        self.sender = sender
+        self.provenance = provenance = Provenance(fields, sender) if TELLING_FIELD.search(fields) else None
+        target_actor = provenance.target_actor if provenance else None
+        self.actor_only = target_actor is not None
+        """Substrate's header has chosen the host, which must not get a client past a proxy's choice of service."""
+        named = named_by(authority) if target_actor is None else named_by_target_actor(target_actor, authority)
+        self.host, self.port, self.port_first, self._localhost, self._bare = named
         self.token_digests = self._take_tokens() if fields.find(_TOKEN_START) >= 0 else ()
-        self.forwarded_for = self._own.get(b"x-forwarded-for")
+        if self.token_digests and not (provenance or Provenance(b"", sender)).is_confidential():
+            raise tls_required()
         self.has_body = self.chunked or bool(self.length)
 
         # An upgrade to HTTP/2 is declined here: later requests would pass unread, and so unchecked.
         offer = self._own.get(b"upgrade", b"") if self._upgrading and self.http11 else b""
         self.upgrade = offer if offer and b"h2c" not in offer.lower() else b""
 
-        self.forwarded = (
-            b"%b %b HTTP/1.1\r\nHost: %b%b\r\n%b%b"
-            b"X-Forwarded-For: %b\r\nX-Forwarded-Host: %b\r\nX-Forwarded-Proto: %b\r\n\r\n"
-        ) % (
+        if provenance:
+            self._passed, forwarding = provenance.forward(self._passed, authority)
+        else:
+            forwarding = FORWARDING % (sender.address, authority, b"https" if sender.secure else b"http")
+        self.forwarded = b"%b %b HTTP/1.1\r\nHost: %b%b\r\n%b%b%b\r\n" % (
             self.method,
             self.target,
             authority,
             self._passed,
             _CHUNKED if self.chunked else b"" if self.length is None else _LENGTH % self.length,
             _UPGRADE % self.upgrade if self.upgrade else b"",
-            b"%b, %b" % (self.forwarded_for, sender.address) if self.forwarded_for else sender.address,
-            authority,
-            b"https" if sender.secure else b"http",
+            forwarding,
         )
+
+    def is_local(self) -> bool:
+        """Whether a user of this machine has sent it, and no proxy or other site's page has done so for another."""
+        # On its usual ports a browser writes a bare name too, and `NAME.NAMESPACE` may be somebody's domain.
+        if not (self._localhost or (self._bare and self.sender.router[1] not in _BROWSERS_PORTS)):
+            return False
+        if (provenance := self.provenance) and (provenance.proxied or provenance.is_from_another_site(self.host)):
+            return False
+        if not self.http11 and self._own.get(b"connection") == b"close":  # As nginx writes, when it is told nothing.
+            return False
+        return self.sender.is_local_user
 
     def body(self) -> Body:
         return Chunked() if self.chunked else Sized(self.length) if self.length else NO_BODY

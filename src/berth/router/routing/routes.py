@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
+from berth.model.attempts import Guard
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Tier
 from berth.router.request import ProxyRequest
@@ -37,8 +38,7 @@ class Route:
     """An actor on this node: its host's only route, and good only within the lease."""
     held: bool = False
     """It takes no new requests."""
-    digest: str | None = None
-    """Of the token that this router demands for it, if it demands one."""
+    guard: Guard = field(default_factory=Guard)
     in_flight: dict[ProxyRequest, None] = field(default_factory=dict)
     chosen_at: float = 0.0
     ejected_until: float = 0.0

@@ -9,7 +9,7 @@ such call, and nothing read before the call is trusted after it.
 
 import asyncio
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import CLOCK_BOOTTIME, clock_gettime, monotonic
@@ -18,7 +18,9 @@ from typing import Protocol
 from berth.model.attempts import Address, Guard
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Histogram, Tier, Traffic
-from berth.router.errors import HttpError, token_needed
+from berth.model.spec.workloads import Access
+from berth.router.errors import HttpError, reason_alone, token_needed
+from berth.router.http.sender import Network
 from berth.router.limits import Limits
 from berth.router.request import ProxyRequest
 from berth.router.routing.routes import Activity, LocalRoute, RemoteRoute, Route, Routes
@@ -53,7 +55,7 @@ class _Queue:
     requests: dict[ProxyRequest, None] = field(default_factory=dict)
     explanation: HttpError | None = None
     authorized: bool = False
-    digest: str | None = None
+    guard: Guard = _PUBLIC
 
 
 class RouteTable:
@@ -64,7 +66,9 @@ class RouteTable:
         self.waiting = 0
         """Requests in all queues together."""
         self.exposed = False
-        """Whether clients reach this router off loopback. To be set before there is a route."""
+        """Whether clients reach this router off loopback, or through a listed proxy."""
+        self.proxies: Sequence[Network] = ()
+        """Those whose forwarded headers are believed."""
         self.call_guest: CallGuest = no_guests
         self.peers = PeerPools(limits)
         self.traffic = Traffic()
@@ -101,7 +105,7 @@ class RouteTable:
             inside = partial(GuestPool, attempt, call_guest=self.call_guest, limits=self.limits)
             pool = Pool(address, self.limits, booting=booting)
             route = routes.local[attempt] = LocalRoute(attempt, pool, new_guest_pool=inside)
-        route.exclusive, route.held, route.digest = exclusive, False, self._required_digest(guard)
+        route.exclusive, route.held, route.guard = exclusive, False, guard
         if woken_from:
             route.woken[woken_from] = monotonic()
         route.pool.start(address)
@@ -142,7 +146,7 @@ class RouteTable:
         for endpoint, address in named.items():
             if endpoint not in remote:
                 peer = self.peers.get(endpoint.node, address)
-                remote[endpoint] = RemoteRoute(endpoint.attempt, peer, digest=self._required_digest(endpoint.guard))
+                remote[endpoint] = RemoteRoute(endpoint.attempt, peer, guard=endpoint.guard)
         for endpoint, route in remote.items():
             route.listed = endpoint in named
         # One that is held has had a request misdirected, and is kept to the end of its cooldown.
@@ -158,26 +162,31 @@ class RouteTable:
     def refuse(self, host: str, status: int, reason: str, message: str) -> None:
         """Answer all who wait for the host."""
         if queue := self._queues.get(host):
-            error = HttpError(status, reason, message)
+            error = HttpError(404, reason, message) if status == 404 else reason_alone(host, status, reason, message)
             for request in list(queue.requests):
                 request.refuse(error)
 
     def explain(self, host: str, reason: str, message: str) -> None:
         """Set what waiters are told if their time runs out. It is forgotten once none waits."""
         if queue := self._queues.get(host):
-            queue.explanation = HttpError(503, reason, message)
+            queue.explanation = reason_alone(host, 503, reason, message)
 
     def guard(self, host: str, guard: Guard) -> None:
         """Refuse those who wait for the host without its token, now and while any waits. The others are authorized."""
         if not (queue := self._queues.get(host)):
             return
-        digest = queue.digest = self._required_digest(guard)
+        queue.guard = guard
         for request in list(queue.requests):
-            if digest is not None and not request.has_token(digest):
+            if not self._passes(request, guard):
                 request.refuse(token_needed(host))
         if queue.requests and not queue.authorized:
             queue.authorized = True
             self._observer.authorized(host)
+
+    def wanted_by_stranger(self, host: str) -> bool:
+        """Whether the first who waits for the host would need a token under `access: auto`."""
+        queue = self._queues.get(host)
+        return bool(queue and queue.requests and not next(iter(queue.requests)).is_local())
 
     def take_activity(self, host: str | None = None) -> dict[str, Activity]:
         """By attempt, for each actor of this node that has had any, or for one host alone."""
@@ -289,8 +298,10 @@ class RouteTable:
         routes = self._routes.get(host)
         return routes.local.get(attempt) if routes else None
 
-    def _required_digest(self, guard: Guard) -> str | None:
-        return guard.digest if guard.applies(exposed=self.exposed) else None
+    def _passes(self, request: ProxyRequest, guard: Guard) -> bool:
+        if guard.access is Access.AUTO and not self.exposed and request.is_local():
+            return True
+        return guard.access is Access.PUBLIC or request.has_token(guard.digest)
 
     def _choose(self, host: str) -> Route | None:
         """The route that should take a request for the host now."""
@@ -302,8 +313,11 @@ class RouteTable:
 
     def _dispatch(self, request: ProxyRequest, route: Route) -> None:
         # Before it counts as in flight, which would thaw the actor.
-        if route.digest is not None and not request.has_token(route.digest):
+        if not self._passes(request, route.guard):
             request.refuse(token_needed(request.host))
+            return
+        if request.actor_only and not route.guard.digest:
+            request.refuse(HttpError(404, "NotFound", f'"{request.host}" is not an actor. Name it in Host.'))
             return
         if request.port is not None and isinstance(route, LocalRoute) and not route.exclusive:
             message = f'"{request.host}" is not an actor, so it has no other ports. Leave the port out of Host.'
@@ -386,7 +400,7 @@ class RouteTable:
     def _enqueue(self, request: ProxyRequest) -> None:
         first = request.host not in self._queues
         queue = self._queues.setdefault(request.host, _Queue())
-        if queue.digest is not None and not request.has_token(queue.digest):
+        if not self._passes(request, queue.guard):
             request.refuse(token_needed(request.host))
             return
         queue.requests[request] = None

@@ -10,7 +10,7 @@ from msgspec import msgpack
 from berth.model.api.access import node_hostname
 from berth.model.attempts import Address
 from berth.net.sockets import cause_of
-from berth.router.errors import HttpError
+from berth.router.errors import HttpError, reason_alone
 from berth.router.limits import Limits
 from berth.router.peer_protocol import Acquire, Frame, PeerConnection, Tls, unpack_error
 from berth.router.request import Disposition, ProxyRequest
@@ -97,10 +97,10 @@ class PeerPool:
             await self._connect()
         except OSError as cause:
             problem = f'Node "{self.node}" is out of reach at {self._address}: {cause_of(cause)}'
-            error = HttpError(503, "NodeUnreachable", f"{problem}. See `berth get nodes`.")
+            message = f"{problem}. See `berth get nodes`."
             for request in list(self._queue):
                 if request in self._queue:
-                    request.connect_failed(error)
+                    request.connect_failed(reason_alone(request.host, 503, "NodeUnreachable", message))
             await asyncio.sleep(REDIAL_S)
 
     async def _connect(self) -> None:
@@ -208,7 +208,7 @@ class OutgoingPeer(PeerConnection):
         self._peer.forget(self)
         request, self._request = self._request, None
         if request and request.delivered:
-            message = f'Node "{self._peer.node}" was lost before "{request.host}" answered. It may have acted.'
+            message = f'The node of "{request.host}" was lost before it answered. It may have acted.'
             request.refuse(HttpError(502, "NodeLost", message))
         elif request:
             del self._peer.acquiring[request]

@@ -29,7 +29,7 @@ class Endpoints(Struct):
         path, _, query = call.head.target.decode(errors="replace").partition("?")
         match call.method, path:
             # Figures hold a traceback, which is for the node and not for whoever can reach a router.
-            case "GET", _ if path == HEARTBEAT_PATH and call.head.forwarded_for is None:
+            case "GET", _ if path == HEARTBEAT_PATH and call.head.provenance is None:
                 await self._heartbeat(call)
             case "GET", "/" if self.subscribers:
                 await self._require_serving()

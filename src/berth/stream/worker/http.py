@@ -11,6 +11,7 @@ from http import HTTPStatus
 
 import msgspec
 
+from berth.net.addresses import LOOPBACK
 from berth.router.errors import HttpError, ParseError, json_head
 from berth.router.http.heads import CLOSE, RequestHead
 from berth.router.http.sender import Sender
@@ -73,7 +74,7 @@ class HttpCall:
                 raise HttpError(431, "TooLarge", f"A request's head may have at most {MAX_HEAD_BYTES} bytes.")
             check_start(data)
             data += await self._receive()
-        self.head = RequestHead(data[:length], Sender(b""))
+        self.head = RequestHead(data[:length], Sender(LOOPBACK.encode()))
         self.method = self.head.method.decode()
         if self.head.expects_continue:
             self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")

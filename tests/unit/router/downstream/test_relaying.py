@@ -23,7 +23,7 @@ async def test_hop_by_hop_fields_are_dropped_and_forwarding_fields_added(rig):
         "host": "C1.Default.localhost:7401",
         "x-kept": "2",
         "content-length": "1",
-        "x-forwarded-for": "192.0.2.1, 127.0.0.1",
+        "x-forwarded-for": "127.0.0.1",
         "x-forwarded-host": "C1.Default.localhost:7401",
         "x-forwarded-proto": "http",
     }

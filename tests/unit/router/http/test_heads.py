@@ -29,7 +29,7 @@ VALUES = {
     "Expect": ["100-continue"],
     "Authorization": ["Bearer berth_actor_1", "bearer   berth_actor_2", "Basic x"],
     "X-Berth-Token": ["berth_actor_3"],
-    "X-Forwarded-For": ["192.0.2.1"],
+    **{name: ["192.0.2.1"] for name in ("X-Forwarded-For", "X_Forwarded_For", "X-Real-IP", "Forwarded")},
     **{name: ["x"] for name in ("TE", "Keep-Alive", "Proxy-Authorization", "Proxy-Connection", "X-Forwarded-Host")},
     **{name: ["b", "", "Host: c.d", "\xe9"] for name in ("A", "Tea", "Content-Lengths", "X-Host", "a.b")},
 }
@@ -58,12 +58,12 @@ examples = settings(derandomize=True, deadline=None, max_examples=400, database=
 
 
 def request(head):
-    return RequestHead(head, Sender(b"client"))
+    return RequestHead(head, Sender(b"::1"))
 
 
 def outcome(read, head):
     try:
-        return vars(read(head))
+        return {name: vars(v) if name == "provenance" and v else v for name, v in vars(read(head)).items()}
     except (ParseError, HttpError) as error:
         return type(error)
 

@@ -5,6 +5,7 @@ import select
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -64,6 +65,13 @@ def _advertised(text: str) -> str:
     if (host := check_host(text)) in WILDCARDS:
         raise Invalid(f'Nobody can connect to "{host}". Name one of this machine\'s addresses.')
     return host
+
+
+def _networks(texts: tuple[str, ...]) -> tuple[IPv4Network | IPv6Network, ...]:
+    try:
+        return tuple(ip_network(term.strip()) for text in texts for term in text.split(","))
+    except ValueError as error:
+        raise Invalid(f"{error}. Write an address, or a range such as 10.0.0.0/24.") from None
 
 
 def _capacity(texts: tuple[str, ...]) -> Amounts:
@@ -131,6 +139,14 @@ server_options = combined(
 node_options = combined(
     _host_option("--router-host", "Where the router listens. It has no TLS. Off loopback, actors need their tokens."),
     _port_option("--router-port", ROUTER_PORT, "router"),
+    click.option(
+        "--trusted-proxy",
+        "trusted_proxies",
+        multiple=True,
+        metavar="CIDR,...",
+        callback=parsed_by(_networks),
+        help="A proxy in front of the router, whose forwarded headers are believed. Actors then need their tokens.",
+    ),
     _port_option("--peer-port", 0, "peer listener"),
     click.option(
         "--capacity",
