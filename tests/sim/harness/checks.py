@@ -258,6 +258,7 @@ def remains(berth):
     found += [
         *server.snapshots,
         *cluster.routes.subscribers,
+        *cluster.routes.replicas,
         *cluster.pending.on_dependencies,
         *cluster.pending.on_volumes,
         *cluster.volumes.ordered,

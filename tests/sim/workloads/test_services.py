@@ -182,6 +182,18 @@ def test_a_move_just_after_a_server_restart_leaves_one_copy(berth, node):
     assert (service.nodes, max(copies)) == (["n2"], 1)
 
 
+def test_with_the_server_down_any_router_serves_a_service_that_it_was_never_asked_for(berth, node):
+    berth.add_node("n2")
+    service = berth.service(node="n2").becomes(State.RUNNING)
+    joined_later = berth.add_node("n3")
+    berth.server.crash()
+
+    requests = [berth.send(service, via=each) for each in (node, joined_later)]
+    berth.wait(2 * LEASE_S)
+
+    assert [request.status for request in requests] == [200, 200]
+
+
 def test_two_services_never_get_one_port_or_one_gpu(berth):
     node = berth.add_node("n1", gpu="3")
     first = berth.service("first", resources={"gpu": "2"}, env={"PORT": "8000"}).becomes(State.RUNNING)

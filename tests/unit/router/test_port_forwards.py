@@ -122,7 +122,7 @@ async def test_damaged_file_is_reported_and_stops_nothing(start, tmp_path, caplo
     assert "doors.json" in caplog.text
 
 
-async def test_the_next_agent_knows_the_remote_replicas_of_just_the_hosts_that_are_forwarded(start):
+async def test_the_next_agent_knows_the_remote_replicas_of_all_hosts(start):
     first, second = ([Endpoint(attempt, "b", Address("127.0.0.1", 1))] for attempt in ("first", "second"))
     port_forwards = await start()
 
@@ -135,10 +135,11 @@ async def test_the_next_agent_knows_the_remote_replicas_of_just_the_hosts_that_a
     port_forwards.note_remote(DB.host, first)
     port_forwards.note_remote("unforwarded.default", first)
     await port_of(port_forwards)
-    assert await handed_over() == {DB.host: first}
+    assert await handed_over() == {DB.host: first, "unforwarded.default": first}
+    port_forwards.note_remote("unforwarded.default", [])
     port_forwards.note_remote(DB.host, second)
     assert await handed_over() == {DB.host: second}
-    port_forwards.retain(set())
+    port_forwards.note_remote(DB.host, [])
     assert await handed_over() == {}
 
 

@@ -39,6 +39,8 @@ PORTS = range(20_000, 30_000)
 """Below the usual ephemeral ports, and below Kubernetes' node ports."""
 MAX_PORT_TRIES = 200
 RETRY_S = 2.0
+SAVE_DELAY_S = 0.2
+"""Changes to where hosts are share one write in this time, unless a port is forwarded to the host."""
 
 _FILE = "doors.json"
 _REMOTE_FILE = "endpoints.json"
@@ -80,8 +82,9 @@ class PortForwards:
     ) -> None:
         """`redirect` is for a node that runs sandboxes."""
         self.remote: dict[str, list[Endpoint]] = {}
-        """Where hosts are on other nodes. After `start`, what the last agent knew of those that are forwarded."""
+        """Where hosts are on other nodes. After `start`, what the last agent knew."""
         self._remote_saved: dict[str, list[Endpoint]] = {}
+        self._saving: asyncio.TimerHandle | None = None
         self._router, self._api, self._alarms = router, api, alarms
         self._file, self._remote_file = folder / _FILE, folder / _REMOTE_FILE
         self._bind_host = bind_host
@@ -115,12 +118,14 @@ class PortForwards:
         return self._alarms.url(await self.open(ALARMS), attempt) if self._alarms else ""
 
     def note_remote(self, host: str, endpoints: Iterable[Endpoint]) -> None:
-        """Keep up with where a host is on other nodes. It may be forwarded only later."""
+        """Keep up with where a host is on other nodes."""
         self.remote[host] = list(endpoints)
         if not self.remote[host]:
             del self.remote[host]
         if host in self._plan.hosts:
             self._save_remote()
+        elif self._saving is None and not self._closed:
+            self._saving = asyncio.get_running_loop().call_later(SAVE_DELAY_S, self._save_remote)
 
     def retain(self, hosts: Set[str]) -> None:
         """Close the port forwards to all other hosts. Connections that have passed through them go on."""
@@ -136,6 +141,7 @@ class PortForwards:
         async with self._opening:
             if self._opener:
                 self._opener.cancel()
+            self._save_remote()
             self._plan, self._closed = _Plan(), True
             self._close_unplanned()
             if self._redirect:
@@ -204,7 +210,9 @@ class PortForwards:
         replace_file(self._file, msgspec.json.encode(plan), durable=True)
 
     def _save_remote(self) -> None:
-        wanted = {host: self.remote[host] for host in self._plan.hosts if host in self.remote}
+        if self._saving:
+            self._saving.cancel()
+        self._saving, wanted = None, dict(self.remote)
         if wanted == self._remote_saved:
             return
         try:

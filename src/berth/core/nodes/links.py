@@ -126,10 +126,7 @@ def _greet(cluster: Cluster, connection: int, hello: messages.Hello) -> None:
     cluster.nodes.connections[connection] = node
     cluster.review_node(node)
     cluster.nodes.to_tell[node.name] = node
-    needed = (key.host for attempt in node.attempts.values() for key in attempt.launch.services_needed)
-    for host in dict.fromkeys((*hello.following, *needed, *cluster.routes.tcp_ports.values())):
-        routing.follow(cluster, node, host, told_before=True)
-        routing.publish(cluster, host, routing.find(cluster, host))
+    routing.greet(cluster, node, hello.following)
 
 
 def _register(cluster: Cluster, hello: messages.Hello) -> Node:

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from berth.core.records.cluster import SharedSnapshot, Tombstone
 from berth.core.records.objects import KindRow, RowId, SnapshotRef, Stored, VolumeRecord
 from berth.core.state.nodes import Node
-from berth.model.link.messages import Artifact
+from berth.model.link.messages import Artifact, Endpoint
 from berth.model.names import Key, Kind
 
 
@@ -47,6 +47,8 @@ class Files(Struct):
 
 
 class Routes(Struct):
+    replicas: dict[str, list[Endpoint]] = {}
+    """For each service or stream that has any, as all nodes have been told."""
     subscribers: dict[str, dict[str, Node]] = {}
     """For each host, the nodes that follow its endpoints."""
     callers: dict[Key, dict[str, None]] = {}

@@ -1,8 +1,8 @@
 """Tells routers where hosts are served on other nodes, and answers the requests that wait for one.
 
-A node follows a host once a request for it has waited there. It follows a service from the start if it runs a replica
-or a dependent, or has a TCP port for it, since it must get through while the server is away. What it is told may be
-out of date by the time it is used, which is safe: the last hop serves only the very attempt that was named.
+Every node is told of every service and stream, since it must get through while the server is away. It follows an actor
+once a request for that has waited there. What it is told may be out of date by the time it is used, which is safe: the
+last hop serves only the very attempt that was named.
 """
 
 from berth.core.policy.base import policy_of
@@ -12,7 +12,7 @@ from berth.core.state.nodes import Node
 from berth.model.api.status import Reason, State
 from berth.model.errors import NotFound
 from berth.model.link.messages import Endpoint, Guarded, WakeDelayed, WakeRefused
-from berth.model.names import DEPENDABLE, ROUTED, Key
+from berth.model.names import ROUTED, Key
 
 
 def keys_of(host: str) -> list[Key]:
@@ -78,27 +78,44 @@ def forget(cluster: Cluster, node: Node) -> None:
 
 def publish(cluster: Cluster, host: str, workload: Workload | None) -> None:
     """Bring those who follow a host up to date with the workload that has its name, if one has."""
-    for node in _concerned(cluster, workload) if workload and workload.key.kind in DEPENDABLE else ():
-        if node.link and host not in node.link.endpoints:
-            follow(cluster, node, host)
-    if host not in cluster.routes.subscribers:
+    is_replicated = workload is not None and not workload.key.kind.dormant
+    if not (is_replicated or host in cluster.routes.replicas or host in cluster.routes.subscribers):
         return
     live = cluster.live(workload) if workload else []
     serving = [(attempt, cluster.nodes[attempt.node]) for attempt in live if attempt.takes_requests]
     endpoints = [Endpoint(each.id, node.name, node.record.info.peer, each.launch.guard) for each, node in serving]
+    _broadcast(cluster, host, endpoints if is_replicated else [])
     over = workload is None or not (serving or workload.wanted)
     subscribers = cluster.routes.subscribers.pop(host, {}) if over else cluster.routes.subscribers.get(host, {})
     for node in subscribers.values():
         assert node.link
-        elsewhere = [endpoint for endpoint in endpoints if endpoint.node != node.name]
+        elsewhere = _elsewhere(node, endpoints)
         if elsewhere != node.link.endpoints[host]:
             node.link.endpoints[host] = cluster.nodes.news_for(node).endpoints[host] = elsewhere
         if over:
             del node.link.endpoints[host]
 
 
-def _concerned(cluster: Cluster, service: Workload) -> list[Node]:
-    if service.manifest.tcp_port:
-        return list(cluster.nodes.values())
-    dependents = filter(None, map(cluster.workload, cluster.dependents.referring_to(service.key)))
-    return [cluster.nodes[attempt.node] for workload in (service, *dependents) for attempt in cluster.live(workload)]
+def _broadcast(cluster: Cluster, host: str, replicas: list[Endpoint]) -> None:
+    if replicas == (before := cluster.routes.replicas.get(host, [])):
+        return
+    cluster.routes.replicas[host] = replicas
+    if not replicas:
+        del cluster.routes.replicas[host]
+    for node in cluster.nodes.connections.values():
+        if (elsewhere := _elsewhere(node, replicas)) != _elsewhere(node, before):
+            cluster.nodes.news_for(node).endpoints[host] = elsewhere
+
+
+def greet(cluster: Cluster, node: Node, following: list[str]) -> None:
+    """Tell a node that has just connected of all replicas, and what has become of the hosts that it knew."""
+    news, replicas = cluster.nodes.news_for(node), cluster.routes.replicas
+    news.endpoints.update({host: _elsewhere(node, its) for host, its in replicas.items()})
+    for host in following:
+        if host not in replicas:
+            follow(cluster, node, host, told_before=True)
+            publish(cluster, host, find(cluster, host))
+
+
+def _elsewhere(node: Node, endpoints: list[Endpoint]) -> list[Endpoint]:
+    return [endpoint for endpoint in endpoints if endpoint.node != node.name]

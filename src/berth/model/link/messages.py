@@ -284,7 +284,7 @@ class Orders(Message, frozen=True, omit_defaults=True):
     volumes_copied: bool = False
     """To a node that is leaving: as things stand, the server waits for no copy of its volumes."""
     endpoints: dict[str, list[Endpoint]] = {}
-    """Where hosts are served now. A node is told of those that it has asked for, or runs a replica of."""
+    """Where hosts are served now. A node is told of all services and streams, and of the actors that it asks for."""
     tcp_ports: dict[int, str] | None = None
     """The hosts that have a `tcpPort`, if that has changed."""
     layout: CpuLayout | None = None
