@@ -76,7 +76,9 @@ bench: test-packages test-servers
 $(VENV)/installed: pyproject.toml requirements.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Berth needs Python 3.11 or newer. Run make PYTHON=python3.11.")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint requirements.lock uv
+	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --link-mode copy --python $(BIN)/python \
+		--constraint requirements.lock --editable '.[dev]'
 	touch $@
 
 lock:

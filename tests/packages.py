@@ -4,9 +4,12 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+
+from uv import find_uv_bin
 
 FOR_TESTS = ("apache2-utils", "busybox-static", "chromium", "docker-registry", "e2fsprogs")
 
@@ -49,6 +52,13 @@ def dependencies(*packages: str) -> list[str]:
     """What these depend on directly."""
     listing = subprocess.run(["apt-cache", "depends", *packages], capture_output=True, text=True, check=True).stdout
     return sorted(set(re.findall(r"^  Depends: (\w\S*)", listing, re.MULTILINE)))
+
+
+def python_environment(folder: Path, *requirements: str | Path) -> None:
+    """A virtual environment of this Python. It is compiled, since a sandbox cannot cache bytecode."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    options = ("--quiet", "--system-certs", "--compile-bytecode", "--link-mode=copy", "--python", folder / "bin/python")
+    subprocess.run([find_uv_bin(), "pip", "install", *options, *requirements], stdin=subprocess.DEVNULL, check=True)
 
 
 def update() -> None:

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests import packages
+
 PREFIX = Path("/usr/local/lib/berth-test-e2b")
 OLD_PYTHON = PREFIX / "python/bin/python"
 """It has the releases that the OpenAI Agents SDK pins."""
@@ -24,9 +26,7 @@ def is_installed():
 def install():
     print("Installing E2B's other clients.", flush=True)
     shutil.rmtree(PREFIX, ignore_errors=True)
-    _run(sys.executable, "-m", "venv", "--without-pip", PREFIX / "python")
-    pip = (sys.executable, "-m", "pip", "--python", OLD_PYTHON)
-    _run(*pip, "install", "--quiet", "--disable-pip-version-check", *FROM_PYPI)
+    packages.python_environment(PREFIX / "python", *FROM_PYPI)
     quietly = ("--silent", "--no-audit", "--no-fund", "--no-update-notifier")
     _run("npm", "install", "--prefix", PREFIX, "--ignore-scripts", *quietly, *FROM_NPM)
     _STAMP.write_text(_fingerprint())
