@@ -37,6 +37,7 @@ async def test_a_frozen_actor_answers_only_once_thawed(node):
     assert await asking == 42
 
 
+@pytest.mark.slow
 async def test_each_copy_of_a_golden_snapshot_reads_its_own_name(node):
     golden = await node.suspend(await node.actor("golden"))
     for name in ("a", "a-longer-name-than-the-golden-one"):

@@ -81,6 +81,7 @@ async def test_an_actor_wakes_whole_however_the_host_has_replaced_its_files(gvis
         gvisor.snapshots.remove(older.id)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("moment", "user"), [("awake", None), ("asleep", "nobody")])
 async def test_after_a_wake_a_folder_that_is_in_use_lists_what_the_host_has(gvisor, packages, moment, user):
     listing = f"sorted(os.listdir('{packages}'))"
@@ -95,6 +96,7 @@ async def test_after_a_wake_a_folder_that_is_in_use_lists_what_the_host_has(gvis
     assert await gvisor.ask(await gvisor.actor("a", await gvisor.suspend(actor), user=user), "len(memory)") == 3
 
 
+@pytest.mark.slow
 async def test_a_file_that_is_no_longer_used_gives_way_to_the_hosts(gvisor, packages):
     snapshot = await gvisor.suspend(await using(gvisor, packages))
     upgrade(packages)
@@ -123,6 +125,7 @@ async def test_a_snapshot_takes_the_files_to_a_node_that_never_had_them(new_node
     assert (error.reason, "does not match its checksum" in str(error)) == (Reason.RESTORE_FAILED, True)
 
 
+@pytest.mark.slow
 async def test_an_image_that_was_assembled_takes_from_its_packs_only_the_files_that_the_host_has_lost(gvisor, packages):
     snapshot, directory = await gvisor.suspend(await using(gvisor, packages)), SnapshotDirectory(gvisor.snapshots.path)
     directory.packed.begin(snapshot.id)
@@ -137,6 +140,7 @@ async def test_an_image_that_was_assembled_takes_from_its_packs_only_the_files_t
     assert set() < set(directory.images.folder(snapshot.id).glob("copy-*")) < every_copy
 
 
+@pytest.mark.slow
 async def test_a_substitute_is_read_again_only_if_it_has_changed(gvisor, packages, monkeypatch):
     snapshot = await gvisor.suspend(await using(gvisor, packages))
     upgrade(packages)
@@ -152,6 +156,7 @@ async def test_a_substitute_is_read_again_only_if_it_has_changed(gvisor, package
     await assert_whole(gvisor, await gvisor.actor("a", snapshot), packages)
 
 
+@pytest.mark.slow
 async def test_each_container_gets_back_the_version_that_it_had(gvisor, packages):
     script = (
         "until test -e /dev/shm/upgraded; do sleep 0.05; done; "
@@ -234,6 +239,7 @@ async def test_a_sandbox_trusts_the_hosts_authorities_and_knows_its_own_limits(g
     assert await box.says("chroot / echo inside") == "inside\n"
 
 
+@pytest.mark.slow
 async def test_the_user_of_a_passive_sandbox_has_sudo_and_nobody_else_does(gvisor):
     box = await passive(gvisor, await gvisor.suspend((await passive(gvisor)).attempt))
 

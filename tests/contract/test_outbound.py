@@ -36,6 +36,7 @@ async def node(world, new_node):
     return await new_node("gvisor")
 
 
+@pytest.mark.slow
 async def test_each_wake_has_its_own_rule_and_takes_a_spare_whatever_that_is(node):
     golden = await node.actor()
     assert [await call(node, golden, *to) for to in ([FAR], [FAR, UDP], ["far.test"])] == [REFUSED, REFUSED, UNKNOWN]

@@ -92,6 +92,7 @@ async def test_drift_is_corrected_and_reported_once_even_by_a_later_agent(node):
     assert (masks(node, tasks=True), list(node.assigner.correct_drift(lambda _: True))) == ({(1,)}, [])
 
 
+@pytest.mark.slow
 async def test_a_probe_on_its_way_into_a_task_is_neither_drift_nor_a_problem(node):
     attempt = await sleeper(node, pinned(node, EXCLUSIVE, "echo ready; exec sleep 100"))
     for _ in range(10):
@@ -134,6 +135,7 @@ async def test_each_process_runs_on_its_part_and_a_job_waits_for_all(node, sever
     assert sorted(node.log(attempt).splitlines()) == ["first 1", "second 0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("service", "code"), [(False, 3), (True, 0)])
 async def test_one_process_ends_the_task_if_it_fails_or_was_meant_to_last(node, several, service, code):
     attempt = await several("exec sleep 100", f"exit {code}", service=service)
@@ -157,6 +159,7 @@ async def test_a_task_whose_cpu_the_host_lacks_never_runs(node):
     assert not node.home.log(launch.attempt).exists() or "ran" not in node.log(launch.attempt)
 
 
+@pytest.mark.slow
 async def test_init_programs_and_companions_have_their_tasks_cpus(node):
     others = {"init": (program(node, "first", OWN_CPUS),), "companions": (program(node, "side", OWN_CPUS),)}
     attempt = await node.start(pinned(node, EXCLUSIVE, OWN_CPUS, **others))

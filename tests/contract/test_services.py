@@ -72,6 +72,7 @@ async def test_a_cancelled_probe_is_killed_with_its_children_and_spares_the_othe
             pass
 
 
+@pytest.mark.slow
 async def test_probes_leave_nothing_behind_whenever_they_are_cancelled(node):
     attempt = await node.script(FOREVER, service=True)
 

@@ -217,6 +217,7 @@ async def test_a_task_outlives_a_killed_agent_and_so_does_its_exit_code(node):
     assert (await node.runtime.wait(launch.attempt), node.log(launch.attempt)) == (Exit(5), "alone\n")
 
 
+@pytest.mark.slow
 async def test_a_start_can_be_cancelled_at_any_moment(node):
     for delay_s in (0, 0.001, 0.003, 0.02, 0.08, 0.16, 0.24):
         launch = node.launch("sleep", "600")
@@ -240,6 +241,7 @@ async def test_a_half_built_attempt_is_found_but_not_adopted(node):
     assert node.leftovers() == []
 
 
+@pytest.mark.slow
 async def test_live_tasks_never_share_an_address(node):
     attempts = await asyncio.gather(*(node.start(node.launch("sleep", "600")) for _ in range(4)))
     assert len({node.addresses[attempt] for attempt in attempts}) == 4

@@ -79,6 +79,7 @@ async def test_a_volume_is_full_at_its_size_and_grows_with_it(node):
     assert await output(node, *fill, **volume(node, 20, required=True)) == "ENOSPC 20\n"
 
 
+@pytest.mark.slow
 async def test_readers_see_what_the_writer_writes_and_can_change_nothing(node):
     await node.script("echo kept >$DATA/file; sync $DATA/file; echo ready; sleep 600", **volume(node))
     script = "{ echo no >$DATA/file; rm $DATA/file; mkdir $DATA/new; } 2>&1 | grep -c Read-only; cat $DATA/*"
@@ -100,6 +101,7 @@ async def test_a_new_volume_gets_the_tasks_files_once_and_belongs_to_its_user(no
     assert await shell(node, "cat $DATA/etc/conf", **task) == "edited\n"
 
 
+@pytest.mark.slow
 async def test_init_programs_and_companions_share_a_volume_each_on_its_own_terms(node):
     rw, ro = entry(node, "in"), entry(node, "out", read_only=True)
     init = program(node, "init", f"echo prepared >{rw.path}/file", volumes=(rw,))
@@ -110,6 +112,7 @@ async def test_init_programs_and_companions_share_a_volume_each_on_its_own_terms
     assert sorted(log.splitlines()) == ["reader: prepared", "task: prepared"]
 
 
+@pytest.mark.slow
 async def test_a_sub_path_shows_one_folder_and_a_link_in_its_place_is_not_followed(node, tmp_path):
     (tmp_path / "secret").write_text("the host's")
     assert await shell(node, "echo inside >$DATA/file", **volume(node, sub_path="part")) == ""

@@ -119,6 +119,7 @@ async def test_a_dead_instance_is_not_the_actors_fault(gvisor):
     assert await gvisor.ask(actor, "NAME_FILE.read_text()") == "a"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["unused", "retired", "too large", "agent killed"])
 async def test_an_instance_goes_when_it_has_no_place(gvisor, monkeypatch, cause):
     await pass_trial(gvisor)

@@ -74,7 +74,8 @@ def test_from_the_wheel_the_demo_runs_on_gvisor(has_the_wheel):
     assert "It has seen the old connection close" in output
 
 
-@pytest.mark.parametrize(("flags", "actors"), [(["--actors=10"], 10), pytest.param([], 50, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "actors"), [(["--actors=10"], 10), ([], 50)])
 def test_from_a_git_url_the_demo_runs_without_root_and_says_what_is_lost(outside, release, flags, actors):
     user = User(outside / f"git-{actors}", release, unprivileged=True)
     user.install(f"git+{release.repository.as_uri()}")

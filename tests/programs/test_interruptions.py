@@ -3,15 +3,20 @@
 import pytest
 
 from tests.programs import catalog
-from tests.programs.catalog import Java, Jupyter, Node, Postgres, Redis, Uvicorn
+from tests.programs.catalog import Chromium, Java, Jupyter, Node, Postgres, Redis, Uvicorn
 from tests.programs.driver import Driver
 
 IN_TEST_OPEN_CONNECTIONS = (Node, Jupyter)
-PROGRAMS = [program for program in catalog.named([]) if program not in IN_TEST_OPEN_CONNECTIONS]
+COSTLY = (Chromium, Java)
+PROGRAMS = [
+    pytest.param(program, id=program.name(), marks=[pytest.mark.slow] if program in COSTLY else [])
+    for program in catalog.named([])
+    if program not in IN_TEST_OPEN_CONNECTIONS
+]
 INTERRUPTIONS = {
     Uvicorn: (Driver.suspend, Driver.down),
     Postgres: (Driver.drain,),
-    Redis: (Driver.evict,),
+    Redis: (Driver.evict, Driver.fork),
     Java: (Driver.fork,),
 }
 """Any other program is suspended."""
@@ -20,7 +25,7 @@ INTERRUPTIONS = {
 @pytest.mark.gvisor
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:nats.aio.transport")
 @pytest.mark.timeout(480)
-@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name())
+@pytest.mark.parametrize("program", PROGRAMS)
 async def test_a_busy_program_comes_through_whole(berth, network, program):
     async with Driver.started(berth, network["outside"], program) as driver:
         for interruption in INTERRUPTIONS.get(program, (Driver.suspend,)):

@@ -47,8 +47,7 @@ def test_actors_draw_different_numbers(berth, program):
     assert {a == b for a, b in first_draws(berth, program)} == {False}
 
 
-@pytest.mark.parametrize(
-    "program", ["openssl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("node", "java"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["openssl", *(name for name in ("node", "java"))])
 def test_clones_draw_the_same_numbers(berth, program):
     assert {a == b for a, b in first_draws(berth, program, start="clone")} == {True}

@@ -96,7 +96,8 @@ def test_three_actors_share_two_workers_round_after_round(berth, runtime, rounds
     assert events["Suspended"] >= rounds
 
 
-@pytest.mark.parametrize(("runtime", "lifetimes"), [("process", 25), on_gvisor(50, marks=[pytest.mark.slow])])
+@pytest.mark.slow
+@pytest.mark.parametrize(("runtime", "lifetimes"), [("process", 25), on_gvisor(50)])
 def test_many_lifetimes_leave_the_host_as_it_was(berth, runtime, lifetimes):
     def footprint():
         node = berth.node
@@ -163,6 +164,7 @@ def test_a_changed_template_affects_new_actors_only(berth, runtime):
     assert [actor.status["templateGeneration"] for actor in (awake, asleep, new)] == [1, 1, 2]
 
 
+@pytest.mark.slow
 def test_an_actors_log_runs_on_across_its_suspends(berth, runtime):
     (a,) = berth.actors(runtime, "a")
     a.request("POST", "/say", b"before\n")

@@ -60,6 +60,7 @@ def test_an_actor_is_woken_by_its_own_alarm_and_by_a_users(berth, runtime):
         box.wake_in("1s", path="/a b")
 
 
+@pytest.mark.slow
 def test_alarms_outlast_a_kill_and_only_an_actors_own_url_sets_them(berth):
     box, actor = clock(berth, "process")
     url = box.exec('cat "$(dirname "$BERTH_ACTOR_FILE")/alarms"', check=True).stdout

@@ -97,6 +97,7 @@ def test_exit_codes_tell_a_failure_from_wrong_input(berth):
         assert bool(result.stderr) == bool(code), command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "other"), [("--port", "--router-port"), ("--router-port", "--port")])
 def test_a_port_in_use_is_named_with_the_flag_that_changes_it(tmp_path, flag, other):
     machine = Machine(tmp_path / "data", tmp_path / "log", ("up",))
@@ -125,6 +126,7 @@ def test_check_finds_what_belongs_to_nothing(berth):
         folder.rmdir()
 
 
+@pytest.mark.slow
 def test_check_finds_a_missing_snapshot(berth, tmp_path):
     (a,) = berth.actors("process", "a")
     a.count()

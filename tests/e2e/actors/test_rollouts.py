@@ -73,6 +73,7 @@ def test_an_actor_with_no_volume_is_wiped_only_when_that_is_asked(berth):
     assert actor.request().json == ["v2 starts"]
 
 
+@pytest.mark.slow
 @pytest.mark.shares_berth
 def test_an_actor_has_its_own_variables_and_memory_beside_others(berth, runtime):
     berth.apply(document("Secret", "keys", {"data": {"api": "hunter2"}}))

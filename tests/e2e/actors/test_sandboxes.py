@@ -98,6 +98,7 @@ def output_so_far(command, lines):
     return text.splitlines()
 
 
+@pytest.mark.slow
 def test_an_agents_day(berth, client, tmp_path):
     (project := tmp_path / "project").joinpath("data/empty").mkdir(parents=True)
     (project / "server.py").write_text(SERVER)
@@ -148,6 +149,7 @@ def test_an_agents_day(berth, client, tmp_path):
     assert (list(b.info().snapshots), b.info().forked_from) == (["noon"], "box")
 
 
+@pytest.mark.slow
 @shared
 def test_commands_take_and_give_any_bytes(client):
     box = client.actors.create("box", template="python")
@@ -170,6 +172,7 @@ def test_commands_take_and_give_any_bytes(client):
         box.read_file("/a/c")
 
 
+@pytest.mark.slow
 @shared
 def test_a_command_outlasts_a_suspend_and_a_fork_and_not_a_rollback(client):
     box = client.actors.create("box")

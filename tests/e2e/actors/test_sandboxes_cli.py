@@ -61,7 +61,7 @@ def test_a_shell_in_a_terminal_follows_resizes_and_ctrl_c_and_outlasts_a_suspend
         terminal.type("stty size\r", until="30 100")
         termios.tcsetwinsize(terminal.keyboard, (40, 120))
         terminal.type("until stty size | grep 120; do :; done\r", until="40 120")
-        terminal.type("python3 -c 'print(6 * 7); input()'\r", until="42")
+        terminal.type("(echo $((6 * 7)); exec cat)\r", until="42")
         terminal.type("half a line", until="half a line")
         terminal.type("\x03", until="ready>")
         berth.client.suspend("box")
@@ -91,6 +91,7 @@ def test_exec_is_a_part_of_a_pipeline_and_passes_on_ctrl_c(berth, actor):
     assert process.wait(PATIENCE_S) == 7
 
 
+@pytest.mark.slow
 def test_files_are_copied_in_between_and_out_of_snapshots_and_forks(actor, tmp_path):
     (tmp_path / "project/sub").mkdir(parents=True)
     (tmp_path / "project/sub/a").write_text("first")

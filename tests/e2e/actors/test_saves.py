@@ -56,6 +56,7 @@ def test_an_actor_that_is_never_idle_is_saved_with_no_request_failed_and_a_kill_
     assert a.count() > sum(at <= saved_at for at in counts) + 1 > 10
 
 
+@pytest.mark.slow
 @pytest.mark.gvisor
 @pytest.mark.shares_berth
 def test_the_actor_that_is_next_in_line_is_saved_and_gives_way_with_that_save(berth):

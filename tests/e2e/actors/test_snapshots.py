@@ -6,13 +6,13 @@ import pytest
 
 from berth.model.errors import BerthError
 from tests.e2e.harness import faults
-from tests.e2e.harness.cases import slow_on_gvisor
 from tests.e2e.harness.machine import kill_each
 from tests.e2e.harness.waiting import eventually
 
 pytestmark = pytest.mark.shares_berth
 
 
+@pytest.mark.slow
 @pytest.mark.gvisor
 def test_a_failed_restore_crashes_the_actor_and_frees_its_worker(cluster, runsc):
     node = cluster.up(env=runsc.env)
@@ -95,6 +95,7 @@ def test_an_old_snapshot_that_cannot_be_deleted_goes_later(berth, stuck):
     eventually(lambda: not list(node.node_folder.glob(f"snapshots/**/{oldest}")))
 
 
+@pytest.mark.slow
 def test_packs_that_a_crash_left_without_a_snapshot_are_reported_and_go_at_the_next_start(cluster):
     node = cluster.up()
     (a,) = cluster.actors("process", "a")
@@ -134,7 +135,8 @@ def test_a_damaged_snapshot_gives_way_to_the_previous_one(berth, runtime, damage
     a.suspend()  # This replaces the damaged one, which `berth check` would report if it is missing.
 
 
-@pytest.mark.parametrize("damage", [faults.flip_a_bit, pytest.param(faults.truncate, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("damage", [faults.flip_a_bit, faults.truncate])
 def test_a_damaged_image_is_assembled_again_from_its_packs(berth, runtime, damage):
     (a,) = berth.actors(runtime, "a")
     a.count(2)
@@ -170,7 +172,7 @@ def test_with_no_cache_an_actor_wakes_from_its_packs_and_never_from_damaged_ones
     assert a.count() == 3
 
 
-@slow_on_gvisor
+@pytest.mark.slow
 def test_a_fresh_start_is_the_way_out_for_an_actor_with_no_good_snapshot(berth, runtime):
     (a,) = berth.actors(runtime, "a")
     a.count(2)
@@ -184,6 +186,7 @@ def test_a_fresh_start_is_the_way_out_for_an_actor_with_no_good_snapshot(berth, 
     a.delete()
 
 
+@pytest.mark.slow
 @pytest.mark.gvisor
 def test_a_damaged_golden_snapshot_does_not_doom_new_actors(berth):
     (a,) = berth.actors("gvisor", "a", spec={"start": "clone"})

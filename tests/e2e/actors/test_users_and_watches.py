@@ -10,6 +10,7 @@ pytestmark = [pytest.mark.gvisor, pytest.mark.shares_berth]
 BUSY = "import time; held = b'x' * (100 << 20); sum(range(10**7)); print(flush=True); time.sleep(600)"
 
 
+@pytest.mark.slow
 def test_a_user_works_under_a_watch_and_usage_is_told_without_a_wake(berth):
     box = berth.client.actors.create()
     assert berth.cli("actor", "exec", "-u", "user", box.name, "--", "id", "-un").stdout == "user\n"

@@ -14,6 +14,7 @@ def crash(cluster, box):
     cluster.wait("actor", box.name, "Suspended")
 
 
+@pytest.mark.slow
 def test_a_sandboxs_folders_survive_a_crash_and_follow_its_forks_and_rollbacks(berth):
     def seen(box):
         return box.exec("cat note ~/note /home/user/note /etc/note").stdout.split()

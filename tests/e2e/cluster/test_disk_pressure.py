@@ -72,7 +72,8 @@ def test_an_actor_that_waits_for_one_that_cannot_be_saved_names_the_disk(cluster
     assert (waiting.result(), a.count()) == (1, 3)
 
 
-@pytest.mark.parametrize("option", ["--snapshots", pytest.param("--database", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["--snapshots", "--database"])
 def test_the_servers_own_disks_count_too(cluster, option):
     disk = cluster.clean_ups.enter_context(SmallDisk(folder := cluster.folder / "small", "192m"))
     server = cluster.server(option, folder / "stored")

@@ -198,6 +198,7 @@ def test_a_node_refuses_the_wrong_database_and_leaves_its_tasks_alone(berth, tmp
     assert a.ask()["inMemory"] == 3
 
 
+@pytest.mark.slow
 def test_a_second_up_in_one_data_folder_is_refused_and_harms_nothing(berth):
     (a,) = berth.actors("process", "a")
     a.count()

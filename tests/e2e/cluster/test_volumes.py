@@ -1,5 +1,7 @@
 """A service's volume on two real nodes: one is drained, or lost."""
 
+import pytest
+
 from tests.e2e.harness.cluster import SHORT_NODE_TIMEOUT
 from tests.e2e.harness.manifests import document
 from tests.e2e.harness.waiting import eventually
@@ -29,6 +31,7 @@ def two_nodes(cluster, **options):
     return first, cluster.agent("n2")
 
 
+@pytest.mark.slow
 def test_a_drain_moves_the_data_and_then_the_work(cluster):
     first, second = two_nodes(cluster)
     assert "alone has the latest data" in cluster.cli("delete", "node", "n1", code=1).stderr
@@ -49,6 +52,7 @@ def test_a_drain_moves_the_data_and_then_the_work(cluster):
     assert cluster.names("volume") == []
 
 
+@pytest.mark.slow
 def test_work_waits_for_a_lost_node_until_it_is_told_to_go_on_from_the_copy(cluster):
     first, second = two_nodes(cluster, node_timeout=SHORT_NODE_TIMEOUT)
     cluster.apply(keeper(replicas=0))

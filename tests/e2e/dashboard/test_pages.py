@@ -276,6 +276,7 @@ def test_a_refresh_leaves_focus_selection_and_scroll_alone(cluster, tab):
     cluster.delete("job", "aaa")
 
 
+@pytest.mark.slow
 def test_a_silent_server_is_told_of_with_the_age_of_the_data(cluster, tab):
     expect(tab.card("Failing")).to_be_visible()
     tab.expects_refusals = True

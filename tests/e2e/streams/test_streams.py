@@ -114,6 +114,7 @@ def test_twenty_bad_versions_leave_the_good_one_serving(berth):
     assert set(stream.attempts.values()) == good
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "rule"),
     [
