@@ -10,7 +10,7 @@ scrape_configs:
   - job_name: berth
     scheme: https
     authorization:
-      credentials_file: berth.token # berth token create --role viewer --name prometheus
+      credentials_file: berth.token # berth token create --role metrics --name prometheus
     tls_config:
       ca_file: berth-ca.pem # What the server gives at /v1/ca.
     static_configs:

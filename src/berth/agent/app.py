@@ -125,6 +125,7 @@ async def running_agent(
         for part in (runner.router, runner.tunnels, runner.port_forwards):
             stack.push_async_callback(part.close)
         peer_port = await _listen_for_peers(runner.router, settings, joining.servers, joining.credentials.tls)
+        joining.credentials.revoked.on_change = runner.router.drop_revoked_peers
         await runner.port_forwards.start()
         info = NodeInfo(
             name=settings.name,

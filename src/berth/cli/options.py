@@ -142,3 +142,22 @@ timeout_option = click.option(
 
 _no_wait_option = click.option("--no-wait", is_flag=True, help="Return once the change is stored.")
 wait_options = combined(_no_wait_option, timeout_option)
+
+
+def parse_pairs(texts: tuple[str, ...]) -> dict[str, str]:
+    terms = [term.partition("=") for text in texts for term in text.split(",") if term]
+    if wrong := [name + equals + value for name, equals, value in terms if not (name and equals)]:
+        raise Invalid(f'"{wrong[0]}" is not a name=value pair.')
+    return {name.strip(): value.strip() for name, _, value in terms}
+
+
+def parse_labels(texts: tuple[str, ...]) -> dict[str, str]:
+    from berth.validation.rules import TITLE_RULES
+
+    return dict(TITLE_RULES["labels"](parse_pairs(texts)))
+
+
+def parse_taints(texts: tuple[str, ...]) -> dict[str, str]:
+    """A taint is a label whose value may be left out."""
+    terms = [term if "=" in term else f"{term}=" for text in texts for term in text.split(",")]
+    return parse_labels(tuple(terms))

@@ -77,11 +77,21 @@ class AsyncApi:
         name: str | None = None,
         allow: Iterable[str] = (),
         reuse: bool = False,
+        ttl: str | None = None,
+        join: Json | None = None,
     ) -> Json:
-        """`allow` names powers over the host. With `reuse`, a later call gives the same token, unless it is revoked."""
-        extras = {field: value for field, value in (("name", name), ("allow", list(allow))) if value not in (None, [])}
+        """`allow` names powers over the host. With `reuse`, a later call gives the same token while it lasts.
+
+        `ttl` is a duration or "never". `join` limits a join token to a `node`, `labels` and `taints`.
+        """
+        given = {"name": name, "allow": list(allow), "ttl": ttl, "join": join}
+        extras = {field: value for field, value in given.items() if value not in (None, [])}
         body = {"role": role, "namespace": namespace, **extras}
         return await self._call("POST", "/v1/tokens", {"reuse": True} if reuse else {}, body=body)
+
+    async def reinstate_tokens(self, token_ids: Iterable[str]) -> None:
+        """Let tokens that have come out of a backup work again."""
+        await self._call("POST", "/v1/tokens/reinstate", body={"ids": list(token_ids)})
 
     async def tokens(self) -> builtins.list[Json]:
         return list((await self._call("GET", "/v1/tokens"))["items"])

@@ -127,6 +127,7 @@ class Client(Blocking[AsyncClient]):
     survey_restore = blocking(AsyncClient.survey_restore)
     confirm_restore = blocking(AsyncClient.confirm_restore)
     create_token = blocking(AsyncClient.create_token)
+    reinstate_tokens = blocking(AsyncClient.reinstate_tokens)
     tokens = blocking(AsyncClient.tokens)
     revoke_token = blocking(AsyncClient.revoke_token)
     apply = blocking(AsyncClient.apply)

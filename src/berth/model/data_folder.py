@@ -15,5 +15,6 @@ SNAPSHOT_PLACE_FILE = "snapshots.place"
 
 # In the node's folder.
 CREDENTIAL_FILE = "credential.json"
+REVOCATIONS_FILE = "revocations.json"
 CERTIFICATE_FILE = "certificate.pem"
 PEER_PORT_FILE = "peer.port"

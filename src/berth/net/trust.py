@@ -7,10 +7,13 @@ so the address may be anything that leads there.
 """
 
 import hashlib
+import os
 import ssl
 from contextlib import suppress
 
 from berth.model.errors import Unauthorized
+from berth.net.addresses import ServerAddress
+from berth.net.socket_owners import owner_of
 
 SERVER_NAME = "server.berth"
 AUTHORITY_PATH = "/v1/ca"
@@ -40,6 +43,13 @@ def require_pin(token: str) -> str:
         mend = "Copy the whole of it, or make another with `berth token create`."
         raise Unauthorized(f"The token does not end in the pin of a server's certificate, so it was not sent. {mend}")
     return pin
+
+
+def needs_tls(server: ServerAddress) -> bool:
+    """Another user's program may have taken a port on loopback, unless the kernel says that it is ours or root's."""
+    if server.tls or (listener := owner_of((server.host, server.port))) is None:
+        return True
+    return listener.uid not in (0, os.geteuid())
 
 
 def unverified_context() -> ssl.SSLContext:

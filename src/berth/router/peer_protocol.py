@@ -20,6 +20,7 @@ import logging
 import ssl
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Set
 from enum import IntEnum
 from typing import Protocol, cast
 
@@ -43,6 +44,9 @@ class Tls(Protocol):
 
     server: ssl.SSLContext
     client: ssl.SSLContext
+
+    def is_revoked(self, names: Set[str]) -> bool:
+        """Whether the certificate with these names no longer counts."""
 
 
 class Frame(IntEnum):
@@ -82,6 +86,8 @@ class PeerConnection(asyncio.Protocol, ABC):
 
     def __init__(self, limits: Limits) -> None:
         self.write_paused = False
+        self.names: Set[str] = frozenset()
+        """Those in the other end's certificate."""
         self._limits = limits
         self._partial = b""
         self._paused = False
@@ -137,6 +143,7 @@ class PeerConnection(asyncio.Protocol, ABC):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.names = {name for _, name in transport.get_extra_info("peercert").get("subjectAltName", ())}
         self._schedule_heartbeat()
 
     def data_received(self, data: bytes) -> None:

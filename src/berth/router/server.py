@@ -76,6 +76,12 @@ class Router:
             _bind(bind_host, port), lambda: TcpConnection(self._table, host, self._admit, self._clients.discard)
         )
 
+    def drop_revoked_peers(self) -> None:
+        """End the connections, in both directions, with nodes whose certificates have just been revoked."""
+        for peer in list(filter(self._table.peers.is_revoked, self._peers)):
+            peer.close()
+        self._table.peers.drop_revoked()
+
     async def close(self) -> None:
         """Stop listening, refuse those who have no answer yet, and end every connection."""
         servers, self._servers = self._servers, []
@@ -113,6 +119,8 @@ class Router:
 
     def _admit_peer(self, peer: IncomingPeer) -> bool:
         self._peers.add(peer)
+        if self._table.peers.is_revoked(peer):
+            return False
         # A handshake that was under way when the router closed can end afterwards.
         return bool(self._servers) and len(self._peers) <= self._table.limits.connections
 

@@ -106,6 +106,7 @@ async def leading(
         stack.callback(tasks.create_task(context.snapshots.run(context.control)).cancel)
         stack.push_async_callback(context.snapshots.close)
         stack.callback(tasks.create_task(context.control.run_expiry()).cancel)
+        stack.callback(tasks.create_task(context.tokens.run_expiry()).cancel)
         stack.callback(tasks.create_task(context.disks.run(context.control)).cancel)
         stack.push_async_callback(context.builds.close)
         stack.callback(tasks.create_task(tend_builds(context)).cancel)
@@ -144,6 +145,7 @@ async def _create_context(settings: ServerSettings, store: Store, port: int, lag
     control.on_discard = snapshots.discard
     task_tokens: TaskTokens = TaskTokens(keyring.key_for("tasks"), authority.pin, lambda: control.cluster.attempts)
     tokens = Tokens(store, authority.pin, settings.folder / data_folder.TOKEN_FILE, task_tokens.grant_of)
+    tokens.on_revoked = links.revoke
     await tokens.load()
     database_folder = [settings.database.parent] if isinstance(settings.database, Path) else []
     return Context(

@@ -13,7 +13,7 @@ LEVELS = ("debug", "info", "warning", "error")
 MAX_TEXT_CHARS = 16_000
 
 # Berth's own messages hold no token, but a library may quote a request that it could not read.
-_TOKEN = re.compile(r"(berth_(?:[0-9a-f]{12}|task_\w{26}|actor)_)[0-9a-f]+")
+_TOKEN = re.compile(r"(berth_(?:[0-9a-f]{12}|task_\w{26}|actor)_|e2b_[0-9a-f]{12})[0-9a-f]+")
 
 
 def about(key: Key | None = None, **more: str | None) -> dict[str, dict[str, str]]:

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from berth.model.errors import Conflict, Forbidden
+from berth.model.errors import Conflict, Forbidden, Unauthorized
 from tests import servers
 from tests.e2e.harness import manifests
 from tests.e2e.harness.cluster import SHORT_NODE_TIMEOUT
@@ -56,6 +56,9 @@ def test_a_backup_from_sqlite_comes_back_in_postgresql_and_destroys_nothing_unas
 
     cluster.cli("restore", "--confirm", "--yes")
 
+    with pytest.raises(Unauthorized, match="out of a backup"):
+        cluster.client_with(viewer).status()
+    cluster.cli("token", "reinstate", "--all")
     eventually(lambda: cluster.client_with(viewer).status()["readyNodes"] and not node.processes(later))
     assert (cluster.names("service"), web.attempts) == (["web"], [kept])
     assert "backup" in a.status["message"]

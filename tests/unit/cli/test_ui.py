@@ -1,6 +1,7 @@
 """`berth ui`, against a scripted server and a stand-in for the browser."""
 
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,7 @@ def test_the_browser_gets_the_code_and_never_the_token(api, berth, monkeypatch, 
     (browser := tmp_path / "browser").write_text(f'#!/bin/sh\n(echo "$@"; env) >"$0.saw"; exit {exit_code}\n')
     browser.chmod(0o700)
     monkeypatch.setattr("berth.cli.commands.cluster.ui.OPENER_WAIT_S", 60)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("BROWSER", str(browser))
     monkeypatch.setenv("BERTH_TOKEN", "lasting-secret")
 
@@ -37,8 +39,9 @@ def test_the_browser_gets_the_code_and_never_the_token(api, berth, monkeypatch, 
     assert not (tmp_path / "browser.saw").exists()
     assert ("code=once" in berth("ui")[1]) == printed
     saw = (tmp_path / "browser.saw").read_text()
-    assert saw.startswith(f"{api.url}/ui/#/?code=once\n")
-    assert "lasting-secret" not in saw
+    page = Path(saw.partition("\n")[0].removeprefix("file://"))
+    assert (f"url={api.url}/ui/#/?code=once" in page.read_text(), page.stat().st_mode & 0o777) == (True, 0o600)
+    assert ("lasting-secret" in saw, "code=once" in saw) == (False, False)
 
 
 def test_the_link_leads_to_the_server_that_answered(api, berth, monkeypatch):

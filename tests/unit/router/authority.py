@@ -26,7 +26,8 @@ class Authority:
             context.verify_mode = ssl.CERT_REQUIRED
             context.load_verify_locations(cadata=(trusting or self).root)
             context.load_cert_chain(self._file)
-        return SimpleNamespace(server=server, client=client)
+        revoked = set()
+        return SimpleNamespace(server=server, client=client, revoked=revoked, is_revoked=revoked.intersection)
 
     def _sign(self, subject, key, extension):
         now, day = datetime.now(UTC), timedelta(days=1)

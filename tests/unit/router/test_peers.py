@@ -8,6 +8,7 @@ from time import monotonic
 import pytest
 from aiohttp import web
 
+from berth.model.api.access import node_hostname
 from berth.model.attempts import Address
 from berth.model.link.messages import Endpoint
 from tests.unit.router.authority import Authority
@@ -40,6 +41,22 @@ async def behind_a_cable(rig, far):
     rig.callback(server.close)
     rig.table.set_remote(HOST, [Endpoint("a1", far.name, Address(*sock.getsockname()))])
     return cut
+
+
+@limits(wait_s=0.3)
+@pytest.mark.parametrize("revoked", ["entry", "last hop"])
+async def test_a_revoked_certificate_ends_open_connections_and_opens_no_other(rig, far, program, revoked):
+    client = await rig.client(POST)
+    await (await program.accept()).message()
+
+    judge, other = (far, rig) if revoked == "entry" else (rig, far)
+    judge.tls.revoked.add(node_hostname(other.name))
+    judge.router.drop_revoked_peers()
+
+    assert (await client.message()).error == (502, "NodeLost")
+    refusal = await rig.ask(POST)
+    assert (refusal.error, len(program.peers)) == ((503, "NodeUnreachable"), 1)
+    assert str(far.peer.port).encode() not in refusal.body
 
 
 async def test_only_the_last_hop_counts_the_request_and_needs_its_lease(rig, far, program):

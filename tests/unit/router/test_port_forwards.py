@@ -145,7 +145,7 @@ async def test_the_next_agent_knows_the_remote_replicas_of_all_hosts(start):
 
 async def test_the_port_forward_to_the_api_outlasts_its_agent_and_takes_only_so_many_callers(start, monkeypatch):
     async def echo(reader, writer):
-        writer.write(await reader.read(9))
+        writer.write(await reader.readexactly(3))
         await reader.read()
         writer.close()
 
@@ -158,8 +158,12 @@ async def test_the_port_forward_to_the_api_outlasts_its_agent_and_takes_only_so_
         port_forwards = await start(api=api)
 
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        writer.write(b"hi")
-        assert await reader.read(9) == b"hi"
+        writer.write(b"GET")
+        assert await reader.read() == b"", "Only TLS is passed on."
+        writer.close()
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(b"\x16hi")
+        assert await reader.read(9) == b"\x16hi"
         surplus, surplus_writer = await asyncio.open_connection("127.0.0.1", port)
         assert await surplus.read() == b""
         await port_forwards.close()

@@ -60,6 +60,7 @@ def test_a_line_has_the_fields_that_apply():
 def test_a_token_that_a_library_quotes_is_hidden(lines):
     secret, of_actor = "5e" * 24, ActorTokens(b"key").token("uid")
     quoted = f"Bad header: Bearer berth_0123456789ab_{secret}.pin berth_task_{'0A' * 13}_{secret} {of_actor}"
+    quoted += f" e2b_0123456789ab{secret}"
     line = lines.format(record(quoted, "aiohttp.server", (ValueError, ValueError(quoted), None)))
     assert (secret in line, of_actor in line, "berth_0123456789ab_(hidden)" in line) == (False, False, True)
 

@@ -2,14 +2,15 @@
 
 import logging
 import ssl
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from berth.agent.link.revocations import RevocationList
 from berth.model.api.access import Joined
-from berth.model.data_folder import CERTIFICATE_FILE, CREDENTIAL_FILE
+from berth.model.data_folder import CERTIFICATE_FILE, CREDENTIAL_FILE, REVOCATIONS_FILE
 from berth.model.errors import BerthError
 from berth.net import certificates
 from berth.system.files import replace_file
@@ -37,13 +38,17 @@ def read_credential(folder: Path) -> Credential | None:
 class NodeTls:
     """Mutual TLS between routers. The two contexts last, and are renewed in place; while empty, handshakes fail."""
 
-    def __init__(self) -> None:
+    def __init__(self, revoked: RevocationList) -> None:
+        self._revoked = revoked
         self.server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         for context in (self.server, self.client):
             context.verify_mode, context.minimum_version = ssl.CERT_REQUIRED, ssl.TLSVersion.TLSv1_3
         # A resumed session would skip the check of a certificate that has expired since.
         self.server.num_tickets = 0
+
+    def is_revoked(self, names: Set[str]) -> bool:
+        return self._revoked.covers(names)
 
     def load(self, authority: str, certificate: Path) -> None:
         for context in (self.server, self.client):
@@ -55,7 +60,8 @@ class Credentials:
     def __init__(self, folder: Path) -> None:
         self._folder, self._certificate = folder, folder / CERTIFICATE_FILE
         self.held = read_credential(folder)
-        self.tls = NodeTls()
+        self.revoked = RevocationList(folder / REVOCATIONS_FILE)
+        self.tls = NodeTls(self.revoked)
         if self.held:
             try:
                 self.tls.load(self.held.authority, self._certificate)

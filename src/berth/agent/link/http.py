@@ -40,6 +40,7 @@ class ServerClient:
         self, server: ServerAddress, token: str, method: str, path: str, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         options.setdefault("timeout", _TIMEOUT)
+        server = server._replace(tls=trust.needs_tls(server))
         options |= await self._access(server, token, options.get("headers") or {})
         if self._http.closed:  # Other work may outlast the link, as when the node is deleted.
             raise Unavailable("The link to the server has ended.")
@@ -54,6 +55,7 @@ class ServerClient:
 
     async def open_socket(self, server: ServerAddress, token: str, path: str) -> aiohttp.ClientWebSocketResponse:
         closing = aiohttp.ClientWSTimeout(ws_close=1)
+        server = server._replace(tls=trust.needs_tls(server))
         access = await self._access(server, token, {})
         try:
             socket: aiohttp.ClientWebSocketResponse = await self._http.ws_connect(

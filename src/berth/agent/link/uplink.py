@@ -21,7 +21,7 @@ from berth.model.attempts import Address
 from berth.model.backoff import back_off_s
 from berth.model.errors import BerthError, NodeDeleted, Unauthorized, Unavailable
 from berth.model.link.calls import Call, Reply
-from berth.model.link.messages import Hello, NodeFrame, Renewed, ServerFrame, Welcome
+from berth.model.link.messages import Hello, NodeFrame, Renewed, Revocations, ServerFrame, Welcome
 from berth.model.timeouts import stretched
 from berth.net import certificates
 from berth.net.addresses import ServerAddress
@@ -40,7 +40,7 @@ SILENT_SHARE = 0.4
 """With other servers to try, a link is given up after this much of a lease without a renewal: two heartbeats' time."""
 
 _TRANSIENT_ERRORS = (aiohttp.ClientError, OSError, msgspec.DecodeError, Unavailable)
-_decode = msgspec.msgpack.Decoder(ServerFrame | Call).decode
+_decode = msgspec.msgpack.Decoder(ServerFrame | Call | Revocations).decode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,11 +70,12 @@ class Uplink:
         self.removed = False
 
     def send(self, frame: NodeFrame) -> None:
-        hello = frame.message
-        if isinstance(hello, Hello) and (peer := hello.node.peer) and not peer.host:
-            # A node may boot with no network, so only a connection shows which of its addresses leads to the others.
-            node = replace(hello.node, peer=Address(self._own_host, peer.port))
-            frame = replace(frame, message=replace(hello, node=node))
+        if isinstance(hello := frame.message, Hello):
+            node = hello.node
+            if node.peer and not node.peer.host:
+                # A node may boot with no network, so only a connection shows which of its addresses leads to others.
+                node = replace(node, peer=Address(self._own_host, node.peer.port))
+            frame = replace(frame, message=replace(hello, node=node, revoked=self._credentials.revoked.credentials))
         if self._outbox:
             self._outbox.put(frame)
 
@@ -180,6 +181,9 @@ class Uplink:
                 if isinstance(frame, Call):
                     answering.start(answer(frame))
                     continue
+                if isinstance(frame, Revocations):
+                    self._credentials.revoked.add(frame.revocations)
+                    continue
                 if isinstance(frame.message, Welcome):
                     self._lease_s = frame.message.lease_s
                 if isinstance(frame.message, Welcome | Renewed):
@@ -212,7 +216,7 @@ class Uplink:
             # Its database may be on its way back from a backup. Meanwhile this node has work to keep going.
             raise Unavailable(
                 "the server does not know this node's credential; if it is the right server, with the right "
-                "database, start the agent with a new join token"
+                "database, start the agent with a new join token, or after a restore see `berth token reinstate`"
             ) from None
 
     async def _join(self, server: ServerAddress) -> None:

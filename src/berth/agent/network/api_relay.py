@@ -1,6 +1,7 @@
 """A way to the API from the node's loopback, for sandboxes, which can call nothing beyond it.
 
-Bytes pass as they are. TLS runs from the task to the server, so the relay adds no rights and sees no token.
+Bytes pass as they are. TLS runs from the task to the server, so the relay adds no rights and sees no token. Nothing
+else is passed on, since it would cross the network before the server could refuse it.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ MAX_CONNECTIONS = 256
 
 _CHUNK_BYTES = 64 * 1024
 _IDLE_CHECK_S = 15
+_TLS_HANDSHAKE = b"\x16"
 
 
 class ApiRelay:
@@ -43,11 +45,14 @@ class ApiRelay:
         server = self._server()
         with closing(to_task), suppress(OSError):
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                if await from_task.read(1) != _TLS_HANDSHAKE:
+                    return
                 from_server, to_server = await asyncio.open_connection(server.host, server.port)
             # A sandbox that is removed does not close its connections.
             to_task.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             to_task.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_CHECK_S)
             with closing(to_server):
+                to_server.write(_TLS_HANDSHAKE)
                 await asyncio.gather(_copy(from_task, to_server), _copy(from_server, to_task))
 
 

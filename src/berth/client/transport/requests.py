@@ -1,7 +1,8 @@
 """The client's transport: picks the server, keeps connections open, and turns every failure into a `BerthError`.
 
 A request is sent again only if it cannot have arrived, or if it changes nothing. Proxy variables are ignored, so a
-token goes only to the address given, and over TLS only once the server has matched the token's pin.
+token goes only to the address given: in the clear only to a program of this user's or root's on loopback, and
+otherwise once the server has matched the token's pin.
 """
 
 import json
@@ -189,7 +190,7 @@ class Transport:
         (await self._dial_leader(address, None)).close()
 
     async def _tls_context(self, address: ServerAddress) -> ssl.SSLContext | None:
-        if not address.tls:
+        if not trust.needs_tls(address):
             return None
         token = self._location.token
         if (pin := trust.pin_in(token)) not in self._contexts:

@@ -6,21 +6,33 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+JOIN_TOKEN_TTL = "24h"
+CREDENTIAL_DOMAIN = ".credential.berth"
+
 
 def node_hostname(node: str) -> str:
     """The name in a node's certificate. It is a hash, since a node's name need not be a valid DNS label."""
     return f"{hashlib.sha256(node.lower().encode()).hexdigest()[:32]}.node.berth"
 
 
+def credential_hostname(credential: str) -> str:
+    """A second name in a node's certificate, by which it is revoked together with the credential that got it."""
+    return credential + CREDENTIAL_DOMAIN
+
+
 class Role(StrEnum):
     ADMIN = "admin"
     EDITOR = "editor"
     VIEWER = "viewer"
+    METRICS = "metrics"
     AGENT = "agent"
 
     def covers(self, needed: "Role") -> bool:
-        """An admin can do all; an editor what a viewer can; an agent nothing but be a node."""
-        return self is needed or self is Role.ADMIN or (self is Role.EDITOR and needed is Role.VIEWER)
+        """Each role can do what those after it can, but only an admin what an agent can."""
+        return self is needed or self is Role.ADMIN or needed in _INCLUDED.get(self, ())
+
+
+_INCLUDED = {Role.EDITOR: (Role.VIEWER, Role.METRICS), Role.VIEWER: (Role.METRICS,)}
 
 
 class Power(StrEnum):
@@ -33,11 +45,23 @@ class Power(StrEnum):
     PORTS = "ports"
 
 
+class JoinLimits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A node that joins with such a token has these labels and no others, and at least these taints."""
+
+    node: str = "*"
+    """The name that it must have, in which `*` stands for any text."""
+    labels: dict[str, str] = {}
+    taints: dict[str, str] = {}
+
+
 class TokenRequest(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True):
     role: Role
     namespace: str | None = None
     name: str | None = None
     allow: frozenset[Power] = frozenset()
+    ttl: str | None = None
+    """A duration, or `never`. By default 24h for a join token, and otherwise never. No token outlives its maker."""
+    join: JoinLimits | None = None
 
 
 class NewToken(Struct, frozen=True):
@@ -55,6 +79,10 @@ class TokenView(Struct, frozen=True, kw_only=True, rename="camel"):
     node: str | None
     """Set in a node's own credential."""
     node_deleted: bool
+    join: JoinLimits | None
+    suspended: bool
+    """It has come out of a backup, and does not work until it is reinstated."""
+    expires_at: datetime | None
     created_at: datetime
     created_by: str | None
     """Null for the admin's token that the server makes at its start."""

@@ -45,3 +45,9 @@ class Survey(View, kw_only=True):
     """Nodes that could not be asked."""
     gone: list[str]
     """Workloads with an attempt that is on record, and no longer on its node."""
+    taken_back: list[str]
+    """Nodes that are waiting, and whose credentials confirming reinstates."""
+    revoked: list[str]
+    """Nodes whose credentials another node knows to have ended since the backup. Confirming revokes those."""
+    suspended: list[str]
+    """The other tokens and credentials from the backup, as `NAME#ID`. They stay suspended."""

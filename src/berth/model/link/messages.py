@@ -196,6 +196,8 @@ class Hello(Message, frozen=True):
     reports: list[Report]
     following: list[str] = []
     """The hosts whose endpoints it has been told before."""
+    revoked: list[str] | None = None
+    """The ids of the nodes' credentials that it knows to be revoked. None if it takes no `Revocations`."""
 
 
 class Heartbeat(Message, frozen=True):
@@ -352,6 +354,21 @@ class NodeFrame(Struct, frozen=True, tag=True):
 class ServerFrame(Struct, frozen=True, tag=True):
     seq: int
     message: FromServer
+
+
+class Revocation(Struct, frozen=True, array_like=True):
+    """A node's credential has ended, and with it the certificates that it got."""
+
+    credential: str
+    hostname: str
+    until: float
+    """By then they have all expired."""
+
+
+class Revocations(Struct, frozen=True, tag=True):
+    """All of them after a node's hello, and later the new ones. It has no number, since their order does not matter."""
+
+    revocations: list[Revocation]
 
 
 class Arrival(Enum):

@@ -132,7 +132,7 @@ class RequestHead(_Head):
         # On its usual ports a browser writes a bare name too, and `NAME.NAMESPACE` may be somebody's domain.
         if not (self._localhost or (self._bare and self.sender.router[1] not in _BROWSERS_PORTS)):
             return False
-        if (provenance := self.provenance) and (provenance.proxied or provenance.is_from_another_site(self.host)):
+        if (told := self.provenance) and (told.proxied or told.is_from_another_site(self.host, self.authority)):
             return False
         if not self.http11 and self._own.get(b"connection") == b"close":  # As nginx writes, when it is told nothing.
             return False

@@ -43,13 +43,15 @@ class Provenance:
                 return False
         return self._sender.secure or on_loopback(self._sender.address)
 
-    def is_from_another_site(self, host: str) -> bool:
+    def is_from_another_site(self, host: str, authority: bytes) -> bool:
         """Whether a browser sends it for a page that none of this workload's ports has served."""
         if (site := self._told.get(b"sec-fetch-site")) in (b"none", b"same-origin"):
             return False
         if (source := self._told.get(b"origin") or self._told.get(b"referer")) is None:
             return site is not None
-        if not ((page := _PAGE.match(source)) and page[1].endswith(b":%d" % self._sender.router[1])):
+        if (page := _PAGE.match(source)) and page[1] == authority.lower():
+            return False
+        if not (page and page[1].endswith(b":%d" % self._sender.router[1])):
             return True
         # The router's bare address has no pages. Libraries for WebSockets make up such an origin.
         named = named_by(page[1])

@@ -31,6 +31,13 @@ class PeerPools:
     def get(self, node: str, address: Address) -> "PeerPool":
         return self._peers.setdefault((node, address), PeerPool(self, node, address))
 
+    def is_revoked(self, connection: PeerConnection) -> bool:
+        return self.tls is not None and self.tls.is_revoked(connection.names)
+
+    def drop_revoked(self) -> None:
+        for peer in list(self._peers.values()):
+            peer.drop_revoked()
+
     def close(self) -> None:
         for peer in list(self._peers.values()):
             peer.close()
@@ -60,6 +67,13 @@ class PeerPool:
         self._queue.pop(request, None)
         if connection := self.acquiring.pop(request, None):
             connection.release(Disposition.CLOSE)
+
+    def is_revoked(self, connection: "OutgoingPeer") -> bool:
+        return self._peers.is_revoked(connection)
+
+    def drop_revoked(self) -> None:
+        for connection in list(filter(self.is_revoked, self._connections)):
+            connection.close()
 
     def offer(self, connection: "OutgoingPeer") -> None:
         self._connections.add(connection)
@@ -122,6 +136,8 @@ class PeerPool:
         finally:
             if not connection.accepted:
                 connection.close()
+        if self.is_revoked(connection):
+            raise ConnectionError("its certificate has been revoked")
         if not connection.accepted:
             raise ConnectionError("it hung up, as it does if it is full or distrusts this node's certificate")
 
@@ -169,6 +185,9 @@ class OutgoingPeer(PeerConnection):
             (self._on_output if request.delivered else self._on_answer)(request, frame, payload)
 
     def _on_free(self) -> None:
+        if not self.accepted and self._peer.is_revoked(self):
+            self.close()
+            return
         self.accepted = True
         self.settled.set()
         self._expires_at = monotonic() + self._limits.peer_pooled_s

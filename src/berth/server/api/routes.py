@@ -71,7 +71,7 @@ def _start_command(
 async def _create_token(
     context: Context, grant: Grant, body: TokenRequest, http: web.Request, *, reuse: bool = False
 ) -> NewToken:
-    """Make a token, which only this reply shows. With `reuse`, a caller gets the same one until it is revoked."""
+    """Make a token, which only this reply shows. With `reuse`, a caller gets the same one while it lasts."""
     return await tokens.create_token(context, grant, body, seed=(bearer_token(http) or "") if reuse else "")
 
 
@@ -193,6 +193,7 @@ ROUTES = [
     Route("POST", "/v1/restore/confirm", backups.confirm_restore),
     Route("POST", "/v1/tokens", tokens.create_token, via=_create_token),
     Route("GET", "/v1/tokens", tokens.list_tokens),
+    Route("POST", "/v1/tokens/reinstate", tokens.reinstate_tokens),
     Route("DELETE", "/v1/tokens/{id}", tokens.revoke_token),
     Route("POST", "/v1/sign-in-codes", tokens.create_sign_in_code, via=_create_sign_in_code),
     Route("GET", "/v1/session", tokens.session),

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from berth.model.api.access import node_hostname
+from berth.model.api.access import credential_hostname, node_hostname
 from berth.model.data_folder import AUTHORITY_FILE, TLS_FOLDER
 from berth.model.errors import BerthError, Invalid
 from berth.net import certificates
@@ -51,15 +51,9 @@ class Authority:
         """Berth's own clients check only `SERVER_NAME`. The hosts are for others, such as curl."""
         return self._sign(key, list(dict.fromkeys([SERVER_NAME, *hosts])), [ExtendedKeyUsageOID.SERVER_AUTH])
 
-    def certify_node(self, public_key: str, node: str) -> str:
-        try:
-            key = serialization.load_pem_public_key(public_key.encode())
-        except (ValueError, UnsupportedAlgorithm):
-            key = None
-        if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
-            raise Invalid("publicKey is not a P-256 public key in PEM.")
+    def certify_node(self, key: ec.EllipticCurvePublicKey, node: str, credential: str) -> str:
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
-        return self._sign(key, [node_hostname(node)], uses)
+        return self._sign(key, [node_hostname(node), credential_hostname(credential)], uses)
 
     def _sign(self, key: ec.EllipticCurvePublicKey, hosts: list[str], uses: list[x509.ObjectIdentifier]) -> str:
         now = certificates.now()
@@ -72,6 +66,16 @@ class Authority:
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False)
         )
         return _as_text(builder.sign(self._key, hashes.SHA256()))
+
+
+def read_public_key(pem: str) -> ec.EllipticCurvePublicKey:
+    try:
+        key = serialization.load_pem_public_key(pem.encode())
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
+        raise Invalid("publicKey is not a P-256 public key in PEM.")
+    return key
 
 
 def _read(path: Path) -> tuple[certificates.PrivateKey, x509.Certificate]:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from berth.model.api.access import Power, Role, TokenRequest, TokenView
+from berth.model.api.access import JoinLimits, Power, Role, TokenRequest, TokenView
 from berth.model.api.status import HELD_BY_ANOTHER, NodeStatus, Object, moment
-from berth.model.errors import Forbidden
+from berth.model.errors import Forbidden, Unavailable
 from berth.model.names import Key, Kind, Trait
 from berth.model.spec.manifests import Manifest
 from berth.model.spec.tasks import CompanionSpec, TaskSpec
@@ -29,12 +29,19 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     allow: frozenset[Power] = frozenset()
     created_at: float
     created_by: str | None = None
+    expires_at: float | None = None
+    suspended: bool = False
+    """It has come out of a backup, and may have been revoked since that was made."""
+    join: JoinLimits | None = None
+    """In a join token, and in the credentials that it was traded for."""
 
     node: str = ""
     """In a node's own credential, its name in lower case."""
     installation: str = ""
     node_deleted: bool = msgspec.field(default=False, name="dismissed")
     """The credential stays, so that the node can be told that it was deleted."""
+    revoked_at: float | None = None
+    """Of a node's credential, whose certificates routers must refuse until they expire."""
     attempt: str = ""
     """In a workload's token, which is never stored, the attempt that it ends with."""
 
@@ -60,6 +67,8 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def require_node(self) -> None:
         if not self.node:
             raise Forbidden("This needs a node's own credential, which `berth agent` gets when it joins.")
+        if self.suspended:
+            raise Unavailable("The database was restored from a backup, and that has not been confirmed.")
 
     def require_namespace(self, namespace: str | None) -> None:
         """None stands for every namespace, and for what lies outside any."""
@@ -108,6 +117,9 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             allow=sorted(self.powers),
             node=self.node or None,
             node_deleted=self.node_deleted,
+            join=self.join,
+            suspended=self.suspended,
+            expires_at=None if self.expires_at is None else moment(self.expires_at),
             created_at=moment(self.created_at),
             created_by=self.created_by,
         )

@@ -21,6 +21,7 @@ from berth.model.attempts import Snapshot, attempt_of
 from berth.model.data_folder import BUILDS_FOLDER, DATABASE_FILE, NODE_FOLDER, SEALING_KEY_FILE, SERVER_LOCK, TLS_FOLDER
 from berth.model.errors import Conflict, Invalid, Unavailable
 from berth.server.auth.keyring import Keyring
+from berth.server.auth.tokens import suspend_row
 from berth.server.backup.file_format import FINGERPRINT_ROW, KEY_FILES, FrameType, Head, Keys, Reader, Rows
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import Archive, open_archive
@@ -150,6 +151,9 @@ async def _read_into(
                         amended, each["live"], each["due_at"] = True, True, None
                     if row.mark_restored(reader.head.taken_at, incarnation) or amended:
                         each["body"] = encode(row)
+            elif rows.table == schema.tokens.name:
+                for each in rows.rows:
+                    each["body"] = suspend_row(each["body"])
             dump.insert(connection, rows.table, rows.rows)
         elif frame_type == FrameType.SNAPSHOT:
             snapshot, chunks = reader.decode(payload, Snapshot), _chunks(frames)

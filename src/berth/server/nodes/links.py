@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from berth.model.attempts import Launch
 from berth.model.errors import ERRORS_BY_CODE, BerthError, Unavailable
 from berth.model.link.calls import Call, Question, Reply
-from berth.model.link.messages import Order, Orders, ServerFrame, Welcome
+from berth.model.link.messages import Order, Orders, Revocation, Revocations, ServerFrame, Welcome
 from berth.model.link.metrics import NodeMetrics
 from berth.model.timeouts import stretched
 from berth.net.outbox import Outbox
@@ -29,6 +29,7 @@ class NodeLink:
     def __init__(self, connection: int) -> None:
         self.connection = connection
         self.outbox = Outbox()
+        self.takes_revocations = False
         self.calls: dict[int, asyncio.Future[Reply]] = {}
 
     def resolve(self, reply: Reply) -> None:
@@ -77,6 +78,11 @@ class NodeLinks:
                 return replace(order, launch=None)
 
         return replace(orders, orders=[filled(order) for order in orders.orders])
+
+    def revoke(self, revocations: list[Revocation]) -> None:
+        for link in self._open.values():
+            if link.takes_revocations:
+                link.outbox.put(Revocations(revocations))
 
     def close(self, connection: int) -> None:
         if link := self._open.get(connection):

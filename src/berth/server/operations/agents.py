@@ -19,14 +19,17 @@ from berth.core.volumes import copies, eviction
 from berth.kinds.volume.requests import DiskOffered
 from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest, Role
 from berth.model.attempts import Snapshot
-from berth.model.errors import Conflict, Forbidden, Invalid, Unavailable
+from berth.model.errors import Conflict, Forbidden, Invalid, Unauthorized, Unavailable
 from berth.model.link.caches import CacheAnswer, CacheReport, PacksHeld
 from berth.model.link.calls import Reply
-from berth.model.link.messages import PROTOCOL, Heartbeat, Hello, NodeFrame, Rejected, ServerFrame
+from berth.model.link.messages import PROTOCOL, Heartbeat, Hello, NodeFrame, Rejected, Revocations, ServerFrame
 from berth.model.link.volumes import DisksOffered
 from berth.model.names import check_name
 from berth.model.version import VERSION
+from berth.server.auth import join_limits
+from berth.server.auth.authority import read_public_key
 from berth.server.auth.grants import Grant
+from berth.server.auth.tokens import SUSPENDED
 from berth.server.control.loop import ControlLoop
 from berth.server.nodes.links import NodeLink
 from berth.server.nodes.tunnels import Ticket
@@ -62,16 +65,17 @@ async def join(
         node = context.control.cluster.nodes.get(request.name.lower())
         return node.record.info.installation if node else None
 
-    authority = context.authority
-    certificate = authority.certify_node(request.public_key, check_name(request.name))
-    token = await context.tokens.enrol_node(request.name, request.installation, grant, holder)
-    return Joined(token=token, authority=authority.certificate, certificate=certificate)
+    authority, key = context.authority, read_public_key(request.public_key)
+    made = await context.tokens.enrol_node(check_name(request.name), request.installation, grant, holder)
+    certificate = authority.certify_node(key, request.name, made.id)
+    return Joined(token=made.token, authority=authority.certificate, certificate=certificate)
 
 
 @requires(Role.AGENT, node_only=True)
 async def renew_certificate(context: Context, grant: Grant, request: CertificateRequest) -> Certified:
     """A new certificate for the node that asks."""
-    return Certified(certificate=context.authority.certify_node(request.public_key, grant.node))
+    key = read_public_key(request.public_key)
+    return Certified(certificate=context.authority.certify_node(key, grant.node, grant.id))
 
 
 @requires(Role.AGENT, node_only=True)
@@ -87,8 +91,11 @@ def link(
     """Accept a node's link. The result serves it, given a way to send frames and those that arrive."""
     # In this order, since an agent that is too old to have joined should hear that it is too old.
     _require_compatible(protocol, version)
-    grant.require_node()
-    return partial(_serve_link, context.control, grant)
+    if not grant.suspended:
+        grant.require_node()
+    elif not context.control.cluster.on_hold:
+        raise Unauthorized(SUSPENDED)
+    return partial(_serve_link, context, grant)
 
 
 def _require_compatible(protocol: int, version: str) -> None:
@@ -99,11 +106,12 @@ def _require_compatible(protocol: int, version: str) -> None:
         )
 
 
-async def _serve_link(control: ControlLoop, grant: Grant, send: Send, frames: AsyncIterable[bytes]) -> None:
+async def _serve_link(context: Context, grant: Grant, send: Send, frames: AsyncIterable[bytes]) -> None:
+    control = context.control
     with control.links.open() as link:
         try:
             with suppress(ConnectionError, Unavailable):
-                await link.outbox.serve(send, _receive(control, grant, link, frames))
+                await link.outbox.serve(send, _receive(context, grant, link, frames))
         except msgspec.DecodeError as error:
             log.warning("Closing a node link that sent an unreadable frame: %s", error, extra=about(node=grant.node))
         finally:
@@ -111,17 +119,16 @@ async def _serve_link(control: ControlLoop, grant: Grant, send: Send, frames: As
                 control.step(LinkClosed(link.connection))
 
 
-async def _receive(control: ControlLoop, grant: Grant, link: NodeLink, frames: AsyncIterable[bytes]) -> None:
+async def _receive(context: Context, grant: Grant, link: NodeLink, frames: AsyncIterable[bytes]) -> None:
+    control = context.control
     async for data in frames:
         if link.outbox.closed.is_set():
             return
         frame = _decode(data)
         if isinstance(frame, Reply):
             link.resolve(frame)
-        elif isinstance(frame.message, Hello) and not _is_credential_of(grant, frame.message):
-            refusal = f'The credential is another node\'s: that of "{grant.node}". Join with a join token.'
-            link.outbox.put(ServerFrame(1, Rejected(refusal)))
-            link.outbox.close()
+        elif isinstance(frame.message, Hello):
+            await _greet(context, grant, link, frame.seq, frame.message)
         else:
             if isinstance(frame.message, Heartbeat) and (vitals := frame.message.vitals):
                 control.links.node_metrics[link.connection] = vitals
@@ -129,8 +136,22 @@ async def _receive(control: ControlLoop, grant: Grant, link: NodeLink, frames: A
             await control.receive(FrameArrived(link.connection, frame))
 
 
-def _is_credential_of(grant: Grant, hello: Hello) -> bool:
-    return (hello.node.name.lower(), hello.node.installation) == (grant.node, grant.installation)
+async def _greet(context: Context, grant: Grant, link: NodeLink, seq: int, hello: Hello) -> None:
+    try:
+        if (hello.node.name.lower(), hello.node.installation) != (grant.node, grant.installation):
+            raise Forbidden(f'The credential is another node\'s: that of "{grant.node}". Join with a join token.')
+        node = join_limits.impose(grant.join, hello.node)
+    except Forbidden as refusal:
+        link.outbox.put(ServerFrame(1, Rejected(refusal.message)))
+        link.outbox.close()
+        return
+    if grant.suspended and not context.control.cluster.on_hold:
+        link.outbox.close()  # The restore was confirmed after it dialled, with it or without.
+        return
+    link.takes_revocations = hello.revoked is not None
+    if link.takes_revocations and (revocations := context.tokens.revocations()):
+        link.outbox.put(Revocations(revocations))
+    await context.control.receive(FrameArrived(link.connection, NodeFrame(seq, replace(hello, node=node))))
 
 
 @requires(Role.AGENT, node_only=True)

@@ -20,7 +20,7 @@ from tests.unit.server.rig import job
 NEEDS = {
     Role.VIEWER: "get list_objects describe why wait watch logs search actions versions stream_versions discover "
     "get_build "
-    "status events get_needs metrics overview occupancy node_tasks check session create_sign_in_code actor_usage",
+    "status events get_needs overview occupancy node_tasks check session create_sign_in_code actor_usage",
     Role.EDITOR: "apply delete suspend resume fork name_snapshot delete_snapshot rollback keep_awake actor_token "
     "start_command list_commands command_output wait_for_command feed_command signal_command resize_terminal "
     "read_file read_range write_file remove_file list_folder read_archive write_archive "
@@ -33,7 +33,8 @@ NEEDS = {
     "restart_template undo_template restart_service restart_stream "
     "scale undo scale_stage resubmit undo_stream suspend_job resume_job",
     Role.ADMIN: "cordon uncordon drain stop_queue get_backup survey_restore confirm_restore "
-    "create_token list_tokens revoke_token",
+    "create_token list_tokens revoke_token reinstate_tokens",
+    Role.METRICS: "metrics",
     Role.AGENT: "own_alarms set_own_alarm cancel_own_alarm "
     "join link renew_certificate join_tunnel find_packs put_snapshot get_snapshot report_cache offer_disks",
 }

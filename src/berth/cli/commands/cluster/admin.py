@@ -1,5 +1,7 @@
 """The commands about the cluster as a whole: status, check and token."""
 
+from typing import Any
+
 import click
 
 from berth.cli import options
@@ -62,7 +64,7 @@ def token() -> None:
 @click.option(
     "--role",
     required=True,
-    type=click.Choice(["admin", "editor", "viewer", "agent"], case_sensitive=False),
+    type=click.Choice(["admin", "editor", "viewer", "metrics", "agent"], case_sensitive=False),
     help="What its holder may do.",
 )
 @options.namespace_option(None, "Make it good for this namespace only.")
@@ -73,15 +75,36 @@ def token() -> None:
     metavar="POWER,...",
     help="Power over the host, without which an editor gets only plain gVisor: process, podman, mounts, oci, ports.",
 )
-def create(role: str, namespace: str | None, name: str | None, allow: tuple[str, ...]) -> None:
+@click.option("--ttl", metavar="DURATION", help="How long it works, or `never`.  [default: 24h for agent, else never]")
+@click.option("--node", metavar="NAME", help="For agent: the name that its nodes must have. `*` stands for any text.")
+@click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=options.parsed_by(options.parse_labels),
+    help="For agent: a label that its nodes get. After --node, --label or --taint they can claim no other.",
+)
+@click.option(
+    "--taint",
+    "taints",
+    multiple=True,
+    metavar="KEY[=VALUE]",
+    callback=options.parsed_by(options.parse_taints),
+    help="For agent: a taint that its nodes get, so that they receive only the work that tolerates it.",
+)
+def create(
+    role: str, namespace: str | None, name: str | None, allow: tuple[str, ...], ttl: str | None, **limits: Any
+) -> None:
     """Make a token, and print it alone. It cannot be shown again."""
     from berth.model.api.access import Power  # It brings in msgspec, which `status` should not wait for.
 
     powers = [word.strip().lower() for words in allow for word in words.split(",") if word.strip()]
     if unknown := [word for word in powers if word not in list(Power)]:
         raise Invalid(f'"{unknown[0]}" is nothing that can be allowed. {suggestion(unknown[0], list(Power))}')
+    join = {field: value for field, value in limits.items() if value not in (None, {}, ())} or None
     with connect() as client:
-        echo(client.create_token(role, namespace=namespace, name=name, allow=powers)["token"])
+        echo(client.create_token(role, namespace=namespace, name=name, allow=powers, ttl=ttl, join=join)["token"])
 
 
 @token.command("list")
@@ -93,13 +116,16 @@ def list_tokens(output: str | None) -> None:
     if output:
         print_data({"items": tokens}, output)
     else:
-        Table(["ID", "NAME", "ROLE", "NAMESPACE", "ALLOW", "CREATED", "BY"]).print(map(_token_row, tokens))
+        Table(["ID", "NAME", "ROLE", "NAMESPACE", "ALLOW", "CREATED", "EXPIRES", "BY"]).print(map(_token_row, tokens))
 
 
 def _token_row(token: Json) -> list[object]:
-    name = f"{token['name']} (deleted)" if token["nodeDeleted"] else token["name"]
-    made = token["createdAt"][:10], token.get("createdBy")
-    return [token["id"], name, token["role"], token["namespace"], ",".join(token["allow"]), *made]
+    state = "(deleted)" if token["nodeDeleted"] else "(suspended)" if token["suspended"] else None
+    name, join = " ".join(filter(None, (token["name"], state))), token["join"]
+    allowed = [f"node={join['node']}", *map("=".join, join["labels"].items())] if join else token["allow"]
+    expires = f"{token['expiresAt'][:16]}Z" if token["expiresAt"] else "never"
+    times = token["createdAt"][:10], expires
+    return [token["id"], name, token["role"], token["namespace"], ",".join(allowed), *times, token.get("createdBy")]
 
 
 @token.command()
@@ -109,3 +135,16 @@ def revoke(token_id: str) -> None:
     with connect() as client:
         client.revoke_token(token_id)
     echo(f"Token {token_id} is revoked.")
+
+
+@token.command()
+@click.argument("token_ids", metavar="[ID]...", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="All that are suspended. Revoke first those that should go.")
+def reinstate(token_ids: tuple[str, ...], everything: bool) -> None:
+    """Let tokens work again that a restore has suspended, since they may have been revoked after the backup."""
+    if everything == bool(token_ids):
+        raise Invalid("Give either ids from `berth token list`, or --all.")
+    with connect() as client:
+        chosen = token_ids or [each["id"] for each in client.tokens() if each["suspended"]]
+        client.reinstate_tokens(chosen)
+    echo(f"Reinstated: {', '.join(chosen)}." if chosen else "No token is suspended.")

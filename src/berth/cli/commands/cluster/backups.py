@@ -72,6 +72,7 @@ def restore(file: Path | None, database: str | None, snapshots: str | None, conf
     _print_omissions(contents)
     flags = " and ".join(flag for flag, given in (("--database", database), ("--snapshots", snapshots)) if given)
     same = f", with the same {flags}" if flags else ""
+    echo("Its tokens are suspended, since any may have been revoked after the backup. See `berth token reinstate`.")
     echo(f"See that the earlier server has stopped, start this one{same}, and run `berth restore --confirm`.")
     return 0
 
@@ -127,6 +128,12 @@ def _print_survey(survey: Json) -> None:
         echo(f"Running in the backup but not now, so to be started again or rolled back: {', '.join(survey['gone'])}.")
     if survey["away"]:
         echo(f"Out of reach, and to lose their unknown tasks when they return: {', '.join(survey['away'])}.")
+    if survey["takenBack"]:
+        echo(f"To be trusted again, so delete any that was deleted since the backup: {', '.join(survey['takenBack'])}.")
+    if survey["revoked"]:
+        echo(f"Deleted or revoked since the backup, and to be refused: {', '.join(survey['revoked'])}.")
+    if survey["suspended"]:
+        echo(f"Suspended until `berth token reinstate`: {', '.join(survey['suspended'])}.")
 
 
 def _count(count: int, noun: str) -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from berth.cli.options import F, combined, parsed_by
+from berth.cli.options import F, combined, parse_labels, parse_pairs, parse_taints, parsed_by
 from berth.cli.render.output import echo
 from berth.client.location import data_folder, local_address, local_public_host, local_token
 from berth.model.data_folder import (
@@ -42,25 +42,6 @@ DOWN_TIMEOUT_S = stretched(600)
 MAX_TOKEN_CHARS = 1024
 
 
-def _pairs(texts: tuple[str, ...]) -> dict[str, str]:
-    terms = [term.partition("=") for text in texts for term in text.split(",") if term]
-    if wrong := [name + equals + value for name, equals, value in terms if not (name and equals)]:
-        raise Invalid(f'"{wrong[0]}" is not a name=value pair.')
-    return {name.strip(): value.strip() for name, _, value in terms}
-
-
-def _labels(texts: tuple[str, ...]) -> dict[str, str]:
-    from berth.validation.rules import TITLE_RULES
-
-    return dict(TITLE_RULES["labels"](_pairs(texts)))
-
-
-def _taints(texts: tuple[str, ...]) -> dict[str, str]:
-    """A taint is a label whose value may be left out."""
-    terms = [term if "=" in term else f"{term}=" for text in texts for term in text.split(",")]
-    return _labels(tuple(terms))
-
-
 def _advertised(text: str) -> str:
     if (host := check_host(text)) in WILDCARDS:
         raise Invalid(f'Nobody can connect to "{host}". Name one of this machine\'s addresses.')
@@ -77,7 +58,7 @@ def _networks(texts: tuple[str, ...]) -> tuple[IPv4Network | IPv6Network, ...]:
 def _capacity(texts: tuple[str, ...]) -> Amounts:
     from berth.validation.labels import check_offered
 
-    offered = _pairs(texts)
+    offered = parse_pairs(texts)
     for resource in offered:
         check_offered(resource)
     return {resource: amount(resource, text) for resource, text in offered.items()}
@@ -170,7 +151,7 @@ node_options = combined(
         "labels",
         multiple=True,
         metavar="KEY=VALUE",
-        callback=parsed_by(_labels),
+        callback=parsed_by(parse_labels),
         help="A label for the node.",
     ),
     click.option(
@@ -178,7 +159,7 @@ node_options = combined(
         "taints",
         multiple=True,
         metavar="KEY[=VALUE]",
-        callback=parsed_by(_taints),
+        callback=parsed_by(parse_taints),
         help="Keep off the node all work that does not tolerate this.",
     ),
 )

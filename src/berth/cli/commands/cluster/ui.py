@@ -1,9 +1,13 @@
 """`berth ui`: opens the dashboard, signed in."""
 
+import html
 import os
 import subprocess
 import sys
+import tempfile
+import time
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import quote
 
 import click
@@ -22,6 +26,8 @@ from berth.net.addresses import ServerAddress
 OPENER_WAIT_S = 2.0
 """An opener that has not failed by then is taken to be the browser itself."""
 
+_LAUNCHER = "berth-sign-in-"
+
 
 @click.command()
 @click.argument("word", metavar="[KIND]", required=False, shell_complete=options.complete_kinds)
@@ -33,8 +39,8 @@ def ui(word: str | None, name: str | None, namespace: str | None, only_print: bo
     page = _page(word, name, namespace)
     address, reply = _ask_for_code(locator(None, None)())
     link = f"{address.url}/ui/#{page}{'&' if '?' in page else '?'}code={quote(reply['code'])}"
-    if not only_print and _open_browser(link):
-        echo(f"Opened {address.url}/ui/ in your browser.")
+    if not only_print and _open_browser(link, reply["expiresInSeconds"]):
+        echo(f"Opened {address.url}/ui/ in your browser. If it cannot read the file that leads there, use --print.")
     else:
         echo(link)
         note(f"The link signs in once, within {show_seconds(reply['expiresInSeconds'])}.")
@@ -69,7 +75,18 @@ def _ask_for_code(location: Location) -> tuple[ServerAddress, Json]:
     return ask(last)
 
 
-def _open_browser(link: str) -> bool:
+def _write_launcher(link: str, lifetime_s: float) -> Path:
+    """A page that leads to the link, and that only this user can read. Any user can read a browser's arguments."""
+    for earlier in Path(tempfile.gettempdir()).glob(f"{_LAUNCHER}*.html"):
+        with suppress(OSError):
+            if (found := earlier.lstat()).st_uid == os.geteuid() and found.st_mtime < time.time() - lifetime_s:
+                earlier.unlink()
+    with tempfile.NamedTemporaryFile("w", prefix=_LAUNCHER, suffix=".html", delete=False) as page:
+        page.write(f'<!doctype html><meta http-equiv="refresh" content="0; url={html.escape(link)}">\n')
+    return Path(page.name)
+
+
+def _open_browser(link: str, lifetime_s: float) -> bool:
     """`webbrowser` would settle for a text browser, which runs no script, and would let a browser write over ours."""
     has_screen = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     opener = os.environ.get("BROWSER") or ("open" if sys.platform == "darwin" else has_screen and "xdg-open")
@@ -78,8 +95,9 @@ def _open_browser(link: str) -> bool:
     quiet = subprocess.DEVNULL
     environment = {name: value for name, value in os.environ.items() if name != "BERTH_TOKEN"}
     try:
+        page = _write_launcher(link, lifetime_s).as_uri()
         process = subprocess.Popen(
-            [opener, link], stdin=quiet, stdout=quiet, stderr=quiet, env=environment, start_new_session=True
+            [opener, page], stdin=quiet, stdout=quiet, stderr=quiet, env=environment, start_new_session=True
         )
         return process.wait(OPENER_WAIT_S) == 0
     except subprocess.TimeoutExpired:

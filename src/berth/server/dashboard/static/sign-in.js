@@ -8,6 +8,10 @@ export function signInPage({ problem, waiting, submit }) {
     submit(new FormData(event.target).get("token").trim());
   };
   const field = { name: "token", type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*" };
+  if (!isSecureContext) {
+    const warning = "A token would travel in the clear from here. Open this page with https://.";
+    return h("main.sign-in", h("p.banner", { role: "alert" }, warning));
+  }
   return h(
     "main.sign-in",
     h("div.brand", h("img", { src: "icon.svg", alt: "" }), "Berth"),

@@ -82,19 +82,35 @@ async def _copy_volumes(control: ControlLoop, wait_s: float) -> float:
 @requires(Role.ADMIN, cluster_wide=True)
 async def survey_restore(context: Context, grant: Grant) -> Survey:
     """What confirming a restore would remove. It first waits out the leases that the earlier server gave."""
-    return (await _survey(context))[0]
+    return (await _survey(context, grant))[0]
 
 
 @requires(Role.ADMIN, cluster_wide=True)
 async def confirm_restore(context: Context, grant: Grant) -> Survey:
     """Put a restored database in force, and remove from nodes what it does not know."""
-    survey, files = await _survey(context)
+    survey, files = await _survey(context, grant)
+    taken_back, revoked, _ = _sort_suspended(context, grant)
+    for credential in revoked:
+        await context.tokens.revoke(credential.id, grant)
+    await context.tokens.reinstate([each.id for each in taken_back if each.node in survey.taken_back], grant)
     await context.control.submit(ConfirmAsked(files, by=grant.who))
     await context.control.committed()
     return survey
 
 
-async def _survey(context: Context) -> tuple[Survey, dict[str, list[Artifact]]]:
+def _sort_suspended(context: Context, admin: Grant) -> tuple[list[Grant], list[Grant], list[Grant]]:
+    """The credentials of the nodes that wait, those that one of them has heard revoked, and all other tokens."""
+    hellos = context.control.cluster.nodes.waiting.values()
+    waiting = {(hello.node.name.lower(), hello.node.installation) for hello in hellos}
+    heard = {credential for hello in hellos for credential in hello.revoked or ()}
+    taken_back, revoked, others = list[Grant](), list[Grant](), list[Grant]()
+    for each in (each for each in context.tokens.visible_to(admin) if each.suspended):
+        is_waiting = (each.node, each.installation) in waiting
+        (revoked if each.node and each.id in heard else taken_back if is_waiting else others).append(each)
+    return taken_back, revoked, others
+
+
+async def _survey(context: Context, grant: Grant) -> tuple[Survey, dict[str, list[Artifact]]]:
     control, archive = context.control, context.snapshots.archive
     restoring.require_restored(control.cluster)
     if control.cluster.on_hold:
@@ -120,7 +136,17 @@ async def _survey(context: Context) -> tuple[Survey, dict[str, list[Artifact]]]:
     asked = (each for each in cluster.attempts.values() if cluster.on_hold and each.node in found)
     gone = {str(each.launch.workload) for each in asked if each.id not in found[each.node].attempts}
     away = sorted(cluster.nodes.keys() - found.keys())
-    return Survey(on_hold=cluster.on_hold, strays=shown, away=away, gone=sorted(gone)[:MAX_NAMED]), files
+    taken_back, revoked, suspended = _sort_suspended(context, grant)
+    survey = Survey(
+        on_hold=cluster.on_hold,
+        strays=shown,
+        away=away,
+        gone=sorted(gone)[:MAX_NAMED],
+        taken_back=sorted(each.node for each in taken_back),
+        revoked=sorted(each.node for each in revoked),
+        suspended=[each.who for each in suspended],
+    )
+    return survey, files
 
 
 async def _ask_nodes(context: Context) -> dict[str, restoring.Found]:

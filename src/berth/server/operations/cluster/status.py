@@ -95,7 +95,7 @@ async def get_needs(context: Context, grant: Grant) -> Needs:
     return await context.control.read([], needs)
 
 
-@requires(Role.VIEWER, cluster_wide=True)
+@requires(Role.METRICS, cluster_wide=True)
 async def metrics(context: Context, grant: Grant) -> bytes:
     """The metrics of this server and its cluster. They name every namespace's work, so a token for one will not do."""
     control, scrape = context.control, Scrape()

@@ -40,6 +40,10 @@ class TokenList(Struct):
     items: list[TokenView]
 
 
+class TokenIds(Struct, forbid_unknown_fields=True):
+    ids: list[str]
+
+
 class Revoked(Struct):
     id: str
 
@@ -62,6 +66,12 @@ async def revoke_token(context: Context, grant: Grant, token_id: str) -> Revoked
     """Revoke a token, and end the requests that it has open."""
     await context.tokens.revoke(token_id, grant)
     return Revoked(token_id)
+
+
+@requires(Role.ADMIN, cluster_wide=True)
+async def reinstate_tokens(context: Context, grant: Grant, tokens: TokenIds) -> None:
+    """Let tokens that have come out of a backup work again. Check first that none was revoked after it was made."""
+    await context.tokens.reinstate(tokens.ids, grant)
 
 
 @requires(Role.VIEWER)
