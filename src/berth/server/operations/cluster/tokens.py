@@ -69,9 +69,10 @@ async def revoke_token(context: Context, grant: Grant, token_id: str) -> Revoked
 
 
 @requires(Role.ADMIN, cluster_wide=True)
-async def reinstate_tokens(context: Context, grant: Grant, tokens: TokenIds) -> None:
+async def reinstate_tokens(context: Context, grant: Grant, tokens: TokenIds) -> TokenIds:
     """Let tokens that have come out of a backup work again. Check first that none was revoked after it was made."""
     await context.tokens.reinstate(tokens.ids, grant)
+    return tokens
 
 
 @requires(Role.VIEWER)
