@@ -11,7 +11,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-FOR_TESTS = ("apache2-utils", "busybox-static", "chromium", "docker-registry", "e2fsprogs")
+FOR_TESTS = ("apache2-utils", "busybox-static", "chromium", "docker-registry", "e2fsprogs", "pebble")
 
 PROGRAM_ONLY = {"docker-registry": Path("usr/bin/docker-registry")}
 """Installing one of these would start a service, open to the network, now and at every boot. Its program is copied

@@ -28,6 +28,9 @@ from berth.kinds.actor.requests import (
     UnnameAsked,
 )
 from berth.kinds.actor.rollout_requests import RolloutAsked
+from berth.kinds.route import record as routes
+from berth.kinds.route.requests import Issued
+from berth.kinds.route.sites import Claim
 from berth.kinds.stream.handlers import ResubmitAsked
 from berth.kinds.volume.requests import RecoverAsked
 from berth.model.api.status import Reason, State
@@ -485,12 +488,36 @@ class VolumeStorm(Storm):
         node.host.disks.pop(self.pick([*disks, None]), None)
 
 
+class RouteStorm(Storm):
+    """Routes of several namespaces come and go, and get certificates."""
+
+    def users(self):
+        return super().users() | {self.change_route: 15, self.certify: 5}
+
+    def change_route(self):
+        namespace, name = self.pick(["default", "default", "x", "y"]), self.pick(["r0", "r1"])
+        if self.world.chance(0.3):
+            self.server.step(DeleteAsked(Key.of(Kind.ROUTE, name, namespace)))
+            return
+        host = self.pick(["a.example.com", "*.example.com", "a.x.com", "*.y.com"])
+        route = document("Route", name, host=host, paths=[{"prefix": f"/{name}", "to": self.pick(ACTORS + SERVICES)}])
+        route["metadata"]["namespace"] = namespace
+        self.berth.apply(route)
+
+    def certify(self):
+        if claim := self.pick([*self.server.cluster.table(Claim).values(), None]):
+            made = routes.Certificate(
+                source=routes.Source(routes.CLUSTER), issuer="", chain=self.world.new_id(), key="", expires_at=2**32
+            )
+            self.server.step(Issued(claim.lead.key, claim.lead.spec.host, made))
+
+
 VOLUME_SEEDS = range(5, 10**6, 8)
 
 
 def run(seed, berth=None):
     berth = berth or Berth(seed)
-    usual = WorkStorm if seed % 16 == 14 else Storm
+    usual = {14: WorkStorm, 10: RouteStorm}.get(seed % 16, Storm)
     storm = (SaveStorm if seed % 4 == 3 else VolumeStorm if seed in VOLUME_SEEDS else usual)(berth)
     berth.server.lazy = storm.pick([False, True, True])
     for n in range(storm.pick([1, 2, 3])):

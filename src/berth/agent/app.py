@@ -22,6 +22,7 @@ from berth.agent.link.uplink import JoinSettings
 from berth.agent.linux.delegation import cgroup_for_tasks
 from berth.agent.machine.entries import Membership
 from berth.agent.machine.events import ReleasesSeen
+from berth.agent.network.interpreter_relay import InterpreterRelay
 from berth.agent.runner import Runner
 from berth.agent.runtimes.base import Runtime
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
@@ -146,10 +147,13 @@ async def running_agent(
             version=VERSION,
             no_volumes=disks.store.why_not,
             fires_alarms=True,
+            serves_sites=True,
             no_outbound=next(filter(None, (runtime.why_no_outbound() for runtime in runtimes.values())), None),
             changes_outbound=True,
         )
         await runner.boot(info)
+        relay = InterpreterRelay(lambda: runner.uplink.server, joining.credentials)
+        await stack.enter_async_context(relay.serving(runner.routes))
         for work in (
             runner.uplink.run(),
             _housekeep(runner),
@@ -168,6 +172,7 @@ async def running_agent(
         if runner.uplink.removed and runner.finished.done():
             journal.remember(Membership())
             joining.credentials.forget()
+            runner.sites.clear()
             raise NodeDeleted(
                 f'Node "{settings.name}" was deleted, so its tasks have been removed. '
                 "To join anew, start it again with a join token."

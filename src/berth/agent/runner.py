@@ -23,6 +23,7 @@ from berth.agent.monitoring.metrics import AgentMetrics
 from berth.agent.network.alarm_relay import AlarmRelay
 from berth.agent.network.api_relay import ApiRelay
 from berth.agent.network.port_forwards import PortForwards
+from berth.agent.network.sites import SavedSites
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Launch
@@ -47,6 +48,8 @@ class Runner:
         )
         self.routes: RouteTable = RouteTable(self)
         self.router = Router(self.routes)
+        self.sites = SavedSites(home.folder, self.routes.sites, self.router.certificates)
+        self.sites.load()
         redirect = next(filter(None, (runtime.redirect for runtime in launches.runtimes.values())), None)
         api = ApiRelay(lambda: self.uplink.server)
         alarms = AlarmRelay(home.folder, self.uplink, lambda attempt: self.executor.restored(attempt))
@@ -209,6 +212,8 @@ class Runner:
                 self.port_forwards.note_remote(effect.host, effect.endpoints)
             case effects.PublishPorts():
                 self.port_forwards.publish(effect.ports)
+            case effects.SetSites():
+                self.sites.apply(effect.changes)
             case effects.ForbidHosts():
                 self.executor.forbid(effect.hosts)
             case effects.Upload():

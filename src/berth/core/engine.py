@@ -67,6 +67,10 @@ class Engine:
             reconcile(cluster)
         elif not _is_routine(event):
             replan(cluster)
+        if cluster.namespaces.changed and not cluster.on_hold:
+            cluster.namespaces.changed = False
+            for kind in cluster.policies:
+                policy_for(cluster, kind).handlers.on_namespaces_changed(cluster)
         for key in cluster.outcome.changed:
             # Its last attempt may have ended without touching its row, which must still be marked dormant.
             if (record := cluster.objects.get(key)) and self.dormant(record):

@@ -45,6 +45,7 @@ REGISTRY = {
     Kind.CRON_JOB: Registration(".job", deleted=-1, listed=3),
     Kind.SERVICE: Registration(".service"),
     Kind.STREAM: Registration(".stream"),
+    Kind.ROUTE: Registration(".route", deleted=-1),
 }
 
 

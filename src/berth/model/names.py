@@ -52,6 +52,7 @@ class Kind(StrEnum):
     QUEUE = "Queue", "queues", Trait.CLUSTER_WIDE
     QUEUE_ALIAS = "QueueAlias", "queuealiases"
     QUOTA = "Quota", "quotas", Trait.IMPOSED
+    ROUTE = "Route", "routes"
     SECRET = "Secret", "secrets"
     SERVICE = "Service", "services svc", Trait.ROUTED | Trait.DEPENDABLE
     STREAM = "Stream", "streams", Trait.ROUTED

@@ -8,6 +8,7 @@ from berth.net.trust import without_pin
 
 API_PATH = "/e2b/api"
 SANDBOX_PATH = "/e2b/sandbox"
+INTERPRETER_PORT = 49999
 
 _TOKEN = re.compile(r"berth_([0-9a-f]{12})_([0-9a-f]{48})")
 _KEY = re.compile(r"e2b_([0-9a-f]{12})([0-9a-f]{48})")
@@ -22,6 +23,11 @@ def key_of(token: str) -> str | None:
 def token_of(key: str) -> str | None:
     match = _KEY.fullmatch(key)
     return f"berth_{match[1]}_{match[2]}" if match else None
+
+
+def wildcard_domain(name: str, router_port: int) -> str:
+    """The same as `domain`, in a namespace that has a wildcard Route."""
+    return name if router_port == 443 else f"{name}:{router_port}"
 
 
 def domain(namespace: str, host: str, router_port: int) -> str:

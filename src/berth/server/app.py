@@ -6,6 +6,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -22,6 +23,8 @@ from berth.server.auth.keyring import Keyring
 from berth.server.auth.tls import ServerTls, UserCertificate
 from berth.server.auth.tokens import Tokens
 from berth.server.builds.registry import Builds
+from berth.server.certificates.issuer import Issuer
+from berth.server.certificates.settings import AcmeSettings
 from berth.server.control.alarms import AlarmCourier
 from berth.server.control.loop import ControlLoop
 from berth.server.disks import ServerDisks
@@ -51,6 +54,12 @@ class ServerSettings:
     host: str = LOOPBACK
     advertise: str = ""
     certificate: UserCertificate | None = None
+    acme: AcmeSettings | None = None
+
+    @property
+    def hosts(self) -> list[str]:
+        """Those in its certificate."""
+        return [self.public_host, WILDCARDS.get(self.host, self.host), "localhost", *WILDCARDS.values()]
 
     @property
     def public_host(self) -> str:
@@ -110,7 +119,14 @@ async def leading(
         stack.callback(tasks.create_task(context.disks.run(context.control)).cancel)
         stack.push_async_callback(context.builds.close)
         stack.callback(tasks.create_task(tend_builds(context)).cancel)
+        servers = partial(_hosts_of_servers, settings, context)
+        issuer = Issuer(context.control, context.keyring, context.authority, settings.acme, servers)
+        stack.callback(tasks.create_task(issuer.run()).cancel)
         yield context
+
+
+def _hosts_of_servers(settings: ServerSettings, context: Context) -> list[str]:
+    return [*settings.hosts, *(ServerAddress.parse(each).host for each in context.standbys() or ())]
 
 
 @contextmanager
@@ -122,8 +138,7 @@ def accepting(
     tasks: asyncio.TaskGroup,
 ) -> Iterator[None]:
     """Take connections, and say in the data folder where."""
-    hosts = [settings.public_host, WILDCARDS.get(settings.host, settings.host), "localhost", *WILDCARDS.values()]
-    tls = ServerTls(settings.folder / data_folder.TLS_FOLDER, authority, hosts, settings.certificate)
+    tls = ServerTls(settings.folder / data_folder.TLS_FOLDER, authority, settings.hosts, settings.certificate)
     with ExitStack() as stack:
         for work in (listener.accept(port, protocol, tls, plain_too=settings.plain), tls.keep_renewed()):
             stack.callback(tasks.create_task(work).cancel)
@@ -137,7 +152,7 @@ def accepting(
 async def _create_context(settings: ServerSettings, store: Store, port: int, lag: Histogram) -> Context:
     keyring = await Keyring.load(settings.folder / data_folder.SEALING_KEY_FILE, store)
     authority = Authority(settings.folder)
-    links = NodeLinks(lambda launch: task_tokens.add_to(keyring.decrypt_launch(launch)))
+    links = NodeLinks(lambda launch: task_tokens.add_to(keyring.decrypt_launch(launch)), keyring.decrypt)
     place = settings.snapshots or settings.folder / data_folder.NODE_FOLDER / "snapshots"
     snapshots = SnapshotStore(open_archive(place, keyring.key_for), place if isinstance(place, Path) else None)
     actor_tokens = ActorTokens(keyring.key_for("actors"))

@@ -188,6 +188,8 @@ def unsettled(berth):
             found.append(f"{name} has files that nothing refers to: {stray}")
         if node.host.layout != cluster.nodes[name].cpus.now.layout:
             found.append(f"{name} has the layout {node.host.layout}, which is not what is shown")
+        if node.sites != cluster.sites:
+            found.append(f"{name} has the sites {node.sites}, and not {cluster.sites}")
         frozen = {attempt for attempt, process in node.host.processes.items() if process.frozen}
         if frozen != cluster.attempts.frozen & set(attempts):
             found.append(f"{name} has {frozen} frozen, which is not what is shown")
@@ -259,6 +261,7 @@ def remains(berth):
         *server.snapshots,
         *cluster.routes.subscribers,
         *cluster.routes.replicas,
+        *cluster.sites,
         *cluster.pending.on_dependencies,
         *cluster.pending.on_volumes,
         *cluster.volumes.ordered,

@@ -120,6 +120,7 @@ class Berth:
             has_cpusets=True,
             no_volumes=no_volumes,
             fires_alarms=True,
+            serves_sites=True,
             changes_outbound=True,
         )
         node = self.nodes[name] = Node(self.world, self.server, info, self.nodes, self.referee.auditor)

@@ -34,7 +34,7 @@ class Node:
             self.host.snapshots = server.snapshots
         self.host.on_exit = self._exited
         self.on_served = lambda process: None
-        self.journal = {}
+        self.journal, self.sites = {}, {}
         self.membership = Membership()
         self.cut_off = False
         self.figures, self.cpu_millis = Figures(), 0.0
@@ -248,6 +248,9 @@ class Node:
                 self.host.layout = layout
             case effects.PublishPorts(ports):
                 self.tcp_ports = ports
+            case effects.SetSites(changes):
+                sites = ({} if changes.whole else self.sites) | changes.sites
+                self.sites = {host: site for host, site in sites.items() if site}
             case effects.Retain(wanted):
                 self.retained = wanted
 

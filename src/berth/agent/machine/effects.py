@@ -6,6 +6,7 @@ from berth.agent.machine.entries import Entry, Membership
 from berth.model.attempts import Address, Guard, Launch, OutboundChange
 from berth.model.cpus import CpuLayout
 from berth.model.link.messages import Artifact, Endpoint, Guarded, NodeFrame, WakeDelayed, WakeRefused
+from berth.model.link.sites import SiteChanges
 from berth.model.link.volumes import CopyOrder
 
 
@@ -141,6 +142,10 @@ class PublishPorts(Struct, frozen=True):
     ports: dict[int, str]
 
 
+class SetSites(Struct, frozen=True):
+    changes: SiteChanges
+
+
 class SetCpuLayout(Struct, frozen=True):
     """Move every process that has no core of its own, before any later effect."""
 
@@ -195,6 +200,6 @@ class GiveUp(Struct, frozen=True):
 
 TaskEffect = Begin | Cancel | Watch | Monitor | SetFrozen | SetOutbound
 JournalEffect = WriteEntry | DeleteEntry | WriteMembership
-RouterEffect = OpenRoute | HoldRoute | CloseRoute | SetRemoteRoutes | RenewRoutes | NotifyWaiters | PublishPorts
-HostEffect = SetCpuLayout | ForbidHosts | Upload | CopyVolume | RetainCopies | Discard | Retain
+RouterEffect = OpenRoute | HoldRoute | CloseRoute | SetRemoteRoutes | RenewRoutes | NotifyWaiters | SetSites
+HostEffect = SetCpuLayout | PublishPorts | ForbidHosts | Upload | CopyVolume | RetainCopies | Discard | Retain
 Effect = TaskEffect | JournalEffect | RouterEffect | HostEffect | Send | HangUp | GiveUp

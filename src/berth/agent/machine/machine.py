@@ -299,6 +299,10 @@ class Machine:
             if endpoints:
                 self._remote_hosts[host] = None
             emit(effects.SetRemoteRoutes(host, endpoints))
+        if orders.sites is not None:
+            emit(effects.SetSites(orders.sites))
+            if orders.sites.version:
+                self._link.send(messages.SitesApplied(orders.sites.version))
 
     def _apply_to_tasks(self, orders: messages.Orders) -> None:
         for order in orders.orders:

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 256
 """For the whole node. One more is closed at once."""
 
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
 _CHUNK_BYTES = 64 * 1024
 _IDLE_CHECK_S = 15
 _TLS_HANDSHAKE = b"\x16"
@@ -41,18 +43,22 @@ class ApiRelay:
         else:
             self._calls.start(self._relay(from_task, to_task))
 
+    async def _connect(self, server: ServerAddress, caller: asyncio.StreamReader) -> Streams:
+        if await caller.read(1) != _TLS_HANDSHAKE:
+            raise ConnectionRefusedError("Only TLS is passed on.")
+        from_server, to_server = await asyncio.open_connection(server.host, server.port)
+        to_server.write(_TLS_HANDSHAKE)
+        return from_server, to_server
+
     async def _relay(self, from_task: asyncio.StreamReader, to_task: asyncio.StreamWriter) -> None:
         server = self._server()
         with closing(to_task), suppress(OSError):
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                if await from_task.read(1) != _TLS_HANDSHAKE:
-                    return
-                from_server, to_server = await asyncio.open_connection(server.host, server.port)
+                from_server, to_server = await self._connect(server, from_task)
             # A sandbox that is removed does not close its connections.
             to_task.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             to_task.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_CHECK_S)
             with closing(to_server):
-                to_server.write(_TLS_HANDSHAKE)
                 await asyncio.gather(_copy(from_task, to_server), _copy(from_server, to_task))
 
 

@@ -26,13 +26,14 @@ from berth.model.errors import BerthError, Unavailable
 from berth.model.link.messages import NodeInfo
 from berth.server.app import ServerSettings, running_server
 from berth.server.auth.tls import UserCertificate
+from berth.server.certificates.settings import AcmeSettings
 from berth.server.control.loop import ControlLoop
 from berth.server.ha.server import running_ha_server
 from berth.store.database import describe
 from berth.system import heap, logs
 from berth.system.cancellation import in_thread
 
-__all__ = ["AgentSettings", "ServerSettings", "UserCertificate", "run", "usual_name"]
+__all__ = ["AcmeSettings", "AgentSettings", "ServerSettings", "UserCertificate", "run", "usual_name"]
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

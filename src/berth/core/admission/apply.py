@@ -23,7 +23,7 @@ def concerned(manifest: Manifest) -> list[Key]:
     key = manifest.key
     namesakes = [key._replace(kind=kind) for kind in ROUTED if key.kind.routed and kind is not key.kind]
     needed = [each for name in manifest.depends_on for each in dependencies.candidates(key, name)]
-    return [key, *(each for each in (*namesakes, *needed) if each.kind.dormant)]
+    return [key, *(each for each in (*namesakes, *needed, *manifest.targets) if each.kind.dormant)]
 
 
 def apply(cluster: Cluster, manifests: Sequence[Manifest], by: str | None = None) -> None:
@@ -83,6 +83,8 @@ def delete(cluster: Cluster, key: Key, by: str | None, *, volumes: bool = False)
         return
     if user := next(users_of(cluster, {key}), None):
         raise Conflict(f"{key} is used by {user[0].key}. Change or delete that first.")
+    if dependents := cluster.dependents.referring_to(key):
+        raise Conflict(f"{key} is used by {dependents[0]}. Change or delete that first.")
     if key.kind is Kind.IMAGE and (followers := images.followers(cluster, key)):
         raise Conflict(f"{key} is used by {followers[0].key}. Change or delete that first.")
     if isinstance(record, VolumeRecord):

@@ -67,6 +67,8 @@ def _handle(cluster: Cluster, node: Node, message: messages.FromNode) -> None:
             assert node.link
             node.link.layout_in_force = message.layout
             cluster.mark_node_changed(node)
+        case messages.SitesApplied():
+            _take_sites_applied(cluster, node, message.version)
         case messages.ReleasesChanged():
             node.record.info = replace(node.record.info, releases=message.releases)
             _save(cluster, node)
@@ -177,6 +179,13 @@ def _take_troubles(cluster: Cluster, node: Node, troubles: list[messages.NodePro
         cluster.mark_changed(node.key)
 
 
+def _take_sites_applied(cluster: Cluster, node: Node, version: int) -> None:
+    assert node.link
+    node.link.sites_version = version
+    for key in cluster.sites.confirmed(version, cluster.nodes.connections.values()):
+        cluster.mark_changed(key)
+
+
 def _take_usage(cluster: Cluster, node: Node, usage: messages.Usage) -> None:
     idle = set(usage.idle)
     for attempt_id in (*usage.busy, *usage.idle):
@@ -258,7 +267,7 @@ def _save(cluster: Cluster, node: Node) -> None:
 
 def send_orders(cluster: Cluster) -> None:
     """At the end of a step, tell each node what has changed for it; a new connection is told everything."""
-    everyone = cluster.files.retention_changed or cluster.routes.tcp_ports_changed
+    everyone = cluster.files.retention_changed or cluster.routes.tcp_ports_changed or cluster.sites.news
     for node in (cluster.nodes if everyone else cluster.nodes.to_tell).values():
         if (link := node.link) is None:
             continue
@@ -278,6 +287,7 @@ def send_orders(cluster: Cluster) -> None:
             cluster.send(node, part)
         link.ordered, link.news = {}, messages.Orders(0)
     cluster.nodes.to_tell, cluster.files.retention_changed, cluster.routes.tcp_ports_changed = {}, False, False
+    cluster.sites.news = {}
 
 
 def _in_parts(news: messages.Orders) -> list[messages.Orders]:
@@ -305,6 +315,7 @@ def _changes(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
         standby=[each for each in link.ordered if each in node.standby],
         retain=_retention(cluster) if cluster.files.retention_changed else None,
         tcp_ports=dict(cluster.routes.tcp_ports) if cluster.routes.tcp_ports_changed else None,
+        sites=cluster.sites.changes(),
         volumes_copied=node.leaving and copies.may_leave(cluster, node),
     )
 
@@ -321,6 +332,7 @@ def _everything(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
         copy_volumes=copies.standing_orders(cluster, node),
         endpoints=link.news.endpoints,
         tcp_ports=dict(cluster.routes.tcp_ports),
+        sites=cluster.sites.whole(),
     )
 
 

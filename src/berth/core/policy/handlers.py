@@ -28,6 +28,9 @@ class Handlers:
     def on_nodes_changed(self, cluster: Cluster) -> None:
         """A node has come or gone, or has other releases of its runtimes."""
 
+    def on_namespaces_changed(self, cluster: Cluster) -> None:
+        """A namespace has come into use, or gone out of it."""
+
     def on_resumed(self, cluster: Cluster) -> None:
         """The server has started, or has woken from a pause."""
 

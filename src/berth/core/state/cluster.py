@@ -22,6 +22,7 @@ from berth.core.state.ledger import Ledger
 from berth.core.state.nodes import Node, Nodes
 from berth.core.state.outcome import DiscardStored, Effect, Outcome, Send
 from berth.core.state.pending import PendingWork
+from berth.core.state.sites import Namespaces, Sites
 from berth.core.state.usage import VACATING, Attempts, WorkerPools, worker_name
 from berth.core.timers import Timers
 from berth.model.api.status import Event, moment
@@ -87,6 +88,7 @@ class Cluster:
         self.nodes, self.attempts, self.pools = Nodes(), Attempts(), WorkerPools()
         self.ledger, self.pending = Ledger({}), PendingWork()
         self.files, self.volumes, self.routes = Files(), Volumes(), Routes()
+        self.sites, self.namespaces = Sites(), Namespaces()
         self.quotas: dict[str, dict[Key, QuotaRecord]] = {}
         """By namespace."""
         self._settings: defaultdict[type, dict[Key, Any]] = defaultdict(dict)
@@ -122,6 +124,7 @@ class Cluster:
         on_nodes = (its for its in row.all_snapshots if not its.stored)
         self.files.unreplicated |= {its.snapshot.id: Unreplicated(its, row) for its in on_nodes}
         self.files.retain(row)
+        self.namespaces.add(row)
         if isinstance(row, SideRow):
             self.tables[type(row)][row.id] = row
         elif isinstance(row, Stored):
@@ -192,6 +195,8 @@ class Cluster:
 
     def save(self, row: Row) -> None:
         self.outcome.rows[row.row_id] = row
+        if isinstance(row, KindRow):
+            self.namespaces.add(row)
         if isinstance(row, _SIZING):
             self.pools.sizes.clear()
         if isinstance(row, Stored):
@@ -208,6 +213,8 @@ class Cluster:
 
     def erase(self, row: Row) -> None:
         self.outcome.rows[row.row_id] = None
+        if isinstance(row, KindRow):
+            self.namespaces.remove(row)
         if isinstance(row, _SIZING):
             self.pools.sizes.clear()
         if isinstance(row, Stored):

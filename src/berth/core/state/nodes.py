@@ -35,6 +35,8 @@ class Link:
     pools: PoolUsage | None = None
     layout_sent: CpuLayout | None = None
     layout_in_force: CpuLayout | None = None
+    sites_version: int = 0
+    """Of the sites that its router has confirmed."""
     hosts_sent: frozenset[str] | None = None
     overruled: bool = False
     """Its last orders came from the database that this one was restored in place of."""

@@ -92,6 +92,12 @@ class Reason(StrEnum):
     SET_ASIDE = "SetAside"
     USER_CODE_FAILED = "UserCodeFailed"
     DROPPING = "Dropping"
+    # What a Route lacks.
+    TARGET_MISSING = "TargetMissing"
+    HOST_TAKEN = "HostTaken"
+    WAITING_FOR_CERTIFICATE = "WaitingForCertificate"
+    CERTIFICATE_FAILED = "CertificateFailed"
+    CERTIFICATE_EXPIRING = "CertificateExpiring"
     # What there is to tell of CPU pools.
     NOT_ENFORCED = "NotEnforced"
     CORES_HELD = "CoresHeld"

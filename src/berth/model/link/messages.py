@@ -26,6 +26,7 @@ from berth.model.attempts import (
 )
 from berth.model.cpus import Core, CpuLayout
 from berth.model.link.metrics import NodeMetrics
+from berth.model.link.sites import SiteChanges
 from berth.model.link.volumes import CopyOrder, CopyReport
 from berth.model.releases import RuntimeReleases
 from berth.model.runtimes import RuntimeName
@@ -154,6 +155,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     """The id of its snapshot folder. If that is the server's too, there is nothing to copy."""
     version: str = ""
     fires_alarms: bool = False
+    serves_sites: bool = False
     no_outbound: str | None = None
     """Why none of its sandboxes can call out, and the mend."""
     changes_outbound: bool = False
@@ -237,6 +239,12 @@ class LayoutApplied(Message, frozen=True, tag="Arranged"):
     layout: CpuLayout
 
 
+class SitesApplied(Message, frozen=True):
+    """Its router serves the sites of this version."""
+
+    version: int
+
+
 class ReleasesChanged(Message, frozen=True, tag="Equipped"):
     """Its releases have changed since its hello."""
 
@@ -289,6 +297,7 @@ class Orders(Message, frozen=True, omit_defaults=True):
     """Where hosts are served now. A node is told of all services and streams, and of the actors that it asks for."""
     tcp_ports: dict[int, str] | None = None
     """The hosts that have a `tcpPort`, if that has changed."""
+    sites: SiteChanges | None = None
     layout: CpuLayout | None = None
     """If it has changed. It is put in force before any of `orders` is obeyed."""
     cluster_hosts: frozenset[str] | None = None
@@ -340,7 +349,7 @@ class Rejected(Message, frozen=True):
     message: str
 
 
-_OfNode = Hello | Heartbeat | Discarded | LayoutApplied | ReleasesChanged | VolumesCopied | Leaving
+_OfNode = Hello | Heartbeat | Discarded | LayoutApplied | SitesApplied | ReleasesChanged | VolumesCopied | Leaving
 _OfTasks = Reports | Usage | Wake | CpusDrifted | Samples
 FromNode = _OfNode | _OfTasks
 FromServer = Welcome | Orders | Renewed | WakeDelayed | WakeRefused | Guarded | Rejected

@@ -62,6 +62,11 @@ class Manifest(Spec, frozen=True, kw_only=True, tag_field="kind", tag=True):
         return {}
 
     @property
+    def targets(self) -> list[Key]:
+        """What the names to which it sends requests may mean."""
+        return []
+
+    @property
     def tcp_port(self) -> int | None:
         """A port at which every router passes plain TCP to it."""
         return None

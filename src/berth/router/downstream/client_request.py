@@ -6,6 +6,7 @@ from hmac import compare_digest
 from berth.router.downstream.base import RoutedRequest
 from berth.router.errors import HttpError, as_e2b_expects
 from berth.router.http.heads import RequestHead
+from berth.router.routing.sites import Answer
 from berth.router.routing.table import RouteTable
 
 _NO_SUCH_HOST = HttpError(
@@ -26,10 +27,24 @@ class ClientRequest(RoutedRequest):
         self._request = request
 
     def submit(self) -> None:
+        if self._table.sites and not self._follow_route():
+            return
         if self.host:
             self._table.submit(self)
         else:
             self.refuse(_NO_SUCH_HOST)
+
+    def _follow_route(self) -> bool:
+        """False if that has ended the request."""
+        try:
+            self._table.sites.direct(head := self._request)
+        except Answer as answer:
+            self._end_with(answer)
+        except HttpError as error:
+            self.refuse(error)
+        else:
+            self.host, self.port, self.actor_only = head.host, head.port, head.actor_only
+        return not self.finished
 
     def is_local(self) -> bool:
         return self._request.is_local()

@@ -105,7 +105,7 @@ class RequestHead(_Head):
         named = named_by(authority) if target_actor is None else named_by_target_actor(target_actor, authority)
         self.host, self.port, self.port_first, self._localhost, self._bare = named
         self.token_digests = self._take_tokens() if fields.find(_TOKEN_START) >= 0 else ()
-        if self.token_digests and not (provenance or Provenance(b"", sender)).is_confidential():
+        if self.token_digests and not self.is_confidential():
             raise tls_required()
         self.has_body = self.chunked or bool(self.length)
 
@@ -126,6 +126,13 @@ class RequestHead(_Head):
             _UPGRADE % self.upgrade if self.upgrade else b"",
             forwarding,
         )
+
+    def route_to(self, host: str, port: int | None = None, *, port_first: bool = False) -> None:
+        """A Route has its `Host`. That is then no stranger's name, and no header may choose another target."""
+        self.host, self.port, self.port_first, self._localhost, self.actor_only = host, port, port_first, True, False
+
+    def is_confidential(self) -> bool:
+        return (self.provenance or Provenance(b"", self.sender)).is_confidential()
 
     def is_local(self) -> bool:
         """Whether a user of this machine has sent it, and no proxy or other site's page has done so for another."""

@@ -24,6 +24,7 @@ from berth.router.http.sender import Network
 from berth.router.limits import Limits
 from berth.router.request import ProxyRequest
 from berth.router.routing.routes import Activity, LocalRoute, RemoteRoute, Route, Routes
+from berth.router.routing.sites import Sites
 from berth.router.upstream.guest import CallGuest, GuestPool, no_guests
 from berth.router.upstream.peer import PeerPools
 from berth.router.upstream.pool import Pool
@@ -71,6 +72,7 @@ class RouteTable:
         """Those whose forwarded headers are believed."""
         self.call_guest: CallGuest = no_guests
         self.peers = PeerPools(limits)
+        self.sites = Sites()
         self.traffic = Traffic()
         self.route_of: dict[ProxyRequest, Route] = {}
         """Of each request that is in flight."""

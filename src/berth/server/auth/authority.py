@@ -21,6 +21,7 @@ from berth.system.files import replace_file
 AUTHORITY_KEY_FILE = f"{TLS_FOLDER}/ca.pem"
 LIFETIME = timedelta(days=30)
 CLOCK_SKEW = timedelta(days=1)
+_MAX_COMMON_NAME_CHARS = 64
 
 # Every token pins the authority's certificate, so it must outlast them all. RFC 5280 spells "never" this way.
 _ALWAYS = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
@@ -51,6 +52,10 @@ class Authority:
         """Berth's own clients check only `SERVER_NAME`. The hosts are for others, such as curl."""
         return self._sign(key, list(dict.fromkeys([SERVER_NAME, *hosts])), [ExtendedKeyUsageOID.SERVER_AUTH])
 
+    def certify_route(self, key: ec.EllipticCurvePublicKey, host: str) -> str:
+        """The caller has checked that the host is no server's. No Route can have a node's, or `SERVER_NAME`."""
+        return self._sign(key, [host], [ExtendedKeyUsageOID.SERVER_AUTH])
+
     def certify_node(self, key: ec.EllipticCurvePublicKey, node: str, credential: str) -> str:
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         return self._sign(key, [node_hostname(node), credential_hostname(credential)], uses)
@@ -58,7 +63,7 @@ class Authority:
     def _sign(self, key: ec.EllipticCurvePublicKey, hosts: list[str], uses: list[x509.ObjectIdentifier]) -> str:
         now = certificates.now()
         builder = (
-            _builder(hosts[0], key, now - CLOCK_SKEW, now + LIFETIME)
+            _builder(hosts[0][:_MAX_COMMON_NAME_CHARS], key, now - CLOCK_SKEW, now + LIFETIME)
             .issuer_name(self._certificate.subject)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from itertools import takewhile
 
 from berth.model.errors import Expired
-from berth.model.names import Key
+from berth.model.names import Key, Kind
 
 MAX_OBJECTS = 50_000
 """The feed keeps the latest change to each of this many."""
@@ -26,14 +26,15 @@ class ChangeFeed:
         self.revision = self._kept_since = time.time_ns() // 1000
         self.event_seq = 0
         self._latest: OrderedDict[Key, int] = OrderedDict()
-        self._subscribers: dict[Key | None, set[asyncio.Event]] = {}
+        self._subscribers: dict[Key | Kind | None, set[asyncio.Event]] = {}
 
     def publish(self, keys: Iterable[Key], event_seq: int) -> None:
         self.event_seq = event_seq
-        for key in (*keys, None):
-            if key:
-                self._record(key)
-            for changed in self._subscribers.get(key, ()):
+        keys = list(keys)
+        for key in keys:
+            self._record(key)
+        for subject in (*keys, *{key.kind for key in keys}, None):
+            for changed in self._subscribers.get(subject, ()):
                 changed.set()
 
     def _record(self, key: Key) -> None:
@@ -51,8 +52,8 @@ class ChangeFeed:
         return dict(reversed(newest_first))
 
     @contextmanager
-    def subscribe(self, key: Key | None) -> Iterator[asyncio.Event]:
-        """An event that is set at each change to this object; with None, at each commit."""
+    def subscribe(self, key: Key | Kind | None) -> Iterator[asyncio.Event]:
+        """An event that is set at each change to this object, or to any of this kind; with None, at each commit."""
         subscribers = self._subscribers.setdefault(key, set())
         subscribers.add(changed := asyncio.Event())
         try:

@@ -15,6 +15,7 @@ from berth.model.errors import ERRORS_BY_CODE, BerthError, Unavailable
 from berth.model.link.calls import Call, Question, Reply
 from berth.model.link.messages import Order, Orders, Revocation, Revocations, ServerFrame, Welcome
 from berth.model.link.metrics import NodeMetrics
+from berth.model.link.sites import Site
 from berth.model.timeouts import stretched
 from berth.net.outbox import Outbox
 from berth.system.logs import about
@@ -38,9 +39,13 @@ class NodeLink:
 
 
 class NodeLinks:
-    def __init__(self, add_secrets: Callable[[Launch], Launch] = lambda launch: launch) -> None:
-        """`add_secrets` fills in what only a node may see. Its results go on the wire, and nowhere else."""
-        self._add_secrets = add_secrets
+    def __init__(
+        self,
+        add_secrets: Callable[[Launch], Launch] = lambda launch: launch,
+        unseal: Callable[[str, str], str] = lambda namespace, sealed: sealed,
+    ) -> None:
+        """These two fill in what only a node may see. Their results go on the wire, and nowhere else."""
+        self._add_secrets, self._unseal = add_secrets, unseal
         self._open: dict[int, NodeLink] = {}
         self._ids = count(1)
         self.node_metrics: dict[int, NodeMetrics] = {}
@@ -77,7 +82,17 @@ class NodeLinks:
                 log.error("Attempt %s cannot be sent to its node: %s", order.attempt, error, extra=fields)
                 return replace(order, launch=None)
 
-        return replace(orders, orders=[filled(order) for order in orders.orders])
+        if changes := orders.sites:
+            changes = replace(
+                changes, sites={host: site and self._with_key(site) for host, site in changes.sites.items()}
+            )
+        return replace(orders, orders=[filled(order) for order in orders.orders], sites=changes)
+
+    def _with_key(self, site: Site) -> Site:
+        try:
+            return replace(site, key=self._unseal(site.namespace, site.key)) if site.key else site
+        except BerthError:  # The sealing key has been replaced, and another certificate is on its way.
+            return replace(site, chain="", key="")
 
     def revoke(self, revocations: list[Revocation]) -> None:
         for link in self._open.values():

@@ -17,7 +17,7 @@ from berth.client.transport.requests import Transport
 from berth.model.errors import Forbidden, Unavailable
 from berth.model.names import DEFAULT_NAMESPACE
 from berth.net.addresses import ROUTER_PORT, ServerAddress
-from berth.net.e2b import API_PATH, SANDBOX_PATH, domain, key_of
+from berth.net.e2b import API_PATH, SANDBOX_PATH, domain, key_of, wildcard_domain
 
 KEY_NAME = "e2b"
 
@@ -59,16 +59,26 @@ def _variables(address: ServerAddress, token: str, namespace: str | None) -> dic
         session, status = (run(transport.call("GET", path, {})) for path in ("/v1/session", "/v1/status"))
         namespace = namespace or session["namespace"] or DEFAULT_NAMESPACE
         key = _key(transport, token, session, namespace)
+        routes = run(transport.call("GET", "/v1/routes", {"namespace": namespace}))["items"]
     finally:
         run(transport.close())
+    port, (wildcard, by_cluster) = urlsplit(status["router"] or "").port or ROUTER_PORT, _wildcard(routes)
     return {
         "E2B_API_KEY": key,
         "E2B_API_URL": address.url + API_PATH,
         "E2B_VOLUME_API_URL": address.url + API_PATH,
         "E2B_SANDBOX_URL": address.url + SANDBOX_PATH,
-        "E2B_DOMAIN": domain(namespace, address.host, urlsplit(status["router"] or "").port or ROUTER_PORT),
-        **authorities.variables(address, token),
+        "E2B_DOMAIN": wildcard_domain(wildcard, port) if wildcard else domain(namespace, address.host, port),
+        **authorities.variables(address, token, wildcard if by_cluster else None),
     }
+
+
+def _wildcard(routes: list[Json]) -> tuple[str | None, bool]:
+    """The domain that the server gives sandboxes, if it is a Route's, and whether the cluster's CA signs for that."""
+    for route in routes:
+        if not route["spec"]["paths"] and route["status"]["reason"] != "HostTaken":
+            return route["spec"]["host"].removeprefix("*."), route["status"]["certificate"] in (None, "cluster")
+    return None, False
 
 
 def _key(transport: Transport, token: str, session: Json, namespace: str) -> str:

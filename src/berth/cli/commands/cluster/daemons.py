@@ -80,6 +80,12 @@ def _database(url: str) -> Path | str:
     return Path(path.removeprefix("/") if marked else url).absolute()
 
 
+def _acme_directory(url: str) -> str:
+    if not url.startswith("https://"):
+        raise Invalid(f'"{url}" is not the https:// address of an ACME directory.')
+    return url
+
+
 def _host_option(name: str, text: str) -> Callable[[F], F]:
     check = parsed_by(check_host)
     return click.option(name, default=LOOPBACK, show_default=True, metavar="HOST", callback=check, help=text)
@@ -100,6 +106,14 @@ server_options = combined(
     _file_option("--tls-cert", "A certificate of your own, for clients other than Berth's."),
     _file_option("--tls-key", "Its private key."),
     _file_option("--tls-ca", "The certificates of its issuers, to be sent with it."),
+    click.option(
+        "--acme-directory",
+        metavar="URL",
+        callback=parsed_by(_acme_directory),
+        help="The ACME server for Routes that ask for one. You agree to its terms.  [default: none]",
+    ),
+    _file_option("--acme-ca", "The authorities to check that server against, in place of the public ones."),
+    click.option("--acme-contact", metavar="EMAIL", help="Whom that server may write to."),
     click.option(
         "--snapshots",
         metavar="FOLDER|URL",
@@ -189,15 +203,19 @@ advertise_option = click.option(
 
 def _take_server_settings(options: dict[str, Any], **more: Any) -> "ServerSettings":
     """Takes the values of `server_options` out of `options`."""
-    from berth.cli.daemon.foreground import ServerSettings, UserCertificate
+    from berth.cli.daemon.foreground import AcmeSettings, ServerSettings, UserCertificate
 
     certificate, key, issuers = (options.pop(name) for name in ("tls_cert", "tls_key", "tls_ca"))
     if (certificate or key or issuers) and not (certificate and key):
         raise Invalid("A certificate of your own takes both --tls-cert and --tls-key.")
+    directory, authorities, contact = (options.pop(f"acme_{name}") for name in ("directory", "ca", "contact"))
+    if (authorities or contact) and not directory:
+        raise Invalid("--acme-ca and --acme-contact take --acme-directory.")
     _save_snapshot_location(_created_data_folder(), options["snapshots"])
     return ServerSettings(
         folder=data_folder(),
         certificate=UserCertificate(certificate, key, issuers) if certificate else None,
+        acme=AcmeSettings(directory, authorities, contact) if directory else None,
         **{name: options.pop(name) for name in ("host", "port", "lease_s", "snapshots")},
         **more,
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from berth.formats.foreign.context import Converted, ReadContext
 from berth.formats.foreign.cursor import Cursor
-from berth.formats.foreign.kubernetes import claims, cpu_pooler, data, kueue, workloads
+from berth.formats.foreign.kubernetes import claims, cpu_pooler, data, ingresses, kueue, workloads
 from berth.formats.foreign.kubernetes.metadata import Siblings
 from berth.model.names import nearest
 from berth.validation.wording import quoted
@@ -44,7 +44,7 @@ _TOKENS = "Access is by token: see `berth token`."
 _WITHOUT_EFFECT = {
     **dict.fromkeys(("ServiceAccount", "Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"), _TOKENS),
     "Service": "Every router reaches a workload by its own name, at NAME.NAMESPACE.localhost; there is no cluster DNS.",
-    "Ingress": "Every router reaches a workload by its own name, at NAME.NAMESPACE.localhost.",
+    "IngressClass": "Every router serves every Ingress.",
     "HorizontalPodAutoscaler": "Use `berth scale`.",
     "PodDisruptionBudget": "A drained node's work is placed again.",
     "RuntimeClass": "A Pod's runtimeClassName is read by its name.",
@@ -82,6 +82,8 @@ def read(documents: list[Cursor], context: ReadContext) -> list[Converted]:
             pool_configs += configs
         elif group := workloads.pod_group_of(document):
             pod_groups.setdefault((siblings.namespace_of(document), group), []).append(document)
+        elif document["kind"].value == "Ingress":
+            converted += ingresses.read_ingress(document, siblings)
         elif one := _read_one(document, siblings):
             converted.append(one)
     converted += [workloads.read_pod_group(pods, siblings) for pods in pod_groups.values()]
@@ -93,7 +95,9 @@ def _read_one(document: Cursor, siblings: Siblings) -> Converted | None:
     if (kind := field.text()) in _READERS:
         return _READERS[kind](document, siblings)
     if kind not in _WITHOUT_EFFECT:
-        if kind not in _REFUSED and (near := nearest(kind, [*_READERS, *_WITHOUT_EFFECT, *_REFUSED], _MISSPELT)):
+        if kind not in _REFUSED and (
+            near := nearest(kind, ["Ingress", *_READERS, *_WITHOUT_EFFECT, *_REFUSED], _MISSPELT)
+        ):
             field.refuse(f'{quoted(kind)} is not a kind. Did you mean "{near}"?')
         hint = _REFUSED.get(kind, "Write what it runs as a Job or a Deployment, or take it out of the file.")
         field.refuse(f"Berth has nothing that acts on {quoted(kind)}. {hint}")

@@ -11,6 +11,7 @@ export const KINDS = {
   Actor: kind("actors", "Actors", "actors", runs),
   ActorTemplate: kind("actortemplates", "Templates", "actors", runs),
   Service: kind("services", "Services", "services", runs),
+  Route: kind("routes", "Routes", "services", namespaced),
   Job: kind("jobs", "Jobs", "jobs", runs),
   CronJob: kind("cronjobs", "Cron jobs", "jobs", namespaced),
   Stream: kind("streams", "Streams", "streams", runs),

@@ -9,11 +9,12 @@ from aiohttp import web
 from msgspec import field
 
 from berth.kinds.actor.spec import AtDeadline
+from berth.kinds.route.sites import actors_domain
 from berth.model.quantities import CPU, MEMORY, amount, seconds_or_never
 from berth.model.spec.tasks import DEFAULT_DISK
 from berth.model.spec.workloads import Access
 from berth.net.addresses import LOOPBACK, ROUTER_PORT
-from berth.net.e2b import domain
+from berth.net.e2b import domain, wildcard_domain
 from berth.server.e2b import credentials, network
 from berth.server.e2b.credentials import Purpose
 from berth.server.e2b.sandbox import ENVD_VERSION, Sandbox
@@ -117,8 +118,10 @@ def _least_of_nodes(context: Context, resource: str) -> int:
 
 
 def _domain(box: Sandbox, http: web.Request) -> str:
-    """At the host by which this client reaches the API, with the port of that machine's router or else of any."""
+    """A wildcard Route's, or at the host by which this client reaches the API. The port is that machine's router's."""
     cluster = box.context.control.cluster
     node = cluster.nodes.get(box.context.own_node or "") or next(iter(cluster.nodes.working.values()), None)
     port = urlsplit(node.record.info.router or "").port if node else None
+    if wildcard := actors_domain(cluster, box.key.namespace):
+        return wildcard_domain(wildcard, port or ROUTER_PORT)
     return domain(box.key.namespace, urlsplit(f"//{http.host}").hostname or LOOPBACK, port or ROUTER_PORT)

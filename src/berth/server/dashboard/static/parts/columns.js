@@ -37,6 +37,12 @@ const COLUMNS = {
     figure("Restarts", "restarts"),
     placed,
   ],
+  Route: [
+    ["Host", ({ spec }) => spec.host],
+    ["To", ({ spec }) => [...new Set(spec.paths.map(({ to }) => to))].join(", ") || "actors"],
+    ["Certificate", ({ status }) => status.certificate, "tight"],
+    ["Expires", ({ status }) => until(status.expiresAt), "number"],
+  ],
   Job: [
     queue,
     ["Done", ({ status }) => `${status.succeeded}/${status.total}`, "number"],

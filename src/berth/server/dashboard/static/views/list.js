@@ -12,7 +12,7 @@ import { amended, href } from "../place.js";
 const TYPING_PAUSE_MS = 150;
 const PREFIX = /^[\w-]{0,63}$/;
 
-const SIBLINGS = { actors: ["Actor", "ActorTemplate"], jobs: ["Job", "CronJob"] };
+const SIBLINGS = { actors: ["Actor", "ActorTemplate"], services: ["Service", "Route"], jobs: ["Job", "CronJob"] };
 const FILTERS = {
   Actor: { "": "All", active: "Awake", waiting: "Waiting", failed: "Crashed" },
   Job: { "": "All", active: "Running", waiting: "Waiting", failed: "Failed" },

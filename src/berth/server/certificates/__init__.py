@@ -1,0 +1,1 @@
+"""Routes' certificates: from the cluster's CA, from Secrets, and by ACME."""
