@@ -75,14 +75,17 @@ def tab(stage, cluster):
     assert tab.faults == []
 
 
-def test_berth_ui_signs_in_once_and_leaves_no_secret_in_the_address(cluster, tab):
+def test_berth_ui_signs_in_once_and_leaves_no_secret_in_the_address(cluster, tab, tmp_path):
     made = cluster.client.create_token("viewer", name="vera")
-    link = cluster.cli("ui", "service", "billing", "--print", env={"BERTH_TOKEN": made["token"]}).stdout.strip()
+    cluster.cli("ui", "service", "billing", env={"BERTH_TOKEN": made["token"], "BROWSER": "true", "TMPDIR": tmp_path})
+    (launcher,) = tmp_path.glob("*.html")
+    link = re.search(r'url=(.*)"', launcher.read_text())[1]
     assert made["token"].partition(".")[0] not in link
 
     tab.sign_out().page.goto("about:blank")
-    tab.page.goto(link)
+    tab.page.goto(launcher.as_uri(), wait_until="commit")
     expect(tab.title).to_have_text("billing")
+    tab.faults.remove(launcher.as_uri())
     assert tab.page.url == f"{cluster.api_url}/ui/#/services/default/billing"
     tab.page.reload()
     expect(tab.card("Status")).to_contain_text("Failed")

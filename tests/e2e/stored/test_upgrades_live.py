@@ -215,5 +215,6 @@ def test_todays_code_opens_a_releases_postgresql_object_store_and_backup(databas
     node.launch()
     eventually(lambda: not cluster.client.survey_restore()["away"])
     cluster.cli("restore", "--confirm", "--yes")
+    cluster.cli("token", "reinstate", "--all")
     node.wait_until_ready()
     check_the_work()
