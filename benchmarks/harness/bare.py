@@ -138,7 +138,12 @@ class Bare:
         self._folder, self._cgroup, self._installation = folder, cgroup, installation
         task = msgspec.convert(counter, Task)
         self._spec = SandboxSpec(
-            task=task, image=host_image(), runsc=find_runsc(), for_actor=True, layer_in_memory=in_memory
+            namespace="bare",
+            task=task,
+            image=host_image(),
+            runsc=find_runsc(),
+            for_actor=True,
+            layer_in_memory=in_memory,
         )
         self._tally = Tally()
         self._snapshots: dict[str, Path] = {}

@@ -14,7 +14,9 @@ from secrets import token_hex
 import pytest
 
 from berth.agent.host import HostError, NodeHome
+from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.cgroups import CgroupV2
+from berth.agent.linux.delegation import own_cgroup_for_tasks
 from berth.agent.linux.processes import is_alive
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.runtimes.common.ports import Ports
@@ -54,13 +56,13 @@ class Node:
             await self.disks.close()
         self.assigner, self.disks = CpuAssigner(), Disks(self.home)
         await self.disks.recover()
-        self.runtime = open_runtimes(self.home, self.assigner, self.disks)[0][self.name]
+        self.cgroups = CgroupTree(own, self.home.installation) if (own := own_cgroup_for_tasks()) else None
+        self.runtime = open_runtimes(self.home, self.assigner, self.disks, self.cgroups)[0][self.name]
         if self.flavor == "process-no-cgroups":
             self.runtime = ProcessRuntime(self.home, None, Ports(), self.assigner, self.disks)
         if self.flavor == "process-v2":
-            self.runtime = ProcessRuntime(
-                self.home, CgroupV2({"freezer": str(own_v2_folder())}), Ports(), self.assigner, self.disks
-            )
+            tree = CgroupTree(CgroupV2({"freezer": str(own_v2_folder())}), self.home.installation)
+            self.runtime = ProcessRuntime(self.home, tree, Ports(), self.assigner, self.disks)
         return await self.runtime.recover()
 
     def launch(self, *command, actor=None, service=False, resumable=None, secrets=None, after=(), disks=(), **task):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from berth.agent.host import HostError
+from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.delegation import own_cgroup_for_tasks
 from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common.ports import Ports
@@ -174,7 +175,7 @@ async def test_podmans_limit_on_processes_is_lifted_only_where_there_is_no_contr
     assert "--pids-limit=0" not in await words_of(podman, podman.launch("true"))
     await podman.runtime.destroy("attempt0")
     await podman.runtime.close()
-    cgroups = own_cgroup_for_tasks().without("pids")
+    cgroups = CgroupTree(own_cgroup_for_tasks().without("pids"), podman.home.installation)
     podman.runtime = PodmanRuntime(podman.home, cgroups, Ports(), podman.assigner, podman.disks)
     assert "--pids-limit=0" in await words_of(podman, podman.launch("true"))
 
@@ -198,7 +199,8 @@ async def test_a_container_is_below_the_agents_cgroup_in_every_hierarchy(podman)
     )
     for hierarchy, place in own.items():
         below = place.removesuffix("/berth-agent").rstrip("/")
-        assert its[hierarchy].startswith(f"{below}/berth-{podman.home.installation}-podman-")
+        name = f"berth-{podman.home.installation}"
+        assert its[hierarchy].startswith((f"{below}/{name}-podman-", f"{below}/{name}-tasks/ns-default/{name}-podman-"))
 
 
 async def test_a_container_with_no_attempt_is_a_leak(podman):

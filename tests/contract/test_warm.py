@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from berth.agent.runtimes.gvisor.sandbox.resources import OVERHEAD_BYTES
+from berth.agent.runtimes.common.reservations import OVERHEAD_BYTES
 from berth.agent.runtimes.gvisor.start import pool_size, pools, warm_pool
 from berth.model.attempts import ActorLaunch, current_mark
 from berth.model.spec.tasks import Companion, Probe

@@ -19,6 +19,7 @@ from berth.agent.host import NodeHome
 from berth.agent.journal import Journal
 from berth.agent.link.credentials import Credentials, NodeTls
 from berth.agent.link.uplink import JoinSettings
+from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.delegation import cgroup_for_tasks
 from berth.agent.machine.entries import Membership
 from berth.agent.machine.events import ReleasesSeen
@@ -38,7 +39,7 @@ from berth.model.data_folder import AGENT_LOCK, NODE_FOLDER, PEER_PORT_FILE
 from berth.model.errors import Invalid, NodeDeleted, Unavailable
 from berth.model.link.messages import NodeInfo
 from berth.model.names import HOSTNAME_LABEL
-from berth.model.quantities import Amounts
+from berth.model.quantities import MEMORY, Amounts
 from berth.model.releases import RuntimeReleases
 from berth.model.runtimes import RuntimeName
 from berth.model.version import VERSION
@@ -114,8 +115,9 @@ async def running_agent(
             log.warning("%s", warning)
         still_has_tasks = partial(has_tasks, settings.folder)
         await stack.enter_async_context(saving_at_shutdown(settings.folder, home.installation, still_has_tasks))
-        runtimes, missing = open_runtimes(home, assigner, disks := Disks(home), parent)
-        runner = Runner(Launches(home, runtimes, disks), assigner, journal, joining, settings.router_host)
+        tree = CgroupTree(parent, home.installation, capacity[MEMORY]) if parent else None
+        runtimes, missing = open_runtimes(home, assigner, disks := Disks(home), tree)
+        runner = Runner(Launches(home, runtimes, disks, tree), assigner, journal, joining, settings.router_host)
         stack.push_async_callback(runner.executor.close)
         if settings.health_port is not None:
             serving = _serving_health(runner, settings.folder, settings.router_host, settings.health_port)
@@ -158,6 +160,7 @@ async def running_agent(
             runner.uplink.run(),
             _housekeep(runner),
             _watch_disks(runner),
+            runner.executor.memory.run(),
             Evictor(disks, runner.uplink.request).run(
                 lambda: runner.disks.room_wanted_bytes, lambda: runner.awaited_bytes
             ),

@@ -206,6 +206,8 @@ class Server:
         elif (method, target) == ("POST", b"/warm-up"):
             self._interpreter.warm_up()
             self._commands.run(request, forget=True)
+        elif (method, target) == ("POST", b"/kill-largest") and self._settings.sandboxed:
+            request.answer({"killed": self._commands.kill_largest(request.number("bytes", 0, 1 << 62))})
         elif (method, target) == ("GET", b"/work"):
             request.answer({"work": work.describe(*self._interpreter.state())})
         elif len(parts) == 4 and parts[1] == b"commands" and (on_command := _ON_A_COMMAND.get((method, parts[3]))):

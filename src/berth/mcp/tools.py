@@ -50,7 +50,7 @@ class Outcome(BaseModel):
     command_id: str
     exit_code: int | None = Field(description="Null while it is running.")
     timed_out: bool
-    out_of_memory: bool = Field(description="It was killed for passing the sandbox's memory limit.")
+    out_of_memory: bool = Field(description="It was killed for lack of memory.")
     stdout: str
     stderr: str
     truncated: bool

@@ -9,6 +9,7 @@ from contextlib import nullcontext, suppress
 from msgspec.structs import replace
 
 from berth.agent.executor.launches import Launches
+from berth.agent.executor.memory import MemoryMonitor
 from berth.agent.executor.monitors import Monitors
 from berth.agent.executor.outbound import OutboundChanges
 from berth.agent.executor.storage import Storage
@@ -31,6 +32,7 @@ from berth.agent.machine.events import Recovered, Tell
 from berth.agent.monitoring import progress
 from berth.agent.network.port_forwards import API, PortForwards, variables_for
 from berth.agent.runtimes.base import Runtime, WouldCutConnection
+from berth.agent.runtimes.common import reservations
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.storage import logs
 from berth.model.api.status import Reason
@@ -72,6 +74,7 @@ class Executor:
         self._adopted: set[str] = set()
         """Those that an earlier agent began, until this one first saves them."""
         self._closed = False
+        self.memory = MemoryMonitor(launches, self.monitors, self._frozen.__contains__, tell)
 
     def runtime_of(self, attempt: str) -> Runtime:
         if attempt not in self._launches:
@@ -95,7 +98,7 @@ class Executor:
                 f"{launch.workload} is still running on {launch.runtime}, which this agent cannot use. "
                 "`berth doctor` says how to mend that."
             )
-        self._launches[launch.attempt] = launch
+        self._admit(launch)
         self._adopted.add(launch.attempt)
         self._disks.adopt(launch)
         if launch.pinning:
@@ -109,6 +112,20 @@ class Executor:
         if snapshot and launch.volumes and self._runtimes[launch.runtime].pids(launch.attempt):
             await self._disks.seal(launch, snapshot.id, final=True)  # The agent before may have died short of this.
         return Recovered(entry, address, snapshot)
+
+    def _admit(self, launch: Launch) -> None:
+        self._dismiss(launch.attempt)
+        self._launches[launch.attempt] = launch
+        self.memory.add(launch)
+        if self._launches.cgroups:
+            self._launches.cgroups.reserve_cpu(launch.workload.namespace, reservations.cpu_millis(launch))
+
+    def _dismiss(self, attempt: str) -> Launch | None:
+        if launch := self._launches.pop(attempt, None):
+            self.memory.remove(launch)
+            if self._launches.cgroups:
+                self._launches.cgroups.reserve_cpu(launch.workload.namespace, -reservations.cpu_millis(launch))
+        return launch
 
     # Actions.
 
@@ -147,7 +164,7 @@ class Executor:
         return None
 
     async def _start(self, launch: Launch) -> Address:
-        self._launches[launch.attempt] = launch
+        self._admit(launch)
         if self._launches.pools:
             self._launches.pools.make_room()
         progress.listen(lambda made: self._tell(events.StartProgressed(launch.attempt, made)), launch.start_timeout_s)
@@ -226,7 +243,7 @@ class Executor:
         self._frozen.discard(attempt)
         self._adopted.discard(attempt)
         self._launches.saves.pop(attempt, None)
-        if (gone := self._launches.pop(attempt, None)) and _forwarded_hosts(gone):
+        if (gone := self._dismiss(attempt)) and _forwarded_hosts(gone):
             self._port_forwards.retain({host for each in self._launches.values() for host in _forwarded_hosts(each)})
         if gone and (gone.can_checkpoint or gone.restore):
             self.storage.cache.mark_dirty()

@@ -1,6 +1,8 @@
 """The launches that exist on this host: the runtime of each, and what of its output may be shown."""
 
 from berth.agent.host import HostError, NodeHome
+from berth.agent.linux.cgroup_tree import CgroupTree
+from berth.agent.linux.cgroups import Cgroup
 from berth.agent.runtimes.base import Runtime
 from berth.agent.storage import logs
 from berth.agent.volumes.disks import Disks
@@ -14,8 +16,10 @@ _ISSUED_BY_BERTH = {"BERTH_TOKEN", KEY_VARIABLE}
 class Launches(dict[str, Launch]):
     """By attempt, from its start or adoption until it has been destroyed."""
 
-    def __init__(self, home: NodeHome, runtimes: dict[RuntimeName, Runtime], disks: Disks) -> None:
-        self.home, self.runtimes, self.disks = home, runtimes, disks
+    def __init__(
+        self, home: NodeHome, runtimes: dict[RuntimeName, Runtime], disks: Disks, cgroups: CgroupTree | None = None
+    ) -> None:
+        self.home, self.runtimes, self.disks, self.cgroups = home, runtimes, disks, cgroups
         self.saves: dict[str, str] = {}
         """By attempt, the save that is being taken, or else its last, which may yet become its suspend."""
         self.pools = next(filter(None, (runtime.pools for runtime in runtimes.values())), None)
@@ -24,6 +28,9 @@ class Launches(dict[str, Launch]):
         if launch.runtime not in self.runtimes:
             raise HostError(f"This node has no {launch.runtime} runtime.")
         return self.runtimes[launch.runtime]
+
+    def cgroup_of(self, launch: Launch) -> Cgroup | None:
+        return runtime.cgroup_of(launch.attempt) if (runtime := self.runtimes.get(launch.runtime)) else None
 
     def snapshots_in_use(self) -> set[str]:
         """A sandbox may read its snapshot long after its start. One that is being taken has its attempt's id."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 from functools import partial
 
 from msgspec.structs import replace
@@ -11,6 +12,8 @@ from berth.agent.host import HostError
 from berth.agent.machine.events import Exited, LivenessFailed, ReadinessChanged, Sampled, Tell
 from berth.agent.monitoring import probes, sampling
 from berth.agent.runtimes.base import Exit
+from berth.agent.runtimes.common.reservations import may_overrun
+from berth.model.api.status import Reason
 from berth.model.attempts import MAX_MESSAGE_CHARS, Address, Launch
 from berth.model.spec.tasks import Probe
 from berth.system.cancellation import TaskSet
@@ -41,7 +44,17 @@ class Monitors:
             # A task that cannot be watched could die unnoticed, so it counts as gone and is cleaned up.
             log.warning("Attempt %s cannot be watched: %s", attempt, error, extra=about(attempt=attempt))
             ended = Exit(None)
-        self._tell(Exited(attempt, ended.code, ended.exceeded, self._launches.last_output(attempt)))
+        cgroup = self._launches.cgroup_of(launch) if ended.exceeded is Reason.OUT_OF_MEMORY else None
+        gave_way = bool(cgroup and may_overrun(launch.task) and not cgroup.reached_memory_limit())
+        self._tell(Exited(attempt, ended.code, ended.exceeded, self._launches.last_output(attempt), gave_way=gave_way))
+
+    def evict(self, attempt: str) -> bool:
+        """Have a task removed at once, for the sake of its memory. False if it does not run."""
+        if not ((watch := self.exits.get(attempt)) and not watch.cancelling() and watch.cancel()):
+            return False
+        output = self._launches.last_output(attempt)
+        self._tell(Exited(attempt, 128 + signal.SIGKILL, Reason.OUT_OF_MEMORY, output, gave_way=True))
+        return True
 
     async def look_at_volumes(self) -> None:
         """A task whose volume has failed would run on, and fail at every write."""

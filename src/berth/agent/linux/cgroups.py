@@ -1,4 +1,4 @@
-"""Cgroups, v1 and v2 behind one interface, made directly below the one that `delegation` chooses.
+"""Cgroups, v1 and v2 behind one interface, made below the one that `delegation` chooses.
 
 A cgroup is plain data: its paths. Runtimes record it before they create it, since the next agent may start
 elsewhere in the tree.
@@ -28,6 +28,8 @@ BACKGROUND_SHARES, BACKGROUND_WEIGHT = 102, 10
 _PERIOD_US = 100_000
 _MIN_QUOTA_US = 1000
 _MAX_QUOTA_US = 2**40
+_CHARGE_BYTES = 2 << 20
+"""The most that the kernel charges at once, as for a huge page."""
 _REMOVAL_TIMEOUT_S = stretched(5)
 
 
@@ -90,9 +92,12 @@ class _Cgroup(Struct, frozen=True):
     def exists(self) -> bool:
         return any(folder.exists() for folder in self.folders)
 
-    def create(self) -> None:
+    def create(self, *, exist_ok: bool = False) -> None:
         for folder in self.folders:
-            folder.mkdir()
+            folder.mkdir(exist_ok=exist_ok)
+
+    def limit_threads(self, threads: int) -> None:
+        self._set("pids", "pids.max", threads)
 
     def confinement(self) -> tuple[str, str]:
         """Its CPUs and its NUMA nodes, as they were written."""
@@ -118,6 +123,11 @@ class _Cgroup(Struct, frozen=True):
         """The pages of files that the host holds for it, and can drop."""
         found = re.search(r"^(?:cache|file) ([0-9]+)", self._get("memory", "memory.stat"), re.MULTILINE)
         return max(0, int(found[1]) - (self.shared_memory_bytes() or 0)) if found else 0
+
+    def held_bytes(self) -> int:
+        """What it and those below it have that the host cannot drop."""
+        fields = r"^(?:total_rss|total_shmem) " if isinstance(self, CgroupV1) else r"^(?:anon|shmem) "
+        return sum(map(int, re.findall(fields + "([0-9]+)", self._get("memory", "memory.stat"), re.MULTILINE)))
 
     def _tree(self) -> list[Path]:
         """Its folders and all below them, the deepest first."""
@@ -159,8 +169,8 @@ class CgroupV1(_Cgroup, frozen=True, tag="v1"):
     def join_files_for(self, part: str) -> list[Path]:
         return CgroupV1(self.paths | self.part(part).paths).join_files
 
-    def create(self) -> None:
-        super().create()
+    def create(self, *, exist_ok: bool = False) -> None:
+        super().create(exist_ok=exist_ok)
         for name in ("cpuset.cpus", "cpuset.mems") if CPUSET in self.paths else ():
             # A new cpuset is empty, and lets nothing in.
             self._set(CPUSET, name, _read(f"{self.paths[CPUSET]}/../{name}"))
@@ -194,13 +204,28 @@ class CgroupV1(_Cgroup, frozen=True, tag="v1"):
             self._set("memory", "memory.limit_in_bytes", limits.memory_bytes)
             self._set("memory", "memory.memsw.limit_in_bytes", limits.memory_bytes)
         if limits.threads:
-            self._set("pids", "pids.max", limits.threads)
+            self.limit_threads(limits.threads)
         self._weigh(limits, "cpu.shares", BACKGROUND_SHARES if limits.background else 1024)
         try:
             self._set("cpu", "cpu.cfs_quota_us", limits.quota_us or -1)
         except OSError as error:
             if error.errno != errno.EINVAL:  # It asks for more than the agent has, whose limit then holds.
                 raise
+
+    def limit_sum(self, memory_bytes: int | None) -> None:
+        """Of the memory of those below it, which keep their own rules for swap."""
+        if self._get("memory", "memory.use_hierarchy").strip() == "0":  # Before Linux 5.11.
+            self._set("memory", "memory.use_hierarchy", 1)
+        self._set("memory", "memory.limit_in_bytes", memory_bytes or -1)
+
+    def weigh(self, cpu_millis: int) -> None:
+        """Against its neighbours, as a multiple of the default's one CPU."""
+        self._set("cpu", "cpu.shares", min(cpu_millis * 1024 // 1000, 2**18))
+
+    def reached_memory_limit(self) -> bool:
+        """Its own, as opposed to one above it."""
+        peak, limit = (self._get("memory", f"memory.{name}_in_bytes") for name in ("max_usage", "limit"))
+        return bool(peak and limit) and int(peak) + _CHARGE_BYTES >= int(limit)
 
     def raise_memory_limit(self, memory_bytes: int) -> None:
         for name in ("memory.memsw.limit_in_bytes", "memory.limit_in_bytes"):  # The first may never be the lower.
@@ -250,9 +275,18 @@ class CgroupV2(_Cgroup, frozen=True, tag="v2"):
             self._set("memory", "memory.max", limits.memory_bytes)
             self._set("memory", "memory.swap.max", 0)
         if limits.threads:
-            self._set("pids", "pids.max", limits.threads)
+            self.limit_threads(limits.threads)
         self._weigh(limits, "cpu.weight", BACKGROUND_WEIGHT if limits.background else 100)
         self._set("cpu", "cpu.max", f"{limits.quota_us or 'max'} {_PERIOD_US}")
+
+    def limit_sum(self, memory_bytes: int | None) -> None:
+        self._set("memory", "memory.max", memory_bytes or "max")
+
+    def weigh(self, cpu_millis: int) -> None:
+        self._set("cpu", "cpu.weight", min(cpu_millis // 10, 10_000))
+
+    def reached_memory_limit(self) -> bool:
+        return bool(re.search(r"^oom [1-9]", self._get("memory", "memory.events"), re.MULTILINE))
 
     def raise_memory_limit(self, memory_bytes: int) -> None:
         self._set("memory", "memory.max", memory_bytes)

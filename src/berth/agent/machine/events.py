@@ -103,6 +103,14 @@ class Exited(Struct, frozen=True):
     """The end of its log."""
     failed_volume: str | None = None
     """It still runs, but counts as gone, since this volume takes no more writes."""
+    gave_way: bool = False
+    """The memory that it ran out of was its node's. It may still run, and then counts as gone too."""
+
+
+class MemoryWanted(Struct, frozen=True):
+    """A frozen actor holds more than it has reserved, and others need that."""
+
+    attempt: str
 
 
 class ReadinessChanged(Struct, frozen=True):
@@ -182,7 +190,15 @@ class DiscardEnded(Struct, frozen=True):
 
 ActionEnded = ActionSucceeded | ActionFailed | ActionCancelled
 TaskEvent = (
-    ActionEnded | StartProgressed | SaveWritten | Exited | ReadinessChanged | LivenessFailed | TrafficSeen | OutboundSet
+    ActionEnded
+    | StartProgressed
+    | SaveWritten
+    | Exited
+    | ReadinessChanged
+    | LivenessFailed
+    | TrafficSeen
+    | OutboundSet
+    | MemoryWanted
 )
 LinkEvent = LinkOpened | LinkClosed | FrameArrived
 HostEvent = Sampled | ProblemsSeen | VitalsChanged | ReleasesSeen | DriftCorrected | VolumeCopied | DiscardEnded

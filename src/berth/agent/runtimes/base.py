@@ -17,6 +17,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from berth.agent.host import HostError, host_action
+from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.groups import Freezable
 from berth.agent.linux.processes import usage_of
 from berth.model.api.status import Reason
@@ -60,6 +61,9 @@ class Prestarted(Protocol):
 
     def make_room(self) -> None:
         """Give up whatever no longer fits beside them. It does not wait for that to be gone."""
+
+    def vacate(self) -> int:
+        """Give up all, for a while. Returns about how much memory is on its way back."""
 
     def usage(self) -> PoolUsage: ...
 
@@ -126,6 +130,9 @@ class Runtime(ABC):
     def _processes(self, attempt: str) -> Freezable | None:
         """The host's processes that are the task, or stand beside it for its sake."""
 
+    @abstractmethod
+    def cgroup_of(self, attempt: str) -> Cgroup | None: ...
+
     async def stop(self, attempt: str, grace_s: float) -> None:
         with host_action(f"stop the {self.noun}"), suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
@@ -160,6 +167,10 @@ class Runtime(ABC):
     async def work(self, attempt: str) -> str:
         """What an actor's commands have at work, in words, or nothing. It starts no guest."""
         raise HostError(f"A {self.noun} cannot tell what is at work in it.")
+
+    async def kill_largest_command(self, attempt: str, at_least_bytes: int) -> bool:
+        """False if it has none of that size, or its own program is larger. It starts no guest."""
+        return False
 
     async def checkpoint(self, attempt: str, snapshot: str) -> Snapshot:
         """Write and sync a snapshot of a thawed task, which afterwards is fit only to be destroyed.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from berth.agent.host import NodeHome
 from berth.agent.linux import cgroups
-from berth.agent.linux.delegation import own_cgroup_for_tasks
+from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.disk import names_in
 from berth.agent.linux.processes import become_reaper
 from berth.agent.linux.spawn import set_close_on_exec
@@ -21,23 +21,24 @@ from berth.model.runtimes import RuntimeName
 
 
 def open_runtimes(
-    home: NodeHome, assigner: CpuAssigner, disks: Disks, parent: cgroups.Cgroup | None = None
+    home: NodeHome, assigner: CpuAssigner, disks: Disks, tree: CgroupTree | None
 ) -> tuple[dict[RuntimeName, Runtime], dict[RuntimeName, str]]:
     """The runtimes that work here, and for each of the others, why not and how to get it.
 
-    Tasks' cgroups are below `parent`, or else this process's own. Also readies this process to be the parent of tasks.
+    Also readies this process to be the parent of tasks.
     """
     become_reaper()
     set_close_on_exec()
     findings = examine()
-    parent = parent or own_cgroup_for_tasks()
+    if tree:
+        tree.prune()
     ports = Ports()
-    assigner.has_cpusets = parent is not None and cgroups.CPUSET in parent.paths
-    runtimes: dict[RuntimeName, Runtime] = {RuntimeName.PROCESS: ProcessRuntime(home, parent, ports, assigner, disks)}
-    if parent and findings.runsc and findings.gvisor:
-        runtimes[RuntimeName.GVISOR] = GvisorRuntime(home, parent, Path(findings.runsc), assigner, disks)
-    if parent and findings.podman:
-        runtimes[RuntimeName.PODMAN] = PodmanRuntime(home, parent, ports, assigner, disks)
+    assigner.has_cpusets = tree is not None and cgroups.CPUSET in tree.parent.paths
+    runtimes: dict[RuntimeName, Runtime] = {RuntimeName.PROCESS: ProcessRuntime(home, tree, ports, assigner, disks)}
+    if tree and findings.runsc and findings.gvisor:
+        runtimes[RuntimeName.GVISOR] = GvisorRuntime(home, tree, Path(findings.runsc), assigner, disks)
+    if tree and findings.podman:
+        runtimes[RuntimeName.PODMAN] = PodmanRuntime(home, tree, ports, assigner, disks)
     reasons = {RuntimeName.GVISOR: findings.why_not_gvisor, RuntimeName.PODMAN: findings.why_not_podman}
     return runtimes, {name: reason for name, reason in reasons.items() if reason}
 

@@ -68,7 +68,7 @@ class CommandFailed(BerthError):
 
     def __str__(self) -> str:
         how = "ran out of time" if self.result.timed_out else f"exited with {self.result.exit_code}"
-        how = "was killed for passing its sandbox's memory limit" if self.result.out_of_memory else how
+        how = "was killed for lack of memory" if self.result.out_of_memory else how
         words = (self.result.stderr or self.result.stdout)[-_SHOWN_CHARS:].strip()
         return f"The command {how}." + (f" It ended with:\n{words}" if words else "")
 

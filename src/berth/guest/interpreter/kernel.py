@@ -178,7 +178,7 @@ class Kernel:
             self._commands.kill(command)
             return "stopped answering"
         if command.out_of_memory:
-            return "was killed for passing its sandbox's memory limit"
+            return "was killed for passing its sandbox's memory limit, or what its node could spare"
         return f"was killed by signal {command.signal}" if command.signal else f"exited with {command.exit_code}"
 
 

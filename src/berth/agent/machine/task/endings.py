@@ -4,8 +4,10 @@ from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import ActionCancelled, Exited, LivenessFailed
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Ending, Launch, Progress
-from berth.model.quantities import show_seconds
+from berth.model.quantities import MEMORY, show_seconds
 
+SUSPENDED = Ending(Reason.SUSPENDED, "Suspended.")
+SUSPENDED_FOR_MEMORY = Ending(Reason.SUSPENDED, "Suspended, since its node needed the memory that it had not reserved.")
 UNKNOWN_HERE = Ending(Reason.NODE_LOST, "Its node had no record of it, and removed what was left.")
 
 
@@ -19,6 +21,11 @@ def exited(entry: Entry, event: Exited) -> Ending:
         bound = f"its {limits.processes} processes" if limits.processes else "the processes that any sandbox may have"
         bound = f"its {limits.disk} of disk" if event.exceeded is Reason.OUT_OF_DISK else bound
         return Ending(event.exceeded, f"It was stopped for using more than {bound}.", event.code)
+    if event.gave_way:
+        request = entry.launch.task.resources.get(MEMORY)
+        cause = f"held more than the {request} that it reserves" if request else "reserves none"
+        text = f"It was killed because its node ran short of memory, and it {cause}. Raise resources.memory."
+        return Ending(Reason.OUT_OF_MEMORY, _with_output(text, event.output), event.code)
     if event.exceeded:
         limit = entry.launch.task.memory_limit
         text = f"It was killed for using more than its {limit} of memory." if limit else "The host ran out of memory."

@@ -70,6 +70,7 @@ class Task:
         self.restart = LocalRestart(context)
         self.turn = Turn()
         self._removal_waits_until = 0.0
+        self._memory_wanted = False
         self._orders = Orders(Order(entry.attempt, Want.RUN))
         self._current = CurrentAction(entry.attempt, context)
         self._health = Health(self.launch) if actor and self.route.host and not self.launch.task.passive else None
@@ -199,6 +200,8 @@ class Task:
                 self.execution.outbound = event.report
             case events.Exited():
                 self.execution.exit = event
+            case events.MemoryWanted():
+                self._memory_wanted = self._memory_wanted or self.evictable
             case events.ReadinessChanged() if self.phase is Phase.RUNNING:
                 self.entry = replace(self.entry, unready=not event.ready)
             case events.LivenessFailed():
@@ -268,7 +271,7 @@ class Task:
     def _checkpointed(self, snapshot: Snapshot) -> None:
         if self.phase is Phase.CHECKPOINTING:
             self.entry = replace(self.entry, snapshot=snapshot, silence=self._silence)
-            self.end(Cause.CHECKPOINTED, Ending(Reason.SUSPENDED, "Suspended."))
+            self.end(Cause.CHECKPOINTED, endings.SUSPENDED_FOR_MEMORY if self._memory_wanted else endings.SUSPENDED)
             if self.saves.clean and self._orders.latest.only_worker_wanted:
                 self._current.retry_at = self._context.now + REMOVAL_PAUSE_S
                 self._removal_waits_until = self._context.now + MAX_REMOVAL_DELAY_S
@@ -278,6 +281,7 @@ class Task:
         if self.phase is not Phase.CHECKPOINTING or self.execution.exit:
             return
         self._advance(Cause.CHECKPOINT_FAILED)
+        self._memory_wanted = False
         self._orders.answered_ticket, self._orders.checkpoint_error = self._orders.latest.ticket, error
         if error:
             self._current.back_off_checkpoint()
@@ -419,7 +423,8 @@ class Task:
     def _must_checkpoint(self) -> bool:
         if self._must_suspend() or self._orders.asks(Want.EVICT):
             return True
-        return not self._context.fenced and self.activity.idle_for(self.activity.suspend_after_s) and self.evictable
+        is_due = self._memory_wanted or self.activity.idle_for(self.activity.suspend_after_s)
+        return not self._context.fenced and is_due and self.evictable
 
     def _must_suspend(self) -> bool:
         """Unlike an eviction, a suspend goes ahead even if requests are still in flight after the drain."""

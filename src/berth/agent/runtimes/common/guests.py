@@ -115,6 +115,9 @@ class Guest(ABC):
             raise HostError("The actor's guest did not say what is at work.")
         return found[1].decode()
 
+    async def kill_largest_command(self, at_least_bytes: int) -> bool:
+        return b'{"killed": true}' in await self._ask(b"POST /kill-largest?bytes=%d HTTP/1.1\r\n\r\n" % at_least_bytes)
+
     async def _ask(self, request: bytes) -> bytes:
         """The start of the response, as it was sent."""
         loop, response = asyncio.get_running_loop(), b""

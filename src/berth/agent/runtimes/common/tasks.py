@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from berth.agent.host import HostError, TaskFault
-from berth.agent.linux.cgroups import Cgroup, Limits
+from berth.agent.linux.cgroup_tree import CgroupTree
+from berth.agent.linux.cgroups import Limits
 from berth.agent.linux.delegation import mend
 from berth.agent.linux.groups import Group, finish_freezing, poll_until
 from berth.agent.linux.spawn import SYSTEM_PATH
@@ -74,9 +75,9 @@ def limits_of(task: Task) -> Limits:
     return Limits(memory_bytes=wanted.get(MEMORY), cpu_millis=None if task.cpu_pools else wanted.get(CPU))
 
 
-def require_limits(parent: Cgroup, task: Task) -> None:
+def require_limits(tree: CgroupTree, task: Task) -> None:
     """A sandbox or a container does not run without the limits that it asks for."""
-    if lacking := [name for name in limits_of(task).controllers if name not in parent.paths]:
+    if lacking := [name for name in limits_of(task).controllers if name not in tree.parent.paths]:
         raise HostError(f"This node cannot enforce the task's limit on {' and '.join(lacking)}. {mend(lacking[0])}")
 
 

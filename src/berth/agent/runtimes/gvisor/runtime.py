@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from msgspec.structs import replace
 
 from berth.agent.host import HostError, NodeHome, host_action
+from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.runtimes.base import Exit, Runtime, Written
 from berth.agent.runtimes.common import guests, tasks
@@ -44,7 +45,7 @@ from berth.system.cancellation import in_thread, uninterrupted
 class GvisorRuntime(Runtime):
     noun = "sandbox"
 
-    def __init__(self, home: NodeHome, cgroups: Cgroup, runsc: Path, assigner: CpuAssigner, disks: Disks) -> None:
+    def __init__(self, home: NodeHome, cgroups: CgroupTree, runsc: Path, assigner: CpuAssigner, disks: Disks) -> None:
         self._home = home = replace(home, folder=home.folder.resolve())
         self._cgroups = cgroups
         self.redirect = LoopbackRedirect(home.installation)
@@ -59,8 +60,8 @@ class GvisorRuntime(Runtime):
         self._planner = planner = Planner(
             self._images, layers_folder(home), self._releases, self._snapshots, self._host_files
         )
-        shared = Shared(home, assigner, self._forbidden, self._releases, disks, planner.image)
-        self._sandboxes = Sandboxes(shared, cgroups)
+        shared = Shared(home, cgroups, assigner, self._forbidden, self._releases, disks, planner.image)
+        self._sandboxes = Sandboxes(shared)
         self._attempts: dict[str, Sandbox] = {}
         self._starter = Starter(home, self._sandboxes, planner, disks, self._attempts)
         self.pools = self._starter.pools
@@ -115,6 +116,13 @@ class GvisorRuntime(Runtime):
 
     def _processes(self, attempt: str) -> Sandbox | None:
         return self._attempts.get(attempt)
+
+    def cgroup_of(self, attempt: str) -> Cgroup | None:
+        return sandbox.cgroup if (sandbox := self._attempts.get(attempt)) else None
+
+    async def kill_largest_command(self, attempt: str, at_least_bytes: int) -> bool:
+        guest = self._attempts[attempt].guest if attempt in self._launches else None
+        return await guest.kill_largest_command(at_least_bytes) if guest else False
 
     async def call_guest(self, attempt: str) -> socket.socket:
         if not (attempt in self._launches and (guest := self._attempts[attempt].guest)):

@@ -46,9 +46,9 @@ class Record(Struct, kw_only=True):
     cgroup: Cgroup
     """Holds the container's own cgroup, and one for Podman's processes, which its limits are not meant for."""
     footprint: Cgroup
-    """The same in every v1 hierarchy, since runc uses them all."""
+    """What runc makes for it in the v1 hierarchies that Berth has no use for."""
     place: str
-    """Its cgroup, relative to the agent's."""
+    """Its footprint, relative to the agent's cgroup."""
     port: int = 0
     secrets: list[str] = []
     launcher: Identity | None = None

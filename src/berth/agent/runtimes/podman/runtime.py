@@ -10,10 +10,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from berth.agent.host import NodeHome, host_action
+from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.cgroups import Cgroup, Limits, in_every_hierarchy
 from berth.agent.linux.disk import names_in, read_record
 from berth.agent.runtimes.base import Exit, Runtime
-from berth.agent.runtimes.common import tasks, volumes
+from berth.agent.runtimes.common import reservations, tasks, volumes
 from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Assignment, CpuAssigner
 from berth.agent.runtimes.common.ports import Ports, require_unused
 from berth.agent.runtimes.common.programs import Program, Role, combined_exit, programs_of, require_success
@@ -33,14 +34,14 @@ from berth.net.addresses import LOOPBACK
 class PodmanRuntime(Runtime):
     noun = "container"
 
-    def __init__(self, home: NodeHome, cgroups: Cgroup, ports: Ports, assigner: CpuAssigner, disks: Disks) -> None:
+    def __init__(self, home: NodeHome, cgroups: CgroupTree, ports: Ports, assigner: CpuAssigner, disks: Disks) -> None:
         self._home, self._disks = home, disks
         self._folder = home.folder.resolve() / RuntimeName.PODMAN
         self._cgroups = cgroups
-        self._hierarchies = in_every_hierarchy(cgroups)
+        self._hierarchies = in_every_hierarchy(cgroups.parent)
         self._ports = ports
         self._prefix = f"berth-{home.installation}-podman-"
-        self._podman = Podman(cgroups)
+        self._podman = Podman(cgroups.parent)
         self._assigner = assigner
         self._containers: dict[str, list[Container]] = {}
         self._programs: dict[str, list[Program]] = {}
@@ -52,7 +53,8 @@ class PodmanRuntime(Runtime):
                 private.mkdir(mode=0o700, parents=True, exist_ok=True)
             network = network_for(launch, self._ports)
             await require_unused(launch, network.port)
-            first = self._track(launch.attempt, self._record(launch.attempt, 0, network.port))
+            cgroup = self._cgroups.place(self._prefix + launch.attempt, launch.workload.namespace)
+            first = self._track(launch.attempt, self._record(launch.attempt, 0, cgroup, network.port))
             first.prepare()
             programs = self._note_programs(launch)
             if network.is_slirp and not has_slirp():
@@ -66,7 +68,7 @@ class PodmanRuntime(Runtime):
                 image = await self._image_of(new[0].program, first, fetched)
                 await seeding.seed(self._podman, new, image, first.folder)
             for index, program in enumerate(programs, has_pause):
-                container = self._track(launch.attempt, self._record(launch.attempt, index)) if index else first
+                container = self._track(launch.attempt, self._record(launch.attempt, index, cgroup)) if index else first
                 if index:
                     container.prepare()
                 image = await self._image_of(program, first, fetched)
@@ -150,6 +152,7 @@ class PodmanRuntime(Runtime):
         return self._assigner.assign(attempt, attempt, pin, container.task_cgroup.pids, container.task_cgroup)
 
     def _defaults(self, launch: Launch, container: Container) -> list[str]:
+        oom_score = reservations.oom_score(launch.task, self._cgroups.offered_bytes)
         return [
             f"--name={container.name}",
             f"--label={INSTALLATION_LABEL}={self._home.installation}",
@@ -159,7 +162,8 @@ class PodmanRuntime(Runtime):
             "--init",  # As process 1, a program with no handler would never see SIGTERM.
             "--http-proxy=false",  # The agent's proxies are for pulling.
             *ulimit_options(),
-            *([] if "pids" in self._cgroups.paths else ["--pids-limit=0"]),  # crun would refuse Podman's default.
+            *([f"--oom-score-adj={oom_score}"] if oom_score else []),
+            *([] if "pids" in self._cgroups.parent.paths else ["--pids-limit=0"]),  # crun would refuse the default.
         ]
 
     async def adopt(self, launch: Launch) -> Address | None:
@@ -187,6 +191,9 @@ class PodmanRuntime(Runtime):
             return await own[0].probe(command) if own else False
 
     def _processes(self, attempt: str) -> Cgroup | None:
+        return self.cgroup_of(attempt)
+
+    def cgroup_of(self, attempt: str) -> Cgroup | None:
         return containers[0].record.cgroup if (containers := self._containers.get(attempt)) else None
 
     async def _terminate(self, attempt: str) -> None:
@@ -203,18 +210,22 @@ class PodmanRuntime(Runtime):
             with host_action("remove the container"):
                 for container in reversed(containers):
                     await container.destroy()
+            self._cgroups.release(self._prefix + attempt, containers[0].record.cgroup)
             self._containers.pop(attempt, None)
             self._programs.pop(attempt, None)
             self._ports.held.discard(containers[0].record.port)
 
     async def recover(self) -> set[str]:
         attempts = names_in(self._folder)
-        for attempt in attempts | self._hierarchies.children(self._prefix):
+        for attempt in attempts | self._cgroup_names():
+            cgroup = self._cgroups.locate(self._prefix + attempt)
             for index in count():
                 folder = self._folder_of(attempt, index)
                 if index and not folder.exists():
                     break
-                self._track(attempt, read_record(folder / "record.json", Record) or self._record(attempt, index))
+                self._track(
+                    attempt, read_record(folder / "record.json", Record) or self._record(attempt, index, cgroup)
+                )
             if attempt not in attempts:
                 await self.destroy(attempt)
         return attempts
@@ -226,7 +237,7 @@ class PodmanRuntime(Runtime):
         for attempt in listed & held.keys():
             held[attempt].append(f"container {self._prefix}{attempt}")
         leaked = [f"container {self._prefix}{attempt}" for attempt in listed - held.keys() - before]
-        leaked += [f"cgroup {self._prefix}{stray}" for stray in self._hierarchies.children(self._prefix) - held.keys()]
+        leaked += [f"cgroup {self._prefix}{stray}" for stray in self._cgroup_names() - held.keys()]
         leaked += [f"folder {self._folder / stray}" for stray in names_in(self._folder) - held.keys()]
         return held | ({"": sorted(leaked)} if leaked else {})
 
@@ -238,9 +249,12 @@ class PodmanRuntime(Runtime):
     def _folder_of(self, attempt: str, index: int) -> Path:
         return self._folder / attempt / str(index or "")
 
-    def _record(self, attempt: str, index: int, port: int = 0) -> Record:
+    def _cgroup_names(self) -> set[str]:
+        return self._hierarchies.children(self._prefix) | self._cgroups.names(self._prefix)
+
+    def _record(self, attempt: str, index: int, first: Cgroup, port: int = 0) -> Record:
         place = f"{self._prefix}{attempt}/{index}" if index else self._prefix + attempt
-        cgroup, footprint = self._cgroups.child(place), self._hierarchies.child(place)
+        cgroup, footprint = first.child(str(index)) if index else first, self._hierarchies.child(place)
         return Record(cgroup=cgroup, footprint=footprint, place=place, port=port)
 
     def _track(self, attempt: str, record: Record) -> Container:

@@ -15,13 +15,14 @@ from functools import partial
 from pathlib import Path
 
 from berth.agent.host import HostError, NodeHome, TaskFault, host_action
+from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import names_in, read_record, remove_if_bare, remove_tree, write_record
 from berth.agent.linux.groups import Group, ProcessGroup
 from berth.agent.linux.processes import Identity, Process
 from berth.agent.linux.spawn import EXEC, Child, run, spawn
 from berth.agent.runtimes.base import Exit, Runtime, Written
-from berth.agent.runtimes.common import guests, tasks
+from berth.agent.runtimes.common import guests, reservations, tasks
 from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Assignment, CpuAssigner
 from berth.agent.runtimes.common.ports import Ports, require_unused
 from berth.agent.runtimes.common.programs import Role, combined_exit, programs_of, require_success
@@ -45,7 +46,7 @@ class ProcessRuntime(Runtime):
     noun = "task"
 
     def __init__(
-        self, home: NodeHome, cgroups: Cgroup | None, ports: Ports, assigner: CpuAssigner, disks: Disks
+        self, home: NodeHome, cgroups: CgroupTree | None, ports: Ports, assigner: CpuAssigner, disks: Disks
     ) -> None:
         self._home, self._disks = home, disks
         self._folder = home.folder.absolute() / RuntimeName.PROCESS
@@ -59,10 +60,10 @@ class ProcessRuntime(Runtime):
     async def start(self, launch: Launch) -> Address:
         with host_action("start the task"):
             account = await account_for(launch)
-            controllers = [*tasks.limits_of(launch.task).controllers, *(["cpu"] if launch.pinning else [])]
-            cgroup = whole.only(controllers) if (whole := self._cgroup(launch.attempt)) else None
-            record = Record(port=self._port_for(launch), cgroup=cgroup, account=account)
-            await require_unused(launch, record.port)
+            await require_unused(launch, port := self._port_for(launch))
+            name, namespace = self._prefix + launch.attempt, launch.workload.namespace
+            cgroup = self._cgroups.place(name, namespace) if self._cgroups else None
+            record = Record(port=port, cgroup=cgroup, account=account)
             task = self._track(launch, record)
             await self._make_folders(launch, task)
             if disks := await self._disks.provide(launch):
@@ -116,6 +117,7 @@ class ProcessRuntime(Runtime):
             write_record(self._folder / launch.attempt / "record.json", record)
             if index == 0:
                 task.make_cgroups()
+            self._set_oom_score(launch, supervisor)
             assignment = self._assign_cpus(task, program.part)
         except BaseException:
             supervisor.close_pipes()
@@ -125,6 +127,10 @@ class ProcessRuntime(Runtime):
         if cgroup and cgroup.ran_out_of_memory():
             raise TaskFault("The task's memory limit is too small to start it in.")
         raise HostError(f"Could not start the task: {(await supervisor.outcome()).summary}")
+
+    def _set_oom_score(self, launch: Launch, child: Child) -> None:
+        if self._cgroups:
+            reservations.set_oom_score(child.pid, reservations.oom_score(launch.task, self._cgroups.offered_bytes))
 
     async def _await_init(self, task: ProcessTask, index: int) -> None:
         """Wait for an init program. What it leaves in its process group ends with it, as it would in a container."""
@@ -193,6 +199,7 @@ class ProcessRuntime(Runtime):
         child = spawn(command, script=f"{EXEC} </dev/null", environment=environment, join=task.join_files)
         try:
             task.record.guest = Identity.of(child.pid)
+            self._set_oom_score(task.launch, child)
             write_record(self._folder / task.launch.attempt / "record.json", task.record)
         except BaseException:
             child.close_pipes()
@@ -236,8 +243,11 @@ class ProcessRuntime(Runtime):
                 await terminate(record.guest)
             for supervisor in task.watched if task else ():
                 signal_group(supervisor, signal.SIGKILL)
-            if group := record.group if record else self._cgroup(attempt):
+            cgroup = record.cgroup if record else self._cgroups and self._cgroups.locate(self._prefix + attempt)
+            if group := record.group if record else cgroup:
                 await group.destroy()
+            if cgroup and self._cgroups:
+                self._cgroups.release(self._prefix + attempt, cgroup)
             for supervisor in task.watched if task else ():
                 await supervisor.wait()
             user_folder = self._user_folder(attempt)
@@ -307,8 +317,8 @@ class ProcessRuntime(Runtime):
     def _processes(self, attempt: str) -> Group | None:
         return task.record.group if (task := self._tasks.get(attempt)) else None
 
-    def _cgroup(self, attempt: str) -> Cgroup | None:
-        return self._cgroups.child(self._prefix + attempt) if self._cgroups else None
+    def cgroup_of(self, attempt: str) -> Cgroup | None:
+        return task.record.cgroup if (task := self._tasks.get(attempt)) else None
 
     def _cgroup_names(self) -> set[str]:
-        return self._cgroups.children(self._prefix) if self._cgroups else set()
+        return self._cgroups.names(self._prefix) if self._cgroups else set()

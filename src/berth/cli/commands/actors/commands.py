@@ -97,7 +97,10 @@ def _ending(command: "Command") -> int:
     if command.timed_out:
         note("The command ran out of time, and was killed.")
     if command.out_of_memory:
-        note("The command passed its sandbox's memory limit, and was killed. Raise limits.memory, or use less.")
+        note(
+            "The command was killed: its sandbox passed its memory limit, or what it reserves on a node that had no "
+            "more to spare. Raise limits.memory and resources.memory, or use less."
+        )
     return command.exit_code or 0
 
 

@@ -170,7 +170,7 @@ def _ending(exited: Exited) -> Message:
         ending: Message = {"exitCode": exited.exit_code, "exited": True, "status": status}
         return ending | {"error": status} if exited.exit_code else ending
     status = f"signal: {(signal.strsignal(exited.signal) or '').lower() if 0 < exited.signal < signal.NSIG else ''}"
-    error = f"{status}, for passing the sandbox's memory limit" if exited.out_of_memory else status
+    error = f"{status}, for lack of memory" if exited.out_of_memory else status
     return {"exitCode": -1, "status": status, "error": error}
 
 

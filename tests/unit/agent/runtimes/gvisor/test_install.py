@@ -304,6 +304,6 @@ def test_the_doctor_refuses_an_old_runsc_with_the_reason(lib):
 
 
 def test_without_runsc_there_is_the_process_runtime_and_a_reason(lib, tmp_path):
-    runtimes, reasons = open_runtimes(home := NodeHome("0123abcd", tmp_path), CpuAssigner(), Disks(home))
+    runtimes, reasons = open_runtimes(home := NodeHome("0123abcd", tmp_path), CpuAssigner(), Disks(home), None)
     assert runtimes.keys() - {RuntimeName.PODMAN} == {RuntimeName.PROCESS}
     assert "root" in reasons[RuntimeName.GVISOR]

@@ -55,6 +55,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     image: Image
     runsc: Runsc
     for_actor: bool
+    namespace: str
     secrets: frozenset[str] = frozenset()
     """The names of the variables that must stay off command lines."""
     forwarded_ports: tuple[int, ...] = ()
@@ -88,6 +89,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
             image=image,
             runsc=runsc,
             for_actor=for_actor,
+            namespace=launch.workload.namespace,
             secrets=secrets,
             forwarded_ports=ports,
             alarm_port=urlsplit(launch.alarm_url).port,

@@ -13,12 +13,11 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
 
 import msgspec
 
 from berth.agent.host import HostError
+from berth.agent.linux.cgroup_tree import host_threads
 from berth.agent.linux.cgroups import CPUSET
 from berth.agent.linux.disk import read_link
 from berth.agent.runtimes.gvisor.sandbox.control import Control, Kernel
@@ -51,10 +50,8 @@ def thread_bound(bounds: Bounds) -> int:
     return min(most + _OWN_THREADS + 4 * cpus, _MAX_THREADS)
 
 
-@cache
 def _default_thread_bound() -> int:
-    room = (int(Path("/proc/sys/kernel", name).read_text()) for name in ("pid_max", "threads-max"))
-    return min(_DEFAULT_THREADS, min(room) // 4)
+    return min(_DEFAULT_THREADS, host_threads() // 4)
 
 
 class _Processes:

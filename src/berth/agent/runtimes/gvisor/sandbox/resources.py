@@ -14,16 +14,11 @@ from msgspec.structs import replace
 from berth.agent.linux.cgroups import Cgroup, Limits
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Assignment, CpuAssigner
+from berth.agent.runtimes.common.reservations import CONTAINER_OVERHEAD_BYTES, OVERHEAD_BYTES, OVERSHOOT_BYTES
 from berth.agent.runtimes.gvisor.sandbox.limit_monitor import thread_bound
 from berth.model.attempts import Launch
 from berth.model.spec.tasks import Task
 
-OVERHEAD_BYTES = 64 << 20
-"""Added to a task's memory limit for the sentry, the gofer and the runsc commands beside them."""
-CONTAINER_OVERHEAD_BYTES = 32 << 20
-"""And for each container of a pod, which has a gofer and an exit recorder of its own."""
-OVERSHOOT_BYTES = 128 << 20
-"""And once it runs commands, for what one can take before the guest has killed it."""
 GIVE_WAY_S = 0.3
 """Time for a wake and its first request. It is short, since a process that is starved may hold a kernel's lock."""
 

@@ -16,12 +16,14 @@ from msgspec import Struct
 
 from berth.agent.host import HostError, NodeHome, TaskFault
 from berth.agent.linux import seccomp
+from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import read_link, read_record, remove_tree, write_record
 from berth.agent.linux.groups import identity_in
 from berth.agent.linux.processes import Identity, Process, cpu_seconds, set_mask
 from berth.agent.linux.spawn import EXEC, Child, Outcome, run, spawn
 from berth.agent.runtimes.base import Exit
+from berth.agent.runtimes.common import reservations
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.runtimes.gvisor.bundle.mounts import NESTED
 from berth.agent.runtimes.gvisor.bundle.spec import LAYERS, MAIN_KEY, SandboxSpec
@@ -67,6 +69,7 @@ class Shared(Struct, frozen=True):
     """What all the sandboxes of a node use."""
 
     home: NodeHome
+    cgroups: CgroupTree
     assigner: CpuAssigner
     forbidden: ForbiddenHosts
     releases: Releases
@@ -126,6 +129,8 @@ class Sandbox:
         if launch and launch.pinning:
             # gVisor counts its CPUs as it boots.
             set_mask(self._bootstrap.pid, self._shared.assigner.cpus_of(launch.pinning.whole))
+        oom_score = reservations.oom_score(spec.task, self._shared.cgroups.offered_bytes)
+        reservations.set_oom_score(self._bootstrap.pid, oom_score)
         self._bootstrap.release()
 
     def _lay_out(self, spec: SandboxSpec, launch: Launch | None) -> None:
@@ -320,6 +325,7 @@ class Sandbox:
         if self.guest:
             await self.guest.close()
         await self.halt()
+        self._shared.cgroups.release(self.name, self.cgroup)
         for blank in self.blanks.values():
             await self._shared.disks.store.discard_blank(blank)
         if (self.folder / durable.FOLDER).exists():  # It may be deeper than Python can recurse.

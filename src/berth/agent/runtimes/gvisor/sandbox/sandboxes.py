@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Iterator
 
-from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.disk import names_in, read_record
 from berth.agent.linux.groups import poll_until
 from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
@@ -20,8 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 class Sandboxes:
-    def __init__(self, shared: Shared, cgroups: Cgroup) -> None:
-        self._shared, self._cgroups = shared, cgroups
+    def __init__(self, shared: Shared) -> None:
+        self._shared, self._cgroups = shared, shared.cgroups
         self._installation, self.folder = shared.home.installation, sandboxes_folder(shared.home)
         self._prefix = f"berth-{self._installation}-gvisor-"
         self._all: dict[str, Sandbox] = {}
@@ -35,7 +34,7 @@ class Sandboxes:
         while (number := Network.at_random(self._installation).number) in self._all:
             pass
         record = Record(
-            cgroup=self._cgroups.child(self._prefix + number),
+            cgroup=self._cgroups.place(self._prefix + number, spec.namespace),
             runsc_version=spec.runsc.version,
             image_digest=spec.image.digest,
             other_images={each.key: each.image.digest for each in spec.others if each.image.digest},
@@ -61,9 +60,9 @@ class Sandboxes:
 
     def recover(self) -> None:
         """Take on those that an earlier agent has left."""
-        for number in names_in(self.folder) | self._cgroups.children(self._prefix):
+        for number in names_in(self.folder) | self._cgroups.names(self._prefix):
             record = read_record(self.folder / number / "record.json", Record)
-            self._add(number, record or Record(cgroup=self._cgroups.child(self._prefix + number)))
+            self._add(number, record or Record(cgroup=self._cgroups.locate(self._prefix + number)))
 
     async def destroy(self, sandbox: Sandbox) -> None:
         await sandbox.destroy()
@@ -88,7 +87,7 @@ class Sandboxes:
         """What the host has under this installation's names that is no sandbox's."""
         links, known = await self._lingering_links(), self._all.keys()
         leaked = [f"folder {self.folder / number}" for number in names_in(self.folder) - known]
-        leaked += [f"cgroup {self._prefix}{number}" for number in self._cgroups.children(self._prefix) - known]
+        leaked += [f"cgroup {self._prefix}{number}" for number in self._cgroups.names(self._prefix) - known]
         return sorted(leaked + [f"link {Network(self._installation, number).link}" for number in links])
 
     async def close(self) -> None:

@@ -6,13 +6,14 @@ The server places work without regard to them, so none ever waits for one. They 
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from time import monotonic
 from typing import NamedTuple
 
 from berth.agent.fingerprint.capacity import host_capacity, physical_memory_bytes
-from berth.agent.runtimes.gvisor.sandbox.resources import OVERHEAD_BYTES
+from berth.agent.runtimes.common.reservations import OVERHEAD_BYTES, memory_request
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.model.attempts import Launch
-from berth.model.quantities import MEMORY, TASKS, Amounts, amount
+from berth.model.quantities import MEMORY, TASKS, Amounts
 from berth.model.runtimes import RuntimeName
 
 MAX_SHARE = 0.5
@@ -38,11 +39,14 @@ class Budget:
         self.offered: Amounts = host_capacity()
         self.launches: Mapping[str, Launch] = {}
         """All the node's, of every runtime."""
+        self.vacated_until = 0.0
         self._measured: dict[str, int] = {}
         self._host_room_bytes = physical_memory_bytes()
 
     def room(self) -> Holding:
         """For the pools in all."""
+        if monotonic() < self.vacated_until:
+            return Holding(0, 0)
         # A launch that has no sandbox yet may be about to take an instance, which must not be shed for its sake.
         work = [
             each
@@ -58,7 +62,7 @@ class Budget:
         """What an instance is counted as until one has been measured."""
         if sandbox := self._attempts.get(launch.attempt) if not launch.routed else None:
             return memory_of(sandbox)  # A trial run that has got ready.
-        return max(OVERHEAD_BYTES, min(_claim(launch), self.offered[MEMORY] // 4))
+        return max(OVERHEAD_BYTES, min(memory_request(launch.task), self.offered[MEMORY] // 4))
 
     def measure(self, attempts: Mapping[str, Sandbox], held_bytes: int) -> None:
         """For another thread, with a copy of the attempts, and what the pools hold."""
@@ -70,14 +74,10 @@ class Budget:
     def _charge(self, launch: Launch) -> int:
         """A sandbox may use more than it has claimed, up to its limit."""
         if launch.runtime is not RuntimeName.GVISOR:
-            return _claim(launch)
-        return max(_claim(launch), self._measured.get(launch.attempt, OVERHEAD_BYTES))
+            return memory_request(launch.task)
+        return max(memory_request(launch.task), self._measured.get(launch.attempt, OVERHEAD_BYTES))
 
 
 def memory_of(sandbox: Sandbox) -> int:
     """gVisor's own, and its programs' memory. The cgroup's total would count the page cache too."""
     return OVERHEAD_BYTES + (sandbox.cgroup.shared_memory_bytes() or 0)
-
-
-def _claim(launch: Launch) -> int:
-    return amount(MEMORY, launch.task.resources.get(MEMORY, "0"))

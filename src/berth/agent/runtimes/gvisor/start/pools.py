@@ -27,6 +27,7 @@ REVIEW_EVERY_S = 1.0
 MAX_MEASURING_SHARE = 0.02
 MAX_REVIEW_PAUSE_S = 5.0
 MAX_STARTS_AT_ONCE = 8
+VACATED_S = 10.0
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Pools:
     def __init__(
         self, sandboxes: Sandboxes, attempts: Mapping[str, Sandbox], start: Callable[[Sandbox, Launch], Awaitable[None]]
     ) -> None:
-        self._attempts, self._budget = attempts, Budget(attempts)
+        self._sandboxes, self._attempts, self._budget = sandboxes, attempts, Budget(attempts)
         at_once = min(len(os.sched_getaffinity(0)) + 1, MAX_STARTS_AT_ONCE)
         self.warm = WarmPool(sandboxes, start, self._admit, self._budget.first_guess_bytes, at_once)
         self.spares = SparePool(sandboxes.build_spare, sandboxes.discard, partial(self._admit, is_extra=False))
@@ -63,6 +64,12 @@ class Pools:
         while not self._holding.fits_in(room):
             if not self.warm.shed():
                 self.spares.shed()
+
+    def vacate(self) -> int:
+        self._budget.vacated_until = monotonic() + VACATED_S
+        self.make_room()
+        owned = set(self._attempts.values())
+        return sum(sandbox.cgroup.held_bytes() for sandbox in self._sandboxes if sandbox not in owned)
 
     def keep_reviewed(self) -> None:
         """For as long as either has a revision in use. An idle node does nothing for them."""

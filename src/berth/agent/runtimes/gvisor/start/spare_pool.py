@@ -13,8 +13,8 @@ from time import monotonic
 from msgspec import Struct
 
 from berth.agent.host import HostError
+from berth.agent.runtimes.common.reservations import OVERHEAD_BYTES
 from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
-from berth.agent.runtimes.gvisor.sandbox.resources import OVERHEAD_BYTES
 from berth.agent.runtimes.gvisor.sandbox.sandbox import Sandbox
 from berth.agent.runtimes.gvisor.start.budget import Holding
 from berth.model.spec.tasks import Outbound

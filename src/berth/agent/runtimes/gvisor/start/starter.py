@@ -178,6 +178,8 @@ class Starter:
         outcome = await sandbox.restored()
         if outcome.code == 0:
             return
+        if sandbox.cgroup.ran_out_of_memory() and not sandbox.cgroup.reached_memory_limit():
+            raise HostError("Its snapshot holds more memory than it reserves, and its node has too little to spare.")
         if isinstance(sandbox.containers, Pod) and not outcome.output:
             # runsc's output went to the log, in which no task has written yet.
             outcome = replace(outcome, output=logs.last_output(self._home.log(sandbox.attempt or "")))
