@@ -79,6 +79,8 @@ class AsyncFileAccess:
                 if not page["continue"]:
                     break
                 query["after"] = os.fsencode(page["continue"])
+            if limit is None and len(entries) >= archives.COPY_ENTRIES:
+                raise BerthError(f"{os.fsdecode(path)!r} has more than {len(entries):,} entries. Give a `limit`.")
         return entries[:limit]
 
     async def make_folder(self, path: RemotePath, *, user: str | None = None) -> None:
@@ -104,10 +106,19 @@ class AsyncFileAccess:
         except OSError as error:
             raise Invalid(f"Cannot read {path}: {error.strerror}.") from error
 
-    async def download(self, source: RemotePath, destination: LocalPath, *, user: str | None = None) -> list[str]:
+    async def download(
+        self,
+        source: RemotePath,
+        destination: LocalPath,
+        *,
+        max_bytes: int = archives.COPY_BYTES,
+        max_entries: int = archives.COPY_ENTRIES,
+        user: str | None = None,
+    ) -> list[str]:
         """Stream a file or folder out, to be `destination`. A folder is merged with one that is there.
 
-        Nothing is written outside `destination`. Returns what was left out: devices, and links that lead outside.
+        Nothing is written outside `destination`, and nothing at all if the copy fails or passes either bound.
+        Returns what was left out: devices, and links that lead outside.
         """
         # No copy makes a link that leads out of its destination, so one that is found here is the user's own.
         local, remote = Path(os.path.realpath(destination)), os.fsdecode(source)
@@ -116,7 +127,9 @@ class AsyncFileAccess:
 
         async def attempt() -> list[str]:
             async with await self._calls.open("GET", "/archive", self._at(remote, user)) as archive:
-                return await archives.unpack(archive, local, self._calls.transport.io)
+                return await archives.unpack(
+                    archive, local, archives.Bound(max_bytes, max_entries), self._calls.transport.io
+                )
 
         for _ in range(_MAX_LINKS):
             try:
@@ -125,7 +138,7 @@ class AsyncFileAccess:
                 remote = posixpath.join(posixpath.dirname(remote.rstrip("/")), link.target)
             except OSError as error:
                 what = f" at {error.filename2 or error.filename!r}" if error.filename else ""
-                raise BerthError(f"Cannot write to {local}: {error.strerror}{what}. The copy stopped there.") from error
+                raise BerthError(f"Cannot write to {local}: {error.strerror}{what}.") from error
         raise BerthError(f"{os.fsdecode(source)!r} is one of a chain of more than {_MAX_LINKS} links.")
 
     async def remove(self, path: RemotePath, *, recursive: bool = False, user: str | None = None) -> None:

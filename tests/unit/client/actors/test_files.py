@@ -84,8 +84,9 @@ def test_a_folder_comes_out_with_its_odd_names_modes_and_links(api, box, copy, f
 def test_an_archive_that_reaches_outside_is_refused(api, box, outside, copy, entries):
     spelt = [entry(e.name.format(outside=outside), e.type, e.linkname.format(outside=outside)) for e in entries]
     api.reply(ARCHIVE, [tar(folder("p"), *spelt)])
-    with pytest.raises(berth.BerthError, match="The copy stopped there"):
+    with pytest.raises(berth.BerthError, match=r"cannot be trusted|Cannot write"):
         box.download("/p", copy)
+    assert not copy.exists()
 
 
 def test_devices_and_links_that_lead_out_are_left_out(api, box, outside, copy):
@@ -109,9 +110,41 @@ def test_a_link_that_was_in_the_destination_is_not_written_through(api, box, out
     (copy / "twin").hardlink_to(outside / "secret")
     (copy / "folder").symlink_to(outside)
     api.reply(ARCHIVE, [tar(folder("p"), entry("p/file"), entry("p/twin"), entry("p/folder/secret"))])
+    api.reply(ARCHIVE, [tar(folder("p"), entry("p/file"), entry("p/twin"))])
     with pytest.raises(berth.BerthError, match="'folder'"):
         box.download("/p", copy)
+    assert (copy / "file").is_symlink()
+
+    box.download("/p", copy)
     assert (copy / "file").read_bytes() == (copy / "twin").read_bytes() == b"data"
+
+
+@pytest.mark.parametrize(
+    ("bound", "enough", "mend"), [("max_bytes", 12, "--max-size"), ("max_entries", 6, "--max-entries")]
+)
+def test_a_copy_past_its_bound_changes_nothing_and_the_bound_can_be_raised(api, box, copy, bound, enough, mend):
+    copy.mkdir()
+    (copy / "a").write_text("old")
+    (copy / "mine").write_text("kept")
+    archive = tar(folder("p"), entry("p/a"), entry("p/unnamed/folders/b"), entry("p/c"))
+
+    api.reply(ARCHIVE, [archive])
+    with pytest.raises(berth.BerthError, match=mend):
+        box.download("/p", copy, **{bound: enough - 1})
+    assert {path.name: path.read_text() for path in copy.iterdir()} == {"a": "old", "mine": "kept"}
+
+    api.reply(ARCHIVE, [archive])
+    box.download("/p", copy, **{bound: enough})
+    assert sorted(path.name for path in copy.iterdir()) == ["a", "c", "mine", "unnamed"]
+    assert (copy / "a").read_text() == "data"
+
+
+def test_a_file_of_a_terabyte_is_refused_at_its_header(api, box, copy):
+    (huge := entry("p")).size = 1 << 40
+    api.reply(ARCHIVE, [huge.tobuf(tarfile.GNU_FORMAT)])
+    with pytest.raises(berth.BerthError, match="more than 4,294,967,296 bytes"):
+        box.download("/p", copy / "deep" / "file")
+    assert not copy.exists()
 
 
 def test_a_link_that_is_asked_for_is_followed_in_the_sandbox(api, box, outside, copy):

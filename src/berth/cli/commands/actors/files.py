@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import shutil
 import sys
 import tempfile
 from functools import partial
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from berth.cli import options
+from berth.cli import copies, options
 from berth.cli.render.files import note_left_out, print_entries
 from berth.client import connect
 from berth.model.errors import Conflict, Invalid, NotFound
@@ -45,8 +44,9 @@ def _in_actor(target: str, path: str | None) -> tuple[str, str | None]:
 @click.command()
 @click.argument("source", metavar="SRC")
 @click.argument("destination", metavar="DST")
+@copies.bound_options
 @options.namespace_option()
-def cp(source: str, destination: str, namespace: str) -> None:
+def cp(source: str, destination: str, max_bytes: int, max_entries: int, namespace: str) -> None:
     """Copy a file or a folder. Either side, or both, is NAME:PATH in an actor; - is standard input or output.
 
     As with `cp -r`, the copy goes inside DST if that is a folder, and SRC/. copies what is in SRC.
@@ -58,6 +58,10 @@ def cp(source: str, destination: str, namespace: str) -> None:
         raise Invalid("A path is empty. Write . for this folder.")
     name = posixpath.basename(origin.path.rstrip("/"))
     name = "" if name in (".", "..") else name
+
+    def download(sender: "Actor", to: Path) -> None:
+        note_left_out(sender.download(origin.path, to, max_bytes=max_bytes, max_entries=max_entries))
+
     with connect() as client:
         named = partial(client.actors.named, namespace=namespace)
         sender, receiver = (named(side.actor) if side.actor else None for side in (origin, goal))
@@ -65,22 +69,17 @@ def cp(source: str, destination: str, namespace: str) -> None:
             receiver.write_file(goal.path, sys.stdin.buffer)
         elif receiver:
             inside = goal.path.endswith("/") or _is_folder(receiver, goal.path)
-            _copy_in(sender, origin.path, receiver, posixpath.join(goal.path, name) if inside else goal.path)
+            with tempfile.TemporaryDirectory() as folder:
+                if sender:
+                    download(sender, Path(folder, "copy"))
+                local = Path(folder, "copy") if sender else origin.path
+                receiver.upload(local, posixpath.join(goal.path, name) if inside else goal.path)
         elif sender and destination == _STREAM:
             with sender.open(origin.path) as file:
-                shutil.copyfileobj(file, sys.stdout.buffer)
+                copies.to_stdout(file, max_bytes)
         elif sender:
             inside = destination.endswith("/") or Path(destination).is_dir()
-            note_left_out(sender.download(origin.path, Path(destination, name if inside else "")))
-
-
-def _copy_in(sender: "Actor | None", source: str, receiver: "Actor", destination: str) -> None:
-    if sender is None:
-        receiver.upload(source, destination)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        note_left_out(sender.download(source, Path(folder, "copy")))
-        receiver.upload(Path(folder, "copy"), destination)
+            download(sender, Path(destination, name if inside else ""))
 
 
 def _is_folder(box: "Actor", path: str) -> bool:

@@ -2,14 +2,13 @@
 
 import posixpath
 import re
-import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from berth.cli import options
+from berth.cli import copies, options
 from berth.cli.render.files import note_left_out, print_entries
 from berth.cli.render.output import note
 from berth.client import Client, connect
@@ -57,8 +56,9 @@ def ls(target: str, path: str | None, namespace: str, output: str | None) -> Non
 @click.argument("source", metavar="SRC")
 @click.argument("destination", metavar="DST")
 @click.option("--discard-memory", is_flag=True, help="Copy in even if an actor or a job then loses its saved memory.")
+@copies.bound_options
 @options.namespace_option()
-def cp(source: str, destination: str, discard_memory: bool, namespace: str) -> None:
+def cp(source: str, destination: str, discard_memory: bool, max_bytes: int, max_entries: int, namespace: str) -> None:
     """Copy a file or a folder. One side is VOLUME:PATH; - is standard input or output.
 
     As with `cp -r`, the copy goes inside DST if that is a folder, and SRC/. copies what is in SRC. A volume that a task
@@ -76,7 +76,7 @@ def cp(source: str, destination: str, discard_memory: bool, namespace: str) -> N
             volume = client.volume(receiver, namespace=namespace, allow_stale=True, discard_memory=discard_memory)
             _copy_in(source, name, volume, goal)
         elif sender:
-            _copy_out(_for_reading(client, sender, namespace), origin, name, destination)
+            _copy_out(_for_reading(client, sender, namespace), origin, name, destination, max_bytes, max_entries)
 
 
 @click.command()
@@ -100,13 +100,14 @@ def _copy_in(source: str, name: str, volume: "Volume", path: str) -> None:
         volume.upload(source, posixpath.join(path, name) if path.endswith("/") or _is_folder(volume, path) else path)
 
 
-def _copy_out(volume: "Volume", path: str, name: str, destination: str) -> None:
+def _copy_out(volume: "Volume", path: str, name: str, destination: str, max_bytes: int, max_entries: int) -> None:
     if destination == _STREAM:
         with volume.open(path) as file:
-            shutil.copyfileobj(file, sys.stdout.buffer)
+            copies.to_stdout(file, max_bytes)
     else:
         inside = destination.endswith("/") or Path(destination).is_dir()
-        note_left_out(volume.download(path, Path(destination, name if inside else "")))
+        local = Path(destination, name if inside else "")
+        note_left_out(volume.download(path, local, max_bytes=max_bytes, max_entries=max_entries))
 
 
 def _is_folder(volume: "Volume", path: str) -> bool:
