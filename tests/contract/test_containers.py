@@ -10,15 +10,16 @@ import subprocess
 from secrets import token_hex
 
 import pytest
+from msgspec.structs import replace
 
 from berth.model.api.status import Reason
-from berth.model.attempts import Secrets
+from berth.model.attempts import ActorLaunch, Secrets
 from tests.contract.node import eventually, free_port
 
 
 @pytest.fixture
 async def registry(layout, tmp_path, monkeypatch):
-    """The reference of the layout's image, and the credential without which it cannot be pulled."""
+    """The reference of the layout's image, the credential without which it cannot be pulled, and a way to stop it."""
     if missing := [tool for tool in ("docker-registry", "htpasswd") if not shutil.which(tool)]:
         pytest.skip(f"not installed: {', '.join(missing)}")
     port, password = free_port(), f"p: '{token_hex(8)}"
@@ -37,14 +38,19 @@ async def registry(layout, tmp_path, monkeypatch):
     server = await asyncio.create_subprocess_exec(
         "docker-registry", "serve", tmp_path / "registry.yml", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
+
+    async def stop():
+        if server.returncode is None:
+            server.kill()
+        await server.wait()
+
     try:
         await eventually(lambda: is_open(port))
         reference = f"127.0.0.1:{port}/app:v1"
         await succeed("skopeo", "copy", f"--dest-creds=me:{password}", layout.reference, f"docker://{reference}")
-        yield reference, {"username": "me", "password": password}
+        yield reference, {"username": "me", "password": password}, stop
     finally:
-        server.kill()
-        await server.wait()
+        await stop()
 
 
 async def succeed(*command):
@@ -73,7 +79,7 @@ async def test_a_user_is_named_as_the_image_knows_it(boxed, layout):
 
 
 async def test_a_private_image_needs_its_credential_which_is_then_nowhere(boxed, registry, monkeypatch):
-    reference, credential = registry
+    reference, credential, _ = registry
     spawned, posix_spawn = [], os.posix_spawn
     monkeypatch.setattr(os, "posix_spawn", lambda *all_, **more: spawned.append(all_[1]) or posix_spawn(*all_, **more))
     for wrong in ({}, credential | {"password": "guess"}):
@@ -87,3 +93,32 @@ async def test_a_private_image_needs_its_credential_which_is_then_nowhere(boxed,
     encoded = base64.b64encode(f"me:{credential['password']}".encode())
     assert credential["password"][4:] not in repr(spawned)
     assert not [path for path in boxed.home.folder.rglob("*") if path.is_file() and encoded in path.read_bytes()]
+
+
+async def test_a_private_image_that_a_node_has_needs_its_credential_and_not_its_registry(boxed, layout, registry):
+    tag, credential, stop_registry = registry
+    reference, wrong = tag.replace(":v1", f"@{layout.digest}"), credential | {"password": "guess"}
+
+    def launch(image, login, owner="theirs", **options):
+        return replace(
+            boxed.launch("cat", "index.html", image=image, secrets=Secrets(registry=login), **options), owner=owner
+        )
+
+    async def runs(launch):
+        await boxed.runtime.wait(await boxed.start(launch))
+        return boxed.log(launch.attempt) == "first"
+
+    assert await runs(launch(tag, credential, "mine"))
+    elsewhere = reference.replace("/app@", "/other@")
+    for image, login in ((tag, {}), (reference, {}), (reference, wrong), (elsewhere, {})):
+        assert (await boxed.refusal(launch(image, login))).reason is Reason.START_FAILED
+    if boxed.flavor == "gvisor":  # Podman knows the image by its digest alone, and so by this credential's repository.
+        assert (await boxed.refusal(launch(elsewhere, credential))).reason is Reason.START_FAILED
+
+    await stop_registry()
+    await boxed.restart()
+    assert await runs(launch(reference, credential, "another"))
+    assert await runs(launch(reference, wrong, "mine"))  # Its Secret has been rotated.
+    assert (await boxed.refusal(launch(reference, {}, "mine"))).reason is Reason.START_FAILED
+    if boxed.flavor == "gvisor":  # As at a wake.
+        assert await runs(launch(tag, wrong, actor=ActorLaunch(name="a", revision="r1", image=layout.digest)))

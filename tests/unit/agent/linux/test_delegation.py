@@ -7,6 +7,7 @@ import pytest
 
 from berth.agent.host import HostError
 from berth.agent.linux import delegation
+from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.cgroups import CgroupV2
 from berth.agent.linux.systemd import Systemd
 from berth.agent.runtimes.common.tasks import require_limits
@@ -50,6 +51,8 @@ def test_the_mend_suits_the_host_and_never_tells_root_to_be_root(host, sort, adv
 def test_only_a_limit_that_is_asked_for_and_cannot_be_had_is_refused(host):
     host()
     parent = CgroupV2({"freezer": "/nowhere", "cpu": "/nowhere"})
-    require_limits(parent, Task(command=("true",), resources={"cpu": "1"}))
+    require_limits(CgroupTree(parent, "0123abcd"), Task(command=("true",), resources={"cpu": "1"}))
     with pytest.raises(HostError, match=r"cannot enforce the task's limit on memory\. Start Berth in a writable"):
-        require_limits(parent, Task(command=("true",), resources={"cpu": "1", "memory": "32Mi"}))
+        require_limits(
+            CgroupTree(parent, "0123abcd"), Task(command=("true",), resources={"cpu": "1", "memory": "32Mi"})
+        )

@@ -37,6 +37,7 @@ class PodmanRuntime(Runtime):
     def __init__(self, home: NodeHome, cgroups: CgroupTree, ports: Ports, assigner: CpuAssigner, disks: Disks) -> None:
         self._home, self._disks = home, disks
         self._folder = home.folder.resolve() / RuntimeName.PODMAN
+        self._proofs = home.folder / "image-access"
         self._cgroups = cgroups
         self._hierarchies = in_every_hierarchy(cgroups.parent)
         self._ports = ports
@@ -83,7 +84,9 @@ class PodmanRuntime(Runtime):
     async def _image_of(self, program: Program, first: Container, fetched: dict[str | None, Image]) -> Image:
         if (reference := program.launch.task.image) not in fetched:
             (scratch := first.folder / f"image{len(fetched)}").mkdir()
-            fetched[reference] = await images.fetch(self._podman, program.launch, scratch, first.join_files)
+            fetched[reference] = await images.fetch(
+                self._podman, program.launch, scratch, first.join_files, self._proofs
+            )
         return fetched[reference]
 
     def _note_programs(self, launch: Launch) -> list[Program]:
@@ -100,7 +103,7 @@ class PodmanRuntime(Runtime):
         """A network ends with the container that owns it, and any of a job's may end before the others."""
         store = container.folder / "image"
         store.mkdir()
-        image = await images.fetch(self._podman, launch, store, container.join_files)
+        image = await images.fetch(self._podman, launch, store, container.join_files, self._proofs)
         pause = options.pause_options(container.folder)
         arguments = [*self._defaults(launch, container), *pause, *map(str, network.flags), "--pull=never"]
         cpus = self._assigner.launch_mask(self._assign_cpus(launch, container, 0))

@@ -20,12 +20,14 @@ from berth.agent.linux.spawn import EXEC, missing_tools, run
 from berth.agent.monitoring import progress
 from berth.agent.runtimes.common import oci
 from berth.agent.runtimes.common.accounts import Account
+from berth.agent.runtimes.common.image_access import ImageAccess, Puller
 
 TOOLS = ("skopeo", "umoci")
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _SCRATCH = "scratch-"
 _DESCRIPTION = "image.json"
+_ACCESS = "access"
 _AS_GZIP = ("--dest-compress-format=gzip", "--dest-compress-level=1")
 """umoci 0.4.7 cannot read zstd layers. Those that are gzip already are copied as they are."""
 
@@ -109,18 +111,25 @@ class OciImages:
         self._folder = folder
         self._pulls: WeakValueDictionary[str, _Pull] = WeakValueDictionary()
 
-    async def get(
-        self, reference: str, pinned: str, credential: Mapping[str, str], *, entrypoint: bool = False
-    ) -> Image:
-        """The image with the pinned digest or, if there is none, the one that the reference now names."""
-        digest = pinned or await self._resolve(reference, credential)
+    async def get(self, reference: str, pinned: str, puller: Puller, *, entrypoint: bool = False) -> Image:
+        """The image with the pinned digest or, if there is none, the one that the reference now names.
+
+        The server pins only what the same template, snapshot or build has run before, so that needs no new proof.
+        """
+        digest = pinned or await self._resolve(reference, puller.credential)
         if not _DIGEST.fullmatch(digest):
             raise oci.unusable(reference, f'"{digest[:80]}" is not a SHA-256 digest')
         pull, bundle = self._pulls.setdefault(digest, _Pull()), self._folder / _name(digest)
         with progress.tracked(lambda: pull.step() if pull.step else None):
             async with pull.lock:
-                if not (bundle / _DESCRIPTION if entrypoint else bundle).exists():
-                    await self._pull(pull, reference, digest, credential)
+                access, is_free = ImageAccess(bundle / _ACCESS, reference), bool(pinned) or reference.startswith("oci:")
+                # A manifest proves nothing if it comes from another repository, which may have none of its layers.
+                if not ((bundle / _DESCRIPTION if entrypoint else bundle).exists() and (is_free or access.is_known)):
+                    await self._pull(pull, reference, digest, puller.credential)
+                    access.record(puller)
+                elif not (is_free or access.allows(puller)):
+                    await self._fetch_manifest(reference, _by_digest(reference, digest), puller.credential)
+                    access.record(puller)
         image = self._load(reference, digest)
         if entrypoint and (description := read_record(bundle / _DESCRIPTION, _Description)) and description.config:
             return replace(image, entrypoint=description.config.entrypoint or ())
@@ -144,9 +153,13 @@ class OciImages:
             return oci.digest_in_layout(reference)
         if "@" in reference:
             return reference.partition("@")[2]
+        return await self._fetch_manifest(reference, f"docker://{reference}", credential)
+
+    async def _fetch_manifest(self, reference: str, source: str, credential: Mapping[str, str]) -> str:
+        """Returns its digest."""
         async with self._scratch() as scratch:
             with oci.logged_in(scratch, reference, credential) as login:
-                await _tool(reference, scratch, "skopeo", "inspect", "--raw", *login, f"docker://{reference}")
+                await _tool(reference, scratch, "skopeo", "inspect", "--raw", *login, source)
             return f"sha256:{hashlib.sha256((scratch / 'output').read_bytes()).hexdigest()}"
 
     async def _pull(self, pull: _Pull, reference: str, digest: str, credential: Mapping[str, str]) -> None:
@@ -155,7 +168,7 @@ class OciImages:
                 oci.write_view(reference, digest, scratch / "view")
                 source = "oci:view"
             else:
-                source = f"docker://{oci.split_tag(reference.partition('@')[0])[0]}@{digest}"
+                source = _by_digest(reference, digest)
             with oci.logged_in(scratch, reference, credential) as login:
                 copy = ("skopeo", "copy", "--quiet", *_AS_GZIP, *login, source, "oci:layout:image")
                 await _tool(reference, scratch, *copy, on_spawn=pull.begin_tool(f'Pulling image "{reference}"'))
@@ -211,6 +224,10 @@ async def _tool(reference: str, scratch: Path, *command: str, on_spawn: Callable
     outcome = await run(*command, script=script, folder=scratch, environment=environment, on_spawn=on_spawn)
     if outcome.code != 0:
         raise oci.failure(reference, command[0], outcome)
+
+
+def _by_digest(reference: str, digest: str) -> str:
+    return f"docker://{oci.split_tag(reference.partition('@')[0])[0]}@{digest}"
 
 
 def _name(digest: str) -> str:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from berth.agent.host import HostError, TaskFault
 from berth.agent.runtimes.common import accounts, tasks
+from berth.agent.runtimes.common.image_access import Puller
 from berth.agent.runtimes.common.programs import Role, programs_of
 from berth.agent.runtimes.gvisor.bundle.spec import MAIN_KEY, SandboxSpec, key_of
 from berth.agent.runtimes.gvisor.checkpoint import compatibility
@@ -131,7 +132,9 @@ class Planner:
         if reference == HOST_IMAGE:
             return host_image()
         entrypoint = bool(task.args and not task.command and not built)
-        return await self._images.get(reference, digest, launch.secrets.registry, entrypoint=entrypoint)
+        return await self._images.get(
+            reference, digest, Puller(launch.secrets.registry, launch.owner), entrypoint=entrypoint
+        )
 
     async def _spec(self, launch: Launch, needed: str, runsc: Runsc) -> SandboxSpec:
         pins = compatibility.images_in(needed)
