@@ -30,6 +30,7 @@ from berth.model.attempts import Ending, Launch
 from berth.model.errors import BerthError
 from berth.model.link.messages import Guarded, Heartbeat, NodeFrame, NodeInfo, WakeRefused
 from berth.model.link.metrics import PoolUsage
+from berth.router import limits
 from berth.router.routing.table import RouteTable
 from berth.router.server import Router
 from berth.system.clock import AlarmClock, uptime
@@ -46,7 +47,7 @@ class Runner:
         self.uplink: Uplink = Uplink(
             settings, self.tell, lambda call: reply_to(call, self.executor, self.tunnels, self.routes)
         )
-        self.routes: RouteTable = RouteTable(self)
+        self.routes: RouteTable = RouteTable(self, limits.for_this_process())
         self.router = Router(self.routes)
         self.sites = SavedSites(home.folder, self.routes.sites, self.router.certificates)
         self.sites.load()

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from berth.model.timeouts import stretched
+from berth.net.descriptors import connection_budget
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -10,7 +11,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     """From a request's arrival until it is delivered, through any number of routes."""
     waiting_per_host: int = 1024
     waiting: int = 4096
-    """Over all hosts. The first request for a host, and requests for a held route, are exempt."""
+    """Over all hosts, beyond the first for each. Requests for a held route are exempt."""
     waiting_hosts: int = 2048
     refused_s: float = 3.0
     """How long programs may refuse a request's connection before it is given up."""
@@ -22,7 +23,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     """How long a route that gave none is ejected. Below `refused_s`, so that each gets a second chance."""
 
     connections: int = 10_000
-    """From clients, and as many from peers. Well above the bounds on waiting, so that full queues leave room."""
+    """From clients, and as many from peers; and requests in all, of which each namespace has a share."""
     head_bytes: int = 32 * 1024
     """Of a request's or a response's head; also how far a client is read ahead of its upstream."""
     head_s: float = stretched(10.0)
@@ -44,3 +45,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     peer_pooled_s: float = 30.0
     misdirected_s: float = 0.25
     """How long an endpoint to which a request was misdirected stays out of use, even if it is named again."""
+
+
+def for_this_process() -> Limits:
+    return Limits(connections=min(Limits().connections, connection_budget()))

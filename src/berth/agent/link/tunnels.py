@@ -29,6 +29,7 @@ from berth.model.link.calls import (
     TunnelMessage,
     TunnelOpened,
 )
+from berth.net.shares import Shares, namespace_of
 from berth.router.downstream.guest import GuestConnection
 from berth.router.errors import HttpError
 from berth.router.routing.table import RouteTable
@@ -85,27 +86,25 @@ class _Guests:
 
     def __init__(self, table: RouteTable) -> None:
         self._table = table
-        self._count = 0
+        self._shares = Shares()
         self._by_host: Counter[str] = Counter()
         self._tasks = TaskSet(log)
         self._keep_awakes: WeakValueDictionary[Enter, asyncio.Task[None]] = WeakValueDictionary()
 
     def refusal(self, host: str) -> str | None:
-        if self._count >= calls.MAX_TUNNELS:
-            return f"it already has {calls.MAX_TUNNELS} open"
+        if not self._shares.has_room(namespace := namespace_of(host), calls.MAX_TUNNELS):
+            return f"its namespace already has {self._shares.held_by(namespace):,} open there, which is its share"
         if self._by_host[host] >= calls.MAX_TUNNELS_PER_ACTOR:
             return f"that actor already has {calls.MAX_TUNNELS_PER_ACTOR} open"
         return None
 
     @contextmanager
     def connect(self, host: str) -> Iterator[GuestConnection]:
-        self._count += 1
         self._by_host[host] += 1
         try:
-            with GuestConnection(self._table, host) as guest:
+            with self._shares.holding(namespace_of(host)), GuestConnection(self._table, host) as guest:
                 yield guest
         finally:
-            self._count -= 1
             self._by_host[host] -= 1
             if not self._by_host[host]:
                 del self._by_host[host]

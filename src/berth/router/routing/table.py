@@ -19,6 +19,7 @@ from berth.model.attempts import Address, Guard
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Histogram, Tier, Traffic
 from berth.model.spec.workloads import Access
+from berth.net.shares import Shares, namespace_of
 from berth.router.errors import HttpError, reason_alone, token_needed
 from berth.router.http.sender import Network
 from berth.router.limits import Limits
@@ -30,6 +31,9 @@ from berth.router.upstream.peer import PeerPools
 from berth.router.upstream.pool import Pool
 
 _PUBLIC = Guard()
+_OVER_SHARE = HttpError(
+    503, "TooManyConnections", "This namespace has all of its share of the router's connections. Try again shortly."
+)
 
 
 class Observer(Protocol):
@@ -79,6 +83,8 @@ class RouteTable:
         self._observer = observer
         self._routes: dict[str, Routes] = {}
         self._queues: dict[str, _Queue] = {}
+        self._in_hand, self._waiting_hosts, self._followers = Shares(), Shares(), Shares()
+        """The requests that wait or are in flight, the queues, and those who wait behind another for the same host."""
 
     # What the agent calls.
 
@@ -204,7 +210,9 @@ class RouteTable:
         return clock_gettime(CLOCK_BOOTTIME) < self.lease_until
 
     def submit(self, request: ProxyRequest) -> None:
-        if route := self._choose(request.host):
+        if not self._in_hand.has_room(namespace_of(request.host), self.limits.connections):
+            request.refuse(_OVER_SHARE)
+        elif route := self._choose(request.host):
             self._dispatch(request, route)
         elif overflow := self._overflow(request.host):
             request.refuse(HttpError(503, "TooManyWaiting", f"{overflow}. Try again shortly."))
@@ -216,6 +224,8 @@ class RouteTable:
         route = self._local(request.host, request.attempt)
         if not route or (not self.leased if route.exclusive else route.held):
             request.misdirected()
+        elif not self._in_hand.has_room(namespace_of(request.host), self.limits.connections):
+            request.refuse(_OVER_SHARE)
         elif not route.held:
             self._dispatch(request, route)
         elif len(route.peer_requests) < self.limits.waiting_per_host:
@@ -259,13 +269,13 @@ class RouteTable:
             if not request.delivered:
                 route.cancel(request)
             del route.in_flight[request]
+            self._in_hand.add(namespace_of(request.host), -1)
             if not route.in_flight and isinstance(route, LocalRoute):
                 self._observer.idle(route.attempt)
         elif request.pinned and (held := self._local(request.host, request.attempt)):
             held.peer_requests.pop(request, None)
         elif (queue := self._queues.get(request.host)) and request in queue.requests:
-            del queue.requests[request]
-            self.waiting -= 1
+            self._dequeue(queue, request)
             self._drop_if_empty(request.host)
 
     def expire(self, request: ProxyRequest) -> None:
@@ -328,6 +338,7 @@ class RouteTable:
         self.route_of[request], request.attempt = route, route.attempt
         request.routed_at = route.chosen_at = monotonic()
         route.in_flight[request] = None
+        self._in_hand.add(namespace_of(request.host), 1)
         if len(route.in_flight) == 1 and isinstance(route, LocalRoute):
             self._observer.busy(route.attempt)
         if request in route.in_flight and not request.delivered:
@@ -359,6 +370,7 @@ class RouteTable:
         requests, route.in_flight = route.in_flight, {}
         for request in requests:
             del self.route_of[request]
+            self._in_hand.add(namespace_of(request.host), -1)
             route.cancel(request)
         if requests:
             self._observer.idle(route.attempt)
@@ -393,10 +405,10 @@ class RouteTable:
             return f'{limits.waiting_per_host} requests already wait for "{host}"'
         if (routes := self._routes.get(host)) and routes.local:
             return None
-        if not queue and len(self._queues) >= limits.waiting_hosts:
-            return f"Requests already wait for {limits.waiting_hosts} other hosts"
-        if queue and self.waiting >= limits.waiting:
-            return f"{limits.waiting} requests already wait at this router"
+        if not queue and not self._waiting_hosts.has_room(namespace_of(host), limits.waiting_hosts):
+            return "Requests already wait for as many of this namespace's hosts as its share of the router allows"
+        if queue and not self._followers.has_room(namespace_of(host), limits.waiting):
+            return "As many requests already wait as this namespace's share of the router allows"
         return None
 
     def _enqueue(self, request: ProxyRequest) -> None:
@@ -405,20 +417,29 @@ class RouteTable:
         if not self._passes(request, queue.guard):
             request.refuse(token_needed(request.host))
             return
+        namespace = namespace_of(request.host)
+        self._waiting_hosts.add(namespace, first)
+        self._followers.add(namespace, bool(queue.requests))
+        self._in_hand.add(namespace, 1)
         queue.requests[request] = None
         self.waiting += 1
         if first:
             self._observer.wanted(request.host)
 
+    def _dequeue(self, queue: _Queue, request: ProxyRequest) -> None:
+        del queue.requests[request]
+        self.waiting -= 1
+        self._in_hand.add(namespace := namespace_of(request.host), -1)
+        self._followers.add(namespace, -bool(queue.requests))
+
     def _release(self, host: str) -> None:
         while (queue := self._queues.get(host)) and queue.requests and (route := self._choose(host)):
-            request = next(iter(queue.requests))
-            del queue.requests[request]
-            self.waiting -= 1
+            self._dequeue(queue, request := next(iter(queue.requests)))
             self._dispatch(request, route)
         self._drop_if_empty(host)
 
     def _drop_if_empty(self, host: str) -> None:
         if (queue := self._queues.get(host)) and not queue.requests:
             del self._queues[host]
+            self._waiting_hosts.add(namespace_of(host), -1)
             self._observer.unwanted(host)

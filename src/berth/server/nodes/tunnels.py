@@ -22,6 +22,7 @@ from berth.model.errors import NotFound, Unavailable
 from berth.model.link import calls
 from berth.model.link.calls import Enter, OpenTunnel, Release, Released, TunnelMessage, TunnelOpened
 from berth.model.names import Key
+from berth.net.shares import Shares
 
 MAX_IDLE_PER_NODE = 16
 MAX_IDLE = 1024
@@ -98,17 +99,22 @@ class Tunnels:
         self._tickets: dict[str, Ticket] = {}
         self._idle: dict[str, list[Tunnel]] = {}
         """By node. The latest is used first, so that those left by a burst expire."""
-        self.idle = self.in_use = 0
+        self.idle, self._shares = 0, Shares()
 
-    def require_room(self) -> None:
-        if self.in_use >= calls.MAX_TUNNELS:
-            raise Unavailable(f"The server already has {calls.MAX_TUNNELS} connections into actors. Try again shortly.")
+    @property
+    def in_use(self) -> int:
+        return self._shares.total
+
+    def require_room(self, namespace: str) -> None:
+        if not self._shares.has_room(namespace, calls.MAX_TUNNELS):
+            held = f"already has {self._shares.held_by(namespace):,} connections into actors"
+            raise Unavailable(f'The namespace "{namespace}" {held}, which is its share. Try again shortly.')
 
     @asynccontextmanager
     async def open(self, node: str, actor: Key, keep_awake: bytes) -> AsyncIterator[Tunnel]:
         """`keep_awake` is a request that the node is to keep open afterwards, which keeps the actor awake."""
-        self.require_room()
-        self.in_use += 1
+        self.require_room(actor.namespace)
+        self._shares.add(actor.namespace, 1)
         tunnel = None
         try:
             if (tunnel := self._take_idle(node)) and not await tunnel.enter(Enter(actor.host, keep_awake)):
@@ -118,7 +124,7 @@ class Tunnels:
             tunnel = tunnel or await self._dial(node, actor, keep_awake)
             yield tunnel
         finally:
-            self.in_use -= 1
+            self._shares.add(actor.namespace, -1)
             if tunnel:
                 tunnel.returned.set_result(None)
 

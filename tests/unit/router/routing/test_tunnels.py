@@ -60,7 +60,7 @@ class Api:
 
     @property
     def at_rest(self):
-        return not (self.tunnels.in_use or self.node._guests._count)
+        return not (self.tunnels.in_use or self.node._guests._shares.total)
 
     async def call(self, line, *fields, name="c1", **options):
         method, target = line.split()

@@ -46,7 +46,7 @@ async def test_waiter_whose_time_runs_out_gets_the_explanation(rig):
     assert (await rig.ask(request())).error == (503, "WaitTimeout")
 
 
-@limits(waiting_per_host=3, waiting=4, waiting_hosts=4)
+@limits(waiting_per_host=3, waiting=2, waiting_hosts=5)
 async def test_full_queues_refuse_at_once_and_harm_nobody_else(rig):
     running = await rig.program("a2", "running.default")
     await rig.program("a3", "held.default")
@@ -66,6 +66,35 @@ async def test_full_queues_refuse_at_once_and_harm_nobody_else(rig):
     client = await rig.client(request(host="running.default"))
     await (await running.accept()).answer()
     assert (await client.message()).status == 200
+
+
+@limits(waiting=8, waiting_hosts=4)
+async def test_a_namespace_that_fills_its_share_of_the_queues_leaves_room_for_another(rig):
+    for host in (*["a.noisy"] * 7, "b.noisy", "c.noisy"):
+        await rig.waiter(host)
+    for host in ("a.noisy", "d.noisy"):
+        assert (await rig.ask(request(host=host))).error == (503, "TooManyWaiting")
+
+    for _ in range(3):
+        await rig.waiter("a.quiet")
+    assert rig.table.waiting == 12
+
+
+@limits(connections=8)
+async def test_a_namespace_that_holds_its_share_of_the_connections_leaves_room_for_another(rig):
+    noisy, quiet = await rig.program("a1", "a.noisy"), await rig.program("a2", "a.quiet")
+    for _ in range(6):
+        await rig.client(request(host="a.noisy"))
+        held = await noisy.accept()
+    assert (await rig.ask(request(host="a.noisy"))).error == (503, "TooManyConnections")
+
+    client = await rig.client(request(host="a.quiet"))
+    await (await quiet.accept()).answer()
+    assert (await client.message()).status == 200
+    await held.answer()
+    await until(lambda: len(rig.table.route_of) == 5)
+    rig.table.close("a.noisy", "a1")
+    assert rig.table._in_hand.total == 0
 
 
 async def test_waiter_that_disconnects_leaves_the_queue(rig):

@@ -147,7 +147,7 @@ def _begin_wake(context: Context, grant: Grant | None, key: Key) -> str:
     live = cluster.live(actor)
     _require_power(grant, key, live[0].launch.runtime if live else revision_to_run(cluster, actor).spec.task.runtime)
     node = _choose_node(cluster, actor)
-    context.tunnels.require_room()
+    context.tunnels.require_room(key.namespace)
     if not live:
         context.control.step(CallArrived(key, node))
     return node
