@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from berth.model.errors import Invalid as Invalid
     from berth.model.errors import NotFound as NotFound
     from berth.model.errors import TimedOut as TimedOut
+    from berth.model.errors import TooManyRequests as TooManyRequests
     from berth.model.errors import Unauthorized as Unauthorized
     from berth.model.errors import Unavailable as Unavailable
 else:
@@ -53,7 +54,9 @@ else:
         ),
         "client.actors.watches": "AsyncFileWatch",
         "client.volumes": "AsyncVolume Volume",
-        "model.errors": "BerthError Conflict Expired Forbidden Invalid NotFound TimedOut Unauthorized Unavailable",
+        "model.errors": (
+            "BerthError Conflict Expired Forbidden Invalid NotFound TimedOut TooManyRequests Unauthorized Unavailable"
+        ),
     }
     _MODULE_OF = {name: f"berth.{module}" for module, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted(_MODULE_OF)

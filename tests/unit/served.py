@@ -12,6 +12,7 @@ from berth.model.api.access import Role
 from berth.server.api.responses import errors_as_json
 from berth.server.api.routes import ROUTES
 from berth.server.auth.grants import Grant
+from berth.server.turns import Turns
 
 
 class Anyone:
@@ -35,7 +36,7 @@ async def _as_bearer(request, handler):
 async def served(**parts):
     """`parts` are those of the server's context that the test's requests use."""
     application = web.Application(middlewares=[errors_as_json, _as_bearer])
-    context = SimpleNamespace(tokens=Anyone(), **parts)
+    context = SimpleNamespace(tokens=Anyone(), turns=Turns(), **parts)
     for route in ROUTES:
         application.router.add_route(route.method, route.path, partial(route.serve, context))
     async with TestServer(application) as server, aiohttp.ClientSession(server.make_url("/")) as session:

@@ -72,6 +72,13 @@ class NodeDeleted(BerthError):
     http_status = 410
 
 
+class TooManyRequests(BerthError):
+    """The caller's namespace has all of its share of the server. Nothing was changed."""
+
+    code = "TooManyRequests"
+    http_status = 429
+
+
 class Unavailable(BerthError):
     """Something that the request needs is out of reach. Trying again is safe."""
 

@@ -110,6 +110,7 @@ async def leading(
         context = await _create_context(settings, store, port, lag)
         stack.push_async_callback((courier := AlarmCourier(context.control)).close)
         context.control.on_fire = courier.carry
+        context.control.on_change = context.turns.note_changes
         await context.control.load()
         stack.callback(tasks.create_task(context.control.run()).cancel)
         stack.callback(tasks.create_task(context.snapshots.run(context.control)).cancel)

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import gzip
 import json
+import os
 from urllib.parse import urlsplit
 
 import pytest
@@ -120,10 +121,17 @@ def test_files_go_in_and_out_in_each_form_and_by_signed_urls(berth, e2b):
         (cut, form),
         (b"--x--\r\n", form),
         (b"no gzip", zipped),
+        (gzip.compress(os.urandom(100_000))[:50_000], zipped),
+        (gzip.compress(b"no checksum")[:-8], zipped),
+        (gzip.compress(cut + os.urandom(100_000) + b"\r\n--x--\r\n")[:50_000], zipped | form),
         (b"", {"Content-Type": "text/plain"}),
     ):
         assert e2b.envd(sandbox, "POST", "/files?path=bad", body, headers).status == 400
     assert not files.exists("bad")
+
+    whole = gzip.compress(cut + bytes(3_000_000) + b"\r\n--x--\r\n")
+    assert e2b.envd(sandbox, "POST", "/files?path=form", whole, zipped | form).status == 200
+    assert files.get_info("form").size == 3_000_004
 
     page = b"<script>alert(1)</script>"
     assert visit(sandbox.upload_url("page.html"), "POST", gzip.compress(page), zipped).status == 200

@@ -6,19 +6,22 @@ import logging
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from berth.model.errors import Invalid, Unavailable
 from berth.model.timeouts import stretched
 from berth.net.addresses import host_and_port
+from berth.net.descriptors import connection_budget
+from berth.server.api.connections import Connection, Connections
 from berth.server.auth.tls import ServerTls
-from berth.system.cancellation import uninterrupted
+from berth.system.cancellation import TaskSet, uninterrupted
 
 log = logging.getLogger(__name__)
 
 BACKLOG = 1024
 HANDSHAKE_TIMEOUT_S = stretched(10.0)
-MAX_HANDSHAKES = 1024
-"""Connections that have yet to finish their handshake. Beyond this the oldest is dropped."""
+SILENCE_TIMEOUT_S = stretched(60.0)
+"""On loopback, where a browser connects long before it has anything to ask."""
 ACCEPT_PAUSE_S = 0.5
 
 _TLS_HANDSHAKE = b"\x16"
@@ -45,23 +48,28 @@ async def accept(
 ) -> None:
     """Hand connections to `protocol` until cancelled."""
     loop = asyncio.get_running_loop()
-    handshakes: dict[asyncio.Task[None], None] = {}
+    connections, handshakes = Connections(connection_budget()), TaskSet(log)
+
+    def begin(connection: Connection, accepted: socket.socket) -> None:
+        serve = partial(connection.served_by, protocol)
+        connection.handshake = handshakes.start(_handshake(accepted, serve, tls, plain_too))
+        connection.handshake.add_done_callback(lambda _: connection.handshake_ended(accepted))
+
     try:
         while True:
             try:
-                connection, _ = await loop.sock_accept(listener)
+                accepted, (address, *_) = await loop.sock_accept(listener)
             except OSError as error:
                 log.warning("The API cannot accept a connection: %s", error)
                 await asyncio.sleep(ACCEPT_PAUSE_S)
                 continue
-            if len(handshakes) >= MAX_HANDSHAKES:
-                next(iter(handshakes)).cancel()
-            task = asyncio.create_task(_handshake(connection, protocol, tls, plain_too))
-            handshakes[task] = None
-            task.add_done_callback(handshakes.pop)
+            if connections.make_room():
+                begin(Connection(connections, address), accepted)
+            else:
+                accepted.close()
+            await asyncio.sleep(0)  # Those that have been accepted get their turns, however many more there are.
     finally:
-        for task in handshakes:
-            task.cancel()
+        handshakes.cancel()
 
 
 async def _handshake(
@@ -70,8 +78,7 @@ async def _handshake(
     loop = asyncio.get_running_loop()
     with connection, suppress(OSError):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # On loopback a client may connect long before it has anything to ask.
-        async with asyncio.timeout(None if plain_too else HANDSHAKE_TIMEOUT_S):
+        async with asyncio.timeout(SILENCE_TIMEOUT_S if plain_too else HANDSHAKE_TIMEOUT_S):
             first = await _first_byte(connection)
         if first == _TLS_HANDSHAKE:
             secured = socket.socket(fileno=connection.detach())

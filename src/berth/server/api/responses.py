@@ -8,9 +8,11 @@ from typing import Any
 
 import msgspec
 from aiohttp import HttpVersion11, web
+from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
 from berth.model.errors import BerthError, Invalid, NotFound
 from berth.net.sockets import reset
+from berth.server import turns
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,7 @@ async def send_stream(
             async for item in items:
                 check()  # A task's token ends with its attempt, and nothing announces that.
                 await stream.write(_encode_item(item))
+                await turns.pace()
         except (BerthError, ConnectionError):
             _cut(http)
     return stream
@@ -84,6 +87,18 @@ class Failure(msgspec.Struct, omit_defaults=True):
 
 class ErrorReply(msgspec.Struct):
     error: Failure
+
+
+def malformed(error: HttpProcessingError) -> web.Response:
+    """It quotes nothing of the request, which may hold a token."""
+    if isinstance(error, LineTooLong):
+        status, message = 431, "The request's target, or one of its headers, is longer than 8,190 bytes."
+    elif "too many headers" in error.message.lower():
+        status, message = 431, "The request has more than 128 headers."
+    else:
+        status, message = 400, "The request is not sound HTTP/1.1."
+    (reply := json_response(ErrorReply(Failure(Invalid.code, message)), status)).force_close()
+    return reply
 
 
 @web.middleware

@@ -8,14 +8,14 @@ After the context and the grant, each positional parameter is filled by its type
     web.Request             the request, for a function of this package that stands in for an operation
     any other               the body, as JSON
 
-The keyword-only parameters are the query string. A request is refused in this order: for its token (401), its role
-(403), its query or body (400), its path (404, 400), and then by the operation.
+The keyword-only parameters are the query string. A request is refused in this order: for its token (401), its
+share (429), its role (403), its query or body (400), its path (404, 400), and then by the operation.
 """
 
 import asyncio
 import socket
-from collections.abc import AsyncGenerator, AsyncIterable
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, partial
 from inspect import Parameter, signature
@@ -29,6 +29,9 @@ from berth.model.errors import Invalid, NotFound, Unauthorized
 from berth.model.link import calls
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, check_name
 from berth.net.sockets import keep_alive
+from berth.server import turns
+from berth.server.api import bodies
+from berth.server.api.admission import abort, admitted
 from berth.server.api.responses import BYTES, json_response, response, send_stream
 from berth.server.auth.grants import Grant
 from berth.server.auth.tokens import Tokens
@@ -36,7 +39,6 @@ from berth.server.operations.actors.files import GuestPath
 from berth.server.operations.base import OPERATIONS, AnyOperation, Chunks, Context
 
 MAX_BODY_BYTES = 16 * 2**20
-UPLOAD_CHUNK_BYTES = 256 * 1024
 
 _NOT_JSON = (Key, Kind, str, AsyncIterable[bytes], web.Request)
 _PATHS = (GuestPath, GuestPath | None)
@@ -75,34 +77,38 @@ class Route:
 
     async def serve(self, context: Context, http: web.Request) -> web.StreamResponse:
         check = partial(authenticate, context.tokens, http)
-        self.access.check_role(grant := check())
-        with context.tokens.in_use(grant, partial(abort, http)), ExitStack() as stack:
+        async with admitted(context, grant := check(), http), AsyncExitStack() as stack:
+            self.access.check_role(grant)
             if self.probe_client:
                 stack.callback(asyncio.create_task(watch_client(http)).cancel)
-            query, body = await self._decode(http)
+            holding_body = await stack.enter_async_context(AsyncExitStack())
+            query, body = await self._decode(http, lambda: holding_body.enter_async_context(turns.large_body()))
             arguments = [self._argument(each, http, query, body) for each in self._positional]
             options = {name: getattr(query, name) for name in self._keywords}
             result = self._handler(context, grant, *arguments, **options)
             if isinstance(result, AsyncGenerator):
+                await holding_body.aclose()
                 return await send_stream(http, result, self.sends or BYTES, check)
             result = await result
         if isinstance(result, bytes) and self.sends:
             return response(result, self.sends)
         return result if isinstance(result, web.StreamResponse) else json_response({} if result is None else result)
 
-    async def _decode(self, http: web.Request) -> tuple[Any, Any]:
+    async def _decode(self, http: web.Request, if_large: Callable[[], Awaitable[object]]) -> tuple[Any, Any]:
         fields = dict(http.query)
         if self._paths:  # aiohttp's decoding spoils a path that is not UTF-8.
             pairs = parse_qsl(http.raw_path.partition("?")[2], keep_blank_values=True, errors="surrogateescape")
             fields |= {name: value for name, value in reversed(pairs) if name in self._paths}
         try:
             query = self.query and msgspec.convert(fields, self.query, strict=False)
-            return query, self.body and _decoder(self.body).decode(await http.read())
+            return query, self.body and _decoder(self.body).decode(
+                await bodies.read_whole(http, MAX_BODY_BYTES, if_large)
+            )
         except (msgspec.DecodeError, UnicodeError) as error:
             raise Invalid(f"The request cannot be read: {error}.") from None
         except RecursionError:
             raise Invalid("The request is nested too deeply.") from None
-        except web.HTTPRequestEntityTooLarge:
+        except bodies.TooLarge:
             raise Invalid(f"The request is larger than {MAX_BODY_BYTES >> 20} MiB. Send it in parts.") from None
 
     def _argument(self, annotation: Any, http: web.Request, query: Any, body: Any) -> Any:
@@ -157,17 +163,14 @@ def _kind(http: web.Request) -> Kind:
 
 async def upload(http: web.Request) -> Chunks:
     try:
-        while chunk := await http.content.read(UPLOAD_CHUNK_BYTES):
-            yield chunk
+        async with aclosing(bodies.chunks(http)) as body:
+            async for chunk in body:
+                yield chunk
     except Exception as error:
+        if isinstance(error, Invalid) and not http.content.exception():
+            raise
         abort(http)
         raise ConnectionResetError from error
-
-
-def abort(http: web.Request) -> None:
-    """Losing its connection cancels a handler."""
-    if http.transport:
-        http.transport.abort()
 
 
 async def watch_client(http: web.Request) -> None:

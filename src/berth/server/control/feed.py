@@ -13,6 +13,7 @@ from itertools import takewhile
 
 from berth.model.errors import Expired
 from berth.model.names import Key, Kind
+from berth.server import turns
 
 MAX_OBJECTS = 50_000
 """The feed keeps the latest change to each of this many."""
@@ -70,6 +71,8 @@ async def wait_and_clear(event: asyncio.Event, timeout_s: float) -> bool:
         async with asyncio.timeout(timeout_s):
             await event.wait()
     except TimeoutError:
+        await turns.pace()
         return False
+    await turns.pace()
     event.clear()
     return True

@@ -75,6 +75,7 @@ class ControlLoop:
         self.store, self.links, self.feed = store, links, ChangeFeed()
         self.meters = Meters()
         self.on_discard: Callable[[list[Artifact]], None] = lambda _: None
+        self.on_change: Callable[[Iterable[Key]], None] = lambda _: None
         self.on_fire: Callable[[Fire], None] = lambda _: None
         self._lease_s, self._term = lease_s, store.term
         self._new_engine = partial(
@@ -342,6 +343,7 @@ class ControlLoop:
                 self.on_fire(effect)
         _resolve([*group.results, (group.done, None)])
         self.feed.publish(outcome.changed, self._event_seq)
+        self.on_change(outcome.changed)
         self._unload([key for key in outcome.rows if isinstance(key, Key)])
         self.meters.record_outcome(outcome)
         log_outcome(outcome)

@@ -4,14 +4,14 @@ A handler that has begun a streamed response must itself deal with what is raise
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 
 from aiohttp import web
 
-from berth.server.api.route import abort, watch_client
+from berth.server.api.admission import admitted
+from berth.server.api.route import watch_client
 from berth.server.auth.grants import Grant
 from berth.server.e2b import credentials
 from berth.server.e2b.credentials import Purpose
@@ -44,7 +44,7 @@ class WithKey(Route):
     handler: Callable[[Context, Grant, web.Request], Response]
 
     async def _handle(self, context: Context, http: web.Request) -> web.StreamResponse:
-        with acting(context, grant := credentials.authenticate(context, http), http):
+        async with acting(context, grant := credentials.authenticate(context, http), http):
             return await self.handler(context, grant, http)
 
 
@@ -64,7 +64,7 @@ class InSandbox(Route):
             grant = credentials.redeem(context, token, sandbox_id, Purpose.TRAFFIC)
         else:
             grant = credentials.redeem(context, token, sandbox_id)
-        with acting(context, grant, http):
+        async with acting(context, grant, http):
             return await self.handler(context, await find_running(context, grant, sandbox_id), http)
 
 
@@ -78,12 +78,12 @@ class SelfChecked(Route):
         return await self.handler(context, http)
 
 
-@contextmanager
-def acting(context: Context, grant: Grant, http: web.Request) -> Iterator[None]:
+@asynccontextmanager
+async def acting(context: Context, grant: Grant, http: web.Request) -> AsyncIterator[None]:
     """Cuts the request if its key is revoked, or its client vanishes."""
     watching = asyncio.create_task(watch_client(http))
     try:
-        with context.tokens.in_use(grant, partial(abort, http)):
+        async with admitted(context, grant, http):
             yield
     finally:
         watching.cancel()

@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from berth.model.errors import BerthError, Invalid, Unavailable
+from berth.server.api import bodies
 from berth.server.api.responses import json_response, unless_begun
 
 T = TypeVar("T")
@@ -46,14 +47,11 @@ def unsupported(what: str) -> Invalid:
 
 async def read_json(http: web.Request, shape: type[T], max_bytes: int = MAX_JSON_BYTES) -> T:
     """An absent body is an empty object."""
-    data = bytearray()
     try:
-        async for chunk in http.content.iter_any():
-            data += chunk
-            if len(data) > max_bytes:
-                raise Refused(413, f"The request is larger than {max_bytes >> 10} KiB.")
-        return msgspec.json.decode(data or b"{}", type=shape)
-    except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
+        return msgspec.json.decode(await bodies.read_whole(http, max_bytes) or b"{}", type=shape)
+    except bodies.TooLarge:
+        raise Refused(413, f"The request is larger than {max_bytes >> 10} KiB.") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Invalid(f"The request cannot be read: {str(error)[:200]}.") from None
 
 

@@ -81,9 +81,9 @@ class HaServer:
         self.loop_lag = Histogram()
         trusted = trust.pinned_context(authority.certificate.encode(), authority.pin, self.address)
         self.forwarder = standby.Forwarder(trusted)
-        self._api: web.Server | None = None
+        self._api: Callable[[], asyncio.Protocol] | None = None
 
-    def protocol(self, own: web.Server) -> asyncio.BaseProtocol:
+    def protocol(self, own: Callable[[], asyncio.Protocol]) -> asyncio.BaseProtocol:
         """`own` answers what a standby does not forward."""
 
         def choose(is_own: bool) -> asyncio.BaseProtocol:

@@ -20,6 +20,7 @@ from berth.model.timeouts import stretched
 from berth.net import health
 from berth.net.addresses import ServerAddress
 from berth.net.trust import AUTHORITY_PATH, SERVER_NAME
+from berth.server.api.connections import Connection
 from berth.server.api.responses import errors_as_json, response
 from berth.server.api.route import authenticate, bearer_token
 from berth.server.api.routes import METRICS_PATH
@@ -128,7 +129,12 @@ async def _pump(client: _Connection, leader: _Connection) -> None:
 
     sending = asyncio.create_task(upward())
     try:
-        await _copy(from_leader, to_client)
+        if first := await from_leader.read(CHUNK_BYTES):
+            if connection := Connection.of(to_client.transport):
+                connection.note_answered()
+            if not to_client.is_closing():
+                to_client.write(first)
+            await _copy(from_leader, to_client)
     finally:
         sending.cancel()
         _abort(to_leader)
@@ -207,7 +213,10 @@ class RequestSniffer(asyncio.Protocol):
         path = target.partition("?")[0]
         protocol = self._choose(path == METRICS_PATH or health.is_probe(path))
         assert isinstance(protocol, asyncio.Protocol)
-        self._transport.set_protocol(protocol)
+        if connection := Connection.of(self._transport):
+            connection.hand_over(protocol, is_relayed=isinstance(protocol, asyncio.StreamReaderProtocol))
+        else:
+            self._transport.set_protocol(protocol)
         protocol.connection_made(self._transport)
         if self._read:
             protocol.data_received(self._read)

@@ -24,6 +24,7 @@ from berth.server.nodes.keep_awake import KeepAwakeCommands
 from berth.server.nodes.tunnels import Tunnels
 from berth.server.snapshot_store import SnapshotStore
 from berth.server.stored_trees import StoredTrees
+from berth.server.turns import Turns
 
 T = TypeVar("T")
 
@@ -65,6 +66,7 @@ class Context:
     sign_in_codes: SignInCodes = field(default_factory=SignInCodes)
     stored_trees: StoredTrees = field(default_factory=StoredTrees)
     keep_awake: KeepAwakeCommands = field(default_factory=KeepAwakeCommands)
+    turns: Turns = field(default_factory=Turns)
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def _with_volume(
     @wraps(handler)
     async def serve(context: Context, http: web.Request) -> web.StreamResponse:
         grant = credentials.redeem(context, bearer_token(http) or "", http.match_info["id"], Purpose.VOLUME)
-        with acting(context, grant, http):
+        async with acting(context, grant, http):
             volume = volumes.find(context, grant, http.match_info["id"])
             return await handler(_Call(context, grant, volume, read_query(http, _Query), http))
 

@@ -5,18 +5,14 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypedDict
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-
 from berth.model.errors import BerthError, Conflict, Invalid, NotFound, Unauthorized
 from berth.model.names import Key
-from berth.server.api.route import UPLOAD_CHUNK_BYTES
 from berth.server.auth.grants import Grant
 from berth.server.e2b.sandbox import Sandbox
 from berth.server.e2b.wire import Refused
 from berth.server.operations.actors.files import GuestPath
 from berth.server.operations.actors.following import require_unpaused
-from berth.server.operations.base import Chunks, Context
+from berth.server.operations.base import Context
 
 MAX_PATH_CHARS = 4096
 MAX_USER_CHARS = 256
@@ -88,19 +84,6 @@ async def require_running(caller: Caller) -> None:
         # Clients go by the words "was not found".
         what = "is paused" if isinstance(error, Conflict) else "was killed or reached its end of life"
         raise Refused(502, f'"{caller.sandbox.id}" was not found: the sandbox {what}.') from None
-
-
-async def body_of(http: web.Request) -> Chunks:
-    """As it comes, and decompressed."""
-    try:
-        while chunk := await http.content.read(UPLOAD_CHUNK_BYTES):
-            yield chunk
-    except (web.RequestPayloadError, HttpProcessingError) as error:
-        raise unreadable(error) from None
-
-
-def unreadable(error: Exception) -> Invalid:
-    return Invalid(f"The request's body cannot be read: {' '.join(str(error)[:200].split())}.")
 
 
 def as_text(name: str) -> str:

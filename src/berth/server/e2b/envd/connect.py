@@ -14,8 +14,9 @@ import msgspec
 from aiohttp import web
 
 from berth.model.errors import BerthError, Invalid
+from berth.server.api import bodies
 from berth.server.api.responses import JSON, json_response
-from berth.server.e2b.envd.caller import Caller, body_of, explained
+from berth.server.e2b.envd.caller import Caller, explained
 from berth.server.e2b.envd.envelopes import END_OF_STREAM, MAX_MESSAGE_BYTES, Unpacker, envelope
 from berth.server.e2b.sandbox import Sandbox
 from berth.server.e2b.wire import Refused, read_json, status_of
@@ -181,7 +182,7 @@ def _timeout_s(http: web.Request) -> float | None:
 
 async def _requests(http: web.Request, shape: type[T]) -> AsyncGenerator[T, None]:
     unpacker = Unpacker()
-    async with aclosing(body_of(http)) as body:
+    async with aclosing(bodies.chunks(http)) as body:
         async for data in body:
             unpacker.feed(data)
             while (message := unpacker.take()) is not None:

@@ -90,7 +90,7 @@ class _SignedUrls:
     async def serve(self, context: Context, http: web.Request) -> web.StreamResponse:
         grant, key = await self._find(context, Signature(http))
         handler = transfers.download if http.method == "GET" else transfers.upload
-        with acting(context, grant, http):
+        async with acting(context, grant, http):
             return await handler(context, await find_running(context, grant, key.name), http)
 
     async def _find(self, context: Context, signature: Signature) -> Found:

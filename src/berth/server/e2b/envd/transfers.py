@@ -7,13 +7,14 @@ from collections.abc import AsyncIterable
 from contextlib import aclosing
 from urllib.parse import quote
 
-from aiohttp import BodyPartReader, web
+from aiohttp import BodyPartReader, MultipartReader, web
 from aiohttp.http import HttpProcessingError
 
 from berth.model.errors import Invalid
+from berth.server import turns
+from berth.server.api import bodies
 from berth.server.api.responses import BYTES, json_response, send_stream
-from berth.server.api.route import UPLOAD_CHUNK_BYTES
-from berth.server.e2b.envd.caller import Caller, as_text, body_of, explained, unreadable
+from berth.server.e2b.envd.caller import Caller, as_text, explained
 from berth.server.e2b.envd.filesystem import METADATA_PREFIX
 from berth.server.e2b.sandbox import Sandbox
 from berth.server.e2b.wire import Refused, unsupported
@@ -65,18 +66,20 @@ async def upload(context: Context, sandbox: Sandbox, http: web.Request) -> web.S
     metadata = {name.removeprefix(_METADATA_HEADER): it for name, it in headers if name.startswith(_METADATA_HEADER)}
     async with explained(caller):
         if http.content_type == "multipart/form-data":
-            return json_response(await _write_parts(caller, http, path, metadata))
+            async with bodies.form(http) as form:
+                return json_response(await _write_parts(caller, form, path, metadata))
         if http.content_type != BYTES:
             raise Invalid(f"An upload is multipart/form-data or {BYTES}, and not {http.content_type[:80]}.")
-        async with aclosing(body_of(http)) as body:
+        async with aclosing(bodies.chunks(http)) as body:
             return json_response([await _write(caller, path, body, metadata)])
 
 
-async def _write_parts(caller: Caller, http: web.Request, path: str | None, metadata: dict[str, str]) -> list[object]:
+async def _write_parts(
+    caller: Caller, form: MultipartReader, path: str | None, metadata: dict[str, str]
+) -> list[object]:
     """`path` outranks a part's own file name. After an error, the files before it stay."""
     written: dict[str, object] = {}
     try:
-        form = await http.multipart()
         for _ in range(MAX_PARTS + 1):
             if (part := await form.next()) is None:
                 if not written:
@@ -91,7 +94,7 @@ async def _write_parts(caller: Caller, http: web.Request, path: str | None, meta
             async with aclosing(_chunks(part)) as content:
                 written[place] = await _write(caller, given, content, metadata)
     except _BAD_FORM as error:
-        raise unreadable(error) from None
+        raise bodies.unreadable(error) from None
     raise Refused(413, f"The form has more than {MAX_PARTS:,} parts. Send the rest in another.")
 
 
@@ -103,7 +106,8 @@ def _parameters(disposition: str) -> dict[str, str]:
 
 async def _chunks(part: BodyPartReader) -> Chunks:
     while not part.at_eof():
-        yield bytes(await part.read_chunk(UPLOAD_CHUNK_BYTES))
+        yield bytes(await part.read_chunk(bodies.CHUNK_BYTES))
+        await turns.pace()
 
 
 async def _write(caller: Caller, path: str | None, data: AsyncIterable[bytes], metadata: dict[str, str]) -> object:

@@ -7,8 +7,8 @@ import msgspec
 from aiohttp import web
 
 from berth.model.errors import BerthError
+from berth.server.api.admission import abort
 from berth.server.api.responses import JSON_LINES, send_stream
-from berth.server.api.route import abort
 from berth.server.e2b.interpreter import events
 from berth.server.e2b.sandbox import Sandbox
 from berth.server.e2b.wire import read_json

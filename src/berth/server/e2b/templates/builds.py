@@ -87,7 +87,7 @@ async def take_upload(context: Context, http: web.Request) -> web.Response:
     """A client sends no key here. Nor does it say which build the files are for, so each that waits gets them."""
     name, digest, token = (http.match_info[part] for part in ("id", "hash", "token"))
     grant = credentials.redeem(context, token, f"{name}/{digest}", Purpose.UPLOAD)
-    with acting(context, grant, http):
+    async with acting(context, grant, http):
         waiting = _waiting(context, image := _image(grant, http))
         if len(waiting) == 1:
             await requests.upload_files(context, grant, image, waiting[0].id, upload(http), name=digest)

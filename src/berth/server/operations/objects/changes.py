@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,15 +18,18 @@ from berth.formats.native import read_documents, write_document
 from berth.kinds.actor.spec import Actor
 from berth.model.api.access import Role
 from berth.model.api.status import Applied, Losses, Object
-from berth.model.errors import Conflict
+from berth.model.errors import Conflict, Invalid
 from berth.model.names import Key, Kind
 from berth.model.spec.manifests import Manifest
+from berth.server import turns
 from berth.server.auth.grants import Grant
 from berth.server.operations.base import Context, requires, writes
 from berth.server.operations.objects.reading import get_object
 from berth.system.cancellation import shielded
 
 DOCUMENTS_READ_AT_ONCE = 10
+MAX_DOCUMENTS_OF_A_NAMESPACE = 1000
+"""An apply is one step, for which every other namespace waits."""
 
 
 @requires(Role.EDITOR)
@@ -37,14 +41,18 @@ async def apply(
     def read() -> list[Manifest]:
         return [context.keyring.encrypt_manifest(manifest) for manifest in read_documents(documents)]
 
-    # Thousands of documents take long enough to check that heartbeats and requests must go on meanwhile.
-    manifests = await asyncio.to_thread(read) if len(documents) > DOCUMENTS_READ_AT_ONCE else read()
-
     def precondition(cluster: Cluster) -> None:
         if create_only and (taken := [each.key for each in manifests if each.key in cluster.objects]):
             raise Conflict(f"{taken[0]} already exists.")
 
-    return await _apply(context, grant, manifests, precondition, dry_run)
+    if grant.namespace and len(documents) > MAX_DOCUMENTS_OF_A_NAMESPACE:
+        most = f"A token for one namespace applies up to {MAX_DOCUMENTS_OF_A_NAMESPACE:,} documents at once"
+        raise Invalid(f"{most}. Apply them in parts.", document=MAX_DOCUMENTS_OF_A_NAMESPACE)
+    is_long = len(documents) > DOCUMENTS_READ_AT_ONCE
+    async with turns.long_work() if is_long else nullcontext():
+        # Thousands of documents take long enough to check that heartbeats and requests must go on meanwhile.
+        manifests = await asyncio.to_thread(read) if is_long else read()
+        return await _apply(context, grant, manifests, precondition, dry_run)
 
 
 async def _apply(
