@@ -25,6 +25,7 @@ from benchmarks import (
     scale,
     storage,
     streams,
+    tenants,
     volumes,
     wake,
     wakes,
@@ -63,6 +64,7 @@ BENCHMARKS = {
     "wakes": wakes.measure,
     "streams": streams.measure,
     "cpus": cpus.measure,
+    "tenants": tenants.measure,
 }
 _EXIT_INTERRUPTED = 130
 
