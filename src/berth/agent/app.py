@@ -18,6 +18,7 @@ from berth.agent.fingerprint.cores import described_cores, host_cores
 from berth.agent.host import NodeHome
 from berth.agent.journal import Journal
 from berth.agent.link.credentials import Credentials, NodeTls
+from berth.agent.link.router_certificates import RouterCertificates
 from berth.agent.link.uplink import JoinSettings
 from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.delegation import cgroup_for_tasks
@@ -35,7 +36,7 @@ from berth.agent.volumes.disks import Disks
 from berth.agent.volumes.eviction import Evictor
 from berth.agent.volumes.store import has_mounts
 from berth.model.attempts import Address
-from berth.model.data_folder import AGENT_LOCK, NODE_FOLDER, PEER_PORT_FILE
+from berth.model.data_folder import AGENT_LOCK, NODE_FOLDER, PEER_PORT_FILE, ROUTER_CERTIFICATES_FOLDER
 from berth.model.errors import Invalid, NodeDeleted, Unavailable
 from berth.model.link.messages import NodeInfo
 from berth.model.names import HOSTNAME_LABEL
@@ -45,6 +46,7 @@ from berth.model.runtimes import RuntimeName
 from berth.model.version import VERSION
 from berth.net import health
 from berth.net.addresses import LOOPBACK, ServerAddress, host_and_port, is_loopback, reachable_host
+from berth.net.router_names import own_hosts
 from berth.net.sockets import cause_of
 from berth.router.http.sender import Network
 from berth.router.server import Router
@@ -153,10 +155,14 @@ async def running_agent(
             no_outbound=next(filter(None, (runtime.why_no_outbound() for runtime in runtimes.values())), None),
             changes_outbound=True,
         )
+        folder = home.folder / ROUTER_CERTIFICATES_FOLDER
+        issuer = RouterCertificates(folder, runner.uplink, own_hosts(info), lambda: runner.linked)
+        runner.router.certificates.issuer = issuer
         await runner.boot(info)
         relay = InterpreterRelay(lambda: runner.uplink.server, joining.credentials)
         await stack.enter_async_context(relay.serving(runner.routes))
         for work in (
+            issuer.run(runner.routes.namespaces),
             runner.uplink.run(),
             _housekeep(runner),
             _watch_disks(runner),

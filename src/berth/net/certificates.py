@@ -28,10 +28,13 @@ def public_pem(key: PrivateKey) -> str:
     return key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
 
 
+def as_pem(key: PrivateKey, certificate: str) -> bytes:
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) + certificate.encode()
+
+
 def save(path: Path, key: PrivateKey, certificate: str) -> None:
     """In one file, so that no crash leaves a key beside another key's certificate."""
-    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    replace_file(path, private + certificate.encode(), durable=True)
+    replace_file(path, as_pem(key, certificate), durable=True)
 
 
 def needs_renewal(path: Path) -> bool:

@@ -18,7 +18,8 @@ class HttpError(Exception):
         self.status = HTTPStatus(status)
         self.reason = reason
         self.message = message
-        self._content = {"reason": reason, "message": public or message, **details}
+        self.public = public or message
+        self._content = {"reason": reason, "message": self.public, **details}
 
     def response(self, *, connection: bytes, head_only: bool = False) -> bytes:
         """The whole HTTP response. `connection` is the Connection field's line, or empty."""

@@ -33,6 +33,16 @@ class Limits(Struct, frozen=True, kw_only=True):
     linger_s: float = 5.0
     """How long input is discarded after a last answer, which closing at once could destroy with a reset."""
 
+    handshakes: int = 1024
+    """TLS handshakes of clients under way. Each must end within `head_s`."""
+    streams: int = 128
+    """On one HTTP/2 connection."""
+    window_bytes: int = 256 * 1024
+    """How far one end of a stream may send ahead of the other. A request that waits has HTTP/2's first 64 KiB."""
+    resets: int = 1000
+    """Streams that a client may cancel in one burst. It may send as many senseless frames."""
+    resets_per_s: int = 100
+
     pooled: int = 256
     """Idle connections to one attempt, or one peer."""
     pooled_s: float = 1.5

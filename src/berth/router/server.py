@@ -9,7 +9,7 @@ from time import monotonic
 
 from berth.model.errors import Unavailable
 from berth.net.sockets import cause_of, keep_alive
-from berth.router.downstream.http import READ_BYTES, HttpConnection
+from berth.router.downstream.client import Client, Listener
 from berth.router.downstream.peer import IncomingPeer
 from berth.router.downstream.tcp import TcpConnection
 from berth.router.errors import HttpError
@@ -28,9 +28,9 @@ class Router:
         self.certificates = Certificates()
         self._table = table
         self._servers: list[asyncio.Server] = []
-        self._clients: set[HttpConnection | TcpConnection] = set()
+        self._clients: set[Client | TcpConnection] = set()
         self._peers: set[IncomingPeer] = set()
-        self._scratch = memoryview(bytearray(READ_BYTES))  # Shared: each read is copied out at once.
+        self._listener = Listener(table, self.certificates, self._admit, self._clients.discard)
         self._sweeper: asyncio.TimerHandle | None = None
 
     async def listen(self, host: str, port: int) -> int:
@@ -103,11 +103,10 @@ class Router:
 
     async def _listen(self, host: str, port: int) -> int:
         sock = _bind(host, port)
-        new_client = partial(HttpConnection, self._table, self._scratch, self._admit, self._clients.discard)
-        self._servers.append(await _serve(sock, new_client))
+        self._servers.append(await _serve(sock, partial(Client, self._listener)))
         return int(sock.getsockname()[1])
 
-    def _admit(self, client: HttpConnection | TcpConnection) -> None:
+    def _admit(self, client: Client | TcpConnection) -> None:
         self._clients.add(client)
         self._sweep_soon()
         limit = self._table.limits.connections

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 import traceback
 from datetime import UTC, datetime
 
@@ -31,6 +32,13 @@ def configure(form: str = "text", level: str = "info", node: str | None = None) 
     logging.getLogger("berth").setLevel(threshold)
     logging.getLogger("asyncio").addFilter(_is_worth_logging)
     logging.captureWarnings(True)
+    sys.unraisablehook = _report_unraisable
+
+
+def _report_unraisable(report: "sys.UnraisableHookArgs") -> None:
+    """`ssl` would print a traceback for each client that asks for a host which is not ASCII. It refuses them too."""
+    if not (report.exc_type is UnicodeDecodeError and isinstance(report.object, bytes)):
+        sys.__unraisablehook__(report)
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from berth.agent.link.credentials import Credentials
 from berth.agent.link.http import ServerClient, describe_error
 from berth.agent.machine.events import FrameArrived, LinkClosed, LinkOpened, NodeRemoved, Tell
-from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest
+from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest, RouterCertificateRequest
 from berth.model.attempts import Address
 from berth.model.backoff import back_off_s
 from berth.model.errors import BerthError, NodeDeleted, Unauthorized, Unavailable
@@ -93,6 +93,15 @@ class Uplink:
                 return await self._client.open_socket(self.server, self._token, f"/v1/tunnels/{ticket}")
         except (*_TRANSIENT_ERRORS, BerthError) as error:
             raise Unavailable(f"it cannot call the server back ({describe_error(error)})") from None
+
+    async def certify_router(self, host: str | None, key: certificates.PrivateKey) -> str:
+        request = RouterCertificateRequest(public_key=certificates.public_pem(key), host=host)
+        try:
+            async with asyncio.timeout(DIAL_TIMEOUT_S):
+                reply = await self._client.post(self.server, self._token, "/v1/certificate/router", request, Certified)
+        except _TRANSIENT_ERRORS as error:
+            raise Unavailable(describe_error(error)) from None
+        return reply.certificate
 
     async def run(self) -> None:
         """Keep a link open until cancelled or dismissed. Raises if the server refuses this agent for good."""

@@ -106,5 +106,11 @@ class CertificateRequest(Struct, frozen=True, kw_only=True, rename="camel"):
     public_key: str
 
 
+class RouterCertificateRequest(Struct, frozen=True, kw_only=True, rename="camel"):
+    public_key: str
+    host: str | None = None
+    """One of the hosts that need no Route. Null stands for the node's own name and address."""
+
+
 class Certified(Struct, frozen=True, kw_only=True):
     certificate: str

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import cast
 
 from berth.net.sockets import reset
-from berth.router.downstream.exchange import HttpExchange
+from berth.router.downstream.http_exchange import HttpExchange
 from berth.router.errors import HttpError, ParseError
 from berth.router.http.heads import CLOSE, RequestHead
 from berth.router.http.sender import Sender
@@ -19,22 +19,19 @@ from berth.router.http.syntax import check_start, head_length
 from berth.router.request import Disposition
 from berth.router.routing.table import RouteTable
 
-READ_BYTES = 64 * 1024
-
-Callback = Callable[["HttpConnection"], None]
-
 _TCP_CLOSE, _TCP_CLOSE_WAIT = 7, 8
 
 
 class HttpConnection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
-    _sender: Sender
 
-    def __init__(self, table: RouteTable, scratch: memoryview, on_open: Callback, on_close: Callback) -> None:
+    def __init__(
+        self, table: RouteTable, scratch: memoryview, sender: Sender, on_close: Callable[[Exception | None], None]
+    ) -> None:
         self._table = table
         self._limits = table.limits
         self._scratch = scratch
-        self._on_open = on_open
+        self._sender = sender
         self._on_close = on_close
 
         self._unread = b""
@@ -51,8 +48,6 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._sender = Sender.of(transport, self._table.proxies)
-        self._on_open(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._scratch
@@ -60,6 +55,11 @@ class HttpConnection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if not self._closing:
             self._unread += self._scratch[:nbytes]
+            self.advance()
+
+    def data_received(self, data: bytes) -> None:
+        if not self._closing:
+            self._unread += data
             self.advance()
 
     def eof_received(self) -> bool:
@@ -80,7 +80,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             asyncio.get_running_loop().call_soon(self.advance)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._on_close(self)
+        self._on_close(exc)
         self._abandon()
 
     # Requests.

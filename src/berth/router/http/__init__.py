@@ -1,1 +1,1 @@
-"""The syntax of HTTP/1.1, with no I/O. The server's tunnels and stream workers use it too."""
+"""The syntax of HTTP/1.1, and what HTTP/2 becomes in it, with no I/O. Stream workers use it too."""

@@ -19,6 +19,10 @@ _TRAILER_LINE = re.compile(rb"([-!#$%%&'*+.^_`|~0-9A-Za-z]+):%b\r\n" % _TEXT)
 _NOT_TRAILERS = re.compile(rb"(?i)host|connection|upgrade|content-length|transfer-encoding|x-forwarded-.*")
 
 
+def as_chunk(payload: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(payload), payload) if payload else b""
+
+
 class Body(ABC):
     """One body, read piece by piece."""
 
@@ -31,7 +35,7 @@ class Body(ABC):
 
     def as_chunks(self, payload: bytes) -> bytes:
         """The payload just read in chunked framing, with the last chunk if the body is done."""
-        chunk = b"%x\r\n%b\r\n" % (len(payload), payload) if payload else b""
+        chunk = as_chunk(payload)
         return b"%b0\r\n%b\r\n" % (chunk, self.trailers) if self.done else chunk
 
 

@@ -27,7 +27,7 @@ def head_length(data: bytes, limit: int) -> int:
 
 
 def check_start(data: bytes) -> None:
-    """Refuse an unfinished head that can never become a request, such as a TLS handshake."""
+    """Refuse an unfinished head that can never become a request."""
     _feed(HttpRequestParser(None), data[:64])
 
 

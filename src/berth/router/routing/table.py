@@ -203,6 +203,9 @@ class RouteTable:
         used = (route for route in actors if route.in_flight or route.pool.responded or route.pool.requested)
         return {route.attempt: route.take_activity() for route in used}
 
+    def namespaces(self) -> set[str]:
+        return {host.partition(".")[2] for host in self._routes}
+
     # What requests call.
 
     @property

@@ -200,6 +200,7 @@ ROUTES = [
     # For agents.
     Route("POST", "/v1/join", agents.join),
     Route("POST", "/v1/certificate", agents.renew_certificate),
+    Route("POST", "/v1/certificate/router", agents.certify_router),
     Route("GET", "/v1/link", agents.link, via=_link),
     Route("GET", "/v1/tunnels/{id}", agents.join_tunnel, via=_join_tunnel),
     Route("POST", "/v1/snapshots/{id}/packs", agents.find_packs),

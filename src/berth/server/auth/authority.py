@@ -1,4 +1,4 @@
-"""The cluster's certificate authority. It signs for the server and for nodes, and chooses every name itself."""
+"""The cluster's certificate authority. It signs for the server, nodes and routers, and chooses every name itself."""
 
 import ipaddress
 from collections.abc import Iterable
@@ -19,6 +19,7 @@ from berth.net.trust import SERVER_NAME, pin_of_authority
 from berth.system.files import replace_file
 
 AUTHORITY_KEY_FILE = f"{TLS_FOLDER}/ca.pem"
+ROUTER_NAME = "router.berth"
 LIFETIME = timedelta(days=30)
 CLOCK_SKEW = timedelta(days=1)
 _MAX_COMMON_NAME_CHARS = 64
@@ -59,6 +60,10 @@ class Authority:
     def certify_node(self, key: ec.EllipticCurvePublicKey, node: str, credential: str) -> str:
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         return self._sign(key, [node_hostname(node), credential_hostname(credential)], uses)
+
+    def certify_router(self, key: ec.EllipticCurvePublicKey, names: Iterable[str]) -> str:
+        """For serving alone, so that no node takes it for a peer's."""
+        return self._sign(key, [ROUTER_NAME, *names], [ExtendedKeyUsageOID.SERVER_AUTH])
 
     def _sign(self, key: ec.EllipticCurvePublicKey, hosts: list[str], uses: list[x509.ObjectIdentifier]) -> str:
         now = certificates.now()

@@ -17,7 +17,7 @@ from berth.core.events import CacheReported, FrameArrived, LinkClosed
 from berth.core.nodes.links import ANOTHER_CLUSTER
 from berth.core.volumes import copies, eviction
 from berth.kinds.volume.requests import DiskOffered
-from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest, Role
+from berth.model.api.access import CertificateRequest, Certified, Joined, JoinRequest, Role, RouterCertificateRequest
 from berth.model.attempts import Snapshot
 from berth.model.errors import Conflict, Forbidden, Invalid, Unauthorized, Unavailable
 from berth.model.link.caches import CacheAnswer, CacheReport, PacksHeld
@@ -29,6 +29,7 @@ from berth.model.version import VERSION
 from berth.server.auth import join_limits
 from berth.server.auth.authority import read_public_key
 from berth.server.auth.grants import Grant
+from berth.server.auth.router_names import names_for_router
 from berth.server.auth.tokens import SUSPENDED
 from berth.server.control.loop import ControlLoop
 from berth.server.nodes.links import NodeLink
@@ -76,6 +77,17 @@ async def renew_certificate(context: Context, grant: Grant, request: Certificate
     """A new certificate for the node that asks."""
     key = read_public_key(request.public_key)
     return Certified(certificate=context.authority.certify_node(key, grant.node, grant.id))
+
+
+@requires(Role.AGENT, node_only=True)
+async def certify_router(context: Context, grant: Grant, request: RouterCertificateRequest) -> Certified:
+    """A certificate for the router of the node that asks."""
+    if (node := context.control.cluster.nodes.get(grant.node)) is None:
+        raise Unavailable("This node is not connected.")
+    servers = [context.address, context.local_address, *(context.standbys() or ())]
+    is_server = grant.node == (context.own_node or "").lower()
+    names = names_for_router(node.record.info, request.host, servers, is_server=is_server)
+    return Certified(certificate=context.authority.certify_router(read_public_key(request.public_key), names))
 
 
 @requires(Role.AGENT, node_only=True)

@@ -28,8 +28,6 @@ BAD_HEADS = {
     "two hosts": request("GET /", "Host: other.default"),
     "no host": b"GET / HTTP/1.1\r\n\r\n",
     "no version": b"GET /\r\n\r\n",
-    "HTTP/2": b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
-    "TLS": b"\x16\x03\x01\x02\x00\x01",
 }
 
 

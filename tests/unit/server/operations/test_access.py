@@ -36,7 +36,8 @@ NEEDS = {
     "create_token list_tokens revoke_token reinstate_tokens",
     Role.METRICS: "metrics",
     Role.AGENT: "own_alarms set_own_alarm cancel_own_alarm "
-    "join link renew_certificate join_tunnel find_packs put_snapshot get_snapshot report_cache offer_disks",
+    "join link renew_certificate certify_router "
+    "join_tunnel find_packs put_snapshot get_snapshot report_cache offer_disks",
 }
 ROLE_OF = {name: role for role, names in NEEDS.items() for name in names.split()}
 FOR_ANY_NAMESPACE = {"status", "occupancy", "session", "create_sign_in_code", "list_tokens", "revoke_token"}

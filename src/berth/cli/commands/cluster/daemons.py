@@ -132,7 +132,7 @@ server_options = combined(
 )
 # These are named after the fields of `AgentSettings`, which they are passed on to.
 node_options = combined(
-    _host_option("--router-host", "Where the router listens. It has no TLS. Off loopback, actors need their tokens."),
+    _host_option("--router-host", "Where the router listens. Off loopback, actors need their tokens."),
     _port_option("--router-port", ROUTER_PORT, "router"),
     click.option(
         "--trusted-proxy",

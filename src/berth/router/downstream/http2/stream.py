@@ -1,0 +1,165 @@
+"""The client's side of one stream: what it has sent and nobody has taken, and what it is sent and has yet to take.
+
+Input is acknowledged only as it is taken, so the stream's window bounds it. Output beyond `QUEUED_BYTES` throttles the
+program. Either way one slow stream holds up no other.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from ngh2 import Connection, ErrorCode, NGH2Error
+
+from berth.router.errors import HttpError
+from berth.router.http.versions import Fields, response_as_fields
+from berth.router.limits import Limits
+from berth.router.request import Disposition
+
+QUEUED_BYTES = 64 * 1024
+MAX_INFORMATIONAL = 16
+"""Of a program's 1xx responses to one request. They have no flow control, so any more are dropped."""
+
+
+class StreamRequest(Protocol):
+    """What a stream needs of the request that it carries."""
+
+    def advance(self) -> None: ...
+    def throttle(self, *, paused: bool) -> None: ...
+    def check_deadline(self, now: float) -> None: ...
+    def shut_down(self) -> None: ...
+    def finish(self, disposition: Disposition) -> None: ...
+
+
+class Stream:
+    """The library may close a stream before its connection has heard of that. What is sent on it then is dropped."""
+
+    request: StreamRequest | None = None
+    trailers: Fields = ()
+    throttled = False
+    _unread: bytearray | None = None
+    _answered = False
+    _informed = 0
+    _written = 0
+    _taken = -1
+    _moved_at = 0.0
+
+    def __init__(self, session: Connection, number: int, flush_soon: Callable[[], None], input_ended: bool) -> None:
+        self.input_ended = input_ended
+        self._session = session
+        self._number = number
+        self._flush_soon = flush_soon
+
+    # From the client.
+
+    @property
+    def has_body(self) -> bool:
+        return bool(self._unread or self.trailers) or not self.input_ended
+
+    def feed(self, data: bytes, ended: bool) -> None:
+        self.input_ended = ended
+        if self._unread is None:
+            self._unread = bytearray()
+        self._unread += data
+        if self._answered:
+            self.take()
+
+    def take(self) -> bytes:
+        """What has come, which leaves the client room for as much again."""
+        if not self._unread:
+            return b""
+        data, self._unread = bytes(self._unread), None
+        with suppress(NGH2Error):
+            self._session.acknowledge_received_data(len(data), self._number)
+        self._flush_soon()
+        return data
+
+    def widen(self, window_bytes: int) -> None:
+        """For a body that has somewhere to go."""
+        if not self.input_ended:
+            with suppress(NGH2Error):
+                self._session.set_local_window_size(window_bytes, stream_id=self._number)
+            self._flush_soon()
+
+    # To the client.
+
+    def inform(self, fields: Fields) -> None:
+        self._informed += 1
+        if self._informed <= MAX_INFORMATIONAL:
+            with suppress(NGH2Error):
+                self._session.send_informational_response(self._number, fields)
+            self._flush_soon()
+
+    def answer(self, fields: Fields, body: bytes = b"") -> None:
+        """A whole response."""
+        try:
+            self._session.send_response(self._number, fields, end_stream=not body)
+            if body:
+                self._session.send_data(self._number, body, end_stream=True)
+        except NGH2Error:
+            pass
+        self._written = len(body)
+        self._after_answer()
+
+    def refuse(self, error: HttpError, *, head_only: bool) -> None:
+        head, _, body = error.response(connection=b"", head_only=head_only).partition(b"\r\n\r\n")
+        self.answer(response_as_fields(head), body)
+
+    def begin(self, fields: Fields) -> None:
+        with suppress(NGH2Error):
+            self._session.send_response(self._number, fields)
+        self._flush_soon()
+
+    def write(self, data: bytes) -> None:
+        with suppress(NGH2Error):
+            self._session.send_data(self._number, data)
+        self._written += len(data)
+        self._flush_soon()
+        if self.request and not self.throttled and self._session.queued_body_size(self._number) > QUEUED_BYTES:
+            self.throttled = True
+            self.request.throttle(paused=True)
+
+    def flushed(self) -> None:
+        """Only if `throttled`."""
+        if self.request and self._session.queued_body_size(self._number) <= QUEUED_BYTES:
+            self.throttled = False
+            self.request.throttle(paused=False)
+
+    def end(self, trailers: Fields = ()) -> None:
+        with suppress(NGH2Error):
+            if trailers:
+                self._session.send_trailers(self._number, trailers)
+            else:
+                self._session.end_stream(self._number)
+        self._after_answer()
+
+    def reset(self, code: int = ErrorCode.INTERNAL_ERROR) -> None:
+        with suppress(NGH2Error):
+            self._session.reset_stream(self._number, code)
+        self.abandon()
+        self._flush_soon()
+
+    def _after_answer(self) -> None:
+        self._answered, self.request = True, None
+        if self._unread:
+            self.take()
+        self._flush_soon()
+
+    # Deadlines and endings.
+
+    def check(self, now: float, limits: Limits) -> None:
+        queued = self._session.queued_body_size(self._number)
+        if self._written - queued != self._taken or not (queued or self._answered):
+            self._taken, self._moved_at = self._written - queued, now
+        elif now >= self._moved_at + limits.stall_s:
+            self.reset(ErrorCode.CANCEL)
+        elif now >= self._moved_at + limits.linger_s and not (queued or self.input_ended):
+            self.reset(ErrorCode.NO_ERROR)  # It has its answer, and may stop sending.
+        if self.request:
+            self.request.check_deadline(now)
+
+    def abandon(self) -> None:
+        request, self.request, self._answered = self.request, None, True
+        if self._unread:
+            self.take()
+        if request:
+            request.finish(Disposition.CLOSE)
