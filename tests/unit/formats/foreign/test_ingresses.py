@@ -5,20 +5,24 @@ from berth.formats.foreign import read_data
 from berth.formats.foreign.context import ReadContext
 from berth.model.errors import Invalid
 
-POD = {"metadata": {"labels": {"app": "shop"}}, "spec": {"containers": [{"name": "app", "image": "app:1"}]}}
+PORTS = [{"name": "http", "containerPort": 8080}, {"containerPort": 9090}]
+POD = {
+    "metadata": {"labels": {"app": "shop"}},
+    "spec": {"containers": [{"name": "app", "image": "app:1", "ports": PORTS}]},
+}
 WORKLOAD = [
     {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "shop-v2"}, "spec": {"template": POD}},
     {
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": {"name": "shop"},
-        "spec": {"selector": {"app": "shop"}, "ports": [{"port": 80}]},
+        "spec": {"selector": {"app": "shop"}, "ports": [{"port": 80, "targetPort": "http"}, {"port": 9090}]},
     },
 ]
 
 
-def backend(name):
-    return {"service": {"name": name, "port": {"number": 80}}}
+def backend(name, port=80):
+    return {"service": {"name": name, "port": {"number": port}}}
 
 
 def rule(host, path="/", to="shop", path_type="Prefix"):
@@ -59,6 +63,12 @@ def test_what_a_route_does_otherwise_is_warned_of():
 
     assert found["front"].tls.acme
     assert [sum(word in line for line in warnings) for word in ("a prefix", "needs a host", "--acme")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("port", "cause"), [(9090, "leads only to its PORT"), (81, "no such port")])
+def test_a_backend_is_refused_if_its_requests_would_reach_another_port(port, cause):
+    with pytest.raises(Invalid, match=cause):
+        routes(rule("a.example.com", "/shop"), defaultBackend=backend("shop", port))
 
 
 def test_an_ingress_that_restricts_its_callers_is_refused():
