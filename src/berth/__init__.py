@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from berth.model.errors import Forbidden as Forbidden
     from berth.model.errors import Invalid as Invalid
     from berth.model.errors import NotFound as NotFound
+    from berth.model.errors import OverQuota as OverQuota
     from berth.model.errors import TimedOut as TimedOut
     from berth.model.errors import TooManyRequests as TooManyRequests
     from berth.model.errors import Unauthorized as Unauthorized
@@ -55,7 +56,8 @@ else:
         "client.actors.watches": "AsyncFileWatch",
         "client.volumes": "AsyncVolume Volume",
         "model.errors": (
-            "BerthError Conflict Expired Forbidden Invalid NotFound TimedOut TooManyRequests Unauthorized Unavailable"
+            "BerthError Conflict Expired Forbidden Invalid NotFound OverQuota TimedOut TooManyRequests Unauthorized "
+            "Unavailable"
         ),
     }
     _MODULE_OF = {name: f"berth.{module}" for module, names in _EXPORTS.items() for name in names.split()}

@@ -39,6 +39,7 @@ from berth.model.names import HOSTNAME_LABEL, Key, Kind
 from berth.model.spec.cluster_objects import CpuPools
 from tests.sim.harness.cluster import CONVERGENCE_S, Berth, document, task
 from tests.sim.harness.host import Condition, Pull
+from tests.sim.harness.tenants import Tenant
 from tests.sim.harness.world import Odds
 
 STORM_S = 60
@@ -374,6 +375,27 @@ class WorkStorm(Storm):
         super().request()
 
 
+class TenantStorm(Storm):
+    """A second namespace competes for the pools and the nodes, and Quotas come and go."""
+
+    def users(self):
+        return super().users() | {self.compete: 15, self.change_quota: 3, self.branch: 10}
+
+    def compete(self):
+        tenant, name = Tenant(self.berth, "other"), self.pick(ACTORS)
+        if not self.server.view(Key.of(Kind.ACTOR_TEMPLATE, "counter", "other")):
+            tenant.template(fields={"resources": {"memory": "256Mi"}}, pool=self.pick(["default", "p"]))
+        actor = tenant.apply("Actor", name, template="counter")
+        self.server.step(KeepAwakeAsked(actor.key, self.pick([0, 30])))
+        self._node().request(actor.key.host, self.pick([0.002, 20]), 30)
+
+    def change_quota(self):
+        spec = {"queue": self.pick([None, "qa", "qb"]), "actors": self.pick([None, 3])}
+        quota = Tenant(self.berth, self.pick(["default", "other"])).quota(**spec, storage=self.pick([None, "1", "1Gi"]))
+        if self.world.chance(0.3):
+            self.server.step(DeleteAsked(quota.key))
+
+
 class SaveStorm(Storm):
     """Actors have the cluster to themselves, and their programs work, so that they live to be saved."""
 
@@ -517,7 +539,7 @@ VOLUME_SEEDS = range(5, 10**6, 8)
 
 def run(seed, berth=None):
     berth = berth or Berth(seed)
-    usual = {14: WorkStorm, 10: RouteStorm}.get(seed % 16, Storm)
+    usual = {14: WorkStorm, 10: RouteStorm, 6: TenantStorm}.get(seed % 16, Storm)
     storm = (SaveStorm if seed % 4 == 3 else VolumeStorm if seed in VOLUME_SEEDS else usual)(berth)
     berth.server.lazy = storm.pick([False, True, True])
     for n in range(storm.pick([1, 2, 3])):

@@ -167,6 +167,7 @@ async def running_agent(
             _housekeep(runner),
             _watch_disks(runner),
             runner.executor.memory.run(),
+            _tend_logs(runner),
             Evictor(disks, runner.uplink.request).run(
                 lambda: runner.disks.room_wanted_bytes, lambda: runner.awaited_bytes
             ),
@@ -259,6 +260,12 @@ async def _housekeep(runner: Runner) -> None:
     while True:
         await asyncio.sleep(HOUSEKEEPING_PERIOD_S)
         runner.housekeep()
+
+
+async def _tend_logs(runner: Runner) -> None:
+    while True:
+        await asyncio.sleep(HOUSEKEEPING_PERIOD_S)
+        await runner.tend_logs()
 
 
 async def _watch_disks(runner: Runner) -> None:

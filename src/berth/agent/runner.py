@@ -149,11 +149,16 @@ class Runner:
         self.executor.housekeep()
         self._report_traffic()
 
+    async def tend_logs(self) -> None:
+        await self.executor.storage.tend_logs(self._machine.log_limits if self._machine else {})
+
     def review_vitals(self) -> None:
         """Have the server hear at once of a disk that fills or has room again, and of a change in the pools."""
         headline = self.linked, self._pool_usage(), [(disk.path, disk.pressure) for disk in self.disks.latest]
-        if headline != self._headline:
-            self._headline = headline
+        # The server says how much of a namespace's logs it may keep only once it knows that there are any.
+        logs = {each: size.bit_length() for each, size in self.executor.storage.logs.used.items() if size >> 19}
+        if (headline, logs) != self._headline:
+            self._headline = headline, logs
             self.tell(events.VitalsChanged())
 
     def _pool_usage(self) -> PoolUsage | None:
@@ -252,6 +257,7 @@ class Runner:
     def _send(self, frame: NodeFrame) -> None:
         if isinstance(frame.message, Heartbeat):
             vitals = self.metrics.take_vitals(self.disks.latest, self._pool_usage())
+            vitals = replace(vitals, log_bytes=self.executor.storage.logs.used)
             frame = replace(frame, message=replace(frame.message, vitals=vitals))
         self.uplink.send(frame)
 

@@ -39,6 +39,7 @@ _MODULES = {
     "tail": "commands.workloads.tail",
     "wait": "commands.objects.inspect",
     "events": "commands.objects.inspect",
+    "usage": "commands.cluster.usage",
     "actor": "commands.actors.lifecycle",
     "e2b": "commands.actors.e2b",
     "mcp": "commands.actors.mcp",

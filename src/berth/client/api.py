@@ -362,6 +362,12 @@ class AsyncApi:
         query = {"namespace": namespace, "watch": watch}
         return self._transport.lines(f"{object_path(Kind.STREAM, stream)}/workers", query, endless=False)
 
+    async def usage(
+        self, *, by: Literal["namespace", "queue", "workload"] = "namespace", namespace: str = DEFAULT_NAMESPACE
+    ) -> builtins.list[Json]:
+        """What a namespace, or `*`, runs and stores now, with its limits, as in `berth.model.api.usage`."""
+        return list((await self._call("GET", "/v1/usage", {"namespace": namespace, "by": by}))["items"])
+
     async def needs(self) -> Json:
         """The waiting work that lacks only nodes, and the room on each node, as in `berth.model.api.needs`."""
         return await self._call("GET", "/v1/needs")

@@ -157,6 +157,7 @@ class Client(Blocking[AsyncClient]):
     scale_stage = blocking(AsyncClient.scale_stage)
     resubmit = blocking(AsyncClient.resubmit)
     discover = iterating(AsyncClient.discover)
+    usage = blocking(AsyncClient.usage)
     needs = blocking(AsyncClient.needs)
     cordon = blocking(AsyncClient.cordon)
     uncordon = blocking(AsyncClient.uncordon)

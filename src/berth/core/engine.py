@@ -15,7 +15,7 @@ from berth.core.reconcile import reconcile, replan
 from berth.core.records.cluster import Identity
 from berth.core.records.objects import Row, Stored, Workload
 from berth.core.snapshots import replication
-from berth.core.state.cluster import Cluster, CopiesOf, DeadlineOf, LeaseOf, QuarantineOf
+from berth.core.state.cluster import Cluster, CopiesOf, DeadlineOf, LeaseOf, QuarantineOf, SharesDue
 from berth.core.state.outcome import DiscardStored, Outcome
 from berth.core.workloads import attempts, quarantine, routing
 from berth.model.errors import Conflict, Unavailable
@@ -37,7 +37,7 @@ class Engine:
         rows = list(rows)
         identity = next((row for row in rows if isinstance(row, Identity)), None)
         self.cluster = Cluster(
-            identity=identity or Identity(cluster=new_id()),
+            identity=identity or Identity(cluster=new_id(), tallied=True),
             policies=policies,
             store_id=store_id,
             lease_s=lease_s,
@@ -76,6 +76,7 @@ class Engine:
             if (record := cluster.objects.get(key)) and self.dormant(record):
                 cluster.outcome.rows[key] = record
         if cluster.outcome.rows:
+            cluster.tally_changes()
             cluster.identity.advance(self._era)
             cluster.save(cluster.identity)
         links.send_orders(cluster)
@@ -147,6 +148,8 @@ class Engine:
                     attempts.expire(cluster, cluster.attempts[alarm.attempt])
                 case CopiesOf():
                     cluster.dirty.holders[alarm.holder] = None
+                case SharesDue():
+                    cluster.dirty.schedule = True
                 case Key():
                     cluster.mark_dirty(alarm)
 

@@ -7,6 +7,7 @@ from berth.core.lifecycle import SETTLED
 from berth.core.state.cluster import Cluster, DeadlineOf, LeaseOf
 from berth.core.state.ledger import When, charges_of
 from berth.core.state.nodes import Node
+from berth.core.state.tenants import holdings_of
 from berth.model.api.status import Problem
 from berth.model.attempts import Phase
 from berth.model.timeouts import stretched
@@ -20,6 +21,7 @@ def violations(cluster: Cluster) -> Iterator[Problem]:
         yield from _deadlines(cluster)
     yield from _owners(cluster)
     yield from _recount_quota(cluster)
+    yield from _recount_holdings(cluster)
     for name in cluster.nodes.working.keys() ^ {node.name for node in cluster.nodes.values() if node.takes_work}:
         yield Problem(promise="stale", subject=f'Node "{name}"', message="It is miscounted among the ready nodes.")
     for node in cluster.nodes.values():
@@ -74,6 +76,17 @@ def _recount_quota(cluster: Cluster) -> Iterator[Problem]:
         if (claimed := sum(from_below, charges_of(held[name]))) != account.used[When.NOW]:
             message = f"It counts {dict(account.used[When.NOW])} as used, but its attempts claim {dict(claimed)}."
             yield Problem(promise="leaked", subject=f'Queue "{name}"', message=message)
+
+
+def _recount_holdings(cluster: Cluster) -> Iterator[Problem]:
+    held = defaultdict[str, Counter[str]](Counter)
+    for attempt in cluster.attempts.values():
+        if attempt.phase not in SETTLED:
+            held[attempt.namespace].update(holdings_of(attempt))
+    for namespace in held.keys() | cluster.tenants.held.keys():
+        if (counted := cluster.tenants.held.get(namespace, Counter())) != held[namespace]:
+            message = f"It counts {dict(counted)} as held, but its attempts hold {dict(held[namespace])}."
+            yield Problem(promise="leaked", subject=f'Namespace "{namespace}"', message=message)
 
 
 def _recount_cores(node: Node) -> Iterator[Problem]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from berth.core.policy.base import Policy
 from berth.core.records.attempts import Attempt
-from berth.core.records.cluster import Identity, NodeRecord, SharedSnapshot, Tombstone
+from berth.core.records.cluster import Identity, NodeRecord, SharedSnapshot, Tally, Tombstone
 from berth.kinds import REGISTRY, module_of
 from berth.model.names import Kind
 
@@ -22,4 +22,4 @@ def kinds_that_run_tasks() -> list[Kind]:
 def any_row() -> Any:
     """The union of all that the store can hold."""
     own = (row for kind, its in policies().items() if not kind.derived for row in (its.record, *its.side_rows))
-    return reduce(or_, own, Attempt | NodeRecord | Tombstone | SharedSnapshot | Identity)
+    return reduce(or_, own, Attempt | NodeRecord | Tombstone | SharedSnapshot | Tally | Identity)

@@ -235,6 +235,10 @@ class Profile(Struct, frozen=True, kw_only=True):
         return self.wakes_on_request
 
     @property
+    def is_saved_while_busy(self) -> bool:
+        return bool(self.actor and self.actor.save_every_s is not None)
+
+    @property
     def can_checkpoint(self) -> bool:
         return bool(self.actor or self.resumable)
 
@@ -374,6 +378,12 @@ class Launch(Profile, frozen=True, kw_only=True):
     def cut_off(self) -> "Launch":
         """With no outbound connections, for it or for the warm instances that follow it."""
         return replace(self.with_outbound(Outbound()), actor=self.actor and replace(self.actor, warm_outbound=None))
+
+    def confined(self, ceilings: dict[str, int]) -> "Launch":
+        """With these limits, and with no warm instances to follow it."""
+        return replace(
+            self, task=replace(self.task, ceilings=ceilings), actor=self.actor and replace(self.actor, warm=0)
+        )
 
     def of_companion(self, companion: Companion) -> "Launch":
         """What a completed launch would be if this program were all of its task."""

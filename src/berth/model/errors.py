@@ -46,6 +46,13 @@ class Forbidden(BerthError):
     http_status = 403
 
 
+class OverQuota(BerthError):
+    """The namespace's Quota has no room for something new. What it has already is unharmed."""
+
+    code = "OverQuota"
+    http_status = 403
+
+
 class NotFound(BerthError):
     code = "NotFound"
     http_status = 404

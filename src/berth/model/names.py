@@ -35,11 +35,13 @@ class Trait(Flag):
     """`dependsOn` may name it. If it is routed too, its dependents are given a TCP address for it."""
     DORMANT = auto()
     """At rest it leaves the server's memory, and lives only in the store."""
+    COUNTED = auto()
+    """A Quota's `actors` bounds how many there are. Its policy keeps count."""
 
 
 class Kind(StrEnum):
     # Each has its name, its plural and any short names, and its traits. `berth.kinds` has all the rest.
-    ACTOR = "Actor", "actors", Trait.ROUTED | Trait.DORMANT
+    ACTOR = "Actor", "actors", Trait.ROUTED | Trait.DORMANT | Trait.COUNTED
     ACTOR_TEMPLATE = "ActorTemplate", "actortemplates template"
     CONFIG = "Config", "configs"
     CPU_POOLS = "CpuPools", "cpupools cpupool", Trait.CLUSTER_WIDE
@@ -82,6 +84,7 @@ class Kind(StrEnum):
 
 
 ROUTED = tuple(kind for kind in Kind if kind.routed)
+COUNTED = tuple(kind for kind in Kind if Trait.COUNTED in kind.traits)
 DEPENDABLE = tuple(sorted((kind for kind in Kind if Trait.DEPENDABLE in kind.traits), key=lambda kind: not kind.routed))
 """In the order in which a name is looked up."""
 
@@ -101,6 +104,10 @@ class Key(NamedTuple):
     def host(self) -> str:
         """The first two labels of the `Host` header that reaches this workload."""
         return f"{self.name}.{self.namespace}"
+
+    def seen_from(self, namespace: str | None) -> str:
+        """How a message for that namespace's readers names it. None is a reader of all."""
+        return str(self) if namespace is None or self.namespace in ("", namespace) else "work of another namespace"
 
     def __str__(self) -> str:
         usual = self.namespace in ("", DEFAULT_NAMESPACE)

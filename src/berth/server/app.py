@@ -12,6 +12,7 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 
+from berth.core.tenants import quotas
 from berth.model import data_folder
 from berth.model.link.metrics import Histogram
 from berth.net.addresses import LOOPBACK, WILDCARDS, ServerAddress, is_loopback, reachable_host
@@ -27,6 +28,7 @@ from berth.server.certificates.issuer import Issuer
 from berth.server.certificates.settings import AcmeSettings
 from berth.server.control.alarms import AlarmCourier
 from berth.server.control.loop import ControlLoop
+from berth.server.control.tallies import tally_old_rows
 from berth.server.disks import ServerDisks
 from berth.server.e2b import routes as e2b
 from berth.server.nodes.links import NodeLinks
@@ -123,6 +125,7 @@ async def leading(
         servers = partial(_hosts_of_servers, settings, context)
         issuer = Issuer(context.control, context.keyring, context.authority, settings.acme, servers)
         stack.callback(tasks.create_task(issuer.run()).cancel)
+        stack.callback(tasks.create_task(tally_old_rows(context.control)).cancel)
         yield context
 
 
@@ -172,7 +175,10 @@ async def _create_context(settings: ServerSettings, store: Store, port: int, lag
         authority=authority,
         snapshots=snapshots,
         tunnels=Tunnels(control.ask),
-        builds=Builds(settings.folder / data_folder.BUILDS_FOLDER),
+        builds=Builds(
+            settings.folder / data_folder.BUILDS_FOLDER,
+            lambda namespace, size_bytes: quotas.require_storage(control.cluster, namespace, size_bytes),
+        ),
         address=settings.address(port),
         local_address=settings.local_address(port),
         disks=ServerDisks((settings.folder, *database_folder), place if isinstance(place, Path) else None),

@@ -4,13 +4,14 @@ import json
 import re
 
 import pytest
-from e2b import AuthenticationException, Sandbox, Volume
+from e2b import AuthenticationException, RateLimitException, Sandbox, Volume
 
 from berth.net.e2b import key_of
 from berth.server.e2b.route import WithKey
 from berth.server.e2b.routes import CONTROL_PLANE, IN_SANDBOX
 from berth.server.e2b.wire import MAX_JSON_BYTES
 from tests.e2e.harness.e2b import E2b
+from tests.e2e.harness.manifests import document
 
 pytestmark = pytest.mark.shares_berth
 
@@ -62,6 +63,14 @@ def test_one_tenants_key_reaches_nothing_of_anothers(berth, e2b):
             call()
     for unfit in (berth.token("viewer", "default"), berth.token("editor")):
         assert e2b.api("GET", "/v2/sandboxes", headers={"X-API-Key": key_of(unfit)}).status == 403
+
+
+@pytest.mark.gvisor
+def test_a_create_over_the_quota_raises_the_clients_error_for_limits(berth, e2b):
+    berth.apply(document("Quota", "limits", {"actors": 0}))
+
+    with pytest.raises(RateLimitException, match="allows 0 actors"):
+        Sandbox.create()
 
 
 def test_what_is_oversized_malformed_or_unsupported_is_refused_in_words(berth, e2b):

@@ -8,6 +8,7 @@ from berth.core.placement.fitting import fits_now
 from berth.core.records.cluster import SERVER, Identity, NodeRecord
 from berth.core.records.objects import PoolRecord, Stored
 from berth.core.snapshots.gc import files_of, files_of_live_work
+from berth.core.tenants.usage import Recount
 from berth.core.volumes.copies import may_be_written
 from berth.kinds.actor.record import ActorRecord, Source, TemplateRecord
 from berth.kinds.actor.revisions import revisions
@@ -221,6 +222,8 @@ def _unexplained(server, records):
     users = Counter(record.revision for record in records if isinstance(record, ActorRecord))
     if users != Counter({each.id: each.actors for each in revisions(cluster).values()}):
         found.append("the revisions' counts of actors are wrong")
+    (recount := Recount()).add(records)
+    found += [problem.message for problem in recount.problems(cluster)]
     for record in records:
         status = server.view(record.key).status
         # A service that is partly there for a reason is Starting: it waits for room, or for a probe to pass.
@@ -273,6 +276,9 @@ def remains(berth):
         *cluster.routes.tcp_ports,
         *cluster.files.shared,
         *cluster.pools.taken,
+        *cluster.pending.owed,
+        *cluster.tenants.held,
+        *cluster.tenants.tallies,
         *cluster.pools.idle,
         *cluster.pools.next_in_line,
         *(each for table in cluster.tables.values() for each in table),

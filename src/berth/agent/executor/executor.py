@@ -248,6 +248,8 @@ class Executor:
         if gone and (gone.can_checkpoint or gone.restore):
             self.storage.cache.mark_dirty()
         logs.cap(self.home.log(attempt))
+        if gone:
+            self.storage.logs.note_ended(attempt, gone.workload.namespace)
 
     def _report(self, attempt: str) -> None:
         task = self._actions.pop(attempt)

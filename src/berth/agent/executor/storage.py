@@ -3,16 +3,16 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from berth.agent.executor.launches import Launches
 from berth.agent.machine.events import DiscardEnded, Tell, VolumeCopied
-from berth.agent.storage import logs
 from berth.agent.storage.cache import SnapshotCache
 from berth.agent.storage.fetches import Fetches
 from berth.agent.storage.layers import Layers
+from berth.agent.storage.log_budget import LogBudget
 from berth.agent.storage.packer import Packer
 from berth.agent.storage.remote import Request
 from berth.agent.storage.uploads import Uploads
@@ -48,6 +48,7 @@ class Storage:
             directory, self._disks, bases, packer, self.transfers.copied_in, lambda report: tell(VolumeCopied(report))
         )
         self.layers, self._launches = Layers(self._home, request), launches
+        self.logs = LogBudget(self._home)
         self._origins = Counter[str]()
         self._disks.store.restore = self._restore_copy
 
@@ -101,6 +102,12 @@ class Storage:
     def logged_attempts(self) -> list[str]:
         return [path.stem for path in self._home.logs.glob("*.log")]
 
+    async def tend_logs(self, limits: Mapping[str, int]) -> None:
+        async with self._deleting:
+            running = {attempt: launch.workload.namespace for attempt, launch in self._launches.items()}
+            with suppress(OSError):
+                await in_thread(lambda: self.logs.tend(running, limits))
+
     def discard(self, artifacts: list[Artifact]) -> None:
         async def later() -> None:
             await asyncio.sleep(DISCARD_DELAY_S)
@@ -147,6 +154,7 @@ class Storage:
 
     async def close(self) -> None:
         await self._background.close()
+        self.logs.label_ended()
         for part in (self.transfers, self.copier, self.uploads, self.fetches, self._packer):
             await part.close()
 
@@ -169,7 +177,7 @@ class Storage:
         if artifact.sort == SNAPSHOT:
             self._directory.remove(artifact.id)
         elif artifact.sort == LOG:
-            logs.remove(self._home.log(artifact.id))
+            self.logs.remove(artifact.id)
         else:
             sort = OLDER[artifact.sort]
             for each in self._directory.ids() if sort == SNAPSHOT else self.logged_attempts():

@@ -41,7 +41,8 @@ class Machine:
         self._failed_discards: list[Artifact] = []
         self._problems: list[messages.NodeProblem] = []
         self.awaited_bytes = 0
-        """As the server last said in `Renewed`."""
+        self.log_limits: dict[str, int] = {}
+        """Both as the server last said in `Renewed`."""
 
     @property
     def joined(self) -> bool:
@@ -233,7 +234,7 @@ class Machine:
                 self._apply(orders)
             case _, messages.Renewed() as renewed:
                 self._link.note_time(renewed.server_time)
-                self.awaited_bytes = renewed.awaited_bytes
+                self.awaited_bytes, self.log_limits = renewed.awaited_bytes, renewed.log_limits
                 self._renew_lease(renewed.stamp)
             case _, messages.Rejected() as rejected:
                 self._context.emit(effects.GiveUp(rejected.message))

@@ -76,10 +76,30 @@ def cap(path: Path, limit_bytes: int = MAX_LOG_BYTES) -> None:
         excess = (status.st_size - limit_bytes) // _BLOCK_BYTES * _BLOCK_BYTES
         if excess <= 0 or status.st_blocks * 512 <= limit_bytes + _BLOCK_BYTES:
             return
-        with path.open("r+b") as file:
-            if _fallocate(file.fileno(), _PUNCH_HOLE_KEEP_SIZE, 0, excess) != 0:
-                file.truncate(0)  # This filesystem has no holes, and the cap matters more than the history.
-                log_index.remove(path)
+        _free(path, excess)
+
+
+def trim(path: Path, keep_bytes: int) -> None:
+    """Free all but the latest so many bytes, and the block that those begin in. Its time stays as it was."""
+    with suppress(OSError):
+        status = path.stat()
+        if excess := max(status.st_size - keep_bytes, 0) // status.st_blksize * status.st_blksize:
+            _free(path, excess)
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def empty(path: Path) -> None:
+    """Of a log that nothing writes to."""
+    with suppress(OSError):
+        log_index.remove(path)
+        os.truncate(path, 0)
+
+
+def _free(path: Path, oldest_bytes: int) -> None:
+    with path.open("r+b") as file:
+        if _fallocate(file.fileno(), _PUNCH_HOLE_KEEP_SIZE, 0, oldest_bytes) != 0:
+            file.truncate(0)  # This filesystem has no holes, and the cap matters more than the history.
+            log_index.remove(path)
 
 
 def remove(path: Path) -> None:

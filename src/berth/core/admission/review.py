@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from berth.core.nodes import cpu_pools
 from berth.core.policy.base import Proposal, policy_for
 from berth.core.state.cluster import Cluster
+from berth.core.tenants import quotas
 from berth.core.volumes import admission
 from berth.core.workloads import images, outbound
 from berth.core.workloads.dependencies import refuse_cycles
@@ -37,6 +38,7 @@ class Review(Proposal):
                 if isinstance(manifest.spec, Queued):
                     self._check_queueing(manifest.key, manifest.spec)
                 self._check_outbound(manifest, old)
+        quotas.validate(self)
         self._check_values_in_use()
         self._check_tcp_ports()
         cpu_pools.validate(self)
@@ -90,7 +92,8 @@ class Review(Proposal):
         if spec.queue:
             alias = self.new(Key.of(Kind.QUEUE_ALIAS, spec.queue, key.namespace))
             queue = self.new(Key.of(Kind.QUEUE, alias.spec.queue if isinstance(alias, QueueAlias) else spec.queue))
-            if isinstance(queue, Queue) and queue.spec.namespaces and key.namespace not in queue.spec.namespaces:
+            listed = queue.spec.namespaces if isinstance(queue, Queue) else None
+            if queue and listed and key.namespace not in listed and not quotas.imposes(self, key.namespace, queue.key):
                 self.refuse(key, ("spec", "queue"), f'{queue.key} takes no work from the namespace "{key.namespace}".')
         if spec.priority_class:
             self.require(key, ("spec", "priorityClass"), Key.of(Kind.PRIORITY_CLASS, spec.priority_class))

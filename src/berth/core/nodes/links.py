@@ -13,6 +13,7 @@ from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster, LeaseOf
 from berth.core.state.nodes import Link, Node
 from berth.core.state.outcome import HangUp, Send
+from berth.core.tenants import quotas
 from berth.core.volumes import copies, eviction
 from berth.core.workloads import attempts, routing
 from berth.model.api.status import Reason, show_moment
@@ -47,7 +48,10 @@ def _handle(cluster: Cluster, node: Node, message: messages.FromNode) -> None:
         case messages.Heartbeat():
             _record_lease(cluster, node, cluster.lease_s)  # It has been welcomed, so it knows today's.
             renew(cluster, node)
-            cluster.send(node, messages.Renewed(message.stamp, cluster.now, eviction.awaited_bytes(cluster, node)))
+            if message.vitals:
+                cluster.tenants.note_logs(node, message.vitals.log_bytes)
+            awaited_bytes, log_limits = eviction.awaited_bytes(cluster, node), quotas.log_limits(cluster, node)
+            cluster.send(node, messages.Renewed(message.stamp, cluster.now, awaited_bytes, log_limits))
             _take_troubles(cluster, node, message.troubles)
             if message.vitals:
                 vitals.take(cluster, node, message.vitals)
@@ -193,7 +197,7 @@ def _take_usage(cluster: Cluster, node: Node, usage: messages.Usage) -> None:
         if attempt and attempt.pool and attempt.phase is Phase.RUNNING:
             cluster.pools.idle.get(attempt.pool, {}).pop(attempt_id, None)
             if attempt_id in idle:
-                cluster.pools.idle[attempt.pool][attempt_id] = attempt
+                cluster.pools.idle[attempt.pool][attempt_id], attempt.idle_since = attempt, cluster.now
                 cluster.ledger.mark_dirty(attempt.queue)
                 cluster.dirty.schedule = True
 

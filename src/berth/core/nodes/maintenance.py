@@ -118,6 +118,7 @@ def remove(cluster: Cluster, key: Key, force: bool, by: str | None) -> None:
         policy_of(cluster, owner).handlers.on_snapshot_lost(cluster, owner.key, saved, deleted)
     _take_over_tombstones(cluster, node)
     quarantine.clear(cluster, node)
+    cluster.tenants.note_logs(node, {})
     del cluster.nodes[node.name]
     cluster.nodes.hosts = None
     cluster.nodes.to_tell.pop(node.name, None)

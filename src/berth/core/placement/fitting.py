@@ -66,7 +66,7 @@ class Fitter:
 
     def fit(self, request: SchedulingRequest, rank: Rank = no_preference) -> Fit | Blocker:
         account = self.cluster.ledger.accounts.get(request.queue or "")
-        if request.queue and (refusal := closed(request, account)):
+        if request.queue and (refusal := closed(self.cluster, request, account)):
             return refusal
         if request.closeness:
             return self._fit_together(request, request.closeness, account, rank)
@@ -212,10 +212,11 @@ class Fitter:
         return Assignment(option, placed, self.room.cores_for(demand, placed), rule)
 
 
-def closed(request: SchedulingRequest, account: Account | None) -> Blocker | None:
+def closed(cluster: Cluster, request: SchedulingRequest, account: Account | None) -> Blocker | None:
     if account is None or not account.exists:
         return Blocker.saying(Reason.QUEUE_UNUSABLE, f'Queue "{request.queue}" does not exist. It waits until it does.')
-    if account.spec.namespaces is not None and request.namespace not in account.spec.namespaces:
+    is_listed = account.spec.namespaces is None or request.namespace in account.spec.namespaces
+    if not is_listed and cluster.tenants.queues.get(request.namespace) != (account.name, True):
         words = f'Queue "{request.queue}" takes no work from the namespace "{request.namespace}".'
         return Blocker.saying(Reason.QUEUE_UNUSABLE, words)
     if (stopped := account.stopped_by) and not (request.urgent and stopped.spec.stop == "hold"):
@@ -231,7 +232,7 @@ def why_waiting(cluster: Cluster, group: PendingGroup) -> Ending:
 
 
 def _explain(cluster: Cluster, group: PendingGroup) -> Ending:
-    if group.preempting:
+    if group.preempting or cluster.pending.owed.get(group.head):
         return Ending(Reason.WAITING_FOR_PREEMPTION, "It waits for the work that it has evicted to stop.")
     found = Fitter(cluster, Room(cluster), When.NOW).fit(group.request)
     if not isinstance(found, Blocker):
@@ -262,6 +263,7 @@ def never_on_nodes(cluster: Cluster, group: PendingGroup) -> str | None:
 def _behind(cluster: Cluster, group: PendingGroup) -> Ending:
     first = min(cluster.pending.in_queue(group.request.queue), key=lambda each: each.order)
     if group.request.queue and first is not group:
-        words = f'It would fit, but {first.head} is ahead in Queue "{group.request.queue}".'
+        ahead = first.head.seen_from(group.request.namespace)
+        words = f'It would fit, but {ahead} is ahead in Queue "{group.request.queue}".'
         return Ending(Reason.WAITING_FOR_QUOTA, words)
     return Ending(Reason.NO_CAPACITY, "The room that is free is promised to work that has evicted others for it.")

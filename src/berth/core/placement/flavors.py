@@ -24,7 +24,7 @@ class Option(Struct, frozen=True):
     topology: str | None = None
 
     def charges(self, count: int) -> dict[FlavorResource, int]:
-        claims = dict(self.demand.claims)
+        claims = dict(self.demand.claims + self.demand.charged)
         return {(flavor, resource): claims[resource] * count for resource, flavor in self.flavors}
 
 
@@ -32,10 +32,13 @@ def options(cluster: Cluster, account: Account | None, demand: Demand) -> tuple[
     """What could be tried, and why each other flavor could not."""
     if account is None:
         return [Option(demand)], []
-    wanted = {resource for resource, claimed in demand.claims if claimed and not resource.startswith(SINGULAR)}
+    claims = demand.claims + demand.charged
+    wanted = {resource for resource, claimed in claims if claimed and not resource.startswith(SINGULAR)}
     # A flavor is passed over if it has nothing that is wanted: a job without GPUs is not sent to their nodes.
     names = [name for name, listed in account.listed.items() if listed & wanted] or [next(iter(account.listed), "")]
-    sets = (each for name in names if demand.flavor in (None, name) for each in _completed(account, (name,), wanted))
+    # A gang that began with no queue, and has been moved to this one, has no flavor to keep to.
+    bound = demand.flavor if demand.flavor or "" in names else None
+    sets = (each for name in names if bound in (None, name) for each in _completed(account, (name,), wanted))
     distinct: dict[frozenset[str], tuple[str, ...]] = {}
     for each in islice(sets, _MAX_OPTIONS):
         distinct.setdefault(frozenset(each), each)

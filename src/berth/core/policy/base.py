@@ -9,10 +9,12 @@ from berth.core.policy.plan import Plan
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import KindRow, SideRow, Stored, Workload
 from berth.core.state.cluster import Cluster
+from berth.core.state.pending import PendingGroup
 from berth.model.api.status import Action, Object, State, Status
 from berth.model.attempts import Guard
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import Key, Kind, suggestion
+from berth.model.spec.cluster_objects import Quota
 from berth.model.spec.manifests import Manifest
 from berth.model.spec.tasks import Outbound
 
@@ -26,6 +28,10 @@ class Proposal:
     def __init__(self, cluster: Cluster, manifests: Sequence[Manifest]) -> None:
         self.cluster = cluster
         self.coming = {manifest.key: manifest for manifest in manifests}
+        self.quotas: dict[str, dict[Key, Quota]] = {}
+        """Those that are coming, by namespace."""
+        for quota in (each for each in manifests if isinstance(each, Quota)):
+            self.quotas.setdefault(quota.key.namespace, {})[quota.key] = quota
         self.implied: list[Manifest] = []
         """What is built in, and needed for the first time."""
 
@@ -56,6 +62,8 @@ class Notes(NamedTuple):
     before: Sequence[str] = ()
     after: Sequence[str] = ()
     advice: str | None = None
+    waiting: Sequence[PendingGroup] = ()
+    """Work of any namespace that waits for it. A reader is told of what it may see."""
 
 
 class Policy(Generic[R]):

@@ -23,6 +23,10 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     worker: int = 0
     gpus: tuple[str, ...] = ()
     queue: str | None = None
+    queue_named: str | None = None
+    """The one that it named, if it is charged to another. Empty if it named none."""
+    charged: dict[str, int] = {}
+    """What its queue is charged in place of its claim, of each resource of which it could use more."""
     priority: int = 0
     queued_at: float = 0
     flavor: str = ""
@@ -54,6 +58,9 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     """When a lost single writer is sure to have stopped serving, so that a successor may start."""
     evicted: bool = False
     """It was suspended to make room."""
+    giving_way: bool = False
+    """It is being suspended, idle or not, since its namespace holds more than its share."""
+    idle_since: float = 0
     saves: int = 0
     """How many of its saves are on record."""
     reconnected: bool = False
@@ -91,6 +98,14 @@ class Attempt(Row, kw_only=True, tag="Attempt"):
     @property
     def row_id(self) -> str:
         return f"Attempt/{self.id}"
+
+    @property
+    def namespace(self) -> str:
+        return self.launch.workload.namespace
+
+    @property
+    def charges(self) -> dict[str, int]:
+        return self.claims | self.charged if self.charged else self.claims
 
     @property
     def index(self) -> int:

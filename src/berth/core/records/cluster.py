@@ -53,6 +53,17 @@ class SharedSnapshot(Row, kw_only=True, tag="Share"):
         return f"Share/{self.id}"
 
 
+class Tally(Row, kw_only=True, tag="Tally"):
+    """The sum of `counted` over a namespace's rows, most of which are not in memory."""
+
+    namespace: str
+    stored_bytes: dict[str, int] = {}
+
+    @property
+    def row_id(self) -> str:
+        return f"Tally/{self.namespace}"
+
+
 class Restoration(Struct, kw_only=True, omit_defaults=True):
     """This database came out of a backup. Its ids sort by age, with those of eras and attempts."""
 
@@ -73,6 +84,8 @@ class Identity(Row, kw_only=True, tag="Identity"):
     eras: dict[str, int] = {}
     """Each of the latest runs of a server that wrote anything, oldest first, and the last revision that it wrote."""
     restored: Restoration | None = None
+    tallied: bool = False
+    """Every row is in its namespace's tally as it stands. Release 0.1.0 kept none, and a restore amends rows."""
 
     def advance(self, era: str) -> None:
         self.revision = self.eras[era] = self.revision + 1
@@ -84,5 +97,5 @@ class Identity(Row, kw_only=True, tag="Identity"):
         return revision <= self.eras.get(era, forgotten_up_to)
 
     def mark_restored(self, backup_at: float, incarnation: str) -> bool:
-        self.restored = Restoration(incarnation=incarnation, backup_at=backup_at)
+        self.restored, self.tallied = Restoration(incarnation=incarnation, backup_at=backup_at), False
         return True

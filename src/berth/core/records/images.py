@@ -30,6 +30,8 @@ class ImageVersion(SideRow, kw_only=True, tag="ImageVersion"):
     made_at: float
     layer: SnapshotRef | None = None
     cache_key: str = ""
+    borrows_layer: bool = False
+    """Another version has it too, and is counted for it."""
 
     @property
     def key(self) -> Key:
@@ -38,6 +40,10 @@ class ImageVersion(SideRow, kw_only=True, tag="ImageVersion"):
     @property
     def snapshots(self) -> list[SnapshotRef]:
         return [self.layer] if self.layer else []
+
+    @property
+    def stored_bytes(self) -> dict[str, int]:
+        return {"images": self.layer.snapshot.size_bytes} if self.layer and not self.borrows_layer else {}
 
     @property
     def retained(self) -> set[str]:

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from berth.model.attempts import Ending, Secrets, Snapshot, closed_mark
 from berth.model.errors import Invalid
 from berth.model.names import Key
+from berth.model.quantities import MEMORY, amount
 from berth.model.spec import cluster_objects
 from berth.model.spec.manifests import Manifest
 from berth.model.spec.tasks import Task
@@ -148,6 +149,13 @@ class VolumeState(Struct, kw_only=True, omit_defaults=True):
         return self.missing or self.failures >= COPY_TRIES
 
     @property
+    def disk_bytes(self) -> int:
+        """What its disk takes of a node."""
+        if self.disk is None:
+            return 0
+        return self.used_bytes if self.sparse or self.size_bytes is None else self.size_bytes
+
+    @property
     def copy_id(self) -> str | None:
         return self.copy.snapshot.id if self.copy else None
 
@@ -176,8 +184,15 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
         self.retry_at, self.avoid, self.done = 0, None, False
 
 
+def _size_of(snapshots: Iterable[SnapshotRef]) -> int:
+    return sum({each.snapshot.id: each.snapshot.size_bytes for each in snapshots}.values())
+
+
 class KindRow(Row, kw_only=True):
     """A row that a kind defines: an object, or something that it keeps for one."""
+
+    counted: dict[str, int] = {}
+    """Its `stored_bytes`, as its namespace's tally has them."""
 
     @property
     def key(self) -> Key:
@@ -197,6 +212,17 @@ class KindRow(Row, kw_only=True):
     def all_snapshots(self) -> list[SnapshotRef]:
         """With its volumes' copies, which are stored as snapshots are."""
         return [*self.snapshots, *(each for volume in self.volumes for each in volume.copies)]
+
+    @property
+    def stored_bytes(self) -> dict[str, int]:
+        """By sort. What it shares with other rows counts in full, since it may outlive them."""
+        snapshots, volumes = self.snapshots, self.volumes
+        if not (snapshots or volumes):
+            return {}
+        copies = (each for volume in volumes for each in volume.copies)
+        on_disks = sum(volume.disk_bytes for volume in volumes)
+        sizes = {"snapshots": _size_of(snapshots), "volumes": on_disks + _size_of(copies)}
+        return {sort: size for sort, size in sizes.items() if size}
 
     @property
     def drafts(self) -> list[str]:
@@ -298,6 +324,17 @@ class VolumeRecord(Stored, kw_only=True, tag="VolumeRecord"):
     @property
     def volumes(self) -> list[VolumeState]:
         return [self.state] if self.state else []
+
+    @property
+    def reserved_bytes(self) -> int:
+        """Its size counts from when it is applied, unless it is sparse."""
+        return 0 if self.manifest.spec.sparse else amount(MEMORY, self.manifest.spec.size)
+
+    @property
+    def stored_bytes(self) -> dict[str, int]:
+        on_disk, copies = (self.state.disk_bytes, self.state.copies) if self.state else (0, [])
+        size = max(on_disk, self.reserved_bytes) + _size_of(copies)
+        return {"volumes": size} if size else {}
 
 
 class ResolvedTask(Struct, frozen=True):

@@ -56,7 +56,7 @@ class _Allowance:
 
     def take(self, request: SchedulingRequest) -> Need | None:
         account = self._cluster.ledger.accounts.get(request.queue or "")
-        if request.queue and closed(request, account):
+        if request.queue and closed(self._cluster, request, account):
             return None
         before, parts, workers = len(self._charged), [], Counter[str]()
         for demand in [replace(request.demands[0], count=request.min_count)] if request.min_count else request.demands:

@@ -19,6 +19,7 @@ from berth.core.placement.flavors import options
 from berth.core.placement.room import Room
 from berth.core.policy.base import policy_of
 from berth.core.records.attempts import Attempt
+from berth.core.scheduling.shares import Shares, is_contested
 from berth.core.state.cluster import Cluster
 from berth.core.state.ledger import Account, FlavorResource, When, charges_of
 from berth.core.state.pending import Demand, PendingGroup, SchedulingRequest, Waiter
@@ -241,11 +242,14 @@ def idle_victims(cluster: Cluster, blocked: list[PendingGroup]) -> list[Attempt]
     if not (pools and (blocked or any((room.free_workers(pool) or 0) < 0 for pool in pools))):
         return []
     room = Room.later(cluster)
+    for attempt in chain.from_iterable(cluster.pending.owed.values()):
+        room.suppose_ended(attempt, False)
     victims = {attempt.id: attempt for attempt in _excess(cluster, room)}
     for group in blocked:
-        if group.request.evicts_idle:
-            for _ in group.waiters:
-                if not _make_room(cluster, room, group.request.demands[0], victims):
+        if (request := group.request).evicts_idle:
+            shares = Shares(cluster, request) if is_contested(cluster, request.namespace) else None
+            for _ in cluster.pending.unpromised(group):
+                if not _make_room(cluster, room, request.demands[0], victims, shares):
                     break
     return list(victims.values())
 
@@ -260,9 +264,12 @@ def _excess(cluster: Cluster, room: Room) -> Iterator[Attempt]:
             yield attempt
 
 
-def _make_room(cluster: Cluster, room: Room, demand: Demand, victims: dict[str, Attempt]) -> bool:
+def _make_room(
+    cluster: Cluster, room: Room, demand: Demand, victims: dict[str, Attempt], shares: Shares | None
+) -> bool:
     taken: list[Attempt] = []
-    candidates = (attempt for attempt in _least_recently_used(cluster, room, demand) if attempt.id not in victims)
+    others = (attempt for attempt in _least_recently_used(cluster, room, demand) if attempt.id not in victims)
+    candidates = filterfalse(shares.spares, others) if shares else others
     while (nodes := room.find(demand)) is None:
         if (attempt := next(candidates, None)) is None:
             for attempt in taken:

@@ -4,9 +4,10 @@ Quota and nodes are decided together and land in one commit, so nothing is ever 
 """
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import count
+from itertools import count, islice
 
 from berth.core.placement.fitting import Blocker, Fit, Fitter, never_on_nodes
 from berth.core.placement.flavors import options
@@ -15,8 +16,9 @@ from berth.core.policy.base import policy_of
 from berth.core.policy.plan import Placement
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import Workload
-from berth.core.scheduling.preemption import Preemptor, idle_victims, victims_in
-from berth.core.state.cluster import Cluster
+from berth.core.scheduling import shares
+from berth.core.scheduling.preemption import Preemptor, Victim, idle_victims, victims_in
+from berth.core.state.cluster import Cluster, SharesDue
 from berth.core.state.ledger import Account, When
 from berth.core.state.pending import PendingGroup
 from berth.core.workloads import attempts, routing
@@ -26,6 +28,7 @@ from berth.core.workloads.status import why_not_running
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
 from berth.model.link.messages import WakeDelayed, Want
+from berth.model.names import Key, Kind
 
 MAX_PREEMPTORS_PER_GROUP = 32
 
@@ -41,7 +44,7 @@ class Round:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._now = Fitter(cluster, Room(cluster), When.NOW)
-        self._promised: list[tuple[Fit, Account]] = []
+        self._promised: list[tuple[Fit, Account | None]] = []
         """Room that evictions under way will free, which nothing later in the round may take."""
         self._short_of_nodes: list[PendingGroup] = []
 
@@ -59,17 +62,91 @@ class Round:
                 for victim in victims_in(cluster, account, set()):
                     self._evict(victim.attempts, f'Evicted: Queue "{account.name}" is being drained.')
         try:
+            self._serve_owed()
             self._serve([None, *accounts])
+            self._claim_shares()
         finally:
-            for fit, account in self._promised:
+            for fit, charged in self._promised:
                 for fitter in (self._now, self._later):
-                    fitter.suppose(fit, account, -1)
+                    fitter.suppose(fit, charged, -1)
         for idle in idle_victims(cluster, self._short_of_nodes):
             attempts.checkpoint(cluster, idle, Want.EVICT)
         # A tree whose work lacks only quota can sleep until its own usage changes.
         cluster.ledger.dirty.clear()
-        for queue in self._now.to_retry | {each.name: None for _, each in self._promised}:
+        for queue in self._now.to_retry | {each.name: None for _, each in self._promised if each}:
             cluster.ledger.mark_dirty(queue)
+
+    def _serve_owed(self) -> None:
+        """Room that was claimed as a namespace's share goes to whoever claimed it, however many have waited longer."""
+        cluster, owed = self._cluster, self._cluster.pending.owed
+        for key, victims in owed.items():
+            owed[key] = [each for each in victims if each.id in cluster.attempts.vacating]
+        for key, victims in list(owed.items()):
+            group, workload = cluster.pending.of(key), cluster.workload(key)
+            assert group
+            assert workload
+            with isolating_errors(cluster, workload):
+                if isinstance(fit := self._now.fit(group.request, first_found), list):
+                    self._place(workload, group, fit)
+                elif victims and isinstance(fit := self._fit_without(group), list):
+                    self._promise(fit, cluster.ledger.accounts.get(group.request.queue or ""))
+                else:
+                    owed[key] = []
+
+    def _fit_without(self, group: PendingGroup) -> Fit | Blocker:
+        with self._once_given_way():
+            return self._now.fit(group.request, first_found)
+
+    @contextmanager
+    def _once_given_way(self) -> Iterator[None]:
+        """Each promise is taken from the room at once, so a further one is judged with every victim supposed gone."""
+        leaving = [each for its in self._cluster.pending.owed.values() for each in its]
+        for attempt in leaving:
+            self._now.room.suppose_ended(attempt)
+        try:
+            yield
+        finally:
+            for attempt in leaving:
+                self._now.room.suppose_ended(attempt, False)
+
+    def _claim_shares(self) -> None:
+        """The namespace that holds least goes first."""
+        cluster = self._cluster
+        groups = [each for each in self._short_of_nodes if shares.is_contested(cluster, each.request.namespace)]
+        if groups and cluster.timers.get(SharesDue()) is None:
+            cluster.timers.set(SharesDue(), cluster.now + shares.LOOK_AGAIN_S)
+        groups = [each for each in groups if cluster.now >= each.next_claim_at]
+        groups.sort(key=lambda each: (shares.Shares(cluster, each.request).load, each.order))
+        for group in groups:
+            for waiter in islice(cluster.pending.unpromised(group), MAX_PREEMPTORS_PER_GROUP):
+                if not self._claim_share(group, waiter.key):
+                    break
+
+    def _claim_share(self, group: PendingGroup, key: Key) -> bool:
+        cluster, loads = self._cluster, shares.Shares(self._cluster, group.request)
+        with self._once_given_way():
+            if (found := loads.claim(self._now, group, key)) is None:
+                return False
+        victims, fit = found
+        self._promise(fit, cluster.ledger.accounts.get(group.request.queue or ""))
+        for victim in (each for each in victims if each.id not in cluster.attempts.vacating):
+            if victim.phase is Phase.STARTING:
+                attempts.stop(cluster, victim, Ending(Reason.PREEMPTED, "Stopped to give another namespace its share."))
+            elif loads.must_give_way(victim, key):
+                victim.giving_way = True
+                attempts.checkpoint(cluster, victim, Want.SUSPEND)
+                words = f"{victim.launch.workload} gives way to {key}."
+                cluster.record_event(Key.of(Kind.WORKER_POOL, victim.pool or ""), "GaveWay", words)
+            else:
+                attempts.checkpoint(cluster, victim, Want.EVICT)
+        cluster.pending.owed[key] = victims
+        cluster.mark_changed(key)
+        return True
+
+    def _promise(self, fit: Fit, account: Account | None) -> None:
+        for fitter in (self._now, self._later):
+            fitter.suppose(fit, account, +1)
+        self._promised.append((fit, account))
 
     def _serve(self, accounts: Iterable[Account | None]) -> None:
         """Each queue offers its first group, and the queue with the best claim goes next."""
@@ -134,7 +211,8 @@ class Round:
         may_evict = group.request.evicts_idle or (policy.within_queue, policy.reclaim) != ("never", "never")
         if group.request.urgent or not may_evict:
             return False
-        for waiter in group.waiters[: 1 if account.spec.order == "strict" else MAX_PREEMPTORS_PER_GROUP]:
+        most = 1 if account.spec.order == "strict" else MAX_PREEMPTORS_PER_GROUP
+        for waiter in list(islice(self._cluster.pending.unpromised(group), most)):
             fit = self._later.fit(group.request) if group.preempting else None
             found = (
                 ([], fit) if isinstance(fit, list) else Preemptor(self._later, account, group.request, waiter).find()
@@ -143,16 +221,22 @@ class Round:
                 break
             victims, fit = found
             for victim in victims:
-                whose = "of higher priority" if victim.account is account else f'of Queue "{account.name}"'
-                self._evict(victim.attempts, f"Preempted by {waiter.key}, {whose}.")
+                self._evict(victim.attempts, self._blame(victim, account, waiter.key))
                 if victim.account is not account:
                     account.tree.reclaimers.add(waiter.uid)
-            for fitter in (self._now, self._later):
-                fitter.suppose(fit, account, +1)
-            self._promised.append((fit, account))
+            self._promise(fit, account)
             promised, evicted = True, evicted or bool(victims)
         group.preempting = promised and (evicted or group.preempting)
         return promised
+
+    def _blame(self, victim: Victim, account: Account, by: Key) -> str:
+        """What the victim is told. Of another namespace's work, only the queue's events say more."""
+        evicted = victim.attempts[0].launch.workload
+        if evicted.namespace == by.namespace:
+            whose = "of higher priority" if victim.account is account else f'of Queue "{account.name}"'
+            return f"Preempted by {by}, {whose}."
+        self._cluster.record_event(Key.of(Kind.QUEUE, account.name), Reason.PREEMPTED, f"{by} evicts {evicted}.")
+        return f"Preempted by {by.seen_from(evicted.namespace)}."
 
     def _evict(self, victims: list[Attempt], words: str) -> None:
         cluster, room, ending = self._cluster, self._later.room, Ending(Reason.PREEMPTED, words)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from berth.core.records.cluster import SERVER
-from berth.core.records.objects import KindRow, SideRow, Stored, Workload
+from berth.core.records.objects import KindRow, Stored, Workload
 from berth.core.state.cluster import Cluster
 from berth.model.link.messages import DISK, LOG, SNAPSHOT, Artifact
 from berth.model.names import Key
@@ -34,8 +34,7 @@ def files_of(record: Stored) -> Iterator[FileRef]:
 
 
 def files_of_live_work(cluster: Cluster) -> Iterator[FileRef]:
-    for table in (its for cls, its in cluster.tables.items() if issubclass(cls, SideRow)):
-        yield from (file for row in table.values() for file in _snapshots(row))
+    yield from (file for row in cluster.side_rows() for file in _snapshots(row))
     for shared in cluster.files.shared.values():
         yield from (FileRef(node, Artifact(SNAPSHOT, shared.id), None) for node in shared.nodes)
     for attempt in cluster.attempts.values():

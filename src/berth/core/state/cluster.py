@@ -4,7 +4,7 @@ Every change goes through `save`, `erase`, `add` or `move`, which keep the index
 or shown again.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from berth.core.lifecycle import SETTLED
 from berth.core.records.attempts import Attempt
-from berth.core.records.cluster import SERVER, Identity, NodeRecord, SharedSnapshot, Tombstone
+from berth.core.records.cluster import SERVER, Identity, NodeRecord, SharedSnapshot, Tally, Tombstone
 from berth.core.records.objects import KindRow, PoolRecord, QuotaRecord, Row, SideRow, Stored, Workload
 from berth.core.state.indexes import Dirty, Files, ReverseIndex, Routes, Unreplicated, Volumes
 from berth.core.state.ledger import Ledger
@@ -23,6 +23,7 @@ from berth.core.state.nodes import Node, Nodes
 from berth.core.state.outcome import DiscardStored, Effect, Outcome, Send
 from berth.core.state.pending import PendingWork
 from berth.core.state.sites import Namespaces, Sites
+from berth.core.state.tenants import Tenants
 from berth.core.state.usage import VACATING, Attempts, WorkerPools, worker_name
 from berth.core.timers import Timers
 from berth.model.api.status import Event, moment
@@ -56,7 +57,11 @@ class CopiesOf(Struct, frozen=True):
     holder: Key
 
 
-Alarm = LeaseOf | QuarantineOf | DeadlineOf | CopiesOf | Key
+class SharesDue(Struct, frozen=True):
+    pass
+
+
+Alarm = LeaseOf | QuarantineOf | DeadlineOf | CopiesOf | SharesDue | Key
 """What a timer is for. A workload's key means: plan it again."""
 
 
@@ -91,6 +96,7 @@ class Cluster:
         self.sites, self.namespaces = Sites(), Namespaces()
         self.quotas: dict[str, dict[Key, QuotaRecord]] = {}
         """By namespace."""
+        self.tenants = Tenants()
         self._settings: defaultdict[type, dict[Key, Any]] = defaultdict(dict)
 
     @property
@@ -111,6 +117,8 @@ class Cluster:
                     self._restore(row)
                 case SharedSnapshot():
                     self.files.shared[row.id] = row
+                case Tally():
+                    self.tenants.tallies[row.namespace] = row
                 case Attempt():
                     self._count(row, +1)
                 case Tombstone() if row.node == SERVER:
@@ -173,6 +181,9 @@ class Cluster:
         """State that a kind keeps for itself, by id. That of a `SideRow` is filled from the store."""
         return self.tables[cls]
 
+    def side_rows(self) -> Iterator[SideRow]:
+        return (row for cls, table in self.tables.items() if issubclass(cls, SideRow) for row in table.values())
+
     def owner(self, attempt: Attempt) -> Workload | None:
         found = self.objects.get(attempt.launch.workload)
         return found if isinstance(found, Workload) and found.uid == attempt.owner else None
@@ -215,6 +226,8 @@ class Cluster:
         self.outcome.rows[row.row_id] = None
         if isinstance(row, KindRow):
             self.namespaces.remove(row)
+            if row.counted:
+                self._tally(row, {})
         if isinstance(row, _SIZING):
             self.pools.sizes.clear()
         if isinstance(row, Stored):
@@ -226,6 +239,22 @@ class Cluster:
             del self.quotas[row.key.namespace][row.key]
             if not self.quotas[row.key.namespace]:
                 del self.quotas[row.key.namespace]
+
+    def tally_changes(self) -> None:
+        """Bring the tallies up to date with the rows that this step has saved, and so into the same commit."""
+        for row in [row for row in self.outcome.rows.values() if isinstance(row, KindRow)]:
+            if (stored_bytes := row.stored_bytes) != row.counted:
+                self._tally(row, stored_bytes)
+
+    def _tally(self, row: KindRow, stored_bytes: dict[str, int]) -> None:
+        namespace, tallies = row.key.namespace, self.tenants.tallies
+        tally = tallies.setdefault(namespace, Tally(namespace=namespace))
+        tally.stored_bytes = dict(Counter(tally.stored_bytes) + Counter(stored_bytes) - Counter(row.counted))
+        row.counted = stored_bytes
+        if tally.stored_bytes:
+            self.save(tally)
+        else:
+            self.erase(tallies.pop(namespace))
 
     def mark_dirty(self, key: Key) -> None:
         """Something has happened to this object: plan it again, and those whose plans wait on it."""
@@ -287,6 +316,8 @@ class Cluster:
         """The one place from which usage is derived."""
         self.attempts.count(node := self.nodes[attempt.node], attempt, sign)
         self._count_quota(attempt, sign)
+        if attempt.phase not in SETTLED:
+            self.tenants.count(attempt, sign)
         if pool := attempt.held_pool:
             self.pools.count(node, pool, attempt, sign)
 

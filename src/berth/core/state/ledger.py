@@ -181,6 +181,7 @@ class Ledger:
 def charges_of(attempts: Iterable[Attempt]) -> Counter[FlavorResource]:
     charges: Counter[FlavorResource] = Counter()
     for attempt in attempts:
+        amounts = attempt.charges
         for resource, flavor in attempt.flavors.items():
-            charges[flavor, resource] += attempt.claims[resource]
+            charges[flavor, resource] += amounts[resource]
     return charges

@@ -58,6 +58,8 @@ class Node:
     failed_starts: dict[str, float] = field(default_factory=dict)
     """By workload, since its last good one."""
     quarantined: bool = False
+    log_bytes: dict[str, int] = field(default_factory=dict)
+    """By namespace, as it last said."""
     cached: set[str] | None = None
     """The snapshots on its disk, once it has told this server. It is not stored."""
 

@@ -6,10 +6,12 @@ group, however much work waits.
 
 from bisect import bisect_left, insort
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from berth.core.records.attempts import Attempt
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending
 from berth.model.names import Key
@@ -36,6 +38,8 @@ class Demand(Struct, frozen=True, kw_only=True):
     release: str = ""
     """That of the runtime, if it restores a snapshot that needs one."""
     claims: tuple[tuple[str, int], ...]
+    charged: tuple[tuple[str, int], ...] = ()
+    """What its queue is charged in place of a claim."""
     cpu_pools: tuple[str, ...] = ()
     """Those among its claims."""
     fractions: tuple[str, ...] = ()
@@ -91,6 +95,8 @@ class PendingGroup(Struct, eq=False):
     blocked: Reason | None = None
     preempting: bool = False
     """Victims are stopping for it. It goes first until they have, so that they cannot get back in before it."""
+    next_claim_at: float = 0
+    """A long search for its namespace's share has failed, and is not repeated before this."""
     explained: tuple[int, Ending] | None = None
     """Why it waits, as worked out at a revision."""
 
@@ -116,11 +122,13 @@ class PendingWork:
         self.on_dependencies: dict[Key, Ending] = {}
         """Workloads that would ask for room but for a dependency, and which."""
         self.on_volumes: dict[Key, Hold] = {}
+        self.owed: dict[Key, list[Attempt]] = {}
+        """Those that go first, for their namespace's share, and the attempts that are giving way to each."""
         self.for_disks = 0
         """How many wait that need room on a node's disk."""
         self._by_queue: dict[str | None, dict[SchedulingRequest, PendingGroup]] = {}
         self._by_key: dict[Key, tuple[PendingGroup, Waiter]] = {}
-        self._by_pool: Counter[str | None] = Counter()
+        self._by_pool: dict[str | None, Counter[str]] = {}
 
     def join(self, waiter: Waiter, request: SchedulingRequest) -> bool:
         """Join the group for `request`. Making the same request again keeps the position, and gives False."""
@@ -130,7 +138,7 @@ class PendingWork:
         group = self._by_queue.setdefault(request.queue, {}).setdefault(request, PendingGroup(request))
         insort(group.waiters, waiter)
         self._by_key[waiter.key] = group, waiter
-        self._by_pool[request.demands[0].pool] += 1
+        self._by_pool.setdefault(request.demands[0].pool, Counter())[request.namespace] += 1
         self.for_disks += request.needs_disk_room
         return True
 
@@ -139,8 +147,12 @@ class PendingWork:
             return
         group, waiter = self._by_key.pop(key)
         self.for_disks -= group.request.needs_disk_room
-        self._by_pool[pool := group.request.demands[0].pool] -= 1
-        if not self._by_pool[pool]:
+        self.owed.pop(key, None)
+        by_namespace = self._by_pool[pool := group.request.demands[0].pool]
+        by_namespace[key.namespace] -= 1
+        if not by_namespace[key.namespace]:
+            del by_namespace[key.namespace]
+        if not by_namespace:
             del self._by_pool[pool]
         del group.waiters[bisect_left(group.waiters, waiter)]
         if not group.waiters:
@@ -151,14 +163,19 @@ class PendingWork:
     def of(self, key: Key) -> PendingGroup | None:
         return self._by_key[key][0] if key in self._by_key else None
 
+    def unpromised(self, group: PendingGroup) -> Iterator[Waiter]:
+        """Its waiters to whom nothing is giving way."""
+        return (each for each in group.waiters if not self.owed.get(each.key))
+
     def in_queue(self, queue: str | None) -> list[PendingGroup]:
         return list(self._by_queue.get(queue, {}).values())
 
     def all(self) -> list[PendingGroup]:
         return [group for groups in self._by_queue.values() for group in groups.values()]
 
-    def waiting_for(self, pool: str) -> int:
-        return self._by_pool[pool]
+    def waiting_for(self, pool: str, namespace: str | None = None) -> int:
+        by_namespace = self._by_pool.get(pool) or Counter()
+        return by_namespace.total() if namespace is None else by_namespace[namespace]
 
     def position_of(self, key: Key) -> tuple[int, int]:
         """Its number, and how many wait: in its queue or, if it has none, for the same room."""

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from berth.core.placement.fitting import why_waiting
 from berth.core.policy.base import policy_for
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import Stored, Workload
 from berth.core.state.cluster import Cluster
+from berth.core.state.pending import PendingGroup
+from berth.core.status import waiting
 from berth.core.status.views import history
 from berth.core.volumes import status as volume_status
 from berth.core.workloads import outbound
@@ -18,22 +21,26 @@ MAX_ATTEMPTS_SHOWN = 10
 MAKE_ROOM = "Free some space on that disk, or delete actors, snapshots or jobs that you no longer need."
 
 
-def explain(cluster: Cluster, shown: Object, record: Stored | None, server_disks: Sequence[str] = ()) -> Explanation:
-    """`server_disks` are the warnings of the server's own, which concern all work and every node."""
+def explain(
+    cluster: Cluster, shown: Object, record: Stored | None, server_disks: Sequence[str] = (), reader: str | None = None
+) -> Explanation:
+    """`server_disks` are the warnings of the server's own, which concern all work and every node.
+
+    `reader` is the one namespace that the reader may see, or None.
+    """
     status, name, namespace = shown.status, shown.metadata.name, shown.metadata.namespace
     target = name if namespace in (None, DEFAULT_NAMESPACE) else f"{name} -n {namespace}"
     notes = policy_for(cluster, shown.kind).explain(cluster, record, status, target)
     lines = status.message.splitlines() if status.message else []
     if isinstance(record, Workload):
         if group := cluster.pending.of(record.key):
-            position, waiting = cluster.pending.position_of(record.key)
-            where = f'in Queue "{group.request.queue}"' if group.request.queue else "for the same room"
-            lines.append(f"It is number {position} of {waiting} that wait {where}.")
+            lines += waiting.explain(cluster, record.key, group, reader)
         lines += [*notes.before, *(_progress(cluster, its) for its in cluster.attempts_of(record)[:MAX_ATTEMPTS_SHOWN])]
         if not lines and (past := history(cluster, record)):
             lines.append(f'Its last attempt, on node "{past[-1].node}": {past[-1].message}')
         lines += volume_status.explain(cluster, record)
         lines += _network(cluster, record)
+    lines += _waiting_for_it(cluster, notes.waiting, reader)
     disks = _full_disks(cluster, status, record, server_disks)
     lines += [line for line in disks if line not in lines]
     advice = notes.advice or _advice(shown, target)
@@ -43,6 +50,13 @@ def explain(cluster: Cluster, shown: Object, record: Stored | None, server_disks
         lines=[*lines, *notes.after] or ["Nothing is wrong, and nothing is waiting."],
         advice=f"{MAKE_ROOM} {advice or ''}".strip() if disks else advice,
     )
+
+
+def _waiting_for_it(cluster: Cluster, groups: Sequence[PendingGroup], reader: str | None) -> list[str]:
+    own = [group for group in groups if reader in (None, group.request.namespace)]
+    lines = [f"{group.head} waits. {why_waiting(cluster, group).message}" for group in own[:MAX_ATTEMPTS_SHOWN]]
+    others = sum(len(group.waiters) for group in groups) - sum(len(group.waiters) for group in own)
+    return [*lines, f"Workloads of other namespaces that wait: {others}."] if others else lines
 
 
 def _full_disks(cluster: Cluster, status: Status, record: Stored | None, server_disks: Sequence[str]) -> list[str]:

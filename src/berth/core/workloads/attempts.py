@@ -19,6 +19,7 @@ from berth.model.timeouts import stretched
 
 NODE_FIRST_S = stretched(5.0)
 """A node times its own actions and knows more about why one failed, so the server's deadline comes later."""
+GAVE_WAY = Ending(Reason.SUSPENDED, "Suspended to give another namespace its share.")
 _AS_PLANNED = (Reason.COMPLETED, Reason.SUSPENDED, Reason.STOPPED, Reason.RESTARTED)
 
 
@@ -273,7 +274,8 @@ def _checkpointed(cluster: Cluster, attempt: Attempt, report: Report) -> None:
     attempt.saves = max(attempt.saves, save_number(report.snapshot.id))
     unasked = "as it did not answer" if attempt.silence is Silence.HUNG else "by its node"
     why = {Want.EVICT: "to make room", Want.SUSPEND: "on request"}.get(attempt.want, unasked)
-    _advance(cluster, attempt, Cause.CHECKPOINTED, Ending(Reason.SUSPENDED, f"Suspended {why}."))
+    ending = GAVE_WAY if attempt.giving_way else Ending(Reason.SUSPENDED, f"Suspended {why}.")
+    _advance(cluster, attempt, Cause.CHECKPOINTED, ending)
     workload = _owner_of_live(cluster, attempt)
     policy_of(cluster, workload).handlers.on_checkpointed(cluster, workload, attempt, report.snapshot)
     cluster.save(workload)
@@ -281,7 +283,7 @@ def _checkpointed(cluster: Cluster, attempt: Attempt, report: Report) -> None:
 
 def _checkpoint_failed(cluster: Cluster, attempt: Attempt, cause: Cause, error: str | None) -> None:
     attempt.want, attempt.draining = Want.RUN, attempt.draining and error is None
-    attempt.unsavable = error is not None
+    attempt.unsavable, attempt.giving_way = error is not None, False
     _advance(cluster, attempt, cause)
     workload = _owner_of_live(cluster, attempt)
     if ending := policy_of(cluster, workload).handlers.on_not_saved(cluster, workload, attempt, error):

@@ -14,23 +14,17 @@ from berth.core.state.cluster import Cluster
 from berth.core.state.cpus import fractions
 from berth.core.state.nodes import Node
 from berth.core.state.pending import Demand, SchedulingRequest
+from berth.core.tenants import charging
 from berth.core.volumes import attaching, folders
 from berth.core.workloads import dependencies, outbound
 from berth.model.attempts import Launch
-from berth.model.quantities import CPU, CPU_POOL, TASKS, amounts, is_gpu, seconds
-from berth.model.spec.cluster_objects import PriorityClass, QueueAlias
+from berth.model.quantities import CPU, CPU_POOL, TASKS, Amounts, amounts, is_gpu, seconds
+from berth.model.spec.cluster_objects import PriorityClass
 from berth.model.spec.tasks import Task
 from berth.model.spec.workloads import Queued
 from berth.model.timeouts import stretched
 
 _LOCATION = re.compile(r"\$\((BERTH_(?:INDEX|ATTEMPT|NODE|HOST))\)")
-
-
-def queue_of(cluster: Cluster, namespace: str, spec: Queued | None) -> str | None:
-    if spec is None or spec.queue is None:
-        return None
-    alias = cluster.setting(QueueAlias, spec.queue, namespace)
-    return (alias.spec.queue if alias else spec.queue).lower()
 
 
 def priority_of(cluster: Cluster, spec: Queued) -> int:
@@ -46,14 +40,17 @@ def request_for(
     for slot_key in vacant:
         alike.setdefault(id(plan.run[slot_key]), []).append(slot_key)
     slots: dict[Demand, list[SlotKey]] = {}
+    first, namespace = plan.run[vacant[0]], workload.key.namespace
+    queue = charging.queue_of(cluster, namespace, first.queueing)
     for some in alike.values():
-        slots.setdefault(_demand(plan, plan.run[some[0]]), []).extend(some)
-    first = plan.run[vacant[0]]
+        template = plan.run[some[0]]
+        charged = charging.charged(cluster, namespace, queue, template.program.task, template.profile)
+        slots.setdefault(_demand(plan, template, charged), []).extend(some)
     request = SchedulingRequest(
         demands=tuple(replace(demand, count=len(its)) for demand, its in slots.items()),
-        queue=(queue := queue_of(cluster, workload.key.namespace, first.queueing)),
+        queue=queue,
         priority=priority_of(cluster, first.queueing) if first.queueing else 0,
-        namespace=workload.key.namespace if queue else "",
+        namespace=namespace,
         min_count=plan.min_count,
         closeness=plan.closeness,
         urgent=plan.urgent,
@@ -63,7 +60,7 @@ def request_for(
     return request, [sorted(its) for its in slots.values()]
 
 
-def _demand(plan: Plan, template: AttemptTemplate) -> Demand:
+def _demand(plan: Plan, template: AttemptTemplate, charged: Amounts) -> Demand:
     task = template.program.task
     claims = amounts(task.resources) | {TASKS: 1} | {f"{PORT}{port}": 1 for port in _host_ports(template)}
     if template.alone_as:
@@ -73,6 +70,7 @@ def _demand(plan: Plan, template: AttemptTemplate) -> Demand:
         claims |= amounts({CPU_POOL + pool: text for pool, text in task.cpu_pools.items()})
     return replace(
         demand_of(task, claims),
+        charged=tuple(sorted(charged.items())),
         release=release_needed(template.profile),
         selector=tuple(sorted(template.selector.items())),
         tolerations=template.tolerations,
@@ -159,7 +157,9 @@ def new_attempt(
         volumes=attachments,
         folder_lock=folders.claim(cluster, workload, slot_key.slot, template),
     )
+    asked = charging.confined(cluster, request.queue, asked)
     launch = outbound.granted(cluster, asked, node)
+    named = charging.named_queue(cluster, workload.key.namespace, template.queueing)
     return Attempt(
         launch=launch,
         outbound_asked=None if launch is asked else task.outbound,
@@ -175,6 +175,8 @@ def new_attempt(
         withheld=template.withheld,
         awake_until=template.awake_until,
         queue=request.queue,
+        queue_named=None if named == request.queue else named or "",
+        charged=dict(demand.charged),
         priority=request.priority,
         queued_at=workload.created_at,
         flavor=at.option.flavor,

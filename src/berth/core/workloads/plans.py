@@ -8,6 +8,7 @@ from berth.core.policy.base import policy_of
 from berth.core.policy.plan import Plan, SlotKey
 from berth.core.records.objects import Workload
 from berth.core.state.cluster import Cluster
+from berth.core.tenants import quotas
 from berth.core.workloads import dependencies, volumes
 from berth.core.workloads.launches import request_for
 from berth.model.api.status import Reason
@@ -39,7 +40,8 @@ def plan_of(cluster: Cluster, workload: Workload) -> Plan:
     if awaited:
         cluster.pending.on_dependencies[workload.key] = awaited
     plan, hold = volumes.gate(cluster, workload, plan) if plan.run else (plan, None)
-    if hold:
+    plan, over_quota = quotas.gate(cluster, workload, plan) if plan.run and cluster.quotas else (plan, None)
+    if hold := hold or over_quota:
         cluster.pending.on_volumes[workload.key] = hold
     return plan
 

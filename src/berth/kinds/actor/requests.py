@@ -11,6 +11,7 @@ from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import CompleteOperation
+from berth.core.tenants import quotas
 from berth.core.volumes import copies
 from berth.core.workloads import attempts
 from berth.kinds.actor import deadlines, snapshots, undos, volumes, wakes, work
@@ -166,7 +167,9 @@ class ForkAsked(KindRequest, frozen=True):
         origin = _latest(source) if self.snapshot is None else _usable(source, self.snapshot)
         if self.end_commands:
             require_only_commands(cluster, source)
-        if self.paused and (old := cluster.get(ActorRecord, self.needs[1])):
+        old = cluster.get(ActorRecord, self.needs[1]) if self.paused else None
+        quotas.require_actors(cluster, self.key.namespace, 0 if old else 1)
+        if old:
             _remove_paused(cluster, old, source)
         require_vacant(cluster, self.key, self.name)
         manifest = self.manifest or source.manifest
@@ -199,7 +202,7 @@ class NameAsked(KindRequest, frozen=True):
     name: str
 
     def execute(self, cluster: Cluster) -> None:
-        require_room(actor := require_actor(cluster, self.key), name := self.name.lower())
+        require_room(cluster, actor := require_actor(cluster, self.key), name := self.name.lower())
         if (latest := _latest(actor)) is None:
             raise Conflict(f"{self.key} has no snapshot. Resume it, and try again.")
         before, actor.named[name] = actor.named.get(name), replication.share(cluster, latest)
@@ -268,7 +271,8 @@ def require_vacant(cluster: Cluster, beside: Key, name: str) -> None:
             raise Conflict(f"{taken} already exists. Choose another name, or delete it first.")
 
 
-def require_room(actor: ActorRecord, text: str) -> None:
+def require_room(cluster: Cluster, actor: ActorRecord, text: str) -> None:
+    quotas.require_storage(cluster, actor.key.namespace)
     if text.lower() not in (own := actor.named.keys() - actor.undos.keys()) and len(own) >= MAX_NAMED_SNAPSHOTS:
         raise Conflict(f"{actor.key} has {MAX_NAMED_SNAPSHOTS} named snapshots, which is the most. Delete one first.")
 

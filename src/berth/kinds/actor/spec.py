@@ -52,7 +52,7 @@ class ActorTemplateSpec(Spec, frozen=True, kw_only=True):
     delete_after_idle: DurationOrNever = "never"
     """An actor is deleted once it has been suspended this long."""
     queue: Name | None = None
-    """The Queue whose quota it uses. Without one, it has no quota."""
+    """The Queue whose quota it uses. The default is its namespace's, if that has one."""
     priority: Priority = 0
     """Higher goes first. `priorityClass` can name a PriorityClass in its place."""
     priority_class: Name | None = None

@@ -118,7 +118,9 @@ class TemplatePolicy(WorkloadPolicy[TemplateRecord]):
         # It takes no worker, so a template never waits behind a busy pool.
         golden, warm = revision.spec.has_golden_snapshot, revision.spec.warm_instances
         launch = ActorLaunch(name=TRIAL_NAME, revision=revision.id, image=revision.image, golden=golden, warm=warm)
-        trial = replace(attempt_template(cluster, revision, Profile(actor=launch)), throwaway_volumes=True)
+        queueing = revision.spec if template.key.namespace in cluster.tenants.queues else None
+        trial = attempt_template(cluster, revision, Profile(actor=launch))
+        trial = replace(trial, throwaway_volumes=True, queueing=queueing)
         return Plan(run={SlotKey(0, template.version): trial}, suspend=True, revisit_at=revisit_at)
 
     def status(self, cluster: Cluster, template: TemplateRecord, /) -> TemplateStatus:

@@ -16,7 +16,7 @@ from berth.model.errors import BerthError
 from berth.model.link.messages import WAKE_REPEAT_S, WakeDelayed, WakeRefused
 
 MAX_WAITING_ACTORS = 1000
-"""For each pool, so that a backlog in one pool costs the others nothing."""
+"""For each pool and namespace, so that one backlog costs the others nothing."""
 
 
 class Operation(Enum):
@@ -38,8 +38,8 @@ def wake(cluster: Cluster, node: Node, actor: ActorRecord) -> None:
         return
     pool = revision_to_run(cluster, actor).spec.pool.lower()
     asleep = actor.state(cluster.live(actor)) is ActorState.SUSPENDED
-    if asleep and cluster.pending.waiting_for(pool) >= MAX_WAITING_ACTORS:
-        message = f'{MAX_WAITING_ACTORS} actors already wait for WorkerPool "{pool}".'
+    if asleep and cluster.pending.waiting_for(pool, key.namespace) >= MAX_WAITING_ACTORS:
+        message = f'{MAX_WAITING_ACTORS} actors of its namespace already wait for WorkerPool "{pool}".'
         cluster.send(node, WakeRefused(host, 503, Reason.NO_CAPACITY, message))
         return
     if deadlines.is_paused(cluster, actor):

@@ -7,6 +7,7 @@ from berth.core.records.images import ImageRecord, ImageVersion
 from berth.core.records.objects import SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
+from berth.core.tenants import quotas
 from berth.core.workloads.images import followers, versions
 from berth.kinds.image.record import BuildRecord, builds
 from berth.kinds.image.versions import collect
@@ -40,7 +41,7 @@ class _OfBuild(KindRequest, frozen=True, kw_only=True):
 
 class BuildBegan(_OfBuild, frozen=True, kw_only=True):
     def execute(self, cluster: Cluster) -> None:
-        key = self.key
+        quotas.require_storage(cluster, (key := self.key).namespace)
         if key not in cluster.objects:
             if sum(each.key.namespace == key.namespace for each in cluster.each(ImageRecord)) >= MAX_IMAGES:
                 raise Conflict(f'The namespace "{key.namespace}" has {MAX_IMAGES} images. Delete some.')
@@ -83,6 +84,7 @@ class VersionMade(_OfBuild, frozen=True, kw_only=True):
     def execute(self, cluster: Cluster) -> None:
         build, layer = self.record(cluster), None
         if self.stored:
+            quotas.require_storage(cluster, self.key.namespace, self.stored.size_bytes)
             layer = SnapshotRef(snapshot=self.stored, revision="", nodes=[], stored=True, taken_at=cluster.now)
             build.draft = None
         elif self.built.layer:
@@ -97,6 +99,7 @@ class VersionMade(_OfBuild, frozen=True, kw_only=True):
             made_at=cluster.now,
             layer=layer,
             cache_key=self.cache_key,
+            borrows_layer=self.stored is None,
         )
         build.steps.append(version.id)
         cluster.save(version)

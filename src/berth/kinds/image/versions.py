@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from berth.core.records.images import ImageVersion
-from berth.core.records.objects import KindRow, SideRow, Workload
+from berth.core.records.objects import KindRow, Workload
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.core.workloads.images import references_of, versions
@@ -11,8 +11,7 @@ from berth.core.workloads.images import references_of, versions
 
 def holders(cluster: Cluster) -> Iterator[tuple[KindRow, set[str]]]:
     """A pass over all that is in memory. What is dormant has finished, or has its image through a revision."""
-    side_rows = (row for cls, table in cluster.tables.items() if issubclass(cls, SideRow) for row in table.values())
-    for row in (*cluster.objects.values(), *side_rows):
+    for row in (*cluster.objects.values(), *cluster.side_rows()):
         held = row.images
         if isinstance(row, Workload) and not row.finished:
             held = held | {each.version for _, each in references_of(row.manifest) if each.version}
@@ -36,3 +35,11 @@ def collect(cluster: Cluster) -> None:
         cluster.files.retain(version, gone=True)
         if version.layer:
             replication.discard(cluster, version.layer)
+        if version.stored_bytes:
+            _pass_on_layer(cluster, version)
+
+
+def _pass_on_layer(cluster: Cluster, gone: ImageVersion) -> None:
+    if heir := next((each for each in versions(cluster).values() if each.built.layer == gone.built.layer), None):
+        heir.borrows_layer = False
+        cluster.save(heir)

@@ -12,8 +12,9 @@ from berth.core.records.objects import Slot, SnapshotRef
 from berth.core.snapshots import replication
 from berth.core.state.cluster import Cluster
 from berth.core.state.outcome import Admitted
+from berth.core.tenants import charging
 from berth.core.workloads.images import pins_of
-from berth.core.workloads.launches import priority_of, queue_of
+from berth.core.workloads.launches import priority_of
 from berth.kinds.job import gang
 from berth.kinds.job.record import JobRecord, JobState
 from berth.kinds.job.spec import Job, JobSpec
@@ -76,7 +77,7 @@ class JobHandlers(WorkloadHandlers[JobRecord]):
             job.running_since = cluster.now  # Left to `before_plan`, it would cost every job one more plan.
         if job.running_since == cluster.now and not cluster.live(job):
             since = max((its.history[-1].ended_at for its in job.slots.values() if its.history), default=job.created_at)
-            queue = queue_of(cluster, job.key.namespace, job.manifest.spec)
+            queue = charging.queue_of(cluster, job.key.namespace, job.manifest.spec)
             cluster.outcome.observations.append(Admitted(queue or "", cluster.now - since))
         for key, at in placements.items():
             if (slot := job.slots.get(key.slot)) and slot.checkpoint and at.node.name not in slot.checkpoint.nodes:

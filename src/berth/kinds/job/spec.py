@@ -36,7 +36,7 @@ class JobSpec(Spec, frozen=True, kw_only=True):
     groups: tuple[Group, ...] = ()
     """Up to 16 groups with distinct names, and 10,000 members in all."""
     queue: Name | None = None
-    """The Queue whose quota it uses. Without one, it has no quota."""
+    """The Queue whose quota it uses. The default is its namespace's, if that has one."""
     priority: Priority = 0
     """Higher goes first. `priorityClass` can name a PriorityClass in its place."""
     priority_class: Name | None = None

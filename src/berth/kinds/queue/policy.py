@@ -3,13 +3,12 @@
 import math
 from collections import Counter
 
-from berth.core.placement.fitting import why_waiting
 from berth.core.policy.base import Notes, Policy, Proposal
 from berth.core.policy.handlers import Handlers
 from berth.core.records.objects import SchedulingRecord, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.ledger import Account, FlavorResource, When
-from berth.core.status.explain import MAX_ATTEMPTS_SHOWN
+from berth.core.tenants import charging
 from berth.model.api.status import Reason, State, Status, View
 from berth.model.names import Key, Kind
 from berth.model.quantities import amount, show_amount
@@ -38,6 +37,7 @@ class QueueStatus(Status, kw_only=True):
 class QuotaHandlers(Handlers):
     def on_changed(self, cluster: Cluster) -> None:
         cluster.rebuild_ledger()
+        charging.review(cluster)
 
 
 class ReferenceHandlers(Handlers):
@@ -65,8 +65,7 @@ class QueuePolicy(QuotaPolicy):
         return queue_status(cluster, cluster.ledger.accounts[queue.key.name], queue.generation)
 
     def explain(self, cluster: Cluster, queue: SchedulingRecord, status: Status, target: str, /) -> Notes:
-        first = sorted(cluster.pending.in_queue(queue.key.name), key=lambda group: group.order)[:MAX_ATTEMPTS_SHOWN]
-        return Notes(after=[f"{group.head} waits. {why_waiting(cluster, group).message}" for group in first])
+        return Notes(waiting=sorted(cluster.pending.in_queue(queue.key.name), key=lambda group: group.order))
 
 
 def _check_parents(proposal: Proposal, queue: Queue) -> None:

@@ -35,7 +35,7 @@ class ServiceSpec(Spec, frozen=True, kw_only=True):
     tcp_port: Port | None = None
     """A port at which every router passes plain TCP to a ready replica. The task itself cannot take it."""
     queue: Name | None = None
-    """The Queue whose quota it uses. Without one, it has no quota."""
+    """The Queue whose quota it uses. The default is its namespace's, if that has one."""
     priority: Priority = 0
     """Higher goes first. `priorityClass` can name a PriorityClass in its place."""
     priority_class: Name | None = None

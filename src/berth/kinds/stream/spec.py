@@ -80,7 +80,7 @@ class StreamSpec(Spec, frozen=True, kw_only=True):
     node_selector: Labels = {}
     tolerations: Tolerations = ()
     queue: Name | None = None
-    """The Queue whose quota it uses. Without one, it has no quota."""
+    """The Queue whose quota it uses. The default is its namespace's, if that has one."""
     priority: Priority = 0
     """Higher goes first. `priorityClass` can name a PriorityClass in its place."""
     priority_class: Name | None = None

@@ -321,6 +321,8 @@ class Renewed(Message, frozen=True):
     """By which the node dates its saves. It is past by the time that it arrives, so they err on the early side."""
     awaited_bytes: int = 0
     """With so much of its disk free, some work that waits for room for its volumes would have it."""
+    log_limits: dict[str, int] = {}
+    """The bytes of logs that it may keep, for each namespace whose Quota bounds them."""
 
 
 class WakeDelayed(Message, frozen=True):

@@ -79,3 +79,5 @@ class NodeMetrics(Struct, frozen=True, kw_only=True):
     disks: list[Disk] = []
     """Release 0.1.0 sends none."""
     pools: PoolUsage | None = None
+    log_bytes: dict[str, int] = {}
+    """By namespace."""

@@ -97,7 +97,7 @@ class QueueSpec(Spec, frozen=True, kw_only=True):
     weight: str = "1"
     """The queue's weight in fair sharing: a decimal number, zero or more."""
     namespaces: tuple[Name, ...] | None = None
-    """The namespaces that may submit work. The default is all, and an empty list is refused."""
+    """The namespaces that may submit work. What they run with no queue is charged here too. The default is any."""
     stop: Literal["none", "hold", "drain"] = "none"
     """`hold` admits nothing new, and `drain` also evicts what runs."""
 
@@ -118,6 +118,12 @@ class QueueAlias(Manifest, frozen=True, kw_only=True):
 class QuotaSpec(Spec, frozen=True, kw_only=True):
     """What a namespace is allowed. Only an admin of all namespaces may write it. If there are several, all hold."""
 
+    queue: Name | None = None
+    """The Queue that its work is charged to, unless that names another which lists the namespace."""
+    actors: Annotated[int, Meta(ge=0, le=10**9)] | None = None
+    """How many actors it may have, awake or asleep."""
+    storage: str | None = None
+    """A quantity of bytes, for its snapshots, volumes, built images, uploads and logs."""
     network: Literal["open", "closed"] = "open"
     """`closed` denies its sandboxes every outbound connection, whatever their rules, and those that run too."""
     private_networks: tuple[str, ...] = ()

@@ -299,6 +299,8 @@ class Task(Program, frozen=True, kw_only=True):
     """The variables that its manifest names, if it has companions. Any others are Berth's, and are for them all."""
     built: dict[str, BuiltImage] = {}
     """By version, the built images that its programs name."""
+    ceilings: dict[str, int] = {}
+    """Limits that its namespace's Quota has put on the resources of which it states none."""
 
     @property
     def built_image(self) -> BuiltImage | None:

@@ -24,6 +24,7 @@ from berth.server.operations.actors import watches as file_watches
 from berth.server.operations.base import Chunks, Context
 from berth.server.operations.builds import requests as builds
 from berth.server.operations.cluster import backups, consistency, nodes, overview, status, tokens
+from berth.server.operations.cluster.usage import get_usage
 from berth.server.operations.objects import changes, logs, reading, waits, watches
 from berth.server.operations.volumes import files as volume_files
 from berth.server.operations.volumes import recovery
@@ -182,6 +183,7 @@ ROUTES = [
     Route("GET", "/v1/needs", status.get_needs),
     Route("GET", METRICS_PATH, status.metrics, sends=scrape.CONTENT_TYPE),
     Route("GET", "/v1/overview", overview.overview),
+    Route("GET", "/v1/usage", get_usage),
     Route("GET", "/v1/occupancy", nodes.occupancy),
     Route("GET", "/v1/check", consistency.check),
     Route("POST", "/v1/nodes/{name}/cordon", nodes.cordon),

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import msgspec
 
+from berth.core.status.redaction import redact
 from berth.model.api.access import JoinLimits, Power, Role, TokenRequest, TokenView
-from berth.model.api.status import HELD_BY_ANOTHER, NodeStatus, Object, moment
+from berth.model.api.status import Object, moment
 from berth.model.errors import Forbidden, Unavailable
 from berth.model.names import Key, Kind, Trait
 from berth.model.spec.manifests import Manifest
@@ -82,12 +83,8 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             self.require_namespace(namespace or None)
 
     def redact(self, shown: Object) -> Object:
-        """Takes out of a fresh view what is not for this token: which work of other namespaces holds a node's cores."""
-        if self.namespace and isinstance(shown.status, NodeStatus) and shown.status.cpus:
-            for core in shown.status.cpus.cores:
-                if core.holder and core.holder.split("/")[1] != self.namespace:
-                    core.holder, core.attempt = HELD_BY_ANOTHER, None
-        return shown
+        """Takes out of a fresh view what is not for this token."""
+        return redact(shown, self.namespace)
 
     def require_write(self, key: Key) -> None:
         if Trait.IMPOSED in key.kind.traits and (self.role is not Role.ADMIN or self.namespace):

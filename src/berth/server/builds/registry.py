@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -96,14 +96,25 @@ class Build:
 
 
 class Builds:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._tasks = folder, TaskSet(log)
+    def __init__(self, folder: Path, require_storage: Callable[[str, int], None] = lambda *_: None) -> None:
+        """`require_storage` raises if a namespace has no room for so many bytes of uploads."""
+        self._folder, self._tasks, self._require_storage = folder, TaskSet(log), require_storage
         self._all: dict[str, Build] = {}
         files.remove_tree(folder)
 
     def scratch(self) -> Path:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         return self._folder
+
+    def new_uploads(self, namespace: str) -> Uploads:
+        def admit(more_bytes: int) -> None:
+            self._require_storage(namespace, self.uploaded_bytes(namespace) + more_bytes)
+
+        admit(0)
+        return Uploads(self.scratch(), admit)
+
+    def uploaded_bytes(self, namespace: str) -> int:
+        return sum(each.uploads.size_bytes for each in self.open() if each.image.namespace == namespace)
 
     def create(self, image: Key) -> Build:
         others = self.open()
@@ -113,7 +124,7 @@ class Builds:
             raise Conflict(f"The server has {MAX_OPEN} builds. Wait for one.")
         for old in [each for each in self._all.values() if not each.is_open][:-MAX_FINISHED]:
             del self._all[old.id]
-        build = Build(image=image, uploads=Uploads(self.scratch()))
+        build = Build(image=image, uploads=self.new_uploads(image.namespace))
         self._all[build.id] = build
         return build
 

@@ -56,11 +56,16 @@ def require_room(folder: Path, size_bytes: int = 0) -> None:
 
 
 class Uploads:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, admit: Callable[[int], None] = lambda _: None) -> None:
+        """`admit` raises if there may not be so many bytes beyond `size_bytes`."""
+        self._folder, self._admit = folder, admit
         self._contents = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         self._size_bytes = self._files = self._name_chars = 0
         self.named: dict[str, list[Member]] = {}
+
+    @property
+    def size_bytes(self) -> int:
+        return self._size_bytes
 
     def close(self) -> None:
         self._contents.close()
@@ -71,6 +76,7 @@ class Uploads:
         with tempfile.TemporaryFile(dir=self._folder) as raw:
             async for chunk in data:
                 self._require_room(raw.tell() + len(chunk), len(chunk))
+                self._admit(raw.tell() + len(chunk))
                 await in_thread(partial(raw.write, chunk))
             raw.seek(0)
             opener = next((it for magic, it in _DECOMPRESSORS.items() if raw.peek(8).startswith(magic)), None)
@@ -115,6 +121,7 @@ class Uploads:
     async def _keep(self, member: Member, size_bytes: int, read: Callable[[int], Any]) -> Member:
         offset, digest = self._size_bytes, hashlib.sha256()
         self._require_room(offset + size_bytes, size_bytes)
+        self._admit(size_bytes)
         self._size_bytes += size_bytes
         for at in range(0, size_bytes, CHUNK_BYTES):
             digest.update(data := await read(min(CHUNK_BYTES, size_bytes - at)))

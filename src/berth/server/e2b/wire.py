@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from berth.model.errors import BerthError, Invalid, Unavailable
+from berth.model.errors import BerthError, Invalid, OverQuota, Unavailable
 from berth.server.api import bodies
 from berth.server.api.responses import json_response, unless_begun
 
@@ -69,6 +69,8 @@ def no_content() -> web.Response:
 def status_of(error: BerthError) -> int:
     if isinstance(error, Refused):
         return error.status
+    if isinstance(error, OverQuota):
+        return 429  # Its clients raise their error for a team's limits at this status.
     return 500 if type(error) is BerthError else error.http_status
 
 

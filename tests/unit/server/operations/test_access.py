@@ -19,7 +19,7 @@ from tests.unit.server.rig import job
 # Written out, so that a change to an operation's decorator does not change what is expected of it.
 NEEDS = {
     Role.VIEWER: "get list_objects describe why wait watch logs search actions versions stream_versions discover "
-    "get_build "
+    "get_build get_usage "
     "status events get_needs overview occupancy node_tasks check session create_sign_in_code actor_usage",
     Role.EDITOR: "apply delete suspend resume fork name_snapshot delete_snapshot rollback keep_awake actor_token "
     "start_command list_commands command_output wait_for_command feed_command signal_command resize_terminal "

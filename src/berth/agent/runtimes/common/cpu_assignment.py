@@ -81,7 +81,7 @@ class CpuAssigner:
         """The server gives no core twice. But a node that is cut off may restart a replica on one that it has lost."""
         for other, its in self._reserved.items():
             if other != attempt and (both := set(its) & set(cpus)):
-                raise HostError(f"CPU {show_cpus(both)} is still held by attempt {other}.")
+                raise HostError(f"CPU {show_cpus(both)} is still held by another task.")
         self._reserved[attempt] = cpus
         self._move_all()
 

@@ -71,7 +71,7 @@ def addresses_through(gateway: str, launch: Launch) -> dict[str, str]:
 
 
 def limits_of(task: Task) -> Limits:
-    wanted = amounts(task.resources | ({MEMORY: task.memory_limit} if task.memory_limit else {}))
+    wanted = amounts(task.resources | ({MEMORY: task.memory_limit} if task.memory_limit else {})) | task.ceilings
     return Limits(memory_bytes=wanted.get(MEMORY), cpu_millis=None if task.cpu_pools else wanted.get(CPU))
 
 

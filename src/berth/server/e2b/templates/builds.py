@@ -19,7 +19,6 @@ from berth.server.api.responses import json_response
 from berth.server.api.route import upload
 from berth.server.auth.grants import Grant
 from berth.server.builds.registry import Build
-from berth.server.builds.uploads import Uploads
 from berth.server.e2b import credentials
 from berth.server.e2b import template_names as names
 from berth.server.e2b.control import snapshots
@@ -92,7 +91,7 @@ async def take_upload(context: Context, http: web.Request) -> web.Response:
         if len(waiting) == 1:
             await requests.upload_files(context, grant, image, waiting[0].id, upload(http), name=digest)
             return web.Response()
-        with closing(Uploads(context.builds.scratch())) as held:
+        with closing(context.builds.new_uploads(image.namespace)) as held:
             members = await held.add(upload(http))
             for build in waiting:
                 with suppress(Conflict, NotFound):  # It has begun meanwhile.

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from berth.core.events import KindRequest
 from berth.core.state.cluster import Cluster
+from berth.core.tenants import quotas
 from berth.kinds.actor import requests
 from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import require_actor
@@ -92,6 +93,7 @@ async def fork(
     event = requests.ForkAsked(key, check_name(to), snapshot, by=grant.who)
     target = Key.of(Kind.ACTOR, to, key.namespace)
     await control.read([target], lambda cluster: requests.require_vacant(cluster, key, to))
+    await _require_quota(context, [target])
     async with fresh_state(context, grant, key, timeout_s) if snapshot is None else nullcontext():
         await control.submit(event)
     return await get_object(context, target)
@@ -112,11 +114,23 @@ async def fork_as(
     A fork that is `paused` replaces a paused actor of its name.
     """
     grant.require_write(key)
+    await _require_quota(context, [each.key for each in forks])
     async with fresh_state(context, grant, key, timeout_s):
+        await _require_quota(context, [each.key for each in forks])
         for each in forks:
             event = requests.ForkAsked(key, each.metadata.name, None, each, paused, end_commands, by=grant.who)
             await context.control.submit(event)
     await context.control.committed()
+
+
+async def _require_quota(context: Context, forks: list[Key]) -> None:
+    """For all of them, so that no actor is suspended in vain and no request is half met."""
+
+    def check(cluster: Cluster) -> None:
+        quotas.require_actors(cluster, forks[0].namespace, sum(each not in cluster.objects for each in forks))
+
+    if forks[0].namespace in context.control.cluster.quotas:
+        await context.control.read(forks, check)
 
 
 @writes(Kind.ACTOR)
@@ -125,7 +139,7 @@ async def name_snapshot(context: Context, grant: Grant, key: Key, name: str, *, 
     name, control = check_name(name), context.control
 
     def has_never_run(cluster: Cluster) -> bool:
-        requests.require_room(actor := require_actor(cluster, key), name)
+        requests.require_room(cluster, actor := require_actor(cluster, key), name)
         return actor.latest is None and not (cluster.live(actor) or actor.failure)
 
     if await control.read([key], has_never_run):

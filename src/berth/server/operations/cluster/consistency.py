@@ -2,17 +2,18 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from msgspec import Struct
 
 from berth.core.invariants import violations
 from berth.core.records.cluster import SERVER
+from berth.core.records.objects import Stored
 from berth.core.snapshots.gc import FileRef, files_of, files_of_live_work
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
+from berth.core.tenants.usage import Recount
 from berth.core.workloads import saves
-from berth.formats.native import applied_kinds
 from berth.model.api.access import Role
 from berth.model.api.status import Problem
 from berth.model.attempts import Phase, attempt_of
@@ -22,6 +23,7 @@ from berth.model.link.messages import DISK, LOG, SNAPSHOT, Artifact
 from berth.model.names import Key
 from berth.server.auth.grants import Grant
 from berth.server.control.loop import ControlLoop
+from berth.server.control.tallies import pages
 from berth.server.operations.base import Context, requires
 from berth.snapshots.archive import Archive
 
@@ -30,7 +32,6 @@ STABLE_PASSES_WHILE_DELETING = 12
 MAX_PASSES = 80
 PASS_INTERVAL_S = 0.5
 MAX_PROBLEMS = 1000
-PAGE_SIZE = 1000
 
 
 class Findings(Struct):
@@ -65,8 +66,9 @@ async def _find_problems(control: ControlLoop, archive: Archive) -> dict[tuple[s
         stored, audit = {Artifact(SNAPSHOT, each) for each in await archive.ids()}, await archive.audit()
     except OSError as error:
         raise Unavailable(f"{archive.title} cannot be checked: {error}.") from None
-    kept, cluster = await kept_files(control), control.cluster
-    problems = list(violations(cluster))
+    recount = Recount()
+    kept, cluster = await kept_files(control, recount.add), control.cluster
+    problems = [*violations(cluster), *recount.problems(cluster)]
     for name, inventory in zip(names, inventories, strict=True):
         if node := cluster.nodes.get(name):
             problems += _compare_attempts(node, inventory)
@@ -89,7 +91,9 @@ async def _find_problems(control: ControlLoop, archive: Archive) -> dict[tuple[s
     return {(problem.subject, problem.message): problem for problem in problems}
 
 
-async def kept_files(control: ControlLoop) -> defaultdict[str, dict[Artifact, Key | None]]:
+async def kept_files(
+    control: ControlLoop, visit: Callable[[list[Stored]], None] = lambda _: None
+) -> defaultdict[str, dict[Artifact, Key | None]]:
     """For each holder, the files that it may have, and for those that it must have, whose they are."""
     by_holder: defaultdict[str, dict[Artifact, Key | None]] = defaultdict(dict)
 
@@ -98,14 +102,10 @@ async def kept_files(control: ControlLoop) -> defaultdict[str, dict[Artifact, Ke
             known = by_holder[file.node]
             known[file.artifact] = file.owner if file.needed else known.get(file.artifact)
 
-    for kind in applied_kinds():
-        after = None
-        while True:
-            records, after = await control.page(kind, None, after, PAGE_SIZE)
-            for record in records:
-                add(files_of(record))
-            if after is None:
-                break
+    async for records in pages(control):
+        visit(records)
+        for record in records:
+            add(files_of(record))
     add(files_of_live_work(control.cluster))
     return by_holder
 

@@ -159,7 +159,7 @@ class Overview(View, kw_only=True):
 @requires(Role.VIEWER)
 async def overview(context: Context, grant: Grant, *, namespace: str = DEFAULT_NAMESPACE) -> Overview:
     """What is failing or waiting, and why, and how many objects are in each state."""
-    counts = _Counts(context.control, require_scope(grant, namespace))
+    counts = _Counts(context.control, grant, require_scope(grant, namespace))
     await counts.count_in_memory()
     await context.control.committed()
     await counts.count_failed()
@@ -167,8 +167,8 @@ async def overview(context: Context, grant: Grant, *, namespace: str = DEFAULT_N
 
 
 class _Counts:
-    def __init__(self, control: ControlLoop, scope: str | None) -> None:
-        self._control, self._scope = control, scope
+    def __init__(self, control: ControlLoop, grant: Grant, scope: str | None) -> None:
+        self._control, self._grant, self._scope = control, grant, scope
         self._now: datetime = moment(control.cluster.time_of_day)
         self._states = {kind: Counter[State]() for kind in COUNTED}
         self._severities = Counter[tuple[Kind, Severity]]()
@@ -220,7 +220,7 @@ class _Counts:
 
     def _visit(self, cluster: Cluster, key: Key) -> None:
         if key.kind.derived and (shown := views.view(cluster, key)):
-            self._count(key, shown.metadata.name, shown.status)
+            self._count(key, shown.metadata.name, self._grant.redact(shown).status)
         elif (record := cluster.objects.get(key)) and not _is_counted_in_store(record):
             self._count(key, record.manifest.metadata.name, self._status(cluster, record))
 

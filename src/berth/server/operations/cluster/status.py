@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from berth.core.nodes import restoring
 from berth.core.scheduling.needs import needs
+from berth.core.status.redaction import redact_event
 from berth.core.workloads.disks import describe_disks
 from berth.model.api.access import Role
 from berth.model.api.needs import Needs
@@ -79,7 +80,8 @@ async def events(
     with control.feed.subscribe(None) as changed:
         while True:
             newest = control.feed.event_seq
-            yield (found := await control.store.events(after, limit, namespaces, kind, name))
+            found = await control.store.events(after, limit, namespaces, kind, name)
+            yield [redact_event(each, grant.namespace) for each in found]
             if not watch:
                 return
             more = after is not None and len(found) == limit

@@ -13,6 +13,7 @@ from berth.core.records.objects import Stored
 from berth.core.state.cluster import Cluster
 from berth.core.status import views
 from berth.core.status.explain import explain
+from berth.core.status.redaction import redact_event
 from berth.model.api.access import Role
 from berth.model.api.status import Action, Description, Explanation, Object, View
 from berth.model.errors import Forbidden, Invalid, NotFound
@@ -130,7 +131,7 @@ async def describe(context: Context, grant: Grant, key: Key) -> Description:
     )
     events = await control.store.events(None, EVENTS_DESCRIBED, [key.namespace], key.kind, key.name)
     created_at = shown.metadata.created_at
-    own = [each for each in events if created_at and each.time >= created_at]
+    own = [redact_event(each, grant.namespace) for each in events if created_at and each.time >= created_at]
     return Description(object=grant.redact(shown), history=history, events=own)
 
 
@@ -140,7 +141,8 @@ async def why(context: Context, grant: Grant, key: Key) -> Explanation:
 
     def read(cluster: Cluster) -> Explanation:
         warnings = context.disks.warnings(cluster, context.own_node)
-        return explain(cluster, require_view(cluster, key), cluster.objects.get(key), warnings)
+        shown = grant.redact(require_view(cluster, key))
+        return explain(cluster, shown, cluster.objects.get(key), warnings, grant.namespace)
 
     return await context.control.read([key], read)
 
@@ -215,7 +217,7 @@ async def search(
 
     def read(cluster: Cluster) -> list[Match]:
         present = ((key, shown) for key in keys if (shown := views.view(cluster, key)))
-        return [Match(shown, _allowed_actions(cluster, grant, key, None)) for key, shown in present]
+        return [Match(grant.redact(shown), _allowed_actions(cluster, grant, key, None)) for key, shown in present]
 
     return Matches(await control.read(keys, read), _cursor_after(keys[-1]) if len(found) > len(keys) else None)
 

@@ -28,6 +28,7 @@ async def wait(context: Context, grant: Grant, key: Key, *, goal: str, timeout_s
     with control.feed.subscribe(None if goal == SETTLED and policy.settles_with_others else key) as changed:
         while True:
             shown = await control.read([key], lambda cluster: views.view(cluster, key))
+            shown = shown and grant.redact(shown)
             if shown is None and goal == DELETED:
                 return None
             if shown is None and key.kind is not Kind.NODE:
@@ -36,7 +37,7 @@ async def wait(context: Context, grant: Grant, key: Key, *, goal: str, timeout_s
             if shown and _has_reached(policy, key, shown, goal):
                 unsteady_s = _unsteady_for_s(policy, shown, control.cluster.time_of_day) if goal == SETTLED else 0
                 if unsteady_s <= 0 or pause_s <= 0:
-                    return grant.redact(shown)
+                    return shown
                 pause_s = min(pause_s, unsteady_s)
             elif pause_s <= 0:
                 state = describe_state(shown) if shown else "not in the cluster."

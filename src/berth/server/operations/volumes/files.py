@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from berth.core.records.objects import Stored, VolumeRecord, VolumeState
 from berth.core.state.cluster import Cluster
+from berth.core.tenants import quotas
 from berth.core.volumes import admission, attaching, copies, holders
 from berth.kinds.actor.record import ActorRecord
 from berth.kinds.actor.revisions import folder_is_in_snapshot, revision_to_run, revisions
@@ -298,10 +299,12 @@ async def _upload(
     def review(cluster: Cluster) -> None:
         holder, volume = locate(cluster, name)
         _require_writable(cluster, grant, holder)
+        if data is not None:
+            quotas.require_storage(cluster, name.key.namespace)
         if volume and not discard_memory:
             require_no_memory(cluster, holder, volume)
 
-    loan, written = new_id(), False
+    loan, written, sent_bytes = new_id(), False, 0
     lend = LendAsked(key=name.key, rest=name.rest, loan=loan, by=grant.who)
     await control.submit(lend, review)
     try:
@@ -309,6 +312,7 @@ async def _upload(
         order = files.BeginUpload(loan, volume, path, change)
         async with _transfer(control, node, order), aclosing(_pieces(data)) as pieces:
             async for piece in pieces:
+                quotas.require_storage(control.cluster, name.key.namespace, sent_bytes := sent_bytes + len(piece))
                 await give(piece)
             await give(b"")
         await control.read([name.key], attachment)  # The server may have forgotten the loan, or the disk, meanwhile.

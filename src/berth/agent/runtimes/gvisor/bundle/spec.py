@@ -126,7 +126,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     @property
     def memory_bytes(self) -> int | None:
         """The memory that the sandbox reports. Its file systems in memory have that size too."""
-        limit = tasks.limits_of(self.task).memory_bytes
+        limit = tasks.limits_of(replace(self.task, ceilings={})).memory_bytes  # Those may differ at a restore.
         return limit and min(limit, physical_memory_bytes())
 
     @property

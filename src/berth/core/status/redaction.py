@@ -1,0 +1,45 @@
+"""What a token of one namespace is shown of the objects that belong to none.
+
+A namespace's own objects and events need nothing: whatever writes them names others by `Key.seen_from`.
+"""
+
+from msgspec.structs import replace
+
+from berth.model.api.status import HELD_BY_ANOTHER, Event, NodeStatus, Object, Reason
+from berth.model.spec.cluster_objects import QueueSpec
+
+WITHHELD = "An admin of all namespaces can read the details."
+
+_NAME_NO_WORK = frozenset(
+    {"Created", "Configured", "Deleted", "Connected", "Cordoned", "Uncordoned", "Draining", "DiskRelieved"}
+    | {Reason.DISK_PRESSURE, Reason.NODE_LOST, Reason.NODE_LEFT}
+)
+"""The events whose messages anyone may read. Any other may name work, and so may any that is added."""
+
+
+def redact(shown: Object, reader: str | None) -> Object:
+    """`shown` is a fresh view, which is changed in place. `reader` is None for a token of all namespaces."""
+    if reader is None:
+        return shown
+    if isinstance(shown.status, NodeStatus):
+        _redact_node(shown.status, reader)
+    elif isinstance(shown.spec, QueueSpec) and shown.spec.namespaces:
+        shown.spec = replace(shown.spec, namespaces=tuple(each for each in shown.spec.namespaces if each == reader))
+    return shown
+
+
+def _redact_node(status: NodeStatus, reader: str) -> None:
+    status.lost = []
+    for core in status.cpus.cores if status.cpus else ():
+        if core.holder and core.holder.split("/")[1] != reader:
+            core.holder, core.attempt = HELD_BY_ANOTHER, None
+    if status.reason is Reason.HOST_ERROR:
+        status.message = f"It keeps failing at something. {WITHHELD}"
+    elif status.reason is Reason.DISK_PRESSURE:
+        status.message = "\n".join(disk.describe() for disk in status.disks if disk.pressure)
+
+
+def redact_event(event: Event, reader: str | None) -> Event:
+    if reader is None or event.namespace:
+        return event
+    return replace(event, message=event.message if event.reason in _NAME_NO_WORK else WITHHELD, attempt=None, by=None)
