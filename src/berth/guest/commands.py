@@ -106,8 +106,8 @@ class Commands:
         self._lingering: dict[Command, tuple[int, float]] = {}
         """Those whose own process has exited: its code, and when to finish without the children."""
         self._finished: list[Command] = []
-        self._orphan_pipes: list[int] = []
-        """Pipes that a finished command's children still hold. They are drained, or the children would block or die."""
+        self._orphan_pipes: dict[int, tuple[Command, bytes]] = {}
+        """Pipes that a finished command's children still hold. What comes is kept for its later readers."""
 
     # For the main thread.
 
@@ -116,7 +116,8 @@ class Commands:
         with self._lock:
             unfinished = (*self._running.values(), *self._lingering)
             wanted = {pipe: each for each in unfinished if not each.output.full for pipe in each.pipes}
-            return {**dict.fromkeys(self._orphan_pipes), **wanted}
+            orphans = (pipe for pipe, (command, _) in self._orphan_pipes.items() if not command.output.full)
+            return {**dict.fromkeys(orphans), **wanted}
 
     def pump(self, pipe: int, command: Command | None) -> None:
         with self._lock:
@@ -125,9 +126,8 @@ class Commands:
                     command.changed.notify_all()
                 elif not command.pipes and command in self._lingering:
                     self._finish(command, self._lingering.pop(command)[0])
-            elif _read(pipe) == b"":
-                self._orphan_pipes.remove(pipe)
-                os.close(pipe)
+            elif pipe in self._orphan_pipes:
+                self._take_late_output(pipe)
 
     def reap(self) -> None:
         """Orphans too, when the guest is process 1."""
@@ -195,6 +195,18 @@ class Commands:
             os.close(pipe)
         return bool(data)
 
+    def _take_late_output(self, pipe: int) -> None:
+        command, kind = self._orphan_pipes[pipe]
+        if (data := _read(pipe)) == b"":
+            self._close_orphan(pipe)
+        elif data and command in self._finished:
+            command.output.append(kind, data)
+            self._trim_finished()
+
+    def _close_orphan(self, pipe: int) -> None:
+        del self._orphan_pipes[pipe]
+        os.close(pipe)
+
     def _drain(self, command: Command) -> None:
         for pipe in list(command.pipes):
             enough = command.output.end + KEPT_BYTES  # No pipe holds more, and a child may be writing on.
@@ -211,9 +223,11 @@ class Commands:
 
     def _finish(self, command: Command, exit_code: int) -> None:
         self._drain(command)
-        self._orphan_pipes += command.pipes
+        self._orphan_pipes.update((pipe, (command, kind)) for pipe, kind in command.pipes.items())
         while len(self._orphan_pipes) > MAX_ORPHAN_PIPES:
-            os.close(self._orphan_pipes.pop(0))
+            self._close_orphan(next(iter(self._orphan_pipes)))
+        for reader in command.output.readers:
+            reader.until = command.output.end
         if command.terminal is not None:
             os.close(command.terminal)
         command.close_input()
@@ -221,7 +235,7 @@ class Commands:
         command.changed.notify_all()
         self._finished.append(command)
         if len(self._finished) > MAX_FINISHED:
-            oldest = self._finished.pop(0)
+            (oldest := self._finished.pop(0)).output.trim(0)
             if self._all.get(oldest.id) is oldest:
                 del self._all[oldest.id]
         self._trim_finished()
@@ -289,6 +303,8 @@ class Commands:
     def _attach(self, command: Command, reader: Reader) -> Reader:
         command.attached += 1
         command.output.readers.append(reader)
+        if command.exit_code is not None:
+            reader.until = command.output.end
         return reader
 
     def _follow(self, request: Request, command: Command, reader: Reader | None) -> None:
@@ -316,7 +332,7 @@ class Commands:
         """Empty after a tick of silence. With them, whether they are the last."""
 
         def unread() -> bool:
-            return reader is not None and reader.offset < command.output.end
+            return reader is not None and reader.offset < min(reader.until, command.output.end)
 
         with self._lock:
             command.changed.wait_for(lambda: unread() or command.exit_code is not None, TICK_S)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import deque
 
 KEPT_BYTES = 1 << 20
@@ -23,6 +24,8 @@ def json_frame(kind: bytes, value: object) -> bytes:
 class Reader:
     def __init__(self, offset: int) -> None:
         self.offset = offset
+        self.until = math.inf
+        """Once the command has exited, what this reader waits for. Its children may write on for ever."""
 
 
 class Output:

@@ -6,6 +6,7 @@ from http.client import HTTPResponse
 import pytest
 
 from berth.guest.output import KEPT_BYTES, MAX_PIECES, Output, Reader
+from tests.e2e.harness.waiting import eventually
 from tests.guest_calls import frames, gather
 
 TERMINAL = {"rows": 24, "cols": 80}
@@ -60,6 +61,18 @@ def test_the_exit_comes_though_a_child_holds_the_pipes_and_the_child_works_on(gu
     os.mkfifo(guest.work / "go")
     assert guest.run("(read x <go; head -c 1000000 /dev/zero && echo done >go) & echo left").out == b"left\n"
     assert guest.run("echo >go; until grep done go; do :; done").out == b"done\n"
+
+
+def test_what_a_child_writes_after_the_exit_is_kept_for_a_later_reader(guest):
+    os.mkfifo(guest.work / "go")
+    assert guest.run("(read x <go; echo late >&2) & echo early", id="a").out == b"early\n"
+    guest.run("echo >go")
+    assert eventually(lambda: guest.output("a").err) == b"late\n"
+
+
+def test_a_reader_gets_the_exit_though_a_child_never_stops_writing(guest):
+    assert guest.run("yes & kill $$", id="a").code == guest.output("a").code == 143
+    assert guest.peak_bytes < 40 << 20
 
 
 def test_the_exit_waits_for_a_child_that_passes_the_output_on(guest):
