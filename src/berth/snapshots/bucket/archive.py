@@ -55,6 +55,12 @@ class BucketArchive:
 
     @classmethod
     def at(cls, url: str, key: bytes) -> Self:
+        if url.startswith("s3") and os.environ.get("AWS_PROFILE") and not os.environ.get("AWS_ACCESS_KEY_ID"):
+            # The library would pass over it, and act in the machine's role.
+            raise Invalid(
+                f"AWS_PROFILE is set, but Berth reads no profile. For {url}, set AWS_ACCESS_KEY_ID, "
+                "AWS_SECRET_ACCESS_KEY and AWS_REGION, or unset AWS_PROFILE to use the machine's role."
+            )
         for name, value in _S3_POOL.items():
             os.environ.setdefault(name, value)
         try:

@@ -16,6 +16,8 @@ MAX_OBJECT_BYTES = 40 << 20
 CLEAN_UP_S = 3.0
 """How long an upload that has failed may take over each step of clearing up."""
 
+_WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+
 
 class Objects:
     def __init__(self, store: ObjectStore) -> None:
@@ -75,6 +77,8 @@ def _plain_errors(*, of_object: bool = True) -> Iterator[None]:
         no_bucket = code and code[1] in ("NoSuchBucket", "ContainerNotFound")
         if of_object and not no_bucket and isinstance(error, FileNotFoundError | obstore.exceptions.NotFoundError):
             raise Missing("there is no copy of it") from None
+        if "Received redirect" in text or (code and code[1] in _WRONG_REGION):
+            raise OSError("the bucket is in another region, so set AWS_REGION to the bucket's") from None
         if answer := code or re.search(r"status code: (\d{3})\b", text):
             raise OSError(f"the object store answered {answer[1]}") from None
         if "BadScheme" in text:

@@ -1,12 +1,15 @@
 """The object store's archive, on a store in memory."""
 
 import asyncio
+import os
 import random
 import sys
 from contextlib import aclosing
 from types import SimpleNamespace as Stub
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from berth.model.attempts import RestoreNeeds
 from berth.model.errors import Invalid, NotFound, Unavailable
@@ -170,3 +173,32 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(Unavailable, match=r"obstore.*berth-orchestrator\[s3\]"):
         open_archive("s3://bucket", bytes)
+
+
+@pytest.fixture
+async def other_region(monkeypatch):
+    """An endpoint that answers as S3 does for a bucket that is elsewhere. Credentials are looked for only there too."""
+
+    async def moved(request):
+        return web.Response(status=301, text="<Error><Code>PermanentRedirect</Code></Error>")
+
+    async with RawTestServer(moved) as server:
+        for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        for name in ("AWS_ENDPOINT_URL", "AWS_METADATA_ENDPOINT"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{server.port}")
+        monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+        yield
+
+
+async def test_a_profile_is_not_passed_over_and_a_redirect_is_a_wrong_region(other_region, monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", "production")
+    with pytest.raises(Invalid, match="reads no profile"):
+        open_archive("s3://bucket", lambda _: b"key")
+
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "berth")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "only-for-tests")
+    archive = open_archive("s3://bucket", lambda _: b"key")
+    for call in (archive.ids, lambda: archive.has("s")):
+        with pytest.raises(OSError, match="another region, so set AWS_REGION"):
+            await call()
