@@ -11,9 +11,9 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-FOR_TESTS = ("apache2-utils", "busybox-static", "chromium", "docker-registry", "e2fsprogs", "pebble")
+FOR_TESTS = ("apache2-utils", "busybox-static", "chromium", "docker-registry", "e2fsprogs", "pebble", "pgbouncer")
 
-PROGRAM_ONLY = {"docker-registry": Path("usr/bin/docker-registry")}
+PROGRAM_ONLY = {"docker-registry": Path("usr/bin/docker-registry"), "pgbouncer": Path("usr/sbin/pgbouncer")}
 """Installing one of these would start a service, open to the network, now and at every boot. Its program is copied
 out of the package instead, so none of the package's scripts runs."""
 PROGRAMS_FOLDER = Path("/usr/local/bin")
@@ -68,7 +68,9 @@ def update() -> None:
 def _install(packages: list[str]) -> str | None:
     """What went wrong, if anything did."""
     obstacles = [_copy_program(package) for package in packages if package in PROGRAM_ONLY]
-    if whole := [package for package in packages if package not in PROGRAM_ONLY]:
+    needed = (each for package in packages if package in PROGRAM_ONLY for each in dependencies(package))
+    libraries = [each for each in needed if each.startswith("lib") and not _is_installed(each)]
+    if whole := [package for package in packages if package not in PROGRAM_ONLY] + libraries:
         obstacles.append(_apt("install", "--yes", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=120", *whole))
     return " ".join(filter(None, obstacles)) or None
 

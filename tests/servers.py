@@ -1,7 +1,7 @@
 """Real PostgreSQL, SeaweedFS and Kubernetes programs, on loopback. `python -m tests.servers` installs them.
 
 They come from conda-forge, since Debian's packages would start services of their own. Without micromamba, those on
-PATH are used, and a test whose program is missing is skipped.
+PATH are used, and a test whose program is missing is skipped. PgBouncer comes with `tests.packages`.
 """
 
 import itertools
@@ -18,6 +18,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
+
+from tests.e2e.harness.waiting import eventually
 
 PACKAGES = {
     "postgres": "postgresql",
@@ -90,33 +92,89 @@ class _Server:
             self._process = None
 
 
+def _unprivileged(folder):
+    """The options of `setpriv` for a program that will not run as root, and is to own this folder."""
+    if os.geteuid() != 0:
+        return ()
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    return (f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}", "--clear-groups")
+
+
 class Postgres(_Server):
     stop_signal = signal.SIGINT
 
-    def __init__(self, stack, host):
+    def __init__(self, stack, host, primary=None):
         super().__init__(stack)
         self._host = host
-        self.port, self._numbers, self._user = self._port(), itertools.count(), ()
-        if os.geteuid() == 0:
-            nobody = pwd.getpwnam("nobody")
-            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
-            self._user = (f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}", "--clear-groups")
-        initdb = [program("initdb"), "--no-sync", "--auth=trust", "--username=berth", "--encoding=UTF8", "data"]
-        subprocess.run(["setpriv", *self._user, *initdb], cwd=self.folder, capture_output=True, check=True)
-        (self.folder / "data/pg_hba.conf").write_text("host all all samenet trust\n")
+        self.port, self._numbers, self._user = self._port(), itertools.count(), _unprivileged(self.folder)
+        self.address, self._where = f"{host}:{self.port}", ["-h", host, "-p", str(self.port)]
+        if primary:
+            fill = [program("pg_basebackup"), *primary._where, "--checkpoint=fast", "--write-recovery-conf"]
+        else:
+            fill = [program("initdb"), "--auth=trust", "--encoding=UTF8"]
+        fill += ["--no-sync", "--username=berth", "--pgdata=data"]
+        subprocess.run(["setpriv", *self._user, *fill], cwd=self.folder, capture_output=True, check=True)
+        (self.folder / "data/pg_hba.conf").write_text("host all,replication all samenet trust\n")
 
     def start(self):
-        where = ["-h", self._host, "-p", str(self.port)]
         self._launch(
-            [program("postgres"), "-D", "data", "-k", "", *where],
-            lambda: subprocess.run([program("pg_isready"), "--quiet", "-U", "berth", *where]).returncode == 0,
+            [program("postgres"), "-D", "data", "-k", "", *self._where],
+            lambda: subprocess.run([program("pg_isready"), "--quiet", "-U", "berth", *self._where]).returncode == 0,
             privileges=self._user,
         )
 
+    def crash(self):
+        """It writes and sends nothing more, as after SIGKILL, but leaves no process or shared memory behind."""
+        self._process.send_signal(signal.SIGQUIT)
+        self._process.wait()
+        self._process = None
+
+    def sql(self, *statements):
+        psql = [program("psql"), *self._where, "-XAtq", "-v", "ON_ERROR_STOP=1", "-U", "berth", "postgres"]
+        run = subprocess.run([*psql, *(f"--command={each}" for each in statements)], stdout=subprocess.PIPE, check=True)
+        return run.stdout.decode().strip()
+
+    def configure(self, name, value):
+        self.sql(f"ALTER SYSTEM SET {name} = '{value}'", "SELECT pg_reload_conf()")
+        eventually(lambda: self.sql(f"SHOW {name}") == value)
+
     def new_database(self):
-        name = f"berth{next(self._numbers)}"
-        subprocess.run([program("createdb"), "-h", self._host, "-p", str(self.port), "-U", "berth", name], check=True)
-        return f"postgresql://berth@{self._host}:{self.port}/{name}"
+        self.sql(f"CREATE DATABASE {(name := f'berth{next(self._numbers)}')}")
+        return f"postgresql://berth@{self.address}/{name}"
+
+    @contextmanager
+    def standby(self):
+        """One that streams from this server, asynchronously."""
+        with _running(Postgres, self._host, self) as standby:
+            eventually(lambda: self.sql("SELECT state FROM pg_stat_replication") == "streaming")
+            yield standby
+
+    def promote(self):
+        assert self.sql("SELECT pg_promote()") == "t"
+
+
+class PgBouncer(_Server):
+    """In transaction mode. Each transaction gets the next of its connections, and leaves nothing set on it."""
+
+    def __init__(self, stack, database):
+        super().__init__(stack)
+        port, self._user = self._port(), _unprivileged(self.folder)
+        self.address, self._listening = f"127.0.0.1:{port}", ("127.0.0.1", port)
+        (self.folder / "users").write_text('"berth" ""\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={database.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = trust\nauth_file = users\npool_mode = transaction\n"
+            "server_round_robin = 1\nserver_reset_query_always = 1\n"
+        )
+
+    def start(self):
+        self._launch([program("pgbouncer"), "pgbouncer.ini"], self._is_ready, privileges=self._user)
+
+    def _is_ready(self):
+        with socket.socket() as client:
+            return client.connect_ex(self._listening) == 0
 
 
 class Seaweed(_Server):
@@ -178,6 +236,10 @@ def _running(sort, *arguments):
 def postgres(host="127.0.0.1"):
     """Any other host is an address in a network namespace of the test's own."""
     return _running(Postgres, host)
+
+
+def pgbouncer(database):
+    return _running(PgBouncer, database)
 
 
 def seaweed(host="127.0.0.1"):

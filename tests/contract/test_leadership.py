@@ -9,11 +9,8 @@ from sqlalchemy.exc import DBAPIError
 
 import berth.store
 from berth.core.events import TimePassed
-from berth.model.data_folder import SEALING_KEY_FILE
 from berth.model.errors import BerthError, Unavailable
-from berth.server.auth.authority import Authority
 from berth.server.control.loop import ControlLoop
-from berth.server.ha.shared_keys import share_keys
 from berth.server.nodes.links import NodeLinks
 from berth.store import leadership, schema
 from berth.store.batch import Batch
@@ -131,26 +128,6 @@ async def test_past_its_lease_a_leader_neither_shows_nor_steps(engine, a):
                 await wait()
         a.renew(term)
         assert term.over
-
-
-async def test_servers_share_keys_which_a_passphrase_keeps_from_the_database(engine, tmp_path):
-    first, second, foreign = folders = [tmp_path / name for name in ("first", "second", "foreign")]
-    for folder in folders:
-        folder.mkdir()
-    Authority(foreign)
-
-    with closing(Store(engine)) as store:
-        await share_keys(first, store, "")
-        await share_keys(first, store, "open sesame")
-        for wrong, complaint in (("", "is not set"), ("open barley", "is not the passphrase")):
-            with pytest.raises(BerthError, match=complaint):
-                await share_keys(second, store, wrong)
-        await share_keys(second, store, "open sesame")
-        with pytest.raises(BerthError, match="another cluster's"):
-            await share_keys(foreign, store, "open sesame")
-
-    assert Authority(first).pin == Authority(second).pin != Authority(foreign).pin
-    assert (first / SEALING_KEY_FILE).read_bytes() == (second / SEALING_KEY_FILE).read_bytes()
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):

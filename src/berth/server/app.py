@@ -35,8 +35,9 @@ from berth.server.nodes.links import NodeLinks
 from berth.server.nodes.tunnels import Tunnels
 from berth.server.operations.base import Context
 from berth.server.operations.builds.running import tend as tend_builds
+from berth.server.operations.cluster.missing_snapshots import watch_for_missing
 from berth.server.snapshot_store import SnapshotStore
-from berth.snapshots.archive import open_archive
+from berth.snapshots.archive import identify, open_archive
 from berth.store.database import open_database
 from berth.store.store import Store
 from berth.system.files import exclusive_lock, replace_file
@@ -57,11 +58,17 @@ class ServerSettings:
     advertise: str = ""
     certificate: UserCertificate | None = None
     acme: AcmeSettings | None = None
+    new_passphrase: bool = False
+    new_snapshots: bool = False
 
     @property
     def hosts(self) -> list[str]:
         """Those in its certificate."""
         return [self.public_host, WILDCARDS.get(self.host, self.host), "localhost", *WILDCARDS.values()]
+
+    @property
+    def snapshot_place(self) -> Path | str:
+        return self.snapshots or self.folder / data_folder.NODE_FOLDER / "snapshots"
 
     @property
     def public_host(self) -> str:
@@ -117,6 +124,8 @@ async def leading(
         stack.callback(tasks.create_task(context.control.run()).cancel)
         stack.callback(tasks.create_task(context.snapshots.run(context.control)).cancel)
         stack.push_async_callback(context.snapshots.close)
+        auditing = watch_for_missing(context.control, context.snapshots, identify(settings.snapshot_place))
+        stack.callback(tasks.create_task(auditing).cancel)
         stack.callback(tasks.create_task(context.control.run_expiry()).cancel)
         stack.callback(tasks.create_task(context.tokens.run_expiry()).cancel)
         stack.callback(tasks.create_task(context.disks.run(context.control)).cancel)
@@ -157,7 +166,7 @@ async def _create_context(settings: ServerSettings, store: Store, port: int, lag
     keyring = await Keyring.load(settings.folder / data_folder.SEALING_KEY_FILE, store)
     authority = Authority(settings.folder)
     links = NodeLinks(lambda launch: task_tokens.add_to(keyring.decrypt_launch(launch)), keyring.decrypt)
-    place = settings.snapshots or settings.folder / data_folder.NODE_FOLDER / "snapshots"
+    place = settings.snapshot_place
     snapshots = SnapshotStore(open_archive(place, keyring.key_for), place if isinstance(place, Path) else None)
     actor_tokens = ActorTokens(keyring.key_for("actors"))
     control = ControlLoop(store, links, settings.lease_s, snapshots.identity, actor_tokens.digest)

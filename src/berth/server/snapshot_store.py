@@ -34,6 +34,8 @@ class SnapshotStore:
     def __init__(self, archive: Archive, folder: Path | None = None) -> None:
         """`folder` is where the archive is, unless that is an object store."""
         self.archive, self.identity, self._folder = archive, archive.identity, folder
+        self.doubted = asyncio.Event()
+        """Set when there is a sign that it lacks something."""
         self._damage: dict[str, str] = {}
         """Damage that was found in mid-download, too late for an error. The next request gets it."""
         self._uploads: dict[_Upload, str] = {}

@@ -4,8 +4,9 @@ Snapshots go in and come out in the transfer format, so what one archive gives, 
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+import os
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +15,7 @@ from berth.model.errors import Unavailable
 from berth.snapshots import transfer_format
 from berth.snapshots.audit import Audit
 from berth.snapshots.directory import SnapshotDirectory
-from berth.snapshots.local import Damaged, Manifest, Missing
+from berth.snapshots.local import Damaged, Manifest, Missing, SnapshotFolder
 from berth.snapshots.location import parse_location
 from berth.snapshots.transfer_format import Head, Omit, ReadExactly, omit_nothing, packs_of
 from berth.system.disks import space_at
@@ -68,6 +69,26 @@ def open_archive(location: str | Path, key_for: Callable[[str], bytes]) -> Archi
     return BucketArchive.at(location, key_for("snapshots"))
 
 
+def identify(location: str | Path) -> str:
+    """Equal for servers that use the same store. Unlike opening it, this disturbs no other server's uploads."""
+    if isinstance(location, Path):
+        with _usable(location):
+            return SnapshotFolder(location).identity()
+    endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
+    host = endpoint.rpartition("@")[2].rpartition("://")[2].rstrip("/")
+    return f"{location} at {host}" if host and location.startswith("s3") else location
+
+
+@contextmanager
+def _usable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(
+            f"Snapshots cannot be kept in {folder}: {error.strerror}. Choose another folder with --snapshots."
+        ) from None
+
+
 class FolderArchive:
     """A node may keep its own snapshots in the same folder, so unfinished work has a subfolder of its own."""
 
@@ -75,13 +96,9 @@ class FolderArchive:
 
     def __init__(self, path: Path) -> None:
         self._directory = SnapshotDirectory(path, partial=".incoming")
-        try:
+        with _usable(path):
             self._directory.clear_partial()
             self.identity = self._directory.images.identity()
-        except OSError as error:
-            raise Unavailable(
-                f"Snapshots cannot be kept in {path}: {error.strerror}. Choose another folder with --snapshots."
-            ) from None
 
     async def ids(self) -> list[str]:
         return list(await asyncio.to_thread(self._directory.ids))

@@ -1,21 +1,29 @@
 """Opening the database: durability settings, room to write on a full disk, and migrations."""
 
 import os
+import re
 import shutil
 import sqlite3
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from berth.model.errors import BerthError, Invalid, Unavailable
 
-HEAD = "0001"
+HEAD = "0002"
 """The newest migration. Knowing it here spares most starts the import of Alembic."""
 
 WAL_RESERVE_BYTES = 8 * 2**20
 SPARE_BYTES = 4 * 2**20
+
+SYNCHRONOUS = (
+    "set_config('synchronous_commit', CASE current_setting('synchronous_commit') "
+    "WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)"
+)
+"""Each write to PostgreSQL evaluates this. Otherwise a crash or a fail-over could lose it after it was acknowledged."""
 
 _MIGRATION_LOCK = int.from_bytes(b"berth")
 
@@ -37,7 +45,15 @@ def describe(where: str | Path) -> str:
     if not is_url(where):
         return str(where)
     url = _parse(str(where))
-    return URL.create("postgresql", url.username, None, url.host, url.port, url.database).render_as_string()
+    hosts = url.host or ",".join(url.normalized_query.get("host", ()))
+    shown = URL.create("postgresql", url.username, None, None if "/" in hosts else hosts, url.port, url.database)
+    return shown.render_as_string()
+
+
+def commit_synchronously(connection: Connection) -> None:
+    """For this transaction, whatever the database's default."""
+    if connection.dialect.name != "sqlite":
+        connection.exec_driver_sql(f"SELECT {SYNCHRONOUS}")
 
 
 def cause_of(error: DBAPIError) -> str:
@@ -47,7 +63,7 @@ def cause_of(error: DBAPIError) -> str:
 
 def _parse(given: str) -> URL:
     with suppress(ArgumentError, ValueError):
-        url = make_url(given)
+        url = _with_hosts_in_query(given)
         # A second @, or one in the query, may be in the password, part of which would then be shown as the host.
         start, _, query = given.partition("?")
         is_plain = start.count("@") <= 1 and not (url.password is not None and "@" in query)
@@ -57,6 +73,15 @@ def _parse(given: str) -> URL:
         "The database's URL cannot be read. Write postgresql://USER:PASSWORD@HOST:PORT/NAME, "
         "with any of @:/? in the password percent-encoded."
     )
+
+
+def _with_hosts_in_query(given: str) -> URL:
+    """libpq takes a list of hosts where a URL has one, and SQLAlchemy takes that only as parameters."""
+    if not (listed := re.fullmatch(r"(\w+://(?:[^@/?]*@)?)([^@/?]*,[^@/?]*)([/?].*)?", given)):
+        return make_url(given)
+    places = [urlsplit(f"//{each}") for each in listed[2].split(",")]
+    hosts, ports = ",".join(each.hostname or "" for each in places), ",".join(str(each.port or "") for each in places)
+    return make_url(listed[1] + (listed[3] or "")).update_query_dict({"host": hosts, "port": ports})
 
 
 def _open_postgres(given: str) -> Engine:
@@ -71,6 +96,7 @@ def _open_postgres(given: str) -> Engine:
             # Servers may start together on an empty database, and one that is stopped must not keep the lock.
             connection.execute(text("SET LOCAL idle_in_transaction_session_timeout = '30s'"))
             connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+            commit_synchronously(connection)
             _migrate(connection, name)
     except BaseException as error:
         engine.dispose()

@@ -15,6 +15,7 @@ from sqlalchemy import Connection, CursorResult, Engine, text
 from sqlalchemy.exc import DBAPIError
 
 from berth.model.errors import Unavailable
+from berth.store.database import SYNCHRONOUS
 from berth.system.clock import uptime
 
 LEASE_S = 3.0
@@ -32,7 +33,8 @@ _NOW = "extract(epoch FROM clock_timestamp())"
 _LOCK_NOT_AVAILABLE = "55P03"
 _FENCE = (
     f"SELECT set_config('idle_in_transaction_session_timeout', '{LEASE_S * 1000:.0f}', true), "
-    "set_config('application_name', 'berth epoch ' || epoch, true) FROM leader WHERE epoch = %s FOR KEY SHARE"
+    f"set_config('application_name', 'berth epoch ' || epoch, true), {SYNCHRONOUS} "
+    "FROM leader WHERE epoch = %s FOR KEY SHARE"
 )
 
 
@@ -69,6 +71,12 @@ class Leader(NamedTuple):
     address: str
 
 
+class Peer(NamedTuple):
+    address: str
+    unreached_s: float
+    """How long it had been, when it last attended, since a node or another server reached it."""
+
+
 class Candidate:
     """One server's dealings with the row. Each call blocks, and raises the driver's errors."""
 
@@ -87,6 +95,7 @@ class Candidate:
             epoch = self._execute(
                 f"INSERT INTO leader SELECT 'leader', 1, :server, :address, {_NOW} + {LEASE_S} "
                 f"WHERE set_config('lock_timeout', '{LOCK_TIMEOUT_MS}', true) IS NOT NULL "
+                f"AND {SYNCHRONOUS} IS NOT NULL "
                 "ON CONFLICT (id) DO UPDATE SET epoch = leader.epoch + 1, server = excluded.server, "
                 f"address = excluded.address, expires_at = excluded.expires_at WHERE leader.expires_at <= {_NOW} "
                 "RETURNING epoch"
@@ -104,7 +113,10 @@ class Candidate:
 
     def renew(self, term: Term) -> None:
         asked_at = uptime()
-        renewal = f"UPDATE leader SET expires_at = {_NOW} + {LEASE_S} WHERE epoch = :epoch AND expires_at > {_NOW}"
+        renewal = (
+            f"UPDATE leader SET expires_at = {_NOW} + {LEASE_S} "
+            f"WHERE epoch = :epoch AND expires_at > {_NOW} AND {SYNCHRONOUS} IS NOT NULL"
+        )
         if not term.over and self._execute(renewal, epoch=term.epoch).rowcount and not term.over:
             term.until = asked_at + LEASE_S * LEASE_SHARE
         else:
@@ -114,15 +126,24 @@ class Candidate:
         """Let the next term begin at once. This server's must be over."""
         self._execute("UPDATE leader SET expires_at = 0 WHERE server = :server")
 
-    def attend(self) -> dict[str, str]:
-        """Be counted, and return the address of each server that has been of late."""
+    def attend(self, unreached_s: float) -> dict[str, Peer]:
+        """Be counted, and return each other server that has been of late."""
         self._execute(
             f"WITH gone AS (DELETE FROM servers WHERE seen_at < {_NOW} - {FORGET_SERVERS_AFTER_S} AND id <> :server) "
-            f"INSERT INTO servers VALUES (:server, :address, {_NOW}) "
-            "ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at"
+            f"INSERT INTO servers VALUES (:server, :address, {_NOW}, {_NOW} - CAST(:unreached_s AS float8)) "
+            "ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, reached_at = excluded.reached_at",
+            unreached_s=unreached_s,
         )
-        rows = self._execute(f"SELECT id, address FROM servers WHERE seen_at > {_NOW} - {LEASE_S}")
-        return {row.id: row.address for row in rows}
+        rows = self._execute(
+            "SELECT id, address, coalesce(seen_at - reached_at, 'Infinity') AS unreached_s FROM servers "
+            f"WHERE seen_at > {_NOW} - {LEASE_S} AND address <> :address"
+        )
+        return {row.id: Peer(row.address, row.unreached_s) for row in rows}
+
+    def replicates_asynchronously(self) -> bool:
+        """Whether the database has replicas, and waits for none of them."""
+        query = "SELECT current_setting('synchronous_standby_names') = '' AND EXISTS (SELECT FROM pg_stat_replication)"
+        return bool(self._execute(query).scalar())
 
     def leave(self) -> None:
         self.release()

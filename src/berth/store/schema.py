@@ -48,9 +48,10 @@ events = Table(
 
 tokens = _bodies_by_id("tokens")
 
-# The rest are used only on PostgreSQL, where several servers share the database.
-
 shared_keys = _bodies_by_id("shared_keys")
+"""What servers agree on: which keys and which snapshot store belong with this database. No backup has it."""
+
+# The rest are used only on PostgreSQL, where several servers share the database.
 
 leader = Table(
     "leader",
@@ -68,4 +69,5 @@ servers = Table(
     Column("id", _NAME, primary_key=True),
     Column("address", Text, nullable=False),
     Column("seen_at", Double, nullable=False),
+    Column("reached_at", Double),
 )

@@ -19,7 +19,7 @@ from berth.model.errors import Unavailable
 from berth.model.names import Key, Kind
 from berth.store import json_rows
 from berth.store.batch import Batch
-from berth.store.database import cause_of, keep_spare_pages
+from berth.store.database import cause_of, commit_synchronously, keep_spare_pages
 from berth.store.leadership import Term
 from berth.store.schema import HAS_FAILED, events, objects, records, shared_keys, tokens
 
@@ -195,12 +195,38 @@ class Store:
     async def token(self, token_id: str, decode: Callable[[str], T]) -> T | None:
         return next(iter(await self._bodies(select(tokens.c.body).where(tokens.c.id == token_id), decode)), None)
 
-    async def shared_key(self, name: str, offer: str | None = None) -> str | None:
-        """Of several offers the first stands."""
-        if offer is not None:
-            insert = text("INSERT INTO shared_keys VALUES (:name, :offer) ON CONFLICT DO NOTHING")
-            await self._run(self._writer, lambda connection: connection.execute(insert, {"name": name, "offer": offer}))
-        return next(iter(await self._bodies(select(shared_keys.c.body).where(shared_keys.c.id == name), str)), None)
+    async def shared(self, prefix: str = "") -> dict[str, str]:
+        """What servers have agreed on, or are asking of each other, by the names that begin so."""
+        query = select(shared_keys).where(shared_keys.c.id.startswith(prefix))
+        return {row.id: row.body for row in await self._run(self._reader, lambda it: it.execute(query).all())}
+
+    async def offer_shared(self, name: str, offer: str) -> str:
+        """The offer that stands, which is the first."""
+        insert = text(
+            "INSERT INTO shared_keys VALUES (:name, :offer) ON CONFLICT (id) DO UPDATE SET id = :name RETURNING body"
+        )
+        return await self._run(self._writer, lambda it: str(it.scalar(insert, {"name": name, "offer": offer})))
+
+    async def set_shared(self, name: str, body: str | None) -> None:
+        batch = Batch()
+        if body is None:
+            batch.delete(shared_keys, name)
+        else:
+            batch.put(shared_keys, name, body)
+        await self.commit(batch)
+
+    async def scrub_shared(self, name: str, replacement: str | None) -> None:
+        """As `set_shared`, but the table gets a new file, since PostgreSQL leaves old versions of a row in the old."""
+
+        def rewrite(connection: Connection) -> None:
+            connection.exec_driver_sql("LOCK TABLE shared_keys")
+            rows = {row.id: row.body for row in connection.execute(select(shared_keys))} | {name: replacement}
+            connection.exec_driver_sql("TRUNCATE shared_keys")
+            for each, body in rows.items():
+                if body is not None:
+                    connection.execute(shared_keys.insert().values(id=each, body=body))
+
+        await self._run(self._writer, rewrite)
 
     async def _bodies(self, query: Executable, decode: Callable[[str], T]) -> list[T]:
         bodies = await self._run(self._reader, lambda connection: connection.scalars(query).all())
@@ -218,6 +244,8 @@ class Store:
             with self.engine.begin() as connection:
                 if writing and self.term:
                     self.term.fence(connection)
+                elif writing:
+                    commit_synchronously(connection)
                 result = work(connection)
                 committing = writing
         except DBAPIError as error:
@@ -227,7 +255,7 @@ class Store:
                 if self.term:
                     self.term.end()
                 raise Unavailable(f"{failure} The change may have been made. Look before you repeat it.") from error
-            if error.connection_invalidated and retries:  # The database has restarted since it was last used.
+            if error.connection_invalidated and retries:  # The database has restarted, or failed over.
                 return self._transact(work, writing, retries - 1)
             # A read may follow its request's write, so it cannot say that there was none.
             raise Unavailable(f"{failure} {'Nothing was changed' if writing else 'Try again'}.") from error

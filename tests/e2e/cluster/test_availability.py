@@ -4,6 +4,7 @@ import itertools
 import time
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, IncompleteRead
+from pathlib import Path
 from threading import Event
 
 import pytest
@@ -16,6 +17,7 @@ from tests.e2e.harness.actors import fetch
 from tests.e2e.harness.cluster import Cluster
 from tests.e2e.harness.machine import address_of
 from tests.e2e.harness.waiting import PATIENCE_S, POLL_S, eventually, through_a_change_of_leader
+from tests.servers import pgbouncer
 
 
 @pytest.fixture
@@ -66,6 +68,8 @@ def test_nothing_is_lost_with_the_leader_or_while_the_database_is_away(cluster, 
     second, third = (cluster.server(*flags, name=name, wait=False, **options) for name in ("second", "third"))
     second.wait_until_ready()
     third.wait_until_ready()
+    alone = options["env"] | {"BERTH_DATA_DIR": tmp_path / "with-no-snapshots"}
+    assert "is another store" in first.run("server", "--port", 0, *flags[:2], env=alone, code=1).stderr
     servers = {local_address(each.folder): each for each in (first, second, third)}
     node = cluster.agent(env={"BERTH_SERVER": ",".join(servers)})
 
@@ -130,6 +134,53 @@ def test_nothing_is_lost_with_the_leader_or_while_the_database_is_away(cluster, 
     assert (actor.attempt, node.programs(), web.status["restarts"]) == (attempt, programs, 0)
     for server in servers.values():
         server.run("check")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", ["dies", "stays up read-only"])
+def test_no_acknowledged_write_is_lost_in_a_fail_over_of_postgresql(database, tmp_path, fate):
+    url = database.new_database()
+    with database.standby() as replica, Cluster(tmp_path) as cluster:
+        url = url.replace(database.address, f"{database.address},{replica.address}")
+        flags = ("--database", url, "--snapshots", tmp_path / "snapshots")
+        addresses = [local_address(cluster.server(*flags, name=name).folder) for name in ("first", "second")]
+        node = cluster.agent(env={"BERTH_SERVER": ",".join(addresses)})
+        client = cluster.clean_ups.enter_context(Client(addresses, local_token(cluster.machines[0].folder)))
+        web, programs = cluster.service("web"), node.programs()
+        eventually(lambda: "a fail-over can lose" in str(client.status()["warnings"]))
+        database.configure("synchronous_standby_names", "*")
+        eventually(lambda: "a fail-over can lose" not in str(client.status()["warnings"]))
+
+        with repeating(cluster, writer(client, "c")) as (acknowledged, writes_go_on):
+            writes_go_on()
+            database.crash() if fate == "dies" else database.configure("default_transaction_read_only", "on")
+            replica.promote()
+            writes_go_on()
+
+        eventually(lambda: not cluster.client.check_report()["unchecked"], despite=Unavailable)
+        assert set(acknowledged) <= set(cluster.names("config"))
+        assert (node.programs(), web.status["restarts"]) == (programs, 0)
+
+
+@pytest.mark.slow
+def test_servers_behind_pgbouncer_take_over_from_each_other(database, tmp_path):
+    with pgbouncer(database) as pooler, Cluster(tmp_path) as cluster:
+        url = database.new_database().replace(f"@{database.address}", f":hunter2@{pooler.address}")
+        flags = ("--database", url, "--snapshots", tmp_path / "snapshots")
+        leader, standby = cluster.server(*flags), cluster.server(*flags, name="standby")
+        assert "hunter2" not in Path(f"/proc/{leader.process.pid}/cmdline").read_text()
+        addresses = [local_address(each.folder) for each in (leader, standby)]
+        client = cluster.clean_ups.enter_context(Client(addresses, local_token(leader.folder)))
+
+        with repeating(cluster, writer(client, "c")) as (acknowledged, writes_go_on):
+            writes_go_on()
+            leader.kill()
+            writes_go_on()
+
+        leader.start()
+        assert client.status()["api"] == addresses[1]
+        assert set(acknowledged) <= set(cluster.names("config"))
+        cluster.cli("backup", tmp_path / "cluster.backup")
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A cluster backed up while it works, and brought back on another database."""
 
+import os
 import shutil
 
 import pytest
@@ -66,6 +67,32 @@ def test_a_backup_from_sqlite_comes_back_in_postgresql_and_destroys_nothing_unas
     cluster.apply(manifests.job("reader", "echo $WORD", env={"WORD": {"secret": "vault", "key": "word"}}))
     cluster.wait("job", "reader", "Succeeded")
     assert cluster.logs("job", "reader") == "swordfish\n"
+
+
+def test_what_the_store_lacks_after_a_restore_is_shown_as_missing_until_it_is_back(cluster, tmp_path):
+    store, file, locked = tmp_path / "store", tmp_path / "cluster.backup", {"BERTH_KEY_PASSPHRASE": "only for tests"}
+    server = cluster.server("--snapshots", store, node_timeout=SHORT_NODE_TIMEOUT)
+    cluster.agent()
+    (a,) = cluster.actors("process", "a", volumes=[{"path": "data", "sparse": True}])
+    a.count()
+    cluster.client.actors.named("a").suspend(durable=True)
+    assert "It is encrypted" in cluster.cli("backup", file, "--without-snapshots", env=locked).stdout
+    server.terminate()
+    shutil.rmtree(server.folder)
+    store.rename(away := tmp_path / "away")
+    cluster.cli("restore", file, "--snapshots", store, env=locked)
+
+    server.start()
+
+    eventually(lambda: a.status["reason"] == "SnapshotMissing")
+    status = a.status
+    assert (status["snapshot"]["stored"], status["snapshot"]["missing"], status["savedAt"]) == (False, True, None)
+    assert status["volumes"][0]["copiedAt"] is None
+    assert "lacks" in str(cluster.client.status()["warnings"])
+
+    shutil.copytree(away, store, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".identity"), copy_function=os.link)
+    eventually(lambda: a.status["snapshot"]["stored"])
+    cluster.client.confirm_restore()
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ ENDS_WITH_THE_TEST = ("setpriv", "--pdeathsig=INT") if shutil.which("setpriv") e
 
 def environment(**variables):
     """This process's, without anything that could lead to another Berth."""
-    theirs = ("BERTH_DATA_DIR", "BERTH_SERVER", "BERTH_TOKEN", "BERTH_DEBUG")
+    theirs = ("BERTH_DATA_DIR", "BERTH_SERVER", "BERTH_TOKEN", "BERTH_DEBUG", "BERTH_DATABASE", "BERTH_KEY_PASSPHRASE")
     kept = {name: value for name, value in os.environ.items() if name not in theirs}
     return kept | {name: str(value) for name, value in variables.items()}
 

@@ -70,6 +70,15 @@ class Site(Namespace):
         finally:
             self.nft("delete table ip cut")
 
+    @contextmanager
+    def cut_off_from(self, port):
+        """Its packets to that TCP port vanish, on any machine."""
+        self.nft(f"table ip port {{ chain outward {{ type filter hook output priority 0; tcp dport {port} drop; }}; }}")
+        try:
+            yield
+        finally:
+            self.nft("delete table ip port")
+
 
 class Network:
     """Within its `with`, this thread is on the switch, and so are the threads and commands that it starts."""

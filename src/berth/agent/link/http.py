@@ -53,6 +53,11 @@ class ServerClient:
                 raise await _error_in(got)
             return msgspec.json.decode(await got.read(), type=reply)
 
+    async def leads_to_leader(self, server: ServerAddress, token: str) -> bool:
+        """The query tells a standby that it is a node that has reached it."""
+        async with self.request(server, token, "GET", trust.AUTHORITY_PATH, params=_VERSIONS) as got:
+            return got.status == 200
+
     async def open_socket(self, server: ServerAddress, token: str, path: str) -> aiohttp.ClientWebSocketResponse:
         closing = aiohttp.ClientWSTimeout(ws_close=1)
         server = server._replace(tls=trust.needs_tls(server))
@@ -79,7 +84,7 @@ class ServerClient:
             return access
         if (pin := trust.require_pin(token)) not in self._trusted:
             url, unverified = server.url + trust.AUTHORITY_PATH, trust.unverified_context()
-            async with self._http.get(url, ssl=unverified, allow_redirects=False) as got:
+            async with self._http.get(url, params=_VERSIONS, ssl=unverified, allow_redirects=False) as got:
                 if got.status != 200:
                     raise Unavailable(f"HTTP status {got.status}")
                 offered = await _read_at_most(got, trust.MAX_AUTHORITY_BYTES)

@@ -26,7 +26,6 @@ from berth.model.timeouts import stretched
 from berth.net import certificates
 from berth.net.addresses import ServerAddress
 from berth.net.outbox import Outbox
-from berth.net.trust import AUTHORITY_PATH
 from berth.system.cancellation import TaskSet
 from berth.system.clock import AlarmClock, uptime
 
@@ -139,9 +138,8 @@ class Uplink:
         async def probe(server: ServerAddress) -> ServerAddress:
             while True:
                 with suppress(*_TRANSIENT_ERRORS, BerthError):
-                    async with self._client.request(server, token, "GET", AUTHORITY_PATH) as reply:
-                        if reply.status == 200:
-                            return server
+                    if await self._client.leads_to_leader(server, token):
+                        return server
                 refusing.add(server)
                 await asyncio.sleep(PROBE_PAUSE_S)
 

@@ -54,6 +54,10 @@ def copied(cluster: Cluster, snapshot: str) -> None:
         cluster.order(attempt)  # It may now be saved again.
 
 
+def is_durable(cluster: Cluster, saved: SnapshotRef) -> bool:
+    return saved.stored and saved.snapshot.id not in cluster.files.missing
+
+
 def note_cache(node: Node, report: CacheReport) -> None:
     if report.whole:
         node.cached = set()

@@ -24,6 +24,8 @@ class Files(Struct):
 
     shared: dict[str, SharedSnapshot] = {}
     unreplicated: dict[str, Unreplicated] = {}
+    missing: set[str] = set()
+    """The snapshots that are on record as stored, and that the server has found its store to lack."""
     tombstones: dict[Artifact, Tombstone] = {}
     """Those of the server's own snapshot store."""
     outstanding: dict[Artifact, Tombstone] = {}

@@ -12,7 +12,11 @@ def evict(cluster: Cluster, holder: Workload, node: str, disk: str) -> None:
     if cluster.attempts_of(holder) or cluster.pending.of(holder.key):
         return
     for volume in holder.volumes:
-        if (volume.node, volume.disk) == (node, disk) and volume.current:
+        if (
+            (volume.node, volume.disk) == (node, disk)
+            and volume.current
+            and volume.copy_id not in cluster.files.missing
+        ):
             holders.give_up_disk(cluster, volume)
             cluster.save(holder)
             words = f'{holders.title(holder, volume)} is now only in its copy, as node "{node}" needed the room.'

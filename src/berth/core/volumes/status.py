@@ -17,12 +17,13 @@ NEARLY_FULL_PERCENT = 90
 
 def view(cluster: Cluster, name: str, volume: VolumeState) -> VolumeView:
     node, unsaved_since = holders.home(cluster, volume), volume.unsaved_since
+    is_there = volume.copy_id not in cluster.files.missing
     return VolumeView(
         name=name,
         node=node.record.info.name if node else None,
         size_bytes=volume.size_bytes,
         used_bytes=volume.used_bytes,
-        copied_at=cluster.moment(volume.copied_at) if volume.copied_at else None,
+        copied_at=cluster.moment(volume.copied_at) if volume.copied_at and is_there else None,
         unsaved_since=None if unsaved_since is None else cluster.moment(unsaved_since),
         problem=volume.problem,
     )
@@ -112,6 +113,8 @@ def _reads_behind(cluster: Cluster, attempt: Attempt, record: VolumeRecord) -> b
 
 def describe(cluster: Cluster, holder: Stored, volume: VolumeState) -> str:
     name, since = holders.title(holder, volume), volume.unsaved_since
+    if volume.copy_id in cluster.files.missing:
+        return f"The copy of {name} is missing, so its files are only on its disk, if a node still has that."
     if since is None:
         return f"{name} has a current copy, so it can go to any node."
     words = f'{name} stays on node "{volume.node}", which alone has its last {show_seconds(cluster.now - since)}.'

@@ -6,7 +6,7 @@ from berth.core.lifecycle import Fault, fault_of
 from berth.core.placement.fitting import why_waiting
 from berth.core.records.attempts import Attempt
 from berth.core.records.objects import SnapshotRef, Workload
-from berth.core.snapshots.replication import holders
+from berth.core.snapshots.replication import holders, is_durable
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
 from berth.core.volumes import status as volume_status
@@ -134,6 +134,7 @@ def snapshot_view(cluster: Cluster, saved: SnapshotRef | None) -> SnapshotView |
         taken_at=cluster.moment(saved.taken_at),
         size_bytes=saved.snapshot.size_bytes,
         nodes=holders(cluster, saved),
-        stored=saved.stored,
+        stored=is_durable(cluster, saved),
+        missing=saved.snapshot.id in cluster.files.missing,
         release=release_of(saved.snapshot.needs.runtime_version) or None,
     )

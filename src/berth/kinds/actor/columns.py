@@ -8,7 +8,8 @@ def _snapshot(item: Json) -> str | None:
     snapshot = item["status"].get("snapshot")
     if not snapshot:
         return None
-    return f"{size(snapshot['sizeBytes'])} ({'durable' if snapshot['stored'] else 'node only'})"
+    where = "durable" if snapshot["stored"] else "missing" if snapshot.get("missing") else "node only"
+    return f"{size(snapshot['sizeBytes'])} ({where})"
 
 
 def _revision(item: Json) -> str:

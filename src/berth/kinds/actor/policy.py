@@ -131,7 +131,7 @@ class ActorPolicy(WorkloadPolicy[ActorRecord]):
             template_generation=own.generation,
             snapshot=snapshot_view(cluster, actor.latest),
             previous_snapshot=snapshot_view(cluster, _previous(actor)),
-            saved_at=cluster.moment(saved_at) if (saved_at := _saved_at(actor, own)) else None,
+            saved_at=cluster.moment(saved_at) if (saved_at := _saved_at(cluster, actor, own)) else None,
             unsaved_since=None if unsaved_since is None else cluster.moment(unsaved_since),
             save_problem=None if unsaved_since is None else _save_problem(live[0]),
             rollbacks=actor.rollbacks,
@@ -233,12 +233,12 @@ def _previous(actor: ActorRecord) -> SnapshotRef | None:
     return actor.set_aside.saved if actor.set_aside and undos.can_undo(actor) else actor.previous
 
 
-def _saved_at(actor: ActorRecord, revision: TemplateRevision) -> float | None:
+def _saved_at(cluster: Cluster, actor: ActorRecord, revision: TemplateRevision) -> float | None:
     if revision.spec.task.durable and (folder := actor.working_volumes.get(DURABLE_VOLUME)) and folder.copied_at:
-        return folder.copied_at
+        return None if folder.copy_id in cluster.files.missing else folder.copied_at
     if revision.spec.task.durable and folder and folder.required:
         return None  # Its snapshots hold nothing.
-    return actor.last_stored.taken_at if actor.last_stored else None
+    return saved.taken_at if (saved := actor.last_stored) and replication.is_durable(cluster, saved) else None
 
 
 def _has_old_overrides(cluster: Cluster, actor: ActorRecord) -> bool:

@@ -70,6 +70,7 @@ class Reason(StrEnum):
     ACCEPT_TIMEOUT = "AcceptTimeout"
     HOST_ERROR = "HostError"
     SNAPSHOT_UNAVAILABLE = "SnapshotUnavailable"
+    SNAPSHOT_MISSING = "SnapshotMissing"
     VOLUME_LOST = "VolumeLost"
     NODE_LOST = "NodeLost"
     NODE_LEFT = "NodeLeft"
@@ -168,6 +169,8 @@ class SnapshotView(View, kw_only=True):
     nodes: list[str]
     stored: bool
     """Whether it is durable: the server has a copy. Until then the actor can wake only where it was taken."""
+    missing: bool = False
+    """It was durable, but the server's store no longer has it."""
     release: str | None = None
     """That of gVisor which wrote it, and which alone can restore it."""
 

@@ -27,7 +27,7 @@ MAX_FRAME_BYTES = 256 * 2**20
 KEY_FILES = (SEALING_KEY_FILE, AUTHORITY_KEY_FILE)
 """Where a data folder has its `Keys`, in the order of their fields."""
 FINGERPRINT_ROW = "fingerprint"
-"""A restore into PostgreSQL leaves the keys in one data folder, and says in this row which they are."""
+"""The row in which PostgreSQL says which keys are its cluster's."""
 
 _DIGEST_BYTES = 32
 

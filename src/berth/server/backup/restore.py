@@ -22,13 +22,14 @@ from berth.model.data_folder import BUILDS_FOLDER, DATABASE_FILE, NODE_FOLDER, S
 from berth.model.errors import Conflict, Invalid, Unavailable
 from berth.server.auth.keyring import Keyring
 from berth.server.auth.tokens import suspend_row
+from berth.server.backup.encryption import decrypted
 from berth.server.backup.file_format import FINGERPRINT_ROW, KEY_FILES, FrameType, Head, Keys, Reader, Rows
 from berth.snapshots import transfer_format
 from berth.snapshots.archive import Archive, open_archive
 from berth.snapshots.local import Damaged
 from berth.store import dump, schema
 from berth.store.batch import encode
-from berth.store.database import HEAD, cause_of, describe, is_url, open_database
+from berth.store.database import HEAD, cause_of, commit_synchronously, describe, is_url, open_database
 from berth.store.store import decode_row
 from berth.system.clock import new_id
 from berth.system.files import exclusive_lock, replace_file
@@ -38,20 +39,22 @@ class _Aborted(Exception):
     """The backup has only a part of this snapshot, and says so."""
 
 
-def restore(path: Path, folder: Path, database: str | Path | None, snapshots: str | Path | None) -> Contents:
+def restore(
+    path: Path, folder: Path, database: str | Path | None, snapshots: str | Path | None, passphrase: str = ""
+) -> Contents:
     with path.open("rb") as file:
-        reader = Reader(file, str(path))
+        reader = Reader(decrypted(file, str(path), passphrase), str(path))
         if (head := reader.head).schema > HEAD:
             raise Invalid(f"{path} is from Berth {head.version}, whose database is newer than this one's. Upgrade it.")
         saves = _saves_in(reader)
-        file.seek(0)
+        again = Reader(decrypted(file, str(path), passphrase), str(path))
         database = database or folder / DATABASE_FILE
         _require_empty(folder, database)
         keys = _keys(head, folder, path)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             with exclusive_lock(folder / SERVER_LOCK, "server"):
-                asyncio.run(_fill(Reader(file, str(path)), saves, keys, folder, database, snapshots))
+                asyncio.run(_fill(again, saves, keys, folder, database, snapshots))
         except DBAPIError as error:
             raise Unavailable(f"The database {describe(database)} failed: {cause_of(error)}.") from None
     return reader.contents
@@ -116,6 +119,7 @@ async def _fill(
         engine = open_database(database)
         try:
             with engine.connect() as connection:
+                commit_synchronously(connection)
                 if not dump.is_empty(connection):
                     raise Conflict(f"The database {describe(database)} is not empty. Restore into a new one.")
                 archive = open_archive(snapshots or folder / NODE_FOLDER / "snapshots", Keyring(keys.sealing).key_for)

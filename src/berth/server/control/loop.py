@@ -77,6 +77,8 @@ class ControlLoop:
         self.on_discard: Callable[[list[Artifact]], None] = lambda _: None
         self.on_change: Callable[[Iterable[Key]], None] = lambda _: None
         self.on_fire: Callable[[Fire], None] = lambda _: None
+        self.missing_snapshots: set[str] = set()
+        """Shared with the core, and kept through a reload."""
         self._lease_s, self._term = lease_s, store.term
         self._new_engine = partial(
             Engine, policies=policies(), lease_s=lease_s, new_id=new_id, store_id=store_id, token_digest=token_digest
@@ -284,6 +286,7 @@ class ControlLoop:
         rows = await self.store.live_rows()
         self._event_seq = await self.store.last_event_seq()
         self._engine, self._tick_at = self._new_engine(rows), 0
+        self._engine.cluster.files.missing = self.missing_snapshots
         self.step(TimePassed())
 
     async def run(self) -> None:

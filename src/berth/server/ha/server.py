@@ -23,14 +23,15 @@ from berth.server import app, disk_reserve
 from berth.server.api import application, listener
 from berth.server.api.route import bearer_token
 from berth.server.auth.authority import Authority
+from berth.server.auth.passphrase import PASSPHRASE_VARIABLE
 from berth.server.auth.tokens import Tokens
-from berth.server.ha import standby
-from berth.server.ha.election import Election
-from berth.server.ha.shared_keys import PASSPHRASE_VARIABLE, share_keys
+from berth.server.ha import shared_keys, shared_store, standby
+from berth.server.ha.election import GIVE_WAY_S, Election
+from berth.server.ha.reach import Reach, is_from_cluster
 from berth.store.database import open_database
 from berth.store.leadership import LEASE_S, Candidate, Term
 from berth.store.store import Store
-from berth.system.clock import new_id
+from berth.system.clock import new_id, uptime
 from berth.system.files import exclusive_lock
 from berth.system.process_stats import measure_lag
 
@@ -38,6 +39,10 @@ log = logging.getLogger(__name__)
 
 FAILED_TERM_PAUSE_S = 1.0
 """A server that could not begin to lead gives the others this long to try."""
+MAY_LOSE_WRITES = (
+    "PostgreSQL has replicas, but waits for none of them, so a fail-over can lose acknowledged writes. "
+    "Set its synchronous_standby_names."
+)
 
 
 @asynccontextmanager
@@ -49,8 +54,10 @@ async def running_ha_server(settings: app.ServerSettings, tasks: asyncio.TaskGro
         port = stack.enter_context(listener.listen(settings.host, settings.port))
         engine = open_database(str(settings.database))
         store = stack.enter_context(closing(Store(engine)))
-        # These two write outside any term. They add only rows that no leader has in its memory.
-        await share_keys(folder, store, os.environ.pop(PASSPHRASE_VARIABLE, ""))
+        # These write outside any term. They change only rows that no leader has in its memory.
+        passphrase = os.environ.pop(PASSPHRASE_VARIABLE, "")
+        await shared_keys.share(folder, store, passphrase, is_new=settings.new_passphrase)
+        await shared_store.agree(store, settings.snapshot_place, is_new=settings.new_snapshots)
         authority = Authority(folder)
         tokens = partial(Tokens, store, authority.pin, folder / TOKEN_FILE, lambda _: None)
         await tokens().load()
@@ -82,18 +89,22 @@ class HaServer:
         trusted = trust.pinned_context(authority.certificate.encode(), authority.pin, self.address)
         self.forwarder = standby.Forwarder(trusted)
         self._api: Callable[[], asyncio.Protocol] | None = None
+        self._reach = Reach(self._election, trusted, settings.lease_s)
 
     def protocol(self, own: Callable[[], asyncio.Protocol]) -> asyncio.BaseProtocol:
         """`own` answers what a standby does not forward."""
 
-        def choose(is_own: bool) -> asyncio.BaseProtocol:
-            return self._api() if self._api else own() if is_own else self.forwarder.protocol()
+        def choose(target: str) -> asyncio.BaseProtocol:
+            if is_from_cluster(target):
+                self._election.note_reached()
+            return self._api() if self._api else own() if standby.is_own(target) else self.forwarder.protocol()
 
         return self._api() if self._api else standby.RequestSniffer(choose)
 
     async def run(self, tasks: asyncio.TaskGroup) -> None:
         election, followed = self._election, None
         election.start()
+        calling = tasks.create_task(self._reach.call_while_in_doubt())
         try:
             while True:
                 await election.tick()
@@ -104,39 +115,51 @@ class HaServer:
                     self.leader_known.set()
                 if term := election.term:
                     try:
-                        await self._lead(term, tasks)
+                        gave_way = await self._lead(term, tasks)
                         log.warning("This server no longer leads, and has dropped what it had in memory.")
-                        election.step_down()
+                        election.step_down(2 * GIVE_WAY_S if gave_way else 0)
                     except BerthError as error:
                         if not (self.leader_known.is_set() or term.over):
                             raise
                         log.error("This server cannot lead: %s", error)
                         election.step_down(FAILED_TERM_PAUSE_S)
         finally:
+            calling.cancel()
             self.forwarder.follow(None)
             await election.leave()
 
-    async def _lead(self, term: Term, tasks: asyncio.TaskGroup) -> None:
+    async def _lead(self, term: Term, tasks: asyncio.TaskGroup) -> bool:
+        """Whether it has ended the term itself, for a server that is within reach."""
+        settings, election = self._settings, self._election
         async with AsyncExitStack() as stack:
             store = stack.enter_context(closing(Store(self._engine, term)))
-            leading = app.leading(self._settings, store, self._port, self.loop_lag, tasks)
-            context = await stack.enter_async_context(leading)
-            context.standbys = lambda: sorted(set(self._election.servers.values()) - {self.address})
-            api = app.create_application(context, _fenced_by(term, context.tokens))
+            await shared_store.agree(store, settings.snapshot_place)
+            context = await stack.enter_async_context(app.leading(settings, store, self._port, self.loop_lag, tasks))
+            context.standbys = lambda: sorted({peer.address for peer in election.peers.values()})
+            context.database_warnings = lambda: [MAY_LOSE_WRITES] if election.may_lose_writes else []
+            stack.callback(tasks.create_task(shared_keys.hand_out(settings.folder, store)).cancel)
+            api = app.create_application(context, _fenced_by(term, context.tokens, election))
             self._api = await stack.enter_async_context(application.serving(api))
             log.info("This server leads, in epoch %d.", term.epoch)
             self.leader_known.set()
+            led_since, gives_way = uptime(), False
             try:
                 while not term.over:
-                    await self._election.tick()
+                    await election.tick()
+                    if gives_way := self._reach.should_step_down(context.control, led_since):
+                        log.warning("No node and no standby reaches this server. It gives way to one that they do.")
+                        term.end()
                 context.control.resign()
             finally:
                 self._api = None
+        return gives_way
 
 
-def _fenced_by(term: Term, tokens: Tokens) -> Middleware:
+def _fenced_by(term: Term, tokens: Tokens, election: Election) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
+        if is_from_cluster(request.raw_path):
+            election.note_reached()
         if term.over:
             request.protocol.close()  # It was shaking hands as the term ended, and would be refused for ever.
         if health.is_probe(request.path):

@@ -65,16 +65,7 @@ class Forwarder:
 
     async def leader_answers(self) -> bool:
         """Whether a connection that was forwarded now would be served."""
-        with suppress(OSError):
-            async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                if upstream := await self._dial():
-                    from_leader, to_leader = upstream
-                    try:
-                        to_leader.write(f"GET {AUTHORITY_PATH} HTTP/1.1\r\nHost: {SERVER_NAME}\r\n\r\n".encode())
-                        return (await from_leader.readline()).startswith(b"HTTP/1.1 200")
-                    finally:
-                        _abort(to_leader)
-        return False
+        return self._leader is not None and await answers(self._leader.address, AUTHORITY_PATH, self._trusted)
 
     def protocol(self) -> asyncio.BaseProtocol:
         return asyncio.StreamReaderProtocol(asyncio.StreamReader(CHUNK_BYTES), self._accept)
@@ -86,7 +77,7 @@ class Forwarder:
 
     async def _serve(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
         try:
-            if upstream := await self._dial():
+            if self._leader and (upstream := await _dial(self._leader.address, self._trusted)):
                 await _pump((from_client, to_client), upstream)
             else:
                 await _refuse(from_client, to_client)
@@ -98,15 +89,29 @@ class Forwarder:
         finally:
             to_client.close()
 
-    async def _dial(self) -> _Connection | None:
-        if self._leader:
-            host, port, _ = ServerAddress.parse(self._leader.address)
-            with suppress(OSError):
-                async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                    return await asyncio.open_connection(
-                        host, port, ssl=self._trusted, server_hostname=SERVER_NAME, limit=CHUNK_BYTES
-                    )
-        return None
+
+async def answers(address: str, target: str, trusted: ssl.SSLContext) -> bool:
+    """Whether another server answers a GET with 200."""
+    with suppress(OSError):
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            if connection := await _dial(address, trusted):
+                reader, writer = connection
+                try:
+                    writer.write(f"GET {target} HTTP/1.1\r\nHost: {SERVER_NAME}\r\n\r\n".encode())
+                    return (await reader.readline()).startswith(b"HTTP/1.1 200")
+                finally:
+                    _abort(writer)
+    return False
+
+
+async def _dial(address: str, trusted: ssl.SSLContext) -> _Connection | None:
+    host, port, _ = ServerAddress.parse(address)
+    with suppress(OSError):
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            return await asyncio.open_connection(
+                host, port, ssl=trusted, server_hostname=SERVER_NAME, limit=CHUNK_BYTES
+            )
+    return None
 
 
 async def _refuse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -185,13 +190,16 @@ async def _one_request(
     return reply
 
 
+def is_own(target: str) -> bool:
+    """Whether every server answers this request by itself."""
+    path = target.partition("?")[0]
+    return path == METRICS_PATH or health.is_probe(path)
+
+
 class RequestSniffer(asyncio.Protocol):
-    """Reads as far as a connection's first path, and hands it, with those bytes, to the protocol that `choose` gives.
+    """Reads as far as a connection's first target, and hands it, with those bytes, to the protocol chosen for that."""
 
-    `choose` is told whether the request is one that every server answers by itself.
-    """
-
-    def __init__(self, choose: Callable[[bool], asyncio.BaseProtocol]) -> None:
+    def __init__(self, choose: Callable[[str], asyncio.BaseProtocol]) -> None:
         self._choose = choose
         self._read = b""
 
@@ -210,8 +218,7 @@ class RequestSniffer(asyncio.Protocol):
     def _hand_over(self) -> None:
         self._timeout.cancel()
         target = self._read[:FIRST_LINE_BYTES].decode("latin-1").partition(" ")[2].partition(" ")[0]
-        path = target.partition("?")[0]
-        protocol = self._choose(path == METRICS_PATH or health.is_probe(path))
+        protocol = self._choose(target)
         assert isinstance(protocol, asyncio.Protocol)
         if connection := Connection.of(self._transport):
             connection.hand_over(protocol, is_relayed=isinstance(protocol, asyncio.StreamReaderProtocol))

@@ -63,6 +63,7 @@ class Context:
     """Under `berth up`, the node without which this server cannot take work."""
     standbys: Callable[[], list[str] | None] = lambda: None
     """The other servers' addresses. None on a database that only one can use."""
+    database_warnings: Callable[[], list[str]] = list
     sign_in_codes: SignInCodes = field(default_factory=SignInCodes)
     stored_trees: StoredTrees = field(default_factory=StoredTrees)
     keep_awake: KeepAwakeCommands = field(default_factory=KeepAwakeCommands)

@@ -10,6 +10,7 @@ that is cut short has no last frame. The store still sees ids, times and compres
 
 import hmac
 import os
+from typing import BinaryIO
 
 import zstandard
 from cryptography.exceptions import InvalidTag
@@ -79,6 +80,12 @@ class Reader(_Envelope):
         if self.ended and len(frames) > end:
             raise Damaged("something follows its end")
         return chunk, frames[end:]
+
+    def read_chunk(self, file: BinaryIO) -> bytes:
+        """What the next frame in a file holds."""
+        prefix = file.read(_PREFIX_BYTES)
+        rest = file.read(min(int.from_bytes(prefix[1:]), 2 * MAX_CHUNK_BYTES))
+        return self.chunk(memoryview(prefix + rest))[0]
 
 
 def opened(key: bytes, name: str, start: memoryview) -> tuple[Reader, memoryview]:

@@ -1,6 +1,7 @@
 """A backup's way out of one database and into another, and all that stops it."""
 
 import asyncio
+import base64
 import os
 import random
 
@@ -17,6 +18,7 @@ from berth.model.errors import Conflict, Invalid, Unavailable
 from berth.model.runtimes import RuntimeName
 from berth.server.auth.authority import Authority
 from berth.server.backup import create, file_format
+from berth.server.backup.encryption import encrypted
 from berth.server.backup.file_format import Keys
 from berth.server.backup.restore import restore
 from berth.snapshots import transfer_format
@@ -228,6 +230,29 @@ def test_a_bad_file_is_refused_by_name_and_nothing_is_made(source, target, spoil
     with pytest.raises(Invalid, match=f"{source.file} {words}"):
         restore(source.file, target, None, None)
     assert not target.exists()
+
+
+def test_an_encrypted_backup_shows_nothing_and_opens_only_whole_and_with_its_passphrase(source, target):
+    source.actor("a", memory=(memory := random.Random(0).randbytes(3 << 20)))
+    plain = source.back_up().read_bytes()
+    sealed = b"".join(encrypted([plain], "open sesame"))
+    for secret in (memory[:32], base64.b64encode(source.keys.sealing)):
+        assert (secret in plain, secret in sealed) == (True, False)
+
+    for data, passphrase, words in (
+        (sealed, "", "is encrypted. Set BERTH_KEY_PASSPHRASE"),
+        (sealed, "open barley", "was made with another"),
+        (sealed[:-1], "open sesame", "is damaged"),
+        (sealed[:999] + bytes([sealed[999] ^ 1]) + sealed[1000:], "open sesame", "is damaged"),
+    ):
+        source.file.write_bytes(data)
+        with pytest.raises(Invalid, match=f"{source.file} {words}"):
+            restore(source.file, target, None, None, passphrase)
+    assert not target.exists()
+
+    source.file.write_bytes(sealed)
+    assert restore(source.file, target, None, None, "open sesame").snapshots == 1
+    assert (target / "secrets.key").read_bytes() == source.keys.sealing
 
 
 def test_only_an_empty_folder_and_database_take_a_restore(source, target, tmp_path, postgres):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from berth.cli.commands.cluster.database_url import DATABASE_VARIABLE, conceal
 from berth.cli.render.output import echo
 from berth.client import Json, connect
 from berth.client.location import data_folder
@@ -25,9 +26,12 @@ if TYPE_CHECKING:
 @click.option("--without-snapshots", is_flag=True, help="Leave out the snapshots, and volumes' copies.")
 @click.option("--wait", metavar="DURATION", help="For fresh copies of volumes; 0s takes the last.  [default: 2m]")
 def backup(file: Path, without_keys: bool, without_snapshots: bool, wait: str | None) -> None:
-    """Back up the running cluster into one file."""
+    """Back up the running cluster into one file, which is encrypted if BERTH_KEY_PASSPHRASE is set."""
+    from berth.server.auth.passphrase import PASSPHRASE_VARIABLE
+    from berth.server.backup.encryption import decrypted, encrypted
     from berth.server.backup.file_format import Reader
 
+    passphrase, title = os.environ.get(PASSPHRASE_VARIABLE, ""), "The backup that the server sent"
     if not file.parent.is_dir() or (file.exists() and not file.is_file()):
         raise Invalid(f"{file} cannot be written. Name a plain file in a folder that exists.")
     wait_s = None if wait is None else seconds(wait)
@@ -35,9 +39,9 @@ def backup(file: Path, without_keys: bool, without_snapshots: bool, wait: str | 
     descriptor, name = tempfile.mkstemp(prefix=f".{file.name}.", dir=file.parent)
     try:
         with os.fdopen(descriptor, "w+b") as draft, connect() as client:
-            draft.writelines(client.backup(keys=not without_keys, snapshots=not without_snapshots, wait_s=wait_s))
-            draft.seek(0)
-            contents = Reader(draft, "The backup that the server sent").check()
+            chunks = client.backup(keys=not without_keys, snapshots=not without_snapshots, wait_s=wait_s)
+            draft.writelines(encrypted(chunks, passphrase) if passphrase else chunks)
+            contents = Reader(decrypted(draft, title, passphrase), title).check()
             os.fsync(descriptor)
         Path(name).replace(file)
     finally:
@@ -47,13 +51,17 @@ def backup(file: Path, without_keys: bool, without_snapshots: bool, wait: str | 
     _print_omissions(contents)
     if without_keys:
         echo("Not in it: the keys. To restore it takes secrets.key and tls/ca.pem from the server's data folder.")
-    else:
-        echo("It holds the cluster's keys, so guard it as you do the server.")
+    if passphrase:
+        echo(f"It is encrypted. To restore it takes the same {PASSPHRASE_VARIABLE}.")
+    elif not without_keys:
+        echo(f"It holds the cluster's keys, so guard it as you do the server, or set {PASSPHRASE_VARIABLE}.")
 
 
 @click.command()
 @click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--database", metavar="URL", help="An empty one.  [default: SQLite in the data folder]")
+@click.option(
+    "--database", metavar="URL", help="An empty one.  [default: BERTH_DATABASE, or SQLite in the data folder]"
+)
 @click.option("--snapshots", metavar="FOLDER|URL", help="Where the server is to keep them, as for `berth server`.")
 @click.option("--confirm", is_flag=True, help="With the server running: show what nodes will lose, and go ahead.")
 @click.option("--yes", is_flag=True, help="With --confirm: do not ask.")
@@ -63,11 +71,13 @@ def restore(file: Path | None, database: str | None, snapshots: str | None, conf
         return _confirm(yes)
     if confirm or yes or file is None:
         raise Invalid("Run `berth restore FILE`, start the server, and then run `berth restore --confirm` alone.")
+    conceal(database := database or os.environ.get(DATABASE_VARIABLE))
+    from berth.server.auth.passphrase import PASSPHRASE_VARIABLE
     from berth.server.backup import restore as offline
 
     if database and (database.startswith("sqlite://") or ":" not in database):
         database = str(Path(database.removeprefix("sqlite:///")).absolute())
-    contents = offline.restore(file, data_folder(), database, snapshots)
+    contents = offline.restore(file, data_folder(), database, snapshots, os.environ.get(PASSPHRASE_VARIABLE, ""))
     echo(f"Restored {_totals(contents)}.")
     _print_omissions(contents)
     flags = " and ".join(flag for flag, given in (("--database", database), ("--snapshots", snapshots)) if given)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
+from berth.cli.commands.cluster.database_url import DATABASE_VARIABLE, conceal
 from berth.cli.options import F, combined, parse_labels, parse_pairs, parse_taints, parsed_by
 from berth.cli.render.output import echo
 from berth.client.location import data_folder, local_address, local_public_host, local_token
@@ -260,15 +261,21 @@ def up(node_name: str | None, advertise: str | None, log_format: str, log_level:
 @click.option(
     "--database",
     metavar="URL",
+    envvar=DATABASE_VARIABLE,
     callback=parsed_by(_database),
-    help="A SQLite file, or postgresql://USER@HOST/NAME for several servers.  [default: SQLite in the data folder]",
+    help="A SQLite file, or postgresql://USER@HOST/NAME for several servers.  "
+    "[default: BERTH_DATABASE, or SQLite in the data folder]",
 )
+@click.option("--new-passphrase", is_flag=True, help="On PostgreSQL: BERTH_KEY_PASSPHRASE replaces the earlier one.")
+@click.option("--new-snapshots", is_flag=True, help="On PostgreSQL: --snapshots replaces the cluster's earlier store.")
 @log_options
 def server(advertise: str | None, database: Path | str | None, log_format: str, log_level: str, **options: Any) -> None:
     """Run the server alone."""
+    conceal(database)
     from berth.cli.daemon.foreground import run
 
-    settings = _take_server_settings(options, advertise=advertise or "", database=database)
+    changes = {name: options.pop(name) for name in ("new_passphrase", "new_snapshots")}
+    settings = _take_server_settings(options, advertise=advertise or "", database=database, **changes)
     run(settings, None, log_format=log_format, log_level=log_level)
 
 

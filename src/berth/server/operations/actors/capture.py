@@ -10,7 +10,7 @@ from berth.core.state.cluster import Cluster
 from berth.kinds.actor import requests, volumes
 from berth.kinds.actor.record import ActorRecord
 from berth.kinds.actor.requests import require_actor
-from berth.model.errors import BerthError, TimedOut
+from berth.model.errors import BerthError, Conflict, TimedOut
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S
 from berth.model.names import Key
 from berth.model.quantities import show_seconds
@@ -48,7 +48,12 @@ async def fresh_state(context: Context, grant: Grant, key: Key, timeout_s: float
 
 
 async def until_stored(context: Context, key: Key, deadline: float, timeout_s: float) -> None:
-    if not await _until(context, key, lambda _, actor: actor.latest is None or actor.latest.stored, deadline):
+    def is_stored(cluster: Cluster, actor: ActorRecord) -> bool:
+        if actor.latest and actor.latest.snapshot.id in cluster.files.missing:
+            raise Conflict(f"The server's store lacks the snapshot of {key}. Resume the actor, and suspend it again.")
+        return actor.latest is None or actor.latest.stored
+
+    if not await _until(context, key, is_stored, deadline):
         raise TimedOut(
             f"After {show_seconds(timeout_s)}, the snapshot of {key} has not reached the server. "
             "It is on its node only, which goes on trying, and whose status says what is wrong."

@@ -55,6 +55,8 @@ async def check(context: Context, grant: Grant) -> Findings:
         again = await _find_problems(control, context.snapshots.archive)
         lasting = {each: problem for each, problem in problems.items() if each in again}
         problems, stable = lasting, 0 if len(lasting) < len(problems) else stable + 1
+    if any(problem.promise == "stale" for problem in problems.values()):
+        context.snapshots.doubted.set()
     unchecked = [node.name for node in control.cluster.nodes.values() if node.link is None]
     return Findings(list(problems.values())[:MAX_PROBLEMS], unchecked)
 

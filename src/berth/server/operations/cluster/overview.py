@@ -48,6 +48,7 @@ _FAULTS = {
     Reason.ACCEPT_TIMEOUT,
     Reason.HOST_ERROR,
     Reason.SNAPSHOT_UNAVAILABLE,
+    Reason.SNAPSHOT_MISSING,
     Reason.VOLUME_LOST,
     Reason.COPY_FAILED,
     Reason.NODE_LOST,

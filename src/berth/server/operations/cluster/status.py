@@ -36,7 +36,7 @@ class ServerStatus(View, kw_only=True):
     standbys: list[str] | None = None
     """On PostgreSQL, the other servers. `api` is the leader."""
     warnings: list[str]
-    """Disks that are nearly full: the server's own, and those of the first few nodes."""
+    """What puts data at risk: disks that are nearly full, asynchronous replication, and missing snapshots."""
 
 
 @requires(Role.VIEWER)
@@ -48,6 +48,10 @@ async def status(context: Context, grant: Grant) -> ServerStatus:
     ready = notice is None and (own is None or (first is not None and first.name == own))
     warnings = context.disks.warnings(cluster, own)
     warnings += describe_disks(list(cluster.nodes.under_pressure.values()), MAX_NODES_WARNED_OF)
+    warnings += context.database_warnings()
+    if missing := len(cluster.files.missing):
+        store = context.snapshots.archive.title
+        warnings.append(f"{store} lacks {missing} of the snapshots on record. `berth check` names them.")
     await context.control.committed()
     return ServerStatus(
         api=context.address,

@@ -92,5 +92,5 @@ function copy({ unsavedSince, copiedAt, problem }) {
 }
 
 function snapshot({ status: { snapshot: taken } }) {
-  return taken && `${bytes(taken.sizeBytes)}${taken.stored ? "" : " (node only)"}`;
+  return taken && `${bytes(taken.sizeBytes)}${taken.stored ? "" : taken.missing ? " (missing)" : " (node only)"}`;
 }
