@@ -9,7 +9,7 @@ import pytest
 
 from berth.client import Client
 from berth.client.location import local_address, local_token
-from berth.model.errors import Conflict, Unavailable
+from berth.model.errors import BerthError, Conflict, Unavailable
 from tests.certificates import self_signed
 from tests.e2e.harness.actors import fetch
 from tests.e2e.harness.manifests import document
@@ -74,6 +74,7 @@ def test_a_route_is_served_by_an_agent_that_restarts_while_the_server_is_down(cl
 
     server.kill()
     entry.kill()
+    entry.arguments += ("--router-port", entry.router[1])
     entry.launch()
 
     def answer():
@@ -151,7 +152,7 @@ def test_a_restored_cluster_serves_its_routes_with_the_same_certificates(cluster
 
     cluster.cli("restore", backup)
     machine.launch()
-    eventually(lambda: cluster.client.status(), despite=Unavailable)
+    eventually(lambda: cluster.client.status(), despite=BerthError)
     cluster.cli("restore", "--confirm", "--yes")
     machine.wait_until_ready()
 
