@@ -12,6 +12,7 @@ from berth.client.location import local_address, local_token
 from berth.model.errors import BerthError, Conflict, Unavailable
 from tests.certificates import self_signed
 from tests.e2e.harness.actors import fetch
+from tests.e2e.harness.cluster import SHORT_NODE_TIMEOUT
 from tests.e2e.harness.manifests import document
 from tests.e2e.harness.routes import Pebble, authority_of, resolving, route, visit
 from tests.e2e.harness.waiting import eventually
@@ -141,7 +142,7 @@ def test_the_next_leader_renews_what_the_last_one_ordered(database, cluster, tmp
 
 @pytest.mark.slow
 def test_a_restored_cluster_serves_its_routes_with_the_same_certificates(cluster, tmp_path):
-    machine = cluster.up()
+    machine = cluster.up(node_timeout=SHORT_NODE_TIMEOUT)
     cluster.apply(route("shop", SHOP, ("/here", "web")))
     before, authority = cluster.wait("route", "shop", "settled"), authority_of(cluster)
     cluster.cli("backup", backup := tmp_path / "backup")
