@@ -15,6 +15,7 @@ from berth.client.transport.response import Disconnected
 from berth.model.errors import Invalid
 from berth.model.names import DEFAULT_NAMESPACE, Kind, check_name
 from berth.model.timeouts import stretched
+from berth.net.trust import AUTHORITY_PATH
 
 ALL_NAMESPACES = "*"
 PAGE_SIZE = 500
@@ -43,6 +44,10 @@ class AsyncApi:
 
     async def status(self) -> Json:
         return await self._call("GET", "/v1/status")
+
+    async def authority(self) -> str:
+        """The certificate of the cluster's authority, in PEM."""
+        return b"".join([chunk async for chunk in self._transport.chunks(AUTHORITY_PATH, {}, endless=False)]).decode()
 
     async def check(self) -> builtins.list[Json]:
         """What is stuck, leaked or stale."""

@@ -121,6 +121,7 @@ class Client(Blocking[AsyncClient]):
     close = blocking(AsyncClient.close)
     build = blocking(AsyncClient.build)
     status = blocking(AsyncClient.status)
+    authority = blocking(AsyncClient.authority)
     check = blocking(AsyncClient.check)
     check_report = blocking(AsyncClient.check_report)
     backup = iterating(AsyncClient.backup)

@@ -16,6 +16,7 @@ from berth.net.addresses import ServerAddress
 from berth.net.socket_owners import owner_of
 
 SERVER_NAME = "server.berth"
+ROUTER_NAME = "router.berth"
 AUTHORITY_PATH = "/v1/ca"
 MAX_AUTHORITY_BYTES = 16 * 1024
 

@@ -19,6 +19,7 @@ from berth.client.transport.requests import Transport
 from berth.model.errors import Conflict, Invalid, NotFound, Unavailable
 from berth.model.names import API_VERSION, DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name
 from berth.net.addresses import is_loopback
+from berth.net.router_tls import router_context, secured
 
 Duration = float | str
 """Seconds, or as in a manifest: `90m`, `7d`, `never`."""
@@ -275,7 +276,9 @@ class AsyncActor(AsyncFiles, AsyncCode):
     async def endpoint(self, port: int | None = None) -> Endpoint:
         """The router's URL and the headers that lead to a port, or to `$PORT`. It needs no DNS."""
         router, token = await self._router_and_token()
-        return Endpoint(router, {"Host": f"{self._labels(port)}.localhost", "X-Berth-Token": token})
+        headers = {"Host": f"{self._labels(port)}.localhost", "X-Berth-Token": token}
+        tls = router_context(await self._api.authority()) if router.startswith("https:") else None
+        return Endpoint(router, headers, tls)
 
     async def url(self, port: int | None = None) -> str:
         """For a browser or curl. Off loopback, it takes a wildcard in DNS for the router's name."""
@@ -294,7 +297,7 @@ class AsyncActor(AsyncFiles, AsyncCode):
         reply = await self._calls.repeatable("POST", "/token", {})
         if reply["router"] is None:
             raise Unavailable("No node has a router. See `berth get nodes`.")
-        return reply["router"], reply["token"]
+        return secured(reply["router"]), reply["token"]
 
     async def _change(self, method: str, route: str, query: Json, timeout_s: float) -> None:
         await self._calls.once(method, route, query | {"timeout": f"{timeout_s:.3f}"}, None, timeout_s + WAKE_TIMEOUT_S)

@@ -4,6 +4,7 @@ import posixpath
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from ssl import SSLContext
 from typing import Literal, Self
 
 from berth.client.api import Json
@@ -135,10 +136,12 @@ def path_below(folder: str, name: str, depth: int | None = None) -> str:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """How any HTTP client reaches a port of an actor: `httpx.get(endpoint.url, headers=endpoint.headers)`."""
+    """How any HTTP client reaches a port of an actor: `httpx.get(it.url, headers=it.headers, verify=it.ssl)`."""
 
     url: str
     headers: dict[str, str] = field(repr=False)
+    ssl: SSLContext | None = field(default=None, repr=False, compare=False)
+    """Off loopback `url` is `https://`, and this trusts the cluster's routers."""
 
 
 @dataclass(frozen=True)

@@ -185,12 +185,16 @@ def test_create_sends_only_what_was_chosen_and_may_find_one_that_exists(api, con
     ("router", "url"),
     [
         ("http://127.0.0.1:7401", "http://box.default.p8000.localhost:7401"),
-        ("https://apps.example", "https://box.default.p8000.apps.example"),
+        ("http://apps.example:7401", "https://box.default.p8000.apps.example:7401"),
     ],
 )
-def test_a_port_has_a_url_and_an_endpoint(api, box, router, url):
+def test_a_port_has_a_url(api, box, router, url):
     api.reply("POST /v1/actors/box/token", {"token": "secret", "router": router})
     assert box.url(8000) == url
+
+
+def test_a_port_has_an_endpoint(api, box):
+    api.reply("POST /v1/actors/box/token", {"token": "secret", "router": (router := "http://127.0.0.1:7401")})
     endpoint = box.endpoint(8000)
     assert endpoint == berth.Endpoint(router, {"Host": "box.default.p8000.localhost", "X-Berth-Token": "secret"})
     assert "secret" not in repr(endpoint)

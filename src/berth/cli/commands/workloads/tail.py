@@ -1,14 +1,16 @@
 """`berth tail`: subscribes to a stream at a router, and subscribes again for as long as the stream lives.
 
-A router checks no token, so none is sent to it. The API is asked only where the routers are and how the stream is.
+A router checks no token, so none is sent to it. The API is asked only how the stream is, where the routers
+are, and for the authority by which they are known over TLS.
 """
 
 import json
 import socket
+import ssl
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from http.client import HTTPConnection, HTTPException, HTTPResponse
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
@@ -24,12 +26,17 @@ from berth.client.watch import MAX_OUTAGE_S
 from berth.model.errors import BerthError, Invalid, NotFound, Unauthorized, Unavailable
 from berth.model.names import Key, Kind
 from berth.net.addresses import host_and_port, is_loopback
+from berth.net.router_tls import router_context, secured
 
 _PAUSES_S = (0.05, 0.1, 0.25, 0.5, 1.0)
 _CHUNK_BYTES = 64 * 1024
 _MAX_EVENT_BYTES = 32 * 2**20
 
-Address = tuple[str, int]
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    tls: bool
 
 
 class Message(NamedTuple):
@@ -40,9 +47,10 @@ class Message(NamedTuple):
 def _address(text: str) -> Address:
     with suppress(ValueError):
         url = urlsplit(text if "://" in text else f"http://{text}")
-        if url.scheme == "http" and url.hostname and not url.path.strip("/"):
-            return url.hostname, url.port or 80
-    raise Invalid(f'"{text[:80]}" is not a router\'s address. Write http://HOST:7401.')
+        if url.scheme in ("http", "https") and url.hostname and not url.path.strip("/"):
+            tls = url.scheme == "https"
+            return Address(url.hostname, url.port or (443 if tls else 80), tls)
+    raise Invalid(f'"{text[:80]}" is not a router\'s address. Write https://HOST:7401.')
 
 
 @click.command()
@@ -88,6 +96,8 @@ class _Subscription:
         self._query = query
         self._given = router
         self._routers = [router] if router else []
+        self._tls: ssl.SSLContext | None = None
+        """With no token there is none, and the system's authorities are used."""
         self._found = False
         self._reported: str | None = None
 
@@ -101,7 +111,7 @@ class _Subscription:
                 reached_at = time.monotonic()
             except (OSError, HTTPException) as error:
                 self._routers.append(router := self._routers.pop(0))
-                cause = f"The router at {host_and_port(*router)} does not answer ({error})."
+                cause = f"The router at {host_and_port(router.host, router.port)} does not answer ({error})."
                 if time.monotonic() - reached_at > MAX_OUTAGE_S or (self._given and not self._found):
                     raise Unavailable(f"{cause} Name another with --router.") from None
                 self._report(f"{cause} Trying again.")
@@ -115,6 +125,8 @@ class _Subscription:
                 status = client.get(Kind.STREAM, self._key.name, namespace=self._key.namespace)["status"]
                 if not self._given:
                     self._learn_routers([node["status"] for node in client.objects(Kind.NODE)])
+                if self._tls is None and any(router.tls for router in self._routers):
+                    self._tls = router_context(client.authority())
         except NotFound:
             if not self._found:
                 raise
@@ -136,8 +148,8 @@ class _Subscription:
 
     def _learn_routers(self, nodes: list[Json]) -> None:
         """Those that are known keep their turn. One on loopback may be another machine's, so it comes last."""
-        ready = {_address(node["router"]) for node in nodes if node["state"] == "Ready" and node.get("router")}
-        new = sorted(ready.difference(self._routers), key=lambda router: (is_loopback(router[0]), router))
+        ready = {_address(secured(node["router"])) for node in nodes if node["state"] == "Ready" and node.get("router")}
+        new = sorted(ready.difference(self._routers), key=lambda router: (is_loopback(router.host), router))
         self._routers = new + [router for router in self._routers if router in ready]
 
     def _listen(self) -> Iterator[list[Message]]:
@@ -145,7 +157,7 @@ class _Subscription:
             self._report("No node is ready, so there is no router. Waiting for one.")
             return
         target = "/" if self._query is None else f"/?{urlencode({'query': self._query}, errors='replace')}"
-        with closing(HTTPConnection(*self._routers[0], timeout=CONNECT_TIMEOUT_S)) as connection:
+        with closing(self._connection_to(self._routers[0])) as connection:
             connection.connect()
             _enable_keepalive(connection.sock)
             connection.request("GET", target, headers={"Host": self._key.host, "Accept": "text/event-stream"})
@@ -159,6 +171,11 @@ class _Subscription:
                 with suppress(OSError, HTTPException):  # The router resets a response whose worker has died.
                     yield from _messages(response)
         self._report("The connection ended. Events are missed until there is a new one.")
+
+    def _connection_to(self, router: Address) -> HTTPConnection:
+        if router.tls:
+            return HTTPSConnection(router.host, router.port, timeout=CONNECT_TIMEOUT_S, context=self._tls)
+        return HTTPConnection(router.host, router.port, timeout=CONNECT_TIMEOUT_S)
 
     def _handle_error(self, status: int, refusal: Json) -> None:
         message = str(refusal.get("message", f"{self._key} answers with HTTP {status}."))
