@@ -11,7 +11,7 @@ from hashlib import sha256
 from berth.router.errors import HttpError, ParseError, tls_required
 from berth.router.http.bodies import NO_BODY, Body, Chunked, Sized, UntilClose
 from berth.router.http.hosts import named_by, named_by_target_actor
-from berth.router.http.provenance import FORWARDING, TELLING_FIELD, Provenance
+from berth.router.http.provenance import FORWARDING, TELLING_FIELDS, Provenance
 from berth.router.http.sender import Sender
 from berth.router.http.syntax import split_request, split_response
 
@@ -33,9 +33,10 @@ _BROWSERS_PORTS = (80, 443)
 
 def _any_field(names: bytes) -> re.Pattern[bytes]:
     """Captures the name and the value. `re` passes over a choice at once if it begins with a set of letters."""
-    initials = bytes(name[0] for name in names.split())
+    starts = (bytes(sorted({name[at] for name in names.split()})) for at in (0, 1))
+    start = b"".join(b"[%b]" % re.escape(letters + letters.upper()) for letters in starts)
     choices = b"|".join(b"[%b%b](?i:%b)" % (name[:1], name[:1].upper(), name[1:]) for name in names.split())
-    return re.compile(rb"\r\n(?=[%b%b])(%b): ([^\r]*)" % (initials, initials.upper(), choices))
+    return re.compile(rb"\r\n(?=%b)(%b): ([^\r]*)" % (start, choices))
 
 
 def _without(fields: bytes, names: set[bytes]) -> bytes:
@@ -48,7 +49,9 @@ _PER_HOP = (
     b"transfer-encoding upgrade"
 )
 _OWN_IN_RESPONSES = _any_field(_PER_HOP)
-_OWN_IN_REQUESTS = _any_field(b"host expect e2b-traffic-access-token x-berth-token " + _PER_HOP)
+_FOR_THE_ROUTER = b"host expect e2b-traffic-access-token x-berth-token " + _PER_HOP
+_OWN_IN_REQUESTS = _any_field(_FOR_THE_ROUTER + b" " + TELLING_FIELDS)
+_NOT_TELLING = frozenset(_FOR_THE_ROUTER.split())
 
 
 class _Head:
@@ -98,8 +101,11 @@ class RequestHead(_Head):
 
         self.authority = authority = self._find_authority()
         self.sender = sender
-        self.provenance = provenance = Provenance(fields, sender) if TELLING_FIELD.search(fields) else None
-        target_actor = provenance.target_actor if provenance else None
+        provenance = target_actor = None
+        if not _NOT_TELLING.issuperset(self._own):
+            provenance = Provenance({n: v for n, v in self._own.items() if n not in _NOT_TELLING}, sender)
+            target_actor = provenance.target_actor
+        self.provenance = provenance
         self.actor_only = target_actor is not None
         """Substrate's header has chosen the host, which must not get a client past a proxy's choice of service."""
         named = named_by(authority) if target_actor is None else named_by_target_actor(target_actor, authority)
@@ -114,7 +120,7 @@ class RequestHead(_Head):
         self.upgrade = offer if offer and b"h2c" not in offer.lower() else b""
 
         if provenance:
-            self._passed, forwarding = provenance.forward(self._passed, authority)
+            forwarding = provenance.forwarded(authority)
         else:
             forwarding = FORWARDING % (sender.address, authority, b"https" if sender.secure else b"http")
         self.forwarded = b"%b %b HTTP/1.1\r\nHost: %b%b\r\n%b%b%b\r\n" % (
@@ -132,7 +138,7 @@ class RequestHead(_Head):
         self.host, self.port, self.port_first, self._localhost, self.actor_only = host, port, port_first, True, False
 
     def is_confidential(self) -> bool:
-        return (self.provenance or Provenance(b"", self.sender)).is_confidential()
+        return self.provenance.is_confidential() if self.provenance else self.sender.is_confidential
 
     def is_local(self) -> bool:
         """Whether a user of this machine has sent it, and no proxy or other site's page has done so for another."""

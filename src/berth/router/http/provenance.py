@@ -1,6 +1,6 @@
 """What a request's fields tell of where it comes from: through which proxies, and from which page.
 
-Most requests have none of these fields, and cost one search. Here a field begins with its CRLF, as `syntax` gives it.
+They are cut out of a head in the same pass as its other own fields, so a request that has none pays nothing for them.
 """
 
 import re
@@ -8,11 +8,14 @@ import re
 from berth.router.http.hosts import is_loopback, named_by
 from berth.router.http.sender import Sender, on_loopback
 
-# WSGI and CGI read `_` in a name as `-`.
-_FORWARDING = rb"[fF](?i:orwarded)|[xX][-_](?i:forwarded[-_][^:]*|real[-_]ip)"
-_OTHERS = rb"[aA](?i:te-target-actor)|[oO](?i:rigin)|[rR](?i:eferer)|[sS](?i:ec-fetch-site)|[vV](?i:ia)"
-TELLING_FIELD = re.compile(rb"\r\n(?=[aAfFoOrRsSvVxX])(%b|%b): ([^\r]*)" % (_FORWARDING, _OTHERS))
-_FORWARDING_FIELD = re.compile(rb"\r\n(%b): ([^\r]*)" % _FORWARDING)
+TELLING_FIELDS = (
+    b"forwarded x-forwarded[-_][^:]* x_forwarded[-_][^:]* x-real[-_]ip x_real[-_]ip "
+    b"ate-target-actor origin referer sec-fetch-site via"
+)
+"""Patterns of their names. WSGI and CGI read `_` in a name as `-`."""
+
+_PASSED = (b"ate-target-actor", b"origin", b"referer", b"sec-fetch-site", b"via")
+_REWRITTEN = (b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto")
 _PROTO = re.compile(rb'(?:^|;)\s*proto="?(\w+)')
 _PAGE = re.compile(rb"https?://([^/]+)")
 
@@ -20,14 +23,11 @@ FORWARDING = b"X-Forwarded-For: %b\r\nX-Forwarded-Host: %b\r\nX-Forwarded-Proto:
 
 
 class Provenance:
-    def __init__(self, fields: bytes, sender: Sender) -> None:
-        self._sender = sender
-        self._told: dict[bytes, bytes] = {}
-        for spelt, value in TELLING_FIELD.findall(fields):
-            name = spelt.lower()
-            self._told[name] = self._told[name] + b", " + value if name in self._told else value
-        self.target_actor = self._told.get(b"ate-target-actor")
-        self.proxied = b"via" in self._told or bool(_FORWARDING_FIELD.search(fields))
+    def __init__(self, told: dict[bytes, bytes], sender: Sender) -> None:
+        """`told` has the telling fields, by their names in lower case."""
+        self._told, self._sender = told, sender
+        self.target_actor = told.get(b"ate-target-actor")
+        self.proxied = b"via" in told or any(name not in _PASSED for name in told)
 
     @property
     def scheme(self) -> bytes:
@@ -41,7 +41,7 @@ class Provenance:
                 return True
             case b"http" if not on_loopback(_last(self._told.get(b"x-forwarded-for", b""))):
                 return False
-        return self._sender.secure or on_loopback(self._sender.address)
+        return self._sender.is_confidential
 
     def is_from_another_site(self, host: str, authority: bytes) -> bool:
         """Whether a browser sends it for a page that none of this workload's ports has served."""
@@ -57,14 +57,13 @@ class Provenance:
         named = named_by(page[1])
         return not ((named.localhost and named.host == host) or is_loopback(page[1]))
 
-    def forward(self, passed: bytes, authority: bytes) -> tuple[bytes, bytes]:
-        """What is left of the fields that pass, and the lines that the router adds."""
-        address, told = self._sender.address, self._told
-        if not self._sender.trusted:
-            return _FORWARDING_FIELD.sub(b"", passed), FORWARDING % (address, authority, self.scheme)
-        clients = b", ".join(filter(None, (told.get(b"x-forwarded-for"), address)))
-        added = FORWARDING % (clients, told.get(b"x-forwarded-host") or authority, self.scheme)
-        return _FORWARDING_FIELD.sub(_unless_rewritten, passed), added
+    def forwarded(self, authority: bytes) -> bytes:
+        """The lines that the program gets in place of these fields."""
+        believed = self._told if self._sender.trusted else {n: v for n, v in self._told.items() if n in _PASSED}
+        kept = (name for name in believed if name not in _REWRITTEN and b"_" not in name)
+        clients = b", ".join(filter(None, (believed.get(b"x-forwarded-for"), self._sender.address)))
+        added = FORWARDING % (clients, believed.get(b"x-forwarded-host") or authority, self.scheme)
+        return b"".join([b"%b: %b\r\n" % (name.title(), believed[name]) for name in kept]) + added
 
     def _claimed_scheme(self) -> bytes | None:
         if not self._sender.trusted:
@@ -78,8 +77,3 @@ class Provenance:
 def _last(values: bytes) -> bytes:
     """What the nearest proxy has added to a list."""
     return values.rpartition(b",")[2].strip()
-
-
-def _unless_rewritten(field: re.Match[bytes]) -> bytes:
-    name = field[1].lower()
-    return b"" if b"_" in name or name in (b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto") else field[0]

@@ -47,6 +47,10 @@ class Sender:
         trusted = any(ip_address(peer[0]) in network for network in proxies)
         return cls(peer[0].encode(), secure, server_name, peer[1], own[:2], trusted)
 
+    @property
+    def is_confidential(self) -> bool:
+        return self.secure or on_loopback(self.address)
+
     @cached_property
     def is_local_user(self) -> bool:
         """Whether it is on loopback, and not under another system account, as a proxy that sets no header would be."""

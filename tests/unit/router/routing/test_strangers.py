@@ -131,9 +131,14 @@ def test_forwarded_headers_are_replaced_unless_a_listed_proxy_sends_them():
         "X-Forwarded-Host: shop.example",
         "X-Forwarded-Port: 443",
         "X-Forwarded-Proto: https",
-        "X-Real-IP: 192.0.2.1",
+        "X-Real-Ip: 192.0.2.1",
     ]
     assert "X-Forwarded-Proto: https" in forwarding(head("Host: a.b", secure=True))
+
+
+def test_the_program_sees_where_a_browsers_request_comes_from():
+    fields = ("Origin: http://a.b", "Referer: http://a.b/c", "Sec-Fetch-Site: same-origin", "Via: 1.1 c")
+    assert set(fields) < set(head("Host: a.b", *fields).forwarded.decode().split("\r\n"))
 
 
 @pytest.mark.parametrize(("listed", "proto"), [("127.0.0.0/8", "https"), ("10.0.0.0/8", "http"), ("::1", "http")])
