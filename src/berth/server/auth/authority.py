@@ -15,11 +15,10 @@ from berth.model.api.access import credential_hostname, node_hostname
 from berth.model.data_folder import AUTHORITY_FILE, TLS_FOLDER
 from berth.model.errors import BerthError, Invalid
 from berth.net import certificates
-from berth.net.trust import SERVER_NAME, pin_of_authority
+from berth.net.trust import ROUTER_NAME, SERVER_NAME, pin_of_authority
 from berth.system.files import replace_file
 
 AUTHORITY_KEY_FILE = f"{TLS_FOLDER}/ca.pem"
-ROUTER_NAME = "router.berth"
 LIFETIME = timedelta(days=30)
 CLOCK_SKEW = timedelta(days=1)
 _MAX_COMMON_NAME_CHARS = 64
