@@ -11,9 +11,22 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-FOR_TESTS = ("apache2-utils", "busybox-static", "chromium", "docker-registry", "e2fsprogs", "pebble", "pgbouncer")
+FOR_TESTS = (
+    "apache2-utils",
+    "busybox-static",
+    "chromium",
+    "docker-registry",
+    "e2fsprogs",
+    "nginx",
+    "pebble",
+    "pgbouncer",
+)
 
-PROGRAM_ONLY = {"docker-registry": Path("usr/bin/docker-registry"), "pgbouncer": Path("usr/sbin/pgbouncer")}
+PROGRAM_ONLY = {
+    "docker-registry": Path("usr/bin/docker-registry"),
+    "nginx": Path("usr/sbin/nginx"),
+    "pgbouncer": Path("usr/sbin/pgbouncer"),
+}
 """Installing one of these would start a service, open to the network, now and at every boot. Its program is copied
 out of the package instead, so none of the package's scripts runs."""
 PROGRAMS_FOLDER = Path("/usr/local/bin")

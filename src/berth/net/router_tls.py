@@ -12,10 +12,12 @@ class _RouterContext(ssl.SSLContext):
     """It asks for the name that every router has, whatever address its caller has dialled."""
 
     def wrap_socket(self, sock: Any, *arguments: Any, **options: Any) -> ssl.SSLSocket:
-        return super().wrap_socket(sock, *arguments[:3], **options | {"server_hostname": ROUTER_NAME})
+        options["server_hostname"] = ROUTER_NAME
+        return super().wrap_socket(sock, *arguments[:3], **options)
 
     def wrap_bio(self, incoming: Any, outgoing: Any, *arguments: Any, **options: Any) -> ssl.SSLObject:
-        return super().wrap_bio(incoming, outgoing, *arguments[:1], **options | {"server_hostname": ROUTER_NAME})
+        options["server_hostname"] = ROUTER_NAME
+        return super().wrap_bio(incoming, outgoing, *arguments[:1], **options)
 
 
 def secured(router: str) -> str:
