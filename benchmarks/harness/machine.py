@@ -13,7 +13,7 @@ from berth.agent.linux.spawn import SYSTEM_PATH
 from berth.agent.runtimes.doctor import examine
 from berth.agent.runtimes.gvisor.releases.runsc import find_runsc
 
-_PACKAGES = {"nginx": "nginx-light", "wrk": "wrk"}
+_PACKAGES = {"h2load": "nghttp2-client", "nginx": "nginx-light", "wrk": "wrk"}
 _APT_TIMEOUT_S = 600
 _LOAD_AT_START = os.getloadavg()[0]
 
