@@ -9,7 +9,7 @@ from time import monotonic
 from berth.router.downstream.client_request import ClientRequest
 from berth.router.errors import HttpError, ParseError
 from berth.router.http.bodies import Body, UntilClose
-from berth.router.http.heads import ResponseHead
+from berth.router.http.heads import ResponseHead, whole_response
 from berth.router.http.syntax import head_length
 from berth.router.request import Disposition
 
@@ -30,6 +30,10 @@ class Exchange(ClientRequest):
         """Whether the client is the one who keeps the request's body from moving."""
 
     @abstractmethod
+    def _respond_at_once(self, head: bytes, body: bytes) -> bool:
+        """Pass on a whole response and finish, if that leaves nothing to keep track of. Otherwise return False."""
+
+    @abstractmethod
     def _respond(self, response: ResponseHead, data: bytes) -> None:
         """Pass on the final head, or a 101, and what has come after it."""
 
@@ -42,7 +46,11 @@ class Exchange(ClientRequest):
         """Pass on a piece of the response's body."""
 
     def received(self, data: bytes) -> None:
-        self._may_repeat = False
+        if self._may_repeat:  # These are the first bytes.
+            self._may_repeat = False
+            whole = whole_response(data, self._table.limits.head_bytes)
+            if whole and self._request.method != b"HEAD" and self._respond_at_once(whole[0], whole[1]):
+                return
         try:
             if self._download is None:
                 self._receive_heads(self._partial_head + data)

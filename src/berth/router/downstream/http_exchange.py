@@ -79,18 +79,18 @@ class HttpExchange(Exchange):
         if self._request.http11:
             self._send_head(response.forwarded())
 
+    def _respond_at_once(self, head: bytes, body: bytes) -> bool:
+        if not (self._request.keep_alive and self._request.http11 and self._upload.done) or self._sent_ahead:
+            return False
+        self._client.transport.write(head + body)
+        self.finish(Disposition.REUSE)
+        self._client.answered(keep_alive=True)
+        return True
+
     def _respond(self, response: ResponseHead, data: bytes) -> None:
-        request = self._request
         if response.status == 101:
             self._relay(data, self._begin_tunnel(response))
             self._client.advance()
-        elif (
-            request.keep_alive and request.http11 and self._upload.done and response.is_whole_body(data, request.method)
-        ):
-            # Most responses come in one read, and leave nothing to keep track of.
-            self._send_head(response.forwarded() + data)
-            self.finish(Disposition.REUSE if self._keep_upstream else Disposition.CLOSE)
-            self._client.answered(keep_alive=True)
         else:
             self._relay(data, self._begin_response(response))
 

@@ -53,6 +53,26 @@ _FOR_THE_ROUTER = b"host expect e2b-traffic-access-token x-berth-token " + _PER_
 _OWN_IN_REQUESTS = _any_field(_FOR_THE_ROUTER + b" " + TELLING_FIELDS)
 _NOT_TELLING = frozenset(_FOR_THE_ROUTER.split())
 
+_PASSED = rb"((?:\r\n(?!(?=[cCkKpPtTuU])(?i:%b):)[-0-9A-Z_a-z]++: [!-~][ -~]*+(?<! ))*)" % b"|".join(_PER_HOP.split())
+_KEEP_ALIVE = rb"(?:\r\n[cC]onnection: keep-alive%b)?" % _PASSED
+_USUAL_RESPONSE = re.compile(
+    rb"(HTTP/1\.1 2(?!04)\d\d [ -~]*+)%b%b\r\n[cC]ontent-[lL]ength: (0|[1-9]\d{0,8})%b%b\r\n\r\n"
+    % (_PASSED, _KEEP_ALIVE, _PASSED, _KEEP_ALIVE)
+)
+
+
+def whole_response(data: bytes, limit: int) -> tuple[bytes, bytes] | None:
+    """The head to forward and the body, if `data` is exactly one success that keeps its connection. Not after HEAD.
+
+    Most responses are, and one match then does all that `ResponseHead` would, in a third of the time.
+    """
+    if not (usual := _USUAL_RESPONSE.match(data, 0, limit)):
+        return None
+    start, first, second, length, third, fourth = usual.groups(b"")
+    if len(body := data[usual.end() :]) != int(length):
+        return None
+    return b"".join((start, first, second, third, fourth, b"\r\nContent-Length: ", length, b"\r\n\r\n")), body
+
 
 class _Head:
     """What requests and responses share."""
@@ -201,10 +221,6 @@ class ResponseHead(_Head):
         if self.length is not None:
             return Sized(self.length)
         return Chunked() if self.chunked else UntilClose()
-
-    def is_whole_body(self, data: bytes, method: bytes) -> bool:
-        """Whether `data` is all of a body whose length is stated, and no more."""
-        return self.length == len(data) and method != b"HEAD" and self.status not in _BODILESS
 
     def forwarded(self, *, chunked: bool = False, connection: bytes = b"") -> bytes:
         if self.status == 101:

@@ -99,12 +99,12 @@ class TlsTransport(asyncio.Transport, asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self._input_ended or self._output_ended:
             return
-        incoming, read, data, closed = self._incoming, self._session.read, b"", False
+        incoming, session, data, closed = self._incoming, self._session, b"", False
         incoming.write(self._scratch[:nbytes])
         try:
-            # Each read takes a whole record. Asking for one more than there is would cost an exception.
-            while incoming.pending:
-                if not (record := read(RECORD_BYTES)):
+            # Reading until there is no more would cost an exception, and asking for too much an allocation.
+            while size := incoming.pending or session.pending():
+                if not (record := session.read(min(size, RECORD_BYTES))):
                     closed = True
                     break
                 data += record

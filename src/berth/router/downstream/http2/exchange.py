@@ -72,14 +72,15 @@ class Http2Exchange(Exchange):
     def _inform(self, response: ResponseHead) -> None:
         self._stream.inform(response_as_fields(response.forwarded()))
 
+    def _respond_at_once(self, head: bytes, body: bytes) -> bool:
+        self.finish(Disposition.CLOSE if self._uploading else Disposition.REUSE)
+        self._stream.answer(response_as_fields(head), body)
+        return True
+
     def _respond(self, response: ResponseHead, data: bytes) -> None:
         if response.status == 101:
             raise ParseError("it switched protocols unasked")
         fields = response_as_fields(response.forwarded())
-        if response.is_whole_body(data, self._request.method):
-            self._release(excess=b"")
-            self._stream.answer(fields, data)
-            return
         body = response.body(self._request.method)
         payload, excess = body.read(data)  # If this fails, the client can still be told why.
         if body.done and not body.trailers:
