@@ -1,7 +1,8 @@
 """The wake-on-request proxy: a request waits here until something serves its host, and is then streamed through.
 
                downstream/             routing/    upstream/
-    server ──▶ http ─▶ exchange ──┐            ┌─▶ pool    to an attempt on this node
+    server ──▶ client ─▶ http ────┐
+               (tls)  ─▶ http2 ───┤            ┌─▶ pool    to an attempt on this node
            ──▶ tcp ───────────────┼──▶ table ──┼─▶ guest   to its guest, or through that to any port
            ──▶ peer ──────────────┤            └─▶ peer    to another node's `downstream.peer`
     agent ───▶ guest ─────────────┘

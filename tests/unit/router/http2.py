@@ -37,20 +37,20 @@ class Answer:
 
 
 class Http2Client:
-    def __init__(self, peer):
+    def __init__(self, peer, window):
         self.peer, self.session = peer, H2Connection(_ANYTHING_GOES)
         self.answers = defaultdict(Answer)
         self.unread = set()
         """Streams whose windows it does not open."""
         self.goaway, self.closed = None, False
         self.session.initiate_connection()
-        self.session.increment_flow_control_window(2**30)
+        self.session.increment_flow_control_window(window)
         self.flush()
         self.reading = asyncio.create_task(self._read())
 
     @classmethod
-    async def of(cls, rig, peer=None):
-        client = cls(peer or await rig.client())
+    async def of(cls, rig, peer=None, window=2**30):
+        client = cls(peer or await rig.client(), window)
         rig.callback(client.reading.cancel)
         return client
 

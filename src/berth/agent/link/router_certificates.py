@@ -89,8 +89,10 @@ class RouterCertificates:
         if name in self._renew_at and name not in self._contexts:
             try:
                 self._contexts[name] = context_showing(self._path(name).read_bytes())
-            except OSError:
+            except (FileNotFoundError, ssl.SSLError):
                 self._drop(name)
+            except OSError:  # Out of descriptors, perhaps. The file may be the only one until the server is back.
+                return None
         return self._contexts.get(name)
 
     def _drop(self, name: str) -> None:

@@ -5,6 +5,7 @@ import os
 
 import pytest
 from h2.errors import ErrorCodes
+from h2.settings import SettingCodes
 
 from tests.unit.router.http2 import Http2Client, fields
 from tests.unit.router.rig import HOST, OK, limits, until
@@ -118,6 +119,21 @@ async def test_slow_streams_are_bounded_and_hold_up_no_other(rig, client, progra
     sender.close()
     assert len((await client.answer(unread)).body) == floods[2]
     assert len((await deaf.message()).body) == floods[1]
+
+
+async def test_large_responses_take_turns_on_a_slow_connection(rig, program):
+    client = await Http2Client.of(rig, window=1)
+    client.session.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 2**30})
+    client.unread |= {first := client.open(), second := client.open()}
+    for server in (await program.accept(), await program.accept()):
+        await server.answer(b"HTTP/1.1 200 OK\r\n\r\n")
+        await server.flood()
+    bodies = [client.answers[stream].body for stream in (first, second)]
+    for turn in range(2, 10):
+        client.session.increment_flow_control_window(2**16)
+        client.flush()
+        await until(lambda turn=turn: sum(map(len, bodies)) == turn * 2**16)
+    assert min(map(len, bodies)) >= 3 * 2**16
 
 
 async def test_large_bodies_cross_nodes_whole(rig, far, client):

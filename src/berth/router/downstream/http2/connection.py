@@ -59,7 +59,9 @@ class Http2Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, limits = cast(asyncio.Transport, transport), self._limits
-        self._session.initiate_connection({ngh2.Setting.MAX_CONCURRENT_STREAMS: limits.streams})
+        self._session.initiate_connection(
+            {ngh2.Setting.MAX_CONCURRENT_STREAMS: limits.streams, ngh2.Setting.NO_RFC7540_PRIORITIES: 1}
+        )
         # Room for every stream's window, so that one which waits for its actor takes none from the others.
         self._session.set_local_window_size(2 * limits.streams * limits.window_bytes)
         self._flush_soon()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from ngh2 import Connection, ErrorCode, NGH2Error
+from ngh2 import Connection, ErrorCode, NGH2Error, Priority
 
 from berth.router.errors import HttpError
 from berth.router.http.versions import Fields, response_as_fields
@@ -18,6 +18,8 @@ from berth.router.request import Disposition
 QUEUED_BYTES = 64 * 1024
 MAX_INFORMATIONAL = 16
 """Of a program's 1xx responses to one request. They have no flow control, so any more are dropped."""
+_BULK = Priority(urgency=7, incremental=True)
+"""Large responses take turns, behind the small ones. In order, the first would starve the rest on a slow link."""
 
 
 class StreamRequest(Protocol):
@@ -116,6 +118,8 @@ class Stream:
         self._flush_soon()
         if self.request and not self.throttled and self._session.queued_body_size(self._number) > QUEUED_BYTES:
             self.throttled = True
+            with suppress(NGH2Error):
+                self._session.set_stream_priority(self._number, _BULK, ignore_client_signal=True)
             self.request.throttle(paused=True)
 
     def flushed(self) -> None:
