@@ -51,7 +51,7 @@ def _owners(cluster: Cluster) -> Iterator[Problem]:
             yield Problem(promise="stale", subject=subject, message=f"Slot {attempt.slot} is filled twice.")
     for (disk, read_only), users in cluster.attempts.by_disk.items():
         if len(users) > 1 and not read_only:
-            yield Problem(promise="stale", subject=f"Disk {disk}", message=f"It has writers {' and '.join(users)}.")
+            yield Problem(promise="stale", subject=f"Disk {disk}", message=f"It has two writers: {', '.join(users)}.")
     holders = {attempt.id for workers in cluster.pools.taken.values() for attempt in workers.values()}
     for attempt_id in holders ^ {attempt.id for attempt in live if attempt.held_pool}:
         yield Problem(promise="leaked", subject=attempt_id, message="Its worker and its phase disagree.")

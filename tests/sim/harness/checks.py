@@ -117,7 +117,7 @@ class Referee:
         berth = self._berth
         # Nothing but a step changes the server's memory, and nothing but time makes a deadline late.
         if berth.server.engine and self._is_news(berth.server, (berth.server.steps, int(berth.world.now))):
-            assert not list(violations(berth.server.cluster))
+            assert not (problems := list(violations(berth.server.cluster))), problems
         served = Counter(
             host
             for node in berth.nodes.values()
