@@ -84,7 +84,7 @@ def _recount_holdings(cluster: Cluster) -> Iterator[Problem]:
         if attempt.phase not in SETTLED:
             held[attempt.namespace].update(holdings_of(attempt))
     for namespace in held.keys() | cluster.tenants.held.keys():
-        if (counted := cluster.tenants.held.get(namespace, Counter())) != held[namespace]:
+        if (counted := Counter(cluster.tenants.held.get(namespace))) != held[namespace]:
             message = f"It counts {dict(counted)} as held, but its attempts hold {dict(held[namespace])}."
             yield Problem(promise="leaked", subject=f'Namespace "{namespace}"', message=message)
 

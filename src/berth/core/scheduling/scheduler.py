@@ -111,7 +111,8 @@ class Round:
 
     def _claim_shares(self) -> None:
         """The namespace that holds least goes first."""
-        cluster = self._cluster
+        if not (cluster := self._cluster).pools.taken:
+            return
         groups = [each for each in self._short_of_nodes if shares.is_contested(cluster, each.request.namespace)]
         if groups and cluster.timers.get(SharesDue()) is None:
             cluster.timers.set(SharesDue(), cluster.now + shares.LOOK_AGAIN_S)

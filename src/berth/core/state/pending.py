@@ -128,7 +128,8 @@ class PendingWork:
         """How many wait that need room on a node's disk."""
         self._by_queue: dict[str | None, dict[SchedulingRequest, PendingGroup]] = {}
         self._by_key: dict[Key, tuple[PendingGroup, Waiter]] = {}
-        self._by_pool: dict[str | None, Counter[str]] = {}
+        self._by_pool: Counter[str | tuple[str, str]] = Counter()
+        """And by pool and namespace."""
 
     def join(self, waiter: Waiter, request: SchedulingRequest) -> bool:
         """Join the group for `request`. Making the same request again keeps the position, and gives False."""
@@ -138,7 +139,8 @@ class PendingWork:
         group = self._by_queue.setdefault(request.queue, {}).setdefault(request, PendingGroup(request))
         insort(group.waiters, waiter)
         self._by_key[waiter.key] = group, waiter
-        self._by_pool.setdefault(request.demands[0].pool, Counter())[request.namespace] += 1
+        if pool := request.demands[0].pool:
+            self._by_pool.update((pool, (pool, request.namespace)))
         self.for_disks += request.needs_disk_room
         return True
 
@@ -148,12 +150,10 @@ class PendingWork:
         group, waiter = self._by_key.pop(key)
         self.for_disks -= group.request.needs_disk_room
         self.owed.pop(key, None)
-        by_namespace = self._by_pool[pool := group.request.demands[0].pool]
-        by_namespace[key.namespace] -= 1
-        if not by_namespace[key.namespace]:
-            del by_namespace[key.namespace]
-        if not by_namespace:
-            del self._by_pool[pool]
+        for each in (pool, (pool, key.namespace)) if (pool := group.request.demands[0].pool) else ():
+            self._by_pool[each] -= 1
+            if not self._by_pool[each]:
+                del self._by_pool[each]
         del group.waiters[bisect_left(group.waiters, waiter)]
         if not group.waiters:
             del self._by_queue[group.request.queue][group.request]
@@ -174,8 +174,7 @@ class PendingWork:
         return [group for groups in self._by_queue.values() for group in groups.values()]
 
     def waiting_for(self, pool: str, namespace: str | None = None) -> int:
-        by_namespace = self._by_pool.get(pool) or Counter()
-        return by_namespace.total() if namespace is None else by_namespace[namespace]
+        return self._by_pool[pool if namespace is None else (pool, namespace)]
 
     def position_of(self, key: Key) -> tuple[int, int]:
         """Its number, and how many wait: in its queue or, if it has none, for the same room."""

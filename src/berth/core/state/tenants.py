@@ -21,7 +21,7 @@ class Tenants:
 
     def __init__(self) -> None:
         self.queues: dict[str, DefaultQueue] = {}
-        self.held: dict[str, Counter[str]] = {}
+        self.held: dict[str, dict[str, int]] = {}
         """The claims and the workers of its live attempts."""
         self.tallies: dict[str, Tally] = {}
         self.log_bytes: Counter[str] = Counter()
@@ -29,12 +29,10 @@ class Tenants:
         """How many nodes have some of those."""
 
     def count(self, attempt: Attempt, sign: int) -> None:
-        if (held := self.held.get(namespace := attempt.namespace)) is None:
-            held = self.held[namespace] = Counter()
+        held = self.held.setdefault(namespace := attempt.launch.workload.namespace, {})
         for resource, claimed in holdings_of(attempt).items():
-            held[resource] += sign * claimed
-            if not held[resource]:
-                del held[resource]
+            if total := held.pop(resource, 0) + sign * claimed:
+                held[resource] = total
         if TASKS not in held:
             del self.held[namespace]
 
@@ -46,4 +44,4 @@ class Tenants:
 
 
 def holdings_of(attempt: Attempt) -> dict[str, int]:
-    return attempt.claims | {WORKER + pool: 1} if (pool := attempt.held_pool) else attempt.claims
+    return attempt.claims | {WORKER + pool: 1} if attempt.pool and (pool := attempt.held_pool) else attempt.claims

@@ -63,8 +63,9 @@ def confined(cluster: Cluster, queue: str | None, launch: Launch) -> Launch:
 
 def _limited(cluster: Cluster, namespace: str, queue: str | None) -> set[str]:
     """The resources that the queue limits, if a Quota has imposed any on the namespace."""
-    default, account = cluster.tenants.queues.get(namespace), cluster.ledger.accounts.get(queue or "")
-    return account.tree.limited if default and default.imposed and account else set()
+    default = cluster.tenants.queues.get(namespace)
+    account = cluster.ledger.accounts.get(queue or "") if default and default.imposed else None
+    return account.tree.limited if account else set()
 
 
 def _ceilings(limited: set[str], task: Task, profile: Profile) -> Amounts:
