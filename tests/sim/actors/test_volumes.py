@@ -8,6 +8,7 @@ from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import ForkAsked, HoldAsked, NameAsked, RollBackAsked, SuspendAsked, UnnameAsked
 from berth.kinds.actor.rollout_requests import RolloutAsked
 from berth.kinds.actor.wakes import Operation
+from berth.kinds.volume.requests import DiskOffered
 from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Invalid
 from berth.model.names import Kind
@@ -369,3 +370,23 @@ def test_a_copy_in_is_refused_for_a_checkpointed_job(berth, node):
 
     with pytest.raises(Conflict, match=r"start from its beginning.*--discard-memory"):
         review_copy(berth, job)
+
+
+def test_a_disk_whose_copy_the_store_lacks_is_not_evicted(berth, node):
+    def volume():
+        (only,) = berth.server.stored(actor.key).volumes
+        return only
+
+    template(berth)
+    berth.suspend(actor := counted_to(berth, 2))
+    berth.until(lambda: volume().current)
+    offer = DiskOffered(key=actor.key, node=volume().node, disk=volume().disk)
+
+    (missing := berth.server.cluster.files.missing).add(volume().copy_id)
+    berth.server.step(offer)
+    berth.wait(1)
+    assert (volume().disk, actor.status.reason) == (offer.disk, Reason.SNAPSHOT_MISSING)
+
+    missing.clear()
+    berth.server.step(offer)
+    berth.until(lambda: volume().disk is None)
