@@ -216,6 +216,18 @@ def test_a_volume_is_listed_with_its_copy_and_reached_from_its_service(cluster, 
     cluster.delete("volume", "ledger-0-data")
 
 
+@pytest.mark.slow
+def test_a_route_is_listed_beside_services_and_says_what_it_lacks(cluster, tab):
+    cluster.apply(manifests.document("Route", "shop", {"host": "shop.example.com", "paths": [{"to": "absent"}]}))
+
+    tab.go("routes")
+    expect(tab.main).to_contain_text(re.compile("shop.example.com.*absent.*cluster"))
+    tab.go("routes/default/shop")
+    expect(tab.main).to_contain_text('leads to "absent"')
+
+    cluster.delete("route", "shop")
+
+
 def test_a_token_is_shown_only_what_it_may_see_and_do(cluster, tab):
     viewer = tab.go("services").sign_in(cluster.token("viewer"))
     expect(viewer.row("shop/cart")).to_be_visible()
