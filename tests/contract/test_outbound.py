@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from berth.agent.linux.spawn import TOOL_ENVIRONMENT
-from berth.agent.runtimes.gvisor.network import forbidden
+from berth.agent.runtimes.common import forbidden
 from berth.model.spec.tasks import PUBLIC, Outbound
 from tests import hosts
 from tests.contract.node import eventually, kill
@@ -37,7 +37,7 @@ async def node(world, new_node):
 
 
 @pytest.mark.slow
-async def test_each_wake_has_its_own_rule_and_takes_a_spare_whatever_that_is(node):
+async def test_each_wake_has_its_own_rule_and_takes_a_spare_whatever_that_is(node, world):
     golden = await node.actor()
     assert [await call(node, golden, *to) for to in ([FAR], [FAR, UDP], ["far.test"])] == [REFUSED, REFUSED, UNKNOWN]
     assert not pid_of(node, "slirp4netns")
@@ -46,7 +46,8 @@ async def test_each_wake_has_its_own_rule_and_takes_a_spare_whatever_that_is(nod
 
     some = await node.actor("some", snapshot, outbound=Outbound(allow=("203.0.113.0/25",)))
     assert len(pool & spare_folders(node)) == len(pool) - 1
-    assert [await call(node, some, *to) for to in ([FAR], [FAR, UDP], ["far.test"])] == [ANSWERED] * 3
+    assert [await call(node, some, *to) for to in ([FAR], [FAR, UDP], ["far.test"])] == [ANSWERED, ANSWERED, UNKNOWN]
+    assert world.asked == []
     assert [await call(node, some, *to) for to in ([OTHER], [OTHER, UDP], [NEAR, UDP, 53])] == [REFUSED] * 3
     assert await call(node, some, FAR, 1, PORT + 1) == REFUSED
     await node.ask(some, f"memory.append(socket.create_connection(({FAR!r}, {PORT})))")

@@ -7,7 +7,8 @@ import pytest
 from berth.agent.host import HostError
 from berth.agent.linux import spawn
 from berth.agent.runtimes.gvisor.network import answers, namespace, outbound, resolver
-from berth.model.attempts import closed_mark, current_mark
+from berth.model.attempts import current_mark
+from berth.model.destinations import closed_mark
 from berth.model.spec.tasks import PUBLIC, Outbound
 from tests.contract.node import eventually
 from tests.contract.test_gvisor import full_pool

@@ -10,6 +10,7 @@ import pytest
 from berth.agent.host import HostError
 from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.delegation import own_cgroup_for_tasks
+from berth.agent.names.cluster_names import ClusterNames
 from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common.ports import Ports
 from berth.agent.runtimes.podman import tool
@@ -176,7 +177,9 @@ async def test_podmans_limit_on_processes_is_lifted_only_where_there_is_no_contr
     await podman.runtime.destroy("attempt0")
     await podman.runtime.close()
     cgroups = CgroupTree(own_cgroup_for_tasks().without("pids"), podman.home.installation)
-    podman.runtime = PodmanRuntime(podman.home, cgroups, Ports(), podman.assigner, podman.disks)
+    podman.runtime = PodmanRuntime(
+        podman.home, cgroups, Ports(), podman.assigner, podman.disks, ClusterNames(podman.home.folder)
+    )
     assert "--pids-limit=0" in await words_of(podman, podman.launch("true"))
 
 

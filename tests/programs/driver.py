@@ -45,6 +45,7 @@ def connect(cluster):
 
 async def create_actor(cluster, sdk, program, name, **spec):
     """Its template has the default settings, but for `spec`. The actor may call the peer, and nothing else."""
+    cluster.apply(manifests.document("Quota", "limits", {"privateNetworks": [f"{outside.HOST}/32"]}))
     cluster.apply(manifests.document("ActorTemplate", "program", {"task": program.task(), **spec}))
     await sdk.wait("template", "program", "Ready", timeout_s=START_TIMEOUT_S)
     actor = await sdk.actors.create(name, template="program", outbound=[f"{outside.HOST}/32"])

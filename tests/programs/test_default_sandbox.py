@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.harness.cluster import Cluster
+from tests.e2e.harness.manifests import document
 from tests.programs import outside
 from tests.programs.install import DEBIAN, PREFIX
 
@@ -61,6 +62,7 @@ def test_https_trusts_what_the_host_trusts(network, tmp_path):
         Cluster(tmp_path) as berth,
     ):
         berth.up(prefix=trusting)
+        berth.apply(document("Quota", "limits", {"privateNetworks": [f"{outside.HOST}/32"]}))
         box = berth.client.actors.create("box", outbound=[f"{outside.HOST}/32"])
 
         assert "s_server" in says(box, f"curl --silent --show-error {url}")

@@ -24,6 +24,7 @@ from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.delegation import cgroup_for_tasks
 from berth.agent.machine.entries import Membership
 from berth.agent.machine.events import ReleasesSeen
+from berth.agent.names.cluster_names import ClusterNames
 from berth.agent.network.interpreter_relay import InterpreterRelay
 from berth.agent.runner import Runner
 from berth.agent.runtimes.base import Runtime
@@ -118,8 +119,9 @@ async def running_agent(
         still_has_tasks = partial(has_tasks, settings.folder)
         await stack.enter_async_context(saving_at_shutdown(settings.folder, home.installation, still_has_tasks))
         tree = CgroupTree(parent, home.installation, capacity[MEMORY]) if parent else None
-        runtimes, missing = open_runtimes(home, assigner, disks := Disks(home), tree)
-        runner = Runner(Launches(home, runtimes, disks, tree), assigner, journal, joining, settings.router_host)
+        disks, names = Disks(home), ClusterNames(home.folder)
+        runtimes, missing = open_runtimes(home, assigner, disks, tree, names)
+        runner = Runner(Launches(home, runtimes, disks, tree), assigner, names, journal, joining, settings.router_host)
         stack.push_async_callback(runner.executor.close)
         if settings.health_port is not None:
             serving = _serving_health(runner, settings.folder, settings.router_host, settings.health_port)

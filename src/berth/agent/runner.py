@@ -20,6 +20,8 @@ from berth.agent.machine import effects, events
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.machine import Machine
 from berth.agent.monitoring.metrics import AgentMetrics
+from berth.agent.names.callees import Callees
+from berth.agent.names.cluster_names import ClusterNames
 from berth.agent.network.alarm_relay import AlarmRelay
 from berth.agent.network.api_relay import ApiRelay
 from berth.agent.network.port_forwards import PortForwards
@@ -41,7 +43,13 @@ log = logging.getLogger(__name__)
 
 class Runner:
     def __init__(
-        self, launches: Launches, assigner: CpuAssigner, journal: Journal, settings: JoinSettings, bind_host: str
+        self,
+        launches: Launches,
+        assigner: CpuAssigner,
+        names: ClusterNames,
+        journal: Journal,
+        settings: JoinSettings,
+        bind_host: str,
     ) -> None:
         home = launches.home
         self.uplink: Uplink = Uplink(
@@ -52,10 +60,14 @@ class Runner:
         self.sites = SavedSites(home.folder, self.routes.sites, self.router.certificates)
         self.sites.load()
         redirect = next(filter(None, (runtime.redirect for runtime in launches.runtimes.values())), None)
-        api = ApiRelay(lambda: self.uplink.server)
+        self.routes.callees = callees = Callees(self.routes)
+        api = ApiRelay(lambda: self.uplink.server, callees.namespace_at)
         alarms = AlarmRelay(home.folder, self.uplink, lambda attempt: self.executor.restored(attempt))
         self.port_forwards = PortForwards(self.router, api, home.folder, bind_host, redirect, alarms)
-        self.executor: Executor = Executor(launches, assigner, self.port_forwards, self.uplink, self.tell)
+        self._names, names.router = names, self.router
+        self.executor: Executor = Executor(
+            launches, assigner, self.port_forwards, names, callees, self.uplink, self.tell
+        )
         self.routes.call_guest = self.executor.call_guest
         self.routes.renew(0)
         self.tunnels: Tunnels = Tunnels(self.routes, self.uplink.open_tunnel)
@@ -216,6 +228,8 @@ class Runner:
             case effects.SetRemoteRoutes():
                 self.routes.set_remote(effect.host, effect.endpoints)
                 self.port_forwards.note_remote(effect.host, effect.endpoints)
+            case effects.SetListings():
+                self._names.update(effect.listings, whole=effect.whole)
             case effects.PublishPorts():
                 self.port_forwards.publish(effect.ports)
             case effects.SetSites():

@@ -9,7 +9,7 @@ from berth.core.scheduling.scheduler import Round
 from berth.core.state.cluster import Cluster
 from berth.core.state.pending import SchedulingRequest, Waiter
 from berth.core.volumes import admission, copies
-from berth.core.workloads import attempts, dependencies, outbound, routing
+from berth.core.workloads import attempts, dependencies, members, outbound, routing
 from berth.core.workloads.launches import request_for
 from berth.core.workloads.plans import isolating_errors, plan_of, vacancies
 from berth.model.api.status import Reason
@@ -72,6 +72,7 @@ def _follow_plan(cluster: Cluster, workload: Workload) -> None:
     cluster.dirty.watchers.set(workload.key, plan.revisit_after)
     if workload.deleting and not cluster.live(workload):
         _remove(cluster, workload)
+    members.publish(cluster, workload)
     if workload.key.kind.routed:
         routing.publish(cluster, workload.key.host, cluster.workload(workload.key))
 

@@ -39,6 +39,7 @@ REGISTRY = {
     Kind.SECRET: Registration(".config", deleted=2, listed=None),
     Kind.VOLUME: Registration(".volume", deleted=2, listed=1),
     Kind.IMAGE: Registration(".image", deleted=2, listed=None),
+    Kind.SERVICE_ALIAS: Registration(".service_alias", deleted=2, listed=None),
     Kind.ACTOR_TEMPLATE: Registration(".actor", deleted=1, listed=3),
     Kind.ACTOR: Registration(".actor", listed=5),
     Kind.JOB: Registration(".job", listed=4),

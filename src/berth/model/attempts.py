@@ -1,5 +1,6 @@
 """What server and agent both know of an attempt: its launch spec, its phase, its snapshot and its ending."""
 
+from collections.abc import Callable
 from enum import IntEnum, StrEnum
 
 from msgspec import Struct, field
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from berth.model.api.status import Reason
 from berth.model.cpus import Pinning
+from berth.model.directory import Caller, Member
 from berth.model.names import Key
 from berth.model.runtimes import RuntimeName
 from berth.model.spec.tasks import OWN_FIELDS, Companion, Outbound, Probe, Task
@@ -127,11 +129,6 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
 def current_mark(revision: str) -> str:
     """Among what nodes are told to retain, this says that new actors are still made from a revision."""
     return f"current:{revision}"
-
-
-def closed_mark(namespace: str) -> str:
-    """Among what nodes are told to retain, this says that nothing is to be started with a network for a namespace."""
-    return f"closed:{namespace}"
 
 
 class OutboundChange(Struct, frozen=True):
@@ -316,6 +313,9 @@ class Launch(Profile, frozen=True, kw_only=True):
     """What it depends on. It is told a TCP address for each service among them."""
     forwarded_ports: tuple[int, ...] = field(default=(), name="doors")
     """The ports on its node's loopback that it may call. Only `completed` sets them: a task's `env` opens none."""
+    member: Member | None = None
+    caller: Caller | None = None
+    """Set by its node, if it is to call other workloads by name."""
     volumes: tuple[Attachment, ...] = ()
     folder_lock: str = ""
     """Set if it writes to a folder of its node. No two attempts with the same word here run at once."""
@@ -375,9 +375,16 @@ class Launch(Profile, frozen=True, kw_only=True):
     def with_outbound(self, rule: Outbound) -> "Launch":
         return replace(self, task=replace(self.task, outbound=rule))
 
-    def cut_off(self) -> "Launch":
-        """With no outbound connections, for it or for the warm instances that follow it."""
-        return replace(self.with_outbound(Outbound()), actor=self.actor and replace(self.actor, warm_outbound=None))
+    def narrowed(self, narrow: Callable[[Outbound], Outbound]) -> "Launch":
+        """With less of an outbound rule, for it and for the warm instances that follow it. Itself if none is lost."""
+        rule, actor = narrow(self.task.outbound), self.actor
+        if actor and actor.warm_outbound and (warm := narrow(actor.warm_outbound)) != actor.warm_outbound:
+            actor = replace(actor, warm_outbound=warm)
+        return (
+            self
+            if (rule, actor) == (self.task.outbound, self.actor)
+            else replace(self.with_outbound(rule), actor=actor)
+        )
 
     def confined(self, ceilings: dict[str, int]) -> "Launch":
         """With these limits, and with no warm instances to follow it."""

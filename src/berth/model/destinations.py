@@ -1,8 +1,11 @@
 """What an outbound rule allows: which addresses, and which host names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network
+
+from msgspec.structs import replace
 
 from berth.model.spec.tasks import PUBLIC, Outbound
 
@@ -16,7 +19,7 @@ PRIVATE = (
     IPv4Network("192.88.99.0/24"),  # 6to4 relays.
     IPv4Network("198.18.0.0/15"),  # Benchmarks.
 )
-"""Only a CIDR that lists them opens these. Neither `PUBLIC` nor a host name does."""
+"""Only a CIDR that lists them opens these, and only with an admin's leave."""
 
 MAX_NAME_CHARS = 253
 WILDCARD = "*."
@@ -33,6 +36,53 @@ def is_public(network: IPv4Network) -> bool:
     return not any(map(network.overlaps, (*NEVER, *PRIVATE)))
 
 
+def closed_mark(namespace: str) -> str:
+    """Among what nodes are told to retain, this says that nothing is to be started with a network for a namespace."""
+    return f"closed:{namespace}"
+
+
+def leave_mark(namespace: str, cidr: str) -> str:
+    """Likewise, this says that a namespace's sandboxes may list a private network."""
+    return f"private:{namespace}:{cidr}"
+
+
+def permitted(rule: Outbound, namespace: str, marks: Set[str]) -> Outbound:
+    """As much of a rule as its namespace may have, by the marks that a node has been given."""
+    if rule.allow and closed_mark(namespace) in marks:
+        return Outbound()
+    prefix = leave_mark(namespace, "")
+    return within_leave(rule, frozenset(each.removeprefix(prefix) for each in marks if each.startswith(prefix)))
+
+
+@lru_cache(maxsize=1024)
+def within_leave(rule: Outbound, leave: frozenset[str]) -> Outbound:
+    """Without the private addresses that lie outside these CIDRs."""
+    if not (holes := beyond_leave(rule, leave)):
+        return rule
+    listed = Destinations(rule).listed
+    others = (each for each in rule.allow if "/" not in each or each == PUBLIC)
+    allow = (*others, *map(str, _without(listed, holes)))
+    return replace(rule, allow=allow) if allow else Outbound()
+
+
+def beyond_leave(rule: Outbound, leave: Iterable[str]) -> list[IPv4Network]:
+    """The private networks that a rule lists, less these CIDRs."""
+    listed = Destinations(rule).listed
+    private = (
+        max(one, other, key=lambda each: each.prefixlen) for one in listed for other in PRIVATE if one.overlaps(other)
+    )
+    return _without(private, map(IPv4Network, leave))
+
+
+def _without(networks: Iterable[IPv4Network], holes: Iterable[IPv4Network]) -> list[IPv4Network]:
+    """Two CIDRs are apart, or one holds the other."""
+    left = list(networks)
+    for hole in holes:
+        outside = (each for each in left if not each.subnet_of(hole))
+        left = [part for each in outside for part in (each.address_exclude(hole) if each.overlaps(hole) else [each])]
+    return sorted(left)
+
+
 class Destinations:
     """A rule that has been validated, taken apart."""
 
@@ -41,7 +91,7 @@ class Destinations:
         self.listed = [IPv4Network(each) for each in rule.allow if "/" in each and each != PUBLIC]
         self.denied = [IPv4Network(each) for each in rule.deny]
         self.names = frozenset(each for each in rule.allow if "/" not in each)
-        self.resolves_any_name = rule.dns and bool(rule.allow) and (self.public or not self.names)
+        self.resolves_any_name = rule.dns and self.public
         self.goes_by_name = bool(self.names) and (bool(self.denied) or not self.public)
         """Some address may be open only because a name has resolved to it."""
 

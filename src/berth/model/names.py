@@ -33,6 +33,8 @@ class Trait(Flag):
     """A `Host` header may name it. All such kinds share one set of names."""
     DEPENDABLE = auto()
     """`dependsOn` may name it. If it is routed too, its dependents are given a TCP address for it."""
+    LISTED = auto()
+    """Tasks find it by its name, so every node has its `Manifest.listing`."""
     DORMANT = auto()
     """At rest it leaves the server's memory, and lives only in the store."""
     COUNTED = auto()
@@ -56,7 +58,8 @@ class Kind(StrEnum):
     QUOTA = "Quota", "quotas", Trait.IMPOSED
     ROUTE = "Route", "routes"
     SECRET = "Secret", "secrets"
-    SERVICE = "Service", "services svc", Trait.ROUTED | Trait.DEPENDABLE
+    SERVICE = "Service", "services svc", Trait.ROUTED | Trait.DEPENDABLE | Trait.LISTED
+    SERVICE_ALIAS = "ServiceAlias", "servicealiases", Trait.LISTED
     STREAM = "Stream", "streams", Trait.ROUTED
     TOPOLOGY = "Topology", "topologies", Trait.CLUSTER_WIDE
     VOLUME = "Volume", "volumes"
@@ -72,7 +75,9 @@ class Kind(StrEnum):
         self.aliases = (name.lower(), *other_names.split())
         self.plural, self.traits = self.aliases[1], traits
         self.namespaced, self.derived = Trait.CLUSTER_WIDE not in traits, Trait.DERIVED in traits
-        self.routed, self.dormant = Trait.ROUTED in traits, Trait.DORMANT in traits
+        self.routed, self.dormant, self.listed = (
+            each in traits for each in (Trait.ROUTED, Trait.DORMANT, Trait.LISTED)
+        )
 
     @classmethod
     def parse(cls, word: str) -> Self:

@@ -26,6 +26,7 @@ from typing import Protocol, cast
 
 from msgspec import Struct, msgpack
 
+from berth.model.directory import Call
 from berth.router.errors import HttpError
 from berth.router.limits import Limits
 
@@ -69,6 +70,7 @@ class Acquire(Struct, frozen=True, array_like=True):
     fresh: bool
     port: int | None = None
     waited_s: float = 0
+    call: Call | None = None
 
 
 def pack_error(error: HttpError) -> bytes:

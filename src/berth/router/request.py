@@ -8,6 +8,7 @@ from enum import IntEnum
 from time import monotonic
 from typing import Protocol
 
+from berth.model.directory import Call
 from berth.router.errors import HttpError
 
 GUEST_PORT = 0
@@ -47,6 +48,7 @@ class ProxyRequest(ABC):
         """Inside an actor, if it is not for the program's own."""
         self.actor_only = False
         """Whether no service or stream may serve it."""
+        self.call: Call | None = None
         self.attempt = ""
         """The one that it was last routed to."""
         self.pinned = False

@@ -9,6 +9,7 @@ from time import monotonic
 
 from berth.model.errors import Unavailable
 from berth.net.sockets import cause_of, keep_alive
+from berth.router.downstream.call import CallConnection, Calls
 from berth.router.downstream.client import Client, Listener
 from berth.router.downstream.peer import IncomingPeer
 from berth.router.downstream.tcp import TcpConnection
@@ -81,6 +82,10 @@ class Router:
         for peer in list(filter(self._table.peers.is_revoked, self._peers)):
             peer.close()
         self._table.peers.drop_revoked()
+
+    async def listen_calls(self, sock: socket.socket, calls: Calls) -> asyncio.Server:
+        """Pass on each connection that one task makes by name. Otherwise like `listen_tcp`."""
+        return await _serve(sock, lambda: CallConnection(self._table, calls, self._admit, self._clients.discard))
 
     async def close(self) -> None:
         """Stop listening, refuse those who have no answer yet, and end every connection."""

@@ -6,7 +6,7 @@ from ipaddress import IPv4Network, IPv6Network, collapse_addresses, ip_network
 
 from msgspec.structs import replace
 
-from berth.model.destinations import WILDCARD, is_host_name
+from berth.model.destinations import PRIVATE, WILDCARD, is_host_name
 from berth.model.errors import FieldPath, Invalid
 from berth.model.spec.tasks import PUBLIC, Outbound
 from berth.validation.wording import described, quoted
@@ -45,6 +45,17 @@ def check_outbound(outbound: Outbound) -> Outbound:
         raise Invalid("a host name is allowed only as it is resolved. Remove this, or the names.", path=("dns",))
     allow = (*public, *_merged(each for each in networks if each.prefixlen), *names)
     return replace(outbound, allow=allow, deny=tuple(map(str, collapse_addresses(denied))))
+
+
+def check_private_networks(cidrs: tuple[str, ...]) -> tuple[str, ...]:
+    if len(cidrs) > MAX_ENTRIES:
+        raise Invalid(f"there are more than {MAX_ENTRIES} entries. Write fewer and wider ones.")
+    networks = [read_cidr(text, (index,)) for index, text in enumerate(cidrs)]
+    for index, network in enumerate(networks):
+        if not any(map(network.overlaps, PRIVATE)):
+            cause = f"{quoted(cidrs[index])} is in no private range, and no other needs leave or can be given it"
+            raise Invalid(f"{cause}. Remove it.", path=(index,))
+    return tuple(map(str, collapse_addresses(networks)))
 
 
 def read_entry(text: str, path: FieldPath) -> IPv4Network | str:

@@ -16,9 +16,10 @@ from berth.model.quantities import NEVER, seconds
 from berth.model.spec.manifests import Manifest, Metadata
 from berth.model.spec.tasks import Bounds, Outbound, Probe, Reference
 from berth.model.spec.workloads import Condition, Recovery
+from berth.validation.calls import check_calls, check_namespaces, check_port_names
 from berth.validation.cpus import check_cpu_list, check_requests
 from berth.validation.labels import check_annotations, check_capacity, check_labels, check_resources, check_tolerations
-from berth.validation.outbound import check_outbound, spell_out_outbound
+from berth.validation.outbound import check_outbound, check_private_networks, spell_out_outbound
 from berth.validation.sandboxes import check_bounds
 from berth.validation.tasks import check_above_zero, check_probe
 from berth.validation.wording import excerpt, quoted
@@ -112,6 +113,10 @@ TITLE_RULES: dict[str, Callable[[Any], Any]] = {
     "tolerations": check_tolerations,
     "data": _data,
     "dependencies": _dependencies,
+    "calls": check_calls,
+    "namespaces": check_namespaces,
+    "port names": check_port_names,
+    "private networks": check_private_networks,
     "CPU list": check_cpu_list,
     "CPU pool requests": check_requests,
 }

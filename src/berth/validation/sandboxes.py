@@ -33,6 +33,7 @@ def check_sandbox_fields(task: TaskSpec, suspends: bool) -> TaskSpec:
     can = task.runtime_can
     unmet = {field: asked and not can.isolated for field, asked in for_actors.items()}
     unmet["outbound"] = task.outbound != Outbound() and not can.own_network
+    unmet["calls"] = bool(task.calls) and not can.own_root
     unmet["limits"] = replace(task.limits, memory=None) != Bounds() and not can.enforces_limits
     for field, is_unmet in unmet.items():
         if is_unmet:

@@ -33,6 +33,7 @@ SPECS = {
     "Flavor": {},
     "Queue": {"quota": [{"resources": {"cpu": {"nominal": "1"}}}]},
     "QueueAlias": {"queue": "queues"},
+    "ServiceAlias": {"to": "web"},
     "PriorityClass": {"value": 1},
     "Quota": {},
     "Config": {"data": {"a": "b"}},

@@ -65,7 +65,7 @@ class Cluster:
     def clear(self):
         """Delete all that was applied, which must leave nothing on the host."""
         self.check()
-        workloads = ("quota", "route", "cronjob", "actor", "job", "stream", "service", "template")
+        workloads = ("quota", "route", "servicealias", "cronjob", "actor", "job", "stream", "service", "template")
         for kind in (*workloads, "volume", "image", "pool", "config", "secret", "queue", "flavor", "topology"):
             for each in list(self.client.objects(kind, namespace="*")):
                 name, namespace = each["metadata"]["name"], each["metadata"]["namespace"] or "default"

@@ -7,13 +7,15 @@ from msgspec.structs import replace
 
 from berth.core.status.explain import explain
 from berth.model.api.status import State
-from berth.model.attempts import closed_mark
+from berth.model.destinations import closed_mark
 from berth.model.errors import Forbidden
+from berth.model.names import Kind
 from berth.model.spec.tasks import PUBLIC, Outbound
 from tests.sim.harness.cluster import AWAKE, Berth, document, task
 
 ALLOW, DENY = Outbound(allow=(PUBLIC,)), Outbound()
 CLOSED = document("Quota", "limits", network="closed")
+LEAVE = document("Quota", "leave", privateNetworks=["10.0.0.0/8"])
 SANDBOX = task("serve") | {"image": "host", "outbound": "allow"}
 
 
@@ -88,6 +90,7 @@ def test_a_change_that_fails_says_why_until_it_succeeds(berth, node):
 def test_an_actor_with_its_own_rule_takes_a_warm_instance_that_has_missed_nothing(
     berth, node, fields, own, warm, warm_outbound
 ):
+    berth.apply(LEAVE)
     template(berth, fields)
     berth.call(actor := berth.actor(outbound=own))
 
@@ -142,11 +145,74 @@ def test_a_quota_is_pending_while_a_node_that_runs_its_service_is_out_of_reach(b
     assert rule_of(node, service.becomes(State.RUNNING)) == DENY
 
 
+def test_a_private_range_needs_an_admins_leave_which_can_shrink_and_go_while_work_runs(berth, node):
+    private = SANDBOX | {"outbound": ["10.0.0.0/8", "db.corp.test"]}
+    for kind in ("Service", "ActorTemplate"):
+        with pytest.raises(Forbidden, match=r"kind: Quota.*privateNetworks: \[10.0.0.0/8\]"):
+            berth.apply(document(kind, "web", task=private))
+    service = berth.apply(LEAVE, document("Service", "web", task=private)).becomes(State.RUNNING)
+    template(berth, private)
+    berth.call(actor := berth.actor())
+    attempts = actor.attempt, service.attempt
+
+    def allowed():
+        quota.becomes(State.READY)
+        return {frozenset(rule_of(node, each).allow) for each in (actor, service)}
+
+    quota = berth.thing(Kind.QUOTA, "leave")
+    assert allowed() == {frozenset(private["outbound"])}
+    berth.apply(document("Quota", "leave", privateNetworks=["10.1.0.0/16", "192.168.0.0/16"]))
+    assert allowed() == {frozenset({"10.1.0.0/16", "db.corp.test"})}
+    berth.apply(document("Quota", "leave"), document("Service", "web", task=private, update="rolling"))
+    assert allowed() == {frozenset({"db.corp.test"})}
+    assert (actor.attempt, service.attempt) == attempts
+    assert all("privateNetworks: [10.0.0.0/8]" in why(berth, each) for each in (actor, service))
+
+
+def on_standby(berth, node):
+    """A replica that has ended, and whose successor waits for a dependency."""
+    needed = berth.service("needed")
+    spec = {"task": SANDBOX, "node": node.name, "dependsOn": {"needed": "running"}}
+    attempt = berth.apply(document("Service", "web", **spec)).becomes(State.RUNNING).attempt
+    berth.delete(needed)
+    node.host.kill(attempt)
+    berth.until(lambda: node.machine.tasks[attempt].restart.on_standby)
+    return attempt
+
+
+@pytest.mark.parametrize("agent_restarts", [False, True])
+def test_a_standby_that_its_node_restarts_with_the_server_away_stays_closed(berth, node, agent_restarts):
+    attempt = on_standby(berth, node)
+    berth.apply(CLOSED).becomes(State.READY, within_s=2)
+
+    berth.server.crash()
+    if agent_restarts:
+        node.crash(restart_after_s=1)
+    berth.wait(20)
+
+    assert node.host.processes[attempt].launch.task.outbound == DENY
+    berth.server.start()
+
+
+def test_a_quota_is_pending_while_a_node_that_has_a_standby_is_out_of_reach(berth, node):
+    on_standby(berth, node)
+    node.cut_off = True
+    node.crash(restart_after_s=1)
+    quota = berth.apply(CLOSED)
+    berth.wait(60)
+    assert quota.state is State.PENDING
+    assert "could restart it" in why(berth, quota)
+
+    node.cut_off = False
+    quota.becomes(State.READY)
+
+
 def test_an_old_agent_is_given_only_the_part_of_a_rule_that_it_can_enforce(berth, node):
     node.crash()
     node.info = replace(node.info, changes_outbound=False)
     node.start()
     berth.until(lambda: node.machine.joined)
+    berth.apply(LEAVE)
     template(berth)
     berth.call(actor := berth.actor(outbound={"allow": [PUBLIC, "10.0.0.0/8", "a.test"], "deny": ["203.0.113.7"]}))
 

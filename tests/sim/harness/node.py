@@ -40,7 +40,7 @@ class Node:
         self.figures, self.cpu_millis = Figures(), 0.0
         """What each of its workers is found to have."""
         self.refusal = self.outbound_problem = None
-        self.disks = []
+        self.disks, self.listings = [], {}
         self.machine = self.router = self._wire = None
         self._alarm = Alarm(world, lambda: self.tell(events.TimePassed()))
         self.start()
@@ -246,6 +246,9 @@ class Node:
                     self.world.soon(0.5, self._upload, self.machine, snapshot)
             case effects.SetCpuLayout(layout):
                 self.host.layout = layout
+            case effects.SetListings(changes, whole):
+                listings = changes if whole else self.listings | changes
+                self.listings = {its_id: listing for its_id, listing in listings.items() if listing}
             case effects.PublishPorts(ports):
                 self.tcp_ports = ports
             case effects.SetSites(changes):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.model.destinations import Destinations
+from berth.model.destinations import PRIVATE, Destinations, closed_mark, leave_mark, permitted
 from berth.model.spec.tasks import PUBLIC, Outbound
 from berth.validation.outbound import check_outbound
 
@@ -77,3 +77,17 @@ def test_a_rule_that_covers_another_allows_all_that_it_does(one, other, its_labe
         assert all(wide.allows(each) for each in map(IPv4Address, IS_PUBLIC) if narrow.allows(each))
         assert wide.resolves_any_name >= narrow.resolves_any_name
         assert (wide.lists_name(name) or (wide.public and not wide.denied)) >= narrow.lists_name(name)
+
+
+@seeded
+@given(rules(), st.lists(st.sampled_from(["10.0.0.0/8", "10.0.0.0/31", "10.1.0.0/16", "192.168.0.0/16"]), max_size=2))
+def test_a_private_address_stays_open_only_within_its_namespaces_leave(written, leave):
+    rule = check_outbound(written)
+    marks = {leave_mark("other", "0.0.0.0/0"), closed_mark("other"), *(leave_mark("shop", each) for each in leave)}
+    asked, given = Destinations(rule), Destinations(permitted(rule, "shop", marks))
+    for address in map(IPv4Address, (*IS_PUBLIC, "10.0.0.2", "10.1.2.3", "172.16.0.1", "192.168.0.1", "9.255.255.255")):
+        is_private = any(address in each for each in PRIVATE)
+        has_leave = any(address in IPv4Network(each) for each in leave)
+        assert given.allows(address) == (asked.allows(address) and (has_leave or not is_private))
+    assert (given.names, given.resolves_any_name) == (asked.names, rule.dns and PUBLIC in rule.allow)
+    assert permitted(rule, "other", marks).allow == ()

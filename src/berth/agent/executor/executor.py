@@ -30,6 +30,8 @@ from berth.agent.machine.effects import (
 from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import Recovered, Tell
 from berth.agent.monitoring import progress
+from berth.agent.names.callees import Callees
+from berth.agent.names.cluster_names import ClusterNames
 from berth.agent.network.port_forwards import API, PortForwards, variables_for
 from berth.agent.runtimes.base import Runtime, WouldCutConnection
 from berth.agent.runtimes.common import reservations
@@ -58,11 +60,18 @@ EXIT_WAIT_S = 0.1
 
 class Executor:
     def __init__(
-        self, launches: Launches, assigner: CpuAssigner, port_forwards: PortForwards, uplink: Uplink, tell: Tell
+        self,
+        launches: Launches,
+        assigner: CpuAssigner,
+        port_forwards: PortForwards,
+        names: ClusterNames,
+        callees: Callees,
+        uplink: Uplink,
+        tell: Tell,
     ) -> None:
         self.home, self._runtimes, self._launches = launches.home, launches.runtimes, launches
         self._assigner, self._port_forwards, self._uplink, self._tell = assigner, port_forwards, uplink, tell
-        self._disks = launches.disks
+        self._disks, self._names, self._callees = launches.disks, names, callees
         self.monitors = Monitors(launches, tell)
         self.outbound = OutboundChanges(launches, self.restored, tell)
         self.storage = Storage(launches, uplink.request, tell)
@@ -108,6 +117,8 @@ class Executor:
             self._disks.note_still(launch.attempt, entry.snapshot.id)
             return Recovered(entry)  # Adopting would thaw it, and it must take no step beyond its suspend.
         address = await self._runtimes[launch.runtime].adopt(await self._complete(entry.amend(launch)))
+        if address:
+            self._callees.add(launch, address, self._runtimes[launch.runtime].entrance(launch.attempt))
         snapshot = self.storage.snapshots.find(entry.attempt) if launch.can_checkpoint else None
         if snapshot and launch.volumes and self._runtimes[launch.runtime].pids(launch.attempt):
             await self._disks.seal(launch, snapshot.id, final=True)  # The agent before may have died short of this.
@@ -178,10 +189,12 @@ class Executor:
             await self.storage.fetch(launch.restore)
         runtime, complete = self._launches.runtime_of(launch), await self._complete(launch)
         async with nullcontext() if launch.can_checkpoint or launch.task.image or launch.task.init else self._starting:
-            return await runtime.start(complete)
+            address = await runtime.start(complete)
+        self._callees.add(launch, address, runtime.entrance(launch.attempt))
+        return address
 
     async def _complete(self, launch: Launch) -> Launch:
-        """Add the variables that only this node knows."""
+        """Add what only this node knows."""
         ports = {host: await self._port_forwards.open(host) for host in _forwarded_hosts(launch)}
         variables = self._assigner.variables(launch)
         for service in launch.services_needed:
@@ -191,6 +204,8 @@ class Executor:
             variables["BERTH_SERVER"] = server.url
         if launch.actor:
             launch = replace(launch, alarm_url=await self._port_forwards.alarm_url(launch.attempt))
+        if caller := await self._names.caller_of(launch):
+            launch = replace(launch, caller=caller)
         return launch.completed(variables, tuple(ports.values()))
 
     async def _checkpoint(self, launch: Launch) -> Snapshot:
@@ -232,6 +247,7 @@ class Executor:
         return snapshot
 
     async def _destroy(self, attempt: str, launch: Launch | None) -> None:
+        self._callees.remove(attempt)
         await self.monitors.forget(attempt)
         await self.outbound.forget(attempt)
         for name, runtime in self._runtimes.items():
@@ -362,6 +378,7 @@ class Executor:
         for runtime in self._runtimes.values():
             await runtime.close()
         await self._disks.close()
+        self._names.close()
 
 
 def _forwarded_hosts(launch: Launch) -> list[str]:

@@ -5,6 +5,7 @@ from msgspec import Struct
 from berth.agent.machine.entries import Entry, Membership
 from berth.model.attempts import Address, Guard, Launch, OutboundChange
 from berth.model.cpus import CpuLayout
+from berth.model.directory import Listing
 from berth.model.link.messages import Artifact, Endpoint, Guarded, NodeFrame, WakeDelayed, WakeRefused
 from berth.model.link.sites import SiteChanges
 from berth.model.link.volumes import CopyOrder
@@ -130,6 +131,12 @@ class SetRemoteRoutes(Struct, frozen=True):
     endpoints: list[Endpoint]
 
 
+class SetListings(Struct, frozen=True):
+    listings: dict[str, Listing | None]
+    whole: bool = False
+    """There are no others."""
+
+
 class RenewRoutes(Struct, frozen=True):
     until: float
 
@@ -201,5 +208,6 @@ class GiveUp(Struct, frozen=True):
 TaskEffect = Begin | Cancel | Watch | Monitor | SetFrozen | SetOutbound
 JournalEffect = WriteEntry | DeleteEntry | WriteMembership
 RouterEffect = OpenRoute | HoldRoute | CloseRoute | SetRemoteRoutes | RenewRoutes | NotifyWaiters | SetSites
-HostEffect = SetCpuLayout | PublishPorts | ForbidHosts | Upload | CopyVolume | RetainCopies | Discard | Retain
+NetworkEffect = PublishPorts | ForbidHosts | SetListings
+HostEffect = NetworkEffect | SetCpuLayout | Upload | CopyVolume | RetainCopies | Discard | Retain
 Effect = TaskEffect | JournalEffect | RouterEffect | HostEffect | Send | HangUp | GiveUp

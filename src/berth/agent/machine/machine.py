@@ -123,7 +123,7 @@ class Machine:
             case events.ProblemsSeen():
                 self._note_problems(event.problems)
             case events.VitalsChanged():
-                self._link.send(messages.Heartbeat(self._context.now, self._problems))
+                self._send_heartbeat()
             case events.ReleasesSeen():
                 self._note_releases(event)
             case events.Sampled():
@@ -151,7 +151,7 @@ class Machine:
             case Timer.HEARTBEAT:
                 self._link.schedule_heartbeat()
                 self._reporter.send_usage()
-                self._link.send(messages.Heartbeat(self._context.now, self._problems))
+                self._send_heartbeat()
             case Timer.FENCE:
                 self._set_fenced(True)
             case Timer.HANG_UP:
@@ -208,6 +208,9 @@ class Machine:
         hello = messages.Hello(self.info, known.cluster, known.era, known.revision, self._context.now, reports, hosts)
         self._link.opened(hello)
 
+    def _send_heartbeat(self) -> None:
+        self._link.send(messages.Heartbeat(self._context.now, self._problems, revision=self.membership.revision))
+
     def _hang_up(self) -> None:
         if self._link.state is not LinkState.DOWN:
             self._link_closed()
@@ -253,7 +256,8 @@ class Machine:
         self.membership = Membership(welcome.cluster)
         self._sweep({*everything.standby, *everything.coming, *(order.attempt for order in everything.orders)})
         self._volumes.welcomed(everything)
-        self._apply(everything)
+        self._context.emit(effects.SetListings(everything.listings, whole=True))
+        self._apply(replace(everything, listings={}))
         self._renew_lease(welcome.stamp)
         self._link.schedule_heartbeat()
         self._table.mark_all_dirty()
@@ -281,6 +285,8 @@ class Machine:
         emit(effects.WriteMembership(self.membership))
         if orders.cluster_hosts is not None:
             emit(effects.ForbidHosts(orders.cluster_hosts))
+        if orders.listings:
+            emit(effects.SetListings(orders.listings))
         if orders.layout is not None:
             emit(effects.SetCpuLayout(orders.layout))
             self._link.send(messages.LayoutApplied(orders.layout))
@@ -289,6 +295,10 @@ class Machine:
             emit(effects.Discard(files))
         if orders.retain is not None:
             emit(effects.Retain(orders.retain))
+            self._narrow_ended(orders.retain)
+        if orders.standby or (orders.retain is not None and any(t.restart.on_standby for t in self.tasks.values())):
+            self._drive_and_report()  # The journal comes first, since a Quota is then shown to be in force.
+            self._send_heartbeat()
         if orders.upload:
             emit(effects.Upload(orders.upload))
         self._pending_uploads.update(orders.upload)
@@ -320,6 +330,12 @@ class Machine:
                 self._forget(task.id)
         if any(order.awake_s for order in orders.orders):
             self._reporter.send_usage()
+
+    def _narrow_ended(self, marks: frozenset[str]) -> None:
+        """The server orders no change to a replica that has ended, and yet the node may run that again."""
+        for task in self.tasks.values():
+            if task.phase is Phase.ENDED and task.entry.launch and task.launch.restarts_on_node:
+                self._table.mark_dirty(task).narrow_outbound(marks)
 
     def _sweep(self, desired: set[str]) -> None:
         for attempt in [attempt for attempt in self.tasks if attempt not in desired]:

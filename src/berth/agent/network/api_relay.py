@@ -12,12 +12,13 @@ from contextlib import closing, suppress
 
 from berth.agent.link.http import CONNECT_TIMEOUT_S
 from berth.net.addresses import ServerAddress
+from berth.net.shares import Shares
 from berth.system.cancellation import TaskSet
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
-"""For the whole node. One more is closed at once."""
+"""For the whole node, and shared between namespaces. One more is closed at once."""
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -27,8 +28,9 @@ _TLS_HANDSHAKE = b"\x16"
 
 
 class ApiRelay:
-    def __init__(self, server: Callable[[], ServerAddress]) -> None:
-        self._server = server
+    def __init__(self, server: Callable[[], ServerAddress], namespace_at: Callable[[str], str] = lambda _: "") -> None:
+        """`namespace_at` knows each sandbox by its address."""
+        self._server, self._namespace_at, self._shares = server, namespace_at, Shares()
         self._calls = TaskSet(log)
 
     async def listen(self, bind_host: str, port: int) -> asyncio.Server:
@@ -38,10 +40,13 @@ class ApiRelay:
         await self._calls.close()
 
     def _accept(self, from_task: asyncio.StreamReader, to_task: asyncio.StreamWriter) -> None:
-        if len(self._calls) >= MAX_CONNECTIONS:
+        namespace = self._namespace_at((to_task.get_extra_info("peername") or [""])[0])
+        if not self._shares.has_room(namespace, MAX_CONNECTIONS):
             to_task.close()
         else:
-            self._calls.start(self._relay(from_task, to_task))
+            self._shares.add(namespace, 1)
+            relaying = self._calls.start(self._relay(from_task, to_task))
+            relaying.add_done_callback(lambda _: self._shares.add(namespace, -1))
 
     async def _connect(self, server: ServerAddress, caller: asyncio.StreamReader) -> Streams:
         if await caller.read(1) != _TLS_HANDSHAKE:

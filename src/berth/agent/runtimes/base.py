@@ -20,6 +20,7 @@ from berth.agent.host import HostError, host_action
 from berth.agent.linux.cgroups import Cgroup
 from berth.agent.linux.groups import Freezable
 from berth.agent.linux.processes import usage_of
+from berth.agent.names.callees import Entrance
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Launch, Snapshot
 from berth.model.link.calls import ImageDescription, TaskUsage
@@ -160,6 +161,10 @@ class Runtime(ABC):
 
     # What only some runtimes have.
 
+    def entrance(self, attempt: str) -> Entrance | None:
+        """Of a task that has been started or adopted. None if it is on the host's network."""
+        return None
+
     async def call_guest(self, attempt: str) -> socket.socket:
         """A non-blocking connection to an actor's guest, which is started if need be, and has been given its key."""
         raise HostError(f"A {self.noun} has no guest.")
@@ -219,7 +224,7 @@ class Runtime(ABC):
 
         `wanted` holds template revisions, and the `image` and `runtime_version` of their snapshots' `RestoreNeeds`.
         It also has the `current_mark` of each revision from which new actors are still made, and the
-        `closed_mark` of each namespace whose network is closed.
+        marks by which `permitted` knows each namespace's network.
         """
 
     def releases(self) -> RuntimeReleases | None:

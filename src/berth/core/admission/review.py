@@ -87,6 +87,11 @@ class Review(Proposal):
         before = old.outbound_rules if old else {}
         for path, rule in manifest.outbound_rules.items():
             outbound.refuse_if_closed(self, manifest.key, rule, before.get(path))
+        before |= {path: task.outbound for path, task in old.tasks.items()} if old else {}
+        for path, rule in (
+            manifest.outbound_rules | {at: task.outbound for at, task in manifest.tasks.items()}
+        ).items():
+            outbound.refuse_without_leave(self, manifest.key, rule, before.get(path))
 
     def _check_queueing(self, key: Key, spec: Queued) -> None:
         if spec.queue:

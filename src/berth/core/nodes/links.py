@@ -15,7 +15,7 @@ from berth.core.state.nodes import Link, Node
 from berth.core.state.outcome import HangUp, Send
 from berth.core.tenants import quotas
 from berth.core.volumes import copies, eviction
-from berth.core.workloads import attempts, routing
+from berth.core.workloads import attempts, members, outbound, routing
 from berth.model.api.status import Reason, show_moment
 from berth.model.attempts import Ending, Phase, save_id
 from berth.model.link import messages
@@ -53,6 +53,7 @@ def _handle(cluster: Cluster, node: Node, message: messages.FromNode) -> None:
             awaited_bytes, log_limits = eviction.awaited_bytes(cluster, node), quotas.log_limits(cluster, node)
             cluster.send(node, messages.Renewed(message.stamp, cluster.now, awaited_bytes, log_limits))
             _take_troubles(cluster, node, message.troubles)
+            outbound.take_revision(cluster, node, message.revision)
             if message.vitals:
                 vitals.take(cluster, node, message.vitals)
             if node.link and node.link.hosts_sent is not _hosts(cluster):
@@ -133,6 +134,7 @@ def _greet(cluster: Cluster, connection: int, hello: messages.Hello) -> None:
     cluster.review_node(node)
     cluster.nodes.to_tell[node.name] = node
     routing.greet(cluster, node, hello.following)
+    members.greet(cluster, node)
 
 
 def _register(cluster: Cluster, hello: messages.Hello) -> Node:
@@ -281,6 +283,8 @@ def send_orders(cluster: Cluster) -> None:
             news, link.layout_sent = replace(news, layout=layout), layout
         if link.hosts_sent is not (hosts := _hosts(cluster)):
             news, link.hosts_sent = replace(news, cluster_hosts=None if hosts == link.hosts_sent else hosts), hosts
+        if news.retain is not None:
+            link.marks_sent_at, link.knows_marks = news.revision, False
         first, *rest = _in_parts(news)
         if hello_stamp is None:
             cluster.send(node, first)
@@ -335,6 +339,7 @@ def _everything(cluster: Cluster, node: Node, link: Link) -> messages.Orders:
         upload=[each.saved.snapshot.id for each in replication.only_on(cluster, node)],
         copy_volumes=copies.standing_orders(cluster, node),
         endpoints=link.news.endpoints,
+        listings=dict(cluster.routes.directory.listings),
         tcp_ports=dict(cluster.routes.tcp_ports),
         sites=cluster.sites.whole(),
     )

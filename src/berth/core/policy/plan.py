@@ -12,6 +12,7 @@ from berth.core.state.cpus import ByPool
 from berth.core.state.nodes import Node
 from berth.core.state.pending import DiskDemand
 from berth.model.attempts import Ending, Profile
+from berth.model.directory import Member
 from berth.model.names import Key
 from berth.model.spec.workloads import Closeness, Queued, Recovery
 
@@ -35,6 +36,8 @@ class AttemptTemplate(Struct, frozen=True, kw_only=True):
     profile: Profile = field(default_factory=Profile)
     variables: Callable[[int, Node], dict[str, str]] | None = lambda _slot, _node: {}
     """More for its environment, once it is placed. With None it is not even told where it runs."""
+    member: Member | None = None
+    """Set if each slot has a name of its own. The core fills in the index."""
     queueing: Queued | None = None
     selector: dict[str, str] = {}
     tolerations: tuple[str, ...] = ()

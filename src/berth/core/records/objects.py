@@ -5,7 +5,8 @@ from functools import cached_property
 
 from msgspec import Struct, field
 
-from berth.model.attempts import Ending, Secrets, Snapshot, closed_mark
+from berth.model.attempts import Ending, Secrets, Snapshot
+from berth.model.destinations import closed_mark, leave_mark
 from berth.model.errors import Invalid
 from berth.model.names import Key
 from berth.model.quantities import MEMORY, amount
@@ -306,7 +307,8 @@ class QuotaRecord(Stored, kw_only=True, tag="QuotaRecord"):
 
     @property
     def retained(self) -> set[str]:
-        return {closed_mark(self.key.namespace)} if self.closes_network else set()
+        leave = {leave_mark(self.key.namespace, cidr) for cidr in self.manifest.spec.private_networks}
+        return leave | ({closed_mark(self.key.namespace)} if self.closes_network else set())
 
 
 class DataRecord(Stored, kw_only=True, tag="DataRecord"):

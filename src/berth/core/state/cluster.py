@@ -28,6 +28,7 @@ from berth.core.state.usage import VACATING, Attempts, WorkerPools, worker_name
 from berth.core.timers import Timers
 from berth.model.api.status import Event, moment
 from berth.model.attempts import MAX_MESSAGE_CHARS, Phase
+from berth.model.directory import Listing, listing_id
 from berth.model.errors import NotFound
 from berth.model.link.messages import Artifact, FromServer, ServerFrame, Want
 from berth.model.names import Key, Kind
@@ -220,7 +221,15 @@ class Cluster:
         if isinstance(record, QuotaRecord):
             self.quotas.setdefault(key.namespace, {})[key] = record
             self.files.retain(record)
+        if key.kind.listed:
+            self._list(key, record.manifest.listing)
         return key
+
+    def _list(self, key: Key, listing: Listing | None) -> None:
+        if self.routes.directory.listings.get(its_id := listing_id(key)) != listing:
+            self.routes.directory.update({its_id: listing})
+            for node in self.nodes.connections.values():
+                self.nodes.news_for(node).listings[its_id] = listing
 
     def erase(self, row: Row) -> None:
         self.outcome.rows[row.row_id] = None
@@ -234,6 +243,8 @@ class Cluster:
             del self.objects[row.key]
             self._settings[type(row.manifest)].pop(row.key, None)
             self.mark_dirty(row.key)
+            if row.key.kind.listed:
+                self._list(row.key, None)
         if isinstance(row, QuotaRecord):
             self.files.retain(row, gone=True)
             del self.quotas[row.key.namespace][row.key]

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from berth.core.records.cluster import SharedSnapshot, Tombstone
 from berth.core.records.objects import KindRow, RowId, SnapshotRef, Stored, VolumeRecord
 from berth.core.state.nodes import Node
+from berth.model.directory import Directory
 from berth.model.link.messages import Artifact, Endpoint
 from berth.model.names import Key, Kind
 
@@ -48,7 +49,20 @@ class Files(Struct):
             self.retained[row.row_id] = needed
 
 
+class Members(Struct):
+    """Where the slots of one workload that have names of their own run, as nodes have been told."""
+
+    audience: set[str] | None
+    """None is every node."""
+    places: dict[str, Endpoint] = {}
+
+    def concern(self, node: Node) -> bool:
+        return self.audience is None or node.name in self.audience
+
+
 class Routes(Struct):
+    directory: Directory = field(default_factory=Directory)
+    members: dict[Key, Members] = {}
     replicas: dict[str, list[Endpoint]] = {}
     """For each service or stream that has any, as all nodes have been told."""
     subscribers: dict[str, dict[str, Node]] = {}

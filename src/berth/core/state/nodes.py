@@ -38,6 +38,9 @@ class Link:
     sites_version: int = 0
     """Of the sites that its router has confirmed."""
     hosts_sent: frozenset[str] | None = None
+    marks_sent_at: int = 0
+    """The revision with which it was last told what to retain, and so what each namespace may connect to."""
+    knows_marks: bool = False
     overruled: bool = False
     """Its last orders came from the database that this one was restored in place of."""
     orphans: set[str] = field(default_factory=set)

@@ -72,7 +72,11 @@ def _network(cluster: Cluster, workload: Workload) -> list[str]:
     tasks = workload.manifest.tasks.values()
     may_be_sandbox = not tasks or any(task.runtime_can.own_network for task in tasks)
     closure = outbound.closure(cluster, workload.key.namespace) if may_be_sandbox else None
-    return [*filter(None, (closure, *dict.fromkeys(delays)))]
+    namespace, attempts = workload.key.namespace, cluster.live(workload)[:MAX_ATTEMPTS_SHOWN]
+    rules = [*workload.manifest.outbound_rules.values(), *(task.outbound for task in tasks)]
+    rules += [outbound.asked_for(cluster, each) for each in attempts]
+    lacks = (outbound.lack_of_leave(rule, namespace, outbound.leave_of(cluster, namespace)) for rule in rules)
+    return [*filter(None, (closure, *dict.fromkeys((*lacks, *delays))))]
 
 
 def _progress(cluster: Cluster, attempt: Attempt) -> str:

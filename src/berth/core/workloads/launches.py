@@ -154,6 +154,7 @@ def new_attempt(
         pinning=node.cpus.pinning(task, at.cores) if task.cpu_pools else None,
         secrets=template.program.secrets,
         after=dependencies.keys_after(cluster, workload),
+        member=template.member and replace(template.member, index=slot_key.slot),
         volumes=attachments,
         folder_lock=folders.claim(cluster, workload, slot_key.slot, template),
     )

@@ -10,6 +10,7 @@ from berth.core.records.objects import Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
 from berth.model.api.status import Reason, State
+from berth.model.directory import is_member_host
 from berth.model.errors import NotFound
 from berth.model.link.messages import Endpoint, Guarded, WakeDelayed, WakeRefused
 from berth.model.names import ROUTED, Key
@@ -27,6 +28,8 @@ def find(cluster: Cluster, host: str) -> Workload | None:
 
 def take_request(cluster: Cluster, node: Node, host: str, *, vouched: bool, stranger: bool) -> None:
     """A request for `host` waits on this node."""
+    if is_member_host(host):
+        return  # The node hears of it unasked, as soon as it has a place.
     if (workload := find(cluster, host)) is None or workload.deleting:
         name, _, namespace = host.partition(".")
         words = f'There is no actor, service or stream "{name}" in the namespace "{namespace}". Ask for NAME.NAMESPACE.'

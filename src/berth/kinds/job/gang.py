@@ -13,6 +13,7 @@ from berth.core.workloads.references import resolve
 from berth.kinds.job.record import Admission, JobRecord
 from berth.kinds.job.spec import Group
 from berth.model.attempts import Profile, Resumable
+from berth.model.directory import Member
 from berth.model.quantities import seconds
 from berth.model.timeouts import stretched
 
@@ -88,10 +89,19 @@ def _template(cluster: Cluster, job: JobRecord, group: Group) -> AttemptTemplate
         tolerations=spec.tolerations + group.tolerations,
         queueing=spec,
         variables=lambda index, _: _environment(job, index),
+        member=_first_member(job),
         group=group.name,
         closeness=group.topology if spec.groups else spec.topology,
         profile=Profile(resumable=Resumable() if spec.on_preemption == "checkpoint" else None),
     )
+
+
+def _first_member(job: JobRecord) -> Member | None:
+    """None if they have no names: they are no gang, or are all plain processes, which could not look one up."""
+    spec = job.manifest.spec
+    size = sum(group.count for group in spec.all_groups)
+    has_names = spec.completions is None and size > 1 and any(each.runtime_can.own_root for each in spec.tasks.values())
+    return Member(workload=job.key, gang_size=size) if has_names else None
 
 
 def admit(cluster: Cluster, job: JobRecord, placements: dict[SlotKey, Placement]) -> None:
@@ -124,7 +134,12 @@ def _leader_port(job: JobRecord, node: Node) -> int:
 def _environment(job: JobRecord, index: int) -> dict[str, str]:
     assert job.admission
     (group, within), host, port = _group_of(job, index), job.admission.leader_host, job.admission.leader_port
-    return {
+    named = {}
+    if group.task.runtime_can.own_root and (leader := _first_member(job)):
+        named = {"BERTH_MEMBER": replace(leader, index=index).name}
+        if group.task.is_off_host_network or _group_of(job, 0)[0].task.is_off_host_network:
+            host = leader.name
+    return named | {
         "BERTH_COUNT": str(job.slot_count),
         "BERTH_GROUP": group.name,
         "BERTH_GROUP_INDEX": str(within),

@@ -45,14 +45,15 @@ class QuotaPolicy(Policy[QuotaRecord]):
             status.reason, status.message = Reason.QUEUE_UNUSABLE, f'Queue "{queue}" does not exist, so its work waits.'
         elif full := quotas.why_no_actors(cluster, quota.key.namespace, 1):
             status.reason, status.message = Reason.EXCEEDS_QUOTA, full
-        if behind := _behind(cluster, quota):
+        if behind := [*_behind(cluster, quota), *outbound.unaware_standbys(cluster, quota.key.namespace)]:
             status.state, status.reason = State.PENDING, Reason.UPDATING
             status.message = f"Sandboxes whose outbound rule has yet to change: {len(behind)}."
         return status
 
     def explain(self, cluster: Cluster, quota: QuotaRecord, status: Status, target: str, /) -> Notes:
         first = _behind(cluster, quota)[:MAX_ATTEMPTS_SHOWN]
-        return Notes(after=[f"{each.launch.workload}: {outbound.delay(cluster, each)}" for each in first])
+        standbys = outbound.unaware_standbys(cluster, quota.key.namespace)[:MAX_ATTEMPTS_SHOWN]
+        return Notes(after=[*(f"{each.launch.workload}: {outbound.delay(cluster, each)}" for each in first), *standbys])
 
 
 def _behind(cluster: Cluster, quota: QuotaRecord) -> list[Attempt]:

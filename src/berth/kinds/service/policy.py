@@ -17,6 +17,7 @@ from berth.kinds.service.handlers import ServiceHandlers
 from berth.kinds.service.record import ServiceRecord
 from berth.model.api.status import Action, Reason, State, Status
 from berth.model.attempts import Ending, Phase, Profile, ServiceLaunch
+from berth.model.directory import Member
 from berth.model.names import Kind
 
 
@@ -123,6 +124,7 @@ def _template(service: ServiceRecord, generation: int) -> AttemptTemplate:
         only_node=spec.node and spec.node.lower(),
         spread_by=spec.spread_by,
         queueing=spec,
+        member=Member(workload=service.key, subdomain=spec.subdomain.lower()) if spec.subdomain else None,
         profile=Profile(routed=True, service=ServiceLaunch(restart=spec.restart, pinned=spec.node is not None)),
     )
 

@@ -6,8 +6,9 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
+from berth.model.directory import Listing
 from berth.model.errors import FieldPath
-from berth.model.spec.fields import Labels, Name, Port, Priority, Spec, Tolerations
+from berth.model.spec.fields import Labels, Name, Namespaces, Port, Priority, Spec, Tolerations
 from berth.model.spec.manifests import Manifest
 from berth.model.spec.tasks import TaskSpec
 from berth.model.spec.workloads import Condition, Dependencies, Recovery, Restart
@@ -34,6 +35,12 @@ class ServiceSpec(Spec, frozen=True, kw_only=True):
     """`replace` stops the old replicas first. `rolling` stops each one once its successor is ready."""
     tcp_port: Port | None = None
     """A port at which every router passes plain TCP to a ready replica. The task itself cannot take it."""
+    allow_from: Namespaces = ()
+    """The other namespaces whose tasks may call it by name."""
+    subdomain: Name | None = None
+    """Gives each replica the host name `NAME-INDEX`, and lets tasks call it as `NAME-INDEX.SUBDOMAIN`."""
+    port_names: Annotated[dict[str, Port], Meta(title="port names")] = {}
+    """Names for its replicas' ports, which a ServiceAlias can use."""
     queue: Name | None = None
     """The Queue whose quota it uses. The default is its namespace's, if that has one."""
     priority: Priority = 0
@@ -54,6 +61,18 @@ class Service(Manifest, frozen=True, kw_only=True):
         return self.spec.depends_on
 
     @property
+    def listing(self) -> Listing:
+        spec = self.spec
+        return Listing(
+            key=self.key,
+            allow_from=spec.allow_from,
+            labels=self.metadata.labels,
+            port_names=spec.port_names,
+            replicas=spec.replicas,
+            subdomain=spec.subdomain and spec.subdomain.lower(),
+        )
+
+    @property
     def tcp_port(self) -> int | None:
         return self.spec.tcp_port
 
@@ -62,6 +81,7 @@ def runs_alike(one: ServiceSpec, other: ServiceSpec) -> bool:
     """Whether a replica of one is as good as a replica of the other, given the same Configs and Secrets."""
 
     def essence(spec: ServiceSpec) -> ServiceSpec:
+        spec = replace(spec, allow_from=(), port_names={})
         return replace(spec, replicas=0, update=Update.REPLACE, spread_by=None, tcp_port=None, recovery=Recovery())
 
     return essence(one) == essence(other)

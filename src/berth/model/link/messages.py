@@ -25,6 +25,7 @@ from berth.model.attempts import (
     Snapshot,
 )
 from berth.model.cpus import Core, CpuLayout
+from berth.model.directory import Listing
 from berth.model.link.metrics import NodeMetrics
 from berth.model.link.sites import SiteChanges
 from berth.model.link.volumes import CopyOrder, CopyReport
@@ -208,6 +209,8 @@ class Heartbeat(Message, frozen=True):
     troubles: list[NodeProblem] = []
     vitals: NodeMetrics | None = None
     """The node's shell adds these. Its machine knows nothing of them."""
+    revision: int = 0
+    """Of the last orders that it has applied."""
 
 
 class Reports(Message, frozen=True):
@@ -295,6 +298,8 @@ class Orders(Message, frozen=True, omit_defaults=True):
     """To a node that is leaving: as things stand, the server waits for no copy of its volumes."""
     endpoints: dict[str, list[Endpoint]] = {}
     """Where hosts are served now. A node is told of all services and streams, and of the actors that it asks for."""
+    listings: dict[str, Listing | None] = {}
+    """By id, those that have changed or gone. A welcome has all that there are."""
     tcp_ports: dict[int, str] | None = None
     """The hosts that have a `tcpPort`, if that has changed."""
     sites: SiteChanges | None = None

@@ -126,8 +126,9 @@ class QuotaSpec(Spec, frozen=True, kw_only=True):
     """A quantity of bytes, for its snapshots, volumes, built images, uploads and logs."""
     network: Literal["open", "closed"] = "open"
     """`closed` denies its sandboxes every outbound connection, whatever their rules, and those that run too."""
-    private_networks: tuple[str, ...] = ()
-    """The CIDRs of the private ranges that its sandboxes' `outbound` rules may list. No other private address opens."""
+    private_networks: Annotated[tuple[str, ...], Meta(title="private networks")] = ()
+    """The CIDRs of the private ranges that its sandboxes' `outbound` rules may list. No other private address opens.
+    Those of several Quotas add up."""
 
 
 class Quota(Manifest, frozen=True, kw_only=True):

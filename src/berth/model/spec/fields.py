@@ -16,6 +16,7 @@ Priority = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
 Members = Annotated[int, Meta(ge=1, le=10_000)]
 Tolerations = Annotated[tuple[str, ...], Meta(title="tolerations")]
 """Each is `key`, for a taint with any value, or `key=value`."""
+Namespaces = Annotated[tuple[Name, ...], Meta(title="namespaces")]
 Data = Annotated[dict[str, str], Meta(title="data")]
 
 

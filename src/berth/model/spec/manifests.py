@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from msgspec import field
 
+from berth.model.directory import Listing
 from berth.model.errors import FieldPath
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind
 from berth.model.spec.fields import Annotations, Labels, Name, Spec
@@ -65,6 +66,11 @@ class Manifest(Spec, frozen=True, kw_only=True, tag_field="kind", tag=True):
     def targets(self) -> list[Key]:
         """What the names to which it sends requests may mean."""
         return []
+
+    @property
+    def listing(self) -> Listing | None:
+        """What nodes need so that tasks can call it by name."""
+        return None
 
     @property
     def tcp_port(self) -> int | None:

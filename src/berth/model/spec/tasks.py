@@ -103,13 +103,13 @@ class Outbound(Spec, frozen=True, kw_only=True):
     the public internet."""
 
     allow: tuple[str, ...] = ()
-    """CIDRs, and host names such as `pypi.org` or `*.example.com`. Neither a name nor `0.0.0.0/0` opens a private
-    range. Other sandboxes, nodes, the server and link-local addresses are always blocked."""
+    """CIDRs, and host names such as `pypi.org` or `*.example.com`. A private range opens only by a CIDR, within
+    a Quota's `privateNetworks`. Other sandboxes, nodes, the server and link-local addresses are always blocked."""
     deny: tuple[str, ...] = ()
     """CIDRs that are taken out of `0.0.0.0/0`. The other entries of `allow` outrank them."""
     dns: bool = True
-    """Whether the sandbox may resolve names, if anything is allowed. If `allow` has names and lacks `0.0.0.0/0`,
-    only those resolve."""
+    """Whether the sandbox may resolve names, if anything is allowed. Unless `allow` has `0.0.0.0/0`, only the names
+    that it lists resolve."""
 
 
 class Bounds(Spec, frozen=True, kw_only=True):
@@ -186,6 +186,9 @@ class Program(Spec, frozen=True, kw_only=True):
     startup: tuple[str, ...] = ()
     """A command that must succeed before a passive actor has started. What it leaves running goes on."""
     outbound: Outbound = Outbound()
+    calls: Annotated[tuple[str, ...], Meta(title="calls")] = ()
+    """Up to 256 services, aliases and actors that it calls by name, each as `NAME` or `NAME.NAMESPACE`. An actor can
+    call nothing else. Any other task can call services and aliases without listing them."""
     limits: Bounds = Bounds()
     durable: str | None = None
     """The one folder that an actor keeps when it is suspended. Its program then starts again at each wake."""
@@ -203,6 +206,14 @@ class Program(Spec, frozen=True, kw_only=True):
     def has_own_network(self) -> bool:
         """If so, its `PORT` is none of the node's."""
         return self.runtime_can.own_network or OWN_NETWORK in self.podman_options
+
+    @property
+    def is_off_host_network(self) -> bool:
+        """Its network is one that Berth has made, so it reaches other tasks only by name."""
+        options = " ".join(self.podman_options)
+        if chosen := re.findall(r"(?:^| )(--net(?:work)?[= ]\w+)", options):
+            return bool(chosen[-1].endswith("slirp4netns"))
+        return self.runtime_can.own_network or bool(self.ports or re.search(r"(^| )(-[pP]|--publish)", options))
 
     @property
     def commands(self) -> tuple[tuple[str, ...], ...]:

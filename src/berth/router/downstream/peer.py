@@ -79,7 +79,7 @@ class PeerRequest(RoutedRequest):
         super().__init__(table, message.host)
         self.attempt, self.pinned, self.fresh, self.port = message.attempt, True, message.fresh, message.port
         self.arrived_at -= message.waited_s
-        self._peer = peer
+        self.call, self._peer = message.call, peer
 
     def has_token(self, digest: str) -> bool:
         """The entry router has checked that."""

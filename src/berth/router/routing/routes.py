@@ -10,7 +10,6 @@ from berth.model.attempts import Guard
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Tier
 from berth.router.request import ProxyRequest
-from berth.router.upstream.guest import GuestPool
 from berth.router.upstream.peer import PeerPool
 from berth.router.upstream.pool import Pool
 
@@ -55,8 +54,8 @@ class Route:
 @dataclass(slots=True, eq=False)
 class LocalRoute(Route):
     pool: Pool
-    new_guest_pool: Callable[[int], GuestPool] = field(kw_only=True)
-    guest_pools: dict[int, GuestPool] = field(default_factory=dict)
+    new_guest_pool: Callable[[int], Pool] = field(kw_only=True)
+    guest_pools: dict[int, Pool] = field(default_factory=dict)
     peer_requests: dict[ProxyRequest, None] = field(default_factory=dict)
     """Those that wait for the hold to end. They are in no queue, because they must wake nothing."""
 

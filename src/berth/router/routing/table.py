@@ -16,6 +16,7 @@ from time import CLOCK_BOOTTIME, clock_gettime, monotonic
 from typing import Protocol
 
 from berth.model.attempts import Address, Guard
+from berth.model.directory import is_member_host
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Histogram, Tier, Traffic
 from berth.model.spec.workloads import Access
@@ -26,6 +27,7 @@ from berth.router.limits import Limits
 from berth.router.request import ProxyRequest
 from berth.router.routing.routes import Activity, LocalRoute, RemoteRoute, Route, Routes
 from berth.router.routing.sites import Sites
+from berth.router.upstream.calls import Callees, CallPool, NoCallees
 from berth.router.upstream.guest import CallGuest, GuestPool, no_guests
 from berth.router.upstream.peer import PeerPools
 from berth.router.upstream.pool import Pool
@@ -75,6 +77,7 @@ class RouteTable:
         self.proxies: Sequence[Network] = ()
         """Those whose forwarded headers are believed."""
         self.call_guest: CallGuest = no_guests
+        self.callees: Callees = NoCallees()
         self.peers = PeerPools(limits)
         self.sites = Sites()
         self.traffic = Traffic()
@@ -110,7 +113,7 @@ class RouteTable:
         for old in replaced:
             del routes.local[old.attempt]
         if not (route := routes.local.get(attempt)):
-            inside = partial(GuestPool, attempt, call_guest=self.call_guest, limits=self.limits)
+            inside = partial(self._new_port_pool, attempt, exclusive)
             pool = Pool(address, self.limits, booting=booting)
             route = routes.local[attempt] = LocalRoute(attempt, pool, new_guest_pool=inside)
         route.exclusive, route.held, route.guard = exclusive, False, guard
@@ -212,6 +215,10 @@ class RouteTable:
     def leased(self) -> bool:
         return clock_gettime(CLOCK_BOOTTIME) < self.lease_until
 
+    def ready_count(self, host: str) -> int:
+        routes = self._routes.get(host)
+        return sum(not each.held for each in (*routes.local.values(), *routes.remote.values())) if routes else 0
+
     def submit(self, request: ProxyRequest) -> None:
         if not self._in_hand.has_room(namespace_of(request.host), self.limits.connections):
             request.refuse(_OVER_SHARE)
@@ -262,7 +269,8 @@ class RouteTable:
         route = self.route_of[request]
         assert isinstance(route, RemoteRoute)
         if not route.held:
-            route.held, route.listed = True, False
+            # A member is named once, as soon as it is placed, and so before its node serves it.
+            route.held, route.listed = True, route.listed and is_member_host(request.host)
             asyncio.get_running_loop().call_later(self.limits.misdirected_s, self._end_cooldown, request.host, route)
         self._reroute(route)
 
@@ -313,6 +321,11 @@ class RouteTable:
         routes = self._routes.get(host)
         return routes.local.get(attempt) if routes else None
 
+    def _new_port_pool(self, attempt: str, is_actor: bool, port: int) -> Pool:
+        if is_actor:
+            return GuestPool(attempt, port, self.call_guest, self.limits)
+        return CallPool(attempt, port, self.callees, self.limits)
+
     def _passes(self, request: ProxyRequest, guard: Guard) -> bool:
         if guard.access is Access.AUTO and not self.exposed and request.is_local():
             return True
@@ -334,7 +347,9 @@ class RouteTable:
         if request.actor_only and not route.guard.digest:
             request.refuse(HttpError(404, "NotFound", f'"{request.host}" is not an actor. Name it in Host.'))
             return
-        if request.port is not None and isinstance(route, LocalRoute) and not route.exclusive:
+        if call := request.call:
+            request.port = self.callees.port_in_actor(route.attempt, call.port) if route.exclusive else call.port
+        elif request.port is not None and isinstance(route, LocalRoute) and not route.exclusive:
             message = f'"{request.host}" is not an actor, so it has no other ports. Leave the port out of Host.'
             request.refuse(HttpError(404, "NotFound", message))
             return

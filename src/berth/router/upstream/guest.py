@@ -38,10 +38,6 @@ class GuestPool(Pool):
         super().__init__(Address("", port), own)
         self._attempt, self._port, self._call_guest = attempt, port, call_guest
 
-    @property
-    def unused(self) -> bool:
-        return not (self._queue or self._idle)
-
     async def _add_connection(self) -> None:
         try:
             await super()._add_connection()

@@ -158,7 +158,8 @@ class OutgoingPeer(PeerConnection):
     def assign(self, request: ProxyRequest) -> None:
         self._request, self._expires_at = request, math.inf
         self._peer.acquiring[request] = self
-        message = Acquire(request.host, request.attempt, request.fresh, request.port, monotonic() - request.arrived_at)
+        waited_s = monotonic() - request.arrived_at
+        message = Acquire(request.host, request.attempt, request.fresh, request.port, waited_s, request.call)
         self.send(Frame.ACQUIRE, msgpack.encode(message))
 
     def release(self, disposition: Disposition) -> None:

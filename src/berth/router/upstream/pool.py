@@ -150,6 +150,10 @@ class Pool:
         self._dialer: asyncio.Task[None] | None = None
         self._trimmer: asyncio.TimerHandle | None = None
 
+    @property
+    def unused(self) -> bool:
+        return not (self._queue or self._idle)
+
     def start(self, address: Address) -> None:
         self._address, self._stopped = address, False
 
@@ -263,11 +267,14 @@ class Pool:
                 return
 
     async def _connect(self, timeout_s: float) -> Upstream:
-        loop = asyncio.get_running_loop()
         sock = socket.socket(socket.AF_INET6 if ":" in self._address.host else socket.AF_INET)
+        return await self._connect_by(sock, self._address, timeout_s)
+
+    async def _connect_by(self, sock: socket.socket, address: Address, timeout_s: float) -> Upstream:
+        loop = asyncio.get_running_loop()
         try:
             sock.setblocking(False)
-            await _handshake(sock, self._address, timeout_s)
+            await _handshake(sock, address, timeout_s)
         except BaseException:
             sock.close()
             raise

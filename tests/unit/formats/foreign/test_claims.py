@@ -103,7 +103,7 @@ def test_a_socket_keeps_no_replica_on_its_node_and_a_node_that_is_named_needs_no
         ([claim(storageClassName="")], "makes an empty one"),
         ([claim(accessModes=["ReadWriteMany"])], "one writer at a time"),
         ([claim(), document("StorageClass") | {"apiVersion": "storage.k8s.io/v1"}], "has no effect"),
-        ([stateful_set(replicas=2, podManagementPolicy="Parallel")], "no names in DNS"),
+        ([stateful_set(replicas=2)], "start together"),
         ([stateful_set(persistentVolumeClaimRetentionPolicy={"whenDeleted": "Delete"})], "service --volumes"),
         ([stateful_set(persistentVolumeClaimRetentionPolicy={"whenScaled": "Delete"})], "delete volume"),
         ([stateful_set(mounting("db/data"))], "so this is the folder"),

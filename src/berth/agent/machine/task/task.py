@@ -34,6 +34,7 @@ from berth.agent.machine.task.saves import Saves, Stage
 from berth.core.lifecycle import TRANSITIONS, Cause
 from berth.model.api.status import Reason
 from berth.model.attempts import DRAIN_S, Address, Ending, Launch, Phase, Silence, Snapshot
+from berth.model.destinations import permitted
 from berth.model.link.messages import CHECKPOINT_TIMEOUT_S, Order, Report, Want
 from berth.model.quantities import show_seconds
 
@@ -178,6 +179,11 @@ class Task:
 
     def stand_by(self) -> None:
         self.restart.on_standby, self._orders.latest = True, Order(self.id, Want.RUN)
+
+    def narrow_outbound(self, marks: frozenset[str]) -> None:
+        asked = self.entry.amend(self.launch).task.outbound
+        if (rule := permitted(asked, self.launch.workload.namespace, marks)) != asked:
+            self.entry = replace(self.entry, launch=self.launch.with_outbound(rule), outbound=None)
 
     def node_leaves(self) -> None:
         """Whatever has failed before, a checkpoint is worth one more try."""

@@ -13,16 +13,18 @@ from msgspec.structs import replace
 from berth.agent.host import HostError, NodeHome, host_action
 from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.cgroups import Cgroup
+from berth.agent.names.callees import Entrance
+from berth.agent.names.cluster_names import ClusterNames
 from berth.agent.runtimes.base import Exit, Runtime, Written
 from berth.agent.runtimes.common import guests, tasks
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
-from berth.agent.runtimes.gvisor.bundle.spec import SandboxSpec
+from berth.agent.runtimes.common.forbidden import ForbiddenHosts
+from berth.agent.runtimes.gvisor.bundle.spec import DEFAULT_PORT, SandboxSpec
 from berth.agent.runtimes.gvisor.checkpoint import compatibility, deleted_files, save
 from berth.agent.runtimes.gvisor.images import layered
 from berth.agent.runtimes.gvisor.images.host_files import UNUSED_AFTER_S, HostFilePool
 from berth.agent.runtimes.gvisor.images.store import OciImages
 from berth.agent.runtimes.gvisor.network import outbound
-from berth.agent.runtimes.gvisor.network.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.network.namespace import numbers_in_use
 from berth.agent.runtimes.gvisor.network.redirect import LoopbackRedirect
 from berth.agent.runtimes.gvisor.releases import risks
@@ -45,7 +47,9 @@ from berth.system.cancellation import in_thread, uninterrupted
 class GvisorRuntime(Runtime):
     noun = "sandbox"
 
-    def __init__(self, home: NodeHome, cgroups: CgroupTree, runsc: Path, assigner: CpuAssigner, disks: Disks) -> None:
+    def __init__(
+        self, home: NodeHome, cgroups: CgroupTree, runsc: Path, assigner: CpuAssigner, disks: Disks, names: ClusterNames
+    ) -> None:
         self._home = home = replace(home, folder=home.folder.resolve())
         self._cgroups = cgroups
         self.redirect = LoopbackRedirect(home.installation)
@@ -60,7 +64,7 @@ class GvisorRuntime(Runtime):
         self._planner = planner = Planner(
             self._images, layers_folder(home), self._releases, self._snapshots, self._host_files
         )
-        shared = Shared(home, cgroups, assigner, self._forbidden, self._releases, disks, planner.image)
+        shared = Shared(home, cgroups, assigner, self._forbidden, self._releases, disks, names, planner.image)
         self._sandboxes = Sandboxes(shared)
         self._attempts: dict[str, Sandbox] = {}
         self._starter = Starter(home, self._sandboxes, planner, disks, self._attempts)
@@ -123,6 +127,10 @@ class GvisorRuntime(Runtime):
     async def kill_largest_command(self, attempt: str, at_least_bytes: int) -> bool:
         guest = self._attempts[attempt].guest if attempt in self._launches else None
         return await guest.kill_largest_command(at_least_bytes) if guest else False
+
+    def entrance(self, attempt: str) -> Entrance:
+        port = tasks.chosen_port(self._launches[attempt].task) or DEFAULT_PORT
+        return Entrance(self._attempts[attempt].egress.gateway, port)
 
     async def call_guest(self, attempt: str) -> socket.socket:
         if not (attempt in self._launches and (guest := self._attempts[attempt].guest)):

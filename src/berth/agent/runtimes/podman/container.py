@@ -52,6 +52,9 @@ class Record(Struct, kw_only=True):
     port: int = 0
     secrets: list[str] = []
     launcher: Identity | None = None
+    has_gateway: bool = False
+    hosts_file: str | None = None
+    """Podman's own, if Berth keeps names in it."""
 
 
 class _Started(Struct, kw_only=True):
@@ -94,13 +97,17 @@ class Container:
             return f"{self.record.place}/{_TASK}"
         return self.task_cgroup.paths["freezer"].removeprefix("/sys/fs/cgroup")
 
+    @property
+    def init(self) -> Identity | None:
+        return self._started.init if self._started else None
+
     def tool_pids(self) -> set[int]:
         """Under v1 the container is below them. It is looked at second, so that none of it is taken for a tool."""
         return self.tools.pids() - self.task_cgroup.pids()
 
     def prepare(self) -> None:
         self.folder.mkdir(mode=0o700)
-        self._save()
+        self.save()
         self.record.cgroup.create()
         self.record.cgroup.allow_parts()
         self.tools.create()
@@ -113,7 +120,7 @@ class Container:
     async def keep_secrets(self, variables: Mapping[str, str]) -> list[str]:
         """The options that set these variables. By `--env` they would linger in free pages of Podman's database."""
         self.record.secrets = [f"{self.name}-{index}" for index in range(len(variables))]
-        self._save()
+        self.save()
         options, draft = [], self.folder / "secret"
         for secret, (variable, value) in zip(self.record.secrets, variables.items(), strict=True):
             draft.touch(0o600)
@@ -142,7 +149,7 @@ class Container:
         try:
             self.record.launcher = Identity.of(launcher.pid)
             set_mask(launcher.pid, cpus)
-            self._save()
+            self.save()
             launcher.release()
             await launcher.expect("launched")
         except asyncio.CancelledError:
@@ -274,5 +281,5 @@ class Container:
         if process := Process.find(identity):
             self._watched.append(process)
 
-    def _save(self) -> None:
+    def save(self) -> None:
         write_record(self.folder / "record.json", self.record)

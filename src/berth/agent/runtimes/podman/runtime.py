@@ -3,7 +3,7 @@
 The folders and cgroups of a task's further containers lie within those of its first, which thus stands for them all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import count
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from berth.agent.host import NodeHome, host_action
 from berth.agent.linux.cgroup_tree import CgroupTree
 from berth.agent.linux.cgroups import Cgroup, Limits, in_every_hierarchy
 from berth.agent.linux.disk import names_in, read_record
+from berth.agent.names.callees import Entrance
+from berth.agent.names.cluster_names import ClusterNames
 from berth.agent.runtimes.base import Exit, Runtime
 from berth.agent.runtimes.common import reservations, tasks, volumes
 from berth.agent.runtimes.common.cpu_assignment import UNPINNED, Assignment, CpuAssigner
@@ -21,6 +23,7 @@ from berth.agent.runtimes.common.programs import Program, Role, combined_exit, p
 from berth.agent.runtimes.common.volumes import View
 from berth.agent.runtimes.podman import images, options, seeding, slirp
 from berth.agent.runtimes.podman.container import Container, Record
+from berth.agent.runtimes.podman.gateways import Gateways, resolving
 from berth.agent.runtimes.podman.images import Image
 from berth.agent.runtimes.podman.network import Network, inside_addresses, needs_pause, network_for, split_off_network
 from berth.agent.runtimes.podman.tool import ATTEMPT_LABEL, INSTALLATION_LABEL, Podman, has_slirp, ulimit_options
@@ -34,7 +37,15 @@ from berth.net.addresses import LOOPBACK
 class PodmanRuntime(Runtime):
     noun = "container"
 
-    def __init__(self, home: NodeHome, cgroups: CgroupTree, ports: Ports, assigner: CpuAssigner, disks: Disks) -> None:
+    def __init__(
+        self,
+        home: NodeHome,
+        cgroups: CgroupTree,
+        ports: Ports,
+        assigner: CpuAssigner,
+        disks: Disks,
+        names: ClusterNames,
+    ) -> None:
         self._home, self._disks = home, disks
         self._folder = home.folder.resolve() / RuntimeName.PODMAN
         self._proofs = home.folder / "image-access"
@@ -43,7 +54,7 @@ class PodmanRuntime(Runtime):
         self._ports = ports
         self._prefix = f"berth-{home.installation}-podman-"
         self._podman = Podman(cgroups.parent)
-        self._assigner = assigner
+        self._assigner, self._gateways = assigner, Gateways(names, home)
         self._containers: dict[str, list[Container]] = {}
         self._programs: dict[str, list[Program]] = {}
 
@@ -53,6 +64,7 @@ class PodmanRuntime(Runtime):
             for private in (self._home.logs, self._folder):
                 private.mkdir(mode=0o700, parents=True, exist_ok=True)
             network = network_for(launch, self._ports)
+            network = replace(network, flags=[*resolving(launch), *network.flags])
             await require_unused(launch, network.port)
             cgroup = self._cgroups.place(self._prefix + launch.attempt, launch.workload.namespace)
             first = self._track(launch.attempt, self._record(launch.attempt, 0, cgroup, network.port))
@@ -107,7 +119,7 @@ class PodmanRuntime(Runtime):
         pause = options.pause_options(container.folder)
         arguments = [*self._defaults(launch, container), *pause, *map(str, network.flags), "--pull=never"]
         cpus = self._assigner.launch_mask(self._assign_cpus(launch, container, 0))
-        await container.launch(arguments, [image.id], self._home.log(launch.attempt).absolute(), cpus)
+        await self._launch(launch, container, arguments, [image.id], cpus)
         container.mark_started({})
 
     async def _run(
@@ -144,9 +156,16 @@ class PodmanRuntime(Runtime):
         ]
         operands = [image.id, *tasks.expand(program.command, variables)]
         cpus = self._assigner.launch_mask(self._assign_cpus(launch, container, program.part))
-        await container.launch(arguments, operands, self._home.log(launch.attempt).absolute(), cpus)
+        await self._launch(launch, container, arguments, operands, cpus)
         self._assigner.resync(launch.attempt)
         container.mark_started(variables)
+
+    async def _launch(
+        self, launch: Launch, container: Container, arguments: list[str], operands: list[str], cpus: Set[int]
+    ) -> None:
+        is_first = container is self._containers[launch.attempt][0]
+        async with self._gateways.wiring(launch, container, owns_network=is_first) as wiring:
+            await container.launch([*wiring, *arguments], operands, self._home.log(launch.attempt).absolute(), cpus)
 
     def _assign_cpus(self, launch: Launch, container: Container, part: int) -> Assignment:
         attempt = launch.attempt
@@ -177,6 +196,7 @@ class PodmanRuntime(Runtime):
                 return None
             for container, part in zip(containers, parts, strict=True):
                 self._assign_cpus(launch, container, part)
+                await self._gateways.adopt(launch, container)
             if parts[1:]:  # The agent before may have died just short of this.
                 containers[0].record.cgroup.limit(_limits_of_all(launch))
             self._assigner.resync(launch.attempt)
@@ -192,6 +212,12 @@ class PodmanRuntime(Runtime):
         with host_action("run the probe"):
             own = [container for program, container in self._working(attempt) if program.role is Role.MAIN]
             return await own[0].probe(command) if own else False
+
+    def entrance(self, attempt: str) -> Entrance | None:
+        return Entrance(gateway=gateway) if (gateway := self._gateways.of(attempt)) else None
+
+    def forbid(self, hosts: Set[str]) -> None:
+        self._gateways.forbid(hosts)
 
     def _processes(self, attempt: str) -> Cgroup | None:
         return self.cgroup_of(attempt)
@@ -212,6 +238,7 @@ class PodmanRuntime(Runtime):
             self.thaw(attempt)
             with host_action("remove the container"):
                 for container in reversed(containers):
+                    await self._gateways.remove(attempt, container)
                     await container.destroy()
             self._cgroups.release(self._prefix + attempt, containers[0].record.cgroup)
             self._containers.pop(attempt, None)
@@ -231,6 +258,8 @@ class PodmanRuntime(Runtime):
                 )
             if attempt not in attempts:
                 await self.destroy(attempt)
+        records = (container.record for containers in self._containers.values() for container in containers)
+        await self._gateways.recover(any_on_host=any(record.hosts_file for record in records))
         return attempts
 
     async def inventory(self) -> dict[str, list[str]]:
@@ -245,6 +274,7 @@ class PodmanRuntime(Runtime):
         return held | ({"": sorted(leaked)} if leaked else {})
 
     async def close(self) -> None:
+        await self._gateways.close()
         for containers in self._containers.values():
             for container in containers:
                 container.close()

@@ -9,7 +9,7 @@ from typing import Any
 
 from berth.formats.foreign.context import Converted, ReadContext
 from berth.formats.foreign.cursor import Cursor
-from berth.formats.foreign.kubernetes import claims, cpu_pooler, data, ingresses, kueue, workloads
+from berth.formats.foreign.kubernetes import claims, cpu_pooler, data, ingresses, kueue, services, workloads
 from berth.formats.foreign.kubernetes.metadata import Siblings
 from berth.model.names import nearest
 from berth.validation.wording import quoted
@@ -26,6 +26,7 @@ _READERS: dict[str, Callable[[Cursor, Siblings], Converted | None]] = {
     "Deployment": workloads.read_deployment,
     "ReplicaSet": workloads.read_deployment,
     "StatefulSet": workloads.read_stateful_set,
+    "Service": services.read_service,
     claims.CLAIM: claims.read_claim,
     "ConfigMap": data.read_config_map,
     "Secret": data.read_secret,
@@ -43,7 +44,6 @@ _READERS: dict[str, Callable[[Cursor, Siblings], Converted | None]] = {
 _TOKENS = "Access is by token: see `berth token`."
 _WITHOUT_EFFECT = {
     **dict.fromkeys(("ServiceAccount", "Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"), _TOKENS),
-    "Service": "Every router reaches a workload by its own name, at NAME.NAMESPACE.localhost; there is no cluster DNS.",
     "IngressClass": "Every router serves every Ingress.",
     "HorizontalPodAutoscaler": "Use `berth scale`.",
     "PodDisruptionBudget": "A drained node's work is placed again.",

@@ -35,6 +35,7 @@ class Pod:
     """By paths in the task."""
     claims: PodClaims
     written_host_paths: list[Cursor]
+    port_names: dict[str, int]
 
 
 def read_pod(spec: Cursor, scope: Scope, *, serves: bool) -> Pod:
@@ -83,7 +84,9 @@ def read_pod(spec: Cursor, scope: Scope, *, serves: bool) -> Pod:
     origins |= {("init", index): each for index, each in enumerate(init)}
     origins |= {("companions", index): each for index, each in enumerate(lasting[1:])}
     written = [path for each in readers.values() for path in each.written_host_paths]
-    return Pod(present(task), read_placement(spec), start_timeout, origins, claims, written)
+    ports = (port for each in lasting for port in each["ports"] if port["name"].value)
+    port_names = {port["name"].text(): port["containerPort"].integer() for port in ports}
+    return Pod(present(task), read_placement(spec), start_timeout, origins, claims, written, port_names)
 
 
 def _pin_companions(companions: list[dict[str, Any]], containers: list[Cursor], *, sandboxed: bool) -> None:
@@ -179,8 +182,8 @@ def _add_network(task: dict[str, Any], spec: Cursor, containers: list[Cursor], *
     for port in declared:
         if port not in tcp:
             port["protocol"].warn("Berth passes on only TCP.")
-        elif serves and port not in published and port["containerPort"].integer() != served:
-            port.warn(f"the router passes requests to one port of a Pod, here {served}.")
+        elif serves and spec["hostNetwork"].boolean() and port["containerPort"].integer() != served:
+            port.warn(f"on the node's network, every call to a Pod goes to one port, here {served}.")
 
     on_host = spec["hostNetwork"].boolean()
     if task["runtime"] == RuntimeName.GVISOR:

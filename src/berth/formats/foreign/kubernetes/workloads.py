@@ -19,8 +19,9 @@ from berth.formats.foreign.kubernetes.metadata import (
     present,
     reference,
 )
-from berth.formats.foreign.kubernetes.placement import meets, read_spread
+from berth.formats.foreign.kubernetes.placement import read_spread
 from berth.formats.foreign.kubernetes.pods import Pod, read_pod
+from berth.formats.foreign.kubernetes.services import node_port
 from berth.kinds.job.validation import MAX_CRON_NAME_CHARS
 from berth.model.errors import FieldPath
 from berth.model.names import HOSTNAME_LABEL
@@ -100,7 +101,8 @@ class _Workload:
         fields = {(*within, "task", *path): cursor for path, cursor in pod.origins.items()}
         fields[*within, "topology"] = self.template["metadata"]["annotations"]
         fields[*within, "queue"] = self.label("queue-name")
-        return replace(self.identity, labels=self.labels | self.identity.labels).converted(kind, present(spec), fields)
+        # A selector goes by the Pod's labels, so those outrank its holder's.
+        return replace(self.identity, labels=self.identity.labels | self.labels).converted(kind, present(spec), fields)
 
 
 def read_bare_pod(document: Cursor, siblings: Siblings) -> Converted:
@@ -167,7 +169,7 @@ def read_deployment(document: Cursor, siblings: Siblings) -> Converted:
 
 
 def read_stateful_set(document: Cursor, siblings: Siblings) -> Converted:
-    """A service's replica has a lasting index and volumes of its own, but no name in DNS and no turn to start."""
+    """A service's replica has a lasting index, a name and volumes of its own, but no turn to start."""
     outer = document["spec"]
     workload = _Workload(siblings, identify(document, siblings), document, outer["template"])
     outer.skip("selector")
@@ -182,15 +184,12 @@ def read_stateful_set(document: Cursor, siblings: Siblings) -> Converted:
     name, templates = f"{workload.identity.name}-{INDEX}", claim_templates(document, siblings)
     pod = workload.pod(name, serves=True, env={"HOSTNAME": name}, claims=templates)
     ordered = outer["podManagementPolicy"].choice({"OrderedReady": True, "Parallel": False}, True)
-    outer.skip("serviceName")
-    if outer["replicas"].integer(1) > 1:
-        names = "$HOSTNAME has a replica's name, but `hostname` does not"
-        outer["serviceName"].note(f"in Berth replicas have no names in DNS, by which to find each other. {names}.")
-        if ordered:
-            outer["podManagementPolicy"].note("in Berth the replicas start together, as with Parallel.")
+    if ordered and outer["replicas"].integer(1) > 1:
+        outer["podManagementPolicy"].note("in Berth the replicas start together, as with Parallel.")
     if not pod.claims.writes:
         outer["updateStrategy"].note("with no volume to write to, a new replica starts before the old one has ended.")
-    return _replicated(workload, pod, "rolling", 'claim it in "volumeClaimTemplates"')
+    subdomain = reference(outer["serviceName"]) or workload.identity.name
+    return _replicated(workload, pod, "rolling", 'claim it in "volumeClaimTemplates"', subdomain)
 
 
 def _check_updates(strategy: Cursor) -> None:
@@ -203,13 +202,15 @@ def _check_updates(strategy: Cursor) -> None:
         most.warn("a rolling update replaces one replica at a time.")
 
 
-def _replicated(workload: _Workload, pod: Pod, update: str, for_several_writers: str) -> Converted:
+def _replicated(
+    workload: _Workload, pod: Pod, update: str, for_several_writers: str, subdomain: str | None = None
+) -> Converted:
     replicas = workload.identity.document["spec"]["replicas"].integer(1)
     require_one_writer([pod.claims] * min(replicas, 2), for_several_writers)
     # A new replica could not start beside an old one that has its port of the node.
     if "ports" in pod.task or workload.spec["hostNetwork"].boolean():
         update = "replace"
-    spec = {"replicas": replicas, "update": update, "spreadBy": read_spread(workload.spec)}
+    spec = {"replicas": replicas, "update": update, "spreadBy": read_spread(workload.spec), "subdomain": subdomain}
     return workload.converted("Service", _service(workload, pod) | spec, pod)
 
 
@@ -218,22 +219,10 @@ def _service(workload: _Workload, pod: Pod) -> dict[str, Any]:
         hint = "To let it move, mount this read-only, or convert the file and add `shared: true`."
         path.warn(f"in Berth a replica that can write here stays on the node where it first ran. {hint}")
     spec = {"task": pod.task, **pod.placement, **workload.queueing(), "recovery": _recovery(pod, None)}
-    return spec | {"tcpPort": _node_port(workload)}
-
-
-def _node_port(workload: _Workload) -> int | None:
-    """That of a Kubernetes Service that selects these Pods and has only one."""
-    siblings = workload.siblings
-    for service in siblings.all("Service"):
-        selector, ports = service["spec"]["selector"].value, service["spec"]["ports"].value
-        if not (isinstance(selector, dict) and selector and isinstance(ports, list) and len(ports) == 1):
-            continue
-        selects = all(meets(workload.labels, key, "In", [value]) for key, value in selector.items())
-        near = siblings.namespace_of(service) == workload.namespace
-        if selects and near and (port := service["spec"]["ports"].items()[0]["nodePort"].integer(None)):
-            service.warn(f"only its nodePort has an effect in Berth: every router passes port {port} on.")
-            return port
-    return None
+    return spec | {
+        "tcpPort": node_port(workload.siblings, workload.namespace, workload.labels),
+        "portNames": pod.port_names,
+    }
 
 
 def _recovery(pod: Pod, max_failures: int | None) -> dict[str, Any]:
@@ -279,6 +268,8 @@ def _job(workload: _Workload, job: Cursor) -> tuple[dict[str, Any], Pod]:
     outer.skip("selector", "manualSelector")
     workload.spec["restartPolicy"].choice({"Never": None, "OnFailure": None}, None)
     indexed = outer["completionMode"].choice({"Indexed": True, "NonIndexed": False}, False)
+    if indexed:
+        workload.spec.skip("subdomain")  # A gang's members answer under the name of any alias.
     env = {"JOB_COMPLETION_INDEX": INDEX} if indexed else {}
     pod = workload.pod(f"{workload.identity.name}-{INDEX}", serves=False, env=env)
     retries = outer["backoffLimitPerIndex"] or outer["backoffLimit"]

@@ -12,6 +12,7 @@ export const KINDS = {
   ActorTemplate: kind("actortemplates", "Templates", "actors", runs),
   Service: kind("services", "Services", "services", runs),
   Route: kind("routes", "Routes", "services", namespaced),
+  ServiceAlias: kind("servicealiases", "Service aliases", "services", namespaced),
   Job: kind("jobs", "Jobs", "jobs", runs),
   CronJob: kind("cronjobs", "Cron jobs", "jobs", namespaced),
   Stream: kind("streams", "Streams", "streams", runs),

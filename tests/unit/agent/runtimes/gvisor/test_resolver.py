@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from berth.agent.host import HostError
+from berth.agent.names.resolver import MAX_MESSAGE_BYTES, Found
 from berth.agent.runtimes.gvisor.network import resolver
 from berth.agent.runtimes.gvisor.network.answers import MAX_ANSWERS, MIN_TTL_S, Answers
 from berth.model.destinations import Destinations
@@ -39,10 +40,10 @@ def asked(monkeypatch):
     async def look_up(name, kind):
         names.append(name.to_text())
         records = dns.rrset.from_text_list(name, 5, "IN", "A", [f"203.0.113.{n}" for n in range(100)])
-        return resolver._Found(Rcode.NOERROR, [records])
+        return Found(Rcode.NOERROR, [records])
 
     names = []
-    monkeypatch.setattr(resolver, "_look_up", look_up)
+    monkeypatch.setattr(resolver, "look_up", look_up)
     return names
 
 
@@ -51,7 +52,7 @@ def query(name, kind="A", **options):
 
 
 async def ask(its_filter, wire, by_tcp=True):
-    return dns.message.from_wire(await resolver.Resolver(its_filter).answer(wire, by_tcp=by_tcp))
+    return dns.message.from_wire(await resolver.SandboxResolver(its_filter).answer(wire, by_tcp=by_tcp))
 
 
 async def test_an_answer_is_open_when_it_is_given_and_is_cut_to_fit_a_datagram(asked):
@@ -90,8 +91,8 @@ def test_a_damaged_query_is_answered_or_dropped_and_only_listed_names_leave(aske
     @given(st.dictionaries(st.integers(0, 36), st.integers(0, 255), max_size=4), st.integers(0, 60))
     def damage(changes, length):
         wire = bytes(changes.get(at, byte) for at, byte in enumerate(query("x.a.test", use_edns=0)))[:length]
-        answer = asyncio.run(resolver.Resolver(Filter()).answer(wire, by_tcp=False))
-        assert answer is None or (answer[:2] == wire[:2] and len(answer) <= resolver.MAX_MESSAGE_BYTES)
+        answer = asyncio.run(resolver.SandboxResolver(Filter()).answer(wire, by_tcp=False))
+        assert answer is None or (answer[:2] == wire[:2] and len(answer) <= MAX_MESSAGE_BYTES)
 
     damage()
     assert asked
@@ -99,7 +100,7 @@ def test_a_damaged_query_is_answered_or_dropped_and_only_listed_names_leave(aske
 
 
 async def test_a_flood_is_left_in_its_socket_once_its_allowance_is_spent(asked, monkeypatch):
-    monkeypatch.setattr(resolver, "_LOOKUP_COST_S", 1000)
+    monkeypatch.setattr(resolver, "_LISTED_COST_S", 1000)
     with (
         socket.create_server(("127.0.0.1", 0)) as tcp,
         socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as udp,
@@ -107,7 +108,7 @@ async def test_a_flood_is_left_in_its_socket_once_its_allowance_is_spent(asked, 
         udp.bind(("127.0.0.1", 0))
         for _ in range(20):
             udp.sendto(query("x.a.test"), udp.getsockname())
-        serving = asyncio.create_task(resolver.Resolver(Filter()).serve(udp, tcp))
+        serving = asyncio.create_task(resolver.SandboxResolver(Filter()).serve(udp, tcp))
         for _ in range(200):
             await asyncio.sleep(0)
         serving.cancel()

@@ -9,14 +9,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from berth.agent.fingerprint.capacity import physical_memory_bytes
+from berth.agent.names.addresses import member_address
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.programs import Program, Role
 from berth.agent.runtimes.gvisor.images import layered
 from berth.agent.runtimes.gvisor.images.host_files import Substitutes
 from berth.agent.runtimes.gvisor.images.store import Image
-from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE
+from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE, INSIDE
 from berth.agent.runtimes.gvisor.releases.runsc import Runsc
 from berth.model.attempts import Launch
+from berth.model.directory import Caller
 from berth.model.quantities import MEMORY, amount
 from berth.model.spec.tasks import DEFAULT_DISK, Outbound, Task
 
@@ -60,6 +62,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     """The names of the variables that must stay off command lines."""
     forwarded_ports: tuple[int, ...] = ()
     alarm_port: int | None = None
+    caller: Caller | None = None
     substitutes: Substitutes = Substitutes()
     layer_in_memory: bool = False
     """As in a snapshot of release 0.1.0, which can be restored in no other way."""
@@ -92,6 +95,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
             namespace=launch.workload.namespace,
             secrets=secrets,
             forwarded_ports=ports,
+            caller=launch.caller,
             alarm_port=urlsplit(launch.alarm_url).port,
             disk_bytes=amount(MEMORY, task.limits.disk or DEFAULT_DISK),
         )
@@ -114,7 +118,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     @property
     def may_restore_in_background(self) -> bool:
         """A program then runs before its checksum is known, and so perhaps on damaged memory. It must be unable to
-        change anything outside. One that has volumes, or may call out, waits for the checksum."""
+        change anything outside. One that has volumes, or may make any call, waits for the checksum."""
         mounts = (mount for each in self.at_restore.containers for mount in each.task.mounts)
         confined = not self.forwarded_ports and all(mount.read_only for mount in mounts)
         return confined and self.runsc.restores_in_background
@@ -136,6 +140,14 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
         # The folder's own path could hold the commas and colons that separate the options.
         on_disk = f"root:dir=/proc/self/cwd/{LAYERS},size={self.disk_bytes}"
         return (*self.runsc.command, f"--overlay2={on_disk if self.runsc.can_size_root else 'none'}")
+
+    @property
+    def address(self) -> str:
+        return member_address(self.caller.gang.index) if self.caller and self.caller.gang else INSIDE
+
+    @property
+    def hostname(self) -> str:
+        return self.caller.member.name if self.caller and self.caller.member else "sandbox"
 
     @property
     def port(self) -> int:

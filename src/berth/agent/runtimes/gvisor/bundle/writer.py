@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from berth.agent.names.rules import RESOLVER
 from berth.agent.runtimes.common import tasks
 from berth.agent.runtimes.common.pause_container import write_pause_program
 from berth.agent.runtimes.common.programs import Role
@@ -30,9 +31,10 @@ from berth.agent.runtimes.gvisor.bundle.spec import (
     SandboxSpec,
 )
 from berth.agent.runtimes.gvisor.images import layered
-from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE, RESOLVER
+from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE
 from berth.guest.provisioning import USER_ID
 from berth.model.attempts import Launch
+from berth.model.directory import DOMAIN
 from berth.model.spec.tasks import SHARED_MEMORY, Task
 from berth.net.addresses import LOOPBACK
 
@@ -48,8 +50,6 @@ _TMP = PurePosixPath("/tmp")
 _SHM_SOURCE = "/shm"
 _CRI = "io.kubernetes.cri"
 
-_HOSTNAME = "sandbox"
-_HOSTS = f"127.0.0.1 localhost {_HOSTNAME}\n::1 localhost\n"
 _RESOLV_CONF = f"nameserver {RESOLVER}\n"
 _MAX_OPEN_FILES = 65536
 
@@ -102,7 +102,7 @@ def _write_root(folder: Path, spec: SandboxSpec) -> Root:
     root, task = Root(folder / "root", spec.image), spec.task
     root.create()
     root.make_room_for(spec.substitutes)
-    for name, text in {"/etc/hosts": _HOSTS, "/etc/resolv.conf": _RESOLV_CONF, **spec.image.files}.items():
+    for name, text in {"/etc/hosts": _hosts(spec), "/etc/resolv.conf": _RESOLV_CONF, **spec.image.files}.items():
         root.add_file(PurePosixPath(name), text)
     root.add_folder(_TMP, mode=0o1777)
     root.add_folder(ACTOR_FILE.parent)
@@ -125,6 +125,12 @@ def _write_root(folder: Path, spec: SandboxSpec) -> Root:
         with tasks.placing(task.actor_file):
             root.add_link(working_folder / task.actor_file, ACTOR_FILE)
     return root
+
+
+def _hosts(spec: SandboxSpec) -> str:
+    if not (member := spec.caller and spec.caller.member):
+        return f"127.0.0.1 localhost {spec.hostname}\n::1 localhost\n"
+    return f"127.0.0.1 localhost\n::1 localhost\n{spec.address} {member.full_name}.{DOMAIN} {member.name}\n"
 
 
 def _lay_out(sandbox: Path, folder: Path, spec: SandboxSpec, shared: str) -> dict[str, Any]:
@@ -173,7 +179,7 @@ def _write_pause_bundle(folder: Path, spec: SandboxSpec) -> None:
     process = {"args": ["/idler"], "cwd": "/", "user": {"uid": 0, "gid": 0}, "noNewPrivileges": True}
     root = {"path": "root", "readonly": not spec.layer_in_memory}
     notes |= layer.hints(folder.parent, spec)
-    _write_config(folder, _frame() | {"root": root, "process": process, "annotations": notes})
+    _write_config(folder, _frame(spec) | {"root": root, "process": process, "annotations": notes})
 
 
 def _scratch_source(name: str) -> str:
@@ -274,11 +280,11 @@ def _escape(field: str) -> str:
     return re.sub(r"[ \t\n\r\\]", lambda match: f"\\{ord(match[0]):03o}", field)
 
 
-def _frame() -> dict[str, Any]:
+def _frame(spec: SandboxSpec) -> dict[str, Any]:
     namespaces = [{"type": kind} for kind in ("pid", "ipc", "uts", "mount")]
     return {
         "ociVersion": "1.0.2",
-        "hostname": _HOSTNAME,
+        "hostname": spec.hostname,
         "root": {"path": "root"},
         "linux": {"namespaces": [*namespaces, {"type": "network", "path": "/proc/self/ns/net"}]},
     }
@@ -287,7 +293,7 @@ def _frame() -> dict[str, Any]:
 def _config(spec: SandboxSpec, command: list[str], shared: str, its_mounts: list[dict[str, Any]]) -> dict[str, Any]:
     image, environment = spec.image, spec.environment
     capabilities = [] if image.uid else list(CAPABILITIES)
-    return _frame() | {
+    return _frame(spec) | {
         "process": {
             "args": command,
             "env": [f"{name}={value}" for name, value in environment.items()],

@@ -1,7 +1,7 @@
 """Whether a sandbox has a TCP connection to the outside, which an older gVisor would reset in order to save it.
 
-Each has its other end on the host: in the router, a port forward or the sandbox's relay. Those within the sandbox, over
-its loopback, come through a save unharmed.
+Each has its other end on the host: in the router, a port forward, or the sandbox's gateway or relay. Those within
+the sandbox, over its loopback, come through a save unharmed.
 """
 
 import asyncio
@@ -45,6 +45,8 @@ async def refuse_if_open(sandbox: Sandbox, *, await_hang_ups: bool) -> None:
 
 def _connections(sandbox: Sandbox) -> Iterator[_Connection]:
     address, guest = sandbox.network.address, sandbox.network.guest_address
+    if sandbox.egress.gateway and sandbox.egress.gateway.connections:
+        yield _Connection.OUTBOUND
     relayed = _sockets_of(sandbox.egress.relay.pid)
     host = b"%08X" % int.from_bytes(socket.inet_aton(address.host), sys.byteorder)
     for line in Path("/proc/net/tcp").read_bytes().splitlines()[1:]:

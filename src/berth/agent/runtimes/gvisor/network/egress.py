@@ -1,4 +1,4 @@
-"""A sandbox's outbound traffic: keeps its filter up to date, and its relay and its resolver running.
+"""A sandbox's outbound traffic: keeps its filter up to date, and its relay, its resolver and its gateway running.
 
 `outbound` has the filter's rules. A sandbox gets a relay when it is first allowed anything, and keeps it whatever its
 rule becomes. Without a relay nothing passes, so every failure to set the filter ends by killing the relay.
@@ -20,10 +20,12 @@ from berth.agent.linux.disk import read_record, write_record
 from berth.agent.linux.processes import Process
 from berth.agent.linux.sockets import in_network
 from berth.agent.linux.spawn import run
+from berth.agent.names.gateway import Gateway
+from berth.agent.names.rules import DNS_PORT, RESOLVER
+from berth.agent.runtimes.common.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.network import outbound
 from berth.agent.runtimes.gvisor.network.answers import Answer, Answers, NamedAddresses
-from berth.agent.runtimes.gvisor.network.forbidden import ForbiddenHosts
-from berth.agent.runtimes.gvisor.network.namespace import RESOLVER, Network
+from berth.agent.runtimes.gvisor.network.namespace import Network
 from berth.agent.runtimes.gvisor.network.relay import Relay
 from berth.model.backoff import delays
 from berth.model.destinations import Destinations
@@ -49,7 +51,9 @@ class _Filter(NamedTuple):
 
 class Egress:
     def __init__(self, folder: Path, network: Network, forbidden: ForbiddenHosts, join: Sequence[Path]) -> None:
-        self._folder, self._number, self._forbidden = folder, network.number, forbidden
+        self._folder, self._network, self._number, self._forbidden = folder, network, network.number, forbidden
+        self.gateway: Gateway | None = None
+        """If it is to call by name. It is opened with the rest."""
         self.relay = Relay(folder, network, join)
         self._rule, self.allowed, self.answers = Outbound(), Destinations(Outbound()), Answers()
         self._is_needed = False
@@ -93,6 +97,7 @@ class Egress:
             then()
 
         self._inhabitant = sentry
+        self._open_gateway()
         if self._is_needed:
             self._opening = asyncio.create_task(open_first())
         else:
@@ -105,8 +110,13 @@ class Egress:
     def adopt(self, sentry: Process | None) -> None:
         self._inhabitant, self._has_tap = sentry, self.relay.adopt()
         self._is_needed |= self._has_tap
-        if self._is_needed and sentry:
+        if sentry and (self._is_needed or self.gateway):
             self.read_answers(self._folder)
+        if sentry and self.gateway:
+            self.gateway.was_used = True
+            with suppress(HostError):  # It has died, which its agent is about to notice.
+                self._open_gateway()
+        if sentry and self._is_needed:
             self._maintain()
 
     def stop(self) -> None:
@@ -121,10 +131,16 @@ class Egress:
         """After `stop`, once the cgroup is thawed."""
         await asyncio.gather(*filter(None, [self._opening]), *self._upkeep, return_exceptions=True)
         await self.relay.ended()
+        if self.gateway:
+            await self.gateway.closed()
+            if self.gateway.was_used:  # A socket that is still closing would hold the namespace, and so the link.
+                await run("ip", "link", "delete", self._network.link)
 
     async def close(self) -> None:
         """Leave the filter and the relay to the next agent."""
         self._leave_namespace()
+        if self.gateway:
+            await self.gateway.closed()
         await self._upkeep.close()
         self.relay.close()
 
@@ -133,10 +149,14 @@ class Egress:
     def read_answers(self, folder: Path) -> None:
         """A snapshot's program may go on using them."""
         self.answers = Answers(read_record(folder / _ANSWERS, list[Answer]) or (), monotonic())
+        if self.gateway:
+            self.gateway.read_addresses(folder)
 
     def write_answers(self, folder: Path) -> None:
         if record := self.answers.record:
             write_record(folder / _ANSWERS, record)
+        if self.gateway:
+            self.gateway.write_addresses(folder)
 
     # Enforcing.
 
@@ -176,10 +196,10 @@ class Egress:
         before, self._enforced = self._enforced, None
         if not self._has_tap and (obstacle := outbound.obstacle()):
             raise HostError(f"This node cannot give a sandbox a network. {' '.join(obstacle)}")
-        if allowed.goes_by_name and not self._has_resolver:
+        if allowed.goes_by_name and not (self._has_resolver or self._network.has_gateway):
             self._start_resolver()
         self.write_answers(self._folder)
-        rules = outbound.sandbox_rules(allowed, wanted.forbidden, wanted.named)
+        rules = outbound.sandbox_rules(self._network, allowed, wanted.forbidden, wanted.named)
         (self._folder / "outlet.nft").write_text(rules if self._has_tap else outbound.HOOK_TAP + rules)
         command = (
             ("nft", "--file", "outlet.nft") if self._has_tap else ("sh", "-c", _FIRST_TIME, "sh", outbound.ADD_TAP)
@@ -194,17 +214,24 @@ class Egress:
                 lambda host: host in wanted.forbidden or not (host in named or allowed.allows(IPv4Address(host)))
             )
 
-    def _start_resolver(self) -> None:
-        from berth.agent.runtimes.gvisor.network.resolver import Resolver  # Most nodes never pay for its library.
+    def _open_gateway(self) -> None:
+        if self.gateway and self._inhabitant:
+            self.gateway.open(self._held_namespace(), self._serve_queries)
 
+    async def _serve_queries(self, udp: socket.socket, tcp: socket.socket) -> None:
+        from berth.agent.runtimes.gvisor.network.resolver import SandboxResolver  # Not every node needs its library.
+
+        await SandboxResolver(self, self.gateway).serve(udp, tcp)
+
+    def _start_resolver(self) -> None:
         with ExitStack() as stack:
             with in_network(self._held_namespace()):
                 udp = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
-                tcp = stack.enter_context(socket.create_server((RESOLVER, outbound.DNS_PORT)))
-            udp.bind((RESOLVER, outbound.DNS_PORT))
+                tcp = stack.enter_context(socket.create_server((RESOLVER, DNS_PORT)))
+            udp.bind((RESOLVER, DNS_PORT))
             tcp.setblocking(False)
             sockets = stack.pop_all()
-        self._upkeep.start(Resolver(self).serve(udp, tcp)).add_done_callback(lambda _: sockets.close())
+        self._upkeep.start(self._serve_queries(udp, tcp)).add_done_callback(lambda _: sockets.close())
         self._has_resolver = True
 
     def _held_namespace(self) -> int:
@@ -218,6 +245,8 @@ class Egress:
         return self._namespace
 
     def _leave_namespace(self) -> None:
+        if self.gateway:
+            self.gateway.close()
         if self._namespace is not None:
             os.close(self._namespace)
         self._namespace = self._inhabitant = None

@@ -9,6 +9,8 @@ port forwards on the host's loopback. It rewrites their addresses. All else is r
 
 - No rule on the host confines a sandbox, and with the filter missing nothing passes at all.
 - Every sandbox has the same address and routes inside, so a snapshot's sockets suit whichever one it is restored into.
+  Only a gang's member has its own, which follows from its index.
+- If it calls by name, those packets go up to the namespace's own stack, where its gateway is.
 - Outside it has a loopback address, which no other machine can reach and no real network uses. Once the link
   has gone, a late caller is refused at once, and no packet strays out by the default route.
 - The namespace has no name. When its last process dies the kernel removes all of this, in the background.
@@ -24,14 +26,15 @@ from typing import Self
 from msgspec import Struct
 
 from berth.agent.linux.processes import is_linux
+from berth.agent.names import addresses, rules
+from berth.agent.names.rules import RESOLVER
 from berth.model.attempts import Address
 
 TOOLS = ("ip", "nft", "nsenter", "unshare")
 HOST_FROM_INSIDE = "198.19.0.1"
 INSIDE = "198.19.0.2"
 RELAY_NETWORK = "198.19.1.0/24"
-RESOLVER = "198.19.1.3"
-"""Where slirp4netns, given that network, stands in for the host's resolver. Under host names, the agent does."""
+"""Given this network, slirp4netns stands in for the host's resolver at `RESOLVER`, where the agent may answer too."""
 GUEST_PORT = 15873
 """Where the guest listens inside: open to any user, and below the ports that gVisor hands out by itself."""
 
@@ -59,12 +62,15 @@ table ip berth {{
     }}
 }}
 """
+_SPARE_CALLS = f"insert rule ip berth refuse ip daddr {addresses.ALL} accept\n"
 
 
 class Network(Struct, frozen=True):
     installation: str
     number: str
     """Six hex digits. The kernel refuses a second route to an address, so two sandboxes never share one."""
+    inside: str = INSIDE
+    has_gateway: bool = False
 
     @classmethod
     def at_random(cls, installation: str) -> Self:
@@ -85,9 +91,10 @@ class Network(Struct, frozen=True):
     def write_scripts(self, folder: Path, port: int, forwarded_ports: Collection[int], host_namespace: str) -> None:
         """Write `inside.ip` and the filter, to be run in the new namespace, and `outside.ip` for the host."""
         (folder / "inside.ip").write_text(self._inside(host_namespace))
-        rules = self._filter(port) + self._forwards(forwarded_ports)
-        (folder / "gate.nft").write_text(rules + _REFUSALS)
-        (folder / "fallback-gate.nft").write_text(rules + _REFUSALS_BY_THE_STACK if is_linux(5, 11) else rules)
+        gate = self._filter(port) + self._forwards(forwarded_ports) + self._gateway()
+        by_the_stack = _REFUSALS_BY_THE_STACK + _SPARE_CALLS * self.has_gateway
+        (folder / "gate.nft").write_text(gate + _REFUSALS)
+        (folder / "fallback-gate.nft").write_text(gate + by_the_stack if is_linux(5, 11) else gate)
         (folder / "outside.ip").write_text(self._outside())
 
     def _inside(self, host_namespace: str) -> str:
@@ -101,12 +108,26 @@ link set lo up
 link set uplink up
 link set downlink arp off up
 link set eth0 up
-address add {INSIDE}/30 dev eth0
+{self._own_address()}
 neighbour add {HOST_FROM_INSIDE} lladdr {_MAC} dev eth0 nud permanent
 route add default via {HOST_FROM_INSIDE}
-route add {INSIDE}/32 dev downlink
+route add {self.inside}/32 dev downlink
 route add local {RESOLVER} dev lo
-"""
+{rules.ROUTE * self.has_gateway}"""
+
+    def _own_address(self) -> str:
+        if self.inside == INSIDE:
+            return f"address add {INSIDE}/30 dev eth0"
+        return f"""\
+address add {self.inside}/32 dev eth0
+route add {HOST_FROM_INSIDE}/32 dev eth0
+route add {self.inside}/32 dev downlink table local metric 1"""
+
+    def _gateway(self) -> str:
+        if not self.has_gateway:
+            return ""
+        to_gateway = f"ip saddr {self.inside} ip daddr {{ {RESOLVER}, {addresses.ALL} }} ip protocol {{ tcp, udp }}"
+        return f"{rules.table()}insert rule netdev berth outward {to_gateway} accept\n"
 
     def _outside(self) -> str:
         return f"""\
@@ -124,15 +145,15 @@ table netdev berth {{
     chain inward {{
         type filter hook ingress device uplink priority 0; policy drop;
         ip saddr {_HOST} ip daddr {self.address.host} tcp dport {_OUTSIDE_PORT} \
-            ip saddr set {HOST_FROM_INSIDE} ip daddr set {INSIDE} tcp dport set {port} fwd to downlink
+            ip saddr set {HOST_FROM_INSIDE} ip daddr set {self.inside} tcp dport set {port} fwd to downlink
         ip saddr {_HOST} ip daddr {self.address.host} tcp dport {_OUTSIDE_GUEST_PORT} \
-            ip saddr set {HOST_FROM_INSIDE} ip daddr set {INSIDE} tcp dport set {GUEST_PORT} fwd to downlink
+            ip saddr set {HOST_FROM_INSIDE} ip daddr set {self.inside} tcp dport set {GUEST_PORT} fwd to downlink
     }}
     chain outward {{
         type filter hook ingress device downlink priority 0; policy drop;
-        ip saddr {INSIDE} ip daddr {HOST_FROM_INSIDE} tcp sport {port} tcp flags & (syn | ack) != syn \
+        ip saddr {self.inside} ip daddr {HOST_FROM_INSIDE} tcp sport {port} tcp flags & (syn | ack) != syn \
             ip saddr set {self.address.host} ip daddr set {_HOST} tcp sport set {_OUTSIDE_PORT} fwd to uplink
-        ip saddr {INSIDE} ip daddr {HOST_FROM_INSIDE} tcp sport {GUEST_PORT} tcp flags & (syn | ack) != syn \
+        ip saddr {self.inside} ip daddr {HOST_FROM_INSIDE} tcp sport {GUEST_PORT} tcp flags & (syn | ack) != syn \
             ip saddr set {self.address.host} ip daddr set {_HOST} tcp sport set {_OUTSIDE_GUEST_PORT} fwd to uplink
         jump beyond
     }}
@@ -142,10 +163,10 @@ table netdev berth {{
     def _forwards(self, forwarded_ports: Collection[int]) -> str:
         return "".join(
             f"""\
-add rule netdev berth outward ip saddr {INSIDE} ip daddr {HOST_FROM_INSIDE} tcp dport {port} \
+add rule netdev berth outward ip saddr {self.inside} ip daddr {HOST_FROM_INSIDE} tcp dport {port} \
     ip saddr set {self.address.host} ip daddr set {_HOST} fwd to uplink
 add rule netdev berth inward ip saddr {_HOST} ip daddr {self.address.host} tcp sport {port} \
-    tcp flags & (syn | ack) != syn ip saddr set {HOST_FROM_INSIDE} ip daddr set {INSIDE} fwd to downlink
+    tcp flags & (syn | ack) != syn ip saddr set {HOST_FROM_INSIDE} ip daddr set {self.inside} fwd to downlink
 """
             for port in forwarded_ports
         )

@@ -18,20 +18,21 @@ from pathlib import Path
 from berth.agent.linux.processes import is_linux
 from berth.agent.linux.sockets import is_own_address
 from berth.agent.linux.spawn import missing_tools
+from berth.agent.names import rules as gateway_rules
+from berth.agent.names.rules import DNS_PORT, RESOLVER
 from berth.agent.runtimes.gvisor.network.answers import NamedAddresses
-from berth.agent.runtimes.gvisor.network.namespace import INSIDE, RELAY_NETWORK, RESOLVER, Network
+from berth.agent.runtimes.gvisor.network.namespace import RELAY_NETWORK, Network
 from berth.agent.runtimes.gvisor.releases.runsc import SETUP
 from berth.model.destinations import NEVER, PRIVATE, Destinations
 
 TOOLS = ("setpriv", "slirp4netns")
 TUN = Path("/dev/net/tun")
 TAP = "outlet"
-DNS_PORT = 53
 
 ADD_TAP = f"""\
 tuntap add {TAP} mode tap
 link set {TAP} addrgenmode none
-link set {TAP} up
+link set {TAP} arp off up
 """
 HOOK_TAP = f"""\
 table netdev berth {{
@@ -40,12 +41,13 @@ table netdev berth {{
     chain relayed {{
         type filter hook ingress device {TAP} priority 0; policy drop;
         arp operation request fwd to downlink
-        ip daddr {INSIDE} jump back
+        meta protocol ip jump back
     }}
 }}
 """
 
 _OUT, _BACK, _TRANSPORT = f"fwd to {TAP}", "fwd to downlink", "ip protocol { tcp, udp }"
+_RELAY = IPv4Network(RELAY_NETWORK)[2]
 # Above the ranges that are given to accounts and to containers.
 _FIRST_GROUP = 0x7BC00000
 
@@ -70,20 +72,20 @@ def obstacle() -> tuple[str, str] | None:
     return None
 
 
-def sandbox_rules(allowed: Destinations, forbidden: Iterable[str], named: NamedAddresses) -> str:
+def sandbox_rules(network: Network, allowed: Destinations, forbidden: Iterable[str], named: NamedAddresses) -> str:
     """They replace the last in one step, and apply to open connections too."""
     blocked = _set_of([*NEVER, *forbidden])
     rules = [
         f"beyond arp operation reply {_OUT}",
         f"back ip saddr {RELAY_NETWORK} icmp type destination-unreachable {_BACK}",
         f"back tcp flags & rst == rst {_BACK}",
-        *_dns_rules(allowed),
+        *_dns_rules(network, allowed),
     ]
     for addresses, packets in _openings(allowed, named):
-        rules.append(f"beyond ip saddr {INSIDE} ip daddr != {blocked} ip daddr {addresses} {packets} {_OUT}")
+        rules.append(f"beyond ip saddr {network.inside} ip daddr != {blocked} ip daddr {addresses} {packets} {_OUT}")
         rules.append(f"back ip saddr != {blocked} ip saddr {addresses} {_BACK}")
     flushes = [f"flush chain netdev berth {chain}\n" for chain in ("beyond", "back")]
-    return "".join([*flushes, *(f"add rule netdev berth {each}\n" for each in rules)])
+    return "".join([*flushes, *(f"add rule netdev berth {each}\n" for each in rules), *_unanswered(network, allowed)])
 
 
 def _openings(allowed: Destinations, named: NamedAddresses) -> Iterator[tuple[str, str]]:
@@ -96,15 +98,23 @@ def _openings(allowed: Destinations, named: NamedAddresses) -> Iterator[tuple[st
         yield _set_of(named.retired), "tcp flags & syn != syn"
 
 
-def _dns_rules(allowed: Destinations) -> list[str]:
+def _dns_rules(network: Network, allowed: Destinations) -> list[str]:
     queries = f"{_TRANSPORT} th dport {DNS_PORT}"
-    to_resolver, rules = f"beyond ip saddr {INSIDE} ip daddr {RESOLVER} {queries}", []
+    to_resolver, rules = f"beyond ip saddr {network.inside} ip daddr {RESOLVER} {queries}", []
     if allowed.goes_by_name:
         rules.append(f"{to_resolver} accept")  # To the namespace's own stack, where the agent listens.
     elif allowed.resolves_any_name:
         return [f"{to_resolver} {_OUT}", f"back ip saddr {RESOLVER} {_BACK}"]
     # The host's table lets the relay reach this one port of the node, whatever the sandbox's rule.
     return rules + [f"beyond ip daddr {each} {queries} return" for each in _resolvers() if is_own_address(each)]
+
+
+def _unanswered(network: Network, allowed: Destinations) -> Iterator[str]:
+    """While no agent is at a gateway, its queries go to the relay, as they always do where there is none."""
+    if network.has_gateway:
+        yield f"flush chain {gateway_rules.TABLE} unanswered\n"
+        if allowed.resolves_any_name and not allowed.goes_by_name:
+            yield f"add rule {gateway_rules.TABLE} unanswered dup to {_RELAY} device {TAP} drop\n"
 
 
 def host_table(network: Network) -> str:

@@ -22,16 +22,18 @@ from berth.agent.linux.disk import read_link, read_record, remove_tree, write_re
 from berth.agent.linux.groups import identity_in
 from berth.agent.linux.processes import Identity, Process, cpu_seconds, set_mask
 from berth.agent.linux.spawn import EXEC, Child, Outcome, run, spawn
+from berth.agent.names.cluster_names import ClusterNames
+from berth.agent.names.gateway import Gateway
 from berth.agent.runtimes.base import Exit
 from berth.agent.runtimes.common import reservations
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
+from berth.agent.runtimes.common.forbidden import ForbiddenHosts
 from berth.agent.runtimes.gvisor.bundle.mounts import NESTED
 from berth.agent.runtimes.gvisor.bundle.spec import LAYERS, MAIN_KEY, SandboxSpec
 from berth.agent.runtimes.gvisor.bundle.writer import write_bundle, write_identity
 from berth.agent.runtimes.gvisor.images.store import Image
 from berth.agent.runtimes.gvisor.network.egress import Egress
-from berth.agent.runtimes.gvisor.network.forbidden import ForbiddenHosts
-from berth.agent.runtimes.gvisor.network.namespace import Network
+from berth.agent.runtimes.gvisor.network.namespace import INSIDE, Network
 from berth.agent.runtimes.gvisor.releases.runsc import Releases
 from berth.agent.runtimes.gvisor.sandbox import durable
 from berth.agent.runtimes.gvisor.sandbox.containers import Pod, SingleContainer
@@ -63,6 +65,8 @@ class Record(Struct, frozen=True, kw_only=True):
     """The folders of its built images' layers, by the key of each container."""
     pinned: bool = False
     layer_in_memory: bool = True
+    address: str = INSIDE
+    has_gateway: bool = False
 
 
 class Shared(Struct, frozen=True):
@@ -74,6 +78,7 @@ class Shared(Struct, frozen=True):
     forbidden: ForbiddenHosts
     releases: Releases
     disks: Disks
+    names: ClusterNames
     image_of: Callable[[Launch, str], Awaitable[Image]]
 
 
@@ -89,7 +94,7 @@ class Sandbox:
     def __init__(self, number: str, name: str, record: Record, shared: Shared) -> None:
         self.number, self.name, self.record, self.cgroup, self._shared = number, name, record, record.cgroup, shared
         self.folder = sandboxes_folder(shared.home) / number
-        self.network = Network(shared.home.installation, number)
+        self.network = Network(shared.home.installation, number, record.address, record.has_gateway)
         self.resources = Resources(number, self.cgroup, shared.assigner, pinned=record.pinned)
         join = self.resources.commands_join
         self.control = Control(name, self.folder, self.cgroup, join, shared.releases, record.runsc_version)
@@ -204,6 +209,8 @@ class Sandbox:
     def configure(self, launch: Launch) -> None:
         """Take the parts of a launch that are applied from outside, and so are not in the spec."""
         task = launch.task
+        if launch.caller and self.record.has_gateway:
+            self.egress.gateway = Gateway(self._shared.names, launch.caller, self.folder, self.record.address)
         if task.others:
             self.containers = Pod(self.control, launch)
         self.monitor.configure(task, list(self.containers.ids.values()), layer_in_memory=self.record.layer_in_memory)

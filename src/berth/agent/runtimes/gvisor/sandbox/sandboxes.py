@@ -41,6 +41,8 @@ class Sandboxes:
             layers={each.key: each.image.layer for each in spec.containers if each.image.layer},
             pinned=bool(spec.task.cpu_pools),
             layer_in_memory=spec.layer_in_memory,
+            address=spec.address,
+            has_gateway=spec.caller is not None,
         )
         return self._add(number, record)
 

@@ -51,7 +51,7 @@ class Salvage:
                 entries = [entry for entry in spec.task.volumes if entry.key == each.name]
                 await in_thread(partial(disk.seed, partial(_fill, entries, names, _mark(sandbox)), None))
             await sandbox.created(Volumes(launch, spec, await self._disks.provide(launch) | sandbox.blanks, None))
-            sandbox.configure(replace(launch, task=replace(launch.task, outbound=Outbound())))
+            sandbox.configure(replace(launch.with_outbound(Outbound()), caller=None))
             sandbox.resources.move_to_cpus()
             yield sandbox, killed
         finally:

@@ -151,7 +151,7 @@ class Starter:
                 sandbox.begin_restore(salvaged, background=False)
             else:
                 background = spec.may_restore_in_background
-                check_first = background and bool(launch.volumes or task.outbound.allow)
+                check_first = background and bool(launch.volumes or task.outbound.allow or launch.caller)
                 await self._begin_restore(sandbox, snapshot, background=background, check_first=check_first)
             await self._await_restore(sandbox, snapshot)
             for key, changes in plan.host_changes.items():

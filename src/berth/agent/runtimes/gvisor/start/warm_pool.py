@@ -26,7 +26,8 @@ from berth.agent.runtimes.gvisor.sandbox.sandboxes import Sandboxes
 from berth.agent.runtimes.gvisor.start.budget import Holding, memory_of
 from berth.agent.runtimes.gvisor.start.pool_size import PoolSize
 from berth.agent.runtimes.gvisor.start.spare_pool import REFILL_DELAY_S
-from berth.model.attempts import Attachment, Launch, closed_mark, current_mark
+from berth.model.attempts import Attachment, Launch, current_mark
+from berth.model.destinations import permitted
 from berth.system.cancellation import TaskSet, race, uninterrupted
 
 MAX_FAILURES = 3
@@ -81,8 +82,9 @@ class _Revision(Struct, eq=False):
         return (self.spec, self.launch.restore, _disks_of(self.launch)) == (spec, launch.restore, _disks_of(launch))
 
     def is_cut_off(self, retained: Set[str]) -> bool:
-        """Its namespace's network has been closed since its latest actor came."""
-        return bool(self.launch.task.outbound.allow) and closed_mark(self.launch.workload.namespace) in retained
+        """Its namespace has lost some of its rule since its latest actor came."""
+        rule = self.launch.task.outbound
+        return permitted(rule, self.launch.workload.namespace, retained) != rule
 
     @property
     def name(self) -> str:

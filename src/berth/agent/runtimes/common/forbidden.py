@@ -1,4 +1,4 @@
-"""The hosts that no sandbox may call, and their addresses.
+"""The hosts that no task in a network of its own may call, and their addresses.
 
 The list is kept on disk, since an agent may start sandboxes before it has heard from the server. Names are looked
 up only while some sandbox may call out. An address that a name has had stays forbidden while the name is listed:

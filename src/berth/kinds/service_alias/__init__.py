@@ -1,0 +1,1 @@
+"""ServiceAlias: another name inside the cluster, with ports of its own. `model.directory` follows it."""
