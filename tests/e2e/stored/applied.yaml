@@ -99,6 +99,11 @@ spec:
   quota: [{flavor: plain, resources: {cpu: {nominal: 200m, borrowingLimit: 100m, lendingLimit: 50m}}}]
 ---
 apiVersion: berth/v1
+kind: ServiceAlias
+metadata: {name: front}
+spec: {selector: {app: web}, ports: [{port: 80, targetPort: http}], allowFrom: [shop]}
+---
+apiVersion: berth/v1
 kind: QueueAlias
 metadata: {name: experiments}
 spec: {queue: research}
