@@ -8,6 +8,7 @@ from contextlib import nullcontext, suppress
 
 from msgspec.structs import replace
 
+from berth.agent.executor.cpu_shares import CpuShares
 from berth.agent.executor.launches import Launches
 from berth.agent.executor.memory import MemoryMonitor
 from berth.agent.executor.monitors import Monitors
@@ -34,7 +35,6 @@ from berth.agent.names.callees import Callees
 from berth.agent.names.cluster_names import ClusterNames
 from berth.agent.network.port_forwards import API, PortForwards, variables_for
 from berth.agent.runtimes.base import Runtime, WouldCutConnection
-from berth.agent.runtimes.common import reservations
 from berth.agent.runtimes.common.cpu_assignment import CpuAssigner
 from berth.agent.storage import logs
 from berth.model.api.status import Reason
@@ -83,6 +83,7 @@ class Executor:
         self._adopted: set[str] = set()
         """Those that an earlier agent began, until this one first saves them."""
         self._closed = False
+        self._cpu_shares = CpuShares(launches.cgroups)
         self.memory = MemoryMonitor(launches, self.monitors, self._frozen.__contains__, tell)
 
     def runtime_of(self, attempt: str) -> Runtime:
@@ -128,14 +129,12 @@ class Executor:
         self._dismiss(launch.attempt)
         self._launches[launch.attempt] = launch
         self.memory.add(launch)
-        if self._launches.cgroups:
-            self._launches.cgroups.reserve_cpu(launch.workload.namespace, reservations.cpu_millis(launch))
+        self._cpu_shares.add(launch)
 
     def _dismiss(self, attempt: str) -> Launch | None:
         if launch := self._launches.pop(attempt, None):
             self.memory.remove(launch)
-            if self._launches.cgroups:
-                self._launches.cgroups.reserve_cpu(launch.workload.namespace, -reservations.cpu_millis(launch))
+            self._cpu_shares.remove(launch)
         return launch
 
     # Actions.
@@ -153,7 +152,8 @@ class Executor:
     async def _perform(self, attempt: str, action: Action) -> events.Result:
         match action:
             case Start(launch):
-                return await self._start(launch)
+                with self._cpu_shares.waking(launch):
+                    return await self._start(launch)
             case AwaitReady(launch, address):
                 await self.monitors.target(launch, address).await_ready()
             case CheckReady(launch, address):
@@ -326,6 +326,7 @@ class Executor:
             raise HttpError(502, GUEST_FAILED, str(error)) from None
 
     def housekeep(self) -> None:
+        self._cpu_shares.sample()
         for attempt, message in list(self._assigner.correct_drift(self.monitors.is_running)):
             log.warning("Attempt %s: %s", attempt, message, extra=about(attempt=attempt))
             self._tell(events.DriftCorrected(attempt, message))
@@ -373,6 +374,7 @@ class Executor:
         for task in self._actions.values():
             task.cancel()
         await asyncio.gather(*self._actions.values(), self.monitors.close(), return_exceptions=True)
+        self._cpu_shares.close()
         await self.outbound.close()
         await self.storage.close()
         for runtime in self._runtimes.values():

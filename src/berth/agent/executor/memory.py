@@ -2,7 +2,7 @@
 
 Only a task that holds more than it has reserved ever gives way, and by the step that loses least:
 
-1. Warm instances and spares go.
+1. Warm instances go, and its namespace's spares.
 2. A frozen actor is suspended. That begins as soon as others could claim what it holds.
 3. In the namespace that has overrun most, the task that has overrun most loses its largest command.
 4. If it has none, or that is not enough, it is killed.
@@ -130,7 +130,8 @@ class MemoryMonitor:
         overruns = [each for each in self._overruns() if on_node < 0 or each.excess_bytes > HOST_RESERVE_BYTES]
         if not overruns:
             return room_bytes
-        returning_bytes = self._launches.pools.vacate() if self._launches.pools else 0
+        pools = self._launches.pools
+        returning_bytes = pools.vacate(worst_of(overruns).launch.workload.namespace) if pools else 0
         self._suspend_frozen(overruns)
         staying = [each for each in overruns if monotonic() >= self._leaving.get(each.launch.attempt, 0)]
         returning_bytes += sum(each.used_bytes for each in overruns if each not in staying)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from berth.agent.linux.cgroups import LIMITING, Cgroup, CgroupV2
+from berth.agent.linux.cgroups import CPUACCT, LIMITING, Cgroup, CgroupV2
 
 MIN_WEIGHT_MILLIS = 1000
 """A namespace weighs what its tasks reserve of the CPU, or else this."""
@@ -31,13 +31,17 @@ def host_threads() -> int:
 class CgroupTree:
     def __init__(self, parent: Cgroup, installation: str, offered_bytes: int | None = None) -> None:
         self.parent, self.offered_bytes, self._name = parent, offered_bytes, f"berth-{installation}-tasks"
-        limiting = {parent.paths[name] for name in LIMITING if name in parent.paths}
+        limiting = {parent.paths[name] for name in (*LIMITING, CPUACCT) if name in parent.paths}
         nested = {name: path for name, path in parent.paths.items() if path in limiting}
         self.all_tasks = type(parent)(nested).child(self._name)
         self._members: dict[str, set[str]] = {}
         """By namespace, the names that this agent has placed. Their cgroups may be yet to be made."""
         self._reserved_millis: Counter[str] = Counter()
         self._memory_bytes: int | None = None
+
+    @property
+    def namespaces(self) -> set[str]:
+        return self.all_tasks.children(_NAMESPACE)
 
     def group_of(self, namespace: str) -> Cgroup:
         return self.all_tasks.child(_NAMESPACE + namespace)
@@ -55,14 +59,12 @@ class CgroupTree:
 
     def locate(self, name: str) -> Cgroup:
         """That of a task which has lost its record."""
-        found = (self._in(each, name) for each in self._namespaces() if self.group_of(each).child(name).exists())
+        found = (self._in(each, name) for each in self.namespaces if self.group_of(each).child(name).exists())
         return next(found, self.parent.child(name))
 
     def names(self, prefix: str) -> set[str]:
         """What follows the prefix, in the name of each task's cgroup that has it."""
-        return self.parent.children(prefix).union(
-            *(self.group_of(each).children(prefix) for each in self._namespaces())
-        )
+        return self.parent.children(prefix).union(*(self.group_of(each).children(prefix) for each in self.namespaces))
 
     def release(self, name: str, cgroup: Cgroup) -> None:
         """It is where its record says, which may be below an earlier agent's cgroup."""
@@ -77,8 +79,9 @@ class CgroupTree:
                 _remove_empty(group, group.parent)
 
     def prune(self) -> None:
-        """An agent may have died between making a group and making a task's cgroup in it."""
-        for namespace in self._namespaces() - self._members.keys():
+        """An agent may have died between making a group and making a task's cgroup in it, or while one was idle."""
+        for namespace in self.namespaces:
+            self.set_idle(namespace, False)
             self._remove_if_empty(namespace)
         _remove_empty(*self.all_tasks.folders)
 
@@ -96,11 +99,17 @@ class CgroupTree:
             if not self._reserved_millis[namespace]:
                 del self._reserved_millis[namespace]
 
-    def _weigh(self, namespace: str) -> None:
-        self.group_of(namespace).weigh(max(MIN_WEIGHT_MILLIS, self._reserved_millis[namespace]))
+    def weight_of(self, namespace: str) -> int:
+        return max(MIN_WEIGHT_MILLIS, self._reserved_millis[namespace])
 
-    def _namespaces(self) -> set[str]:
-        return self.all_tasks.children(_NAMESPACE)
+    def set_idle(self, namespace: str, idle: bool) -> None:
+        with suppress(OSError):  # It is no reason for another's start to fail.
+            self.group_of(namespace).set_idle(idle)
+        self._weigh(namespace)
+
+    def _weigh(self, namespace: str) -> None:
+        with suppress(OSError):  # The kernel refuses a weight for an idle cgroup.
+            self.group_of(namespace).weigh(self.weight_of(namespace))
 
     def _in(self, namespace: str, name: str) -> Cgroup:
         return type(self.parent)(self.parent.paths | self.group_of(namespace).paths).child(name)

@@ -22,6 +22,8 @@ from berth.model.timeouts import stretched
 AGENT_LEAF = "berth-agent"
 LIMITING = ("cpu", "memory", "pids")
 CPUSET = "cpuset"
+CPUACCT = "cpuacct"
+"""Under v1, it counts what `cpu` shares out."""
 BACKGROUND_SHARES, BACKGROUND_WEIGHT = 102, 10
 """A tenth of the default in v1 and in v2. At the least that they allow, a busy node all but starves such work."""
 
@@ -111,6 +113,10 @@ class _Cgroup(Struct, frozen=True):
         """Those of cgroups below count too: a task may be a container engine, or another Berth."""
         return {int(pid) for folder in self._tree() for pid in _read(f"{folder}/cgroup.procs").split()}
 
+    def set_idle(self, idle: bool) -> None:
+        """See `Limits.idle`. Afterwards it has the default weight."""
+        self._set("cpu", "cpu.idle", int(idle))
+
     def ran_out_of_threads(self) -> bool:
         return bool(re.search(r"^max [1-9]", self._get("pids", "pids.events"), re.MULTILINE))
 
@@ -145,7 +151,7 @@ class _Cgroup(Struct, frozen=True):
             raise OSError(errno.EBUSY, "the cgroup is still in use", self.paths["freezer"])
 
     def _weigh(self, limits: Limits, name: str, weight: int) -> None:
-        self._set("cpu", "cpu.idle", int(limits.idle))
+        self.set_idle(limits.idle)
         if not limits.idle:  # The kernel refuses a weight for an idle cgroup.
             self._set("cpu", name, weight)
 
@@ -222,6 +228,9 @@ class CgroupV1(_Cgroup, frozen=True, tag="v1"):
         """Against its neighbours, as a multiple of the default's one CPU."""
         self._set("cpu", "cpu.shares", min(cpu_millis * 1024 // 1000, 2**18))
 
+    def cpu_seconds(self) -> float:
+        return int(self._get(CPUACCT, "cpuacct.usage") or 0) / 1e9
+
     def reached_memory_limit(self) -> bool:
         """Its own, as opposed to one above it."""
         peak, limit = (self._get("memory", f"memory.{name}_in_bytes") for name in ("max_usage", "limit"))
@@ -285,6 +294,10 @@ class CgroupV2(_Cgroup, frozen=True, tag="v2"):
     def weigh(self, cpu_millis: int) -> None:
         self._set("cpu", "cpu.weight", min(cpu_millis // 10, 10_000))
 
+    def cpu_seconds(self) -> float:
+        found = re.search(r"^usage_usec ([0-9]+)", self._get("cpu", "cpu.stat"), re.MULTILINE)
+        return int(found[1]) / 1e6 if found else 0
+
     def reached_memory_limit(self) -> bool:
         return bool(re.search(r"^oom [1-9]", self._get("memory", "memory.events"), re.MULTILINE))
 
@@ -313,7 +326,9 @@ def own_cgroup(proc: Path = Path("/proc/self")) -> Cgroup | None:
     if CPUSET in folders and not (folders[CPUSET] / "cpuset.cpus").exists():
         del folders[CPUSET]  # Mounted with `noprefix`, so that its files have other names.
     if "freezer" in folders:
-        return CgroupV1({name: str(folders[name]) for name in ("freezer", *LIMITING, CPUSET) if name in folders})
+        return CgroupV1(
+            {name: str(folders[name]) for name in ("freezer", *LIMITING, CPUACCT, CPUSET) if name in folders}
+        )
     if not (folder := folders.get("")):
         return None
     if folder.name == AGENT_LEAF:

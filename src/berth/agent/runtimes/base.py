@@ -63,8 +63,8 @@ class Prestarted(Protocol):
     def make_room(self) -> None:
         """Give up whatever no longer fits beside them. It does not wait for that to be gone."""
 
-    def vacate(self) -> int:
-        """Give up all, for a while. Returns about how much memory is on its way back."""
+    def vacate(self, namespace: str) -> int:
+        """Make way for a while, for a namespace that has overrun. Returns about how much memory is on its way back."""
 
     def usage(self) -> PoolUsage: ...
 

@@ -97,7 +97,9 @@ def test_v1_is_preferred_on_a_hybrid_host_and_found_through_a_containers_mounts(
         ("/box", tmp_path / "cpu,cpuacct", "cgroup", "rw,cpu,cpuacct"),
         ("/", tmp_path / "unified", "cgroup2", "rw"),
     )
-    assert own_cgroup(proc) == CgroupV1({"freezer": f"{tmp_path}/freezer", "cpu": f"{tmp_path}/cpu,cpuacct/a"})
+    assert own_cgroup(proc) == CgroupV1(
+        {"freezer": f"{tmp_path}/freezer"} | dict.fromkeys(("cpu", "cpuacct"), f"{tmp_path}/cpu,cpuacct/a")
+    )
 
 
 def test_a_host_with_no_cgroup_mounted_has_none(tmp_path):

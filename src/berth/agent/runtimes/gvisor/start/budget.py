@@ -4,6 +4,7 @@ The server places work without regard to them, so none ever waits for one. They 
 """
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic
@@ -20,6 +21,9 @@ MAX_SHARE = 0.5
 """Of the memory that the node offers."""
 HOST_SHARE_LEFT = 0.1
 """Of the host's memory. Work that has no `resources`, and programs that are not Berth's, are counted only by this."""
+VACATED_S = 10.0
+SHELTERED_BYTES = 256 << 20
+"""About what all the spares that a node can have really hold."""
 
 
 class Holding(NamedTuple):
@@ -39,13 +43,14 @@ class Budget:
         self.offered: Amounts = host_capacity()
         self.launches: Mapping[str, Launch] = {}
         """All the node's, of every runtime."""
-        self.vacated_until = 0.0
+        self._vacated_for, self._vacated_until = "", 0.0
+        self._greediest, self._has_unclaimed_room = "", False
         self._measured: dict[str, int] = {}
         self._host_room_bytes = physical_memory_bytes()
 
     def room(self) -> Holding:
         """For the pools in all."""
-        if monotonic() < self.vacated_until:
+        if monotonic() < self._vacated_until:
             return Holding(0, 0)
         # A launch that has no sandbox yet may be about to take an instance, which must not be shed for its sake.
         work = [
@@ -57,6 +62,16 @@ class Budget:
         unused_bytes = offered_bytes - sum(map(self._charge, work))
         room_bytes = min(unused_bytes, int(offered_bytes * MAX_SHARE), self._host_room_bytes)
         return Holding(max(0, self.offered[TASKS] - len(work)), max(0, room_bytes))
+
+    def vacate(self, namespace: str) -> None:
+        """Its tasks have overrun, and the node is short."""
+        self._vacated_for, self._vacated_until = namespace, monotonic() + VACATED_S
+
+    def shelters(self, namespace: str) -> bool:
+        """Whether room is short only because another namespace has overrun."""
+        if not (greediest := self._vacated_for if monotonic() < self._vacated_until else self._greediest):
+            return False
+        return namespace != greediest and self._has_unclaimed_room
 
     def first_guess_bytes(self, launch: Launch) -> int:
         """What an instance is counted as until one has been measured."""
@@ -70,6 +85,15 @@ class Budget:
         if available := re.search(r"^MemAvailable: +([0-9]+) kB", Path("/proc/meminfo").read_text(), re.MULTILINE):
             left_bytes = int(physical_memory_bytes() * HOST_SHARE_LEFT)
             self._host_room_bytes = held_bytes + (int(available[1]) << 10) - left_bytes
+
+    def review(self) -> None:
+        """After each `measure`."""
+        excess: Counter[str] = Counter()
+        for launch in self.launches.values():
+            excess[launch.workload.namespace] += self._charge(launch) - memory_request(launch.task)
+        self._greediest = next((name for name, size in excess.most_common(1) if size > SHELTERED_BYTES), "")
+        claimed_bytes = sum(memory_request(launch.task) for launch in self.launches.values())
+        self._has_unclaimed_room = claimed_bytes + SHELTERED_BYTES <= self.offered[MEMORY]
 
     def _charge(self, launch: Launch) -> int:
         """A sandbox may use more than it has claimed, up to its limit."""

@@ -1,7 +1,7 @@
 """The warm pool and the spares together: kept within their budget, and emptied when they are not used.
 
 What gives way first is what a pool has grown by, then its other instances, and last the spares, which are small and
-serve every wake.
+serve every wake. They do not give way to what another namespace has overrun, or any tenant could slow every wake.
 """
 
 import asyncio
@@ -27,7 +27,6 @@ REVIEW_EVERY_S = 1.0
 MAX_MEASURING_SHARE = 0.02
 MAX_REVIEW_PAUSE_S = 5.0
 MAX_STARTS_AT_ONCE = 8
-VACATED_S = 10.0
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,9 @@ class Pools:
         self._sandboxes, self._attempts, self._budget = sandboxes, attempts, Budget(attempts)
         at_once = min(len(os.sched_getaffinity(0)) + 1, MAX_STARTS_AT_ONCE)
         self.warm = WarmPool(sandboxes, start, self._admit, self._budget.first_guess_bytes, at_once)
-        self.spares = SparePool(sandboxes.build_spare, sandboxes.discard, partial(self._admit, is_extra=False))
+        self.spares = SparePool(
+            sandboxes.build_spare, sandboxes.discard, partial(self._admit, is_extra=False), self._budget.shelters
+        )
         self._reviews = TaskSet(logger)
 
     def offer(self, capacity: Amounts, launches: Mapping[str, Launch]) -> None:
@@ -49,7 +50,7 @@ class Pools:
         return PoolUsage(
             instances=self.warm.ready,
             spares=self.spares.holding.sandboxes,
-            memory_bytes=self._holding.memory_bytes,
+            memory_bytes=self.warm.holding.plus(self.spares.holding).memory_bytes,
             hits=self.warm.hits,
             misses=self.warm.misses,
         )
@@ -65,11 +66,13 @@ class Pools:
             if not self.warm.shed():
                 self.spares.shed()
 
-    def vacate(self) -> int:
-        self._budget.vacated_until = monotonic() + VACATED_S
+    def vacate(self, namespace: str) -> int:
+        self._budget.vacate(namespace)
         self.make_room()
         owned = set(self._attempts.values())
-        return sum(sandbox.cgroup.held_bytes() for sandbox in self._sandboxes if sandbox not in owned)
+        return sum(
+            each.cgroup.held_bytes() for each in self._sandboxes if not (each in owned or self.spares.holds(each))
+        )
 
     def keep_reviewed(self) -> None:
         """For as long as either has a revision in use. An idle node does nothing for them."""
@@ -84,12 +87,12 @@ class Pools:
 
     @property
     def _holding(self) -> Holding:
-        return self.warm.holding.plus(self.spares.holding)
+        return self.warm.holding.plus(self.spares.budgeted)
 
     def _admit(self, memory_bytes: int, is_extra: bool) -> bool:
         """Whether one more sandbox may be made. One template's growth gives way to another's `warm`, and to spares."""
         room, added = self._budget.room(), Holding(1, memory_bytes)
-        if not (is_extra or self.warm.within_floors.plus(self.spares.holding).plus(added).fits_in(room)):
+        if not (is_extra or self.warm.within_floors.plus(self.spares.budgeted).plus(added).fits_in(room)):
             return False
         while not self._holding.plus(added).fits_in(room):
             if is_extra or not self.warm.shed():
@@ -104,6 +107,7 @@ class Pools:
             with suppress(OSError):  # A sandbox went as it was read. The last figures serve until the next turn.
                 await in_thread(partial(self._budget.measure, dict(self._attempts), self._holding.memory_bytes))
             took_s = monotonic() - began
+            self._budget.review()
             self.warm.review(UNUSED_AFTER_S)
             self.spares.review(UNUSED_AFTER_S)
             self.make_room()

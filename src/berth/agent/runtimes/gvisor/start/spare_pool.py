@@ -6,7 +6,8 @@ run empty is refilled at once, since wakes that come back to back leave no quiet
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Set
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from time import monotonic
 
@@ -22,6 +23,7 @@ from berth.system.cancellation import TaskSet
 
 MAX_PER_REVISION = 2
 MAX_REVISIONS = 4
+"""Beyond this, the namespace that has most loses the one that it used longest ago."""
 REFILL_DELAY_S = 0.12
 """After the last start has ended: time for its readiness probe, and for the request that caused it."""
 
@@ -48,15 +50,21 @@ class _Pool(Struct):
         return len(self.sandboxes) + self.is_refilling
 
 
+def _holding_of(pools: Iterable[_Pool]) -> Holding:
+    count = sum(pool.count for pool in pools)
+    return Holding(count, count * OVERHEAD_BYTES)
+
+
 class SparePool:
     def __init__(
         self,
         build: Callable[[SandboxSpec, Outbound], Awaitable[Sandbox]],
         discard: Callable[[Sandbox], None],
         admit: Callable[[int], bool],
+        is_sheltered: Callable[[str], bool] = lambda _: False,
     ) -> None:
-        """`admit` is asked for each spare, with its size."""
-        self._build, self._discard, self._admit = build, discard, admit
+        """`admit` is asked for each spare, with its size. Those of a sheltered namespace are outside the budget."""
+        self._build, self._discard, self._admit, self._is_sheltered = build, discard, admit, is_sheltered
         self._pools: dict[str, _Pool] = {}
         """By revision, the least recently used first."""
         self._refills = TaskSet(logger)
@@ -69,8 +77,17 @@ class SparePool:
 
     @property
     def holding(self) -> Holding:
-        count = sum(pool.count for pool in self._pools.values())
-        return Holding(count, count * OVERHEAD_BYTES)
+        return _holding_of(self._pools.values())
+
+    @property
+    def budgeted(self) -> Holding:
+        return _holding_of(self._budgeted_pools())
+
+    def holds(self, sandbox: Sandbox) -> bool:
+        return any(sandbox in pool.sandboxes for pool in self._pools.values())
+
+    def _budgeted_pools(self) -> list[_Pool]:
+        return [pool for pool in self._pools.values() if not self._is_sheltered(pool.spec.namespace)]
 
     def take(self, revision: str, spec: SandboxSpec) -> Sandbox | None:
         pool = self._pools.get(revision)
@@ -83,7 +100,8 @@ class SparePool:
         pool = self._pools[revision] = self._pools.pop(revision, _Pool(spec))
         pool.used_at, pool.has_failed, pool.outbound = monotonic(), False, outbound
         if len(self._pools) > MAX_REVISIONS:
-            self._drop(next(iter(self._pools)))
+            counts = Counter(each.spec.namespace for each in self._pools.values())
+            self._drop(max(self._pools, key=lambda name: counts[self._pools[name].spec.namespace]))
         if not (self._starts or self._refill_timer):
             self._begin_refill(pool)
 
@@ -118,7 +136,7 @@ class SparePool:
 
     def shed(self) -> None:
         """Give up one spare, of the revision that was used longest ago among those that have most."""
-        pool = max(self._pools.values(), key=lambda each: each.count)
+        pool = max(self._budgeted_pools(), key=lambda each: each.count)
         if pool.refill and pool.is_refilling:
             pool.refill.cancel()
         else:
@@ -138,7 +156,7 @@ class SparePool:
     def _begin_refill(self, pool: _Pool) -> None:
         if pool.is_refilling or pool.has_failed or pool.count >= MAX_PER_REVISION:
             return
-        if self._admit(OVERHEAD_BYTES):
+        if self._is_sheltered(pool.spec.namespace) or self._admit(OVERHEAD_BYTES):
             pool.refill = self._refills.start(self._refill(pool))
 
     async def _refill(self, pool: _Pool) -> None:
