@@ -10,13 +10,13 @@ from benchmarks.harness.timing import milliseconds, paced, settle
 from benchmarks.wake import PERIOD_S
 from berth.client.location import local_address
 
-ACTORS = [f"c{number}" for number in range(10)]
+ACTORS = [f"c{number}" for number in range(8)]
 SCALE = 4
 
 
 def measure(quick: bool) -> list[Row]:
     require_gvisor()
-    blocks = 1 if quick else 6
+    blocks = 1 if quick else 4
     with berth_up("--capacity", "memory=3Gi") as berth:
         berth.add_counters(ACTORS, workers=len(ACTORS))
         _wake_each(berth)  # Each actor now has a count and a snapshot of its own.

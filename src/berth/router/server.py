@@ -29,9 +29,13 @@ class Router:
         self.certificates = Certificates()
         self._table = table
         self._servers: list[asyncio.Server] = []
-        self._clients: set[Client | TcpConnection] = set()
+        self._clients: dict[Client | TcpConnection, None] = {}
+        """The oldest first."""
+        self._idle: list[Client] = []
+        """Those that had no request when they were last looked through, the oldest last."""
+        self._looked_at = 0.0
         self._peers: set[IncomingPeer] = set()
-        self._listener = Listener(table, self.certificates, self._admit, self._clients.discard)
+        self._listener = Listener(table, self.certificates, self._admit, self._forget)
         self._sweeper: asyncio.TimerHandle | None = None
 
     async def listen(self, host: str, port: int) -> int:
@@ -73,9 +77,7 @@ class Router:
 
         Raises OSError if the address cannot be had.
         """
-        return await _serve(
-            _bind(bind_host, port), lambda: TcpConnection(self._table, host, self._admit, self._clients.discard)
-        )
+        return await _serve(_bind(bind_host, port), lambda: TcpConnection(self._table, host, self._admit, self._forget))
 
     def drop_revoked_peers(self) -> None:
         """End the connections, in both directions, with nodes whose certificates have just been revoked."""
@@ -112,14 +114,30 @@ class Router:
         return int(sock.getsockname()[1])
 
     def _admit(self, client: Client | TcpConnection) -> None:
-        self._clients.add(client)
-        self._sweep_soon()
         limit = self._table.limits.connections
+        if len(self._clients) >= limit:
+            self._drop_an_idle_client()
+        self._clients[client] = None
+        self._sweep_soon()
         if len(self._clients) > limit + MAX_REJECTING:
             client.reset()
         elif len(self._clients) > limit:
             message = f"The router already has {limit} connections. Try again shortly."
             client.refuse(HttpError(503, "TooManyConnections", message))
+
+    def _forget(self, client: Client | TcpConnection) -> None:
+        self._clients.pop(client, None)
+
+    def _drop_an_idle_client(self) -> None:
+        """Or those who connect and send nothing, or half a head, could keep everybody else out."""
+        if not self._idle and monotonic() >= self._looked_at + SWEEP_S:
+            self._idle = [each for each in reversed(self._clients) if isinstance(each, Client) and each.is_idle]
+            self._looked_at = 0.0 if len(self._idle) > len(self._clients) // 16 else monotonic()
+        while self._idle:
+            if (client := self._idle.pop()) in self._clients and client.is_idle:
+                self._forget(client)
+                client.reset()
+                return
 
     def _admit_peer(self, peer: IncomingPeer) -> bool:
         self._peers.add(peer)
@@ -133,7 +151,7 @@ class Router:
             self._sweeper = asyncio.get_running_loop().call_later(SWEEP_S, self._sweep)
 
     def _sweep(self) -> None:
-        self._sweeper = None
+        self._sweeper, self._idle = None, []
         self._sweep_soon()
         now = monotonic()
         for client in list(self._clients):

@@ -1,7 +1,7 @@
 """Each namespace's share of the node's CPU, and the right of way for a wake.
 
 Weights alone would give a quiet namespace half of the CPU, and make it wait out a busy one's slice at each of the
-hundreds of steps of a restore. So for the moment of a wake, any namespace that has lately had far more of the CPU for
+hundreds of steps of a restore. So for the moment of a wake, any namespace that has lately had more of the CPU for
 its weight runs only on what is left. One that gives way too often soon ceases to have had more.
 """
 
@@ -18,8 +18,8 @@ from berth.model.attempts import Launch
 MEMORY_S = 5.0
 """The time constant of what counts as lately."""
 MIN_BUSY_CPUS = 0.25
-BUSIER_BY = 2.0
-FIRST_REQUEST_S = 0.15
+AFTER_START_S = 0.3
+"""For its first request, and for the spare that the next wake needs."""
 MAX_WAY_S = 1.0
 """For one wake. A process that is starved may hold a kernel's lock."""
 
@@ -70,12 +70,12 @@ class CpuShares:
         try:
             yield
         finally:
-            later(FIRST_REQUEST_S, self._passed, wake)
+            later(AFTER_START_S, self._passed, wake)
 
     def busier_than(self, namespace: str) -> list[str]:
         if not (tree := self._tree):
             return []
-        own = BUSIER_BY * self._cpus.get(namespace, 0) / tree.weight_of(namespace)
+        own = self._cpus.get(namespace, 0) / tree.weight_of(namespace)
         return [name for name, cpus in self._cpus.items() if cpus > max(MIN_BUSY_CPUS, own * tree.weight_of(name))]
 
     def close(self) -> None:

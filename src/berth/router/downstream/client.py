@@ -140,6 +140,11 @@ class Client(asyncio.BufferedProtocol):
 
     # What the router calls.
 
+    @property
+    def is_idle(self) -> bool:
+        """It has no request, and all its answers have left."""
+        return not (self._protocol and self._protocol.has_requests) and not self.transport.get_write_buffer_size()
+
     def refuse(self, error: HttpError) -> None:
         """Only at the start."""
         self._refusal, self._deadline = error, monotonic() + REFUSED_S

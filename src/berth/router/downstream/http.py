@@ -198,6 +198,10 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._pause(False)
             self.transport.write_eof()
 
+    @property
+    def has_requests(self) -> bool:
+        return self._exchange is not None
+
     def shut_down(self) -> None:
         """Take no more requests, and refuse the one in hand."""
         if self._exchange:

@@ -130,6 +130,17 @@ async def test_connection_past_the_limit_is_told_so(rig):
     assert (await rig.ask(request())).error == (503, "TooManyConnections")
 
 
+@limits(connections=8)
+async def test_connections_with_half_a_head_make_way_and_one_with_a_request_never_does(rig):
+    waiter = await rig.waiter("a.other")
+    for _ in range(30):
+        await rig.client(b"GET / HTTP/1.1\r\nHo")
+
+    assert (await rig.ask(request(host="nobody"))).error == (404, "NotFound")
+    await (await (await rig.program("a2", "a.other")).accept()).answer()
+    assert (await waiter.message()).status == 200
+
+
 async def test_port_in_use_is_explained(rig):
     with pytest.raises(Unavailable, match=f"127.0.0.1:{rig.port}: Address already in use"):
         await Router(rig.table).listen("127.0.0.1", rig.port)

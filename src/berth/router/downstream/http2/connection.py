@@ -206,6 +206,10 @@ class Http2Connection(asyncio.BufferedProtocol):
         else:
             self._go_away()
 
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._streams)
+
     def shut_down(self) -> None:
         """Take no more requests, and refuse those in hand."""
         for stream in list(self._streams.values()):

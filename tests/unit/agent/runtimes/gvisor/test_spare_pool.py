@@ -1,11 +1,12 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from berth.agent.runtimes.gvisor.start import spare_pool
 from berth.model.spec.tasks import Outbound
 
-SPEC = object()
+SPEC = SimpleNamespace(namespace="default")
 
 
 class Builder:
@@ -90,3 +91,13 @@ async def test_the_spares_of_an_unused_revision_go(builder):
     builder.spares.review(unused_after_s=0)
 
     assert (await builder.settled(), builder.destroyed, builder.spares.in_use) == (2, [1, 2], False)
+
+
+async def test_a_namespace_with_many_revisions_pushes_out_only_its_own():
+    spares, noisy = Builder().spares, SimpleNamespace(namespace="noisy")
+    spares.replenish("quiet", SPEC, Outbound())
+    for number in range(10):
+        spares.replenish(f"r{number}", noisy, Outbound())
+
+    assert [spares.note_use(each) for each in ("quiet", "r6", "r7", "r9")] == [True, False, True, True]
+    await spares.retain(set())
