@@ -31,7 +31,8 @@ def measure(quick: bool) -> list[Row]:
             berth.client.delete(kind, name, namespace=noisy.NAMESPACE)
     say("  The noisy tenant: " + ", ".join(f"{deed} {count:,}" for deed, count in sorted(done.items())))
     for name, times_ms in (("alone", alone_ms), ("beside it", beside_ms)):
-        say(f"  {name}: {len(times_ms)} wakes; p50 {median(times_ms):.0f}, slowest {max(times_ms):.0f} ms")
+        slowest = ", ".join(f"{each:.0f}" for each in sorted(times_ms)[-5:])
+        say(f"  {name}: {len(times_ms)} wakes; p50 {median(times_ms):.0f}, the slowest {slowest} ms")
     beside, alone = percentile(beside_ms, 95), percentile(alone_ms, 95)
     return [Row("A quiet tenant's wake beside a noisy one, p95", "its p95 alone", beside, alone, "ms", AtMost(2))]
 

@@ -25,6 +25,10 @@ SHARE = 0.25
 BURST_S = 0.1
 """Of CPU time, for one that has been quiet."""
 MAX_DEBT_S = 10.0
+LONG_WORK_SHARE = 0.02
+"""For what cannot be interrupted, and so holds up every wake that meets it."""
+LONG_WORK_BURST_S = 0.2
+MAX_LONG_WORK_DEBT_S = 30.0
 ACTIVE_FOR_S = 10.0
 CALL_COST_S = 0.0002
 """What cannot be measured from within a call: parsing its head, and sending its response."""
@@ -34,9 +38,9 @@ MAX_IDLE_ACCOUNTS = 1024
 class Account:
     def __init__(self, turns: "Turns", namespace: str | None) -> None:
         self._turns, self._namespace = turns, namespace
-        self._paid_at = -math.inf
+        self._paid_at = self._long_work_paid_at = -math.inf
         self._line = asyncio.Lock()
-        self.large_body, self.long_work = asyncio.Lock(), asyncio.Lock()
+        self.large_body, self._long_work = asyncio.Lock(), asyncio.Lock()
 
     @property
     def in_debt(self) -> bool:
@@ -44,7 +48,8 @@ class Account:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.in_debt or self._line.locked() or self.large_body.locked() or self.long_work.locked())
+        is_paid = max(self._paid_at, self._long_work_paid_at) <= monotonic()
+        return is_paid and not any(each.locked() for each in (self._line, self.large_body, self._long_work))
 
     def charge(self, cpu_s: float) -> None:
         if self._turns.is_contended(self._namespace):
@@ -55,6 +60,18 @@ class Account:
         async with self._line:
             await asyncio.sleep(max(0, self._paid_at - monotonic()))
         self.charge(CALL_COST_S)
+
+    @asynccontextmanager
+    async def long_work(self) -> AsyncIterator[None]:
+        async with self._long_work:
+            await asyncio.sleep(max(0, self._long_work_paid_at - monotonic()))
+            began = monotonic()
+            try:
+                yield
+            finally:
+                if self._turns.is_contended(self._namespace):
+                    now, since = monotonic(), max(self._long_work_paid_at, began - LONG_WORK_BURST_S / LONG_WORK_SHARE)
+                    self._long_work_paid_at = min(since + (now - began) / LONG_WORK_SHARE, now + MAX_LONG_WORK_DEBT_S)
 
 
 _account: ContextVar[Account | None] = ContextVar("account", default=None)
@@ -129,16 +146,6 @@ def large_body() -> AbstractAsyncContextManager[object]:
     return account.large_body if (account := _account.get()) else nullcontext()
 
 
-@asynccontextmanager
-async def long_work() -> AsyncIterator[None]:
+def long_work() -> AbstractAsyncContextManager[object]:
     """For what takes long on another thread, or in the control loop. All the time that passes is charged."""
-    if not (account := _account.get()):
-        yield
-        return
-    async with account.long_work:
-        await pace()
-        began = monotonic()
-        try:
-            yield
-        finally:
-            account.charge(monotonic() - began)
+    return account.long_work() if (account := _account.get()) else nullcontext()
