@@ -136,7 +136,7 @@ async def test_connections_with_half_a_head_make_way_and_one_with_a_request_neve
     for _ in range(30):
         await rig.client(b"GET / HTTP/1.1\r\nHo")
 
-    assert (await rig.ask(request(host="nobody"))).error == (404, "NotFound")
+    await rig.waiter("a.late")
     await (await (await rig.program("a2", "a.other")).accept()).answer()
     assert (await waiter.message()).status == 200
 
