@@ -7,6 +7,7 @@ import ssl
 import struct
 
 _TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+_HANG_UP_S = 1.0
 
 
 def keep_alive(sock: socket.socket) -> None:
@@ -21,6 +22,21 @@ def reset(transport: asyncio.Transport) -> None:
     if not transport.is_closing():
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     transport.abort()
+
+
+def hang_up(transport: asyncio.Transport) -> None:
+    """Send what is written and a FIN. Once that is acknowledged the connection is forgotten, with no TIME_WAIT."""
+
+    def give_up() -> None:
+        if transport.get_write_buffer_size():
+            transport.abort()
+
+    if transport.is_closing():
+        return
+    if (sock := transport.get_extra_info("socket")).family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_LINGER2, -1)
+    transport.close()
+    asyncio.get_running_loop().call_later(_HANG_UP_S, give_up)
 
 
 def cause_of(error: OSError) -> str:

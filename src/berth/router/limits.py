@@ -40,7 +40,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     window_bytes: int = 256 * 1024
     """How far one end of a stream may send ahead of the other. A request that waits has HTTP/2's first 64 KiB."""
     resets: int = 1000
-    """Streams that a client may cancel in one burst. It may send as many senseless frames."""
+    """Streams that a client may cancel in one burst. It may send as many frames that serve no stream."""
     resets_per_s: int = 100
 
     pooled: int = 256

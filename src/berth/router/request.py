@@ -25,6 +25,8 @@ class Disposition(IntEnum):
     """Close it once the program has taken what was written."""
     RESET = 3
     """Close it in a way that the program cannot take for the end of its input."""
+    HANG_UP = 4
+    """Close it in order, but free its port at once. Kept for the usual minute, ports would run out at 500 a second."""
 
 
 class Channel(Protocol):

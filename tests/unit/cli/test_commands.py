@@ -171,7 +171,7 @@ def test_a_table_loads_no_heavy_library(api):
     done = subprocess.run([sys.executable, "-X", "importtime", *BERTH[1:], "get", "actors"], capture_output=True)
     loaded = {line.split()[-1] for line in done.stderr.decode().splitlines()}
     assert (done.returncode, "click" in loaded) == (0, True)
-    assert not loaded & {"aiohttp", "asyncio", "msgspec", "rich", "sqlalchemy", "yaml"}
+    assert not loaded & {"aiohttp", "asyncio", "h2", "msgspec", "rich", "sqlalchemy", "yaml"}
 
 
 def test_a_closed_pipe_is_quiet(api):

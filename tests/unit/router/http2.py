@@ -1,4 +1,4 @@
-"""An HTTP/2 client that a test drives frame by frame. It is another library than the router's, and checks nothing."""
+"""An HTTP/2 client that a test drives frame by frame. It checks nothing that it sends."""
 
 import asyncio
 import json

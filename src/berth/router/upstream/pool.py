@@ -9,7 +9,7 @@ from typing import cast
 
 from berth.model.attempts import Address
 from berth.model.backoff import delays
-from berth.net.sockets import cause_of, reset
+from berth.net.sockets import cause_of, hang_up, reset
 from berth.router.errors import HttpError
 from berth.router.limits import Limits
 from berth.router.request import Disposition, ProxyRequest
@@ -79,6 +79,8 @@ class Upstream(asyncio.Protocol):
             self.transport.close()
         elif disposition is Disposition.RESET:
             reset(self.transport)
+        elif disposition is Disposition.HANG_UP:
+            hang_up(self.transport)
         else:
             self.transport.abort()
 

@@ -2,11 +2,15 @@
 
 import asyncio
 import os
+from pathlib import Path
 from queue import SimpleQueue
 
 import grpc
 import pytest
 from grpc import StatusCode
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
 
 from berth.model.attempts import Access, Address, Guard
 from tests.e2e.harness.grpc_program import Counter
@@ -93,6 +97,37 @@ async def test_program_that_stops_in_a_call_gives_a_status(rig, home):
     home.table.close(HOST, "a1")
     await until(call.done)
     assert reason_of(call) == (StatusCode.UNAVAILABLE, "Stopped")
+
+
+async def test_program_that_stops_gracefully_finishes_its_call(rig, counter):
+    rig.table.open(HOST, "a1", counter.address)
+    client = await Http2Client.of(rig)
+    stream = client.open("POST", "/test.Counter/Count", GRPC, end=False)
+    client.send(stream, bytes(5))
+    await until(lambda: client.answers[stream].body)
+    counter.server.stop(PATIENCE_S)
+    for count in (2, 3):
+        client.send(stream, bytes(5), end=count == 3)
+        await until(lambda count=count: client.answers[stream].body.endswith(b"%d" % count))
+    assert (await client.answer(stream)).trailers["grpc-status"] == "0"
+
+
+async def test_programs_connection_ends_in_order_and_keeps_no_port(rig):
+    program, client = await rig.program(), await Http2Client.of(rig)
+    stream, server = client.open("POST", "/a/b", GRPC), await program.accept()
+    session = H2Connection(H2Configuration(client_side=False))
+    session.initiate_connection()
+    while not session.streams:
+        session.receive_data(await server.read(1))
+    session.send_headers(1, [(":status", "200"), ("grpc-status", "0")], end_stream=True)
+    server.send(session.data_to_send())
+    assert (await client.answer(stream)).fields["grpc-status"] == "0"
+    last = session.receive_data(await server.rest())[-1]
+    assert (type(last), last.error_code) == (events.ConnectionTerminated, 0)
+
+    ends = [f"0100007F:{server.writer.get_extra_info(end)[1]:04X}" for end in ("peername", "sockname")]
+    server.close()
+    await until(lambda: " ".join(ends) not in Path("/proc/net/tcp").read_text())
 
 
 async def test_wait_for_a_wake_counts_against_the_deadline(rig, counter):

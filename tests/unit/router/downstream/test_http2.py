@@ -6,7 +6,9 @@ import os
 import pytest
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
+from hyperframe.frame import GoAwayFrame
 
+from berth.router.downstream.http2 import connection
 from tests.unit.router.http2 import Http2Client, fields
 from tests.unit.router.rig import HOST, OK, limits, until
 
@@ -166,6 +168,10 @@ async def test_client_that_is_answered_early_is_told_to_stop_sending(client, pro
         fields("GET", "/", ("transfer-encoding", "chunked")),
         fields("GET", "/", ("connection", "upgrade"), ("upgrade", "websocket")),
         fields("POST", "/", ("content-length", "5")),
+        fields("POST", "/", ("content-length", "five")),
+        fields("GET", "/", ("Upper", "case")),
+        fields("GET", "/", (":path", "/again")),
+        fields()[1:],
         fields("GET", "/", ("host", "other.default")),
         fields("GET", "http://other.default/"),
     ],
@@ -174,8 +180,9 @@ async def test_malformed_request_wakes_nothing(rig, client, request_fields):
     client.session.send_headers(1, request_fields, end_stream=True)
     client.flush()
     answer = await client.answer(1)
-    assert answer.reset or client.goaway or answer.error == (400, "BadRequest")
+    assert answer.reset or answer.error == (400, "BadRequest")
     assert rig.agent.calls == []
+    assert (await client.answer(client.open(host="x" * 64))).error == (404, "NotFound")
 
 
 async def test_body_longer_than_its_length_cannot_become_a_second_request(client, program):
@@ -183,6 +190,7 @@ async def test_body_longer_than_its_length_cannot_become_a_second_request(client
     await server.head()
     client.send(stream, b"okGET /smuggled HTTP/1.1\r\nHost: a\r\n\r\n", end=True)
     assert await server.rest() == b""
+    assert ((await client.answer(stream)).reset, client.goaway) == (ErrorCodes.PROTOCOL_ERROR, None)
 
 
 async def test_large_head_is_refused_and_a_huge_one_ends_the_connection(client):
@@ -198,6 +206,34 @@ async def test_streams_are_bounded_for_a_connection_and_for_the_router(rig, clie
     assert (rig.table.waiting, client.session.remote_settings.max_concurrent_streams) == (2, 4)
 
 
+@limits(streams=2)
+async def test_stream_too_many_is_refused_alone(rig, client):
+    client.session.remote_settings.pop(SettingCodes.MAX_CONCURRENT_STREAMS, None)  # As before it has read them.
+    streams = [client.open() for _ in range(3)]
+    assert (await client.answer(streams[2])).reset == ErrorCodes.REFUSED_STREAM
+    await until(lambda: rig.table.waiting == 2)
+
+
+async def test_client_that_says_goaway_still_gets_its_answer(client, program):
+    stream, server = client.open(), await program.accept()
+    client.peer.send(GoAwayFrame().serialize())
+    assert (await client.answer(client.open(host="x" * 64))).status == 404
+    await server.answer()
+    await until(lambda: client.closed)
+    assert (client.answers[stream].body, client.goaway) == (b"ok", ErrorCodes.NO_ERROR)
+
+
+async def test_burst_on_one_connection_lets_another_be_served(rig, client, monkeypatch):
+    monkeypatch.setattr(connection, "PASS_S", 0)
+    other = await Http2Client.of(rig)
+    for _ in range(2000):
+        client.session.increment_flow_control_window(1)
+    behind = client.open(host="x" * 64)
+    assert (await other.answer(other.open(host="x" * 64))).status == 404
+    assert not client.answers[behind].fields
+    assert (await client.answer(behind)).status == 404
+
+
 @limits(resets=10, resets_per_s=1)
 async def test_flood_of_resets_wakes_nothing_and_ends_the_connection(rig, client):
     for stream in range(1, 100, 2):
@@ -205,7 +241,7 @@ async def test_flood_of_resets_wakes_nothing_and_ends_the_connection(rig, client
         client.session.reset_stream(stream)
     client.flush()
     await until(lambda: client.closed)
-    assert rig.agent.calls == []
+    assert (rig.agent.calls, client.goaway) == ([], ErrorCodes.ENHANCE_YOUR_CALM)
 
 
 @limits(stall_s=0.01, keep_alive_s=0.3)

@@ -1,19 +1,23 @@
 """A client's connection in HTTP/2: its streams, its bounds, and its end.
 
-Streams only queue their output in the session. It is written once in a pass of the event loop, for all of them.
+Input and output only queue in the session. A step, of which a pass of the event loop has one, handles a bounded part of
+each, so that no client's burst holds up the others.
 """
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from time import monotonic
 from typing import cast
 
-import ngh2
+from h2 import events
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
 
 from berth.net.sockets import reset
 from berth.router.downstream.http2.exchange import Http2Exchange
 from berth.router.downstream.http2.grpc import GrpcCall, is_call, refuse_call
+from berth.router.downstream.http2.guard import PASS_S
+from berth.router.downstream.http2.session import WRITE_BYTES, Session
 from berth.router.downstream.http2.stream import Stream
 from berth.router.errors import HttpError, ParseError
 from berth.router.http.heads import RequestHead
@@ -23,7 +27,6 @@ from berth.router.routing.table import RouteTable
 
 PREFACE = b"PRI * HTTP/2.0\r\n"
 """Enough of it to tell it from any HTTP/1.1 request."""
-WRITE_BYTES = 128 * 1024
 
 
 class Http2Connection(asyncio.BufferedProtocol):
@@ -39,32 +42,22 @@ class Http2Connection(asyncio.BufferedProtocol):
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
 
-        configuration = ngh2.Configuration(
-            auto_window_update=False,
-            stream_reset_rate_limit=(limits.resets, limits.resets_per_s),
-            glitch_rate_limit=(limits.resets, limits.resets_per_s),
-            max_inbound_header_list_size=2 * limits.head_bytes,  # Up to here a request can still be told why not.
-        )
-        self._session = ngh2.Connection(ngh2.Role.SERVER, configuration)
+        self._session = Session(limits, client=False, on_close=self._forget)
         self._streams: dict[int, Stream] = {}
         self._unstarted: dict[Stream, Fields] = {}
         self._deadline = monotonic() + limits.head_s  # Applies while there is no stream.
         self._greeted = False
         self._write_paused_since: float | None = None
-        self._flushing = False
+        self._stepping = False
+        self._leaving = False
         self._refusal: HttpError | None = None
         self._closing = False
 
     # What the event loop calls.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport, limits = cast(asyncio.Transport, transport), self._limits
-        self._session.initiate_connection(
-            {ngh2.Setting.MAX_CONCURRENT_STREAMS: limits.streams, ngh2.Setting.NO_RFC7540_PRIORITIES: 1}
-        )
-        # Room for every stream's window, so that one which waits for its actor takes none from the others.
-        self._session.set_local_window_size(2 * limits.streams * limits.window_bytes)
-        self._flush_soon()
+        self.transport = cast(asyncio.Transport, transport)
+        self._step_soon()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._scratch
@@ -75,18 +68,10 @@ class Http2Connection(asyncio.BufferedProtocol):
     def data_received(self, data: bytes | memoryview) -> None:
         if self._closing:
             return
-        try:
-            self._session.receive_data(data)
-        except (ngh2.NGH2Error, ValueError):
-            self.reset()
-            return
-        self._handle_events()
-        self._flush()
-        # Only now, so that a request which was cancelled or found malformed in the same read costs nothing.
-        if self._unstarted:
-            requests, self._unstarted = self._unstarted, {}
-            for stream, fields in requests.items():
-                self._start(stream, fields)
+        self._session.feed(data)
+        if self._session.is_full:
+            self.transport.pause_reading()
+        self._step_soon()
 
     def eof_received(self) -> bool:
         self._close()
@@ -99,41 +84,100 @@ class Http2Connection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._write_paused_since = None
-        self.transport.resume_reading()
-        self._flush_soon()
+        self._step_soon()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_close(exc)
         self._abandon()
 
+    # Steps.
+
+    def _step_soon(self) -> None:
+        if not self._stepping:
+            self._stepping = True
+            self._loop.call_soon(self._step)
+
+    def _step(self) -> None:
+        self._stepping = False
+        if not self._may_write:
+            return
+        until = monotonic() + PASS_S
+        try:
+            self._handle_events(until)
+        except ProtocolError as error:
+            self._go_away(error.error_code)
+            return
+        # Only after the last frame, so that a request which was cancelled in the same read costs nothing.
+        while self._unstarted and not self._session.has_frame:
+            stream = next(iter(self._unstarted))
+            self._start(stream, self._unstarted.pop(stream))
+            if monotonic() >= until:
+                break
+        self._flush()
+        if not self._may_write:
+            return
+        if self._unstarted or self._session.has_frame:
+            self.transport.pause_reading()
+            self._step_soon()
+        else:
+            self.transport.resume_reading()
+
+    @property
+    def _may_write(self) -> bool:
+        return self._write_paused_since is None and not (self._closing or self.transport.is_closing())
+
+    def _flush(self) -> None:
+        if not self._may_write:
+            return
+        if data := self._session.output():
+            self.transport.write(data)
+        if len(data) >= WRITE_BYTES:
+            self._step_soon()
+        for stream in [stream for stream in self._streams.values() if stream.throttled]:
+            stream.flushed()
+
     # Streams.
 
-    def _handle_events(self) -> None:
+    def _handle_events(self, until: float) -> None:
         streams, fed = self._streams, dict[Stream, None]()
-        for event in self._session.events():
-            if type(event) is ngh2.RequestReceived:
-                stream = Stream(self._session, event.stream_id, self._flush_soon, event.end_stream)
-                streams[event.stream_id], self._unstarted[stream] = stream, event.headers
-            elif type(event) is ngh2.StreamClosed:
-                if closed := streams.pop(event.stream_id, None):
-                    self._unstarted.pop(closed, None)
-                    closed.abandon()
-                    if not (streams or self._refusal):
-                        self._deadline = monotonic() + self._limits.keep_alive_s
-            elif type(event) is ngh2.DataReceived:
-                fed[stream := streams[event.stream_id]] = None
-                stream.feed(event.data, event.end_stream)
-            elif type(event) is ngh2.TrailersReceived:
-                fed[stream := streams[event.stream_id]] = None
-                stream.trailers, stream.input_ended = event.headers, True
-            elif type(event) is ngh2.SettingsReceived and not (self._greeted or self._refusal):
-                self._greeted, self._deadline = True, monotonic() + self._limits.keep_alive_s
-            elif type(event) is ngh2.ConnectionClosed:
-                self._close()
-                return
+        for event in self._session.events(until):
+            match event:
+                case events.RequestReceived():
+                    self._accept(event)
+                case events.DataReceived() if stream := streams.get(event.stream_id):
+                    fed[stream] = None
+                    stream.feed(event.data)
+                case events.TrailersReceived() if stream := streams.get(event.stream_id):
+                    stream.trailers = event.headers
+                case events.StreamEnded() if stream := streams.get(event.stream_id):
+                    fed[stream], stream.input_ended = None, True
+                case events.RemoteSettingsChanged() if not self._greeted:
+                    self._greeted = True
+                    self._note_if_idle()
+                case events.ConnectionTerminated():
+                    self._leaving = True
+                    self._note_if_idle()
         for stream in fed:
             if stream.request:
                 stream.request.advance()
+
+    def _accept(self, event: events.RequestReceived) -> None:
+        if len(self._streams) >= self._limits.streams:
+            self._session.resets.spend()
+            self._session.reset(event.stream_id, ErrorCodes.REFUSED_STREAM)
+        else:
+            stream = Stream(self._session, event.stream_id, self._step_soon, event.stream_ended is not None)
+            self._streams[event.stream_id], self._unstarted[stream] = stream, event.headers
+
+    def _forget(self, number: int) -> None:
+        if stream := self._streams.pop(number, None):
+            self._unstarted.pop(stream, None)
+            stream.abandon()
+            self._note_if_idle()
+
+    def _note_if_idle(self) -> None:
+        if not (self._streams or self._refusal):
+            self._deadline = monotonic() + (0 if self._leaving else self._limits.keep_alive_s)
 
     def _start(self, stream: Stream, fields: Fields) -> None:
         table, limits, text = self._table, self._limits, b""
@@ -163,30 +207,6 @@ class Http2Connection(asyncio.BufferedProtocol):
         else:
             stream.refuse(error, head_only=(b":method", b"HEAD") in fields)
 
-    def _flush_soon(self) -> None:
-        if not self._flushing:
-            self._flushing = True
-            self._loop.call_soon(self._flush_now)
-
-    def _flush_now(self) -> None:
-        self._flushing = False
-        self._flush()
-
-    def _flush(self) -> None:
-        if self._closing or self.transport.is_closing():
-            return
-        try:
-            while self._write_paused_since is None and (data := self._session.data_to_send(WRITE_BYTES)):
-                self.transport.write(data)
-                if len(data) < WRITE_BYTES:
-                    break
-        except ngh2.NGH2Error:
-            self.reset()
-            return
-        self._handle_events()
-        for stream in [stream for stream in self._streams.values() if stream.throttled]:
-            stream.flushed()
-
     # Deadlines and endings.
 
     def refuse(self, error: HttpError) -> None:
@@ -212,9 +232,11 @@ class Http2Connection(asyncio.BufferedProtocol):
 
     def shut_down(self) -> None:
         """Take no more requests, and refuse those in hand."""
-        for stream in list(self._streams.values()):
+        for number, stream in list(self._streams.items()):
             if stream.request:
                 stream.request.shut_down()
+            elif stream in self._unstarted:
+                self._session.reset(number, ErrorCodes.REFUSED_STREAM)
         self._flush()
         self._go_away()
 
@@ -222,10 +244,10 @@ class Http2Connection(asyncio.BufferedProtocol):
         self._abandon()
         reset(self.transport)
 
-    def _go_away(self) -> None:
-        with suppress(ngh2.NGH2Error):
-            self._session.terminate_connection()
-        self._flush()
+    def _go_away(self, code: int = ErrorCodes.NO_ERROR) -> None:
+        if not (self._closing or self.transport.is_closing()):
+            self._session.close_connection(code)
+            self.transport.write(self._session.data_to_send())
         self._close()
 
     def _close(self) -> None:
@@ -236,6 +258,7 @@ class Http2Connection(asyncio.BufferedProtocol):
             self._deadline = monotonic() + (self._limits.stall_s if unsent else self._limits.linger_s)
             if not self.transport.is_closing():
                 self.transport.write_eof()
+                self.transport.resume_reading()
 
     def _abandon(self) -> None:
         streams, self._streams, self._unstarted, self._closing = self._streams, {}, {}, True

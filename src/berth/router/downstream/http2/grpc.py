@@ -4,14 +4,19 @@ Each call has a connection to the program to itself, for as long as it lasts. So
 between nodes and cut off one by one, like any request, and a channel without calls holds nothing of an actor.
 """
 
+import asyncio
 import math
 import re
 from time import monotonic
 from urllib.parse import quote
 
-import ngh2
+from h2 import events
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
 
 from berth.router.downstream.client_request import ClientRequest
+from berth.router.downstream.http2.guard import PASS_S
+from berth.router.downstream.http2.session import WRITE_BYTES, Session
 from berth.router.downstream.http2.stream import QUEUED_BYTES, Stream
 from berth.router.errors import HttpError
 from berth.router.http.heads import RequestHead
@@ -38,7 +43,8 @@ _CODES = {
     504: _DEADLINE_EXCEEDED,
 }
 _RESPONSE = ((b":status", b"200"), (b"content-type", b"application/grpc"))
-_CONFIGURATION = ngh2.Configuration(auto_window_update=False)
+_STREAM = 1
+"""The only one on a connection to a program."""
 
 
 def is_call(head: bytes) -> bool:
@@ -59,8 +65,7 @@ def _status_of(error: HttpError) -> Fields:
 
 
 class GrpcCall(ClientRequest):
-    _session: ngh2.Connection
-    _number: int
+    _session: Session
 
     def __init__(self, stream: Stream, table: RouteTable, request: RequestHead) -> None:
         super().__init__(table, request)
@@ -68,19 +73,18 @@ class GrpcCall(ClientRequest):
         self._stream = stream
         self._uploading = True
         self._responding = False
-        self._unacknowledged = 0
+        self._stepping = False
+        self._behind = False
+        self._disconnected = False
         timeout = _TIMEOUT.search(request.forwarded)
         self._deadline = self.arrived_at + int(timeout[1]) * _UNITS_S[timeout[2]] if timeout else math.inf
 
     # From the client to the program.
 
     def deliver(self, channel: Channel) -> None:
-        window_bytes = self._table.limits.window_bytes
-        self._session = session = ngh2.Connection(ngh2.Role.CLIENT, _CONFIGURATION)
-        session.initiate_connection({ngh2.Setting.ENABLE_PUSH: 0, ngh2.Setting.INITIAL_WINDOW_SIZE: window_bytes})
-        session.set_local_window_size(window_bytes)
-        self._number = session.send_request(self._fields())
-        self._stream.widen(window_bytes)
+        self._session = Session(self._table.limits, client=True)
+        self._session.send_headers(_STREAM, self._fields())
+        self._stream.widen(self._table.limits.window_bytes)
         self.advance()
 
     def _fields(self) -> Fields:
@@ -101,18 +105,21 @@ class GrpcCall(ClientRequest):
 
     def advance(self) -> None:
         """Send the program what it has room for. Its windows and its socket both count."""
-        try:
-            while (channel := self.channel) and not channel.write_paused:
-                if self._uploading and self._session.queued_body_size() <= QUEUED_BYTES:
-                    self._uploading = not self._stream.input_ended
-                    self._session.send_data(self._number, self._stream.take(), end_stream=not self._uploading)
-                data = self._session.data_to_send()
-                channel.write(data)
-                self._handle_events()
-                if not data:
-                    return
-        except ngh2.NGH2Error as error:
-            self._not_http2(str(error))
+        if not self.channel or self.channel.write_paused or self._disconnected:
+            return
+        session = self._session
+        if self._uploading and session.queued(_STREAM) <= QUEUED_BYTES:
+            session.write(_STREAM, self._stream.take())
+            if self._stream.input_ended:
+                self._uploading = False
+                session.end(_STREAM)
+        if not self._stream.throttled:
+            session.grant(_STREAM, self._table.limits.window_bytes)
+        queued = session.queued(_STREAM)
+        if data := session.output():
+            self.channel.write(data)
+        if len(data) >= WRITE_BYTES or session.queued(_STREAM) <= QUEUED_BYTES < queued:
+            self._step_soon()
 
     def drained(self) -> None:
         self.advance()
@@ -120,62 +127,82 @@ class GrpcCall(ClientRequest):
     # From the program to the client.
 
     def received(self, data: bytes) -> None:
-        try:
-            self._session.receive_data(data)
-            self._handle_events()
-            self._acknowledge()
-        except (ngh2.NGH2Error, ValueError) as error:
-            self._not_http2(str(error))
-        self.advance()
+        self._session.feed(data)
+        if self._session.is_full:
+            self._note_behind(behind=True)
+        self._step_soon()
 
     def throttle(self, *, paused: bool) -> None:
         """By the window alone. The connection is still read, since the upload's window comes that way."""
-        if self.channel and not paused:
-            try:
-                self._acknowledge()
-            except ngh2.NGH2Error as error:
-                self._not_http2(str(error))
+        if not paused:
             self.advance()
 
-    def _acknowledge(self) -> None:
-        if self._unacknowledged and not (self._stream.throttled or self.finished):
-            self._session.acknowledge_received_data(self._unacknowledged, self._number)
-            self._unacknowledged = 0
+    def _step_soon(self) -> None:
+        if not self._stepping:
+            self._stepping = True
+            asyncio.get_running_loop().call_soon(self._step)
 
-    def _handle_events(self) -> None:
+    def _step(self) -> None:
+        """A bounded part of the work, once in a pass of the event loop."""
+        self._stepping = False
+        if self.finished:
+            return
+        try:
+            for event in self._session.events(monotonic() + PASS_S):
+                self._handle(event)
+                if self.finished:
+                    return
+        except ProtocolError as error:
+            self._not_http2(str(error))
+            return
+        self._note_behind(behind=self._session.has_frame)
+        if self._behind:
+            self._step_soon()
+        elif self._disconnected:
+            message = f'"{self.host}" closed the connection before the end of the call. See `berth logs`.'
+            self.refuse(HttpError(502, "NoResponse", message))
+        self.advance()
+
+    def _note_behind(self, *, behind: bool) -> None:
+        if self.channel and behind != self._behind and not self._disconnected:
+            self.channel.throttle(paused=behind)
+        self._behind = behind
+
+    def _handle(self, event: events.Event) -> None:
         stream = self._stream
-        for event in self._session.events():
-            if self.finished:
-                return
-            match event:
-                case ngh2.ResponseReceived(_, fields, True):
-                    self._hang_up()
-                    stream.answer(fields)
-                case ngh2.ResponseReceived(_, fields):
-                    self._responding = True
-                    stream.begin(fields)
-                case ngh2.DataReceived(_, data, ended):
-                    self._unacknowledged += len(data)
-                    stream.write(data)
-                    if ended:
-                        self._hang_up()
-                        stream.end()
-                case ngh2.TrailersReceived(_, fields):
-                    self._hang_up()
-                    stream.end(fields)
-                case ngh2.StreamReset(_, code):
-                    self._hang_up()
-                    stream.reset(code)
-                case ngh2.StreamClosed(_, ngh2.ErrorCode.REFUSED_STREAM):
-                    self.refuse(HttpError(503, "ShuttingDown", f'"{self.host}" is stopping. Try again shortly.'))
-                case ngh2.StreamClosed() | ngh2.ConnectionClosed():
-                    self._not_http2("it broke the protocol, or speaks another")
+        match event:
+            case events.ResponseReceived(stream_ended=None):
+                self._responding = True
+                stream.begin(event.headers)
+            case events.ResponseReceived():
+                self.finish(Disposition.CLOSE)
+                stream.answer(event.headers)
+            case events.DataReceived():
+                stream.write(event.data)
+            case events.TrailersReceived():
+                self.finish(Disposition.CLOSE)
+                stream.end(event.headers)
+            case events.StreamEnded():
+                self.finish(Disposition.CLOSE)
+                stream.end()
+            case events.StreamReset(remote_reset=True):
+                self.finish(Disposition.CLOSE)
+                stream.reset(event.error_code or ErrorCodes.NO_ERROR)
+            case events.ConnectionTerminated(last_stream_id=0):
+                self.refuse(HttpError(503, "ShuttingDown", f'"{self.host}" is stopping. Try again shortly.'))
+            case events.StreamReset() | events.RequestReceived():
+                self._not_http2("it broke the protocol")
 
     # Endings.
 
-    def _hang_up(self) -> None:
-        """With a reset. An orderly close would keep its port for a minute, and calls would soon have used them all."""
-        self.finish(Disposition.RESET)
+    def finish(self, disposition: Disposition) -> None:
+        """Servers log a connection that ends without a GOAWAY and a FIN."""
+        if self.channel and disposition is Disposition.CLOSE and not self._disconnected:
+            self._session.reset(_STREAM, ErrorCodes.CANCEL)
+            self._session.close_connection()
+            self.channel.write(self._session.data_to_send())
+            disposition = Disposition.HANG_UP
+        super().finish(disposition)
 
     def _not_http2(self, cause: str) -> None:
         message = f'"{self.host}" did not answer in HTTP/2 without TLS, which gRPC needs: {cause}.'
@@ -185,8 +212,9 @@ class GrpcCall(ClientRequest):
         self.disconnected(clean=True)
 
     def disconnected(self, *, clean: bool) -> None:
-        message = f'"{self.host}" closed the connection before the end of the call. See `berth logs`.'
-        self.refuse(HttpError(502, "NoResponse", message))
+        """The end of the call may be among the frames that are still to be handled."""
+        self._disconnected = True
+        self._step_soon()
 
     def check_deadline(self, now: float) -> None:
         """A call that has been delivered may be quiet for as long as its two ends like."""
@@ -198,7 +226,7 @@ class GrpcCall(ClientRequest):
             self.check_wait(now)
 
     def _end_with(self, error: HttpError) -> None:
-        self._hang_up()
+        self.finish(Disposition.RESET)
         if self._responding:
             self._stream.end(_status_of(error))
         else:

@@ -5,11 +5,11 @@ program. Either way one slow stream holds up no other.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Protocol
 
-from ngh2 import Connection, ErrorCode, NGH2Error, Priority
+from h2.errors import ErrorCodes
 
+from berth.router.downstream.http2.session import FIRST_WINDOW_BYTES, Session
 from berth.router.errors import HttpError
 from berth.router.http.versions import Fields, response_as_fields
 from berth.router.limits import Limits
@@ -18,8 +18,6 @@ from berth.router.request import Disposition
 QUEUED_BYTES = 64 * 1024
 MAX_INFORMATIONAL = 16
 """Of a program's 1xx responses to one request. They have no flow control, so any more are dropped."""
-_BULK = Priority(urgency=7, incremental=True)
-"""Large responses take turns, behind the small ones. In order, the first would starve the rest on a slow link."""
 
 
 class StreamRequest(Protocol):
@@ -33,19 +31,18 @@ class StreamRequest(Protocol):
 
 
 class Stream:
-    """The library may close a stream before its connection has heard of that. What is sent on it then is dropped."""
-
     request: StreamRequest | None = None
     trailers: Fields = ()
     throttled = False
     _unread: bytearray | None = None
+    _window_bytes = FIRST_WINDOW_BYTES
     _answered = False
     _informed = 0
     _written = 0
     _taken = -1
     _moved_at = 0.0
 
-    def __init__(self, session: Connection, number: int, flush_soon: Callable[[], None], input_ended: bool) -> None:
+    def __init__(self, session: Session, number: int, flush_soon: Callable[[], None], input_ended: bool) -> None:
         self.input_ended = input_ended
         self._session = session
         self._number = number
@@ -57,8 +54,7 @@ class Stream:
     def has_body(self) -> bool:
         return bool(self._unread or self.trailers) or not self.input_ended
 
-    def feed(self, data: bytes, ended: bool) -> None:
-        self.input_ended = ended
+    def feed(self, data: bytes) -> None:
         if self._unread is None:
             self._unread = bytearray()
         self._unread += data
@@ -67,78 +63,59 @@ class Stream:
 
     def take(self) -> bytes:
         """What has come, which leaves the client room for as much again."""
-        if not self._unread:
-            return b""
-        data, self._unread = bytes(self._unread), None
-        with suppress(NGH2Error):
-            self._session.acknowledge_received_data(len(data), self._number)
-        self._flush_soon()
+        data, self._unread = bytes(self._unread or b""), None
+        if not self.input_ended and self._session.grant(self._number, self._window_bytes):
+            self._flush_soon()
         return data
 
     def widen(self, window_bytes: int) -> None:
-        """For a body that has somewhere to go."""
-        if not self.input_ended:
-            with suppress(NGH2Error):
-                self._session.set_local_window_size(window_bytes, stream_id=self._number)
-            self._flush_soon()
+        """For a body that has somewhere to go, from the next `take`."""
+        self._window_bytes = window_bytes
 
     # To the client.
 
     def inform(self, fields: Fields) -> None:
         self._informed += 1
         if self._informed <= MAX_INFORMATIONAL:
-            with suppress(NGH2Error):
-                self._session.send_informational_response(self._number, fields)
-            self._flush_soon()
+            self.begin(fields)
 
     def answer(self, fields: Fields, body: bytes = b"") -> None:
         """A whole response."""
-        try:
-            self._session.send_response(self._number, fields, end_stream=not body)
-            if body:
-                self._session.send_data(self._number, body, end_stream=True)
-        except NGH2Error:
-            pass
         self._written = len(body)
         self._after_answer()
+        self._session.send_head(self._number, fields, end=not body)
+        if body:
+            self._session.write(self._number, body)
+            self._session.end(self._number)
 
     def refuse(self, error: HttpError, *, head_only: bool) -> None:
         head, _, body = error.response(connection=b"", head_only=head_only).partition(b"\r\n\r\n")
         self.answer(response_as_fields(head), body)
 
     def begin(self, fields: Fields) -> None:
-        with suppress(NGH2Error):
-            self._session.send_response(self._number, fields)
+        self._session.send_head(self._number, fields)
         self._flush_soon()
 
     def write(self, data: bytes) -> None:
-        with suppress(NGH2Error):
-            self._session.send_data(self._number, data)
+        self._session.write(self._number, data)
         self._written += len(data)
         self._flush_soon()
-        if self.request and not self.throttled and self._session.queued_body_size(self._number) > QUEUED_BYTES:
+        if self.request and not self.throttled and self._session.queued(self._number) > QUEUED_BYTES:
             self.throttled = True
-            with suppress(NGH2Error):
-                self._session.set_stream_priority(self._number, _BULK, ignore_client_signal=True)
             self.request.throttle(paused=True)
 
     def flushed(self) -> None:
         """Only if `throttled`."""
-        if self.request and self._session.queued_body_size(self._number) <= QUEUED_BYTES:
+        if self.request and self._session.queued(self._number) <= QUEUED_BYTES:
             self.throttled = False
             self.request.throttle(paused=False)
 
     def end(self, trailers: Fields = ()) -> None:
-        with suppress(NGH2Error):
-            if trailers:
-                self._session.send_trailers(self._number, trailers)
-            else:
-                self._session.end_stream(self._number)
         self._after_answer()
+        self._session.end(self._number, trailers)
 
-    def reset(self, code: int = ErrorCode.INTERNAL_ERROR) -> None:
-        with suppress(NGH2Error):
-            self._session.reset_stream(self._number, code)
+    def reset(self, code: int = ErrorCodes.INTERNAL_ERROR) -> None:
+        self._session.reset(self._number, code)
         self.abandon()
         self._flush_soon()
 
@@ -151,19 +128,17 @@ class Stream:
     # Deadlines and endings.
 
     def check(self, now: float, limits: Limits) -> None:
-        queued = self._session.queued_body_size(self._number)
+        queued = self._session.queued(self._number)
         if self._written - queued != self._taken or not (queued or self._answered):
             self._taken, self._moved_at = self._written - queued, now
         elif now >= self._moved_at + limits.stall_s:
-            self.reset(ErrorCode.CANCEL)
+            self.reset(ErrorCodes.CANCEL)
         elif now >= self._moved_at + limits.linger_s and not (queued or self.input_ended):
-            self.reset(ErrorCode.NO_ERROR)  # It has its answer, and may stop sending.
+            self.reset(ErrorCodes.NO_ERROR)  # It has its answer, and may stop sending.
         if self.request:
             self.request.check_deadline(now)
 
     def abandon(self) -> None:
-        request, self.request, self._answered = self.request, None, True
-        if self._unread:
-            self.take()
+        request, self.request, self._answered, self._unread = self.request, None, True, None
         if request:
             request.finish(Disposition.CLOSE)
