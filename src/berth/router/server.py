@@ -87,7 +87,7 @@ class Router:
 
     async def listen_calls(self, sock: socket.socket, calls: Calls) -> asyncio.Server:
         """Pass on each connection that one task makes by name. Otherwise like `listen_tcp`."""
-        return await _serve(sock, lambda: CallConnection(self._table, calls, self._admit, self._clients.discard))
+        return await _serve(sock, lambda: CallConnection(self._table, calls, self._admit, self._forget))
 
     async def close(self) -> None:
         """Stop listening, refuse those who have no answer yet, and end every connection."""
