@@ -1,12 +1,12 @@
 """Routes and their certificates, through real routers."""
 
-import json
 import shutil
 import ssl
 from pathlib import Path
 
 import pytest
 
+from berth.agent.linux.record_folder import RecordFolder
 from berth.client import Client
 from berth.client.location import local_address, local_token
 from berth.model.errors import BerthError, Conflict, Unavailable
@@ -70,8 +70,8 @@ def test_a_route_is_served_by_an_agent_that_restarts_while_the_server_is_down(cl
     cluster.service("web", node="n2")
     cluster.apply(route("shop", SHOP, ("/", "web")))
     cluster.wait("route", "shop", "Ready")
-    authority, known = authority_of(cluster), entry.node_folder / "endpoints.json"
-    eventually(lambda: "web.default" in json.loads(known.read_bytes()), despite=FileNotFoundError)
+    authority, known = authority_of(cluster), entry.node_folder / "endpoints"
+    eventually(lambda: RecordFolder(known, tuple[str, list]).load().get("web.default"))
 
     server.kill()
     entry.kill()

@@ -5,8 +5,10 @@ import pytest
 from berth.agent.machine.effects import AwaitReady, Start
 from berth.agent.machine.events import LeaveAsked
 from berth.core.events import DeleteAsked
+from berth.core.state.outcome import Send
 from berth.model.api.status import Reason, State
 from berth.model.errors import Conflict, Invalid
+from berth.model.link.messages import Orders
 from berth.model.names import Kind
 from tests.sim.harness.cluster import LEASE_S, document, task
 
@@ -438,3 +440,22 @@ class TestWithoutTheServer:
             berth.wait(20)
             node.host.kill(attempt)
             berth.until(lambda: commands(node), within_s=3)
+
+
+def test_a_replicas_change_tells_nodes_of_that_service_alone_and_lists_nothing_anew(berth, node):
+    berth.add_node("n2")
+    for n in range(5):
+        berth.service(f"s{n}", node="n1")
+    berth.settle()
+    told, check = [], berth.server.on_commit
+
+    def note(outcome):
+        sent = (each.frame.message for each in outcome.effects if isinstance(each, Send))
+        told.extend(name for each in sent if isinstance(each, Orders) for name in (*each.endpoints, *each.listings))
+        check(outcome)
+
+    berth.server.on_commit = note
+    berth.service("s0", node="n1", replicas=2)
+    berth.settle()
+
+    assert told == ["s0.default"]

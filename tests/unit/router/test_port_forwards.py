@@ -3,6 +3,7 @@
 import asyncio
 import socket
 
+import msgspec
 import pytest
 
 from berth.agent.network import api_relay
@@ -141,6 +142,28 @@ async def test_the_next_agent_knows_the_remote_replicas_of_all_hosts(start):
     assert await handed_over() == {DB.host: second}
     port_forwards.note_remote(DB.host, [])
     assert await handed_over() == {}
+
+
+async def test_the_replicas_that_the_first_release_knew_are_kept_and_a_change_writes_one_hosts_file(start, tmp_path):
+    places = {f"web{n}.default": [Endpoint(f"a{n}", "b", Address("127.0.0.1", 1))] for n in range(40)}
+    (tmp_path / "endpoints.json").write_bytes(msgspec.json.encode(places))
+    port_forwards = await start()
+    assert (port_forwards.remote, (tmp_path / "endpoints.json").exists()) == (places, False)
+
+    def files():
+        return {(file.name, file.stat().st_ino) for file in (tmp_path / "endpoints").iterdir()}
+
+    before = files()
+    for host, endpoints in (places | {"web0.default": places["web1.default"]}).items():
+        port_forwards.note_remote(host, endpoints)
+    await until(lambda: files() != before)
+    await port_forwards.close()
+    assert len(files() - before) == 1
+
+    port_forwards = await start()
+    for host in places:
+        port_forwards.note_remote(host, [])
+    await until(lambda: not files())
 
 
 async def test_the_port_forward_to_the_api_outlasts_its_agent_and_takes_only_so_many_callers(start, monkeypatch):

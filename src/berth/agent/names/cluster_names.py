@@ -6,31 +6,25 @@ import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import msgspec
-
-from berth.agent.linux.disk import read_record
+from berth.agent.linux.record_folder import RecordFolder
 from berth.agent.linux.spawn import missing_tools, run
 from berth.agent.names import rules
 from berth.model.attempts import Launch
 from berth.model.directory import Caller, Directory, Listing
 from berth.router.downstream.call import Calls
 from berth.router.server import Router
-from berth.system.files import replace_file
-
-_SAVE_DELAY_S = 0.2
 
 log = logging.getLogger(__name__)
 
 
 class ClusterNames:
     def __init__(self, folder: Path) -> None:
-        self._file = folder / "directory.json"
+        self._saved = RecordFolder(folder / "directory", tuple[str, Listing])
         self.directory = Directory()
-        self.directory.update(read_record(self._file, dict[str, Listing]) or {})
+        self.directory.update(self._saved.load())
         self.router: Router | None = None
         self.watchers: set[Callable[[], None]] = set()
         """Each is called after the directory has changed."""
-        self._saving: asyncio.TimerHandle | None = None
         self._check: asyncio.Task[bool] | None = None
 
     async def caller_of(self, launch: Launch) -> Caller | None:
@@ -45,11 +39,13 @@ class ClusterNames:
         return Caller(namespace=namespace, calls=task.calls, only_listed=only_listed, member=launch.member)
 
     def update(self, listings: Mapping[str, Listing | None], *, whole: bool) -> None:
-        changes = dict.fromkeys(self.directory.listings if whole else ()) | dict(listings)
-        if all(self.directory.listings.get(its_id) == listing for its_id, listing in changes.items()):
+        known = self.directory.listings
+        told = dict.fromkeys(known if whole else ()) | dict(listings)
+        if not (changes := {its_id: listing for its_id, listing in told.items() if known.get(its_id) != listing}):
             return
         self.directory.update(changes)
-        self._saving = self._saving or asyncio.get_running_loop().call_later(_SAVE_DELAY_S, self._save)
+        for its_id, listing in changes.items():
+            self._saved.put_soon(its_id, listing)
         for watcher in list(self.watchers):
             watcher()
 
@@ -63,16 +59,7 @@ class ClusterNames:
             server.close()
 
     def close(self) -> None:
-        if self._saving:
-            self._saving.cancel()
-            self._save()
-
-    def _save(self) -> None:
-        self._saving = None
-        try:
-            replace_file(self._file, msgspec.json.encode(self.directory.listings))
-        except OSError as error:
-            log.warning("Cannot write %s, so the next agent will need the server for names: %s", self._file, error)
+        self._saved.flush()
 
 
 async def _host_is_able() -> bool:

@@ -12,11 +12,13 @@ import os
 import zlib
 from collections.abc import Iterable, Set
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from berth.agent.linux.record_folder import RecordFolder
 from berth.agent.network.alarm_relay import AlarmRelay
 from berth.agent.network.api_relay import ApiRelay
 from berth.agent.runtimes.base import Redirect
@@ -39,21 +41,19 @@ PORTS = range(20_000, 30_000)
 """Below the usual ephemeral ports, and below Kubernetes' node ports."""
 MAX_PORT_TRIES = 200
 RETRY_S = 2.0
-SAVE_DELAY_S = 0.2
-"""Changes to where hosts are share one write in this time, unless a port is forwarded to the host."""
 
 _FILE = "doors.json"
 _REMOTE_FILE = "endpoints.json"
 _EPHEMERAL_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range")
 
 
-class _Plan(msgspec.Struct, frozen=True):
+class _Plan(msgspec.Struct, frozen=True, dict=True):
     """The host behind each port."""
 
     private: dict[int, str] = {}
     published: dict[int, str] = {}
 
-    @property
+    @cached_property
     def hosts(self) -> set[str]:
         return {*self.private.values(), *self.published.values()}
 
@@ -83,8 +83,7 @@ class PortForwards:
         """`redirect` is for a node that runs sandboxes."""
         self.remote: dict[str, list[Endpoint]] = {}
         """Where hosts are on other nodes. After `start`, what the last agent knew."""
-        self._remote_saved: dict[str, list[Endpoint]] = {}
-        self._saving: asyncio.TimerHandle | None = None
+        self._saved_remote = RecordFolder(folder / "endpoints", tuple[str, list[Endpoint]])
         self._router, self._api, self._alarms = router, api, alarms
         self._file, self._remote_file = folder / _FILE, folder / _REMOTE_FILE
         self._bind_host = bind_host
@@ -100,9 +99,7 @@ class PortForwards:
     async def start(self) -> None:
         """Open what the last agent had open."""
         self._plan = _read(self._file, _Plan, "Restart any task that cannot reach its dependencies.") or _Plan()
-        outcome = "Replicas on other nodes are out of reach until the server answers."
-        self._remote_saved = _read(self._remote_file, dict[str, list[Endpoint]], outcome) or {}
-        self.remote = dict(self._remote_saved)
+        self._load_remote()
         async with self._opening:
             if self._redirect and self._plan.private:
                 await self._redirect.ensure()
@@ -119,13 +116,14 @@ class PortForwards:
 
     def note_remote(self, host: str, endpoints: Iterable[Endpoint]) -> None:
         """Keep up with where a host is on other nodes."""
-        self.remote[host] = list(endpoints)
-        if not self.remote[host]:
+        if (now := list(endpoints)) == self.remote.get(host, []) or self._closed:
+            return
+        if now:
+            self.remote[host] = now
+        else:
             del self.remote[host]
-        if host in self._plan.hosts:
-            self._save_remote()
-        elif self._saving is None and not self._closed:
-            self._saving = asyncio.get_running_loop().call_later(SAVE_DELAY_S, self._save_remote)
+        save = self._saved_remote.put if host in self._plan.hosts else self._saved_remote.put_soon
+        save(host, now or None)
 
     def retain(self, hosts: Set[str]) -> None:
         """Close the port forwards to all other hosts. Connections that have passed through them go on."""
@@ -141,7 +139,7 @@ class PortForwards:
         async with self._opening:
             if self._opener:
                 self._opener.cancel()
-            self._save_remote()
+            self._saved_remote.flush()
             self._plan, self._closed = _Plan(), True
             self._close_unplanned()
             if self._redirect:
@@ -176,7 +174,7 @@ class PortForwards:
                 self._plan = plan
             finally:
                 self._close_unplanned()
-            self._save_remote()
+            self._saved_remote.flush()
             return port
         raise OSError(errno.EADDRINUSE, f'No port from {PORTS[0]} to {PORTS[-1]} was free to forward to "{host}"')
 
@@ -202,25 +200,21 @@ class PortForwards:
             self._save(plan)
         except OSError as error:
             log.warning("Cannot write %s: %s. The next agent will start with older ports.", self._file, cause_of(error))
-        self._save_remote()
+        self._saved_remote.flush()
         self._close_unplanned()
         self._changed.set()
 
     def _save(self, plan: _Plan) -> None:
         replace_file(self._file, msgspec.json.encode(plan), durable=True)
 
-    def _save_remote(self) -> None:
-        if self._saving:
-            self._saving.cancel()
-        self._saving, wanted = None, dict(self.remote)
-        if wanted == self._remote_saved:
-            return
-        try:
-            # Not synced: it changes with every replica, and the server sends it again.
-            replace_file(self._remote_file, msgspec.json.encode(wanted))
-            self._remote_saved = wanted
-        except OSError as error:
-            log.warning("Cannot write %s: %s.", self._remote_file, cause_of(error))
+    def _load_remote(self) -> None:
+        """Release 0.1.0 kept all hosts in one file."""
+        outcome = "Replicas on other nodes are out of reach until the server answers."
+        if (earlier := _read(self._remote_file, dict[str, list[Endpoint]], outcome)) is not None:
+            for host, endpoints in earlier.items():
+                self._saved_remote.put(host, endpoints)
+            self._remote_file.unlink()
+        self.remote = self._saved_remote.load()
 
     async def _listen(self, forward: _Forward) -> asyncio.Server:
         if forward.host == API:

@@ -68,7 +68,7 @@ class Service(Manifest, frozen=True, kw_only=True):
             allow_from=spec.allow_from,
             labels=self.metadata.labels,
             port_names=spec.port_names,
-            replicas=spec.replicas,
+            replicas=spec.replicas if spec.subdomain else min(spec.replicas, 1),
             subdomain=spec.subdomain and spec.subdomain.lower(),
         )
 
