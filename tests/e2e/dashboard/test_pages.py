@@ -431,3 +431,21 @@ def test_tabs_sign_in_and_out_together(tab):
     assert other.faults == []
     tab.expects_refusals = True
     expect(tab.sign_in("no-such-token").page.get_by_role("alert")).to_contain_text("does not know this token")
+
+
+def test_a_page_that_came_in_the_clear_from_elsewhere_takes_no_token_and_spends_no_code(cluster, tab):
+    link = cluster.cli("ui", "--print").stdout.strip()
+    page, asked, origin = tab.page.context.new_page(), [], "http://dashboard.example.test"
+
+    def as_a_proxy(route):
+        """The browser itself makes no connection, and looks no name up."""
+        asked.append(path := route.request.url.removeprefix(origin))
+        reply = cluster.api(route.request.method, path, token="")
+        route.fulfill(status=reply.status, headers=reply.headers, body=reply.body)
+
+    with page:
+        page.route("**/*", as_a_proxy)
+        page.goto(link.replace(cluster.api_url, origin))
+        expect(page.get_by_role("alert")).to_contain_text("would travel in the clear")
+        assert (page.get_by_label("Token").count(), "code=" in page.url) == (0, False)
+    assert ("code=" in link, [path for path in asked if path.endswith("sign-in") or "/v1/" in path]) == (True, [])

@@ -28,7 +28,7 @@ async function arrive() {
   const { code } = here().query;
   if (code) {
     history.replaceState(null, "", amended({ code: null }));
-    await redeem(code).then(signIn, (error) => (refusal = error.message));
+    if (isSecureContext) await redeem(code).then(signIn, (error) => (refusal = error.message));
   }
   if (!token()) leave();
   else if (!session) session = new Poll(loadSession, sessionLoaded, SESSION_PERIOD_MS);
