@@ -79,6 +79,16 @@ class Site(Namespace):
         finally:
             self.nft("delete table ip port")
 
+    @contextmanager
+    def silent_towards(self, other):
+        """Its packets to that machine vanish."""
+        rule = f"type filter hook output priority 0; ip daddr {other.address} drop"
+        self.nft(f"table ip silent {{ chain outward {{ {rule}; }}; }}")
+        try:
+            yield
+        finally:
+            self.nft("delete table ip silent")
+
 
 class Network:
     """Within its `with`, this thread is on the switch, and so are the threads and commands that it starts."""
