@@ -57,6 +57,14 @@ class _Need(NamedTuple):
         return self.route.spec.host
 
 
+class _Postponed(Unavailable):
+    """No try was made, so none has failed."""
+
+    def __init__(self, message: str, wait_s: float) -> None:
+        super().__init__(message)
+        self.wait_s = wait_s
+
+
 class Issuer:
     def __init__(
         self,
@@ -89,9 +97,9 @@ class Issuer:
         if self._control.cluster.on_hold:
             return
         lanes: dict[tuple[str, bool], list[str]] = {}
-        for host in self._control.cluster.table(sites.Claim):
-            if need := self._need(host):
-                lanes.setdefault((need.route.key.namespace, need.source.name == ACME), []).append(host)
+        needs = filter(None, map(self._need, self._control.cluster.table(sites.Claim)))
+        for need in sorted(needs, key=lambda each: each.failures):  # Or those that keep failing could use every order.
+            lanes.setdefault((need.route.key.namespace, need.source.name == ACME), []).append(need.host)
         for lane in lanes.keys() - self._busy:
             self._busy.add(lane)
             self._tries.start(self._work_off(lane, lanes[lane], changed))
@@ -144,15 +152,12 @@ class Issuer:
         try:
             pair = await self._obtain(need)
         except BerthError as error:
-            retry_at = control.cluster.time_of_day + back_off_s(
-                need.failures + 2, LONGEST_RETRY_S, first_s=FIRST_RETRY_S
-            )
+            count, wait_s = need.failures + 1, back_off_s(need.failures + 2, LONGEST_RETRY_S, first_s=FIRST_RETRY_S)
+            if isinstance(error, _Postponed):
+                count, wait_s = need.failures, error.wait_s
+            retry_at = control.cluster.time_of_day + wait_s
             failure = Failure(
-                source=need.source,
-                issuer=need.issuer,
-                message=error.message,
-                count=need.failures + 1,
-                retry_at=retry_at,
+                source=need.source, issuer=need.issuer, message=error.message, count=count, retry_at=retry_at
             )
             record = control.cluster.table(CertificateRecord).get(need.host)
             withdraw = self._passes_for_server(record.held if record else None, need.host)
@@ -201,8 +206,8 @@ class Issuer:
         if self._acme is None:
             raise Unavailable("The server has no --acme-directory. Ask an admin, or use another source.")
         recent = self._ordered_at[need.route.key.namespace]
-        if len(recent) == ORDERS_PER_HOUR and uptime() < recent[0] + 3600:
-            raise Unavailable(f"The namespace has placed its {ORDERS_PER_HOUR} ACME orders of this hour.")
+        if len(recent) == ORDERS_PER_HOUR and (wait_s := recent[0] + 3600 - uptime()) > 0:
+            raise _Postponed(f"The namespace has placed its {ORDERS_PER_HOUR} ACME orders of this hour.", wait_s)
         recent.append(uptime())
         await asyncio.to_thread(import_module, "acme.client")  # It takes long, and most servers never need it.
         from berth.server.certificates.acme_orders import order
