@@ -198,6 +198,15 @@ def test_kubernetes_files_with_services_work_unchanged_even_with_the_server_away
     cluster.apply(script(cluster, "caller", text, "gvisor" if runtime == "gvisor" else "slirp", {}))
     assert output(cluster, "caller") == ["green's", "status", "closed", "OK", "copied", "2"]
 
+    cluster.cli("apply", "-f", EXAMPLES / "migrating/ingress.yaml")
+
+    def through_the_ingress():
+        asked = [(node, path) for node in nodes for path in ("/", "/green", "/status")]
+        return [fetch(node.router, "GET", path, headers={"Host": "pages.example.com"}).body for node, path in asked]
+
+    routed = [b"blue\n", b"green\n", b"green's status\n"] * 2
+    assert through_the_ingress() == routed
+
     server.kill()
     for node in nodes:
         node.kill()
@@ -205,7 +214,7 @@ def test_kubernetes_files_with_services_work_unchanged_even_with_the_server_away
 
     def pages_again():
         try:
-            return pages() == {b"blue\n", b"green\n"}
+            return pages() == {b"blue\n", b"green\n"} and through_the_ingress() == routed
         except OSError:
             return False
 

@@ -514,17 +514,22 @@ class RouteStorm(Storm):
     """Routes of several namespaces come and go, and get certificates."""
 
     def users(self):
-        return super().users() | {self.change_route: 15, self.certify: 5}
+        return super().users() | {self.change_route: 15, self.certify: 5, self.give_hosts: 3}
 
     def change_route(self):
         namespace, name = self.pick(["default", "default", "x", "y"]), self.pick(["r0", "r1"])
         if self.world.chance(0.3):
             self.server.step(DeleteAsked(Key.of(Kind.ROUTE, name, namespace)))
             return
-        host = self.pick(["a.example.com", "*.example.com", "a.x.com", "*.y.com"])
+        host = self.pick(["a.example.com", "*.example.com", "a.x.localhost", "*.y.localhost"])
         route = document("Route", name, host=host, paths=[{"prefix": f"/{name}", "to": self.pick(ACTORS + SERVICES)}])
         route["metadata"]["namespace"] = namespace
         self.berth.apply(route)
+
+    def give_hosts(self):
+        quota = document("Quota", "hosts", hosts=self.pick([[], [], ["a.example.com"], ["*.y.localhost"]]))
+        quota["metadata"]["namespace"] = self.pick(["default", "x", "y"])
+        self.berth.apply(quota)
 
     def certify(self):
         if claim := self.pick([*self.server.cluster.table(Claim).values(), None]):

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from berth.agent.executor.launches import Launches
 from berth.agent.fingerprint.capacity import find_gpus, host_capacity, own_limits
@@ -47,7 +48,7 @@ from berth.model.runtimes import RuntimeName
 from berth.model.version import VERSION
 from berth.net import health
 from berth.net.addresses import LOOPBACK, ServerAddress, host_and_port, is_loopback, reachable_host
-from berth.net.router_names import own_hosts
+from berth.net.router_names import domains_of, own_hosts
 from berth.net.sockets import cause_of
 from berth.router.http.sender import Network
 from berth.router.server import Router
@@ -70,6 +71,7 @@ class AgentSettings:
     router_port: int
     router_host: str = LOOPBACK
     trusted_proxies: tuple[Network, ...] = ()
+    router_domains: tuple[str, ...] = ()
     peer_port: int = 0
     health_port: int | None = None
     advertise: str = ""
@@ -157,12 +159,13 @@ async def running_agent(
             no_outbound=next(filter(None, (runtime.why_no_outbound() for runtime in runtimes.values())), None),
             changes_outbound=True,
         )
+        info = replace(info, router_domains=tuple(sorted(domains_of([*own_hosts(info), *settings.router_domains]))))
         folder = home.folder / ROUTER_CERTIFICATES_FOLDER
         issuer = RouterCertificates(folder, runner.uplink, own_hosts(info), lambda: runner.linked)
         runner.router.certificates.issuer = issuer
         await runner.boot(info)
-        relay = InterpreterRelay(lambda: runner.uplink.server, joining.credentials)
-        await stack.enter_async_context(relay.serving(runner.routes))
+        relay = InterpreterRelay(lambda: runner.uplink.server, joining.credentials, runner.routes)
+        await stack.enter_async_context(relay.serving())
         for work in (
             issuer.run(runner.routes.namespaces),
             runner.uplink.run(),

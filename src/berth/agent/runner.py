@@ -64,7 +64,7 @@ class Runner:
         api = ApiRelay(lambda: self.uplink.server, callees.namespace_at)
         alarms = AlarmRelay(home.folder, self.uplink, lambda attempt: self.executor.restored(attempt))
         self.port_forwards = PortForwards(self.router, api, home.folder, bind_host, redirect, alarms)
-        self._names, names.router = names, self.router
+        self._names, names.router, self.routes.sites.directory = names, self.router, names.directory
         self.executor: Executor = Executor(
             launches, assigner, self.port_forwards, names, callees, self.uplink, self.tell
         )

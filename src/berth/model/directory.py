@@ -6,6 +6,7 @@ for one replica. A gang is not listed: each member's launch says all that it nee
 """
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -22,11 +23,12 @@ _MAX_STEM_CHARS = 58  # With a dash and an index, that fills a label of DNS.
 class Listing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     key: Key
     allow_from: tuple[str, ...] = ()
+    port_names: dict[str, int] = {}
 
     # Of a Service.
     labels: dict[str, str] = {}
-    port_names: dict[str, int] = {}
     replicas: int = 0
+    """At most 1 unless they have names, so that scaling changes no listing."""
     subdomain: str | None = None
 
     # Of a ServiceAlias.
@@ -35,6 +37,7 @@ class Listing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ports: dict[int, str] = {}
     """Each leads to a number or to a name. With none, every port leads to itself."""
     headless: bool = False
+    """Then only Routes go by its `ports`."""
 
 
 def listing_id(key: Key) -> str:
@@ -110,6 +113,10 @@ class Call(Struct, frozen=True, array_like=True):
     """The caller is on its node's own network, which takes a privilege."""
 
 
+Backend = tuple[str, Call | None]
+"""A host that may take a Route's request. With no call, that goes to the host's `$PORT`."""
+
+
 def is_cluster_name(name: str) -> bool:
     """Whether nothing outside could have it."""
     return name.endswith((".cluster.local", ".svc"))
@@ -127,8 +134,10 @@ class Directory:
         self.listings: dict[str, Listing] = {}
         self._services: dict[str, dict[str, Listing]] = {}
         """By namespace and name."""
+        self.backends = lru_cache(4096)(self._backends)
 
     def update(self, changes: Mapping[str, Listing | None]) -> None:
+        self.backends.cache_clear()
         for its_id, listing in changes.items():
             if (old := self.listings.pop(its_id, None)) and old.key.kind is Kind.SERVICE:
                 del self._services[old.key.namespace][old.key.name]
@@ -192,13 +201,36 @@ class Directory:
             return []
         if not (alias := self._alias(full_name)):
             return [Target(full_name, port)]
-        if not (wanted := alias.ports.get(port) if alias.ports else str(port)):
+        if not (wanted := alias.ports.get(port) if alias.ports and not alias.headless else str(port)):
             return []
-        services = sorted(self.selected_by(alias), key=lambda each: not each.replicas)
-        if not wanted.isdecimal():
-            return [Target(each.key.host, each.port_names[wanted]) for each in services if wanted in each.port_names]
-        hosts = [f"{alias.to}.{alias.key.namespace}"] if alias.to else [each.key.host for each in services]
-        return [Target(host, int(wanted)) for host in hosts]
+        return self._at_port(alias, wanted)
+
+    def _backends(self, host: str, port: str | None) -> list[Backend] | None:
+        """Where a Route's path leads: only where a call by name could. None if the host is not listed."""
+        if not (listing := self._alias(host) or self.listings.get(f"{Kind.SERVICE}/{host}")):
+            return None
+        if listing.ports:
+            port = listing.ports.get(_number_of(port, listing))
+        elif port is None:
+            return [(each, None) for each in self._hosts_behind(listing)]
+        return [(each.host, Call(each.port)) for each in self._at_port(listing, port)] if port else []
+
+    def _at_port(self, listing: Listing, port: str) -> list[Target]:
+        """That is the callees' own, as a number or as one of their names for it."""
+        if port.isdecimal():
+            return [Target(host, int(port)) for host in self._hosts_behind(listing)]
+        services = self._services_behind(listing)
+        return [Target(each.key.host, each.port_names[port]) for each in services if port in each.port_names]
+
+    def _hosts_behind(self, listing: Listing) -> list[str]:
+        if listing.to:
+            return [f"{listing.to}.{listing.key.namespace}"]
+        return [each.key.host for each in self._services_behind(listing)]
+
+    def _services_behind(self, listing: Listing) -> list[Listing]:
+        if listing.key.kind is Kind.SERVICE:
+            return [listing]
+        return sorted(self.selected_by(listing), key=lambda each: not each.replicas)
 
     def _alias(self, host: str) -> Listing | None:
         return self.listings.get(f"{Kind.SERVICE_ALIAS}/{host}")
@@ -221,6 +253,13 @@ class Directory:
                 by_alias = alias and _admits(alias, caller) and service in self.selected_by(alias)
                 return replica if by_alias or _admits(service, caller) else None
         return None
+
+
+def _number_of(port: str | None, alias: Listing) -> int:
+    """Zero if it means none. An alias's only port need not be named."""
+    if port is None:
+        return min(alias.ports) if len(alias.ports) == 1 else 0
+    return int(port) if port.isdecimal() else alias.port_names.get(port, 0)
 
 
 def _admits(listing: Listing, caller: Caller) -> bool:

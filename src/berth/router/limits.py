@@ -33,6 +33,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     linger_s: float = 5.0
     """How long input is discarded after a last answer, which closing at once could destroy with a reset."""
 
+    interpreter_calls: int = 256
+    """Those of E2B's clients that pass through to the server. Each namespace has a share."""
+
     handshakes: int = 1024
     """TLS handshakes of clients under way. Each must end within `head_s`."""
     streams: int = 128

@@ -34,6 +34,13 @@ def check_port_name(name: str, path: FieldPath) -> None:
         raise Invalid(f"{quoted(name)} is not a port's name. {hint}", path=path)
 
 
+def check_port_or_name(port: str, path: FieldPath) -> None:
+    if not (port.isascii() and port.isdecimal()):
+        check_port_name(port, path)
+    elif len(port) > 5 or not 0 < int(port) < 2**16:
+        raise Invalid(f"{quoted(port)} is not a port. Write 1 to 65535, or a name.", path=path)
+
+
 def check_port_names(ports: dict[str, int]) -> dict[str, int]:
     if len(ports) > MAX_PORTS:
         raise Invalid(f"there are {len(ports)} ports. Name {MAX_PORTS} at most.")

@@ -17,6 +17,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from tests.e2e.dashboard.browser import CHROMIUM, chromium
 from tests.e2e.harness import grpc_program
+from tests.e2e.harness.manifests import document
+from tests.e2e.harness.routes import route
 from tests.e2e.harness.waiting import PATIENCE_S
 
 TALK = """() => new Promise(resolve => {
@@ -130,6 +132,24 @@ def test_grpc_reaches_any_port_from_any_router_but_only_with_the_token(cluster):
     token = [("x-berth-token", cluster.api("POST", "/v1/actors/g/token").json["token"])]
     for expected, node in enumerate(nodes, start=1):
         with channel_to(cluster, node, "g.default.p3000.localhost") as channel:
+            assert count(channel, [b""]).code() == grpc.StatusCode.UNAUTHENTICATED
+            assert list(count(channel, [b""], metadata=token)) == [b"%d" % expected]
+        g.suspend()
+
+
+@pytest.mark.gvisor
+@pytest.mark.shares_berth
+def test_grpc_passes_through_a_route_over_tls_to_an_actor_and_to_an_alias_of_it(berth):
+    g = grpc_actor(berth, spec={"access": "token"})
+    token = [("x-berth-token", berth.api("POST", "/v1/actors/g/token").json["token"])]
+    berth.apply(
+        document("ServiceAlias", "front", {"to": "g", "ports": [{"port": 80, "targetPort": 3000}]}),
+        route("rpc", "rpc.example.test", ("/test.Counter", "g")),
+        route("aliased", "aliased.example.test", ("/", "front")),
+    )
+    for expected, name in enumerate(("rpc", "aliased"), start=1):
+        berth.wait("route", name, "Ready")
+        with channel_to(berth, berth.node, f"{name}.example.test") as channel:
             assert count(channel, [b""]).code() == grpc.StatusCode.UNAUTHENTICATED
             assert list(count(channel, [b""], metadata=token)) == [b"%d" % expected]
         g.suspend()

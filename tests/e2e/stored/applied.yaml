@@ -153,3 +153,11 @@ apiVersion: berth/v1
 kind: Volume
 metadata: {name: models}
 spec: {size: 16Mi}
+---
+apiVersion: berth/v1
+kind: Route
+metadata: {name: front}
+spec:
+  host: shop.example.com
+  paths: [{prefix: /, to: front, port: 80}, {prefix: /count, to: c1}]
+  allowHttp: true

@@ -105,6 +105,7 @@ class Berth:
         shares_store=False,
         cores=None,
         no_volumes=None,
+        router_domains=(),
         **capacity,
     ):
         info = NodeInfo(
@@ -121,6 +122,7 @@ class Berth:
             no_volumes=no_volumes,
             fires_alarms=True,
             serves_sites=True,
+            router_domains=router_domains,
             changes_outbound=True,
         )
         node = self.nodes[name] = Node(self.world, self.server, info, self.nodes, self.referee.auditor)

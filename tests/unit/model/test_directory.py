@@ -20,10 +20,10 @@ def alias(name, namespace="shop", **fields):
 LISTINGS = [
     service("blue", labels={"app": "web"}, port_names={"http": 8080}),
     service("green", labels={"app": "web", "new": "yes"}, port_names={"http": 9090}),
-    alias("web", selector={"app": "web"}, ports={80: "http", 81: "7000"}),
+    alias("web", selector={"app": "web"}, ports={80: "http", 81: "7000"}, port_names={"www": 80}),
     alias("blue", to="green"),
     service("db", labels={"app": "db"}, subdomain="peers"),
-    alias("peers", selector={"app": "db"}, headless=True),
+    alias("peers", selector={"app": "db"}, headless=True, ports={80: "5432"}),
     service("open", "bank", allow_from=("shop",)),
     service("shut", "bank", labels={"app": "web"}, subdomain="open", allow_from=("other",)),
     alias("teller", "bank", to="an-actor", allow_from=("shop",)),
@@ -100,3 +100,32 @@ def test_a_hosts_file_agrees_with_dns(caller):
 def test_no_spelling_reaches_a_service_that_does_not_allow_the_namespace(labels):
     for caller in (JOB, ACTOR, MEMBER):
         assert not any("shut.bank" in target for target in call(caller, ".".join(labels)) or ())
+
+
+@pytest.mark.parametrize(
+    ("name", "port", "expected"),
+    [
+        ("green", None, ["green"]),
+        ("green", "http", ["green:9090"]),
+        ("green", "7000", ["green:7000"]),
+        ("green", "www", []),
+        ("blue", None, ["green"]),
+        ("blue", "http", ["green:9090"]),
+        ("web", "80", ["blue:8080", "green:9090"]),
+        ("web", "www", ["blue:8080", "green:9090"]),
+        ("web", "81", ["blue:7000", "green:7000"]),
+        *(("web", closed, []) for closed in (None, "8080", "http")),
+        ("peers", None, ["db:5432"]),
+    ],
+)
+def test_a_route_leads_to_the_ports_that_are_offered_and_to_no_other(name, port, expected):
+    backends = directory().backends(f"{name}.shop", port)
+    assert [host.removesuffix(".shop") + (f":{call.port}" if call else "") for host, call in backends] == expected
+
+
+def test_a_route_follows_a_change_to_its_alias_and_callers_ignore_a_headless_ones_ports():
+    names = directory()
+    assert names.backends("blue.shop", None) == [("green.shop", None)]
+    names.update({"ServiceAlias/blue.shop": None})
+    assert (names.backends("blue.shop", None), names.backends("an-actor.shop", None)) == ([("blue.shop", None)], None)
+    assert call(JOB, "peers", 80) == ["db.shop:80"]

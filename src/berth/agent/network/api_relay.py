@@ -41,12 +41,15 @@ class ApiRelay:
 
     def _accept(self, from_task: asyncio.StreamReader, to_task: asyncio.StreamWriter) -> None:
         namespace = self._namespace_at((to_task.get_extra_info("peername") or [""])[0])
-        if not self._shares.has_room(namespace, MAX_CONNECTIONS):
+        if not self._has_room(namespace):
             to_task.close()
         else:
             self._shares.add(namespace, 1)
             relaying = self._calls.start(self._relay(from_task, to_task))
             relaying.add_done_callback(lambda _: self._shares.add(namespace, -1))
+
+    def _has_room(self, namespace: str) -> bool:
+        return self._shares.has_room(namespace, MAX_CONNECTIONS)
 
     async def _connect(self, server: ServerAddress, caller: asyncio.StreamReader) -> Streams:
         if await caller.read(1) != _TLS_HANDSHAKE:

@@ -18,19 +18,23 @@ from berth.router.routing.table import RouteTable
 class InterpreterRelay(ApiRelay):
     """The router speaks plain HTTP, so the TLS to the server begins here. It adds no credential."""
 
-    def __init__(self, server: Callable[[], ServerAddress], credentials: Credentials) -> None:
+    def __init__(self, server: Callable[[], ServerAddress], credentials: Credentials, table: RouteTable) -> None:
         super().__init__(server)
-        self._credentials = credentials
+        self._credentials, self._table = credentials, table
 
     @asynccontextmanager
-    async def serving(self, table: RouteTable) -> AsyncIterator[None]:
+    async def serving(self) -> AsyncIterator[None]:
         with closing(await self.listen(LOOPBACK, 0)) as listener:
             address = Address(LOOPBACK, listener.sockets[0].getsockname()[1])
-            table.open(INTERPRETER, INTERPRETER, address, exclusive=False)
+            self._table.open(INTERPRETER, INTERPRETER, address, exclusive=False)
             try:
                 yield
             finally:
                 await self.close()
+
+    def _has_room(self, namespace: str) -> bool:
+        """For all the router's calls, which that shares between namespaces, and for its idle connections."""
+        return self._shares.total < self._table.limits.interpreter_calls + self._table.limits.pooled
 
     async def _connect(self, server: ServerAddress, caller: asyncio.StreamReader) -> Streams:
         if (held := self._credentials.held) is None:

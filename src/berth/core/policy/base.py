@@ -87,6 +87,9 @@ class Policy(Generic[R]):
     def validate(self, proposal: Proposal, manifest: Any, /) -> None:
         """Refuse a new spec for what only other objects can tell. The core checks its references and its queue."""
 
+    def validate_for_tenant(self, proposal: Proposal, manifest: Any, /) -> None:
+        """Refuse what only an admin of all namespaces may apply. It is called for every other token."""
+
     def validate_delete(self, key: Key, /) -> None:
         """Raise if it may not be deleted."""
 

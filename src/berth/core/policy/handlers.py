@@ -29,7 +29,7 @@ class Handlers:
         """A node has come or gone, or has other releases of its runtimes."""
 
     def on_namespaces_changed(self, cluster: Cluster) -> None:
-        """A namespace has come into use, or gone out of it."""
+        """A namespace has come into use or gone out of it, or its Quotas have changed."""
 
     def on_resumed(self, cluster: Cluster) -> None:
         """The server has started, or has woken from a pause."""

@@ -15,6 +15,8 @@ class Sites(dict[str, Site]):
         self.version = 0
         self.news: dict[str, Site | None] = {}
         """What this step has changed."""
+        self.router_domains: set[str] = set()
+        """As they were when the sites were last derived."""
         self._changed_in: dict[str, int] = {}
         self._awaited: dict[Key, int] = {}
 
@@ -57,7 +59,7 @@ class Namespaces:
     def __init__(self) -> None:
         self._rows: dict[str, set[RowId]] = {}
         self.changed = False
-        """One has come into use or gone out of it."""
+        """One has come into use or gone out of it, or its Quotas have changed."""
 
     def __contains__(self, namespace: str) -> bool:
         return namespace in self._rows or namespace == DEFAULT_NAMESPACE

@@ -6,7 +6,7 @@ from berth.core.records.attempts import Attempt
 from berth.core.records.objects import QuotaRecord
 from berth.core.state.cluster import Cluster
 from berth.core.status.explain import MAX_ATTEMPTS_SHOWN
-from berth.core.tenants import charging, quotas, usage
+from berth.core.tenants import charging, hosts, quotas, usage
 from berth.core.workloads import outbound
 from berth.model.api.status import Reason, State, Status
 from berth.model.api.usage import NamespaceUsage
@@ -25,6 +25,7 @@ class QuotaHandlers(Handlers):
 
     def on_changed(self, cluster: Cluster) -> None:
         charging.review(cluster)
+        cluster.namespaces.changed = True
         for attempt in cluster.attempts.values():
             outbound.review(cluster, attempt)
 
@@ -33,6 +34,7 @@ class QuotaPolicy(Policy[QuotaRecord]):
     record, status_type, handlers = QuotaRecord, QuotaStatus, QuotaHandlers()
 
     def validate(self, proposal: Proposal, quota: Quota, /) -> None:
+        hosts.refuse_overlap(proposal, quota)
         for other in quotas.proposed(proposal, quota.key.namespace):
             if quota.spec.queue and other.spec.queue and other.spec.queue.lower() != quota.spec.queue.lower():
                 cause = f'{other.key} names "{other.spec.queue}", and a namespace has one queue'

@@ -11,7 +11,8 @@ from berth.kinds.route.record import Certificate, CertificateRecord, RouteRecord
 from berth.kinds.route.sites import Claim, RouteHandlers
 from berth.kinds.route.spec import Route, RoutePath
 from berth.model.api.status import Object, Reason, State, Status, moment, show_moment
-from berth.model.names import Kind
+from berth.model.directory import listing_id
+from berth.model.names import Key, Kind
 
 EXPIRY_WARNING_S = 14 * 86400
 """For a certificate that Berth does not renew."""
@@ -39,6 +40,9 @@ class RoutePolicy(Policy[RouteRecord]):
     def validate(self, proposal: Proposal, route: Route, /) -> None:
         claims.validate(proposal, route)
 
+    def validate_for_tenant(self, proposal: Proposal, route: Route, /) -> None:
+        claims.validate_for_tenant(proposal, route)
+
     def status(self, cluster: Cluster, record: RouteRecord, /) -> RouteStatus:
         route, status = record.manifest, RouteStatus(state=State.READY, observed_generation=record.generation)
         if findings := sorted(_findings(cluster, route), key=lambda each: _STATES.index(each.state)):
@@ -55,7 +59,7 @@ class RoutePolicy(Policy[RouteRecord]):
 
     def explain(self, cluster: Cluster, record: RouteRecord, status: Status, target: str, /) -> Notes:
         if status.reason is Reason.HOST_TAKEN:
-            return Notes(advice="Apply it with another host.")
+            return Notes(advice=claims.ADVICE)
         lines = []
         if held := _held(cluster, record.manifest.spec.host):
             renewal = f", and is renewed at {show_moment(held.renew_at)}" if held.renew_at else ""
@@ -72,8 +76,8 @@ def _held(cluster: Cluster, host: str) -> Certificate | None:
 
 
 def _findings(cluster: Cluster, route: Route) -> Iterator[_Finding]:
-    if claims.shadows(cluster, route):
-        yield _Finding(State.FAILED, Reason.HOST_TAKEN, f"It is not served. {claims.TAKEN}")
+    if stopped := cluster.table(claims.Stopped).get(route.key.host):
+        yield _Finding(State.FAILED, Reason.HOST_TAKEN, f"It is not served, as its host is not free: {stopped.cause}.")
         return
     if (claim := cluster.table(Claim).get(host := route.spec.host)) is None:
         yield _Finding(State.PENDING, Reason.UPDATING, "Routers get it once the restore is confirmed.")
@@ -89,10 +93,22 @@ def _findings(cluster: Cluster, route: Route) -> Iterator[_Finding]:
 
 
 def _lack_of_target(cluster: Cluster, route: Route, path: RoutePath) -> str | None:
-    target = next(filter(None, map(cluster.workload, route.candidates(path.to))), None)
-    if target is None or target.deleting:
-        return "and the namespace has no service, stream or actor of that name"
-    return "which is no actor, and so has no other ports" if path.port and target.key.kind is not Kind.ACTOR else None
+    directory, key = cluster.routes.directory, Key.of(Kind.SERVICE_ALIAS, path.to, route.key.namespace)
+    if alias := directory.listings.get(listing_id(key)):
+        if not (alias.to or directory.selected_by(alias)):
+            return "an alias that selects no service"
+        if len(alias.ports) > 1 and path.port is None:
+            return "an alias with several ports. Choose one with `port`"
+    else:
+        target = next(filter(None, map(cluster.workload, route.candidates(path.to))), None)
+        if target is None or target.deleting:
+            return "and the namespace has no alias, service, stream or actor of that name"
+        if path.port and not target.key.kind.listed:
+            has_port = target.key.kind is Kind.ACTOR and path.port.isdecimal()
+            return None if has_port else f'which offers no port "{path.port}"'
+    if directory.backends(key.host, path.port) == []:
+        return f'which offers no port "{path.port}"' if path.port else "whose `targetPort` no service has"
+    return None
 
 
 def _of_certificate(cluster: Cluster, host: str, claim: Claim) -> Iterator[_Finding]:

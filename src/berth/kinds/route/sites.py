@@ -1,6 +1,5 @@
 """Derives each host's site from its Routes and its certificate."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from berth.core.policy.handlers import Handlers
@@ -11,6 +10,7 @@ from berth.kinds.route.record import ACME, CLUSTER, CertificateRecord, Source
 from berth.kinds.route.spec import Route, RouteTls
 from berth.model.link.sites import WILDCARD, Site
 from berth.model.names import Key
+from berth.model.spec.cluster_objects import Quota
 
 
 @dataclass
@@ -49,31 +49,57 @@ class RouteHandlers(Handlers):
     def on_namespaces_changed(self, cluster: Cluster) -> None:
         _settle_claims(cluster)
 
+    def on_nodes_changed(self, cluster: Cluster) -> None:
+        if cluster.table(_Indexed) and claims.router_domains(cluster) != cluster.sites.router_domains:
+            _settle_claims(cluster)
+
 
 def _index(cluster: Cluster) -> None:
     indexed, routes = cluster.table(_Indexed), {each.key.host: each for each in cluster.settings(Route)}
     for name in sorted(indexed.keys() - routes.keys()):
-        _refer(cluster, gone := indexed.pop(name).route.key, [], [])
+        _refer(cluster, gone := indexed.pop(name).route.key, [], [], [])
         cluster.sites.forget(gone)
     for name, route in routes.items():
         if name not in indexed or indexed[name].route is not route:
             indexed[name] = _Indexed(route)
-            _refer(cluster, route.key, route.targets, [route.secret] if route.secret else [])
+            _refer(cluster, route.key, route.targets, route.aliases, [route.secret] if route.secret else [])
 
 
-def _refer(cluster: Cluster, route: Key, targets: list[Key], secrets: list[Key]) -> None:
+def _refer(cluster: Cluster, route: Key, targets: list[Key], aliases: list[Key], secrets: list[Key]) -> None:
     """A target stays in memory, so that the status can tell whether it exists. The Secret cannot be deleted."""
-    cluster.dirty.watchers.set(route, secrets)
+    cluster.dirty.watchers.set(route, [*aliases, *secrets])
     for key in cluster.dependents.set(route, [*targets, *secrets]):
         if key.kind.dormant and (target := cluster.workload(key)):
             cluster.save(target)
 
 
+def _claims(cluster: Cluster) -> dict[str, Claim]:
+    """Also notes which Routes are stopped. One whose host is free again takes nothing from whoever has it by now."""
+    rights, holders, found = claims.Rights(cluster, cluster.settings(Quota)), claims.Holders(), dict[str, Claim]()
+    stopped = cluster.table(claims.Stopped)
+    were_stopped = dict(stopped)
+    stopped.clear()
+    for route in sorted(cluster.settings(Route), key=lambda each: (not _is_incumbent(cluster, each), each.key)):
+        if cause := rights.objection(route) or holders.objection(route):
+            stopped[route.key.host] = claims.Stopped(cause)
+        else:
+            holders.add(route)
+            found.setdefault(route.spec.host, Claim([])).routes.append(route)
+        if stopped.get(route.key.host) != were_stopped.get(route.key.host):
+            cluster.mark_changed(route.key)
+    return found
+
+
+def _is_incumbent(cluster: Cluster, route: Route) -> bool:
+    """A server that has just started goes by the host's certificate."""
+    record = cluster.table(CertificateRecord).get(route.spec.host)
+    holder = cluster.sites.get(route.spec.host) or (record.route if record else None)
+    return holder is not None and holder.namespace == route.key.namespace
+
+
 def _settle_claims(cluster: Cluster) -> None:
-    before, after = cluster.table(Claim), dict[str, Claim]()
-    for route in sorted(cluster.settings(Route), key=lambda each: each.key):
-        if not claims.shadows(cluster, route):
-            after.setdefault(route.spec.host, Claim([])).routes.append(route)
+    before, after = cluster.table(Claim), _claims(cluster)
+    cluster.sites.router_domains = claims.router_domains(cluster)
     for host in sorted({*before, *after, *cluster.table(CertificateRecord)}):
         old, new = before.pop(host, None), after.get(host)
         if new:
@@ -111,12 +137,6 @@ def nodes_behind(cluster: Cluster, host: str) -> list[str]:
 
 def actors_domain(cluster: Cluster, namespace: str) -> str | None:
     """The domain under which a wildcard names a namespace's actors. Of several, that of the first Route by name."""
-    wildcards = (
-        each for each in _routes_of(cluster, namespace) if not (each.spec.paths or claims.shadows(cluster, each))
-    )
+    wildcards = (each for each in claims.served(cluster) if each.key.namespace == namespace and not each.spec.paths)
     first = min(wildcards, key=lambda each: each.key, default=None)
     return first.spec.host.removeprefix(WILDCARD) if first else None
-
-
-def _routes_of(cluster: Cluster, namespace: str) -> Iterable[Route]:
-    return (each for each in cluster.settings(Route) if each.metadata.namespace == namespace)

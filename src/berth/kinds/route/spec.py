@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from berth.model.link.sites import SitePath
 from berth.model.names import ROUTED, Key, Kind
-from berth.model.spec.fields import Name, Port, Spec
+from berth.model.spec.fields import Name, Spec
 from berth.model.spec.manifests import Manifest
 
 MAX_PATHS = 32
@@ -16,9 +16,9 @@ class RoutePath(Spec, frozen=True, kw_only=True):
     prefix: str = "/"
     """It matches whole segments, and the longest wins. The program gets the path unchanged."""
     to: Name
-    """A service, a stream or an actor of the Route's namespace."""
-    port: Port | None = None
-    """Another port of a gVisor actor."""
+    """A ServiceAlias, a service, a stream or an actor of the Route's namespace. An alias hides the others."""
+    port: str | None = None
+    """A port of an alias or a service, by its number or its name; or the number of another port of a gVisor actor."""
 
 
 class RouteTls(Spec, frozen=True, kw_only=True):
@@ -54,6 +54,10 @@ class Route(Manifest, frozen=True, kw_only=True):
     @property
     def targets(self) -> list[Key]:
         return [key for path in self.spec.paths for key in self.candidates(path.to)]
+
+    @property
+    def aliases(self) -> list[Key]:
+        return [Key.of(Kind.SERVICE_ALIAS, path.to, self.metadata.namespace) for path in self.spec.paths]
 
     @property
     def secret(self) -> Key | None:

@@ -7,25 +7,14 @@ from msgspec.structs import replace
 from berth.kinds.route.spec import Route, RoutePath, RouteSpec, RouteTls
 from berth.model.errors import Invalid
 from berth.model.link.sites import WILDCARD
+from berth.validation.calls import check_port_or_name
+from berth.validation.hosts import checked_host
 from berth.validation.rules import Rules
 from berth.validation.wording import quoted
 
-MAX_HOST_CHARS = 253
 MAX_PREFIX_CHARS = 256
 
-_LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
-_HOST = re.compile(rf"(?:\*\.)?(?:{_LABEL}\.)+(?=[a-z]){_LABEL}")
 _PREFIX = re.compile(r"(?:/(?!\.\.?(?:/|$))[A-Za-z0-9._~!$&'()+,=:@-]+)*")
-
-
-def _host(text: str) -> str:
-    host = text.lower().removesuffix(".")
-    if len(host) > MAX_HOST_CHARS or not (text.isascii() and _HOST.fullmatch(host)):
-        mend = "Write one such as shop.example.com or *.apps.example.com, in ASCII, with no scheme or port."
-        raise Invalid(f"{quoted(text)} is not a host name of two labels or more. {mend}", path=("host",))
-    if host.endswith(".berth"):
-        raise Invalid('names under "berth" are those of the server and the nodes. Choose another.', path=("host",))
-    return host
 
 
 def _path(path: RoutePath) -> RoutePath:
@@ -33,6 +22,8 @@ def _path(path: RoutePath) -> RoutePath:
     if not path.prefix or len(prefix) > MAX_PREFIX_CHARS or not _PREFIX.fullmatch(prefix):
         rule = f'It has up to {MAX_PREFIX_CHARS} characters, no "%", ";", "?" or "*", and no segment "", "." or ".."'
         raise Invalid(f"{quoted(path.prefix)} is not a prefix such as /api/v1. {rule}.", path=("prefix",))
+    if path.port is not None:
+        check_port_or_name(path.port, ("port",))
     return replace(path, prefix=prefix or "/")
 
 
@@ -43,7 +34,7 @@ def _tls(tls: RouteTls) -> RouteTls:
 
 
 def _spec(spec: RouteSpec) -> RouteSpec:
-    host, prefixes = _host(spec.host), [path.prefix for path in spec.paths]
+    host, prefixes = checked_host(spec.host, ("host",)), [path.prefix for path in spec.paths]
     if not (prefixes or host.startswith(WILDCARD)):
         raise Invalid("only a wildcard can do without. Write `paths: [{prefix: /, to: NAME}]`.", path=("paths",))
     if spec.tls.acme and host.startswith(WILDCARD):

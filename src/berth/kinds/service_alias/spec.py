@@ -8,6 +8,8 @@ from berth.model.spec.manifests import Manifest
 class AliasPort(Spec, frozen=True, kw_only=True):
     port: Port
     """The port that callers use."""
+    name: str | None = None
+    """A Route can use it in place of the number."""
     target_port: str | None = None
     """A number, or one of a service's `portNames`. The default is `port`."""
 
@@ -22,7 +24,7 @@ class ServiceAliasSpec(Spec, frozen=True, kw_only=True):
     ports: tuple[AliasPort, ...] = ()
     """Up to 100. No other port is then open. With none, every port leads to itself."""
     headless: bool = False
-    """It resolves to the address of each replica that has a `subdomain`. It cannot have `ports`."""
+    """It resolves to the address of each replica that has a `subdomain`. Only Routes then go by `ports`."""
     allow_from: Namespaces = ()
     """The other namespaces whose tasks may call it."""
 
@@ -36,6 +38,7 @@ class ServiceAlias(Manifest, frozen=True, kw_only=True):
         return Listing(
             key=self.key,
             allow_from=spec.allow_from,
+            port_names={each.name: each.port for each in spec.ports if each.name},
             selector=spec.selector,
             to=spec.to and spec.to.lower(),
             ports={each.port: each.target_port or str(each.port) for each in spec.ports},

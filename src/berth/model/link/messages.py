@@ -144,6 +144,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     router: str | None = None
     router_exposed: bool = False
     """Its router listens off loopback, or has proxies listed."""
+    router_domains: tuple[str, ...] = ()
+    """Its own names, and the domains that are listed for its router."""
     peer: Address | None = None
     """Where other nodes' routers reach this one's."""
     taints: dict[str, str] = {}

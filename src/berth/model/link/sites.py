@@ -8,8 +8,9 @@ WILDCARD = "*."
 class SitePath(Struct, frozen=True, omit_defaults=True):
     prefix: str
     to: str
-    """A workload's name. Empty if a wildcard's first label names it."""
-    port: int | None = None
+    """The name of an alias or a workload. Empty if a wildcard's first label names it."""
+    port: str | None = None
+    """A number or a name."""
     allow_http: bool = False
 
 

@@ -129,6 +129,8 @@ class QuotaSpec(Spec, frozen=True, kw_only=True):
     private_networks: Annotated[tuple[str, ...], Meta(title="private networks")] = ()
     """The CIDRs of the private ranges that its sandboxes' `outbound` rules may list. No other private address opens.
     Those of several Quotas add up."""
+    hosts: Annotated[tuple[str, ...], Meta(max_length=100)] = ()
+    """Up to 100 hosts that only its Routes may have, whatever their second label. `*.DOMAIN` is all below a domain."""
 
 
 class Quota(Manifest, frozen=True, kw_only=True):

@@ -5,7 +5,6 @@ stands for the callee. No token plays a part.
 """
 
 import asyncio
-import random
 import socket
 from collections.abc import Sequence
 from time import monotonic
@@ -45,8 +44,7 @@ class CallConnection(TcpConnection):
             self.finished = True
             reset(self.transport)
             return
-        ready = [self._table.ready_count(host) for host, _ in callees]
-        self.host, self.call = random.choices(callees, ready)[0] if any(ready) else callees[0]
+        self.host, self.call = self._table.pick(callees)
         self._calls.connections.add(self)
         super().connection_made(transport)
 

@@ -1,16 +1,18 @@
 """The hosts that Routes have claimed, and where a request for one of them goes."""
 
 import re
+from collections.abc import Sequence
 from http import HTTPStatus
 
-from berth.model.link.sites import Site, wildcard_over
+from berth.model.directory import Backend, Directory
+from berth.model.link.sites import Site, SitePath, wildcard_over
 from berth.net.e2b import INTERPRETER_PORT, SANDBOX_PATH
 from berth.router.errors import HttpError
 from berth.router.http.heads import RequestHead
 from berth.router.routing.paths import Prefixes
 
 INTERPRETER = "the interpreter"
-"""Stands for the host that leads to the server. No workload's host has a space in it."""
+"""Stands for the server, as a host and as a name in any namespace. No workload's name has a space in it."""
 
 _CHALLENGES = b"/.well-known/acme-challenge/"
 _AUTHORITY = re.compile(rb"([\w.-]{1,253}?)\.?(?::\d{0,5})?")
@@ -31,16 +33,22 @@ class Answer(HttpError):
 
 
 class Sites(dict[str, tuple[Site, Prefixes]]):
+    def __init__(self) -> None:
+        self.directory = Directory()
+
     def put(self, host: str, site: Site) -> None:
         self[host] = site, Prefixes(site.paths)
 
-    def direct(self, head: RequestHead) -> None:
-        """Turn a request towards its Route's target, if its host has a Route. Raises the answer if it goes nowhere."""
+    def direct(self, head: RequestHead) -> Sequence[Backend]:
+        """Turn a request towards its Route's target, if its host has a Route. Raises the answer if it goes nowhere.
+
+        If the target is an alias or a service, the request is for one of the backends that this returns.
+        """
         if not (authority := _AUTHORITY.fullmatch(head.authority)):
-            return
+            return ()
         host = authority[1].decode().lower()
         if not (found := self.get(host) or self.get(wildcard_over(host))):
-            return
+            return ()
         site, prefixes = found
         if head.actor_only and head.host.partition(".")[2] != site.namespace:
             # Such a client's host is the router's own name, and a Route for that name must not get its request.
@@ -55,9 +63,17 @@ class Sites(dict[str, tuple[Site, Prefixes]]):
         if path is None:
             raise HttpError(404, "NotFound", f"No Route of {host} has a prefix of this path.")
         if path.to:
-            head.route_to(f"{path.to}.{site.namespace}", path.port)
-        else:
-            _route_by_label(head, host.partition(".")[0], site.namespace)
+            return self._follow(head, path, site.namespace)
+        _route_by_label(head, host.partition(".")[0], site.namespace)
+        return ()
+
+    def _follow(self, head: RequestHead, path: SitePath, namespace: str) -> Sequence[Backend]:
+        backends = self.directory.backends(host := f"{path.to}.{namespace}", path.port)
+        if backends is None and (path.port is None or path.port.isdecimal()):
+            head.route_to(host, int(path.port) if path.port else None)
+        elif not backends:
+            raise HttpError(404, "NotFound", "The Route of this path leads to nothing. Ask `berth why route`.")
+        return backends or ()
 
 
 def _answer_challenge(site: Site, token: str) -> None:
@@ -72,7 +88,7 @@ def _route_by_label(head: RequestHead, label: str, namespace: str) -> None:
         raise HttpError(404, "NotFound", "The host's first label is neither NAME nor PORT-NAME.")
     if port == INTERPRETER_PORT and _INTERPRETER_CALL.fullmatch(head.target) and head.is_confidential():
         # E2B has a program at this port. In Berth the server does its work, and checks the sandbox's access token.
-        head.route_to(INTERPRETER)
+        head.route_to(f"{INTERPRETER}.{namespace}")
         line = b"%b %b%b HTTP/1.1\r\nE2b-Sandbox-Id: %b\r\n"
         start = line % (head.method, SANDBOX_PATH.encode(), head.target, named[2].encode())
         head.forwarded = start + head.forwarded.partition(b"\r\n")[2]

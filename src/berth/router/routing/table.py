@@ -9,6 +9,7 @@ such call, and nothing read before the call is trusted after it.
 
 import asyncio
 import math
+import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +17,7 @@ from time import CLOCK_BOOTTIME, clock_gettime, monotonic
 from typing import Protocol
 
 from berth.model.attempts import Address, Guard
-from berth.model.directory import is_member_host
+from berth.model.directory import Backend, is_member_host
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Histogram, Tier, Traffic
 from berth.model.spec.workloads import Access
@@ -80,6 +81,7 @@ class RouteTable:
         self.callees: Callees = NoCallees()
         self.peers = PeerPools(limits)
         self.sites = Sites()
+        self.interpreter_calls = Shares()
         self.traffic = Traffic()
         self.route_of: dict[ProxyRequest, Route] = {}
         """Of each request that is in flight."""
@@ -215,9 +217,11 @@ class RouteTable:
     def leased(self) -> bool:
         return clock_gettime(CLOCK_BOOTTIME) < self.lease_until
 
-    def ready_count(self, host: str) -> int:
-        routes = self._routes.get(host)
-        return sum(not each.held for each in (*routes.local.values(), *routes.remote.values())) if routes else 0
+    def pick(self, backends: Sequence[Backend]) -> Backend:
+        """Hosts share the load by their numbers of ready replicas. If none has any, the first is waited for."""
+        if len(backends) > 1 and any(ready := [self._ready_count(host) for host, _ in backends]):
+            return random.choices(backends, ready)[0]
+        return backends[0]
 
     def submit(self, request: ProxyRequest) -> None:
         if not self._in_hand.has_room(namespace_of(request.host), self.limits.connections):
@@ -320,6 +324,10 @@ class RouteTable:
     def _local(self, host: str, attempt: str) -> LocalRoute | None:
         routes = self._routes.get(host)
         return routes.local.get(attempt) if routes else None
+
+    def _ready_count(self, host: str) -> int:
+        routes = self._routes.get(host)
+        return sum(not each.held for each in (*routes.local.values(), *routes.remote.values())) if routes else 0
 
     def _new_port_pool(self, attempt: str, is_actor: bool, port: int) -> Pool:
         if is_actor:

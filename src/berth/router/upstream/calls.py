@@ -1,4 +1,4 @@
-"""Connections to any port of a replica or of a gang's member, for tasks that call it by name."""
+"""Connections to any port of a replica or of a gang's member, for calls by name and for Routes."""
 
 import socket
 from typing import Protocol
@@ -30,7 +30,7 @@ class NoCallees:
 
 
 class CallPool(Pool):
-    """The program may see who calls, so each connection is made for one call."""
+    """The program may see who calls, so a connection serves only calls like the one that it was made for."""
 
     def __init__(self, attempt: str, port: int, callees: Callees, limits: Limits) -> None:
         super().__init__(Address("", port), limits)
@@ -45,6 +45,7 @@ class CallPool(Pool):
         return upstream
 
     def _next(self, upstream: Upstream) -> ProxyRequest | None:
-        if request := next((each for each in self._queue if each.call == self._made_for[upstream]), None):
+        alike = (each for each in self._queue if each.call == self._made_for[upstream])
+        if request := next((each for each in alike if not (each.fresh and upstream.reused)), None):
             del self._queue[request]
         return request

@@ -54,9 +54,13 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.name or self.id
 
     @property
+    def is_cluster_admin(self) -> bool:
+        return self.role is Role.ADMIN and self.namespace is None
+
+    @property
     def powers(self) -> frozenset[Power]:
         """The admin of one namespace has none by right, since each leads out of that namespace."""
-        if self.role is Role.ADMIN and self.namespace is None:
+        if self.is_cluster_admin:
             return frozenset(Power)
         # Either runtime can take a host's port unasked.
         return self.allow | {Power.PORTS} if self.allow & {Power.PROCESS, Power.PODMAN} else self.allow
@@ -87,7 +91,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return redact(shown, self.namespace)
 
     def require_write(self, key: Key) -> None:
-        if Trait.IMPOSED in key.kind.traits and (self.role is not Role.ADMIN or self.namespace):
+        if Trait.IMPOSED in key.kind.traits and not self.is_cluster_admin:
             raise Forbidden(f"Only an admin of all namespaces may change {key}.")
         self.require(Role.EDITOR if key.kind.namespaced else Role.ADMIN)
         self.require_namespace(key.namespace or None)

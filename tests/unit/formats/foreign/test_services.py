@@ -20,12 +20,13 @@ def test_a_service_becomes_an_alias_whose_named_ports_its_pods_define():
     (alias, web), warnings = read(service(ports=ports, type="ClusterIP"), served)
 
     assert (alias.listing.selector, alias.listing.ports) == ({"app": "web"}, {80: "http", 81: "8081", 82: "82"})
+    assert alias.listing.port_names == {"a": 80, "b": 81}
     assert (web.listing.port_names, warnings) == ({"http": 8080}, [])
 
 
-def test_a_headless_service_maps_no_port():
+def test_a_headless_service_keeps_its_ports_for_routes():
     spec = spec_of(service(clusterIP="None", publishNotReadyAddresses=True))
-    assert (spec.headless, spec.ports) == (True, ())
+    assert (spec.headless, [each.port for each in spec.ports]) == (True, [80])
 
 
 @pytest.mark.parametrize(

@@ -2,22 +2,27 @@
 
 import posixpath
 import random
+import socket
+from unittest.mock import Mock
 from urllib.parse import unquote
 
 import pytest
 
+from berth.model.directory import Call, Listing, listing_id
 from berth.model.link.sites import Site, SitePath
+from berth.model.names import Key, Kind
 from berth.router.errors import HttpError
 from berth.router.http.heads import RequestHead
 from berth.router.http.sender import Sender
 from berth.router.routing.sites import INTERPRETER, Sites
+from tests.unit.router.rig import limits, until
 
 SHOP = "shop.example.com"
 PATHS = {"/": "web", "/api": "api", "/api/admin": "admin"}
 
 SITES = Sites()
 SITES.put(SHOP, Site("team", tuple(SitePath(*each) for each in PATHS.items()), challenges={"token": "proof"}))
-SITES.put("open.example.com", Site("team", (SitePath("/only", "box", 3000, allow_http=True),)))
+SITES.put("open.example.com", Site("team", (SitePath("/only", "box", "3000", allow_http=True),)))
 SITES.put("*.apps.example.com", Site("team", (SitePath("/", ""),)))
 SITES.put("own.apps.example.com", Site("team", (SitePath("/", "web"),)))
 
@@ -47,7 +52,7 @@ def answer(*arguments, **options):
         ("box.apps.example.com", "/a/../b", "box.team", None),
         ("3000-my-box.apps.example.com", "/", "my-box.team", 3000),
         ("49999-box.apps.example.com", "/contexts/../../../v1/tokens", "box.team", 49999),
-        ("49999-box.apps.example.com", "/execute", INTERPRETER, None),
+        ("49999-box.apps.example.com", "/execute", f"{INTERPRETER}.team", None),
         ("own.apps.example.com", "/", "web.team", None),
         ("a.b.apps.example.com", "/", "a.b", None),
     ],
@@ -84,3 +89,57 @@ def test_what_a_route_does_not_name_is_not_looked_for_elsewhere():
     assert answer("0-box.apps.example.com").status == 404
     assert answer(SHOP, fields="ate-target-actor: other/box\r\n").status == 421
     assert directed(SHOP, fields="ate-target-actor: team/box\r\n").host == "web.team"
+
+
+def get(host, target="/"):
+    return f"GET {target} HTTP/1.1\r\nHost: {host}\r\n\r\n".encode()
+
+
+async def test_requests_reach_an_aliass_port_on_connections_that_no_fresh_call_is_given(rig):
+    program, dialled = await rig.program(host="web.team", exclusive=False), []
+
+    class Callees:
+        def socket_to(self, attempt, call):
+            dialled.append(call.port)
+            return socket.socket(), program.address
+
+    alias = Listing(key=Key(Kind.SERVICE_ALIAS, "team", "front"), to="web", ports={80: "9090"})
+    rig.table.callees = Callees()
+    rig.table.sites.directory.update({listing_id(alias.key): alias})
+    rig.table.sites.put(SHOP, Site("team", (SitePath("/", "front", "80"), SitePath("/shut", "front", "9090"))))
+
+    client = await rig.client(get(SHOP) * 2)
+    connection = await program.accept()
+    for _ in range(2):
+        await connection.answer()
+        assert (await client.message()).status == 200
+    assert dialled == [9090]
+    assert (await rig.ask(get(SHOP, "/shut"))).error == (404, "NotFound")
+
+    client.send(get(SHOP))
+    await connection.message()
+    pool = next(iter(rig.table.route_of.values())).pool_for(9090)
+    pool.acquire(fresh := Mock(fresh=True, call=Call(9090)))
+    (held,) = rig.table.route_of
+    assert pool._next(held.channel) is None
+    pool.cancel(fresh)
+
+
+@limits(interpreter_calls=4)
+async def test_a_namespace_has_a_share_of_the_calls_that_pass_through_to_the_server(rig):
+    server = await rig.program(INTERPRETER, INTERPRETER, exclusive=False)
+    for namespace in ("hog", "quiet"):
+        rig.table.sites.put(f"*.{namespace}.test", Site(namespace, (SitePath("/", ""),)))
+    hogs, quiets = (get(f"49999-box.{namespace}.test", "/execute") for namespace in ("hog", "quiet"))
+    callers = [await rig.client(hogs) for _ in range(3)]
+    for _ in callers:
+        await (await server.accept()).message()
+
+    assert (await rig.ask(hogs)).error == (503, "TooManyConnections")
+    quiet = await rig.client(quiets)
+    await (await server.accept()).answer()
+    assert (await quiet.message()).status == 200
+
+    for caller in callers:
+        caller.reset()
+    await until(lambda: not rig.table.interpreter_calls.total)

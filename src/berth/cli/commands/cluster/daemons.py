@@ -56,6 +56,10 @@ def _networks(texts: tuple[str, ...]) -> tuple[IPv4Network | IPv6Network, ...]:
         raise Invalid(f"{error}. Write an address, or a range such as 10.0.0.0/24.") from None
 
 
+def _domains(texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(check_host(term.strip()).lower().removesuffix(".") for text in texts for term in text.split(","))
+
+
 def _capacity(texts: tuple[str, ...]) -> Amounts:
     from berth.validation.labels import check_offered
 
@@ -142,6 +146,14 @@ node_options = combined(
         metavar="CIDR,...",
         callback=parsed_by(_networks),
         help="A proxy in front of the router, whose forwarded headers are believed. Actors then need their tokens.",
+    ),
+    click.option(
+        "--router-domain",
+        "router_domains",
+        multiple=True,
+        metavar="DOMAIN,...",
+        callback=parsed_by(_domains),
+        help="A domain below which clients write NAME.NAMESPACE. Routes cannot take such hosts from their namespaces.",
     ),
     _port_option("--peer-port", 0, "peer listener"),
     click.option(

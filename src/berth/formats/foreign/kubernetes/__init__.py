@@ -74,7 +74,6 @@ def owns(document: dict[str, Any]) -> bool:
 def read(documents: list[Cursor], context: ReadContext) -> list[Converted]:
     siblings = Siblings(context, documents)
     converted: list[Converted] = []
-    entrances: list[Cursor] = []
     pool_configs: list[tuple[str, Cursor]] = []
     pod_groups: dict[tuple[str, str], list[Cursor]] = {}
     for document in documents:
@@ -84,11 +83,10 @@ def read(documents: list[Cursor], context: ReadContext) -> list[Converted]:
         elif group := workloads.pod_group_of(document):
             pod_groups.setdefault((siblings.namespace_of(document), group), []).append(document)
         elif document["kind"].value == "Ingress":
-            entrances.append(document)
+            converted += ingresses.read_ingress(document, siblings)
         elif one := _read_one(document, siblings):
             converted.append(one)
     converted += [workloads.read_pod_group(pods, siblings) for pods in pod_groups.values()]
-    converted += [route for each in entrances for route in ingresses.read_ingress(each, siblings, converted)]
     return converted + cpu_pooler.read_pool_configs(pool_configs)
 
 

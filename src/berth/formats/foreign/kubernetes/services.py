@@ -26,19 +26,20 @@ def read_service(document: Cursor, siblings: Siblings) -> Converted | None:
     if spec["type"].choice(_TYPES, "ClusterIP") == "LoadBalancer":
         spec["type"].warn(f"Berth makes no load balancer. {_FROM_OUTSIDE}")
     for port in spec["ports"]:
-        port.skip("name", "appProtocol", *(("port", "targetPort") if headless else ()))
+        port.skip("name", "appProtocol")
         if port.path not in {each.path for each in ports}:
             port.warn("Berth passes on only TCP.")
     spec.skip("ipFamilies", "ipFamilyPolicy", *(name for name, usual in _DEFAULTS.items() if spec[name].value == usual))
     if headless:
         spec.skip("clusterIP", "clusterIPs", "publishNotReadyAddresses")
-    mapped = [present({"port": each["port"].integer(), "targetPort": _target(each)}) for each in ports if not headless]
+    mapped = [_port(each) for each in ports]
     alias: dict[str, Any] = {"selector": spec["selector"].text_map(), "ports": mapped, "headless": headless or None}
     return identify(document, siblings).converted("ServiceAlias", present(alias), {("spec", "ports"): spec["ports"]})
 
 
-def _target(port: Cursor) -> str | None:
-    return None if (target := port["targetPort"].text("0")) in ("0", "") else target
+def _port(port: Cursor) -> dict[str, Any]:
+    target = None if (written := port["targetPort"].text("0")) in ("0", "") else written
+    return present({"port": port["port"].integer(), "name": port["name"].text("") or None, "targetPort": target})
 
 
 def node_port(siblings: Siblings, namespace: str, labels: dict[str, str]) -> int | None:

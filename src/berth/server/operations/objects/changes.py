@@ -12,6 +12,7 @@ from berth.core.admission.differences import differences
 from berth.core.admission.review import Review
 from berth.core.engine import Engine
 from berth.core.events import ApplyAsked, DeleteAsked
+from berth.core.policy.base import policy_for
 from berth.core.records.objects import Stored
 from berth.core.state.cluster import Cluster
 from berth.formats.native import read_documents, write_document
@@ -66,6 +67,8 @@ async def _apply(
     def review(cluster: Cluster) -> None:
         precondition(cluster)
         reviewed = Review(cluster, manifests)
+        for manifest in () if grant.is_cluster_admin else manifests:
+            policy_for(cluster, manifest.kind).validate_for_tenant(reviewed, manifest)
         # Whoever can change a task's files or environment can do whatever that task can.
         for key in reviewed.restarted:
             grant.require_powers(cluster.objects[key].manifest)
