@@ -52,7 +52,7 @@ def test_a_backup_from_sqlite_comes_back_in_postgresql_and_destroys_nothing_unas
     with pytest.raises(Conflict, match="restored from a backup"):
         cluster.client.delete("service", "web")
     eventually(lambda: not cluster.client.survey_restore()["away"])
-    assert f"1 task: {later}" in cluster.cli("restore", "--confirm", code=1).stdout
+    assert f'1 task: {later} (Service "later")' in cluster.cli("restore", "--confirm", code=1).stdout
     assert (node.running, node.programs(), node.snapshots()) == (True, *before)
 
     cluster.cli("restore", "--confirm", "--yes")

@@ -68,7 +68,7 @@ async def _read_log(question: ReadLog, executor: Executor) -> LogChunk:
     deadline = uptime() + question.wait_s
     while True:
         chunk = logs.read(executor.home.log(question.attempt), question.offset)
-        if chunk.data or uptime() >= deadline:
+        if chunk.data or chunk.after_gap or uptime() >= deadline:
             return chunk
         if not executor.monitors.is_running(question.attempt):
             deadline = 0

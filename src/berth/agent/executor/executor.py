@@ -366,6 +366,7 @@ class Executor:
             logs=logged,
             troubles=self._problems(),
             disks=await asyncio.to_thread(self._disks.store.ids),
+            owners=self._launches.owners(),
         )
 
     async def close(self) -> None:

@@ -8,6 +8,7 @@ from berth.agent.storage import logs
 from berth.agent.volumes.disks import Disks
 from berth.model.api.streams import KEY_VARIABLE
 from berth.model.attempts import Launch
+from berth.model.names import Key, Kind
 from berth.model.runtimes import RuntimeName
 
 _ISSUED_BY_BERTH = {"BERTH_TOKEN", KEY_VARIABLE}
@@ -37,6 +38,17 @@ class Launches(dict[str, Launch]):
         restored = (launch.restore.id for launch in self.values() if launch.restore)
         origins = (each.origin.id for launch in self.values() for each in launch.volumes if each.origin)
         return {*self, *self.saves.values(), *restored, *origins, *(self.pools.snapshots() if self.pools else ())}
+
+    def owners(self) -> dict[str, str]:
+        """By id, whose each attempt is, and each disk that one has."""
+        found = {attempt: str(launch.workload) for attempt, launch in self.items()}
+        for launch in self.values():
+            named = {mount.key: mount.volume for mount in launch.task.volumes}
+            for each in launch.volumes:
+                volume = named.get(each.name)
+                own = f'the volume "{each.name}" of {launch.workload}'
+                found[each.disk] = str(Key.of(Kind.VOLUME, volume, launch.workload.namespace)) if volume else own
+        return found
 
     def last_output(self, attempt: str) -> str:
         return self.safe_output(attempt, logs.last_output(self.home.log(attempt)))

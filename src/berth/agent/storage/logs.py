@@ -29,9 +29,9 @@ _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int6
 def read(path: Path, offset: int) -> LogChunk:
     with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
         first, size = _extent(file)
-        start = max(offset, first) if offset <= size else first
+        start = offset if first <= offset <= size else _first_line(file, first)
         data = os.pread(file.fileno(), MAX_LOG_CHUNK_BYTES, start)
-        return LogChunk(data, start + len(data))
+        return LogChunk(data, start + len(data), after_gap=start != offset)
     return LogChunk(b"", offset)
 
 
@@ -39,12 +39,13 @@ def find_tail(path: Path, lines: int | None, within_s: float | None = None) -> T
     with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
         older = 0 if within_s is None else log_index.size_before(path, epoch_now() - within_s)
         first, size = _extent(file)
-        if first < older <= size:
-            first = size if older == size else _line_start(file, older, first)
-        if lines is None:
-            return Tail(first, 0)
-        if lines == 0 or first == size:
+        all_wanted = 0  # Before any gap, so that the reader learns of it.
+        if first < older < size or older == size:
+            all_wanted = first = size if older == size else _line_start(file, older, first)
+        if lines == 0:
             return Tail(size, 0)
+        if lines is None or first == size:
+            return Tail(all_wanted, 0)
         # The last byte ends a line whatever it is, so the search for line ends leaves it out.
         end, found = size - 1, 0
         while end > first:
@@ -55,14 +56,15 @@ def find_tail(path: Path, lines: int | None, within_s: float | None = None) -> T
                 if (found := found + 1) == lines:
                     return Tail(start + at + 1, found)
             end = start
-        return Tail(first, found + 1)
+        return Tail(all_wanted, found + 1)
     return Tail(0, 0)
 
 
 def last_output(path: Path) -> str:
     """The end of a log, for a message."""
-    with suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - LAST_OUTPUT_BYTES))
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        first, size = _extent(file)
+        file.seek(max(_first_line(file, first), size - LAST_OUTPUT_BYTES))
         return "\n".join(file.read(LAST_OUTPUT_BYTES).decode(errors="replace").strip().splitlines()[-10:])
     return ""
 
@@ -89,10 +91,10 @@ def trim(path: Path, keep_bytes: int) -> None:
 
 
 def empty(path: Path) -> None:
-    """Of a log that nothing writes to."""
+    """Of a log that nothing writes to. It keeps its length, by which a reader knows that there was more."""
     with suppress(OSError):
-        log_index.remove(path)
-        os.truncate(path, 0)
+        status = path.stat()
+        _free(path, status.st_size + -status.st_size % status.st_blksize)
 
 
 def _free(path: Path, oldest_bytes: int) -> None:
@@ -105,6 +107,12 @@ def _free(path: Path, oldest_bytes: int) -> None:
 def remove(path: Path) -> None:
     log_index.remove(path)  # First, since only logs are ever looked for.
     path.unlink(missing_ok=True)
+
+
+def _first_line(file: BinaryIO, first: int) -> int:
+    """Where the first whole line begins. A hole ends at a block, and so in a line, or in an emptied log's zeros."""
+    block = os.pread(file.fileno(), _BLOCK_BYTES, first) if first else b""
+    return first + (len(block) - len(block.lstrip(b"\0")) or block.find(b"\n") + 1)
 
 
 def _line_start(file: BinaryIO, offset: int, first: int) -> int:

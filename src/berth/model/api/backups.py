@@ -36,6 +36,8 @@ class Strays(View, kw_only=True):
     counts: dict[str, int]
     named: dict[str, list[str]]
     """By sort: task, snapshot, disk or log."""
+    owners: dict[str, str] = field(default_factory=dict)
+    """By id, the workload or the volume of those that a node can tell."""
 
 
 class Survey(View, kw_only=True):

@@ -27,6 +27,8 @@ class LogChunk(Struct, frozen=True):
     data: bytes
     offset: int
     """Where the next read goes on."""
+    after_gap: bool = False
+    """Some of what was asked for has been dropped."""
 
 
 class FindTail(Struct, frozen=True, tag=True):
@@ -56,6 +58,8 @@ class Inventory(Struct, frozen=True):
     logs: list[str]
     troubles: list[NodeProblem] = []
     disks: list[str] = []
+    owners: dict[str, str] = {}
+    """In words, whose each attempt and each disk is, as far as the agent remembers."""
 
 
 class MeasureTask(Struct, frozen=True, tag=True):

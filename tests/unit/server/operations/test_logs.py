@@ -10,6 +10,7 @@ import pytest
 from berth.agent.executor import calls
 from berth.agent.host import NodeHome
 from berth.agent.storage import log_index
+from berth.agent.storage.logs import empty, last_output, trim
 from berth.kinds.catalog import policies
 from berth.model.api.status import State
 from berth.model.errors import Unavailable
@@ -190,3 +191,19 @@ async def test_a_node_out_of_reach_hides_no_other_and_is_followed_when_it_return
 )
 async def test_a_request_that_makes_no_sense_is_refused(world, kind, query, words):
     assert words in msgspec.json.decode(await world.logs(kind, **query))["error"]["message"]
+
+
+async def test_a_log_that_has_lost_its_start_says_so_and_begins_with_a_whole_line(world):
+    line, notice = "a line of some length\n", logs.DROPPED.decode()
+    world.begins("a", line * 5000)
+    trim(world.home.log("a"), 10_000)
+
+    for query in ({}, {"tail": "5000"}, {"since": "60"}):
+        first, *rest = (await world.logs(**query)).splitlines(keepends=True)
+        assert (first, set(rest)) == (notice, {line})
+    assert await world.logs(tail="2") == line * 2
+
+    empty(world.home.log("a"))
+    assert (await world.logs(), last_output(world.home.log("a"))) == (notice, "")
+    world.writes("a", "again\n")
+    assert await world.logs() == f"{notice}again\n"

@@ -130,7 +130,8 @@ def _print_survey(survey: Json) -> None:
     for strays in survey["strays"]:
         echo(f"{strays['holder']} has what the database does not know. This will be removed:")
         for sort, count in strays["counts"].items():
-            named = strays["named"][sort]
+            owners = strays.get("owners", {})
+            named = [f"{each} ({owners[each]})" if each in owners else each for each in strays["named"][sort]]
             echo(f"  {_count(count, sort)}: {', '.join(named)}{', ...' if count > len(named) else ''}")
     if not survey["strays"]:
         echo("Nothing was found that the database does not know.")

@@ -12,6 +12,7 @@ from berth.core.volumes.backups import ANY
 from berth.kinds.volume.requests import AllCopiesAsked, KeepCopiesAsked
 from berth.model.api.access import Role
 from berth.model.api.backups import COPY_WAIT_S, MAX_NAMED, Strays, Survey
+from berth.model.attempts import attempt_of
 from berth.model.errors import Unavailable
 from berth.model.link.calls import Inventory, ListInventory
 from berth.model.link.messages import DISK, LOG, SNAPSHOT, Artifact
@@ -117,7 +118,7 @@ async def _survey(context: Context, grant: Grant) -> tuple[Survey, dict[str, lis
         await asyncio.sleep(max(0, restoring.opens_at(control.cluster) - control.cluster.now) + _TIMER_SLACK_S)
     # Records are read a page at a time, and could miss the snapshot of an attempt that ends meanwhile.
     unsettled = set() if control.cluster.on_hold else {*control.cluster.attempts, *control.cluster.files.shared}
-    found = await _ask_nodes(context)
+    found, owners = await _ask_nodes(context)
     try:
         found[SERVER] = restoring.Found(set(), {Artifact(SNAPSHOT, each) for each in await archive.ids()})
     except OSError as error:
@@ -132,7 +133,9 @@ async def _survey(context: Context, grant: Grant) -> tuple[Survey, dict[str, lis
         ids = {sort: [each.id for each in files[holder] if each.sort == sort] for sort in (SNAPSHOT, DISK, LOG)}
         if ids := {sort: some for sort, some in ({"task": sorted(has.attempts)} | ids).items() if some}:
             counts, named = {sort: len(ids[sort]) for sort in ids}, {sort: ids[sort][:MAX_NAMED] for sort in ids}
-            shown.append(Strays(holder=f'Node "{holder}"' if holder else archive.title, counts=counts, named=named))
+            whose = {each: owner for some in named.values() for each in some if (owner := owners.get(attempt_of(each)))}
+            title = f'Node "{holder}"' if holder else archive.title
+            shown.append(Strays(holder=title, counts=counts, named=named, owners=whose))
     asked = (each for each in cluster.attempts.values() if cluster.on_hold and each.node in found)
     gone = {str(each.launch.workload) for each in asked if each.id not in found[each.node].attempts}
     away = sorted(cluster.nodes.keys() - found.keys())
@@ -149,8 +152,9 @@ async def _survey(context: Context, grant: Grant) -> tuple[Survey, dict[str, lis
     return survey, files
 
 
-async def _ask_nodes(context: Context) -> dict[str, restoring.Found]:
-    control, cluster, found = context.control, context.control.cluster, {}
+async def _ask_nodes(context: Context) -> tuple[dict[str, restoring.Found], dict[str, str]]:
+    """What each has, and whose those things are."""
+    control, cluster, found, owners = context.control, context.control.cluster, {}, {}
 
     async def ask(connection: int, name: str, folder: str, reported: list[str]) -> None:
         with suppress(Unavailable):
@@ -161,6 +165,7 @@ async def _ask_nodes(context: Context) -> dict[str, restoring.Found]:
             if folder != cluster.store_id:
                 files |= {Artifact(SNAPSHOT, each) for each in inventory.snapshots}
             found[name] = restoring.Found({*inventory.attempts, *reported}, files)
+            owners.update(inventory.owners)
 
     await asyncio.gather(
         *(ask(at, node.name, node.record.info.snapshot_folder, []) for at, node in cluster.nodes.connections.items()),
@@ -169,4 +174,4 @@ async def _ask_nodes(context: Context) -> dict[str, restoring.Found]:
             for at, hello in cluster.nodes.waiting.items()
         ),
     )
-    return found
+    return found, owners

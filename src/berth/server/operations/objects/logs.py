@@ -26,6 +26,7 @@ from berth.system.clock import uptime
 
 READ_WAIT_S = 5.0
 RETRY_PAUSE_S = 0.5
+DROPPED = b"[berth] Earlier output was dropped, to keep logs within their limits.\n"
 
 
 class Log(NamedTuple):
@@ -50,6 +51,8 @@ class Cursor:
     """None until its node has said where the wanted part begins."""
     partial_line: bytes = b""
     """The start of a line, kept back so that another log's lines do not land in the middle of it."""
+    in_line: bool = False
+    """What has been read ends in the middle of a line."""
     unreachable: bool = False
     done: bool = False
 
@@ -182,7 +185,10 @@ class _Reader:
             return b"" if reported else notice.encode()
         cursor.offset, cursor.unreachable = chunk.offset, False
         cursor.done = not growing and len(chunk.data) < MAX_LOG_CHUNK_BYTES
-        return chunk.data
+        data = b"\n" * cursor.in_line + DROPPED + chunk.data if chunk.after_gap else chunk.data
+        if data:
+            cursor.in_line = not data.endswith(b"\n")
+        return data
 
     def _may_grow(self, log: Log) -> bool:
         return self._following and log.attempt in self.control.cluster.attempts
