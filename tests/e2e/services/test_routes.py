@@ -9,7 +9,7 @@ import pytest
 from berth.agent.linux.record_folder import RecordFolder
 from berth.client import Client
 from berth.client.location import local_address, local_token
-from berth.model.errors import BerthError, Conflict, Unavailable
+from berth.model.errors import BerthError, Conflict, Invalid, Unavailable
 from tests.certificates import self_signed
 from tests.e2e.harness.actors import fetch
 from tests.e2e.harness.cluster import SHORT_NODE_TIMEOUT
@@ -44,8 +44,10 @@ def test_a_host_leads_to_a_service_and_wakes_an_actor_and_its_certificate_is_rot
         assert visit(berth.router, SHOP, trusting=data["tls.crt"]).status == 200
     assert berth.status("route", "more")["reason"] == "CertificateExpiring"
 
-    berth.apply(document("Secret", "own", {"data": self_signed("other.test")}))
-    assert f"a certificate for other.test, and not for {SHOP}" in eventually(lambda: _failure(berth, "more"))
+    with_old_key = self_signed(SHOP) | {"tls.key": last["tls.key"]}
+    for data, cause in ((self_signed("other.test"), f"and not for {SHOP}"), (with_old_key, "is not the key of")):
+        with pytest.raises(Invalid, match=f'Route "more" uses it, and it .*{cause}'):
+            berth.client.apply([document("Secret", "own", {"data": data})])
     assert visit(berth.router, SHOP, trusting=last["tls.crt"]).status == 200
     assert "secret/own" in berth.cli("get", "routes").stdout
     assert berth.status("service", "shop")["instances"] == replica

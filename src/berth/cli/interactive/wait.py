@@ -128,6 +128,7 @@ class Waiter:
             reporter.report_instances(item["status"])
             outcome = queue_condition(item) if item["status"]["state"] == "Pending" else item["status"]["state"]
             echo(f"{reference(key.kind, item['metadata']['name'])} is {outcome}")
+            _warn_of(key, item["status"])
         del self._pending[key]
 
     def _status(self, key: Key) -> Json:
@@ -158,6 +159,13 @@ class Waiter:
                 for key in dict.fromkeys(changed):
                     if key in self._pending:
                         self._check(key)
+
+
+def _warn_of(key: Key, status: Json) -> None:
+    """An object can be settled and still be of no use. What is pending has given its cause already."""
+    has_cause = status["state"] == "Ready" or (status.get("reason") and status["state"] not in ("Pending", "Succeeded"))
+    if has_cause and status.get("message"):
+        echo_lines(f"warning: {reference(key.kind, key.name)}: {status['message']}", err=True)
 
 
 def _namespace(key: Key) -> str:

@@ -26,6 +26,7 @@ def apply(files: manifest_files.Files, namespace: str | None, no_wait: bool, tim
     The files may be Berth's, or those of Agent Substrate, Ankaios, Kueue, CPU-Pooler or Mantis, in any mix.
 
     It also waits for the workloads that a changed Config or Secret restarts. A job that is queued counts as done.
+    It warns of an object that has settled with something wrong, such as an alias that selects nothing.
     `--dry-run` marks added, removed and changed fields with `+`, `-` and `~`, shows text as a unified diff, and hides a
     Secret's values.
     """

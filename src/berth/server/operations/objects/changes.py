@@ -24,6 +24,7 @@ from berth.model.names import Key, Kind
 from berth.model.spec.manifests import Manifest
 from berth.server import turns
 from berth.server.auth.grants import Grant
+from berth.server.certificates import rotation
 from berth.server.operations.base import Context, requires, writes
 from berth.server.operations.objects.reading import get_object
 from berth.system.cancellation import shielded
@@ -62,6 +63,7 @@ async def _apply(
     for manifest in manifests:
         grant.require_write(manifest.key)
         grant.require_powers(manifest)
+    await rotation.refuse_unusable(context.control.cluster, context.keyring, manifests)
     event, results = ApplyAsked(manifests, by=grant.who), []
 
     def review(cluster: Cluster) -> None:
