@@ -1,5 +1,6 @@
 """A disk that Berth writes to, and the rule by which it is under pressure: too full for what must yet be saved."""
 
+import re
 from collections import deque
 from collections.abc import Sequence
 
@@ -13,12 +14,16 @@ CLEAR_AFTER_S = 3.0
 NEED_REMEMBERED_S = 60.0
 """Pressure ends by the greatest need of this long, so an actor that wakes and sleeps does not switch it on and off."""
 
+_PLACE = re.compile(
+    r"(?<= disk) at /[^\n]{0,4096}?(?= has room for only | was nearly full | is full, or | is nearly full: )"
+)
+
 
 class Space(Struct, frozen=True, kw_only=True, rename="camel"):
     """What the file system says."""
 
     path: str
-    """A folder of Berth's on it."""
+    """A folder of Berth's on it. Empty to a token of one namespace."""
     device: int
     size_bytes: int
     free_bytes: int
@@ -34,7 +39,7 @@ class Disk(Space, frozen=True, kw_only=True):
     pressure: bool = False
 
     def describe(self, whose: str = "The") -> str:
-        disk = f"{whose} disk at {self.path}"
+        disk = f"{whose} disk at {self.path}" if self.path else f"{whose} disk"
         if self.free_files is not None and self.free_files < MIN_FREE_FILES * CLEARING_FACTOR:
             return f"{disk} has room for only {self.free_files} more files."
         free = f"{show_bytes(self.free_bytes)} of {show_bytes(self.size_bytes)} is free"
@@ -43,6 +48,11 @@ class Disk(Space, frozen=True, kw_only=True):
         state = "is full, or cannot be written" if self.free_bytes < 1 << 20 else "is nearly full"
         purpose = f", {show_bytes(self.saves_bytes)} of it for snapshots" if self.saves_bytes >= 1 << 20 else ""
         return f"{disk} {state}: {free}, and it needs {show_bytes(self.needed_bytes)}{purpose}."
+
+
+def without_paths(text: str) -> str:
+    """Of a text that may hold what `Disk.describe` has said."""
+    return _PLACE.sub("", text)
 
 
 def room_for_saves(sizes_bytes: Sequence[int]) -> int:

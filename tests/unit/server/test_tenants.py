@@ -13,9 +13,12 @@ from berth.core.records.objects import SnapshotRef
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase, RestoreNeeds, Snapshot
 from berth.model.cpus import Core
+from berth.model.disks import Disk
 from berth.model.errors import OverQuota
 from berth.model.link.messages import Heartbeat, NodeFrame, NodeProblem, Report, Reports
+from berth.model.link.metrics import Histogram, NodeMetrics, Traffic
 from berth.model.names import Key, Kind
+from berth.model.releases import RuntimeReleases
 from berth.model.runtimes import RuntimeName
 from berth.server.api.routes import ROUTES
 from tests.unit.server.rig import until
@@ -151,3 +154,34 @@ async def test_uploads_for_builds_count_together_and_are_refused_past_the_quota(
     with pytest.raises(OverQuota, match="allows 1536Ki of storage"):
         await second.uploads.add(archive())
     assert (await rig.admin.usage(namespace="shop"))[0]["storage"]["parts"]["uploads"] == 2**20
+
+
+async def test_a_tenant_learns_neither_a_hosts_paths_nor_its_weaknesses(rig):
+    rig.first_revision = rig.context.control.feed.revision
+    releases = {RuntimeName.GVISOR: RuntimeReleases(current="old", risks={"age": MARK}, mend=MARK)}
+    node = await rig.joined("n1", claiming={"releases": releases})
+    await rig.admin.apply([queue("q", 1), document("Job", "job", "shop", task=TASK)])
+    await until(node.launches)
+    for seq, pressure in enumerate((False, True), 2):
+        disk = Disk(
+            path=f"/srv/my {MARK}", device=1, size_bytes=1 << 30, free_bytes=0, needed_bytes=1, pressure=pressure
+        )
+        node.uplink.send(
+            NodeFrame(
+                seq,
+                Heartbeat(
+                    0,
+                    vitals=NodeMetrics(
+                        traffic=Traffic(), loop_lag=Histogram(), memory_bytes=0, disk_free_bytes=0, disks=[disk]
+                    ),
+                ),
+            )
+        )
+    await until(lambda: rig.context.control.cluster.nodes.under_pressure)
+
+    tenant = await read_everything(rig, await rig.token("admin", namespace="shop"))
+    admin = await read_everything(rig, rig.admin_token)
+
+    assert [path for path, text in tenant.items() if MARK in text] == []
+    for path in ("nodes/n1/describe", "nodes/n1/why", "jobs/job/why", "status", "events"):
+        assert (MARK in admin[f"/v1/{path}?"], "The disk is full" in tenant[f"/v1/{path}?"]) == (True, True), path

@@ -1,11 +1,12 @@
-"""What a token of one namespace is shown of the objects that belong to none.
+"""What a token of one namespace is shown of the objects that belong to none, and of the hosts.
 
-A namespace's own objects and events need nothing: whatever writes them names others by `Key.seen_from`.
+A namespace's own objects and events lose only the hosts' paths: whatever writes them names others by `Key.seen_from`.
 """
 
 from msgspec.structs import replace
 
 from berth.model.api.status import HELD_BY_ANOTHER, Event, NodeStatus, Object, Reason
+from berth.model.disks import without_paths
 from berth.model.spec.cluster_objects import QueueSpec
 
 WITHHELD = "An admin of all namespaces can read the details."
@@ -21,6 +22,7 @@ def redact(shown: Object, reader: str | None) -> Object:
     """`shown` is a fresh view, which is changed in place. `reader` is None for a token of all namespaces."""
     if reader is None:
         return shown
+    shown.status.message = shown.status.message and without_paths(shown.status.message)
     if isinstance(shown.status, NodeStatus):
         _redact_node(shown.status, reader)
     elif isinstance(shown.spec, QueueSpec) and shown.spec.namespaces:
@@ -30,6 +32,8 @@ def redact(shown: Object, reader: str | None) -> Object:
 
 def _redact_node(status: NodeStatus, reader: str) -> None:
     status.lost = []
+    status.disks = [replace(disk, path="") for disk in status.disks]
+    status.releases = {runtime: replace(each, risks={}, mend=None) for runtime, each in status.releases.items()}
     for core in status.cpus.cores if status.cpus else ():
         if core.holder and core.holder.split("/")[1] != reader:
             core.holder, core.attempt = HELD_BY_ANOTHER, None
@@ -40,6 +44,13 @@ def _redact_node(status: NodeStatus, reader: str) -> None:
 
 
 def redact_event(event: Event, reader: str | None) -> Event:
-    if reader is None or event.namespace:
+    if reader is None:
         return event
-    return replace(event, message=event.message if event.reason in _NAME_NO_WORK else WITHHELD, attempt=None, by=None)
+    message = without_paths(event.message)
+    if event.namespace:
+        return replace(event, message=message)
+    return replace(event, message=message if event.reason in _NAME_NO_WORK else WITHHELD, attempt=None, by=None)
+
+
+def redact_lines(lines: list[str], reader: str | None) -> list[str]:
+    return lines if reader is None else list(map(without_paths, lines))

@@ -14,6 +14,7 @@ from berth.core.records.objects import Stored, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.pending import PendingGroup
 from berth.core.status import views
+from berth.core.status.redaction import redact_lines
 from berth.kinds import REGISTRY
 from berth.model.api.access import Role
 from berth.model.api.status import NodeStatus, Reason, State, Status, View, moment
@@ -164,7 +165,8 @@ async def overview(context: Context, grant: Grant, *, namespace: str = DEFAULT_N
     await counts.count_in_memory()
     await context.control.committed()
     await counts.count_failed()
-    return counts.result(context.disks.warnings(context.control.cluster, context.own_node))
+    warnings = context.disks.warnings(context.control.cluster, context.own_node)
+    return counts.result(redact_lines(warnings, grant.namespace))
 
 
 class _Counts:

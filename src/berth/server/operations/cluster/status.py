@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from berth.core.nodes import restoring
 from berth.core.scheduling.needs import needs
-from berth.core.status.redaction import redact_event
+from berth.core.status.redaction import redact_event, redact_lines
 from berth.core.workloads.disks import describe_disks
 from berth.model.api.access import Role
 from berth.model.api.needs import Needs
@@ -50,7 +50,7 @@ async def status(context: Context, grant: Grant) -> ServerStatus:
     warnings += describe_disks(list(cluster.nodes.under_pressure.values()), MAX_NODES_WARNED_OF)
     warnings += context.database_warnings()
     if missing := len(cluster.files.missing):
-        store = context.snapshots.archive.title
+        store = "The snapshot store" if grant.namespace else context.snapshots.archive.title
         warnings.append(f"{store} lacks {missing} of the snapshots on record. `berth check` names them.")
     await context.control.committed()
     return ServerStatus(
@@ -62,7 +62,7 @@ async def status(context: Context, grant: Grant) -> ServerStatus:
         ready_nodes=ready_nodes,
         message=None if ready else notice or f'Its own node, "{own}", is not taking work.',
         standbys=context.standbys(),
-        warnings=warnings,
+        warnings=redact_lines(warnings, grant.namespace),
     )
 
 
