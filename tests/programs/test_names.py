@@ -314,3 +314,17 @@ def test_the_example(cluster):
 
     assert output(cluster, "visitor") == ["Open", "until", "six."]
     assert asked.stdout == "The archive says: Founded in 1911.\n"
+
+
+@pytest.mark.slow
+def test_replicas_have_their_own_host_names_and_a_wrong_target_port_shows_in_why(cluster):
+    db = redis(cluster, "db", replicas=2)
+    db["spec"]["task"]["command"] = ["sh", "-c", f"hostname; exec {' '.join(REDIS)} >/dev/null"]
+    cluster.apply(db, document("ServiceAlias", "front", {"to": "db", "ports": [{"port": 6379, "targetPort": 6380}]}))
+    eventually(lambda: sorted(cluster.logs("service", "db").split()) == ["db-0", "db-1"])
+    cluster.wait("service", "db", "Running")
+
+    cluster.apply(script(cluster, "caller", "redis-cli -h front ping; redis-cli -h front -p 1 ping", "gvisor", {}))
+
+    for port in (6380, 1):
+        eventually(lambda port=port: f"port {port} was refused" in cluster.cli("why", "servicealias", "front").stdout)

@@ -65,6 +65,8 @@ class Runner:
         alarms = AlarmRelay(home.folder, self.uplink, lambda attempt: self.executor.restored(attempt))
         self.port_forwards = PortForwards(self.router, api, home.folder, bind_host, redirect, alarms)
         self._names, names.router, self.routes.sites.directory = names, self.router, names.directory
+        names.failed_calls.report = lambda call: self.tell(events.CallFailed(call))
+        self.routes.note_failed_call = names.failed_calls.note
         self.executor: Executor = Executor(
             launches, assigner, self.port_forwards, names, callees, self.uplink, self.tell
         )

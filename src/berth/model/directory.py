@@ -6,6 +6,7 @@ for one replica. A gang is not listed: each member's launch says all that it nee
 """
 
 from collections.abc import Iterator, Mapping
+from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -117,6 +118,24 @@ Backend = tuple[str, Call | None]
 """A host that may take a Route's request. With no call, that goes to the host's `$PORT`."""
 
 
+class CallFault(StrEnum):
+    REFUSED = "refused"
+    """Nothing listened."""
+    NO_SUCH_PORT = "no such port"
+    NOT_OPEN = "not open"
+    """To the caller's namespace."""
+    NOT_LISTED = "not listed"
+    """In the caller's `calls`."""
+
+
+class FailedCall(Struct, frozen=True):
+    """It is told to the callee's namespace and never to the caller's, which must not learn what others have."""
+
+    host: str
+    fault: CallFault
+    port: int = 0
+
+
 def is_cluster_name(name: str) -> bool:
     """Whether nothing outside could have it."""
     return name.endswith((".cluster.local", ".svc"))
@@ -158,8 +177,7 @@ class Directory:
 
     def find(self, caller: Caller, name: str) -> str | None:
         """The full name for which a lower-case name stands, if the caller may call that."""
-        qualified = [name.removesuffix(suffix) for suffix in _SUFFIXES if name.endswith(suffix)]
-        for full_name in qualified or (f"{name}.{caller.namespace}", name):
+        for full_name in _full_names(caller, name):
             if fellow := self.fellow(caller, full_name):
                 return fellow.full_name
             if self._replica(caller, full_name) or self._may_call(caller, full_name):
@@ -232,6 +250,15 @@ class Directory:
             return [listing]
         return sorted(self.selected_by(listing), key=lambda each: not each.replicas)
 
+    def fault_in(self, caller: Caller, name: str, port: int = 0) -> FailedCall | None:
+        """Why a name was not found, or led nowhere at a port. None if nothing of that name is listed."""
+        for host in _full_names(caller, name):
+            if listing := self._alias(host) or self.listings.get(f"{Kind.SERVICE}/{host}"):
+                if _admits(listing, caller):
+                    return FailedCall(host, CallFault.NO_SUCH_PORT, port)
+                return FailedCall(host, CallFault.NOT_LISTED if _is_open(listing, caller) else CallFault.NOT_OPEN)
+        return None
+
     def _alias(self, host: str) -> Listing | None:
         return self.listings.get(f"{Kind.SERVICE_ALIAS}/{host}")
 
@@ -262,9 +289,17 @@ def _number_of(port: str | None, alias: Listing) -> int:
     return int(port) if port.isdecimal() else alias.port_names.get(port, 0)
 
 
+def _full_names(caller: Caller, name: str) -> list[str]:
+    qualified = [name.removesuffix(suffix) for suffix in _SUFFIXES if name.endswith(suffix)]
+    return qualified or [f"{name}.{caller.namespace}", name]
+
+
+def _is_open(listing: Listing, caller: Caller) -> bool:
+    return caller.namespace == listing.key.namespace or caller.namespace in listing.allow_from
+
+
 def _admits(listing: Listing, caller: Caller) -> bool:
-    is_open = caller.namespace == listing.key.namespace or caller.namespace in listing.allow_from
-    return is_open and (caller.lists(listing.key.host) or not caller.only_listed)
+    return _is_open(listing, caller) and (caller.lists(listing.key.host) or not caller.only_listed)
 
 
 def _replicas_of(service: Listing) -> Iterator[Member]:

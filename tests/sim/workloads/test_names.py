@@ -4,10 +4,13 @@ import random
 
 import pytest
 
+from berth.agent.machine.events import CallFailed
+from berth.core.workloads.failed_calls import REMEMBERED_S
 from berth.model.api.status import State
-from berth.model.directory import is_member_host, listing_id
+from berth.model.directory import CallFault, FailedCall, is_member_host, listing_id
 from berth.model.names import HOSTNAME_LABEL
 from tests.sim.harness.cluster import Berth, document, task
+from tests.sim.harness.tenants import Tenant
 
 SANDBOX = task("serve") | {"image": "host"}
 
@@ -86,3 +89,27 @@ def test_every_node_comes_to_know_what_it_should_whatever_crashes(seed):
     for node in nodes:
         assert (node.listings, members_known_to(node)) == (listings, members_due_to(berth, node))
     berth.clear_away()
+
+
+def test_a_call_that_fails_shows_at_its_callee_until_that_is_mended_or_it_is_old(berth, node):
+    def alias_to(port):
+        return berth.apply(document("ServiceAlias", "web", to="web", ports=[{"port": 80, "targetPort": port}]))
+
+    def fails(fault, port=0):
+        node.tell(CallFailed(FailedCall("web.default", fault, port)))
+        berth.wait(1)
+
+    why = Tenant(berth, "default").why
+    service, alias = berth.apply(document("Service", "web", task=SANDBOX)).becomes(State.RUNNING), alias_to(8081)
+    for _ in range(3):
+        fails(CallFault.REFUSED, 8081)
+        fails(CallFault.NOT_OPEN)
+
+    assert all("its port 8081 was refused" in why(each) for each in (service, alias))
+    assert ("allowFrom" in why(alias), "allowFrom" in why(service)) == (True, False)
+    assert [each.events.count("CallFailed") for each in (service, alias)] == [1, 1]
+    alias_to(8080)
+    berth.wait(1)
+    assert why(alias).startswith("Nothing is wrong")
+    berth.wait(REMEMBERED_S)
+    assert "refused" not in why(service)

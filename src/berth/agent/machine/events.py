@@ -8,6 +8,7 @@ from berth.agent.machine.entries import Entry
 from berth.model.api.status import Reason
 from berth.model.api.streams import Sample
 from berth.model.attempts import Address, Ending, OutboundReport, Progress, Snapshot
+from berth.model.directory import FailedCall
 from berth.model.link.messages import Artifact, NodeProblem, ServerFrame
 from berth.model.link.volumes import CopyReport
 from berth.model.releases import RuntimeReleases
@@ -171,6 +172,10 @@ class ReleasesSeen(Struct, frozen=True):
     releases: dict[RuntimeName, RuntimeReleases]
 
 
+class CallFailed(Struct, frozen=True):
+    call: FailedCall
+
+
 class DriftCorrected(Struct, frozen=True):
     """A task was found off its CPUs, and has been moved back."""
 
@@ -201,7 +206,9 @@ TaskEvent = (
     | MemoryWanted
 )
 LinkEvent = LinkOpened | LinkClosed | FrameArrived
-HostEvent = Sampled | ProblemsSeen | VitalsChanged | ReleasesSeen | DriftCorrected | VolumeCopied | DiscardEnded
+HostEvent = (
+    Sampled | ProblemsSeen | VitalsChanged | ReleasesSeen | DriftCorrected | CallFailed | VolumeCopied | DiscardEnded
+)
 Event = Booted | TimePassed | LeaveAsked | NodeRemoved | UseChanged | DemandChanged | TaskEvent | LinkEvent | HostEvent
 
 Tell = Callable[[Event], None]

@@ -128,6 +128,8 @@ class Machine:
                 self._note_releases(event)
             case events.Sampled():
                 self._reporter.note_sample(event.sample)
+            case events.CallFailed():
+                self._link.send(messages.CallFailed(event.call))
             case events.DriftCorrected():
                 self._link.send(messages.CpusDrifted(event.attempt, event.message))
             case events.Booted():

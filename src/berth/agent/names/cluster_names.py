@@ -9,6 +9,7 @@ from pathlib import Path
 from berth.agent.linux.record_folder import RecordFolder
 from berth.agent.linux.spawn import missing_tools, run
 from berth.agent.names import rules
+from berth.agent.names.failed_calls import FailedCalls
 from berth.model.attempts import Launch
 from berth.model.directory import Caller, Directory, Listing
 from berth.router.downstream.call import Calls
@@ -23,6 +24,7 @@ class ClusterNames:
         self.directory = Directory()
         self.directory.update(self._saved.load())
         self.router: Router | None = None
+        self.failed_calls = FailedCalls()
         self.watchers: set[Callable[[], None]] = set()
         """Each is called after the directory has changed."""
         self._check: asyncio.Task[bool] | None = None

@@ -82,6 +82,7 @@ class Gateway:
         """The full name and the addresses of what the task may call by this name. Raises OSError."""
         directory = self._names.directory
         if not (full_name := directory.find(self.caller, name)):
+            self._names.failed_calls.note(directory.fault_in(self.caller, name))
             return None
         if fellow := directory.fellow(self.caller, full_name):
             return full_name, [addresses.member_address(fellow.index)]
@@ -105,7 +106,8 @@ class Gateway:
         if not (name := self.name_at(dialled.host)):
             return []
         source = self._inside if addresses.member_index(dialled.host) is not None else ""
-        targets = self._names.directory.targets(self.caller, name, dialled.port)
+        if not (targets := self._names.directory.targets(self.caller, name, dialled.port)):
+            self._names.failed_calls.note(self._names.directory.fault_in(self.caller, name, dialled.port))
         return [(host, Call(port, source)) for host, port in targets]
 
     def socket_to(self, call: Call) -> tuple[socket.socket, Address]:

@@ -98,9 +98,12 @@ class HostGateway:
 
     def callees(self, dialled: Address) -> list[tuple[str, Call]]:
         namespace, _, name = (self._book.name_at(dialled.host) or "").partition("/")
-        for caller in {each for each in self._callers.values() if each.namespace == namespace}:
+        callers = {each for each in self._callers.values() if each.namespace == namespace}
+        for caller in callers:
             if targets := self._names.directory.targets(caller, name, dialled.port):
                 return [(host, Call(port, from_host=True)) for host, port in targets]
+        if callers:
+            self._names.failed_calls.note(self._names.directory.fault_in(callers.pop(), name, dialled.port))
         return []
 
     @property

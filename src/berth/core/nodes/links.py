@@ -15,7 +15,7 @@ from berth.core.state.nodes import Link, Node
 from berth.core.state.outcome import HangUp, Send
 from berth.core.tenants import quotas
 from berth.core.volumes import copies, eviction
-from berth.core.workloads import attempts, members, outbound, routing
+from berth.core.workloads import attempts, failed_calls, members, outbound, routing
 from berth.model.api.status import Reason, show_moment
 from berth.model.attempts import Ending, Phase, save_id
 from berth.model.link import messages
@@ -80,6 +80,8 @@ def _handle(cluster: Cluster, node: Node, message: messages.FromNode) -> None:
         case messages.CpusDrifted():
             if attempt := node.attempts.get(message.attempt):
                 cluster.record_event(attempt.launch.workload, "CpuDrift", message.message, attempt.id)
+        case messages.CallFailed():
+            failed_calls.take(cluster, message.call)
         case messages.Samples():
             for sample in message.samples:
                 if attempt := node.attempts.get(sample.attempt):

@@ -235,6 +235,7 @@ class Cluster:
         self.outcome.rows[row.row_id] = None
         if isinstance(row, KindRow):
             self.namespaces.remove(row)
+            self.routes.failed_calls.pop(row.key, None)
             if row.counted:
                 self._tally(row, {})
         if isinstance(row, _SIZING):

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from berth.core.records.cluster import SharedSnapshot, Tombstone
 from berth.core.records.objects import KindRow, RowId, SnapshotRef, Stored, VolumeRecord
 from berth.core.state.nodes import Node
-from berth.model.directory import Directory
+from berth.model.directory import CallFault, Directory, FailedCall
 from berth.model.link.messages import Artifact, Endpoint
 from berth.model.names import Key, Kind
 
@@ -60,6 +60,15 @@ class Members(Struct):
         return self.audience is None or node.name in self.audience
 
 
+class Sighting(NamedTuple):
+    call: FailedCall
+    generation: int
+    """Of its callee."""
+    seen_at: float
+    told_at: float
+    """In an event."""
+
+
 class Routes(Struct):
     directory: Directory = field(default_factory=Directory)
     members: dict[Key, Members] = {}
@@ -69,6 +78,8 @@ class Routes(Struct):
     """For each host, the nodes that follow its endpoints."""
     callers: dict[Key, dict[str, None]] = {}
     """For each workload that is being woken, the nodes on which requests wait for it."""
+    failed_calls: dict[Key, dict[CallFault, Sighting]] = {}
+    """By callee."""
     tcp_ports: dict[int, str] = {}
     tcp_ports_changed: bool = False
 

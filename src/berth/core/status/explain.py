@@ -9,9 +9,10 @@ from berth.core.records.objects import Stored, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.pending import PendingGroup
 from berth.core.status import waiting
+from berth.core.status.redaction import redact_lines
 from berth.core.status.views import history
 from berth.core.volumes import status as volume_status
-from berth.core.workloads import outbound
+from berth.core.workloads import failed_calls, outbound
 from berth.core.workloads.disks import describe_disks, full_nodes_of
 from berth.model.api.status import Explanation, NodeStatus, Object, Reason, State, Status
 from berth.model.names import DEFAULT_NAMESPACE
@@ -40,8 +41,9 @@ def explain(
             lines.append(f'Its last attempt, on node "{past[-1].node}": {past[-1].message}')
         lines += volume_status.explain(cluster, record)
         lines += _network(cluster, record)
+    lines += failed_calls.explain(cluster, record) if record else []
     lines += _waiting_for_it(cluster, notes.waiting, reader)
-    disks = _full_disks(cluster, status, record, server_disks)
+    disks = redact_lines(_full_disks(cluster, status, record, server_disks), reader)
     lines += [line for line in disks if line not in lines]
     advice = notes.advice or _advice(shown, target)
     return Explanation(

@@ -25,7 +25,7 @@ from berth.model.attempts import (
     Snapshot,
 )
 from berth.model.cpus import Core, CpuLayout
-from berth.model.directory import Listing
+from berth.model.directory import FailedCall, Listing
 from berth.model.link.metrics import NodeMetrics
 from berth.model.link.sites import SiteChanges
 from berth.model.link.volumes import CopyOrder, CopyReport
@@ -263,6 +263,10 @@ class CpusDrifted(Message, frozen=True, tag="Drifted"):
     message: str
 
 
+class CallFailed(Message, frozen=True):
+    call: FailedCall
+
+
 class Samples(Message, frozen=True):
     samples: list[Sample]
 
@@ -359,7 +363,7 @@ class Rejected(Message, frozen=True):
 
 
 _OfNode = Hello | Heartbeat | Discarded | LayoutApplied | SitesApplied | ReleasesChanged | VolumesCopied | Leaving
-_OfTasks = Reports | Usage | Wake | CpusDrifted | Samples
+_OfTasks = Reports | Usage | Wake | CpusDrifted | CallFailed | Samples
 FromNode = _OfNode | _OfTasks
 FromServer = Welcome | Orders | Renewed | WakeDelayed | WakeRefused | Guarded | Rejected
 

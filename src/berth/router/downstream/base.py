@@ -4,6 +4,7 @@ from abc import abstractmethod
 from http import HTTPStatus
 from time import monotonic
 
+from berth.model.directory import CallFault, FailedCall
 from berth.router.errors import HttpError
 from berth.router.request import Channel, Disposition, ProxyRequest
 from berth.router.routing.table import RouteTable
@@ -37,6 +38,8 @@ class RoutedRequest(ProxyRequest):
         if error.status is HTTPStatus.BAD_GATEWAY:
             self.refused_since = self.refused_since or monotonic()
             if monotonic() >= self.refused_since + self._table.limits.refused_s:
+                if self.call:
+                    self._table.note_failed_call(FailedCall(self.host, CallFault.REFUSED, self.call.port))
                 self.refuse(error)
                 return
         self._table.fail_over(self)

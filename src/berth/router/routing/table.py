@@ -10,14 +10,14 @@ such call, and nothing read before the call is trusted after it.
 import asyncio
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import CLOCK_BOOTTIME, clock_gettime, monotonic
 from typing import Protocol
 
 from berth.model.attempts import Address, Guard
-from berth.model.directory import Backend, is_member_host
+from berth.model.directory import Backend, FailedCall, is_member_host
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Histogram, Tier, Traffic
 from berth.model.spec.workloads import Access
@@ -79,6 +79,7 @@ class RouteTable:
         """Those whose forwarded headers are believed."""
         self.call_guest: CallGuest = no_guests
         self.callees: Callees = NoCallees()
+        self.note_failed_call: Callable[[FailedCall], None] = lambda _: None
         self.peers = PeerPools(limits)
         self.sites = Sites()
         self.interpreter_calls = Shares()

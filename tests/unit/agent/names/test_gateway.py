@@ -13,7 +13,7 @@ from berth.agent.names.addresses import AddressBook
 from berth.agent.names.cluster_names import ClusterNames
 from berth.agent.names.gateway import Gateway
 from berth.model.attempts import Address
-from berth.model.directory import Caller, listing_id
+from berth.model.directory import Caller, CallFault, FailedCall, listing_id
 from tests.unit.model.test_directory import JOB, LISTINGS, MEMBER, service
 
 OUTSIDE = {"example.org.": "203.0.113.7"}
@@ -83,3 +83,15 @@ async def test_another_namespace_cannot_take_over_a_name_of_the_worlds(tmp_path,
     for its_gateway, name in ((listing, "example.org"), (gateway(tmp_path), "open.bank")):
         _, (address,) = await ask(its_gateway, name)
         assert its_gateway.name_at(address) == name
+
+
+async def test_a_name_that_is_closed_to_its_caller_is_reported_once_and_one_that_nobody_has_never(tmp_path, asked):
+    names, reported = ClusterNames(tmp_path), []
+    names.update({listing_id(each.key): each for each in (service("db", "shop"), service("db", "lab"))}, whole=True)
+    names.failed_calls.report = reported.append
+    actor = Gateway(names, Caller(namespace="shop", calls=("other",), only_listed=True), tmp_path, "240.1.0.2")
+
+    for name in ("db.lab.svc", "db.lab", "db", "db", "nothing", "example.org"):
+        await ask(actor, name)
+
+    assert reported == [FailedCall("db.lab", CallFault.NOT_OPEN), FailedCall("db.shop", CallFault.NOT_LISTED)]

@@ -18,7 +18,7 @@ from berth.agent.runtimes.gvisor.images.store import Image
 from berth.agent.runtimes.gvisor.network.namespace import HOST_FROM_INSIDE, INSIDE
 from berth.agent.runtimes.gvisor.releases.runsc import Runsc
 from berth.model.attempts import Launch
-from berth.model.directory import Caller
+from berth.model.directory import Caller, Member
 from berth.model.quantities import MEMORY, amount
 from berth.model.spec.tasks import DEFAULT_DISK, Outbound, Task
 
@@ -49,6 +49,8 @@ CAPABILITIES = {
 }
 """Root's, with their numbers: those that Docker gives, but for making devices and raw sockets."""
 
+_ANY_HOSTNAME = "sandbox"
+
 
 class SandboxSpec(Struct, frozen=True, kw_only=True):
     """All that decides what a sandbox is like before it starts. Equal specs give equal sandboxes."""
@@ -58,6 +60,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     runsc: Runsc
     for_actor: bool
     namespace: str
+    hostname: str = _ANY_HOSTNAME
     secrets: frozenset[str] = frozenset()
     """The names of the variables that must stay off command lines."""
     forwarded_ports: tuple[int, ...] = ()
@@ -93,6 +96,7 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
             runsc=runsc,
             for_actor=for_actor,
             namespace=launch.workload.namespace,
+            hostname=_hostname_of(launch),
             secrets=secrets,
             forwarded_ports=ports,
             caller=launch.caller,
@@ -146,10 +150,6 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
         return member_address(self.caller.gang.index) if self.caller and self.caller.gang else INSIDE
 
     @property
-    def hostname(self) -> str:
-        return self.caller.member.name if self.caller and self.caller.member else "sandbox"
-
-    @property
     def port(self) -> int:
         return tasks.chosen_port(self.task) or DEFAULT_PORT
 
@@ -169,6 +169,17 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
         own = {tasks.ACTOR_FILE_VARIABLE: str(ACTOR_FILE)} if self.for_actor else {}
         path = {"PATH": f"{VIRTUALENV}/bin:{self.image.environment['PATH']}"} if self.has_virtualenv else {}
         return {**self.image.environment, **path, **self.task.env, "PORT": str(self.port), **own}
+
+
+def _hostname_of(launch: Launch) -> str:
+    """A sandbox that is saved, or started ahead, may come to be another's, and so has no name of its own."""
+    if launch.caller and launch.caller.member:
+        return launch.caller.member.name
+    index = launch.task.env.get("BERTH_INDEX", "")
+    if launch.can_checkpoint or not index.isdecimal():
+        return _ANY_HOSTNAME
+    stem = "-".join(filter(None, (launch.workload.name, launch.stage)))
+    return Member(workload=launch.workload._replace(name=stem), index=int(index[:4])).name
 
 
 def key_of(program: Program) -> str:
