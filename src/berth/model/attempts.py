@@ -124,6 +124,8 @@ class ActorLaunch(Struct, frozen=True, kw_only=True):
     awaited: bool = False
     """A request is on its way, so the actor is not idle merely because none has come yet."""
     guard: Guard = Guard()
+    built_in_limit: bool = False
+    """No user chose its limit of memory, so a Quota may lower that."""
 
 
 def current_mark(revision: str) -> str:

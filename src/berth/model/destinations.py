@@ -19,7 +19,7 @@ PRIVATE = (
     IPv4Network("192.88.99.0/24"),  # 6to4 relays.
     IPv4Network("198.18.0.0/15"),  # Benchmarks.
 )
-"""Only a CIDR that lists them opens these, and only with an admin's leave."""
+"""Only a CIDR that lists them opens these, and only with an admin's permission."""
 
 MAX_NAME_CHARS = 253
 WILDCARD = "*."

@@ -53,7 +53,7 @@ def check_private_networks(cidrs: tuple[str, ...]) -> tuple[str, ...]:
     networks = [read_cidr(text, (index,)) for index, text in enumerate(cidrs)]
     for index, network in enumerate(networks):
         if not any(map(network.overlaps, PRIVATE)):
-            cause = f"{quoted(cidrs[index])} is in no private range, and no other needs leave or can be given it"
+            cause = f"{quoted(cidrs[index])} is in no private range, and no other needs permission or can be given it"
             raise Invalid(f"{cause}. Remove it.", path=(index,))
     return tuple(map(str, collapse_addresses(networks)))
 

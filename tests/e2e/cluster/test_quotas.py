@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import yaml
 
 from berth import OverQuota
+from berth.model.errors import BerthError
 from tests.e2e.harness import manifests
 from tests.e2e.harness.waiting import eventually
 
@@ -63,3 +65,33 @@ def test_an_actor_keeps_its_memory_when_it_gives_way_and_when_a_quota_puts_limit
     berth.client.delete("actor", "guest", namespace="shop")
     assert [each.count() for each in held] == [3, 3]
     assert berth.client.usage()[0]["running"] == {"cpu": "2", "memory": "1Gi", "tasks": "2"}
+
+
+def small_queue(memory):
+    return manifests.document("Queue", "small", {"quota": [{"resources": {"memory": {"nominal": memory}}}]})
+
+
+def test_apply_warns_of_what_is_stored_and_of_no_use(berth, tmp_path):
+    alias = manifests.document("ServiceAlias", "app", {"selector": {"app": "none"}})
+    quota = manifests.document("Quota", "limits", {"queue": "small"}, namespace="shop")
+    (file := tmp_path / "all.yaml").write_text(yaml.safe_dump_all([alias, quota]))
+
+    said = berth.cli("apply", "-f", file).stderr
+
+    assert "warning: servicealias/app: No service has the labels" in said
+    assert 'warning: quota/limits: Queue "small" does not exist' in said
+    file.write_text(yaml.safe_dump_all([quota, small_queue("1Gi")]))
+    assert "warning" not in berth.cli("apply", "-f", file).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.gvisor
+def test_a_built_in_sandbox_runs_under_a_small_quota_and_one_that_cannot_says_so(berth):
+    berth.apply(small_queue("2Gi"), manifests.document("Quota", "limits", {"queue": "small"}))
+    large = manifests.document("Actor", "large", {"template": "base", "limits": {"memory": "3Gi"}})
+    berth.apply(manifests.document("Actor", "box", {"template": "base"}), large)
+
+    assert berth.cli("actor", "exec", "box", "--", "echo", "here").stdout == "here\n"
+    assert berth.client.usage()[0]["running"]["memory"] == "512Mi"
+    with pytest.raises(BerthError, match=r'cannot start \(ExceedsQuota\).*"small" can have at most 2Gi'):
+        berth.client.actors.get("large").exec(["true"])

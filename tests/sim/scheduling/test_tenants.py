@@ -2,12 +2,14 @@
 
 import pytest
 
+from berth.agent.machine.events import Exited
 from berth.core.events import DeleteAsked
 from berth.core.tenants import charging
 from berth.kinds.actor.requests import ForkAsked, NameAsked
 from berth.model.api.status import Reason, State
 from berth.model.errors import Invalid, OverQuota
 from berth.model.names import Key, Kind
+from berth.model.quantities import MEMORY, amount
 from tests.sim.harness.cluster import Thing, document, task
 from tests.sim.harness.tenants import Tenant
 
@@ -191,3 +193,74 @@ def test_volumes_count_at_their_size_whoever_makes_them(berth, shop):
     berth.server.step(DeleteAsked(service.key, volumes=True))
     berth.until(lambda: not Thing(berth, Key.of(Kind.VOLUME, "db-0-data", "shop")).exists)
     assert shop.usage.storage.used_bytes == 0
+
+
+def test_a_queue_that_a_quota_names_is_only_for_that_namespace_and_those_that_it_lists(berth, shop):
+    lab, small = Tenant(berth, "lab"), berth.queue("small", tasks="1")
+    early = [lab.job(name, queue="small") for name in "ab"]
+    assert states(berth, early) == [State.RUNNING, State.PENDING]
+
+    quota = shop.quota(queue="small")
+    own = shop.job("own")
+
+    assert states(berth, [*early, own]) == [State.RUNNING, State.PENDING, State.RUNNING]
+    assert (early[1].status.reason, used(small)) == (Reason.QUEUE_UNUSABLE, {"tasks": "1"})
+    lab.apply("QueueAlias", "alias", queue="small")
+    for name in ("small", "alias"):
+        with pytest.raises(Invalid, match='takes no work from the namespace "lab"'):
+            lab.job("late", queue=name)
+
+    berth.queue("small", spec={"namespaces": ["lab"]}, tasks="3")
+    assert (states(berth, early), used(small)) == ([State.RUNNING] * 2, {"tasks": "3"})
+    berth.queue("small", tasks="3")
+    assert used(small) == {"tasks": "1"}
+    berth.delete(quota)
+    assert used(small) == {"tasks": "2"}
+
+
+def test_a_task_that_passes_the_limit_which_a_quota_gave_it_is_told_of_that(berth, node, shop):
+    berth.queue("small", memory="2Gi")
+    shop.quota(queue="small")
+    job = shop.job("hungry", recovery={"maxFailures": 1}).becomes(State.RUNNING)
+
+    node.tell(Exited(job.attempt, 137, exceeded=Reason.OUT_OF_MEMORY))
+
+    message = job.becomes(State.FAILED).status.message
+    assert "more than 512Mi of memory, the limit that its namespace's Quota" in message
+    assert "`resources.memory`" in message
+
+
+@pytest.mark.parametrize(("room", "held_to"), [("300Mi", 300), ("2Gi", 512), ("8Gi", 2048), ("64Gi", 4096)])
+def test_a_built_in_sandbox_is_held_to_what_suits_a_quotas_queue(berth, shop, room, held_to):
+    small = berth.queue("small", cpu="500m", memory=room)
+    shop.quota(queue="small")
+    box = shop.apply("Actor", "box", template="base")
+
+    assert berth.resume(box) is None
+
+    task = berth.server.cluster.attempts[box.attempt].launch.task
+    assert task.memory_limit_bytes == amount(MEMORY, used(small)["memory"]) == held_to << 20
+    assert used(small)["cpu"] == "500m"
+
+
+@pytest.mark.parametrize("whose", ["its own", "its template's", "no queue"])
+def test_who_waits_for_an_actor_that_can_never_fit_is_refused_at_once(berth, shop, whose):
+    berth.queue("small", memory="2Gi")
+    shop.quota(queue="missing" if whose == "no queue" else "small")
+    large = {"limits": {"memory": "4Gi"}}
+    if whose == "its own":
+        actor = shop.apply("Actor", "box", template="base", **large)
+    else:
+        shop.template(fields=SANDBOX | large)
+        actor = shop.apply("Actor", "box", template="counter")
+    berth.wait(10)
+    cause = 'Queue "missing" does not exist' if whose == "no queue" else 'Queue "small" can have at most 2Gi'
+
+    request = berth.send(actor)
+    berth.until(lambda: request.status, within_s=1)
+    assert request.status == 502
+    assert cause in berth.resume(actor).message
+
+    berth.queue("missing" if whose == "no queue" else "small", memory="4Gi")
+    berth.wait(10)
+    assert berth.resume(actor) is None

@@ -1,11 +1,13 @@
 """Checks an apply against the cluster as it would be afterwards, and works out what it would do. Changes nothing."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from berth.core.nodes import cpu_pools
 from berth.core.policy.base import Proposal, policy_for
 from berth.core.state.cluster import Cluster
-from berth.core.tenants import quotas
+from berth.core.state.tenants import admits
+from berth.core.tenants import charging, quotas
 from berth.core.volumes import admission
 from berth.core.workloads import images, outbound
 from berth.core.workloads.dependencies import refuse_cycles
@@ -93,13 +95,18 @@ class Review(Proposal):
         ).items():
             outbound.refuse_without_leave(self, manifest.key, rule, before.get(path))
 
+    @cached_property
+    def _owners(self) -> dict[str, set[str]]:
+        namespaces = self.cluster.quotas.keys() | self.quotas.keys()
+        return charging.owners_of(quota for each in namespaces for quota in quotas.proposed(self, each))
+
     def _check_queueing(self, key: Key, spec: Queued) -> None:
         if spec.queue:
             alias = self.new(Key.of(Kind.QUEUE_ALIAS, spec.queue, key.namespace))
-            queue = self.new(Key.of(Kind.QUEUE, alias.spec.queue if isinstance(alias, QueueAlias) else spec.queue))
-            listed = queue.spec.namespaces if isinstance(queue, Queue) else None
-            if queue and listed and key.namespace not in listed and not quotas.imposes(self, key.namespace, queue.key):
-                self.refuse(key, ("spec", "queue"), f'{queue.key} takes no work from the namespace "{key.namespace}".')
+            named = Key.of(Kind.QUEUE, alias.spec.queue if isinstance(alias, QueueAlias) else spec.queue)
+            listed = queue.spec.namespaces if isinstance(queue := self.new(named), Queue) else None
+            if not admits(key.namespace, listed, self._owners.get(named.name, ())):
+                self.refuse(key, ("spec", "queue"), f'{named} takes no work from the namespace "{key.namespace}".')
         if spec.priority_class:
             self.require(key, ("spec", "priorityClass"), Key.of(Kind.PRIORITY_CLASS, spec.priority_class))
 

@@ -14,6 +14,7 @@ from berth.core.state.cpus import ByPool
 from berth.core.state.ledger import Account, FlavorResource, When
 from berth.core.state.nodes import Node
 from berth.core.state.pending import Demand, PendingGroup, SchedulingRequest
+from berth.core.state.tenants import admits
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending
 from berth.model.quantities import show_amount
@@ -215,8 +216,7 @@ class Fitter:
 def closed(cluster: Cluster, request: SchedulingRequest, account: Account | None) -> Blocker | None:
     if account is None or not account.exists:
         return Blocker.saying(Reason.QUEUE_UNUSABLE, f'Queue "{request.queue}" does not exist. It waits until it does.')
-    is_listed = account.spec.namespaces is None or request.namespace in account.spec.namespaces
-    if not is_listed and cluster.tenants.queues.get(request.namespace) != (account.name, True):
+    if not admits(request.namespace, account.spec.namespaces, cluster.tenants.owners.get(account.name, ())):
         words = f'Queue "{request.queue}" takes no work from the namespace "{request.namespace}".'
         return Blocker.saying(Reason.QUEUE_UNUSABLE, words)
     if (stopped := account.stopped_by) and not (request.urgent and stopped.spec.stop == "hold"):

@@ -27,7 +27,7 @@ from berth.core.workloads.plans import isolating_errors, plan_of, vacancies
 from berth.core.workloads.status import why_not_running
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
-from berth.model.link.messages import WakeDelayed, Want
+from berth.model.link.messages import Want
 from berth.model.names import Key, Kind
 
 MAX_PREEMPTORS_PER_GROUP = 32
@@ -203,7 +203,7 @@ class Round:
             if was != (group.blocked, group.preempting):
                 cluster.mark_changed(group.head)
                 if (key := workload.key) in cluster.routes.callers and (cause := why_not_running(cluster, workload)):
-                    routing.tell_callers(cluster, key, WakeDelayed(key.host, cause.reason, cause.message))
+                    routing.tell_callers(cluster, key, routing.word_of_wait(key, cause))
             return found.reason
         return None
 

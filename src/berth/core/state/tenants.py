@@ -1,6 +1,7 @@
 """What each namespace holds and stores, and the queue that its work goes to."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from berth.core.records.attempts import Attempt
@@ -21,6 +22,8 @@ class Tenants:
 
     def __init__(self) -> None:
         self.queues: dict[str, DefaultQueue] = {}
+        self.owners: dict[str, set[str]] = {}
+        """By queue instead, the namespaces whose Quotas name it."""
         self.held: dict[str, dict[str, int]] = {}
         """The claims and the workers of its live attempts."""
         self.tallies: dict[str, Tally] = {}
@@ -45,3 +48,8 @@ class Tenants:
 
 def holdings_of(attempt: Attempt) -> dict[str, int]:
     return attempt.claims | {WORKER + pool: 1} if attempt.pool and (pool := attempt.held_pool) else attempt.claims
+
+
+def admits(namespace: str, listed: Collection[str] | None, owners: Collection[str]) -> bool:
+    """A queue belongs to those that it lists and those whose Quotas name it. With neither, it is anyone's."""
+    return namespace in owners or (namespace in listed if listed else not owners)

@@ -20,7 +20,7 @@ from berth.core.volumes.uses import uses_of
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending
 from berth.model.errors import OverQuota
-from berth.model.names import COUNTED, Key
+from berth.model.names import COUNTED
 from berth.model.quantities import MEMORY, amount, show_amount
 from berth.model.spec.cluster_objects import Quota, QuotaSpec, Volume
 
@@ -118,10 +118,6 @@ def proposed(proposal: Proposal, namespace: str) -> list[Quota]:
     """Its Quotas as they would be after the apply."""
     stored = {key: each.manifest for key, each in proposal.cluster.quotas.get(namespace, {}).items()}
     return list((stored | proposal.quotas.get(namespace, {})).values())
-
-
-def imposes(proposal: Proposal, namespace: str, queue: Key) -> bool:
-    return any((each.spec.queue or "").lower() == queue.name for each in proposed(proposal, namespace))
 
 
 # Holding back.

@@ -54,8 +54,8 @@ def lack_of_leave(rule: Outbound, namespace: str, leave: Iterable[str]) -> str |
     metadata = f"{{name: private-networks, namespace: {namespace}}}"
     quota = f"{{apiVersion: berth/v1, kind: Quota, metadata: {metadata}, spec: {{privateNetworks: [{listed}]}}}}"
     return (
-        f'Its outbound rule lists {listed}, which is private, and the namespace "{namespace}" has no leave for that. '
-        f"An admin of all namespaces can give it, by applying: {quota}"
+        f'Its outbound rule lists {listed}, which is private, and the namespace "{namespace}" has no permission for '
+        f"that. An admin of all namespaces can give it, by applying: {quota}"
     )
 
 

@@ -10,10 +10,14 @@ from berth.core.records.objects import Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
 from berth.model.api.status import Reason, State
+from berth.model.attempts import Ending
 from berth.model.directory import is_member_host
 from berth.model.errors import NotFound
 from berth.model.link.messages import Endpoint, Guarded, WakeDelayed, WakeRefused
 from berth.model.names import ROUTED, Key
+
+DEAD_ENDS = (Reason.EXCEEDS_QUOTA, Reason.QUEUE_UNUSABLE)
+"""No wait ends these, but only a change that somebody makes. So a caller is refused at once."""
 
 
 def keys_of(host: str) -> list[Key]:
@@ -58,6 +62,12 @@ def _explain_unready(cluster: Cluster, node: Node, workload: Workload) -> None:
         cluster.send(node, WakeRefused(host, 502 if is_over else 503, reason, message))
     else:
         cluster.send(node, WakeDelayed(host, reason, message))
+
+
+def word_of_wait(key: Key, cause: Ending) -> WakeDelayed | WakeRefused:
+    if cause.reason in DEAD_ENDS:
+        return WakeRefused(key.host, 502, cause.reason, f"{key} cannot start ({cause.reason}): {cause.message}")
+    return WakeDelayed(key.host, cause.reason, cause.message)
 
 
 def tell_callers(cluster: Cluster, key: Key, message: WakeDelayed | WakeRefused) -> None:

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from berth.core.policy.base import Proposal
+from berth.kinds.actor.record import TemplateRevision
 from berth.kinds.actor.spec import ActorTemplate, ActorTemplateSpec, Idle
 from berth.model.names import BASE_TEMPLATE, INTERPRETER_TEMPLATE, PYTHON_TEMPLATE, Key
 from berth.model.runtimes import RuntimeName
 from berth.model.spec.manifests import Metadata
 from berth.model.spec.tasks import DEFAULT_DISK, HOST_IMAGE, Bounds, TaskSpec, VolumeMount
+
+_MEMORY_LIMIT = "4Gi"
 
 
 def _on_host(*kept_folders: str) -> TaskSpec:
@@ -19,7 +22,7 @@ def _on_host(*kept_folders: str) -> TaskSpec:
         image=HOST_IMAGE,
         passive=True,
         resources={"memory": "256Mi"},
-        limits=Bounds(memory="4Gi", processes=1024),
+        limits=Bounds(memory=_MEMORY_LIMIT, processes=1024),
         volumes=tuple(
             VolumeMount(path=f"/{folder}", name="files", sub_path=folder, size=DEFAULT_DISK, sparse=True)
             for folder in kept_folders
@@ -51,6 +54,11 @@ def built_in(key: Key) -> ActorTemplate | None:
     if (spec := _SPECS.get(key.name)) is None:
         return None
     return ActorTemplate(metadata=Metadata(name=key.name, namespace=key.namespace), spec=spec())
+
+
+def has_own_limit(revision: TemplateRevision) -> bool:
+    """Whether it is a built-in template's, with the limit of memory that Berth gave it."""
+    return revision.template.name in _SPECS and revision.spec.task.limits.memory == _MEMORY_LIMIT
 
 
 def imply(proposal: Proposal, key: Key, *, for_new_actor: bool) -> None:

@@ -189,6 +189,7 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
     overridden = overrides.to_run(actor, revision, own)
     usual, rule = revision.program.task, actor.manifest.spec.outbound
     is_typical = not (own or overridden or actor.working_volumes) and _may_start_as_others(revision, rule)
+    own_limits = actor.overrides[overridden].limits if overridden else None
     launch = ActorLaunch(
         name=actor.manifest.metadata.name,
         revision=revision.id,
@@ -205,6 +206,7 @@ def _template(cluster: Cluster, actor: ActorRecord, guard: Guard) -> AttemptTemp
         save_every_s=seconds_or_never(revision.spec.save_every),
         awaited=actor.key in cluster.routes.callers,
         guard=guard,
+        built_in_limit=built_in.has_own_limit(revision) and not (own_limits and own_limits.memory),
     )
     program = overrides.applied_to(revision.program, actor.overrides[overridden]) if overridden else revision.program
     if rule:

@@ -54,6 +54,8 @@ class ResumeAsked(KindRequest, frozen=True):
             actor.wake = WakeRequest(actor.source if awake else source)
             cluster.save(actor)
         cluster.record_event(key, "ResumeAsked", f"It is to be resumed ({self.source}).", by=self.by)
+        if not cluster.live(actor):
+            wakes.refuse_at_dead_end(cluster, actor)
 
 
 class SuspendAsked(KindRequest, frozen=True, kw_only=True):

@@ -18,7 +18,7 @@ from berth.core.snapshots.releases import is_outdated
 from berth.core.state.cluster import Cluster
 from berth.core.workloads.references import resolve
 from berth.core.workloads.status import fill_in, snapshot_view, why_not_running
-from berth.kinds.actor import rollouts
+from berth.kinds.actor import built_in, rollouts
 from berth.kinds.actor.record import TemplateRecord, TemplateRevision
 from berth.kinds.actor.revisions import attempt_template, collect, drop_golden, missing_pool, retain, revisions
 from berth.kinds.actor.spec import ActorTemplate
@@ -117,7 +117,14 @@ class TemplatePolicy(WorkloadPolicy[TemplateRecord]):
             return Plan(revisit_at=revisit_at)
         # It takes no worker, so a template never waits behind a busy pool.
         golden, warm = revision.spec.has_golden_snapshot, revision.spec.warm_instances
-        launch = ActorLaunch(name=TRIAL_NAME, revision=revision.id, image=revision.image, golden=golden, warm=warm)
+        launch = ActorLaunch(
+            name=TRIAL_NAME,
+            revision=revision.id,
+            image=revision.image,
+            golden=golden,
+            warm=warm,
+            built_in_limit=built_in.has_own_limit(revision),
+        )
         queueing = revision.spec if template.key.namespace in cluster.tenants.queues else None
         trial = attempt_template(cluster, revision, Profile(actor=launch))
         trial = replace(trial, throwaway_volumes=True, queueing=queueing)

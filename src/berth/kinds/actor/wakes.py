@@ -2,10 +2,11 @@
 
 from enum import Enum, auto
 
+from berth.core.reconcile import replan
 from berth.core.state.cluster import Cluster
 from berth.core.state.nodes import Node
 from berth.core.state.outcome import CompleteOperation
-from berth.core.workloads.routing import tell_callers
+from berth.core.workloads.routing import DEAD_ENDS, tell_callers, word_of_wait
 from berth.core.workloads.status import why_not_running
 from berth.kinds.actor import deadlines, overrides, snapshots, volumes
 from berth.kinds.actor.record import ActorRecord, ActorState, TemplateRecord, WakeRequest
@@ -13,7 +14,7 @@ from berth.kinds.actor.revisions import missing_pool, pending_move, revision_to_
 from berth.model.api.status import Reason
 from berth.model.attempts import Ending, Phase
 from berth.model.errors import BerthError
-from berth.model.link.messages import WAKE_REPEAT_S, WakeDelayed, WakeRefused
+from berth.model.link.messages import WAKE_REPEAT_S, WakeRefused
 
 MAX_WAITING_ACTORS = 1000
 """For each pool and namespace, so that one backlog costs the others nothing."""
@@ -50,7 +51,7 @@ def wake(cluster: Cluster, node: Node, actor: ActorRecord) -> None:
         cluster.save(actor)
     cluster.routes.callers.setdefault(key, {})[node.name] = None
     if cause := delay(cluster, actor):
-        tell_callers(cluster, key, WakeDelayed(host, cause.reason, cause.message))
+        tell_callers(cluster, key, word_of_wait(key, cause))
 
 
 def is_running(cluster: Cluster, actor: ActorRecord) -> bool:
@@ -78,8 +79,19 @@ def delay(cluster: Cluster, actor: ActorRecord) -> Ending | None:
         return failure
     template = cluster.get(TemplateRecord, actor.template_key)
     its_cause = template and why_not_running(cluster, template)
+    if its_cause and its_cause.reason in DEAD_ENDS:
+        return Ending(its_cause.reason, f"{actor.template_key} cannot make its trial run: {its_cause.message}")
     detail = f": {its_cause.message}" if its_cause else "."
     return Ending(Reason.WAITING_FOR_TEMPLATE, f"{actor.template_key} is not ready yet{detail}")
+
+
+def refuse_at_dead_end(cluster: Cluster, actor: ActorRecord) -> None:
+    """For one that has just been asked to wake."""
+    namespace = actor.key.namespace
+    if namespace in cluster.quotas or namespace in cluster.tenants.queues or revision_to_run(cluster, actor).spec.queue:
+        replan(cluster)
+        if (cause := delay(cluster, actor)) and cause.reason in DEAD_ENDS:
+            refuse_callers(cluster, actor, cause)
 
 
 def refuse_callers(cluster: Cluster, actor: ActorRecord, cause: Ending) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from berth.model.images import BuiltImage, ImageReference
+from berth.model.quantities import MEMORY, amount
 from berth.model.runtimes import CAPABILITIES, Capabilities, RuntimeName
 from berth.model.spec.fields import Duration, Name, Port, Resources, Spec
 
@@ -311,7 +312,12 @@ class Task(Program, frozen=True, kw_only=True):
     built: dict[str, BuiltImage] = {}
     """By version, the built images that its programs name."""
     ceilings: dict[str, int] = {}
-    """Limits that its namespace's Quota has put on the resources of which it states none."""
+    """Limits that its namespace's Quota has put on the resources of which its user has stated none."""
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        """The one in force."""
+        return self.ceilings.get(MEMORY) or (amount(MEMORY, self.memory_limit) if self.memory_limit else None)
 
     @property
     def built_image(self) -> BuiltImage | None:

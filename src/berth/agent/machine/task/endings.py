@@ -4,7 +4,8 @@ from berth.agent.machine.entries import Entry
 from berth.agent.machine.events import ActionCancelled, Exited, LivenessFailed
 from berth.model.api.status import Reason
 from berth.model.attempts import Address, Ending, Launch, Progress
-from berth.model.quantities import MEMORY, show_seconds
+from berth.model.quantities import MEMORY, show_amount, show_seconds
+from berth.model.spec.tasks import Task
 
 SUSPENDED = Ending(Reason.SUSPENDED, "Suspended.")
 SUSPENDED_FOR_MEMORY = Ending(Reason.SUSPENDED, "Suspended, since its node needed the memory that it had not reserved.")
@@ -27,9 +28,7 @@ def exited(entry: Entry, event: Exited) -> Ending:
         text = f"It was killed because its node ran short of memory, and it {cause}. Raise resources.memory."
         return Ending(Reason.OUT_OF_MEMORY, _with_output(text, event.output), event.code)
     if event.exceeded:
-        limit = entry.launch.task.memory_limit
-        text = f"It was killed for using more than its {limit} of memory." if limit else "The host ran out of memory."
-        return Ending(Reason.OUT_OF_MEMORY, _with_output(text, event.output), event.code)
+        return Ending(Reason.OUT_OF_MEMORY, _with_output(_out_of_memory(entry.launch.task), event.output), event.code)
     if event.code is None:
         return Ending(Reason.HOST_ERROR, "It was killed from outside, or its machine restarted.")
     if event.code == 0 and not entry.launch.evictable:
@@ -40,6 +39,17 @@ def exited(entry: Entry, event: Exited) -> Ending:
     if entry.started:
         return Ending(Reason.EXITED, _with_output(f"{text}.", event.output), event.code)
     return Ending(Reason.START_FAILED, _with_output(f"{text} before it was ready.", event.output), event.code)
+
+
+def _out_of_memory(task: Task) -> str:
+    if ceiling_bytes := task.ceilings.get(MEMORY):
+        mend = "`limits.memory`" if task.limits.memory else "`resources.memory`, or `berth run --memory`"
+        return (
+            f"It was killed for using more than {show_amount(MEMORY, ceiling_bytes)} of memory, the limit that its "
+            f"namespace's Quota gives it since it states none of its own. Ask for more with {mend}."
+        )
+    limit = task.memory_limit
+    return f"It was killed for using more than its {limit} of memory." if limit else "The host ran out of memory."
 
 
 def stalled(launch: Launch, progress: Progress) -> Ending:

@@ -59,7 +59,7 @@ def _awake(used: TaskUsage, launch: Launch) -> Usage:
         cpus=amount(CPU, task.resources[CPU]) / 1000 if CPU in task.resources else None,
         memory_bytes=used.memory_bytes,
         memory_cache_bytes=used.cache_bytes,
-        memory_limit_bytes=amount(MEMORY, task.memory_limit) if task.memory_limit else None,
+        memory_limit_bytes=task.memory_limit_bytes,
         disk_bytes=used.disk_bytes,
         disk_limit_bytes=sum(sizes) if all(sizes) else None,
     )

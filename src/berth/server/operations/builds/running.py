@@ -13,6 +13,7 @@ from berth.core.records.attempts import Attempt
 from berth.core.records.images import ImageRecord
 from berth.core.state.cluster import Cluster
 from berth.core.workloads.images import followers, versions
+from berth.core.workloads.routing import DEAD_ENDS
 from berth.formats.native import write_document
 from berth.kinds.actor.record import TemplateRecord
 from berth.kinds.actor.spec import ActorTemplate
@@ -20,7 +21,7 @@ from berth.kinds.image import requests
 from berth.kinds.image.record import builds
 from berth.kinds.image.versions import unused
 from berth.model.api.status import State
-from berth.model.errors import BerthError, Conflict, NotFound, TimedOut
+from berth.model.errors import BerthError, Conflict, NotFound, OverQuota, TimedOut
 from berth.model.images import BuiltImage, ImageReference
 from berth.model.link.calls import DescribeImage, ImageDescription
 from berth.model.names import Key
@@ -30,6 +31,7 @@ from berth.server.builds.registry import Build
 from berth.server.operations.base import Context
 from berth.server.operations.builds.capture import Capture
 from berth.server.operations.objects import changes, waits
+from berth.server.operations.objects.reading import get_object
 from berth.system.cancellation import uninterrupted
 from berth.system.clock import new_id
 
@@ -87,13 +89,15 @@ class Running:
         return built
 
     async def until(self, key: Key, state: State) -> None:
-        """It says in the log what is taking so long."""
+        """It says in the log what is taking so long, and gives up on what no wait will end."""
         told = None
         while True:
             try:
                 await waits.wait(self.context, self.grant, key, goal=state, timeout_s=TELL_EVERY_S)
                 return
             except TimedOut as late:
+                if (status := (await get_object(self.context, key)).status).reason in DEAD_ENDS:
+                    raise OverQuota(f"Its sandbox cannot start ({status.reason}): {status.message}") from None
                 if told != (told := late.message.partition(", ")[2]):
                     self.build.output(told)
 

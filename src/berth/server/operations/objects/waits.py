@@ -16,7 +16,7 @@ from berth.system.clock import uptime
 SETTLED = "settled"
 DELETED = "deleted"
 
-_UNRECOVERABLE = (Reason.TEMPLATE_FAILED, Reason.DEPENDENCY_FAILED, Reason.ROLLOUT_FAILED)
+_UNRECOVERABLE = (Reason.TEMPLATE_FAILED, Reason.DEPENDENCY_FAILED, Reason.ROLLOUT_FAILED, Reason.EXCEEDS_QUOTA)
 _FINAL = (State.FAILED, State.CRASHED, State.SUCCEEDED)
 
 
