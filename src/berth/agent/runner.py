@@ -224,7 +224,7 @@ class Runner:
             case effects.OpenRoute(host, attempt, address, exclusive, guard, booting):
                 self.routes.open(host, attempt, address, exclusive, guard, self.metrics.take_tier(attempt), booting)
             case effects.HoldRoute():
-                self.routes.hold(effect.host, effect.attempt)
+                self.routes.hold(effect.host, effect.attempt, effect.suspending)
             case effects.CloseRoute():
                 self.routes.close(effect.host, effect.attempt)
             case effects.SetRemoteRoutes():

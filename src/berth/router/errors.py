@@ -40,6 +40,11 @@ def token_needed(host: str) -> HttpError:
     return HttpError(401, "Unauthorized", message)
 
 
+def suspended(host: str) -> HttpError:
+    message = f'"{host}" was suspended before it had finished, and may have acted on the request. The next wakes it.'
+    return HttpError(502, "Suspended", message)
+
+
 def tls_required() -> HttpError:
     return HttpError(403, "TlsRequired", "A token is not taken in the clear off loopback. Write https://.")
 

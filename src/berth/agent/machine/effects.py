@@ -119,6 +119,8 @@ class HoldRoute(Struct, frozen=True):
 
     host: str
     attempt: str
+    suspending: bool = False
+    """Its checkpoint begins, so the program is not to blame for connections that end from now on."""
 
 
 class CloseRoute(Struct, frozen=True):

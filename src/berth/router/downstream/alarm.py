@@ -94,7 +94,10 @@ class _AlarmRequest(RoutedRequest):
         self.disconnected(clean=True)
 
     def disconnected(self, *, clean: bool) -> None:
-        self.end("The program closed the connection without an answer. See `berth logs`.")
+        if self.suspension():
+            self.end("The actor was suspended before it answered.")
+        else:
+            self.end("The program closed the connection without an answer. See `berth logs`.")
 
     def misdirected(self) -> None:
         self._conclude(AlarmFired(missed=True))

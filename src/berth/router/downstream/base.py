@@ -5,7 +5,7 @@ from http import HTTPStatus
 from time import monotonic
 
 from berth.model.directory import CallFault, FailedCall
-from berth.router.errors import HttpError
+from berth.router.errors import HttpError, suspended
 from berth.router.request import Channel, Disposition, ProxyRequest
 from berth.router.routing.table import RouteTable
 
@@ -53,6 +53,11 @@ class RoutedRequest(ProxyRequest):
             self._table.expire(self)
         elif self in self._table.route_of and now >= self.routed_at + limits.connect_s:
             self._table.fail_over(self)
+
+    def suspension(self) -> HttpError | None:
+        """What to say of a connection that has ended, if the cause is a suspend and not the program."""
+        route = self._table.route_of.get(self)
+        return suspended(self.host) if route and route.suspended else None
 
     def throttle(self, *, paused: bool) -> None:
         """Read from the program only as fast as its output is taken."""

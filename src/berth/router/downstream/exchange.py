@@ -88,7 +88,7 @@ class Exchange(ClientRequest):
             self._table.reconnect(self)
         else:
             message = f'"{self.host}" closed the connection without an answer. See `berth logs`.'
-            self.refuse(HttpError(502, "NoResponse", message))
+            self.refuse(self.suspension() or HttpError(502, "NoResponse", message))
 
     def _met_stale_connection(self) -> bool:
         assert self.channel

@@ -101,11 +101,17 @@ class PeerRequest(RoutedRequest):
         self._peer.throttle(paused=False)
 
     def output_ended(self) -> None:
-        self._peer.write_eof()
+        if error := self.suspension():
+            self.refuse(error)
+        else:
+            self._peer.write_eof()
 
     def disconnected(self, *, clean: bool) -> None:
-        self._peer.send(Frame.DISCONNECTED, bytes([clean]))
-        self.finish(Disposition.CLOSE)
+        if error := self.suspension():
+            self.refuse(error)
+        else:
+            self._peer.send(Frame.DISCONNECTED, bytes([clean]))
+            self.finish(Disposition.CLOSE)
 
     def refuse(self, error: HttpError) -> None:
         self._peer.send(Frame.REFUSED, pack_error(error))

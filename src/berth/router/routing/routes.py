@@ -13,8 +13,8 @@ from berth.router.request import ProxyRequest
 from berth.router.upstream.peer import PeerPool
 from berth.router.upstream.pool import Pool
 
-GUEST_POOLS = 16
-"""With this many for one actor, those that are not in use are dropped."""
+PORT_POOLS = 16
+"""With this many for one attempt, those that are not in use are dropped."""
 
 
 class Activity(NamedTuple):
@@ -37,6 +37,8 @@ class Route:
     """An actor on this node: its host's only route, and good only within the lease."""
     held: bool = False
     """It takes no new requests."""
+    suspended: bool = False
+    """Its actor's checkpoint has begun, which ends whatever is still in flight."""
     guard: Guard = field(default_factory=Guard)
     in_flight: dict[ProxyRequest, None] = field(default_factory=dict)
     chosen_at: float = 0.0
@@ -54,23 +56,24 @@ class Route:
 @dataclass(slots=True, eq=False)
 class LocalRoute(Route):
     pool: Pool
-    new_guest_pool: Callable[[int], Pool] = field(kw_only=True)
-    guest_pools: dict[int, Pool] = field(default_factory=dict)
+    new_port_pool: Callable[[int], Pool] = field(kw_only=True)
+    port_pools: dict[int, Pool] = field(default_factory=dict)
+    """For its other ports: through an actor's guest, or straight to a replica."""
     peer_requests: dict[ProxyRequest, None] = field(default_factory=dict)
     """Those that wait for the hold to end. They are in no queue, because they must wake nothing."""
 
     def pool_for(self, port: int | None) -> Pool:
         if port is None:
             return self.pool
-        if port not in self.guest_pools:
-            if len(self.guest_pools) >= GUEST_POOLS:
-                for unused in [other for other, pool in self.guest_pools.items() if pool.unused]:
-                    self.guest_pools.pop(unused).stop()
-            self.guest_pools[port] = self.new_guest_pool(port)
-        return self.guest_pools[port]
+        if port not in self.port_pools:
+            if len(self.port_pools) >= PORT_POOLS:
+                for unused in [other for other, pool in self.port_pools.items() if pool.unused]:
+                    self.port_pools.pop(unused).stop()
+            self.port_pools[port] = self.new_port_pool(port)
+        return self.port_pools[port]
 
     def cancel(self, request: ProxyRequest) -> None:
-        if pool := self.pool if request.port is None else self.guest_pools.get(request.port):
+        if pool := self.pool if request.port is None else self.port_pools.get(request.port):
             pool.cancel(request)
 
     def take_activity(self) -> Activity:
@@ -81,11 +84,11 @@ class LocalRoute(Route):
 
     def stop(self) -> None:
         self.pool.stop()
-        while self.guest_pools:
-            self.guest_pools.popitem()[1].stop()
+        while self.port_pools:
+            self.port_pools.popitem()[1].stop()
 
     def close_idle(self) -> None:
-        for pool in (self.pool, *self.guest_pools.values()):
+        for pool in (self.pool, *self.port_pools.values()):
             pool.close_idle()
 
 

@@ -22,7 +22,7 @@ from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Histogram, Tier, Traffic
 from berth.model.spec.workloads import Access
 from berth.net.shares import Shares, namespace_of
-from berth.router.errors import HttpError, reason_alone, token_needed
+from berth.router.errors import HttpError, reason_alone, suspended, token_needed
 from berth.router.http.sender import Network
 from berth.router.limits import Limits
 from berth.router.request import ProxyRequest
@@ -118,8 +118,8 @@ class RouteTable:
         if not (route := routes.local.get(attempt)):
             inside = partial(self._new_port_pool, attempt, exclusive)
             pool = Pool(address, self.limits, booting=booting)
-            route = routes.local[attempt] = LocalRoute(attempt, pool, new_guest_pool=inside)
-        route.exclusive, route.held, route.guard = exclusive, False, guard
+            route = routes.local[attempt] = LocalRoute(attempt, pool, new_port_pool=inside)
+        route.exclusive, route.held, route.suspended, route.guard = exclusive, False, False, guard
         if woken_from:
             route.woken[woken_from] = monotonic()
         route.pool.start(address)
@@ -137,10 +137,11 @@ class RouteTable:
         if route := self._local(host, attempt):
             route.woken[Tier.FROZEN] = monotonic()
 
-    def hold(self, host: str, attempt: str) -> None:
+    def hold(self, host: str, attempt: str, suspending: bool = False) -> None:
         """Give the attempt no new requests, and keep no idle connection. Requests already delivered go on."""
         if route := self._local(host, attempt):
             route.held = True
+            route.suspended |= suspending
             route.stop()
             self._reroute(route)
 
@@ -404,7 +405,7 @@ class RouteTable:
         for request in requests:
             if request.delivered:
                 message = f'"{request.host}" stopped before it answered. It may have acted on the request.'
-                request.refuse(HttpError(502, "Stopped", message))
+                request.refuse(suspended(request.host) if route.suspended else HttpError(502, "Stopped", message))
             else:
                 self.resubmit(request)
         self._readmit(route)

@@ -5,7 +5,7 @@ import pytest
 from berth.router.errors import HttpError
 from berth.router.http.heads import RequestHead
 from berth.router.http.sender import Sender
-from berth.router.routing.routes import GUEST_POOLS
+from berth.router.routing.routes import PORT_POOLS
 from tests.unit.router.rig import HOST, limits, request, until
 
 RELAYING = b"HTTP/1.1 200 OK\r\n\r\n"
@@ -133,9 +133,9 @@ async def test_a_scan_of_ports_leaves_little_behind(rig):
 
     rig.table.call_guest = call_guest
     await rig.program()
-    for port in range(1, 3 * GUEST_POOLS):
+    for port in range(1, 3 * PORT_POOLS):
         assert (await rig.ask(request(host=f"{HOST}.p{port}"))).status == 502
-    assert len(rig.table._local(HOST, "a1").guest_pools) <= GUEST_POOLS
+    assert len(rig.table._local(HOST, "a1").port_pools) <= PORT_POOLS
 
 
 async def test_a_plain_process_has_no_other_ports(rig, home):

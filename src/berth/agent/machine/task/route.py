@@ -12,6 +12,8 @@ class RouteState(Enum):
     CLOSED = auto()
     HELD = auto()
     """Requests in flight go on, and no new one is delivered."""
+    SUSPENDING = auto()
+    """It is held, and the checkpoint is ending whatever is still in flight."""
     OPEN = auto()
 
 
@@ -22,17 +24,21 @@ class Route:
         self._exclusive = bool(launch and launch.single_writer)
         self._state = RouteState.CLOSED
 
-    def update(self, entry: Entry, address: Address | None, *, gone: bool, paused: bool) -> None:
+    def update(self, entry: Entry, address: Address | None, *, gone: bool, paused: bool, suspending: bool) -> None:
         """`gone`: the program has exited, or is being destroyed. `paused`: it is being saved."""
-        if not (self.host and entry.launch and address) or (state := self._wanted(entry, gone, paused)) is self._state:
+        if not (self.host and entry.launch and address):
+            return
+        if (state := self._wanted(entry, gone, paused)) is RouteState.HELD and suspending:
+            state = RouteState.SUSPENDING
+        if state is self._state:
             return
         self._state, launch = state, entry.launch
         match state:
             case RouteState.OPEN:
                 booting = self._exclusive and not (launch.restores_memory or launch.task.ready or launch.task.passive)
                 self._context.emit(OpenRoute(self.host, entry.attempt, address, self._exclusive, launch.guard, booting))
-            case RouteState.HELD:
-                self._context.emit(HoldRoute(self.host, entry.attempt))
+            case RouteState.HELD | RouteState.SUSPENDING:
+                self._context.emit(HoldRoute(self.host, entry.attempt, state is RouteState.SUSPENDING))
             case RouteState.CLOSED:
                 self._context.emit(CloseRoute(self.host, entry.attempt))
 

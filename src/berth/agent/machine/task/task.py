@@ -308,7 +308,8 @@ class Task:
             self._context.emit(effects.WriteEntry(self.entry))
         self._set_frozen(self._should_freeze())
         gone = self.execution.exit is not None or isinstance(action or self._current.action, Destroy)
-        self.route.update(self.entry, self.execution.address, gone=gone, paused=self.saves.holds_route)
+        paused, suspending = self.saves.holds_route, isinstance(action or self._current.action, Checkpoint)
+        self.route.update(self.entry, self.execution.address, gone=gone, paused=paused, suspending=suspending)
         self._start_monitoring()
         if not gone:
             self._set_outbound()

@@ -160,7 +160,7 @@ class GrpcCall(ClientRequest):
             self._step_soon()
         elif self._disconnected:
             message = f'"{self.host}" closed the connection before the end of the call. See `berth logs`.'
-            self.refuse(HttpError(502, "NoResponse", message))
+            self.refuse(self.suspension() or HttpError(502, "NoResponse", message))
         self.advance()
 
     def _note_behind(self, *, behind: bool) -> None:
