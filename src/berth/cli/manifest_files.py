@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import click
 
 from berth.cli import options
 from berth.cli.render.output import note
+from berth.client.location import own_namespace
 from berth.formats.files import Bundle
 from berth.formats.foreign import read_files
 from berth.formats.foreign.context import ReadContext, Verb
@@ -28,8 +29,9 @@ class Files:
     commands: tuple[str, ...]
 
     def read(self, verb: Verb, namespace: str | None) -> Bundle:
-        context = ReadContext(verb, namespace, self.node, self.images, self.commands, os.environ)
-        bundle = read_files(self.names, context)
+        default = namespace if verb == "convert" else namespace or own_namespace()
+        context = ReadContext(verb, default, self.node, self.images, self.commands, os.environ)
+        bundle = replace(read_files(self.names, context), default_namespace=default)
         if verb != "delete":  # What a field does is of no concern to its deletion.
             for warning in dict.fromkeys([*context.warnings, *_relative_paths(self.commands)]):
                 note(warning)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from berth.client import connect
+from berth.client.location import default_namespace
 from berth.model.errors import BerthError, Invalid
 from berth.model.names import DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name
 from berth.model.quantities import seconds
@@ -70,7 +71,7 @@ def complete_names(kind: Kind | None = None) -> Completer:
     """Completes the names of live objects: of `kind`, or else of the kind typed before."""
 
     def complete(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
-        namespace = ctx.params.get("namespace") or DEFAULT_NAMESPACE
+        namespace = ctx.params.get("namespace")
         try:
             with connect() as client:
                 found = client.objects(kind or ctx.params.get("word") or "", namespace=namespace)
@@ -104,12 +105,15 @@ def template_option(text: str) -> Callable[[F], F]:
 
 
 def namespace_option(
-    default: str | None = DEFAULT_NAMESPACE, text: str = f"The namespace.  [default: {DEFAULT_NAMESPACE}]"
+    default: Callable[[], str] | None = default_namespace,
+    text: str = f"The namespace.  [default: the token's own, or {DEFAULT_NAMESPACE}]",
 ) -> Callable[[F], F]:
     def read(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
         # As with kubectl, it may also come before the command.
         value = ctx.find_root().params.get("namespace") if value is None else value
-        return default if value is None else check_name(value).lower()
+        if value is None:
+            return default() if default else None
+        return check_name(value).lower()
 
     return click.option("-n", "--namespace", metavar="NS", callback=read, help=text)
 

@@ -13,7 +13,7 @@ from urllib.parse import quote
 from berth.client.transport.requests import Transport, encode
 from berth.client.transport.response import Disconnected
 from berth.model.errors import Invalid
-from berth.model.names import DEFAULT_NAMESPACE, Kind, check_name
+from berth.model.names import Kind, check_name
 from berth.model.timeouts import stretched
 from berth.net.trust import AUTHORITY_PATH
 
@@ -28,7 +28,10 @@ Json = dict[str, Any]
 
 
 class AsyncApi:
-    """A `kind` is a `Kind` or any spelling that the CLI takes. Cluster-wide kinds ignore `namespace`."""
+    """A `kind` is a `Kind` or any spelling that the CLI takes.
+
+    `namespace` is by default the token's own, or else `default`. Cluster-wide kinds ignore it.
+    """
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -115,17 +118,17 @@ class AsyncApi:
         items = [documents] if isinstance(documents, Mapping) else list(documents)
         return list((await self._call("POST", "/v1/apply", query, {"items": items}))["items"])
 
-    async def get(self, kind: str, name: str, *, namespace: str = DEFAULT_NAMESPACE) -> Json:
+    async def get(self, kind: str, name: str, *, namespace: str | None = None) -> Json:
         return await self._call("GET", object_path(kind, name), {"namespace": namespace})
 
-    async def describe(self, kind: str, name: str, *, namespace: str = DEFAULT_NAMESPACE) -> Json:
+    async def describe(self, kind: str, name: str, *, namespace: str | None = None) -> Json:
         return await self._call("GET", f"{object_path(kind, name)}/describe", {"namespace": namespace})
 
-    async def why(self, kind: str, name: str, *, namespace: str = DEFAULT_NAMESPACE) -> Json:
+    async def why(self, kind: str, name: str, *, namespace: str | None = None) -> Json:
         return await self._call("GET", f"{object_path(kind, name)}/why", {"namespace": namespace})
 
     async def delete(
-        self, kind: str, name: str, *, namespace: str = DEFAULT_NAMESPACE, force: bool = False, volumes: bool = False
+        self, kind: str, name: str, *, namespace: str | None = None, force: bool = False, volumes: bool = False
     ) -> list[str]:
         """Returns once the intent is stored. Wait for `deleted` to know that it is gone.
 
@@ -136,9 +139,7 @@ class AsyncApi:
         losses: list[str] = (await self._call("DELETE", object_path(kind, name), query)).get("items", [])
         return losses
 
-    async def recover_volume(
-        self, volume: str, *, namespace: str = DEFAULT_NAMESPACE, dry_run: bool = False
-    ) -> list[str]:
+    async def recover_volume(self, volume: str, *, namespace: str | None = None, dry_run: bool = False) -> list[str]:
         """Go on from the last copy of a volume that is out of reach. Returns a sentence for each loss.
 
         `volume` is a Volume's name, or `KIND/NAME[/INDEX][/KEY]` for those of a workload, or `node/NAME`.
@@ -149,7 +150,7 @@ class AsyncApi:
         return losses
 
     async def pages(
-        self, kind: str, *, namespace: str = DEFAULT_NAMESPACE, selector: str | None = None, limit: int = PAGE_SIZE
+        self, kind: str, *, namespace: str | None = None, selector: str | None = None, limit: int = PAGE_SIZE
     ) -> AsyncGenerator[Json, None]:
         """A list a page at a time. A page may be empty; a watch starts from the first page's `revision`."""
         query = {"namespace": namespace, "selector": selector, "limit": limit}
@@ -161,7 +162,7 @@ class AsyncApi:
             query["continue"] = page["continue"]
 
     async def objects(
-        self, kind: str, *, namespace: str = DEFAULT_NAMESPACE, selector: str | None = None
+        self, kind: str, *, namespace: str | None = None, selector: str | None = None
     ) -> AsyncGenerator[Json, None]:
         """All of a kind, one at a time, for when `list` would be too long to hold."""
         async for page in self.pages(kind, namespace=namespace, selector=selector):
@@ -169,7 +170,7 @@ class AsyncApi:
                 yield item
 
     async def list(
-        self, kind: str, *, namespace: str = DEFAULT_NAMESPACE, selector: str | None = None
+        self, kind: str, *, namespace: str | None = None, selector: str | None = None
     ) -> builtins.list[Json]:
         """All of a kind. `selector` is as in `berth get -l`, and the namespace `*` stands for all."""
         return [item async for item in self.objects(kind, namespace=namespace, selector=selector)]
@@ -179,7 +180,7 @@ class AsyncApi:
         kind: str,
         revision: int | None = None,
         *,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         selector: str | None = None,
         name: str | None = None,
     ) -> AsyncGenerator[Json, None]:
@@ -219,7 +220,7 @@ class AsyncApi:
         name: str,
         state: str,
         *,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         timeout_s: float = DEFAULT_TIMEOUT_S,
     ) -> Json:
         """Wait for a state, `settled` or `deleted`. Raises `TimedOut`, or `BerthError` if it cannot come."""
@@ -232,7 +233,7 @@ class AsyncApi:
         kind: str,
         name: str,
         *,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         follow: bool = False,
         tail: int | None = None,
         index: int | None = None,
@@ -248,7 +249,7 @@ class AsyncApi:
     def events(
         self,
         *,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         kind: str | None = None,
         name: str | None = None,
         after: int | None = None,
@@ -264,7 +265,7 @@ class AsyncApi:
         self,
         actor: str,
         *,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         durable: bool = False,
         timeout_s: float = DEFAULT_TIMEOUT_S,
     ) -> Json:
@@ -276,7 +277,7 @@ class AsyncApi:
         self,
         actor: str,
         *,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         end_commands: bool = False,
         timeout_s: float = DEFAULT_TIMEOUT_S,
     ) -> Json:
@@ -288,7 +289,7 @@ class AsyncApi:
         self,
         actor: str,
         *,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         source: Literal["latest", "previous", "fresh"] = "latest",
         timeout_s: float = DEFAULT_TIMEOUT_S,
     ) -> Json:
@@ -296,11 +297,11 @@ class AsyncApi:
         query = {"namespace": namespace, "source": source}
         return await self._call("POST", f"{object_path(Kind.ACTOR, actor)}/resume", query, None, timeout_s)
 
-    async def suspend_job(self, job: str, *, namespace: str = DEFAULT_NAMESPACE) -> Json:
+    async def suspend_job(self, job: str, *, namespace: str | None = None) -> Json:
         """Returns once the change is stored. Wait for `Suspended` to know that its members have stopped."""
         return await self._call("POST", f"{object_path(Kind.JOB, job)}/suspend", {"namespace": namespace})
 
-    async def resume_job(self, job: str, *, namespace: str = DEFAULT_NAMESPACE) -> Json:
+    async def resume_job(self, job: str, *, namespace: str | None = None) -> Json:
         """Returns once the change is stored. The job may then have to wait in its queue."""
         return await self._call("POST", f"{object_path(Kind.JOB, job)}/resume", {"namespace": namespace})
 
@@ -308,20 +309,20 @@ class AsyncApi:
         """`hold` admits nothing new, `drain` also evicts what runs, and `none` ends either. Returns once stored."""
         return await self._call("POST", f"{object_path(Kind.QUEUE, queue)}/stop", {"stop": stop})
 
-    async def scale(self, service: str, replicas: int, *, namespace: str = DEFAULT_NAMESPACE) -> Json:
+    async def scale(self, service: str, replicas: int, *, namespace: str | None = None) -> Json:
         """Returns once the change is stored. Wait for `settled` to know that it has been carried out."""
         query = {"namespace": namespace, "replicas": replicas}
         return await self._call("POST", f"{object_path(Kind.SERVICE, service)}/scale", query)
 
     async def undo(
-        self, name: str, *, kind: str = Kind.SERVICE, namespace: str = DEFAULT_NAMESPACE, generation: int | None = None
+        self, name: str, *, kind: str = Kind.SERVICE, namespace: str | None = None, generation: int | None = None
     ) -> Json:
         """Make an earlier version of a service or a stream the current one. Returns once that is stored."""
         return await self._call(
             "POST", f"{object_path(kind, name)}/undo", {"namespace": namespace, "generation": generation}
         )
 
-    async def restart(self, name: str, *, kind: str = Kind.SERVICE, namespace: str = DEFAULT_NAMESPACE) -> Json:
+    async def restart(self, name: str, *, kind: str = Kind.SERVICE, namespace: str | None = None) -> Json:
         """Have all replicas of a service, or workers of a stream, replaced. Returns once that is stored."""
         return await self._call("POST", f"{object_path(kind, name)}/restart", {"namespace": namespace})
 
@@ -329,7 +330,7 @@ class AsyncApi:
         self,
         template: str,
         *,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         undo: bool = False,
         wipe: bool = False,
         dry_run: bool = False,
@@ -342,33 +343,31 @@ class AsyncApi:
         return await self._call("POST", path, {"namespace": namespace, "wipe": wipe, "dryRun": dry_run})
 
     async def versions(
-        self, name: str, *, kind: str = Kind.SERVICE, namespace: str = DEFAULT_NAMESPACE
+        self, name: str, *, kind: str = Kind.SERVICE, namespace: str | None = None
     ) -> builtins.list[Json]:
         return list((await self._call("GET", f"{object_path(kind, name)}/versions", {"namespace": namespace}))["items"])
 
     async def scale_stage(
-        self, stream: str, workers: int, *, stage: str | None = None, namespace: str = DEFAULT_NAMESPACE
+        self, stream: str, workers: int, *, stage: str | None = None, namespace: str | None = None
     ) -> Json:
         """`stage` may be left out if there is only one. Returns once the change is stored."""
         query = {"namespace": namespace, "stage": stage, "workers": workers}
         return await self._call("POST", f"{object_path(Kind.STREAM, stream)}/scale", query)
 
     async def resubmit(
-        self, stream: str, index: int, *, stage: str | None = None, namespace: str = DEFAULT_NAMESPACE
+        self, stream: str, index: int, *, stage: str | None = None, namespace: str | None = None
     ) -> Json:
         """Have a worker replaced. Returns once that is stored."""
         query = {"namespace": namespace, "stage": stage, "index": index}
         return await self._call("POST", f"{object_path(Kind.STREAM, stream)}/resubmit", query)
 
-    def discover(
-        self, stream: str, *, namespace: str = DEFAULT_NAMESPACE, watch: bool = False
-    ) -> AsyncGenerator[Json, None]:
+    def discover(self, stream: str, *, namespace: str | None = None, watch: bool = False) -> AsyncGenerator[Json, None]:
         """Each stage's started workers; with `watch`, again at each change."""
         query = {"namespace": namespace, "watch": watch}
         return self._transport.lines(f"{object_path(Kind.STREAM, stream)}/workers", query, endless=False)
 
     async def usage(
-        self, *, by: Literal["namespace", "queue", "workload"] = "namespace", namespace: str = DEFAULT_NAMESPACE
+        self, *, by: Literal["namespace", "queue", "workload"] = "namespace", namespace: str | None = None
     ) -> builtins.list[Json]:
         """What a namespace, or `*`, runs and stores now, with its limits, as in `berth.model.api.usage`."""
         return list((await self._call("GET", "/v1/usage", {"namespace": namespace, "by": by}))["items"])

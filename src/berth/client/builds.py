@@ -25,7 +25,7 @@ _UPLOAD_TIMEOUT_S = 10 * RESPONSE_TIMEOUT_S
 async def build(
     transport: Transport,
     name: str,
-    namespace: str,
+    namespace: str | None,
     folder: Path,
     dockerfile: Path,
     arguments: Mapping[str, str],
@@ -56,7 +56,7 @@ async def build(
     return await calls.follow(on_line)
 
 
-async def save(transport: Transport, actor: str, namespace: str, template: str) -> None:
+async def save(transport: Transport, actor: str, namespace: str | None, template: str) -> None:
     query = {"namespace": namespace, "template": template}
     made = await transport.call("POST", f"{object_path(Kind.ACTOR, actor)}/save", query)
     await _Calls(transport, made, namespace).follow(lambda _: None)
@@ -65,7 +65,7 @@ async def save(transport: Transport, actor: str, namespace: str, template: str) 
 class _Calls:
     """Those of one build."""
 
-    def __init__(self, transport: Transport, made: Json, namespace: str) -> None:
+    def __init__(self, transport: Transport, made: Json, namespace: str | None) -> None:
         self._transport, self._query = transport, {"namespace": namespace}
         self._path = f"{object_path(Kind.IMAGE, made['image'])}/builds/{made['id']}"
 

@@ -12,7 +12,6 @@ from berth.client.blocking import Blocking, blocking, iterating
 from berth.client.location import Locate, fixed, locator
 from berth.client.transport.io import BlockingIo
 from berth.client.transport.requests import Transport
-from berth.model.names import DEFAULT_NAMESPACE
 
 if TYPE_CHECKING:
     from berth.client.actors.actors import AsyncActors
@@ -55,7 +54,7 @@ class AsyncClient(AsyncApi):
         folder: str | Path,
         *,
         dockerfile: str | Path | None = None,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         arguments: Mapping[str, str] | None = None,
         target: str | None = None,
         on_line: Callable[[Json], object] = lambda _: None,
@@ -72,7 +71,7 @@ class AsyncClient(AsyncApi):
         return await build(self._transport, name, namespace, *paths, arguments or {}, target, options, on_line)
 
     def volume(
-        self, name: str, *, namespace: str = DEFAULT_NAMESPACE, allow_stale: bool = False, discard_memory: bool = False
+        self, name: str, *, namespace: str | None = None, allow_stale: bool = False, discard_memory: bool = False
     ) -> "AsyncVolume":
         """A volume's files, by a name as `berth volume` takes it.
 
@@ -104,7 +103,7 @@ class Client(Blocking[AsyncClient]):
         return Actors(self._wrapped.actors)
 
     def volume(
-        self, name: str, *, namespace: str = DEFAULT_NAMESPACE, allow_stale: bool = False, discard_memory: bool = False
+        self, name: str, *, namespace: str | None = None, allow_stale: bool = False, discard_memory: bool = False
     ) -> "Volume":
         """A volume's files, by a name as `berth volume` takes it.
 

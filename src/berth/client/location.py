@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from berth.model.data_folder import SERVER_FILE, TOKEN_FILE
-from berth.model.errors import Invalid, Unauthorized, Unavailable
+from berth.model.errors import BerthError, Invalid, Unauthorized, Unavailable
+from berth.model.names import DEFAULT_NAMESPACE
 from berth.net.addresses import ServerAddress, split_servers
+from berth.net.trust import namespace_in
 
 ACTOR_FOLDER = Path("/run/berth")
 """In an actor that is granted `api`, it has the files `server` and `token`, which are written anew at each wake."""
@@ -44,6 +46,17 @@ def locator(server: str | None, token: str | None) -> Locate:
     if os.access(ACTOR_FOLDER / "server", os.F_OK) and not os.access(folder / SERVER_FILE, os.F_OK):
         return lambda: Location.parse(split_servers(_actor_file("server")), token or _actor_file("token"))
     return lambda: Location.parse([local_address(folder)], token or local_token(folder))
+
+
+def own_namespace() -> str | None:
+    """That of the token that `connect()` would use. Whatever keeps it from being found is for `connect` to report."""
+    with suppress(BerthError):
+        return namespace_in(locator(None, None)().token)
+    return None
+
+
+def default_namespace() -> str:
+    return own_namespace() or DEFAULT_NAMESPACE
 
 
 def _admin_token(servers: list[str], folder: Path) -> str:

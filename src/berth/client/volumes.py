@@ -13,9 +13,9 @@ class AsyncVolume(AsyncFileAccess):
     """Reading works at any time. Writing raises `Conflict` while a task may be writing."""
 
     def __init__(
-        self, transport: Transport, name: str, namespace: str, allow_stale: bool, discard_memory: bool
+        self, transport: Transport, name: str, namespace: str | None, allow_stale: bool, discard_memory: bool
     ) -> None:
-        self.name, self.namespace = name, namespace
+        self.name, self.namespace = name, transport.namespace(namespace)
         word, slash, rest = name.partition("/")
         holder, _, part = rest.partition("/")
         path = object_path(word, holder) if slash else object_path(Kind.VOLUME, name)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from berth.client.api import Json
 from berth.client.clients import Client
 from berth.model.errors import Expired, NotFound, Unavailable
-from berth.model.names import DEFAULT_NAMESPACE, Kind
+from berth.model.names import Kind
 
 MAX_OUTAGE_S = 300.0
 """How long the server may be unreachable before the watch gives up."""
@@ -32,7 +32,7 @@ class ObjectWatcher:
         connect: Callable[[], Client],
         kind: Kind,
         *,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         selector: str | None = None,
         name: str | None = None,
         on_outage: Callable[[Unavailable], None] = lambda _: None,

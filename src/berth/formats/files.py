@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from berth.formats.limits import MAX_BYTES
-from berth.formats.native import read_documents
+from berth.formats.native import placed, read_documents
 from berth.formats.syntax import InputSize, List, Malformed, Map, decode, parse_text
 from berth.model.errors import FieldPath, Invalid
 from berth.model.names import Kind
@@ -53,11 +53,15 @@ class Bundle:
     """The documents of one command, in the order in which they were read."""
 
     sources: list[Document]
+    default_namespace: str | None = None
+    """For documents that name none. It does not bar the others."""
 
     def manifests(self, namespace: str | None = None, also: Iterable[Kind] = ()) -> list[Manifest]:
         """Check the documents. With a `namespace`, those that name none go there, and no other is allowed."""
         with self.locating():
-            manifests = read_documents([_placed(source.value, namespace) for source in self.sources], also)
+            manifests = read_documents(
+                [placed(source.value, namespace or self.default_namespace) for source in self.sources], also
+            )
             for index, manifest in enumerate(manifests):
                 if namespace and manifest.key.namespace not in ("", namespace.lower()):
                     message = f"{manifest.key} is not in the namespace {quoted(namespace)}. Leave out -n."
@@ -131,10 +135,3 @@ def _read(file: str, most: int) -> bytes:
 
 def _shown(file: str) -> str:
     return "<stdin>" if file == STDIN else file
-
-
-def _placed(document: object, namespace: str | None) -> object:
-    match document:
-        case dict({"metadata": dict(metadata)}) if namespace and metadata.get("namespace") is None:
-            return {**document, "metadata": {**metadata, "namespace": namespace}}
-    return document

@@ -78,6 +78,14 @@ def _plain(value: object) -> Any:
     return tag | {name: _plain(item) for name, item in fields if item not in (None, (), {}) or name in required}
 
 
+def placed(document: object, namespace: str | None) -> object:
+    """The document with this namespace, if it names none."""
+    match document:
+        case dict({"metadata": dict(metadata)}) if namespace and metadata.get("namespace") is None:
+            return {**document, "metadata": {**metadata, "namespace": namespace}}
+    return document
+
+
 @cache
 def _required(cls: type[msgspec.Struct]) -> frozenset[str]:
     return frozenset(field.encode_name for field in msgspec.structs.fields(cls) if field.required)

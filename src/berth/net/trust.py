@@ -4,6 +4,9 @@ A token ends in a pin: a hash of the certificate of the cluster's authority. Its
 over a connection that it does not trust and sends nothing on, checks it against the pin, and only then opens the
 connection that carries the token. There it asks for `SERVER_NAME`, which the authority gives to the server alone,
 so the address may be anything that leads there.
+
+A token for one namespace names that before the pin, so that a client knows where to look without asking. The server
+reads neither part.
 """
 
 import hashlib
@@ -27,12 +30,17 @@ def pin_of_authority(certificate: str) -> str:
     return hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate)).hexdigest()[:_PIN_DIGITS]
 
 
-def with_pin(token: str, pin: str) -> str:
-    return f"{without_pin(token)}.{pin}"
+def with_pin(token: str, pin: str, namespace: str | None = None) -> str:
+    return f"{without_pin(token)}{f'-{namespace}' if namespace else ''}.{pin}"
 
 
 def without_pin(token: str) -> str:
-    return token.partition(".")[0]
+    """Nor its namespace: just the secret."""
+    return token.partition(".")[0].partition("-")[0]
+
+
+def namespace_in(token: str) -> str | None:
+    return token.partition(".")[0].partition("-")[2] or None
 
 
 def pin_in(token: str) -> str:

@@ -17,7 +17,7 @@ from berth.client.actors.sources import Data
 from berth.client.api import DEFAULT_TIMEOUT_S, AsyncApi, Json
 from berth.client.transport.requests import Transport
 from berth.model.errors import Conflict, Invalid, NotFound, Unavailable
-from berth.model.names import API_VERSION, DEFAULT_NAMESPACE, PYTHON_TEMPLATE, Kind, check_name
+from berth.model.names import API_VERSION, PYTHON_TEMPLATE, Kind, check_name
 from berth.net.addresses import is_loopback
 from berth.net.router_tls import router_context, secured
 
@@ -41,7 +41,7 @@ class AsyncActors:
         name: str | None = None,
         *,
         template: str = PYTHON_TEMPLATE,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         labels: Mapping[str, str] | None = None,
         env: Mapping[str, str | Mapping[str, str]] | None = None,
         resources: Mapping[str, str | float] | None = None,
@@ -60,6 +60,7 @@ class AsyncActors:
         A name that is taken is a `Conflict`, or with `exist_ok` gives that actor, unchanged.
         """
         name = _new_name("box") if name is None else check_name(name)
+        namespace = self._transport.namespace(namespace)
         choices = {
             "env": env and {its: each if isinstance(each, str) else dict(each) for its, each in env.items()},
             "resources": resources and {resource: str(quantity) for resource, quantity in resources.items()},
@@ -84,17 +85,15 @@ class AsyncActors:
             raise
         return self.named(name, namespace=namespace)
 
-    async def get(self, name: str, *, namespace: str = DEFAULT_NAMESPACE) -> "AsyncActor":
+    async def get(self, name: str, *, namespace: str | None = None) -> "AsyncActor":
         """Raises `NotFound`. It does not wake the actor."""
         return self._of(await self._api.get(Kind.ACTOR, name, namespace=namespace))
 
-    def named(self, name: str, *, namespace: str = DEFAULT_NAMESPACE) -> "AsyncActor":
+    def named(self, name: str, *, namespace: str | None = None) -> "AsyncActor":
         """`get` without asking the server whether there is one."""
         return AsyncActor(self._api, ActorCalls(self._transport, name, namespace))
 
-    async def list(
-        self, *, namespace: str = DEFAULT_NAMESPACE, selector: str | None = None
-    ) -> builtins.list["AsyncActor"]:
+    async def list(self, *, namespace: str | None = None, selector: str | None = None) -> builtins.list["AsyncActor"]:
         """`selector` is as in `berth get -l`, and the namespace `*` stands for all."""
         found = self._api.objects(Kind.ACTOR, namespace=namespace, selector=selector)
         return [self._of(item) async for item in found]

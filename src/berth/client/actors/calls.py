@@ -19,11 +19,11 @@ _MAX_JSON_BYTES = 16 * 2**20
 
 class ActorCalls:
     def __init__(
-        self, transport: Transport, name: str, namespace: str, path: str = "", query: Query | None = None
+        self, transport: Transport, name: str, namespace: str | None, path: str = "", query: Query | None = None
     ) -> None:
         """`path` and `query` are for a volume, which has some of the same routes."""
-        self.transport, self.name, self.namespace = transport, name, namespace
-        self._path, self._query = path or object_path(Kind.ACTOR, name), {"namespace": namespace, **(query or {})}
+        self.transport, self.name, self.namespace = transport, name, transport.namespace(namespace)
+        self._path, self._query = path or object_path(Kind.ACTOR, name), {"namespace": self.namespace, **(query or {})}
 
     async def open(
         self, method: str, route: str, query: Query, body: Body = None, timeout_s: float | None = WAKE_TIMEOUT_S

@@ -20,6 +20,7 @@ from berth.client.transport.io import Io
 from berth.client.transport.response import Disconnected, Response, Unsent, decode, disconnected
 from berth.model.backoff import delays
 from berth.model.errors import Invalid, Unavailable
+from berth.model.names import DEFAULT_NAMESPACE
 from berth.model.timeouts import stretched
 from berth.net import trust
 from berth.net.addresses import ServerAddress
@@ -63,6 +64,10 @@ class Transport:
         self._idle: list[Connection] = []
         self._answered = False
         self._failed_at: dict[ServerAddress, float] = {}
+
+    def namespace(self, named: str | None) -> str:
+        """The one that is meant, for a caller that must know before the server has answered."""
+        return (trust.namespace_in(self._location.token) or DEFAULT_NAMESPACE) if named is None else named
 
     async def close(self) -> None:
         try:

@@ -26,7 +26,7 @@ class ReadContext:
 
     verb: Verb = "convert"
     namespace: str | None = None
-    """`-n`. A reader leaves out the namespace of a document that names none, and this one is filled in."""
+    """`-n`, or the token's. A reader leaves it out of a document that names none, and it is filled in later."""
     node: str | None = None
     images: Mapping[str, str] = field(default_factory=dict)
     commands: tuple[str, ...] = ()

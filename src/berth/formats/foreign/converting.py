@@ -22,7 +22,8 @@ def convert(bundle: Bundle, namespace: str | None) -> list[dict[str, Any]]:
 def checked_if_complete(bundle: Bundle, namespace: str | None) -> Iterator[tuple[Document, Manifest | None]]:
     """Each document with its manifest, or with None if a `${VAR}` that was left in it keeps it from being checked."""
     whole = [not _is_incomplete(source, namespace) for source in bundle.sources]
-    manifests = iter(Bundle([each for each, ok in zip(bundle.sources, whole, strict=True) if ok]).manifests(namespace))
+    complete = [each for each, ok in zip(bundle.sources, whole, strict=True) if ok]
+    manifests = iter(Bundle(complete, bundle.default_namespace).manifests(namespace))
     return ((source, next(manifests) if ok else None) for source, ok in zip(bundle.sources, whole, strict=True))
 
 

@@ -82,7 +82,7 @@ class Route:
             if self.probe_client:
                 stack.callback(asyncio.create_task(watch_client(http)).cancel)
             holding_body = await stack.enter_async_context(AsyncExitStack())
-            query, body = await self._decode(http, lambda: holding_body.enter_async_context(turns.large_body()))
+            query, body = await self._decode(http, grant, lambda: holding_body.enter_async_context(turns.large_body()))
             arguments = [self._argument(each, http, query, body) for each in self._positional]
             options = {name: getattr(query, name) for name in self._keywords}
             result = self._handler(context, grant, *arguments, **options)
@@ -94,8 +94,10 @@ class Route:
             return response(result, self.sends)
         return result if isinstance(result, web.StreamResponse) else json_response({} if result is None else result)
 
-    async def _decode(self, http: web.Request, if_large: Callable[[], Awaitable[object]]) -> tuple[Any, Any]:
-        fields = dict(http.query)
+    async def _decode(
+        self, http: web.Request, grant: Grant, if_large: Callable[[], Awaitable[object]]
+    ) -> tuple[Any, Any]:
+        fields = {"namespace": grant.namespace or DEFAULT_NAMESPACE, **http.query}
         if self._paths:  # aiohttp's decoding spoils a path that is not UTF-8.
             pairs = parse_qsl(http.raw_path.partition("?")[2], keep_blank_values=True, errors="surrogateescape")
             fields |= {name: value for name, value in reversed(pairs) if name in self._paths}
@@ -136,7 +138,7 @@ def authenticate(tokens: Tokens, http: web.Request) -> Grant:
 
 
 def _query_type(operation: AnyOperation, *parameters: Parameter) -> type[msgspec.Struct]:
-    """Every query may name a namespace, since clients always send theirs."""
+    """Every query may name a namespace. If it does not, `_decode` puts in the token's."""
     fields: list[Any] = [("namespace", str, DEFAULT_NAMESPACE)]
     for each in parameters:
         fields.append((each.name, each.annotation, msgspec.NODEFAULT if each.default is each.empty else each.default))

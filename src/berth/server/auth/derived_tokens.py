@@ -54,7 +54,7 @@ class TaskTokens:
     def add_to(self, launch: Launch) -> Launch:
         issued = {}
         if launch.task.api:
-            issued["BERTH_TOKEN"] = with_pin(self._token(launch.attempt), self._pin)
+            issued["BERTH_TOKEN"] = with_pin(self._token(launch.attempt), self._pin, launch.workload.namespace)
         if launch.heartbeat:
             # No attempt's id has a space in it, so this is no token's signature.
             issued[KEY_VARIABLE] = hmac.digest(

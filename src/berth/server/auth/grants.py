@@ -76,15 +76,22 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise Unavailable("The database was restored from a backup, and that has not been confirmed.")
 
     def require_namespace(self, namespace: str | None) -> None:
-        """None stands for every namespace, and for what lies outside any."""
+        """None stands for every namespace."""
         if self.namespace not in (None, namespace):
             mend = f"Name it with `-n {self.namespace}`, or with `namespace=` in Python."
             raise Forbidden(f'This token is for the namespace "{self.namespace}" only. {mend}')
 
+    def require_cluster(self) -> None:
+        """For what lies outside any namespace, so that naming one would not help."""
+        if self.namespace:
+            raise Forbidden(f'This token is for the namespace "{self.namespace}" only. This needs one for all of them.')
+
     def require_read(self, kind: Kind | None, namespace: str | None) -> None:
         # Every namespace may see nodes and pools, but a worker names an actor of any namespace.
-        if kind is None or kind.namespaced or Trait.CROSS_NAMESPACE in kind.traits:
+        if kind is None or kind.namespaced:
             self.require_namespace(namespace or None)
+        elif Trait.CROSS_NAMESPACE in kind.traits:
+            self.require_cluster()
 
     def redact(self, shown: Object) -> Object:
         """Takes out of a fresh view what is not for this token."""
@@ -94,7 +101,10 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         if Trait.IMPOSED in key.kind.traits and not self.is_cluster_admin:
             raise Forbidden(f"Only an admin of all namespaces may change {key}.")
         self.require(Role.EDITOR if key.kind.namespaced else Role.ADMIN)
-        self.require_namespace(key.namespace or None)
+        if key.kind.namespaced:
+            self.require_namespace(key.namespace)
+        else:
+            self.require_cluster()
 
     def require_powers(self, manifest: Manifest) -> None:
         if lacking := {power: use for power, use in _powers_used(manifest) if power not in self.powers}:

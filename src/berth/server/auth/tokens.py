@@ -163,7 +163,11 @@ class Tokens:
             for grant in self._by_digest.values():
                 alike = replace(grant, **{each: getattr(wanted, each) for each in _OWN_TO_EACH}) == wanted
                 lasts = (wanted.created_at + _end_of(wanted)) / 2 <= _end_of(grant) <= _end_of(wanted)
-                if alike and lasts and _digest(known := self._spell(grant.id, admin_token)) == grant.digest:
+                if (
+                    alike
+                    and lasts
+                    and _digest(known := self._spell(grant.id, admin_token, grant.namespace)) == grant.digest
+                ):
                     return NewToken(grant.id, known)
             self._require_room()
             await self._change(put=[wanted], by=admin)
@@ -264,9 +268,9 @@ class Tokens:
         if len(self._by_digest) >= MAX_TOKENS:
             raise Conflict(f"There are {MAX_TOKENS} tokens, which is the limit. Revoke some.")
 
-    def _spell(self, token_id: str, seed: str | None) -> str:
+    def _spell(self, token_id: str, seed: str | None, namespace: str | None) -> str:
         secret = hmac.digest(without_pin(seed).encode(), token_id.encode(), "sha256") if seed else secrets.token_bytes()
-        return with_pin(f"berth_{token_id}_{secret[:24].hex()}", self._pin)
+        return with_pin(f"berth_{token_id}_{secret[:24].hex()}", self._pin, namespace)
 
     def _mint(
         self, request: TokenRequest, by: Grant | None = None, *, counted: bool = True, seed: str | None = None
@@ -274,12 +278,13 @@ class Tokens:
         _check(request)
         if counted:
             self._require_room()
-        token = self._spell(token_id := secrets.token_hex(6), seed)
+        namespace = None if request.namespace is None else check_name(request.namespace).lower()
+        token = self._spell(token_id := secrets.token_hex(6), seed, namespace)
         return token, Grant(
             id=token_id,
             digest=_digest(token),
             role=request.role,
-            namespace=None if request.namespace is None else check_name(request.namespace).lower(),
+            namespace=namespace,
             name=request.name,
             allow=request.allow,
             created_at=epoch_now(),

@@ -170,7 +170,7 @@ def application(folder: Path, lag: Histogram, forwarder: Forwarder, tokens: Call
             raise Unavailable("The database does not answer, so the token cannot be checked.") from None
         grant = authenticate(known, request)
         grant.require(Role.METRICS)
-        grant.require_namespace(None)
+        grant.require_cluster()
         (scrape := Scrape()).add_server(folder, lag, await checks(), leads=False)
         return response(await scrape.render(), CONTENT_TYPE)
 

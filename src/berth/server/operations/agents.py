@@ -54,7 +54,7 @@ async def join(
 ) -> Joined:
     """Trade a join token for a credential and a certificate that are good for one node."""
     _require_compatible(protocol, version)
-    grant.require_namespace(None)
+    grant.require_cluster()
     if grant.node:
         raise Forbidden("A node's credential is no join token. Make one with `berth token create --role agent`.")
     if not _INSTALLATION.fullmatch(request.installation):

@@ -91,7 +91,7 @@ class Access:
         def operation(context: Context, grant: Grant, /, *arguments: Any, **options: Any) -> Any:
             self.check_role(grant)
             if self.cluster_wide:
-                grant.require_namespace(None)
+                grant.require_cluster()
             if self.on_key:
                 self.on_key(grant, key := arguments[0])
                 if self.kind not in (None, key.kind):

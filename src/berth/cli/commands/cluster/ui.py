@@ -15,11 +15,11 @@ import click
 from berth.cli import options
 from berth.cli.render.output import echo, note
 from berth.client import Json
-from berth.client.location import Location, locator
+from berth.client.location import Location, default_namespace, locator
 from berth.client.transport.io import BlockingIo, run
 from berth.client.transport.requests import Transport
 from berth.model.errors import Unavailable
-from berth.model.names import DEFAULT_NAMESPACE, check_name
+from berth.model.names import check_name
 from berth.model.quantities import show_seconds
 from berth.net.addresses import ServerAddress
 
@@ -54,7 +54,7 @@ def _page(word: str | None, name: str | None, namespace: str | None) -> str:
         kind, name = options.subject(word, name)
         path += kind.plural
         if name:
-            path += f"/{namespace or DEFAULT_NAMESPACE}" * kind.namespaced + f"/{check_name(name)}"
+            path += f"/{namespace or default_namespace()}" * kind.namespaced + f"/{check_name(name)}"
     return f"{path}?ns={namespace}" if namespace else path
 
 

@@ -11,6 +11,7 @@ from berth.cli import manifest_files, options
 from berth.cli.render.columns import reference
 from berth.cli.render.output import echo, print_error
 from berth.client import Client, connect
+from berth.client.location import default_namespace
 from berth.formats.files import Document
 from berth.formats.foreign.converting import checked_if_complete
 from berth.kinds import REGISTRY
@@ -76,13 +77,13 @@ def delete(
 
 def _named(word: str, names: tuple[str, ...], namespace: str | None) -> list[Key]:
     subjects = options.named_subjects(word, names)
-    return list(dict.fromkeys(Key.of(kind, name, namespace or DEFAULT_NAMESPACE) for kind, name in subjects))
+    return list(dict.fromkeys(Key.of(kind, name, namespace or default_namespace()) for kind, name in subjects))
 
 
 def _key_as_written(source: Document, namespace: str | None) -> Key:
     """An unset variable elsewhere in a document does not keep its object from being deleted."""
     metadata = source.value["metadata"]
-    name, namespace = metadata["name"], metadata.get("namespace") or namespace or DEFAULT_NAMESPACE
+    name, namespace = metadata["name"], metadata.get("namespace") or namespace or default_namespace()
     try:
         return Key.of(Kind.parse(source.value["kind"]), check_name(name), check_name(namespace))
     except Invalid as error:

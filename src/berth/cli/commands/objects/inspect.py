@@ -13,10 +13,11 @@ from berth.cli import options
 from berth.cli.render.columns import condition, reference
 from berth.cli.render.output import Table, as_yaml, echo, echo_lines, note, print_data, print_log
 from berth.client import ALL_NAMESPACES, Client, Json, connect
+from berth.client.location import own_namespace
 from berth.kinds.stream.columns import STAGE
 from berth.kinds.table_cells import age, size
 from berth.model.errors import Invalid, NotFound, Unavailable
-from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, suggestion
+from berth.model.names import Key, Kind, suggestion
 from berth.model.quantities import seconds
 
 _SHOWN_ELSEWHERE = ("state", "reason", "message", "observedAt", "instances", "stages")
@@ -198,7 +199,7 @@ def wait(word: str, name: str | None, namespace: str, goal: str, timeout_s: floa
 @click.command()
 @click.argument("word", metavar="[KIND]", required=False, shell_complete=options.complete_kinds)
 @click.argument("name", required=False, shell_complete=options.complete_names())
-@options.namespace_option(None, "Only this namespace.  [default: all, or `default` with a NAME]")
+@options.namespace_option(None, "Only this namespace.  [default: the token's own; else all, or `default` with a NAME]")
 @options.all_namespaces_option
 @click.option("-w", "--watch", is_flag=True, help="Go on to print each new event.")
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="The latest N.  [default: 1000]")
@@ -214,10 +215,10 @@ def events(
 ) -> None:
     """Print what has happened, oldest first: to everything, to a kind, or to one object.
 
-    It covers every namespace, unless a namespace or a name is given. `BY` is the token that asked for a change.
+    It covers all that the token may see, unless a namespace or a name is given. `BY` is the token that asked for a change.
     """
     kind, name = options.subject(word, name) if word else (None, None)
-    where = ALL_NAMESPACES if all_namespaces or not (namespace or name) else namespace or DEFAULT_NAMESPACE
+    where = ALL_NAMESPACES if all_namespaces or not (namespace or name or own_namespace()) else namespace
     with connect() as client:
         found = client.events(namespace=where, kind=kind, name=name, limit=limit, watch=watch)
         if output:

@@ -15,7 +15,7 @@ from berth.core.events import ApplyAsked, DeleteAsked
 from berth.core.policy.base import policy_for
 from berth.core.records.objects import Stored
 from berth.core.state.cluster import Cluster
-from berth.formats.native import read_documents, write_document
+from berth.formats.native import placed, read_documents, write_document
 from berth.kinds.actor.spec import Actor
 from berth.model.api.access import Role
 from berth.model.api.status import Applied, Losses, Object
@@ -41,7 +41,8 @@ async def apply(
     """Create or change objects: all of them, or none."""
 
     def read() -> list[Manifest]:
-        return [context.keyring.encrypt_manifest(manifest) for manifest in read_documents(documents)]
+        given = read_documents([placed(each, grant.namespace) for each in documents])
+        return [context.keyring.encrypt_manifest(manifest) for manifest in given]
 
     def precondition(cluster: Cluster) -> None:
         if create_only and (taken := [each.key for each in manifests if each.key in cluster.objects]):
