@@ -16,7 +16,8 @@ The API speaks JSON, and takes a [token](../operations/security.md#tokens-and-ro
 `/v1/openapi.json` has this page as an OpenAPI 3.1 document. The [Python SDK](sdk.md) is a client of the whole API.
 
 - `{kind}` is a kind's plural in lower case, such as `jobs`.
-- Routes about objects take the parameter `namespace`. It defaults to `default`, and `*` means all namespaces.
+- Routes about objects take the parameter `namespace`. It defaults to the token's own, or else to `default`.
+  `*` means all namespaces.
 - Times are in seconds. The `since` of a log counts back from now.
 - A change is answered once it is stored, unless its route says that it waits.
 - Events, watches and a stream's workers are sent as one JSON value on each line. Blank lines keep the connection alive.

@@ -72,6 +72,7 @@ class AgentSettings:
     router_host: str = LOOPBACK
     trusted_proxies: tuple[Network, ...] = ()
     router_domains: tuple[str, ...] = ()
+    router_behind_nat: bool = False
     peer_port: int = 0
     health_port: int | None = None
     advertise: str = ""
@@ -129,7 +130,7 @@ async def running_agent(
             serving = _serving_health(runner, settings.folder, settings.router_host, settings.health_port)
             await stack.enter_async_context(serving)
 
-        runner.routes.proxies = settings.trusted_proxies
+        runner.routes.proxies, runner.routes.behind_nat = settings.trusted_proxies, settings.router_behind_nat
         port = await runner.router.listen(settings.router_host, settings.router_port)
         for part in (runner.router, runner.tunnels, runner.port_forwards):
             stack.push_async_callback(part.close)

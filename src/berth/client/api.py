@@ -347,6 +347,13 @@ class AsyncApi:
     ) -> builtins.list[Json]:
         return list((await self._call("GET", f"{object_path(kind, name)}/versions", {"namespace": namespace}))["items"])
 
+    async def router_token(self, kind: str, name: str, *, namespace: str | None = None, subscribe: bool = False) -> str:
+        """What routers take for a service, a stream or an actor. With `subscribe`, a stream's that only subscribes."""
+        if not (parsed := Kind.parse(kind)).routed or (subscribe and parsed is not Kind.STREAM):
+            raise Invalid("Only a service, a stream or an actor has a token, and only a stream has one to subscribe.")
+        query = {"namespace": namespace, "subscribe": subscribe}
+        return str((await self._call("POST", f"{object_path(kind, name)}/token", query))["token"])
+
     async def scale_stage(
         self, stream: str, workers: int, *, stage: str | None = None, namespace: str | None = None
     ) -> Json:

@@ -154,6 +154,7 @@ class Client(Blocking[AsyncClient]):
     restart = blocking(AsyncClient.restart)
     roll_out = blocking(AsyncClient.roll_out)
     versions = blocking(AsyncClient.versions)
+    router_token = blocking(AsyncClient.router_token)
     scale_stage = blocking(AsyncClient.scale_stage)
     resubmit = blocking(AsyncClient.resubmit)
     discover = iterating(AsyncClient.discover)

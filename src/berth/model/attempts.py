@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from berth.model.api.status import Reason
 from berth.model.cpus import Pinning
 from berth.model.directory import Caller, Member
+from berth.model.guards import Guard
 from berth.model.names import Key
 from berth.model.runtimes import RuntimeName
 from berth.model.spec.tasks import OWN_FIELDS, Companion, Outbound, Probe, Task
-from berth.model.spec.workloads import Access, Heartbeat, Restart
+from berth.model.spec.workloads import Heartbeat, Restart
 
 MAX_MESSAGE_CHARS = 2000
 DRAIN_S = 5.0
@@ -84,18 +85,6 @@ def attempt_of(snapshot: str) -> str:
 def save_number(snapshot: str) -> int:
     """0 for a snapshot that is no save."""
     return int(number) if (number := snapshot.partition("-")[2]).isdecimal() else 0
-
-
-class Guard(Struct, frozen=True, array_like=True):
-    """What a router needs in order to judge a request for an actor."""
-
-    access: Access = Access.PUBLIC
-    digest: str = ""
-    """The SHA-256 of the actor's token, in hex."""
-
-    def applies(self, *, exposed: bool) -> bool:
-        """`exposed`: the request may be from someone who is not at the machine where it entered."""
-        return self.access is Access.TOKEN or (exposed and self.access is Access.AUTO)
 
 
 class ActorLaunch(Struct, frozen=True, kw_only=True):

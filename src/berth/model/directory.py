@@ -1,6 +1,6 @@
 """Names inside the cluster: what is listed, who may call it, and where a name and a port lead.
 
-The server sends every node each **listing**, which is the part of a Service or a ServiceAlias that names depend on. A
+The server sends every node each **listing**, the part of a Service, a Stream or a ServiceAlias that names depend on. A
 node then answers its own tasks with no help. A **full name** is `NAME.NAMESPACE`, or `NAME-INDEX.SUBDOMAIN.NAMESPACE`
 for one replica. A gang is not listed: each member's launch says all that it needs to know of the others.
 """
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from berth.model.guards import Access, Guard
 from berth.model.names import Key, Kind
 
 DOMAIN = "svc.cluster.local"
@@ -25,6 +26,11 @@ class Listing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     key: Key
     allow_from: tuple[str, ...] = ()
     port_names: dict[str, int] = {}
+
+    # Of a Service or a Stream.
+    guard: Guard | None = None
+    subscriber_digest: str = ""
+    """Of a stream's second token, which only subscribes."""
 
     # Of a Service.
     labels: dict[str, str] = {}
@@ -151,6 +157,10 @@ def spellings(full_name: str, caller: Caller) -> list[str]:
 class Directory:
     def __init__(self) -> None:
         self.listings: dict[str, Listing] = {}
+        self.guarded: dict[str, Listing] = {}
+        """Those of services and streams, by host."""
+        self.locked: set[str] = set()
+        """The hosts among them that have `access: token`."""
         self._services: dict[str, dict[str, Listing]] = {}
         """By namespace and name."""
         self.backends = lru_cache(4096)(self._backends)
@@ -158,7 +168,8 @@ class Directory:
     def update(self, changes: Mapping[str, Listing | None]) -> None:
         self.backends.cache_clear()
         for its_id, listing in changes.items():
-            if (old := self.listings.pop(its_id, None)) and old.key.kind is Kind.SERVICE:
+            self._note_guard(old := self.listings.pop(its_id, None), listing)
+            if old and old.key.kind is Kind.SERVICE:
                 del self._services[old.key.namespace][old.key.name]
                 if not self._services[old.key.namespace]:
                     del self._services[old.key.namespace]
@@ -166,6 +177,15 @@ class Directory:
                 self.listings[its_id] = listing
                 if listing.key.kind is Kind.SERVICE:
                     self._services.setdefault(listing.key.namespace, {})[listing.key.name] = listing
+
+    def _note_guard(self, old: Listing | None, new: Listing | None) -> None:
+        # A stream may have taken a service's name, or the other way round, and that news may have come first.
+        if old and self.guarded.get(old.key.host) is old:
+            del self.guarded[old.key.host]
+            self.locked.discard(old.key.host)
+        if new and new.guard:
+            self.guarded[new.key.host] = new
+            (self.locked.add if new.guard.access is Access.TOKEN else self.locked.discard)(new.key.host)
 
     def selected_by(self, alias: Listing) -> list[Listing]:
         services = self._services.get(alias.key.namespace, {})

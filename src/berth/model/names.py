@@ -34,7 +34,7 @@ class Trait(Flag):
     DEPENDABLE = auto()
     """`dependsOn` may name it. If it is routed too, its dependents are given a TCP address for it."""
     LISTED = auto()
-    """Tasks find it by its name, so every node has its `Manifest.listing`."""
+    """Tasks or routers go by its name with no server, so every node has its `Manifest.listing`."""
     DORMANT = auto()
     """At rest it leaves the server's memory, and lives only in the store."""
     COUNTED = auto()
@@ -60,7 +60,7 @@ class Kind(StrEnum):
     SECRET = "Secret", "secrets"
     SERVICE = "Service", "services svc", Trait.ROUTED | Trait.DEPENDABLE | Trait.LISTED
     SERVICE_ALIAS = "ServiceAlias", "servicealiases", Trait.LISTED
-    STREAM = "Stream", "streams", Trait.ROUTED
+    STREAM = "Stream", "streams", Trait.ROUTED | Trait.LISTED
     TOPOLOGY = "Topology", "topologies", Trait.CLUSTER_WIDE
     VOLUME = "Volume", "volumes"
     WORKER = "Worker", "workers", Trait.CLUSTER_WIDE | Trait.DERIVED | Trait.CROSS_NAMESPACE

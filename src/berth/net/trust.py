@@ -11,6 +11,7 @@ reads neither part.
 
 import hashlib
 import os
+import re
 import ssl
 from contextlib import suppress
 
@@ -24,6 +25,7 @@ AUTHORITY_PATH = "/v1/ca"
 MAX_AUTHORITY_BYTES = 16 * 1024
 
 _PIN_DIGITS = 32
+_NAMESPACE = re.compile(r"berth_\w+-([\w-]{1,63})(?:\.|$)", re.ASCII)
 
 
 def pin_of_authority(certificate: str) -> str:
@@ -40,7 +42,7 @@ def without_pin(token: str) -> str:
 
 
 def namespace_in(token: str) -> str | None:
-    return token.partition(".")[0].partition("-")[2] or None
+    return named[1] if (named := _NAMESPACE.match(token)) else None
 
 
 def pin_in(token: str) -> str:

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Protocol
 
 from berth.model.directory import Call
+from berth.model.guards import Origin
 from berth.router.errors import HttpError
 
 GUEST_PORT = 0
@@ -44,6 +45,9 @@ class Channel(Protocol):
 class ProxyRequest(ABC):
     """An HTTP request, a TCP connection, a peer's request or the agent's own, as pools and the route table see it."""
 
+    origin: Origin | None = None
+    """None unless it is a client's HTTP request, which alone a service's or a stream's `access` concerns."""
+
     def __init__(self, host: str) -> None:
         self.host = host
         self.port: int | None = None
@@ -69,8 +73,13 @@ class ProxyRequest(ABC):
         """Whether `access: auto` lets it in with no token, at a router that is not exposed."""
         return True
 
+    @property
+    def subscribes(self) -> bool:
+        """Whether it asks for no more than a stream's events."""
+        return False
+
     def has_token(self, digest: str) -> bool:
-        """Whether it may reach an actor that demands the token with this digest."""
+        """Whether it may reach a workload that demands the token with this digest."""
         return False
 
     @abstractmethod

@@ -126,6 +126,21 @@ def test_grpc_stream_wakes_an_actor_and_keeps_it_awake_but_its_channel_does_not(
 
 @pytest.mark.gvisor
 @pytest.mark.slow
+def test_a_call_that_a_suspend_cuts_is_told_so(cluster):
+    node, g, messages = cluster.up(), grpc_actor(cluster), SimpleQueue()
+    with channel_to(cluster, node, "g.default.localhost") as channel:
+        try:
+            answers = count(channel, iter(messages.get, None))
+            messages.put(b"")
+            assert next(answers) == b"1"
+            g.suspend()
+            assert "was suspended" in answers.details()
+        finally:
+            messages.put(None)
+
+
+@pytest.mark.gvisor
+@pytest.mark.slow
 def test_grpc_reaches_any_port_from_any_router_but_only_with_the_token(cluster):
     nodes = [cluster.up(), cluster.agent("n2")]
     g = grpc_actor(cluster, spec={"access": "token"})

@@ -59,6 +59,25 @@ def test_an_editor_has_only_the_powers_that_it_was_given(server, tmp_path):
         editor.scale("a", 1, namespace="shop")
 
 
+@pytest.mark.shares_berth
+def test_a_token_for_one_namespace_need_not_name_it(server):
+    token = server.token("editor", "shop")
+    remote, editor = {"BERTH_SERVER": server.api_url, "BERTH_TOKEN": token}, server.client_with(token)
+    unplaced = [idle(name) | {"metadata": {"name": name}} for name in ("web", "api")]
+
+    apply_file(server, unplaced[0], env=remote)
+    assert editor.apply(unplaced[1:])[0]["namespace"] == "shop"
+    assert [each["metadata"]["name"] for each in editor.list("service")] == ["api", "web"]
+    assert editor.actors.named("box").namespace == editor.volume("data").namespace == "shop"
+    for command in ("usage", "events", "get services", "token get service web", "delete service api"):
+        assert server.cli(*command.split(), env=remote).stdout
+    assert "This needs one for all" in server.cli("check", env=remote, code=1).stderr
+
+    # As 0.1.0 spelt it, a token does not say whose it is, and the server supplies that.
+    earlier = server.client_with(token.replace("-shop.", "."))
+    assert earlier.get("service", "web")["metadata"]["namespace"] == "shop"
+
+
 def test_a_token_acts_under_its_name_and_within_its_role_until_it_is_revoked(cluster):
     cluster.server()
     token = cluster.cli("token", "create", "--role", "editor", "-n", "shop", "--name", "deployer").stdout.strip()

@@ -5,6 +5,7 @@ import ssl
 from pathlib import Path
 
 import pytest
+import yaml
 
 from berth.agent.linux.record_folder import RecordFolder
 from berth.client import Client
@@ -14,6 +15,7 @@ from tests.certificates import self_signed
 from tests.e2e.harness.actors import fetch
 from tests.e2e.harness.cluster import SHORT_NODE_TIMEOUT
 from tests.e2e.harness.manifests import document
+from tests.e2e.harness.puppets import apply_file
 from tests.e2e.harness.routes import Pebble, authority_of, resolving, route, visit
 from tests.e2e.harness.waiting import eventually
 
@@ -58,6 +60,43 @@ def test_a_host_leads_to_a_service_and_wakes_an_actor_and_its_certificate_is_rot
     eventually(lambda: fetch(berth.router, "GET", "/", headers={"Host": SHOP}).status == 404)
     with pytest.raises(ssl.SSLError):
         visit(berth.router, SHOP, trusting=last["tls.crt"])
+
+
+def test_a_namespace_publishes_only_its_routes_even_with_the_server_down(cluster):
+    """The test is a listed proxy, so that it can speak for any client from loopback."""
+    server, entry = cluster.server(), cluster.agent("n1", "--trusted-proxy", "127.0.0.1")
+    cluster.service("web")
+    cluster.apply(stream := yaml.safe_load(EXAMPLE.with_name("stream.yaml").read_text()))
+
+    def statuses(host="web.default", **headers):
+        told = {"Host": host, "X-Forwarded-Proto": "https", **headers}
+        clients = ("10.0.0.9", "8.8.8.8")
+        return [fetch(entry.router, "GET", "/", headers=told | {"X-Forwarded-For": each}).status for each in clients]
+
+    eventually(lambda: statuses() == [200, 401])
+    assert "first Route" in apply_file(cluster, route("shop", SHOP, ("/", "web"))).stderr
+    assert not apply_file(cluster, route("all", "*.apps.example.test")).stderr
+    token = {"X-Berth-Token": cluster.cli("token", "get", "service", "web").stdout.strip()}
+    assert (statuses(), statuses(**token), statuses(SHOP)) == ([401, 401], [200, 200], [200, 200])
+
+    viewer, name = cluster.token("viewer", "default"), stream["metadata"]["name"]
+    remote = {"BERTH_SERVER": cluster.api_url, "BERTH_TOKEN": viewer}
+    assert statuses(f"{name}.default") == [401, 401]
+    assert cluster.cli("tail", name, "--count", "1", env=remote).stdout
+    assert "needs the role editor" in cluster.cli("token", "get", "stream", name, env=remote, code=1).stderr
+
+    cluster.actors("process", "g1", "80-g2")
+    url = f"https://3000-g1.apps.example.test:{entry.router[1]}"
+    assert cluster.cli("actor", "url", "g1", "3000").stdout.strip() == url
+    assert cluster.client.actors.named("g1").url() == url.replace("3000-", "")
+    assert ".localhost" in cluster.client.actors.named("80-g2").url()
+
+    server.kill()
+    entry.kill()
+    entry.arguments += ("--router-port", entry.router[1])
+    entry.launch()
+    eventually(lambda: statuses(**token) == [200, 200], despite=ConnectionError)
+    assert (statuses(), statuses(SHOP)) == ([401, 401], [200, 200])
 
 
 def _failure(cluster, name):

@@ -11,7 +11,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from berth.model.attempts import Address, Guard
+from berth.model.attempts import Address
+from berth.model.guards import Guard
 from berth.model.link.messages import Endpoint
 from berth.net.sockets import reset
 from berth.router.limits import Limits

@@ -23,6 +23,17 @@ async def program(rig, far):
     return await far.program()
 
 
+@pytest.mark.parametrize("entry", ["here", "on another node"])
+@pytest.mark.parametrize("ending", ["close", "reset", "withdrawn"])
+async def test_a_request_that_a_suspend_ends_does_not_blame_the_program(rig, far, program, entry, ending):
+    client = await (far if entry == "here" else rig).client(POST)
+    await (connection := await program.accept()).message()
+    far.table.hold(HOST, "a1", suspending=True)
+    far.table.hold(HOST, "a1")
+    {"close": connection.close, "reset": connection.reset, "withdrawn": lambda: far.table.close(HOST, "a1")}[ending]()
+    assert (await client.message()).error == (502, "Suspended")
+
+
 async def behind_a_cable(rig, far):
     """Route through a relay, and return an event that makes it swallow everything, as a partition does."""
     cut = asyncio.Event()

@@ -3,9 +3,10 @@
 from msgspec import Struct
 
 from berth.agent.machine.entries import Entry, Membership
-from berth.model.attempts import Address, Guard, Launch, OutboundChange
+from berth.model.attempts import Address, Launch, OutboundChange
 from berth.model.cpus import CpuLayout
 from berth.model.directory import Listing
+from berth.model.guards import Guard
 from berth.model.link.messages import Artifact, Endpoint, Guarded, NodeFrame, WakeDelayed, WakeRefused
 from berth.model.link.sites import SiteChanges
 from berth.model.link.volumes import CopyOrder

@@ -38,7 +38,7 @@ class SavedSites:
         if site:
             self._sites.put(host, site)
         else:
-            self._sites.pop(host, None)
+            self._sites.remove(host)
         if not (site and site.key):
             self._certificates.remove(host)
             return

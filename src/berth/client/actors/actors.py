@@ -274,29 +274,37 @@ class AsyncActor(AsyncFiles, AsyncCode):
 
     async def endpoint(self, port: int | None = None) -> Endpoint:
         """The router's URL and the headers that lead to a port, or to `$PORT`. It needs no DNS."""
-        router, token = await self._router_and_token()
+        reply = await self._whereabouts()
+        router, token = secured(reply["router"]), reply["token"]
         headers = {"Host": f"{self._labels(port)}.localhost", "X-Berth-Token": token}
         tls = router_context(await self._api.authority()) if router.startswith("https:") else None
         return Endpoint(router, headers, tls)
 
     async def url(self, port: int | None = None) -> str:
-        """For a browser or curl. Off loopback, it takes a wildcard in DNS for the router's name."""
-        router = urlsplit((await self._router_and_token())[0])
+        """For a browser or curl: under the namespace's wildcard Route, or else under the router's own name."""
+        labels, reply = self._labels(port), await self._whereabouts(port)
+        if routed := reply.get("url"):
+            return str(routed)
+        router = urlsplit(secured(reply["router"]))
         host = "localhost" if is_loopback(router.hostname or "") else router.hostname or ""
         if ":" in host or host.replace(".", "").isdigit():
-            raise Conflict(f"The router has only the address {host}, so no URL can name an actor. Use `endpoint`.")
-        return f"{router.scheme}://{self._labels(port)}.{host}{f':{router.port}' if router.port else ''}"
+            raise Conflict(
+                f"The router has only the address {host}, and no wildcard Route names this actor, so it has no URL. "
+                f"Apply a Route with a host such as *.apps.example.com, or send the header `Host: {labels}` to "
+                f"{router.geturl()}, as the SDK's `endpoint()` does."
+            )
+        return f"{router.scheme}://{labels}.{host}{f':{router.port}' if router.port else ''}"
 
     def _labels(self, port: int | None) -> str:
         if port is not None and not 0 < port < 2**16:
             raise Invalid(f"{port} is not a port. Give one from 1 to 65535.")
         return f"{self.name}.{self.namespace}" + ("" if port is None else f".p{port}")
 
-    async def _router_and_token(self) -> tuple[str, str]:
-        reply = await self._calls.repeatable("POST", "/token", {})
+    async def _whereabouts(self, port: int | None = None) -> Json:
+        reply: Json = await self._calls.repeatable("POST", "/token", {"port": port})
         if reply["router"] is None:
             raise Unavailable("No node has a router. See `berth get nodes`.")
-        return secured(reply["router"]), reply["token"]
+        return reply
 
     async def _change(self, method: str, route: str, query: Json, timeout_s: float) -> None:
         await self._calls.once(method, route, query | {"timeout": f"{timeout_s:.3f}"}, None, timeout_s + WAKE_TIMEOUT_S)

@@ -61,6 +61,7 @@ class Review(Proposal):
             generation=generation,
             outcome=outcome,
             restarts=[f"{user.kind.lower()}/{user.name}" for user in self._restarts_by.get(key, ())],
+            note=None if record else policy_for(self.cluster, key.kind).note_on_creation(self, manifest),
         )
 
     def _check_identity(self, manifest: Manifest) -> None:

@@ -11,8 +11,8 @@ from berth.core.records.objects import KindRow, SideRow, Stored, Workload
 from berth.core.state.cluster import Cluster
 from berth.core.state.pending import PendingGroup
 from berth.model.api.status import Action, Object, State, Status
-from berth.model.attempts import Guard
 from berth.model.errors import FieldPath, Invalid
+from berth.model.guards import Guard
 from berth.model.names import Key, Kind, suggestion
 from berth.model.spec.cluster_objects import Quota
 from berth.model.spec.manifests import Manifest
@@ -89,6 +89,10 @@ class Policy(Generic[R]):
 
     def validate_for_tenant(self, proposal: Proposal, manifest: Any, /) -> None:
         """Refuse what only an admin of all namespaces may apply. It is called for every other token."""
+
+    def note_on_creation(self, proposal: Proposal, manifest: Any, /) -> str | None:
+        """What creating it does to other objects, for `berth apply` to say."""
+        return None
 
     def validate_delete(self, key: Key, /) -> None:
         """Raise if it may not be deleted."""

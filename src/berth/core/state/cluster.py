@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from berth.core.lifecycle import SETTLED
 from berth.core.records.attempts import Attempt
@@ -30,6 +31,7 @@ from berth.model.api.status import Event, moment
 from berth.model.attempts import MAX_MESSAGE_CHARS, Phase
 from berth.model.directory import Listing, listing_id
 from berth.model.errors import NotFound
+from berth.model.guards import Guard, subscriber_of
 from berth.model.link.messages import Artifact, FromServer, ServerFrame, Want
 from berth.model.names import Key, Kind
 from berth.model.spec.cluster_objects import Queue
@@ -222,8 +224,16 @@ class Cluster:
             self.quotas.setdefault(key.namespace, {})[key] = record
             self.files.retain(record)
         if key.kind.listed:
-            self._list(key, record.manifest.listing)
+            self._list(key, self._listing_of(record))
         return key
+
+    def _listing_of(self, record: Stored) -> Listing | None:
+        """With the digests of its tokens, which no manifest knows."""
+        if not ((listing := record.manifest.listing) and listing.guard):
+            return listing
+        subscribers = self.token_digest(subscriber_of(record.uid)) if record.key.kind is Kind.STREAM else ""
+        guard = Guard(listing.guard.access, self.token_digest(record.uid))
+        return replace(listing, guard=guard, subscriber_digest=subscribers)
 
     def _list(self, key: Key, listing: Listing | None) -> None:
         if self.routes.directory.listings.get(its_id := listing_id(key)) != listing:

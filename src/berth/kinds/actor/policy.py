@@ -24,8 +24,9 @@ from berth.kinds.actor.revisions import attempt_template, own_snapshot, pending_
 from berth.kinds.actor.spec import DURABLE_VOLUME, Actor
 from berth.kinds.actor.template import TemplatePolicy
 from berth.model.api.status import Action, Object, Reason, SnapshotView, State, Status
-from berth.model.attempts import ActorLaunch, Guard, Profile
+from berth.model.attempts import ActorLaunch, Profile
 from berth.model.destinations import Destinations
+from berth.model.guards import Guard
 from berth.model.names import Key, Kind
 from berth.model.quantities import seconds_or_never, show_seconds
 from berth.model.releases import release_of

@@ -6,11 +6,12 @@ from typing import Annotated
 from msgspec import Meta
 
 from berth.model.errors import FieldPath
+from berth.model.guards import Access
 from berth.model.names import DEFAULT_POOL, Key
 from berth.model.spec.fields import Duration, DurationOrNever, Name, Priority, Resources, Spec
 from berth.model.spec.manifests import Manifest, key_of
 from berth.model.spec.tasks import Bounds, Outbound, Reference, TaskSpec, VolumeMount
-from berth.model.spec.workloads import Access, Recovery
+from berth.model.spec.workloads import Recovery
 
 DEFAULT_WARM, MAX_WARM = 2, 64
 DURABLE_VOLUME = "durable"

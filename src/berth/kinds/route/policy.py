@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import chain
 from typing import NamedTuple
 
 from berth.core.policy.base import Notes, Policy, Proposal
@@ -42,6 +43,17 @@ class RoutePolicy(Policy[RouteRecord]):
 
     def validate_for_tenant(self, proposal: Proposal, route: Route, /) -> None:
         claims.validate_for_tenant(proposal, route)
+
+    def note_on_creation(self, proposal: Proposal, route: Route, /) -> str | None:
+        namespace = route.key.namespace
+        routes = chain(proposal.cluster.settings(Route), proposal.coming.values())
+        if next(each for each in routes if each.kind is Kind.ROUTE and each.key.namespace == namespace) is not route:
+            return None
+        return (
+            f'This is the first Route of the namespace "{namespace}", which now publishes only what Routes lead to. '
+            f"From other machines, a service or a stream at NAME.{namespace} needs its token (`berth token get`), "
+            "unless you give it `access: public`."
+        )
 
     def status(self, cluster: Cluster, record: RouteRecord, /) -> RouteStatus:
         route, status = record.manifest, RouteStatus(state=State.READY, observed_generation=record.generation)
@@ -103,7 +115,7 @@ def _lack_of_target(cluster: Cluster, route: Route, path: RoutePath) -> str | No
         target = next(filter(None, map(cluster.workload, route.candidates(path.to))), None)
         if target is None or target.deleting:
             return "and the namespace has no alias, service, stream or actor of that name"
-        if path.port and not target.key.kind.listed:
+        if path.port and target.key.kind is not Kind.SERVICE:
             has_port = target.key.kind is Kind.ACTOR and path.port.isdecimal()
             return None if has_port else f'which offers no port "{path.port}"'
     if directory.backends(key.host, path.port) == []:

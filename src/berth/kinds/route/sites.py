@@ -1,5 +1,6 @@
 """Derives each host's site from its Routes and its certificate."""
 
+import re
 from dataclasses import dataclass
 
 from berth.core.policy.handlers import Handlers
@@ -140,3 +141,12 @@ def actors_domain(cluster: Cluster, namespace: str) -> str | None:
     wildcards = (each for each in claims.served(cluster) if each.key.namespace == namespace and not each.spec.paths)
     first = min(wildcards, key=lambda each: each.key, default=None)
     return first.spec.host.removeprefix(WILDCARD) if first else None
+
+
+def host_of_actor(cluster: Cluster, actor: Key, port: int | None) -> str | None:
+    """Under its namespace's wildcard, if routers can serve that and would take the host for this actor's."""
+    if (domain := actors_domain(cluster, actor.namespace)) is None:
+        return None
+    label, site = f"{port}-{actor.name}" if port else actor.name, cluster.sites.get(WILDCARD + domain)
+    is_misread = len(label) > 63 or (not port and re.match(r"\d{1,5}-.", label)) or f"{label}.{domain}" in cluster.sites
+    return f"{label}.{domain}" if site and site.chain and not is_misread else None

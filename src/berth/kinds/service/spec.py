@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from berth.model.directory import Listing
 from berth.model.errors import FieldPath
+from berth.model.guards import Access, Guard
 from berth.model.spec.fields import Labels, Name, Namespaces, Port, Priority, Spec, Tolerations
 from berth.model.spec.manifests import Manifest
 from berth.model.spec.tasks import TaskSpec
@@ -33,6 +34,9 @@ class ServiceSpec(Spec, frozen=True, kw_only=True):
     depends_on: Dependencies = {}
     update: Update = Update.REPLACE
     """`replace` stops the old replicas first. `rolling` stops each one once its successor is ready."""
+    access: Access = Access.AUTO
+    """With `auto`, a request by `NAME.NAMESPACE` needs its token from the internet, or from off loopback if the
+    namespace has a Route. With `token`, every request does."""
     tcp_port: Port | None = None
     """A port at which every router passes plain TCP to a ready replica. The task itself cannot take it."""
     allow_from: Namespaces = ()
@@ -65,6 +69,7 @@ class Service(Manifest, frozen=True, kw_only=True):
         spec = self.spec
         return Listing(
             key=self.key,
+            guard=Guard(spec.access),
             allow_from=spec.allow_from,
             labels=self.metadata.labels,
             port_names=spec.port_names,
@@ -81,7 +86,7 @@ def runs_alike(one: ServiceSpec, other: ServiceSpec) -> bool:
     """Whether a replica of one is as good as a replica of the other, given the same Configs and Secrets."""
 
     def essence(spec: ServiceSpec) -> ServiceSpec:
-        spec = replace(spec, allow_from=(), port_names={})
+        spec = replace(spec, access=Access.AUTO, allow_from=(), port_names={})
         return replace(spec, replicas=0, update=Update.REPLACE, spread_by=None, tcp_port=None, recovery=Recovery())
 
     return essence(one) == essence(other)

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
+from berth.model.directory import Listing
 from berth.model.errors import FieldPath, Invalid, NotFound
+from berth.model.guards import Access, Guard
 from berth.model.names import Key, suggestion
 from berth.model.spec.fields import Duration, Labels, Name, Priority, Spec, Tolerations
 from berth.model.spec.manifests import Manifest
@@ -77,6 +79,9 @@ class StreamSpec(Spec, frozen=True, kw_only=True):
     `autoscale.max`. Requests go to the last stage."""
     parameters: dict[str, str] = {}
     """Up to 256 values for the workers, and 16 KiB in all. No two names may give the same variable."""
+    access: Access = Access.AUTO
+    """With `auto`, a request by `NAME.NAMESPACE` needs its token from the internet, or from off loopback if the
+    namespace has a Route. With `token`, every request does."""
     node_selector: Labels = {}
     tolerations: Tolerations = ()
     queue: Name | None = None
@@ -103,6 +108,10 @@ class Stream(Manifest, frozen=True, kw_only=True):
     @property
     def tasks(self) -> dict[FieldPath, TaskSpec]:
         return {("spec", "stages", index, "task"): stage.task for index, stage in enumerate(self.spec.stages)}
+
+    @property
+    def listing(self) -> Listing:
+        return Listing(key=self.key, guard=Guard(self.spec.access))
 
     def task_name(self, task_path: FieldPath) -> str:
         return self.spec.stages[int(task_path[2])].name

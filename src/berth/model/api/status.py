@@ -320,6 +320,8 @@ class Applied(View, kw_only=True):
     """In a dry run only."""
     restarts: list[str] = []
     """For a Config or a Secret: the workloads that the change restarts, as `kind/name`."""
+    note: str | None = None
+    """An effect on other objects that the user may not expect."""
 
 
 class Problem(View, kw_only=True):

@@ -13,7 +13,6 @@ from berth.model.api.streams import Sample
 from berth.model.attempts import (
     Address,
     Ending,
-    Guard,
     Launch,
     OutboundChange,
     OutboundReport,
@@ -26,6 +25,7 @@ from berth.model.attempts import (
 )
 from berth.model.cpus import Core, CpuLayout
 from berth.model.directory import FailedCall, Listing
+from berth.model.guards import Guard
 from berth.model.link.metrics import NodeMetrics
 from berth.model.link.sites import SiteChanges
 from berth.model.link.volumes import CopyOrder, CopyReport

@@ -23,14 +23,6 @@ class Recovery(Spec, frozen=True, kw_only=True):
     """Whether to try again after a platform fault."""
 
 
-class Access(StrEnum):
-    """Whether the router demands an actor's token. With `auto`, it does of all but this machine's own users."""
-
-    AUTO = "auto"
-    TOKEN = "token"
-    PUBLIC = "public"
-
-
 class Condition(StrEnum):
     """The states that services and jobs in the same namespace must reach first. `running` means ready. No two
     dependencies may set the same variables."""

@@ -88,7 +88,8 @@ class Client(asyncio.BufferedProtocol):
 
     def _begin_plain(self, data: bytes) -> None:
         protocol = self._new_protocol(
-            Sender.of(self.transport, self._listener.table.proxies), http2=data.startswith(PREFACE)
+            Sender.of(self.transport, self._listener.table.proxies, self._listener.table.behind_nat),
+            http2=data.startswith(PREFACE),
         )
         self.transport.set_protocol(protocol)
         self._open(protocol, self.transport)
@@ -114,7 +115,10 @@ class Client(asyncio.BufferedProtocol):
         if self.transport.is_closing():
             return
         session = handshake.session
-        sender = Sender.of(self.transport, self._listener.table.proxies, secure=True, server_name=session.server_name)
+        table = self._listener.table
+        sender = Sender.of(
+            self.transport, table.proxies, table.behind_nat, secure=True, server_name=session.server_name
+        )
         protocol = self._new_protocol(sender, http2=session.selected_alpn_protocol() == HTTP2)
         self.transport.set_protocol(tls := TlsTransport(handshake, self._listener.scratch, protocol))
         if not handshake.input_ended:

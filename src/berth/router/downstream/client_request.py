@@ -33,7 +33,7 @@ class ClientRequest(RoutedRequest):
 
     def __init__(self, table: RouteTable, request: RequestHead) -> None:
         super().__init__(table, request.host)
-        self.port, self.actor_only = request.port, request.actor_only
+        self.port, self.actor_only, self.origin = request.port, request.actor_only, request.origin
         self._request = request
 
     def submit(self) -> None:
@@ -56,7 +56,7 @@ class ClientRequest(RoutedRequest):
             if backends:
                 host, self.call = self._table.pick(backends)
                 head.route_to(host)
-            self.host, self.port, self.actor_only = head.host, head.port, head.actor_only
+            self.host, self.port, self.actor_only, self.origin = head.host, head.port, head.actor_only, head.origin
             if self.host.startswith(INTERPRETER):
                 self._take_interpreter_share(namespace_of(self.host))
         return not self.finished
@@ -76,6 +76,11 @@ class ClientRequest(RoutedRequest):
 
     def is_local(self) -> bool:
         return self._request.is_local()
+
+    @property
+    def subscribes(self) -> bool:
+        head = self._request
+        return head.method == b"GET" and head.target.partition(b"?")[0] == b"/" and not (head.upgrade or head.has_body)
 
     def has_token(self, digest: str) -> bool:
         return any(compare_digest(digest, each) for each in self._request.token_digests)

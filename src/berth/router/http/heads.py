@@ -8,6 +8,7 @@ in one piece, so their number costs no Python. Here a field begins with its CRLF
 import re
 from hashlib import sha256
 
+from berth.model.guards import Origin
 from berth.router.errors import HttpError, ParseError, tls_required
 from berth.router.http.bodies import NO_BODY, Body, Chunked, Sized, UntilClose
 from berth.router.http.hosts import named_by, named_by_target_actor
@@ -120,11 +121,11 @@ class RequestHead(_Head):
             raise ParseError("HTTP/1.0 has no Transfer-Encoding")
 
         self.authority = authority = self._find_authority()
-        self.sender = sender
+        self.sender, self.origin = sender, sender.origin
         provenance = target_actor = None
         if not _NOT_TELLING.issuperset(self._own):
             provenance = Provenance({n: v for n, v in self._own.items() if n not in _NOT_TELLING}, sender)
-            target_actor = provenance.target_actor
+            target_actor, self.origin = provenance.target_actor, provenance.origin()
         self.provenance = provenance
         self.actor_only = target_actor is not None
         """Substrate's header has chosen the host, which must not get a client past a proxy's choice of service."""
@@ -156,6 +157,7 @@ class RequestHead(_Head):
     def route_to(self, host: str, port: int | None = None, *, port_first: bool = False) -> None:
         """A Route has its `Host`. That is then no stranger's name, and no header may choose another target."""
         self.host, self.port, self.port_first, self._localhost, self.actor_only = host, port, port_first, True, False
+        self.origin = Origin.TRUSTED
 
     def is_confidential(self) -> bool:
         return self.provenance.is_confidential() if self.provenance else self.sender.is_confidential

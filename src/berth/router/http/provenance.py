@@ -5,8 +5,9 @@ They are cut out of a head in the same pass as its other own fields, so a reques
 
 import re
 
+from berth.model.guards import Origin
 from berth.router.http.hosts import is_loopback, named_by
-from berth.router.http.sender import Sender, on_loopback
+from berth.router.http.sender import Sender, on_loopback, parse_address
 
 TELLING_FIELDS = (
     b"forwarded x-forwarded[-_][^:]* x_forwarded[-_][^:]* x-real[-_]ip x_real[-_]ip "
@@ -17,6 +18,9 @@ TELLING_FIELDS = (
 _PASSED = (b"ate-target-actor", b"origin", b"referer", b"sec-fetch-site", b"via")
 _REWRITTEN = (b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto")
 _PROTO = re.compile(rb'(?:^|;)\s*proto="?(\w+)')
+_FOR = re.compile(rb'(?:^|;)\s*for="?([^";]*)')
+_WITH_PORT = re.compile(rb"\[(.*)\](?::.*)?|([\d.]+):.*")
+_MAX_HOPS = 16
 _PAGE = re.compile(rb"https?://([^/]+)")
 
 FORWARDING = b"X-Forwarded-For: %b\r\nX-Forwarded-Host: %b\r\nX-Forwarded-Proto: %b\r\n"
@@ -42,6 +46,26 @@ class Provenance:
             case b"http" if not on_loopback(_last(self._told.get(b"x-forwarded-for", b""))):
                 return False
         return self._sender.is_confidential
+
+    def origin(self) -> Origin:
+        """That of the client whom a listed proxy names. If its fields disagree, the farthest counts."""
+        if not self._sender.trusted:
+            return self._sender.origin
+        lists = (self._told[name].split(b",") for name in (b"x-forwarded-for", b"x-real-ip") if name in self._told)
+        origins = list(map(self._origin_behind, lists))
+        hops = [_FOR.search(each) for each in self._told.get(b"forwarded", b"").lower().split(b",")]
+        if any(hops):
+            origins.append(self._origin_behind([hop[1] if hop else b"" for hop in hops]))
+        return max(origins, default=Origin.OUTSIDE)
+
+    def _origin_behind(self, hops: list[bytes]) -> Origin:
+        """The client is the nearest that is no listed proxy. Whatever comes before it is its own claim."""
+        for hop in reversed(hops[-_MAX_HOPS:]):
+            ported = _WITH_PORT.fullmatch(hop := hop.strip())
+            client = parse_address((ported[1] or ported[2] or b"") if ported else hop)
+            if client is None or not any(client in network for network in self._sender.proxies):
+                return self._sender.origin_of(client)
+        return self._sender.origin_of(client if len(hops) <= _MAX_HOPS else None)
 
     def is_from_another_site(self, host: str, authority: bytes) -> bool:
         """Whether a browser sends it for a page that none of this workload's ports has served."""

@@ -5,9 +5,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from ipaddress import IPv4Network, IPv6Network, ip_address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 from typing import Self
 
+from berth.model.guards import Origin
 from berth.net.socket_owners import owner_of
 
 Network = IPv4Network | IPv6Network
@@ -19,6 +20,14 @@ _SYSTEM_ACCOUNTS = (range(1, 1000), range(61184, 65536))
 
 def on_loopback(address: bytes) -> bool:
     return address.startswith(_LOOPBACK) or address == b"::1"
+
+
+def parse_address(text: bytes) -> IPv4Address | IPv6Address | None:
+    try:
+        address = ip_address(text.decode())
+    except ValueError:
+        return None
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
 
 
 @dataclass
@@ -33,23 +42,40 @@ class Sender:
     """Where it has connected to."""
     trusted: bool = False
     """It is a listed proxy."""
+    proxies: Sequence[Network] = ()
+    behind_nat: bool = False
+    """Whether a private address may hide a client on the internet."""
 
     @classmethod
     def of(
         cls,
         transport: asyncio.BaseTransport,
         proxies: Sequence[Network],
+        behind_nat: bool,
         secure: bool = False,
         server_name: str | None = None,
     ) -> Self:
         if not ((peer := transport.get_extra_info("peername")) and (own := transport.get_extra_info("sockname"))):
             return cls(b"unknown", secure, server_name)
         trusted = any(ip_address(peer[0]) in network for network in proxies)
-        return cls(peer[0].encode(), secure, server_name, peer[1], own[:2], trusted)
+        return cls(peer[0].encode(), secure, server_name, peer[1], own[:2], trusted, proxies, behind_nat)
 
     @property
     def is_confidential(self) -> bool:
         return self.secure or on_loopback(self.address)
+
+    @cached_property
+    def origin(self) -> Origin:
+        """A listed proxy is an outsider until it names its client."""
+        if self.trusted:
+            return Origin.OUTSIDE
+        return Origin.TRUSTED if on_loopback(self.address) else self.origin_of(parse_address(self.address))
+
+    def origin_of(self, client: IPv4Address | IPv6Address | None) -> Origin:
+        """Another machine's loopback is not this one's."""
+        if client and client.is_loopback and on_loopback(self.address):
+            return Origin.TRUSTED
+        return Origin.OUTSIDE if client is None or client.is_global or self.behind_nat else Origin.PRIVATE
 
     @cached_property
     def is_local_user(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
-from berth.model.attempts import Guard
+from berth.model.guards import Guard
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Tier
 from berth.router.request import ProxyRequest

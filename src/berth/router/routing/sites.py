@@ -1,6 +1,7 @@
 """The hosts that Routes have claimed, and where a request for one of them goes."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from http import HTTPStatus
 
@@ -35,9 +36,19 @@ class Answer(HttpError):
 class Sites(dict[str, tuple[Site, Prefixes]]):
     def __init__(self) -> None:
         self.directory = Directory()
+        self.namespaces = Counter[str]()
+        """Those that have any, with how many."""
 
     def put(self, host: str, site: Site) -> None:
+        self.remove(host)
         self[host] = site, Prefixes(site.paths)
+        self.namespaces[site.namespace] += 1
+
+    def remove(self, host: str) -> None:
+        if found := self.pop(host, None):
+            self.namespaces[namespace := found[0].namespace] -= 1
+            if not self.namespaces[namespace]:
+                del self.namespaces[namespace]
 
     def direct(self, head: RequestHead) -> Sequence[Backend]:
         """Turn a request towards its Route's target, if its host has a Route. Raises the answer if it goes nowhere.

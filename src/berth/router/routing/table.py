@@ -16,16 +16,17 @@ from functools import partial
 from time import CLOCK_BOOTTIME, clock_gettime, monotonic
 from typing import Protocol
 
-from berth.model.attempts import Address, Guard
+from berth.model.attempts import Address
 from berth.model.directory import Backend, FailedCall, is_member_host
+from berth.model.guards import Access, Guard
 from berth.model.link.messages import Endpoint
 from berth.model.link.metrics import Histogram, Tier, Traffic
-from berth.model.spec.workloads import Access
 from berth.net.shares import Shares, namespace_of
 from berth.router.errors import HttpError, reason_alone, suspended, token_needed
 from berth.router.http.sender import Network
 from berth.router.limits import Limits
 from berth.router.request import ProxyRequest
+from berth.router.routing.access import objection
 from berth.router.routing.routes import Activity, LocalRoute, RemoteRoute, Route, Routes
 from berth.router.routing.sites import Sites
 from berth.router.upstream.calls import Callees, CallPool, NoCallees
@@ -77,6 +78,7 @@ class RouteTable:
         """Whether clients reach this router off loopback, or through a listed proxy."""
         self.proxies: Sequence[Network] = ()
         """Those whose forwarded headers are believed."""
+        self.behind_nat = False
         self.call_guest: CallGuest = no_guests
         self.callees: Callees = NoCallees()
         self.note_failed_call: Callable[[FailedCall], None] = lambda _: None
@@ -341,6 +343,12 @@ class RouteTable:
             return True
         return guard.access is Access.PUBLIC or request.has_token(guard.digest)
 
+    def _turn_away(self, request: ProxyRequest) -> bool:
+        """Refuse a request for a service or a stream, if that needs a token which it lacks."""
+        if error := objection(request, self.sites):
+            request.refuse(error)
+        return error is not None
+
     def _choose(self, host: str) -> Route | None:
         """The route that should take a request for the host now."""
         if not (routes := self._routes.get(host)):
@@ -351,11 +359,14 @@ class RouteTable:
 
     def _dispatch(self, request: ProxyRequest, route: Route) -> None:
         # Before it counts as in flight, which would thaw the actor.
-        if not self._passes(request, route.guard):
-            request.refuse(token_needed(request.host))
-            return
-        if request.actor_only and not route.guard.digest:
+        if route.exclusive or route.guard.digest:  # An actor, here or on another node.
+            if not self._passes(request, route.guard):
+                request.refuse(token_needed(request.host))
+                return
+        elif request.actor_only:
             request.refuse(HttpError(404, "NotFound", f'"{request.host}" is not an actor. Name it in Host.'))
+            return
+        elif (request.origin or request.host in self.sites.directory.locked) and self._turn_away(request):
             return
         if call := request.call:
             request.port = self.callees.port_in_actor(route.attempt, call.port) if route.exclusive else call.port
@@ -440,6 +451,8 @@ class RouteTable:
         return None
 
     def _enqueue(self, request: ProxyRequest) -> None:
+        if request.host in self.sites.directory.guarded and self._turn_away(request):
+            return
         first = request.host not in self._queues
         queue = self._queues.setdefault(request.host, _Queue())
         if not self._passes(request, queue.guard):

@@ -168,6 +168,8 @@ ROUTES = [
     Route("POST", "/v1/services/{name}/scale", workloads.scale),
     Route("POST", "/v1/services/{name}/undo", workloads.undo),
     Route("GET", "/v1/services/{name}/versions", workloads.versions),
+    Route("POST", "/v1/services/{name}/token", workloads.service_token),
+    Route("POST", _STREAM + "/token", workloads.stream_token),
     Route("POST", _STREAM + "/scale", workloads.scale_stage),
     Route("POST", _STREAM + "/resubmit", workloads.resubmit),
     Route("POST", _STREAM + "/restart", workloads.restart_stream),

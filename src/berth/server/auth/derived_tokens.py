@@ -23,7 +23,7 @@ _PREFIX = "berth_task_"
 
 
 class ActorTokens:
-    """Those that routers demand for actors. Each signs an actor's uid, and routers get its digest."""
+    """Those that routers demand for actors, services and streams. Each signs a uid, and routers get its digest."""
 
     def __init__(self, key: bytes) -> None:
         self._keyed = hmac.new(key, digestmod="sha256")  # To copy it costs a fraction of making it.

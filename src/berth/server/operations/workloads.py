@@ -20,6 +20,7 @@ from berth.model.api.access import Role
 from berth.model.api.status import Object, View
 from berth.model.api.streams import Discovery
 from berth.model.errors import Conflict, NotFound
+from berth.model.guards import subscriber_of
 from berth.model.names import Key, Kind
 from berth.server.auth.grants import Grant
 from berth.server.control.feed import wait_and_clear
@@ -37,6 +38,10 @@ class VersionView(View, kw_only=True):
     """A Service's or a Stream's."""
 
 
+class RouterToken(Struct):
+    token: str
+
+
 class Versions(Struct):
     items: list[VersionView]
 
@@ -49,7 +54,7 @@ async def scale(context: Context, grant: Grant, key: Key, *, replicas: Annotated
 
 @writes(Kind.SERVICE)
 async def undo(context: Context, grant: Grant, key: Key, *, generation: Count | None = None) -> Object:
-    """Go back to a generation's spec, by default the last that worked. The number of replicas stays."""
+    """Go back to a generation's spec, by default the last that worked. Its `replicas` and `access` stay."""
 
     def earlier(cluster: Cluster) -> dict[str, Any]:
         service = cluster.require(ServiceRecord, key)
@@ -60,7 +65,7 @@ async def undo(context: Context, grant: Grant, key: Key, *, generation: Count | 
             raise Conflict(
                 f"The last change to {key} was to a Config or a Secret, or a restart, which has no undo. {mend}"
             )
-        return _spec_to_restore(service, others, generation) | {"replicas": spec.replicas}
+        return _spec_to_restore(service, others, generation) | {"replicas": spec.replicas, "access": spec.access}
 
     return await respecify(context, grant, key, earlier)
 
@@ -80,6 +85,22 @@ async def versions(context: Context, grant: Grant, key: Key) -> Versions:
         return _versions(cluster, service, service.version)
 
     return await context.control.read([key], read)
+
+
+@writes(Kind.SERVICE)
+async def service_token(context: Context, grant: Grant, key: Key) -> RouterToken:
+    """The token that routers take for this service. It is the same each time."""
+    uid = await context.control.read([key], lambda cluster: cluster.require(ServiceRecord, key).uid)
+    return RouterToken(context.actor_tokens.token(uid))
+
+
+@reads(Kind.STREAM)
+async def stream_token(context: Context, grant: Grant, key: Key, *, subscribe: bool = False) -> RouterToken:
+    """The token that routers take for this stream. With `subscribe` it is good only for that; without, for editors."""
+    if not subscribe:
+        grant.require_write(key)
+    uid = await context.control.read([key], lambda cluster: cluster.require(StreamRecord, key).uid)
+    return RouterToken(context.actor_tokens.token(subscriber_of(uid) if subscribe else uid))
 
 
 @writes(Kind.STREAM)
@@ -116,11 +137,11 @@ async def restart_stream(context: Context, grant: Grant, key: Key) -> Object:
 
 @writes(Kind.STREAM)
 async def undo_stream(context: Context, grant: Grant, key: Key, *, generation: Count | None = None) -> Object:
-    """Go back to a generation's spec, by default the last that worked."""
+    """Go back to a generation's spec, by default the last that worked. Its `access` stays."""
 
     def earlier(cluster: Cluster) -> dict[str, Any]:
         stream = cluster.require(StreamRecord, key)
-        return _spec_to_restore(stream, stream.revisions[:-1], generation)
+        return _spec_to_restore(stream, stream.revisions[:-1], generation) | {"access": stream.manifest.spec.access}
 
     return await respecify(context, grant, key, earlier)
 

@@ -12,7 +12,8 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 
-from berth.model.attempts import Access, Address, Guard
+from berth.model.attempts import Address
+from berth.model.guards import Access, Guard
 from tests.e2e.harness.grpc_program import Counter
 from tests.unit.router.http2 import Http2Client
 from tests.unit.router.rig import HOST, PATIENCE_S, limits, until
@@ -90,6 +91,18 @@ async def test_open_call_is_in_flight_until_it_is_cancelled(rig, home, counter):
     assert home.agent.attempts == {"a1"}
     call.cancel()
     await until(lambda: counter.cancelled.is_set() and not home.agent.attempts)
+
+
+async def test_call_that_a_suspend_ends_does_not_blame_the_program(rig, home):
+    program = await home.program("a2")
+    if home is not rig:
+        rig.table.set_remote(HOST, [home.endpoint("a2")])
+    failure = asyncio.create_task(Stub(rig).failure("Echo"))
+    connection = await program.accept()
+    await connection.read(1)
+    home.table.hold(HOST, "a2", suspending=True)
+    connection.close()
+    assert reason_of(await failure) == (StatusCode.UNAVAILABLE, "Suspended")
 
 
 async def test_program_that_stops_in_a_call_gives_a_status(rig, home):

@@ -8,8 +8,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from berth.model.attempts import Guard
-from berth.model.spec.workloads import Access
+from berth.model.guards import Access, Guard
 from berth.router.errors import HttpError
 from berth.router.http.heads import RequestHead
 from berth.router.http.sender import Sender

@@ -4,8 +4,7 @@ from hashlib import sha256
 
 import pytest
 
-from berth.model.attempts import Guard
-from berth.model.spec.workloads import Access
+from berth.model.guards import Access, Guard
 from berth.router.downstream.guest import GuestConnection
 from tests.unit.router.rig import HOST, request, until
 

@@ -19,7 +19,7 @@ from tests.unit.server.rig import job
 # Written out, so that a change to an operation's decorator does not change what is expected of it.
 NEEDS = {
     Role.VIEWER: "get list_objects describe why wait watch logs search actions versions stream_versions discover "
-    "get_build get_usage "
+    "get_build get_usage stream_token "
     "status events get_needs overview occupancy node_tasks check session create_sign_in_code actor_usage",
     Role.EDITOR: "apply delete suspend resume fork name_snapshot delete_snapshot rollback keep_awake actor_token "
     "start_command list_commands command_output wait_for_command feed_command signal_command resize_terminal "
@@ -29,7 +29,7 @@ NEEDS = {
     "set_outbound create_build upload_files start_build cancel_build save_actor "
     "find_source list_volume_folder read_volume_file write_volume_file "
     "make_volume_folder change_volume_entry read_volume_archive write_volume_archive remove_volume_file recover "
-    "set_outbound pause set_deadline set_alarm cancel_alarm "
+    "service_token set_outbound pause set_deadline set_alarm cancel_alarm "
     "restart_template undo_template restart_service restart_stream "
     "scale undo scale_stage resubmit undo_stream suspend_job resume_job",
     Role.ADMIN: "cordon uncordon drain stop_queue get_backup survey_restore confirm_restore "

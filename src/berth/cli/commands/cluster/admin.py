@@ -57,7 +57,7 @@ def check(output: str | None) -> int:
 
 @click.group()
 def token() -> None:
-    """Make, list and revoke tokens for the API."""
+    """Make, list and revoke tokens for the API, and get those that routers take."""
 
 
 @token.command()
@@ -105,6 +105,17 @@ def create(
     join = {field: value for field, value in limits.items() if value not in (None, {}, ())} or None
     with connect() as client:
         echo(client.create_token(role, namespace=namespace, name=name, allow=powers, ttl=ttl, join=join)["token"])
+
+
+@token.command("get")
+@options.subject_arguments
+@options.namespace_option()
+@click.option("--subscribe", is_flag=True, help="For a stream: one that can only subscribe, which a viewer may have.")
+def get_token(word: str, name: str | None, namespace: str, subscribe: bool) -> None:
+    """Print the token that routers take for a service, a stream or an actor."""
+    kind, name = options.named_subject(word, name)
+    with connect() as client:
+        echo(client.router_token(kind, name, namespace=namespace, subscribe=subscribe))
 
 
 @token.command("list")

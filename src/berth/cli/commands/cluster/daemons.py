@@ -155,6 +155,11 @@ node_options = combined(
         callback=parsed_by(_domains),
         help="A domain below which clients write NAME.NAMESPACE. Routes cannot take such hosts from their namespaces.",
     ),
+    click.option(
+        "--router-behind-nat",
+        is_flag=True,
+        help="NAT hides the router's clients, so count all who are off loopback as being on the internet.",
+    ),
     _port_option("--peer-port", 0, "peer listener"),
     click.option(
         "--capacity",

@@ -58,6 +58,8 @@ def _report(applied: list[Json], *, dry_run: bool) -> None:
                 echo(f"  {line}")
         if restarts := item.get("restarts"):
             echo(f"  {'would restart' if dry_run else 'restarts'} {', '.join(restarts)}")
+        if said := item.get("note"):
+            note(said)
 
 
 def _restarted(applied: list[Json]) -> list[Key]:

@@ -215,7 +215,8 @@ def events(
 ) -> None:
     """Print what has happened, oldest first: to everything, to a kind, or to one object.
 
-    It covers all that the token may see, unless a namespace or a name is given. `BY` is the token that asked for a change.
+    It covers all that the token may see, unless a namespace or a name is given. `BY` is the token that asked for a
+    change.
     """
     kind, name = options.subject(word, name) if word else (None, None)
     where = ALL_NAMESPACES if all_namespaces or not (namespace or name or own_namespace()) else namespace

@@ -1,7 +1,7 @@
 """`berth tail`: subscribes to a stream at a router, and subscribes again for as long as the stream lives.
 
-A router checks no token, so none is sent to it. The API is asked only how the stream is, where the routers
-are, and for the authority by which they are known over TLS.
+The API is asked how the stream is, where the routers are, and for the authority by which they are known over TLS.
+If a router demands a token, it gets the one that only subscribes to this stream, and never the API's.
 """
 
 import json
@@ -20,7 +20,7 @@ from berth.cli import options
 from berth.cli.commands.workloads.streams import stream_key
 from berth.cli.render.columns import condition
 from berth.cli.render.output import note, printable
-from berth.client import Json, connect
+from berth.client import Client, Json, connect
 from berth.client.transport.requests import CONNECT_TIMEOUT_S
 from berth.client.watch import MAX_OUTAGE_S
 from berth.model.errors import BerthError, Invalid, NotFound, Unauthorized, Unavailable
@@ -98,6 +98,9 @@ class _Subscription:
         self._routers = [router] if router else []
         self._tls: ssl.SSLContext | None = None
         """With no token there is none, and the system's authorities are used."""
+        self._token: str | None = None
+        self._refusal: str | None = None
+        """Why a router wants a token, until one has been fetched."""
         self._found = False
         self._reported: str | None = None
 
@@ -125,6 +128,8 @@ class _Subscription:
                 status = client.get(Kind.STREAM, self._key.name, namespace=self._key.namespace)["status"]
                 if not self._given:
                     self._learn_routers([node["status"] for node in client.objects(Kind.NODE)])
+                if self._refusal:
+                    self._fetch_token(client, self._refusal)
                 if self._tls is None and any(router.tls for router in self._routers):
                     self._tls = router_context(client.authority())
         except NotFound:
@@ -132,9 +137,13 @@ class _Subscription:
                 raise
             note(f"{self._key} was deleted.")
             return False
-        except (Unavailable, Unauthorized):
+        except (Unavailable, Unauthorized) as error:
             if not self._routers:
                 raise
+            if self._refusal and not self._found:
+                raise type(error)(f"The router demands the stream's token, which only the API gives. {error}") from None
+            if self._refusal:
+                self._report(f"{self._refusal} Trying again.")
             return True
         self._found |= not self._given
         if status["state"] == "Failed" and status.get("servingGeneration") is None:
@@ -145,6 +154,14 @@ class _Subscription:
         if status.get("servingGeneration") is None:
             self._report(f"{self._key} is {condition(status).rstrip('.')}. Waiting for it.")
         return True
+
+    def _fetch_token(self, client: Client, refusal: str) -> None:
+        """A stream that has been deleted and applied again has a new one."""
+        token = client.router_token(Kind.STREAM, self._key.name, namespace=self._key.namespace, subscribe=True)
+        if token == self._token:
+            raise BerthError(refusal)
+        self._token, self._refusal = token, None
+        self._routers = [each._replace(tls=each.tls or not is_loopback(each.host)) for each in self._routers]
 
     def _learn_routers(self, nodes: list[Json]) -> None:
         """Those that are known keep their turn. One on loopback may be another machine's, so it comes last."""
@@ -160,7 +177,8 @@ class _Subscription:
         with closing(self._connection_to(self._routers[0])) as connection:
             connection.connect()
             _enable_keepalive(connection.sock)
-            connection.request("GET", target, headers={"Host": self._key.host, "Accept": "text/event-stream"})
+            token = {"X-Berth-Token": self._token} if self._token else {}
+            connection.request("GET", target, headers={"Host": self._key.host, "Accept": "text/event-stream"} | token)
             with connection.getresponse() as response:
                 if response.status != 200:
                     self._handle_error(response.status, _fields(response.read(_CHUNK_BYTES)))
@@ -181,6 +199,9 @@ class _Subscription:
         message = str(refusal.get("message", f"{self._key} answers with HTTP {status}."))
         if status == 400:
             raise Invalid(message + _pointer(self._query or "", refusal.get("position")))
+        if status == 401 and refusal.get("reason") == "Unauthorized":
+            self._refusal = message
+            return
         # A router may hear of a stream a moment after the server has.
         if status < 500 and not (status == 404 and refusal.get("reason") == "NotFound" and not self._given):
             raise BerthError(message)

@@ -10,9 +10,9 @@ from msgspec import field
 
 from berth.kinds.actor.spec import AtDeadline
 from berth.kinds.route.sites import actors_domain
+from berth.model.guards import Access
 from berth.model.quantities import CPU, MEMORY, amount, seconds_or_never
 from berth.model.spec.tasks import DEFAULT_DISK
-from berth.model.spec.workloads import Access
 from berth.net.addresses import LOOPBACK, ROUTER_PORT
 from berth.net.e2b import domain, wildcard_domain
 from berth.server.e2b import credentials, network

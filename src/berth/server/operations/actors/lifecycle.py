@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
@@ -12,9 +13,12 @@ from berth.kinds.actor import requests
 from berth.kinds.actor.record import Source
 from berth.kinds.actor.requests import require_actor
 from berth.kinds.actor.spec import Actor
+from berth.kinds.route.sites import host_of_actor
 from berth.model.api.status import Object
 from berth.model.errors import Conflict
 from berth.model.names import Key, Kind, check_name
+from berth.model.spec.fields import Port
+from berth.net.e2b import wildcard_domain
 from berth.server.auth.grants import Grant
 from berth.server.operations.actors.capture import fresh_state, timed_out, until_copied, until_stored
 from berth.server.operations.base import Context, Seconds, writes
@@ -27,6 +31,8 @@ AwakeSeconds = Annotated[float, Meta(ge=0, le=30 * 86400)]
 class ActorToken(Struct):
     token: str
     router: str | None
+    url: str | None = None
+    """The address of the port that was asked for, if a wildcard Route gives it one."""
 
 
 @writes(Kind.ACTOR)
@@ -174,14 +180,16 @@ async def keep_awake(
 
 
 @writes(Kind.ACTOR)
-async def actor_token(context: Context, grant: Grant, key: Key) -> ActorToken:
+async def actor_token(context: Context, grant: Grant, key: Key, *, port: Port | None = None) -> ActorToken:
     """The token that routers demand for this actor, and a router's address. It is the same each time."""
 
     def read(cluster: Cluster) -> ActorToken:
         actor = require_actor(cluster, key)
         own = (cluster.nodes[attempt.node] for attempt in cluster.live(actor))
         routers = (node.record.info.router for node in (*own, *cluster.nodes.values()) if node.takes_work)
-        return ActorToken(context.actor_tokens.token(actor.uid), next(routers, None))
+        router, host = next(routers, None), host_of_actor(cluster, key, port)
+        url = f"https://{wildcard_domain(host, urlsplit(router).port or 443)}" if router and host else None
+        return ActorToken(context.actor_tokens.token(actor.uid), router, url)
 
     return await context.control.read([key], read)
 
