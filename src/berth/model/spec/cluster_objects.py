@@ -97,7 +97,8 @@ class QueueSpec(Spec, frozen=True, kw_only=True):
     weight: str = "1"
     """The queue's weight in fair sharing: a decimal number, zero or more."""
     namespaces: tuple[Name, ...] | None = None
-    """The namespaces that may submit work. What they run with no queue is charged here too. The default is any."""
+    """The namespaces that may submit work. What they run with no queue is charged here too. The default is any,
+    unless a Quota names this queue."""
     stop: Literal["none", "hold", "drain"] = "none"
     """`hold` admits nothing new, and `drain` also evicts what runs."""
 
