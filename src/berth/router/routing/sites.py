@@ -105,3 +105,4 @@ def _route_by_label(head: RequestHead, label: str, namespace: str) -> None:
         head.forwarded = start + head.forwarded.partition(b"\r\n")[2]
     else:
         head.route_to(f"{named[2]}.{namespace}", port, port_first=port is not None)
+        head.actor_only = True  # A wildcard must not publish the namespace's internal services.

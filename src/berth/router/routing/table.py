@@ -364,7 +364,7 @@ class RouteTable:
                 request.refuse(token_needed(request.host))
                 return
         elif request.actor_only:
-            request.refuse(HttpError(404, "NotFound", f'"{request.host}" is not an actor. Name it in Host.'))
+            request.refuse(HttpError(404, "NotFound", f'"{request.host}" is not an actor.'))
             return
         elif (request.origin or request.host in self.sites.directory.locked) and self._turn_away(request):
             return

@@ -125,6 +125,13 @@ async def test_requests_reach_an_aliass_port_on_connections_that_no_fresh_call_i
     pool.cancel(fresh)
 
 
+async def test_a_wildcard_publishes_no_service(rig):
+    await rig.program("a1", "internal.team", exclusive=False)
+    rig.table.sites.put("*.apps.test", Site("team", (SitePath("/", ""),)))
+
+    assert (await rig.ask(get("internal.apps.test", "/"))).error == (404, "NotFound")
+
+
 @limits(interpreter_calls=4)
 async def test_a_namespace_has_a_share_of_the_calls_that_pass_through_to_the_server(rig):
     server = await rig.program(INTERPRETER, INTERPRETER, exclusive=False)
