@@ -85,7 +85,7 @@ def test_a_frozen_actor_that_has_overrun_is_suspended_and_loses_nothing(small):
         manifests.document("ActorTemplate", "lazy", {"task": task, "idle": {"freezeAfter": "500ms"}, "warm": 0})
     )
     sleeper = small.client.actors.create("sleeper", template="lazy")
-    kept = hold(sleeper, 400)
+    kept = hold(sleeper, 480)  # With what the other reserves, well over what the node offers.
     small.wait("actor", "sleeper", "Frozen")
 
     other = small.client.actors.create("other")
