@@ -132,7 +132,8 @@ def _pack(tree, image):
 
 
 def _dependencies():
-    return tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    """And E2B's SDK, with which the README begins."""
+    return [*tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"], "e2b"]
 
 
 def _run(*command):

@@ -9,6 +9,10 @@ from tests.vm.image import CHECKOUT, ROOT
 from tests.vm.machine import eventually
 
 WAYS = ("login", "sudo", "unprivileged", "unit", "container", "crowded-container")
+TASKS = "/sys/fs/cgroup/system.slice/berth-*.scope/berth-*-tasks"
+"""The cgroup of all the tasks of root's installation."""
+SANDBOX = {"runtime": "gvisor", "image": "host"}
+CLEAN = "Nothing is stuck, leaked or stale."
 
 CONTAINERFILE = (ROOT / "deploy/Containerfile").read_text()
 # There is no registry to build the image from. This stands in for it, with the machine's own programs.
@@ -32,22 +36,23 @@ systemctl enable --now berth-up
 """
 
 
-def manifest(kind, name, **spec):
-    return json.dumps({"apiVersion": "berth/v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+def manifest(kind, name, *, namespace="default", **spec):
+    metadata = {"name": name, "namespace": namespace}
+    return json.dumps({"apiVersion": "berth/v1", "kind": kind, "metadata": metadata, "spec": spec})
 
 
 class Installation:
-    def __init__(self, vm, shells, way, *, source=None):
+    def __init__(self, vm, shells, way, *, source=None, options=""):
         """With `source`, the code in that folder of the machine runs in place of this checkout's."""
         self.vm, self.way, self.source = vm, way, source
-        self._shells = shells
+        self._shells, self._options = shells, options
         self.folder = "/var/lib/berth" if way == "unit" else f"/var/lib/berth-{way}-{secrets.token_hex(2)}"
         self._port = 7400 + 10 * WAYS.index(way)
         self._owner = "user" if way == "unprivileged" else "root"
         vm.run(f"install -d -m 700 -o {self._owner} {self.folder}")
 
     def start(self):
-        options = f"--port {self._port} --router-port {self._port + 1}"
+        options = f"--port {self._port} --router-port {self._port + 1} {self._options}"
         variables = f"BERTH_DATA_DIR={self.folder}" + (f" PYTHONPATH={self.source}" if self.source else "")
         up = f"berth up {options} >>/tmp/berth-{self.way}.log 2>&1 &"
         match self.way:
@@ -81,9 +86,9 @@ class Installation:
         self.apply(manifest("Job", name, task=task | {"command": ["sh", "-c", script]}, **spec))
         return self.run(f"berth logs --follow job {name}").splitlines()
 
-    def fetch(self, name, path="/"):
-        host = f"Host: {name}.default.localhost"
-        return self.vm.run(f"curl --silent --fail-with-body -H '{host}' http://127.0.0.1:{self._port + 1}{path}")
+    def fetch(self, name, *, namespace="default"):
+        host = f"Host: {name}.{namespace}.localhost"
+        return self.vm.run(f"curl --silent --fail-with-body -H '{host}' http://127.0.0.1:{self._port + 1}/")
 
     def count(self, actor):
         return json.loads(self.fetch(actor))["count"]

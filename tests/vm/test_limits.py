@@ -1,8 +1,9 @@
-"""Under cgroup v2, a limit that is asked for is enforced however Berth was started."""
+"""Under cgroup v2, a task's limits and a node's are enforced however Berth was started."""
 
 import pytest
 
-from tests.vm.installation import manifest
+from tests.e2e.tenants.test_memory import FORCED
+from tests.vm.installation import CLEAN, SANDBOX, TASKS, manifest
 from tests.vm.machine import eventually
 
 # `tail` keeps all of a line.
@@ -12,6 +13,16 @@ RUNTIMES = {
     "process": "--runtime process",
     "gvisor": "--runtime gvisor --image host",
     "podman": "--runtime podman --image localhost/busybox",
+}
+
+OFFERED = 384 << 20
+# In one system call, since each costs a sandbox dearly under emulation.
+OVERRUN = ["dd", "if=/dev/zero", "of=/dev/null", "bs=1200M", "count=1"]
+NEIGHBOUR = SANDBOX | {
+    "command": ["sh", "-c", "head -c 8 /dev/urandom | od -x >index.html; exec busybox httpd -f -p $PORT"],
+    "ready": {"tcp": True},
+    "resources": {"cpu": "1500m", "memory": "64Mi"},
+    "limits": {"memory": "1Gi"},
 }
 
 
@@ -31,6 +42,26 @@ def test_a_job_gets_no_more_than_its_limits(start, way, runtimes):
     assert berth.run(f"berth run --memory 32Mi --cpu 500m -- {OWN_LIMITS}").splitlines() == ["33554432", "50000 100000"]
     for runtime in runtimes:
         assert "OutOfMemory" in berth.run(f"! berth run {RUNTIMES[runtime]} --memory 32Mi -- {GREEDY}"), runtime
+
+
+def test_on_a_small_node_what_has_overrun_gives_way_and_its_neighbour_lives(start, vm):
+    berth = start("login", options=f"--capacity cpu=4,memory={OFFERED}")
+    berth.apply(manifest("Service", "neighbour", namespace="modest", task=NEIGHBOUR))
+    drawn = berth.fetch("neighbour", namespace="modest")
+
+    shown = vm.run(f"cd {TASKS}; cat memory.max cpu.weight ns-modest/cpu.weight")
+    assert shown.split() == [str(OFFERED), "100", "150"]
+
+    task = SANDBOX | {"command": OVERRUN, "resources": {"memory": "64Mi"}, "limits": {"memory": "4Gi"}}
+    berth.run("berth apply -f - --no-wait", given=manifest("Job", "hog", task=task))
+    said = berth.run("berth logs --follow job hog; berth why job hog", check=False)
+    assert "its node ran short of memory, and it held more than the 64Mi that it reserves" in " ".join(said.split())
+
+    assert berth.fetch("neighbour", namespace="modest") == drawn
+    assert int(vm.run(f"cat {TASKS}/memory.peak")) <= OFFERED + FORCED
+    berth.run("berth delete service neighbour -n modest")
+    eventually(lambda: not vm.run("find /sys/fs/cgroup -name ns-modest", check=False))
+    assert berth.run("berth check") == CLEAN
 
 
 def test_where_no_limit_can_be_had_a_sandbox_that_asks_for_one_is_refused_with_the_mend(start):

@@ -6,6 +6,7 @@ import yaml
 
 from tests.e2e.stored.releases import RELEASES
 from tests.vm.image import ROOT
+from tests.vm.installation import CLEAN
 
 # It answers with a number that is drawn at its start.
 SERVICE = """
@@ -23,7 +24,6 @@ spec:
 PROCESS = SERVICE.format(name="process", where="runtime: process")
 CONTAINER = SERVICE.format(name="container", where="image: localhost/busybox")
 LIMITED = f"find /sys/fs/cgroup -path '*/berth-*' -name memory.max | sort | xargs grep --files-with-matches ^{48 << 20}"
-CLEAN = "Nothing is stuck, leaked or stale."
 
 
 def counter(example="counter.yaml", *, warm=0):

@@ -3,10 +3,9 @@
 import pytest
 
 from tests.vm.image import ROOT
-from tests.vm.installation import manifest
+from tests.vm.installation import SANDBOX, TASKS, manifest
 from tests.vm.machine import eventually
 
-SANDBOX = {"runtime": "gvisor", "image": "host"}
 ALLOWED, OTHER = "203.0.113.2", "203.0.113.3"
 WORLD = f"""
 ip netns add world
@@ -93,5 +92,5 @@ def test_a_task_on_any_runtime_cannot_leave_its_cpu_pool(berth, vm):
 
     sandbox = manifest("Service", "sandbox", task=SANDBOX | {"cpuPools": {"fast": 1}, "command": ["sleep", "3600"]})
     berth.apply(sandbox)
-    assert vm.run("cat /sys/fs/cgroup/system.slice/berth-*.scope/berth-*-gvisor-*/0/cpuset.cpus.effective") == "1"
+    assert vm.run(f"cat {TASKS}/ns-default/berth-*-gvisor-*/0/cpuset.cpus.effective") == "1"
     berth.run("berth delete -f -", given=sandbox)
