@@ -48,18 +48,26 @@ async def builder(monkeypatch):
 
 async def test_a_refill_waits_for_the_last_restore_to_end(builder):
     assert builder.spares.take("r", SPEC) == 1
-    with builder.spares.starting():
-        with builder.spares.starting():
+    with builder.spares.starting("default"):
+        with builder.spares.starting("default"):
             builder.spares.replenish("r", SPEC, Outbound())
         assert await builder.settled() == 2
     assert await builder.settled() == 3
+
+
+async def test_another_namespaces_start_puts_off_no_refill(builder):
+    with builder.spares.starting("noisy"):
+        with builder.spares.starting("default"):
+            assert builder.spares.take("r", SPEC) == 1
+            builder.spares.replenish("r", SPEC, Outbound())
+        assert await builder.settled() == 3
 
 
 async def test_wakes_that_leave_no_quiet_still_find_spares(builder, monkeypatch):
     monkeypatch.setattr(spare_pool, "REFILL_DELAY_S", 3600)
     for number in range(1, 8):
         assert builder.spares.take("r", SPEC) == number
-        with builder.spares.starting():
+        with builder.spares.starting("default"):
             await builder.settled()
         builder.spares.replenish("r", SPEC, Outbound())
 

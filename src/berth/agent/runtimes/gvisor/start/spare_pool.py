@@ -1,7 +1,8 @@
 """Spares: sandboxes that are created ahead of need and run no program yet, so that a wake pays for the restore alone.
 
-Building one slows whatever runs beside it, so pools are refilled in the quiet between wakes. Only a pool that has
-run empty is refilled at once, since wakes that come back to back leave no quiet.
+Building one slows whatever runs beside it, so pools are refilled in the quiet between their namespace's wakes.
+Another's starts do not count, since it can make them last. Only a pool that has run empty is refilled at once, since
+wakes that come back to back leave no quiet.
 """
 
 import asyncio
@@ -68,8 +69,8 @@ class SparePool:
         self._pools: dict[str, _Pool] = {}
         """By revision, the least recently used first."""
         self._refills = TaskSet(logger)
-        self._starts = 0
-        self._refill_timer: asyncio.TimerHandle | None = None
+        self._starts: Counter[str] = Counter()
+        """By namespace, those that are under way or have only just ended."""
 
     @property
     def in_use(self) -> bool:
@@ -102,24 +103,20 @@ class SparePool:
         if len(self._pools) > MAX_REVISIONS:
             counts = Counter(each.spec.namespace for each in self._pools.values())
             self._drop(max(self._pools, key=lambda name: counts[self._pools[name].spec.namespace]))
-        if not (self._starts or self._refill_timer):
+        if not self._starts[spec.namespace]:
             self._begin_refill(pool)
 
     @contextmanager
-    def starting(self) -> Iterator[None]:
-        """Put off refills until this start, and its first request, are over."""
-        if self._refill_timer:
-            self._refill_timer.cancel()
-        self._starts, self._refill_timer = self._starts + 1, None
+    def starting(self, namespace: str) -> Iterator[None]:
+        """Put off the namespace's refills until this start, and its first request, are over."""
+        self._starts[namespace] += 1
         for pool in self._pools.values():
             if not pool.sandboxes:
                 self._begin_refill(pool)
         try:
             yield
         finally:
-            self._starts -= 1
-            if not self._starts:
-                self._refill_timer = asyncio.get_running_loop().call_later(REFILL_DELAY_S, self._refill_all)
+            asyncio.get_running_loop().call_later(REFILL_DELAY_S, self._start_passed, namespace)
 
     def note_use(self, revision: str) -> bool:
         """Keep its spares as they are. False if it has lost them."""
@@ -131,8 +128,7 @@ class SparePool:
         """Drop the revisions that are no longer in use, and build what there is now room for."""
         for revision in [name for name, pool in self._pools.items() if monotonic() - pool.used_at >= unused_after_s]:
             self._drop(revision)
-        if not (self._starts or self._refill_timer):
-            self._refill_all()
+        self._refill_quiet()
 
     def shed(self) -> None:
         """Give up one spare, of the revision that was used longest ago among those that have most."""
@@ -148,10 +144,14 @@ class SparePool:
         if cancelled := [refill for refill in self._refills if refill.cancelling()]:
             await asyncio.wait(cancelled)  # Each discards what it had half built.
 
-    def _refill_all(self) -> None:
-        self._refill_timer = None
+    def _start_passed(self, namespace: str) -> None:
+        self._starts -= Counter([namespace])
+        self._refill_quiet()
+
+    def _refill_quiet(self) -> None:
         for pool in self._pools.values():
-            self._begin_refill(pool)
+            if not self._starts[pool.spec.namespace]:
+                self._begin_refill(pool)
 
     def _begin_refill(self, pool: _Pool) -> None:
         if pool.is_refilling or pool.has_failed or pool.count >= MAX_PER_REVISION:

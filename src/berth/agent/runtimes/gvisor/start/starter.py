@@ -51,7 +51,7 @@ class Starter:
             self.pools.make_room()
             self.pools.keep_reviewed()
 
-        with self._spares.starting():
+        with self._spares.starting(launch.workload.namespace):
             if is_typical and (sandbox := await self._warm.take(launch, plan.spec)):
                 take_over(sandbox)
                 await self._resume(sandbox, launch)
