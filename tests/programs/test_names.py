@@ -99,6 +99,18 @@ def has_said(cluster, name, word, **options):
     )
 
 
+@pytest.mark.podman
+def test_names_on_the_hosts_network_outlast_podmans_own_writing_of_the_hosts_file(cluster):
+    """A newer Podman writes it after Berth has, so only Podman's own lines are there for the first call."""
+    cluster.apply(redis(cluster, "db"))
+    cluster.wait("service", "db", "Running")
+
+    text = """set -- $(grep -w db.default.svc /etc/hosts | grep -v '# berth'); try "$1" """
+    cluster.apply(script(cluster, "caller", text, "host", {}))
+
+    assert output(cluster, "caller") == ["PONG"]
+
+
 @pytest.mark.parametrize("network", ["gvisor", *(pytest.param(each, marks=ON_PODMAN) for each in ("slirp", "host"))])
 def test_a_task_calls_a_service_that_comes_later_on_another_node_and_no_other_namespaces(cluster, network):
     text = """
@@ -214,11 +226,12 @@ def test_kubernetes_files_with_services_work_unchanged_even_with_the_server_away
 
     def pages_again():
         try:
-            return pages() == {b"blue\n", b"green\n"} and through_the_ingress() == routed
+            return through_the_ingress() == routed
         except OSError:
             return False
 
     eventually(pages_again)
+    assert fetch(nodes[0].router, "GET", "/", headers={"Host": "front.default"}).status == 401  # It has no Ingress.
     server.start()
 
 
@@ -272,7 +285,7 @@ def test_with_its_agent_down_a_task_resolves_outside_names_and_its_calls_reach_n
         outside() {{ nslookup -type=a $1 | grep -o {FAR}; }}
         redis-server --protected-mode no >/dev/null &
         until redis-cli ping >/dev/null 2>&1 && redis-cli -h db ping >/dev/null 2>&1; do sleep 0.1; done
-        address=$({{ grep db.default /etc/hosts || nslookup -type=a db; }} | grep -oE '(127|24[89]|25[01])[.][0-9.]+')
+        address=$({{ grep -m1 db.default /etc/hosts || nslookup -type=a db; }} | grep -oE '(127|24[89]|25[01])[.][0-9.]+')
         outside up.test
         redis-cli -h $address blpop never 0 >/dev/null 2>&1
         try $address; outside down.test

@@ -8,8 +8,10 @@ outlasts the agent, so that a call is then refused and does not reach whatever l
 import asyncio
 import logging
 import random
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
 from ipaddress import IPv4Network
+from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct
@@ -24,9 +26,11 @@ from berth.model.attempts import Address
 from berth.model.directory import Call, Caller, spellings
 from berth.net.addresses import LOOPBACK
 from berth.router.downstream.call import CallConnection
-from berth.system.cancellation import TaskSet
+from berth.system.cancellation import TaskSet, uninterrupted
 
 MAX_NAMES = 60_000
+MAX_NAMES_AT_START = 1000
+"""Each is several arguments of a command. The others follow as soon as the container runs."""
 
 _BLOCKS = range(128, 255)
 """The second byte of 127.N.0.0/16. Each installation on a machine takes one."""
@@ -71,6 +75,20 @@ class HostGateway:
                 await self._set_table()
             self._callers[hosts_file] = caller
             self._write_files([hosts_file])
+
+    @asynccontextmanager
+    async def starting(self, folder: Path, caller: Caller) -> AsyncIterator[list[tuple[str, str]]]:
+        """Around a container's start. Gives the names, with their addresses, that its hosts file is to begin with.
+
+        A newer Podman writes that file anew just before the first instruction, so it has to be told of them.
+        """
+        await self.add(to_come := folder / "hosts-to-come", caller)
+        try:
+            entries = islice(self._entries_for(caller), MAX_NAMES_AT_START)
+            yield [(name, address) for address, names in entries for name in names]
+            self._write_files([file for file, its in self._callers.items() if its == caller])
+        finally:
+            await uninterrupted(self.remove(to_come))
 
     async def remove(self, hosts_file: Path) -> None:
         self._callers.pop(hosts_file, None)
@@ -139,13 +157,14 @@ class HostGateway:
                 _replace_lines(file, lines[self._callers[file]])
 
     def _lines_for(self, caller: Caller) -> list[str]:
+        return [f"{address}\t{' '.join(names)}{_MARK}" for address, names in self._entries_for(caller)]
+
+    def _entries_for(self, caller: Caller) -> Iterator[tuple[str, list[str]]]:
         directory, own = self._names.directory, caller.member and caller.member.full_name
-        lines = []
         for name in dict.fromkeys(directory.all_names(caller)):
             address = LOOPBACK if name == own else self._book.address_of(f"{caller.namespace}/{name}")
             short = [fellow.name] if (fellow := directory.fellow(caller, name)) else []
-            lines.append(f"{address}\t{' '.join([*spellings(name, caller), *short])}{_MARK}")
-        return lines
+            yield address, [*spellings(name, caller), *short]
 
 
 def _replace_lines(file: Path, wanted: list[str]) -> None:

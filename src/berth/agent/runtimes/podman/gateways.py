@@ -76,15 +76,18 @@ class Gateways:
     @asynccontextmanager
     async def wiring(self, launch: Launch, container: Container, *, owns_network: bool) -> AsyncIterator[list[str]]:
         """Gives the options with which the container is to be run within."""
+        hook = container.folder / "hook"
         if launch.caller and mode_of(launch.task) == "host":
-            prepare = partial(self._add_to_host, launch, container)
+            async with (
+                self._on_host.starting(container.folder, launch.caller) as entries,
+                before_start(hook, partial(self._add_to_host, launch, container)) as options,
+            ):
+                yield [*options, *_added_hosts(launch, entries)]
         elif _gets_gateway(launch) and owns_network:
-            prepare = partial(self._wire, launch, container)
+            async with before_start(hook, partial(self._wire, launch, container)) as options:
+                yield [*options, *_hostname(launch)]
         else:
             yield _hostname(launch)
-            return
-        async with before_start(container.folder / "hook", prepare) as options:
-            yield [*options, *_hostname(launch)]
 
     async def adopt(self, launch: Launch, container: Container) -> None:
         if launch.caller and (hosts_file := container.record.hosts_file):
@@ -201,6 +204,15 @@ def _hostname(launch: Launch) -> list[str]:
     """On the host's network it keeps the node's, by which its peers can reach it directly."""
     is_named = _gets_gateway(launch) and not values_of(launch.task.podman_options, "--uts")
     return [f"--hostname={launch.member.name}"] if is_named and launch.member else []
+
+
+def _added_hosts(launch: Launch, entries: list[tuple[str, str]]) -> list[str]:
+    """The task's own `--add-host` wins, and Podman refuses any beside `--no-hosts`."""
+    options = launch.task.podman_options
+    if any(each in ("--no-hosts", "--no-hosts=true") for each in options):
+        return []
+    taken = {"localhost", *(each.partition(":")[0] for each in values_of(options, "--add-host"))}
+    return [f"--add-host={name}:{address}" for name, address in entries if name not in taken]
 
 
 def resolving(launch: Launch) -> list[Flag]:
