@@ -285,7 +285,8 @@ def test_with_its_agent_down_a_task_resolves_outside_names_and_its_calls_reach_n
         outside() {{ nslookup -type=a $1 | grep -o {FAR}; }}
         redis-server --protected-mode no >/dev/null &
         until redis-cli ping >/dev/null 2>&1 && redis-cli -h db ping >/dev/null 2>&1; do sleep 0.1; done
-        address=$({{ grep -m1 db.default /etc/hosts || nslookup -type=a db; }} | grep -oE '(127|24[89]|25[01])[.][0-9.]+')
+        found=$(grep -m1 db.default /etc/hosts || nslookup -type=a db)
+        address=$(echo "$found" | grep -oE '(127|24[89]|25[01])[.][0-9.]+')
         outside up.test
         redis-cli -h $address blpop never 0 >/dev/null 2>&1
         try $address; outside down.test

@@ -100,7 +100,8 @@ def test_every_kind_is_registered_with_all_its_parts():
 
 
 def test_the_core_never_asks_which_workload_it_has():
-    identity = re.compile(r"Kind\.(ACTOR|JOB|CRON|SERVICE|STREAM)|(launch|profile)\.(actor|service|worker|resumable)\b")
+    kinds, launches = "ACTOR|ACTOR_TEMPLATE|JOB|CRON_JOB|SERVICE|STREAM", "actor|service|worker|resumable"
+    identity = re.compile(rf"(Kind\.({kinds})|(launch|profile)\.({launches}))\b")
     files = list(Path(package.__file__).with_name("core").rglob("*.py"))
 
     assert files

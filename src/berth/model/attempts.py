@@ -227,6 +227,10 @@ class Profile(Struct, frozen=True, kw_only=True):
         return bool(self.actor and self.actor.save_every_s is not None)
 
     @property
+    def has_built_in_limit(self) -> bool:
+        return bool(self.actor and self.actor.built_in_limit)
+
+    @property
     def can_checkpoint(self) -> bool:
         return bool(self.actor or self.resumable)
 

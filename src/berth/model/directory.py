@@ -29,6 +29,7 @@ class Listing(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     # Of a Service or a Stream.
     guard: Guard | None = None
+    has_subscribers: bool = False
     subscriber_digest: str = ""
     """Of a stream's second token, which only subscribes."""
 

@@ -231,7 +231,7 @@ class Cluster:
         """With the digests of its tokens, which no manifest knows."""
         if not ((listing := record.manifest.listing) and listing.guard):
             return listing
-        subscribers = self.token_digest(subscriber_of(record.uid)) if record.key.kind is Kind.STREAM else ""
+        subscribers = self.token_digest(subscriber_of(record.uid)) if listing.has_subscribers else ""
         guard = Guard(listing.guard.access, self.token_digest(record.uid))
         return replace(listing, guard=guard, subscriber_digest=subscribers)
 

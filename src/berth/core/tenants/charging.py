@@ -86,7 +86,7 @@ def _ceilings(account: Account, task: Task, profile: Profile) -> Amounts:
         stated_bytes = amount(MEMORY, task.memory_limit or "0")
         if not stated_bytes:
             found[MEMORY] = _memory_ceiling(account, profile, 0)
-        elif profile.actor and profile.actor.built_in_limit:
+        elif profile.has_built_in_limit:
             part_bytes = _most(account, MEMORY) // BUILT_INS_PER_QUEUE >> 20 << 20
             least_bytes = max(part_bytes, amount(MEMORY, task.resources.get(MEMORY, "0")))
             if (ceiling_bytes := _memory_ceiling(account, profile, least_bytes)) < stated_bytes:

@@ -111,7 +111,7 @@ class Stream(Manifest, frozen=True, kw_only=True):
 
     @property
     def listing(self) -> Listing:
-        return Listing(key=self.key, guard=Guard(self.spec.access))
+        return Listing(key=self.key, guard=Guard(self.spec.access), has_subscribers=True)
 
     def task_name(self, task_path: FieldPath) -> str:
         return self.spec.stages[int(task_path[2])].name
