@@ -350,7 +350,7 @@ async def test_only_the_node_that_was_asked_may_call_back_and_only_once(api):
 async def test_a_token_that_may_not_enter_wakes_nothing(api, rig, monkeypatch, runtime, grant):
     monkeypatch.setattr(Anyone, "authenticate", lambda *_: Grant(id="t", digest="", created_at=0, **grant))
     api.launch.runtime = runtime
-    assert ((await error_of(await api.call(FILE)))[0], rig.agent.calls) == (403, [])
+    assert ((await error_of(await api.call(f"{FILE}&namespace=default")))[0], rig.agent.calls) == (403, [])
 
 
 async def test_the_power_is_judged_again_by_the_attempt_that_is_reached(api, rig, monkeypatch):
