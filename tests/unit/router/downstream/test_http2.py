@@ -266,5 +266,7 @@ async def test_stopping_router_answers_each_stream(rig, client, program):
 
 @limits(connections=1)
 async def test_client_that_is_one_too_many_is_told_in_its_own_protocol(rig, client):
+    client.open()  # An idle client would lose its place.
+    await until(lambda: rig.table.waiting)
     extra = await Http2Client.of(rig)
     assert (await extra.answer(extra.open())).error == (503, "TooManyConnections")
