@@ -7,13 +7,13 @@ REFILL_S = 1.0
 
 
 class Pool:
-    """Every instance that it lacks is started at once, and takes `REFILL_S`."""
+    """Every instance that it lacks is started at once, and takes `REFILL_S`. Times are rounded, so that none drifts."""
 
     def __init__(self, floor):
         self.size, self.now, self.ready_at = PoolSize(floor, 0), 0.0, [0.0] * floor
 
     def wait(self, duration_s):
-        until = self.now + duration_s
+        until = round(self.now + duration_s, 6)
         while self.now < until:
             self.now = min(until, self.now + 1)
             self.size.review(self.now)
@@ -23,7 +23,7 @@ class Pool:
         """Whether it found an instance."""
         self.size.note_arrival(ready := sum(at <= self.now for at in self.ready_at), self.now)
         del self.ready_at[: min(ready, 1)]
-        self.ready_at += [self.now + REFILL_S] * (self.size.target - len(self.ready_at))
+        self.ready_at += [round(self.now + REFILL_S, 6)] * (self.size.target - len(self.ready_at))
         return ready > 0
 
     def stream(self, count, period_s):
@@ -57,7 +57,7 @@ def test_the_second_burst_of_a_size_is_all_warm(floor, count):
 
 @seed(0)
 @quick
-@given(floors, st.floats(0.05, 1))
+@given(floors, st.integers(50, 1000).map(lambda ms: ms / 1000))
 def test_a_stream_is_soon_all_warm_and_stays_so_with_little_to_spare(floor, period_s):
     pool = Pool(floor)
     pool.stream(int(5 / period_s), period_s)
