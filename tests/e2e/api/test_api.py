@@ -62,12 +62,12 @@ def test_a_token_for_one_namespace_sees_no_other(server):
     team.apply([job("ours", "true", runtime="gvisor", namespace="team")])
 
     for trespass in (
-        lambda: team.get("job", "secret"),
-        lambda: team.delete("job", "secret"),
-        lambda: list(team.logs("job", "secret")),
+        lambda: team.get("job", "secret", namespace="default"),
+        lambda: team.delete("job", "secret", namespace="default"),
+        lambda: list(team.logs("job", "secret", namespace="default")),
         lambda: list(team.objects("job", namespace="*")),
         lambda: list(team.events(namespace="*")),
-        lambda: next(team.watch("job", 0)),
+        lambda: next(team.watch("job", 0, namespace="default")),
         lambda: team.apply([job("too", "true", runtime="gvisor", namespace=each) for each in ("team", "default")]),
         team.check,
     ):
