@@ -107,7 +107,7 @@ def test_nothing_outside_a_volume_is_reached_and_tokens_apply(berth, tmp_path):
 
     for token in (berth.token("viewer"), berth.token("editor", "other")):
         with pytest.raises(Forbidden):
-            berth.client_with(token).volume("data").list_files("/")
+            berth.client_with(token).volume("data", namespace="default").list_files("/")
     berth.apply(manifests.job("once", "echo out >data/result", volumes=[{"path": "data", "size": "8Mi"}]))
     berth.wait("job", "once", "Succeeded")
     own = berth.client_with(berth.token("editor", "default")).volume("job/once")
