@@ -6,6 +6,8 @@ import socket
 import ssl
 import struct
 
+TCP_ESTABLISHED, TCP_CLOSE, TCP_CLOSE_WAIT = 1, 7, 8
+
 _TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 _HANG_UP_S = 1.0
 
@@ -15,6 +17,12 @@ def keep_alive(sock: socket.socket) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _TCP_KEEPALIVE.items():
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def tcp_state(transport: asyncio.BaseTransport) -> int:
+    """The kernel's, which shows a peer's FIN or reset even while nothing is being read."""
+    sock: socket.socket = transport.get_extra_info("socket")
+    return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0]
 
 
 def reset(transport: asyncio.Transport) -> None:

@@ -5,21 +5,19 @@ stands for the callee. No token plays a part.
 """
 
 import asyncio
-import socket
 from collections.abc import Sequence
 from time import monotonic
 from typing import Protocol, cast
 
 from berth.model.attempts import Address
 from berth.model.directory import Call, is_member_host
-from berth.net.sockets import reset
+from berth.net.shares import namespace_of
+from berth.net.sockets import TCP_CLOSE_WAIT, reset, tcp_state
 from berth.router.downstream.tcp import Callback, TcpConnection
 from berth.router.errors import HttpError
 from berth.router.routing.table import RouteTable
 
 MAX_PER_LISTENER = 4096
-
-_CLOSE_WAIT = 8
 
 
 class Calls(Protocol):
@@ -64,15 +62,15 @@ class CallConnection(TcpConnection):
 
     def reset_unless_allowed(self, namespace: str) -> None:
         """Within the caller's own namespace, a change to the callee's name or ports leaves a call alone."""
-        if self.host.partition(".")[2] != namespace and not self._calls.callees(self.dialled):
+        if namespace_of(self.host) != namespace and not self._calls.callees(self.dialled):
             self.reset()
 
     def caller_ended(self, *, kernel_survives: bool) -> None:
         """What it has sent in full, or its kernel goes on sending, still reaches the callee. The rest is reset."""
         if self.transport.is_closing():
             return
-        state = self.transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0]
-        if kernel_survives or self._input_ended or state == _CLOSE_WAIT:
+        state = tcp_state(self.transport)
+        if kernel_survives or self._input_ended or state == TCP_CLOSE_WAIT:
             self._close_by = min(self._close_by, monotonic() + self._table.limits.wait_s)
         else:
             self.reset()

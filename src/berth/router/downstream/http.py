@@ -5,12 +5,11 @@ a waiting request's body, an upload to a slow program and pipelined requests ali
 """
 
 import asyncio
-import socket
 from collections.abc import Callable
 from time import monotonic
 from typing import cast
 
-from berth.net.sockets import reset
+from berth.net.sockets import TCP_CLOSE, TCP_CLOSE_WAIT, reset, tcp_state
 from berth.router.downstream.http_exchange import HttpExchange
 from berth.router.errors import HttpError, ParseError
 from berth.router.http.heads import CLOSE, RequestHead
@@ -18,8 +17,6 @@ from berth.router.http.sender import Sender
 from berth.router.http.syntax import check_start, head_length
 from berth.router.request import Disposition
 from berth.router.routing.table import RouteTable
-
-_TCP_CLOSE, _TCP_CLOSE_WAIT = 7, 8
 
 
 class HttpConnection(asyncio.BufferedProtocol):
@@ -179,10 +176,10 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _check_presence(self, exchange: HttpExchange) -> None:
         if self.transport.is_closing():
             return
-        state = self.transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0]
-        if state == _TCP_CLOSE:
+        state = tcp_state(self.transport)
+        if state == TCP_CLOSE:
             self.reset()
-        elif state == _TCP_CLOSE_WAIT:
+        elif state == TCP_CLOSE_WAIT:
             if self._half_closed:  # Only from the second check on, so that a prompt answer goes out in one piece.
                 exchange.probe()
             self._half_closed = True

@@ -1,6 +1,7 @@
 """Who reaches a service or a stream without its token. An actor's `auto` is stricter, and is judged by the table."""
 
 from berth.model.guards import Access, Origin
+from berth.net.shares import namespace_of
 from berth.router.errors import HttpError
 from berth.router.request import ProxyRequest
 from berth.router.routing.sites import Sites
@@ -19,7 +20,7 @@ def objection(request: ProxyRequest, sites: Sites) -> HttpError | None:
         cause, others = "it has `access: token`", ""
     elif request.origin is Origin.OUTSIDE:
         cause, others = "the request comes from outside the private network", _OTHER_WAYS
-    elif request.origin is Origin.PRIVATE and request.host.partition(".")[2] in sites.namespaces:
+    elif request.origin is Origin.PRIVATE and namespace_of(request.host) in sites.namespaces:
         cause, others = "its namespace has a Route, and so publishes only what Routes lead to", _OTHER_WAYS
     else:
         return None

@@ -8,6 +8,7 @@ from http import HTTPStatus
 from berth.model.directory import Backend, Directory
 from berth.model.link.sites import Site, SitePath, wildcard_over
 from berth.net.e2b import INTERPRETER_PORT, SANDBOX_PATH
+from berth.net.shares import namespace_of
 from berth.router.errors import HttpError
 from berth.router.http.heads import RequestHead
 from berth.router.routing.paths import Prefixes
@@ -61,7 +62,7 @@ class Sites(dict[str, tuple[Site, Prefixes]]):
         if not (found := self.get(host) or self.get(wildcard_over(host))):
             return ()
         site, prefixes = found
-        if head.actor_only and head.host.partition(".")[2] != site.namespace:
+        if head.actor_only and namespace_of(head.host) != site.namespace:
             # Such a client's host is the router's own name, and a Route for that name must not get its request.
             raise HttpError(421, "MisdirectedRequest", "This host has a Route, so ate-target-actor cannot be used.")
         head.route_to("")

@@ -213,7 +213,7 @@ class RouteTable:
         return {route.attempt: route.take_activity() for route in used}
 
     def namespaces(self) -> set[str]:
-        return {host.partition(".")[2] for host in self._routes}
+        return {namespace_of(host) for host in self._routes}
 
     # What requests call.
 

@@ -13,7 +13,6 @@ share (429), its role (403), its query or body (400), its path (404, 400), and t
 """
 
 import asyncio
-import socket
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import KW_ONLY, dataclass
@@ -28,7 +27,7 @@ from aiohttp import web
 from berth.model.errors import Invalid, NotFound, Unauthorized
 from berth.model.link import calls
 from berth.model.names import DEFAULT_NAMESPACE, Key, Kind, check_name
-from berth.net.sockets import keep_alive
+from berth.net.sockets import TCP_ESTABLISHED, keep_alive, tcp_state
 from berth.server import turns
 from berth.server.api import bodies
 from berth.server.api.admission import abort, admitted
@@ -43,7 +42,6 @@ MAX_BODY_BYTES = 16 * 2**20
 _NOT_JSON = (Key, Kind, str, AsyncIterable[bytes], web.Request)
 _PATHS = (GuestPath, GuestPath | None)
 _QUERY_NAMES = {"goal": "for", "cursor": "continue", "delay": "in"}
-_TCP_ESTABLISHED = 1
 
 
 @dataclass
@@ -182,5 +180,5 @@ async def watch_client(http: web.Request) -> None:
         if http.transport and (sock := http.transport.get_extra_info("socket")):
             with suppress(OSError):
                 keep_alive(sock)
-                if sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != _TCP_ESTABLISHED:
+                if tcp_state(http.transport) != TCP_ESTABLISHED:
                     abort(http)
